@@ -1,0 +1,75 @@
+"""The data layer for tuning and distributed training in PyTorch.
+
+The names below and `feedline.samplers` are the public interface. Each is imported on first use,
+so `import feedline` loads neither torch nor Ray.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import FeedlineError, StateMismatch
+
+if TYPE_CHECKING:
+    from feedline import samplers
+    from feedline.encoding.api import encode
+    from feedline.loading import Loader, all_gather, topology
+    from feedline.order import Blocks, Bucketed, Grouped, Weighted
+    from feedline.search.api import tune
+    from feedline.search.run import Run
+    from feedline.sharing import lazy, share, with_parameters
+    from feedline.table import Table
+    from feedline.training.diagnosis import explain
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Blocks",
+    "Bucketed",
+    "FeedlineError",
+    "Grouped",
+    "Loader",
+    "Run",
+    "StateMismatch",
+    "Table",
+    "Weighted",
+    "all_gather",
+    "encode",
+    "explain",
+    "lazy",
+    "samplers",
+    "share",
+    "topology",
+    "tune",
+    "with_parameters",
+]
+
+_HOMES = {
+    "Blocks": "order",
+    "Bucketed": "order",
+    "Grouped": "order",
+    "Loader": "loading",
+    "Run": "search.run",
+    "Table": "table",
+    "Weighted": "order",
+    "all_gather": "loading",
+    "encode": "encoding.api",
+    "explain": "training.diagnosis",
+    "lazy": "sharing",
+    "share": "sharing",
+    "topology": "loading",
+    "tune": "search.api",
+    "with_parameters": "sharing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "samplers":
+        return import_module("feedline.samplers")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"feedline.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

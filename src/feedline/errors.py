@@ -1,0 +1,57 @@
+"""The errors that a user can mend. Each says what was found, where, and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FeedlineError(Exception):
+    """The base of every error that feedline raises on purpose."""
+
+
+class ArgumentError(FeedlineError, ValueError):
+    """A call whose arguments are out of range or contradict each other."""
+
+
+class DataError(FeedlineError, ValueError):
+    """A file, table or sample that cannot be used as it is."""
+
+
+class StateMismatch(FeedlineError, ValueError):
+    """A saved loader state that is damaged, or belongs to another seed, order or data."""
+
+
+class SharingError(FeedlineError):
+    """An object that cannot be shared, or whose storage is gone."""
+
+
+class ExperimentError(FeedlineError, ValueError):
+    """A mistake in an experiment's settings."""
+
+
+class ModelError(FeedlineError):
+    """A model, or other code of the user's, that breaks its contract."""
+
+
+class RunError(FeedlineError):
+    """A run folder that cannot be opened or resumed, or an engine that cannot be started."""
+
+
+class WorkFailed(FeedlineError):
+    """The input was accepted but the work failed, as when every trial does or the disk is full."""
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the known name nearest to `name`, or else lists the known ones.
+
+    >>> suggest("clas", ["age", "class"])
+    "Did you mean 'class'?"
+    >>> suggest("income", ["age", "class"])
+    "Choose from 'age', 'class'."
+    """
+    names = [str(option) for option in known]
+    folded = {option.casefold(): option for option in names}
+    if nearest := get_close_matches(str(name).casefold(), folded, n=1):
+        return f"Did you mean {folded[nearest[0]]!r}?"
+    shown = 12
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return f"Choose from {', '.join(map(repr, names[:shown]))}{rest}." if names else ""

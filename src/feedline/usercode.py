@@ -1,0 +1,128 @@
+"""The user's own code, named as `file.py:name`: importing it, and finding what it imports."""
+
+import ast
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from feedline.errors import ModelError, suggest
+
+_imported: dict[Path, tuple[dict[str, bytes], ModuleType]] = {}
+_siblings: set[str] = set()
+
+
+def is_reference(text: object) -> bool:
+    """Whether `text` has the form `file.py:name`."""
+    return isinstance(text, str) and file_of(text).endswith(".py")
+
+
+def file_of(reference: str) -> str:
+    return reference.rpartition(":")[0]
+
+
+@dataclass(frozen=True)
+class Code:
+    """Where the files that an experiment names lie.
+
+    They are relative to `root`, unless `places` gives another path under it, as it does for the
+    copies in a run folder.
+    """
+
+    root: Path = field(default_factory=Path.cwd)
+    places: Mapping[str, str] = field(default_factory=dict)
+
+    def path(self, reference: str) -> Path:
+        if not is_reference(reference):
+            raise ModelError(f"{reference!r} does not name code. Write it as 'file.py:name'.")
+        file = file_of(reference)
+        path = (self.root / self.places.get(file, file)).resolve()
+        if not path.is_file():
+            raise ModelError(
+                f"{reference!r} needs the file {path}, which does not exist. "
+                "Paths are relative to the experiment file."
+            )
+        return path
+
+    def sources(self, reference: str) -> dict[str, bytes]:
+        """The file and all that it imports from its own folder, by path relative to that folder."""
+        path = self.path(reference)
+        found: dict[Path, bytes] = {}
+        waiting = [path]
+        while waiting:
+            if (file := waiting.pop()) not in found:
+                found[file] = file.read_bytes()
+                waiting.extend(_imported_files(file, found[file], path.parent))
+        return {file.relative_to(path.parent).as_posix(): found[file] for file in sorted(found)}
+
+    def load(self, reference: str) -> Any:
+        """The object that `reference` names. Its file runs once, and again after an edit."""
+        path, sources = self.path(reference), self.sources(reference)
+        if path not in _imported or _imported[path][0] != sources:
+            _imported[path] = sources, _run(path, sources)
+        module, name = _imported[path][1], reference.rpartition(":")[2]
+        if not hasattr(module, name):
+            defined = [key for key, value in vars(module).items() if callable(value)]
+            raise ModelError(f"{path.name} defines no {name!r}. {suggest(name, defined)}")
+        return getattr(module, name)
+
+
+def _imported_files(file: Path, source: bytes, folder: Path) -> Iterator[Path]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return  # Running the file reports this, with its line.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            start, modules = folder, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = file.joinpath(*[".."] * node.level).resolve() if node.level else folder
+            modules = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
+        else:
+            continue
+        for module in modules if start.is_relative_to(folder) else ():
+            place = start
+            for part in module.split("."):
+                place = place / part
+                yield from filter(Path.is_file, [place.with_suffix(".py"), place / "__init__.py"])
+
+
+def _run(path: Path, sources: Mapping[str, bytes]) -> ModuleType:
+    # Two runs may each have a `layers.py`. The one imported last must not stand in for the other.
+    tops = {name.split("/")[0].removesuffix(".py") for name in sources}
+    for name in [name for name in sys.modules if name.split(".")[0] in tops & _siblings]:
+        del sys.modules[name]
+    _siblings.update(tops - sys.modules.keys())
+    # The folder stays on the path, since a method may import a sibling when it is first called.
+    sys.path[:] = [str(path.parent), *(entry for entry in sys.path if entry != str(path.parent))]
+    importlib.invalidate_caches()
+
+    module = ModuleType(f"_feedline_user_{len(_imported)}_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    # Cached bytecode is matched by size and second, so it could hide a quick edit to a sibling.
+    cached, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        exec(compile(sources[path.name], path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        where = _place_of(error, path)
+        raise ModelError(
+            f"{where}: importing the file failed with {type(error).__name__}: {error}"
+        ) from error
+    finally:
+        sys.dont_write_bytecode = cached
+    return module
+
+
+def _place_of(error: Exception, path: Path) -> str:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{Path(error.filename).name}:{error.lineno}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if file.is_relative_to(path.parent) and "site-packages" not in file.parts:
+            return f"{file.name}:{frame.lineno}"
+    return path.name
