@@ -1,0 +1,106 @@
+"""A table's content as streams of bytes, and the hashes of those streams.
+
+Saving and fingerprinting read the same streams, which do not depend on how the rows were cut
+into chunks. So equal content has one fingerprint, however it was made.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass
+from typing import Literal
+
+import numpy as np
+from xxhash import xxh3_128
+
+from feedline.table.columns import Array, Column, Dense, Ragged, Rows, Text
+
+CHUNK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    """What all chunks of a column have in common. `shape` is that of one value."""
+
+    kind: Literal["dense", "ragged", "text"]
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, column: Column) -> "ColumnType":
+        if isinstance(column, Text):
+            return cls("text", "uint8", ())
+        dtype, shape = column.values.dtype, column.values.shape[1:]
+        return cls("dense" if isinstance(column, Dense) else "ragged", _name(dtype), shape)
+
+    def __str__(self) -> str:
+        if self.kind == "text":
+            return "str"
+        sizes = ["*"] * (self.kind == "ragged") + [str(size) for size in self.shape]
+        return f"{self.dtype}[{', '.join(sizes)}]" if sizes else self.dtype
+
+
+_names: dict[np.dtype, str] = {}
+
+
+def _name(dtype: np.dtype) -> str:
+    # NumPy works out `name` anew each time, which shows with thousands of columns.
+    return _names.get(dtype) or _names.setdefault(dtype, dtype.name)
+
+
+class Streams:
+    """Turns a column's chunks into its streams, and hashes them on the way.
+
+    Stream 0 is the values. A ragged or text column also has stream 1, its offsets from 0.
+    """
+
+    def __init__(self, column_type: ColumnType) -> None:
+        self.type = column_type
+        self._hashes = [xxh3_128() for _ in range(1 if column_type.kind == "dense" else 2)]
+        self._end: int | None = None
+
+    def feed(self, column: Column, rows: Rows | None = None) -> Iterator[tuple[int, Array]]:
+        """Yield the bytes that `rows` of `column` add, each piece with its stream's number."""
+        for stream, array in self._arrays(column, rows):
+            little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            piece = little.reshape(-1).view(np.uint8)
+            self._hashes[stream].update(piece.data)
+            yield stream, piece
+
+    def hashes(self) -> list[str]:
+        return [state.hexdigest() for state in self._hashes]
+
+    def _arrays(self, column: Column, rows: Rows | None) -> Iterator[tuple[int, Array]]:
+        if isinstance(column, Dense):
+            yield from ((0, chunk.values) for chunk in _chunks(column, rows))
+            return
+        if self._end is None:
+            self._end = 0
+            yield 1, np.zeros(1, np.int64)
+        for chunk in _chunks(column.utf8 if isinstance(column, Text) else column, rows):
+            assert isinstance(chunk, Ragged)
+            yield 0, chunk.flat
+            yield 1, chunk.offsets[1:] + (self._end - chunk.offsets[0])
+            self._end += len(chunk.flat)
+
+
+def _chunks(column: Dense | Ragged, rows: Rows | None) -> Iterator[Dense | Ragged]:
+    count = len(column if rows is None else rows)
+    step = max(1, CHUNK_BYTES * len(column) // max(1, column.nbytes))
+    for start in range(0, count, step):
+        stop = start + step
+        yield column.slice(start, stop) if rows is None else column.take(rows[start:stop])
+
+
+def hashed(column: Column, rows: Rows | None = None) -> Streams:
+    streams = Streams(ColumnType.of(column))
+    for _ in streams.feed(column, rows):
+        pass
+    return streams
+
+
+def fingerprint(length: int, columns: Mapping[str, Streams]) -> str:
+    """Saved tables and loader states hold this value, so its definition can never change."""
+    parts = [
+        [name, *astuple(columns[name].type), columns[name].hashes()] for name in sorted(columns)
+    ]
+    return xxh3_128(json.dumps([length, parts]).encode()).hexdigest()

@@ -1,0 +1,121 @@
+"""The file of a saved table, and reading it.
+
+One file, so that replacing it is atomic and any number of columns needs one mapping:
+
+- a header: the magic bytes, the version, and the index's place, size and xxh3 hash;
+- the columns' streams, little-endian, each aligned to 64 bytes;
+- the index, in JSON: the row count, the fingerprint, and each column's type and streams.
+"""
+
+import json
+import math
+import mmap
+import os
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from feedline.errors import DataError
+from feedline.table.columns import Array, Column, Dense, Ragged, Text
+
+MAGIC = b"\x89FEEDTBL"
+VERSION = 1
+ALIGNMENT = 64
+HEADER = struct.Struct("<8sQQQQ")
+
+
+@dataclass(frozen=True, eq=False)
+class TableFile:
+    """An opened file. It keeps the content that it was opened with, even if the path is reused.
+
+    It pickles as a reference, which refuses to load if the path has come to hold other content.
+    """
+
+    path: Path
+    content: Array
+    fingerprint: str
+    columns: Mapping[str, Column]
+    hashes: Mapping[str, list[str]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (str(self.path), self.fingerprint)
+
+    def __deepcopy__(self, memo: object) -> "TableFile":
+        return self
+
+
+def open_file(path: Path) -> TableFile:
+    """Map the file, after checking its header, its size and its index, but not its values."""
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                raise damaged(path, "it is empty")
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise DataError(
+            f"Cannot open the table {path}: {error.strerror}. Give a file that Table.save wrote."
+        ) from error
+    return parse(np.frombuffer(mapping, np.uint8), path.resolve())
+
+
+def reopen(path: str, fingerprint: str) -> TableFile:
+    file = open_file(Path(path))
+    if file.fingerprint != fingerprint:
+        raise DataError(
+            f"The table {path} has been replaced since this reference to it was made: its "
+            f"fingerprint was {fingerprint} and is now {file.fingerprint}. Open it again."
+        )
+    return file
+
+
+def parse(content: Array, path: Path) -> TableFile:
+    """The table whose file has the bytes `content`. Its columns are views of them."""
+    header = content[: HEADER.size].tobytes()
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        raise DataError(
+            f"{path} is not a saved table. Give a file that Table.save wrote, or read this one "
+            "into a data frame and use Table.from_frame."
+        )
+    if len(header) < HEADER.size:
+        raise damaged(path, f"it has only {len(header)} bytes")
+    _, version, start, size, checksum = HEADER.unpack(header)
+    if version > VERSION:
+        raise DataError(
+            f"The table {path} has format version {version}, and this feedline reads up to "
+            f"version {VERSION}. Upgrade feedline."
+        )
+    if len(content) != start + size:
+        raise damaged(path, f"it has {len(content)} bytes instead of {start + size}")
+    text = content[start:].tobytes()
+    if xxh3_64_intdigest(text) != checksum:
+        raise damaged(path, "its index has changed")
+    try:
+        index = json.loads(text)
+        entries = index["columns"]
+        columns = {entry["name"]: _column(content, entry, index["rows"]) for entry in entries}
+        hashes = {entry["name"]: entry["hashes"] for entry in entries}
+        return TableFile(path, content, index["fingerprint"], columns, hashes)
+    except (ValueError, TypeError, LookupError) as error:
+        raise damaged(path, f"its index does not describe it ({error})") from error
+
+
+def damaged(path: Path, reason: str) -> DataError:
+    return DataError(f"The table {path} is damaged: {reason}. Copy it or save it again.")
+
+
+def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
+    def stream(number: int, dtype: str, *shape: int) -> Array:
+        little = np.dtype(dtype).newbyteorder("<")
+        array = np.frombuffer(content, little, math.prod(shape), entry["starts"][number])
+        return array.astype(dtype, copy=False).view(dtype).reshape(shape)
+
+    if entry["kind"] == "dense":
+        return Dense(stream(0, entry["dtype"], rows, *entry["shape"]))
+    offsets = stream(1, "int64", rows + 1)
+    ragged = Ragged(stream(0, entry["dtype"], int(offsets[-1]), *entry["shape"]), offsets)
+    return Text(ragged) if entry["kind"] == "text" else ragged

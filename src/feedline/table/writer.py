@@ -1,0 +1,126 @@
+"""Writing a table that is larger than memory, a chunk of rows at a time."""
+
+import os
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.errors import ArgumentError, DataError
+from feedline.table import saving
+from feedline.table.columns import Array, Column, Dense, Ragged
+from feedline.table.content import ColumnType, Streams
+from feedline.table.convert import as_columns
+from feedline.table.table import Table
+
+
+class TableWriter:
+    """Streams rows to the file `path`, which appears whole at `finish`, or not at all.
+
+    Memory holds one chunk. Until `finish`, the rows wait in a nameless file beside `path`, so
+    finishing needs room for the table twice, and a killed writer leaves no rows behind.
+
+    >>> with tempfile.TemporaryDirectory() as folder, TableWriter(f"{folder}/table") as writer:
+    ...     writer.append({"x": np.zeros((2, 3)), "id": ["a", "b"]})
+    ...     writer.append({"x": np.ones((1, 3)), "id": ["c"]})
+    ...     writer.finish()["id"]
+    ['a', 'b', 'c']
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).resolve()
+        saving.prepare(self._path)
+        self._spool = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+        self._length = 0
+        self._columns: dict[str, Streams] = {}
+        # For each stream, where its pieces lie in the spool: start, size, start, size, ...
+        self._places: dict[tuple[str, int], array[int]] = defaultdict(lambda: array("q"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.discard()
+
+    def append(self, chunk: Mapping[str, Any]) -> None:
+        """Add rows, given as for `Table`. The first chunk, even if empty, fixes names and types.
+
+        A chunk that is refused adds nothing, and the writer stays usable.
+        """
+        self._check_open()
+        columns = as_columns(chunk, copy=False)
+        count = len(next(iter(columns.values())))
+        if not self._columns:
+            self._columns = {name: Streams(ColumnType.of(data)) for name, data in columns.items()}
+        elif columns.keys() != self._columns.keys():
+            raise DataError(
+                f"The chunk at row {self._length} lacks the columns "
+                f"{sorted(self._columns.keys() - columns.keys())} and adds "
+                f"{sorted(columns.keys() - self._columns.keys())}. "
+                "Give every chunk the columns of the first."
+            )
+        elif count == 0:
+            return
+        columns = {name: self._conforming(name, column) for name, column in columns.items()}
+        try:
+            position = self._spool.tell()
+            for name, column in columns.items():
+                for stream, piece in self._columns[name].feed(column):
+                    self._places[name, stream].extend((position, len(piece)))
+                    position += self._spool.write(piece.data)
+        except BaseException:
+            self.discard()  # Some columns have the chunk and some do not.
+            raise
+        self._length += count
+
+    def finish(self) -> Table:
+        """Put the table in place, and return it opened."""
+        self._check_open()
+        if not self._columns:
+            raise DataError(
+                f"Nothing was appended to {self._path}, so its columns are unknown. "
+                "For a table without rows, append a chunk of empty columns."
+            )
+        with self._spool, saving.output(self._path) as file:
+            self._spool.flush()
+            for name, column in self._columns.items():
+                for stream in range(len(column.hashes())):
+                    file.add_stream(name, self._pieces(name, stream))
+            file.add_index(self._length, self._columns)
+        return Table.open(self._path)
+
+    def discard(self) -> None:
+        """Drop an unfinished table. Whatever was at the path stays."""
+        self._spool.close()
+
+    def _check_open(self) -> None:
+        if self._spool.closed:
+            raise ArgumentError(
+                f"The writer of {self._path} was finished or discarded. Make a new TableWriter."
+            )
+
+    def _conforming(self, name: str, column: Column) -> Column:
+        expected, found = self._columns[name].type, ColumnType.of(column)
+        if expected.kind == "ragged" and isinstance(column, Dense) and column.values.ndim > 1:
+            # The rows of this chunk happen to have one length. If that is 0, they have no dtype.
+            column = Ragged.from_dense(column.values)
+            if not len(column.values):
+                column = Ragged(np.empty((0, *expected.shape), expected.dtype), column.offsets)
+            found = ColumnType.of(column)
+        if found != expected:
+            raise DataError(
+                f"Column {name!r} is {expected} in the first chunk, but {found} in the chunk at "
+                f"row {self._length}. Give it one type; if its rows differ in length, pass the "
+                "first chunk as a feedline.table.columns.Ragged."
+            )
+        return column
+
+    def _pieces(self, name: str, stream: int) -> Iterator[Array]:
+        places = self._places[name, stream]
+        for start, size in zip(places[::2], places[1::2], strict=True):
+            self._spool.seek(start)
+            yield np.frombuffer(self._spool.read(size), np.uint8)
