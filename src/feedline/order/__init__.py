@@ -1,0 +1,12 @@
+"""Which rows form which step, for which rank.
+
+Everything here is a pure function of a seed, an epoch and a position, built from integer
+arithmetic. No stream depends on the machine or on NumPy's generators, and none may ever change.
+"""
+
+from feedline.order.batched import Bucketed, Grouped
+from feedline.order.blocks import Blocks
+from feedline.order.counter import derive_seed
+from feedline.order.weighted import Weighted
+
+__all__ = ["Blocks", "Bucketed", "Grouped", "Weighted", "derive_seed"]

@@ -1,0 +1,129 @@
+"""The orders that form whole batches: of one group, or of similar lengths."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.order.counter import derive_seed
+from feedline.order.inputs import Data, PerRow, amounts, capture, codes, digest, vector, whole
+from feedline.order.permutation import Permutation, Rows
+
+# Lengths that agree in this many leading bits, so to a sixteenth, count as equal. Without such
+# ties, a dataset of all different lengths would form the same batches in every epoch.
+_LENGTH_BITS = 5
+
+
+@dataclass(frozen=True)
+class Batches:
+    """An order of whole batches, applied to a dataset. Every epoch has `steps` of them.
+
+    `epoch` gives an epoch's rows in order, and the `steps + 1` places that bound its batches.
+    """
+
+    name: str
+    size: int
+    steps: int
+    epoch: Callable[[int], tuple[Rows, Rows]]
+
+
+class Grouped:
+    """Shuffle so that each global batch holds rows of one group, such as one aspect ratio.
+
+    `groups` has each row's group, or names a column. Each group may end in a short batch, which
+    `drop_last` drops.
+    """
+
+    def __init__(self, groups: PerRow) -> None:
+        self._groups = capture(groups, "groups")
+
+    def _apply(self, data: Data, seed: int, batch_size: int | None, drop_last: bool) -> Batches:
+        groups = codes(data.resolve(self._groups, "groups"), "groups")
+        full = batch_size or 1
+        counts = np.bincount(groups)
+        steps = counts // full if drop_last else -(-counts // full)
+        within = _counting(steps) * full
+        starts = np.repeat(np.cumsum(counts) - counts, steps) + within
+        sizes = np.minimum(full, np.repeat(counts, steps) - within)
+        name = f"grouped(groups={digest(groups)})"
+        return _batches(name, derive_seed("grouped", seed), groups, data.size, starts, sizes)
+
+
+class Bucketed:
+    """Shuffle so that each global batch holds rows of similar length, and needs little padding.
+
+    `lengths` has each row's length, or names a ragged, text or integer column. With `max_tokens`,
+    a global batch takes as many rows as keep their number times the longest within that budget,
+    and the loader's batch size, if it has one, is only an upper limit.
+    """
+
+    def __init__(self, lengths: PerRow, *, max_tokens: int | None = None) -> None:
+        self._lengths = capture(lengths, "lengths")
+        self._max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens, 1)
+
+    def _apply(self, data: Data, seed: int, batch_size: int | None, drop_last: bool) -> Batches:
+        given = self._lengths
+        if isinstance(given, str):
+            given = vector(data.lengths(given), "lengths")
+        exact = amounts(data.resolve(given, "lengths"), "lengths")
+        lengths = np.ceil(exact).astype(np.int64)
+        coarse = np.maximum(np.frexp(lengths)[1] - _LENGTH_BITS, 0)
+        buckets = lengths >> coarse << coarse
+
+        used = data.size
+        if self._max_tokens is None:
+            full = batch_size or 1
+            used -= used % full if drop_last else 0
+            starts = np.arange(0, used, full, dtype=np.int64)
+        elif drop_last:
+            raise ArgumentError(
+                f"drop_last=True contradicts max_tokens={self._max_tokens}: batches that fill a "
+                "token budget have no full size. Leave one of them out."
+            )
+        else:
+            starts = _within_budget(lengths, buckets, self._max_tokens, batch_size or data.size)
+        name = f"bucketed(max_tokens={self._max_tokens}, lengths={digest(lengths)})"
+        sizes = np.diff(starts, append=used)
+        return _batches(name, derive_seed("bucketed", seed), buckets, used, starts, sizes)
+
+
+def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) -> Rows:
+    """Where batches start among the rows sorted by bucket, however each bucket is shuffled."""
+    if len(over := np.flatnonzero(lengths > budget)):
+        raise ArgumentError(
+            f"Row {over[0]} has the length {lengths[over[0]]}, above max_tokens={budget}. "
+            f"Raise max_tokens to {lengths.max()} or more, or shorten such rows."
+        )
+    ends = np.cumsum(np.unique(buckets, return_counts=True)[1])
+    longest = np.sort(lengths)[ends - 1]
+    starts: list[int] = []
+    begin = 0
+    for end, length in zip(ends.tolist(), longest.tolist(), strict=True):
+        fits = min(most_rows, budget // max(length, 1))
+        # The last batch of the shorter buckets goes on into this one if it has room.
+        first = starts[-1] + fits if starts and starts[-1] + fits > begin else begin
+        starts.extend(range(first, end, fits))
+        begin = end
+    return np.array(starts, np.int64)
+
+
+def _batches(name: str, key: int, labels: Rows, used: int, starts: Rows, sizes: Rows) -> Batches:
+    """Shuffle the rows, keep `used`, sort those by label, cut them, and shuffle the cuts."""
+    # NumPy sorts 16-bit values by radix, several times faster.
+    narrow = labels.astype(np.uint16) if labels.max(initial=0) < 1 << 16 else labels
+
+    def epoch(number: int) -> tuple[Rows, Rows]:
+        rows = Permutation(len(labels), derive_seed(key, number, "rows")).between(0, used)
+        rows = rows[narrow[rows].argsort(kind="stable")]
+        turns = Permutation(len(sizes), derive_seed(key, number, "batches")).between(0, len(sizes))
+        counts = sizes[turns]
+        places = np.repeat(starts[turns], counts) + _counting(counts)
+        return rows[places], np.concatenate([[0], np.cumsum(counts)])
+
+    return Batches(name, int(sizes.sum()), len(sizes), epoch)
+
+
+def _counting(counts: Rows) -> Rows:
+    """`range(count)` for each count, joined."""
+    return np.arange(counts.sum(), dtype=np.int64) - np.repeat(np.cumsum(counts) - counts, counts)

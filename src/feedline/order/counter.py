@@ -1,0 +1,51 @@
+"""Counter-based randomness: the value at any place of a stream, without the ones before it."""
+
+from hashlib import blake2b
+from operator import index
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bits = NDArray[np.uint64]
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = (
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+)
+_LAST_SHIFT = np.uint64(31)
+
+
+def derive_seed(*parts: SupportsIndex | str) -> int:
+    """A 63-bit seed that depends on every part, on its type and on its place, for ever.
+
+    Unlike a sum, it keeps `(1, 0)` and `(0, 1)` apart.
+
+    >>> derive_seed(0, "trial", 3) == derive_seed(0, "trial", 3) != derive_seed(3, "trial", 0)
+    True
+    """
+    text = "".join([f"{len(p)}:{p}" if isinstance(p, str) else f"{index(p)};" for p in parts])
+    digest = blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def bits_at(key: int | Bits, places: NDArray[np.integer[Any]]) -> Bits:
+    """64 random bits for each of the `places` in the stream named by `key`. The two broadcast."""
+    bits: Bits = places.astype(np.uint64, copy=False) * _STRIDE + key
+    for shift, factor in _ROUNDS:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> _LAST_SHIFT
+    return bits
+
+
+def bits_between(key: int, start: int, stop: int) -> Bits:
+    """The stretch from `start` to `stop` of the stream named by `key`."""
+    return bits_at(key, np.arange(start, stop, dtype=np.uint64))
+
+
+def fractions(bits: Bits) -> NDArray[np.float64]:
+    """Uniform numbers from 0 up to, but without, 1."""
+    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
