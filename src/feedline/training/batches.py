@@ -1,0 +1,195 @@
+"""From an encoded table to the batches that a model gets."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feedline.encoding.schema import Schema
+from feedline.errors import ExperimentError
+from feedline.loading import Loader
+from feedline.order import Blocks, Weighted, derive_seed
+from feedline.table import Table
+from feedline.training.augment import Augmentation
+from feedline.training.model import Wiring
+from feedline.training.place import Place
+from feedline.training.recipe import Recipe
+
+# Rows are gathered, augmented and made one-hot many batches at a time, up to about this many
+# values: enough to spread the cost of each operation, few enough to stay in the CPU's cache.
+_VALUES_AT_ONCE = 2**18
+_ROWS_AT_ONCE = 8192
+
+
+class Batch(NamedTuple):
+    rows: int
+    arguments: dict[str, Tensor]
+    labels: dict[str, Tensor]
+    present: dict[str, Tensor]
+    """For each label, which rows have it."""
+    weight: float = 1.0
+    """The loader's `weight`, which is 0 for a rank's filler."""
+
+
+class TrainingBatches:
+    """The batches of every epoch: a function of the recipe and the repeat, alike for all trials."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        table: Table,
+        schema: Schema,
+        wiring: Wiring,
+        augmentation: Augmentation,
+        place: Place,
+        repeat: int = 0,
+    ) -> None:
+        self._wiring, self._size = wiring, recipe.batch_size
+        self.seconds = 0.0
+        """The time spent making batches."""
+        full, rest = divmod(len(table), recipe.batch_size)
+        self.steps = full + (rest >= 2 * place.world_size)
+        if not self.steps:
+            raise ExperimentError(
+                f"Training needs two rows for each of its {place.world_size} workers, and the "
+                f"data has {len(table)} training rows. Use more rows or fewer resources.workers."
+            )
+        # The order and the draws do not depend on the loader's batch size, so slices of a large
+        # batch are the small batches. Not so for a rank's share, or for the user's own transform.
+        sliced = place.world_size == 1 and augmentation.rowwise
+        self._per_load = max(_rows_at_once(schema) // recipe.batch_size, 1) if sliced else 1
+
+        seed = derive_seed(recipe.seed, "repeat", repeat) if repeat else recipe.seed
+        self._false_labels = _shuffled_labels(table, schema, seed) if recipe.shuffle_labels else {}
+        self._loader = _loader(
+            table,
+            place,
+            rows=recipe.batch_size * self._per_load,
+            transform=lambda batch, rng: augmentation.train(_padded(batch, schema), rng),
+            shuffle=True,
+            seed=seed,
+            order=self._order(recipe, table, schema),
+        )
+
+    def _order(self, recipe: Recipe, table: Table, schema: Schema) -> Weighted | Blocks | None:
+        if not recipe.balance:
+            return Blocks(recipe.blocks) if recipe.blocks else None
+        if recipe.blocks:
+            raise ExperimentError(
+                "train.balance draws rows from the whole table, and train.blocks reads it block "
+                "by block. Use one of the two."
+            )
+        label = next((label for label in schema.labels.values() if label.form == "category"), None)
+        if label is None:
+            raise ExperimentError("train.balance needs a category label, and there is none.")
+        columns: Any = self._false_labels or table
+        classes = np.where(columns[label.missing], label.size, columns[label.name])
+        return Weighted(1 / np.bincount(classes)[classes])
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+        """The batches of `epoch` from step `start` on."""
+        first = start - start % self._per_load
+        self._loader.seek(epoch * len(self._loader) + first // self._per_load)
+        loads = iter(self._loader)
+        for step in range(first, self.steps, self._per_load):
+            began = time.perf_counter()
+            stored = next(loads)
+            for name, values in self._false_labels.items():
+                rows = self._loader.current.rows
+                false = values[rows] if len(rows) else values[:1]
+                stored[name] = torch.as_tensor(false, device=self._loader.device)
+            whole = _batch(stored, self._wiring, self._loader.current.weight)
+            batches = _slices(whole, self._size) if self._per_load > 1 else [whole]
+            self.seconds += time.perf_counter() - began
+            yield from batches[max(start - step, 0) : self.steps - step]
+
+
+class EvaluationBatches:
+    """A table's rows in order, each on one rank. The table need not hold the labels."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        table: Table,
+        schema: Schema,
+        wiring: Wiring,
+        augmentation: Augmentation,
+        place: Place,
+    ) -> None:
+        self._wiring = wiring
+        self.loader = _loader(
+            table,
+            place,
+            rows=max(recipe.batch_size, _rows_at_once(schema) // 4),
+            transform=lambda batch, rng: augmentation.evaluate(_padded(batch, schema)),
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        for stored in self.loader:
+            yield _batch(stored, self._wiring, self.loader.current.weight)
+
+
+def _rows_at_once(schema: Schema) -> int:
+    return min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
+
+
+def _loader(
+    table: Table, place: Place, rows: int, transform: Callable[..., Any], **order: Any
+) -> Loader:
+    on_gpu = place.device.type == "cuda"
+    return Loader(
+        table,
+        global_batch_size=rows,
+        transform=transform,
+        device=place.device,
+        # An eighth of the card leaves room for the model, and for trials that share the card.
+        resident=on_gpu and table.nbytes < torch.cuda.mem_get_info(place.device)[1] // 8,
+        rank=place.rank,
+        world_size=place.world_size,
+        **order,
+    )
+
+
+def _shuffled_labels(table: Table, schema: Schema, seed: int) -> dict[str, Any]:
+    # RandomState, unlike Generator, keeps its stream from one NumPy version to the next.
+    rows = np.random.RandomState(derive_seed(seed, "control") % 2**32).permutation(len(table))
+    names = [name for label in schema.labels.values() for name in (label.name, label.missing)]
+    return {name: np.asarray(table[name])[rows] for name in names}
+
+
+def _padded(batch: dict[str, Tensor], schema: Schema) -> dict[str, Tensor]:
+    """Give every sequence its column's length, and its own length beside it."""
+    for name, column in schema.inputs.items():
+        if column.form == "sequence":
+            rows, width = batch[name].shape
+            lengths = batch.get(f"{name}_lengths")
+            if lengths is None:
+                lengths = torch.full((rows,), width, device=batch[name].device)
+            batch[f"{name}_lengths"] = lengths.long()
+            if width < column.shape[0]:
+                batch[name] = torch.nn.functional.pad(batch[name], (0, column.shape[0] - width))
+    return batch
+
+
+def _batch(stored: Mapping[str, Tensor], wiring: Wiring, weight: float) -> Batch:
+    arguments = wiring.arguments(stored)
+    labels = [label for label in wiring.schema.labels.values() if label.name in stored]
+    return Batch(
+        len(arguments[wiring.names[0]]),
+        arguments,
+        {label.name: stored[label.name] for label in labels},
+        {label.name: ~stored[label.missing] for label in labels},
+        weight,
+    )
+
+
+def _slices(whole: Batch, size: int) -> list[Batch]:
+    def split(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        pieces = zip(*[tensor.split(size) for tensor in tensors.values()], strict=True)
+        return (dict(zip(tensors, piece, strict=True)) for piece in pieces)
+
+    rows = [min(size, whole.rows - start) for start in range(0, whole.rows, size)]
+    return list(map(Batch, rows, split(whole.arguments), split(whole.labels), split(whole.present)))

@@ -1,0 +1,141 @@
+"""One model, learning from one fold."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feedline.encoding.encoded import Fold
+from feedline.order import derive_seed
+from feedline.training.batches import Batch, TrainingBatches
+from feedline.training.events import Metrics
+from feedline.training.generators import seed_generators
+from feedline.training.network import Evaluation, Network
+from feedline.training.optimizers import build_optimizer, scheduled_rate
+from feedline.training.place import Place
+from feedline.training.recipe import Recipe
+from feedline.training.scores import score
+from feedline.usercode import Code
+
+_STEPS_BETWEEN_DIVERGENCE_CHECKS = 256
+
+
+class Diverged(Exception):
+    """A loss or a prediction is no longer finite."""
+
+
+class Learner:
+    """Its initial weights depend on the seed, the trial's number and `member` alone."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        fold: Fold,
+        code: Code,
+        place: Place,
+        member: tuple[int, int] = (0, 0),
+    ) -> None:
+        self.recipe, self.fold, self.place = recipe, fold, place
+        seed_generators(derive_seed(recipe.seed, "weights", recipe.number, *member), place.device)
+        self.network = network = Network(recipe, fold.schema, code, place)
+        self.batches = TrainingBatches(
+            recipe, fold.train, fold.schema, network.wiring, network.augmentation, place, member[1]
+        )
+        self.validation = network.batches(fold.validation)
+        if any(map(nn.parameter.is_lazy, network.model.state_dict(keep_vars=True).values())):
+            with torch.no_grad():
+                network.forward(next(self.batches.epoch(0)), network.model.eval())
+        self.parameters: list[Tensor] = [p for p in network.model.parameters() if p.requires_grad]
+        self.optimizer = build_optimizer(recipe, self.parameters)
+        self._module = network.model
+        if place.world_size > 1:
+            self._module = nn.parallel.DistributedDataParallel(network.model)
+        self.epoch = self.step = 0
+        self._loss_sum = torch.zeros((), dtype=torch.float64, device=place.device)
+
+    def train(self, pause: Callable[[], bool]) -> bool:
+        """Train to the end of the epoch and return True, or until `pause()` and return False."""
+        self._module.train()
+        steps = self.batches.steps
+        for batch in self.batches.epoch(self.epoch, self.step):
+            self._loss_sum += self.learn(batch)
+            self.step += 1
+            if self.step % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0:
+                self._training_loss()
+            if self.step < steps and pause():
+                return False
+        return True
+
+    def learn(self, batch: Batch) -> Tensor:
+        """Take one step of the optimizer, and return the loss before it."""
+        steps = self.batches.steps
+        rate = scheduled_rate(
+            self.recipe.schedule, self.epoch * steps + self.step, self.recipe.epochs * steps
+        )
+        return self.optimizer.step(lambda: self.backward(batch), rate)
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Set the gradients to those of the loss on `batch`, and return that loss."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        objective = self.network.objective
+        terms = objective.terms(self.network.forward(batch, self._module), batch)
+        if self.place.world_size > 1:
+            terms = {name: term * self._share(name, batch) for name, term in terms.items()}
+        loss: Tensor = objective.total(terms)
+        torch.autograd.backward(loss)
+        if self.recipe.clip is not None:
+            nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip)
+        if self.place.world_size > 1:  # L-BFGS branches on the loss, so the ranks must agree on it.
+            return self.place.sum(loss.detach()) / self.place.world_size
+        return loss.detach()
+
+    def _share(self, label: str | None, batch: Batch) -> float:
+        """The factor that makes the mean of the ranks' terms the term of the global batch."""
+        if label is None or self.fold.schema.labels[label].complete:
+            return batch.weight
+        rows = batch.present[label].sum() * bool(batch.weight)
+        return float(rows * self.place.world_size / self.place.sum(rows).clamp(min=1))
+
+    def _training_loss(self) -> float:
+        loss = float(self._loss_sum) / self.step
+        if not math.isfinite(loss):
+            raise Diverged(f"the training loss is {loss} in epoch {self.epoch + 1}")
+        return loss
+
+    def finish_epoch(self) -> Metrics:
+        """Validate, and move on to the next epoch."""
+        training_loss = self._training_loss()
+        if self.place.world_size > 1:  # Each rank's BatchNorm has seen other rows.
+            for buffer in self.network.model.buffers():
+                torch.distributed.broadcast(buffer, src=0)
+        self.epoch, self.step = self.epoch + 1, 0
+        self._loss_sum.zero_()
+        evaluation = self.network.evaluate(self.validation)
+        return epoch_metrics(self.fold, evaluation, training_loss, self.epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.network.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "epoch": self.epoch,
+            "step": self.step,
+            "loss_sum": self._loss_sum,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.epoch, self.step = state["epoch"], state["step"]
+        self._loss_sum.copy_(state["loss_sum"])
+
+
+def epoch_metrics(fold: Fold, evaluation: Evaluation, training_loss: float, epoch: int) -> Metrics:
+    outcomes = [*evaluation.predictions.values(), list(evaluation.losses.values())]
+    if not all(np.isfinite(values).all() for values in outcomes):
+        raise Diverged(f"the validation loss is not finite after epoch {epoch}")
+    scores = score("val", fold.schema, fold.validation, evaluation.predictions, evaluation.losses)
+    return {"train_loss": training_loss, **scores}

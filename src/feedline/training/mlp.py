@@ -1,0 +1,56 @@
+"""The built-in model."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from feedline.errors import ExperimentError
+
+
+class MLP(nn.Module):
+    """`depth` hidden layers of `width` units with ReLU, or one layer for each size in `width`.
+
+    Run folders hold its weights by name, so the names of its layers are a stored format.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        width: int | Sequence[int] = 64,
+        depth: int | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        sizes = [in_features, *_hidden_sizes(width, depth)]
+        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+            raise ExperimentError(f"model.params.dropout is {dropout!r}. Use 0 or more, below 1.")
+        self.hidden = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
+        self.output = nn.Linear(sizes[-1], out_features)
+        self.dropout = dropout
+
+    def forward(self, features: Tensor) -> Tensor:
+        for layer in self.hidden:
+            features = layer(features).relu_()
+            if self.dropout and self.training:
+                features = nn.functional.dropout(features, self.dropout)
+        logits: Tensor = self.output(features)
+        return logits
+
+
+def _hidden_sizes(width: int | Sequence[int], depth: int | None) -> list[int]:
+    if depth is not None and (not isinstance(depth, int) or depth < 0):
+        raise ExperimentError(f"model.params.depth is {depth!r}. Use a whole number, 0 or more.")
+    if not isinstance(width, list | tuple):
+        sizes = [width] * (2 if depth is None else depth)
+    elif depth is None or depth == len(width):
+        sizes = list(width)
+    else:
+        raise ExperimentError(
+            f"model.params.width lists {len(width)} layers, but depth is {depth}. Leave depth out."
+        )
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ExperimentError(
+            f"model.params.width is {width!r}. Use a positive whole number, or a list of them."
+        )
+    return sizes  # type: ignore[return-value]

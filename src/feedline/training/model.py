@@ -1,0 +1,197 @@
+"""The model contract: how a model is built, what its `forward` gets, and what it must return."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feedline.encoding.schema import Input, Label, Schema
+from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.training.mlp import MLP
+from feedline.training.recipe import Recipe
+from feedline.usercode import Code
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def build_model(recipe: Recipe, schema: Schema, code: Code) -> nn.Module:
+    """A new model, whose initial weights come from torch's global generator."""
+    factory: Any = code.load(recipe.model) if isinstance(recipe.model, str) else recipe.model or MLP
+    name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise ModelError(
+            f"The model is an instance of {type(factory).__name__}. Give its class instead, "
+            "since each trial builds a model of its own."
+        )
+    offered = {
+        "in_features": schema.in_features,
+        "out_features": schema.out_features,
+        "schema": schema,
+    }
+    parameters = inspect.signature(factory).parameters.values()
+    named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
+    keywords = {p.name: offered[p.name] for p in named if p.name in offered} | dict(recipe.params)
+
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        for key in keywords.keys() - {parameter.name for parameter in named}:
+            takes = [parameter.name for parameter in named if parameter.name not in offered]
+            raise ExperimentError(
+                f"model.params.{key}: {name} takes no {key!r}. {suggest(key, takes)}".strip()
+            )
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in keywords:
+            raise ExperimentError(
+                f"model.params: {name} needs {parameter.name!r}. Add it there, or name the "
+                "argument in_features, out_features or schema to have it filled in."
+            )
+    model = factory(**keywords)
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{name} makes a {type(model).__name__}. Derive it from torch.nn.Module.")
+    return model
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How stored columns become the arguments of one model's `forward`."""
+
+    schema: Schema
+    by_name: bool
+    names: tuple[str, ...]
+    """The arguments: a single one for the input matrix, unless `by_name`."""
+
+    @classmethod
+    def of(cls, model: nn.Module, schema: Schema) -> "Wiring":
+        title = f"{type(model).__name__}.forward"
+        if type(model).forward is nn.Module.forward:
+            raise ModelError(f"{type(model).__name__} has no forward method. Add one.")
+        offered = _offered(schema)
+        parameters = list(inspect.signature(model.forward).parameters.values())
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
+        names = [p.name for p in named if p.default is p.empty or p.name in offered]
+
+        if not parameters:
+            raise ModelError(f"{title} takes no argument. Write it as forward(self, x).")
+        if len(names) <= 1 and names != list(schema.inputs):
+            # A wrapper's `(x, **kwargs)` or `(*args, **kwargs)` asks for no column.
+            positional = parameters[0].kind is not inspect.Parameter.VAR_KEYWORD
+            if not takes_all or (positional and not offered.keys() & names):
+                return cls(schema, by_name=False, names=(parameters[0].name,))
+        for name in names:
+            if name not in offered:
+                raise ModelError(
+                    f"{title} asks for {name!r}, which is no input column. "
+                    f"{suggest(name, schema.inputs)} With one argument, forward gets all inputs "
+                    "as a matrix; with **inputs, columns of any name."
+                )
+        everything = [*names, *schema.inputs] if takes_all else names
+        return cls(schema, by_name=True, names=tuple(dict.fromkeys(everything)))
+
+    def arguments(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Expand a batch whose sequences are padded to their column's length."""
+        if not self.by_name:
+            return {self.names[0]: _matrix(batch, self.schema)}
+        stored, inputs = _offered(self.schema), self.schema.inputs
+        return {
+            name: _expanded(batch[name], inputs[name]) if name in inputs else batch[stored[name]]
+            for name in self.names
+        }
+
+    def call(self, model: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
+        return model(**arguments) if self.by_name else model(*arguments.values())
+
+
+def _offered(schema: Schema) -> dict[str, str]:
+    """Each name that `forward` may ask for, with its key in a stored batch."""
+    offered = {}
+    for name, column in schema.inputs.items():
+        offered[f"{name}_missing"] = column.missing
+        if column.form == "sequence":
+            offered[f"{name}_lengths"] = f"{name}_lengths"
+    return offered | {name: name for name in schema.inputs}
+
+
+def _expanded(values: Tensor, column: Input) -> Tensor:
+    if column.form == "category":
+        return values.long()
+    if column.form == "sequence":
+        # Code 0, which is padding or an unknown letter, picks a row of zeros.
+        letters = torch.eye(len(column.alphabet) + 1, device=values.device)[:, 1:].contiguous()
+        return nn.functional.embedding(values.int(), letters)
+    return values
+
+
+def _matrix(batch: Mapping[str, Tensor], schema: Schema) -> Tensor:
+    first = batch[next(iter(schema.inputs))]
+    matrix = torch.zeros(len(first), schema.in_features, dtype=torch.float32, device=first.device)
+    start = 0
+    for name, column in schema.inputs.items():
+        end = start + column.size
+        if column.form == "number":
+            matrix[:, start] = batch[name]
+        elif column.form == "category":
+            matrix[:, start:end].scatter_(1, batch[name].long().unsqueeze(1), 1.0)
+        else:
+            matrix[:, start:end] = _expanded(batch[name], column).flatten(1)
+        if column.flagged:
+            matrix[:, end] = batch[column.missing]
+        start += column.width
+    return matrix
+
+
+def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dict[str, Tensor]:
+    """A model's output as `[rows, classes]` for each category and `[rows]` for each number."""
+    if isinstance(output, Mapping):
+        for name in labels.keys() - output.keys():
+            raise ModelError(
+                f"forward returned a dict without the label {name!r}. Its keys are {list(output)}."
+            )
+    elif not isinstance(output, Tensor):
+        raise ModelError(
+            f"forward returned {'None' if output is None else f'a {type(output).__name__}'}. "
+            f"Return a tensor, or a dict of tensors with the keys {list(labels)}."
+        )
+    elif len(labels) == 1:
+        output = dict.fromkeys(labels, output)
+    else:
+        sizes = [label.size for label in labels.values()]
+        if output.shape != (rows, sum(sizes)):
+            raise ModelError(
+                f"forward returned {list(output.shape)} for {rows} rows, but the labels "
+                f"{list(labels)} need [{rows}, {sum(sizes)}], side by side in that order. "
+                "Give the last layer out_features outputs, or return a dict by label."
+            )
+        output = dict(zip(labels, output.split(sizes, dim=1), strict=True))
+    return {name: _shaped(output[name], label, rows) for name, label in labels.items()}
+
+
+def _shaped(output: Any, label: Label, rows: int) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise ModelError(
+            f"forward returned a {type(output).__name__} for the label {label.name!r}. "
+            "Return a tensor."
+        )
+    if output.shape == (rows, label.size):
+        return output if label.form == "category" else output.squeeze(1)
+    if label.form == "number" and output.shape == (rows,):
+        return output
+
+    if label.form == "category":
+        needs = f"has {label.size} classes and needs logits [{rows}, {label.size}]"
+    else:
+        needs = f"is a number and needs [{rows}] or [{rows}, 1]"
+    if output.shape == (rows, rows):
+        fix = "That is what broadcasting [B, 1] against [B] gives: squeeze or unsqueeze one side."
+    elif output.ndim > 2:
+        fix = "Flatten or pool the other dimensions before the last layer."
+    elif output.shape[:1] == (rows,):
+        fix = f"Give the last layer {label.size} output{'s' * (label.size > 1)} (out_features)."
+    else:
+        fix = "Keep the rows as the first dimension; squeeze() without a dim drops it for one row."
+    raise ModelError(
+        f"forward returned {list(output.shape)} for {rows} rows, but the label {label.name!r} "
+        f"{needs}. {fix}"
+    )

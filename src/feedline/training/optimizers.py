@@ -1,0 +1,182 @@
+"""Any optimizer of torch behind one small interface, and learning-rate schedules."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.training.recipe import Recipe
+
+_OPTIMIZERS: dict[str, Any] = {
+    name: value
+    for name, value in vars(torch.optim).items()
+    if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
+}
+
+
+class Optimizer(Protocol):
+    def step(self, backward: Callable[[], Tensor], rate: float) -> Tensor:
+        """Update the parameters at `rate` times the learning rate, and return the loss.
+
+        `backward` sets the gradients anew and returns the loss. L-BFGS calls it several times.
+        """
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+def build_optimizer(recipe: Recipe, parameters: Sequence[Tensor]) -> Optimizer:
+    name, keywords = optimizer_settings(recipe)
+    if not parameters:
+        raise ModelError(
+            "The model has no parameter to train. Keep its layers in attributes or in an "
+            "nn.ModuleList, not in a plain list, and leave some of them unfrozen."
+        )
+    try:
+        if DirectAdam.serves(name, keywords, parameters):
+            return DirectAdam(name, keywords, parameters)
+        return TorchOptimizer(name, keywords, parameters)
+    except (TypeError, ValueError) as error:
+        raise ExperimentError(f"train.optimizer: {name} refuses its settings: {error}") from error
+
+
+def optimizer_settings(recipe: Recipe) -> tuple[str, dict[str, Any]]:
+    """The optimizer's name, and those of the recipe's keywords that are meant for it."""
+    keywords = dict(recipe.optimizer)
+    name = keywords.pop("name")
+    known = {key for choice in (name, *recipe.optimizer_names) for key in _defaults(choice)}
+    for key in keywords.keys() - known:
+        raise ExperimentError(
+            f"train.optimizer.{key}: {name} takes no {key!r}. {suggest(key, _defaults(name))}"
+        )
+    return name, {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in keywords.items()
+        if key in _defaults(name)
+    }
+
+
+def _defaults(name: str) -> dict[str, Any]:
+    if name not in _OPTIMIZERS:
+        raise ExperimentError(
+            f"train.optimizer: torch.optim has no {name!r}. {suggest(name, _OPTIMIZERS)}"
+        )
+    parameters = inspect.signature(_OPTIMIZERS[name]).parameters
+    return {key: parameter.default for key, parameter in parameters.items() if key != "params"}
+
+
+class TorchOptimizer:
+    def __init__(self, name: str, keywords: Mapping[str, Any], parameters: Sequence[Tensor]):
+        # Muon takes matrices only, and is meant to leave the other parameters to AdamW.
+        own = [p for p in parameters if name != "Muon" or p.ndim == 2]
+        self._optimizers = [_OPTIMIZERS[name](own, **keywords)]
+        if name == "Muon" and (others := [p for p in parameters if p.ndim != 2]):
+            self._optimizers.append(torch.optim.AdamW(others, self._optimizers[0].defaults["lr"]))
+        self._lr = self._optimizers[0].defaults["lr"]
+
+    def step(self, backward: Callable[[], Tensor], rate: float) -> Tensor:
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = self._lr * rate
+        loss: Tensor = self._optimizers[0].step(backward)
+        for optimizer in self._optimizers[1:]:
+            optimizer.step()
+        return loss
+
+    def state_dict(self) -> Any:
+        return [optimizer.state_dict() for optimizer in self._optimizers]
+
+    def load_state_dict(self, state: Any) -> None:
+        for optimizer, saved in zip(self._optimizers, state, strict=True):
+            optimizer.load_state_dict(saved)
+
+
+class DirectAdam:
+    """Adam and AdamW through torch's fused kernel, with the results of `Adam(fused=True)`.
+
+    torch's optimizer classes import its compiler, which takes longer than many a whole trial,
+    and their bookkeeping costs a small model more than the update itself.
+    """
+
+    @staticmethod
+    def serves(name: str, keywords: Mapping[str, Any], parameters: Sequence[Tensor]) -> bool:
+        return (
+            name in ("Adam", "AdamW")
+            and keywords.keys() <= {"lr", "betas", "eps", "weight_decay"}
+            and all(
+                p.is_floating_point() and p.is_contiguous() and p.device.type in ("cpu", "cuda")
+                for p in parameters
+            )
+        )
+
+    def __init__(self, name: str, keywords: Mapping[str, Any], parameters: Sequence[Tensor]):
+        settings = _defaults(name) | dict(keywords)
+        beta1, beta2 = settings["betas"]
+        for key in ("lr", "eps", "weight_decay"):
+            if not isinstance(settings[key], int | float) or not settings[key] >= 0:
+                raise ValueError(f"{key} is {settings[key]!r}, and must be a number, 0 or more.")
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+            raise ValueError(f"betas are {beta1} and {beta2}, and must be 0 or more, below 1.")
+        self._lr = float(settings["lr"])
+        self._keywords: dict[str, Any] = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": settings["eps"],
+            "weight_decay": settings["weight_decay"],
+            "decoupled_weight_decay": name == "AdamW",
+            "amsgrad": False,
+            "maximize": False,
+            "fused": True,
+        }
+        self._parameters = list(parameters)
+        self._state = {
+            "exp_avg": [torch.zeros_like(p) for p in parameters],
+            "exp_avg_sq": [torch.zeros_like(p) for p in parameters],
+            "step": [torch.zeros((), dtype=torch.float32, device=p.device) for p in parameters],
+        }
+
+    def step(self, backward: Callable[[], Tensor], rate: float) -> Tensor:
+        loss = backward()
+        lists = [self._parameters, *self._state.values()]
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        if len(gradients) < len(self._parameters):
+            used = [index for index, p in enumerate(self._parameters) if p.grad is not None]
+            lists = [[tensors[index] for index in used] for tensors in lists]
+        parameters, means, squares, steps = lists
+        with torch.no_grad():
+            lr = self._lr * rate
+            adam(parameters, gradients, means, squares, [], steps, lr=lr, **self._keywords)
+        return loss
+
+    def state_dict(self) -> Any:
+        return self._state
+
+    def load_state_dict(self, state: Any) -> None:
+        for key, tensors in self._state.items():
+            for tensor, saved in zip(tensors, state[key], strict=True):
+                tensor.copy_(saved)
+
+
+def scheduled_rate(schedule: str, step: int, steps: int) -> float:
+    """The learning rate at `step` of `steps`, as a share of the optimizer's `lr`.
+
+    The curves are those of torch's CosineAnnealingLR and OneCycleLR at their defaults. As
+    functions of the step alone, they have no state to save.
+    """
+    if schedule == "none":
+        return 1.0
+    if schedule == "cosine":
+        return _anneal(1, 0, step / steps)
+    start, peak_step = 1 / 25, 0.3 * steps - 1
+    if step < peak_step:
+        return _anneal(start, 1, step / peak_step)
+    return _anneal(1, start / 1e4, (step - peak_step) / (steps - 1 - peak_step))
+
+
+def _anneal(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1))) / 2
