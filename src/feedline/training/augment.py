@@ -1,0 +1,286 @@
+"""Random changes to the input columns of training batches, as `train.augment` describes them."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from feedline.encoding.schema import MISSING_CODE, Input, Schema
+from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.usercode import Code, is_reference
+
+Batch = dict[str, Tensor]
+
+
+class Draws(Protocol):
+    """The loader's `rng`. A shape's first dimension is the batch's row count."""
+
+    def normal(self, shape: tuple[int, ...], /) -> Tensor: ...
+
+    def uniform(self, shape: tuple[int, ...], /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A transform that is ready to run. Its functions return the batch's entries that change."""
+
+    column: Input
+    """The column as the step leaves it."""
+    train: Callable[[Batch, Draws], Batch]
+    evaluate: Callable[[Batch], Batch] = lambda batch: {}
+
+
+class Augmentation:
+    """The transforms of each column, checked against the schema and applied in the order given.
+
+    A batch holds the columns in their stored form, on any device, with each sequence padded to its
+    full length and `<name>_lengths` beside it. It is never written to. Padding stays zero, and a
+    row without a value stays as it is.
+    """
+
+    schema: Schema
+    """The columns as the model sees them: `crop` shortens a sequence."""
+    rowwise: bool
+    """Whether a row's result depends on its own draws alone. A user's function may mix rows."""
+
+    def __init__(
+        self, steps: Mapping[str, Sequence[Mapping[str, Any]]], schema: Schema, code: Code
+    ) -> None:
+        for name in steps:
+            if name not in schema.inputs:
+                found = "a label, and only inputs change" if name in schema.labels else "no input"
+                raise ExperimentError(
+                    f"train.augment.{name}: {name!r} is {found}. {suggest(name, schema.inputs)}"
+                )
+        inputs = dict(schema.inputs)
+        self._steps: list[_Step] = []
+        # In the schema's order, so that the order of a mapping's keys cannot change the draws.
+        for name in schema.inputs:
+            for settings in steps.get(name, ()):
+                try:
+                    self._steps.append(_build(settings, inputs[name], code))
+                except (ExperimentError, ModelError) as error:
+                    raise ExperimentError(f"train.augment.{name}: {error}") from error.__cause__
+                inputs[name] = self._steps[-1].column
+        self.schema = replace(schema, inputs=inputs)
+        self.rowwise = all(step["name"] in _BUILT_IN for each in steps.values() for step in each)
+
+    def train(self, batch: Batch, rng: Draws) -> Batch:
+        for step in self._steps:
+            batch = batch | step.train(batch, rng)
+        return batch
+
+    def evaluate(self, batch: Batch) -> Batch:
+        """The batch with no random change: only `crop` applies, at the centre."""
+        for step in self._steps:
+            batch = batch | step.evaluate(batch)
+        return batch
+
+
+def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _Step:
+    parameters = dict(settings)
+    name = parameters.pop("name", None)
+    if is_reference(name):
+        return _user_step(column, name, code.load(name), parameters)
+    if not isinstance(name, str) or name not in _BUILT_IN:
+        found = "a step has no name" if name is None else f"there is no transform {name!r}"
+        raise ExperimentError(
+            f"{found}. {suggest(name, _BUILT_IN)} Name a function of your own as 'file.py:name'."
+        )
+    build = _BUILT_IN[name]
+    _check_names(name, list(inspect.signature(build).parameters.values())[1:], parameters)
+    return build(column, **parameters)
+
+
+def _noise(column: Input, std: float) -> _Step:
+    if column.form not in ("number", "vector"):
+        raise ExperimentError(
+            f"noise adds to numbers and vectors, but {column.name!r} is a {column.form}. "
+            "Use mask, which hides some of its values."
+        )
+    _check_range("noise", "std", std)
+
+    def train(batch: Batch, rng: Draws) -> Batch:
+        values = batch[column.name]
+        noisy = values + std * rng.normal(tuple(values.shape)).to(values)
+        return {column.name: torch.where(_is_absent(column, batch), values, noisy)}
+
+    return _Step(column, train)
+
+
+def _mask(column: Input, probability: float) -> _Step:
+    _check_range("mask", "probability", probability, most=1)
+
+    def hide_parts(batch: Batch, rng: Draws) -> Batch:
+        values = batch[column.name]
+        hidden = (rng.uniform(tuple(values.shape)) < probability).to(values.device)
+        return {column.name: values * ~hidden}
+
+    def hide_rows(batch: Batch, rng: Draws) -> Batch:
+        values = batch[column.name]
+        hidden = (rng.uniform((len(values),)) < probability).to(values.device)
+        return {
+            column.name: values.masked_fill(_by_row(hidden, values), MISSING_CODE),
+            column.missing: batch[column.missing] | hidden,
+        }
+
+    # A date is stored as a vector, but its parts describe one value.
+    has_parts = column.form in ("sequence", "vector") and column.type != "date"
+    return _Step(column, hide_parts if has_parts else hide_rows)
+
+
+def _reverse_complement(column: Input, probability: float = 0.5) -> _Step:
+    _check_is_sequence("reverse_complement", column)
+    _check_range("reverse_complement", "probability", probability, most=1)
+    complements = torch.tensor(_complement_codes(column.alphabet), dtype=torch.uint8)
+
+    def train(batch: Batch, rng: Draws) -> Batch:
+        codes, lengths = batch[column.name], batch[f"{column.name}_lengths"]
+        chosen = (rng.uniform((len(codes), 1)) < probability).to(codes.device)
+        # The places before the row's start wrap around into its padding, which so stays last.
+        places = (lengths[:, None] - 1 - _places(codes)) % codes.shape[1]
+        other_strand = complements.to(codes.device)[codes.gather(1, places).int()]
+        return {column.name: torch.where(chosen, other_strand, codes)}
+
+    return _Step(column, train)
+
+
+def _complement_codes(alphabet: str) -> list[int]:
+    """Each code's complement. That of an IUPAC letter such as R may be the unknown letter, 0."""
+    thymine = "U" if "U" in alphabet.upper() else "T"
+    letters, partners = f"ACG{thymine}RYKMBVDHSWN-.", f"{thymine}GCAYRMKVBHDSWN-."
+    pairs = dict(zip(letters + letters.lower(), partners + partners.lower(), strict=True))
+    for letter in alphabet:
+        is_base = letter.upper() in letters[:4]
+        if letter not in pairs or (is_base and pairs[letter] not in alphabet):
+            raise ExperimentError(
+                f"reverse_complement needs DNA or RNA, but {letter!r} has no complement in the "
+                f"alphabet {alphabet!r}. If the column is DNA or RNA, set its alphabet to ACGT or "
+                "ACGU."
+            )
+    return [0, *(alphabet.find(pairs[letter]) + 1 for letter in alphabet)]
+
+
+def _crop(column: Input, length: int, std: float = 0.0) -> _Step:
+    _check_is_sequence("crop", column)
+    _check_range("crop", "std", std)
+    if type(length) is not int or not 1 <= length <= column.shape[0]:
+        raise ExperimentError(
+            f"crop's length must be a whole number from 1 to {column.shape[0]}, the length of "
+            f"{column.name!r}, but is {length!r}."
+        )
+
+    def cut(batch: Batch, shift: Tensor | int = 0) -> Batch:
+        codes, lengths = batch[column.name], batch[f"{column.name}_lengths"]
+        slack = (lengths - length).clamp(min=0)
+        starts = (slack // 2 + shift).clamp(min=0).minimum(slack)
+        return {
+            column.name: codes.gather(1, starts[:, None] + _places(codes)[:length]),
+            f"{column.name}_lengths": lengths.clamp(max=length),
+        }
+
+    def train(batch: Batch, rng: Draws) -> Batch:
+        codes = batch[column.name]
+        shift = (std * rng.normal((len(codes),))).clamp(-codes.shape[1], codes.shape[1])
+        return cut(batch, shift.round().to(codes.device, torch.int64))
+
+    return _Step(replace(column, shape=(length, *column.shape[1:])), train, cut)
+
+
+_BUILT_IN: dict[str, Callable[..., _Step]] = {
+    "noise": _noise,
+    "mask": _mask,
+    "reverse_complement": _reverse_complement,
+    "crop": _crop,
+}
+
+
+def _user_step(column: Input, name: str, function: Any, parameters: dict[str, Any]) -> _Step:
+    try:
+        signature = inspect.signature(function)
+        passed = signature.bind_partial(None, None).arguments
+    except (TypeError, ValueError):
+        raise ExperimentError(
+            f"{name} must be a function that takes (values, rng, **parameters)."
+        ) from None
+    rest = {key: value for key, value in signature.parameters.items() if key not in passed}
+    takes_lengths = column.form == "sequence" and rest.pop("lengths", None) is not None
+    _check_names(name, list(rest.values()), parameters)
+    apply = partial(function, **parameters)
+
+    def train(batch: Batch, rng: Draws) -> Batch:
+        values, lengths = batch[column.name], batch.get(f"{column.name}_lengths")
+        extra = {"lengths": lengths.clone()} if takes_lengths and lengths is not None else {}
+        result = apply(values.clone(), rng, **extra)
+        if fault := _fault_of(result, values, column):
+            raise ModelError(f"train.augment.{column.name}: {name} returned {fault}.")
+        result = torch.where(_is_absent(column, batch), values, result.detach().to(values))
+        if column.form == "category":
+            return {column.name: result, column.missing: result == MISSING_CODE}
+        return {column.name: result}
+
+    return _Step(column, train)
+
+
+def _fault_of(result: object, values: Tensor, column: Input) -> str | None:
+    if not isinstance(result, Tensor):
+        found = "None" if result is None else f"a value of type {type(result).__name__}"
+        return f"{found}. It must return the changed values as a tensor"
+    if result.shape != values.shape:
+        return f"shape {list(result.shape)}. It must keep the shape it got, {list(values.shape)}"
+    if values.is_floating_point():
+        return None if result.isfinite().all() else "NaN or infinite values"
+    if result.is_floating_point():
+        return f"{result.dtype}. A {column.form} is held as integer codes, and must stay so"
+    last = len(column.alphabet) if column.form == "sequence" else column.size - 1
+    if len(wrong := result[(result < 0) | (result > last)]):
+        return f"the code {int(wrong[0])}. The codes of {column.name!r} run from 0 to {last}"
+    return None
+
+
+def _is_absent(column: Input, batch: Batch) -> Tensor:
+    """Which of the column's entries are padding or lie in a row without a value."""
+    values = batch[column.name]
+    if column.form == "sequence":
+        return _places(values) >= batch[f"{column.name}_lengths"][:, None]
+    return _by_row(batch[column.missing], values)
+
+
+def _by_row(marks: Tensor, values: Tensor) -> Tensor:
+    return marks.view(-1, *[1] * (values.ndim - 1))
+
+
+def _places(codes: Tensor) -> Tensor:
+    return torch.arange(codes.shape[1], device=codes.device)
+
+
+def _check_names(name: str, accepted: list[inspect.Parameter], given: Mapping[str, Any]) -> None:
+    named = {p.name: p for p in accepted if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted)
+    for key in given:
+        if key not in named and not takes_any:
+            hint = suggest(key, named) or "It takes none."
+            raise ExperimentError(f"{name} has no parameter {key!r}. {hint}")
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in given:
+            raise ExperimentError(f"{name} needs a value for {key!r}.")
+
+
+def _check_range(name: str, key: str, value: Any, most: float = math.inf) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and 0 <= value <= most):
+        span = "of at least 0" if most == math.inf else f"from 0 to {most}"
+        raise ExperimentError(f"{name}'s {key} must be a number {span}, but is {value!r}.")
+
+
+def _check_is_sequence(name: str, column: Input) -> None:
+    if column.form != "sequence":
+        raise ExperimentError(
+            f"{name} works on sequences, but {column.name!r} is a {column.form}. "
+            "If it holds letters, give it 'type: sequence' under data.inputs."
+        )
