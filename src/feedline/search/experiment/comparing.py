@@ -1,0 +1,43 @@
+"""What changed between two experiments, as far as a run's results depend on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.search.experiment.mistakes import Place, dotted
+from feedline.search.experiment.settings import Experiment
+from feedline.search.experiment.spaces import is_space
+from feedline.search.experiment.writing import inline
+
+_FREE_TO_CHANGE = {("data", "path"), ("search", "trials"), ("resources",), ("version",)}
+_ABSENT = object()
+
+
+def differences(before: Experiment, now: Experiment) -> list[str]:
+    """One line per changed setting, such as `train.epochs: 10, now 20`.
+
+    `data.path`, `search.trials` and `resources` may differ. So may the order of keys, except where
+    it matters: that of columns, and of what a grid runs through.
+    """
+    found = list(_changes(before.to_dict(), now.to_dict(), ()))
+    if not found and before.search.sampler == "grid":
+        old, new = (list(experiment.grid_point(0).params) for experiment in (before, now))
+        if old != new:
+            found.append(f"the order of the grid: {inline(old)}, now {inline(new)}")
+    return found
+
+
+def _changes(old: Any, new: Any, place: Place) -> Iterator[str]:
+    if place in _FREE_TO_CHANGE:
+        return
+    if all(isinstance(side, dict) and not is_space(side) for side in (old, new)):
+        for key in old | new:
+            yield from _changes(old.get(key, _ABSENT), new.get(key, _ABSENT), (*place, key))
+        ordered = place in {("data", "inputs"), ("data", "labels"), ("train", "augment")}
+        if ordered and old.keys() == new.keys() and list(old) != list(new):
+            yield f"the order of {dotted(place)}: {inline(list(old))}, now {inline(list(new))}"
+    elif old != new:
+        yield f"{dotted(place)}: {_worded(old)}, now {_worded(new)}"
+
+
+def _worded(value: Any) -> str:
+    return "not given" if value is _ABSENT else inline(value)

@@ -1,0 +1,252 @@
+"""An experiment's checked settings, and the points of its search space."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from feedline.encoding.spec import DataSpec
+from feedline.errors import ArgumentError, ExperimentError
+from feedline.order import derive_seed
+from feedline.search.experiment import defaults
+from feedline.search.experiment.checking import explained, searchable_mistakes
+from feedline.search.experiment.document import Document, from_python
+from feedline.search.experiment.mistakes import Mistake, refusal, shown
+from feedline.search.experiment.sections import (
+    MAX_TRIALS,
+    ModelSpec,
+    ResourcesSpec,
+    SearchSpec,
+    Section,
+    TrainSpec,
+)
+from feedline.search.experiment.spaces import (
+    Choice,
+    Dimension,
+    Parts,
+    Pick,
+    Picks,
+    Uniform,
+    drawn,
+    entries,
+    is_space,
+    middle,
+    options_of,
+    tree_of,
+)
+from feedline.usercode import is_reference
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Point:
+    """One trial's settings, as JSON values that it shares with nothing else."""
+
+    picks: Picks
+    """Each dimension's value, by key. `Experiment.point` makes the same point of them."""
+    params: dict[str, Any]
+    """The searched values by dotted name, such as `train.optimizer.lr`.
+
+    A chosen mapping leaves out the entries that are searched in turn: they have their own names.
+    """
+    model: dict[str, Any]
+    """The arguments of the model's constructor."""
+    train: dict[str, Any]
+    """Every key of `train`. The optimizer is a mapping with a `name`."""
+
+
+class Experiment(Section):
+    """A feedline experiment: the data, the model, how it trains and what is searched."""
+
+    version: int = Field(VERSION, ge=1, le=VERSION, strict=True)
+    """The version of this file's format."""
+    seed: int = Field(0, ge=0, lt=2**63, strict=True)
+    """Decides the split, the order of rows, the initial weights and the random parameters."""
+    data: DataSpec
+    model: ModelSpec = ModelSpec()
+    train: TrainSpec = TrainSpec()
+    search: SearchSpec = SearchSpec()
+    resources: ResourcesSpec = ResourcesSpec()
+
+    @property
+    def trial_count(self) -> int:
+        """`search.trials`, or the grid's size if that is smaller."""
+        if self.search.sampler == "grid":
+            return min(self.search.trials, self._tree().size())
+        return self.search.trials
+
+    def resolve(self, pick: Pick) -> Point:
+        """The point that `pick` selects. It is asked once for each dimension that is in play."""
+        picks: Picks = {}
+        params: dict[str, Any] = {}
+
+        def record(key: str, dimension: Dimension) -> float:
+            picks[key] = value = _within(dimension, pick(key, dimension), key)
+            return value
+
+        model, train = self._tree().resolve(record, params)
+        if isinstance(train["optimizer"], str):
+            train["optimizer"] = {"name": train["optimizer"]}
+        return Point(picks, params, model, train)
+
+    def point(self, picks: Mapping[str, Any]) -> Point:
+        """The point that had these `Point.picks`."""
+        return self.resolve(lambda key, _: picks.get(key))
+
+    def random_point(self, number: int) -> Point:
+        """Each value depends on the seed, `number` and its own key alone."""
+        return self.resolve(
+            lambda key, dimension: drawn(dimension, derive_seed(self.seed, "pick", number, key))
+        )
+
+    def grid_point(self, number: int) -> Point:
+        """A point of the grid, in which the last setting changes fastest."""
+        if self.search.sampler != "grid":
+            raise ArgumentError(f"The sampler is {self.search.sampler}, so there is no grid.")
+        tree = self._tree()
+        if not 0 <= number < tree.size():
+            raise ArgumentError(f"The grid has points 0 to {tree.size() - 1}, but no {number}.")
+        return self.point(tree.nth(number))
+
+    def corner_points(self) -> list[Point]:
+        """A middle point, then each option and each end of a range in turn, without repeats."""
+
+        def around_middle(corner: Picks) -> Point:
+            return self.resolve(lambda key, dimension: corner.get(key, middle(dimension)))
+
+        points: dict[str, Point] = {}
+        for point in map(around_middle, [{}, *self._tree().corners()]):
+            points.setdefault(json.dumps([point.model, point.train]), point)
+        return list(points.values())
+
+    def optimizer_names(self) -> list[str]:
+        """Every optimizer that a trial might use."""
+        names = (
+            name
+            for optimizer in options_of(self.train.optimizer)
+            for name in options_of(optimizer if isinstance(optimizer, str) else optimizer["name"])
+        )
+        return list(dict.fromkeys(names))
+
+    def references(self) -> list[str]:
+        """Every `file.py:name` in the experiment, once each."""
+        named = _references_in([self.model.reference, self.model.params, dict(self.train)])
+        return list(dict.fromkeys([*named, *self.data.references()]))
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON values that `parse` takes back. Defaults are written out, so they cannot drift."""
+        return self.model_dump(mode="json", by_alias=True)
+
+    def with_overrides(
+        self, *, trials: int | None = None, epochs: int | None = None, seed: int | None = None
+    ) -> "Experiment":
+        """A checked copy with these values. None leaves a value as it is."""
+        settings = self.to_dict()
+        for section, key, value in (
+            (settings["search"], "trials", trials),
+            (settings["train"], "epochs", epochs),
+            (settings, "seed", seed),
+        ):
+            if value is not None:
+                section[key] = value
+        return parse(settings)
+
+    def _tree(self) -> Parts:
+        model = tree_of(self.model.params, ("model", "params"))
+        return Parts(None, [model, tree_of(dict(self.train), ("train",))])
+
+
+def _within(dimension: Dimension, value: Any, key: str) -> float:
+    low, high = (
+        (0, dimension.size - 1)
+        if isinstance(dimension, Choice)
+        else (dimension.low, dimension.high)
+    )
+    if value is None or not low <= value <= high:
+        raise ExperimentError(
+            f"The pick for {key} is {shown(value)}, which is not in this experiment's {dimension}."
+        )
+    return float(value) if isinstance(dimension, Uniform) else int(value)
+
+
+def _references_in(value: object) -> Iterator[str]:
+    if is_reference(value):
+        yield str(value)
+    for _, item in entries(value):
+        yield from _references_in(item)
+
+
+def parse(mapping: Mapping[str, Any], *, model: str | None = None) -> Experiment:
+    """The experiment that `mapping` describes. One ExperimentError lists all its mistakes.
+
+    `model`, a `file.py:name`, takes the place of `model.class`. Give it for a class that comes
+    from Python, whose parameters would otherwise be taken for the built-in mlp's.
+    """
+    return checked(from_python(mapping), "The experiment", model)
+
+
+def checked(document: Document, source: str, model: str | None) -> Experiment:
+    def refuse(*mistakes: Mistake) -> ExperimentError:
+        return refusal(mistakes, source, document.lines)
+
+    if not isinstance(document.value, dict):
+        found = "nothing" if document.value is None else shown(document.value)
+        raise refuse(Mistake((), f"Expected sections such as 'data:', but found {found}."))
+    if type(version := document.value.get("version")) is int and version > VERSION:
+        text = f"It is {version}, but this feedline reads up to {VERSION}. Upgrade feedline."
+        raise refuse(Mistake(("version",), text))
+
+    settings = _with_defaults(document.value, model)
+    mistakes = [*document.mistakes, *searchable_mistakes(settings)]
+    try:
+        experiment = Experiment.model_validate(settings)
+    except ValidationError as error:
+        raise refuse(*mistakes, *explained(error, Experiment)) from None
+    if mistakes:
+        raise refuse(*mistakes)
+    if experiment.search.sampler != "grid":
+        return experiment
+
+    if (size := experiment._tree().size()) > MAX_TRIALS:
+        count = f"{size:,}" if size < 10**15 else "over 10^15"
+        text = (
+            f"The grid has {count} points, and the limit is {MAX_TRIALS:,}. "
+            "Search fewer values, or set the sampler to tpe or random."
+        )
+        raise refuse(Mistake(("search", "sampler"), text))
+    search = experiment.search.model_copy(update={"trials": settings["search"].get("trials", size)})
+    return experiment.model_copy(update={"search": search})
+
+
+def _given(section: Any) -> Any:
+    """A key with nothing after it, as when its lines are commented out, is as good as absent."""
+    if section is None:
+        return {}
+    if isinstance(section, dict):
+        return {key: value for key, value in section.items() if value is not None}
+    return section
+
+
+def _with_defaults(written: dict[str, Any], reference: str | None) -> dict[str, Any]:
+    settings: dict[str, Any] = _given(written)
+    for name in ("model", "train", "search", "resources"):
+        settings[name] = _given(settings.get(name))
+    model, train, search = settings["model"], settings["train"], settings["search"]
+    grid = isinstance(search, dict) and search.get("sampler") == "grid"
+    if isinstance(model, dict):
+        if reference is not None:
+            model["class"] = reference
+        if model.get("class") in (None, "mlp") and model.get("params", {}) == {}:
+            model["params"] = defaults.mlp_params(grid=grid)
+    if isinstance(train, dict):
+        optimizer = train.setdefault("optimizer", defaults.optimizer(grid=grid))
+        if isinstance(optimizer, dict) and _lacks_only_a_name(optimizer):
+            train["optimizer"] = {"name": defaults.OPTIMIZER, **optimizer}
+    return settings
+
+
+def _lacks_only_a_name(optimizer: dict[str, Any]) -> bool:
+    return not is_space(optimizer) and "name" not in optimizer and "lr" in optimizer
