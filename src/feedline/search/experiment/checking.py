@@ -13,11 +13,9 @@ from feedline.search.experiment.mistakes import Mistake, Place, dotted, shown
 from feedline.search.experiment.rules import Columns, mistakes_in
 from feedline.search.experiment.sections import MLP_PARAMS, OWN_PARAMS, TRAIN_RULES
 from feedline.search.experiment.spaces import spaces_in
+from feedline.training.metrics import CATEGORY_METRICS, NUMBER_METRICS
 
-_METRICS = {
-    "category": ("loss", "accuracy", "precision", "recall", "f1", "mcc", "roc_auc", "pr_auc"),
-    "number": ("loss", "mae", "rmse", "r2", "spearman"),
-}
+_METRICS = {"category": ("loss", *CATEGORY_METRICS), "number": ("loss", *NUMBER_METRICS)}
 _EXPECTED = {
     "bool": "true or false",
     "dict": "a mapping",
@@ -110,7 +108,9 @@ def searchable_mistakes(settings: dict[str, Any]) -> Iterator[Mistake]:
 
     model, train, search = (_mapping(settings, key) for key in ("model", "train", "search"))
     params = _mapping(model, "params")
-    rule = MLP_PARAMS if model.get("class") in (None, "mlp") else OWN_PARAMS
+    # Beside an unknown key, which may be a misspelt "class", the params need not be the mlp's.
+    built_in = model.get("class") in (None, "mlp") and model.keys() <= {"class", "params"}
+    rule = MLP_PARAMS if built_in else OWN_PARAMS
     yield from rule.check(params, ("model", "params"), Columns())
     for key in filter(TRAIN_RULES.__contains__, train):
         yield from mistakes_in(train[key], TRAIN_RULES[key], ("train", key), columns)

@@ -20,10 +20,14 @@ def differences(before: Experiment, now: Experiment) -> list[str]:
     """
     found = list(_changes(before.to_dict(), now.to_dict(), ()))
     if not found and before.search.sampler == "grid":
-        old, new = (list(experiment.grid_point(0).params) for experiment in (before, now))
+        old, new = _searched(before), _searched(now)
         if old != new:
             found.append(f"the order of the grid: {inline(old)}, now {inline(new)}")
     return found
+
+
+def _searched(experiment: Experiment) -> list[str]:
+    return list(dict.fromkeys(key for point in experiment.corner_points() for key in point.picks))
 
 
 def _changes(old: Any, new: Any, place: Place) -> Iterator[str]:
@@ -32,7 +36,7 @@ def _changes(old: Any, new: Any, place: Place) -> Iterator[str]:
     if all(isinstance(side, dict) and not is_space(side) for side in (old, new)):
         for key in old | new:
             yield from _changes(old.get(key, _ABSENT), new.get(key, _ABSENT), (*place, key))
-        ordered = place in {("data", "inputs"), ("data", "labels"), ("train", "augment")}
+        ordered = place in {("data", "inputs"), ("data", "labels")}
         if ordered and old.keys() == new.keys() and list(old) != list(new):
             yield f"the order of {dotted(place)}: {inline(list(old))}, now {inline(list(new))}"
     elif old != new:

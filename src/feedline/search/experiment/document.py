@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -97,7 +97,7 @@ class _Reader:
     def __init__(self, text: str, source: str) -> None:
         self.document = Document()
         self._source = source
-        self._events = yaml.parse(text, Loader=_PARSER)
+        self._events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
         self._anchors: dict[str, _Built] = {}
         self._count = 0
 
@@ -110,7 +110,7 @@ class _Reader:
                 self._refuse(start, "A second YAML document starts here. Keep one per file.")
         return self.document
 
-    def _refuse(self, event: Any, text: str) -> Any:
+    def _refuse(self, event: Any, text: str) -> NoReturn:
         raise refusal([Mistake((), text, _line(event))], self._source)
 
     def _node(self, event: Any, place: Place, depth: int) -> _Built:
@@ -175,7 +175,7 @@ class _Reader:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key = _scalar_text(event)
             if key is None:
-                return self._refuse(event, "A key must be a name. Quote it if it is one.")
+                self._refuse(event, "A key must be a name. Quote it if it is one.")
             first = self.document.lines.setdefault((*place, key), _line(event))
             item = self._node(next(self._events), (*place, key), depth + 1)
             height = max(height, item.depth)

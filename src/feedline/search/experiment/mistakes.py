@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from feedline.errors import ExperimentError
 
@@ -10,6 +11,8 @@ Place = tuple[str | int, ...]
 """The keys and list positions that lead from the top of an experiment to a value."""
 
 _MOST_SHOWN = 30
+# Finding each one's nearest key takes time, and a file with more is no experiment at all.
+_MOST_SOUGHT = 200
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,16 @@ def refusal(
     mistakes: Iterable[Mistake], source: str = "The experiment", lines: Mapping[Place, int] = {}
 ) -> ExperimentError:
     """One error that lists the mistakes in the order of the file."""
-    found = list(dict.fromkeys(mistakes))
+    found = list(dict.fromkeys(islice(mistakes, _MOST_SOUGHT)))
+    at_least = "at least " * (len(found) == _MOST_SOUGHT)
     placed = [(mistake.line or line_at(mistake.place, lines), mistake) for mistake in found]
     placed.sort(key=lambda pair: pair[0] or 0)
-    rows = [f"{source} has {len(found)} mistake{'s' if len(found) > 1 else ''}:"]
+    rows = [f"{source} has {at_least}{len(found)} mistake{'s' if len(found) > 1 else ''}:"]
     for line, mistake in placed[:_MOST_SHOWN]:
         where = [f"line {line}"] * (line is not None) + [dotted(mistake.place)] * bool(
             mistake.place
         )
         rows.append("  " + ": ".join([*where, mistake.text]))
     if len(found) > _MOST_SHOWN:
-        rows.append(f"  and {len(found) - _MOST_SHOWN} more")
+        rows.append(f"  and {at_least}{len(found) - _MOST_SHOWN} more")
     return ExperimentError("\n".join(rows))

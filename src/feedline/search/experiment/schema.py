@@ -6,7 +6,7 @@ from feedline.search.experiment.rules import LAYERS, Rule, Schema
 from feedline.search.experiment.sections import OWN_PARAMS, TRAIN_RULES
 from feedline.search.experiment.settings import Experiment
 
-_RANGES = {
+_RANGES: dict[str, tuple[Schema, str]] = {
     "uniform": ({"type": "number"}, "A number between the two ends."),
     "loguniform": (
         {"type": "number", "exclusiveMinimum": 0},

@@ -71,7 +71,7 @@ class Section(BaseModel):
 class ModelSpec(Section):
     """The model to train."""
 
-    reference: str | None = Field(None, alias="class", strict=True)
+    reference: str | None = Field(default=None, alias="class", strict=True)
     """Your torch.nn.Module, as file.py:Name. Default: the built-in mlp."""
     params: dict[str, Any] = {}
     """Its constructor's arguments; each may be a search space. The mlp's: width, depth, dropout."""
@@ -109,7 +109,7 @@ class TrainSpec(Section):
     patience: Any = None
     """End a trial after this many epochs without a better metric."""
     balance: Any = False
-    """Give rare classes as much say in training as common ones."""
+    """Draw training rows so that each class comes up equally often."""
     precision: Any = "float32"
     """bf16 runs the model under autocast."""
     blocks: Any = None
@@ -123,7 +123,7 @@ class SearchSpec(Section):
 
     model_config = ConfigDict(strict=True)
 
-    trials: int = Field(16, ge=1, le=MAX_TRIALS)
+    trials: int = Field(default=16, ge=1, le=MAX_TRIALS)
     """How many to run. With the grid sampler, the default and the most is the grid's size."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
     """tpe learns from finished trials; random and grid do not depend on them."""
@@ -131,9 +131,9 @@ class SearchSpec(Section):
     """What stops unpromising trials early."""
     metric: str = "val_loss"
     """val_<metric>, or val_<label>_<metric> with several labels."""
-    folds: int = Field(1, ge=1, le=100)
+    folds: int = Field(default=1, ge=1, le=100)
     """Cross-validation: a trial's metrics are means over this many folds."""
-    repeats: int = Field(1, ge=1, le=100)
+    repeats: int = Field(default=1, ge=1, le=100)
     """A trial's metrics are also means over this many seeds."""
     control: bool = False
     """Also train the best parameters on shuffled labels."""
@@ -149,11 +149,11 @@ class ResourcesSpec(Section):
 
     model_config = ConfigDict(strict=True)
 
-    cpus: int = Field(1, ge=1)
+    cpus: int = Field(default=1, ge=1)
     """Cores, and so threads, per worker."""
     gpus: Annotated[Literal["auto"] | int | float, WithJsonSchema(_GPUS_SCHEMA)] = "auto"
     """GPUs per worker. A fraction lets trials share one."""
-    workers: int = Field(1, ge=1)
+    workers: int = Field(default=1, ge=1)
     """More than one makes each trial data-parallel."""
 
     @field_validator("gpus", mode="before")

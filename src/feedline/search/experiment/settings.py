@@ -1,8 +1,10 @@
 """An experiment's checked settings, and the points of its search space."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -31,7 +33,6 @@ from feedline.search.experiment.spaces import (
     Uniform,
     drawn,
     entries,
-    is_space,
     middle,
     options_of,
     tree_of,
@@ -189,24 +190,24 @@ def parse(mapping: Mapping[str, Any], *, model: str | None = None) -> Experiment
 
 
 def checked(document: Document, source: str, model: str | None) -> Experiment:
-    def refuse(*mistakes: Mistake) -> ExperimentError:
+    def refuse(mistakes: Iterable[Mistake]) -> ExperimentError:
         return refusal(mistakes, source, document.lines)
 
     if not isinstance(document.value, dict):
         found = "nothing" if document.value is None else shown(document.value)
-        raise refuse(Mistake((), f"Expected sections such as 'data:', but found {found}."))
+        raise refuse([Mistake((), f"Expected sections such as 'data:', but found {found}.")])
     if type(version := document.value.get("version")) is int and version > VERSION:
         text = f"It is {version}, but this feedline reads up to {VERSION}. Upgrade feedline."
-        raise refuse(Mistake(("version",), text))
+        raise refuse([Mistake(("version",), text)])
 
     settings = _with_defaults(document.value, model)
-    mistakes = [*document.mistakes, *searchable_mistakes(settings)]
+    mistakes = chain(document.mistakes, searchable_mistakes(settings))
     try:
         experiment = Experiment.model_validate(settings)
     except ValidationError as error:
-        raise refuse(*mistakes, *explained(error, Experiment)) from None
-    if mistakes:
-        raise refuse(*mistakes)
+        raise refuse(chain(mistakes, explained(error, Experiment))) from None
+    if first := next(mistakes, None):
+        raise refuse(chain([first], mistakes))
     if experiment.search.sampler != "grid":
         return experiment
 
@@ -216,7 +217,7 @@ def checked(document: Document, source: str, model: str | None) -> Experiment:
             f"The grid has {count} points, and the limit is {MAX_TRIALS:,}. "
             "Search fewer values, or set the sampler to tpe or random."
         )
-        raise refuse(Mistake(("search", "sampler"), text))
+        raise refuse([Mistake(("search", "sampler"), text)])
     search = experiment.search.model_copy(update={"trials": settings["search"].get("trials", size)})
     return experiment.model_copy(update={"search": search})
 
@@ -249,4 +250,6 @@ def _with_defaults(written: dict[str, Any], reference: str | None) -> dict[str, 
 
 
 def _lacks_only_a_name(optimizer: dict[str, Any]) -> bool:
-    return not is_space(optimizer) and "name" not in optimizer and "lr" in optimizer
+    """True for `{lr: 0.1}`, but not where a name or a space may be misspelt."""
+    keywords = optimizer.keys() & {"lr", "weight_decay"}
+    return bool(keywords) and not get_close_matches("name", optimizer)

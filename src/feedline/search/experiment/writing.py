@@ -13,6 +13,8 @@ from feedline.search.experiment.spaces import is_space
 
 _WIDTH = 100
 _COMMENT_COLUMN = 34
+# YAML allows a key 1,024 characters unless '?' marks it, and an escape takes up to 10.
+_LONGEST_KEY = 100
 _PLAIN = re.compile(r"[^\W\d][\w./-]*(?:[ :][\w./-]+)*")
 
 _HEADER = """\
@@ -20,7 +22,7 @@ _HEADER = """\
 # may be searched: {choice: [...]}, {uniform: [a, b]}, {loguniform: [a, b]} or {int: [a, b]}.
 """
 _COMMENTS = {
-    "data.inputs": "number, category, rank, date, vector, sequence or file.py:Encoder",
+    "data.inputs": "number, category, rank, date, vector, sequence, file.py:Encoder",
     "data.labels": "number or category",
     "data.meta": "carried along, never shown to the model",
     "data.split": "add group: COLUMN to keep groups together",
@@ -62,7 +64,7 @@ def _block(mapping: dict[str, Any], place: Place) -> Iterator[str]:
         inner = (*place, key)
         head = f"{'  ' * len(place)}{inline(key)}:"
         line = f"{head} {inline(value)}"
-        opens = isinstance(value, dict) and bool(value)
+        opens = isinstance(value, dict) and 0 < max(map(len, value), default=0) <= _LONGEST_KEY
         opens &= dotted(inner) in _ONE_PER_LINE or (len(line) > _WIDTH and not is_space(value))
         line = head if opens else line
         if comment := _COMMENTS.get(dotted(inner)):
@@ -72,6 +74,10 @@ def _block(mapping: dict[str, Any], place: Place) -> Iterator[str]:
             yield from _block(value, inner)
 
 
+def _key(key: str) -> str:
+    return f"? {inline(key)}" if len(key) > _LONGEST_KEY else inline(key)
+
+
 def inline(value: Any) -> str:
     """`value` as YAML on one line. Text is quoted unless every YAML reader takes it for text.
 
@@ -79,7 +85,8 @@ def inline(value: Any) -> str:
     {lr: [1.0e-05, 0.1], columns: [age, "no", "007", "a, b"]}
     """
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{inline(k)}: {inline(v)}" for k, v in value.items()) + "}"
+        pairs = (f"{_key(key)}: {inline(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(inline, value)) + "]"
     if isinstance(value, str) and _PLAIN.fullmatch(value) and scalar(value) == value:
