@@ -60,7 +60,7 @@ def open_file(path: Path) -> TableFile:
         raise DataError(
             f"Cannot open the table {path}: {error.strerror}. Give a file that Table.save wrote."
         ) from error
-    return parse(np.frombuffer(mapping, np.uint8), path.resolve())
+    return parse(np.frombuffer(mapping, np.uint8), path)
 
 
 def reopen(path: str, fingerprint: str) -> TableFile:

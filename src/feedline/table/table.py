@@ -74,14 +74,14 @@ class Table:
         A missing, truncated or foreign file raises `DataError` without the values being read.
         `verify=True` also reads them all, and compares them with the hashes that were saved.
         """
-        file = open_file(Path(path))
+        file = open_file(Path(path).resolve())
         for name, column in file.columns.items() if verify else ():
             if content.hashed(column).hashes() != file.hashes[name]:
                 raise damaged(file.path, f"the values of column {name!r} have changed")
         return cls._over(file, None, file.fingerprint)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table as one file, atomically. It may replace a saved table, but nothing else."""
+        """Write the table as one file, atomically. It replaces a saved table, but nothing else."""
         stored = storage(self)
         saving.save(Path(path).resolve(), len(self), stored.columns, stored.rows)
 

@@ -1,0 +1,154 @@
+"""Bringing a shared object's files to another Ray node, once, when that node first asks.
+
+A `Source` on the owner's node reads the files in chunks, which cross in Ray's object store. A
+`Mirror` on the asking node keeps them for all of that node's processes. So each machine holds one
+copy, which may be larger than the object store, and a cluster of one node transfers nothing.
+
+Both are named actors that outlive the trial that started them, and end soon after the owner's
+handle does. A mirror's files have no name, so however it ends, it leaves nothing behind.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from feedline.errors import SharingError
+from feedline.sharing import files
+from feedline.sharing.ticket import Ticket
+from feedline.table.columns import Array
+
+NAMESPACE = "feedline"
+CHUNK_BYTES = 16 << 20
+_CHUNKS_IN_FLIGHT = 3
+_POLL_SECONDS = 1.0
+
+
+def locate(ticket: Ticket, fingerprint: str | None) -> Path:
+    """This node's copy of a table's file, or else of the object's own."""
+    node = ray.get_runtime_context().get_node_id()
+    for tries_left in (2, 1, 0):
+        try:
+            held = ray.get(_actor(Mirror, ticket, node).locate.remote(fingerprint))
+        except RayTaskError as error:
+            if isinstance(error.cause, SharingError):
+                raise error.cause from None
+            if not tries_left:
+                raise _failed(ticket, error) from error
+        except RayActorError as error:  # It may have been killed, and the next try starts another.
+            if not tries_left:
+                raise _failed(ticket, error) from error
+        else:
+            if held is None:
+                break
+            if path := held.path():
+                return Path(path)
+    raise ticket.gone()
+
+
+class Source:
+    """Reads the owner's files for other nodes."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+        _exit_unless(ticket.is_live)
+
+    def is_live(self) -> bool:
+        return self._ticket.is_live()
+
+    def size(self, fingerprint: str | None) -> int:
+        return self._ticket.locate(fingerprint).stat().st_size
+
+    def read(self, fingerprint: str | None, start: int) -> Array:
+        return np.fromfile(self._ticket.locate(fingerprint), np.uint8, CHUNK_BYTES, offset=start)
+
+
+class Mirror:
+    """Holds one node's copies. It serves one call at a time, so each file is fetched once."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._files: dict[str | None, BinaryIO] = {}
+        hosts = [
+            node["NodeID"]
+            for node in ray.nodes()  # type: ignore[no-untyped-call]
+            if node["Alive"] and node["NodeManagerHostname"] == ticket.machine.host
+        ]
+        # Several nodes may have the owner's host name, and this one is the least likely.
+        hosts.sort(key=ray.get_runtime_context().get_node_id().__eq__)
+        sources = (_actor(Source, ticket, node) for node in hosts)
+        self._source: Any = next(filter(_is_live, sources), None)
+        _exit_unless(lambda: _is_live(self._source))
+
+    def locate(self, fingerprint: str | None) -> files.OpenFile | None:
+        """The copy, or None if the owner has let the object go."""
+        if not _is_live(self._source):
+            return None
+        if fingerprint not in self._files:
+            size = ray.get(self._source.size.remote(fingerprint))
+            self._files[fingerprint] = files.store(
+                size, lambda file: self._fetch(fingerprint, size, file), named=False
+            )
+        return files.OpenFile.of(self._files[fingerprint])
+
+    def _fetch(self, fingerprint: str | None, size: int, file: BinaryIO) -> None:
+        coming: deque[Any] = deque()
+        for start in range(0, size, CHUNK_BYTES):
+            coming.append(self._source.read.remote(fingerprint, start))
+            if len(coming) == _CHUNKS_IN_FLIGHT:
+                file.write(ray.get(coming.popleft()))
+        while coming:
+            file.write(ray.get(coming.popleft()))
+
+
+def _actor(kind: type, ticket: Ticket, node: str) -> Any:
+    options = _remote(kind).options(
+        name=f"{kind.__name__}-{ticket.name}-{node}",
+        namespace=NAMESPACE,
+        get_if_exists=True,
+        lifetime="detached",
+        num_cpus=0,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+    )
+    return options.remote(ticket)
+
+
+@cache
+def _remote(kind: type) -> Any:
+    return ray.remote(kind)
+
+
+def _is_live(source: Any) -> bool:
+    with suppress(RayError):
+        return source is not None and bool(ray.get(source.is_live.remote()))
+    return False
+
+
+def _exit_unless(needed: Callable[[], bool]) -> None:
+    """End the calling actor once it is no longer needed."""
+    actor = ray.get_runtime_context().current_actor
+
+    def watch() -> None:
+        try:
+            time.sleep(_POLL_SECONDS)
+            while needed():
+                time.sleep(_POLL_SECONDS)
+        finally:
+            ray.kill(actor)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _failed(ticket: Ticket, error: Exception) -> SharingError:
+    return SharingError(
+        f"The shared object {ticket.name} could not be fetched from {ticket.machine.host}. Check "
+        f"that feedline is installed on every node, and that the object is still open.\n{error}"
+    )
