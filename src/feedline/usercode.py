@@ -30,11 +30,12 @@ class Code:
     """Where the files that an experiment names lie.
 
     They are relative to `root`, unless `places` gives another path under it, as it does for the
-    copies in a run folder.
+    copies in a run folder. `objects` holds what was passed from Python and has no file.
     """
 
     root: Path = field(default_factory=Path.cwd)
     places: Mapping[str, str] = field(default_factory=dict)
+    objects: Mapping[str, Any] = field(default_factory=dict)
 
     def path(self, reference: str) -> Path:
         if not is_reference(reference):
@@ -61,14 +62,22 @@ class Code:
 
     def load(self, reference: str) -> Any:
         """The object that `reference` names. Its file runs once, and again after an edit."""
-        path, sources = self.path(reference), self.sources(reference)
-        if path not in _imported or _imported[path][0] != sources:
+        if reference in self.objects:
+            return self.objects[reference]
+        path = self.path(reference)
+        if path not in _imported or not _unchanged(path.parent, _imported[path][0]):
+            sources = self.sources(reference)
             _imported[path] = sources, _run(path, sources)
         module, name = _imported[path][1], reference.rpartition(":")[2]
         if not hasattr(module, name):
             defined = [key for key, value in vars(module).items() if callable(value)]
             raise ModelError(f"{path.name} defines no {name!r}. {suggest(name, defined)}")
         return getattr(module, name)
+
+
+def _unchanged(folder: Path, sources: Mapping[str, bytes]) -> bool:
+    files = {folder / name: source for name, source in sources.items()}
+    return all(file.is_file() and file.read_bytes() == files[file] for file in files)
 
 
 def _imported_files(file: Path, source: bytes, folder: Path) -> Iterator[Path]:

@@ -19,7 +19,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 def build_model(recipe: Recipe, schema: Schema, code: Code) -> nn.Module:
     """A new model, whose initial weights come from torch's global generator."""
-    factory: Any = code.load(recipe.model) if isinstance(recipe.model, str) else recipe.model or MLP
+    factory: Any = code.load(recipe.model) if recipe.model else MLP
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
         raise ModelError(

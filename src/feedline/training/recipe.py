@@ -13,8 +13,8 @@ class Recipe:
     batch_size: int
     number: int = 0
     seed: int = 0
-    model: str | type | None = None
-    """`file.py:Class`, the class itself, or None for the built-in mlp."""
+    model: str | None = None
+    """`file.py:Class`, or None for the built-in mlp."""
     params: Mapping[str, Any] = field(default_factory=dict)
     optimizer: Mapping[str, Any] = field(default_factory=lambda: {"name": "AdamW"})
     optimizer_names: Sequence[str] = ()

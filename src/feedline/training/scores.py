@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.encoding.encoded import Fold
 from feedline.encoding.schema import Label, Schema
 from feedline.table import Table
 from feedline.training.events import Metrics
@@ -80,11 +81,12 @@ def summarise(members: Sequence[Metrics]) -> tuple[Metrics, Metrics]:
     return means, spread
 
 
-def score_baseline(split: str, schema: Schema, table: Table, with_loss: bool) -> Metrics:
+def score_baseline(split: str, fold: Fold, with_loss: bool) -> Metrics:
     """The scores of always answering with the training rows' class shares, or their mean.
 
     `with_loss` adds the default loss, which is comparable only if the trials use it too.
     """
+    schema, table = fold.schema, fold.test if split == "test" else fold.validation
     predictions: dict[str, Array] = {}
     losses: dict[str | None, float] = {}
     for name, label in schema.labels.items():
@@ -94,8 +96,9 @@ def score_baseline(split: str, schema: Schema, table: Table, with_loss: bool) ->
             predictions[name] = np.tile(shares, (len(table), 1))
             errors = -np.log(shares[truth])
         else:
-            predictions[name] = np.full(len(table), label.mean)
-            errors = ((truth - label.mean) / label.scale) ** 2
+            mean = truth_of(fold.train, label)[1].mean()
+            predictions[name] = np.full(len(table), mean)
+            errors = ((truth - mean) / label.scale) ** 2
         if with_loss and len(truth):
             losses[name] = float(errors.mean())
     if losses:

@@ -1,0 +1,1 @@
+"""The sweep: its experiment file, its search, its run folder and the engines that run it."""

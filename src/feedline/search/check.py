@@ -1,0 +1,103 @@
+"""Finding what would break a sweep before it starts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from feedline.encoding.encoded import Fold
+from feedline.errors import ExperimentError, FeedlineError, suggest
+from feedline.search.experiment import Point
+from feedline.search.jobs import Checked, CheckTask, Setting
+from feedline.search.machine import usable_memory
+from feedline.search.recipes import derived_settings, recipe_for
+from feedline.search.request import Request
+from feedline.search.wording import listed, short
+from feedline.training.scores import metric_names
+
+if TYPE_CHECKING:
+    from feedline.training.findings import Probe
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What came of trying the corners of the search space."""
+
+    probes: list["Probe"]
+    """Of the points that passed."""
+    faults: list[FeedlineError]
+    """Each different one once, with the parameters that it arose with and its traceback as a note."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for probe in self.probes for text in probe.warnings))
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            error = type(self.faults[0])("\n\n".join(map(str, self.faults)))
+            error.__notes__ = self.faults[0].__notes__
+            raise error
+
+
+def check_corners(
+    request: Request,
+    folds: Sequence[Fold],
+    perform: Callable[[CheckTask], Any],
+    seconds: float | None = None,
+) -> Findings:
+    """Try each choice and each end of a range, wherever `perform` runs the task."""
+    experiment = request.experiment
+    metric, metrics = experiment.search.metric, metric_names("val", folds[0].schema)
+    if metric not in metrics:
+        found = f"search.metric: these labels have no {metric!r}. {suggest(metric, metrics)}"
+        raise ExperimentError(request.placed(found))
+
+    derived = derived_settings(experiment, len(folds[0].train))
+    points = experiment.corner_points()
+    recipes = [recipe_for(experiment, derived, point, 0) for point in points]
+    results: list[Checked] = perform(CheckTask(recipes, seconds))
+    passed = [point for point, result in zip(points, results, strict=False) if not result.error]
+
+    faults: dict[str, FeedlineError] = {}
+    for point, result in zip(points, results, strict=False):
+        if result.error is not None and str(result.error) not in faults:
+            fault = type(result.error)(_blame(point, passed) + request.placed(str(result.error)))
+            fault.add_note(result.traceback)
+            faults[str(result.error)] = fault
+    probes = [result.probe for result in results if result.probe is not None]
+    # A model that always fails does so with other figures at each corner. One telling is enough.
+    return Findings(probes, list(faults.values())[: None if probes else 1])
+
+
+def check_in_foreground(request: Request, folds: Sequence[Fold]) -> Findings:
+    """The whole check, in this process, where a debugger works."""
+    from feedline.search import work
+
+    resources = request.experiment.resources
+    setting = Setting(folds, request.code, resources.cpus)
+    with work.in_foreground(resources.gpus) as place:
+        return check_corners(request, folds, lambda task: work.perform(task, setting, place))
+
+
+def _blame(point: Point, passed: Sequence[Point]) -> str:
+    """The parameters in which a failing point differs from the nearest one that passed."""
+    differences = [
+        {name: value for name, value in point.params.items() if other.params.get(name) != value}
+        for other in passed
+    ]
+    blamed = min(differences, key=len, default=point.params)
+    if not passed:
+        return f"With {listed(blamed)}, as with all other parameters:\n" if blamed else ""
+    names = ", ".join(f"{name}={short(value)}" for name, value in blamed.items())
+    return f"With {names}:\n"
+
+
+def memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
+    """A pointer to `train.blocks`, if shuffling would read the disk at random."""
+    needed = sum(fold.train.nbytes for fold in folds)
+    memory = usable_memory()
+    if needed <= memory or request.experiment.train.blocks is not None:
+        return None
+    return (
+        f"The training rows take {needed / 2**30:.1f} GiB, and {memory / 2**30:.1f} GiB of memory "
+        "is free. Set train.blocks, for example to 65536, to shuffle without random disk reads."
+    )

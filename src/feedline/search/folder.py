@@ -1,0 +1,165 @@
+"""The run folder. Only the sweep's driver writes it, and a kill at any moment leaves it whole.
+
+Files are replaced atomically, and the journal only grows. An entry is added after the files that
+it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from feedline import atomic
+from feedline.errors import RunError, WorkFailed
+from feedline.search.ledger import Entry, Ledger, Record
+from feedline.search.manifest import Manifest
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        """As the user wrote it, for messages."""
+        self.root = path.absolute()
+        self.code = self.root / "code"
+        self.encoders = self.root / "encoders"
+        self._manifest = self.root / "run.json"
+        self._journal = self.root / "journal.jsonl"
+        self._lock = self.root / ".lock"
+
+    def exists(self) -> bool:
+        return self._manifest.is_file()
+
+    def of(self, record: Record) -> Path:
+        """The folder for a trial's own files."""
+        return self.root / ("controls" if record.control else "trials") / str(record.number)
+
+    def manifest(self) -> Manifest:
+        if not self.exists():
+            found = "has no run.json" if self.root.exists() else "does not exist"
+            raise RunError(
+                f"{self.path} {found}, so it is no run folder. "
+                "Give the folder that `feedline tune` named."
+            )
+        return Manifest.from_json(self.read(self._manifest), self.path / self._manifest.name)
+
+    def ledger(self, metric: str) -> Ledger:
+        ledger = Ledger(metric)
+        content = self.read(self._journal) if self._journal.exists() else b""
+        # What follows the last line break is an entry that was never finished.
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            try:
+                ledger.apply(json.loads(line))
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise RunError(
+                    f"{self.path / self._journal.name} is damaged at line {number}. Restore it "
+                    "from a copy, or delete it from that line on to run those trials again."
+                ) from error
+        return ledger
+
+    def weights(self, record: Record, models: int) -> list[bytes]:
+        return [self.read(self.of(record) / _weights_name(index)) for index in range(models)]
+
+    def checkpoint(self, record: Record) -> bytes | None:
+        path = self.of(record) / CHECKPOINT
+        return self.read(path) if path.exists() else None
+
+    def read(self, path: Path) -> bytes:
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise RunError(
+                f"Cannot read {self.path / path.relative_to(self.root)}: {error.strerror}. "
+                "A run folder must be copied whole."
+            ) from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for one sweep. If that never gets a manifest, nothing is left behind."""
+        is_new = not self.root.exists()
+        if not is_new and not self.exists() and not self._holds_only_a_beginning():
+            raise RunError(
+                f"{self.path} exists and is no run folder. Give another --out, so that "
+                "nothing in it is overwritten."
+            )
+        # The system frees the lock when its process ends, however that happens.
+        lock = FileLock(self._lock, blocking=False)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise RunError(
+                f"{self.path} is in use by another sweep. Wait for it, or give another --out. "
+                "`feedline show` works meanwhile."
+            ) from None
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --out."
+            ) from error
+        try:
+            self._clear_leftovers()
+            yield
+        finally:
+            if not self.exists():
+                self._clear_leftovers()
+                self._lock.unlink(missing_ok=True)
+            lock.release()
+            if is_new:
+                with suppress(OSError):
+                    self.root.rmdir()
+
+    def _holds_only_a_beginning(self) -> bool:
+        """Whether it is empty, or was left by a sweep that was killed before its first trial."""
+        if not self.root.is_dir():
+            return False
+        found = {path for path in self.root.iterdir() if path.suffix != atomic.PARTIAL_SUFFIX}
+        ours = {self._lock, self.code, self.encoders}
+        return not found or (self._lock in found and found <= ours)
+
+    def _clear_leftovers(self) -> None:
+        for partial in self.root.rglob(f".*{atomic.PARTIAL_SUFFIX}"):
+            partial.unlink()
+        if not self.exists():
+            shutil.rmtree(self.code, ignore_errors=True)
+            shutil.rmtree(self.encoders, ignore_errors=True)
+        elif self._journal.exists():
+            os.truncate(self._journal, self.read(self._journal).rfind(b"\n") + 1)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise WorkFailed(
+                f"Cannot write to {self.path}: {error.strerror or error}. All finished work is "
+                "kept. Make room, then run the same command again to resume."
+            ) from error
+
+    def write(self, files: Mapping[Path, bytes]) -> None:
+        with self.writing():
+            for path, content in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                atomic.write(path, content)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        self.write({self._manifest: manifest.to_json()})
+
+    def write_weights(self, record: Record, weights: Sequence[bytes]) -> None:
+        self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        lines = "".join(json.dumps(entry, allow_nan=False) + "\n" for entry in entries)
+        with self.writing(), self._journal.open("ab") as journal:
+            journal.write(lines.encode())
+
+
+CHECKPOINT = "checkpoint.safetensors"
+TRACEBACK = "traceback.txt"
+TEST_PREDICTIONS = "test.safetensors"
+
+
+def _weights_name(index: int) -> str:
+    return f"weights-{index}.safetensors"

@@ -1,0 +1,70 @@
+"""What the driver hands to a worker, whichever engine carries it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from feedline.encoding.encoded import Fold
+from feedline.errors import FeedlineError
+from feedline.training.events import EpochEnded, Event, Metrics
+from feedline.training.recipe import Recipe
+from feedline.usercode import Code
+
+if TYPE_CHECKING:
+    from feedline.training.findings import Probe
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all of a sweep's work has in common. It reaches each worker once."""
+
+    folds: Sequence[Fold]
+    code: Code
+    threads: int
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Trials for one worker to train, of which it tells in a stream of events."""
+
+    recipes: Sequence[Recipe]
+    checkpoints: Mapping[int, bytes] = field(default_factory=dict)
+    prunable: bool = False
+
+    def awaits_verdict(self, events: Sequence[Event]) -> bool:
+        """Whether the worker must hear from the pruner before it goes on."""
+        return self.prunable and any(isinstance(e, EpochEnded) and not e.last for e in events)
+
+
+@dataclass(frozen=True)
+class CheckTask:
+    """Try each recipe on a small batch. The answer is a list of `Checked`."""
+
+    recipes: Sequence[Recipe]
+    seconds: float | None = None
+    """After this long, and once a recipe has passed, the rest are left out."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    probe: "Probe | None" = None
+    error: FeedlineError | None = None
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class TestTask:
+    """Run a finished trial's models on the test rows. The answer is a `Tested`."""
+
+    recipe: Recipe
+    weights: Sequence[bytes]
+
+
+@dataclass(frozen=True)
+class Tested:
+    metrics: Metrics
+    predictions: bytes
+    """A safetensors file of `truth/<label>` and `predicted/<label>`, for the rows that have it."""
+
+
+Task = CheckTask | TestTask

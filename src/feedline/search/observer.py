@@ -1,0 +1,60 @@
+"""Telling the user how a sweep is going, in plain lines on standard error."""
+
+import sys
+import time
+
+from feedline.search.ledger import Ledger, Record
+from feedline.search.wording import counted, listed, printable, short
+
+_SECONDS_OF_SILENCE = 30
+
+
+class Observer:
+    """Writes a line for each trial that ends, and a sign of life when there is none for long."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._last_line = time.monotonic()
+
+    def write(self, text: str, style: str = "") -> None:
+        """Show printable `text`. `style` is for a display that has colours."""
+        print(text, file=sys.stderr, flush=True)
+
+    def note(self, text: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        if not self._quiet:
+            self.write(printable(text, lines=True), style)
+
+    def warn(self, text: str) -> None:
+        self.write(f"Warning: {printable(text, lines=True)}", "yellow")
+
+    def progress(self, stage: str, done: int, total: int | None) -> None:
+        """How far the reading or encoding of a file has come."""
+        if self._silent_for_long():
+            self.note(f"{stage}: {f'{done / total:.0%}' if total else f'{done:,}'}")
+
+    def begin(self, ledger: Ledger, trials: int) -> None:
+        """The sweep starts, and goes on until the ledger has this many trials."""
+
+    def advanced(self, record: Record, epochs: int) -> None:
+        """A trial of at most `epochs` epochs has started, or has ended an epoch."""
+        if self._silent_for_long():
+            self.note(f"{title_of(record)}: epoch {len(record.history)} of {epochs}")
+
+    def ended(self, record: Record, ledger: Ledger) -> None:
+        if record.state == "failed":
+            self.note(f"{title_of(record)} failed ({listed(record.params)}): {record.error}", "red")
+            return
+        self.note(
+            f"{title_of(record)} {record.state} after {counted(len(record.history), 'epoch')}: "
+            f"{ledger.metric} {short(record.value)}{' (best so far)' * (record is ledger.best)}"
+            f"  {listed(record.params)}".rstrip(),
+            "green" if record is ledger.best else "dim" if record.state == "pruned" else "",
+        )
+
+    def _silent_for_long(self) -> bool:
+        return time.monotonic() - self._last_line > _SECONDS_OF_SILENCE
+
+
+def title_of(record: Record) -> str:
+    return "Control" if record.control else f"Trial {record.number}"

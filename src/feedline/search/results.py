@@ -1,0 +1,74 @@
+"""A run folder's results at one moment, in the forms that are shown and exported."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from feedline.search.folder import RunFolder
+from feedline.search.ledger import Ledger, Record
+from feedline.search.manifest import Manifest
+from feedline.training.events import Metrics
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: RunFolder
+    manifest: Manifest
+    ledger: Ledger
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Results":
+        manifest = folder.manifest()
+        return cls(folder, manifest, folder.ledger(manifest.experiment.search.metric))
+
+    @property
+    def remaining(self) -> int:
+        """The trials that have yet to end."""
+        ended = sum(record.state != "unfinished" for record in self.ledger.trials.values())
+        return self.manifest.experiment.trial_count - ended
+
+    def baseline(self) -> Metrics:
+        best = self.ledger.best
+        return self.manifest.baseline | ((best and best.test_baseline) or {})
+
+    def trial(self, record: Record) -> dict[str, Any]:
+        return record.to_dict(with_test=record is self.ledger.best)
+
+    def to_dict(self) -> dict[str, Any]:
+        ledger = self.ledger
+        return {
+            "best": ledger.best and self.trial(ledger.best),
+            "trials": [self.trial(record) for record in ledger.trials.values()],
+        } | ({"control": self.trial(ledger.control)} if ledger.control else {})
+
+    def frame(self) -> "pl.DataFrame":
+        import polars as pl
+
+        records = list(self.ledger.trials.values())
+        trials = [self.trial(record) for record in records]
+        indices = [record.best_index for record in records]
+        columns = [
+            pl.Series("number", [record.number for record in records], pl.Int64),
+            pl.Series("state", [record.state for record in records], pl.String),
+            pl.Series("epochs", [len(record.history) for record in records], pl.Int64),
+            pl.Series("best_epoch", [i if i is None else i + 1 for i in indices], pl.Int64),
+        ]
+        for part, suffix in (("params", ""), ("metrics", ""), ("spread", "_std")):
+            rows = [trial.get(part, {}) for trial in trials]
+            for name in dict.fromkeys(name for row in rows for name in row):
+                values = _of_one_type([row.get(name) for row in rows])
+                dtype = None if part == "params" else pl.Float64
+                columns.append(pl.Series(name + suffix, values, dtype, strict=False))
+        errors = pl.Series("error", [record.error for record in records], pl.String)
+        return pl.DataFrame([*columns, errors])
+
+
+def _of_one_type(values: list[Any]) -> list[Any]:
+    """The values as they are, or as JSON if they are lists, mappings or of mixed types."""
+    types = {type(value) for value in values if value is not None}
+    if types <= {int, float} or types in ({bool}, {str}):
+        return values
+    return [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]

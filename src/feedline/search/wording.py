@@ -1,0 +1,54 @@
+"""Values as text for a terminal or a log."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# Control characters, and those that reorder the text around them.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    r"""`text` with all that a terminal would act on spelled out, line breaks too unless `lines`.
+
+    >>> print(printable("red\x1b[31m\n"))
+    red\x1b[31m\n
+    """
+    spelled = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return spelled if lines else spelled.replace("\n", r"\n")
+
+
+def short(value: Any) -> str:
+    """A metric or a parameter, to four digits.
+
+    >>> short(0.123456), short(250000.7), short(None), short([64, 32])
+    ('0.1235', '250001', '-', '[64, 32]')
+    """
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    if value is None:
+        return "-"
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def brief_names(names: list[str]) -> dict[str, str]:
+    """Each dotted name's last part, or the whole name where that would be unclear."""
+    tails = [name.rpartition(".")[2] for name in names]
+    return {
+        name: tail if tails.count(tail) == 1 and tail != "name" and not tail.isdigit() else name
+        for name, tail in zip(names, tails, strict=True)
+    }
+
+
+def listed(params: Mapping[str, Any]) -> str:
+    """
+    >>> listed({"model.params.width": 64, "train.optimizer.lr": 0.00123456})
+    'width=64 lr=0.001235'
+    """
+    names = brief_names(list(params))
+    return " ".join(f"{printable(names[name])}={short(params[name])}" for name in params)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,76 @@
+"""What a worker does with a job or a task, on any engine."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from feedline.errors import FeedlineError
+from feedline.search.jobs import Checked, CheckTask, Job, Setting, Task, Tested, TestTask
+from feedline.training.diagnosis.probe import probe
+from feedline.training.ensemble import Ensemble
+from feedline.training.generators import borrowed_generators
+from feedline.training.place import Place
+from feedline.training.scores import score, truth_of
+from feedline.training.trial import Course, Pacer, run_trials
+
+
+def train(job: Job, setting: Setting, place: Place, pacer: Pacer, *, catch: bool = True) -> Course:
+    torch.set_num_threads(setting.threads)
+    return run_trials(
+        job.recipes, job.checkpoints, setting.folds, setting.code, place, pacer, catch=catch
+    )
+
+
+def perform(task: Task, setting: Setting, place: Place) -> list[Checked] | Tested:
+    torch.set_num_threads(setting.threads)
+    if isinstance(task, CheckTask):
+        return _check(task, setting, place)
+    return _test(task, setting, place)
+
+
+@contextmanager
+def in_foreground(gpus: str | float) -> Iterator[Place]:
+    """The place for work in the user's own process, whose threads and generators are put back."""
+    on_gpu = gpus != 0 and torch.cuda.is_available()
+    place = Place(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    threads = torch.get_num_threads()
+    try:
+        with borrowed_generators(place.device), torch.enable_grad():  # type: ignore[no-untyped-call]
+            yield place
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _check(task: CheckTask, setting: Setting, place: Place) -> list[Checked]:
+    results: list[Checked] = []
+    began = time.monotonic()
+    for recipe in task.recipes:
+        try:
+            found = probe(recipe, setting.folds[0], setting.code, device=place.device)
+        except FeedlineError as error:
+            trace = "".join(traceback.format_exception(error))
+            # A copy, which does not keep the model alive through its frames.
+            results.append(Checked(error=type(error)(str(error)), traceback=trace))
+        else:
+            results.append(Checked(found))
+            if task.seconds is not None and time.monotonic() - began > task.seconds:
+                break
+    return results
+
+
+def _test(task: TestTask, setting: Setting, place: Place) -> Tested:
+    schemas = [fold.schema for fold in setting.folds]
+    ensemble = Ensemble(task.recipe, schemas, task.weights, setting.code, place)
+    evaluation = ensemble.evaluate([fold.test for fold in setting.folds])
+    schema, table = schemas[0], setting.folds[0].test
+    arrays = {}
+    for name, label in schema.labels.items():
+        present, arrays[f"truth/{name}"] = truth_of(table, label)
+        arrays[f"predicted/{name}"] = np.ascontiguousarray(evaluation.predictions[name][present])
+    metrics = score("test", schema, table, evaluation.predictions, evaluation.losses)
+    return Tested(metrics, safetensors.numpy.save(arrays))
