@@ -103,8 +103,7 @@ def searchable_mistakes(settings: dict[str, Any]) -> Iterator[Mistake]:
     data = _mapping(settings, "data")
     labels, whole = _valid_data({"labels": data.get("labels")}), _valid_data(data)
     types = {name: label.type for name, label in labels.labels.items()} if labels else {}
-    inputs = whole.inputs if whole else None
-    columns = Columns(list(types) or None, None if inputs is None else list(inputs))
+    columns = Columns(types or None, whole.inputs if whole else None)
 
     model, train, search = (_mapping(settings, key) for key in ("model", "train", "search"))
     params = _mapping(model, "params")

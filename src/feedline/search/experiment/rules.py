@@ -3,14 +3,15 @@
 Each rule also gives its JSON Schema, so that editors and feedline agree.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, Protocol
 
 from feedline.errors import suggest
 from feedline.search.experiment.mistakes import Mistake, Place, shown
-from feedline.search.experiment.spaces import KINDS, entries, is_space, options_of
+from feedline.search.experiment.notation import is_number, near_miss, range_problem
+from feedline.search.experiment.spaces import entries, is_space, options_of
 
 MAX_LAYERS = 100
 
@@ -18,33 +19,16 @@ Schema = dict[str, Any]
 Searchable = Callable[["Rule"], Schema]
 """Gives the schema of a rule's constants and of the spaces over them."""
 
-_FORMS = {
-    "choice": "{choice: [a, b, ...]}",
-    "uniform": "{uniform: [low, high]}",
-    "loguniform": "{loguniform: [low, high]}",
-    "int": "{int: [low, high]}",
-    "layers": "{layers: {depth: ..., width: ...}}",
-}
-# Spellings from other tuners. "int" is too short to match by likeness: "init" is a fair name.
-_ALIASES = {
-    "categorical": "choice",
-    "grid": "choice",
-    "grid_search": "choice",
-    "float": "uniform",
-    "int": "int",
-    "itn": "int",
-    "ints": "int",
-    "integer": "int",
-    "randint": "int",
-}
-
 
 @dataclass(frozen=True)
 class Columns:
     """The names that the data section gives. None where it leaves them open, or is wrong itself."""
 
-    labels: list[str] | None = None
-    inputs: list[str] | None = None
+    labels: Collection[str] | None = None
+    inputs: Collection[str] | None = None
+
+    def __contains__(self, name: object) -> bool:
+        return name in (self.labels or ()) or name in (self.inputs or ())
 
 
 class Rule(Protocol):
@@ -61,7 +45,7 @@ class Rule(Protocol):
 def mistakes_in(value: Any, rule: Rule, place: Place, columns: Columns) -> Iterator[Mistake]:
     """The mistakes in a constant, or in a space and whatever it can yield."""
     if not is_space(value):
-        miss = _near_miss(value, place, columns)
+        miss = near_miss(value, place, columns)
         yield from [miss] if miss else rule.check(value, place, columns)
         return
     [(kind, content)] = value.items()
@@ -73,47 +57,10 @@ def mistakes_in(value: Any, rule: Rule, place: Place, columns: Columns) -> Itera
             yield from mistakes_in(option, rule, (*place, index), columns)
     elif kind == "layers":
         yield from _layers_mistakes(content, rule, place, columns)
-    elif problem := _range_problem(kind, content):
+    elif problem := range_problem(kind, content):
         yield Mistake(place, problem)
     else:
         yield from _end_mistakes(kind, content, rule, place, columns)
-
-
-def _near_miss(value: object, place: Place, columns: Columns) -> Mistake | None:
-    """A mapping that was evidently meant as a space, and must not pass as a constant."""
-    if not isinstance(value, dict):
-        return None
-    for key, content in value.items():
-        if key in (columns.labels or ()) or key in (columns.inputs or ()):
-            continue
-        if len(value) > 1 and is_space({key: content}) and key != "layers":
-            others = ", ".join(repr(other) for other in value if other != key)
-            return Mistake(
-                place, f"A search space has one key, as in {_FORMS[key]}: drop {others}."
-            )
-        if len(value) == 1 and key in KINDS and key != "layers":
-            return Mistake((*place, key), f"Found {shown(content)}. Write {_FORMS[key]}.")
-        if len(value) == 1 and (kind := _kind_meant(key)) and is_space({kind: content}):
-            return Mistake((*place, key), f"There is no such search space. Did you mean {kind!r}?")
-    return None
-
-
-def _kind_meant(key: str) -> str | None:
-    alike = get_close_matches(key.lower(), set(KINDS) - {"int"}, n=1, cutoff=0.8)
-    return alike[0] if alike else _ALIASES.get(key.lower())
-
-
-def _range_problem(kind: str, ends: list[Any]) -> str | None:
-    if len(ends) != 2 or not all(map(_is_number, ends)):
-        return f"Found {shown(ends)}. Give two numbers, as in {_FORMS[kind]}, or use 'choice'."
-    low, high = ends
-    if kind == "int" and not (isinstance(low, int) and isinstance(high, int)):
-        return f"The ends {low} and {high} must be whole numbers. For fractions, use 'uniform'."
-    if low > high:
-        return f"The low end {low} is above the high end {high}. Swap them."
-    if kind == "loguniform" and low <= 0:
-        return f"The low end is {low}, but both must be above 0. Raise it, or use 'uniform'."
-    return None
 
 
 def _end_mistakes(
@@ -136,10 +83,6 @@ def _layers_mistakes(
         if any(rule.check(sample, place, columns)):
             found = [Mistake(place, "'layers' draws a list of sizes, which does not fit here.")]
     yield from found
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _expected(what: str, value: object, place: Place) -> Mistake:
@@ -180,7 +123,7 @@ class Number:
 
     def _accepts(self, value: Any) -> bool:
         return (
-            _is_number(value)
+            is_number(value)
             and (isinstance(value, int) or not self.whole)
             and (self.least is None or value >= self.least)
             and (self.above is None or value > self.above)
