@@ -1,0 +1,61 @@
+"""The diagnosis for a training loop that the user owns."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import nn
+
+from feedline.errors import ArgumentError, FeedlineError, ModelError
+from feedline.training.diagnosis.faults import SilentMistake
+from feedline.training.diagnosis.report import module_calls, report
+from feedline.training.diagnosis.watch import Watch
+
+
+@contextmanager
+def explain(model: nn.Module) -> Iterator[None]:
+    """Turn a failure of `model`, its loss or its backward pass into a ModelError that explains it.
+
+    The original error is its `__cause__`. Mistakes that torch lets pass raise too: an output that
+    broadcasts against its target, a softmax before a cross-entropy, a loss that is not finite.
+    Parameters that no backward pass in the block has reached get a warning at its end, since a
+    later step may yet reach them. Errors that have nothing to do with tensors pass unchanged.
+
+    Each operation is slower inside it, and compiled models run
+    uncompiled. It sees the calling thread only, and changes nothing in the model.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(16, 1))
+    >>> with explain(model):  # doctest: +ELLIPSIS
+    ...     model(torch.zeros(5, 4))
+    Traceback (most recent call last):
+    feedline.errors.ModelError: ... 1 (Linear) expects 16 features, but got 8 in [5, 8].
+    ...
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            f"explain needs an instance of torch.nn.Module, but got {model!r:.60}. "
+            "Write `with feedline.explain(model):` around the code that calls the model."
+        )
+    watch = Watch(model)
+    try:
+        with uncompiled(), watch.running():
+            yield
+    except SilentMistake as error:
+        raise ModelError(str(report(error, watch))) from None
+    except (FeedlineError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if not module_calls(error) and not (watch.failure and watch.failure[0] is error):
+            raise
+        raise ModelError(str(report(error, watch))) from error
+    if fault := watch.gradients.fault():
+        warnings.warn(f"{fault.problem} {fault.fix}", stacklevel=3)
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Run compiled code as written. Only a program that has loaded the compiler can have any."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return nullcontext()

@@ -1,0 +1,220 @@
+"""Why one of torch's layers refused its input. A rule finds nothing unless it is sure."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from feedline.training.diagnosis.faults import Call, Fault, count, dtype, has_values, shape
+
+_EXTENTS = {1: "length", 2: "height, width", 3: "depth, height, width"}
+_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether its `forward` is torch's own, and does more than call its children in turn."""
+    home = getattr(type(module).forward, "__module__", None) or ""
+    return home.startswith("torch.nn.modules.") and not home.endswith(("container", ".module"))
+
+
+def layer_fault(call: Call) -> Fault | None:
+    layer, x = call.target, call.argument(0, "input", "query", "src", "tgt")
+    rule = next((rule for kind, rule in _RULES if isinstance(layer, kind)), None)
+    return rule(layer, x) if rule and isinstance(x, Tensor) else None
+
+
+def features_fault(wanted: int, x: Tensor, rebuild: str) -> Fault | None:
+    """For a layer that reads the last dimension. `rebuild` has `{}` for the size to build with."""
+    found = x.shape[-1] if x.ndim else 0
+    if found == wanted:
+        return None
+    if x.ndim < 2:
+        return Fault(
+            f"expects [B, {wanted}], but got {shape(x)}.",
+            "Give each row a dimension of features with .unsqueeze(1), or join several columns "
+            "with torch.stack([...], dim=1)."
+            if wanted == 1
+            else "Keep the rows apart: flatten with .flatten(1), squeeze with a dim, and join "
+            "columns with torch.stack([...], dim=1).",
+        )
+    flat = math.prod(x.shape[1:])
+    if flat == wanted:
+        fix = f"Flatten each row first: .flatten(1) gives [{len(x)}, {flat}]."
+    elif wanted in x.shape[1:]:
+        dim = x.shape.index(wanted, 1)
+        fix = f"Move dimension {dim} to the end with .movedim({dim}, -1)"
+        fix += ", or pool over the other dimensions."
+    elif x.ndim > 2:
+        fix = f"{rebuild.format(found)}, or with {flat} after .flatten(1)."
+    else:
+        fix = f"{rebuild.format(found)}, or feed it {count(wanted, 'feature')}."
+    return Fault(f"expects {count(wanted, 'feature')}, but got {found} in {shape(x)}.", fix)
+
+
+def convolution_fault(channels: int, dims: int, x: Tensor) -> Fault | None:
+    expects = f"expects [B, {count(channels, 'channel')}, {_EXTENTS[dims]}], but got {shape(x)}"
+    if x.ndim == dims + 2:
+        return _channels_fault(channels, x, "in_channels", expects)
+    if x.ndim == dims + 1 and len(x) == channels:
+        return None  # One row without a batch, which torch accepts.
+    if x.ndim == dims + 1 and channels == 1:
+        fix = "Add the dimension of channels with .unsqueeze(1)."
+    elif x.ndim - 2 in _EXTENTS and channels in x.shape[1:]:
+        fix = f"Use Conv{x.ndim - 2}d, which takes {x.ndim} dimensions."
+    else:
+        fix = f"Feed it {dims + 2} dimensions, with the {count(channels, 'channel')} second."
+    return Fault(f"{expects}.", fix)
+
+
+def lookup_fault(size: int, indices: Tensor) -> Fault | None:
+    """For an embedding with `size` rows."""
+    if dtype(indices) not in ("int32", "int64"):
+        return Fault(
+            f"expects int64 indices, but got {dtype(indices)} {shape(indices)}.",
+            "Convert codes with .long(). If the input is one-hot, use nn.Linear instead, or "
+            ".argmax(-1).",
+        )
+    if not has_values(indices):
+        return None
+    low, high = int(indices.min()), int(indices.max())
+    takes = f"has {count(size, 'row')} and takes indices 0 to {size - 1}"
+    if low < 0:
+        return Fault(f"{takes}, but got {low}.", "Give padding and missing values an index of 0.")
+    if high >= size:
+        return Fault(
+            f"{takes}, but got {high}.",
+            f"Build it with a row for every code: num_embeddings of at least {high + 1}.",
+        )
+    return None
+
+
+def _channels_fault(wanted: int, x: Tensor, setting: str, expects: str = "") -> Fault | None:
+    if x.ndim < 2 or x.shape[1] == wanted:
+        return None
+    if x.ndim > 2 and x.shape[-1] == wanted:
+        move = ".transpose(1, 2)" if x.ndim == 3 else ".movedim(-1, 1)"
+        fix = f"The channels are last. Put them second with {move}."
+    else:
+        fix = f"Build it with {setting}={x.shape[1]}, or feed it {count(wanted, 'channel')}."
+    expects = expects or (
+        f"expects {count(wanted, 'channel')} in dimension 1, but got {x.shape[1]} in {shape(x)}"
+    )
+    return Fault(f"{expects}.", fix)
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Fault | None:
+    return features_fault(layer.in_features, x, "Build it with in_features={}")
+
+
+def _convolution(layer: _ConvNd, x: Tensor) -> Fault | None:
+    dims = len(layer.kernel_size)
+    if fault := convolution_fault(layer.in_channels, dims, x):
+        return fault
+    if layer.transposed or layer.padding == "same":
+        return None
+    padding = (0,) * dims if isinstance(layer.padding, str) else layer.padding
+    return _window_fault(x, layer.kernel_size, layer.dilation, padding)
+
+
+def _pool(layer: Any, x: Tensor) -> Fault | None:
+    dims = next(dims for dims in _EXTENTS if f"{dims}d" in type(layer).__name__)
+    if x.ndim - dims not in (1, 2):
+        return Fault(f"expects [B, channels, {_EXTENTS[dims]}], but got {shape(x)}.")
+    settings = [layer.kernel_size, getattr(layer, "dilation", 1), layer.padding]
+    return _window_fault(x, *[[s] * dims if isinstance(s, int) else s for s in settings])
+
+
+def _window_fault(x: Tensor, kernel: Any, dilation: Any, padding: Any) -> Fault | None:
+    for dim, size in enumerate(kernel):
+        needed = dilation[dim] * (size - 1) + 1 - 2 * padding[dim]
+        if (found := x.shape[dim - len(kernel)]) < needed:
+            return Fault(
+                f"needs a size of at least {needed} for its kernel, but got {found} in {shape(x)}.",
+                "Use a smaller kernel, add padding, or shrink the input less before it.",
+            )
+    return None
+
+
+def _norm(layer: _NormBase, x: Tensor) -> Fault | None:
+    if fault := _channels_fault(layer.num_features, x, "num_features"):
+        return fault
+    if isinstance(layer, _BatchNorm) and x.ndim > 1 and x.numel() == x.shape[1]:
+        return Fault(
+            f"got a batch of one row, {shape(x)}, which has no spread to normalise by.",
+            "Train on batches of two rows or more (drop_last=True drops a short last one), call "
+            "model.eval() to predict, or use LayerNorm.",
+        )
+    wanted = [2, 3] if isinstance(layer, nn.BatchNorm1d) else [4]
+    if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and x.ndim not in wanted:
+        return Fault(
+            f"expects {' or '.join(map(str, wanted))} dimensions, but got {shape(x)}.",
+            f"Use BatchNorm{max(x.ndim - 2, 1)}d." if 2 <= x.ndim <= 5 else "",
+        )
+    return None
+
+
+def _group_norm(layer: nn.GroupNorm, x: Tensor) -> Fault | None:
+    return _channels_fault(layer.num_channels, x, "num_channels")
+
+
+def _layer_norm(layer: nn.LayerNorm | nn.RMSNorm, x: Tensor) -> Fault | None:
+    wanted = list(layer.normalized_shape)
+    found = list(x.shape[-len(wanted) :])
+    if found == wanted:
+        return None
+    fix = f"Build it with normalized_shape={found[0] if len(found) == 1 else found}."
+    if x.ndim > 2 and list(x.shape[1:2]) == wanted:
+        fix = "The channels are second. Put them last with .movedim(1, -1), or use GroupNorm."
+    return Fault(f"expects a shape that ends in {wanted}, but got {shape(x)}.", fix)
+
+
+def _embedding(layer: nn.Embedding | nn.EmbeddingBag, x: Tensor) -> Fault | None:
+    return lookup_fault(layer.num_embeddings, x)
+
+
+def _steps_fault(wanted: int, x: Tensor, setting: str) -> Fault | None:
+    """For a layer that reads a sequence of steps, each with `wanted` features."""
+    if x.ndim not in (2, 3):
+        return Fault(
+            f"expects 3 dimensions, with {count(wanted, 'feature')} last, but got {shape(x)}.",
+            "Merge all that describes one step with .flatten(2)." if x.ndim > 3 else "",
+        )
+    if x.shape[-1] == wanted:
+        return None
+    if x.ndim == 3 and x.shape[1] == wanted:
+        fix = "The features are second. Put them last with .transpose(1, 2)."
+    elif x.ndim == 2 and wanted == 1:
+        fix = "Give each step a dimension of features with .unsqueeze(2)."
+    else:
+        fix = f"Build it with {setting}={x.shape[-1]}, or project the input with an nn.Linear."
+    return Fault(
+        f"expects {count(wanted, 'feature')} at each step, but got {x.shape[-1]} in {shape(x)}.",
+        fix,
+    )
+
+
+def _recurrent(layer: nn.RNNBase | nn.RNNCellBase, x: Tensor) -> Fault | None:
+    return _steps_fault(layer.input_size, x, "input_size")
+
+
+def _attention(layer: Any, x: Tensor) -> Fault | None:
+    if isinstance(layer, nn.MultiheadAttention):
+        return _steps_fault(layer.embed_dim, x, "embed_dim")
+    return _steps_fault(layer.self_attn.embed_dim, x, "d_model")
+
+
+_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+_RULES: list[tuple[Any, Callable[[Any, Tensor], Fault | None]]] = [
+    (nn.Linear, _linear),
+    (_ConvNd, _convolution),
+    (_POOLS, _pool),
+    (_NormBase, _norm),
+    (nn.GroupNorm, _group_norm),
+    (nn.LayerNorm | nn.RMSNorm, _layer_norm),
+    (nn.Embedding | nn.EmbeddingBag, _embedding),
+    (nn.RNNBase | nn.RNNCellBase, _recurrent),
+    (_ATTENTION, _attention),
+]

@@ -1,0 +1,56 @@
+"""The diagnosis for an experiment: before its trials start, and after one of them has raised."""
+
+import torch
+
+from feedline.encoding.encoded import Fold
+from feedline.errors import ExperimentError, FeedlineError, ModelError
+from feedline.training.diagnosis.lines import line_of
+from feedline.training.diagnosis.rehearsal import Rehearsal
+from feedline.training.diagnosis.report import quote, report
+from feedline.training.findings import Probe
+from feedline.training.recipe import Recipe
+from feedline.usercode import Code
+
+
+def probe(
+    recipe: Recipe, fold: Fold, code: Code, *, device: torch.device | str, workers: int = 1
+) -> Probe:
+    """Take a new model through one step of training and an evaluation, on a few real rows.
+
+    Raises a ModelError or an ExperimentError that explains the first failure or silent mistake.
+    Values are judged before the step, so no learning rate is too large. `workers` is the number of
+    ranks that share a batch. The global random generators are left as they were.
+    """
+    rehearsal = Rehearsal(recipe, fold, code, torch.device(device), workers)
+    try:
+        return rehearsal.run()
+    except ExperimentError:
+        raise
+    except Exception as error:
+        raise ModelError(str(rehearsal.report(error))) from error
+
+
+def explain_failure(
+    error: Exception, recipe: Recipe, fold: Fold, code: Code, device: torch.device | str
+) -> str:
+    """Why a trial raised `error`, in one paragraph that starts with the user's file and line."""
+    line = line_of(error)
+    where = f"{line}: " if line else ""
+    if isinstance(error, FeedlineError):
+        return where + " ".join(str(error).split())
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        return (
+            f"{where}Memory ran out on {device} at a batch size of {recipe.batch_size}. Use a "
+            f"smaller batch or model, or fewer --jobs. {quote(error)}"
+        )
+    found = report(error, subject="The trial")
+    # A traceback does not show an operation's arguments. A rehearsal does, if it fails alike.
+    is_torchs = type(error) in (RuntimeError, IndexError) and line and "raise " not in line.text
+    if is_torchs and not found.fault.fix:
+        rehearsal = Rehearsal(recipe, fold, code, torch.device(device))
+        try:
+            rehearsal.run()
+        except Exception as again:
+            if type(again) is type(error) and line_of(again) == line:
+                found = rehearsal.report(again)
+    return found.paragraph()

@@ -1,0 +1,134 @@
+"""From an error, and what was seen before it, to the message that the user reads."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torch import nn
+
+from feedline.training.diagnosis.faults import Call, Fault, SilentMistake, listing, sketch
+from feedline.training.diagnosis.layers import is_layer, layer_fault
+from feedline.training.diagnosis.lines import Line, line_of
+from feedline.training.diagnosis.losses import LOSSES, failed_loss_fault
+from feedline.training.diagnosis.operands import operand_fault
+from feedline.training.diagnosis.operations import operation_fault
+from feedline.training.diagnosis.watch import Step, Watch, paths_in
+
+_LONGEST_QUOTE = 400
+
+
+@dataclass(frozen=True)
+class Report:
+    fault: Fault
+    line: Line | None = None
+    steps: tuple[Step, ...] = ()
+    omitted: int = 0
+    """How many steps came before `steps`."""
+    culprit: Call | None = None
+    """The layer or operation that failed."""
+    given: str = ""
+    """What the first step started from."""
+
+    @property
+    def headline(self) -> str:
+        return f"{self.line}: {self.fault.problem}" if self.line else self.fault.problem
+
+    def paragraph(self) -> str:
+        return f"{self.headline} {self.fault.fix}".strip()
+
+    def __str__(self) -> str:
+        lines = [self.headline]
+        if self.line and self.line.text:
+            lines.append(f"    {self.line.text}")
+        if self.steps:
+            lines += [f"Shapes so far{', ' if self.given else ''}{self.given}:", *self._table()]
+        if self.fault.fix:
+            lines.append(f"Likely fix: {self.fault.fix}")
+        return "\n".join(lines)
+
+    def _table(self) -> Iterator[str]:
+        if self.omitted:
+            yield f"    ({self.omitted} earlier steps)"
+        places = [str(step.where or "") for step in self.steps]
+        first, second = max(map(len, places)), max(len(step.what) for step in self.steps)
+        for place, step in zip(places, self.steps, strict=True):
+            yield f"    {place:{first}}  {step.what:{second}}  {step.inputs} -> {step.output}"
+
+
+def report(error: Exception, watch: Watch | None = None, subject: str = "The code") -> Report:
+    """Without a watch, only the traceback speaks: it tells of layers, but not of operations."""
+    calls = module_calls(error)
+    model = watch.model if watch else calls[0].target if calls else nn.Module()
+    is_wrapped = not watch and isinstance(model, nn.parallel.DistributedDataParallel)
+    paths = paths_in(model.get_submodule("module") if is_wrapped else model)
+    module = calls[-1] if calls else None
+    layer = module if module and is_layer(module.target) else None
+    operation = watch.failure[1] if watch and watch.failure and watch.failure[0] is error else None
+    culprit = layer or operation
+
+    line = line_of(error)
+    if isinstance(error, SilentMistake):
+        fault, line = error.fault, error.line or line
+    else:
+        if watch and operation and (not layer or operation.name in LOSSES):
+            subject = watch.subject(operation)
+            subject += f" in {_title(module.target, paths)}" if module and not layer else ""
+        elif module:
+            subject = _title(module.target, paths)
+        fault = _fault(error, layer, operation).about(subject)
+
+    if watch is None:
+        return Report(fault, line, culprit=culprit)
+    steps = list(watch.steps)
+    if layer and id(layer.target) in paths:
+        got = listing(map(sketch, [*layer.args, *layer.kwargs.values()]))
+        steps.append(Step(type(layer.target).__name__, paths[id(layer.target)], got, "fails"))
+    elif operation and module and not layer:
+        got = listing(map(sketch, operation.tensors))
+        steps.append(Step(operation.title, line, got, "fails"))
+    return Report(fault, line, tuple(steps), watch.step_count - len(watch.steps), culprit)
+
+
+def module_calls(error: BaseException) -> list[Call]:
+    """The modules that were running when `error` was raised, outermost first."""
+    return [
+        Call(frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"])
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        # Unlike `forward`, this frame still holds the arguments as they were passed.
+        if frame.f_code is nn.Module._call_impl.__code__ and "self" in frame.f_locals
+    ]
+
+
+def quote(error: BaseException) -> str:
+    """The error's type and message, as one line of bounded length."""
+    text = " ".join(str(error).split())
+    text = text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _fault(error: Exception, layer: Call | None, operation: Call | None) -> Fault:
+    """The first thing that a rule finds, and otherwise the error in torch's own words."""
+    rules = [
+        lambda: layer and layer_fault(layer),
+        lambda: operation and operation.name in LOSSES and failed_loss_fault(operation),
+        lambda: operation and not layer and operation_fault(operation, error),
+        lambda: layer and operand_fault(layer, error),
+        lambda: operation and operand_fault(operation, error),
+        lambda: operation and operation_fault(operation, error),
+    ]
+    for rule in rules:
+        # Rules read the arguments of a call that failed, so those may be anything at all.
+        with suppress(Exception):
+            if fault := rule():
+                return fault
+    culprit = layer or operation
+    got = f" on {listing(map(sketch, culprit.tensors))}" if culprit and culprit.tensors else ""
+    return Fault(f"failed{got} with {quote(error).rstrip('.')}.")
+
+
+def _title(module: nn.Module, paths: dict[int, str]) -> str:
+    kind = type(module).__name__
+    if path := paths.get(id(module)):
+        return f"{path} ({kind})"
+    return kind if is_layer(module) else f"{kind}.forward"

@@ -1,0 +1,202 @@
+"""Watching a model run: its layers, its tensor operations, and what becomes of its output."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from feedline.training.diagnosis import losses
+from feedline.training.diagnosis.faults import Call, Fault, SilentMistake, sketch, tensors_in
+from feedline.training.diagnosis.finiteness import Finiteness
+from feedline.training.diagnosis.gradients import Gradients
+from feedline.training.diagnosis.layers import is_layer, lookup_fault
+from feedline.training.diagnosis.lines import Line, current_line
+
+_STEPS_KEPT = 12
+
+
+class Step(NamedTuple):
+    """A layer and its path, or an operation that changed a shape and its line."""
+
+    what: str
+    where: str | Line | None
+    inputs: str
+    output: str
+
+
+class Origin(NamedTuple):
+    """What a tensor was computed from."""
+
+    output: bool = False
+    labels: frozenset[str] = frozenset()
+    whole: bool = False
+    """Whether it is the model's output itself."""
+
+
+class Watch(TorchFunctionMode):
+    """Sees this thread's calls while `running`, and raises SilentMistake from a mistaken one.
+
+    Its hooks are torch's global ones, so the model is not touched and can be copied or saved.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
+        """The latest steps since the model was last called."""
+        self.step_count = 0
+        self.line: Line | None = None
+        """Where the model computed its latest tensor."""
+        self.failure: tuple[Exception, Call] | None = None
+        """The latest operation that raised."""
+        self.finiteness = Finiteness(model)
+        self.gradients = Gradients(model)
+        self._paths = paths_in(model)
+        self._stack: list[tuple[nn.Module, str]] = []
+        self._origins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._thread = threading.get_ident()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            self,
+        ):
+            yield
+
+    def mark_label(self, name: str, tensor: Tensor) -> None:
+        """Let messages name the label whose values, or whose mask, `tensor` holds."""
+        self._origins[tensor] = Origin(labels=frozenset([name]))
+
+    def subject(self, call: Call) -> str:
+        """The call's title, with the label that it is about."""
+        labels = self._origin(call.tensors).labels
+        return f"For the label {min(labels)!r}, {call.title}" if len(labels) == 1 else call.title
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        if module is self.model:
+            self.steps.clear()
+            self.step_count = 0
+        elif id(module) not in self._paths and self._in_model():
+            self.gradients.note_stray(module)
+        self.gradients.note_call(module)
+        self._stack.append((module, _sketch_all(args) if is_layer(module) else ""))
+
+    def _leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if threading.get_ident() != self._thread or not self._stack:
+            return
+        _, inputs = self._stack.pop()
+        is_own = id(module) in self._paths
+        if output is None or not (is_own or self._in_model()):
+            return
+        if is_layer(module) and not self._in_layer():
+            self._record(
+                Step(type(module).__name__, self._paths.get(id(module)), inputs, sketch(output))
+            )
+        if not self._in_model():
+            for tensor in tensors_in(output):
+                self._origins[tensor] = self._origin([tensor])._replace(output=True, whole=True)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        if (name := call.name) == "get":  # An attribute, such as the shape.
+            return func(*args, **call.kwargs)
+        tensors = call.tensors
+        if fault := self._fault_ahead(call, tensors):
+            raise SilentMistake(fault)
+        try:
+            result = func(*args, **call.kwargs)
+        except Exception as error:
+            self.failure = error, call
+            raise
+        if name == "backward":
+            self.gradients.note_backward()
+        elif tensors and not name.endswith(("empty", "empty_like")):
+            self._follow(call, tensors, result)
+        return result
+
+    def _fault_ahead(self, call: Call, tensors: list[Tensor]) -> Fault | None:
+        if call.name == "backward":
+            return self.finiteness.fault(tensors[0])
+        if len(tensors) < 2 or any(tensor.is_nested for tensor in tensors):
+            return None
+        fault = None
+        # An index out of range on a GPU ends the process's use of it, and leaves nothing to read.
+        if call.name == "embedding" and not tensors[0].is_cpu:
+            fault = lookup_fault(len(tensors[1]), tensors[0])
+        elif call.name in losses.CLASS_LOSSES and not tensors[0].is_cpu:
+            fault = losses.class_range_fault(call)
+        if call.name in losses.LOSSES:
+            fault = fault or losses.silent_loss_fault(call)
+        fault = fault or self._broadcast_fault(call, *tensors[:2])
+        return fault and fault.about(self.subject(call))
+
+    def _broadcast_fault(self, call: Call, output: Tensor, other: Tensor) -> Fault | None:
+        if call.name not in losses.LOSSES:
+            if self._origin([other]).output:
+                output, other = other, output
+            if (
+                self._in_model()
+                or not self._origin([output]).output
+                or self._origin([other]).output
+            ):
+                return None
+        return losses.broadcast_fault(
+            call, output, other, self._origins.get(output, Origin()).whole
+        )
+
+    def _follow(self, call: Call, tensors: list[Tensor], result: Any) -> None:
+        borrows_form = call.name == "to" or call.name.endswith("_as")
+        origin, in_model = self._origin(tensors[:1] if borrows_form else tensors), self._in_model()
+        for tensor in tensors_in(result):
+            if origin != Origin():
+                self._origins[tensor] = origin
+            if in_model or tensor.grad_fn is not None:
+                self.finiteness.follow(call, tensor)
+                losses.note_squashing(call, tensor)
+        if not in_model or not isinstance(result, Tensor):
+            return
+        self.line = current_line()
+        if self._in_layer():
+            return
+        if result.is_nested or tensors[0].is_nested or result.shape != tensors[0].shape:
+            self._record(Step(call.title, self.line, _sketch_all(tensors), sketch(result)))
+
+    def _origin(self, tensors: list[Tensor]) -> Origin:
+        known = [self._origins[tensor] for tensor in tensors if tensor in self._origins]
+        labels = frozenset(label for origin in known for label in origin.labels)
+        return Origin(any(origin.output for origin in known), labels)
+
+    def _record(self, step: Step) -> None:
+        self.steps.append(step)
+        self.step_count += 1
+
+    def _in_model(self) -> bool:
+        return any(id(module) in self._paths for module, _ in self._stack)
+
+    def _in_layer(self) -> bool:
+        return any(is_layer(module) for module, _ in self._stack)
+
+
+def paths_in(model: nn.Module) -> dict[int, str]:
+    """The path of each of the model's modules, by id. The model's own is empty."""
+    return {id(module): path for path, module in model.named_modules()}
+
+
+def _sketch_all(values: Any) -> str:
+    return sketch(tuple(values))[1:-1]
