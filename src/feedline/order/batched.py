@@ -17,15 +17,21 @@ _LENGTH_BITS = 5
 
 @dataclass(frozen=True)
 class Batches:
-    """An order of whole batches, applied to a dataset. Every epoch has `steps` of them.
+    """The batches of every epoch: their `sizes` are always the same, in another order.
 
-    `epoch` gives an epoch's rows in order, and the `steps + 1` places that bound its batches.
+    `epoch` gives an epoch's rows in order, and the places that bound its batches.
     """
 
-    name: str
-    size: int
-    steps: int
+    sizes: Rows
     epoch: Callable[[int], tuple[Rows, Rows]]
+
+
+@dataclass(frozen=True)
+class Former:
+    """An order of whole batches, applied to a dataset. It awaits the global batch size."""
+
+    name: str
+    form: Callable[[int | None], Batches]
 
 
 class Grouped:
@@ -38,16 +44,20 @@ class Grouped:
     def __init__(self, groups: PerRow) -> None:
         self._groups = capture(groups, "groups")
 
-    def _apply(self, data: Data, seed: int, batch_size: int | None, drop_last: bool) -> Batches:
+    def _apply(self, data: Data, seed: int, drop_last: bool) -> Former:
         groups = codes(data.resolve(self._groups, "groups"), "groups")
-        full = batch_size or 1
         counts = np.bincount(groups)
-        steps = counts // full if drop_last else -(-counts // full)
-        within = _counting(steps) * full
-        starts = np.repeat(np.cumsum(counts) - counts, steps) + within
-        sizes = np.minimum(full, np.repeat(counts, steps) - within)
-        name = f"grouped(groups={digest(groups)})"
-        return _batches(name, derive_seed("grouped", seed), groups, data.size, starts, sizes)
+        name = f"grouped(groups={digest(groups)}, drop_last={drop_last})"
+
+        def form(batch_size: int | None) -> Batches:
+            full = batch_size or 1
+            steps = counts // full if drop_last else -(-counts // full)
+            within = _counting(steps) * full
+            starts = np.repeat(np.cumsum(counts) - counts, steps) + within
+            sizes = np.minimum(full, np.repeat(counts, steps) - within)
+            return _batches(derive_seed("grouped", seed), groups, data.size, starts, sizes)
+
+        return Former(name, form)
 
 
 class Bucketed:
@@ -62,39 +72,45 @@ class Bucketed:
         self._lengths = capture(lengths, "lengths")
         self._max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens, 1)
 
-    def _apply(self, data: Data, seed: int, batch_size: int | None, drop_last: bool) -> Batches:
-        given = self._lengths
+    def _apply(self, data: Data, seed: int, drop_last: bool) -> Former:
+        given, budget = self._lengths, self._max_tokens
         if isinstance(given, str):
             given = vector(data.lengths(given), "lengths")
-        exact = amounts(data.resolve(given, "lengths"), "lengths")
-        lengths = np.ceil(exact).astype(np.int64)
+        lengths = np.ceil(amounts(data.resolve(given, "lengths"), "lengths")).astype(np.int64)
+        if budget is not None:
+            _check_budget(lengths, budget, drop_last)
         coarse = np.maximum(np.frexp(lengths)[1] - _LENGTH_BITS, 0)
         buckets = lengths >> coarse << coarse
+        name = f"bucketed(lengths={digest(lengths)}, max_tokens={budget}, drop_last={drop_last})"
 
-        used = data.size
-        if self._max_tokens is None:
-            full = batch_size or 1
-            used -= used % full if drop_last else 0
-            starts = np.arange(0, used, full, dtype=np.int64)
-        elif drop_last:
-            raise ArgumentError(
-                f"drop_last=True contradicts max_tokens={self._max_tokens}: batches that fill a "
-                "token budget have no full size. Leave one of them out."
-            )
-        else:
-            starts = _within_budget(lengths, buckets, self._max_tokens, batch_size or data.size)
-        name = f"bucketed(max_tokens={self._max_tokens}, lengths={digest(lengths)})"
-        sizes = np.diff(starts, append=used)
-        return _batches(name, derive_seed("bucketed", seed), buckets, used, starts, sizes)
+        def form(batch_size: int | None) -> Batches:
+            used = data.size
+            if budget is None:
+                used -= used % (batch_size or 1) if drop_last else 0
+                starts = np.arange(0, used, batch_size or 1, dtype=np.int64)
+            else:
+                starts = _within_budget(lengths, buckets, budget, batch_size or used)
+            sizes = np.diff(starts, append=used)
+            return _batches(derive_seed("bucketed", seed), buckets, used, starts, sizes)
+
+        return Former(name, form)
 
 
-def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) -> Rows:
-    """Where batches start among the rows sorted by bucket, however each bucket is shuffled."""
+def _check_budget(lengths: Rows, budget: int, drop_last: bool) -> None:
+    if drop_last:
+        raise ArgumentError(
+            f"drop_last=True contradicts max_tokens={budget}: batches that fill a token budget "
+            "have no full size. Leave one of them out."
+        )
     if len(over := np.flatnonzero(lengths > budget)):
         raise ArgumentError(
             f"Row {over[0]} has the length {lengths[over[0]]}, above max_tokens={budget}. "
             f"Raise max_tokens to {lengths.max()} or more, or shorten such rows."
         )
+
+
+def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) -> Rows:
+    """Where batches start among the rows sorted by bucket, however each bucket is shuffled."""
     ends = np.cumsum(np.unique(buckets, return_counts=True)[1])
     longest = np.sort(lengths)[ends - 1]
     starts: list[int] = []
@@ -108,7 +124,7 @@ def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) ->
     return np.array(starts, np.int64)
 
 
-def _batches(name: str, key: int, labels: Rows, used: int, starts: Rows, sizes: Rows) -> Batches:
+def _batches(key: int, labels: Rows, used: int, starts: Rows, sizes: Rows) -> Batches:
     """Shuffle the rows, keep `used`, sort those by label, cut them, and shuffle the cuts."""
     # NumPy sorts 16-bit values by radix, several times faster.
     narrow = labels.astype(np.uint16) if labels.max(initial=0) < 1 << 16 else labels
@@ -121,7 +137,7 @@ def _batches(name: str, key: int, labels: Rows, used: int, starts: Rows, sizes: 
         places = np.repeat(starts[turns], counts) + _counting(counts)
         return rows[places], np.concatenate([[0], np.cumsum(counts)])
 
-    return Batches(name, int(sizes.sum()), len(sizes), epoch)
+    return Batches(sizes, epoch)
 
 
 def _counting(counts: Rows) -> Rows:

@@ -1,6 +1,6 @@
 """The orders that list rows one after another, whatever the batch size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +8,9 @@ import numpy as np
 
 from feedline.order.counter import derive_seed
 from feedline.order.permutation import Permutation, Rows
+
+_FIRST_CHUNK = 1 << 12
+_LARGEST_CHUNK = 1 << 16
 
 Stretch = Callable[[int, int], Rows]
 """One epoch's order: gives the rows from one place up to another, in a new array."""
@@ -20,6 +23,14 @@ class Stream:
     name: str
     size: int
     epoch: Callable[[int], Stretch]
+
+    def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
+        """The rest of an epoch, in pieces that grow: the first comes soon, the later ones cheap."""
+        stretch, count = self.epoch(epoch), _FIRST_CHUNK
+        while start < self.size:
+            yield stretch(start, min(start + count, self.size))
+            start += count
+            count = min(4 * count, _LARGEST_CHUNK)
 
 
 def sequential(size: int) -> Stream:

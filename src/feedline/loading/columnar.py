@@ -1,0 +1,183 @@
+"""The fast path: gathering whole batches from columns, with no Python work for each row."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, islice, pairwise, repeat
+from operator import methodcaller
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from feedline.errors import ArgumentError, suggest
+from feedline.loading.casting import Dtypes
+from feedline.loading.devices import Feed
+from feedline.order.permutation import Rows
+from feedline.order.steps import Step
+from feedline.table.columns import Array, Column, Dense, Ragged, Text
+
+# Narrow columns are gathered for this many rows at a time: one call then serves many batches, and
+# the column stays in the cache meanwhile. Wide rows would only push each other out of it.
+_RUN_ROWS = 1 << 16
+_NARROW_BYTES = 16
+
+
+class Run:
+    """The rows of several consecutive batches."""
+
+    def __init__(self, batches: list[Rows], selection: Rows | None) -> None:
+        self.sizes = list(map(len, batches))
+        self.rows = batches[0] if len(batches) == 1 else np.concatenate(batches)
+        self.batches = batches
+        if selection is not None:
+            self.rows = selection.take(self.rows)
+            self.batches = list(self.split(self.rows))
+        self._uploaded: Sequence[torch.Tensor] | None = None
+
+    def split(self, values: Array) -> Iterator[Array]:
+        if self.sizes.count(self.sizes[0]) == len(self.sizes):
+            return iter(values.reshape(len(self.sizes), self.sizes[0], *values.shape[1:]))
+        return (values[start:stop] for start, stop in pairwise(accumulate(self.sizes, initial=0)))
+
+    def on(self, device: torch.device) -> Sequence[torch.Tensor]:
+        """Each batch's rows on `device`, sent there in one transfer."""
+        if self._uploaded is None or self._uploaded[0].device != device:
+            self._uploaded = torch.from_numpy(self.rows).to(device).split(self.sizes)
+        return self._uploaded
+
+
+class Field(Protocol):
+    def __call__(self, run: Run) -> Iterator[Any]:
+        """One entry of a batch, for each batch of the run."""
+
+
+@dataclass(frozen=True)
+class Gatherer:
+    """Makes batches from fields: dicts if they have `names`, else lists.
+
+    Row `i` is row `selection[i]` of the columns, if there is a selection.
+    """
+
+    fields: Sequence[Field]
+    names: Sequence[str] | None
+    selection: Rows | None
+
+    def read(self, rows: Rows) -> Any:
+        return next(self._batches([rows]))
+
+    def feed(self, steps: Iterator[Step]) -> Feed:
+        # The runs start short, so that the first batch does not wait for hundreds of others.
+        count = 8
+        while run := list(islice(steps, count)):
+            yield from zip(run, self._batches([step.rows for step in run]), strict=True)
+            count = max(1, min(4 * count, 1024, _RUN_ROWS // len(run[0].rows)))
+
+    def _batches(self, batches: list[Rows]) -> Iterator[Any]:
+        run = Run(batches, self.selection)
+        entries = zip(*[field(run) for field in self.fields], strict=True)
+        if self.names is None:
+            return map(list, entries)
+        return map(dict, map(zip, repeat(self.names), entries))
+
+
+def gatherer(
+    columns: Mapping[Any, Column | torch.Tensor],
+    selection: Rows | None,
+    *,
+    dtypes: Dtypes,
+    pad_values: Any,
+    lengths: bool,
+) -> Gatherer:
+    """Check the arguments against the columns. Columns numbered from 0 give lists for batches."""
+    numeric = [name for name, column in columns.items() if not isinstance(column, Text)]
+    ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
+    casts = _by_column("dtypes", dtypes, numeric, "numeric")
+    pads = _by_column("pad_values", pad_values, ragged, "ragged")
+    fields: dict[Any, Field] = {}
+    for name, column in columns.items():
+        field: Field
+        if isinstance(column, Dense):
+            field = partial(_dense, column)
+        elif isinstance(column, Text):
+            field = partial(_text, column)
+        elif isinstance(column, Ragged):
+            field = _padding(name, column, pads.get(name, 0), casts.get(name))
+        else:
+            field = partial(_tensor, column)
+        fields[name] = partial(_cast, field, casts[name]) if name in casts else field
+        if lengths and isinstance(column, Ragged):
+            if f"{name}_lengths" in columns:
+                raise ArgumentError(
+                    f"The lengths of the ragged column {name!r} would hide the column "
+                    f"'{name}_lengths'. Rename that, or pass lengths=False."
+                )
+            fields[f"{name}_lengths"] = partial(_lengths, column)
+    return Gatherer(list(fields.values()), None if 0 in fields else list(fields), selection)
+
+
+def _dense(column: Dense, run: Run) -> Iterator[torch.Tensor]:
+    values = column.values
+    # Tensors made from separate NumPy slices share neither a storage nor a version counter.
+    if values.nbytes <= _NARROW_BYTES * len(values):
+        return map(torch.from_numpy, run.split(values.take(run.rows, 0)))
+    return map(torch.from_numpy, map(values.take, run.batches, repeat(0)))
+
+
+def _tensor(column: torch.Tensor, run: Run) -> Iterator[torch.Tensor]:
+    return map(column.index_select, repeat(0), run.on(column.device))
+
+
+def _text(column: Text, run: Run) -> Iterator[list[str]]:
+    return map(column.gather, run.batches)
+
+
+def _lengths(column: Ragged, run: Run) -> Iterator[torch.Tensor]:
+    return map(torch.from_numpy, run.split(column.lengths(run.rows)))
+
+
+def _padded(column: Ragged, pad_value: Array, run: Run) -> Iterator[torch.Tensor]:
+    for rows in run.batches:
+        if pad_value.dtype == column.values.dtype:
+            yield torch.from_numpy(column.padded(rows, pad_value)[0])
+        else:
+            taken = column.take(rows)
+            wider = replace(taken, values=taken.values.astype(pad_value.dtype))
+            yield torch.from_numpy(wider.padded(np.arange(len(rows)), pad_value)[0])
+
+
+def _cast(field: Field, dtype: torch.dtype, run: Run) -> Iterator[torch.Tensor]:
+    return map(methodcaller("to", dtype), field(run))
+
+
+def _padding(name: str, column: Ragged, value: Any, target: torch.dtype | None) -> Field:
+    """Pad in the column's dtype, or in a wider one if only the batch's dtype holds `value`."""
+    own = column.values.dtype
+    final = target or torch.from_numpy(np.empty(0, own)).dtype
+    if not _holds(final, value):
+        raise ArgumentError(
+            f"pad_values has {value!r} for the column {name!r}, which {final} cannot hold. "
+            "Choose another value, or a wider type in dtypes."
+        )
+    if not _holds(torch.from_numpy(np.empty(0, own)).dtype, value):
+        own = np.result_type(own, np.asarray(value))
+    return partial(_padded, column, np.array(value, own))
+
+
+def _holds(dtype: torch.dtype, value: Any) -> bool:
+    if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+        return False
+    if dtype.is_floating_point or dtype.is_complex:
+        return not np.isfinite(value) or abs(float(value)) <= torch.finfo(dtype).max
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return bool(low <= value <= high and value == int(value))
+
+
+def _by_column(argument: str, given: Any, known: list[Any], kind: str) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping):
+        return {} if given is None else dict.fromkeys(known, given)
+    for name in given:
+        if name not in known:
+            hint = suggest(name, known) or f"The data has no {kind} columns."
+            raise ArgumentError(f"{argument} names {name!r}, which is no {kind} column. {hint}")
+    return given

@@ -1,0 +1,146 @@
+"""Recognising what kind of dataset a loader was given."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from feedline.errors import ArgumentError, DataError, suggest
+from feedline.order.inputs import Data
+from feedline.order.permutation import Rows
+from feedline.table import Table
+from feedline.table.columns import Column, Dense, Text
+from feedline.table.selection import as_rows, narrow
+from feedline.table.table import storage
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset, by the way it is read. `size` is None if it has no length.
+
+    Rows come from `samples` one by one. If there are `columns`, whole batches can be gathered from
+    those instead, through `selection` if there is one.
+    """
+
+    kind: Literal["map", "iterable", "ray dataset", "ray shard"]
+    samples: Any
+    size: int | None
+    columns: Mapping[Any, Column | torch.Tensor] | None = None
+    selection: Rows | None = None
+
+    def for_orders(self) -> Data:
+        if self.size is None:
+            raise ArgumentError(
+                f"The dataset, a {type(self.samples).__name__}, has no length. "
+                "Give it a __len__, or pass a sampler that lists its keys."
+            )
+        return Data(self.size, self._values, self._lengths)
+
+    def _values(self, name: str) -> ArrayLike:
+        if isinstance(self.samples, Table):
+            if name not in self.samples:
+                raise ArgumentError(
+                    f"The order names {name!r}, which is no column. "
+                    f"{suggest(name, self.samples.columns)}"
+                )
+            values: ArrayLike = self.samples[name]
+            # As objects, one long string does not widen all the others.
+            is_text = self.columns is not None and isinstance(self.columns[name], Text)
+            return np.array(values, object) if is_text else values
+        if name in getattr(self.samples, "column_names", ()):  # A Hugging Face dataset.
+            return list(self.samples[name][:])
+        raise ArgumentError(
+            f"The order names the column {name!r}, but the dataset, a "
+            f"{type(self.samples).__name__}, has none of that name. Pass the values themselves."
+        )
+
+    def _lengths(self, name: str) -> ArrayLike:
+        column = (self.columns or {}).get(name)
+        if column is not None and not isinstance(column, Dense | torch.Tensor):
+            return (column.utf8 if isinstance(column, Text) else column).lengths(self.selection)
+        values: Any = self._values(name)
+        return list(map(len, values)) if len(values) and np.ndim(values[0]) else values
+
+
+def recognise(dataset: Any) -> Source:
+    if type(dataset) is Table:
+        return _table(dataset)
+    if (ray_data := sys.modules.get("ray.data")) is not None:
+        if isinstance(dataset, ray_data.Dataset):
+            return Source("ray dataset", dataset, None)
+        if isinstance(dataset, ray_data.DataIterator):
+            return Source("ray shard", dataset, None)
+    if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
+        return _table(Table(dataset, copy=False))
+    size = length_of(dataset)
+    if isinstance(dataset, IterableDataset):
+        return Source("iterable", dataset, size)
+    if isinstance(dataset, str | bytes) or hasattr(dataset, "__fspath__"):
+        raise ArgumentError(
+            f"The dataset is the text or path {dataset!r:.80}. "
+            "Open a saved table with Table.open, or read a file with feedline.encode."
+        )
+    if hasattr(dataset, "__arrow_c_stream__"):
+        raise ArgumentError(
+            f"The dataset is a {type(dataset).__name__}. Pass Table.from_frame(frame) instead."
+        )
+    if hasattr(dataset, "__getitem__"):
+        return _unwrapped(dataset) or Source("map", dataset, size)
+    if isinstance(dataset, Iterable):
+        return Source("iterable", dataset, size)
+    raise ArgumentError(
+        f"A {type(dataset).__name__} is no dataset. Pass a Table, a dict of arrays, "
+        "a torch dataset or a Ray dataset."
+    )
+
+
+def _table(table: Table) -> Source:
+    stored = storage(table)
+    return Source("map", table, len(table), stored.columns, stored.rows)
+
+
+def _unwrapped(dataset: Any) -> Source | None:
+    """The columns behind a Table or a TensorDataset, under any number of Subsets."""
+    if _reads_like(dataset, Table):
+        return _table(dataset)
+    if _reads_like(dataset, TensorDataset) and dataset.tensors:
+        if len(sizes := {len(tensor) for tensor in dataset.tensors}) > 1:
+            raise DataError(f"The TensorDataset's tensors differ in length: {sorted(sizes)}.")
+        if any(type(t) is not torch.Tensor or t.layout != torch.strided for t in dataset.tensors):
+            return None
+        return Source("map", dataset, len(dataset), dict(enumerate(map(_column, dataset.tensors))))
+    if not _reads_like(dataset, Subset) or (inner := _unwrapped(dataset.dataset)) is None:
+        return None
+    if isinstance(inner.samples, Table):
+        return _table(inner.samples.select(dataset.indices))
+    within = range(len(dataset.dataset)) if inner.selection is None else inner.selection
+    rows = as_rows(narrow(within, dataset.indices))
+    return Source("map", dataset, len(rows), inner.columns, rows)
+
+
+def _reads_like(dataset: Any, kind: type) -> bool:
+    """Whether `dataset` is a `kind` that has changed nothing about how its rows are read."""
+    return isinstance(dataset, kind) and all(
+        getattr(type(dataset), method, None) is getattr(kind, method, None)
+        for method in ("__getitem__", "__getitems__", "__len__")
+    )
+
+
+def _column(tensor: torch.Tensor) -> Dense | torch.Tensor:
+    """NumPy gathers faster than torch, where it can see the tensor without a copy."""
+    try:
+        return Dense(tensor.numpy()) if tensor.is_contiguous() else tensor
+    except (TypeError, RuntimeError):
+        return tensor
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None

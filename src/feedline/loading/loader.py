@@ -1,0 +1,341 @@
+"""The Loader: a thin shell that holds a position in a pure order."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from feedline.errors import ArgumentError
+from feedline.loading import gathering, state
+from feedline.loading.casting import parse_dtypes
+from feedline.loading.datasets import recognise
+from feedline.loading.devices import Feed, parse_device
+from feedline.loading.options import Options, Order
+from feedline.loading.ordering import Layout, choose_ordering, lay_out
+from feedline.loading.passes import Lookahead, Pass
+from feedline.loading.progress import Current, Progress
+from feedline.loading.ranks import detect_device
+from feedline.loading.reading import Reader, check_source
+from feedline.loading.recipe import Collate, Transform
+from feedline.loading.workers import Workers, refuse_disorder
+from feedline.order.inputs import whole
+from feedline.order.steps import Position
+from feedline.table import Table
+
+
+class NoLength(ArgumentError, TypeError):
+    """Frameworks tell a loader without a length by the TypeError."""
+
+
+class NoBatchYet(ArgumentError, AttributeError):
+    """An AttributeError too, so that tools which inspect a loader pass over it."""
+
+
+@dataclass(frozen=True)
+class EpochSetter:
+    """What frameworks expect of `loader.sampler`."""
+
+    set_epoch: Callable[[int], None]
+
+
+class Loader:
+    """Batches that are the same on any number of ranks, from a position that can be saved.
+
+    `batch_size` counts one rank's rows, and `global_batch_size` those of all ranks. An epoch's
+    order depends on `seed`, the epoch and the data alone, and each pass is the next epoch. The
+    rank and the device are looked up on use. docs/loader.md describes every argument.
+
+    >>> loader = Loader({"x": [0, 1, 2, 3, 4]}, global_batch_size=4, rank=1, world_size=2)
+    >>> [(batch["x"].tolist(), loader.current.weight) for batch in loader]
+    [([2, 3], 1.0), ([4], 0.0)]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        *,
+        global_batch_size: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        order: Order | None = None,
+        repeat: bool = False,
+        even: bool = True,
+        transform: Transform | None = None,
+        dtypes: Any = None,
+        pad_values: float | Mapping[str, float] | None = None,
+        lengths: bool = True,
+        device: torch.device | str | int = "auto",
+        resident: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        sharded: bool | None = None,
+        seed_rows: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        pin_memory: bool = False,
+        pin_memory_device: str = "",
+        timeout: float = 0,
+        multiprocessing_context: Any = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+        generator: None = None,
+    ) -> None:
+        refuse_disorder(generator, in_order)
+        workers = Workers(
+            num_workers,
+            worker_init_fn,
+            timeout,
+            multiprocessing_context,
+            prefetch_factor,
+            persistent_workers,
+            pin_memory_device,
+        )
+        options = Options(
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            order=order,
+            repeat=repeat,
+            even=even,
+            transform=transform,
+            dtypes=parse_dtypes(dtypes),
+            pad_values=pad_values,
+            lengths=lengths,
+            device=parse_device(device),
+            resident=resident,
+            rank=rank,
+            world_size=world_size,
+            group=group,
+            sharded=sharded,
+            seed_rows=seed_rows,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            workers=workers,
+        )
+        self.__setstate__((dataset, options, Progress(endless=options.repeat)))
+
+    def __getstate__(self) -> tuple[Any, Options, Progress]:
+        return self._dataset, self._options, self._progress
+
+    def __setstate__(self, parts: tuple[Any, Options, Progress]) -> None:
+        self._dataset, self._options, self._progress = parts
+        self._source = recognise(self._dataset)
+        check_source(self._source, self._options)
+        self._ordering = choose_ordering(self._source, self._options)
+        self._laid_out: Layout | None = None
+        self._reader: Reader | None = None
+        self._pass: Pass | None = None
+        self._ahead: Lookahead | None = None
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        """This rank's rows in a full batch, or None if the order decides that."""
+        if self._options.batch_size is not None:
+            return self._options.batch_size
+        layout = self._layout()
+        return layout.batch_size and layout.share.count(layout.batch_size)
+
+    @property
+    def sampler(self) -> EpochSetter:
+        return EpochSetter(self.set_epoch)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches go."""
+        return self._options.device or detect_device()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        self._layout()
+        return self._progress.position.epoch
+
+    @property
+    def current(self) -> Current:
+        """The batch last delivered."""
+        if (step := self._pass and self._pass.delivered) is None:
+            raise NoBatchYet("This pass has delivered no batch. Read current inside the loop.")
+        return Current(step.epoch, step.step, step.real_rows.copy(), step.weight)
+
+    def __len__(self) -> int:
+        """The number of steps that this rank takes in an epoch."""
+        if self._options.repeat:
+            raise NoLength("A loader with repeat=True never ends, so it has no length.")
+        layout = self._layout()
+        if (length := layout.plan.length(layout.share)) is None:
+            raise NoLength("The loader has no length: its dataset or sampler does not tell one.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        layout, progress = self._layout(), self._progress
+        if layout.world_size > 1 and progress.skips and self._pass and self._pass.left_after_one:
+            warnings.warn(
+                f"A pass was left after one batch, so rank {layout.rank} goes on with the next "
+                "epoch. If only some ranks did that, they are now out of step. "
+                "To look at a batch, use loader.peek().",
+                stacklevel=2,
+            )
+        this = Pass(layout, layout.numbered(progress.next_start()))
+        if progress.nothing_left:
+            progress.begin(this.start)
+            return
+        feed = self._open(this)
+        # Until the first batch is there, nothing has moved: a failure leaves the position alone.
+        first = list(islice(feed, 1))
+        progress.begin(this.start)
+        self._pass = this
+        for step, batch in chain(_drained(first), feed):
+            this.delivered = progress.delivered = step
+            yield batch
+            if self._pass is not this:
+                raise ArgumentError(
+                    f"The pass over epoch {step.epoch} cannot go on, since another has begun. "
+                    "Use a second Loader for a loop inside a loop, or peek() to see a batch."
+                )
+        this.ended = True
+        progress.finish(this.start.epoch)
+
+    def peek(self) -> Any:
+        """The next batch. The position stays where it is."""
+        start = self._layout().numbered(self._progress.position)
+        for position in (start, Position(start.epoch + 1, 0, start.step)):
+            if self._source.kind != "map":
+                found = self._lookahead(position).show()
+            else:
+                sampled = self._ordering.sampled
+                with sampled.untouched() if sampled else nullcontext():
+                    found = next(self._read().glance(position), None)
+            if found is not None:
+                return found[1]
+        raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
+
+    def seek(self, step: int) -> None:
+        """Start the next pass at `step`, counted from the start of training."""
+        step = whole("step", step, 0)
+        if (position := self._layout().plan.locate(step) if step else Position()) is None:
+            raise ArgumentError(
+                f"Cannot seek to step {step}, since the length of an epoch is unknown. "
+                "Use set_epoch, or load_state_dict."
+            )
+        self._progress.seek(position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the next pass at the beginning of `epoch`, or at a restored position in it."""
+        self._progress.set_epoch(whole("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch last delivered, as a few JSON values."""
+        layout = self._layout()
+        return state.dump(self._identity(layout), layout.numbered(self._progress.position))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Start the next pass at the first row that the saved loader had not delivered."""
+        layout = self._layout()
+        position = state.load(
+            state_dict,
+            self._identity(layout),
+            extent=layout.plan.extent if layout.shards == 1 else None,
+            needs_batch_size=self._ordering.forms_batches or self._readers() > 1,
+        )
+        self._progress.restore(position)
+
+    def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
+        """One result for each row in the dataset's order, from an entry for each step of a pass.
+
+        An entry is a tensor, a list with an item for each row, or a dict or tuple of those. All
+        ranks must make this call, and all get the whole result, on the CPU.
+        """
+        outputs, ordering = list(outputs), self._ordering
+        layout = self._pass.layout if self._pass else self._layout()
+        if self._pass is None or self._options.repeat:
+            visited: Any = ArgumentError(
+                "gather needs a whole pass, and none has ended. Run a loop over a loader "
+                "without repeat=True first."
+            )
+        else:
+            visited = self._pass.visited(ordering.pure)
+        return gathering.gather(
+            outputs,
+            visited,
+            size=self._source.size if self._source.kind == "map" else None,
+            by_rank=layout.shards > 1 and ordering.sampled is None,
+            world_size=layout.world_size,
+            group=self._options.group,
+            pad_value=pad_value,
+        )
+
+    def _layout(self) -> Layout:
+        layout, ranks = self._laid_out, self._options.ranks()
+        if layout is None or (layout.rank, layout.world_size) != ranks:
+            layout = self._laid_out = lay_out(self._ordering, self._options, *ranks)
+            # A step lies elsewhere once more ranks make the global batch larger.
+            if (sought := self._progress.sought) is not None:
+                self.seek(sought)
+        return layout
+
+    def _read(self) -> Reader:
+        reader, layout, device = self._reader, self._layout(), self.device
+        if reader is None or reader.layout is not layout or reader.device != device:
+            reader = self._reader = Reader(self._source, self._options, layout, device)
+        return reader
+
+    def _open(self, this: Pass) -> Feed:
+        is_map = self._source.kind == "map"
+        feed = self._read().feed(this.start) if is_map else self._lookahead(this.start)
+        if self._ordering.pure or self._options.repeat:
+            return feed
+        return this.tracing(feed, consecutive=not is_map, limit=self._source.size)
+
+    def _lookahead(self, start: Position) -> Lookahead:
+        ahead, layout = self._ahead, self._layout()
+        if ahead is None or ahead.layout is not layout or not ahead.stands_at(start):
+            ahead = self._ahead = Lookahead(
+                self._read().feed(start), layout, start, self._options.repeat
+            )
+        return ahead
+
+    def _readers(self) -> int:
+        return max(self._options.workers.num_workers, 1) if self._source.kind != "map" else 1
+
+    def _identity(self, layout: Layout) -> state.Identity:
+        # Ranks that each have a dataset of their own must still agree on the state.
+        data: str | int | None = None
+        if layout.shards == 1 or self._ordering.sampled is not None:
+            is_table = isinstance(self._dataset, Table)
+            data = self._dataset.fingerprint if is_table else self._source.size
+        return state.Identity(
+            self._options.seed,
+            self._ordering.name,
+            data,
+            layout.global_batch_size,
+            layout.shards,
+            self._readers(),
+        )
+
+
+def _drained(items: list[Any]) -> Iterator[Any]:
+    """Give the items away, so that the first batch is not kept for a whole pass."""
+    while items:
+        yield items.pop()

@@ -1,0 +1,122 @@
+"""A loader's arguments, and the checks that need no look at the data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from feedline.errors import ArgumentError
+from feedline.loading.casting import Dtypes
+from feedline.loading.ranks import detect_ranks
+from feedline.loading.recipe import Collate, Transform
+from feedline.loading.workers import Workers
+from feedline.order import Blocks, Bucketed, Grouped, Weighted
+from feedline.order.inputs import whole
+
+Order = Weighted | Grouped | Bucketed | Blocks
+
+_NUMBERS = {"batch_size": 1, "global_batch_size": 1, "rank": 0, "world_size": 1}
+_FLAGS = ("shuffle", "drop_last", "repeat", "even", "lengths", "seed_rows", "resident")
+_CONTRADICTIONS = {
+    ("batch_size", "global_batch_size"): "the first counts one rank's rows, the second all ranks'",
+    ("sampler", "shuffle"): "a sampler sets the order itself",
+    ("sampler", "order"): "a sampler sets the order itself",
+    **{
+        ("batch_sampler", other): "a batch sampler forms and orders the batches itself"
+        for other in ("batch_size", "global_batch_size", "shuffle", "drop_last", "sampler", "order")
+    },
+    ("group", "rank"): "a group knows its ranks",
+    ("group", "world_size"): "a group knows its ranks",
+    ("collate_fn", "pad_values"): "a collate_fn gets the rows unpadded",
+    ("resident", "collate_fn"): "a resident table gives whole batches, never rows",
+    ("resident", "num_workers"): "workers cannot read the device's memory",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `Loader`. `device` is None for the launcher's."""
+
+    batch_size: int | None
+    global_batch_size: int | None
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    order: Order | None
+    repeat: bool
+    even: bool
+    transform: Transform | None
+    dtypes: Dtypes
+    pad_values: Any
+    lengths: bool
+    device: torch.device | None
+    resident: bool
+    rank: int | None
+    world_size: int | None
+    group: Any
+    sharded: bool | None
+    seed_rows: bool
+    sampler: Any
+    batch_sampler: Any
+    collate_fn: Collate | None
+    pin_memory: bool
+    workers: Workers
+
+    def __post_init__(self) -> None:
+        # NumPy's integers become Python's, since they end up in a state of JSON values.
+        object.__setattr__(self, "seed", whole("seed", self.seed))
+        for name, least in _NUMBERS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole(name, value, least))
+        self._check_kinds()
+        given = self.given()
+        for (one, other), reason in _CONTRADICTIONS.items():
+            if one in given and other in given:
+                raise ArgumentError(
+                    f"{self.show(one)} contradicts {self.show(other)}: {reason}. Leave one out."
+                )
+        if self.rank is not None and self.world_size is not None:
+            self.ranks()
+
+    def given(self) -> dict[str, Any]:
+        """The arguments that are neither absent nor off."""
+        named = {name: v for name, v in vars(self).items() if v is not None and v is not False}
+        return named | ({"num_workers": count} if (count := self.workers.num_workers) else {})
+
+    def show(self, name: str) -> str:
+        value = self.given()[name]
+        return f"{name}={value if isinstance(value, int | float) else f'<{type(value).__name__}>'}"
+
+    def ranks(self) -> tuple[int, int]:
+        """The rank and the world size, as given or else as detected now."""
+        rank, world_size = self.rank, self.world_size
+        if rank is None and world_size == 1:
+            return 0, 1
+        if rank is None or world_size is None:
+            found_rank, found_size = detect_ranks(self.group)
+            if world_size not in (None, found_size):
+                raise ArgumentError(
+                    f"world_size={world_size} was given, but this job has {found_size} ranks, so "
+                    "the rank is unknown. Pass rank= too, or the process group as group=."
+                )
+            rank, world_size = found_rank if rank is None else rank, found_size
+        if rank >= world_size:
+            raise ArgumentError(
+                f"rank={rank} is out of range for world_size={world_size}. "
+                f"Ranks count from 0 to {world_size - 1}."
+            )
+        return rank, world_size
+
+    def _check_kinds(self) -> None:
+        for name in _FLAGS:
+            if (flag := getattr(self, name)) not in (True, False, None):
+                raise ArgumentError(f"{name} must be True or False, not {flag!r:.80}.")
+            object.__setattr__(self, name, bool(flag))
+        for name in ("transform", "collate_fn"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise ArgumentError(f"{name} must be a function, not {function!r:.80}.")
+        if self.order is not None and not isinstance(self.order, Order):
+            raise ArgumentError(
+                f"order must be a Weighted, Grouped, Bucketed or Blocks, not {self.order!r:.80}. "
+                "Pass a list of rows, or a sampler, as sampler=."
+            )

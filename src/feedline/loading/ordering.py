@@ -1,0 +1,148 @@
+"""From a loader's arguments to its order, and from that to one rank's steps."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from feedline.errors import ArgumentError
+from feedline.loading.datasets import Source
+from feedline.loading.options import Options
+from feedline.loading.sampling import Sampled
+from feedline.order import Blocks, Weighted, derive_seed
+from feedline.order.plans import BatchPlan, Plan, RowPlan, UnseenPlan
+from feedline.order.steps import Position, Share, Step
+from feedline.order.streams import sequential, shuffled
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """An order applied to a dataset. `plan` takes the number of rows in a batch, if one is set.
+
+    It is `pure` if walking an epoch again is free of side effects, and `sharded` if its rows are
+    this rank's already. One that `forms_batches` depends on the batch size.
+    """
+
+    name: str
+    plan: Callable[[int | None], Plan]
+    sharded: bool
+    pure: bool = True
+    forms_batches: bool = False
+    sampled: Sampled | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An ordering on one rank of a job.
+
+    `batch_size` counts the rows of a batch of the `plan`, of which this rank takes its `share`.
+    `shards` is the number of ranks with a plan of their own. `key` seeds the user's code.
+    """
+
+    rank: int
+    world_size: int
+    shards: int
+    batch_size: int | None
+    plan: Plan
+    share: Share
+    key: int
+
+    @property
+    def global_batch_size(self) -> int | None:
+        return self.batch_size and self.batch_size * self.shards
+
+    def numbered(self, position: Position) -> Position:
+        """`position` with the step that `seek` knows it by, where that can be worked out."""
+        step = self.plan.step_at(position.epoch, position.offset)
+        return position if step is None else position._replace(step=step)
+
+    def steps(self, start: Position) -> Iterator[Step]:
+        return self.share.of(self.plan.walk(start))
+
+
+def choose_ordering(source: Source, options: Options) -> Ordering:
+    if source.kind != "map":
+        return _as_it_comes(source, options)
+    if options.sampler is not None or options.batch_sampler is not None:
+        return _sampled(source, options)
+    data, order, sharded = source.for_orders(), options.order, bool(options.sharded)
+    drop_last, repeat = options.drop_last, options.repeat
+    if order is None:
+        stream = shuffled(data.size, options.seed) if options.shuffle else sequential(data.size)
+    elif isinstance(order, Weighted | Blocks):
+        stream = order._apply(data, options.seed)
+    else:
+        former = order._apply(data, options.seed, drop_last)
+        return Ordering(
+            former.name,
+            lambda size: BatchPlan.over(former.form(size), repeat),
+            sharded,
+            forms_batches=True,
+        )
+    return Ordering(
+        stream.name,
+        lambda size: RowPlan(stream.chunks, stream.size, size or 1, drop_last, repeat),
+        sharded,
+    )
+
+
+def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) -> Layout:
+    shards = world_size if ordering.sharded else 1
+    size = options.global_batch_size
+    budgeted = getattr(options.order, "_max_tokens", None) is not None
+    if size is None and (options.batch_size or not (budgeted or options.batch_sampler is not None)):
+        size = (options.batch_size or 1) * world_size
+    if size is not None and size % shards:
+        raise ArgumentError(
+            f"global_batch_size={size} does not divide by the world size of {world_size}, as it "
+            "must when each rank has rows of its own. Choose a multiple, or pass batch_size=."
+        )
+    size = size and size // shards
+    if shards > 1:
+        share, key = Share(), derive_seed(options.seed, "shard", rank)
+    else:
+        share, key = Share(rank, world_size, options.even), options.seed
+    return Layout(rank, world_size, shards, size, ordering.plan(size), share, key)
+
+
+def _sampled(source: Source, options: Options) -> Ordering:
+    batched = options.batch_sampler is not None
+    sampled = Sampled(
+        options.batch_sampler if batched else options.sampler,
+        batched=batched,
+        seed=options.seed,
+        limit=None if source.columns is None else source.size,
+    )
+
+    def plan(size: int | None) -> Plan:
+        if batched:
+            return BatchPlan(sampled.batches, sampled.extent, options.repeat)
+        return RowPlan(sampled.chunks, sampled.extent, size or 1, options.drop_last, options.repeat)
+
+    sharded = _sharded(options, "A DistributedSampler" if sampled.is_sharded else None)
+    return Ordering(sampled.name, plan, sharded, pure=False, sampled=sampled)
+
+
+def _as_it_comes(source: Source, options: Options) -> Ordering:
+    given = options.given()
+    for name in ("shuffle", "order", "sampler", "batch_sampler"):
+        if name in given:
+            raise ArgumentError(
+                f"{options.show(name)} needs a dataset with indices, but a "
+                f"{type(source.samples).__name__} can only be read from start to end. Shuffle "
+                "inside the dataset, or load it into a Table."
+            )
+    regular = options.workers.num_workers <= 1
+    return Ordering(
+        "iterable",
+        lambda size: UnseenPlan(source.size, size or 1, options.drop_last, regular),
+        _sharded(options, "A Ray Data shard" if source.kind == "ray shard" else None),
+        pure=False,
+    )
+
+
+def _sharded(options: Options, implied_by: str | None) -> bool:
+    if implied_by and options.sharded is False:
+        raise ArgumentError(
+            f"{implied_by} gives this rank's rows only, and sharded=False would split them again. "
+            "Leave sharded= out."
+        )
+    return bool(implied_by or options.sharded)

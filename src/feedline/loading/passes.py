@@ -1,0 +1,113 @@
+"""One pass over the data, and what `gather` and `peek` need to know of it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.loading.devices import Feed
+from feedline.loading.nested import map_leaves
+from feedline.loading.ordering import Layout
+from feedline.order.permutation import Rows
+from feedline.order.steps import Position, Step
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """A pure order is walked again to learn its rows. Any other leaves a `trail` of them."""
+
+    layout: Layout
+    start: Position
+    delivered: Step | None = None
+    ended: bool = False
+    trail: list[Rows | range] | None = field(default=None, repr=False)
+
+    @property
+    def left_after_one(self) -> bool:
+        last = self.delivered
+        return last is not None and last.step == self.start.step and not (last.last or self.ended)
+
+    def tracing(self, feed: Feed, *, consecutive: bool, limit: int | None) -> Feed:
+        """Note each step's rows, but no more than `limit`: a sampler may be endless."""
+        self.trail, seen = [], 0
+        for step, batch in feed:
+            rows = step.real_rows
+            if consecutive:
+                self.trail.append(range(step.rows[0], step.rows[0] + len(rows)))
+            elif limit is None or seen <= limit:
+                self.trail.append(rows)
+            else:
+                self.trail = None
+                yield step, batch
+                yield from feed
+                return
+            seen += len(rows)
+            yield step, batch
+
+    def visited(self, pure: bool) -> Sequence[Rows] | ArgumentError:
+        """The rows of each step on this rank, or the reason why they cannot be gathered."""
+        if self.start.offset:
+            return ArgumentError(
+                f"gather needs a whole pass, but this one began at step {self.start.step}, in the "
+                f"middle of epoch {self.start.epoch}. Evaluate from the start of an epoch."
+            )
+        if not (self.ended or (self.delivered is not None and self.delivered.last)):
+            count = self.delivered.step - self.start.step + 1 if self.delivered else 0
+            return ArgumentError(
+                f"gather needs a whole pass, but this one is partial: it stopped after {count} "
+                "steps. Run the loop to its end."
+            )
+        if pure:
+            return [step.real_rows for step in self.layout.steps(self.start)]
+        if self.trail is None:
+            return ArgumentError(
+                "gather needs each row once, but the sampler repeated rows: it gave more than "
+                "the dataset has. Evaluate with a loader that has no such sampler."
+            )
+        return [
+            np.array(rows, np.int64) if isinstance(rows, range) else rows for rows in self.trail
+        ]
+
+
+class Lookahead:
+    """A feed whose next batch can be seen without being taken, for data that is read only once."""
+
+    def __init__(self, feed: Feed, layout: Layout, start: Position, endless: bool) -> None:
+        self.layout = layout
+        self._feed, self._endless = feed, endless
+        self._position: Position | None = start
+        self._held: tuple[Step, Any] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Step, Any]:
+        if (item := self._fetch()) is None:
+            raise StopIteration
+        step, self._held = item[0], None
+        self._position = step.after() if self._endless or not step.last else None
+        return item
+
+    def stands_at(self, position: Position) -> bool:
+        return self._position is not None and self._position[:2] == position[:2]
+
+    def show(self) -> tuple[Step, Any] | None:
+        """The next step with a copy of its batch, or None at the end."""
+        item = self._fetch()
+        return item and (item[0], map_leaves(item[1], _copied))
+
+    def _fetch(self) -> tuple[Step, Any] | None:
+        if self._held is None:
+            # A feed that has ended or failed stands nowhere.
+            position, self._position = self._position, None
+            self._held = next(self._feed, None)
+            self._position = position if self._held else None
+        return self._held
+
+
+def _copied(leaf: Any) -> Any:
+    # A tensor that has a gradient function refuses to be deep-copied.
+    return leaf.clone() if hasattr(leaf, "grad_fn") else copy.deepcopy(leaf)

@@ -1,0 +1,169 @@
+"""The batches of a pass, from whatever kind of dataset, on their device."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from feedline.errors import ArgumentError
+from feedline.loading import devices
+from feedline.loading.columnar import Gatherer, gatherer
+from feedline.loading.datasets import Source, recognise
+from feedline.loading.devices import Feed
+from feedline.loading.iterables import Cutting, Read, StreamPool, numbered, read_samples
+from feedline.loading.options import Options
+from feedline.loading.ordering import Layout
+from feedline.loading.raydata import read_ray
+from feedline.loading.recipe import Recipe
+from feedline.loading.resident import resident_columns
+from feedline.loading.workers import StepPool
+from feedline.order import derive_seed
+from feedline.order.steps import Position, Step
+from feedline.table import Table
+
+
+def check_source(source: Source, options: Options) -> None:
+    """Refuse the arguments that this kind of dataset cannot honour."""
+    kind = type(source.samples).__name__
+    is_ray = source.kind in ("ray dataset", "ray shard")
+    if options.resident and not isinstance(source.samples, Table):
+        raise ArgumentError(
+            f"resident=True needs a Table or a dict of arrays, not a {kind}. "
+            "Make one with Table.from_dataset."
+        )
+    if options.pad_values is not None and source.columns is None and not is_ray:
+        raise ArgumentError(
+            f"pad_values={options.pad_values!r} is for ragged columns, which a {kind} does not "
+            "have. Pad in a collate_fn, or make a Table with Table.from_dataset."
+        )
+    if is_ray and options.workers.num_workers:
+        raise ArgumentError(
+            f"num_workers={options.workers.num_workers} cannot read a Ray {kind}, which Ray's own "
+            "workers prepare. Leave it out."
+        )
+    if source.columns is not None and options.collate_fn is None:
+        _gatherer(source, options)
+
+
+class Reader:
+    """Reads a source for one rank and one device. It keeps persistent workers between passes."""
+
+    def __init__(
+        self, source: Source, options: Options, layout: Layout, device: torch.device
+    ) -> None:
+        devices.check_present(device)
+        self.layout, self.device = layout, device
+        self._source, self._options = source, options
+        self._recipe = Recipe(
+            layout.key, options.collate_fn, options.dtypes, options.transform, options.seed_rows
+        )
+        self._home = device if options.resident and device.type != "cpu" else None
+        if self._home is not None:
+            source = replace(
+                source, columns=resident_columns(source.samples, device), selection=None
+            )
+        self._gatherer = None
+        if source.columns is not None and options.collate_fn is None:
+            self._gatherer = _gatherer(source, options)
+        self._pins = bool(options.pin_memory) and devices.can_pin()
+        self._pool: StepPool | None = None
+        self._read: Read | None = None
+
+    def feed(self, start: Position) -> Feed:
+        """One pass from `start`."""
+        options = self._options
+        if self._source.kind != "map":
+            self._read = self._read or self._stream()
+            return self._placed(
+                numbered(self._read, start, repeat=options.repeat, even=options.even)
+            )
+        if options.workers.num_workers and self._pool is None:
+            self._pool = self._new_pool()
+        return self._placed(self._batches(self.layout.steps(start), self._pool))
+
+    def glance(self, start: Position) -> Feed:
+        """The first batch from `start` of a map-style dataset. A running pass keeps its workers."""
+        pool = self._new_pool() if self._options.workers.num_workers else None
+        return self._placed(self._batches(islice(self.layout.steps(start), 1), pool))
+
+    def _batches(self, steps: Iterator[Step], pool: StepPool | None) -> Feed:
+        recipe, samples = self._recipe, self._source.samples
+        if pool is not None:
+            return pool.feed(steps)
+        if self._gatherer is None:
+            return ((step, recipe.load(samples, step)) for step in steps)
+        feed = self._gatherer.feed(steps)
+        if recipe.transform is None:
+            return feed
+        return ((step, recipe.finish(batch, step, self._home)) for step, batch in feed)
+
+    def _new_pool(self) -> StepPool:
+        samples, recipe = self._source.samples, self._recipe
+        load: Any = partial(recipe.load, samples)
+        if self._gatherer is not None:
+            load = _ColumnLoad(samples, recipe, self._options.pad_values, self._options.lengths)
+        return StepPool(self._options.workers, load, samples, self._worker_seed(), self._pins)
+
+    def _stream(self) -> Read:
+        options, samples, recipe = self._options, self._source.samples, self._recipe
+        cutting = Cutting(self.layout.batch_size or 1, options.drop_last, self.layout.share)
+        if self._source.kind != "iterable":
+            return partial(
+                read_ray, samples, cutting, recipe, lambda t: _gatherer(recognise(t), options)
+            )
+        if options.workers.num_workers:
+            seed = self._worker_seed()
+            return StreamPool(options.workers, samples, cutting, recipe, seed, self._pins)
+        return partial(read_samples, samples, cutting, recipe)
+
+    def _worker_seed(self) -> int:
+        return derive_seed(self.layout.key, "workers", self.layout.share.rank)
+
+    def _placed(self, feed: Feed) -> Feed:
+        options, source = self._options, self._source
+        if self.device.type != "cpu":
+            return devices.on_device(feed, self.device)
+        if self._pins and not options.workers.num_workers:
+            feed = ((step, devices.pin(batch)) for step, batch in feed)
+        # The CPU by default leaves a batch wherever the user's code put it.
+        if options.device is None:
+            return feed
+        is_there = isinstance(source.samples, Table) and not (
+            options.transform or options.collate_fn
+        )
+        return feed if is_there else devices.on_device(feed, self.device)
+
+
+class _ColumnLoad:
+    """Gathers in a worker. It pickles as its dataset, which for a saved Table is only a path."""
+
+    def __init__(self, dataset: Any, recipe: Recipe, pad_values: Any, lengths: bool) -> None:
+        self._arguments = dataset, recipe, pad_values, lengths
+        self._recipe, source = recipe, recognise(dataset)
+        self._gatherer = gatherer(
+            source.columns or {},
+            source.selection,
+            dtypes=recipe.dtypes,
+            pad_values=pad_values,
+            lengths=lengths,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ColumnLoad, self._arguments
+
+    def __call__(self, step: Step) -> Any:
+        return self._recipe.finish(self._gatherer.read(step.rows), step)
+
+
+def _gatherer(source: Source, options: Options) -> Gatherer:
+    columns: Mapping[Any, Any] = source.columns or {}
+    return gatherer(
+        columns,
+        source.selection,
+        dtypes=options.dtypes,
+        pad_values=options.pad_values,
+        lengths=options.lengths,
+    )

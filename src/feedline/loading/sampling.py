@@ -1,0 +1,175 @@
+"""The order that a user's `sampler` or `batch_sampler` describes."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, count, islice
+from operator import index
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from feedline import samplers
+from feedline.errors import DataError
+from feedline.loading.datasets import length_of
+from feedline.loading.seeding import borrowed_globals
+from feedline.order import derive_seed
+from feedline.order.permutation import Rows
+
+# The generators are seeded anew for each pull, so these two are part of the order: never change them.
+_ROWS_PER_PULL = 1024
+_BATCHES_PER_PULL = 16
+
+_CHANGEABLE = (list, dict, np.ndarray)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
+
+
+class Sampled:
+    """Runs a sampler so that an epoch has the same indices on every rank, and after a resume.
+
+    With a `limit`, the indices must be rows below it. Without, they may be keys of any kind.
+    """
+
+    def __init__(self, sampler: Any, *, batched: bool, seed: int, limit: int | None) -> None:
+        self._sampler, self._seed, self._limit = sampler, seed, limit
+        self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
+        self._links = list(_links(sampler))
+        self._passes, self._looking = 0, False
+        kind = "batch_sampler" if batched else "sampler"
+        self.name = f"{kind}({', '.join(type(link).__name__ for link in self._links)})"
+        self.is_sharded = any(isinstance(link, _SHARDING) for link in self._links)
+        # A sampler that is not told the epoch may count its passes, or keep a generator going.
+        self._remembers = not all(
+            hasattr(link, "set_epoch")
+            or type(link).__module__.startswith(("torch", "numpy", "builtins"))
+            for link in self._links
+        )
+        self._unused = _snapshot(sampler) if self._remembers else None
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Within the block, a sampler that remembers its passes does not learn of them."""
+        self._looking = True
+        try:
+            yield
+        finally:
+            self._looking = False
+
+    @property
+    def extent(self) -> int | None:
+        return length_of(self._sampler)
+
+    def chunks(self, epoch: int, offset: int) -> Iterator[Rows]:
+        for pulled in self._replayed(epoch):
+            if offset < len(pulled):
+                yield self._rows(pulled[offset:])
+            offset = max(0, offset - len(pulled))
+
+    def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
+        place = 0
+        for number, batch in enumerate(chain.from_iterable(self._replayed(epoch))):
+            if not batch:
+                raise DataError(f"Batch {number} of the batch_sampler has no rows. Leave it out.")
+            if number >= offset:
+                yield place, self._rows(batch)
+            place += len(batch)
+
+    def _replayed(self, epoch: int) -> Iterator[list[Any]]:
+        sampler, passes = self._sampler, self._passes
+        if not self._remembers:
+            passes = epoch
+        elif self._looking or epoch < passes:
+            sampler, passes = _snapshot(self._unused), 0
+        else:
+            self._passes = epoch + 1
+        # A sampler may be endless whatever its length says, so it is not run until it stops.
+        most = (self.extent or 0) // self._per_pull + 1
+        for missed in range(passes, epoch):
+            for _ in islice(self._pulls(sampler, missed), most):
+                pass
+        return self._pulls(sampler, epoch)
+
+    def _pulls(self, sampler: Any, epoch: int) -> Iterator[list[Any]]:
+        links = list(_links(sampler))
+        generator = torch.Generator().manual_seed(derive_seed("sampler", self._seed, epoch))
+        items = None
+        for number in count():
+            seed = derive_seed("sampler", self._seed, epoch, number)
+            with borrowed_globals(seed), _drawing_from(generator, links):
+                if items is None:
+                    for link in links:
+                        if hasattr(link, "set_epoch"):
+                            link.set_epoch(epoch)
+                    items = iter(sampler)
+                    # A batch sampler may fill one list again and again.
+                    items = map(list, items) if self._per_pull == _BATCHES_PER_PULL else items
+                pulled = list(islice(items, self._per_pull))
+            yield pulled
+            if len(pulled) < self._per_pull:
+                return
+
+    def _rows(self, indices: list[Any]) -> Rows:
+        try:
+            rows = np.fromiter(map(index, indices), np.int64, len(indices))
+        except (TypeError, OverflowError):
+            if self._limit is None:
+                return np.fromiter(indices, object, len(indices))
+            raise DataError(
+                f"The sampler yields {indices[:3]!r:.80}, but this dataset takes row numbers. "
+                "If each is a batch, pass it as batch_sampler."
+            ) from None
+        if (limit := self._limit) is None:
+            return rows
+        if len(outside := rows[(rows < -limit) | (rows >= limit)]):
+            raise DataError(f"The sampler yields row {outside[0]}, but the data has {limit} rows.")
+        return rows % limit
+
+
+def _links(sampler: Any) -> Iterator[Any]:
+    """The sampler and those that it wraps."""
+    seen = set()
+    while sampler is not None and id(sampler) not in seen:
+        seen.add(id(sampler))
+        yield sampler
+        inner = getattr(sampler, "batch_sampler", None)
+        sampler = getattr(sampler, "sampler", None) if inner is None else inner
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator, links: list[Any]) -> Iterator[None]:
+    """Stand in for the generators of torch's samplers, which no saved position could restore."""
+    found = [(link, getattr(link, "generator", None)) for link in links]
+    owners = [(link, own) for link, own in found if isinstance(own, torch.Generator)]
+    try:
+        for link, _ in owners:
+            link.generator = generator
+        yield
+    finally:
+        for link, own in owners:
+            link.generator = own
+
+
+def _snapshot(sampler: Any) -> Any:
+    """A copy of a chain of samplers and of what a pass may change in it. Its data is shared."""
+    copies = {id(link): _shallow(link) for link in _links(sampler)}
+    for link in _links(sampler):
+        attributes = {} if copies[id(link)] is link else getattr(copies[id(link)], "__dict__", {})
+        for name, value in attributes.items():
+            if id(value) in copies:
+                attributes[name] = copies[id(value)]
+            elif isinstance(value, _GENERATORS):
+                attributes[name] = copy.deepcopy(value)
+            elif type(value) in _CHANGEABLE and getattr(value, "ndim", 1) == 1:
+                attributes[name] = copy.copy(value)
+    return copies[id(sampler)]
+
+
+def _shallow(link: Any) -> Any:
+    try:
+        return copy.copy(link)
+    except TypeError:  # A generator, for one.
+        return link

@@ -1,0 +1,110 @@
+"""A loader's saved state: a stored format."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from types import NoneType
+from typing import Any
+
+from feedline.errors import StateMismatch
+from feedline.order.steps import Position
+
+VERSION = 1
+
+_TYPES: dict[str, tuple[type, ...]] = {
+    "version": (int,),
+    "seed": (int,),
+    "order": (str,),
+    "data": (str, int, NoneType),
+    "global_batch_size": (int, NoneType),
+    "shards": (int,),
+    "readers": (int,),
+    "epoch": (int,),
+    "offset": (int,),
+    "step": (int,),
+    "arrived": (bool,),
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What gives a position its meaning.
+
+    `data` is a fingerprint or a length. `shards` is the world size if each rank has rows of its
+    own, and `readers` the number of workers that take turns on an iterable dataset; else 1.
+    """
+
+    seed: int
+    order: str
+    data: str | int | None
+    global_batch_size: int | None
+    shards: int
+    readers: int
+
+
+def dump(identity: Identity, position: Position) -> dict[str, Any]:
+    return {"version": VERSION, **asdict(identity), **position._asdict()}
+
+
+def load(state: Any, own: Identity, *, extent: int | None, needs_batch_size: bool) -> Position:
+    """The position in `state`, if it means the same to a loader with the identity `own`."""
+    _check_form(state)
+    position = Position(*(state[key] for key in Position._fields))
+    if position.offset:
+        _same(state, "shards", own.shards, "number of ranks with rows of their own (world size)")
+        _same(state, "readers", own.readers, "number of workers on its iterable dataset")
+    _same(state, "seed", own.seed, "seed")
+    _same(state, "order", own.order, "order")
+    if state["shards"] == own.shards:
+        _same(state, "data", own.data, "data (a Table's fingerprint, or else the length)")
+    if position.offset and needs_batch_size:
+        what = "global batch size, on which this order depends,"
+        _same(state, "global_batch_size", own.global_batch_size, what)
+    if position.offset and extent is not None and position.offset >= extent:
+        raise _damaged(f"its offset is {position.offset}, but an epoch ends at {extent}")
+    if state["global_batch_size"] != own.global_batch_size:
+        warnings.warn(
+            f"The state was saved at a global batch size of {state['global_batch_size']}, and this "
+            f"loader's is {own.global_batch_size}. No row is lost or repeated, but the batches "
+            "differ. Pass global_batch_size= to keep them on any number of ranks.",
+            stacklevel=3,
+        )
+    return position
+
+
+def _check_form(state: Any) -> None:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise StateMismatch(
+            f"This is not the state of a feedline Loader: {state!r:.200}. "
+            "Pass what loader.state_dict() returned."
+        )
+    if type(state["version"]) is int and state["version"] > VERSION:
+        raise StateMismatch(
+            f"The state has version {state['version']}, and this feedline reads up to version "
+            f"{VERSION}. Upgrade feedline."
+        )
+    for key, types in _TYPES.items():
+        if key not in state:
+            raise _damaged(f"it has no {key!r}, only {', '.join(map(repr, state))}")
+        value = state[key]
+        if type(value) not in types or (type(value) is int and value < 0 and key != "seed"):
+            raise _damaged(f"its {key!r} is {value!r:.80}")
+    if state["version"] < 1:
+        raise _damaged(f"its 'version' is {state['version']}")
+    if state["arrived"] and (state["offset"] or not state["epoch"]):
+        raise _damaged(
+            f"it claims to follow an epoch's end, at offset {state['offset']} "
+            f"of epoch {state['epoch']}"
+        )
+
+
+def _same(state: Mapping[str, Any], key: str, own: object, what: str) -> None:
+    if state[key] != own:
+        raise StateMismatch(
+            f"The {what} is {state[key]!r} in the saved state, but {own!r} in this loader. Build "
+            "the loader as it was, or start at an epoch with set_epoch instead of loading a state."
+        )
+
+
+def _damaged(problem: str) -> StateMismatch:
+    return StateMismatch(f"The loader state is damaged: {problem}. Use an earlier checkpoint.")
