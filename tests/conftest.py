@@ -1,6 +1,5 @@
 import os
 import tempfile
-from contextlib import contextmanager
 
 import pytest
 
@@ -15,7 +14,7 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@contextmanager
+@pytest.fixture(scope="module")
 def ray_folder():
     """Ray's logs and sockets go here. pytest's own folders are too long for a socket's path."""
     with (
@@ -31,15 +30,15 @@ def ray_folder():
 
 
 @pytest.fixture(scope="module")
-def ray_instance():
+def ray_instance(ray_folder):
     """Ray's context for a private instance with four CPUs and two make-believe GPUs."""
     options = {"num_cpus": 4, "num_gpus": 2, "object_store_memory": 200 << 20}
-    with ray_folder(), private_ray(**options) as context:
+    with private_ray(**options) as context:
         yield context
 
 
 @pytest.fixture(scope="module")
-def ray_cluster():
+def ray_cluster(ray_folder):
     """A connected `Cluster` of two nodes with two CPUs each, and the resource "head" or "far".
 
     The far node has its own folder for shared objects, so it fetches them as another machine would.
@@ -47,14 +46,14 @@ def ray_cluster():
     import ray
     from ray.cluster_utils import Cluster
 
-    with ray_folder() as folder, private_settings() as real_home:
+    with private_settings() as real_home:
         del os.environ["RAY_ADDRESS"]
         cluster = Cluster()
         try:
             head = cluster.add_node(num_cpus=2, resources={"head": 100}, include_dashboard=False)
             os.environ.update(real_home)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("FEEDLINE_SHARED_DIR", f"{folder}/far")
+                patch.setenv("FEEDLINE_SHARED_DIR", f"{ray_folder}/far")
                 cluster.add_node(num_cpus=2, resources={"far": 100})
             ray.init(address=cluster.address, runtime_env={"env_vars": real_home})
             assert ray.get_runtime_context().get_node_id() == head.node_id

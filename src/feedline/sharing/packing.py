@@ -60,6 +60,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._stream = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         self._tables: dict[str, TableFile] = {}
+        self._storages: dict[int, _StorageBytes] = {}
         self._resources: list[object] = []
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
 
@@ -98,9 +99,22 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         untyped = storage._untyped_storage if typed else storage
         if untyped.device.type != "cpu" or untyped.nbytes() == 0:
             return NotImplemented
-        if typed:  # Views of one tensor have one untyped storage, which pickle then stores once.
-            return _typed_storage, (untyped, storage.dtype)
-        content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(untyped).numpy()
+        # Views of one tensor get one object here, which pickle then stores once.
+        content = self._storages.setdefault(untyped._cdata, _StorageBytes(untyped))
+        # To rebuild a tensor, torch expects a typed storage even where it gave an untyped one.
+        return _typed_storage, (content, storage.dtype if typed else torch.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class _StorageBytes:
+    """Pickles an untyped storage as a buffer."""
+
+    storage: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import torch
+
+        content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage).numpy()
         return _storage, (pickle.PickleBuffer(content),)
 
 

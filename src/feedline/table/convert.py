@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -117,10 +118,11 @@ def _ragged(name: str, column: Ragged, copy: bool) -> Ragged:
 
 def _from_rows(name: str, rows: Sequence[Any]) -> Column:
     types = set(map(type, rows))
+    # An empty list is text, since that is how a table without rows hands its text out.
+    if all(issubclass(kind, str) for kind in types) and not isinstance(rows, range):
+        return Text.from_strings(rows)
     if all(issubclass(kind, _NUMBERS) for kind in types):
         return Dense(_numbers(name, _exact(name, rows), copy=False))
-    if all(issubclass(kind, str) for kind in types):
-        return Text.from_strings(rows)
     if isinstance(rows[0], str):
         number = next(number for number, row in enumerate(rows) if not isinstance(row, str))
         raise DataError(
@@ -162,7 +164,10 @@ def _row(name: str, number: int, row: Any) -> Array:
 
 def _exact(name: str, numbers: Sequence[Any]) -> Array:
     array = np.array(numbers)
-    if array.size and array.dtype.kind in "fO" and all(type(item) is int for item in numbers):
+    inexact = array.size and array.dtype.kind in "fO"
+    if inexact and all(isinstance(item, int | np.integer) for item in numbers):
+        with suppress(OverflowError):  # NumPy makes floats of any mix of uint64 and int64.
+            return np.array([int(item) for item in numbers], np.int64)
         raise DataError(
             f"Column {name!r} has integers from {min(numbers)} to {max(numbers)}, which do not "
             "fit in int64. Store them as str, or as an array of the dtype that you mean."

@@ -24,7 +24,10 @@ def narrow(selection: Selection, rows: Any) -> Selection:
     if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
         rows = slice(rows.start, rows.stop)
     if isinstance(rows, slice):
-        part = selection[rows]
+        try:
+            part = selection[rows]
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"Cannot choose rows by {rows}: {error}.") from None
         if isinstance(part, range) and part.step == 1:
             return part if part else range(0)
         chosen = as_rows(part)
@@ -46,7 +49,10 @@ def as_rows(selection: Selection) -> Rows:
 
 
 def _indices(rows: Any, length: int) -> Rows:
-    given = np.asarray(rows)
+    try:
+        given = np.asarray(rows)
+    except ValueError:  # Nested lists of unequal length.
+        given = np.array(None)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
         raise ArgumentError(
             f"Cannot choose rows by {rows!r:.60}. Give a slice, a flat list or array of integers, "

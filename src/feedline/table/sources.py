@@ -161,7 +161,9 @@ def _from_arrow(name: str, data: Any) -> Column:
     if data.null_count:
         raise _missing(name, data.is_null().index(True).as_py())
     if not chunks:
-        return Dense(np.empty((0, *(getattr(data.type, "shape", None) or ()))))
+        dtype = getattr(data.type, "value_type", pa.float64()).to_pandas_dtype()
+        shape = [size or 0 for size in getattr(data.type, "shape", ())]  # None is "any size".
+        return Dense(np.empty((0, *shape), dtype))
     arrays = [
         chunk.to_numpy_ndarray()
         if hasattr(chunk, "to_numpy_ndarray")

@@ -3,11 +3,10 @@
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from feedline.errors import ArgumentError, suggest
 from feedline.table import content, saving, sources
@@ -131,8 +130,9 @@ class Table:
         """
         if isinstance(key, str):
             return self._column(key)
-        if np.ndim(key) == 0 and hasattr(key, "__index__") and not isinstance(key, bool):
-            return self._row(operator.index(key))
+        if hasattr(key, "__index__") and not isinstance(key, bool) and not getattr(key, "ndim", 0):
+            with suppress(TypeError):  # Arrays have the method, whatever their dtype.
+                return self._row(operator.index(key))
         if isinstance(key, tuple):
             raise ArgumentError(
                 f"Cannot index a table by the tuple {key!r:.60}. Use a list of rows."
