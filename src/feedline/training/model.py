@@ -174,6 +174,8 @@ def _shaped(output: Any, label: Label, rows: int) -> Tensor:
             f"forward returned a {type(output).__name__} for the label {label.name!r}. "
             "Return a tensor."
         )
+    if rows == 1 and output.ndim < 2 and output.numel() == label.size:
+        output = output.reshape(1, label.size)  # A final `squeeze()` drops a lone row's dimension.
     if output.shape == (rows, label.size):
         return output if label.form == "category" else output.squeeze(1)
     if label.form == "number" and output.shape == (rows,):
