@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.encoding.encoded import Fold
 from feedline.errors import ExperimentError, FeedlineError, suggest
 from feedline.search.experiment import Point
+from feedline.search.grouping import fusing_obstacle, largest_group, models_per_trial
 from feedline.search.jobs import Checked, CheckTask, Setting
 from feedline.search.machine import usable_memory
 from feedline.search.recipes import derived_settings, recipe_for
@@ -17,6 +18,8 @@ from feedline.training.scores import metric_names
 if TYPE_CHECKING:
     from feedline.training.findings import Probe
 
+_GAIN_THAT_PAYS = 1.3
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -25,7 +28,7 @@ class Findings:
     probes: list["Probe"]
     """Of the points that passed."""
     faults: list[FeedlineError]
-    """Each different one once, with the parameters that it arose with and its traceback as a note."""
+    """Each different one once, with the parameters that caused it and its traceback as a note."""
 
     @property
     def warnings(self) -> list[str]:
@@ -74,7 +77,7 @@ def check_in_foreground(request: Request, folds: Sequence[Fold]) -> Findings:
 
     resources = request.experiment.resources
     setting = Setting(folds, request.code, resources.cpus)
-    with work.in_foreground(resources.gpus) as place:
+    with work.in_foreground(resources) as place:
         return check_corners(request, folds, lambda task: work.perform(task, setting, place))
 
 
@@ -101,3 +104,28 @@ def memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
         f"The training rows take {needed / 2**30:.1f} GiB, and {memory / 2**30:.1f} GiB of memory "
         "is free. Set train.blocks, for example to 65536, to shuffle without random disk reads."
     )
+
+
+def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
+    """What `search.fuse` would gain or lose, from timing a few steps in this process."""
+    from feedline.search.work import in_foreground
+    from feedline.training.fused.gain import gain
+    from feedline.training.fused.stack import why_not_fusable
+
+    experiment, fuse = request.experiment, request.experiment.search.fuse
+    derived = derived_settings(experiment, len(folds[0].train))
+    recipe, trials = largest_group(experiment, derived)
+    models = trials * models_per_trial(experiment)
+    if models == 1 or experiment.resources.workers > 1:
+        return fusing_obstacle(experiment, derived)
+    with in_foreground(experiment.resources) as place:
+        try:
+            times = gain(recipe, models, folds[0], request.code, place)
+        except Exception as error:
+            return (
+                f"search.fuse: the trials run unfused: {why_not_fusable(error)}." if fuse else None
+            )
+    measured = f"{models} fused models take a step {times:.1f} times as fast as unfused ones"
+    if times >= _GAIN_THAT_PAYS:
+        return f"search.fuse{' pays' if fuse else ': true would pay'}: {measured}."
+    return f"search.fuse does not pay here: {measured}." if fuse else None

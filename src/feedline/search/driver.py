@@ -14,8 +14,9 @@ from feedline.errors import ExperimentError, WorkFailed
 from feedline.search.check import Findings, check_corners, memory_advice
 from feedline.search.engines import Engine, EngineOptions, WorkerDied, open_engine
 from feedline.search.folder import TEST_PREDICTIONS, RunFolder
+from feedline.search.grouping import fusing_obstacle
 from feedline.search.jobs import Setting, Tested, TestTask
-from feedline.search.ledger import Ledger
+from feedline.search.ledger import Ledger, entry_for
 from feedline.search.manifest import Manifest
 from feedline.search.observer import Observer
 from feedline.search.recipes import derived_settings, recipe_of
@@ -23,7 +24,7 @@ from feedline.search.request import Request
 from feedline.search.resuming import digest_of_class, require_same_data, require_same_experiment
 from feedline.search.signals import stopped_by_signals
 from feedline.search.snapshot import take_snapshot
-from feedline.search.sweep import Sweep, entry_for
+from feedline.search.sweep import Sweep
 from feedline.search.wording import counted
 from feedline.training.events import Metrics
 from feedline.training.scores import score_baseline, summarise
@@ -62,7 +63,7 @@ def run_sweep(request: Request, out: Path, options: EngineOptions, observer: Obs
                 require_same_data(folder, manifest, prepared)
                 manifest = _resume(folder, manifest, request, ledger)
 
-            sweep = Sweep(folder, manifest, ledger, observer)
+            sweep = Sweep(folder, manifest, ledger, observer, engine.jobs)
             _announce(folder, manifest, ledger, engine, observer)
             with stopped_by_signals(sweep.stop):
                 engine.run(sweep)
@@ -72,8 +73,9 @@ def run_sweep(request: Request, out: Path, options: EngineOptions, observer: Obs
 def describe_data(request: Request, prepared: "Prepared", observer: Observer) -> None:
     fold = prepared.folds[0]
     folds = f" in each of {len(prepared.folds)} folds" if len(prepared.folds) > 1 else ""
+    cached = " (from the cache)" if prepared.cached else ""
     observer.note(
-        f"Data{' (from the cache)' * prepared.cached}: {counted(len(fold.schema.inputs), 'input')}, "
+        f"Data{cached}: {counted(len(fold.schema.inputs), 'input')}, "
         f"{len(fold.train):,} training and {len(fold.validation):,} validation rows{folds}, "
         f"{counted(len(fold.test), 'test row')}"
     )
@@ -161,7 +163,11 @@ def _announce(
     if ledger.trials:
         observer.note(f"Resuming {folder.path}: {done:,} of {counted(trials, 'trial')} finished")
     else:
-        observer.note(f"Running {counted(trials, 'trial')}, {engine.jobs} at once, in {folder.path}")
+        observer.note(
+            f"Running {counted(trials, 'trial')}, {engine.jobs} at once, in {folder.path}"
+        )
+    if obstacle := fusing_obstacle(manifest.experiment, manifest.derived):
+        observer.warn(obstacle)
     observer.begin(ledger, trials)
 
 

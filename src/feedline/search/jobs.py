@@ -30,6 +30,7 @@ class Job:
     recipes: Sequence[Recipe]
     checkpoints: Mapping[int, bytes] = field(default_factory=dict)
     prunable: bool = False
+    fused: bool = False
 
     def awaits_verdict(self, events: Sequence[Event]) -> bool:
         """Whether the worker must hear from the pruner before it goes on."""

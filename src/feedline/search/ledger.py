@@ -10,7 +10,7 @@ Entry = dict[str, Any]
 State = Literal["complete", "pruned", "failed", "unfinished"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """One trial, or the control that was run with that trial's parameters."""
 
@@ -20,6 +20,8 @@ class Record:
     params: dict[str, Any]
     control: bool = False
     state: State = "unfinished"
+    fused: bool | None = None
+    """Whether it trains as part of a vectorised model. None until `search.fuse` has settled it."""
     history: list[Metrics] = field(default_factory=list)
     spreads: list[Metrics] = field(default_factory=list)
     seconds: list[dict[str, float]] = field(default_factory=list)
@@ -100,6 +102,8 @@ class Ledger:
                 record.note_epoch(
                     entry["epoch"], entry["metrics"], entry["spread"], entry["seconds"]
                 )
+            case "fuse":
+                record.fused = entry["fused"]
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
                 if record.state == "complete" and not control:
@@ -107,3 +111,8 @@ class Ledger:
             case "test":
                 record.test, record.test_baseline = entry["metrics"], entry["baseline"]
         return record
+
+
+def entry_for(record: Record, event: str, **values: Any) -> Entry:
+    flags = {"control": True} if record.control else {}
+    return {"event": event, "trial": record.number, **flags, **values}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from feedline.search.experiment import Experiment, Point
 from feedline.search.ledger import Record
@@ -29,6 +30,7 @@ def recipe_for(
     *,
     control: bool = False,
 ) -> Recipe:
+    settled: dict[str, Any] = {key: point.train[key] or derived[key] for key in derived}
     return Recipe(
         number=number,
         seed=experiment.seed,
@@ -38,7 +40,7 @@ def recipe_for(
         metric=experiment.search.metric,
         repeats=experiment.search.repeats,
         shuffle_labels=control,
-        **point.train | {key: point.train[key] or derived[key] for key in derived},
+        **point.train | settled,
     )
 
 

@@ -12,7 +12,7 @@ from feedline.search.observer import Observer
 from feedline.search.recipes import recipe_of
 from feedline.search.request import Request
 from feedline.search.wording import short
-from feedline.training.events import Completed, EpochEnded, Failed
+from feedline.training.events import Completed, EpochEnded, Failed, Unfused
 from feedline.training.trial import Pacer
 
 
@@ -42,10 +42,10 @@ def replay(
 
     original, resources = trials[number], manifest.experiment.resources
     record = Record(number, original.metric, original.picks, original.params)
-    job = Job([recipe_of(original, manifest)])
+    job = Job([recipe_of(original, manifest)], fused=bool(original.fused))
     setting = Setting(prepared.folds, request.code, resources.cpus)
     with (
-        work.in_foreground(resources.gpus) as place,
+        work.in_foreground(resources) as place,
         closing(work.train(job, setting, place, Pacer(), catch=catch)) as course,
     ):
         for events in course:
@@ -56,7 +56,7 @@ def replay(
                     observer.note(f"Epoch {event.epoch}: {record.metric} {value}")
                 elif isinstance(event, Completed):
                     record.state = "complete"
-                elif isinstance(event, Failed):
+                elif isinstance(event, Failed | Unfused):
                     record.state, record.error = "failed", event.reason
             if original.state == "pruned" and len(record.history) == len(original.history):
                 record.state = "pruned"
@@ -66,6 +66,6 @@ def replay(
     if differing := [epoch for epoch, (before, now) in epochs if before != now]:
         observer.warn(
             f"The history differs from the sweep's from epoch {differing[0]} on. Rounding differs "
-            "with the processor, torch's version, resources, and between fused and single trials."
+            "with the processor, torch's version, resources, and a fused trial's company."
         )
     return record

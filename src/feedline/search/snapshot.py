@@ -27,7 +27,8 @@ class Snapshot:
 def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
     """The files of the references, and all that they import from their own folders."""
     prefixes = {code.root.resolve(): ""}
-    places, files = {}, {}
+    places: dict[str, str] = {}
+    files: dict[str, bytes] = {}
     for reference in references:
         if reference not in code.objects:
             path = code.path(reference)

@@ -35,8 +35,9 @@ def new_study(metric: str, **options: Any) -> optuna.Study:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        direction = "maximize" if is_maximised(metric) else "minimize"
-        return optuna.create_study(direction=direction, **options)
+        return optuna.create_study(
+            direction="maximize" if is_maximised(metric) else "minimize", **options
+        )
     finally:
         optuna.logging.set_verbosity(verbosity)
 

@@ -3,18 +3,26 @@
 An engine asks for jobs and brings back their events. Everything else is the same on all engines.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from feedline.search.experiment import Point
 from feedline.search.folder import CHECKPOINT, TRACEBACK, RunFolder
 from feedline.search.jobs import Job
-from feedline.search.ledger import Entry, Ledger, Record
+from feedline.search.ledger import Entry, Ledger, Record, entry_for
 from feedline.search.manifest import Manifest
 from feedline.search.observer import Observer, title_of
+from feedline.search.queue import TrialQueue
 from feedline.search.recipes import recipe_of
-from feedline.training.events import Checkpointed, Completed, EpochEnded, Event, Failed, Remark
+from feedline.training.events import (
+    Checkpointed,
+    Completed,
+    EpochEnded,
+    Event,
+    Failed,
+    Remark,
+    Unfused,
+)
 
 if TYPE_CHECKING:
     from feedline.search.pruning import Pruner
@@ -25,27 +33,17 @@ ATTEMPTS = 3
 
 class Sweep:
     def __init__(
-        self, folder: RunFolder, manifest: Manifest, ledger: Ledger, observer: Observer
+        self, folder: RunFolder, manifest: Manifest, ledger: Ledger, observer: Observer, jobs: int
     ) -> None:
         self.stopping = False
         """Once set, no job starts, and the engine asks the running ones for a checkpoint."""
         self._folder, self._manifest, self._ledger = folder, manifest, ledger
         self._experiment, self._observer = manifest.experiment, observer
-        self._trials = self._experiment.trial_count
-        self._waiting = deque(r for r in ledger.trials.values() if r.state == "unfinished")
+        self._queue = TrialQueue(folder, manifest, ledger, jobs)
         self._running: dict[Job, dict[int, Record]] = {}
-        self._losses: Counter[tuple[int, bool]] = Counter()
-        self._propose = self._sampler()
+        self._losses: Counter[Record] = Counter()
+        self._told: set[str] = set()
         self._pruner = self._new_pruner()
-
-    def _sampler(self) -> Callable[[int], Point]:
-        if self._experiment.search.sampler == "grid":
-            return self._experiment.grid_point
-        if self._experiment.search.sampler == "random":
-            return self._experiment.random_point
-        from feedline.search.tpe import Tpe  # Optuna is slow to import, and not always needed.
-
-        return Tpe(self._experiment, self._ledger).propose
 
     def _new_pruner(self) -> "Pruner | None":
         if self._experiment.search.pruner == "none":
@@ -61,36 +59,20 @@ class Sweep:
 
     def next_job(self) -> Job | None:
         """None while there is nothing to start. The sweep is over if no job runs either."""
-        record = None if self.stopping else self._next_record()
-        if record is None:
+        records = [] if self.stopping else self._queue.take(len(self._running))
+        if not records:
             return None
-        checkpoint = self._folder.checkpoint(record)
+        checkpoints = {record.number: self._folder.checkpoint(record) for record in records}
         job = Job(
-            [recipe_of(record, self._manifest)],
-            {} if checkpoint is None else {record.number: checkpoint},
-            prunable=self._pruner is not None and not record.control,
+            [recipe_of(record, self._manifest) for record in records],
+            {number: content for number, content in checkpoints.items() if content is not None},
+            prunable=self._pruner is not None and not records[0].control,
+            fused=bool(records[0].fused),
         )
-        self._running[job] = {record.number: record}
-        self._observer.advanced(record, job.recipes[0].epochs)
+        self._running[job] = {record.number: record for record in records}
+        for record, recipe in zip(records, job.recipes, strict=True):
+            self._observer.advanced(record, recipe.epochs)
         return job
-
-    def _next_record(self) -> Record | None:
-        if self._waiting:
-            return self._waiting.popleft()
-        if (number := len(self._ledger.trials)) < self._trials:
-            point = self._propose(number)
-            return self._start(number, point.picks, point.params)
-        best, control = self._ledger.best, self._ledger.control
-        if self._running or best is None or not self._experiment.search.control:
-            return None
-        if control is None:
-            return self._start(best.number, best.picks, best.params, control=True)
-        return control if control.state == "unfinished" else None
-
-    def _start(self, number: int, picks: Any, params: Any, **flags: bool) -> Record:
-        entry = {"event": "start", "trial": number, **flags, "picks": picks, "params": params}
-        self._folder.append([entry])
-        return self._ledger.apply(entry)
 
     def report(self, job: Job, events: Sequence[Event]) -> set[int]:
         """Keep what a job tells, and return the numbers of the trials that it must end."""
@@ -98,7 +80,7 @@ class Sweep:
         pruned = set()
         for event in events:
             if isinstance(event, Remark):
-                self._observer.warn(event.text)
+                self._warn_once(event.text)
                 continue
             record = self._running[job][event.trial]
             match event:
@@ -117,8 +99,17 @@ class Sweep:
                         trace = event.traceback.encode(errors="backslashreplace")
                         self._folder.write({self._folder.of(record) / TRACEBACK: trace})
                     entries.append(entry_for(record, "end", state="failed", error=event.reason))
+                case Unfused() if record.state == "unfinished":
+                    self._warn_once(f"search.fuse: these trials run unfused: {event.reason}.")
+                    (self._folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
+                    self._queue.unfuse(record)
         self._commit(job, entries)
         return pruned
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._observer.warn(text)
 
     def _prunes(self, job: Job, event: EpochEnded) -> bool:
         if not job.prunable or self._pruner is None:
@@ -142,25 +133,24 @@ class Sweep:
 
     def ended(self, job: Job) -> None:
         """The job's worker is free. Trials that it left unfinished are handed out again."""
-        self._waiting += (r for r in self._running.pop(job).values() if r.state == "unfinished")
+        records = self._running.pop(job).values()
+        self._queue.waiting += (record for record in records if record.state == "unfinished")
 
     def lost(self, job: Job, reason: str) -> None:
         """The job's worker is gone. Its trials go on from their checkpoints, a few times."""
         for record in self._running[job].values():
             if record.state != "unfinished" or self.stopping:
                 continue
-            self._losses[record.number, record.control] += 1
-            if self._losses[record.number, record.control] < ATTEMPTS:
+            self._losses[record] += 1
+            cause = f"its worker died {ATTEMPTS} times ({reason})"
+            if self._losses[record] < ATTEMPTS:
                 self._observer.warn(f"{title_of(record)} lost its worker ({reason}). Retrying.")
+            elif job.fused:  # Another member may be to blame, or the size of them all.
+                del self._losses[record]
+                self.report(job, [Unfused(record.number, cause)])
             else:
-                cause = f"its worker died {ATTEMPTS} times ({reason})"
                 self.report(job, [Failed(record.number, cause)])
         self.ended(job)
-
-
-def entry_for(record: Record, event: str, **values: Any) -> Entry:
-    flags = {"control": True} if record.control else {}
-    return {"event": event, "trial": record.number, **flags, **values}
 
 
 def _epoch_entry(record: Record, event: EpochEnded) -> Entry:

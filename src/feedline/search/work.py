@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.numpy
@@ -16,13 +17,18 @@ from feedline.training.ensemble import Ensemble
 from feedline.training.generators import borrowed_generators
 from feedline.training.place import Place
 from feedline.training.scores import score, truth_of
-from feedline.training.trial import Course, Pacer, run_trials
+from feedline.training.starting import run_trials
+from feedline.training.trial import Course, Pacer
+
+if TYPE_CHECKING:
+    from feedline.search.experiment.sections import ResourcesSpec
 
 
 def train(job: Job, setting: Setting, place: Place, pacer: Pacer, *, catch: bool = True) -> Course:
     torch.set_num_threads(setting.threads)
+    folds, code = setting.folds, setting.code
     return run_trials(
-        job.recipes, job.checkpoints, setting.folds, setting.code, place, pacer, catch=catch
+        job.recipes, job.checkpoints, folds, code, place, pacer, fuse=job.fused, catch=catch
     )
 
 
@@ -34,13 +40,14 @@ def perform(task: Task, setting: Setting, place: Place) -> list[Checked] | Teste
 
 
 @contextmanager
-def in_foreground(gpus: str | float) -> Iterator[Place]:
+def in_foreground(resources: "ResourcesSpec") -> Iterator[Place]:
     """The place for work in the user's own process, whose threads and generators are put back."""
-    on_gpu = gpus != 0 and torch.cuda.is_available()
+    on_gpu = resources.gpus != 0 and torch.cuda.is_available()
     place = Place(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
     threads = torch.get_num_threads()
+    torch.set_num_threads(resources.cpus)
     try:
-        with borrowed_generators(place.device), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with borrowed_generators(place.device), torch.enable_grad():
             yield place
     finally:
         torch.set_num_threads(threads)

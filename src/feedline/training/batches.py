@@ -33,6 +33,9 @@ class Batch(NamedTuple):
     weight: float = 1.0
     """The loader's `weight`, which is 0 for a rank's filler."""
 
+    def head(self, rows: int) -> "Batch":
+        return _slices(self, rows)[0]
+
 
 class TrainingBatches:
     """The batches of every epoch: a function of the recipe and the repeat, alike for all trials."""
@@ -48,8 +51,7 @@ class TrainingBatches:
         repeat: int = 0,
     ) -> None:
         self._wiring, self._size = wiring, recipe.batch_size
-        self.seconds = 0.0
-        """The time spent making batches."""
+        self._seconds = 0.0
         full, rest = divmod(len(table), recipe.batch_size)
         self.steps = full + (rest >= 2 * place.world_size)
         if not self.steps:
@@ -103,8 +105,13 @@ class TrainingBatches:
                 stored[name] = torch.as_tensor(false, device=self._loader.device)
             whole = _batch(stored, self._wiring, self._loader.current.weight)
             batches = _slices(whole, self._size) if self._per_load > 1 else [whole]
-            self.seconds += time.perf_counter() - began
+            self._seconds += time.perf_counter() - began
             yield from batches[max(start - step, 0) : self.steps - step]
+
+    def take_seconds(self) -> float:
+        """The time spent making batches since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
 
 
 class EvaluationBatches:
@@ -188,7 +195,7 @@ def _batch(stored: Mapping[str, Tensor], wiring: Wiring, weight: float) -> Batch
 
 def _slices(whole: Batch, size: int) -> list[Batch]:
     def split(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        pieces = zip(*[tensor.split(size) for tensor in tensors.values()], strict=True)
+        pieces = zip(*[torch.split(tensor, size) for tensor in tensors.values()], strict=True)
         return (dict(zip(tensors, piece, strict=True)) for piece in pieces)
 
     rows = [min(size, whole.rows - start) for start in range(0, whole.rows, size)]

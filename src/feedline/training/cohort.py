@@ -1,12 +1,15 @@
 """The models that one worker trains together, epoch by epoch."""
 
-import time
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
+
+from torch import Tensor
 
 from feedline.encoding.encoded import Fold
 from feedline.loading import all_gather
 from feedline.order import derive_seed
+from feedline.training.batches import TrainingBatches
 from feedline.training.events import Metrics
 from feedline.training.generators import generator_states, restore_generators, seed_generators
 from feedline.training.learner import Diverged, Learner
@@ -18,23 +21,22 @@ from feedline.usercode import Code
 class Cohort(Protocol):
     """One or several trials, each with a model for every fold and repeat."""
 
+    batches: list[TrainingBatches]
+
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
 
     def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
         """Validate, and give by trial the metrics of each of its models."""
 
-    def take_seconds(self) -> dict[str, float]:
-        """The time by activity since the last call."""
-
     def weights(self, trial: int) -> list[dict[str, Any]]:
-        """The `state_dict` of each of the trial's models, valid until the next step."""
+        """A copy of the `state_dict` of each of the trial's models."""
 
     def state(self, trial: int) -> Any:
         """All that the trial needs to go on from this step, as a tree for `checkpoint.pack`."""
 
-    def drop(self, trial: int) -> None:
-        """Train this trial no further."""
+    def drop(self, trials: Collection[int]) -> None:
+        """Go on without these trials, which are not all that are left."""
 
 
 class Solo:
@@ -48,7 +50,7 @@ class Solo:
             Learner(recipe, folds[member[0]], code, place, member)
             for member in recipe.members(len(folds))
         ]
-        self._training = self._validation = 0.0
+        self.batches = [learner.batches for learner in self._learners]
         seed = derive_seed(recipe.seed, "training", recipe.number, place.rank)
         seed_generators(seed, place.device)
         if state is not None:
@@ -58,32 +60,20 @@ class Solo:
                 restore_generators(state["generators"][place.rank], place.device)
 
     def train(self, pause: Callable[[], bool]) -> bool:
-        began = time.perf_counter()
         agreed = pause if self._place.world_size == 1 else lambda: self._place.any(pause())
-        ended = all(learner.train(agreed) for learner in self._learners)
-        self._training += time.perf_counter() - began
-        return ended
+        return all(learner.train(agreed) for learner in self._learners)
 
     def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
-        began = time.perf_counter()
-        metrics = [learner.finish_epoch() for learner in self._learners]
-        self._validation += time.perf_counter() - began
-        return {self._number: metrics}
-
-    def take_seconds(self) -> dict[str, float]:
-        loading = sum(learner.batches.seconds for learner in self._learners)
-        seconds = {
-            "loading": loading,
-            "compute": self._training - loading,
-            "validation": self._validation,
-        }
-        self._training = self._validation = 0.0
-        for learner in self._learners:
-            learner.batches.seconds = 0.0
-        return seconds
+        return {self._number: [learner.finish_epoch() for learner in self._learners]}
 
     def weights(self, trial: int) -> list[dict[str, Any]]:
-        return [learner.network.model.state_dict() for learner in self._learners]
+        return [
+            {
+                key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+                for key, value in learner.network.model.state_dict().items()
+            }
+            for learner in self._learners
+        ]
 
     def state(self, trial: int) -> Any:
         generators = generator_states(self._place.device)
@@ -92,5 +82,5 @@ class Solo:
             "generators": all_gather(generators) if self._place.world_size > 1 else [generators],
         }
 
-    def drop(self, trial: int) -> None:
-        self._learners.clear()
+    def drop(self, trials: Collection[int]) -> None:
+        raise ValueError(f"Trials {trials} cannot leave a cohort of one.")

@@ -41,7 +41,7 @@ class Ensemble:
                 ) from error
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
-        """The mean of the models' predictions and losses, given the rows as each fold encodes them."""
+        """The models' mean predictions and losses, given the rows as each fold encodes them."""
         results = [
             network.evaluate(network.batches(tables[fold]))
             for network, fold in zip(self.networks, self._folds, strict=True)

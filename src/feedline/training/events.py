@@ -44,13 +44,21 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Unfused:
+    """The trial cannot be trained together with others, and must start over by itself."""
+
+    trial: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Remark:
     """Something that the user should read once."""
 
     text: str
 
 
-Event = EpochEnded | Checkpointed | Completed | Failed | Remark
+Event = EpochEnded | Checkpointed | Completed | Failed | Unfused | Remark
 
 
 def best_index(history: Sequence[Mapping[str, float | None]], metric: str) -> int | None:

@@ -101,10 +101,7 @@ class Learner:
         return float(rows * self.place.world_size / self.place.sum(rows).clamp(min=1))
 
     def _training_loss(self) -> float:
-        loss = float(self._loss_sum) / self.step
-        if not math.isfinite(loss):
-            raise Diverged(f"the training loss is {loss} in epoch {self.epoch + 1}")
-        return loss
+        return checked_loss(float(self._loss_sum) / self.step, self.epoch + 1)
 
     def finish_epoch(self) -> Metrics:
         """Validate, and move on to the next epoch."""
@@ -133,8 +130,14 @@ class Learner:
         self._loss_sum.copy_(state["loss_sum"])
 
 
+def checked_loss(loss: float, epoch: int) -> float:
+    if not math.isfinite(loss):
+        raise Diverged(f"the training loss is {loss} in epoch {epoch}")
+    return loss
+
+
 def epoch_metrics(fold: Fold, evaluation: Evaluation, training_loss: float, epoch: int) -> Metrics:
-    outcomes = [*evaluation.predictions.values(), list(evaluation.losses.values())]
+    outcomes: list[Any] = [*evaluation.predictions.values(), list(evaluation.losses.values())]
     if not all(np.isfinite(values).all() for values in outcomes):
         raise Diverged(f"the validation loss is not finite after epoch {epoch}")
     scores = score("val", fold.schema, fold.validation, evaluation.predictions, evaluation.losses)

@@ -164,7 +164,7 @@ def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dic
                 f"{list(labels)} need [{rows}, {sum(sizes)}], side by side in that order. "
                 "Give the last layer out_features outputs, or return a dict by label."
             )
-        output = dict(zip(labels, output.split(sizes, dim=1), strict=True))
+        output = dict(zip(labels, torch.split(output, sizes, dim=1), strict=True))
     return {name: _shaped(output[name], label, rows) for name, label in labels.items()}
 
 

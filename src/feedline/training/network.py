@@ -1,6 +1,7 @@
 """A model together with all that is needed to feed it and to read its outputs."""
 
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,9 @@ from feedline.training.objective import Objective
 from feedline.training.place import Place
 from feedline.training.recipe import Recipe
 from feedline.usercode import Code
+
+Assessment = tuple[dict[str, Tensor], dict[str | None, Tensor]]
+"""A batch's predictions by label, and the terms of its loss."""
 
 
 @dataclass(frozen=True)
@@ -51,32 +55,57 @@ class Network:
             self.recipe, table, self.schema, self.wiring, self.augmentation, self.place
         )
 
-    @torch.no_grad()
+    def assess(self, batch: Batch) -> Assessment:
+        output = self.forward(batch)
+        terms = self.objective.terms(output, batch) if batch.labels else {}
+        return self.objective.predictions(output, batch.rows), terms
+
     def evaluate(self, batches: EvaluationBatches) -> Evaluation:
         """Predict every row once. All ranks call this, and all get the whole result."""
+
+        def as_only_model(batch: Batch) -> Assessment:
+            predictions, terms = self.assess(batch)
+            return (
+                {name: values[None] for name, values in predictions.items()},
+                {name: term[None] for name, term in terms.items()},
+            )
+
         self.model.eval()
+        return self.evaluate_each(batches, as_only_model)[0]
+
+    @torch.no_grad()
+    def evaluate_each(
+        self, batches: EvaluationBatches, assess: Callable[[Batch], Assessment]
+    ) -> list[Evaluation]:
+        """Evaluate several models like this one, whose results `assess` gives stacked."""
         parts = []
-        sums: dict[str | None, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        sums: dict[str | None, Tensor] = {}
+        counts: Counter[str | None] = Counter()
         for batch in batches:
-            output = self.forward(batch)
-            parts.append(self.objective.predictions(output, batch.rows))
-            if batch.labels:
-                for name, term in self.objective.terms(output, batch).items():
-                    rows = batch.rows if name is None else int(batch.present[name].sum())
-                    sums[name] += torch.tensor([float(term), 1], dtype=torch.float64) * (
-                        rows if batch.weight else 0
-                    )
-        totals = {name: self.place.sum(pair).tolist() for name, pair in sums.items()}
-        losses = {name: total / rows for name, (total, rows) in totals.items() if rows}
-        if losses:
-            losses[None] = self.objective.total(losses)
+            predictions, terms = assess(batch)
+            parts.append({name: values.transpose(0, 1) for name, values in predictions.items()})
+            for name, term in terms.items():
+                rows = batch.rows if name is None else int(batch.present[name].sum())
+                rows *= bool(batch.weight)
+                sums[name] = sums.get(name, 0) + term.double() * rows
+                counts[name] += rows
+        means = {}
+        for name, total in sums.items():
+            if rows := int(self.place.sum(torch.tensor(counts[name]))):
+                means[name] = (self.place.sum(total) / rows).tolist()
 
         gathered = batches.loader.gather(parts)
-        predictions = {name: gathered[name].double().numpy() for name in self.schema.labels}
+        stacked = {}
         for name, label in self.schema.labels.items():
-            if label.form == "number":
-                predictions[name] = predictions[name] * label.scale + label.mean
-        return Evaluation(predictions, losses)
+            values = gathered[name].transpose(0, 1).double().contiguous().numpy()
+            stacked[name] = values * label.scale + label.mean if label.form == "number" else values
+        evaluations = []
+        for model, own in enumerate(zip(*stacked.values(), strict=True)):
+            losses = {name: values[model] for name, values in means.items()}
+            if losses:
+                losses[None] = self.objective.total(losses)
+            evaluations.append(Evaluation(dict(zip(stacked, own, strict=True)), losses))
+        return evaluations
 
 
 def _widened(output: Any) -> Any:

@@ -50,19 +50,22 @@ def optimizer_settings(recipe: Recipe) -> tuple[str, dict[str, Any]]:
     """The optimizer's name, and those of the recipe's keywords that are meant for it."""
     keywords = dict(recipe.optimizer)
     name = keywords.pop("name")
-    known = {key for choice in (name, *recipe.optimizer_names) for key in _defaults(choice)}
+    known = {
+        key for choice in (name, *recipe.optimizer_names) for key in optimizer_defaults(choice)
+    }
+    takes = optimizer_defaults(name)
     for key in keywords.keys() - known:
         raise ExperimentError(
-            f"train.optimizer.{key}: {name} takes no {key!r}. {suggest(key, _defaults(name))}"
+            f"train.optimizer.{key}: {name} takes no {key!r}. {suggest(key, takes)}"
         )
     return name, {
         key: tuple(value) if isinstance(value, list) else value
         for key, value in keywords.items()
-        if key in _defaults(name)
+        if key in takes
     }
 
 
-def _defaults(name: str) -> dict[str, Any]:
+def optimizer_defaults(name: str) -> dict[str, Any]:
     if name not in _OPTIMIZERS:
         raise ExperimentError(
             f"train.optimizer: torch.optim has no {name!r}. {suggest(name, _OPTIMIZERS)}"
@@ -115,7 +118,7 @@ class DirectAdam:
         )
 
     def __init__(self, name: str, keywords: Mapping[str, Any], parameters: Sequence[Tensor]):
-        settings = _defaults(name) | dict(keywords)
+        settings = optimizer_defaults(name) | dict(keywords)
         beta1, beta2 = settings["betas"]
         for key in ("lr", "eps", "weight_decay"):
             if not isinstance(settings[key], int | float) or not settings[key] >= 0:

@@ -1,17 +1,13 @@
 """The course of a trial: epochs, its best weights, checkpoints, and how it ends."""
 
-import copy
 import os
 import time
-import traceback
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline.encoding.encoded import Fold
-from feedline.errors import RunError
 from feedline.training.checkpoint import pack, unpack
-from feedline.training.cohort import Cohort, Solo
+from feedline.training.cohort import Cohort
 from feedline.training.events import (
     Checkpointed,
     Completed,
@@ -19,14 +15,12 @@ from feedline.training.events import (
     Event,
     Failed,
     Metrics,
-    Remark,
     best_index,
 )
 from feedline.training.learner import Diverged
 from feedline.training.place import Place
 from feedline.training.recipe import Recipe
 from feedline.training.scores import summarise
-from feedline.usercode import Code
 
 Course = Generator[list[Event], Collection[int] | None, None]
 """Yields what has happened, and is sent the numbers of the trials that the pruner has ended."""
@@ -77,7 +71,7 @@ class Standing:
         self.history.append(metrics)
         epoch, best = len(self.history), best_index(self.history, recipe.metric)
         if best == epoch - 1:
-            self.best_weights = copy.deepcopy(cohort.weights(number))
+            self.best_weights = cohort.weights(number)
         stale = epoch - 1 - (best or 0)
         last = epoch >= recipe.epochs or (recipe.patience is not None and stale >= recipe.patience)
         events: list[Event] = [EpochEnded(number, epoch, metrics, spread, seconds, last)]
@@ -89,75 +83,49 @@ class Standing:
         return events
 
 
-def run_trials(
-    recipes: Sequence[Recipe],
-    checkpoints: Mapping[int, bytes],
-    folds: Sequence[Fold],
-    code: Code,
-    place: Place,
-    pacer: Pacer,
-    *,
-    catch: bool = True,
-) -> Course:
-    """Train until every trial has ended, or until the pacer stops them with a checkpoint.
-
-    A trial that raises ends as `Failed`, unless `catch` is false.
-    """
-    for recipe in recipes:
-        standing = Standing(recipe)
-        if recipe.number in checkpoints:
-            try:
-                standing = Standing.restore(recipe, checkpoints[recipe.number])
-            except RunError as error:
-                text = f"The checkpoint of trial {recipe.number} cannot be used: {error}."
-                yield [Remark(f"{text} The trial starts over, and comes to the same result.")]
-        try:
-            cohort = Solo(recipe, folds, code, place, standing.restored)
-            yield from advance(cohort, [standing], place, pacer)
-        except Diverged as error:
-            yield [diverged(recipe.number, error)]
-        except Exception as error:
-            # The other ranks may be waiting for this one, and only their engine can end them.
-            if not catch or place.world_size > 1:
-                raise
-            yield [failure(error, recipe, folds[0], code, place)]
-        if place.any(pacer.stopping()):
-            return
-
-
 def advance(cohort: Cohort, standings: Iterable[Standing], place: Place, pacer: Pacer) -> Course:
     """Take a cohort through its epochs."""
     running = {standing.recipe.number: standing for standing in standings}
     pacer.restart(cost=0)
-    while running:
-        if cohort.train(pacer.due):
-            outcomes = cohort.finish_epoch()
-            seconds = {name: total / len(running) for name, total in cohort.take_seconds().items()}
-            events: list[Event] = []
-            for number, outcome in outcomes.items():
-                if isinstance(outcome, Diverged):
-                    events.append(diverged(number, outcome))
-                else:
-                    events += running[number].record(outcome, cohort, seconds)
+    training = 0.0
+    while True:
+        began = time.perf_counter()
+        epoch_ended = cohort.train(pacer.due)
+        training += time.perf_counter() - began
+        if epoch_ended:
+            events = _finish_epoch(cohort, running, training)
+            training = 0.0
             pruned = yield events
             ended = {event.trial for event in events if isinstance(event, Completed | Failed)}
-            for number in ended.union(pruned or ()):
-                cohort.drop(number)
-                del running[number]
-        if running and place.any(pacer.due()):
-            began, stopping = time.monotonic(), place.any(pacer.stopping())
+            ended.update(pruned or ())
+            running = {number: running[number] for number in running if number not in ended}
+            if not running:
+                return
+            if ended:
+                cohort.drop(ended)
+        if place.any(pacer.due()):
+            began, stopping = time.perf_counter(), place.any(pacer.stopping())
             yield [Checkpointed(number, running[number].checkpoint(cohort)) for number in running]
             if stopping:
                 return
-            pacer.restart(cost=time.monotonic() - began)
+            pacer.restart(cost=time.perf_counter() - began)
+
+
+def _finish_epoch(cohort: Cohort, running: Mapping[int, Standing], training: float) -> list[Event]:
+    began = time.perf_counter()
+    outcomes = cohort.finish_epoch()
+    validation = time.perf_counter() - began
+    loading = sum(batches.take_seconds() for batches in cohort.batches)
+    totals = {"loading": loading, "compute": training - loading, "validation": validation}
+    seconds = {activity: total / len(running) for activity, total in totals.items()}
+    events: list[Event] = []
+    for number, outcome in outcomes.items():
+        if isinstance(outcome, Diverged):
+            events.append(diverged(number, outcome))
+        else:
+            events += running[number].record(outcome, cohort, seconds)
+    return events
 
 
 def diverged(trial: int, error: Diverged) -> Failed:
     return Failed(trial, f"diverged: {error}. A lower learning rate or train.clip may help.")
-
-
-def failure(error: Exception, recipe: Recipe, fold: Fold, code: Code, place: Place) -> Failed:
-    from feedline.training.diagnosis.probe import explain_failure
-
-    reason = explain_failure(error, recipe, fold, code, place.device)
-    return Failed(recipe.number, reason, "".join(traceback.format_exception(error)))

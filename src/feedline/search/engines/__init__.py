@@ -26,7 +26,7 @@ class Engine(Protocol):
         """Make the data and the code available to all workers. Called once, before any work."""
 
     def perform(self, task: "Task") -> Any:
-        """The answer of `work.perform` in some worker. Raises its `FeedlineError`, or `WorkerDied`."""
+        """Run `work.perform` in some worker. Raises its `FeedlineError`, or `WorkerDied`."""
 
     def run(self, sweep: "Sweep") -> None:
         """Run the sweep's jobs until it has no more, or until those running have stopped."""

@@ -1,0 +1,39 @@
+"""Measuring whether fusing would pay."""
+
+import itertools
+import time
+from dataclasses import replace
+
+from feedline.encoding.encoded import Fold
+from feedline.training.cohort import Cohort, Solo
+from feedline.training.fused.cohort import Fused
+from feedline.training.place import Place
+from feedline.training.recipe import Recipe
+from feedline.usercode import Code
+
+_STEPS = 20
+_SECONDS = 1
+
+
+def gain(recipe: Recipe, models: int, fold: Fold, code: Code, place: Place) -> float:
+    """How many times as fast this many models train together as one after another."""
+    recipes = [replace(recipe, number=number, repeats=1) for number in range(models)]
+    alone = _seconds_per_step(Solo(recipes[0], [fold], code, place))
+    return models * alone / _seconds_per_step(Fused(recipes, [fold], code, place))
+
+
+def _seconds_per_step(cohort: Cohort) -> float:
+    """The quickest of a few steps, which leaves out warming up and other programs."""
+    times: list[list[float]] = []
+    deadline = time.perf_counter() + _SECONDS
+
+    def enough() -> bool:
+        times[-1].append(time.perf_counter())
+        steps = sum(len(epoch) - 1 for epoch in times)
+        return steps >= _STEPS or (steps > 2 and times[-1][-1] > deadline)
+
+    while True:
+        times.append([time.perf_counter()])
+        if not cohort.train(enough) or enough():
+            return min(b - a for epoch in times for a, b in itertools.pairwise(epoch))
+        cohort.finish_epoch()

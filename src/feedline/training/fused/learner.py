@@ -1,0 +1,154 @@
+"""A stack of models that learn in step, each from its own fold and repeat."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feedline.training.batches import Batch
+from feedline.training.events import Metrics
+from feedline.training.fused.optimizer import RowOptimizer
+from feedline.training.fused.stack import NotFusable, Stack, combine_rows
+from feedline.training.learner import Diverged, Learner, checked_loss, epoch_metrics
+from feedline.training.network import Assessment
+from feedline.training.optimizers import scheduled_rate
+
+
+class StackedLearner:
+    """Takes over from `learners[trial][lane]`. A lane is one fold and repeat, with its batches.
+
+    The stack's rows are the first trial's lanes, then the second's, and so on.
+    """
+
+    def __init__(self, learners: Sequence[Sequence[Learner]]) -> None:
+        self.lanes = learners[0]
+        self._recipes = [trial[0].recipe for trial in learners]
+        self._network = self.lanes[0].network
+        self._stack = Stack([learner.network.model for trial in learners for learner in trial])
+        self._epoch = self._step = 0
+        self._loss_sums = self._stack.weights.new_zeros(len(self._stack.weights)).double()
+        self._optimizer = self._new_optimizer()
+        self._require_same_answers(learners)
+        self._lanes_stack = len(self.lanes) > 1
+
+    def _new_optimizer(self) -> RowOptimizer:
+        recipes = [recipe for recipe in self._recipes for _ in self.lanes]
+        return RowOptimizer(recipes, self._stack.weights)
+
+    @torch.no_grad()
+    def _require_same_answers(self, learners: Sequence[Sequence[Learner]]) -> None:
+        """Catch models that differ in more than their rows, as by a tensor in a plain attribute."""
+        for trial in learners:
+            for learner in trial:
+                learner.network.model.eval()
+        tolerance = 1e-3 if self._recipes[0].precision == "float32" else 1e-1
+        for index, lane in enumerate(self.lanes):
+            batch = next(lane.batches.epoch(0)).head(8)
+            with torch.random.fork_rng([]):
+                fused, _ = self._assess(index, batch)
+            for row, trial in enumerate(learners):
+                with torch.random.fork_rng([]):
+                    alone, _ = trial[index].network.assess(batch)
+                for name, values in alone.items():
+                    if not torch.allclose(fused[name][row], values, tolerance, tolerance):
+                        raise NotFusable(
+                            "its instances differ in something that is no parameter or buffer"
+                        )
+
+    def train(self, pause: Callable[[], bool]) -> bool:
+        """Train to the end of the epoch and return True, or until `pause()` and return False."""
+        self._network.model.train()
+        recipe, steps = self._recipes[0], self.lanes[0].batches.steps
+        streams = [lane.batches.epoch(self._epoch, self._step) for lane in self.lanes]
+        for batches in zip(*streams, strict=True):
+            losses = self._losses(batches)
+            done = self._epoch * steps + self._step
+            rate = scheduled_rate(recipe.schedule, done, recipe.epochs * steps)
+            self._optimizer.step(self._stack.gradients(losses), rate)
+            self._loss_sums += losses.detach()
+            self._step += 1
+            if self._step < steps and pause():
+                return False
+        return True
+
+    def _losses(self, batches: Sequence[Batch]) -> Tensor:
+        if len(batches) == 1:
+            return self._stack.map(partial(self._loss, batches[0]))
+        rows = batches[0].rows
+        if self._lanes_stack and all(batch.rows == rows for batch in batches):
+            parts = [[batch.arguments, batch.labels, batch.present] for batch in batches]
+            data = combine_rows(lambda tensors: torch.stack(tensors * len(self._recipes)), parts)
+            buffers = {name: buffer.clone() for name, buffer in self._stack.buffers.items()}
+            try:
+                return self._stack.map(lambda own: self._loss(Batch(rows, *own)), data)
+            except RuntimeError:  # Picking rows by a mask needs one mask for all members.
+                self._lanes_stack = False
+                self._stack.buffers = buffers
+        by_lane = [
+            self._stack.map(partial(self._loss, batch), rows=self._rows_of(lane))
+            for lane, batch in enumerate(batches)
+        ]
+        return torch.stack(by_lane, dim=1).flatten()
+
+    def _loss(self, batch: Batch, _: None = None) -> Tensor:
+        objective = self._network.objective
+        loss: Tensor = objective.total(objective.terms(self._network.forward(batch), batch))
+        return loss
+
+    def _rows_of(self, lane: int) -> slice:
+        return slice(lane, None, len(self.lanes))
+
+    def _assess(self, lane: int, batch: Batch) -> Assessment:
+        return self._stack.map(lambda _: self._network.assess(batch), rows=self._rows_of(lane))
+
+    def finish_epoch(self) -> list[list[Metrics | Diverged]]:
+        """Validate, move on to the next epoch, and give the metrics by trial and lane."""
+        self._network.model.eval()
+        losses = (self._loss_sums / self._step).view(-1, len(self.lanes)).tolist()
+        self._epoch, self._step = self._epoch + 1, 0
+        self._loss_sums.zero_()
+        outcomes: list[list[Metrics | Diverged]] = [[] for _ in self._recipes]
+        for index, lane in enumerate(self.lanes):
+            evaluations = lane.network.evaluate_each(lane.validation, partial(self._assess, index))
+            for trial, evaluation in enumerate(evaluations):
+                try:
+                    loss = checked_loss(losses[trial][index], self._epoch)
+                    outcomes[trial].append(epoch_metrics(lane.fold, evaluation, loss, self._epoch))
+                except Diverged as error:
+                    outcomes[trial].append(error)
+        return outcomes
+
+    def weights(self, trial: int) -> list[dict[str, Tensor]]:
+        first = trial * len(self.lanes)
+        return [self._stack.state_dict(first + lane) for lane in range(len(self.lanes))]
+
+    def state(self, trials: Sequence[int]) -> Any:
+        """All that these trials, given by their positions, need to go on from this step."""
+        rows = [
+            trial * len(self.lanes) + lane for trial in trials for lane in range(len(self.lanes))
+        ]
+        whole = {
+            "weights": self._stack.weights,
+            "buffers": self._stack.buffers,
+            "optimizer": self._optimizer.inner.state_dict(),
+            "loss_sums": self._loss_sums,
+            "position": [self._epoch, self._step],
+        }
+        return combine_rows(lambda tensors: tensors[0][rows], [whole])
+
+    def load(self, states: Sequence[Any]) -> None:
+        """Go on from states that together hold all the trials, in order."""
+        device = self._stack.weights.device
+        state = combine_rows(lambda tensors: torch.cat(tensors).to(device), states)
+        self._stack.hold(state["weights"], state["buffers"])
+        self._optimizer = self._new_optimizer()
+        self._optimizer.inner.load_state_dict(state["optimizer"])
+        self._loss_sums, (self._epoch, self._step) = state["loss_sums"], state["position"]
+
+    def keep(self, trials: Sequence[int]) -> None:
+        """Go on with the trials at these positions alone."""
+        state = self.state(trials)
+        self._recipes = [self._recipes[trial] for trial in trials]
+        self.load([state])

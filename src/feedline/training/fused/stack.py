@@ -1,0 +1,137 @@
+"""Many models of one shape, held as the rows of one."""
+
+import copy
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+EVERY_ROW = slice(None)
+
+Result = TypeVar("Result")
+
+
+class NotFusable(Exception):
+    """Says why these trials must be trained one by one."""
+
+
+def why_not_fusable(error: Exception) -> str:
+    """The first sentence of what went wrong, with the line of the user's model that raised it."""
+    if isinstance(error, NotFusable):
+        return str(error)
+    sentence = re.split(r"(?<!e\.g)\.\s|\n", str(error).strip())[0].rstrip(".")
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [
+        f"{Path(frame.f_code.co_filename).name}:{line}: "
+        for frame, line in frames
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "feedline")
+    ]
+    return "".join(places[-1:]) + (sentence or type(error).__name__)
+
+
+class _Host(nn.Module):
+    """Lets `functional_call` run any code that uses the model, such as its own loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[Any], Any], data: Any) -> Any:
+        return function(data)
+
+
+def layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
+    """Equal for models that can share a stack."""
+    return [(name, tensor.shape) for name, tensor in _tensors(model).items()]
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(_Host(model).named_parameters()) | dict(_Host(model).named_buffers())
+
+
+class Stack:
+    """The first model lends its code. Each model's parameters and buffers become a row."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self._host = _Host(models[0])
+        members = [_tensors(model) for model in models]
+        first = members[0]
+        self._shapes = {name: value.shape for name, value in first.items() if value.requires_grad}
+        if len({first[name].dtype for name in self._shapes}) > 1:
+            raise NotFusable("its parameters have several dtypes")
+        names = {id(tensor): name for name, tensor in first.items()}
+        saved = models[0].state_dict(keep_vars=True)
+        if not all(id(value) in names for value in saved.values()):
+            raise NotFusable("its state_dict holds more than parameters and buffers")
+        self._saved = {key: names[id(value)] for key, value in saved.items()}
+        self._tied = len(set(self._saved.values())) < len(self._saved)
+        with torch.no_grad():
+            self.hold(
+                torch.stack([torch.cat([m[n].flatten() for n in self._shapes]) for m in members]),
+                {n: torch.stack([m[n] for m in members]) for n in first if n not in self._shapes},
+            )
+
+    def hold(self, weights: Tensor, buffers: dict[str, Tensor]) -> None:
+        """Take these rows in place of the present ones."""
+        self.weights = weights
+        """`[members, values]`: all that training changes by gradients."""
+        self.buffers = buffers
+        self._leaves = {
+            name: view.detach().requires_grad_() for name, view in self._views(weights).items()
+        }
+
+    def _views(self, weights: Tensor) -> dict[str, Tensor]:
+        pieces = torch.split(weights, [shape.numel() for shape in self._shapes.values()], dim=-1)
+        return {
+            name: piece.view(weights.shape[:-1] + shape)
+            for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
+        }
+
+    def map(
+        self, function: Callable[[Any], Result], data: Any = None, rows: slice = EVERY_ROW
+    ) -> Result:
+        """`function(data)` with the first model standing for each of `rows`, results stacked.
+
+        The tensors of `data`, if there is any, have an entry for each member. All members get the
+        same random draws, so that what one learns does not depend on its company.
+        """
+        tensors = self._leaves | self.buffers
+        if rows != EVERY_ROW:
+            tensors = {name: tensor[rows] for name, tensor in tensors.items()}
+
+        def call(data: Any, *values: Tensor) -> Any:
+            member = dict(zip(tensors, values, strict=True))
+            arguments = function, data
+            return torch.func.functional_call(self._host, member, arguments, tie_weights=self._tied)
+
+        dims = (None if data is None else 0, *[0] * len(tensors))
+        result: Result = torch.func.vmap(call, dims, randomness="same")(data, *tensors.values())
+        return result
+
+    def gradients(self, losses: Tensor) -> Tensor:
+        """Each member's gradient of its own loss, shaped like `weights`."""
+        leaves = list(self._leaves.values())
+        found = torch.autograd.grad(losses, leaves, torch.ones_like(losses), materialize_grads=True)
+        return torch.cat([gradient.reshape(len(losses), -1) for gradient in found], dim=1)
+
+    def state_dict(self, row: int) -> dict[str, Tensor]:
+        """A copy of one member, as its own model would give it."""
+        tensors = self._views(self.weights[row].clone())
+        tensors |= {name: buffer[row].clone() for name, buffer in self.buffers.items()}
+        return {key: tensors[name] for key, name in self._saved.items()}
+
+
+def combine_rows(combine: Callable[[list[Tensor]], Tensor], trees: Sequence[Any]) -> Any:
+    """One tree from several of the same form. What has no rows is the same in all of them."""
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: combine_rows(combine, [tree[key] for tree in trees]) for key in first}
+    if isinstance(first, list):
+        return [combine_rows(combine, items) for items in zip(*trees, strict=True)]
+    return (
+        combine(list(trees)) if isinstance(first, Tensor) and first.ndim else copy.deepcopy(first)
+    )
