@@ -1,0 +1,40 @@
+"""A sweep's trials for other programs."""
+
+import shlex
+import tempfile
+from pathlib import Path
+
+from feedline import atomic
+from feedline.cli.failures import writing_to
+from feedline.cli.terminal import say
+from feedline.search.observer import Observer
+from feedline.search.results import Results
+from feedline.search.wording import counted
+
+
+def print_csv(results: Results, *, raw: bool) -> None:
+    from feedline.encoding.predictions import escape_formulas
+
+    frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
+    print(frame.write_csv(), end="")
+    tell_of_escapes(escaped)
+
+
+def tell_of_escapes(cells: int) -> None:
+    if cells:
+        Observer().note(
+            f"Put a ' before {counted(cells, 'cell')} that a spreadsheet would run as a formula. "
+            "--raw writes them as they are."
+        )
+
+
+def write_study(results: Results, path: Path) -> None:
+    from feedline.search.studies import export_study
+
+    records, experiment = results.ledger.trials.values(), results.manifest.experiment
+    # Optuna would add to a journal that is already there.
+    with tempfile.TemporaryDirectory() as folder, writing_to(path):
+        fresh = Path(folder, "study.log")
+        export_study(records, experiment, results.folder.root.name, fresh)
+        atomic.write(path, fresh.read_bytes())
+    say(f"Wrote {path}. To open it: optuna-dashboard {shlex.quote(str(path))}")

@@ -1,0 +1,65 @@
+"""From an exception to one message and an exit status."""
+
+import errno
+import functools
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from feedline.errors import ArgumentError, FeedlineError, WorkFailed
+from feedline.search.signals import Interrupted
+from feedline.search.wording import printable
+
+WORK_FAILED = 1
+BAD_INPUT = 2
+SIGNALLED = 128
+
+
+def explained(command: Callable[..., None]) -> Callable[..., None]:
+    """`command`, ending without a traceback unless it was given `--debug`."""
+
+    @functools.wraps(command)
+    def run(*args: Any, **options: Any) -> None:
+        for stream in (sys.stdout, sys.stderr):  # A terminal may lack some of the data's letters.
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            command(*args, **options)
+        except FeedlineError as error:
+            if options.get("debug"):
+                _tell("".join(traceback.format_exception(error)))
+            _tell(f"Error: {error}")
+            raise typer.Exit(WORK_FAILED if isinstance(error, WorkFailed) else BAD_INPUT) from None
+        except Interrupted as interruption:
+            _tell(str(interruption))
+            raise typer.Exit(SIGNALLED + interruption.number) from None
+        except KeyboardInterrupt:
+            _tell("Stopped by SIGINT.")
+            raise typer.Exit(SIGNALLED + signal.SIGINT) from None
+
+    return run
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Make the folder of an output file, and explain a failure to write there."""
+    try:
+        if path.is_dir():
+            raise ArgumentError(f"{path} is a folder. Give the name of a file to write.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise WorkFailed(f"Cannot write {path}: {error.strerror}. Make room.") from error
+        reason = error.strerror or error
+        raise ArgumentError(f"Cannot write {path}: {reason}. Give another path.") from error
+
+
+def _tell(text: str) -> None:
+    print(printable(text, lines=True), file=sys.stderr)

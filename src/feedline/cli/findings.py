@@ -1,0 +1,37 @@
+"""What `feedline check` prints."""
+
+from feedline.cli.terminal import print_table, say
+from feedline.encoding.schema import Input, Label, Schema
+from feedline.search.check import Findings
+from feedline.search.wording import counted
+from feedline.training.findings import Feed
+
+
+def print_columns(schema: Schema) -> None:
+    """Each column as a model gets it by name."""
+    columns: list[Input | Label] = [*schema.inputs.values(), *schema.labels.values()]
+    print_table(["column", "role", "type", "dtype", "shape", "codes"], map(_row, columns))
+    say()
+
+
+def _row(column: Input | Label) -> list[str]:
+    dtype = "int64" if column.form == "category" else "float32"
+    size = f"{column.size:,}" if column.form == "category" else ""
+    if isinstance(column, Label):
+        return [column.name, "label", column.form, dtype, "[B]", size]
+    shape = Feed(column.name, column.shape, dtype).batch_shape
+    return [column.name, "input", column.type, dtype, shape, size]
+
+
+def print_verdict(findings: Findings, advice: str | None) -> None:
+    say(f"forward gets {', '.join(map(str, findings.probes[0].inputs))}")
+    sizes = [probe.parameters for probe in findings.probes]
+    span = f"{min(sizes):,}" + (f" to {max(sizes):,}" if max(sizes) > min(sizes) else "")
+    say(f"The model has {span} parameters.")
+    say(
+        f"Forward, loss, backward and an optimizer step work at "
+        f"{counted(len(findings.probes), 'point')} of the search space.",
+        "green",
+    )
+    if advice:
+        say(advice)

@@ -1,0 +1,82 @@
+"""A sweep's progress as bars on a terminal."""
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Column
+from rich.text import Text
+
+from feedline.search.ledger import Ledger, Record
+from feedline.search.observer import Observer, title_of
+from feedline.search.wording import printable, short
+
+_TRIALS_SHOWN = 8
+
+
+class LiveObserver(Observer):
+    """Shows a bar for the sweep and one for each running trial, below the lines so far."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.display = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=True)),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._bars: dict[str, TaskID] = {}
+        self._ended = 0
+
+    def write(self, text: str, style: str = "") -> None:
+        self.display.console.print(Text(text, style), soft_wrap=True)
+
+    def progress(self, stage: str, done: int, total: int | None) -> None:
+        if stage not in self._bars:
+            self.clear()
+        self._draw(stage, done, total, f"{done / total:.0%}" if total else f"{done:,}")
+
+    def begin(self, ledger: Ledger, trials: int) -> None:
+        self.clear()
+        self._trials = trials
+        self._ended = sum(record.state != "unfinished" for record in ledger.trials.values())
+        self._draw_sweep(ledger)
+
+    def advanced(self, record: Record, epochs: int) -> None:
+        if title_of(record) in self._bars or len(self._bars) <= _TRIALS_SHOWN:
+            status = f"epoch {len(record.history)} of {epochs}"
+            if record.history:
+                status += f", {record.metric} {short(record.history[-1][record.metric])}"
+            self._draw(title_of(record), len(record.history), epochs, status)
+
+    def ended(self, record: Record, ledger: Ledger) -> None:
+        if title_of(record) in self._bars:
+            self.display.remove_task(self._bars.pop(title_of(record)))
+        self._ended += not record.control
+        self._draw_sweep(ledger)
+        super().ended(record, ledger)
+
+    def clear(self) -> None:
+        while self._bars:
+            self.display.remove_task(self._bars.popitem()[1])
+
+    def _draw_sweep(self, ledger: Ledger) -> None:
+        status = f"{self._ended:,} of {self._trials:,} trials"
+        if ledger.best is not None:
+            status += f", best {ledger.metric} {short(ledger.best.value)}"
+        self._draw("Sweep", self._ended, self._trials, status)
+
+    def _draw(self, title: str, done: int, total: int | None, status: str) -> None:
+        if title not in self._bars:
+            self._bars[title] = self.display.add_task(printable(title), total=total, status="")
+        self.display.update(self._bars[title], completed=done, status=printable(status))

@@ -1,0 +1,134 @@
+"""The commands that take a run folder: show, predict, replay and report."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from feedline.cli.failures import WORK_FAILED, writing_to
+from feedline.cli.sweeps import Debug
+from feedline.errors import ArgumentError
+from feedline.search.wording import counted
+
+if TYPE_CHECKING:
+    from feedline.search.results import Results
+
+RunPath = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Raw = Annotated[
+    bool, Option("--raw", help="Do not escape text that a spreadsheet would run as a formula.")
+]
+
+
+def show(
+    run: RunPath,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print the trials as CSV.")] = False,
+    raw: Raw = False,
+    every: Annotated[bool, Option("--all", help="List all trials, not just the best.")] = False,
+    study: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write an Optuna journal file, for optuna-dashboard."),
+    ] = None,
+) -> None:
+    """Show a sweep's trials and its best result, also while it runs."""
+    from feedline.cli.exports import print_csv, write_study
+    from feedline.cli.summary import print_leaderboard, print_summary
+
+    if as_json + as_csv + (study is not None) > 1:
+        raise ArgumentError("--json, --csv and --study are different outputs. Give one of them.")
+    results = _results(run)
+    if as_json:
+        print(json.dumps(results.to_dict()))
+    elif as_csv:
+        print_csv(results, raw=raw)
+    elif study is not None:
+        write_study(results, study)
+    else:
+        print_leaderboard(results, every=every)
+        print_summary(results)
+
+
+def predict(
+    run: RunPath,
+    data: Annotated[Path, Argument(metavar="DATA", help="The rows. Labels may be absent.")],
+    out: Annotated[Path, Option(metavar="FILE", help="Where to write: .csv, .tsv or .parquet.")],
+    raw: Raw = False,
+    debug: Debug = False,
+) -> None:
+    """Apply the best model to new rows. This runs the folder's copy of model.py."""
+    from feedline.cli.exports import tell_of_escapes
+    from feedline.cli.progress import watching
+    from feedline.cli.terminal import say
+
+    results = _results(run)
+    if out.exists() and data.exists() and out.samefile(data):
+        raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
+
+    from feedline.encoding.predictions import write_predictions
+    from feedline.search.predictor import Predictor
+    from feedline.search.work import in_foreground
+
+    resources = results.manifest.experiment.resources
+    with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as place:
+        frames = Predictor(results, None, place).frames(data, observer)
+        with writing_to(out):
+            written = write_predictions(frames, out, raw=raw)
+    tell_of_escapes(written.escaped)
+    say(f"Wrote {counted(written.rows, 'row')} to {out}")
+
+
+def replay(
+    run: RunPath,
+    trial: Annotated[int, Option(metavar="N", help="The trial's number.")],
+    as_json: AsJson = False,
+    data: Annotated[
+        Path | None, Option(metavar="PATH", help="The training data, if it has moved.")
+    ] = None,
+    debug: Annotated[
+        bool, Option("--debug", help="Let an error in the model rise, for a debugger.")
+    ] = False,
+) -> None:
+    """Train one trial again in the foreground. This runs the folder's copy of model.py."""
+    from feedline.cli.summary import print_trial
+    from feedline.search.folder import RunFolder
+    from feedline.search.observer import Observer
+    from feedline.search.replay import replay
+
+    # Plain lines and the real standard output, which a debugger's prompt needs.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        record = replay(RunFolder(run), trial, Observer(), data=data, catch=not debug)
+    if as_json:
+        print(json.dumps(record.to_dict()))
+    else:
+        print_trial(record)
+    if record.state == "failed":
+        raise typer.Exit(WORK_FAILED)
+
+
+def report(
+    run: RunPath,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Default: report.html in the run folder.")
+    ] = None,
+) -> None:
+    """Write the sweep's evidence as one HTML file that works offline."""
+    from feedline import atomic
+    from feedline.cli.report import render
+    from feedline.cli.terminal import say
+
+    page, out = render(_results(run)), out or run / "report.html"
+    with writing_to(out):
+        atomic.write(out, page.encode(errors="backslashreplace"))
+    say(f"Wrote {out}")
+
+
+def _results(run: Path) -> "Results":
+    from feedline.search.folder import RunFolder
+    from feedline.search.results import Results
+
+    return Results.read(RunFolder(run))

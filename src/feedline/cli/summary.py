@@ -1,0 +1,121 @@
+"""A sweep's results for a person at a terminal."""
+
+import shlex
+from collections import Counter
+
+from feedline.cli.terminal import print_table, say
+from feedline.search.ledger import Record
+from feedline.search.results import Results
+from feedline.search.wording import brief_names, counted, short
+from feedline.training.events import Metrics
+
+_LEADERS = 20
+
+
+def print_leaderboard(results: Results, *, every: bool) -> None:
+    records = results.ledger.leaderboard()
+    shown = records if every else records[:_LEADERS]
+    names = brief_names(list(dict.fromkeys(name for record in shown for name in record.params)))
+    print_table(
+        ["trial", "state", "epochs", results.ledger.metric, *names.values()],
+        (
+            [
+                str(record.number),
+                record.state,
+                str(len(record.history)),
+                _validation(record, record.metric),
+                *(short(record.params[name]) if name in record.params else "" for name in names),
+            ]
+            for record in shown
+        ),
+    )
+    if len(shown) < len(records):
+        say(f"  and {len(records) - len(shown):,} more, which --all lists")
+    failed = [record for record in records if record.state == "failed"]
+    for record in failed if every else failed[:_LEADERS]:
+        say()
+        say(f"Trial {record.number} failed: {record.error}", "red")
+    say()
+
+
+def print_summary(results: Results) -> None:
+    """The best parameters, their metrics beside the baseline's, and what to run next."""
+    best, run = results.ledger.best, shlex.quote(str(results.folder.path))
+    states = Counter(record.state for record in results.ledger.trials.values())
+    tally = ", ".join(f"{count:,} {state}" for state, count in sorted(states.items()))
+    if best is None:
+        say(f"No trial is complete{f' ({tally})' if tally else ''}.")
+    else:
+        epoch = f"epoch {(best.best_index or 0) + 1} of {len(best.history)}"
+        trials = counted(len(results.ledger.trials), "trial")
+        say(f"Best by {best.metric}: trial {best.number}, {epoch}. {trials}: {tally}.", "bold")
+        _print_params(best)
+        say()
+        _print_metrics(results, best)
+    say()
+    if results.remaining:
+        say(f"{counted(results.remaining, 'trial')} to go. If the sweep has stopped, resume it:")
+        say(f"  feedline tune {run}")
+    elif best is not None:
+        say("Next:")
+        say(f"  feedline predict {run} DATA --out predictions.csv")
+        say(f"  feedline report {run}")
+
+
+def print_trial(record: Record) -> None:
+    say(f"Trial {record.number}: {record.state}", "bold")
+    _print_params(record)
+    if record.history:
+        say()
+        names = list(dict.fromkeys(["train_loss", "val_loss", record.metric]))
+        print_table(
+            ["epoch", *names],
+            (
+                [str(epoch), *(short(metrics[name]) for name in names)]
+                for epoch, metrics in enumerate(record.history, 1)
+            ),
+        )
+    if record.error:
+        say()
+        say(record.error, "red")
+
+
+def _print_params(record: Record) -> None:
+    if record.params:
+        rows = ([name, short(value)] for name, value in record.params.items())
+        print_table(["parameter", "value"], rows)
+
+
+def _print_metrics(results: Results, best: Record) -> None:
+    baseline, control = results.baseline(), results.ledger.control
+    names = [name.removeprefix("val_") for name in best.history[0] if name.startswith("val_")]
+
+    def column(split: str, metrics: Metrics) -> list[str]:
+        return [short(metrics.get(f"{split}_{name}")) for name in names]
+
+    columns = [
+        ["metric", *names],
+        ["validation", *(_validation(best, f"val_{name}") for name in names)],
+    ]
+    if control is not None:
+        columns.append(["control", *(_validation(control, f"val_{name}") for name in names)])
+    columns.append(["baseline", *column("val", baseline)])
+    if best.test is not None:
+        columns += [["test", *column("test", best.test)], ["baseline", *column("test", baseline)]]
+    header, *rows = zip(*columns, strict=True)
+    print_table(header, rows)
+    say("  The baseline ignores the inputs.", "dim")
+    if control is not None and control.state == "failed":
+        say(f"  The control failed: {control.error}", "red")
+    elif control is not None:
+        say("  The control has the same parameters, and learnt from shuffled labels.", "dim")
+    if best.spreads[0]:
+        say("  ± is the standard deviation over folds and repeats.", "dim")
+
+
+def _validation(record: Record, metric: str) -> str:
+    """A metric in the trial's best epoch, with its spread if the trial has several models."""
+    if (index := record.best_index) is None:
+        return short(None)
+    spread = record.spreads[index].get(metric)
+    return short(record.history[index][metric]) + ("" if spread is None else f" ± {spread:.2g}")

@@ -1,0 +1,144 @@
+"""The commands that take an experiment: tune, init, check and schema."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from feedline.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from feedline.search.request import Request
+
+Target = Annotated[
+    Path,
+    Argument(
+        metavar="DATA|EXPERIMENT|RUN",
+        help="A table with --label, an experiment file, or a run folder.",
+    ),
+]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="COLUMN", help="A column to predict. May be repeated."),
+]
+Meta = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="A column to carry along, unseen by the model. May be repeated."),
+]
+Debug = Annotated[bool, Option("--debug", help="Show tracebacks.")]
+
+
+class EngineName(StrEnum):
+    local = "local"
+    ray = "ray"
+
+
+def _count(help: str, least: int = 1) -> Any:
+    return Option(metavar="N", min=least, help=help)
+
+
+def tune(
+    target: Target,
+    labels: Labels = None,
+    meta: Meta = None,
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The run folder. Default: one under runs.")
+    ] = None,
+    trials: Annotated[int | None, _count("How many trials. More extend a finished sweep.")] = None,
+    epochs: Annotated[int | None, _count("The most epochs of a trial.")] = None,
+    jobs: Annotated[int | None, _count("Trials at once. Default: by the cores and GPUs.")] = None,
+    seed: Annotated[int | None, _count("Decides the split, the order and the weights.", 0)] = None,
+    engine: Annotated[EngineName | None, Option(help="Where trials run. Default: local.")] = None,
+    address: Annotated[
+        str | None, Option(help="A Ray cluster's. Default: a private instance on this machine.")
+    ] = None,
+    debug: Debug = False,
+) -> None:
+    """Search for the best model. The same command resumes a sweep that was stopped."""
+    from feedline.cli.progress import watching
+    from feedline.search.driver import run_sweep
+    from feedline.search.engines import EngineOptions
+    from feedline.search.folder import RunFolder
+    from feedline.search.results import Results
+
+    request = _request(target, labels, meta).with_overrides(trials=trials, epochs=epochs, seed=seed)
+    out = out or request.default_out
+    with watching() as observer:
+        run_sweep(request, out, EngineOptions(engine and engine.value, jobs, address), observer)
+
+    from feedline.cli.summary import print_summary
+
+    print_summary(Results.read(RunFolder(out)))
+
+
+def init(
+    data: Annotated[Path, Argument(metavar="DATA", help="The table.")],
+    labels: Labels = None,
+    meta: Meta = None,
+    debug: Debug = False,
+) -> None:
+    """Print the experiment file that is inferred from a table, ready to edit."""
+    from feedline.cli.progress import watching
+    from feedline.encoding.cache import infer
+    from feedline.search.experiment import dump
+
+    if not labels:
+        raise ArgumentError(f"Name the column to predict: feedline init {data} --label COLUMN")
+    request = _request(data, labels, meta)
+    spec, notices = infer(request.experiment.data, source=request.source, code=request.code)
+    with watching() as observer:
+        for notice in notices:
+            observer.note(notice)
+    print(dump(request.experiment.model_copy(update={"data": spec})), end="")
+
+
+def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug = False) -> None:
+    """Find what would break the sweep, in seconds."""
+    from feedline.cli.findings import print_columns, print_verdict
+    from feedline.cli.progress import watching
+    from feedline.search.check import check_in_foreground, fusing_advice
+    from feedline.search.driver import describe_data
+
+    request = _request(target, labels, meta)
+    with watching() as observer:
+        prepared = request.prepare(observer.progress)
+        describe_data(request, prepared, observer)
+    print_columns(prepared.folds[0].schema)
+    findings = check_in_foreground(request, prepared.folds)
+    for warning in findings.warnings:
+        observer.warn(warning)
+    findings.raise_faults()
+    print_verdict(findings, fusing_advice(request, prepared.folds))
+
+
+def schema() -> None:
+    """Print the experiment file's JSON Schema, for editors."""
+    from feedline.search.experiment import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
+
+
+def _request(target: Path, labels: list[str] | None, meta: list[str] | None) -> "Request":
+    from feedline.search.folder import RunFolder
+    from feedline.search.request import Request
+
+    is_experiment = target.suffix.lower() in (".yaml", ".yml") or RunFolder(target).exists()
+    if labels and not is_experiment:
+        return Request.of({"data": {"path": str(target), "labels": labels, "meta": meta or []}})
+    if not is_experiment and target.suffix.lower() != ".json":
+        if not target.exists() and not any(sign in str(target) for sign in "*?["):
+            raise ArgumentError(
+                f"{target} does not exist. Give a table, an experiment file or a run folder."
+            )
+        raise ArgumentError(
+            f"Name the column of {target} to predict, with --label COLUMN. "
+            "If it is an experiment file, its name must end in .yaml."
+        )
+    if labels or meta:
+        raise ArgumentError(
+            f"--label and --meta go with a table, but {target} has its own data.labels and "
+            "data.meta. Leave them out."
+        )
+    return Request.of(target)

@@ -1,0 +1,26 @@
+"""Results on standard output. Whatever the user's data holds is shown as text, never acted on."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from feedline.search.wording import printable
+
+
+def say(text: str = "", style: str = "") -> None:
+    text = printable(text, lines=True)
+    if style and sys.stdout.isatty():
+        Console(soft_wrap=True).print(Text(text, style))
+    else:
+        print(text)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that a line can be copied or searched."""
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for index, cells in enumerate(lines):
+        say("  " + "  ".join(map(set_cell_size, cells, widths)).rstrip(), "" if index else "bold")
