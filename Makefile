@@ -1,0 +1,39 @@
+# Each target makes the virtual environment that it needs.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/.base  ## Tune a model on scikit-learn's digits, and predict with it
+	$(BIN)/python examples/digits.py build/demo/digits.csv
+	rm -rf build/demo/run
+	$(BIN)/feedline tune build/demo/digits.csv --label digit --trials 8 --out build/demo/run
+	$(BIN)/feedline predict build/demo/run build/demo/digits.csv --out build/demo/predictions.csv
+	$(BIN)/feedline report build/demo/run
+
+test: .venv/.dev  ## Run all tests
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev  ## Check style, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench  ## Install the peers that the benchmarks compare with
+
+clean:
+	rm -rf .venv build
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
+	touch $@
