@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -23,14 +23,14 @@ def explain(model: nn.Module) -> Iterator[None]:
     Parameters that no backward pass in the block has reached get a warning at its end, since a
     later step may yet reach them. Errors that have nothing to do with tensors pass unchanged.
 
-    Each operation is slower inside it, and compiled models run
-    uncompiled. It sees the calling thread only, and changes nothing in the model.
+    Each operation is slower inside it, and compiled models run uncompiled. It sees the calling
+    thread only, and changes nothing in the model.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(16, 1))
     >>> with explain(model):  # doctest: +ELLIPSIS
     ...     model(torch.zeros(5, 4))
     Traceback (most recent call last):
-    feedline.errors.ModelError: ... 1 (Linear) expects 16 features, but got 8 in [5, 8].
+    feedline.errors.ModelError: ... layer 1 (Linear) expects 16 features, but got 8 in [5, 8].
     ...
     """
     if not isinstance(model, nn.Module):
@@ -51,11 +51,15 @@ def explain(model: nn.Module) -> Iterator[None]:
             raise
         raise ModelError(str(report(error, watch))) from error
     if fault := watch.gradients.fault():
-        warnings.warn(f"{fault.problem} {fault.fix}", stacklevel=3)
+        warnings.warn(str(fault), stacklevel=3)
 
 
-def uncompiled() -> AbstractContextManager[object]:
+@contextmanager
+def uncompiled() -> Iterator[None]:
     """Run compiled code as written. Only a program that has loaded the compiler can have any."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-    return nullcontext()
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* when there are global hooks on modules")
+        yield

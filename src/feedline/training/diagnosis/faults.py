@@ -23,6 +23,7 @@ _ALIASES = {
     "getitem": "indexing",
     "setitem": "indexing",
 }
+_TRANSPOSING = (Tensor.T, Tensor.mT)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Fault:
     problem: str
     """Whole sentences. A rule about one call leaves out the subject, which is that call."""
     fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}".strip()
 
     def about(self, subject: str) -> "Fault":
         return Fault(f"{subject} {self.problem}", self.fix)
@@ -39,7 +43,7 @@ class SilentMistake(ModelError):
     """A fault that torch would have let pass. Without a `line`, its traceback tells where."""
 
     def __init__(self, fault: Fault, line: Line | None = None) -> None:
-        super().__init__(f"{fault.problem} {fault.fix}")
+        super().__init__(str(fault))
         self.fault, self.line = fault, line
 
 
@@ -55,6 +59,8 @@ class Call:
     def name(self) -> str:
         """The same for all spellings of an operation, such as `a -= b` and `torch.sub(a, b)`."""
         name = getattr(self.target, "__name__", "").strip("_")
+        if name == "get" and getattr(self.target, "__self__", None) in _TRANSPOSING:
+            return "transpose"
         return _ALIASES.get(name, name)
 
     @property
@@ -65,6 +71,13 @@ class Call:
             if vars(module).get(spelled) is self.target:
                 return f"{prefix}.{spelled}"
         return f"'{_OPERATORS[self.name]}'" if self.name in _OPERATORS else self.name
+
+    @property
+    def is_in_place(self) -> bool:
+        spelled = getattr(self.target, "__name__", "")
+        if spelled.startswith("__"):
+            return spelled == "__setitem__"  # `x += y` arrives as `add_`.
+        return spelled.endswith("_") or bool(self.kwargs.get("inplace"))
 
     @property
     def tensors(self) -> list[Tensor]:

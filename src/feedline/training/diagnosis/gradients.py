@@ -1,11 +1,15 @@
 """Parameters that training would never change."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from feedline.training.diagnosis.faults import Fault, listing
+from feedline.training.diagnosis.layers import is_layer
 from feedline.training.diagnosis.lines import Line, at, current_line
+
+_STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
+_IF_MEANT = "If that is meant, freeze it with .requires_grad_(False)."
 
 
 class Gradients:
@@ -31,7 +35,39 @@ class Gradients:
         self._passes += 1
         self._reached.update(id(p) for p in self._model.parameters() if p.grad is not None)
 
+    def idle(self) -> list[str]:
+        """The trainable parameters that no pass has reached so far."""
+        return [
+            name
+            for name, parameter in self._model.named_parameters()
+            if parameter.requires_grad and id(parameter) not in self._reached
+        ]
+
     def fault(self) -> Fault | None:
+        if stray := self._stray_fault():
+            return stray
+        if not self._passes or not (idle := self.idle()):
+            return None
+        unused = self._unused()
+        if patterns := [path for path in unused if self._is_pattern(path)]:
+            fix = f"{patterns[0]} is only the pattern of a stack's layers, which are copies of it. "
+            fix += "Keep it in a local variable."
+        elif unused:
+            fix = f"forward never calls {listing(unused)}. Call it, or remove it. {_IF_MEANT}"
+        else:
+            fix = "The loss does not depend on it. Look for .detach(), .item(), argmax, no_grad or "
+            fix += f"a result that is dropped. {_IF_MEANT}"
+        return Fault(
+            f"No gradient reaches {listing(idle, 4)}, so training leaves it as it is.", fix
+        )
+
+    def may_be_harmless(self) -> bool:
+        """Whether all that is idle is a stack's pattern, or an alternative that no row chose."""
+        spare = [p for p in self._unused() if self._is_pattern(p) or self._is_alternative(p)]
+        prefixes = tuple(f"{path}." for path in spare)
+        return not self._stray_fault() and all(name.startswith(prefixes) for name in self.idle())
+
+    def _stray_fault(self) -> Fault | None:
         for (kind, line), parameters in self._strays.items():
             if any(p.is_leaf and p.grad is not None for p in parameters):
                 return Fault(
@@ -39,29 +75,28 @@ class Gradients:
                     "parameters are never trained, moved or saved.",
                     "Build it in __init__, and keep it in an attribute or an nn.ModuleList.",
                 )
-        idle = [
-            name
-            for name, parameter in self._model.named_parameters()
-            if parameter.requires_grad and id(parameter) not in self._reached
-        ]
-        if not self._passes or not idle:
-            return None
-        unused = self._never_called(idle)
-        if unused:
-            fix = f"forward never calls {listing(unused)}. Call it, or remove it from the model."
-        else:
-            fix = "The loss does not depend on it. Look for .detach(), .item(), argmax, no_grad or "
-            fix += "a result that is dropped."
-        return Fault(
-            f"No gradient reaches {listing(idle)}, so training changes nothing there.",
-            f"{fix} If that is meant, freeze it with .requires_grad_(False).",
-        )
+        return None
 
-    def _never_called(self, parameters: Iterable[str]) -> list[str]:
-        paths = dict.fromkeys(name.rpartition(".")[0] for name in parameters)
-        owners = {path: self._model.get_submodule(path) for path in paths if path}
-        return [
-            path
-            for path, owner in owners.items()
-            if id(owner) not in self._ran and type(owner).forward is not nn.Module.forward
-        ]
+    def _unused(self) -> list[str]:
+        """The outermost modules that hold idle parameters and were never called."""
+        idle = self.idle()
+        uncalled = self._uncalled(self._model, "")
+        return [path for path in uncalled if any(name.startswith(f"{path}.") for name in idle)]
+
+    def _uncalled(self, parent: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in parent.named_children():
+            is_callable = type(child).forward is not nn.Module.forward
+            if is_callable and not any(id(module) in self._ran for module in child.modules()):
+                yield prefix + name
+            elif not is_layer(child):  # Attention uses its children's weights without a call.
+                yield from self._uncalled(child, f"{prefix}{name}.")
+
+    def _is_pattern(self, path: str) -> bool:
+        kind = type(self._model.get_submodule(path))
+        stacks = (module for module in self._model.modules() if isinstance(module, _STACKS))
+        return any(type(layer) is kind for stack in stacks for layer in stack.layers)
+
+    def _is_alternative(self, path: str) -> bool:
+        parent = self._model.get_submodule(path.rpartition(".")[0])
+        is_collection = isinstance(parent, nn.ModuleList | nn.ModuleDict)
+        return is_collection and any(id(other) in self._ran for other in parent.children())

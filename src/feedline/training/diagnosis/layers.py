@@ -23,7 +23,9 @@ def is_layer(module: nn.Module) -> bool:
 def layer_fault(call: Call) -> Fault | None:
     layer, x = call.target, call.argument(0, "input", "query", "src", "tgt")
     rule = next((rule for kind, rule in _RULES if isinstance(layer, kind)), None)
-    return rule(layer, x) if rule and isinstance(x, Tensor) else None
+    if not rule or not isinstance(x, Tensor):
+        return None
+    return rule(layer, x) or (_hidden_fault(call, x) if isinstance(layer, nn.RNNBase) else None)
 
 
 def features_fault(wanted: int, x: Tensor, rebuild: str) -> Fault | None:
@@ -47,6 +49,8 @@ def features_fault(wanted: int, x: Tensor, rebuild: str) -> Fault | None:
         dim = x.shape.index(wanted, 1)
         fix = f"Move dimension {dim} to the end with .movedim({dim}, -1)"
         fix += ", or pool over the other dimensions."
+    elif x.ndim == 2 and len(x) == wanted:
+        fix = "If the rows are second, join columns with torch.stack([...], dim=1), or transpose."
     elif x.ndim > 2:
         fix = f"{rebuild.format(found)}, or with {flat} after .flatten(1)."
     else:
@@ -198,6 +202,22 @@ def _steps_fault(wanted: int, x: Tensor, setting: str) -> Fault | None:
 
 def _recurrent(layer: nn.RNNBase | nn.RNNCellBase, x: Tensor) -> Fault | None:
     return _steps_fault(layer.input_size, x, "input_size")
+
+
+def _hidden_fault(call: Call, x: Tensor) -> Fault | None:
+    layer, hidden = call.target, call.tensors[1:2]
+    if not hidden or x.ndim != 3:
+        return None
+    rows = x.shape[0 if layer.batch_first else 1]
+    states = layer.num_layers * (1 + layer.bidirectional)
+    wanted = [states, rows, layer.proj_size or layer.hidden_size]
+    if list(hidden[0].shape) == wanted:
+        return None
+    return Fault(
+        f"expects a hidden state {wanted}, but got {shape(hidden[0])}.",
+        "It is [layers * directions, B, hidden_size], even with batch_first=True. Leave it out to "
+        "start from zeros.",
+    )
 
 
 def _attention(layer: Any, x: Tensor) -> Fault | None:

@@ -8,6 +8,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from feedline.training.diagnosis.backward import backward_fault
 from feedline.training.diagnosis.faults import (
     Call,
     Fault,
@@ -25,7 +26,7 @@ _NO_DIMENSION = re.compile(r"Dimension out of range .* but got (-?\d+)")
 
 def operation_fault(call: Call, error: BaseException) -> Fault | None:
     if call.name in ("backward", "grad"):
-        return _backward(call, str(error))
+        return backward_fault(call, str(error))
     if call.name in _RULES and (fault := _RULES[call.name](call)):
         return fault
     if _NO_BROADCAST.search(str(error)) and call.name != "indexing":
@@ -62,7 +63,7 @@ def _cat(call: Call) -> Fault | None:
         fix = f"They differ only in dimension {unequal[0]}: join along dim={unequal[0]}."
     if 0 in unequal:
         fix = "Their numbers of rows differ. See where one of them lost its rows, or fixed them."
-    return Fault(f"along dimension {dim} needs all other sizes to be equal, but {got}.", fix)
+    return Fault(f"needs equal sizes outside dimension {dim}, but {got}.", fix)
 
 
 def _stack(call: Call) -> Fault | None:
@@ -126,6 +127,28 @@ def _matmul(call: Call) -> Fault | None:
     return Fault(f"needs equal inner sizes, but {got}: {a.shape[-1]} is not {inner}.", fix)
 
 
+def _einsum(call: Call) -> Fault | None:
+    terms = call.args[0].replace(" ", "").partition("->")[0].split(",")
+    seen: dict[str, tuple[int, Tensor]] = {}
+    for term, x in zip(terms, call.tensors, strict=True):
+        if "." in term:
+            continue
+        if len(term) != x.ndim:
+            return Fault(
+                f"names {count(len(term), 'dimension')} in {term!r}, but got {shape(x)}.",
+                "Give each dimension one letter.",
+            )
+        for letter, size in zip(term, x.shape, strict=True):
+            known, first = seen.setdefault(letter, (size, x))
+            if not _broadcasts([known], [size]):
+                return Fault(
+                    f"needs one size for each letter, but {letter!r} is {known} in {shape(first)} "
+                    f"and {size} in {shape(x)}.",
+                    "Put the letters in the order of the dimensions, or make the sizes equal.",
+                )
+    return None
+
+
 def _broadcasts(first: Sequence[int], second: Sequence[int]) -> bool:
     return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
 
@@ -160,7 +183,7 @@ def _indexing(call: Call) -> Fault | None:
     x, key = call.args[:2]
     indices = [index for index in (key if isinstance(key, tuple) else [key]) if index is not None]
     if any(isinstance(index, str) for index in indices):
-        return Fault(f"with {key!r} needs a dict, but got a tensor, {shape(x)}.")
+        return Fault(f"needs a dict to look up {key!r}, but got a tensor, {shape(x)}.")
     spans = [i.ndim if _is_mask(i) else int(i is not Ellipsis) for i in indices]
     if sum(spans) > x.ndim:
         return Fault(
@@ -234,37 +257,12 @@ def _embedding(call: Call) -> Fault | None:
     return lookup_fault(len(weight), indices)
 
 
-def _backward(call: Call, message: str) -> Fault | None:
-    if "only for scalar outputs" in message:
-        return Fault(
-            f"needs a loss of one value, but got {shape(call.tensors[0])}.",
-            "Reduce the loss with .mean().",
-        )
-    if "does not require grad" in message:
-        return Fault(
-            "got a loss that depends on no trainable parameter.",
-            "Look for .detach(), .item(), argmax, torch.tensor(...) or no_grad between the "
-            "parameters and the loss.",
-        )
-    if "second time" in message:
-        return Fault(
-            "reached a tensor from an earlier step, whose graph has been freed.",
-            "Call .detach() on whatever is carried from step to step, such as a hidden state.",
-        )
-    if changed := re.search(r"inplace operation: \[\S+ (\[.*?\])\](?:.*? of ([A-Z]\w*))?", message):
-        maker = f", the result of {changed[2].partition('Backward')[0]}," if changed[2] else ""
-        return Fault(
-            f"needs a tensor {changed[1]}{maker} that was changed in place after its use.",
-            "Write x = x + y for x += y, and leave out inplace=True.",
-        )
-    return None
-
-
 _RULES: dict[str, Callable[[Call], Fault | None]] = {
     "cat": _cat,
     "stack": _stack,
     **dict.fromkeys(["view", "reshape"], _reshape),
     **dict.fromkeys(["matmul", "mm", "bmm", "dot"], _matmul),
+    "einsum": _einsum,
     "indexing": _indexing,
     "permute": _permute,
     "one_hot": _one_hot,

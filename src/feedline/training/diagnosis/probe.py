@@ -1,5 +1,7 @@
 """The diagnosis for an experiment: before its trials start, and after one of them has raised."""
 
+import re
+
 import torch
 
 from feedline.encoding.encoded import Fold
@@ -45,12 +47,18 @@ def explain_failure(
         )
     found = report(error, subject="The trial")
     # A traceback does not show an operation's arguments. A rehearsal does, if it fails alike.
-    is_torchs = type(error) in (RuntimeError, IndexError) and line and "raise " not in line.text
-    if is_torchs and not found.fault.fix:
+    is_users = line is not None and "raise " in line.text
+    if type(error) in (RuntimeError, IndexError) and not is_users and not found.fault.fix:
         rehearsal = Rehearsal(recipe, fold, code, torch.device(device))
         try:
             rehearsal.run()
         except Exception as again:
-            if type(again) is type(error) and line_of(again) == line:
+            if _are_alike(again, error):
                 found = rehearsal.report(again)
     return found.paragraph()
+
+
+def _are_alike(first: Exception, second: Exception) -> bool:
+    """Whether they differ in their figures at most."""
+    wordings = {re.sub(r"\d+", "", str(error)) for error in (first, second)}
+    return len(wordings) == 1 and line_of(first) == line_of(second)

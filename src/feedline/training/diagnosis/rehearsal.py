@@ -37,8 +37,7 @@ from feedline.training.place import Place
 from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
-# A model may use a parameter only for some rows, or at random, as with stochastic depth.
-_MORE_CHANCES = 24
+_MORE_CHANCES = 16
 _MOST_ROWS = 256
 
 
@@ -71,7 +70,8 @@ class Rehearsal:
                     p for p in self._network.model.parameters() if p.requires_grad
                 ]
                 optimizer = build_optimizer(self._recipe, parameters)
-                self._backward(loss, rows)
+                self._backward(loss)
+                warnings += self._check_gradients(batch)
                 self._check_batch_size()
                 warnings += self._evaluate(rows)
             self._step(optimizer, parameters, loss.detach())
@@ -89,18 +89,21 @@ class Rehearsal:
         given = listing(f"{name} {sketch(x)}" for name, x in self._batch.arguments.items())
         mode = "" if self._network.model.training else "in evaluation, "
         fix = " ".join([found.fault.fix, *self._hints(found, self._batch)]).strip()
+        if self._batch.rows == 1 and any(step.what.endswith("squeeze") for step in found.steps):
+            fix = "It fails on one row only, where squeeze() drops the rows too. Give it a dim."
         return replace(found, given=f"{mode}from {given}", fault=replace(found.fault, fix=fix))
 
     def _hints(self, found: Report, batch: Batch) -> list[str]:
         """What the model contract adds to a fix."""
         call, wiring = found.culprit or Call(None, (), {}), self._network.wiring
         given = [name for name, x in batch.arguments.items() if any(x is y for y in call.tensors)]
+        is_about_shapes = found.fault.fix or call.name or "to unpack" in found.fault.problem
         hints = []
         if found.fault.fix.startswith("Build it") and (line := self._built.get(id(call.target))):
             hints.append(f"It is built{at(line)}.")
         if given and not wiring.by_name and isinstance(call.target, nn.Linear):
             hints.append("A constructor that names in_features is given that number.")
-        elif given and not wiring.by_name:
+        elif given and not wiring.by_name and is_about_shapes:
             hints.append(
                 f"{given[0]} holds all inputs as one matrix. To get each column in its own shape, "
                 f"name forward's arguments after them: {listing(wiring.schema.inputs)}."
@@ -115,9 +118,8 @@ class Rehearsal:
 
         with register_module_module_registration_hook(note):
             self._network = Network(self._recipe, self._fold.schema, self._code, self._place)
-        self._batches(
-            self._recipe, self._fold.train
-        )  # It refuses settings that the data rules out.
+        # This refuses the settings that the data rules out.
+        self._batches(self._recipe, self._fold.train)
         self._watch = Watch(self._network.model.train())
 
     def _batches(self, recipe: Recipe, table: Table) -> TrainingBatches:
@@ -126,11 +128,11 @@ class Rehearsal:
             recipe, table, network.schema, network.wiring, network.augmentation, self._place
         )
 
-    def _training_batch(self, rows: int, seed: int = 0) -> Batch:
+    def _training_batch(self, rows: int) -> Batch:
         plain = replace(
             self._recipe, batch_size=rows, balance=False, blocks=None, shuffle_labels=False
         )
-        table = sample(self._fold.train, self._fold.schema, rows, seed)
+        table = sample(self._fold.train, self._fold.schema, rows)
         batch = next(self._batches(plain, table).epoch(0))
         if self._network.wiring.by_name:
             for name, column in self._fold.schema.inputs.items():
@@ -150,7 +152,8 @@ class Rehearsal:
         try:
             return outputs_by_label(output, self._fold.schema.labels, rows)
         except ModelError as error:
-            raise SilentMistake(Fault(str(error)), self._watch.line) from None
+            problem, _, fix = str(error).partition(". ")
+            raise SilentMistake(Fault(f"{problem}.", fix), self._watch.line) from None
 
     def _loss(self, batch: Batch) -> tuple[Tensor, list[str]]:
         output, objective = self._forward(batch), self._network.objective
@@ -158,7 +161,7 @@ class Rehearsal:
         if objective.custom is None:
             for name, values in self._by_label(output, batch.rows).items():
                 if fault := outputs.squashing_fault(values, objective.losses[name]):
-                    raise SilentMistake(fault)
+                    raise SilentMistake(fault, self._watch.line)
                 warnings += outputs.range_warnings(values, objective.labels[name])
         terms = objective.terms(output, batch)
         for label, term in terms.items():
@@ -169,8 +172,13 @@ class Rehearsal:
                 raise SilentMistake(fault)
         return objective.total(terms), warnings
 
-    def _backward(self, loss: Tensor, rows: int) -> None:
-        torch.autograd.backward(loss)
+    def _backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:
+            torch.autograd.backward(loss)
+        self._watch.gradients.note_backward()
+
+    def _check_gradients(self, batch: Batch) -> list[str]:
+        objective, gradients = self._network.objective, self._watch.gradients
         named = self._network.model.named_parameters()
         if spoiled := [name for name, p in named if p.grad is not None and state_of(p.grad)]:
             raise ModelError(
@@ -178,26 +186,38 @@ class Rehearsal:
                 "sqrt, pow, std or norm at 0 and add a small constant inside it, or for a "
                 "torch.where that hides a NaN."
             )
-        rows = max(rows, min(self._recipe.batch_size, _MOST_ROWS))
+        # A model may use a parameter only for some rows, or at random, as with stochastic depth.
         for chance in range(_MORE_CHANCES):
-            if not self._watch.gradients.fault():
-                return
-            torch.autograd.backward(self._loss(self._training_batch(rows, seed=chance + 1))[0])
-        if fault := self._watch.gradients.fault():
-            raise ModelError(f"{fault.problem} {fault.fix}")
+            if not gradients.idle():
+                break
+            rows = batch.rows if chance else min(self._recipe.batch_size, _MOST_ROWS)
+            again = self._training_batch(rows) if rows > batch.rows else batch
+            with torch._C.DisableTorchFunction():  # These operations have been watched already.
+                self._backward(objective.total(objective.terms(self._forward(again), again)))
+        if not (fault := gradients.fault()):
+            return []
+        # DDP refuses any parameter without a gradient.
+        if self._workers == 1 and gradients.may_be_harmless():
+            return [str(fault)]
+        raise ModelError(str(fault))
 
     def _check_batch_size(self) -> None:
         size, workers = self._recipe.batch_size, self._workers
         if size >= 2 * workers:
             return
-        for path, module in self._network.model.named_modules():
-            if isinstance(module, _BatchNorm) and module.training:
-                shared = f" over {count(workers, 'worker')}" if workers > 1 else ""
-                raise ExperimentError(
-                    f"train.batch_size is {size}{shared}, so a batch of one row reaches {path} "
-                    f"({type(module).__name__}{at(self._built.get(id(module)))}), which normalises "
-                    f"over the rows. Use a batch_size of at least {2 * workers}, or LayerNorm."
-                )
+        batch = self._training_batch(2)
+        arguments = {name: values[:1] for name, values in batch.arguments.items()}
+        try:
+            self._forward(batch._replace(rows=1, arguments=arguments))
+        except ValueError as error:
+            found = report(error, self._watch)
+            if not found.culprit or not isinstance(found.culprit.target, _BatchNorm):
+                raise
+            shared = f" over {count(workers, 'worker')}" if workers > 1 else ""
+            raise ExperimentError(
+                f"train.batch_size is {size}{shared}, which is too small. {found.headline} "
+                f"Use a batch_size of at least {2 * workers}, or LayerNorm."
+            ) from error
 
     @torch.no_grad()
     def _evaluate(self, rows: int) -> list[str]:

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from feedline.training.diagnosis.faults import Call, Fault, SilentMistake, listing, sketch
+from feedline.training.diagnosis.faults import (
+    Call,
+    Fault,
+    SilentMistake,
+    listing,
+    sketch,
+    tensors_in,
+)
 from feedline.training.diagnosis.layers import is_layer, layer_fault
 from feedline.training.diagnosis.lines import Line, line_of
 from feedline.training.diagnosis.losses import LOSSES, failed_loss_fault
@@ -26,7 +33,7 @@ class Report:
     omitted: int = 0
     """How many steps came before `steps`."""
     culprit: Call | None = None
-    """The layer or operation that failed."""
+    """The layer or operation that failed, or else the module around it."""
     given: str = ""
     """What the first step started from."""
 
@@ -65,9 +72,9 @@ def report(error: Exception, watch: Watch | None = None, subject: str = "The cod
     module = calls[-1] if calls else None
     layer = module if module and is_layer(module.target) else None
     operation = watch.failure[1] if watch and watch.failure and watch.failure[0] is error else None
-    culprit = layer or operation
+    culprit = layer or operation or module
 
-    line = line_of(error)
+    line = (watch and watch.overwrites.line_behind(error)) or line_of(error)
     if isinstance(error, SilentMistake):
         fault, line = error.fault, error.line or line
     else:
@@ -76,13 +83,13 @@ def report(error: Exception, watch: Watch | None = None, subject: str = "The cod
             subject += f" in {_title(module.target, paths)}" if module and not layer else ""
         elif module:
             subject = _title(module.target, paths)
-        fault = _fault(error, layer, operation).about(subject)
+        fault = _fault(error, layer, operation, culprit).about(subject)
 
     if watch is None:
         return Report(fault, line, culprit=culprit)
     steps = list(watch.steps)
     if layer and id(layer.target) in paths:
-        got = listing(map(sketch, [*layer.args, *layer.kwargs.values()]))
+        got = listing(map(sketch, [*layer.args, *tensors_in(layer.kwargs)]))
         steps.append(Step(type(layer.target).__name__, paths[id(layer.target)], got, "fails"))
     elif operation and module and not layer:
         got = listing(map(sketch, operation.tensors))
@@ -107,7 +114,9 @@ def quote(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def _fault(error: Exception, layer: Call | None, operation: Call | None) -> Fault:
+def _fault(
+    error: Exception, layer: Call | None, operation: Call | None, culprit: Call | None
+) -> Fault:
     """The first thing that a rule finds, and otherwise the error in torch's own words."""
     rules = [
         lambda: layer and layer_fault(layer),
@@ -122,7 +131,6 @@ def _fault(error: Exception, layer: Call | None, operation: Call | None) -> Faul
         with suppress(Exception):
             if fault := rule():
                 return fault
-    culprit = layer or operation
     got = f" on {listing(map(sketch, culprit.tensors))}" if culprit and culprit.tensors else ""
     return Fault(f"failed{got} with {quote(error).rstrip('.')}.")
 
@@ -130,5 +138,5 @@ def _fault(error: Exception, layer: Call | None, operation: Call | None) -> Faul
 def _title(module: nn.Module, paths: dict[int, str]) -> str:
     kind = type(module).__name__
     if path := paths.get(id(module)):
-        return f"{path} ({kind})"
+        return f"layer {path} ({kind})" if path[0].isdigit() else f"{path} ({kind})"
     return kind if is_layer(module) else f"{kind}.forward"

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from feedline.training.diagnosis import losses
+from feedline.training.diagnosis.backward import Overwrites
 from feedline.training.diagnosis.faults import Call, Fault, SilentMistake, sketch, tensors_in
 from feedline.training.diagnosis.finiteness import Finiteness
 from feedline.training.diagnosis.gradients import Gradients
@@ -57,6 +58,7 @@ class Watch(TorchFunctionMode):
         """The latest operation that raised."""
         self.finiteness = Finiteness(model)
         self.gradients = Gradients(model)
+        self.overwrites = Overwrites()
         self._paths = paths_in(model)
         self._stack: list[tuple[nn.Module, str]] = []
         self._origins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
@@ -77,7 +79,7 @@ class Watch(TorchFunctionMode):
 
     def subject(self, call: Call) -> str:
         """The call's title, with the label that it is about."""
-        labels = self._origin(call.tensors).labels
+        labels = () if call.name == "backward" else self._origin(call.tensors).labels
         return f"For the label {min(labels)!r}, {call.title}" if len(labels) == 1 else call.title
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -119,6 +121,8 @@ class Watch(TorchFunctionMode):
         tensors = call.tensors
         if fault := self._fault_ahead(call, tensors):
             raise SilentMistake(fault)
+        if tensors:
+            self.overwrites.note(call, tensors[0])
         try:
             result = func(*args, **call.kwargs)
         except Exception as error:
@@ -148,17 +152,16 @@ class Watch(TorchFunctionMode):
 
     def _broadcast_fault(self, call: Call, output: Tensor, other: Tensor) -> Fault | None:
         if call.name not in losses.LOSSES:
-            if self._origin([other]).output:
-                output, other = other, output
-            if (
-                self._in_model()
-                or not self._origin([output]).output
-                or self._origin([other]).output
-            ):
+            if self._in_model():
                 return None
-        return losses.broadcast_fault(
-            call, output, other, self._origins.get(output, Origin()).whole
-        )
+            first, second = self._origin([output]), self._origin([other])
+            # Outputs that meet each other, or labels that do, are compared in pairs on purpose.
+            if first == second or not (first.output or second.output):
+                return None
+            if not first.output or (first.labels and second.output):
+                output, other = other, output
+        is_whole = self._origins.get(output, Origin()).whole
+        return losses.broadcast_fault(call, output, other, is_whole)
 
     def _follow(self, call: Call, tensors: list[Tensor], result: Any) -> None:
         borrows_form = call.name == "to" or call.name.endswith("_as")
