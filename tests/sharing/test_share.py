@@ -289,6 +289,25 @@ def test_with_parameters_acts_like_partial(shared_files):
     assert shared_files() == []
 
 
+def test_a_class_gets_its_values_in_setup_and_keeps_a_close_of_its_own(shared_files):
+    class Trainer:
+        def setup(self, config, data):
+            return config, data
+
+        def close(self):
+            return "its own"
+
+    bound = fl.with_parameters(Trainer, data=[1])
+    assert (bound.__name__, bound().setup("c"), bound().close()) == (
+        "Trainer",
+        ("c", [1]),
+        "its own",
+    )
+    del bound
+    gc.collect()
+    assert shared_files() == []
+
+
 def test_parameter_names_are_checked_at_once():
     class Trainer:
         def setup(self, config, data): ...

@@ -22,8 +22,10 @@ def with_parameters(trainable: Callable[..., Any], /, **parameters: Any) -> Any:
     """Like `functools.partial`, but the values are shared, and each call gets a fresh view of them.
 
     The result goes to Ray Tune, Ray Train or a process pool, and owns the storage: keep it for as
-    long as it is used. A class with a `setup` method gets the values there. When Tune reuses its
-    actor, `cleanup` and `setup` run again before `reset_config`, so no trial sees another's writes.
+    long as it is used, and `close()` it to free the storage early.
+
+    A class with a `setup` method gets the values there. When Tune reuses its actor, `cleanup` and
+    `setup` run again before `reset_config`, so no trial sees another's writes.
 
     >>> def train(config, data):
     ...     return config["scale"] * sum(data)
@@ -118,8 +120,18 @@ def _subclass(base: Any, owner: Shared[dict[str, Any]]) -> type:
                 return super().reset_config(new_config)
 
     WithParameters.__name__ = base.__name__  # Tuner.restore checks it.
+    if not hasattr(base, "close") or getattr(base.close, "__func__", None) is _close:
+        WithParameters.close = classmethod(_close)
     _owners[WithParameters] = owner
     return WithParameters
+
+
+def _close(cls: type) -> None:
+    """Free the storage now. Once Ray has run a class, it never lets it be collected."""
+    for base in cls.__mro__:  # `tune.with_resources` makes a subclass.
+        if base in _owners:
+            _owners[base].close()
+            return
 
 
 def _name_of(function: Callable[..., Any]) -> str:

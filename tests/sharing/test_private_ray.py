@@ -1,0 +1,122 @@
+"""A private Ray instance, looked at from this machine while it runs."""
+
+import ipaddress
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+
+from feedline.errors import ArgumentError, RunError
+from feedline.sharing.private_ray import private_ray
+
+# Runs in each of Ray's Python processes. It stops a look-up or a connection that would leave the
+# machine before it is made, and notes it down.
+WATCHER = """
+import os, socket, sys
+
+def note(*words):
+    with open(os.path.join(os.path.dirname(__file__), "log"), "a") as log:
+        print(*words, file=log)
+
+def watch(event, args):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = args[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    else:
+        return
+    if host not in (None, "localhost", "127.0.0.1", "::1", socket.gethostname()):
+        note("stopped", host, *sys.orig_argv[:3])
+        raise PermissionError(host)
+
+sys.addaudithook(watch)
+note("watching", *sys.orig_argv[:3])
+"""
+
+# Asks the instance for its nodes, without its token.
+STRANGER = """
+import sys
+from ray._raylet import GcsClient
+print(len(GcsClient(address=sys.argv[1]).get_all_node_info(timeout=5)), "nodes")
+"""
+
+
+def listening(processes):
+    return {
+        (process.name(), connection.laddr.ip)
+        for process in processes
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory, ray_folder):
+    """What one instance showed during its life, and after it."""
+    watched = tmp_path_factory.mktemp("watched")
+    (watched / "sitecustomize.py").write_text(WATCHER)
+    me, seen = psutil.Process(), SimpleNamespace(home=str(Path.home()))
+    others = set(me.children(recursive=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(watched), prepend=os.pathsep)
+        seen.before = dict(os.environ)
+        with private_ray(num_cpus=1, object_store_memory=100 << 20) as context:
+            worker_home = ray.get(ray.remote(lambda: os.environ["HOME"]).remote())
+            seen.homes = {worker_home, os.environ["HOME"]}
+            seen.processes = set(me.children(recursive=True)) - others
+            seen.listening = listening([me, *seen.processes])
+            with pytest.raises(RunError) as seen.second, private_ray():
+                pass
+            seen.stranger = subprocess.run(
+                [sys.executable, "-c", STRANGER, context.address_info["address"]],
+                env=seen.before
+                | {"RAY_AUTH_MODE": "disabled", "RAY_py_gcs_connect_timeout_s": "1"},
+                capture_output=True,
+                text=True,
+            )
+        seen.after = dict(os.environ)
+    seen.log = (watched / "log").read_text()
+    return seen
+
+
+def test_it_listens_on_loopback_only(seen):
+    assert {"gcs_server", "raylet"} <= {name for name, _ in seen.listening}
+    assert [entry for entry in seen.listening if not is_loopback(entry[1])] == []
+
+
+def test_it_reaches_for_no_other_host(seen):
+    assert "dashboard.py" in seen.log  # The process that would report, and query the metadata.
+    assert "stopped" not in seen.log
+
+
+def test_it_refuses_a_client_without_the_token(seen):
+    assert seen.stranger.returncode != 0
+    assert "token" in seen.stranger.stderr.lower()
+
+
+def test_the_block_and_the_workers_see_the_real_home(seen):
+    assert seen.homes == {seen.home}
+
+
+def test_it_leaves_no_process_and_no_variable_behind(seen, eventually):
+    assert seen.after == seen.before
+    eventually(lambda: not any(process.is_running() for process in seen.processes))
+
+
+def test_it_does_not_replace_a_connection(seen):
+    assert seen.second.match("already connected")
+
+
+def test_it_takes_no_address():
+    with pytest.raises(ArgumentError, match="address='local'"), private_ray(address="local"):
+        pass
