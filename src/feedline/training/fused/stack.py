@@ -99,10 +99,19 @@ class Stack:
         The tensors of `data`, if there is any, have an entry for each member. All members get the
         same random draws, so that what one learns does not depend on its company.
         """
-        tensors = self._leaves | self.buffers
-        if rows != EVERY_ROW:
-            tensors = {name: tensor[rows] for name, tensor in tensors.items()}
+        if rows == EVERY_ROW:
+            return self._map(function, data, self._leaves | self.buffers)
+        # Copies, since BatchNorm under vmap does not write its statistics into a strided view.
+        buffers = {name: buffer[rows].clone() for name, buffer in self.buffers.items()}
+        leaves = {name: leaf[rows] for name, leaf in self._leaves.items()}
+        result = self._map(function, data, leaves | buffers)
+        for name, buffer in buffers.items():
+            self.buffers[name][rows] = buffer
+        return result
 
+    def _map(
+        self, function: Callable[[Any], Result], data: Any, tensors: dict[str, Tensor]
+    ) -> Result:
         def call(data: Any, *values: Tensor) -> Any:
             member = dict(zip(tensors, values, strict=True))
             arguments = function, data

@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from feedline.errors import ExperimentError
+from feedline.training.optimizers import build_optimizer, optimizer_settings, scheduled_rate
+from feedline.training.recipe import Recipe
+
+# SparseAdam takes sparse gradients only.
+DENSE = [
+    name
+    for name in torch.optim.__all__
+    if name[0].isupper() and name not in ("Optimizer", "SparseAdam")
+]
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_every_optimizer_of_torch_trains_and_resumes(train, name):
+    keywords = {"max_iter": 2, "lr": 0.1} if name == "LBFGS" else {}
+    settings = {"optimizer": {"name": name, **keywords}, "params": {"width": 8}, "epochs": 2}
+    whole = train(**settings, checkpoint=True)
+    assert whole.history[1]["train_loss"] < whole.history[0]["train_loss"]
+    assert train(**settings, resume={0: whole.checkpoints[2]}).history == whole.history
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_the_direct_adam_gives_the_results_of_torchs_class(name):
+    keywords = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.2}
+    ours, theirs = (torch.linspace(-1, 1, 9).requires_grad_() for _ in range(2))
+    direct = build_optimizer(Recipe(1, 1, optimizer={"name": name, **keywords}), [ours])
+    reference = getattr(torch.optim, name)([theirs], fused=True, **keywords)
+    for _ in range(5):
+        ours.grad, theirs.grad = ours.detach().sin(), theirs.detach().sin()
+        direct.step(lambda: None, 1.0)
+        reference.step()
+    assert torch.equal(ours, theirs)
+
+
+def test_a_keyword_reaches_only_the_optimizers_that_take_it():
+    def settings(name, keyword):
+        optimizer = {"name": name, keyword: 0.9}
+        return optimizer_settings(
+            Recipe(1, 1, optimizer=optimizer, optimizer_names=["Adam", "SGD"])
+        )
+
+    assert settings("SGD", "momentum") == ("SGD", {"momentum": 0.9})
+    assert settings("Adam", "momentum") == ("Adam", {})
+    with pytest.raises(ExperimentError, match="Did you mean 'momentum'"):
+        settings("SGD", "momentun")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "scheduler"),
+    [
+        ("cosine", lambda sgd: torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 40)),
+        ("one_cycle", lambda sgd: torch.optim.lr_scheduler.OneCycleLR(sgd, 1.0, 40)),
+    ],
+)
+def test_schedules_follow_those_of_torch(schedule, scheduler):
+    sgd = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = scheduler(sgd)
+    for step in range(40):
+        assert scheduled_rate(schedule, step, 40) == pytest.approx(sgd.param_groups[0]["lr"])
+        sgd.step()
+        scheduler.step()
+
+
+@pytest.mark.parametrize("steps", range(1, 8))
+def test_one_cycle_stays_in_range_over_very_few_steps(steps):
+    assert all(0 < scheduled_rate("one_cycle", step, steps) <= 1 for step in range(steps))
