@@ -11,7 +11,8 @@ import torch
 from feedline.errors import ExperimentError, ModelError
 from feedline.training.diagnosis.probe import explain_failure, probe
 from feedline.training.place import Place
-from feedline.training.trial import Pacer, run_trials
+from feedline.training.starting import run_trials
+from feedline.training.trial import Pacer
 
 CPU = torch.device("cpu")
 

@@ -1,6 +1,7 @@
 """Where a value that is NaN or infinite began."""
 
 import math
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,11 +24,11 @@ class Finiteness:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._causes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._causes: Any = WeakIdKeyDictionary()
 
     def follow(self, call: Call, result: Tensor) -> None:
         if not (state := state_of(result)):
-            self._causes.pop(result, None)  # type: ignore[no-untyped-call]
+            self._causes.pop(result, None)
             return
         spoiled = [
             x for x in call.tensors if x in self._causes or (x is not result and state_of(x))
@@ -38,7 +39,7 @@ class Finiteness:
         if not spoiled:
             cause = Fault(f"It began with {step}, which made {state} values of finite ones.", fix)
         else:
-            cause = self._causes.get(spoiled[0]) or self._given(spoiled[0], step)  # type: ignore[no-untyped-call]
+            cause = self._causes.get(spoiled[0]) or self._given(spoiled[0], step)
             if state != state_of(spoiled[0]):
                 cause = Fault(f"{cause.problem} Then {step} made them NaN.", cause.fix or fix)
         self._causes[result] = cause
@@ -46,7 +47,7 @@ class Finiteness:
     def fault(self, loss: Tensor, subject: str = "The loss") -> Fault | None:
         if not (state := state_of(loss)):
             return None
-        cause = self._causes.get(loss, Fault(""))  # type: ignore[no-untyped-call]
+        cause = self._causes.get(loss, Fault(""))
         return Fault(f"{subject} is {state}. {cause.problem}".strip(), cause.fix)
 
     def _given(self, tensor: Tensor, step: str) -> Fault:

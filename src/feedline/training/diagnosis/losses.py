@@ -129,7 +129,7 @@ def squashing_of(output: Tensor) -> str | None:
         return None
     values = output.detach()
     sums_to_one = bool(((values.sum(1) - 1).abs() < 1e-5).all())
-    if sums_to_one and _are_shares(values) and len(values.unique()) > len(values):
+    if sums_to_one and _are_shares(values) and len(torch.unique(values)) > len(values):
         return "a softmax (each row sums to 1)"
     return None
 

@@ -13,9 +13,10 @@ _ABOUT_DTYPES = re.compile(r"dtype|\btype\b|not implemented for '")
 
 def operand_fault(call: Call, error: BaseException) -> Fault | None:
     """Mixed devices or dtypes are often allowed, so they count only if torch's message agrees."""
-    weights = list(call.target.parameters()) if isinstance(call.target, nn.Module) else []
+    is_module = isinstance(call.target, nn.Module)
+    weights: list[Tensor] = list(call.target.parameters()) if is_module else []
     return (
-        (isinstance(call.target, nn.Module) and _kind_fault(call))
+        (is_module and _kind_fault(call))
         or (_ABOUT_DEVICES.search(str(error)) and _device_fault(call.tensors, weights))
         or (_ABOUT_DTYPES.search(str(error)) and _dtype_fault(call.tensors, weights))
         or None

@@ -1,9 +1,10 @@
 """From an error, and what was seen before it, to the message that the user reads."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -118,7 +119,7 @@ def _fault(
     error: Exception, layer: Call | None, operation: Call | None, culprit: Call | None
 ) -> Fault:
     """The first thing that a rule finds, and otherwise the error in torch's own words."""
-    rules = [
+    rules: list[Callable[[], Any]] = [
         lambda: layer and layer_fault(layer),
         lambda: operation and operation.name in LOSSES and failed_loss_fault(operation),
         lambda: operation and not layer and operation_fault(operation, error),
@@ -129,7 +130,7 @@ def _fault(
     for rule in rules:
         # Rules read the arguments of a call that failed, so those may be anything at all.
         with suppress(Exception):
-            if fault := rule():
+            if isinstance(fault := rule(), Fault):
                 return fault
     got = f" on {listing(map(sketch, culprit.tensors))}" if culprit and culprit.tensors else ""
     return Fault(f"failed{got} with {quote(error).rstrip('.')}.")

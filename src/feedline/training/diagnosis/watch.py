@@ -61,7 +61,7 @@ class Watch(TorchFunctionMode):
         self.overwrites = Overwrites()
         self._paths = paths_in(model)
         self._stack: list[tuple[nn.Module, str]] = []
-        self._origins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._origins: Any = WeakIdKeyDictionary()
         self._thread = threading.get_ident()
 
     @contextmanager
