@@ -1,0 +1,107 @@
+"""Each framework's example, stopped mid-epoch and resumed on more ranks, then on fewer."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import mse_loss
+
+import feedline as fl
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ROWS, STEPS_PER_EPOCH = 97, 7
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "MASTER_ADDR": "127.0.0.1",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def torchrun(script):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = ["-m", "torch.distributed.run", *loopback]
+    return lambda ranks: [*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script]
+
+
+LAUNCHERS = {
+    "ddp": torchrun("torchrun_ddp.py"),
+    "accelerate": torchrun("accelerate_resume.py"),
+    "lightning": lambda ranks: [EXAMPLES / "lightning_resume.py", f"--devices={ranks}"],
+}
+
+
+def run(arguments, folder):
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=os.environ | ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=180)
+        except BaseException:
+            os.killpg(process.pid, signal.SIGTERM)
+            raise
+    assert process.returncode == 0, errors
+    return output
+
+
+def steps_in(output):
+    found = re.findall(r"^epoch (\d+) step (\d+) rows by rank (.*)$", output, re.MULTILINE)
+    return [(int(epoch), int(step), json.loads(rows)) for epoch, step, rows in found]
+
+
+def uninterrupted():
+    """The examples' training in one plain loop: each step's rows, and the final loss."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        x, model = torch.randn(ROWS, 4), torch.nn.Linear(4, 1)
+    y = x.sum(1, keepdim=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
+    loader = fl.Loader({"row": torch.arange(ROWS)}, global_batch_size=16, shuffle=True)
+    batches = [batch["row"].tolist() for _ in range(2) for batch in loader]
+    for rows in batches:
+        optimizer.zero_grad()
+        mse_loss(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    return batches, mse_loss(model(x), y).item()
+
+
+# Each rank spends seconds on importing its framework, so those get the fewest that will do.
+@pytest.mark.parametrize(
+    ("framework", "sizes"),
+    [("ddp", (2, 3, 1)), ("accelerate", (1, 2, 1)), ("lightning", (1, 2, 1))],
+)
+def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
+    framework, sizes, tmp_path
+):
+    steps = []
+    for ranks, stop in zip(sizes, (["--stop-at=3"], ["--stop-at=9"], []), strict=True):
+        output = run([*LAUNCHERS[framework](ranks), "checkpoints", *stop], tmp_path)
+        steps += steps_in(output)
+
+    assert [len(by_rank) for _, _, by_rank in steps] == np.repeat(sizes, [3, 6, 5]).tolist()
+    assert [(epoch, step) for epoch, step, _ in steps] == [
+        (step // STEPS_PER_EPOCH, step) for step in range(2 * STEPS_PER_EPOCH)
+    ]
+    batches = [[row for rows in by_rank for row in rows] for _, _, by_rank in steps]
+    for epoch in (batches[:STEPS_PER_EPOCH], batches[STEPS_PER_EPOCH:]):
+        assert sorted(row for batch in epoch for row in batch) == list(range(ROWS))
+    expected_batches, expected_loss = uninterrupted()
+    assert batches == expected_batches
+    assert float(re.search(r"^loss (.*)$", output, re.MULTILINE)[1]) == pytest.approx(
+        expected_loss, abs=1e-5
+    )
