@@ -1,0 +1,58 @@
+"""Timing whole processes, each in an empty folder and with a cold cache."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    journal: list[dict]
+    """The entries of the run folder, if the command made one."""
+
+    def shares(self):
+        """How the trials' time divides into loading, compute and validation."""
+        totals = Counter()
+        for entry in self.journal:
+            totals.update(entry.get("seconds", {}))
+        return ", ".join(f"{name} {value / totals.total():.1%}" for name, value in totals.items())
+
+
+def tune_command(folder, experiment, *options):
+    path = Path(tempfile.mkdtemp(dir=folder), "experiment.json")
+    path.write_text(json.dumps(experiment))
+    return ["-m", "feedline", "tune", path, "--out", "run", *options]
+
+
+def timed(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"FEEDLINE_CACHE": f"{folder}/cache"}
+        began = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True
+        )
+        seconds = time.perf_counter() - began
+        if done.returncode:
+            sys.exit(done.stderr.decode())
+        journal = Path(folder, "run", "journal.jsonl")
+        lines = journal.read_text().splitlines() if journal.exists() else []
+        return Timing(seconds, list(map(json.loads, lines)))
+
+
+def in_turn(commands, rounds):
+    """Each command's median run. They take turns, so that a busy spell hits all alike."""
+    runs = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            runs[name].append(timed(command))
+            print(f"{name}: {runs[name][-1].seconds:.1f} s", file=sys.stderr)
+    middle = {name: statistics.median_low(run.seconds for run in runs[name]) for name in runs}
+    return {name: next(run for run in runs[name] if run.seconds == middle[name]) for name in runs}
