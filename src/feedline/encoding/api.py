@@ -1,0 +1,85 @@
+"""`fl.encode`: the command's reading, splitting and encoding, for a loop of the user's own."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+
+from feedline.encoding.cache import prepare
+from feedline.encoding.encoders import Encoders
+from feedline.encoding.schema import Schema
+from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec, ReadSpec, SplitSpec
+from feedline.errors import ArgumentError, suggest
+from feedline.table import Table
+from feedline.usercode import Code
+
+Columns: TypeAlias = str | Sequence[str] | Mapping[str, Any]
+
+_SECTIONS = {"inputs": InputSpec, "labels": LabelSpec, "split": SplitSpec, "read": ReadSpec}
+
+
+@dataclass(frozen=True)
+class EncodedData:
+    """The three tables, mapped from the cache, and the encoders that were fitted on `train`."""
+
+    train: Table
+    validation: Table
+    test: Table
+    encoders: Encoders
+    notices: list[str] = field(repr=False)
+    """What was inferred or left out."""
+
+    @property
+    def schema(self) -> Schema:
+        return self.encoders.schema
+
+
+def encode(
+    data: Any,
+    labels: Columns,
+    *,
+    inputs: Columns | None = None,
+    meta: str | Sequence[str] = (),
+    split: Mapping[str, Any] | None = None,
+    read: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> EncodedData:
+    """Read, split and encode a file or a data frame, or find the result in the cache.
+
+    The arguments are the keys of an experiment's `data` section. Columns or rows that are left
+    out, and signs of a leak, are reported as warnings.
+
+    >>> rows = {"dose": [0.5, 1.5, 2.5, 4.0] * 5, "site": list("abcde") * 4}
+    >>> data = encode({**rows, "healed": ["no", "yes"] * 10}, labels="healed")
+    >>> len(data.train), len(data.validation), len(data.test)
+    (14, 3, 3)
+    >>> data.schema.labels["healed"].classes
+    ('no', 'yes')
+    """
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise ArgumentError(f"seed is {seed!r}. Give a whole number.")
+    spec = _spec({"labels": labels, "inputs": inputs, "meta": meta, "split": split, "read": read})
+    source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
+    prepared = prepare(spec, source=source, code=Code(), seed=int(seed), meta=True)
+    left_out = [notice for notice in prepared.notices if notice.startswith("Left out")]
+    for text in (*left_out, *prepared.warnings):
+        warnings.warn(text, stacklevel=2)
+    (fold,), (encoders,) = prepared.folds, prepared.encoders
+    return EncodedData(fold.train, fold.validation, fold.test, encoders, prepared.notices)
+
+
+def _spec(settings: dict[str, Any]) -> DataSpec:
+    try:
+        return DataSpec.model_validate(settings)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place, problem = first["loc"], first["msg"].removeprefix("Value error, ").rstrip(".") + "."
+        if first["type"] == "extra_forbidden":
+            known = _SECTIONS[str(place[0])].model_fields
+            problem = f"There is no such setting. {suggest(place[-1], known)}"
+        where = ".".join(map(str, place))
+        raise ArgumentError(f"{where}: {problem}" if where else problem) from None

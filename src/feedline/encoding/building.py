@@ -1,0 +1,126 @@
+"""From a source to the encoded tables of every fold, in a folder."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.encoding import leaks
+from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.encoded import Fold
+from feedline.encoding.encoders import Encoders
+from feedline.encoding.encoders.fitting import fit
+from feedline.encoding.encoders.labels import Target
+from feedline.encoding.inference import survey
+from feedline.encoding.profile import Profile, summarise
+from feedline.encoding.progress import Progress
+from feedline.encoding.spec import DataSpec
+from feedline.encoding.splits import split_rows
+from feedline.encoding.staging import Spool, Stage
+from feedline.table import Table, TableWriter
+from feedline.usercode import Code
+
+
+@dataclass(frozen=True)
+class Built:
+    folds: list[Fold]
+    encoders: list[Encoders]
+    """One for each fold."""
+    spec: DataSpec
+    """With all inputs listed and every type given."""
+    notices: list[str]
+    warnings: list[str]
+    summary: dict[str, Any]
+
+
+def table_path(folder: Path, fold: int, split: str) -> Path:
+    return folder / str(fold) / f"{split}.table"
+
+
+def build(
+    folder: Path,
+    spec: DataSpec,
+    *,
+    source: Any,
+    code: Code,
+    seed: int,
+    folds: int,
+    meta: bool,
+    progress: Progress,
+) -> Built:
+    with Spool(folder) as spool:
+        found = survey(spec, source, spool, progress)
+        stage, notices = found.stage, found.notices
+        targets = {name: Target.of(stage[name], label) for name, label in found.spec.labels.items()}
+        split = split_rows(
+            stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
+        )
+        profile = Profile.of(found)
+        gapped = [name for name in found.inputs if profile.extents[name].missing]
+
+        encoded, fitted = [], []
+        for fold in range(folds):
+            rows = split.rows(fold)
+            encoders = fit(found, targets, rows["train"], split.used, gapped, code)
+            stage_name = f"Encoding fold {fold + 1} of {folds}" if folds > 1 else "Encoding"
+            tables, unknown = _write(
+                {table_path(folder, fold, name): mask for name, mask in rows.items()},
+                stage,
+                encoders,
+                spec.meta if meta else (),
+                partial(progress, stage_name),
+            )
+            if not fold:
+                notices += encoders.unknown_notices(unknown)
+            encoded.append(Fold(encoders.schema, *tables))
+            fitted.append(encoders)
+
+    first = split.rows(0)
+    warnings = [
+        *_unlearnable(encoded),
+        *leaks.repeated_rows(profile.hashes, split),
+        *leaks.telling_inputs(encoded[0], profile.hashes[first["train"]]),
+    ]
+    summary = summarise(found, profile, encoded[0].schema, first, folds)
+    return Built(encoded, fitted, found.spec, notices, warnings, summary)
+
+
+def _write(
+    parts: Mapping[Path, Mask],
+    stage: Stage,
+    encoders: Encoders,
+    meta: Sequence[str],
+    advance: Callable[[int, int], None],
+) -> tuple[list[Table], Counter[str]]:
+    """A table for each part's rows, and the counts of what the encoders do not know."""
+    unknown: Counter[str] = Counter()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(TableWriter(path)) for path in parts]
+        start = 0
+        for chunk in encoders.chunks(stage, unknown, meta):
+            stop = start + len(next(iter(chunk.values())))
+            for writer, mask in zip(writers, parts.values(), strict=True):
+                rows = np.flatnonzero(mask[start:stop])
+                writer.append({name: column.take(rows) for name, column in chunk.items()})
+            advance(stop, len(stage))
+            start = stop
+        return [writer.finish() for writer in writers], unknown
+
+
+def _unlearnable(folds: Sequence[Fold]) -> list[str]:
+    lacking = dict.fromkeys(
+        (name, label.classes[index])
+        for fold in folds
+        for name, label in fold.schema.labels.items()
+        for index, count in enumerate(label.counts)
+        if not count
+    )
+    return [
+        f"No training row has the class {value!r} of {name!r}, so the model cannot learn it."
+        for name, value in list(lacking)[:5]
+    ]

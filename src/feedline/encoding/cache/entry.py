@@ -1,0 +1,93 @@
+"""An entry's folder: the tables and encoders of each fold, and `entry.json`.
+
+That file is written last and holds the hashes of all the others, so an entry is whole or unused.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from feedline import atomic
+from feedline.encoding.building import Built, table_path
+from feedline.encoding.encoded import Fold
+from feedline.encoding.encoders import Encoders
+from feedline.encoding.encoders.saved import FILE_NAME
+from feedline.encoding.spec import DataSpec
+from feedline.encoding.splits import SPLITS
+from feedline.errors import DataError
+from feedline.table import Table
+from feedline.usercode import Code
+
+FORMAT_VERSION = 1
+"""Raise it with any change to what a source is encoded as."""
+INDEX = "entry.json"
+
+
+@dataclass(frozen=True)
+class Prepared(Built):
+    source_digest: str
+    fingerprint: str
+    """Of the encoded tables."""
+    cached: bool
+
+
+def fingerprint_of(folds: list[Fold]) -> str:
+    tables = [getattr(fold, split).fingerprint for fold in folds for split in SPLITS]
+    return xxh3_128_hexdigest(" ".join(tables).encode())
+
+
+def commit(folder: Path, built: Built, source: str) -> None:
+    for fold, encoders in enumerate(built.encoders):
+        encoders.save(folder / str(fold))
+    content = {
+        "source": source,
+        "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),
+        "notices": built.notices,
+        "warnings": built.warnings,
+        "summary": built.summary,
+        "fingerprint": fingerprint_of(built.folds),
+        "encoders": [_encoders_hash(folder, fold) for fold in range(len(built.folds))],
+    }
+    index = {"format": FORMAT_VERSION, "hash": _hash(content), "content": content}
+    atomic.write(folder / INDEX, json.dumps(index).encode())
+
+
+def read_index(folder: Path) -> dict[str, Any] | None:
+    """None for an entry that is unfinished, damaged or of another format."""
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        whole = index["format"] == FORMAT_VERSION and index["hash"] == _hash(index["content"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return dict(index["content"]) if whole else None
+
+
+def restore(folder: Path, path: str | None, code: Code) -> Built | None:
+    """The entry, once every byte of it is checked; None if it has to be built."""
+    if (content := read_index(folder)) is None:
+        return None
+    folds, fitted = [], []
+    try:
+        for fold, expected in enumerate(content["encoders"]):
+            if _encoders_hash(folder, fold) != expected:
+                return None
+            fitted.append(Encoders.load(folder / str(fold), code))
+            tables = [Table.open(table_path(folder, fold, split), verify=True) for split in SPLITS]
+            folds.append(Fold(fitted[-1].schema, *tables))
+    except (OSError, DataError):
+        return None
+    if fingerprint_of(folds) != content["fingerprint"]:
+        return None
+    spec = DataSpec.model_validate({**content["spec"], "path": path})
+    return Built(folds, fitted, spec, content["notices"], content["warnings"], content["summary"])
+
+
+def _encoders_hash(folder: Path, fold: int) -> str:
+    return xxh3_128_hexdigest((folder / str(fold) / FILE_NAME).read_bytes())
+
+
+def _hash(content: object) -> str:
+    return xxh3_128_hexdigest(json.dumps(content).encode())

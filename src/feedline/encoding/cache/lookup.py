@@ -1,0 +1,103 @@
+"""Finding a data set in the cache, or encoding it once for all who ask."""
+
+import json
+import os
+import shutil
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from feedline import __version__
+from feedline.encoding.building import build
+from feedline.encoding.cache import entry
+from feedline.encoding.cache.entry import Prepared
+from feedline.encoding.cache.locks import Lease, gate
+from feedline.encoding.cache.upkeep import location
+from feedline.encoding.progress import Progress, silent
+from feedline.encoding.reading import as_frame, content_digest
+from feedline.encoding.spec import DataSpec
+from feedline.encoding.splits import SPLITS
+from feedline.errors import DataError, WorkFailed
+from feedline.usercode import Code
+
+
+def prepare(
+    spec: DataSpec,
+    *,
+    source: Any,
+    code: Code,
+    seed: int = 0,
+    folds: int = 1,
+    progress: Progress | None = None,
+    meta: bool = False,
+) -> Prepared:
+    """The encoded folds of a path or a data frame. With `meta`, the tables hold those columns too.
+
+    The entry cannot be cleared while one of its tables is alive in this process.
+    """
+    report = progress or silent
+    source = Path(source) if isinstance(source, str | os.PathLike) else as_frame(source)
+    digest, meta = content_digest(source), meta and bool(spec.meta)
+    folder = location() / _key(digest, spec, code, seed, folds, meta)
+    with _writing(folder), gate(folder, lambda: report("Waiting for another process", 0, None)):
+        built = entry.restore(folder, spec.path, code)
+        cached = built is not None
+        if built is None:
+            with _fresh(folder):
+                built = build(
+                    folder,
+                    spec,
+                    source=source,
+                    code=code,
+                    seed=seed,
+                    folds=folds,
+                    meta=meta,
+                    progress=report,
+                )
+                if isinstance(source, Path) and content_digest(source) != digest:
+                    raise DataError(f"{source} changed while it was read. Try again.")
+                entry.commit(folder, built, str(source) if isinstance(source, Path) else "a frame")
+        folder.touch()
+        lease = Lease(folder)
+    for table in (getattr(fold, split) for fold in built.folds for split in SPLITS):
+        weakref.finalize(table, id, lease)  # Holds on to the lease until the table is gone.
+    fingerprint = entry.fingerprint_of(built.folds)
+    return Prepared(**vars(built), source_digest=digest, fingerprint=fingerprint, cached=cached)
+
+
+def _key(digest: str, spec: DataSpec, code: Code, seed: int, folds: int, meta: bool) -> str:
+    sources = [
+        {name: xxh3_128_hexdigest(text) for name, text in code.sources(reference).items()}
+        for reference in spec.references()
+    ]
+    settings = spec.model_dump(mode="json", exclude={"path"})
+    parts = [entry.FORMAT_VERSION, __version__, digest, settings, sources, seed, folds, meta]
+    return xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+@contextmanager
+def _fresh(folder: Path) -> Iterator[None]:
+    """An empty folder, which stays only if the block succeeds."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise WorkFailed(
+            f"Cannot write to the cache {folder.parent}: {error.strerror or error}. Make room with "
+            "'feedline cache clear', or set FEEDLINE_CACHE to another folder."
+        ) from error

@@ -1,0 +1,99 @@
+"""Where the cache lies, what it holds, and emptying it."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from feedline.encoding.cache.entry import read_index
+from feedline.encoding.cache.locks import LEASE, gate, is_leased
+from feedline.errors import WorkFailed
+
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    source: str | None
+    """The file that it was first made from. None if it is unfinished or damaged."""
+    labels: tuple[str, ...]
+    rows: int
+    folds: int
+    size: int
+    """In bytes."""
+    used: datetime
+    in_use: bool
+
+
+@dataclass(frozen=True)
+class Cleared:
+    removed: list[Entry]
+    kept: list[Entry]
+    """The entries that a running process uses or is building."""
+
+
+def location() -> Path:
+    """The folder of the entries: within `FEEDLINE_CACHE`, or else the user's cache folder."""
+    if root := os.environ.get("FEEDLINE_CACHE"):
+        return Path(root).expanduser().resolve() / "encoded"
+    from platformdirs import user_cache_path
+
+    return user_cache_path("feedline") / "encoded"
+
+
+def entries() -> list[Entry]:
+    """The entries, from the one that was used last."""
+    found = []
+    for folder in _folders():
+        with suppress(FileNotFoundError):  # Another process has just removed it.
+            found.append(_describe(folder, _is_busy(folder)))
+    return sorted(found, key=lambda entry: entry.used, reverse=True)
+
+
+def clear() -> Cleared:
+    """Remove every entry that is not in use, and nothing else that the folder may hold."""
+    cleared = Cleared([], [])
+    for entry in entries():
+        (cleared.removed if _remove(location() / entry.key) else cleared.kept).append(entry)
+    return cleared
+
+
+def _folders() -> list[Path]:
+    return [path for path in location().glob("*/") if _KEY.fullmatch(path.name)]
+
+
+def _is_busy(folder: Path) -> bool:
+    try:
+        with gate(folder, waiting=None):
+            return is_leased(folder)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+def _describe(folder: Path, in_use: bool) -> Entry:
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    used = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
+    if (content := read_index(folder)) is None:
+        return Entry(folder.name, None, (), 0, 0, size, used, in_use)
+    labels, summary = tuple(content["spec"]["labels"]), content["summary"]
+    rows = sum(summary["rows"].values())
+    return Entry(folder.name, content["source"], labels, rows, summary["folds"], size, used, in_use)
+
+
+def _remove(folder: Path) -> bool:
+    try:
+        with gate(folder, waiting=None):
+            if is_leased(folder):
+                return False
+            if folder.exists():
+                shutil.rmtree(folder)
+            folder.with_suffix(LEASE).unlink(missing_ok=True)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise WorkFailed(f"Cannot remove {folder}: {error.strerror or error}.") from error
+    return True

@@ -1,0 +1,123 @@
+"""Which spellings are the same category."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from feedline.encoding.cells.spelling import TRUTH, are_truths
+
+UNKNOWN = -1
+ABSENT = -2
+
+# Without leading zeros: 007 and 7 are different codes.
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]*)([.,]0{1,2}|\.0{4,})?")
+_SIGNED_WHOLE = re.compile(r"([+-]?[0-9]{1,18})([.,]0{1,2}|[.,]0{4,})?")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]{1,3})?")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Classes in a fixed order, each under its most frequent spelling.
+
+    >>> Vocabulary.of({"10": 1, "9.0": 1, "9": 2}).classes
+    ('9', '10')
+    >>> Vocabulary.of({"yes": 2, "Yes": 1, "no": 1}).find("TRUE")
+    1
+    """
+
+    classes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, counts: Mapping[str, int], most: int | None = None) -> "Vocabulary":
+        """The classes of a column with these counts by spelling, or the `most` frequent ones."""
+        key = _key_for(counts)
+        names: dict[object, str] = {}
+        totals: Counter[str] = Counter()
+        for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
+            totals[names.setdefault(key(spelling), _composed(spelling))] += counts[spelling]
+        kept = sorted(totals, key=lambda name: (-totals[name], name))[:most]
+        if are_truths(kept):
+            return cls(tuple(sorted(kept, key=_truth)))
+        numeric = all(map(_NUMBER.fullmatch, kept))
+        return cls(tuple(sorted(kept, key=lambda name: (_number(name) if numeric else 0, name))))
+
+    def find(self, spelling: str) -> int:
+        """The index of the class that is spelled so, or that means the same; else `UNKNOWN`."""
+        spelling = _composed(spelling)
+        if spelling in self._by_spelling:
+            return self._by_spelling[spelling]
+        return self._by_meaning.get(_meaning(spelling), UNKNOWN)
+
+    def indices(self, cells: pl.Series) -> NDArray[np.int32]:
+        """Each cell's class, or `UNKNOWN`, or `ABSENT`."""
+        distinct = cells.drop_nulls().unique()
+        if not len(distinct):
+            return np.full(len(cells), ABSENT, np.int32)
+        found = pl.Series([self.find(spelling) for spelling in distinct.to_list()], dtype=pl.Int32)
+        return cells.replace_strict(distinct, found, default=ABSENT).cast(pl.Int32).to_numpy()
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.classes)}
+
+    @cached_property
+    def _by_meaning(self) -> dict[object, int]:
+        meanings = [_meaning(name) for name in self.classes]
+        binary = are_truths(self.classes)
+        counts = Counter(meanings)
+        return {
+            meaning: index
+            for index, meaning in enumerate(meanings)
+            if meaning is not None and counts[meaning] == 1
+            if not isinstance(meaning, bool) or binary
+        }
+
+
+def count_spellings(pieces: Iterable[pl.Series], most: int) -> Counter[str] | None:
+    """How often each spelling occurs, or None if there are more than `most` of them."""
+    counts: Counter[str] = Counter()
+    for cells in pieces:
+        found = cells.drop_nulls().alias("value").value_counts()
+        if len(found) > most:
+            return None
+        counts.update(dict(found.iter_rows()))
+        if len(counts) > most:
+            return None
+    return counts
+
+
+def whole_number(spelling: str) -> int | None:
+    """The value of a spelling such as `7`, `+07` or `7.0`; None for any other, and for `7,000`."""
+    found = _SIGNED_WHOLE.fullmatch(spelling)
+    return int(found[1]) if found else None
+
+
+def _key_for(spellings: Collection[str]) -> Callable[[str], object]:
+    if are_truths(spellings):
+        return _truth
+    return _number if all(map(_WHOLE.fullmatch, spellings)) else _composed
+
+
+def _composed(spelling: str) -> str:
+    return unicodedata.normalize("NFC", spelling)
+
+
+def _truth(spelling: str) -> bool:
+    return TRUTH[spelling.lower()]
+
+
+def _number(spelling: str) -> Decimal:
+    return Decimal(spelling.replace(",", "."))
+
+
+def _meaning(spelling: str) -> Decimal | bool | None:
+    """True equals 1 and false equals 0, as keys of a dict too."""
+    return _number(spelling) if _NUMBER.fullmatch(spelling) else TRUTH.get(spelling.lower())

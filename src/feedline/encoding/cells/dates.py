@@ -1,0 +1,144 @@
+"""Dates and times in their usual spellings, as seconds since 1970. Zones are converted to UTC."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.spelling import BadCell, Floats, refuse, without
+
+_NOT_A_DATE = (
+    "is not a date. Correct it, list it under data.read.missing if it stands for a missing "
+    "value, or give the column's spelling, as in {type: date, format: '%d/%m/%Y'}."
+)
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december"
+)
+_MONTHS = {
+    spelling: number
+    for number, name in enumerate(_MONTH_NAMES.split(), 1)
+    for spelling in (name, name[:3], name[:4], str(number), f"{number:02}")
+}
+_NAMED = "|".join(spelling for spelling in _MONTHS if spelling.isalpha())
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_TIME = (
+    r"(?:(?:t|,? +)(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
+    r"(?::(?P<second>[0-6][0-9](?:[.,][0-9]+)?))?\s?(?P<half>[ap]m)?"
+    r"\s?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<east>[0-9]{2}):?(?P<east_minute>[0-9]{2})?)?)?"
+)
+_DAY, _YEAR = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?", r"(?P<year>[0-9]{4}|[0-9]{2})"
+# Read as day first; which it is depends on the whole column.
+_OPEN = rf"(?P<day>[0-9]{{1,2}})[-/.] ?(?P<month>[0-9]{{1,2}})[-/.] ?{_YEAR}"
+_FORMS = [
+    rf"^{_WEEKDAY}{form}{_TIME}$"
+    for form in (
+        rf"(?P<year>[0-9]{{4}})[-/.](?P<month>[0-9]{{1,2}}|{_NAMED})[-/.]{_DAY}",
+        _OPEN,
+        rf"{_DAY}\.?[- /]?(?P<month>{_NAMED})\.?,?[- /]?{_YEAR}",
+        rf"(?P<month>{_NAMED})\.?[- /]{_DAY},?[- /]{_YEAR}",
+    )
+]
+_OPEN_FORM = _FORMS[1]
+_VERSION = r"^([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}$"
+
+
+def are_dates(cells: pl.Series) -> pl.Series:
+    """Which text cells look like a date; null where missing. `1.2.10` does not."""
+    cells = without(cells).str.to_lowercase()
+    found = ~cells.str.contains(_VERSION)
+    return found & pl.select(pl.any_horizontal(map(cells.str.contains, _FORMS))).to_series()
+
+
+@dataclass(frozen=True)
+class DayOrder:
+    """The first rows of a column that put the day first, the month first, or leave it open."""
+
+    day_first: int | None = None
+    month_first: int | None = None
+    open: int | None = None
+
+    @classmethod
+    def of(cls, pieces: Iterable[tuple[int, pl.Series]]) -> "DayOrder":
+        rows: dict[str, int] = {}
+        for start, cells in pieces:
+            fields = cells.str.extract_groups(r"^\D*([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?[0-9]{2}")
+            first, second = fields.struct.unnest().cast(pl.Int8)
+            signs = {"day_first": first > 12, "month_first": second > 12, "open": first != second}
+            for name, sign in signs.items():
+                if len(found := sign.arg_true()):
+                    rows.setdefault(name, start + found[0])
+        return cls(**rows)
+
+    def settle(self, given: bool | None) -> bool | None:
+        """Whether the day comes first, or None if that makes no difference."""
+        if self.day_first is not None and self.month_first is not None:
+            raise BadCell(
+                max(self.day_first, self.month_first),
+                "has its day and month in another order than an earlier row, or is no date. "
+                "Write all of the column's dates in one way.",
+            )
+        if self.day_first is not None or self.month_first is not None:
+            return self.day_first is not None
+        if self.open is not None and given is None:
+            raise BadCell(
+                self.open,
+                "is ambiguous: the day or the month may come first, and no value of the column "
+                "settles which. Set data.read.day_first to true or false.",
+            )
+        return given
+
+
+def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:
+    """Text cells as seconds, with NaN where missing. A two-digit year is from 1969 to 2068."""
+    cells = without(cells)
+    distinct = cells.drop_nulls().unique()
+    lowered = distinct.str.to_lowercase()
+    seconds = np.full(len(distinct), np.nan)
+    for form in _FORMS:
+        if len(rows := lowered.str.contains(form).arg_true()):
+            fields = lowered.gather(rows).str.extract_groups(form).struct.unnest()
+            if form == _OPEN_FORM and day_first is False:
+                fields = fields.rename({"day": "month", "month": "day"})
+            seconds[rows.to_numpy()] = _seconds(fields)
+    if not len(distinct):
+        return np.full(len(cells), np.nan)
+    parsed = cells.replace_strict(distinct, pl.Series(seconds), default=None)
+    refuse(parsed.is_nan(), _NOT_A_DATE)
+    return parsed.to_numpy()
+
+
+def parse_formatted(cells: pl.Series, spelling: str) -> Floats:
+    """Text cells in a strftime format, as seconds."""
+    cells, problem = without(cells), f"does not have the column's date format {spelling!r}."
+    try:
+        parsed = cells.str.to_datetime(spelling, time_unit="us", strict=False)
+    except pl.exceptions.PolarsError as error:
+        raise BadCell(0, f"{problem} ({str(error).splitlines()[0]})") from error
+    refuse(parsed.is_null() & cells.is_not_null(), f"{problem} Correct one of the two.")
+    return typed_seconds(parsed)
+
+
+def typed_seconds(cells: pl.Series) -> Floats:
+    """A column of polars dates or times, as seconds."""
+    whole, rest = (cells.dt.epoch("us").cast(pl.Int64) // 10**6, cells.dt.epoch("us") % 10**6)
+    return (whole.cast(pl.Float64) + rest / 1e6).to_numpy()
+
+
+def _seconds(fields: pl.DataFrame) -> Floats:
+    def field(name: str) -> Floats:
+        return fields[name].str.replace(",", ".").cast(pl.Float64).fill_null(0).to_numpy()
+
+    year, day, hour = field("year"), field("day"), field("hour")
+    short = (fields["year"].str.len_bytes() == 2).to_numpy()
+    year = year + short * np.where(year < 69, 2000, 1900)
+    month = fields["month"].replace_strict(_MONTHS, default=0).to_numpy()
+    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
+    first, following = (m.astype("datetime64[D]").astype(np.int64) for m in (months, months + 1))
+    valid = (month > 0) & (day >= 1) & (day <= following - first) & (hour <= 24)
+
+    half = fields["half"].replace_strict({"am": 0, "pm": 12}, default=-1).to_numpy()
+    hour = np.where(half < 0, hour, hour % 12 + half)
+    sign = fields["sign"].replace_strict({"-": -1}, default=1).to_numpy()
+    minutes = hour * 60 + field("minute") - sign * (field("east") * 60 + field("east_minute"))
+    return np.where(valid, (first + day - 1) * 86400 + minutes * 60 + field("second"), np.nan)

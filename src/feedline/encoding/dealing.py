@@ -1,0 +1,80 @@
+"""Dealing rows, or groups of rows, at random but in proportion within each stratum."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.order import derive_seed
+from feedline.order.permutation import Permutation, Rows
+
+Codes: TypeAlias = NDArray[np.integer[Any]]
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+def hold_out(strata: Codes, share: float, key: int) -> NDArray[np.bool_]:
+    """Mark a share of the rows, and at least one. Each stratum keeps a row that is not marked.
+
+    >>> held = hold_out(np.array([0] * 8 + [1] * 4), 0.25, key=0)
+    >>> int(held[:8].sum()), int(held[8:].sum())
+    (2, 1)
+    """
+    sizes = np.bincount(strata)
+    # Rounding the running total keeps many small strata from all being rounded down.
+    wanted = np.diff(np.floor(sizes.cumsum() * share + 0.5), prepend=0).clip(max=sizes - 1).clip(0)
+    if not wanted.any() and sizes.max() > 1:
+        wanted[sizes.argmax()] = 1
+    held = np.zeros(len(strata), bool)
+    for stratum, rows, places in _shuffled(strata, key):
+        held[rows] = places < wanted[stratum]
+    return held
+
+
+def deal(strata: Codes, hands: int, key: int) -> Codes:
+    """Each row's hand. The hands differ by at most one row, in all and within each stratum."""
+    sizes = np.bincount(strata)
+    before = sizes.cumsum() - sizes
+    dealt = np.empty(len(strata), np.int16)
+    for stratum, rows, places in _shuffled(strata, key):
+        dealt[rows] = (before[stratum] + places) % hands
+    return dealt
+
+
+def deal_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: int) -> Codes:
+    """Each row's hand, with the rows of a group in one, and with no hand empty.
+
+    Stratum by stratum, each group goes to the hand that lags furthest behind its share. A group's
+    stratum is that of its first row. There must be a group for each hand.
+    """
+    _, first, members, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    # In order of appearance, so that the result does not depend on what the groups are called.
+    order = first.argsort()[Permutation(len(first), key).between(0, len(first))]
+    order = order[strata[first[order]].argsort(kind="stable")]
+    held, chosen = [0.0] * len(shares), []
+    for size in sizes[order].tolist():
+        lags = [(rows + size / 2) / share for rows, share in zip(held, shares, strict=True)]
+        chosen.append(hand := lags.index(min(lags)))
+        held[hand] += size
+    dealt = np.empty(len(first), np.int16)
+    dealt[order] = chosen
+    for hand in range(len(shares)):
+        if not held[hand]:
+            spare = order[dealt[order] == np.bincount(dealt).argmax()]
+            dealt[spare[sizes[spare].argmin()]] = hand
+    return dealt[members]
+
+
+def _shuffled(strata: Codes, key: int) -> Iterator[tuple[int, Rows, Rows]]:
+    """Stretches of each stratum's rows, each row with its place in a shuffle of the stratum."""
+    order, end = strata.argsort(kind="stable"), 0
+    for stratum, size in enumerate(np.bincount(strata).tolist()):
+        rows, end = order[end : end + size], end + size
+        # Named by its first row, so that renaming the classes does not change the draw.
+        shuffle = Permutation(size, derive_seed(key, rows[0] if size else 0))
+        for start in range(0, size, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, size)
+            yield stratum, rows[start:stop], shuffle.between(start, stop)

@@ -1,0 +1,5 @@
+"""Encoders: fitted on training rows, applied to any rows, and saved as data."""
+
+from feedline.encoding.encoders.fitted import Encoders
+
+__all__ = ["Encoders"]

@@ -1,0 +1,54 @@
+"""The encoder of categories."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.categories import ABSENT, UNKNOWN, Vocabulary, count_spellings
+from feedline.encoding.encoders.contract import Encoded, Layout
+from feedline.encoding.limits import CATEGORIES_UNASKED, MAX_CATEGORIES
+from feedline.encoding.schema import FIRST_CLASS_CODE, MISSING_CODE, UNSEEN_CODE
+from feedline.errors import DataError
+from feedline.table.columns import Dense
+
+# So that one addition turns a vocabulary's indices into codes.
+assert (ABSENT + FIRST_CLASS_CODE, UNKNOWN + FIRST_CLASS_CODE) == (MISSING_CODE, UNSEEN_CODE)
+
+
+@dataclass(frozen=True)
+class Category:
+    classes: tuple[str, ...]
+    kind: Literal["category"] = "category"
+
+    @classmethod
+    def fit(cls, pieces: Iterable[pl.Series], name: str, most: int | None) -> Self:
+        counts = count_spellings(pieces, MAX_CATEGORIES if most else CATEGORIES_UNASKED)
+        if counts is None and most:
+            raise DataError(
+                f"The column {name!r} has over {MAX_CATEGORIES:,} categories, which is the limit. "
+                "Leave it out, or give it an encoder of your own that hashes them."
+            )
+        if counts is None:
+            raise DataError(
+                f"The column {name!r} has over {CATEGORIES_UNASKED:,} categories, and each would "
+                "be a column of the model's input. Say how many of the most frequent to keep, as "
+                "in {type: category, max_categories: 100}, or leave it out of data.inputs."
+            )
+        return cls(Vocabulary.of(counts, most).classes)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("category", classes=self.classes)
+
+    def transform(self, piece: pl.Series) -> Encoded:
+        indices = self._vocabulary.indices(piece)
+        unseen = int(np.count_nonzero(indices == UNKNOWN))
+        return Encoded(Dense(indices + np.int32(FIRST_CLASS_CODE)), indices == ABSENT, unseen)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.classes)

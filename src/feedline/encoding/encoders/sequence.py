@@ -1,0 +1,71 @@
+"""The encoder of sequences, such as DNA: one byte for each letter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.spelling import refuse
+from feedline.encoding.encoders.contract import Encoded, Layout
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import absent
+from feedline.table.columns import Ragged, offsets_of
+
+
+@dataclass(frozen=True)
+class Sequence:
+    alphabet: str
+    length: int
+    truncate: bool
+    kind: Literal["sequence"] = "sequence"
+
+    @classmethod
+    def fit(cls, pieces: Iterable[pl.Series], spec: InputSpec) -> Self:
+        """`pieces` are those of the whole file, which the model's input must be long enough for."""
+        assert spec.alphabet
+        length = spec.length or max(int(_lengths(piece).max()) for piece in pieces) or 1
+        return cls(spec.alphabet, length, spec.truncate)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("sequence", (self.length, len(self.alphabet)), alphabet=self.alphabet)
+
+    def fills(self, pieces: Iterable[pl.Series]) -> bool:
+        """Whether no row needs padding."""
+        return all(_lengths(piece).min() >= self.length for piece in pieces)
+
+    def transform(self, piece: pl.Series) -> Encoded:
+        lengths = _lengths(piece)
+        if (long := lengths > self.length).any():
+            if not self.truncate:
+                refuse(
+                    long,
+                    f"has {lengths[long][0]:,} letters, but the column's length is "
+                    f"{self.length:,}. Shorten it, or give the column a greater length or "
+                    "truncate: true.",
+                )
+            piece, lengths = piece.str.slice(0, self.length), lengths.clip(max=self.length)
+        # Each character beyond ASCII becomes one byte that no alphabet has.
+        text = piece.str.join().item()
+        if not text.isascii():
+            text = piece.str.replace_all(r"[^\x00-\x7f]", "\x80").str.join().item()
+        codes = np.frombuffer(text.encode("latin-1").translate(self._codes), np.uint8)
+        unknown = len(codes) - int(np.count_nonzero(codes))
+        return Encoded(Ragged(codes, offsets_of(lengths)), absent(piece), unknown)
+
+    @cached_property
+    def _codes(self) -> bytes:
+        """Case counts only for an alphabet that has a letter in both cases."""
+        either_case = len(set(self.alphabet.upper())) == len(self.alphabet)
+        codes = bytearray(256)
+        for code, letter in enumerate(self.alphabet, 1):
+            for spelling in (letter.lower(), letter.upper()) if either_case else letter:
+                codes[ord(spelling)] = code
+        return bytes(codes)
+
+
+def _lengths(piece: pl.Series) -> np.ndarray:
+    return piece.str.len_chars().fill_null(0).to_numpy()

@@ -1,0 +1,5 @@
+"""Completing a `data` section from the file: which columns are inputs, and of what type."""
+
+from feedline.encoding.inference.survey import Survey, infer, survey
+
+__all__ = ["Survey", "infer", "survey"]

@@ -1,0 +1,156 @@
+"""The type of an input that has none in the experiment."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.categories import count_spellings
+from feedline.encoding.cells.dates import are_dates
+from feedline.encoding.cells.vectors import are_vectors, holds_vectors
+from feedline.encoding.inference.numerals import holds_numbers
+from feedline.encoding.limits import CATEGORIES_UNASKED
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import Column, Stage, is_date
+from feedline.errors import DataError
+
+_SAMPLE = 1000
+_FEWEST_IDS = 10
+"""Fewer distinct values say nothing about whether they name the rows."""
+_FEWEST_COUNTED = 20
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(index|unnamed: 0)$)|[a-z]I[dD]$")
+_AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
+_NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
+
+
+class LeftOut(Exception):
+    """Why a column that nobody asked for is no input."""
+
+
+def infer_input(
+    stage: Stage, name: str, notice: Callable[[str], None], *, listed: bool
+) -> InputSpec:
+    """A column that the user has `listed` is never left out."""
+    column = stage[name]
+    if any(map(is_date, column.dtypes)):
+        return InputSpec(type="date")
+    if any(map(holds_vectors, column.dtypes)):
+        return _vectors(column, listed)
+    remarks: list[str] = []
+    categorical = any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes)
+    if not categorical and holds_numbers(column, remarks.append, truths=True):
+        if listed:
+            return _NUMBER
+        _require_measurements(column)
+        if not (_ID_NAME.search(name) and _is_whole(column)):
+            return _NUMBER
+        remarks.append(f"{name!r} is taken as a category, since its name says that it is an id.")
+    stage.spell([name])
+    spec = _text_type(stage[name], listed)
+    for remark in remarks:
+        notice(remark)
+    return spec
+
+
+def alphabet_of(column: Column) -> str:
+    """The letters of DNA, RNA or proteins, or else all the ASCII characters that the column has."""
+    if alphabet := _known_alphabet(_sample(column)):
+        return alphabet
+    seen = np.zeros(256, bool)
+    for cells in column.texts():
+        seen[np.frombuffer(cells.str.join().item().encode(), np.uint8)] = True
+    if not seen[:128].any():
+        raise DataError(f"The column {column.name!r} has no ASCII letters, so it is no sequence.")
+    return "".join(map(chr, np.flatnonzero(seen[:128])))
+
+
+def _vectors(column: Column, listed: bool) -> InputSpec:
+    lengths: Counter[int] = Counter()
+    for piece in column:
+        if isinstance(piece, pl.Series) and isinstance(piece.dtype, pl.List):
+            lengths.update(dict(piece.list.len().drop_nulls().alias("").value_counts().iter_rows()))
+    del lengths[0]
+    # A few odd lengths are mistakes, which reading the vectors reports with their lines.
+    if not listed and lengths and max(lengths.values()) < 0.9 * lengths.total():
+        raise LeftOut("lists of different lengths")
+    return InputSpec(type="vector")
+
+
+def _require_measurements(column: Column) -> None:
+    counts, first = len(column) >= _FEWEST_COUNTED, None
+    empty = True
+    for start, piece in column.placed():
+        if not isinstance(piece, np.ndarray):
+            return
+        first = piece[0] if first is None else first
+        counts = (
+            counts and first in (0, 1) and (piece == np.arange(len(piece)) + start + first).all()
+        )
+        empty = empty and bool(np.isnan(piece).all())
+        if not counts and not empty:
+            return
+    raise LeftOut("no values" if empty else "an id that numbers the rows")
+
+
+def _is_whole(column: Column) -> bool:
+    return all(isinstance(piece, np.ndarray) and not (piece % 1 > 0).any() for piece in column)
+
+
+def _text_type(column: Column, listed: bool) -> InputSpec:
+    sample = _sample(column)
+    if not len(sample):
+        if listed:
+            raise DataError(f"The column {column.name!r} is empty. Leave it out of data.inputs.")
+        raise LeftOut("no values")
+    if _mostly(are_dates(sample)):
+        return InputSpec(type="date")
+    if _mostly(are_vectors(sample)):
+        return InputSpec(type="vector")
+    if (alphabet := _known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
+        return InputSpec(type="sequence", alphabet=alphabet)
+    if listed:
+        return _CATEGORY
+    counts = count_spellings(column.texts(), CATEGORIES_UNASKED)
+    distinct, cells = (len(counts), counts.total()) if counts else (sample.n_unique(), len(sample))
+    if distinct >= _FEWEST_IDS and distinct > cells / 2:
+        raise LeftOut("an id or free text, since most values occur once")
+    if counts is None:
+        raise LeftOut(
+            f"over {CATEGORIES_UNASKED:,} categories; max_categories keeps the most frequent"
+        )
+    return _CATEGORY
+
+
+def _sample(column: Column) -> pl.Series:
+    sample = pl.Series(dtype=pl.String)
+    for cells in column.texts():
+        sample.append(cells.drop_nulls().head(_SAMPLE - len(sample)))
+        if len(sample) == _SAMPLE:
+            break
+    return sample
+
+
+def _mostly(fits: pl.Series) -> bool:
+    return bool(fits.sum() > fits.count() / 2)
+
+
+def _known_alphabet(sample: pl.Series) -> str | None:
+    text = sample.str.slice(0, 1000).str.join().item().upper().encode()
+    counts = np.bincount(np.frombuffer(text, np.uint8), minlength=256)
+
+    def share(letters: str) -> float:
+        return float(counts[list(letters.encode())].sum() / max(len(text), 1))
+
+    if share("ACGTUN-") > 0.95 and share("ACGTU") > 0.5:
+        return "ACGU" if share("U") > share("T") else "ACGT"
+    return _AMINO_ACIDS if share(_AMINO_ACIDS + "X-*") > 0.98 else None
+
+
+def _reads_as_sequence(sample: pl.Series, alphabet: str) -> bool:
+    """Genotypes such as AG are categories, and words such as PRIVATE are no proteins."""
+    length, distinct = np.median(sample.str.len_bytes().to_numpy()), sample.n_unique()
+    if alphabet == _AMINO_ACIDS:
+        return bool(length >= 8 and distinct > 20 and _mostly(sample.str.contains("^[A-Z*-]+$")))
+    return bool(length >= 8 or (length >= 4 and distinct > 20))

@@ -1,0 +1,123 @@
+"""Reading a source, and settling the type of each column that is used."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.encoding.inference.inputs import LeftOut, alphabet_of, infer_input
+from feedline.encoding.inference.labels import infer_label
+from feedline.encoding.progress import Progress, silent
+from feedline.encoding.reading import Reader, open_reader, tidy_name
+from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
+from feedline.encoding.staging import Habits, Keep, Spool, Stage, keep_for, require_columns, settle
+from feedline.errors import DataError
+from feedline.usercode import Code
+
+
+@dataclass(frozen=True)
+class Survey:
+    spec: DataSpec
+    """With all inputs listed and every type given."""
+    stage: Stage
+    habits: Habits
+    left_out: dict[str, str]
+    """The columns that were not taken as inputs, and why."""
+    notices: list[str]
+
+    @property
+    def inputs(self) -> dict[str, InputSpec]:
+        return self.spec.inputs or {}
+
+
+def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[str]]:
+    """The section with all inputs listed and every type given, and what the user should know."""
+    for reference in spec.references():
+        code.load(reference)
+    with Spool() as spool:
+        found = survey(spec, source, spool, silent)
+    return found.spec, found.notices
+
+
+def survey(spec: DataSpec, source: Any, spool: Spool, progress: Progress) -> Survey:
+    named = _named(spec)
+    reader = open_reader(source, spec.read, named)
+    require_columns(reader, named)
+    asked = spec.inputs or _other_columns(reader, named)
+    keeps = dict.fromkeys(named, Keep.ALL)
+    keeps |= {name: keep_for(column) for name, column in (asked | spec.labels).items()}
+    # A label's spelling is that of the predictions, so it must outlast the choice of its type.
+    keeps |= {name: Keep.TEXT for name, label in spec.labels.items() if label.type is None}
+    stage = Stage(reader, keeps, spec.read, spool, progress, spec.labels)
+    _require_rows(stage, spec)
+
+    notices = reader.notices
+    if stage.unlabelled:
+        notices.append(f"Left out {stage.unlabelled:,} row(s) without a label.")
+    labels = {
+        name: label if label.type else LabelSpec(type=infer_label(stage[name], notices.append))
+        for name, label in spec.labels.items()
+    }
+    inputs: dict[str, InputSpec] = {}
+    left_out: dict[str, str] = {}
+    for name, column in asked.items():
+        try:
+            if column.type is None:
+                column = infer_input(stage, name, notices.append, listed=spec.inputs is not None)
+            if column.type == "sequence" and column.alphabet is None:
+                column = column.model_copy(update={"alphabet": alphabet_of(stage[name])})
+            inputs[name] = column
+        except LeftOut as reason:
+            left_out[name] = str(reason)
+    notices += _left_out_notices(left_out)
+    if not inputs:
+        raise DataError(
+            " ".join([f"{stage.name} has no column to learn from.", *_left_out_notices(left_out)])
+            if left_out
+            else f"{stage.name} has no column to learn from, besides {', '.join(map(repr, named))}."
+        )
+    habits = settle(stage, inputs | labels)
+    complete = spec.model_copy(update={"inputs": inputs, "labels": labels})
+    return Survey(complete, stage, habits, left_out, notices)
+
+
+def _named(spec: DataSpec) -> dict[str, str]:
+    settings = {
+        "data.labels": spec.labels,
+        "data.inputs": spec.inputs or (),
+        "data.meta": spec.meta,
+        "data.split.column": filter(None, [spec.split.column]),
+        "data.split.group": filter(None, [spec.split.group]),
+    }
+    named: dict[str, str] = {}
+    for setting, names in settings.items():
+        for name in names:
+            named.setdefault(name, f"{setting} names")
+    return named
+
+
+def _other_columns(reader: Reader, named: dict[str, str]) -> dict[str, InputSpec]:
+    taken, unknown = set(map(tidy_name, named)), InputSpec()
+    return {name: unknown for name in reader.columns if name not in taken}
+
+
+def _require_rows(stage: Stage, spec: DataSpec) -> None:
+    if not len(stage) and stage.unlabelled:
+        raise DataError(
+            f"No row of {stage.name} has a value in {' or '.join(map(repr, spec.labels))}. "
+            "Give rows with labels, or name another label."
+        )
+    if not len(stage):
+        raise DataError(f"{stage.name} is empty: it has column names but no rows. Add rows.")
+
+
+def _left_out_notices(left_out: dict[str, str]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        by_reason.setdefault(reason, []).append(repr(name))
+    notices = [
+        f"Left out {', '.join(names[:8])}{f' and {len(names) - 8:,} more' * (len(names) > 8)}: "
+        f"{reason}."
+        for reason, names in by_reason.items()
+    ]
+    if notices:
+        notices[-1] += " To use such a column, list it with its type under data.inputs."
+    return notices

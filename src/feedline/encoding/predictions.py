@@ -1,0 +1,138 @@
+"""A model's answers for new rows, as frames and as a file."""
+
+import gzip
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+from numpy.typing import NDArray
+
+from feedline import atomic
+from feedline.encoding.encoders import Encoders
+from feedline.encoding.encoders.labels import spell_answers
+from feedline.encoding.encoders.new_rows import stage_new_rows
+from feedline.encoding.formulas import escape_formulas
+from feedline.encoding.progress import Progress, silent
+from feedline.encoding.staging import Column, Spool, text_of
+from feedline.errors import ArgumentError, WorkFailed
+from feedline.table import Table
+
+__all__ = ["Written", "escape_formulas", "predict_frames", "write_predictions"]
+
+Model = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
+"""From some rows, as each fold encodes them, to each label's probabilities or own units."""
+
+_SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
+_TYPED = (".parquet", ".arrow", ".jsonl")
+
+
+@dataclass(frozen=True)
+class Written:
+    rows: int
+    escaped: int
+    """The cells that a spreadsheet would have run as formulas."""
+
+
+def predict_frames(
+    encoders: Sequence[Encoders],
+    source: Any,
+    model: Model,
+    *,
+    progress: Progress | None = None,
+    notice: Callable[[str], None] | None = None,
+) -> Iterator[pl.DataFrame]:
+    """For each row of a path or a frame: the meta columns, the labels, and their probabilities."""
+    first, report = encoders[0], progress or silent
+    unknown: list[Counter[str]] = [Counter() for _ in encoders]
+    with Spool() as spool:
+        stage = stage_new_rows(first.saved, source, spool, report, labels=False)
+        meta = [stage[name] for name in first.saved.meta if name in stage.columns]
+        folds = [e.chunks(stage, counts) for e, counts in zip(encoders, unknown, strict=True)]
+        done = 0
+        for index, chunks in enumerate(zip(*folds, strict=True)):
+            answers = model([Table(chunk, copy=False) for chunk in chunks])
+            columns = {column.name: _carried(column, index) for column in meta}
+            taken = {*columns, *first.schema.labels}
+            for label in first.schema.labels.values():
+                for name, values in spell_answers(label, answers[label.name]).items():
+                    while name != label.name and name in taken:
+                        name += "_"
+                    taken.add(name)
+                    columns[name] = values
+            frame = pl.DataFrame(columns)
+            report("Predicting", done := done + len(frame), len(stage))
+            yield frame
+    if notice:
+        lacking = [name for name in first.saved.meta if name not in stage.columns]
+        for text in (
+            *(f"{stage.name} has no meta column {name!r} to carry along." for name in lacking),
+            *first.unknown_notices(unknown[0]),
+        ):
+            notice(text)
+
+
+def write_predictions(
+    frames: Iterable[pl.DataFrame], path: str | os.PathLike[str], *, raw: bool = False
+) -> Written:
+    """Write the format that the path's ending names. The file appears whole or not at all.
+
+    Unless `raw` is set, text in a CSV or TSV that would run as a formula gets a leading `'`.
+    """
+    path = Path(path)
+    name = path.name.lower()
+    ending = Path(name.removesuffix(".gz")).suffix
+    if path.is_dir() or ending not in (*_SEPARATORS, *_TYPED):
+        raise ArgumentError(
+            f"Cannot write predictions to {path}. Name a file that ends in .csv, .tsv, .jsonl, "
+            ".parquet or .arrow."
+        )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(path) as file:
+            if not name.endswith(".gz"):
+                return _write(frames, file, ending, raw)
+            with gzip.open(file, "wb") as packed:
+                return _write(frames, packed, ending, raw)
+    except OSError as error:
+        raise WorkFailed(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _carried(column: Column, index: int) -> pl.Series:
+    """A meta column keeps its type, unless the source's chunks disagree on it."""
+    return column[index] if len(column.dtypes) == 1 else text_of(column[index])
+
+
+def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) -> Written:
+    if ending in (".parquet", ".arrow"):
+        return Written(_write_typed(frames, file, ending), 0)
+    rows = escaped = 0
+    for frame in frames:
+        if ending == ".jsonl":
+            file.write(frame.write_ndjson().encode())
+        else:
+            frame = pl.DataFrame([text_of(c) if c.dtype.is_nested() else c for c in frame])
+            if not raw:
+                frame, count = escape_formulas(frame, header=not rows)
+                escaped += count
+            text = frame.write_csv(include_header=not rows, separator=_SEPARATORS[ending])
+            file.write(text.encode())
+        rows += len(frame)
+    return Written(rows, escaped)
+
+
+def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> int:
+    """polars cannot append to these formats, but it can stream parts into one file."""
+    with tempfile.TemporaryDirectory() as folder:
+        parts, rows = [], 0
+        for frame in frames:
+            parts.append(Path(folder, f"{len(parts)}.arrow"))
+            frame.write_ipc(parts[-1])
+            rows += len(frame)
+        whole = pl.scan_ipc(parts, glob=False)
+        (whole.sink_parquet if ending == ".parquet" else whole.sink_ipc)(file)
+    return rows

@@ -1,0 +1,99 @@
+"""One pass over the settled columns: what each holds, and which rows are alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.inference import Survey
+from feedline.encoding.schema import Schema
+from feedline.encoding.staging import Column, Piece, absent
+from feedline.order.counter import Bits, bits_between
+
+_SHOWN_CLASSES = 50
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HALF = np.uint64(32)
+
+
+@dataclass(frozen=True)
+class Extent:
+    missing: int
+    low: float
+    high: float
+    """The least and the greatest number, or length of text. NaN if there is no value."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    extents: dict[str, Extent]
+    hashes: Bits
+    """Equal for rows with equal inputs and labels."""
+
+    @classmethod
+    def of(cls, survey: Survey) -> "Profile":
+        hashes = np.zeros(len(survey.stage), np.uint64)
+        names = [*survey.inputs, *survey.spec.labels]
+        return cls({name: _scan(survey.stage[name], hashes) for name in names}, hashes)
+
+
+def summarise(
+    survey: Survey, profile: Profile, schema: Schema, rows: dict[str, Mask], folds: int
+) -> dict[str, Any]:
+    """JSON that describes the data. Rows, classes and counts are those of the first fold."""
+    columns: list[dict[str, Any]] = []
+    for name, spec in (survey.inputs | survey.spec.labels).items():
+        extent, described = profile.extents[name], schema[name]
+        role = "label" if name in schema.labels else "input"
+        column = {"name": name, "role": role, "type": spec.type, "missing": extent.missing}
+        if described.form == "category":
+            column["class_count"] = len(described.classes)
+            column["classes"] = list(described.classes[:_SHOWN_CLASSES])
+            if name in schema.labels:
+                column["counts"] = list(schema.labels[name].counts[:_SHOWN_CLASSES])
+        elif extent.missing < len(survey.stage):
+            ends = [extent.low, extent.high]
+            if spec.type == "date":
+                column["range"] = list(map(_moment, ends))
+            elif spec.type == "sequence":
+                column |= {
+                    "alphabet": schema.inputs[name].alphabet,
+                    "lengths": list(map(int, ends)),
+                }
+            elif spec.type in ("number", "rank", "vector"):
+                column["range"] = ends
+        columns.append(column)
+    columns += [{"name": name, "role": "meta"} for name in survey.spec.meta]
+    columns += [{"name": n, "role": "left out", "reason": r} for n, r in survey.left_out.items()]
+    sizes = {split: int(np.count_nonzero(mask)) for split, mask in rows.items()}
+    unlabelled = survey.stage.unlabelled + len(survey.stage) - sum(sizes.values())
+    return {"rows": sizes, "unlabelled": unlabelled, "folds": folds, "columns": columns}
+
+
+def _scan(column: Column, hashes: Bits) -> Extent:
+    missing, low, high = 0, np.nan, np.nan
+    for start, piece in column.placed():
+        missing += int(np.count_nonzero(absent(piece)))
+        sizes = piece.str.len_chars().to_numpy() if isinstance(piece, pl.Series) else piece
+        low = np.fmin(low, np.fmin.reduce(sizes, axis=None))
+        high = np.fmax(high, np.fmax.reduce(sizes, axis=None))
+        mixed = hashes[start : start + len(piece)]
+        mixed ^= _bits(piece)
+        mixed ^= mixed >> _HALF
+        mixed *= _ODD
+    return Extent(missing, float(low), float(high))
+
+
+def _bits(piece: Piece) -> Bits:
+    if isinstance(piece, pl.Series):
+        return piece.hash().to_numpy()
+    bits = piece.view(np.uint64)
+    if bits.ndim == 1:
+        return bits
+    weights = bits_between(0, 0, bits.shape[1]) | np.uint64(1)
+    return np.asarray((bits ^ bits >> _HALF) @ weights)
+
+
+def _moment(seconds: float) -> str:
+    return str(np.datetime64(round(seconds), "s")).removesuffix("T00:00:00")

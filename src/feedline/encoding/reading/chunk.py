@@ -1,0 +1,87 @@
+"""What the reader of each format delivers."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+CHUNK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a chunk's rows lie in the user's file."""
+
+    origin: str
+    unit: Literal["line", "row"]
+    numbers: range | NDArray[np.int64]
+
+    def of(self, row: int) -> str:
+        return f"{self.origin}, {self.unit} {self.numbers[row]}"
+
+
+class Places:
+    """Where the rows of several chunks lie. Rows are counted through all of them."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+        self.rows = 0
+        self._places: list[Place] = []
+
+    def append(self, place: Place) -> None:
+        self.starts.append(self.rows)
+        self._places.append(place)
+        self.rows += len(place.numbers)
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The row's chunk, and its place in that."""
+        index = bisect_right(self.starts, row) - 1
+        return index, row - self.starts[index]
+
+    def of(self, row: int) -> str:
+        index, row = self.locate(row)
+        return self._places[index].of(row)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows, with the cells as the file has them: text, or the format's own types."""
+
+    frame: pl.DataFrame
+    place: Place
+    done: float
+    """The share of the input that has been read, these rows included."""
+
+    def without_empty_rows(self) -> "Chunk":
+        if not is_blank(self.frame.to_series()).any():
+            return self
+        return self.only(~pl.select(pl.all_horizontal(map(is_blank, self.frame))).to_series())
+
+    def only(self, kept: pl.Series) -> "Chunk":
+        numbers = np.asarray(self.place.numbers, np.int64)[kept.to_numpy()]
+        place = Place(self.place.origin, self.place.unit, numbers)
+        return Chunk(self.frame.filter(kept), place, self.done)
+
+
+class Part(Protocol):
+    """One file or data frame, opened."""
+
+    @property
+    def columns(self) -> Sequence[str]: ...
+
+    @property
+    def notices(self) -> Sequence[str]:
+        """What the user should know of how it was read. Complete once the chunks are."""
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        """The rows from the start, with these columns."""
+
+
+def is_blank(cells: pl.Series) -> pl.Series:
+    if cells.dtype != pl.String:
+        return cells.is_null()
+    return (cells.str.strip_chars().str.len_bytes() == 0).fill_null(True)

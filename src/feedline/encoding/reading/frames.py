@@ -1,0 +1,125 @@
+"""Data frames, and the files that hold one with its types: Parquet and Arrow."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from feedline.encoding.reading import chunk
+from feedline.encoding.reading.chunk import Chunk, Place
+from feedline.encoding.reading.header import checked_names
+from feedline.errors import ArgumentError, DataError
+
+FRAME_NAME = "the data frame"
+_PROBE_ROWS = 256
+
+
+class FramePart:
+    """A frame in memory, or a lazy one that is streamed."""
+
+    notices: Sequence[str] = ()
+
+    def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str) -> None:
+        self._frame, self._name = frame, name
+        stored = frame.collect_schema().names()
+        self._stored = dict(zip(checked_names(stored, name), stored, strict=True))
+        self._stored.pop("", None)
+        if len(self._stored) < len(stored):
+            self.notices = ["Left out a column that has no name."]
+        self.columns = list(self._stored)
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        # By position, since polars takes names such as `^a$` and `*` for patterns.
+        positions = {name: i for i, name in enumerate(self._frame.collect_schema().names())}
+        frame = self._frame.lazy().select(pl.nth([positions[self._stored[c]] for c in columns]))
+        total = frame.select(pl.len()).collect().item()
+        probe = frame.head(_PROBE_ROWS).collect()
+        size = max(int(chunk.CHUNK_BYTES * len(probe) // max(probe.estimated_size(), 1)), 1)
+        pieces = (
+            frame.collect().iter_slices(size)
+            if isinstance(self._frame, pl.DataFrame) or total <= size
+            else frame.collect_batches(chunk_size=size)
+        )
+        done = 0
+        for piece in pieces:
+            piece.columns = list(columns)
+            place = Place(self._name, "row", range(done + 1, done + len(piece) + 1))
+            done += len(piece)
+            yield Chunk(piece, place, done / max(total, 1))
+
+
+def open_parquet(path: Path, name: str) -> FramePart:
+    return FramePart(pl.scan_parquet(path, glob=False, hive_partitioning=False), name)
+
+
+def open_arrow(path: Path, name: str) -> FramePart:
+    with path.open("rb") as file:
+        if file.read(6) != b"ARROW1":
+            file.seek(0)
+            return FramePart(pl.read_ipc_stream(file), name)
+    return FramePart(pl.scan_ipc(path, glob=False, hive_partitioning=False), name)
+
+
+def as_frame(data: Any) -> pl.DataFrame:
+    """A polars frame from one of polars, pandas or Arrow, or from a dict of columns."""
+    if isinstance(data, pl.DataFrame):
+        return data
+    if isinstance(data, pl.LazyFrame):
+        return data.collect()
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return _from_pandas(data)
+    if not isinstance(data, dict) and not hasattr(data, "__arrow_c_stream__"):
+        raise ArgumentError(
+            f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
+            "or a data frame of polars, pandas or Arrow."
+        )
+    try:
+        return pl.DataFrame(data, strict=False)
+    except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
+        raise DataError(f"The data does not form a table: {error}") from error
+
+
+def _from_pandas(frame: Any) -> pl.DataFrame:
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    names = checked_names([str(name) for name in frame.columns], FRAME_NAME)
+    return pl.DataFrame(
+        [_pandas_column(frame.iloc[:, index]).alias(name) for index, name in enumerate(names)]
+    )
+
+
+def _pandas_column(column: Any) -> pl.Series:
+    try:
+        return pl.from_pandas(column)  # type: ignore[no-any-return]
+    except (ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
+        # Objects of mixed types, or a type that needs pyarrow: read them as a file would have them.
+        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+        return pl.Series([None if absent else _spelled(cell) for cell, absent in cells], dtype=str)
+
+
+def _spelled(cell: Any) -> str:
+    return str(cell.tolist() if hasattr(cell, "tolist") else cell)
+
+
+def feed_frame(frame: pl.DataFrame, update: Callable[[Any], object]) -> None:
+    """Pass bytes to `update` that depend on the frame's content, not on its layout in memory."""
+    update(repr((frame.shape, list(frame.schema.items()))).encode())
+    for column in frame:
+        for piece in column.to_frame("cells").iter_slices(1 << 16):
+            cells = piece.to_series()
+            update(cells.is_null().to_numpy().tobytes())
+            while isinstance(cells.dtype, pl.List | pl.Array):
+                cells = cells.arr.to_list() if isinstance(cells.dtype, pl.Array) else cells
+                update(cells.list.len().fill_null(0).to_numpy().tobytes())
+                cells = cells.explode()
+            if cells.dtype.is_numeric() and not cells.dtype.is_decimal():
+                update(cells.is_null().to_numpy().tobytes())
+                update(cells.fill_null(0).to_numpy().tobytes())
+            elif cells.dtype in (pl.Object, pl.Binary, pl.Null) or cells.dtype.is_nested():
+                update(repr(cells.to_list()).encode())
+            else:
+                buffer = io.BytesIO()
+                cells.to_frame().write_ndjson(buffer)
+                update(buffer.getbuffer())

@@ -1,0 +1,93 @@
+"""One sheet of an Excel workbook. It is read whole: a sheet has at most about a million rows."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from feedline.encoding.reading.chunk import Chunk, Place
+from feedline.encoding.reading.header import Header, find_header
+from feedline.encoding.spec import ReadSpec
+from feedline.errors import DataError, suggest
+
+_SAMPLE_ROWS = 200
+
+
+class SheetPart:
+    def __init__(self, path: Path, name: str, read: ReadSpec, wanted: Collection[str]) -> None:
+        try:
+            import fastexcel
+        except ImportError:
+            raise DataError(
+                f"Reading the workbook {name} needs an extra: pip install 'feedline[xlsx]'."
+            ) from None
+        # It logs a line for each empty column.
+        logging.getLogger("fastexcel.types.dtype").setLevel(logging.ERROR)
+        try:
+            self._load(fastexcel.read_excel(path.read_bytes()), name, read, wanted)
+        except fastexcel.FastExcelError as error:
+            reason = str(error).splitlines()[0]
+            raise DataError(
+                f"{name} cannot be read as a workbook ({reason}). If it is a zip archive, "
+                "unpack it; otherwise save it again as xlsx or CSV."
+            ) from error
+
+    def _load(self, book: Any, name: str, read: ReadSpec, wanted: Collection[str]) -> None:
+        if read.sheet is not None and read.sheet not in book.sheet_names:
+            raise DataError(
+                f"{name} has no sheet {read.sheet!r} (data.read.sheet). "
+                f"{suggest(read.sheet, book.sheet_names)}"
+            )
+        above = (read.header_line or 1) - 1
+        samples = {
+            sheet: sample
+            for sheet in ([read.sheet] if read.sheet else book.sheet_names)
+            if (sample := _first_rows(book, sheet, above))
+        }
+        if not samples:
+            raise DataError(f"{name} is empty. It needs a header and rows.")
+        headers = {s: find_header(list(rows.values()), wanted) for s, rows in samples.items()}
+        sheet = max(headers, key=lambda sheet: headers[sheet][1])
+        numbers, rows = list(samples[sheet]), list(samples[sheet].values())
+
+        index = 0 if read.header_line else headers[sheet][0]
+        skipped = numbers[index]
+        if read.names and not read.header_line:
+            index, skipped = -1, 0
+        if read.names and len(read.names) != len(rows[0]):
+            raise DataError(
+                f"data.read.names has {len(read.names)} names, but {name} has {len(rows[0])} "
+                "columns. List one name for each."
+            )
+        where = f"{name}, row {skipped}"
+        self._header = Header.of(read.names or rows[index], rows[index + 1 :], where)
+        frame = _cells(book, sheet, skipped, len(rows[0]))
+        place = Place(name, "row", range(skipped + 1, skipped + 1 + len(frame)))
+        self._chunk = Chunk(frame, place, 1.0)
+        self.columns = self._header.columns
+        self.notices = self._header.notices
+        if index > 0:
+            self.notices.append(f"Skipped {skipped - 1} row(s) above the header.")
+        if len(samples) > 1:
+            self.notices.append(f"Read only the sheet {sheet!r}. data.read.sheet names another.")
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        yield self._header.select(self._chunk, columns)
+
+
+def _first_rows(book: Any, sheet: str, above: int) -> dict[int, list[str]]:
+    """The first rows that are not empty, as text, by their number in the sheet."""
+    loaded = book.load_sheet(
+        sheet, header_row=None, skip_rows=0, n_rows=above + _SAMPLE_ROWS, dtypes="string"
+    )
+    rows = ([cell or "" for cell in row] for row in pl.DataFrame(loaded).iter_rows())
+    return {n: row for n, row in enumerate(rows, 1) if n > above and "".join(row).strip()}
+
+
+def _cells(book: Any, sheet: str, skipped: int, width: int) -> pl.DataFrame:
+    if skipped >= book.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=1).total_height:
+        return pl.DataFrame(schema={str(index): pl.String for index in range(width)})
+    loaded = book.load_sheet(sheet, header_row=None, skip_rows=skipped, schema_sample_rows=None)
+    return pl.DataFrame(loaded)

@@ -1,0 +1,178 @@
+"""One staged column."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.numbers import Evidence
+from feedline.encoding.cells.spelling import (
+    BadCell,
+    Mask,
+    as_text,
+    missing_spellings,
+    refuse,
+    without,
+)
+from feedline.encoding.cells.vectors import holds_vectors
+from feedline.encoding.limits import MAX_CELL_LENGTH
+from feedline.encoding.reading import Places
+from feedline.encoding.spec import ReadSpec
+from feedline.encoding.staging.spool import Piece, Spool, Ticket
+from feedline.errors import DataError
+
+T = TypeVar("T")
+
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
+
+
+class Keep(Enum):
+    """What must be kept of a column's cells."""
+
+    VALUE = auto()
+    """A chunk of plain numbers is kept as numbers, and one of typed dates or lists as it is."""
+    DATE = auto()
+    """Typed dates as they are, and anything else as text."""
+    TEXT = auto()
+    """The spelling of each value, with null where it is missing."""
+    ALL = auto()
+    """The file's own type, and even the spellings of missing."""
+
+
+class Column:
+    """A piece for each chunk of the source."""
+
+    def __init__(self, name: str, keep: Keep, read: ReadSpec, places: Places, spool: Spool) -> None:
+        self.name, self.keep, self.read = name, keep, read
+        self.evidence = Evidence()
+        self.dtypes: set[pl.DataType] = set()
+        """The types that the source gave its chunks."""
+        self.spelled = True
+        """Whether no piece has lost its spelling."""
+        self._places, self._spool = places, spool
+        self._tickets: list[Ticket] = []
+
+    def __len__(self) -> int:
+        return self._places.rows
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._spool.get, self._tickets)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._spool.get(self._tickets[index])
+
+    def append(self, cells: pl.Series) -> None:
+        """Add the cells of the next chunk that `places` has."""
+        start = self._places.starts[len(self._tickets)]
+        self.dtypes.add(cells.dtype)
+        piece = self._kept(cells, start)
+        self._tickets.append(self._spool.put(piece))
+        if isinstance(piece, pl.Series) and piece.dtype == pl.String:
+            with self.blamed(start):
+                refuse(
+                    piece.str.len_bytes() > MAX_CELL_LENGTH,
+                    f"is longer than {MAX_CELL_LENGTH:,} bytes, which is the limit. Shorten it, "
+                    "or leave the column out.",
+                )
+
+    def placed(self) -> Iterator[tuple[int, Any]]:
+        """Each piece, after the number of its first row."""
+        return zip(self._places.starts, self, strict=False)
+
+    def texts(self) -> Iterator[pl.Series]:
+        return map(text_of, self)
+
+    def among(self, rows: Mask) -> Iterator[Any]:
+        """The pieces, with these rows only."""
+        for start, piece in self.placed():
+            kept = rows[start : start + len(piece)]
+            yield piece.filter(kept) if isinstance(piece, pl.Series) else piece.compress(kept, 0)
+
+    def apply(self, function: Callable[[Any], T], index: int) -> T:
+        """The function's result for one piece. It may raise `BadCell`."""
+        with self.blamed(self._places.starts[index]):
+            return function(self[index])
+
+    def convert(self, function: Callable[[Any], Piece]) -> None:
+        """Put the function's result in the place of each piece. It may raise `BadCell`."""
+        for index, (start, piece) in enumerate(self.placed()):
+            with self.blamed(start):
+                if (converted := function(piece)) is not piece:
+                    self._tickets[index] = self._spool.put(converted)
+
+    @contextmanager
+    def blamed(self, start: int = 0) -> Iterator[None]:
+        """Turn a `BadCell`, whose row counts from `start`, into the error that the user sees."""
+        try:
+            yield
+        except BadCell as bad:
+            index, row = self._places.locate(start + bad.row)
+            cell = str(text_of(self[index][row : row + 1])[0] or "")
+            shown = repr(cell[:60]) + "..." * (len(cell) > 60)
+            raise DataError(
+                f"{self._places.of(start + bad.row)}, column {self.name!r}: {shown} {bad.problem}"
+            ) from None
+
+    def _kept(self, cells: pl.Series, start: int) -> Piece:
+        if self.keep is Keep.ALL:
+            return as_text(cells) if cells.dtype in (pl.String, pl.Object) else cells
+        if self.keep is Keep.TEXT or (self.keep is Keep.DATE and not is_date(cells.dtype)):
+            return cleaned(cells, self.read)
+        if is_date(cells.dtype) or holds_vectors(cells.dtype):
+            return cells
+        if cells.dtype.is_numeric():
+            numbers = cells.cast(pl.Float64)
+        elif (plain := self._plain(cells, start)) is not None or (
+            plain := self._plain(text := cleaned(cells, self.read), start)
+        ) is not None:
+            numbers = plain
+        else:
+            return text
+        self.spelled = False
+        return numbers.to_numpy()
+
+    def _plain(self, cells: pl.Series, start: int) -> pl.Series | None:
+        """The cells as numbers, if they are that whatever the rest of the column holds."""
+        if cells.dtype != pl.String or cells.null_count() == len(cells):
+            return None
+        numbers = cells.cast(pl.Float64, strict=False)
+        if numbers.null_count() > cells.null_count():
+            return None
+        if "." in self.evidence.proof:
+            return numbers
+        dotted = cells.str.contains(".", literal=True)
+        if not dotted.any():
+            self.evidence.bare = True
+            return numbers
+        for row in dotted.arg_true().head(32):
+            if not _THOUSANDS.fullmatch(cells[row]):
+                self.evidence.proof["."] = start + row
+                return numbers
+        return None
+
+
+def cleaned(cells: pl.Series, read: ReadSpec) -> pl.Series:
+    """Cells as text, with null where the value is missing."""
+    return without(as_text(cells), missing_spellings(read))
+
+
+def is_date(dtype: pl.DataType) -> bool:
+    return dtype in (pl.Date, pl.Datetime)
+
+
+def text_of(piece: Piece) -> pl.Series:
+    if isinstance(piece, pl.Series) and piece.dtype == pl.String:
+        return piece
+    return as_text(pl.Series(piece))
+
+
+def absent(piece: Piece) -> Mask:
+    """Which rows have no value."""
+    if isinstance(piece, pl.Series):
+        return piece.is_null().to_numpy()
+    missing: Mask = np.isnan(piece)
+    return missing if missing.ndim == 1 else np.asarray(missing.all(axis=1))

@@ -1,0 +1,115 @@
+"""From cells to numbers, for the types that are numbers underneath: the whole column decides how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
+from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
+from feedline.encoding.cells.spelling import Floats
+from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
+from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
+from feedline.encoding.staging.column import Column, Keep, is_date, text_of
+from feedline.encoding.staging.spool import Piece
+from feedline.encoding.staging.stage import Stage
+from feedline.errors import DataError
+
+_NUMERIC = ("number", "rank", "date", "vector")
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a file writes its columns. The training file's habits decide what a later one leaves open."""
+
+    marks: dict[str, Mark] = field(default_factory=dict)
+    day_first: dict[str, bool] = field(default_factory=dict)
+    widths: dict[str, int] = field(default_factory=dict)
+
+
+def keep_for(spec: InputSpec | LabelSpec) -> Keep:
+    """What `settle` needs of such a column. A date such as 20240131 is no number."""
+    if spec.type == "date":
+        return Keep.DATE
+    return Keep.VALUE if spec.type is None or spec.type in _NUMERIC else Keep.TEXT
+
+
+def settle(
+    stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: Habits | None = None
+) -> Habits:
+    """Leave each numeric column as finite numbers or NaN, and each other one as text."""
+    found, known = Habits(), known or Habits()
+    stage.spell(name for name, spec in specs.items() if spec.type not in _NUMERIC)
+    numbers = [stage[name] for name, spec in specs.items() if spec.type in ("number", "rank")]
+    _settle_numbers(numbers, known, found)
+    for name, spec in specs.items():
+        if spec.type == "date" and isinstance(spec, InputSpec):
+            _settle_dates(stage[name], spec.format, known, found)
+        elif spec.type == "vector":
+            _settle_vectors(stage[name], known, found)
+    return found
+
+
+def _settle_numbers(columns: list[Column], known: Habits, found: Habits) -> None:
+    for column in columns:
+        for start, piece in column.placed():
+            if isinstance(piece, pl.Series):
+                column.evidence.add(text_of(piece), start)
+    proven = {mark for column in columns for mark in column.evidence.proof}
+    for column in columns:
+        mark = column.read.decimal
+        if column.name in known.marks:
+            mark = next(iter(proven)) if len(proven) == 1 else mark or known.marks[column.name]
+        with column.blamed():
+            mark = column.evidence.decimal_mark(mark, proven)
+        column.convert(partial(_numbers, mark=mark, read=column.read))
+        if mark:
+            found.marks[column.name] = mark
+
+
+def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
+    numbers = parse_numbers(text_of(piece), mark) if isinstance(piece, pl.Series) else piece
+    if read.missing:
+        # -999 stands for -999.0 too, and for the number in a typed file.
+        codes = pl.Series(read.missing).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
+        numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
+    return finite(numbers, read.infinity)
+
+
+def _settle_dates(column: Column, spelling: str | None, known: Habits, found: Habits) -> None:
+    def typed(piece: Piece) -> bool:
+        return isinstance(piece, pl.Series) and is_date(piece.dtype)
+
+    def seconds(piece: Piece) -> Floats:
+        if typed(piece):
+            return typed_seconds(pl.Series(piece))
+        cells = text_of(piece)
+        return parse_formatted(cells, spelling) if spelling else parse_dates(cells, day_first)
+
+    day_first = known.day_first.get(column.name, column.read.day_first)
+    if not spelling:
+        order = DayOrder.of((start, text_of(p)) for start, p in column.placed() if not typed(p))
+        with column.blamed():
+            day_first = order.settle(day_first)
+    column.convert(seconds)
+    if day_first is not None:
+        found.day_first[column.name] = day_first
+
+
+def _settle_vectors(column: Column, known: Habits, found: Habits) -> None:
+    def lists(piece: Piece) -> pl.Series:
+        typed = isinstance(piece, pl.Series) and holds_vectors(piece.dtype)
+        return as_lists(pl.Series(piece) if typed else text_of(piece))
+
+    width = known.widths.get(column.name)
+    for start, piece in column.placed() if width is None else ():
+        with column.blamed(start):
+            if len(lengths := lists(piece).list.len().drop_nulls()):
+                width = int(lengths[0])
+                break
+    if width is None:
+        raise DataError(f"The column {column.name!r} holds no vector. Leave it out of data.inputs.")
+    found.widths[column.name] = size = width
+    column.convert(lambda piece: finite(as_matrix(lists(piece), size), column.read.infinity))

@@ -1,0 +1,87 @@
+"""Reading a source's columns into the spool."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import polars as pl
+
+from feedline.encoding.progress import Progress
+from feedline.encoding.reading import Chunk, Places, Reader, tidy_name
+from feedline.encoding.spec import ReadSpec
+from feedline.encoding.staging.column import Column, Keep, cleaned
+from feedline.encoding.staging.spool import Spool
+from feedline.errors import DataError, suggest
+
+_STEPS = 1000
+
+
+class Stage:
+    """The columns in `keeps`, without the rows that have none of the `labels`."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        keeps: Mapping[str, Keep],
+        read: ReadSpec,
+        spool: Spool,
+        progress: Progress,
+        labels: Collection[str] = (),
+    ) -> None:
+        self.name, self.read = reader.name, read
+        self._reader, self._spool, self._progress, self._labels = reader, spool, progress, labels
+        self.columns: dict[str, Column] = {}
+        self._load(keeps)
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return self.places.rows
+
+    def spell(self, names: Iterable[str]) -> None:
+        """Have these columns as text, reading again those that were taken for numbers."""
+        names = list(names)
+        if lost := [name for name in names if not self[name].spelled]:
+            self._load(dict.fromkeys(lost, Keep.TEXT))
+        for name in names:
+            if self[name].keep is Keep.VALUE:
+                self[name].convert(lambda piece: cleaned(piece, self.read))
+                self[name].keep = Keep.TEXT
+
+    def _load(self, keeps: Mapping[str, Keep]) -> None:
+        self.places, self.unlabelled = Places(), 0
+        columns = {
+            name: Column(name, keep, self.read, self.places, self._spool)
+            for name, keep in keeps.items()
+        }
+        stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
+        for chunk in self._reader.chunks(stored):
+            labelled = self._labelled(chunk)
+            self.unlabelled += len(chunk.frame) - len(labelled.frame)
+            if len(labelled.frame):
+                self.places.append(labelled.place)
+                cells = dict(zip(stored, labelled.frame, strict=True))
+                for name, column in columns.items():
+                    column.append(cells[tidy_name(name)])
+            self._progress("Reading", int(chunk.done * _STEPS), _STEPS)
+        self.columns |= columns
+
+    def _labelled(self, chunk: Chunk) -> Chunk:
+        kept: pl.Series | None = None
+        for name in self._labels:
+            present = cleaned(chunk.frame.get_column(tidy_name(name)), self.read).is_not_null()
+            kept = present if kept is None else kept | present
+        return chunk if kept is None or kept.all() else chunk.only(kept)
+
+
+def require_columns(reader: Reader, wanted: Mapping[str, str]) -> None:
+    """Refuse a source that lacks one of these columns. Each comes with what asks for it."""
+    present = set(reader.columns)
+    if lacking := [name for name in wanted if tidy_name(name) not in present]:
+        first, others = lacking[0], ", ".join(map(repr, lacking[1:6]))
+        spare = [name for name in reader.columns if name not in wanted] or reader.columns
+        numbers = sum(name.lstrip("+-").replace(".", "", 1).isdecimal() for name in present)
+        raise DataError(
+            f"{reader.name} has no column {first!r}, which {wanted[first]}. {suggest(first, spare)}"
+            + f" It also lacks {others}{' and more' * (len(lacking) > 6)}." * bool(others)
+            + " If the header is missing, list the names in data.read.names." * bool(numbers)
+        )
