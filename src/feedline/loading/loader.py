@@ -12,7 +12,7 @@ import torch
 from feedline.errors import ArgumentError
 from feedline.loading import gathering, state
 from feedline.loading.casting import parse_dtypes
-from feedline.loading.datasets import recognise
+from feedline.loading.datasets import length_of, recognise
 from feedline.loading.devices import Feed, parse_device
 from feedline.loading.options import Options, Order
 from feedline.loading.ordering import Layout, choose_ordering, lay_out
@@ -134,10 +134,7 @@ class Loader:
 
     def __setstate__(self, parts: tuple[Any, Options, Progress]) -> None:
         self._dataset, self._options, self._progress = parts
-        self._source = recognise(self._dataset)
-        check_source(self._source, self._options)
-        self._ordering = choose_ordering(self._source, self._options)
-        self._laid_out: Layout | None = None
+        self._examine()
         self._reader: Reader | None = None
         self._pass: Pass | None = None
         self._ahead: Lookahead | None = None
@@ -159,6 +156,10 @@ class Loader:
         return EpochSetter(self.set_epoch)
 
     @property
+    def batch_sampler(self) -> None:
+        """None, since the loader forms its batches itself. Lightning reads it before validating."""
+
+    @property
     def device(self) -> torch.device:
         """Where the batches go."""
         return self._options.device or detect_device()
@@ -172,15 +173,15 @@ class Loader:
     @property
     def current(self) -> Current:
         """The batch last delivered."""
-        if (step := self._pass and self._pass.delivered) is None:
-            raise NoBatchYet("This pass has delivered no batch. Read current inside the loop.")
+        if self._pass is None or (step := self._pass.delivered) is None:
+            raise NoBatchYet("No batch has been delivered yet. Read current inside the loop.")
         return Current(step.epoch, step.step, step.real_rows.copy(), step.weight)
 
     def __len__(self) -> int:
         """The number of steps that this rank takes in an epoch."""
         if self._options.repeat:
             raise NoLength("A loader with repeat=True never ends, so it has no length.")
-        layout = self._layout()
+        layout = self._measured_layout()
         if (length := layout.plan.length(layout.share)) is None:
             raise NoLength("The loader has no length: its dataset or sampler does not tell one.")
         return length
@@ -189,7 +190,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        layout, progress = self._layout(), self._progress
+        layout, progress = self._measured_layout(), self._progress
         if layout.world_size > 1 and progress.skips and self._pass and self._pass.left_after_one:
             warnings.warn(
                 f"A pass was left after one batch, so rank {layout.rank} goes on with the next "
@@ -256,7 +257,7 @@ class Loader:
         position = state.load(
             state_dict,
             self._identity(layout),
-            extent=layout.plan.extent if layout.shards == 1 else None,
+            extent=layout.plan.extent if layout.shards == 1 and self._ordering.pure else None,
             needs_batch_size=self._ordering.forms_batches or self._readers() > 1,
         )
         self._progress.restore(position)
@@ -269,22 +270,42 @@ class Loader:
         """
         outputs, ordering = list(outputs), self._ordering
         layout = self._pass.layout if self._pass else self._layout()
+        is_map = self._source.kind == "map"
+        visited: Any
         if self._pass is None or self._options.repeat:
-            visited: Any = ArgumentError(
+            visited = ArgumentError(
                 "gather needs a whole pass, and none has ended. Run a loop over a loader "
                 "without repeat=True first."
             )
+        elif self._options.drop_last and not is_map:
+            visited = ArgumentError("gather needs every row. Evaluate without drop_last=True.")
         else:
             visited = self._pass.visited(ordering.pure)
         return gathering.gather(
             outputs,
             visited,
-            size=self._source.size if self._source.kind == "map" else None,
+            size=self._source.size if is_map else None,
             by_rank=layout.shards > 1 and ordering.sampled is None,
             world_size=layout.world_size,
             group=self._options.group,
             pad_value=pad_value,
         )
+
+    def _examine(self) -> None:
+        self._source = recognise(self._dataset)
+        check_source(self._source, self._options)
+        self._ordering = choose_ordering(self._source, self._options)
+        self._length = length_of(self._dataset)
+        self._laid_out: Layout | None = None
+
+    def _measured_layout(self) -> Layout:
+        """As with torch's DataLoader, a dataset or sampler may change its length between epochs."""
+        layout, sampled = self._laid_out, self._ordering.sampled
+        if length_of(self._dataset) != self._length:
+            self._examine()
+        elif layout is not None and sampled is not None and sampled.extent != layout.plan.extent:
+            self._laid_out = None
+        return self._layout()
 
     def _layout(self) -> Layout:
         layout, ranks = self._laid_out, self._options.ranks()
