@@ -2,6 +2,8 @@
 
 import typer
 
+from feedline.search.wording import counted
+
 
 def default(context: typer.Context) -> None:
     if context.invoked_subcommand is None:
@@ -10,7 +12,41 @@ def default(context: typer.Context) -> None:
 
 def list_entries() -> None:
     """List the encoded tables. FEEDLINE_CACHE names their folder."""
+    from rich.filesize import decimal
+
+    from feedline.cli.terminal import print_table, say
+    from feedline.encoding import cache
+
+    entries = cache.entries()
+    size = decimal(sum(entry.size for entry in entries))
+    say(f"{cache.location()} holds {counted(len(entries), 'table')}, {size}.")
+    if entries:
+        print_table(
+            ["key", "last used", "size", "rows", "folds", "labels", "source"],
+            (
+                [
+                    entry.key[:8],
+                    "now" if entry.in_use else f"{entry.used.astimezone():%Y-%m-%d %H:%M}",
+                    decimal(entry.size),
+                    f"{entry.rows:,}",
+                    str(entry.folds),
+                    ", ".join(entry.labels),
+                    entry.source or "(unfinished)",
+                ]
+                for entry in entries
+            ),
+        )
 
 
 def clear() -> None:
-    """Delete the encoded tables. Sweeps that are running go on undisturbed."""
+    """Delete the encoded tables, except those that a running sweep uses."""
+    from rich.filesize import decimal
+
+    from feedline.cli.terminal import say
+    from feedline.encoding import cache
+
+    cleared = cache.clear()
+    size = decimal(sum(entry.size for entry in cleared.removed))
+    say(f"Removed {counted(len(cleared.removed), 'table')}, {size}.")
+    if cleared.kept:
+        say(f"Kept {counted(len(cleared.kept), 'table')} in use.")

@@ -56,7 +56,7 @@ def show(
 def predict(
     run: RunPath,
     data: Annotated[Path, Argument(metavar="DATA", help="The rows. Labels may be absent.")],
-    out: Annotated[Path, Option(metavar="FILE", help="Where to write: .csv, .tsv or .parquet.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A .csv, .tsv, .jsonl, .parquet or .arrow.")],
     raw: Raw = False,
     debug: Debug = False,
 ) -> None:

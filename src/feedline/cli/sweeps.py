@@ -81,7 +81,7 @@ def init(
 ) -> None:
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
-    from feedline.encoding.cache import infer
+    from feedline.encoding.inference import infer
     from feedline.search.experiment import dump
 
     if not labels:
