@@ -37,7 +37,7 @@ class Sweep:
     ) -> None:
         self.stopping = False
         """Once set, no job starts, and the engine asks the running ones for a checkpoint."""
-        self._folder, self._manifest, self._ledger = folder, manifest, ledger
+        self.folder, self._manifest, self._ledger = folder, manifest, ledger
         self._experiment, self._observer = manifest.experiment, observer
         self._queue = TrialQueue(folder, manifest, ledger, jobs)
         self._running: dict[Job, dict[int, Record]] = {}
@@ -62,7 +62,7 @@ class Sweep:
         records = [] if self.stopping else self._queue.take(len(self._running))
         if not records:
             return None
-        checkpoints = {record.number: self._folder.checkpoint(record) for record in records}
+        checkpoints = {record.number: self.folder.checkpoint(record) for record in records}
         job = Job(
             [recipe_of(record, self._manifest) for record in records],
             {number: content for number, content in checkpoints.items() if content is not None},
@@ -73,6 +73,10 @@ class Sweep:
         for record, recipe in zip(records, job.recipes, strict=True):
             self._observer.advanced(record, recipe.epochs)
         return job
+
+    def records(self, job: Job) -> list[Record]:
+        """The trials of a running job."""
+        return list(self._running[job].values())
 
     def report(self, job: Job, events: Sequence[Event]) -> set[int]:
         """Keep what a job tells, and return the numbers of the trials that it must end."""
@@ -85,23 +89,23 @@ class Sweep:
             record = self._running[job][event.trial]
             match event:
                 case Checkpointed():
-                    self._folder.write({self._folder.of(record) / CHECKPOINT: event.content})
+                    self.folder.write({self.folder.of(record) / CHECKPOINT: event.content})
                 case EpochEnded():
                     entries.append(_epoch_entry(record, event))
                     if self._prunes(job, event):
                         pruned.add(event.trial)
                         entries.append(entry_for(record, "end", state="pruned"))
                 case Completed():
-                    self._folder.write_weights(record, event.weights)
+                    self.folder.write_weights(record, event.weights)
                     entries.append(entry_for(record, "end", state="complete"))
                 case Failed():
                     if event.traceback:
                         trace = event.traceback.encode(errors="backslashreplace")
-                        self._folder.write({self._folder.of(record) / TRACEBACK: trace})
+                        self.folder.write({self.folder.of(record) / TRACEBACK: trace})
                     entries.append(entry_for(record, "end", state="failed", error=event.reason))
                 case Unfused() if record.state == "unfinished":
                     self._warn_once(f"search.fuse: these trials run unfused: {event.reason}.")
-                    (self._folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
+                    (self.folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
                     self._queue.unfuse(record)
         self._commit(job, entries)
         return pruned
@@ -119,14 +123,14 @@ class Sweep:
 
     def _commit(self, job: Job, entries: Sequence[Entry]) -> None:
         # In one write, so that a kill cannot part an epoch from the pruner's verdict on it.
-        self._folder.append(entries)
+        self.folder.append(entries)
         epochs = {recipe.number: recipe.epochs for recipe in job.recipes}
         for entry in entries:
             record = self._ledger.apply(entry)
             if record.state == "unfinished":
                 self._observer.advanced(record, epochs[record.number])
                 continue
-            (self._folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
+            (self.folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
             if self._pruner is not None and not record.control:
                 self._pruner.ended(record)
             self._observer.ended(record, self._ledger)

@@ -96,7 +96,9 @@ class TorchOptimizer:
 
     def load_state_dict(self, state: Any) -> None:
         for optimizer, saved in zip(self._optimizers, state, strict=True):
-            optimizer.load_state_dict(saved)
+            # The recipe's settings hold, which a scheduler such as PBT changes between checkpoints.
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict(saved | {"param_groups": groups})
 
 
 class DirectAdam:
