@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from feedline.order import Blocks, Bucketed, Grouped, Weighted
     from feedline.search.api import tune
     from feedline.search.run import Run
+    from feedline.search.trainable import trainable
     from feedline.sharing import lazy, share, with_parameters
     from feedline.table import Table
     from feedline.training.diagnosis import explain
@@ -39,6 +40,7 @@ __all__ = [
     "samplers",
     "share",
     "topology",
+    "trainable",
     "tune",
     "with_parameters",
 ]
@@ -57,6 +59,7 @@ _HOMES = {
     "lazy": "sharing",
     "share": "sharing",
     "topology": "loading",
+    "trainable": "search.trainable",
     "tune": "search.api",
     "with_parameters": "sharing",
 }

@@ -1,0 +1,139 @@
+"""The user's Tune callbacks, which see one Tune trial for each trial of the sweep.
+
+The pool's own trials would tell them little: one may be a check, a retry, or many fused trials.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from ray.tune import Callback
+from ray.tune.callback import CallbackList
+from ray.tune.experiment import Trial
+
+from feedline.errors import ArgumentError
+from feedline.search.jobs import Job
+from feedline.search.ledger import Record
+from feedline.training.events import Metrics
+
+if TYPE_CHECKING:
+    from feedline.search.sweep import Sweep
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    given = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+    for callback in given:
+        if not isinstance(callback, Callback):
+            raise ArgumentError(
+                f"callbacks holds {callback!r}. Give instances of ray.tune.Callback, as in "
+                "callbacks=[TBXLoggerCallback()]."
+            )
+    return given
+
+
+class _Shown(Trial):
+    """A trial that Tune does not run. What callbacks write for it goes into the run folder."""
+
+    def __init__(self, record: Record, run: Path) -> None:
+        name = f"{'control' if record.control else 'trial'}_{record.number}"
+        super().__init__(
+            "feedline",
+            config=dict(record.params),
+            evaluated_params=dict(record.params),
+            trial_id=f"{run.name}_{name}",
+            trial_name_creator=lambda trial: name,
+            stub=True,
+        )
+        self._run, self.relative_logdir = run, name
+        self.epochs_shown = len(record.history)
+
+    @property
+    def experiment_dir_name(self) -> str:
+        return self._run.name
+
+    @property
+    def local_experiment_path(self) -> str:
+        return str(self._run / "tune")
+
+    @property
+    def local_path(self) -> str:
+        return str(Path(self.local_experiment_path, str(self)))
+
+    path = local_path
+
+    def init_local_path(self) -> None:
+        Path(self.local_path).mkdir(parents=True, exist_ok=True)
+
+
+class Audience:
+    """Follows the ledger. So an epoch that a retried trial goes through again is shown once."""
+
+    def __init__(self, callbacks: Sequence[Callback], sweep: "Sweep") -> None:
+        self._callbacks, self._sweep = CallbackList(list(callbacks)), sweep
+        self._anyone = bool(callbacks)
+        self._records: dict[Job, list[Record]] = {}
+        self._open: dict[Record, _Shown] = {}
+        self._trials: list[Trial] = []
+        self._calls = 0
+
+    def __enter__(self) -> Self:
+        self._callbacks.setup(stop=None, num_samples=None, total_num_samples=None)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._callbacks.on_experiment_end(trials=self._trials)
+
+    def started(self, job: Job) -> None:
+        if not self._anyone:
+            return
+        self._records[job] = self._sweep.records(job)
+        for record in self._records[job]:
+            if record not in self._open:
+                self._open[record] = trial = _Shown(record, self._sweep.folder.root)
+                self._trials.append(trial)
+                trial.init_local_path()
+                trial.set_status(Trial.RUNNING)
+                self._callbacks.on_trial_start(**self._about(trial))
+
+    def advanced(self, job: Job) -> None:
+        """Show the new epochs of the job's trials, and how they ended."""
+        for record in self._records.get(job, ()):
+            if (trial := self._open.get(record)) is None:
+                continue
+            while trial.epochs_shown < len(record.history):
+                trial.epochs_shown += 1
+                result = _result(record, trial)
+                self._callbacks.on_trial_result(**self._about(trial), result=result)
+                trial.update_last_result(result)
+            if record.state == "failed":
+                self._open.pop(record).set_status(Trial.ERROR)
+                self._callbacks.on_trial_error(**self._about(trial))
+            elif record.state != "unfinished":
+                self._open.pop(record).set_status(Trial.TERMINATED)
+                self._callbacks.on_trial_complete(**self._about(trial))
+
+    def _about(self, trial: Trial) -> dict[str, Any]:
+        self._calls += 1
+        return {"iteration": self._calls, "trials": self._trials, "trial": trial}
+
+
+def tune_metrics(metrics: Metrics, epoch: int) -> dict[str, Any]:
+    """Tune's schedulers and loggers know NaN for an undefined metric, but not None."""
+    return {name: math.nan if v is None else v for name, v in metrics.items()} | {"epoch": epoch}
+
+
+def _result(record: Record, trial: _Shown) -> dict[str, Any]:
+    epoch = trial.epochs_shown
+    seconds = [sum(activities.values()) for activities in record.seconds[:epoch]]
+    return {
+        **tune_metrics(record.history[epoch - 1], epoch),
+        "training_iteration": epoch,
+        "done": record.state != "unfinished" and epoch == len(record.history),
+        "trial_id": trial.trial_id,
+        "timestamp": int(time.time()),
+        "time_this_iter_s": seconds[-1],
+        "time_total_s": sum(seconds),
+        "config": trial.config,
+    }
