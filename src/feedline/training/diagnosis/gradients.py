@@ -55,11 +55,9 @@ class Gradients:
         elif unused:
             fix = f"forward never calls {listing(unused)}. Call it, or remove it. {_IF_MEANT}"
         else:
-            fix = "The loss does not depend on it. Look for .detach(), .item(), argmax, no_grad or "
-            fix += f"a result that is dropped. {_IF_MEANT}"
-        return Fault(
-            f"No gradient reaches {listing(idle, 4)}, so training leaves it as it is.", fix
-        )
+            fix = "Look for .detach(), .item(), argmax, no_grad or a dropped result on the way to "
+            fix += f"the loss. {_IF_MEANT}"
+        return Fault(f"No gradient reaches {listing(idle, 4)}, so nothing is learned there.", fix)
 
     def may_be_harmless(self) -> bool:
         """Whether all that is idle is a stack's pattern, or an alternative that no row chose."""
@@ -85,7 +83,7 @@ class Gradients:
 
     def _uncalled(self, parent: nn.Module, prefix: str) -> Iterator[str]:
         for name, child in parent.named_children():
-            is_callable = type(child).forward is not nn.Module.forward
+            is_callable = getattr(type(child), "forward", None) is not nn.Module.forward
             if is_callable and not any(id(module) in self._ran for module in child.modules()):
                 yield prefix + name
             elif not is_layer(child):  # Attention uses its children's weights without a call.

@@ -16,7 +16,8 @@ _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerD
 
 def is_layer(module: nn.Module) -> bool:
     """Whether its `forward` is torch's own, and does more than call its children in turn."""
-    home = getattr(type(module).forward, "__module__", None) or ""
+    # The class of a scripted module raises when it is asked for `forward`.
+    home = getattr(getattr(type(module), "forward", None), "__module__", None) or ""
     return home.startswith("torch.nn.modules.") and not home.endswith(("container", ".module"))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feedline.training.diagnosis.faults import Call, Fault, count, dtype, has_values, shape
+from feedline.training.diagnosis.faults import Call, Fault, count, dtype, has_values, shape, sketch
 from feedline.training.diagnosis.lines import at, current_line
 
 CLASS_LOSSES = {"cross_entropy", "nll_loss"}
@@ -25,6 +25,12 @@ _SQUASHING = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 def failed_loss_fault(call: Call) -> Fault | None:
     """Why a loss function raised."""
+    for given in call.args[:2]:
+        if isinstance(given, dict):
+            return Fault(
+                f"needs tensors, but got a dict, {sketch(given)}.",
+                f"Pick one of its entries, as with [{next(iter(given))!r}].",
+            )
     output, target = call.tensors[:2]
     got = f"got the output {shape(output)} and the target {shape(target)}"
     if call.name in CLASS_LOSSES:

@@ -1,13 +1,27 @@
-"""Outputs that have the shape which the model contract asks for, but not the meaning."""
+"""Outputs and losses that have the form which the model contract asks for, but not its sense."""
 
+import inspect
 from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
 from feedline.encoding.schema import Label
+from feedline.errors import ModelError
 from feedline.training.diagnosis.faults import Fault
 from feedline.training.diagnosis.losses import squashing_of
 from feedline.training.objective import LabelLoss, Objective
+
+
+def require_loss_signature(method: Callable[..., object]) -> None:
+    signature = inspect.signature(method)
+    try:
+        signature.bind("output", "labels", "mask")
+    except TypeError:
+        raise ModelError(
+            f"The model's loss method takes ({', '.join(signature.parameters)}). Write it as "
+            "loss(self, output, labels, mask), where the last two are dicts by label, or rename it "
+            "to train with train.loss."
+        ) from None
 
 
 def squashing_fault(output: Tensor, loss: LabelLoss) -> Fault | None:

@@ -158,7 +158,9 @@ class Rehearsal:
     def _loss(self, batch: Batch) -> tuple[Tensor, list[str]]:
         output, objective = self._forward(batch), self._network.objective
         warnings = []
-        if objective.custom is None:
+        if objective.custom is not None:
+            outputs.require_loss_signature(objective.custom)
+        else:
             for name, values in self._by_label(output, batch.rows).items():
                 if fault := outputs.squashing_fault(values, objective.losses[name]):
                     raise SilentMistake(fault, self._watch.line)
@@ -199,7 +201,9 @@ class Rehearsal:
         # DDP refuses any parameter without a gradient.
         if self._workers == 1 and gradients.may_be_harmless():
             return [str(fault)]
-        raise ModelError(str(fault))
+        owners = (name.rpartition(".")[0] for name in gradients.idle())
+        owner = self._network.model.get_submodule(next(owners, ""))
+        raise SilentMistake(fault, self._built.get(id(owner)))
 
     def _check_batch_size(self) -> None:
         size, workers = self._recipe.batch_size, self._workers

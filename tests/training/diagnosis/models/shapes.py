@@ -336,3 +336,17 @@ class FloatTargetInOwnLoss(WithHead):
 
     def loss(self, output, labels, mask):
         return F.cross_entropy(output, labels["kind"].float())  # here
+
+
+class LabelsTakenForATensor(FloatTargetInOwnLoss):
+    says = ("needs tensors, but got a dict, {kind: [7] int64}", "['kind']")
+
+    def loss(self, output, labels, mask):
+        return F.cross_entropy(output, labels)  # here
+
+
+class LossWithoutTheMask(FloatTargetInOwnLoss):
+    says = ("takes (output, target)", "loss(self, output, labels, mask)")
+
+    def loss(self, output, target):
+        return F.cross_entropy(output, target)

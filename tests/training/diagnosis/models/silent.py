@@ -129,7 +129,7 @@ class ForgottenLayer(Linear):
 
     def __init__(self, in_features):
         super().__init__(in_features, 3)
-        self.extra = nn.Linear(3, 3)
+        self.extra = nn.Linear(3, 3)  # here
 
 
 class DetachedBody(ForgottenLayer):

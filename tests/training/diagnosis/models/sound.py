@@ -1,6 +1,7 @@
 """Models about which there is nothing to say."""
 
 import math
+import warnings
 
 import torch
 from torch import nn
@@ -139,6 +140,13 @@ class StochasticDepth(Linear):
             if not self.training or torch.rand(()) < 0.5:
                 x = x + block(x)
         return x
+
+
+class ScriptedHead(Linear):
+    def __init__(self, in_features):
+        super().__init__(in_features, 3)
+        with warnings.catch_warnings(action="ignore"):
+            self.head = torch.jit.script(self.head)
 
 
 class Gated(Linear):
