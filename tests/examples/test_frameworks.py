@@ -27,17 +27,14 @@ ENVIRONMENT = {
 }
 
 
-def torchrun(script):
+def command(script, ranks):
+    if script.startswith("lightning"):
+        return [EXAMPLES / script, f"--devices={ranks}"]
+    if script.startswith("accelerate") and ranks == 1:
+        return [EXAMPLES / script]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = ["-m", "torch.distributed.run", *loopback]
-    return lambda ranks: [*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script]
-
-
-LAUNCHERS = {
-    "ddp": torchrun("torchrun_ddp.py"),
-    "accelerate": torchrun("accelerate_resume.py"),
-    "lightning": lambda ranks: [EXAMPLES / "lightning_resume.py", f"--devices={ranks}"],
-}
+    return [*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script]
 
 
 def run(arguments, folder):
@@ -82,15 +79,17 @@ def uninterrupted():
 
 # Each rank spends seconds on importing its framework, so those get the fewest that will do.
 @pytest.mark.parametrize(
-    ("framework", "sizes"),
-    [("ddp", (2, 3, 1)), ("accelerate", (1, 2, 1)), ("lightning", (1, 2, 1))],
+    ("script", "sizes"),
+    [
+        ("torchrun_ddp.py", (2, 3, 1)),
+        ("accelerate_resume.py", (1, 2, 1)),
+        ("lightning_resume.py", (1, 2, 1)),
+    ],
 )
-def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
-    framework, sizes, tmp_path
-):
+def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(script, sizes, tmp_path):
     steps = []
     for ranks, stop in zip(sizes, (["--stop-at=3"], ["--stop-at=9"], []), strict=True):
-        output = run([*LAUNCHERS[framework](ranks), "checkpoints", *stop], tmp_path)
+        output = run([*command(script, ranks), "checkpoints", *stop], tmp_path)
         steps += steps_in(output)
 
     assert [len(by_rank) for _, _, by_rank in steps] == np.repeat(sizes, [3, 6, 5]).tolist()
