@@ -19,14 +19,19 @@ from feedline.table.columns import Array, Column, Dense, Ragged, Text
 
 # Narrow columns are gathered for this many rows at a time: one call then serves many batches, and
 # the column stays in the cache meanwhile. Wide rows would only push each other out of it.
-_RUN_ROWS = 1 << 16
+_RUN_ROWS = 1 << 17
+_RUN_BYTES = 1 << 24
 _NARROW_BYTES = 16
+# Reading a column from front to back and then reordering in the cache beats reading it at random.
+# That repays one sort for this many narrow columns, if the rows are many and far apart.
+_SORT_FROM_COLUMNS = 8
+_SORT_FROM_ROWS = 1 << 15
 
 
 class Run:
     """The rows of several consecutive batches."""
 
-    def __init__(self, batches: list[Rows], selection: Rows | None) -> None:
+    def __init__(self, batches: list[Rows], selection: Rows | None, sort: bool) -> None:
         self.sizes = list(map(len, batches))
         self.rows = batches[0] if len(batches) == 1 else np.concatenate(batches)
         self.batches = batches
@@ -34,6 +39,13 @@ class Run:
             self.rows = selection.take(self.rows)
             self.batches = list(self.split(self.rows))
         self._uploaded: Sequence[torch.Tensor] | None = None
+        self._route = _route(self.rows) if sort else [self.rows]
+
+    def take(self, values: Array) -> Array:
+        for rows in self._route:
+            # The rows are known to be in range, and "wrap" has the cheapest check.
+            values = values.take(rows, 0, mode="wrap")
+        return values
 
     def split(self, values: Array) -> Iterator[Array]:
         if self.sizes.count(self.sizes[0]) == len(self.sizes):
@@ -43,7 +55,7 @@ class Run:
     def on(self, device: torch.device) -> Sequence[torch.Tensor]:
         """Each batch's rows on `device`, sent there in one transfer."""
         if self._uploaded is None or self._uploaded[0].device != device:
-            self._uploaded = torch.from_numpy(self.rows).to(device).split(self.sizes)
+            self._uploaded = torch.split(torch.from_numpy(self.rows).to(device), self.sizes)
         return self._uploaded
 
 
@@ -56,25 +68,27 @@ class Field(Protocol):
 class Gatherer:
     """Makes batches from fields: dicts if they have `names`, else lists.
 
-    Row `i` is row `selection[i]` of the columns, if there is a selection.
+    Row `i` is row `selection[i]` of the columns, if there is a selection. `narrow` has the bytes
+    in a row of each column that is gathered for a whole run at once.
     """
 
     fields: Sequence[Field]
     names: Sequence[str] | None
     selection: Rows | None
+    narrow: Sequence[int]
 
     def read(self, rows: Rows) -> Any:
         return next(self._batches([rows]))
 
     def feed(self, steps: Iterator[Step]) -> Feed:
         # The runs start short, so that the first batch does not wait for hundreds of others.
-        count = 8
+        count, most_rows = 8, min(_RUN_ROWS, _RUN_BYTES // max(1, sum(self.narrow)))
         while run := list(islice(steps, count)):
             yield from zip(run, self._batches([step.rows for step in run]), strict=True)
-            count = max(1, min(4 * count, 1024, _RUN_ROWS // len(run[0].rows)))
+            count = max(1, min(4 * count, 1024, most_rows // len(run[0].rows)))
 
     def _batches(self, batches: list[Rows]) -> Iterator[Any]:
-        run = Run(batches, self.selection)
+        run = Run(batches, self.selection, sort=len(self.narrow) >= _SORT_FROM_COLUMNS)
         entries = zip(*[field(run) for field in self.fields], strict=True)
         if self.names is None:
             return map(list, entries)
@@ -113,14 +127,28 @@ def gatherer(
                     f"'{name}_lengths'. Rename that, or pass lengths=False."
                 )
             fields[f"{name}_lengths"] = partial(_lengths, column)
-    return Gatherer(list(fields.values()), None if 0 in fields else list(fields), selection)
+    widths = [c.values[:1].nbytes for c in columns.values() if isinstance(c, Dense)]
+    narrow = [width for width in widths if width <= _NARROW_BYTES]
+    return Gatherer(list(fields.values()), None if 0 in fields else list(fields), selection, narrow)
+
+
+def _route(rows: Rows) -> list[Rows]:
+    """Indices to take in turn, which together take `rows`: roughly sorted first, if that pays."""
+    if len(rows) < _SORT_FROM_ROWS or (span := int(np.ptp(rows))) < 2 * _RUN_ROWS:
+        return [rows]
+    # NumPy sorts 16-bit values by radix.
+    coarse = ((rows - rows.min()) >> (span.bit_length() - 16)).astype(np.uint16)
+    order = coarse.argsort(kind="stable")
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return [rows.take(order), back]
 
 
 def _dense(column: Dense, run: Run) -> Iterator[torch.Tensor]:
     values = column.values
     # Tensors made from separate NumPy slices share neither a storage nor a version counter.
     if values.nbytes <= _NARROW_BYTES * len(values):
-        return map(torch.from_numpy, run.split(values.take(run.rows, 0)))
+        return map(torch.from_numpy, run.split(run.take(values)))
     return map(torch.from_numpy, map(values.take, run.batches, repeat(0)))
 
 

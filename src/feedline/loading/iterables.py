@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline.loading.devices import Feed
+from feedline.loading.parcels import Parcel
 from feedline.loading.recipe import Recipe
 from feedline.loading.seeding import borrowed_globals, seed_globals
 from feedline.loading.workers import Workers
@@ -116,10 +117,10 @@ class _Job(IterableDataset[Any]):
     def __init__(self, dataset: Any, cutting: Cutting, recipe: Recipe) -> None:
         self._dataset, self._cutting, self._recipe = dataset, cutting, recipe
         # Shared memory, so that persistent workers see each new epoch.
-        self.epoch = torch.zeros(1, dtype=torch.int64).share_memory_()
+        self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
 
-    def __iter__(self) -> Feed:
+    def __iter__(self) -> Iterator[Parcel]:
         recipe, info = self._recipe, get_worker_info()
         if info is not None and info.id:
             recipe = replace(recipe, key=derive_seed(recipe.key, "worker", info.id))
-        return read_samples(self._dataset, self._cutting, recipe, int(self.epoch), 0)
+        return map(Parcel, read_samples(self._dataset, self._cutting, recipe, int(self.epoch), 0))

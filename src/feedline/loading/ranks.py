@@ -142,7 +142,7 @@ def _in_tune_trial() -> bool:
     """Whether this is an actor that has loaded Ray Tune. A class trainable has no surer sign."""
     if "ray.tune" not in sys.modules or not (ray := sys.modules["ray"]).is_initialized():
         return False
-    return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 def _ray_gpu() -> torch.device:

@@ -1,6 +1,7 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from feedline.loading.iterables import Cutting
 from feedline.loading.recipe import Recipe
 from feedline.table import Table
 
-# Ray's cost is per block that it hands over, so it is asked for many batches at once.
-_ROWS_PER_BLOCK = 1 << 14
+# Ray types each block by itself, so a small one says little about which columns are ragged.
+# Blocks are joined until they reach one of these sizes.
+_JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
 
 
 def read_ray(
@@ -43,16 +45,36 @@ def read_ray(
 
 def _frames(data: Any, batch_size: int, skip: int) -> Iterator[Any]:
     """Arrow tables of whole batches, and the rest in a last one, after `skip` rows."""
-    import pyarrow as pa
+    held, start = None, skip
+    for blocks in _groups(data):
+        held = _joined(blocks if held is None else [held, *blocks])
+        if ready := max(0, len(held) - start) // batch_size * batch_size:
+            yield held.slice(start, ready)
+            start += ready
+        # One spent row stays, so that a column that was ragged once is ragged from then on.
+        spent = max(0, min(start, len(held)) - 1)
+        held, start = held.slice(spent), start - spent
+    if held is not None and start < len(held):
+        yield held.slice(start)
 
-    held = None
-    for frame in data.iter_batches(batch_size=None, batch_format="pyarrow"):
-        frame, skip = frame.slice(min(skip, len(frame))), max(0, skip - len(frame))
-        if not len(frame):
-            continue
-        held = pa.concat_tables([held, frame], promote_options="permissive") if held else frame
-        if ready := len(held) // batch_size * batch_size:
-            yield held.slice(0, ready)
-            held = held.slice(ready)
-    if held:
-        yield held
+
+def _groups(data: Any) -> Iterator[list[Any]]:
+    blocks, rows, size = [], 0, 0
+    for block in filter(len, data.iter_batches(batch_size=None, batch_format="pyarrow")):
+        blocks.append(block)
+        rows, size = rows + len(block), size + block.nbytes
+        if rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
+            yield blocks
+            blocks, rows, size = [], 0, 0
+    if blocks:
+        yield blocks
+
+
+def _joined(blocks: list[Any]) -> Any:
+    """Unlike Arrow's own concatenation, Ray's reconciles tensor columns of different shapes."""
+    from ray.data.block import BlockAccessor
+
+    builder = BlockAccessor.for_block(blocks[0]).builder()
+    for block in blocks:
+        builder.add_block(block)
+    return builder.build()

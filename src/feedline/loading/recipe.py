@@ -42,7 +42,7 @@ class Recipe:
         with self.seeded(step):
             if not self.seed_rows:
                 return self.build(many(rows) if many else [dataset[row] for row in rows], step)
-            samples = []
+            samples: list[Any] = []
             seeds = step.row_keys(derive_seed(self.key, "rows")).tolist()
             for row, seed in zip(rows, seeds, strict=True):
                 seed_globals(seed)

@@ -19,7 +19,7 @@ from feedline.loading.seeding import borrowed_globals
 from feedline.order import derive_seed
 from feedline.order.permutation import Rows
 
-# The generators are seeded anew for each pull, so these two are part of the order: never change them.
+# The generators are seeded anew for each pull, so these two are part of the order for ever.
 _ROWS_PER_PULL = 1024
 _BATCHES_PER_PULL = 16
 
@@ -40,7 +40,7 @@ class Sampled:
         self._links = list(_links(sampler))
         self._passes, self._looking = 0, False
         kind = "batch_sampler" if batched else "sampler"
-        self.name = f"{kind}({', '.join(type(link).__name__ for link in self._links)})"
+        self.name = f"{kind}({', '.join(map(_name, self._links))})"
         self.is_sharded = any(isinstance(link, _SHARDING) for link in self._links)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
         self._remembers = not all(
@@ -127,6 +127,13 @@ class Sampled:
         if len(outside := rows[(rows < -limit) | (rows >= limit)]):
             raise DataError(f"The sampler yields row {outside[0]}, but the data has {limit} rows.")
         return rows % limit
+
+
+def _name(link: Any) -> str:
+    if not isinstance(link, _SHARDING):
+        return type(link).__name__
+    world_size = link.num_replicas if isinstance(link, DistributedSampler) else link.num_workers
+    return f"{type(link).__name__} for a world size of {world_size}"
 
 
 def _links(sampler: Any) -> Iterator[Any]:

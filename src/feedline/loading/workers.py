@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,8 +12,12 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from feedline.errors import ArgumentError
 from feedline.loading.devices import Feed
+from feedline.loading.parcels import Parcel
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
+
+# A tuple pickles several times faster than a dataclass.
+_fields_of = attrgetter(*(field.name for field in fields(Step)))
 
 
 @dataclass(frozen=True)
@@ -85,10 +90,10 @@ class StepPool:
     def feed(self, steps: Iterator[Step]) -> Feed:
         sent: deque[Step] = deque()
 
-        def send() -> Iterator[Step]:
+        def send() -> Iterator[tuple[Any, ...]]:
             for step in steps:
                 sent.append(step)
-                yield step
+                yield _fields_of(step)
 
         self._orders.steps = send()
         for batch in self._loader:
@@ -98,9 +103,9 @@ class StepPool:
 class _Orders:
     """The sampler of a DataLoader that outlives a pass."""
 
-    steps: Iterator[Step]
+    steps: Iterator[tuple[Any, ...]]
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return self.steps
 
 
@@ -108,8 +113,8 @@ class _Job(Dataset[Any]):
     def __init__(self, load: Callable[[Step], Any]) -> None:
         self._load = load
 
-    def __getitem__(self, step: Step) -> Any:
-        return self._load(step)
+    def __getitem__(self, values: tuple[Any, ...]) -> Any:
+        return Parcel(self._load(Step(*values)))
 
 
 def _same(batch: Any) -> Any:

@@ -48,4 +48,4 @@ def bits_between(key: int, start: int, stop: int) -> Bits:
 
 def fractions(bits: Bits) -> NDArray[np.float64]:
     """Uniform numbers from 0 up to, but without, 1."""
-    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return (bits >> np.uint64(11)).view(np.int64).astype(np.float64) * 2.0**-53

@@ -44,7 +44,10 @@ class Weighted:
 
             def draw(start: int, stop: int) -> Rows:
                 points = fractions(bits_between(key, start, stop)) * ends[-1]
-                return ends.searchsorted(points, side="right").astype(np.int64, copy=False)
+                # Ascending points share most of their search path, which then stays in the cache.
+                ascending, rows = points.argsort(), np.empty(len(points), np.int64)
+                rows[ascending] = ends.searchsorted(points[ascending], side="right")
+                return rows
 
             return draw
 
