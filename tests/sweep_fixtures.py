@@ -1,0 +1,163 @@
+"""Fixtures for the tests of whole sweeps, from Python and through the command."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import dedent
+
+import numpy as np
+import polars as pl
+import pytest
+
+COMMAND = [sys.executable, "-m", "feedline"]
+MODEL = """
+import os, signal
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self, in_features, out_features, width=8):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(in_features, width), nn.Linear(width, out_features)
+        self.width = width
+
+    def forward(self, x):
+{extra}
+        return self.head(nn.functional.dropout(self.hidden(x).relu(), 0.1, self.training))
+"""
+
+
+@dataclass
+class Project:
+    """The working directory, with `data.csv`. `kind` and `price` follow from `a` and `b`."""
+
+    folder: Path
+
+    def experiment(self, *, forward=None, name="experiment.yaml", **sections):
+        """Write a small experiment. `forward` is code for a model.py to run before its layers."""
+        settings = {
+            "data": {"path": "data.csv", "labels": ["kind"], "meta": ["id", "price"]},
+            "model": {"params": {"width": 8}},
+            "train": {
+                "epochs": 3,
+                "batch_size": 32,
+                "optimizer": {"name": "Adam", "lr": {"loguniform": [0.003, 0.1]}},
+            },
+            "search": {"trials": 3, "sampler": "random", "pruner": "none"},
+        }
+        if forward is not None:
+            extra = "\n".join(" " * 8 + line for line in dedent(forward).splitlines())
+            (self.folder / "model.py").write_text(MODEL.format(extra=extra))
+            settings["model"]["class"] = "model.py:Net"
+        for key, value in sections.items():
+            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+        (self.folder / name).write_text(json.dumps(settings, indent=1))
+        return name
+
+    def start(self, *arguments, **environment):
+        """The command as a real process that leads a process group of its own."""
+        return subprocess.Popen(
+            [*COMMAND, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, *arguments, status=0, **environment):
+        with self.start(*arguments, **environment) as process:
+            out, err = process.communicate()
+        assert process.returncode == status, err
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(2, 300)).round(4)
+    pl.DataFrame(
+        {
+            "id": [f"{row:03}" for row in range(300)],
+            "a": a,
+            "b": b,
+            "colour": random.choice(["red", "green"], 300),
+            "kind": np.where(a + b > 0.5, "Yes", "no"),
+            "price": (1000 + 100 * (a - b)).round(2),
+        }
+    ).write_csv(tmp_path / "data.csv")
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+class ForegroundEngine:
+    """Runs jobs one by one in this process, which spares a test of the search a worker's start."""
+
+    jobs = 1
+
+    def __init__(self):
+        self.history = []
+        """The jobs that it ran."""
+        self.reports_left = None
+        """After this many, it ends as a killed driver would."""
+
+    def provide(self, setting):
+        self._setting = setting
+
+    def perform(self, task):
+        from feedline.search import work
+        from feedline.training.place import Place
+
+        return work.perform(task, self._setting, Place())
+
+    def run(self, sweep):
+        from feedline.search import work
+        from feedline.training.place import Place
+        from feedline.training.trial import Pacer
+
+        while job := sweep.next_job():
+            self.history.append(job)
+            pruned = None
+            course = work.train(job, self._setting, Place(), Pacer())
+            with closing(course), suppress(StopIteration):
+                while True:
+                    pruned = sweep.report(job, course.send(pruned))
+                    if self.reports_left is not None:
+                        self.reports_left -= 1
+                        if not self.reports_left:
+                            self.reports_left = None
+                            raise SystemExit
+            sweep.ended(job)
+
+
+@pytest.fixture
+def foreground(monkeypatch):
+    import torch
+
+    engine, threads = ForegroundEngine(), torch.get_num_threads()
+    monkeypatch.setattr("feedline.search.driver.open_engine", lambda *_: nullcontext(engine))
+    yield engine
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def command(project, foreground):
+    """Runs the command in this process, and checks its exit status."""
+    from typer.testing import CliRunner
+
+    from feedline.cli.app import app
+
+    def command(*arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return command
