@@ -1,5 +1,6 @@
 """Timing whole processes, each in an empty folder and with a cold cache."""
 
+import compileall
 import json
 import os
 import statistics
@@ -10,6 +11,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+import feedline
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ def timed(arguments):
 
 def in_turn(commands, rounds):
     """Each command's median run. They take turns, so that a busy spell hits all alike."""
+    # An installed package has its bytecode, as the peers' libraries do. A checkout may not.
+    compileall.compile_dir(Path(feedline.__file__).parent, quiet=1)
     runs = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():

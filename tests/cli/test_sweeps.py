@@ -134,7 +134,10 @@ def test_a_terminal_gets_a_live_display_in_which_data_stays_text(project):
     ) as process:
         os.close(theirs)
         screen = b""
-        with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/out"):  # noqa: PT012
+        with (
+            os.fdopen(ours, "rb", buffering=0) as terminal,
+            pytest.raises(OSError, match="Input/out"),
+        ):  # noqa: PT012
             while True:
                 screen += terminal.read(4096)
     assert process.returncode == 0

@@ -100,7 +100,7 @@ def test_a_failed_trial_keeps_its_reason_and_is_never_the_best(project, capsys):
         search={"sampler": "grid"},
     )
     run = fl.tune(experiment, out="run")
-    assert "Some trials will fail. With model.params.width=4" in capsys.readouterr().err
+    assert "faulty for some parameters. With model.params.width=4" in capsys.readouterr().err
     assert run.trials["state"].to_list() == ["failed", "complete"]
     assert "too narrow" in run.trials["error"][0]
     assert run.best["number"] == 1

@@ -57,13 +57,15 @@ def check_corners(
     derived = derived_settings(experiment, len(folds[0].train))
     points = experiment.corner_points()
     recipes = [recipe_for(experiment, derived, point, 0) for point in points]
-    results: list[Checked] = perform(CheckTask(recipes, seconds))
+    results: list[Checked] = perform(CheckTask(recipes, seconds, experiment.resources.workers))
     passed = [point for point, result in zip(points, results, strict=False) if not result.error]
 
     faults: dict[str, FeedlineError] = {}
     for point, result in zip(points, results, strict=False):
         if result.error is not None and str(result.error) not in faults:
-            fault = type(result.error)(_blame(point, passed) + request.placed(str(result.error)))
+            text = str(result.error)
+            text = request.placed(text) if isinstance(result.error, ExperimentError) else text
+            fault = type(result.error)(_blame(point, passed) + text)
             fault.add_note(result.traceback)
             faults[str(result.error)] = fault
     probes = [result.probe for result in results if result.probe is not None]

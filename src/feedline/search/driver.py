@@ -97,7 +97,7 @@ def _quick_check(
     if not findings.probes or any(isinstance(f, ExperimentError) for f in findings.faults):
         findings.raise_faults()
     for fault in findings.faults:
-        observer.warn(f"Some trials will fail. {fault}")
+        observer.warn(f"The model is faulty for some parameters. {fault}")
     for warning in findings.warnings:
         observer.warn(warning)
     return findings

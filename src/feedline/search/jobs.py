@@ -44,6 +44,8 @@ class CheckTask:
     recipes: Sequence[Recipe]
     seconds: float | None = None
     """After this long, and once a recipe has passed, the rest are left out."""
+    workers: int = 1
+    """How many ranks will share a batch."""
 
 
 @dataclass(frozen=True)

@@ -55,10 +55,10 @@ def in_foreground(resources: "ResourcesSpec") -> Iterator[Place]:
 
 def _check(task: CheckTask, setting: Setting, place: Place) -> list[Checked]:
     results: list[Checked] = []
-    began = time.monotonic()
+    fold, began = setting.folds[0], time.monotonic()
     for recipe in task.recipes:
         try:
-            found = probe(recipe, setting.folds[0], setting.code, device=place.device)
+            found = probe(recipe, fold, setting.code, device=place.device, workers=task.workers)
         except FeedlineError as error:
             trace = "".join(traceback.format_exception(error))
             # A copy, which does not keep the model alive through its frames.

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,18 @@ def wait_until(condition, process):
     while not condition():
         assert process.poll() is None, process.communicate()[1]
         time.sleep(0.002)
+
+
+def ends(process):
+    """Whether it is soon gone, or a zombie that nobody has collected."""
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(3000):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                break
+            time.sleep(0.01)
+        else:
+            return False
+    return True
 
 
 def results(run):
@@ -67,8 +80,7 @@ def test_kills_at_many_moments_change_no_bit_and_leave_no_orphan(project, undist
                 wait_until(lambda: steps() >= start + moment, driver)  # noqa: B023
             workers = psutil.Process(driver.pid).children(recursive=True)
             (os.kill if kill % 2 else os.killpg)(driver.pid, signal.SIGKILL)
-            driver.communicate()  # It ends when the last worker has closed the pipe.
-        assert all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers)
+        assert all(map(ends, workers))
     project.run("tune", experiment, "--out", "run", **cold)
     assert results("run") == expected
 
