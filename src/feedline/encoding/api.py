@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from feedline.encoding.cache import prepare
 from feedline.encoding.encoders import Encoders
@@ -19,7 +19,12 @@ from feedline.usercode import Code
 
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 
-_SECTIONS = {"inputs": InputSpec, "labels": LabelSpec, "split": SplitSpec, "read": ReadSpec}
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "inputs": InputSpec,
+    "labels": LabelSpec,
+    "split": SplitSpec,
+    "read": ReadSpec,
+}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """From a source to the encoded tables of every fold, in a folder."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
 from feedline.encoding.staging import Spool, Stage
 from feedline.table import Table, TableWriter
+from feedline.table.columns import Column
 from feedline.usercode import Code
 
 
@@ -53,14 +55,15 @@ def build(
     meta: bool,
     progress: Progress,
 ) -> Built:
-    with Spool(folder) as spool:
+    with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
+        profiling = thread.submit(Profile.of, found)
         targets = {name: Target.of(stage[name], label) for name, label in found.spec.labels.items()}
         split = split_rows(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
-        profile = Profile.of(found)
+        profile = profiling.result()
         gapped = [name for name in found.inputs if profile.extents[name].missing]
 
         encoded, fitted = [], []
@@ -99,17 +102,24 @@ def _write(
 ) -> tuple[list[Table], Counter[str]]:
     """A table for each part's rows, and the counts of what the encoders do not know."""
     unknown: Counter[str] = Counter()
+    chunks = encoders.chunks(stage, unknown, meta)
     with ExitStack() as stack:
         writers = [stack.enter_context(TableWriter(path)) for path in parts]
-        start = 0
-        for chunk in encoders.chunks(stage, unknown, meta):
-            stop = start + len(next(iter(chunk.values())))
-            for writer, mask in zip(writers, parts.values(), strict=True):
-                rows = np.flatnonzero(mask[start:stop])
-                writer.append({name: column.take(rows) for name, column in chunk.items()})
-            advance(stop, len(stage))
-            start = stop
-        return [writer.finish() for writer in writers], unknown
+        threads = stack.enter_context(ThreadPoolExecutor(len(parts)))
+        writing: Iterable[None] = ()
+        for start, chunk in zip(stage.places.starts, chunks, strict=True):
+            list(writing)  # The chunk before this one was written while this one was encoded.
+            advance(start, len(stage))
+            writing = threads.map(partial(_append, chunk, start), writers, parts.values())
+        list(writing)
+        tables = list(threads.map(TableWriter.finish, writers))
+    advance(len(stage), len(stage))
+    return tables, unknown
+
+
+def _append(chunk: Mapping[str, Column], start: int, writer: TableWriter, part: Mask) -> None:
+    rows = np.flatnonzero(part[start : start + len(next(iter(chunk.values())))])
+    writer.append({name: column.take(rows) for name, column in chunk.items()})
 
 
 def _unlearnable(folds: Sequence[Fold]) -> list[str]:

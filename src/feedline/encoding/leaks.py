@@ -25,7 +25,7 @@ def repeated_rows(hashes: Bits, split: Split) -> list[str]:
         training.sort()
         validation.sort()
         nearest = training.take(training.searchsorted(validation), mode="clip")
-        repeated += np.count_nonzero(nearest == validation)
+        repeated += int(np.count_nonzero(nearest == validation))
         total += len(validation)
     if not repeated:
         return []
@@ -57,7 +57,7 @@ def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
         if telling:
             warnings.append(
                 f"The input {' and also '.join(telling[:5])} alone gives the label {name!r} away. "
-                "If it is not known at the time of prediction, that is a leak: move it to data.meta."
+                "If it is not known when predicting, that is a leak: move it to data.meta."
             )
     return warnings
 

@@ -128,7 +128,8 @@ def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) ->
 def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> int:
     """polars cannot append to these formats, but it can stream parts into one file."""
     with tempfile.TemporaryDirectory() as folder:
-        parts, rows = [], 0
+        parts: list[Path] = []
+        rows = 0
         for frame in frames:
             parts.append(Path(folder, f"{len(parts)}.arrow"))
             frame.write_ipc(parts[-1])

@@ -9,7 +9,7 @@ import polars as pl
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.inference import Survey
 from feedline.encoding.schema import Schema
-from feedline.encoding.staging import Column, Piece, absent
+from feedline.encoding.staging import Column, Piece, absent, text_of
 from feedline.order.counter import Bits, bits_between
 
 _SHOWN_CLASSES = 50
@@ -46,7 +46,8 @@ def summarise(
     for name, spec in (survey.inputs | survey.spec.labels).items():
         extent, described = profile.extents[name], schema[name]
         role = "label" if name in schema.labels else "input"
-        column = {"name": name, "role": role, "type": spec.type, "missing": extent.missing}
+        column: dict[str, Any] = {"name": name, "role": role, "type": spec.type}
+        column["missing"] = extent.missing
         if described.form == "category":
             column["class_count"] = len(described.classes)
             column["classes"] = list(described.classes[:_SHOWN_CLASSES])
@@ -74,6 +75,7 @@ def summarise(
 def _scan(column: Column, hashes: Bits) -> Extent:
     missing, low, high = 0, np.nan, np.nan
     for start, piece in column.placed():
+        piece = text_of(piece) if isinstance(piece, pl.Series) else piece
         missing += int(np.count_nonzero(absent(piece)))
         sizes = piece.str.len_chars().to_numpy() if isinstance(piece, pl.Series) else piece
         low = np.fmin(low, np.fmin.reduce(sizes, axis=None))

@@ -53,12 +53,12 @@ def split_rows(
     notice: Callable[[str], None],
 ) -> Split:
     """The test rows are drawn first, so they are the same for any number of folds."""
-    sides = np.full(len(stage), _TRAIN, np.int16)
+    sides: Codes = np.full(len(stage), _TRAIN, np.int16)
     if spec.column:
         sides = _from_column(stage[spec.column], spec)
     sides[~np.logical_or.reduce([target.present for target in targets.values()])] = _UNUSED
     if unused := np.count_nonzero(sides == _UNUSED):
-        notice(f"Left out {unused:,} row(s) whose label is None.")
+        notice(f"Left out {unused:,} row(s) without a label.")
     groups = _groups(stage[spec.group], notice) if spec.group else None
     if groups is not None and spec.column:
         _require_whole_groups(stage[str(spec.group)], groups, sides)
@@ -117,7 +117,7 @@ def _strata(targets: Mapping[str, Target], rows: int) -> Codes:
         if target.indices is not None:
             # NumPy sorts 16-bit integers in linear time.
             small = len(target.classes) < 2**15 - 1
-            return (target.indices.clip(min=-1) + 1).astype(np.int16 if small else np.int32)
+            return np.asarray(target.indices.clip(min=-1) + 1, np.int16 if small else np.int32)
     return np.zeros(rows, np.int16)
 
 
@@ -148,7 +148,7 @@ def _from_column(column: Column, spec: SplitSpec) -> Codes:
                 f"data.split lists {value!r}, but no row with a label has that in the column "
                 f"{column.name!r}. {suggest(value, known.unique().sort())}"
             )
-        return np.array([_TRAIN, *listed.values()], np.int16)[found.clip(min=-1) + 1]
+        return np.take(np.array([_TRAIN, *listed.values()], np.int16), found.clip(min=-1) + 1)
     for (start, _), cells in zip(column.placed(), column.texts(), strict=True):
         sides = cells.str.to_lowercase().replace_strict(_SPELLINGS, default=None)
         with column.blamed(start):

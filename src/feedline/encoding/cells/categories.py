@@ -58,6 +58,9 @@ class Vocabulary:
 
     def indices(self, cells: pl.Series) -> NDArray[np.int32]:
         """Each cell's class, or `UNKNOWN`, or `ABSENT`."""
+        if isinstance(cells.dtype, pl.Enum):
+            table = np.array([*map(self.find, cells.dtype.categories), ABSENT], np.int32)
+            return table.take(cells.to_physical().cast(pl.Int32).fill_null(-1).to_numpy())
         distinct = cells.drop_nulls().unique()
         if not len(distinct):
             return np.full(len(cells), ABSENT, np.int32)

@@ -17,7 +17,7 @@ _MISSING = (
     *("NA", "na", "N/A", "n/a", "N/a", "#N/A", "<NA>"),
     *("null", "NULL", "Null", "NaN", "nan", "NAN", "?", "\\N"),
 )
-_NO_NUMBER = ("None", "none", "NONE", "NaT")
+NO_NUMBER = ("None", "none", "NONE", "NaT")
 """Missing among numbers and dates, but a value among categories."""
 TRUTH: Mapping[str, bool] = {
     **dict.fromkeys(("true", "yes", "on", "t", "y"), True),
@@ -32,7 +32,7 @@ class BadCell(Exception):
         self.row, self.problem = int(row), problem
 
 
-def refuse(bad: pl.Series | Mask, problem: str) -> None:
+def refuse(bad: pl.Series | Mask | np.bool_, problem: str) -> None:
     """Raise for the first of the `bad` cells, if there is one."""
     rows = bad.arg_true() if isinstance(bad, pl.Series) else np.flatnonzero(bad)
     if len(rows):
@@ -43,7 +43,7 @@ def missing_spellings(read: ReadSpec) -> list[str]:
     return ["", *read.missing, *(word for word in _MISSING if word not in read.not_missing)]
 
 
-def without(cells: pl.Series, spellings: Collection[str] = _NO_NUMBER) -> pl.Series:
+def without(cells: pl.Series, spellings: Collection[str] = NO_NUMBER) -> pl.Series:
     """The text cells, with null in place of these spellings."""
     absent = cells.is_in(list(spellings))
     return cells.set(absent.fill_null(False), None) if absent.any() else cells

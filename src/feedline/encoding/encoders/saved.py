@@ -1,7 +1,7 @@
 """The file `encoders.json`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, TypeAlias
 
@@ -34,7 +34,9 @@ class Saved:
     habits: Habits
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, indent=1).encode() + b"\n"
+        return (
+            json.dumps({"format": FORMAT_VERSION, **vars(self)}, default=_fields).encode() + b"\n"
+        )
 
     @staticmethod
     def from_json(content: bytes, where: object) -> "Saved":
@@ -53,6 +55,11 @@ class Saved:
             f"{where} has format {version}, and this feedline reads up to {FORMAT_VERSION}. "
             "Upgrade feedline."
         )
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    """Unlike `dataclasses.asdict`, this copies nothing, which shows with thousands of columns."""
+    return {name: getattr(item, name) for name in item.__dataclass_fields__}
 
 
 @cache

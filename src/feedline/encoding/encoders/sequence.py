@@ -11,7 +11,7 @@ import polars as pl
 from feedline.encoding.cells.spelling import refuse
 from feedline.encoding.encoders.contract import Encoded, Layout
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import absent
+from feedline.encoding.staging import absent, text_of
 from feedline.table.columns import Ragged, offsets_of
 
 
@@ -38,6 +38,7 @@ class Sequence:
         return all(_lengths(piece).min() >= self.length for piece in pieces)
 
     def transform(self, piece: pl.Series) -> Encoded:
+        piece = text_of(piece)
         lengths = _lengths(piece)
         if (long := lengths > self.length).any():
             if not self.truncate:
@@ -68,4 +69,4 @@ class Sequence:
 
 
 def _lengths(piece: pl.Series) -> np.ndarray:
-    return piece.str.len_chars().fill_null(0).to_numpy()
+    return text_of(piece).str.len_chars().fill_null(0).to_numpy()

@@ -112,7 +112,7 @@ def _text_type(column: Column, listed: bool) -> InputSpec:
         return InputSpec(type="sequence", alphabet=alphabet)
     if listed:
         return _CATEGORY
-    counts = count_spellings(column.texts(), CATEGORIES_UNASKED)
+    counts = count_spellings(column, CATEGORIES_UNASKED)
     distinct, cells = (len(counts), counts.total()) if counts else (sample.n_unique(), len(sample))
     if distinct >= _FEWEST_IDS and distinct > cells / 2:
         raise LeftOut("an id or free text, since most values occur once")

@@ -7,7 +7,7 @@ from itertools import pairwise
 import polars as pl
 
 from feedline.encoding.cells.categories import count_spellings, whole_number
-from feedline.encoding.cells.spelling import without
+from feedline.encoding.cells.spelling import NO_NUMBER
 from feedline.encoding.inference.numerals import holds_numbers
 from feedline.encoding.staging import Column
 
@@ -20,11 +20,13 @@ def infer_label(column: Column, notice: Callable[[str], None]) -> str:
         return "category"
     if not holds_numbers(column, notice, truths=False):
         return "category"
-    spellings = count_spellings(map(without, column.texts()), 2 * _MOST_CODES)
+    spellings = count_spellings(column, 2 * _MOST_CODES)
     if spellings is None:
         return "number"
     counts: Counter[int] = Counter()
     for spelling, count in spellings.items():
+        if spelling in NO_NUMBER:
+            return "number"  # As a category, it would be a class.
         if (value := whole_number(spelling)) is None:
             return "number"
         counts[value] += count

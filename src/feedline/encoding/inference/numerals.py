@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from feedline.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
-from feedline.encoding.cells.spelling import BadCell, are_truths, without
-from feedline.encoding.staging import Column, text_of
+from feedline.encoding.cells.spelling import BadCell, are_truths
+from feedline.encoding.staging import Column, is_text, text_of
 
 _MANY_NUMBERS = 30
 _FEW_WORDS = 5
@@ -25,14 +25,15 @@ class _Census:
     first_word: tuple[int, str] = 0, ""
 
     def add(self, cells: pl.Series, start: int) -> None:
-        distinct = without(cells.unique()).drop_nulls()
+        distinct, counts = cells.alias("cell").value_counts()
+        distinct = text_of(distinct)
         numeric = are_numbers(distinct)
         words = distinct.filter(~numeric)
-        rows = cells.is_in(words.implode()).arg_true() if len(words) else []
-        if len(rows) and not self.words:
-            self.first_word = start + rows[0], cells[rows[0]]
-        self.words += len(rows)
-        self.numbers += without(cells).count() - len(rows)
+        if len(words) and not self.words:
+            row = text_of(cells).is_in(words.implode()).arg_true()[0]
+            self.first_word = start + row, cells[row]
+        self.words += int(counts.filter(~numeric).sum())
+        self.numbers += int(counts.filter(numeric).sum())
         self.distinct_numbers.update(distinct.filter(numeric).head(_ENOUGH))
         self.distinct_words.update(words.head(_ENOUGH))
 
@@ -59,7 +60,7 @@ def holds_numbers(column: Column, notice: Callable[[str], None], *, truths: bool
             if len(census.distinct_numbers) <= _MANY_NUMBERS:
                 census.distinct_numbers.update(map("{:g}".format, np.unique(present)[:_ENOUGH]))
         else:
-            census.add(text_of(piece), start)
+            census.add(piece if is_text(piece) else text_of(piece), start)
         if census.words > len(column) / 2 and not are_truths(census.distinct_words):
             break
     if not census.words:

@@ -1,15 +1,21 @@
 """What the reader of each format delivers."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 16 << 20
+
+Likely: TypeAlias = Callable[[], Mapping[str, pl.DataType]]
+"""Gives the columns that the next chunk may deliver as numbers, if all their cells are plainly so.
+
+Parsing text straight into numbers takes half the time.
+"""
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Part(Protocol):
     def notices(self) -> Sequence[str]:
         """What the user should know of how it was read. Complete once the chunks are."""
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         """The rows from the start, with these columns."""
 
 

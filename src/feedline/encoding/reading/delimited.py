@@ -4,7 +4,8 @@ polars parses a block whose quotes and cell counts are regular. It pads short ro
 stray quotes without a word, so any other block goes to the exact, slower `Dialect.records`.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.encoding.limits import MAX_ROW_BYTES
-from feedline.encoding.reading.chunk import Chunk, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, Place
 from feedline.encoding.reading.dialect import OpenQuote, Record, detect
 from feedline.encoding.reading.header import Header, find_header, usual_width
 from feedline.encoding.reading.text import TextFile, count
@@ -75,12 +76,13 @@ class DelimitedPart:
     def notices(self) -> Sequence[str]:
         return [*self._file.notices, *self._titles, *self._header.notices]
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         line, pending = self._skipped + 1, b""
         for block, done in chain(self._blocks_after(self._skipped), [(b"", 1.0)]):
             pending += block
             while pending:
-                parsed = self._regular(pending, line) or self._exact(pending, line, not block)
+                parsed = self._regular(pending, line, likely())
+                parsed = parsed or self._exact(pending, line, complete=not block)
                 if not parsed.used_bytes:
                     break
                 line, pending = line + parsed.used_lines, pending[parsed.used_bytes :]
@@ -97,7 +99,9 @@ class DelimitedPart:
             if start < len(block):
                 yield block[start:], done
 
-    def _regular(self, block: bytes, line: int) -> _Parsed | None:
+    def _regular(
+        self, block: bytes, line: int, likely: Mapping[str, pl.DataType]
+    ) -> _Parsed | None:
         separator, quote = self._dialect.separator, self._dialect.quote
         if block.endswith(b"\n\n"):
             block = block.rstrip(b"\n") + b"\n"
@@ -115,17 +119,17 @@ class DelimitedPart:
         # With the right total, a short row implies a long one, which polars refuses.
         if separators != len(lines) * (self._width - 1):
             return None
-        try:
-            frame = pl.read_csv(
-                # The header also keeps polars from taking cells such as `x^` for compressed data.
-                separator.join(self._schema).encode() + b"\n" + block,
-                schema=self._schema,
-                separator=separator,
-                quote_char=quote or None,
-            )
-        except pl.exceptions.PolarsError:
-            return None
-        return _Parsed(frame, lines, len(block), used) if len(frame) == len(lines) else None
+        # The header also keeps polars from taking cells such as `x^` for compressed data.
+        text = separator.join(self._schema).encode() + b"\n" + block
+        for types in [likely, {}] if likely else [{}]:
+            names = zip(self._schema, self._header.names, strict=True)
+            schema = {key: types.get(name, pl.String()) for key, name in names}
+            with suppress(pl.exceptions.PolarsError):
+                frame = pl.read_csv(
+                    text, schema=schema, separator=separator, quote_char=quote or None
+                )
+                return _Parsed(frame, lines, len(block), used) if len(frame) == len(lines) else None
+        return None
 
     def _exact(self, block: bytes, line: int, complete: bool) -> _Parsed:
         text, end = block.decode(), 0

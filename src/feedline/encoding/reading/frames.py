@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from feedline.encoding.reading import chunk
-from feedline.encoding.reading.chunk import Chunk, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, Place
 from feedline.encoding.reading.header import checked_names
 from feedline.errors import ArgumentError, DataError
 
@@ -30,7 +30,7 @@ class FramePart:
             self.notices = ["Left out a column that has no name."]
         self.columns = list(self._stored)
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         # By position, since polars takes names such as `^a$` and `*` for patterns.
         positions = {name: i for i, name in enumerate(self._frame.collect_schema().names())}
         frame = self._frame.lazy().select(pl.nth([positions[self._stored[c]] for c in columns]))
@@ -92,11 +92,13 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
 
 def _pandas_column(column: Any) -> pl.Series:
     try:
-        return pl.from_pandas(column)  # type: ignore[no-any-return]
+        return pl.Series(column)
     except (ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
         # Objects of mixed types, or a type that needs pyarrow: read them as a file would have them.
         cells = zip(column.tolist(), column.isna().tolist(), strict=True)
-        return pl.Series([None if absent else _spelled(cell) for cell, absent in cells], dtype=str)
+        return pl.Series(
+            [None if absent else _spelled(cell) for cell, absent in cells], dtype=pl.String
+        )
 
 
 def _spelled(cell: Any) -> str:

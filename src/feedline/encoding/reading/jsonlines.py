@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from feedline.encoding.reading.chunk import Chunk, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, Place
 from feedline.encoding.reading.header import checked_names
 from feedline.encoding.reading.text import TextFile
 from feedline.errors import DataError
@@ -25,7 +25,7 @@ class JsonPart:
     def notices(self) -> Sequence[str]:
         return self._file.notices
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         for chunk in self._chunks():
             found = {cells.name: cells for cells in chunk.frame}
             absent = pl.Series(dtype=pl.String).clear(len(chunk.frame))

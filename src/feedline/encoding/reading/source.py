@@ -15,7 +15,7 @@ import polars as pl
 import xxhash
 
 from feedline.encoding.reading import frames
-from feedline.encoding.reading.chunk import Chunk, Part
+from feedline.encoding.reading.chunk import Chunk, Likely, Part
 from feedline.encoding.reading.delimited import DelimitedPart
 from feedline.encoding.reading.jsonlines import JsonPart
 from feedline.encoding.reading.text import TextFile
@@ -61,12 +61,13 @@ class Reader:
     def notices(self) -> list[str]:
         return list(dict.fromkeys(notice for part, _ in self._parts for notice in part.notices))
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely = dict) -> Iterator[Chunk]:
         """Chunks that are not empty. Each call starts from the first row."""
         for index, (part, file) in enumerate(self._parts):
             stored = set(part.columns)
+            wanted = [name for name in columns if name in stored] or part.columns[:1]
             with _reading(file.name):
-                for chunk in part.chunks([c for c in columns if c in stored] or part.columns[:1]):
+                for chunk in part.chunks(wanted, likely):
                     if rows := len(chunk.frame):
                         keys = [
                             pl.Series(name, [file.keys[name]]).new_from_index(0, rows)
@@ -105,13 +106,14 @@ def content_digest(source: Path | pl.DataFrame) -> str:
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _open(file: _File, read: ReadSpec, wanted: Collection[str], legacy: str | None) -> Part:
     with file.path.open("rb") as stream:
         start = stream.read(8)
-    kind = read.format or next((k for s, k in _SIGNATURES.items() if start.startswith(s)), None)
+    signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
+    kind = read.format or signed
     if kind == "parquet":
         return frames.open_parquet(file.path, file.name)
     if kind == "arrow":

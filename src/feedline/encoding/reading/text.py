@@ -64,13 +64,14 @@ class TextFile:
             decoder = codecs.getincrementaldecoder(encoding)() if wide and encoding else None
             while True:
                 last = not data
-                pending += self._narrowed(decoder, data) if decoder else data
+                data = self._narrowed(decoder, data) if decoder else data
                 # A CR at the very end may be the first half of a CRLF.
-                end = pending.rfind(b"\n") + 1
-                end = len(pending) if last else max(end, pending.rfind(b"\r", end, -1) + 1)
-                if end:
-                    yield recode(_with_line_feeds(pending[:end])), file.tell() / total
-                    pending = pending[end:]
+                end = data.rfind(b"\n") + 1
+                end = len(data) if last else max(end, data.rfind(b"\r", end, -1) + 1)
+                if end or (last and pending):
+                    lines, pending = pending + memoryview(data)[:end], b""
+                    yield recode(_with_line_feeds(lines)), file.tell() / total
+                pending += data[end:]
                 if len(pending) > MAX_ROW_BYTES:
                     raise DataError(
                         f"{self.name} has a line of over {MAX_ROW_BYTES >> 20} MiB, which is the "
@@ -168,7 +169,9 @@ class _Recoder:
 
 def count(block: bytes, character: str) -> int:
     """`block.count`, several times faster."""
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
+    data, step = np.frombuffer(block, np.uint8), 1 << 18  # What fits in the processor's cache.
+    stretches = (data[start : start + step] for start in range(0, len(data), step))
+    return sum(int(np.count_nonzero(stretch == ord(character))) for stretch in stretches)
 
 
 def _encoding_of(start: bytes) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from feedline.encoding.reading.chunk import Chunk, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, Place
 from feedline.encoding.reading.header import Header, find_header
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError, suggest
@@ -73,7 +73,7 @@ class SheetPart:
         if len(samples) > 1:
             self.notices.append(f"Read only the sheet {sheet!r}. data.read.sheet names another.")
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         yield self._header.select(self._chunk, columns)
 
 

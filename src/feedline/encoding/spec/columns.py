@@ -88,7 +88,7 @@ def _type_field(types: Mapping[str, object], description: str, *, custom: bool) 
     forms: list[JsonValue] = [{"enum": [*types, None]}]
     if custom:
         forms.append({"type": "string", "pattern": r"\.py:\w+$"})
-    return Field(None, description=description, json_schema_extra={"anyOf": forms})
+    return Field(default=None, description=description, json_schema_extra={"anyOf": forms})
 
 
 class InputSpec(_ColumnSpec):
@@ -100,27 +100,31 @@ class InputSpec(_ColumnSpec):
         custom=True,
     )
     standardize: bool = Field(
-        True, description="number, vector: scale to the training rows' mean 0 and deviation 1."
+        default=True,
+        description="number, vector: scale to the training rows' mean 0 and deviation 1.",
     )
     max_categories: int | None = Field(
-        None,
+        default=None,
         ge=1,
         description="category: keep this many of the most frequent; the rest count as unseen.",
     )
     alphabet: Name | None = Field(
-        None, description="sequence: its letters, such as ACGT. Default: inferred."
+        default=None, description="sequence: its letters, such as ACGT. Default: inferred."
     )
     length: int | None = Field(
-        None, ge=1, description="sequence: the letters that the model gets. Default: the longest."
+        default=None,
+        ge=1,
+        description="sequence: the letters that the model gets. Default: the longest.",
     )
     truncate: bool = Field(
-        False, description="sequence: cut the end off a longer one instead of refusing it."
+        default=False, description="sequence: cut the end off a longer one instead of refusing it."
     )
     format: str | None = Field(
-        None, description="date: its strftime format, such as '%d.%m.%Y'. Default: inferred."
+        default=None,
+        description="date: its strftime format, such as '%d.%m.%Y'. Default: inferred.",
     )
     params: dict[str, JsonValue] = Field(
-        {}, description="file.py:Encoder: the arguments of its constructor."
+        default={}, description="file.py:Encoder: the arguments of its constructor."
     )
 
     @field_validator("alphabet")
@@ -148,13 +152,15 @@ class LabelSpec(_ColumnSpec):
         _LABEL_SETTINGS, "number or category. Default: inferred.", custom=False
     )
     standardize: bool = Field(
-        True, description="number: train on scaled values. Results are in its own units either way."
+        default=True,
+        description="number: train on scaled values. Results are in its own units either way.",
     )
     positive: Name | None = Field(
-        None, description="category: the class that binary metrics count. Default: the rarer one."
+        default=None,
+        description="category: the class that binary metrics count. Default: the rarer one.",
     )
     max_categories: int | None = Field(
-        None, ge=2, description="category: the most classes to accept."
+        default=None, ge=2, description="category: the most classes to accept."
     )
 
     @model_validator(mode="after")

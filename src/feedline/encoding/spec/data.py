@@ -35,17 +35,21 @@ class DataSpec(Section):
     """
 
     path: str | None = Field(
-        None, description="A file, or a folder or glob of parts, relative to the experiment file."
+        default=None,
+        description="A file, or a folder or glob of parts, relative to the experiment file.",
     )
     inputs: dict[Name, InputSpec] | None = _columns_field(
         "The model's inputs and their types. Default: every other column, inferred.", default=None
     )
     labels: dict[Name, LabelSpec] = _columns_field("The columns to predict, and their types.")
     meta: Names = Field(
-        [], description="Columns carried along to the predictions and never shown to the model."
+        default=[],
+        description="Columns carried along to the predictions and never shown to the model.",
     )
-    split: SplitSpec = Field(SplitSpec(), description="Training, validation and test rows.")
-    read: ReadSpec = Field(ReadSpec(), description="How to read the file, where that is unclear.")
+    split: SplitSpec = Field(default=SplitSpec(), description="Training, validation and test rows.")
+    read: ReadSpec = Field(
+        default=ReadSpec(), description="How to read the file, where that is unclear."
+    )
 
     @field_validator("path", mode="before")
     @classmethod

@@ -15,36 +15,43 @@ class ReadSpec(Section):
     """How the file is read. Each setting is detected unless it is given."""
 
     format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx"] | None = Field(
-        None, description="The kind of file; csv stands for any separator."
+        default=None, description="The kind of file; csv stands for any separator."
     )
-    encoding: str | None = Field(None, description="Such as utf-8, utf-16 or windows-1252.")
-    separator: str | None = Field(None, description="The character between cells, or 'tab'.")
+    encoding: str | None = Field(default=None, description="Such as utf-8, utf-16 or windows-1252.")
+    separator: str | None = Field(
+        default=None, description="The character between cells, or 'tab'."
+    )
     quote: Literal['"', "'", ""] | None = Field(
-        None, description="The character around cells; '' if quotes are ordinary text."
+        default=None, description="The character around cells; '' if quotes are ordinary text."
     )
     header_line: int | None = Field(
-        None, ge=1, description="The line that holds the column names, counted from 1."
+        default=None, ge=1, description="The line that holds the column names, counted from 1."
     )
     names: Names = Field(
-        [], description="Column names for a file without a header, or in place of header_line's."
+        default=[],
+        description="Column names for a file without a header, or in place of header_line's.",
     )
     short_rows: Literal["error", "pad"] = Field(
-        "error", description="pad: a row with too few cells has missing values at its end."
+        default="error", description="pad: a row with too few cells has missing values at its end."
     )
     decimal: Literal[".", ","] | None = Field(
-        None, description="The decimal mark, for columns that leave it open, such as 1,234."
+        default=None, description="The decimal mark, for columns that leave it open, such as 1,234."
     )
     day_first: bool | None = Field(
-        None, description="Whether 01/02/2024 is 1 February, for columns that leave it open."
+        default=None,
+        description="Whether 01/02/2024 is 1 February, for columns that leave it open.",
     )
-    missing: Names = Field([], description="More spellings of a missing value, such as -999.")
+    missing: Names = Field(
+        default=[], description="More spellings of a missing value, such as -999."
+    )
     not_missing: Names = Field(
-        [], description="Usual spellings of missing that are values here, such as NA for Namibia."
+        default=[],
+        description="Usual spellings of missing that are values here, such as NA for Namibia.",
     )
     infinity: Literal["error", "missing"] = Field(
-        "error", description="missing: an infinite number counts as a missing value."
+        default="error", description="missing: an infinite number counts as a missing value."
     )
-    sheet: Name | None = Field(None, description="xlsx: the sheet's name.")
+    sheet: Name | None = Field(default=None, description="xlsx: the sheet's name.")
 
     @field_validator("separator")
     @classmethod

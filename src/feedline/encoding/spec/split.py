@@ -48,18 +48,20 @@ class SplitSpec(Section):
     """Which rows are for training, for validation and for the final test."""
 
     column: Name | None = Field(
-        None,
+        default=None,
         description="Split by this column: by the values listed under validation and test, "
         "or else it holds train, validation and test, or 0, 1 and 2.",
     )
     validation: Share = Field(
-        None, description="A fraction of the rows (default 0.15), or values of the split column."
+        default=None,
+        description="A fraction of the rows (default 0.15), or values of the split column.",
     )
     test: Share = Field(
-        None, description="A fraction of the rows (default 0.15), or values of the split column."
+        default=None,
+        description="A fraction of the rows (default 0.15), or values of the split column.",
     )
     group: Name | None = Field(
-        None, description="Rows with the same value in this column stay on the same side."
+        default=None, description="Rows with the same value in this column stay on the same side."
     )
 
     @model_validator(mode="before")

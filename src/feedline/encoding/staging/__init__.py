@@ -1,4 +1,4 @@
-from feedline.encoding.staging.column import Column, Keep, absent, is_date, text_of
+from feedline.encoding.staging.column import Column, Keep, absent, is_date, is_text, text_of
 from feedline.encoding.staging.settling import Habits, keep_for, settle
 from feedline.encoding.staging.spool import Piece, Spool
 from feedline.encoding.staging.stage import Stage, require_columns
@@ -12,6 +12,7 @@ __all__ = [
     "Stage",
     "absent",
     "is_date",
+    "is_text",
     "keep_for",
     "require_columns",
     "settle",

@@ -1,10 +1,10 @@
 """One staged column."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import polars as pl
@@ -27,6 +27,8 @@ from feedline.errors import DataError
 
 T = TypeVar("T")
 
+_GLANCE = 32
+_MANY_ROWS = 1000
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
@@ -53,6 +55,8 @@ class Column:
         """The types that the source gave its chunks."""
         self.spelled = True
         """Whether no piece has lost its spelling."""
+        self.likely: pl.DataType | None = None
+        """The type of number that all of the file's text has been so far, just as it stood."""
         self._places, self._spool = places, spool
         self._tickets: list[Ticket] = []
 
@@ -71,10 +75,10 @@ class Column:
         self.dtypes.add(cells.dtype)
         piece = self._kept(cells, start)
         self._tickets.append(self._spool.put(piece))
-        if isinstance(piece, pl.Series) and piece.dtype == pl.String:
+        if is_text(piece):
             with self.blamed(start):
                 refuse(
-                    piece.str.len_bytes() > MAX_CELL_LENGTH,
+                    text_of(piece).str.len_bytes() > MAX_CELL_LENGTH,
                     f"is longer than {MAX_CELL_LENGTH:,} bytes, which is the limit. Shorten it, "
                     "or leave the column out.",
                 )
@@ -126,47 +130,79 @@ class Column:
             return cells
         if cells.dtype.is_numeric():
             numbers = cells.cast(pl.Float64)
-        elif (plain := self._plain(cells, start)) is not None or (
-            plain := self._plain(text := cleaned(cells, self.read), start)
-        ) is not None:
+        elif (plain := self._plain(cells, start)) is not None:
             numbers = plain
+            if self.likely or not start:
+                self.likely = self._narrowest(cells)
         else:
-            return text
+            self.likely, text = None, cleaned(cells, self.read)
+            if (plain := self._plain(text_of(text), start)) is None:
+                return text
+            numbers = plain
         self.spelled = False
         return numbers.to_numpy()
+
+    def _narrowest(self, cells: pl.Series) -> pl.DataType | None:
+        """Until the decimal mark is proven, a later 1.234 must come as text."""
+        if "." in self.evidence.proof:
+            return pl.Float64()
+        whole = cells.cast(pl.Int64, strict=False).null_count() == cells.null_count()
+        return pl.Int64() if whole else None
 
     def _plain(self, cells: pl.Series, start: int) -> pl.Series | None:
         """The cells as numbers, if they are that whatever the rest of the column holds."""
         if cells.dtype != pl.String or cells.null_count() == len(cells):
             return None
-        numbers = cells.cast(pl.Float64, strict=False)
-        if numbers.null_count() > cells.null_count():
-            return None
-        if "." in self.evidence.proof:
+        glance = cells.head(_GLANCE)
+        for part in (glance, cells) if len(cells) > _MANY_ROWS else (cells,):
+            numbers = part.cast(pl.Float64, strict=False)
+            if numbers.null_count() > part.null_count():
+                return None
+        if "." in self.evidence.proof or self._proves_point(enumerate(glance.to_list(), start)):
             return numbers
-        dotted = cells.str.contains(".", literal=True)
-        if not dotted.any():
+        dotted = cells.str.contains(".", literal=True).arg_true().head(_GLANCE)
+        if not len(dotted):
             self.evidence.bare = True
             return numbers
-        for row in dotted.arg_true().head(32):
-            if not _THOUSANDS.fullmatch(cells[row]):
-                self.evidence.proof["."] = start + row
-                return numbers
-        return None
+        return numbers if self._proves_point((start + row, cells[row]) for row in dotted) else None
+
+    def _proves_point(self, cells: Iterable[tuple[int, str | None]]) -> bool:
+        for row, cell in cells:
+            if cell and "." in cell and not _THOUSANDS.fullmatch(cell):
+                self.evidence.proof["."] = row
+                return True
+        return False
 
 
 def cleaned(cells: pl.Series, read: ReadSpec) -> pl.Series:
-    """Cells as text, with null where the value is missing."""
-    return without(as_text(cells), missing_spellings(read))
+    """Cells as text, with null where the value is missing.
+
+    Many cells with few spellings come as an Enum, so that later passes work on small codes.
+    """
+    spellings = missing_spellings(read)
+    if len(cells) <= _MANY_ROWS or cells.dtype != pl.String or _is_varied(cells.head(_MANY_ROWS)):
+        return without(as_text(cells), spellings)
+    distinct = cells.unique().drop_nulls()
+    if not (tidied := without(as_text(distinct), spellings)).equals(distinct):
+        cells, distinct = cells.replace(distinct, tidied), tidied.unique().drop_nulls()
+    return cells.cast(pl.Enum(distinct))
+
+
+def _is_varied(cells: pl.Series) -> bool:
+    return cells.n_unique() > len(cells) / 4
 
 
 def is_date(dtype: pl.DataType) -> bool:
     return dtype in (pl.Date, pl.Datetime)
 
 
+def is_text(piece: Piece) -> TypeGuard[pl.Series]:
+    return isinstance(piece, pl.Series) and piece.dtype in (pl.String, pl.Enum)
+
+
 def text_of(piece: Piece) -> pl.Series:
-    if isinstance(piece, pl.Series) and piece.dtype == pl.String:
-        return piece
+    if is_text(piece):
+        return piece if piece.dtype == pl.String else piece.cast(pl.String)
     return as_text(pl.Series(piece))
 
 

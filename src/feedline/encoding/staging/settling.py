@@ -1,4 +1,4 @@
-"""From cells to numbers, for the types that are numbers underneath: the whole column decides how."""
+"""From cells to numbers, for the types that are numbers underneath. The whole column decides."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _NUMERIC = ("number", "rank", "date", "vector")
 
 @dataclass(frozen=True)
 class Habits:
-    """How a file writes its columns. The training file's habits decide what a later one leaves open."""
+    """How a file writes its columns. The training file's habits settle what a later one doesn't."""
 
     marks: dict[str, Mark] = field(default_factory=dict)
     day_first: dict[str, bool] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import threading
 from pathlib import Path
 from typing import IO, NamedTuple, Self, TypeAlias
 
@@ -27,10 +28,13 @@ Ticket: TypeAlias = Piece | _Spilled
 
 
 class Spool:
+    """Once all pieces are put, several threads may get them."""
+
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._file: IO[bytes] | None = None
         self._held = 0
+        self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -42,7 +46,7 @@ class Spool:
     def put(self, piece: Piece) -> Ticket:
         if isinstance(piece, pl.Series):
             # polars leaves the 16 bytes that each string's view takes out of its estimate.
-            self._held += int(piece.estimated_size()) + 16 * len(piece)
+            self._held += int(piece.estimated_size()) + 16 * len(piece) * (piece.dtype == pl.String)
         else:
             self._held += piece.nbytes
         if self._held <= MEMORY_BYTES:
@@ -59,8 +63,9 @@ class Spool:
         if not isinstance(ticket, _Spilled):
             return ticket
         assert self._file
-        self._file.seek(ticket.start)
-        content = self._file.read(ticket.size)
+        with self._turn:
+            self._file.seek(ticket.start)
+            content = self._file.read(ticket.size)
         if ticket.shape is None:
             return pl.read_ipc_stream(content).to_series()
         return np.frombuffer(content, np.float64).reshape(ticket.shape)

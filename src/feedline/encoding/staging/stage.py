@@ -1,13 +1,14 @@
 """Reading a source's columns into the spool."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
 from feedline.encoding.progress import Progress
 from feedline.encoding.reading import Chunk, Places, Reader, tidy_name
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging.column import Column, Keep, cleaned
+from feedline.encoding.staging.column import Column, Keep, cleaned, is_text, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.errors import DataError, suggest
 
@@ -43,9 +44,8 @@ class Stage:
         if lost := [name for name in names if not self[name].spelled]:
             self._load(dict.fromkeys(lost, Keep.TEXT))
         for name in names:
-            if self[name].keep is Keep.VALUE:
-                self[name].convert(lambda piece: cleaned(piece, self.read))
-                self[name].keep = Keep.TEXT
+            if self[name].dtypes != {pl.String()}:
+                self[name].convert(lambda piece: piece if is_text(piece) else text_of(piece))
 
     def _load(self, keeps: Mapping[str, Keep]) -> None:
         self.places, self.unlabelled = Places(), 0
@@ -54,7 +54,11 @@ class Stage:
             for name, keep in keeps.items()
         }
         stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
-        for chunk in self._reader.chunks(stored):
+
+        def likely() -> dict[str, pl.DataType]:
+            return {tidy_name(c.name): c.likely for c in columns.values() if c.likely}
+
+        for chunk in _read_ahead(self._reader.chunks(stored, likely)):
             labelled = self._labelled(chunk)
             self.unlabelled += len(chunk.frame) - len(labelled.frame)
             if len(labelled.frame):
@@ -68,9 +72,21 @@ class Stage:
     def _labelled(self, chunk: Chunk) -> Chunk:
         kept: pl.Series | None = None
         for name in self._labels:
-            present = cleaned(chunk.frame.get_column(tidy_name(name)), self.read).is_not_null()
+            cells = chunk.frame.get_column(tidy_name(name))
+            if not cells.dtype.is_numeric():
+                cells = cleaned(cells, self.read)
+            present = (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_not_null()
             kept = present if kept is None else kept | present
         return chunk if kept is None or kept.all() else chunk.only(kept)
+
+
+def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Parse each chunk while the one before it is staged."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, chunks, None)
+        while chunk := coming.result():
+            coming = thread.submit(next, chunks, None)
+            yield chunk
 
 
 def require_columns(reader: Reader, wanted: Mapping[str, str]) -> None:
