@@ -5,8 +5,9 @@ which runs `serving` in a thread, or on all `ranks` of a Ray Train group if tria
 data-parallel. Only `messages` pass between them, so no node needs to see the run folder.
 """
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from feedline.search.engines import Engine, EngineOptions
     from feedline.search.experiment import Experiment
 
+_TUNE_NEEDS = ("fsspec", "pandas", "pyarrow", "requests")
+
 
 @contextmanager
 def open_ray(options: "EngineOptions", experiment: "Experiment") -> Iterator["Engine"]:
@@ -24,7 +27,11 @@ def open_ray(options: "EngineOptions", experiment: "Experiment") -> Iterator["En
     require_tune("The ray engine", advice)
     from feedline.search.engines.ray.cluster import connected
 
+    # Ray's start is seconds of waiting for one process after another, on one core.
+    imports = threading.Thread(target=_import_ahead, args=(experiment,), daemon=True)
+    imports.start()
     with connected(options, experiment) as plan:
+        imports.join()
         from feedline.search.engines.ray.callbacks import checked_callbacks
         from feedline.search.engines.ray.engine import RayEngine
         from feedline.search.engines.ray.pool import open_pool
@@ -48,4 +55,11 @@ def require_tune(user: str, advice: str = "") -> None:
         )
 
 
-_TUNE_NEEDS = ("fsspec", "pandas", "pyarrow", "requests")
+def _import_ahead(experiment: "Experiment") -> None:
+    # Not ray.tune itself, which would remember the scratch HOME of a private instance's start.
+    names = ["pandas", "pyarrow.fs", "fsspec", "feedline.encoding.cache"]
+    if experiment.search.sampler == "tpe" or experiment.search.pruner != "none":
+        names.append("optuna")
+    with suppress(ImportError):  # It is raised again where the module is needed.
+        for name in names:
+            import_module(name)

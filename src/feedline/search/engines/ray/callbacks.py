@@ -46,7 +46,7 @@ class _Shown(Trial):
             trial_name_creator=lambda trial: name,
             stub=True,
         )
-        self._run, self.relative_logdir = run, name
+        self._run = run
         self.epochs_shown = len(record.history)
 
     @property

@@ -99,7 +99,7 @@ def connected(options: "EngineOptions", experiment: "Experiment") -> Iterator[Pl
 
 
 def plan_on_cluster(experiment: "Experiment", jobs: int | None) -> Plan:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     # Only the second version of Ray's autoscaler, the default, says which nodes it may start.
     config = ray._private.state.state.get_cluster_config()
     groups = config.node_group_configs if config else ()

@@ -114,7 +114,7 @@ class RayEngine:
 
     def _receive(self) -> list[tuple[Trial, Any, Message]]:
         """The busy workers' messages, each with the worker and its request."""
-        received = []
+        received: list[tuple[Trial, Any, Message]] = []
         for worker, message in self._pool.receive():
             if isinstance(message, Printed):
                 print(message.text, end="", file=sys.stderr, flush=True)

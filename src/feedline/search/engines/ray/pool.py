@@ -122,9 +122,8 @@ class _Inbox(tune.Callback):
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        file = (
-            trial.pickled_error_file
-        )  # Tune has just written it, and passes the error no other way.
+        # Tune has just written the error to a file, and passes it on in no other way.
+        file = trial.pickled_error_file
         error = cloudpickle.loads(Path(file).read_bytes()) if file else None
         self.messages.append((trial, Died(reason_for(error))))
 

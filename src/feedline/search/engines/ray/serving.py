@@ -49,7 +49,7 @@ class Line:
 
 
 class _Output(io.TextIOBase):
-    """Passes on what a model prints, by whole lines. Ray's own way would mix it with the results."""
+    """Passes on what a model prints, by lines. Ray's own way would mix it with the results."""
 
     def __init__(self, line: Line) -> None:
         self._line, self._rest = line, ""
