@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 import ray
+from ray.dashboard.utils import get_address_for_submission_client as get_address
 
 from feedline.errors import ArgumentError, RunError
 from feedline.sharing.private_ray import private_ray
@@ -73,6 +75,7 @@ def seen(tmp_path_factory, ray_folder):
         with private_ray(num_cpus=1, object_store_memory=100 << 20) as context:
             worker_home = ray.get(ray.remote(lambda: os.environ["HOME"]).remote())
             seen.homes = {worker_home, os.environ["HOME"]}
+            seen.state_api = ray.get(ray.remote(lambda: get_address(None)).remote())
             seen.processes = set(me.children(recursive=True)) - others
             seen.listening = listening([me, *seen.processes])
             with pytest.raises(RunError) as seen.second, private_ray():
@@ -97,6 +100,10 @@ def test_it_listens_on_loopback_only(seen):
 def test_it_reaches_for_no_other_host(seen):
     assert "dashboard.py" in seen.log  # The process that would report, and query the metadata.
     assert "stopped" not in seen.log
+
+
+def test_its_workers_poll_no_port_for_a_dashboard_that_is_off(seen):
+    assert urlsplit(seen.state_api).hostname is None
 
 
 def test_it_refuses_a_client_without_the_token(seen):

@@ -115,7 +115,7 @@ class _StorageBytes:
         import torch
 
         content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage).numpy()
-        return _storage, (pickle.PickleBuffer(content),)
+        return _storage, (pickle.PickleBuffer(content.data),)
 
 
 def unpack(path: Path, table: Callable[[str], TableFile]) -> Any:
@@ -165,7 +165,7 @@ def _reduce_array(array: Array) -> Any:
     if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
         return NotImplemented
     order: Literal["C", "F"] = "F" if array.flags.fnc else "C"
-    content = pickle.PickleBuffer(np.asarray(array).ravel(order).view(np.uint8))
+    content = pickle.PickleBuffer(np.asarray(array).ravel(order).view(np.uint8).data)
     kind = np.ndarray if kind is np.memmap else kind
     return _array, (kind, content, array.dtype, array.shape, order)
 

@@ -47,7 +47,9 @@ def private_settings() -> Iterator[dict[str, str]]:
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # Ray itself may be installed under the real one.
             "RAY_ADDRESS": "local",
-            "RAY_API_SERVER_ADDRESS": None,
+            # A URL that no client can open. Even with the dashboard off, Ray Train would poll
+            # port 8265, and hand the token to whatever listens there.
+            "RAY_API_SERVER_ADDRESS": "http://:0",
             "RAY_REDIS_ADDRESS": None,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback only.
             "RAY_AUTH_MODE": "token",
@@ -89,7 +91,8 @@ def private_ray(**options: Any) -> Iterator[Any]:
         del os.environ["RAY_ADDRESS"]  # A worker's child would start an instance of its own.
         runtime_env = dict(options.pop("runtime_env", None) or {})
         runtime_env["env_vars"] = real_home | dict(runtime_env.get("env_vars") or {})
-        options.setdefault("include_dashboard", False)
+        if options.setdefault("include_dashboard", False):
+            del os.environ["RAY_API_SERVER_ADDRESS"]
         try:
             context = ray.init(address="local", runtime_env=runtime_env, **options)
             os.environ.update(real_home)
@@ -124,5 +127,5 @@ def _reload_authentication() -> None:
     from ray import _raylet
 
     gc.collect()  # A client of the last instance must not go looking for a token that is gone.
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    _raylet.Config.initialize("")  # type: ignore[attr-defined]
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
