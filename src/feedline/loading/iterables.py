@@ -13,7 +13,7 @@ from feedline.loading.devices import Feed
 from feedline.loading.parcels import Parcel
 from feedline.loading.recipe import Recipe
 from feedline.loading.seeding import borrowed_globals, seed_globals
-from feedline.loading.workers import Workers
+from feedline.loading.workers import Workers, one_pass
 from feedline.order import derive_seed
 from feedline.order.plans import nothing_to_repeat
 from feedline.order.steps import Position, Share, Step
@@ -104,7 +104,7 @@ class StreamPool:
     def __call__(self, epoch: int, offset: int) -> Feed:
         self._job.epoch[0] = epoch
         place = 0
-        for step, batch in self._loader:
+        for step, batch in one_pass(self._loader):
             # Each worker has counted its own rows only.
             shift = place - step.place
             step.rows, step.place, step.end = step.rows + shift, place, step.end + shift

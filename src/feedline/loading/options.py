@@ -1,5 +1,6 @@
 """A loader's arguments, and the checks that need no look at the data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,6 +116,9 @@ class Options:
         for name in ("transform", "collate_fn"):
             if (function := getattr(self, name)) is not None and not callable(function):
                 raise ArgumentError(f"{name} must be a function, not {function!r:.80}.")
+        for name in ("sampler", "batch_sampler"):
+            if (given := getattr(self, name)) is not None and not isinstance(given, Iterable):
+                raise ArgumentError(f"{name} must be iterable, not {given!r:.80}.")
         if self.order is not None and not isinstance(self.order, Order):
             raise ArgumentError(
                 f"order must be a Weighted, Grouped, Bucketed or Blocks, not {self.order!r:.80}. "

@@ -59,7 +59,7 @@ def _frames(data: Any, batch_size: int, skip: int) -> Iterator[Any]:
 
 def _groups(data: Any) -> Iterator[list[Any]]:
     blocks, rows, size = [], 0, 0
-    for block in filter(len, data.iter_batches(batch_size=None, batch_format="pyarrow")):
+    for block in filter(len, _blocks(data)):
         blocks.append(block)
         rows, size = rows + len(block), size + block.nbytes
         if rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
@@ -67,6 +67,21 @@ def _groups(data: Any) -> Iterator[list[Any]]:
             blocks, rows, size = [], 0, 0
     if blocks:
         yield blocks
+
+
+def _blocks(data: Any) -> Iterator[Any]:
+    """Whole blocks, since Ray's cost is for each piece that it hands over."""
+    blocks = partial(data.iter_batches, batch_size=None, batch_format="pyarrow")
+    if not hasattr(data, "context"):  # A shard, whose order its owner has set.
+        yield from blocks()
+        return
+    # Ranks and resumed runs each execute the dataset, and must find its rows in the same order.
+    options = data.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        yield from blocks()
+    finally:
+        options.preserve_order = before
 
 
 def _joined(blocks: list[Any]) -> Any:

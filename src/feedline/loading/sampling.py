@@ -36,6 +36,7 @@ class Sampled:
 
     def __init__(self, sampler: Any, *, batched: bool, seed: int, limit: int | None) -> None:
         self._sampler, self._seed, self._limit = sampler, seed, limit
+        self._batched = batched
         self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
         self._links = list(_links(sampler))
         self._passes, self._looking = 0, False
@@ -105,8 +106,7 @@ class Sampled:
                         if hasattr(link, "set_epoch"):
                             link.set_epoch(epoch)
                     items = iter(sampler)
-                    # A batch sampler may fill one list again and again.
-                    items = map(list, items) if self._per_pull == _BATCHES_PER_PULL else items
+                    items = map(_listed, items) if self._batched else items
                 pulled = list(islice(items, self._per_pull))
             yield pulled
             if len(pulled) < self._per_pull:
@@ -127,6 +127,16 @@ class Sampled:
         if len(outside := rows[(rows < -limit) | (rows >= limit)]):
             raise DataError(f"The sampler yields row {outside[0]}, but the data has {limit} rows.")
         return rows % limit
+
+
+def _listed(batch: Any) -> list[Any]:
+    """A copy, since a batch sampler may fill one list again and again."""
+    try:
+        return list(batch)
+    except TypeError:
+        raise DataError(
+            f"The batch_sampler yields {batch!r:.80}, not a list of rows. Pass it as sampler=."
+        ) from None
 
 
 def _name(link: Any) -> str:

@@ -96,8 +96,18 @@ class StepPool:
                 yield _fields_of(step)
 
         self._orders.steps = send()
-        for batch in self._loader:
+        for batch in one_pass(self._loader):
             yield sent.popleft(), batch
+
+
+def one_pass(loader: DataLoader[Any]) -> Iterator[Any]:
+    """End the workers with the pass. After an error, the traceback would keep them running."""
+    batches: Any = iter(loader)
+    try:
+        yield from batches
+    finally:
+        if not loader.persistent_workers:
+            batches._shutdown_workers()
 
 
 class _Orders:

@@ -103,13 +103,11 @@ class RowPlan:
         while True:
             step = None
             for step in self._cut(chunks, start, drop_last=False):
-                if len(step.rows) == self.batch_size:
-                    yield step
+                if len(step.rows) < self.batch_size:
+                    chunks = self._fill(step)
+                yield step
             if step is None:
                 raise nothing_to_repeat()
-            if len(step.rows) < self.batch_size:
-                chunks = self._fill(step)
-                yield step
             start = step.after()
             if start.arrived:
                 chunks = self.chunks(start.epoch, 0)

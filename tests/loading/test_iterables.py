@@ -1,0 +1,106 @@
+import random
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import feedline as fl
+
+
+class Count(IterableDataset):
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(range(info.id, 11, info.num_workers) if info else range(11))
+
+
+class Shuffling(IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(range(11), 11))
+
+    def __len__(self):
+        return 11
+
+
+def rows(batches):
+    return [batch.tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_batches_are_those_of_torch(workers, drop_last):
+    options = {"num_workers": workers, "drop_last": drop_last}
+    assert rows(fl.Loader(Count(), 4, **options)) == rows(DataLoader(Count(), 4, **options))
+
+
+def test_ranks_split_one_stream_and_take_equal_steps():
+    expected = rows(fl.Loader(Shuffling(), 5))
+    ranks = [fl.Loader(Shuffling(), global_batch_size=5, rank=r, world_size=2) for r in (0, 1)]
+    found = [
+        [row for part, r in zip(parts, ranks, strict=True) if r.current.weight for row in part]
+        for parts in zip(*ranks, strict=True)
+    ]
+    assert found == expected
+    assert rows(fl.Loader(Count(), 11, rank=1, world_size=2, sharded=True)) == [list(range(11))]
+
+
+@pytest.mark.parametrize(("dataset", "workers"), [(Shuffling(), 0), (Count(), 2)])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_resuming_reads_past_what_was_delivered(dataset, workers, steps):
+    plain, first, second = (fl.Loader(dataset, 4, num_workers=workers) for _ in range(3))
+    expected = rows(plain) + rows(plain)
+    seen = rows(islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    while second.epoch < 2:
+        seen += rows(second)
+    assert seen == expected
+    assert second.state_dict() == plain.state_dict()
+
+
+def test_a_position_among_workers_needs_as_many_of_them():
+    next(iter(saved := fl.Loader(Count(), 2, num_workers=2)))
+    with pytest.raises(fl.StateMismatch, match=r"workers.* 2 in the saved state, but 1"):
+        fl.Loader(Count(), 2).load_state_dict(saved.state_dict())
+
+
+def test_peek_loses_no_row_of_a_generator():
+    loader = fl.Loader(iter(range(5)), 2)
+    assert loader.peek().zero_().tolist() == [0, 0]
+    batches = iter(loader)
+    assert rows([next(batches), loader.peek(), *batches]) == [[0, 1], [2, 3], [2, 3], [4]]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_the_dataset_is_told_the_epoch(options):
+    class Epochs(IterableDataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield self.epoch
+
+    loader = fl.Loader(Epochs(), repeat=True, **options)
+    assert rows(islice(loader, 3)) == [[0], [1], [2]]
+
+
+def test_a_known_length_allows_len_and_seek():
+    loader = fl.Loader(Shuffling(), 4)
+    expected = rows(loader) + rows(loader)
+    loader.seek(4)
+    assert (len(loader), rows(loader)) == (3, expected[4:])
+    with pytest.raises(TypeError, match="no length"):
+        len(fl.Loader(Count()))
+    with pytest.raises(fl.FeedlineError, match="Cannot seek to step 4"):
+        fl.Loader(Count()).seek(4)
+
+
+def test_dtypes_devices_and_gather_apply():
+    batch = fl.Loader(Count(), 4, dtypes=torch.half, device="meta").peek()
+    assert (batch.dtype, batch.is_meta) == (torch.half, True)
+    loader = fl.Loader(Count(), 4)
+    assert loader.gather(list(loader)).tolist() == list(range(11))
+
+
+def test_an_order_needs_indices():
+    with pytest.raises(fl.FeedlineError, match=r"shuffle=True needs.*Count"):
+        fl.Loader(Count(), shuffle=True)

@@ -1,0 +1,141 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import feedline as fl
+
+
+def launch(monkeypatch, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+
+
+def test_outside_a_launcher_there_is_one_process_on_the_cpu():
+    found = fl.topology()
+    assert (found.rank, found.world_size, found.local_rank, found.device.type) == (0, 1, 0, "cpu")
+    assert fl.all_gather("mine") == ["mine"]
+
+
+def test_torchruns_variables_are_read_on_use(monkeypatch):
+    loader, alone = (fl.Loader(range(12), 2, device="cpu", world_size=n) for n in (None, 1))
+    loader.seek(1)
+    assert len(loader) == 6
+    launch(monkeypatch, RANK=2, WORLD_SIZE=3, LOCAL_RANK=0)
+    assert (fl.topology().rank, fl.topology().local_rank) == (2, 0)
+    assert (len(loader), len(alone)) == (2, 6)
+    assert [batch.tolist() for batch in loader] == [[10, 11]]
+
+
+def test_the_local_rank_picks_the_accelerator_unless_a_device_is_given(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    assert fl.Loader([0]).device == torch.device("cpu")
+    launch(monkeypatch, RANK=6, WORLD_SIZE=8, LOCAL_RANK=2)
+    assert fl.Loader([0]).device == torch.device("cuda:2")
+    assert fl.Loader([0], device="meta").device == torch.device("meta")
+
+
+@pytest.mark.parametrize(("rank", "message"), [(2, "RANK=2 and WORLD_SIZE=2"), ("x", "RANK='x'")])
+def test_bad_variables_are_named(monkeypatch, rank, message):
+    launch(monkeypatch, RANK=rank, WORLD_SIZE=2)
+    with pytest.raises(fl.FeedlineError, match=message):
+        fl.topology()
+
+
+def train(wrap):
+    generator = torch.Generator().manual_seed(0)
+    data = {
+        "x": torch.randn(97, 4, generator=generator),
+        "y": torch.randn(97, 1, generator=generator),
+    }
+
+    def noisy(batch, rng):
+        return batch | {"x": batch["x"] + rng.normal(batch["x"].shape) / 10}
+
+    loader = fl.Loader(data, global_batch_size=16, shuffle=True, transform=noisy)
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Linear(4, 1))
+    for batch in (batch for _ in range(2) for batch in loader):
+        model.zero_grad()
+        ((model(batch["x"]) - batch["y"]).square().mean() * loader.current.weight).backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+    return torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()
+
+
+def gathered(loader):
+    return loader.gather(list(loader)).tolist()
+
+
+def run_rank(rank, store):
+    early = fl.Loader(range(9), 1)
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=3, rank=rank)
+    pair = dist.new_group([0, 2])
+    own = range(10 * rank, 11 * rank + 1)
+    found = {
+        "topology": fl.all_gather((fl.topology().rank, fl.topology().device.type, len(early))),
+        "weights": train(torch.nn.parallel.DistributedDataParallel),
+        "gathered": {
+            (rows, even): gathered(
+                fl.Loader(range(rows), None, True, global_batch_size=16, even=even)
+            )
+            for rows in (2, 31, 32, 33)
+            for even in (True, False)
+        },
+        "own rows": gathered(fl.Loader(own, 2, shuffle=True, sharded=True)),
+        "iterable": gathered(fl.Loader(iter(range(7)), 2)),
+    }
+    if rank != 1:
+        loader = fl.Loader(range(5), 3, group=pair)
+        found["pair"] = loader.peek().tolist(), gathered(loader)
+    try:
+        early.gather(list(early)[rank == 1 :])
+    except fl.FeedlineError as error:
+        found["error"] = str(error)
+    dist.destroy_process_group()
+    return found
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, pytestconfig):
+    """What each of three real processes found."""
+    store = (tmp_path_factory.mktemp("gloo") / "store").as_uri()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.syspath_prepend(pytestconfig.rootpath)
+        with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+            return list(pool.map(run_rank, range(3), [store] * 3))
+
+
+def test_a_group_started_after_the_loader_is_found(ranks):
+    assert [found["topology"] for found in ranks] == [[(r, "cpu", 3) for r in range(3)]] * 3
+
+
+def test_3_ranks_reach_the_weights_of_1(ranks):
+    expected = pytest.approx(train(lambda model: model), abs=1e-6)
+    assert [found["weights"] for found in ranks] == [expected] * 3
+
+
+@pytest.mark.parametrize("rows", [2, 31, 32, 33])
+@pytest.mark.parametrize("even", [True, False])
+def test_every_rank_gathers_each_row_once_in_order(ranks, rows, even):
+    assert [found["gathered"][rows, even] for found in ranks] == [list(range(rows))] * 3
+
+
+def test_shards_and_iterables_are_gathered_too(ranks):
+    assert [found["own rows"] for found in ranks] == [[0, 10, 11, 20, 21, 22]] * 3
+    assert [found["iterable"] for found in ranks] == [list(range(7))] * 3
+
+
+def test_a_group_names_the_ranks_that_share_the_data(ranks):
+    assert [ranks[r]["pair"] for r in (0, 2)] == [
+        (rows, [0, 1, 2, 3, 4]) for rows in ([0, 1, 2], [3, 4])
+    ]
+
+
+def test_a_mistake_on_one_rank_raises_on_all(ranks):
+    assert all("On rank 1: gather got 2 entries" in found["error"] for found in ranks)
