@@ -4,6 +4,7 @@ import pty
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -134,12 +135,9 @@ def test_a_terminal_gets_a_live_display_in_which_data_stays_text(project):
     ) as process:
         os.close(theirs)
         screen = b""
-        with (
-            os.fdopen(ours, "rb", buffering=0) as terminal,
-            pytest.raises(OSError, match="Input/out"),
-        ):  # noqa: PT012
-            while True:
-                screen += terminal.read(4096)
+        with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):  # Linux's EOF.
+            while chunk := terminal.read(4096):
+                screen += chunk
     assert process.returncode == 0
     assert b"of 2 trials" in screen
     assert rb"[red]\x1b]0;id" in screen

@@ -95,3 +95,14 @@ def test_wrong_parameters_of_the_mlp_are_named(make_folds, params, message):
 def test_the_mlp_takes_a_list_of_layer_sizes(make_folds):
     model = build(None, make_folds()[0].schema, width=[7, 5]).model
     assert [layer.out_features for layer in (*model.hidden, model.output)] == [7, 5, 3]
+
+
+def test_the_mlps_dropout_drops_its_share_and_keeps_the_mean(make_folds):
+    model = build(None, make_folds()[0].schema, width=[999], dropout=0.3).model
+    model.hidden[0].weight.data.zero_()
+    model.hidden[0].bias.data.fill_(1)
+    model.output = nn.Identity()
+    output = model(torch.zeros(101, 33))
+    assert output.unique().tolist() == pytest.approx([0, 1 / 0.7], rel=1e-4)
+    assert output.mean().item() == pytest.approx(1, abs=0.01)
+    assert model.eval()(torch.zeros(1, 33)).unique().tolist() == [1]

@@ -67,3 +67,15 @@ def test_schedules_follow_those_of_torch(schedule, scheduler):
 @pytest.mark.parametrize("steps", range(1, 8))
 def test_one_cycle_stays_in_range_over_very_few_steps(steps):
     assert all(0 < scheduled_rate("one_cycle", step, steps) <= 1 for step in range(steps))
+
+
+def test_the_direct_adam_skips_a_parameter_in_the_steps_without_its_gradient():
+    ours, theirs = ([torch.ones(3).requires_grad_() for _ in range(2)] for _ in range(2))
+    direct = build_optimizer(Recipe(1, 1, optimizer={"name": "AdamW"}), ours)
+    reference = torch.optim.AdamW(theirs, fused=True)
+    for step in range(4):
+        for first, second in (ours, theirs):
+            first.grad, second.grad = first.detach().sin(), torch.ones(3) if step % 2 else None
+        direct.step(lambda: None, 1.0)
+        reference.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

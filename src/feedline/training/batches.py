@@ -1,7 +1,7 @@
 """From an encoded table to the batches that a model gets."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,9 @@ class Batch(NamedTuple):
     """The loader's `weight`, which is 0 for a rank's filler."""
 
     def head(self, rows: int) -> "Batch":
-        return _slices(self, rows)[0]
+        parts = self.arguments, self.labels, self.present
+        heads = ({name: tensor[:rows] for name, tensor in part.items()} for part in parts)
+        return Batch(min(rows, self.rows), *heads)
 
 
 class TrainingBatches:
@@ -95,7 +97,7 @@ class TrainingBatches:
         """The batches of `epoch` from step `start` on."""
         first = start - start % self._per_load
         self._loader.seek(epoch * len(self._loader) + first // self._per_load)
-        loads = iter(self._loader)
+        loads, schema = iter(self._loader), self._wiring.schema
         for step in range(first, self.steps, self._per_load):
             began = time.perf_counter()
             stored = next(loads)
@@ -104,7 +106,7 @@ class TrainingBatches:
                 false = values[rows] if len(rows) else values[:1]
                 stored[name] = torch.as_tensor(false, device=self._loader.device)
             whole = _batch(stored, self._wiring, self._loader.current.weight)
-            batches = _slices(whole, self._size) if self._per_load > 1 else [whole]
+            batches = _slices(whole, self._size, schema) if self._per_load > 1 else [whole]
             self._seconds += time.perf_counter() - began
             yield from batches[max(start - step, 0) : self.steps - step]
 
@@ -193,10 +195,25 @@ def _batch(stored: Mapping[str, Tensor], wiring: Wiring, weight: float) -> Batch
     )
 
 
-def _slices(whole: Batch, size: int) -> list[Batch]:
-    def split(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        pieces = zip(*[torch.split(tensor, size) for tensor in tensors.values()], strict=True)
-        return (dict(zip(tensors, piece, strict=True)) for piece in pieces)
+def _slices(whole: Batch, size: int, schema: Schema) -> list[Batch]:
+    def split(tensor: Tensor) -> Sequence[Tensor]:
+        return torch.split(tensor, size)
+
+    def split_mask(name: str, mask: Tensor) -> Sequence[Tensor]:
+        if not schema.labels[name].complete:
+            return split(mask)
+        # A view costs as much as gathering its rows, and these would all be alike.
+        return [*[mask[:size]] * (len(rows) - 1), mask[: rows[-1]]]
+
+    def by_batch(columns: dict[str, Sequence[Tensor]]) -> list[dict[str, Tensor]]:
+        batches: list[dict[str, Tensor]] = [{} for _ in rows]
+        for name, pieces in columns.items():
+            for batch, piece in zip(batches, pieces, strict=True):
+                batch[name] = piece
+        return batches
 
     rows = [min(size, whole.rows - start) for start in range(0, whole.rows, size)]
-    return list(map(Batch, rows, split(whole.arguments), split(whole.labels), split(whole.present)))
+    arguments = by_batch({name: split(tensor) for name, tensor in whole.arguments.items()})
+    labels = by_batch({name: split(tensor) for name, tensor in whole.labels.items()})
+    present = by_batch({name: split_mask(name, mask) for name, mask in whole.present.items()})
+    return list(map(Batch, rows, arguments, labels, present))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from feedline.errors import ExperimentError
@@ -33,9 +35,23 @@ class MLP(nn.Module):
         for layer in self.hidden:
             features = layer(features).relu_()
             if self.dropout and self.training:
-                features = nn.functional.dropout(features, self.dropout)
+                features = _dropout(features, self.dropout)
         logits: Tensor = self.output(features)
         return logits
+
+
+def _dropout(values: Tensor, probability: float) -> Tensor:
+    """Dropout that makes four decisions of each random draw.
+
+    On a CPU, torch's own draws a double for each value, which can cost more than the layer.
+    """
+    if values.device.type != "cpu":
+        return nn.functional.dropout(values, probability)
+    count, dropped = values.numel(), min(round(probability * 2**16), 2**16 - 1)
+    words = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None)
+    kept = words.numpy().view(np.uint16)[:count] >= dropped
+    factors = torch.from_numpy(kept * np.float32(2**16 / (2**16 - dropped)))
+    return values * factors.view(values.shape)
 
 
 def _hidden_sizes(width: int | Sequence[int], depth: int | None) -> list[int]:

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.training.recipe import Recipe
@@ -17,6 +16,9 @@ _OPTIMIZERS: dict[str, Any] = {
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
 }
+
+
+_KERNELS = {"Adam": "_fused_adam_", "AdamW": "_fused_adamw_"}
 
 
 class Optimizer(Protocol):
@@ -111,7 +113,8 @@ class DirectAdam:
     @staticmethod
     def serves(name: str, keywords: Mapping[str, Any], parameters: Sequence[Tensor]) -> bool:
         return (
-            name in ("Adam", "AdamW")
+            hasattr(torch, _KERNELS.get(name, ""))
+            and len({(p.device, p.dtype) for p in parameters}) == 1
             and keywords.keys() <= {"lr", "betas", "eps", "weight_decay"}
             and all(
                 p.is_floating_point() and p.is_contiguous() and p.device.type in ("cpu", "cuda")
@@ -133,29 +136,35 @@ class DirectAdam:
             "beta2": beta2,
             "eps": settings["eps"],
             "weight_decay": settings["weight_decay"],
-            "decoupled_weight_decay": name == "AdamW",
             "amsgrad": False,
             "maximize": False,
-            "fused": True,
         }
+        self._kernel = getattr(torch, _KERNELS[name])
         self._parameters = list(parameters)
+        self._steps = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
+        self._one = torch.ones_like(self._steps)
         self._state = {
             "exp_avg": [torch.zeros_like(p) for p in parameters],
             "exp_avg_sq": [torch.zeros_like(p) for p in parameters],
-            "step": [torch.zeros((), dtype=torch.float32, device=p.device) for p in parameters],
+            "step": list(self._steps),  # Views, so that one operation advances them all.
         }
 
     def step(self, backward: Callable[[], Tensor], rate: float) -> Tensor:
         loss = backward()
-        lists = [self._parameters, *self._state.values()]
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        if len(gradients) < len(self._parameters):
-            used = [index for index, p in enumerate(self._parameters) if p.grad is not None]
+        lists: list[Any] = [
+            self._parameters,
+            [p.grad for p in self._parameters],
+            *self._state.values(),
+        ]
+        used = [index for index, gradient in enumerate(lists[1]) if gradient is not None]
+        if len(used) < len(self._parameters):
             lists = [[tensors[index] for index in used] for tensors in lists]
-        parameters, means, squares, steps = lists
+            self._steps[used] += 1
+        else:
+            self._steps += self._one
+        *values, steps = lists
         with torch.no_grad():
-            lr = self._lr * rate
-            adam(parameters, gradients, means, squares, [], steps, lr=lr, **self._keywords)
+            self._kernel(*values, [], steps, lr=self._lr * rate, **self._keywords)
         return loss
 
     def state_dict(self) -> Any:
