@@ -1,6 +1,7 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np

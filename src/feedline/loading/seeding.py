@@ -42,7 +42,7 @@ def _borrow_numpy() -> Callable[[], None]:
 
     `get_state` and `set_state` pass each word through Python, which costs as much as a small batch.
     """
-    generator = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
     address = generator.ctypes.state_address
