@@ -263,7 +263,7 @@ def closure():
         ([1, (2, Slotted(3, threading.Lock()))], "data[1][1].lock"),
         (cyclic(), "data.lock"),
         (closure(), "data.<variable lock>"),
-        (fl.lazy(print, threading.Lock()), "data.args[0]"),
+        (fl.lazy(len, threading.Lock()), "data.args[0]"),
     ],
 )
 def test_what_cannot_be_pickled_is_named_by_its_path(shared_files, data, path):
