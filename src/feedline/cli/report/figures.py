@@ -14,12 +14,14 @@ INK, MUTED, FAINT, GRID = "#1b2430", "#5d6877", "#b4bdc9", "#edf0f4"
 BLUE, ORANGE, RED = "#2160c4", "#d9730d", "#c0392b"
 SERIES = (BLUE, ORANGE, "#12917a", "#9556b8")
 
+_FONTS = "-apple-system, BlinkMacSystemFont, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
+
 Trace = dict[str, Any]
 T = TypeVar("T")
 
 TEMPLATE = {
     "layout": {
-        "font": {"family": "system-ui, 'Liberation Sans', sans-serif", "size": 12, "color": MUTED},
+        "font": {"family": _FONTS, "size": 12, "color": MUTED},
         "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
@@ -32,8 +34,10 @@ TEMPLATE = {
                 "gridcolor": GRID,
                 "zeroline": False,
                 "exponentformat": "e",
-                "ticklabelstandoff": 4,
-                "title": {"standoff": 8},
+                "minexponent": 5,
+                "ticklabelstandoff": 6,
+                "ticks": "",
+                "title": {"standoff": 8, "font": {"size": 12}},
             }
             for name in ("xaxis", "yaxis")
         },

@@ -24,7 +24,6 @@ from feedline.search.studies import new_study
 
 _FEWEST = 4
 _ENOUGH, _ENOUGH_PER_PARAMETER = 20, 5
-_MOST_TRIALS = 2000
 _MOST_CONTRASTS = 3
 _SHUFFLES = 1000
 _CHANCE = 0.05
@@ -60,13 +59,12 @@ class Importance:
 
 
 def weigh(results: Results) -> Importance:
-    ended = [record for record in results.ledger.trials.values() if record.state != "unfinished"]
-    records = ended[:: math.ceil(len(ended) / _MOST_TRIALS) or 1]
+    records = [record for record in results.ledger.trials.values() if record.state != "unfinished"]
     parameters = parameters_of(records, results.manifest.experiment)
     wanted = max(_ENOUGH, _ENOUGH_PER_PARAMETER * len(parameters))
     keys = [math.inf if r.state == "failed" else results.ledger.rank(r)[0] for r in records]
     if not parameters or len(records) < _FEWEST or len(set(keys)) == 1:
-        return Importance(parameters, [], [], len(ended), wanted)
+        return Importance(parameters, [], [], len(records), wanted)
 
     _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     ranks = dict(zip(records, (np.cumsum(sizes) - sizes / 2)[group].tolist(), strict=True))
@@ -76,7 +74,7 @@ def weigh(results: Results) -> Importance:
     # Of many parameters, one looks good by chance, so each must pass a stricter test.
     chance = _CHANCE / len(parameters)
     contrasts = [_contrast(p, ranks, chance) for p in parameters[:_MOST_CONTRASTS]]
-    return Importance(parameters, shares, list(filter(None, contrasts)), len(ended), wanted)
+    return Importance(parameters, shares, list(filter(None, contrasts)), len(records), wanted)
 
 
 def _shares(parameters: Sequence[Parameter], ranks: dict[Record, float]) -> list[float]:
@@ -117,7 +115,7 @@ def _contrast(parameter: Parameter, ranks: dict[Record, float], chance: float) -
     def separation(order: NDArray[Any]) -> float:
         return float((np.bincount(groups, order) ** 2 / sizes).sum())
 
-    rng, observed = np.random.default_rng(0), separation(own)
+    rng, observed = np.random.default_rng(0), separation(own) * (1 - 1e-12)
     as_far = sum(separation(rng.permutation(own)) >= observed for _ in range(_SHUFFLES))
     if as_far > chance * _SHUFFLES:
         return None
@@ -129,7 +127,10 @@ def _contrast(parameter: Parameter, ranks: dict[Record, float], chance: float) -
         middle = members[(len(members) - 1) // 2 : len(members) // 2 + 1]
         scores = [r.value for r in middle if r.state != "failed" and r.value is not None]
         inside = [parameter.values[record] for record in members]
-        title = " to ".join(dict.fromkeys(parameter.spell(end(inside)) for end in (min, max)))
+        ends = [min(inside), max(inside)]
+        if parameter.levels is None and ends[1] - ends[0] > 0.2 * abs(ends[1]):
+            ends = [end if isinstance(end, int) else float(f"{end:.2g}") for end in ends]
+        title = " to ".join(dict.fromkeys(map(parameter.spell, ends)))
         return Group(title, median(scores) if scores else None)
 
     means = np.bincount(groups, own) / sizes

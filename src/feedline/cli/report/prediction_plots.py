@@ -106,7 +106,7 @@ def _curves(label: Label, truth: Array, predicted: Array, weakest: list[int]) ->
     if not rocs:
         return []
 
-    rocs.append(guide("baseline", [0, 1], [0, 1]))
+    rocs.append(guide("baseline", [0, 1], [0, 1]) | {"showlegend": label.positive is not None})
     if label.positive is not None:
         share = float(np.mean(truth == label.positive))
         recalls.append(guide("baseline", [0, 1], [share, share]))
@@ -115,7 +115,7 @@ def _curves(label: Label, truth: Array, predicted: Array, weakest: list[int]) ->
         note = f"The {len(wanted)} weakest classes by F1, each against the rest."
     else:
         note = "Each class against the rest."
-        note += " The weakest by F1 are in colour." * (len(wanted) > len(SERIES))
+        note += " The weakest are in colour." * (len(wanted) > len(SERIES))
 
     def figure(title: str, data: list[Trace], x: str, y: str) -> Figure:
         layout = {"xaxis": axis(x, **_UNIT), "yaxis": axis(y, **_UNIT), "showlegend": True}

@@ -101,7 +101,7 @@ def worst_shown(values: Sequence[float], metric: str, baseline: float | None) ->
     (3.1, 0.375)
     """
     sign = -1 if is_maximised(metric) else 1
-    costs = [sign * value for value in values]
+    costs = {sign * value for value in values}
     best = min(costs)
     limit = best + 10 * (median(costs) - best)
     if baseline is not None:
@@ -147,13 +147,13 @@ def against_metric(cloud: Cloud, parameter: Parameter) -> Figure:
         xaxis = axis(**ticks([parameter.spell(level) for level in slots], 18))
         if len(slots) < len(levels):
             notes.append(f"The best {len(slots)} of {len(levels):,} values.")
-    if len(values) < min(len(cloud.records), len(cloud.results.ledger.trials)):
+    if any(record not in values for record in cloud.records):
         notes.append(f"It applies to {counted(len(values), 'trial')}.")
 
     def place(record: Record) -> tuple[float, str] | None:
         if (value := values.get(record)) is None or (levels and value not in slots):
             return None
-        jitter = 0.4 * (record.number * _GOLDEN % 1 - 0.5)
+        jitter = 0.3 * ((record.number * _GOLDEN + 0.5) % 1 - 0.5)
         return slots[value] + jitter if levels else value, f"<br>{inert(parameter.spell(value))}"
 
     layout = {"xaxis": xaxis, "yaxis": axis(cloud.results.ledger.metric), "showlegend": False}

@@ -112,7 +112,9 @@ def _against_validation(results: Results, score: Score, subject: str) -> Check |
     detail = f"Validation {subject} was {number(score.validation)}"
     lead = _lead(score, score.validation, score.test)
     if lead > margin:
-        return Check("doubt", "Worse in the test", f"{detail}: more than chance explains.")
+        return Check(
+            "doubt", "Worse in the test than in validation", f"{detail}. Go by the test score."
+        )
     if lead < -margin:
         return Check("pass", "Better in the test than in validation", f"{detail}.")
     return Check("pass", "Test and validation agree", f"{detail}: the same within chance.")
@@ -129,7 +131,8 @@ def _against_control(results: Results, score: Score, subject: str) -> Check | No
     if score.control is None or score.validation is None or score.baseline is None:
         return None
     detail = f"Trained on shuffled labels, validation {subject} is {number(score.control)}"
-    if _lead(score, score.control, (score.validation + score.baseline) / 2) < 0:
+    halfway = (score.validation + score.baseline) / 2
+    if all(_lead(score, mark, score.control) > 0 for mark in (halfway, score.validation)):
         return Check("pass", "Beats the control", f"{detail}.")
     return Check(
         "doubt", "The control comes close", f"{detail}, against {number(score.validation)}."
