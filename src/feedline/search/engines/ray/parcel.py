@@ -36,6 +36,7 @@ class Parcel:
 
     def open(self, scratch: Path) -> Setting:
         """Write the code to a new folder in `scratch`, and make this process like the driver's."""
+        scratch.mkdir(parents=True, exist_ok=True)
         root = Path(tempfile.mkdtemp(prefix="code-", dir=scratch))
         for name, source in self.snapshot.files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -54,7 +54,7 @@ class Ranks:
         for name, value in _TRAIN_SETTINGS.items():
             os.environ.setdefault(name, value)
         TorchTrainer(
-            partial(_serve_as_rank, self._mailbox),
+            partial(_serve_as_rank, self._mailbox, scratch),
             # NCCL refuses two ranks on one GPU.
             torch_config=TorchConfig(backend="nccl" if plan.gpus == 1 else "gloo"),
             scaling_config=ray.train.ScalingConfig(
@@ -70,7 +70,7 @@ def _listen(mailbox: Any, address: int, hear: Callable[[Any], object]) -> None:
         hear(ray.get(mailbox.get.remote(address)))
 
 
-def _serve_as_rank(mailbox: Any) -> None:
+def _serve_as_rank(mailbox: Any, scratch: Path) -> None:
     rank = ray.train.get_context().get_world_rank()
 
     def send(message: Message) -> None:
@@ -96,7 +96,7 @@ def _serve_as_rank(mailbox: Any) -> None:
 
     line = Line(send_once)
     threading.Thread(target=_listen, args=(mailbox, rank, line.deliver), daemon=True).start()
-    serve(line, Path.cwd(), recover)
+    serve(line, scratch, recover)
 
 
 def _lost_a_peer(error: Exception) -> bool:

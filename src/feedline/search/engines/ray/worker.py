@@ -1,5 +1,6 @@
 """The actor that Tune runs. One of its trials is one order, and a result is a few messages."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,7 @@ class Worker(Trainable):
         self._outbox: SimpleQueue[Message] = SimpleQueue()
         self._has_order = self._awaits_command = False
         self._error: BaseException | None = None
+        os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # From now on, the parcel says where we work.
         scratch = Path(self.logdir)
         if plan.workers == 1:
             line = Line(self._outbox.put)
