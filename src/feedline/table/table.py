@@ -214,6 +214,12 @@ def storage(table: Table) -> Storage:
     return Storage(sliced, None)
 
 
+def without(table: Table, names: frozenset[str]) -> Table:
+    """The same rows with fewer columns, not copied. For feedline's own layers."""
+    columns = {name: column for name, column in table._columns.items() if name not in names}
+    return Table._over(columns, table._rows, None)
+
+
 def _nbytes(column: Column, rows: Rows | None) -> int:
     if rows is None:
         return column.nbytes

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from feedline.errors import ExperimentError
 from feedline.loading import Loader
 from feedline.order import Blocks, Weighted, derive_seed
 from feedline.table import Table
+from feedline.table.table import without
 from feedline.training.augment import Augmentation
 from feedline.training.model import Wiring
 from feedline.training.place import Place
@@ -22,6 +24,9 @@ from feedline.training.recipe import Recipe
 # values: enough to spread the cost of each operation, few enough to stay in the CPU's cache.
 _VALUES_AT_ONCE = 2**18
 _ROWS_AT_ONCE = 8192
+
+# Trials share these, and with them the copy that a loader keeps on a GPU.
+_narrowed: WeakKeyDictionary[Table, dict[frozenset[str], Table]] = WeakKeyDictionary()
 
 
 class Batch(NamedTuple):
@@ -69,7 +74,7 @@ class TrainingBatches:
         seed = derive_seed(recipe.seed, "repeat", repeat) if repeat else recipe.seed
         self._false_labels = _shuffled_labels(table, schema, seed) if recipe.shuffle_labels else {}
         self._loader = _loader(
-            table,
+            table if recipe.augment else _needed(table, wiring),
             place,
             rows=recipe.batch_size * self._per_load,
             transform=lambda batch, rng: augmentation.train(_padded(batch, schema), rng),
@@ -130,7 +135,7 @@ class EvaluationBatches:
     ) -> None:
         self._wiring = wiring
         self.loader = _loader(
-            table,
+            table if recipe.augment else _needed(table, wiring),
             place,
             rows=max(recipe.batch_size, _rows_at_once(schema) // 4),
             transform=lambda batch, rng: augmentation.evaluate(_padded(batch, schema)),
@@ -143,6 +148,14 @@ class EvaluationBatches:
 
 def _rows_at_once(schema: Schema) -> int:
     return min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
+
+
+def _needed(table: Table, wiring: Wiring) -> Table:
+    """The table without the marks that the model never sees, which are up to half its columns."""
+    unused, known = wiring.unused_marks(), _narrowed.setdefault(table, {})
+    if unused not in known:
+        known[unused] = without(table, unused)
+    return known[unused]
 
 
 def _loader(

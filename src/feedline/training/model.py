@@ -100,6 +100,14 @@ class Wiring:
             for name in self.names
         }
 
+    def unused_marks(self) -> frozenset[str]:
+        """The stored marks of missing inputs that `arguments` does not read."""
+        return frozenset(
+            column.missing
+            for name, column in self.schema.inputs.items()
+            if not (f"{name}_missing" in self.names if self.by_name else column.flagged)
+        )
+
     def call(self, model: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
         return model(**arguments) if self.by_name else model(*arguments.values())
 
