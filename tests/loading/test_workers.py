@@ -68,6 +68,7 @@ def test_persistent_workers_are_initialised_once_and_end_with_the_loader():
     assert not {pid for _, pid in seen} & {child.pid for child in multiprocessing.active_children()}
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_any_tensor_arrives_from_a_worker_as_it_was():
     def tensors(_):
         plain = torch.arange(6).reshape(2, 3)

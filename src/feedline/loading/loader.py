@@ -15,8 +15,8 @@ from feedline.loading.casting import parse_dtypes
 from feedline.loading.datasets import length_of, recognise
 from feedline.loading.devices import Feed, parse_device
 from feedline.loading.options import Options, Order
-from feedline.loading.ordering import Layout, choose_ordering, lay_out
-from feedline.loading.passes import Lookahead, Pass
+from feedline.loading.ordering import Layout, choose_ordering, identify, lay_out
+from feedline.loading.passes import Lookahead, Pass, visited
 from feedline.loading.progress import Current, Progress
 from feedline.loading.ranks import detect_device
 from feedline.loading.reading import Reader, check_source
@@ -24,7 +24,6 @@ from feedline.loading.recipe import Collate, Transform
 from feedline.loading.workers import Workers, refuse_disorder
 from feedline.order.inputs import whole
 from feedline.order.steps import Position
-from feedline.table import Table
 
 
 class NoLength(ArgumentError, TypeError):
@@ -258,7 +257,7 @@ class Loader:
             state_dict,
             self._identity(layout),
             extent=layout.plan.extent if layout.shards == 1 and self._ordering.pure else None,
-            needs_batch_size=self._ordering.forms_batches or self._readers() > 1,
+            needs_batch_size=self._ordering.needs_batch_size,
         )
         self._progress.restore(position)
 
@@ -268,26 +267,16 @@ class Loader:
         An entry is a tensor, a list with an item for each row, or a dict or tuple of those. All
         ranks must make this call, and all get the whole result, on the CPU.
         """
-        outputs, ordering = list(outputs), self._ordering
+        options, ordering, is_map = self._options, self._ordering, self._source.kind == "map"
+        outputs = list(outputs)
         layout = self._pass.layout if self._pass else self._layout()
-        is_map = self._source.kind == "map"
-        visited: Any
-        if self._pass is None or self._options.repeat:
-            visited = ArgumentError(
-                "gather needs a whole pass, and none has ended. Run a loop over a loader "
-                "without repeat=True first."
-            )
-        elif self._options.drop_last and not is_map:
-            visited = ArgumentError("gather needs every row. Evaluate without drop_last=True.")
-        else:
-            visited = self._pass.visited(ordering.pure)
         return gathering.gather(
             outputs,
-            visited,
+            visited(self._pass, options, pure=ordering.pure, is_map=is_map),
             size=self._source.size if is_map else None,
             by_rank=layout.shards > 1 and ordering.sampled is None,
             world_size=layout.world_size,
-            group=self._options.group,
+            group=options.group,
             pad_value=pad_value,
         )
 
@@ -337,23 +326,8 @@ class Loader:
             )
         return ahead
 
-    def _readers(self) -> int:
-        return max(self._options.workers.num_workers, 1) if self._source.kind != "map" else 1
-
     def _identity(self, layout: Layout) -> state.Identity:
-        # Ranks that each have a dataset of their own must still agree on the state.
-        data: str | int | None = None
-        if layout.shards == 1 or self._ordering.sampled is not None:
-            is_table = isinstance(self._dataset, Table)
-            data = self._dataset.fingerprint if is_table else self._source.size
-        return state.Identity(
-            self._options.seed,
-            self._ordering.name,
-            data,
-            layout.global_batch_size,
-            layout.shards,
-            self._readers(),
-        )
+        return identify(self._dataset, self._source, self._options, self._ordering, layout)
 
 
 def _drained(items: list[Any]) -> Iterator[Any]:

@@ -7,10 +7,12 @@ from feedline.errors import ArgumentError
 from feedline.loading.datasets import Source
 from feedline.loading.options import Options
 from feedline.loading.sampling import Sampled
+from feedline.loading.state import Identity
 from feedline.order import Blocks, Weighted, derive_seed
 from feedline.order.plans import BatchPlan, Plan, RowPlan, UnseenPlan
 from feedline.order.steps import Position, Share, Step
 from feedline.order.streams import sequential, shuffled
+from feedline.table import Table
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,16 @@ class Ordering:
     """An order applied to a dataset. `plan` takes the number of rows in a batch, if one is set.
 
     It is `pure` if walking an epoch again is free of side effects, and `sharded` if its rows are
-    this rank's already. One that `forms_batches` depends on the batch size.
+    this rank's already. If it `needs_batch_size`, that decides the order. `readers` is the
+    number of workers that take turns on an iterable dataset.
     """
 
     name: str
     plan: Callable[[int | None], Plan]
     sharded: bool
     pure: bool = True
-    forms_batches: bool = False
+    needs_batch_size: bool = False
+    readers: int = 1
     sampled: Sampled | None = None
 
 
@@ -75,7 +79,7 @@ def choose_ordering(source: Source, options: Options) -> Ordering:
             former.name,
             lambda size: BatchPlan.over(former.form(size), repeat),
             sharded,
-            forms_batches=True,
+            needs_batch_size=True,
         )
     return Ordering(
         stream.name,
@@ -101,6 +105,18 @@ def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) ->
     else:
         share, key = Share(rank, world_size, options.even), options.seed
     return Layout(rank, world_size, shards, size, ordering.plan(size), share, key)
+
+
+def identify(
+    dataset: object, source: Source, options: Options, ordering: Ordering, layout: Layout
+) -> Identity:
+    # Ranks that each have a dataset of their own must still agree on the state.
+    data: str | int | None = None
+    if layout.shards == 1 or ordering.sampled is not None:
+        data = dataset.fingerprint if isinstance(dataset, Table) else source.size
+    return Identity(
+        options.seed, ordering.name, data, layout.global_batch_size, layout.shards, ordering.readers
+    )
 
 
 def _sampled(source: Source, options: Options) -> Ordering:
@@ -130,12 +146,14 @@ def _as_it_comes(source: Source, options: Options) -> Ordering:
                 f"{type(source.samples).__name__} can only be read from start to end. Shuffle "
                 "inside the dataset, or load it into a Table."
             )
-    regular = options.workers.num_workers <= 1
+    readers = max(options.workers.num_workers, 1)
     return Ordering(
         "iterable",
-        lambda size: UnseenPlan(source.size, size or 1, options.drop_last, regular),
+        lambda size: UnseenPlan(source.size, size or 1, options.drop_last, readers == 1),
         _sharded(options, "A Ray Data shard" if source.kind == "ray shard" else None),
         pure=False,
+        needs_batch_size=readers > 1,
+        readers=readers,
     )
 
 

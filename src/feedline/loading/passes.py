@@ -10,6 +10,7 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline.loading.devices import Feed
 from feedline.loading.nested import map_leaves
+from feedline.loading.options import Options
 from feedline.loading.ordering import Layout
 from feedline.order.permutation import Rows
 from feedline.order.steps import Position, Step
@@ -47,29 +48,37 @@ class Pass:
             seen += len(rows)
             yield step, batch
 
-    def visited(self, pure: bool) -> Sequence[Rows] | ArgumentError:
-        """The rows of each step on this rank, or the reason why they cannot be gathered."""
-        if self.start.offset:
-            return ArgumentError(
-                f"gather needs a whole pass, but this one began at step {self.start.step}, in the "
-                f"middle of epoch {self.start.epoch}. Evaluate from the start of an epoch."
-            )
-        if not (self.ended or (self.delivered is not None and self.delivered.last)):
-            count = self.delivered.step - self.start.step + 1 if self.delivered else 0
-            return ArgumentError(
-                f"gather needs a whole pass, but this one is partial: it stopped after {count} "
-                "steps. Run the loop to its end."
-            )
-        if pure:
-            return [step.real_rows for step in self.layout.steps(self.start)]
-        if self.trail is None:
-            return ArgumentError(
-                "gather needs each row once, but the sampler repeated rows: it gave more than "
-                "the dataset has. Evaluate with a loader that has no such sampler."
-            )
-        return [
-            np.array(rows, np.int64) if isinstance(rows, range) else rows for rows in self.trail
-        ]
+
+def visited(
+    last: Pass | None, options: Options, *, pure: bool, is_map: bool
+) -> Sequence[Rows] | ArgumentError:
+    """The rows of each step on this rank, or the reason why they cannot be gathered."""
+    if last is None or options.repeat:
+        return ArgumentError(
+            "gather needs a whole pass, and none has ended. Run a loop over a loader "
+            "without repeat=True first."
+        )
+    if options.drop_last and not is_map:
+        return ArgumentError("gather needs every row. Evaluate without drop_last=True.")
+    if last.start.offset:
+        return ArgumentError(
+            f"gather needs a whole pass, but this one began at step {last.start.step}, in the "
+            f"middle of epoch {last.start.epoch}. Evaluate from the start of an epoch."
+        )
+    if not (last.ended or (last.delivered is not None and last.delivered.last)):
+        count = last.delivered.step - last.start.step + 1 if last.delivered else 0
+        return ArgumentError(
+            f"gather needs a whole pass, but this one is partial: it stopped after {count} "
+            "steps. Run the loop to its end."
+        )
+    if pure:
+        return [step.real_rows for step in last.layout.steps(last.start)]
+    if last.trail is None:
+        return ArgumentError(
+            "gather needs each row once, but the sampler repeated rows: it gave more than "
+            "the dataset has. Evaluate with a loader that has no such sampler."
+        )
+    return [np.array(rows, np.int64) if isinstance(rows, range) else rows for rows in last.trail]
 
 
 class Lookahead:
