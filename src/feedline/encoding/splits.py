@@ -148,7 +148,8 @@ def _from_column(column: Column, spec: SplitSpec) -> Codes:
                 f"data.split lists {value!r}, but no row with a label has that in the column "
                 f"{column.name!r}. {suggest(value, known.unique().sort())}"
             )
-        return np.take(np.array([_TRAIN, *listed.values()], np.int16), found.clip(min=-1) + 1)
+        codes = np.array([_TRAIN, *listed.values()], np.int16)
+        return np.asarray(codes[found.clip(min=-1) + 1])
     for (start, _), cells in zip(column.placed(), column.texts(), strict=True):
         sides = cells.str.to_lowercase().replace_strict(_SPELLINGS, default=None)
         with column.blamed(start):

@@ -66,7 +66,7 @@ class Evidence:
         marked = either & cells.str.contains("[.,]")
         for mark, other in OTHER_MARK.items():
             if len(rows := (fits[mark] & ~fits[other]).arg_true()):
-                self.proof.setdefault(mark, start + rows[0])
+                self.proof[mark] = min(row := start + rows[0], self.proof.get(mark, row))
             if len(rows := (marked & cells.str.contains(mark, literal=True)).arg_true()):
                 self.open.setdefault(mark, start + rows[0])
         self.bare |= bool((either & ~marked).any())

@@ -130,12 +130,16 @@ def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, .
     count: Any = 0
     mean: Any = 0.0
     squares: Any = 0.0
-    for piece in pieces:
-        missing = np.isnan(piece)
+    origin: Any = 0.0
+    for piece in filter(len, pieces):
+        # Measured from a value of the column, a large offset costs no precision.
+        if not np.all(count):
+            origin = np.where(count, origin, np.nan_to_num(np.fmin.reduce(piece)))
+        offsets, missing = piece - origin, np.isnan(piece)
         gaps = missing.any()
         rows = len(piece) - missing.sum(axis=0) if gaps else len(piece)
-        centre = (np.nansum if gaps else np.sum)(piece, axis=0) / np.maximum(rows, 1)
-        offsets = piece - centre
+        centre = (np.nansum if gaps else np.sum)(offsets, axis=0) / np.maximum(rows, 1)
+        offsets -= centre
         if gaps:
             offsets[missing] = 0
         # The pairwise update of Chan, Golub and LeVeque.
@@ -146,13 +150,13 @@ def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, .
         mean += (centre - mean) * share
         count += rows
     deviation = np.sqrt(squares / np.maximum(count, 1))
-    means, scales = zip(*map(_rounded, mean.tolist(), deviation.tolist()), strict=True)
+    means, scales = zip(*map(_rounded, (origin + mean).tolist(), deviation.tolist()), strict=True)
     return means, scales
 
 
 def _rounded(mean: float, deviation: float) -> tuple[float, float]:
-    if deviation <= abs(mean) * 1e-13:
-        return float(f"{mean:.13g}"), 1.0
+    if not deviation:
+        return mean, 1.0
     digits = 9 - math.floor(math.log10(deviation))
     return round(mean, digits) + 0.0, round(deviation, digits)
 

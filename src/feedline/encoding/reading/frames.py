@@ -57,8 +57,7 @@ def open_parquet(path: Path, name: str) -> FramePart:
 def open_arrow(path: Path, name: str) -> FramePart:
     with path.open("rb") as file:
         if file.read(6) != b"ARROW1":
-            file.seek(0)
-            return FramePart(pl.read_ipc_stream(file), name)
+            return FramePart(pl.read_ipc_stream(path.read_bytes()), name)
     return FramePart(pl.scan_ipc(path, glob=False, hive_partitioning=False), name)
 
 

@@ -1,0 +1,6 @@
+class Length:
+    def fit(self, values):
+        self.longest = max(map(len, values))
+
+    def transform(self, values):
+        return [len(value) / self.longest for value in values]

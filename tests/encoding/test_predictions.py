@@ -1,0 +1,155 @@
+import gzip
+
+import numpy as np
+import polars as pl
+import pytest
+
+from feedline.encoding.predictions import escape_formulas, predict_frames, write_predictions
+from feedline.errors import ArgumentError, DataError
+
+PLAIN = {"type": "number", "standardize": False}
+TRAINING = {
+    "id": [f"{row:03}" for row in range(20)],
+    "x": [0.25, 0.75] * 10,
+    "code": ["01", "02"] * 10,
+    "y": ["No", "Yes"] * 10,
+}
+
+
+def model(tables):
+    x = tables[0]["x"]
+    return {"y": np.stack([1 - x, x], axis=1), "z": x * 100}
+
+
+@pytest.fixture
+def predict(prepare, write):
+    def predict(source, training=TRAINING, notice=None, **settings):
+        settings = {"inputs": {"x": PLAIN, "code": "category"}, "meta": "id"} | settings
+        encoders = prepare(training, **settings).encoders
+        source = write(source, "new.csv") if isinstance(source, str | bytes) else source
+        return pl.concat(predict_frames(encoders, source, model, notice=notice))
+
+    return predict
+
+
+def test_each_row_gets_its_meta_columns_label_and_probabilities(predict):
+    assert predict("code,extra,x,id\n01,a,0.25,007\n02,b,1,NA\n").to_dicts() == [
+        {"id": "007", "y": "No", "y_No": 0.75, "y_Yes": 0.25},
+        {"id": "NA", "y": "Yes", "y_No": 0, "y_Yes": 1},
+    ]
+
+
+def test_rows_stay_in_order_across_chunks_with_or_without_labels(predict, streaming):
+    streaming()
+    rows = "".join(f"{row},{row / 128},01,{['', 'Maybe'][row % 2]}\n" for row in range(128))
+    frame = predict("id,x,code,y\n" + rows, folds=2)
+    assert frame["id"].to_list() == list(map(str, range(128)))
+    assert frame["y_Yes"].to_list() == [row / 128 for row in range(128)]
+
+
+def test_a_frame_keeps_its_meta_types_and_whole_classes_are_integers(predict):
+    training = TRAINING | {"y": [0, 1] * 10, "z": np.arange(20) / 3}
+    frame = predict(
+        pl.DataFrame({"id": [5], "x": [1], "code": ["01"]}), training, labels=["y", "z"]
+    )
+    assert frame.to_dicts() == [{"id": 5, "y": 1, "y_0": 0, "y_1": 1, "z": 100}]
+
+
+def test_a_file_in_another_dialect_is_read_with_the_training_types(predict):
+    notices = []
+    new = "Export\r\nx;code;id\r\n0,5;01;é\r\n".encode("utf-16")
+    frame = predict(new, notice=notices.append, read={"separator": ",", "header_line": 1})
+    assert (frame.row(0), notices) == (("é", "No", 0.5, 0.5), [])
+
+
+@pytest.mark.parametrize(("trained", "expected"), [("0,5", 1.25), ("0.5", 1250)])
+def test_the_training_file_decides_what_a_new_one_leaves_open(predict, trained, expected):
+    frame = predict("x;code\n1,250;01\n", TRAINING | {"x": [trained] * 20})
+    assert frame["y_Yes"].item() == expected
+
+
+@pytest.mark.parametrize("header", ["", "id,x,code,y\n"])
+def test_a_run_without_a_header_predicts_files_with_and_without_one(predict, header):
+    training = pl.DataFrame(TRAINING).write_csv(include_header=False)
+    frame = predict(header + "a,1,01,\n", training, read={"names": list(TRAINING)})
+    assert frame["y"].to_list() == ["Yes"]
+
+
+def test_unseen_categories_and_absent_meta_columns_are_told(predict):
+    notices = []
+    predict("x,code\n1,03\n1,04\n1,\n1,01\n", notice=notices.append)
+    assert notices == [
+        "new.csv has no meta column 'id' to carry along.",
+        "'code' has 2 row(s) with a category that is unseen in training.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x,Code\n1,01\n", "no column 'code', which the model takes .* Did you mean 'Code'"),
+        ("x,code\n1,01\nhigh,01\n", "new.csv, line 3, column 'x': 'high' is not a number"),
+        ("x,code\n", "no rows"),
+    ],
+)
+def test_rows_that_the_model_cannot_take_are_refused(predict, content, message):
+    with pytest.raises(DataError, match=message):
+        predict(content)
+
+
+def test_a_probability_does_not_replace_a_meta_column(predict):
+    frame = predict("x,code,y_No\n1,01,mine\n", TRAINING | {"y_No": ["a"] * 20}, meta="y_No")
+    assert frame.to_dicts() == [{"y_No": "mine", "y": "Yes", "y_No_": 0, "y_Yes": 1}]
+
+
+FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=A1", " =A1"]
+HARMLESS = ["-5", "+1.5e-3", "-1,5", "-", "+", "a=b", "", None]
+
+
+def test_only_what_would_run_is_escaped():
+    frame, count = escape_formulas(pl.DataFrame({"=name": FORMULAS + HARMLESS, "n": -1.5}))
+    assert frame["'=name"].to_list() == [f"'{cell}" for cell in FORMULAS] + HARMLESS
+    assert (count, frame["n"][0]) == (len(FORMULAS) + 1, -1.5)
+
+
+FRAMES = [pl.DataFrame({"@id": [cell], "p": [-0.5]}) for cell in ("=A1", "b")]
+
+
+@pytest.mark.parametrize(
+    ("name", "raw", "text", "escaped"),
+    [
+        ("out.csv", False, "'@id,p\n'=A1,-0.5\nb,-0.5\n", 2),
+        ("out.tsv", True, "@id\tp\n=A1\t-0.5\nb\t-0.5\n", 0),
+        ("out.csv.gz", True, "@id,p\n=A1,-0.5\nb,-0.5\n", 0),
+    ],
+)
+def test_a_csv_is_escaped_unless_it_is_raw(tmp_path, name, raw, text, escaped):
+    written = write_predictions(iter(FRAMES), tmp_path / name, raw=raw)
+    content = (tmp_path / name).read_bytes()
+    assert (gzip.decompress(content) if name.endswith("gz") else content).decode() == text
+    assert (written.rows, written.escaped) == (2, escaped)
+
+
+@pytest.mark.parametrize(
+    ("ending", "read"),
+    [("parquet", pl.read_parquet), ("arrow", pl.read_ipc), ("jsonl", pl.read_ndjson)],
+)
+def test_typed_formats_are_not_escaped(tmp_path, ending, read):
+    write_predictions(iter(FRAMES), tmp_path / f"out.{ending}", raw=False)
+    assert read(tmp_path / f"out.{ending}").equals(pl.concat(FRAMES))
+
+
+def test_a_failure_leaves_the_old_file(write):
+    def frames():
+        yield FRAMES[0]
+        raise DataError("line 3")
+
+    path = write("old", "out/predictions.csv")
+    with pytest.raises(DataError):
+        write_predictions(frames(), path, raw=False)
+    assert (path.read_text(), list(path.parent.iterdir())) == ("old", [path])
+
+
+def test_an_unknown_format_is_refused(tmp_path):
+    with pytest.raises(ArgumentError, match=r"ends in \.csv"):
+        write_predictions(FRAMES, tmp_path / "out.xlsx", raw=False)
