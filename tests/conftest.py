@@ -23,6 +23,7 @@ def ray_folder():
     ):
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.1")
+        patch.setenv("RAY_worker_niceness", "0")  # Or other tests starve Ray's workers.
         yield folder
 
 
