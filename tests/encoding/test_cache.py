@@ -30,7 +30,8 @@ def progress(stage, done, total):
     if stage == sys.argv[2]:
         sys.stdin.read()
 
-prepared = cache.prepare(DataSpec(labels="y"), source=Path(sys.argv[1]), code=Code(), progress=progress)
+spec, source = DataSpec(labels="y"), Path(sys.argv[1])
+prepared = cache.prepare(spec, source=source, code=Code(), progress=progress)
 print(prepared.cached, prepared.fingerprint, sorted({"torch", "sklearn"} & set(sys.modules)))
 """
 
