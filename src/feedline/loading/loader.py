@@ -284,13 +284,13 @@ class Loader:
         self._source = recognise(self._dataset)
         check_source(self._source, self._options)
         self._ordering = choose_ordering(self._source, self._options)
-        self._length = length_of(self._dataset)
+        self._length = None if self._source.size is None else length_of(self._dataset)
         self._laid_out: Layout | None = None
 
     def _measured_layout(self) -> Layout:
         """As with torch's DataLoader, a dataset or sampler may change its length between epochs."""
         layout, sampled = self._laid_out, self._ordering.sampled
-        if length_of(self._dataset) != self._length:
+        if self._length is not None and length_of(self._dataset) != self._length:
             self._examine()
         elif layout is not None and sampled is not None and sampled.extent != layout.plan.extent:
             self._laid_out = None
