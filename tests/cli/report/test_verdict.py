@@ -74,6 +74,14 @@ def test_one_label_that_is_learnt_does_not_vouch_for_another(made_run):
     assert verdict_on(run)[0] == "For some labels only."
 
 
+def test_a_doubt_about_a_later_label_is_a_reservation_too(made_run):
+    # This spread is small beside the first label's lead in R², but not the second's in ROC AUC.
+    run = made_run({"size": None, "kind": ["a", "b"]}, search={"folds": 2}).trials(1, spread=0.3)
+    answer, checks = verdict_on(run.test())
+    assert answer == "Yes, with reservations."
+    assert (checks["Steady over 2 folds"], checks["Unsteady over 2 folds"]) == ("pass", "doubt")
+
+
 def test_the_label_that_was_searched_for_leads(made_run):
     run = made_run({"a": None, "a_b": None}, search={"metric": "val_a_b_rmse"}).trials(1)
     assert [(item.label.name, item.headline.name) for item in gather(run.results)] == [

@@ -33,7 +33,7 @@ class Plan:
         drawn = min(rows, 1_000_000 // cost)
         # Each sort also has a fixed price, about that of a thousand values.
         work = cost * (drawn + 1000)
-        return cls(rows, drawn, 1000 if work <= 20_000 else 500 if work <= 100_000 else 200)
+        return cls(rows, drawn, 1000 if work <= 30_000 else 500 if work <= 100_000 else 200)
 
 
 def intervals(

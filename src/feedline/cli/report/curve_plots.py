@@ -46,7 +46,7 @@ def _curve(name: str, record: Record, metric: str, colour: str, width: float = 2
 def _of_trials(results: Results, records: Sequence[Record], role: str) -> Figure:
     metric, control = results.ledger.metric, results.ledger.control
     leader, *others = shown = thinned(records, _MOST_CURVES)
-    data = [
+    data: list[Trace] = [
         _curve(f"trial {record.number}", record, metric, FAINT, 1) | {"showlegend": False}
         for record in others
     ]

@@ -27,7 +27,7 @@ from feedline.training.scores import metric_name
 
 DETAILED_LABELS = 8
 _CLASSES_WITH_ALL_INTERVALS = 200
-_COST_OF_RANKS = 10
+_COST_OF_RANKS = 20
 # Any guess beats the baseline's precision, recall and F1, and it has no correlation at all.
 _FAIR_TO_BASELINE = ("accuracy", "roc_auc", "pr_auc", "mae", "rmse", "r2")
 

@@ -37,6 +37,7 @@ TEMPLATE = {
                 "minexponent": 5,
                 "ticklabelstandoff": 6,
                 "ticks": "",
+                "ticklabeloverflow": "allow",
                 "title": {"standoff": 8, "font": {"size": 12}},
             }
             for name in ("xaxis", "yaxis")
@@ -52,9 +53,11 @@ class Figure:
     layout: dict[str, Any]
     note: str = ""
     height: int = 300
+    large: bool = False
+    """Whether it takes two columns and two rows of its grid."""
 
 
-def axis(title: str = "", **options: Any) -> dict[str, Any]:
+def axis(title: str = "", /, **options: Any) -> dict[str, Any]:
     return {"type": "linear", "title": {"text": inert(title, 44)}, **options}
 
 

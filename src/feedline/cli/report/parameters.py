@@ -29,7 +29,14 @@ class Parameter:
 
 
 def spell(value: Any) -> str:
-    """A parameter's value. None is one like any other."""
+    """A parameter's value. None is one like any other.
+
+    >>> spell(None), spell({"name": "SGD"}), spell({"name": "SGD", "momentum": 0.9})
+    ('null', 'SGD', 'SGD momentum=0.9')
+    """
+    if isinstance(value, dict) and "name" in value:
+        keywords = (f"{key}={spell(item)}" for key, item in value.items() if key != "name")
+        return " ".join([spell(value["name"]), *keywords])
     return "null" if value is None else short(value)
 
 

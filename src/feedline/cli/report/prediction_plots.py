@@ -24,7 +24,7 @@ from feedline.encoding.schema import Label
 Array = NDArray[Any]
 
 _MOST_CLASSES = 30
-_CLASSES_WITH_COUNTS = 12
+_CLASSES_OF_A_SMALL_MATRIX = 12
 _MOST_CURVES = 12
 _THRESHOLDS = 60
 _MOST_POINTS = 2000
@@ -72,19 +72,22 @@ def _confusion(label: Label, truth: Array, chosen: Array, weakest: list[int]) ->
         "xgap": 1,
         "ygap": 1,
         "text": [[f"{count:,}" if count else "" for count in row] for row in counts.tolist()],
-        "texttemplate": "%{text}" if size <= _CLASSES_WITH_COUNTS else "",
+        "texttemplate": "%{text}",
         "hovertext": [
             [f"{true} as {said}: {count:,}" for said, count in zip(shown, row, strict=True)]
             for true, row in zip(shown, counts.tolist(), strict=True)
         ],
         "hovertemplate": "%{hovertext} (%{z:.1%})<extra></extra>",
     }
-    marks = ticks(names, 14) | {"tickfont": {"size": 12 if size <= _CLASSES_WITH_COUNTS else 9}}
+    large = size > _CLASSES_OF_A_SMALL_MATRIX
+    marks = ticks(names, 20 if large else 14)
     layout = {
         "xaxis": axis("predicted", **marks),
         "yaxis": axis("true", **marks | {"range": [size - 0.5, -0.5]}),
     }
-    return Figure("Confusion matrix", [cells], layout, note, max(_HEIGHT, 14 * size))
+    return Figure(
+        "Confusion matrix", [cells], layout, note, 2 * _HEIGHT + 70 if large else _HEIGHT, large
+    )
 
 
 def _curves(label: Label, truth: Array, predicted: Array, weakest: list[int]) -> list[Figure]:
@@ -165,7 +168,8 @@ def _against_actual(truth: Array, predicted: Array) -> Figure:
 def _errors(errors: Array) -> Figure:
     # Symmetric about 0, so that a bias shows, and without the far tails.
     reach = float(np.quantile(np.abs(errors), 0.995, method="higher")) or 1.0
-    counts, edges = np.histogram(errors, bins=41, range=(-reach, reach))
+    bins = min(2 * int(len(errors) ** 0.4) + 1, 51)
+    counts, edges = np.histogram(errors, bins=bins, range=(-reach, reach))
     bars = {
         "type": "bar",
         "x": rounded((edges[:-1] + edges[1:]) / 2),

@@ -35,14 +35,15 @@ def judge(results: Results, evidence: list[Evidence]) -> Verdict:
         _against_baseline(results, item.headline, _subject(item, evidence))
         for item in evidence[:DETAILED_LABELS]
     ]
-    score, subject = evidence[0].headline, _subject(evidence[0], evidence)
-    others = [
-        _against_validation(results, score, subject),
-        _against_control(results, score, subject),
-        _over_folds(results, score, subject),
-        *_circumstances(results),
-    ]
-    checks = [*tests, *filter(None, others)]
+    # Every label gets every check, but beyond the first only the doubts are listed.
+    others = dict.fromkeys(
+        check
+        for item in evidence[:DETAILED_LABELS]
+        for compare in (_against_validation, _against_control, _over_folds)
+        if (check := compare(results, item.headline, _subject(item, evidence)))
+        and (item is evidence[0] or check.status == "doubt")
+    )
+    checks = [*tests, *others, *_circumstances(results)]
     if len(evidence) > len(tests):
         rest = counted(len(evidence) - len(tests), "more label")
         checks.append(Check("open", f"{rest} not judged", "Their metrics are listed below."))
