@@ -1,5 +1,6 @@
 import random
 
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -62,6 +63,7 @@ LEFT_OUT = {
     "PatientId": (RANDOM.sample(range(10**6), ROWS), "an id"),
     "ticket": ([f"PC {n}" if n % 4 == 0 else 1000 + n for n in range(ROWS)], "free text"),
     "cabin": ([f"C{n % 45}" if n < 50 else "" for n in range(ROWS)], "free text"),
+    "weight": ([f"{n / 4} kg" for n in range(ROWS)], "a unit, such as '0.0 kg'"),
     "comment": ([""] * ROWS, "no values"),
 }
 
@@ -156,3 +158,14 @@ def test_late_text_among_numbers_is_refused(prepare, streaming):
 def test_the_inferred_section_encodes_as_the_one_that_it_completes(prepare, inferred, labelled):
     columns = labelled(row=range(ROWS), **{name: cells for name, (cells, _) in INPUTS.items()})
     assert prepare(columns, **inferred(columns)[0]).fingerprint == prepare(columns).fingerprint
+
+
+def test_a_pandas_category_of_numbers_is_a_category(inferred, labelled):
+    frame = pd.DataFrame(labelled(x=pd.Categorical(drawn(1, 2))))
+    assert inferred(frame)[0]["inputs"] == {"x": "category"}
+
+
+def test_none_among_class_codes_is_missing_and_among_words_a_class(prepare):
+    codes, words = (prepare({"x": [0.5] * 30, "y": [*y, "None"] * 10}) for y in ("01", "ab"))
+    assert (codes.folds[0].schema["y"].classes, codes.summary["unlabelled"]) == (("0", "1"), 10)
+    assert words.folds[0].schema["y"].classes == ("None", "a", "b")

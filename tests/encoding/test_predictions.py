@@ -1,4 +1,5 @@
 import gzip
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -153,3 +154,20 @@ def test_a_failure_leaves_the_old_file(write):
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(ArgumentError, match=r"ends in \.csv"):
         write_predictions(FRAMES, tmp_path / "out.xlsx", raw=False)
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_names_that_look_like_patterns_are_names(prepare, write, tmp_path, as_frame):
+    columns = {"^id.*$": ["=a"] * 20, "*": ["u", "v"] * 10, "x": [1.0] * 20, "^y$": TRAINING["y"]}
+    source = pl.DataFrame(columns) if as_frame else write(columns)
+    encoders = prepare(source, labels="^y$", meta="^id.*$").encoders
+    frames = predict_frames(encoders, source, lambda tables: {"^y$": np.tile([0.0, 1], (20, 1))})
+    write_predictions(frames, tmp_path / "out.csv")
+    lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert lines[:2] == ["^id.*$,^y$,^y$_No,^y$_Yes", "'=a,Yes,0.0,1.0"]
+
+
+def test_types_that_a_csv_lacks_are_written_as_text(tmp_path):
+    frame = pl.DataFrame({"took": [timedelta(seconds=5)], "pair": [[1, 2]]})
+    write_predictions([frame], tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text() == 'took,pair\n0:00:05,"[1, 2]"\n'

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.encoding import leaks
+from feedline.encoding.cells.categories import lookalikes
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.encoded import Fold
 from feedline.encoding.encoders import Encoders
@@ -20,12 +21,16 @@ from feedline.encoding.encoders.labels import Target
 from feedline.encoding.inference import survey
 from feedline.encoding.profile import Profile, summarise
 from feedline.encoding.progress import Progress
+from feedline.encoding.schema import Schema
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
 from feedline.encoding.staging import Spool, Stage
 from feedline.table import Table, TableWriter
 from feedline.table.columns import Column
 from feedline.usercode import Code
+
+_MOST_WARNINGS = 5
+"""Of one kind."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ def build(
 
     first = split.rows(0)
     warnings = [
+        *_misspelled(encoded[0].schema),
         *_unlearnable(encoded),
         *leaks.repeated_rows(profile.hashes, split),
         *leaks.telling_inputs(encoded[0], profile.hashes[first["train"]]),
@@ -122,6 +128,15 @@ def _append(chunk: Mapping[str, Column], start: int, writer: TableWriter, part: 
     writer.append({name: column.take(rows) for name, column in chunk.items()})
 
 
+def _misspelled(schema: Schema) -> list[str]:
+    return [
+        f"{name!r} has both {pair[0][:60]!r} and {pair[1][:60]!r}, which count as two classes. "
+        "If they are one, spell them alike."
+        for name in (*schema.labels, *schema.inputs)
+        if (pair := lookalikes(schema[name].classes))
+    ][:_MOST_WARNINGS]
+
+
 def _unlearnable(folds: Sequence[Fold]) -> list[str]:
     lacking = dict.fromkeys(
         (name, label.classes[index])
@@ -132,5 +147,5 @@ def _unlearnable(folds: Sequence[Fold]) -> list[str]:
     )
     return [
         f"No training row has the class {value!r} of {name!r}, so the model cannot learn it."
-        for name, value in list(lacking)[:5]
+        for name, value in list(lacking)[:_MOST_WARNINGS]
     ]

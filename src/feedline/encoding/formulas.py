@@ -20,7 +20,7 @@ def escape_formulas(frame: pl.DataFrame, *, header: bool = True) -> tuple[pl.Dat
     columns: dict[str, pl.Series] = {}
     for name, cells in zip(names, frame, strict=True):
         if cells.dtype in (pl.String, pl.Categorical, pl.Enum):
-            cells, found = _escaped(cells.cast(pl.String))
+            cells, found = _escaped(cells.alias("cells").cast(pl.String))
             count += found
         while name in columns:
             name = f"'{name}"

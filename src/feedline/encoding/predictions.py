@@ -113,9 +113,10 @@ def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) ->
     rows = escaped = 0
     for frame in frames:
         if ending == ".jsonl":
+            frame = pl.DataFrame({c.name: text_of(c) if c.dtype == pl.Binary else c for c in frame})
             file.write(frame.write_ndjson().encode())
         else:
-            frame = pl.DataFrame([text_of(c) if c.dtype.is_nested() else c for c in frame])
+            frame = pl.DataFrame({cells.name: _flat(cells.alias("cells")) for cells in frame})
             if not raw:
                 frame, count = escape_formulas(frame, header=not rows)
                 escaped += count
@@ -123,6 +124,12 @@ def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) ->
             file.write(text.encode())
         rows += len(frame)
     return Written(rows, escaped)
+
+
+def _flat(cells: pl.Series) -> pl.Series:
+    """Text in place of the types that a CSV cannot hold."""
+    odd = cells.dtype.is_nested() or cells.dtype in (pl.Duration, pl.Binary)
+    return text_of(cells) if odd else cells
 
 
 def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> int:

@@ -143,3 +143,11 @@ def test_the_positive_class_is_the_rarer_one_unless_it_is_named(prepare):
 def test_spellings_of_one_number_are_one_class_and_classes_sort_as_numbers(prepare):
     columns = {"x": [0.5] * 12, "y": ["10", "9", "9.0", "9"] * 3}
     assert prepare(columns).folds[0].schema["y"].classes == ("9", "10")
+
+
+@pytest.mark.parametrize("odd", ["BAD", "bad.", "\uff42\uff41\uff44"])
+def test_classes_that_look_alike_get_a_warning(prepare, odd):
+    columns = {"x": np.arange(21) / 3, "y": ["good", "bad"] * 10 + [odd]}
+    (warning,) = prepare(columns).warnings
+    assert repr(odd) in warning
+    assert "count as two classes" in warning

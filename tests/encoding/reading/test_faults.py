@@ -59,6 +59,7 @@ FAULTS = {
         [1234, 12234],
     ),
     "two decimal marks": (table("1.5", "2,5"), ["line 3", "'x'", "'2,5'", "one way"]),
+    "two currencies": (table("$1", "€2"), ["line 3", "'x'", "'€2'", "not in $"]),
     "text among numbers": (
         table("1", "2", "lost"),
         ["line 4", "'x'", "'lost'", "data.read.missing"],

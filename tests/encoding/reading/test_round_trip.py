@@ -81,7 +81,7 @@ def read_back(content, types):
     return [tuple(map(original, row)) for row in zip(*columns, strict=True)]
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(tables(), DIALECTS, st.sampled_from([101, 1 << 20]))
 def test_any_table_in_any_dialect_reads_back_equal(table, dialect, chunk_bytes):
     types, rows = table

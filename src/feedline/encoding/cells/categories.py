@@ -97,6 +97,19 @@ def count_spellings(pieces: Iterable[pl.Series], most: int) -> Counter[str] | No
     return counts
 
 
+def lookalikes(classes: Iterable[str]) -> tuple[str, str] | None:
+    """Two classes that differ only in case, width, spacing or a final period.
+
+    They are not merged, since the difference may be meant, as in the genotypes Aa and aa.
+    """
+    seen: dict[str, str] = {}
+    for name in classes:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if (first := seen.setdefault(plain, name)) != name:
+            return first, name
+    return None
+
+
 def whole_number(spelling: str) -> int | None:
     """The value of a spelling such as `7`, `+07` or `7.0`; None for any other, and for `7,000`."""
     found = _SIGNED_WHOLE.fullmatch(spelling)

@@ -17,6 +17,11 @@ NOT_A_NUMBER = (
     "value, or give the column another type, such as category."
 )
 _GAPS = "[ \u00a0\u2009\u202f'\u2019]"
+_CURRENCY = r"\p{Sc}"
+_WITH_UNIT = (
+    rf"^([(+\u2212-]?){_CURRENCY}\s*([^%\p{{Sc}}]*[0-9][^%\p{{Sc}}]*)$"
+    rf"|^([^%\p{{Sc}}]*[0-9])\s*(?:{_CURRENCY}|%)(\)?)$"
+)
 
 
 def _pattern(mark: Mark) -> str:
@@ -30,10 +35,11 @@ def _pattern(mark: Mark) -> str:
 
 
 def _tidy(cells: pl.Series) -> pl.Series:
-    """Plain signs, and no spaces or apostrophes between thousands."""
+    """Plain signs, no currency or percent sign, and no spaces or apostrophes between thousands."""
     cells = without(cells)
-    if not cells.str.contains(f"{_GAPS}|[(\u2212\u221e]|-$").any():
+    if not cells.str.contains(f"{_GAPS}|{_CURRENCY}|[%(\u2212\u221e]|-$").any():
         return cells
+    cells = cells.str.replace(_WITH_UNIT, "${1}${2}${3}${4}")
     cells = cells.str.replace_many(["\u2212", "\u221e"], ["-", "inf"])
     cells = cells.str.replace(r"^\(([0-9].*)\)$|^([0-9].*)-$", "-${1}${2}")
     grouped = cells.str.contains(f"^[+-]?[0-9]{{1,3}}({_GAPS}[0-9]{{3}})+([.,][0-9]*)?$")
@@ -58,8 +64,17 @@ class Evidence:
     """Some number has no mark."""
     padded: bool = False
     """Some number is like `1,230`."""
+    currency: str | None = None
 
     def add(self, cells: pl.Series, start: int) -> None:
+        if cells.str.contains(_CURRENCY).any():
+            signs = cells.str.extract(_CURRENCY, 0)
+            self.currency = self.currency or signs.drop_nulls()[0]
+            if len(rows := (signs != self.currency).arg_true()):
+                raise BadCell(
+                    start + rows[0],
+                    f"is not in {self.currency}, as an earlier row is. Convert it.",
+                )
         cells = _tidy(cells)
         fits = {mark: cells.str.contains(_pattern(mark)) for mark in OTHER_MARK}
         either = fits["."] & fits[","]
@@ -102,11 +117,12 @@ class Evidence:
 
 
 def parse_numbers(cells: pl.Series, mark: Mark | None) -> Floats:
-    """Text cells as numbers, with NaN where missing. True is 1 and false is 0."""
+    """Text cells as numbers, with NaN where missing. True is 1, false 0, and 5% is 0.05."""
     if mark != ",":
         numbers = cells.cast(pl.Float64, strict=False)
         if numbers.null_count() == cells.null_count():
             return numbers.to_numpy()
+    percent = cells.str.contains("%", literal=True).fill_null(False).to_numpy()
     mark, cells = mark or ".", _tidy(cells)
     plain = cells.str.replace_all(OTHER_MARK[mark], "", literal=True).str.replace(",", ".")
     numbers = plain.cast(pl.Float64, strict=False)
@@ -119,7 +135,7 @@ def parse_numbers(cells: pl.Series, mark: Mark | None) -> Floats:
         binary = numbers.drop_nans().is_in([0.0, 1.0]).all()
         refuse(odd & truths.is_null() if binary else odd, NOT_A_NUMBER)
         numbers = truths.zip_with(odd, numbers)
-    return numbers.to_numpy()
+    return numbers.to_numpy() / np.where(percent, 100.0, 1.0)
 
 
 def finite(numbers: Floats, infinity: str) -> Floats:

@@ -133,7 +133,7 @@ def _classes(column: Column, spec: LabelSpec) -> Vocabulary:
             f"The label {name!r} has only one class, {vocabulary.classes[0][:60]!r}, so there is "
             "nothing to learn. Name another label, or add rows of other classes."
         )
-    if counts and len(vocabulary.classes) == counts.total():
+    if counts and len(vocabulary.classes) == counts.total() > 2:
         raise DataError(
             f"The label {name!r} has another class in every row, as an id or free text has. "
             "Name another label, or give it the type number if it is a quantity."

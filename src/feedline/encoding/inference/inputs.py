@@ -21,6 +21,7 @@ _FEWEST_IDS = 10
 """Fewer distinct values say nothing about whether they name the rows."""
 _FEWEST_COUNTED = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(index|unnamed: 0)$)|[a-z]I[dD]$")
+_WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?[^0-9]{1,8}$"
 _AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
 _NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
 
@@ -114,7 +115,10 @@ def _text_type(column: Column, listed: bool) -> InputSpec:
         return _CATEGORY
     counts = count_spellings(column, CATEGORIES_UNASKED)
     distinct, cells = (len(counts), counts.total()) if counts else (sample.n_unique(), len(sample))
-    if distinct >= _FEWEST_IDS and distinct > cells / 2:
+    scattered = distinct >= _FEWEST_IDS and distinct > cells / 2
+    if (scattered or counts is None) and _mostly(sample.str.contains(_WITH_UNIT)):
+        raise LeftOut(f"numbers with a unit, such as {sample[0][:30]!r}, which must be removed")
+    if scattered:
         raise LeftOut("an id or free text, since most values occur once")
     if counts is None:
         raise LeftOut(

@@ -26,7 +26,7 @@ def infer_label(column: Column, notice: Callable[[str], None]) -> str:
     counts: Counter[int] = Counter()
     for spelling, count in spellings.items():
         if spelling in NO_NUMBER:
-            return "number"  # As a category, it would be a class.
+            continue
         if (value := whole_number(spelling)) is None:
             return "number"
         counts[value] += count

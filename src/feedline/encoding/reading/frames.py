@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.reading import chunk
 from feedline.encoding.reading.chunk import Chunk, Likely, Place
 from feedline.encoding.reading.header import checked_names
@@ -91,7 +92,9 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
 
 def _pandas_column(column: Any) -> pl.Series:
     try:
-        return pl.Series(column)
+        cells = pl.Series(column).alias("cells")
+        # polars keeps a pandas category only if its values are text.
+        return as_text(cells).cast(pl.Categorical) if column.dtype == "category" else cells
     except (ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
         # Objects of mixed types, or a type that needs pyarrow: read them as a file would have them.
         cells = zip(column.tolist(), column.isna().tolist(), strict=True)

@@ -7,10 +7,12 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from feedline.encoding.cells.categories import count_spellings, whole_number
 from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
 from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
-from feedline.encoding.cells.spelling import Floats
+from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
 from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
+from feedline.encoding.limits import CATEGORIES_UNASKED
 from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.encoding.staging.column import Column, Keep, is_date, text_of
 from feedline.encoding.staging.spool import Piece
@@ -49,6 +51,8 @@ def settle(
             _settle_dates(stage[name], spec.format, known, found)
         elif spec.type == "vector":
             _settle_vectors(stage[name], known, found)
+        elif spec.type == "category" and isinstance(spec, LabelSpec):
+            _settle_class_codes(stage[name])
     return found
 
 
@@ -56,7 +60,8 @@ def _settle_numbers(columns: list[Column], known: Habits, found: Habits) -> None
     for column in columns:
         for start, piece in column.placed():
             if isinstance(piece, pl.Series):
-                column.evidence.add(text_of(piece), start)
+                with column.blamed():
+                    column.evidence.add(text_of(piece), start)
     proven = {mark for column in columns for mark in column.evidence.proof}
     for column in columns:
         mark = column.read.decimal
@@ -76,6 +81,14 @@ def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
         codes = pl.Series(read.missing).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
         numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
     return finite(numbers, read.infinity)
+
+
+def _settle_class_codes(column: Column) -> None:
+    """Among the labels 0 and 1, None is no third class."""
+    spellings = set(count_spellings(column, CATEGORIES_UNASKED) or ())
+    codes = spellings.difference(NO_NUMBER)
+    if len(spellings) > len(codes) > 1 and None not in map(whole_number, codes):
+        column.convert(lambda piece: without(text_of(piece)))
 
 
 def _settle_dates(column: Column, spelling: str | None, known: Habits, found: Habits) -> None:

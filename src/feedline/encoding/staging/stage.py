@@ -65,19 +65,24 @@ class Stage:
                 self.places.append(labelled.place)
                 cells = dict(zip(stored, labelled.frame, strict=True))
                 for name, column in columns.items():
-                    column.append(cells[tidy_name(name)])
+                    column.append(_nameless(cells[tidy_name(name)]))
             self._progress("Reading", int(chunk.done * _STEPS), _STEPS)
         self.columns |= columns
 
     def _labelled(self, chunk: Chunk) -> Chunk:
         kept: pl.Series | None = None
         for name in self._labels:
-            cells = chunk.frame.get_column(tidy_name(name))
+            cells = _nameless(chunk.frame.get_column(tidy_name(name)))
             if not cells.dtype.is_numeric():
                 cells = cleaned(cells, self.read)
             present = (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_not_null()
             kept = present if kept is None else kept | present
         return chunk if kept is None or kept.all() else chunk.only(kept)
+
+
+def _nameless(cells: pl.Series) -> pl.Series:
+    """polars takes a series' name for a pattern if it is like `*` or `^a$`."""
+    return cells.alias("cells")
 
 
 def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
