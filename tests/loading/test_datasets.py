@@ -16,6 +16,7 @@ Point = namedtuple("Point", "x y")
         lambda i: (torch.full((2,), i), i),
         lambda i: {"x": np.full(3, i / 2), "nested": {"name": f"row {i}", "flag": i > 2}},
         lambda i: Point(i, [0.5, i]),
+        lambda i: (i / 2 if i % 2 else i, {"name": str(i), "n": i}, str(i)),
         str,
     ],
 )

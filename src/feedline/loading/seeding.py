@@ -2,8 +2,7 @@
 
 import ctypes
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -22,16 +21,18 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-@contextmanager
-def borrowed_globals(seed: int) -> Iterator[None]:
-    """Run a block under seeded global generators, and leave the caller's as they were."""
-    python_state = random.getstate()
-    torch_state = torch.default_generator.get_state()
-    restore_numpy = _borrow_numpy()
-    try:
-        seed_globals(seed)
-        yield
-    finally:
+class borrowed_globals:
+    """Runs a block under seeded global generators, and leaves the caller's as they were."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> None:
+        self._saved = random.getstate(), torch.default_generator.get_state(), _borrow_numpy()
+        seed_globals(self._seed)
+
+    def __exit__(self, *exception: object) -> None:
+        python_state, torch_state, restore_numpy = self._saved
         random.setstate(python_state)
         torch.default_generator.set_state(torch_state)
         restore_numpy()
