@@ -125,7 +125,10 @@ def test_a_local_run_resumes_on_one_reused_actor_with_pruning_a_failure_and_a_de
     capfd.readouterr()
     recorder = Recorder()
     fl.tune(experiment, out="run", model=Net, engine="ray", jobs=1, callbacks=[recorder])
-    assert outcome("run") == expected
+    found = outcome("run")
+    for shown, _ in (found, expected):  # A class that travels by value loses its file's name.
+        assert shown["trials"][5].pop("error").endswith("ValueError: unlucky.")
+    assert found == expected
     for number in (3, 5):
         assert recorder.calls[f"trial_{number}"] == calls_for(expected[0]["trials"][number])
     out, errors = capfd.readouterr()

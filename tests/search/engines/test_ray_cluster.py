@@ -29,6 +29,10 @@ def all_is_free():
     return ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
 
 
+def close_to(metrics):
+    return {name: value and pytest.approx(value, rel=1e-4) for name, value in metrics.items()}
+
+
 RANKED = """
 import os
 from torch import nn, distributed
@@ -64,8 +68,8 @@ def test_two_workers_match_one_and_outlive_a_failed_trial(project, tune_here, ca
     assert "unlucky" in two["trials"][1]["error"]
     pairs = zip([*one["trials"], one["control"]], [*two["trials"], two["control"]], strict=True)
     for alone, parallel in pairs:
-        assert parallel["history"] == [pytest.approx(row, rel=1e-4) for row in alone["history"]]
-    assert two["best"]["metrics"] == pytest.approx(one["best"]["metrics"], rel=1e-4)
+        assert parallel["history"] == list(map(close_to, alone["history"]))
+    assert two["best"]["metrics"] == close_to(one["best"]["metrics"])
     errors = capfd.readouterr().err
     assert "3 trials, 1 at once" in errors
     ranks = sorted({line for line in errors.splitlines() if line.startswith("rank ")})

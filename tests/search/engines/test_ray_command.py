@@ -47,7 +47,7 @@ def interrupt(project, experiment, send, number, **environment):
         processes = psutil.Process(driver.pid).children(recursive=True)
         send(driver.pid, number)
         out, errors = driver.communicate()
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 45  # Left alone, Ray's agents would stay for 60 s.
     while orphans := [process.cmdline() for process in processes if is_alive(process)]:
         assert time.monotonic() < deadline, orphans
         time.sleep(0.1)
@@ -62,12 +62,15 @@ def long_sweep(project, tune_here):
     return experiment, tune_here(experiment, "whole"), steps()
 
 
-def test_ctrl_c_checkpoints_and_leaves_no_clutter(project, long_sweep, tune_here, tmp_path_factory):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_all_processes_checkpoints_and_leaves_no_clutter(
+    project, long_sweep, tune_here, tmp_path_factory, number
+):
     experiment, expected, needed = long_sweep
     home, temporary = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("temporary")
     folders = {"HOME": str(home), "TMPDIR": str(temporary)}
-    status, out, errors = interrupt(project, experiment, os.killpg, signal.SIGINT, **folders)
-    assert (status, out) == (128 + signal.SIGINT, "")
+    status, out, errors = interrupt(project, experiment, os.killpg, number, **folders)
+    assert (status, out) == (128 + number, "")
     assert [line.split()[0] for line in errors.splitlines()] == ["Data", "Running", "Stopped"]
     assert [*home.iterdir(), *temporary.iterdir()] == []
     assert tune_here(experiment, "run") == expected
@@ -109,7 +112,7 @@ def test_an_address_of_another_form_is_refused(project, address):
 
 def test_a_trial_larger_than_this_machine_is_refused_before_ray_starts(project, monkeypatch):
     monkeypatch.setattr("feedline.search.engines.ray.cluster.usable_cpus", lambda: 2)
-    monkeypatch.setattr("feedline.search.engines.ray.cluster.private_ray", None)
+    monkeypatch.setattr("feedline.search.engines.ray.cluster.sweeps_instance", None)
     with pytest.raises(RunError, match="needs 3 CPUs, for 3 workers, but Ray has 2 CPUs"):
         fl.tune(project.experiment(resources={"workers": 3, "gpus": 0}), engine="ray")
 

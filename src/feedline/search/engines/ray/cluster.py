@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import ray
 
 from feedline.errors import ArgumentError, RunError
+from feedline.search.engines.ray.instance import sweeps_instance
 from feedline.search.machine import usable_cpus, usable_gpus
 from feedline.search.wording import counted
-from feedline.sharing.private_ray import private_ray
 
 if TYPE_CHECKING:
     from feedline.search.engines import EngineOptions
@@ -93,7 +93,9 @@ def connected(options: "EngineOptions", experiment: "Experiment") -> Iterator[Pl
                 if options.address:
                     stack.enter_context(_joined(options.address))
                 else:
-                    stack.enter_context(private_ray(**_size(experiment, options.jobs), **_QUIET))
+                    stack.enter_context(
+                        sweeps_instance(**_size(experiment, options.jobs), **_QUIET)
+                    )
             stack.enter_context(_without_notices())
         yield plan_on_cluster(experiment, options.jobs)
 

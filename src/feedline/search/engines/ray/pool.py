@@ -8,7 +8,6 @@ controller ourselves lets the same actors start during encoding, check the model
 """
 
 import logging
-import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,14 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from ray import cloudpickle, tune
-from ray.air.execution import FixedResourceManager
-from ray.air.execution._internal import RayActorManager
-from ray.exceptions import RayActorError, RayTaskError
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher, SearchGenerator
 
+from feedline.search.engines.ray.actors import Actors
 from feedline.search.engines.ray.cluster import Plan
 from feedline.search.engines.ray.deaths import reason_for
 from feedline.search.engines.ray.messages import Command, Died, Message
@@ -58,9 +55,7 @@ class Pool:
             reuse_actors=True,
             checkpoint_period=sys.maxsize,  # The run folder holds all that a resume needs.
         )
-        # Plain actors start sooner than placement groups, and Ray queues them just as well.
-        self._actors = _Actors(FixedResourceManager(dict.fromkeys(plan.bundle, math.inf)))
-        self._controller._actor_manager = self._actors
+        self._actors = self._controller._actor_manager = Actors(plan)
         self._controller.step()
 
     def send(self, worker: Trial, command: Command) -> None:
@@ -75,16 +70,7 @@ class Pool:
         return messages
 
     def close(self) -> None:
-        """End the actors now. Tune's own clean-up gives each that is not placed seconds to go."""
-        self._actors.cleanup()
-
-
-class _Actors(RayActorManager):
-    def _actor_task_failed(self, tracked_actor_task: Any, exception: Exception) -> None:
-        # Tune would end the whole sweep on a result lost with its node, or a kill for memory.
-        if not isinstance(exception, RayActorError | RayTaskError):
-            exception = RayActorError(error_msg=f"{type(exception).__name__}: {exception}")
-        super()._actor_task_failed(tracked_actor_task, exception)
+        self._actors.kill_all()
 
 
 class _Blanks(Searcher):

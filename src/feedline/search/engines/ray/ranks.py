@@ -50,10 +50,16 @@ class Ranks:
         """Start the ranks, and raise when one of them fails."""
         from ray.train.torch import TorchConfig, TorchTrainer
 
+        class Trainer(TorchTrainer):
+            def _create_default_callbacks(self) -> list[Any]:
+                # The driver does this one's job. Without a dashboard, its process would never end.
+                callbacks = super()._create_default_callbacks()
+                return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+
         plan = self._plan
         for name, value in _TRAIN_SETTINGS.items():
             os.environ.setdefault(name, value)
-        TorchTrainer(
+        Trainer(
             partial(_serve_as_rank, self._mailbox, scratch),
             # NCCL refuses two ranks on one GPU.
             torch_config=TorchConfig(backend="nccl" if plan.gpus == 1 else "gloo"),
