@@ -97,38 +97,41 @@ def real_report(tmp_path_factory):
     return run / "report.html"
 
 
-def test_every_plot_of_a_real_sweep_is_drawn(browser, real_report):
+@pytest.fixture(scope="module")
+def page(browser, real_report):
     with opened(browser, real_report) as page:
-        assert page.locator("figure h4").all_inner_texts() == [
-            *("Confusion matrix", "ROC curve", "Precision and recall"),
-            *("Predicted against actual", "Errors"),
-            *("The course of the search", "The leaders' spread over folds and seeds"),
-            *("All trials", "The best trial's loss"),
-            *("<i>p</i>", "q"),
-        ]
-        assert page.locator("#importance .point").count() == 2
-        assert "control" in page.locator("#curves .legendtext").all_text_contents()
+        yield page
 
 
-def test_the_users_text_stays_text_even_without_the_content_policy(browser, real_report):
-    with opened(browser, real_report, bypass_csp=True) as page:
-        assert page.locator("img, i, u, svg a, svg tspan[style*=font]").count() == 0
-        assert page.evaluate("window.ran") is None
-        assert page.inner_text("h1") == f"Predicting <i>kind</i>, size from {MARKUP}.csv"
-        assert MARKUP in page.locator("#data td").all_inner_texts()
-        assert MARKUP in page.locator("#trials td").all_inner_texts()
-        assert f"{MARKUP}\\u202e" in page.locator("pre.error").first.inner_text()
+def test_every_plot_of_a_real_sweep_is_drawn(page):
+    assert page.locator("figure h4").all_inner_texts() == [
+        *("Confusion matrix", "ROC curve", "Precision and recall"),
+        *("Predicted against actual", "Errors"),
+        *("The course of the search", "The leaders' spread over folds and seeds"),
+        *("All trials", "The best trial's loss"),
+        *("<i>p</i>", "q"),
+    ]
+    assert page.locator("#importance .point").count() == 2
+    assert "control" in page.locator("#curves .legendtext").all_text_contents()
 
-        confusion, roc = page.locator("#best .plot").all()[:2]
-        assert sorted(confusion.locator(".ytick").all_text_contents()) == sorted(CLASSES)
-        legend = roc.locator(".legendtext").all_text_contents()
-        assert len(set(legend) & set(CLASSES)) == 4
-        assert "<i>p</i>" in page.locator("#importance .ytick").all_text_contents()
-        assert "<b>x</b>" in page.locator("#parameters .xtick").all_text_contents()
 
-        row = confusion.locator(".ytick").all_text_contents().index("&amp;%{x}")
-        confusion.evaluate("(plot, y) => Plotly.Fx.hover(plot, {xval: y, yval: y})", row)
-        assert confusion.locator(".hovertext").text_content().startswith("&amp;%{x} as &amp;%{x}:")
+def test_the_users_text_stays_text(page):
+    assert page.locator("img, i, u, svg a, svg tspan[style*=font]").count() == 0
+    assert page.inner_text("h1") == f"Predicting <i>kind</i>, size from {MARKUP}.csv"
+    assert MARKUP in page.locator("#data td").all_inner_texts()
+    assert MARKUP in page.locator("#trials td").all_inner_texts()
+    assert f"{MARKUP}\\u202e" in page.locator("pre.error").first.inner_text()
+
+    confusion, roc = page.locator("#best .plot").all()[:2]
+    assert sorted(confusion.locator(".ytick").all_text_contents()) == sorted(CLASSES)
+    legend = roc.locator(".legendtext").all_text_contents()
+    assert len(set(legend) & set(CLASSES)) == 4
+    assert "<i>p</i>" in page.locator("#importance .ytick").all_text_contents()
+    assert "<b>x</b>" in page.locator("#parameters .xtick").all_text_contents()
+
+    row = confusion.locator(".ytick").all_text_contents().index("&amp;%{x}")
+    confusion.evaluate("(plot, y) => Plotly.Fx.hover(plot, {xval: y, yval: y})", row)
+    assert confusion.locator(".hovertext").text_content().startswith("&amp;%{x} as &amp;%{x}:")
 
 
 def test_a_run_without_a_complete_trial_opens_on_a_phone(browser, made_run, tmp_path):

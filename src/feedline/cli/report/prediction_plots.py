@@ -25,6 +25,7 @@ Array = NDArray[Any]
 
 _MOST_CLASSES = 30
 _CLASSES_OF_A_SMALL_MATRIX = 12
+_DIGITS_ACROSS = 40
 _MOST_CURVES = 12
 _THRESHOLDS = 60
 _MOST_POINTS = 2000
@@ -62,6 +63,8 @@ def _confusion(label: Label, truth: Array, chosen: Array, weakest: list[int]) ->
     counts = np.bincount(truth * size + chosen, minlength=size**2).reshape(size, size)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     shown = [inert(name, 24) for name in names]
+    large = size > _CLASSES_OF_A_SMALL_MATRIX
+    legible = size * len(f"{counts.max():,}") <= _DIGITS_ACROSS * (1 + large)
     cells = {
         "type": "heatmap",
         "z": shares.round(4).tolist(),
@@ -72,14 +75,13 @@ def _confusion(label: Label, truth: Array, chosen: Array, weakest: list[int]) ->
         "xgap": 1,
         "ygap": 1,
         "text": [[f"{count:,}" if count else "" for count in row] for row in counts.tolist()],
-        "texttemplate": "%{text}",
+        "texttemplate": "%{text}" if legible else "",
         "hovertext": [
             [f"{true} as {said}: {count:,}" for said, count in zip(shown, row, strict=True)]
             for true, row in zip(shown, counts.tolist(), strict=True)
         ],
         "hovertemplate": "%{hovertext} (%{z:.1%})<extra></extra>",
     }
-    large = size > _CLASSES_OF_A_SMALL_MATRIX
     marks = ticks(names, 20 if large else 14)
     layout = {
         "xaxis": axis("predicted", **marks),
