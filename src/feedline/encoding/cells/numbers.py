@@ -135,7 +135,7 @@ def parse_numbers(cells: pl.Series, mark: Mark | None) -> Floats:
         binary = numbers.drop_nans().is_in([0.0, 1.0]).all()
         refuse(odd & truths.is_null() if binary else odd, NOT_A_NUMBER)
         numbers = truths.zip_with(odd, numbers)
-    return numbers.to_numpy() / np.where(percent, 100.0, 1.0)
+    return np.asarray(numbers.to_numpy() / np.where(percent, 100.0, 1.0))
 
 
 def finite(numbers: Floats, infinity: str) -> Floats:

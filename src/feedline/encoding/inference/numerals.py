@@ -50,7 +50,7 @@ class _Census:
 
 def holds_numbers(column: Column, notice: Callable[[str], None], *, truths: bool) -> bool:
     """Refuses stray text among numbers. With `truths`, true and false count as 1 and 0."""
-    if not column.spelled and all(dtype.is_numeric() for dtype in column.dtypes):
+    if column.ready:
         return True
     census = _Census()
     for start, piece in column.placed():

@@ -97,9 +97,9 @@ def _pandas_column(column: Any) -> pl.Series:
         return as_text(cells).cast(pl.Categorical) if column.dtype == "category" else cells
     except (ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
         # Objects of mixed types, or a type that needs pyarrow: read them as a file would have them.
-        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+        pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
         return pl.Series(
-            [None if absent else _spelled(cell) for cell, absent in cells], dtype=pl.String
+            [None if absent else _spelled(cell) for cell, absent in pairs], dtype=pl.String
         )
 
 

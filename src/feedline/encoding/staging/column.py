@@ -9,7 +9,7 @@ from typing import Any, TypeGuard, TypeVar
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.numbers import Evidence
+from feedline.encoding.cells.numbers import LARGEST, Evidence
 from feedline.encoding.cells.spelling import (
     BadCell,
     Mask,
@@ -55,6 +55,8 @@ class Column:
         """The types that the source gave its chunks."""
         self.spelled = True
         """Whether no piece has lost its spelling."""
+        self.ready = True
+        """Whether all pieces came as numbers that float32 can hold, and so need no second look."""
         self.likely: pl.DataType | None = None
         """The type of number that all of the file's text has been so far, just as it stood."""
         self._places, self._spool = places, spool
@@ -75,6 +77,7 @@ class Column:
         self.dtypes.add(cells.dtype)
         piece = self._kept(cells, start)
         self._tickets.append(self._spool.put(piece))
+        self.ready &= isinstance(piece, np.ndarray) and not (np.abs(piece) > LARGEST).any()
         if is_text(piece):
             with self.blamed(start):
                 refuse(

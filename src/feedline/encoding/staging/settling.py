@@ -58,7 +58,7 @@ def settle(
 
 def _settle_numbers(columns: list[Column], known: Habits, found: Habits) -> None:
     for column in columns:
-        for start, piece in column.placed():
+        for start, piece in () if column.ready else column.placed():
             if isinstance(piece, pl.Series):
                 with column.blamed():
                     column.evidence.add(text_of(piece), start)
@@ -69,7 +69,8 @@ def _settle_numbers(columns: list[Column], known: Habits, found: Habits) -> None
             mark = next(iter(proven)) if len(proven) == 1 else mark or known.marks[column.name]
         with column.blamed():
             mark = column.evidence.decimal_mark(mark, proven)
-        column.convert(partial(_numbers, mark=mark, read=column.read))
+        if not column.ready or column.read.missing:
+            column.convert(partial(_numbers, mark=mark, read=column.read))
         if mark:
             found.marks[column.name] = mark
 

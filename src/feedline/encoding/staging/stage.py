@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
+from feedline.encoding.cells.spelling import as_text, missing_spellings, without
 from feedline.encoding.progress import Progress
 from feedline.encoding.reading import Chunk, Places, Reader, tidy_name
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging.column import Column, Keep, cleaned, is_text, text_of
+from feedline.encoding.staging.column import Column, Keep, is_text, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.errors import DataError, suggest
 
@@ -74,7 +75,7 @@ class Stage:
         for name in self._labels:
             cells = _nameless(chunk.frame.get_column(tidy_name(name)))
             if not cells.dtype.is_numeric():
-                cells = cleaned(cells, self.read)
+                cells = without(as_text(cells), missing_spellings(self.read))
             present = (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_not_null()
             kept = present if kept is None else kept | present
         return chunk if kept is None or kept.all() else chunk.only(kept)
