@@ -11,7 +11,6 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from feedline import __version__
 from feedline.encoding.building import build
 from feedline.encoding.cache import entry
 from feedline.encoding.cache.entry import Prepared
@@ -75,7 +74,7 @@ def _key(digest: str, spec: DataSpec, code: Code, seed: int, folds: int, meta: b
         for reference in spec.references()
     ]
     settings = spec.model_dump(mode="json", exclude={"path"})
-    parts = [entry.FORMAT_VERSION, __version__, digest, settings, sources, seed, folds, meta]
+    parts = [entry.FORMAT_VERSION, digest, settings, sources, seed, folds, meta]
     return xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
