@@ -71,7 +71,7 @@ def test_a_signal_to_all_processes_checkpoints_and_leaves_no_clutter(
     folders = {"HOME": str(home), "TMPDIR": str(temporary)}
     status, out, errors = interrupt(project, experiment, os.killpg, number, **folders)
     assert (status, out) == (128 + number, "")
-    assert [line.split()[0] for line in errors.splitlines()] == ["Data", "Running", "Stopped"]
+    assert [line.split()[0].rstrip(":") for line in errors.splitlines()] == ["Data", "Running", "Stopped"]
     assert [*home.iterdir(), *temporary.iterdir()] == []
     assert tune_here(experiment, "run") == expected
     assert steps() == 2 * needed  # No step was done twice.
