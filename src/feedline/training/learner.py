@@ -52,7 +52,10 @@ class Learner:
         self.optimizer = build_optimizer(recipe, self.parameters)
         self._module = network.model
         if place.world_size > 1:
-            self._module = nn.parallel.DistributedDataParallel(network.model)
+            # One worker trains a model with a branch that a batch leaves out, so several must too.
+            self._module = nn.parallel.DistributedDataParallel(
+                network.model, find_unused_parameters=True
+            )
         self.epoch = self.step = 0
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=place.device)
 
