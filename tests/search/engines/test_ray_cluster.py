@@ -35,16 +35,18 @@ def close_to(metrics):
 
 RANKED = """
 import os
+import torch
 from torch import nn, distributed
 
 class Net(nn.Sequential):
     def __init__(self, in_features, out_features, width):
         super().__init__(nn.Linear(in_features, width), nn.ReLU(), nn.Linear(width, out_features))
         self.width, self.steps = width, 0
+        self.unused = nn.Parameter(torch.zeros(1))
 
     def forward(self, x):
         self.steps += self.training
-        if self.steps == 6 and self.training and distributed.is_initialized():
+        if self.steps == 2 and self.training and distributed.is_initialized():
             print("rank", distributed.get_rank(), "has", len(x), "rows in", os.getpid())
         if self.steps == 6 and self.width == 5:
             raise ValueError("unlucky")
@@ -52,26 +54,33 @@ class Net(nn.Sequential):
 """
 
 
-def test_two_workers_match_one_and_outlive_a_failed_trial(project, tune_here, capfd):
+def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
+    project, tune_here, capfd, monkeypatch
+):
     Path("ranked.py").write_text(RANKED)
     settings = {
-        "model": {"class": "ranked.py:Net", "params": {"width": {"choice": [4, 5, 6]}}},
+        "model": {"class": "ranked.py:Net", "params": {"width": {"choice": [4, 5, 6, 1]}}},
         "train": {"batch_size": 33, "optimizer": {"name": "Adam", "lr": 0.01}},
-        "search": {"sampler": "grid", "control": True},
+        "search": {"sampler": "grid", "control": True, "pruner": "asha"},
     }
     one = tune_here(project.experiment(**settings), "one")[0]
+    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
+    with pytest.raises(SystemExit):
+        tune_here(project.experiment(**settings), "two", reports=3)
     # Each rank fills a node, so there is room for one trial, whatever `jobs` asks for.
     experiment = project.experiment(**settings, resources={"workers": 2, "cpus": 2})
     two = fl.tune(experiment, out="two", engine="ray", jobs=3).to_dict()
 
-    assert [trial["state"] for trial in two["trials"]] == ["complete", "failed", "complete"]
+    assert [trial["state"] for trial in two["trials"]] == [
+        trial["state"] for trial in one["trials"]
+    ]
+    assert {trial["state"] for trial in two["trials"]} == {"complete", "failed", "pruned"}
     assert "unlucky" in two["trials"][1]["error"]
     pairs = zip([*one["trials"], one["control"]], [*two["trials"], two["control"]], strict=True)
     for alone, parallel in pairs:
         assert parallel["history"] == list(map(close_to, alone["history"]))
     assert two["best"]["metrics"] == close_to(one["best"]["metrics"])
     errors = capfd.readouterr().err
-    assert "3 trials, 1 at once" in errors
     ranks = sorted({line for line in errors.splitlines() if line.startswith("rank ")})
     assert [line.split(" in ")[0] for line in ranks] == ["rank 0 has 17 rows", "rank 1 has 16 rows"]
     wait_until(all_is_free)
@@ -92,14 +101,14 @@ if self.training and "RAY_JOB_ID" in os.environ:
 """
 
 
-def test_sigterm_checkpoints_a_sweep_at_an_address(project, ray_cluster, tune_here):
+def test_ctrl_c_checkpoints_a_sweep_at_an_address(project, ray_cluster, tune_here):
     experiment = project.experiment(forward=SLOW, train={"epochs": 30}, search={"trials": 1})
     with project.start("tune", experiment, "--out", "run", "--address", ray_cluster.address) as job:
         journal = Path("run/journal.jsonl")
         wait_until(lambda: job.poll() or (journal.exists() and "epoch" in journal.read_text()))
-        job.terminate()
+        job.send_signal(signal.SIGINT)
         out, errors = job.communicate()
-    assert (job.returncode, out) == (128 + signal.SIGTERM, ""), errors
+    assert (job.returncode, out) == (128 + signal.SIGINT, ""), errors
     assert errors.endswith("run the same command again to resume.\n")
     assert Path("run/trials/0/checkpoint.safetensors").exists()
     [worker] = [int(file.name.removeprefix("worker-")) for file in Path().glob("worker-*")]

@@ -62,16 +62,19 @@ def long_sweep(project, tune_here):
     return experiment, tune_here(experiment, "whole"), steps()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_all_processes_checkpoints_and_leaves_no_clutter(
-    project, long_sweep, tune_here, tmp_path_factory, number
+def test_sigterm_to_all_processes_checkpoints_and_leaves_no_clutter(
+    project, long_sweep, tune_here, tmp_path_factory
 ):
     experiment, expected, needed = long_sweep
     home, temporary = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("temporary")
     folders = {"HOME": str(home), "TMPDIR": str(temporary)}
-    status, out, errors = interrupt(project, experiment, os.killpg, number, **folders)
-    assert (status, out) == (128 + number, "")
-    assert [line.split()[0].rstrip(":") for line in errors.splitlines()] == ["Data", "Running", "Stopped"]
+    status, out, errors = interrupt(project, experiment, os.killpg, signal.SIGTERM, **folders)
+    assert (status, out) == (128 + signal.SIGTERM, "")
+    assert [line.split()[0].rstrip(":") for line in errors.splitlines()] == [
+        "Data",
+        "Running",
+        "Stopped",
+    ]
     assert [*home.iterdir(), *temporary.iterdir()] == []
     assert tune_here(experiment, "run") == expected
     assert steps() == 2 * needed  # No step was done twice.

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
 
 from ray.tune import Callback
 from ray.tune.callback import CallbackList
@@ -73,7 +74,7 @@ class Audience:
     def __init__(self, callbacks: Sequence[Callback], sweep: "Sweep") -> None:
         self._callbacks, self._sweep = CallbackList(list(callbacks)), sweep
         self._anyone = bool(callbacks)
-        self._records: dict[Job, list[Record]] = {}
+        self._records: WeakKeyDictionary[Job, list[Record]] = WeakKeyDictionary()
         self._open: dict[Record, _Shown] = {}
         self._trials: list[Trial] = []
         self._calls = 0

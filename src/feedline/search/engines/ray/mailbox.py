@@ -12,6 +12,7 @@ DRIVER = -1
 class Mailbox:
     def __init__(self, ranks: int) -> None:
         self._queues: defaultdict[int, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+        self._ended = False
         self._meetings: defaultdict[str, asyncio.Barrier] = defaultdict(
             lambda: asyncio.Barrier(ranks)
         )
@@ -19,6 +20,12 @@ class Mailbox:
     async def put(self, addresses: Iterable[int], message: Any) -> None:
         for address in addresses:
             self._queues[address].put_nowait(message)
+
+    async def put_last(self, message: Any) -> None:
+        """Give the driver the group's last words, of which several ranks may have their own."""
+        if not self._ended:
+            self._ended = True
+            self._queues[DRIVER].put_nowait(message)
 
     async def get(self, address: int) -> Any:
         return await self._queues[address].get()

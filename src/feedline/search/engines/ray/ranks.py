@@ -6,11 +6,11 @@ no trial holds some workers while it waits for the others.
 
 import os
 import threading
-import traceback
 import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from traceback import extract_tb
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -80,12 +80,9 @@ def _serve_as_rank(mailbox: Any, scratch: Path) -> None:
     rank = ray.train.get_context().get_world_rank()
 
     def send(message: Message) -> None:
-        ray.get(mailbox.put.remote([DRIVER], message))
-
-    def send_once(message: Message) -> None:
-        """All ranks come to the same events, over all rows."""
+        # All ranks come to the same events, over all rows, so one speaks for them.
         if rank == 0 or isinstance(message, Printed):
-            send(message)
+            ray.get(mailbox.put.remote([DRIVER], message))
 
     def recover(error: Exception, job: "Job", setting: "Setting", place: "Place") -> None:
         """Tell of a failed trial. The group goes on if no rank is left waiting for the others."""
@@ -93,14 +90,15 @@ def _serve_as_rank(mailbox: Any, scratch: Path) -> None:
 
         if _lost_a_peer(error):
             raise error
-        where = "".join(traceback.format_tb(error.__traceback__)[-1:]).rpartition("/")[2]
+        where = str([(frame.name, frame.lineno) for frame in extract_tb(error.__traceback__)])
         together = ray.get(mailbox.meet.remote(where, _SECONDS_TO_AGREE))
-        failed = failure(error, job.recipes[0], setting.folds[0], setting.code, place)
-        (send_once if together else send)(Told([failed]))
+        told = Told([failure(error, job.recipes[0], setting.folds[0], setting.code, place)])
         if not together:
+            ray.get(mailbox.put_last.remote(told))
             raise error
+        send(told)
 
-    line = Line(send_once)
+    line = Line(send)
     threading.Thread(target=_listen, args=(mailbox, rank, line.deliver), daemon=True).start()
     serve(line, scratch, recover)
 
