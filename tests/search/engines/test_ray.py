@@ -98,7 +98,7 @@ def test_a_local_run_resumes_on_one_reused_actor_with_pruning_a_failure_and_a_de
             self.width, self.steps = width, 0
 
         def forward(self, x):
-            self.steps += self.training
+            self.steps += self.training and len(x) > 10  # The check's batches are smaller.
             if self.width == 5 and self.steps == 6:
                 raise ValueError("unlucky")
             if os.getpid() != driver and self.training and self.steps == 1:

@@ -42,15 +42,15 @@ class Net(nn.Sequential):
     def __init__(self, in_features, out_features, width):
         super().__init__(nn.Linear(in_features, width), nn.ReLU(), nn.Linear(width, out_features))
         self.width, self.steps = width, 0
-        self.unused = nn.Parameter(torch.zeros(1))
+        self.sometimes = nn.Parameter(torch.zeros(1))
 
     def forward(self, x):
-        self.steps += self.training
+        self.steps += self.training and len(x) > 10  # The check's batches are smaller.
         if self.steps == 2 and self.training and distributed.is_initialized():
             print("rank", distributed.get_rank(), "has", len(x), "rows in", os.getpid())
         if self.steps == 6 and self.width == 5:
             raise ValueError("unlucky")
-        return super().forward(x)
+        return super().forward(x) * (1 if self.steps % 2 else 1 + self.sometimes)
 """
 
 

@@ -2,11 +2,11 @@
 
 import gc
 import io
-import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -71,17 +71,24 @@ def serve(line: Line, scratch: Path, recover: Recover | None = None) -> None:
     import torch
 
     from feedline.loading import topology
-    from feedline.search import work
-    from feedline.search.jobs import Job
     from feedline.training.place import Place
 
+    import_module("feedline.search.work")
     gc.freeze()
     gc.enable()
     assigned = topology()
     place = Place(assigned.device, assigned.rank, assigned.world_size)
     if place.device.type == "cuda":
         torch.cuda.set_device(place.device)
-    sys.stdout = sys.stderr = _Output(line)
+    output: Any = _Output(line)
+    with redirect_stdout(output), redirect_stderr(output):
+        _take_orders(line, place, scratch, recover)
+
+
+def _take_orders(line: Line, place: "Place", scratch: Path, recover: Recover | None) -> None:
+    from feedline.search import work
+    from feedline.search.jobs import Job
+    from feedline.training.place import Place
 
     setting = None
     while True:
