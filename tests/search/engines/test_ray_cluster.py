@@ -59,7 +59,10 @@ def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
 ):
     Path("ranked.py").write_text(RANKED)
     settings = {
-        "model": {"class": "ranked.py:Net", "params": {"width": {"choice": [4, 5, 6, 1]}}},
+        "model": {
+            "class": "ranked.py:Net",
+            "params": {"width": {"choice": [4, 5, 6, 7, 8, 3, 2, 1]}},
+        },
         "train": {"batch_size": 33, "optimizer": {"name": "Adam", "lr": 0.01}},
         "search": {"sampler": "grid", "control": True, "pruner": "asha"},
     }

@@ -47,14 +47,15 @@ def _free_ranks_of(actors: Collection[Any]) -> None:
     They outlive a controller that is killed, until the driver disconnects. Ray Train's own cleaner
     needs the dashboard, and knows of no group that is still waiting for its nodes.
     """
+    records: Any = gcs_pb2
     tables = ray._private.state.state._connect_and_get_accessor()
 
     def described(actor: Any) -> Any:
-        return gcs_pb2.ActorTableData.FromString(tables.get_actor_info(actor) or b"")
+        return records.ActorTableData.FromString(tables.get_actor_info(actor) or b"")
 
     owners = {described(actor._actor_id).address.worker_id for actor in actors} - {b""}
     for group in map(
-        gcs_pb2.PlacementGroupTableData.FromString, tables.get_placement_group_table()
+        records.PlacementGroupTableData.FromString, tables.get_placement_group_table()
     ):
         if group.state == group.REMOVED:
             continue

@@ -53,7 +53,7 @@ class Ranks:
         class Trainer(TorchTrainer):
             def _create_default_callbacks(self) -> list[Any]:
                 # The driver does this one's job. Without a dashboard, its process would never end.
-                callbacks = super()._create_default_callbacks()
+                callbacks = super()._create_default_callbacks()  # type: ignore[misc]
                 return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
 
         plan = self._plan
