@@ -77,6 +77,28 @@ def test_ids_and_free_text_are_left_out_with_a_notice(inferred, labelled, name):
     assert reason in notices
 
 
+def test_short_or_few_sequences_are_not_taken_for_ids(inferred, labelled):
+    columns = {
+        "short": letters("acgt", 5),
+        "ambiguous": letters("ACGT" * 5 + "RYK", 30),
+        "protein": letters("acdefghiklmnpqrstvwy", 30),
+    }
+    spec, _ = inferred(labelled(**{name: cells[:20] for name, cells in columns.items()}))
+    assert [len(column["alphabet"]) for column in spec["inputs"].values()] == [4, 4, 20]
+
+
+def test_row_numbers_are_told_from_times_even_if_a_row_has_no_label(inferred, labelled):
+    columns = labelled(X=range(1, ROWS + 1), day=range(1, ROWS + 1), serial=range(2, ROWS + 2))
+    columns["y"][7] = ""
+    assert list(inferred(columns)[0]["inputs"]) == ["day", "serial"]
+
+
+def test_an_id_is_one_whatever_the_chunks_and_the_spelling(inferred, labelled, streaming):
+    streaming(512)
+    columns = labelled(shop_id=[7, 8] * 20 + ["NA"] * 160, town_id=drawn("1 200", "35"))
+    assert set(inferred(columns)[0]["inputs"].values()) == {"category"}
+
+
 def test_a_listed_input_is_never_left_out(inferred, labelled):
     columns = labelled(row=range(ROWS), name=letters("xyz ", 12), other=drawn(1, 2))
     spec, _ = inferred(columns, inputs=["name", "row"])
@@ -116,6 +138,8 @@ LABELS = {
     "a score": (spread({3: 2, 4: 16, 5: 145, 6: 220, 7: 88, 8: 17, 9: 1}), "number"),
     "a count": (spread({0: 90, 1: 60, 2: 30, 3: 9, 4: 3, 5: 4}), "number"),
     "ages": (list(range(18, 80)) * 4, "number"),
+    "codes with fixed decimals": (["0.000", "1.000"] * 5, "category"),
+    "codes as NumPy saves them": ([f"{code:.18e}" for code in (0, 1, 2)] * 5, "category"),
     "fractions": ([0.5, 1.5, 2.5] * 5, "number"),
 }
 

@@ -63,10 +63,37 @@ def test_a_file_in_another_dialect_is_read_with_the_training_types(predict):
     assert (frame.row(0), notices) == (("é", "No", 0.5, 0.5), [])
 
 
-@pytest.mark.parametrize(("trained", "expected"), [("0,5", 1.25), ("0.5", 1250)])
-def test_the_training_file_decides_what_a_new_one_leaves_open(predict, trained, expected):
-    frame = predict("x;code\n1,250;01\n", TRAINING | {"x": [trained] * 20})
-    assert frame["y_Yes"].item() == expected
+@pytest.mark.parametrize(
+    ("trained", "new", "expected"),
+    [
+        ("0,5", "x;code\n1,250;01\n", 1.25),
+        ("0.5", "x;code\n1,250;01\n", 1250),
+        ("0,5", "x;code\n1.250;01\n", 1250),
+        ("0,5", "x\tcode\n1,250\t01\n", 1.25),
+        ("0,5", "x,code\n1.250,01\n", 1.25),
+    ],
+)
+def test_the_training_file_decides_what_a_new_one_leaves_open(predict, trained, new, expected):
+    training = pl.DataFrame(TRAINING | {"x": [trained] * 20}).write_csv(separator=";")
+    assert predict(new, training)["y_Yes"].item() == expected
+
+
+def test_a_training_file_with_another_separator_makes_no_thousands(predict):
+    with pytest.raises(DataError, match="'1,250' is ambiguous"):
+        predict("x;code\n1,250;01\n")
+
+
+def test_rows_of_empty_cells_are_counted_since_they_get_no_prediction(predict):
+    notices = []
+    assert len(predict("id,x,code\na,1,01\n,,\n\nb,0,02\n", notice=notices.append)) == 2
+    assert notices == ["Skipped 1 row(s) of new.csv in which all cells are empty."]
+
+
+def test_a_sequence_without_a_label_in_the_training_file_can_be_predicted(prepare, write):
+    path = write({"s": ["ACGTACGT"] * 20 + ["ACGTACGTAA"], "y": [*TRAINING["y"], ""]})
+    (encoders,) = prepare(path).encoders
+    assert encoders.schema["s"].shape == (10, 4)
+    assert len(encoders.transform(path)) == 21
 
 
 @pytest.mark.parametrize("header", ["", "id,x,code,y\n"])

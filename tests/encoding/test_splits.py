@@ -123,3 +123,20 @@ def test_more_folds_than_a_class_has_rows_are_refused(drawn):
         DataError, match=r"search\.folds is 4, but the class 'rare' of 'y' has only 3"
     ):
         drawn(columns, folds=4)
+
+
+def test_groups_do_not_depend_on_how_numbers_and_missing_are_spelled(drawn):
+    clean = ["" if row % 7 == 0 else str(row % 20) for row in range(ROWS)]
+    spelled = [cell + ".0" * (row > 90) if cell else "NA" for row, cell in enumerate(clean)]
+    first, second = (drawn(COLUMNS | {"g": g}, split={"group": "g"}) for g in (clean, spelled))
+    assert first == second
+
+
+def test_a_split_column_may_have_decimals(drawn):
+    (fold,) = drawn(COLUMNS | {"s": ["0,0", "0.00", "1,0", "2.00"] * 50}, split={"column": "s"})
+    assert list(map(len, fold)) == [100, 50, 50]
+
+
+def test_held_out_rows_of_one_class_get_a_warning(prepare):
+    columns = {"x": np.arange(20) / 3, "y": ["a"] * 18 + ["b"] * 2}
+    assert "rows have one class of 'y', 'a'" in " ".join(prepare(columns).warnings)

@@ -64,7 +64,8 @@ def build(
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
         profiling = thread.submit(Profile.of, found)
-        targets = {name: Target.of(stage[name], label) for name, label in found.spec.labels.items()}
+        labels, advice = found.spec.labels, stage.missing_label_advice()
+        targets = {name: Target.of(stage[name], label, advice) for name, label in labels.items()}
         split = split_rows(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
@@ -92,6 +93,7 @@ def build(
     warnings = [
         *_misspelled(encoded[0].schema),
         *_unlearnable(encoded),
+        *_unmeasurable(targets, first),
         *leaks.repeated_rows(profile.hashes, split),
         *leaks.telling_inputs(encoded[0], profile.hashes[first["train"]]),
     ]
@@ -149,3 +151,18 @@ def _unlearnable(folds: Sequence[Fold]) -> list[str]:
         f"No training row has the class {value!r} of {name!r}, so the model cannot learn it."
         for name, value in list(lacking)[:_MOST_WARNINGS]
     ]
+
+
+def _unmeasurable(targets: Mapping[str, Target], rows: Mapping[str, Mask]) -> list[str]:
+    warnings = []
+    for name, target in targets.items():
+        if target.indices is None:
+            continue
+        for split in ("validation", "test"):
+            found = target.indices[rows[split] & target.present]
+            if len(found) and found.min() == found.max():
+                warnings.append(
+                    f"All {split} rows have one class of {name!r}, {target.classes[found[0]]!r}, "
+                    "so their metrics say little. Change data.split, or add rows of other classes."
+                )
+    return warnings[:_MOST_WARNINGS]

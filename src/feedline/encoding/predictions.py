@@ -69,6 +69,10 @@ def predict_frames(
             yield frame
     if notice:
         lacking = [name for name in first.saved.meta if name not in stage.columns]
+        if stage.empty_rows:
+            notice(
+                f"Skipped {stage.empty_rows:,} row(s) of {stage.name} in which all cells are empty."
+            )
         for text in (
             *(f"{stage.name} has no meta column {name!r} to carry along." for name in lacking),
             *first.unknown_notices(unknown[0]),

@@ -8,7 +8,7 @@ import polars as pl
 
 from feedline.encoding import dealing
 from feedline.encoding.cells.categories import Vocabulary
-from feedline.encoding.cells.spelling import Mask, refuse
+from feedline.encoding.cells.spelling import Mask, missing_spellings, refuse
 from feedline.encoding.dealing import Codes
 from feedline.encoding.encoders.labels import Target
 from feedline.encoding.spec import SplitSpec
@@ -20,9 +20,9 @@ SPLITS = ("train", "validation", "test")
 
 _UNUSED, _TEST, _TRAIN, _VALIDATION = -3, -2, -1, 0
 _SPELLINGS = {
-    **dict.fromkeys(("train", "training", "0", "0.0"), _TRAIN),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "1", "1.0"), _VALIDATION),
-    **dict.fromkeys(("test", "testing", "2", "2.0"), _TEST),
+    **dict.fromkeys(("train", "training", "0"), _TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "1"), _VALIDATION),
+    **dict.fromkeys(("test", "testing", "2"), _TEST),
 }
 
 
@@ -122,12 +122,21 @@ def _strata(targets: Mapping[str, Target], rows: int) -> Codes:
 
 
 def _groups(column: Column, notice: Callable[[str], None]) -> Codes:
-    groups = np.concatenate([cells.hash().to_numpy() for cells in column.texts()])
-    blank = np.concatenate([(cells.fill_null("") == "").to_numpy() for cells in column.texts()])
-    if len(rows := np.flatnonzero(blank)):
+    missing = missing_spellings(column.read)
+    hashes, blanks = [], []
+    for cells in column.texts():
+        hashes.append(_without_zero_decimals(cells).hash().to_numpy())
+        blanks.append(cells.is_in(missing).fill_null(True).to_numpy())
+    groups = np.concatenate(hashes)
+    if len(rows := np.flatnonzero(np.concatenate(blanks))):
         notice(f"{len(rows):,} row(s) have no {column.name!r}, and each is a group of its own.")
         groups[rows] = rows
     return groups
+
+
+def _without_zero_decimals(cells: pl.Series) -> pl.Series:
+    """7.0 is 7, as a program writes it once the column has a gap. 7,000 may be more."""
+    return cells.str.replace(r"^(-?[0-9]+)[.,](00?|0{4,}(e\+00)?)$", "${1}")
 
 
 def _from_column(column: Column, spec: SplitSpec) -> Codes:
@@ -151,7 +160,8 @@ def _from_column(column: Column, spec: SplitSpec) -> Codes:
         codes = np.array([_TRAIN, *listed.values()], np.int16)
         return np.asarray(codes[found.clip(min=-1) + 1])
     for (start, _), cells in zip(column.placed(), column.texts(), strict=True):
-        sides = cells.str.to_lowercase().replace_strict(_SPELLINGS, default=None)
+        words = _without_zero_decimals(cells.str.to_lowercase())
+        sides = words.replace_strict(_SPELLINGS, default=None)
         with column.blamed(start):
             refuse(
                 sides.is_null(),

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from feedline.encoding.encoders.numeric import moments
 from feedline.encoding.schema import MISSING_CODE, UNSEEN_CODE
 from feedline.errors import DataError
 
@@ -151,3 +152,28 @@ def test_classes_that_look_alike_get_a_warning(prepare, odd):
     (warning,) = prepare(columns).warnings
     assert repr(odd) in warning
     assert "count as two classes" in warning
+
+
+def test_moments_do_not_depend_on_where_the_chunks_end():
+    # Means of such values often lie on the very edge between two roundings.
+    values = np.random.default_rng(0).normal(0, 2, (700, 1000)).round(8)
+    assert moments([values]) == moments(np.split(values, [123, 123, 500]))
+
+
+def test_rounding_noise_is_no_scale(in_order):
+    _, values = in_order([0.3, 0.1 + 0.2, 0.3, 0.1 + 0.2, 1.3, 0.3])
+    assert values == pytest.approx([0, 0, 0, 0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("cells", "read", "classes"),
+    [
+        (["True", "False", "None"], {}, ("False", "True")),
+        (["True", "False", "None"], {"not_missing": "None"}, ("False", "None", "True")),
+        (["yes", "no", "none"], {}, ("no", "none", "yes")),
+        (["true", "false", "1", "0"], {}, ("false", "true")),
+    ],
+)
+def test_a_label_of_truths_has_no_stray_class(prepare, cells, read, classes):
+    prepared = prepare({"x": [0.5] * 8 * len(cells), "y": cells * 8}, read=read)
+    assert prepared.folds[0].schema["y"].classes == classes

@@ -172,3 +172,20 @@ def test_meta_columns_keep_their_spelling(prepare, labelled):
     ids = ["007", "NA", "1.50", "", "1e3", "TRUE"]
     fold = prepare(labelled(id=ids, x=[1.5, 2, 3, 4, 5, 6]), meta="id").folds[0]
     assert sorted(fold.train["id"] + fold.validation["id"] + fold.test["id"]) == sorted(ids)
+
+
+@pytest.mark.parametrize("order", [(",", ";"), (";", ",")])
+@pytest.mark.parametrize("values", [[1.125, 2.375], [1.5, 2.25]])
+def test_parts_with_different_separators_each_have_their_decimal_mark(
+    prepare, write, streaming, order, values
+):
+    parts = {
+        ",": pl.DataFrame({"x": values * 10, "y": ["a", "b"] * 10}),
+        ";": pl.DataFrame({"x": [0.5, 7.25] * 10, "y": ["a", "b"] * 10}),
+    }
+    clean = prepare(pl.concat(parts[separator] for separator in order))
+    streaming(64)
+    for index, mark in enumerate(order):
+        content = parts[mark].write_csv(separator=mark, decimal_comma=mark == ";")
+        path = write(content, f"parts/{index}.csv")
+    assert prepare(path.parent).fingerprint == clean.fingerprint

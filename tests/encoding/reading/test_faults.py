@@ -5,6 +5,7 @@ import sys
 
 import polars as pl
 import pytest
+import xlsxwriter
 
 from feedline.encoding import limits
 from feedline.errors import ArgumentError, DataError
@@ -162,8 +163,44 @@ def test_rows_without_any_label_are_left_out_and_counted(prepare):
     )
     assert sum(prepared.summary["rows"].values()) == 22
     assert prepared.summary["unlabelled"] == 2
-    assert "Left out 2 row(s) without a label." in prepared.notices
+    assert prepared.notices[0].startswith("Left out 2 row(s) without a label.")
     assert not prepared.folds[0].schema["y"].complete
+
+
+def test_a_class_that_is_spelled_like_missing_is_named_with_the_setting_that_keeps_it(prepare):
+    advice = "'NA' counts as missing, in 10 row(s): if it is a class, list it under data.read.not_"
+    columns = {"x": [0.5] * 30, "y": ["NA", "EU", "AS"] * 10}
+    assert advice in prepare(columns).notices[0]
+    with pytest.raises(DataError, match="only one class") as caught:
+        prepare(columns | {"y": ["NA", "EU", "EU"] * 10})
+    assert advice in str(caught.value)
+
+
+def workbook(path, cells):
+    """Its table starts at B2. Text that starts with # is a formula's error."""
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("B2", ["y", "x"])
+        for row, cell in enumerate(cells, 2):
+            sheet.write_row(row, 1, ["ab"[row % 2], cell])
+            if str(cell).startswith("#"):
+                sheet.write_formula(row, 2, "=1/0", None, cell)
+    return path
+
+
+def test_an_error_cell_of_a_workbook_is_refused_as_it_is_in_a_csv(prepare, tmp_path):
+    path = workbook(tmp_path / "data.xlsx", [0.5, "#N/A", "#DIV/0!", *range(17)])
+    with pytest.raises(DataError, match=r"row 5, column 'x': '#DIV/0!' is not a number"):
+        prepare(path)
+    assert prepare(path, read={"missing": "#DIV/0!"}).summary["columns"][0]["missing"] == 2
+
+
+@pytest.mark.parametrize(("word", "kind"), [("?", "number"), ("None", "category")])
+def test_a_word_among_the_numbers_of_a_workbook_changes_no_cell(prepare, tmp_path, word, kind):
+    cells = [1.25e-12, 3.5e-12, word, 2.0] * 5
+    clean = prepare({"y": ["a", "b"] * 10, "x": cells}, inputs={"x": kind})
+    saved = prepare(workbook(tmp_path / "data.xlsx", cells), inputs={"x": kind})
+    assert saved.fingerprint == clean.fingerprint
 
 
 def test_a_code_for_missing_counts_in_any_spelling(in_order):

@@ -19,7 +19,7 @@ ABSENT = -2
 
 # Without leading zeros: 007 and 7 are different codes.
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)([.,]0{1,2}|\.0{4,})?")
-_SIGNED_WHOLE = re.compile(r"([+-]?[0-9]{1,18})([.,]0{1,2}|[.,]0{4,})?")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]{1,3})?")
 
 
@@ -38,6 +38,9 @@ class Vocabulary:
     @classmethod
     def of(cls, counts: Mapping[str, int], most: int | None = None) -> "Vocabulary":
         """The classes of a column with these counts by spelling, or the `most` frequent ones."""
+        words = {spelling: n for spelling, n in counts.items() if spelling not in ("0", "1")}
+        if are_truths(words) and len(set(map(_truth, words))) == 2:
+            counts = words  # Beside true and false, `find` takes 1 and 0 for them.
         key = _key_for(counts)
         names: dict[object, str] = {}
         totals: Counter[str] = Counter()
@@ -110,10 +113,23 @@ def lookalikes(classes: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
-def whole_number(spelling: str) -> int | None:
-    """The value of a spelling such as `7`, `+07` or `7.0`; None for any other, and for `7,000`."""
-    found = _SIGNED_WHOLE.fullmatch(spelling)
-    return int(found[1]) if found else None
+def whole_numbers(spellings: Collection[str]) -> dict[str, int] | None:
+    """The value of each of a column's spellings, or None unless all are whole numbers.
+
+    >>> whole_numbers(["+07", "1.000", "2.0e+00"])
+    {'+07': 7, '1.000': 1, '2.0e+00': 2}
+    >>> whole_numbers(["0,000", "7,000"]), whole_numbers(["0", "7,000"])
+    ({'0,000': 0, '7,000': 7}, None)
+    """
+    if not all(map(_NUMBER.fullmatch, spellings)):
+        return None
+    commas = [spelling for spelling in spellings if "," in spelling]
+    if commas and all(map(_THOUSANDS.fullmatch, commas)):
+        return None
+    values = {spelling: _number(spelling) for spelling in spellings}
+    if any(abs(value) >= 10**18 or value != int(value) for value in values.values()):
+        return None
+    return {spelling: int(value) for spelling, value in values.items()}
 
 
 def _key_for(spellings: Collection[str]) -> Callable[[str], object]:

@@ -112,7 +112,8 @@ class Evidence:
         raise BadCell(
             self.open[mark],
             f"is ambiguous: {mark!r} may be the decimal mark or separate thousands, and no value "
-            "of the column settles which. Set data.read.decimal to ',' or '.'.",
+            "of the column settles which. Set data.read.decimal to ',' or '.', or write the "
+            "column's numbers plainly, as in 1234.5.",
         )
 
 

@@ -37,7 +37,8 @@ class Target:
     """Each row's class; negative where it has none."""
 
     @classmethod
-    def of(cls, column: Column, spec: LabelSpec) -> "Target":
+    def of(cls, column: Column, spec: LabelSpec, advice: str) -> "Target":
+        """`advice` ends the error for a label of one class."""
         present = ~np.concatenate([absent(piece) for piece in column])
         if not present.any():
             raise DataError(
@@ -46,7 +47,7 @@ class Target:
         if spec.type == "number":
             _require_variety(column)
             return cls(column, spec, present)
-        vocabulary = _classes(column, spec)
+        vocabulary = _classes(column, spec, advice)
         indices = np.concatenate([vocabulary.indices(piece) for piece in column])
         return cls(column, spec, present, vocabulary.classes, indices)
 
@@ -119,7 +120,7 @@ def _require_variety(column: Column) -> None:
         )
 
 
-def _classes(column: Column, spec: LabelSpec) -> Vocabulary:
+def _classes(column: Column, spec: LabelSpec, advice: str) -> Vocabulary:
     name, most = column.name, min(spec.max_categories or CATEGORIES_UNASKED, MAX_CATEGORIES)
     counts = count_spellings(column, MAX_CATEGORIES if spec.max_categories else 2 * most)
     vocabulary = Vocabulary.of(counts) if counts else None
@@ -131,7 +132,7 @@ def _classes(column: Column, spec: LabelSpec) -> Vocabulary:
     if len(vocabulary.classes) == 1:
         raise DataError(
             f"The label {name!r} has only one class, {vocabulary.classes[0][:60]!r}, so there is "
-            "nothing to learn. Name another label, or add rows of other classes."
+            f"nothing to learn. Name another label, or add rows of other classes.{advice}"
         )
     if counts and len(vocabulary.classes) == counts.total() > 2:
         raise DataError(

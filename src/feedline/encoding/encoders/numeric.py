@@ -1,7 +1,7 @@
 """The encoders of numbers, ranks, vectors and dates."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -17,6 +17,7 @@ _DAY = 86_400
 _PERIODS = np.array([365.2425 * _DAY, 7 * _DAY, _DAY])
 _QUANTILES = 1001
 _RANKED_ROWS = 1_000_000
+_BLOCK_VALUES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -125,13 +126,13 @@ def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, .
     """The mean and the standard deviation of each column of these matrices, NaN aside.
 
     A column that does not vary has deviation 1. Both are rounded, far below what float32 shows, so
-    that they do not depend on where the chunks of a file happen to end.
+    that a machine's order of summation seldom reaches them.
     """
     count: Any = 0
     mean: Any = 0.0
     squares: Any = 0.0
     origin: Any = 0.0
-    for piece in filter(len, pieces):
+    for piece in _blocks(pieces):
         # Measured from a value of the column, a large offset costs no precision.
         if not np.all(count):
             origin = np.where(count, origin, np.nan_to_num(np.fmin.reduce(piece)))
@@ -154,8 +155,25 @@ def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, .
     return means, scales
 
 
+def _blocks(pieces: Iterable[Floats]) -> Iterator[Floats]:
+    """The rows in blocks of one size, so that no sum depends on where a file's chunks end."""
+    held: list[Floats] = []
+    rows = 0
+    for piece in pieces:
+        size = max(_BLOCK_VALUES // piece.shape[1], 1)
+        while len(piece):
+            held.append(piece[: size - rows])
+            piece, rows = piece[size - rows :], rows + len(held[-1])
+            if rows == size:
+                yield np.concatenate(held) if len(held) > 1 else held[0]
+                held, rows = [], 0
+    if held:
+        yield np.concatenate(held) if len(held) > 1 else held[0]
+
+
 def _rounded(mean: float, deviation: float) -> tuple[float, float]:
-    if not deviation:
+    # 0.1 + 0.2 beside 0.3 is no variation, and as a scale it would blow up any other value.
+    if deviation <= 2 * math.ulp(mean):
         return mean, 1.0
     digits = 9 - math.floor(math.log10(deviation))
     return round(mean, digits) + 0.0, round(deviation, digits)

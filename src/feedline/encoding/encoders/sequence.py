@@ -11,7 +11,7 @@ import polars as pl
 from feedline.encoding.cells.spelling import refuse
 from feedline.encoding.encoders.contract import Encoded, Layout
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import absent, text_of
+from feedline.encoding.staging import Column, absent, text_of
 from feedline.table.columns import Ragged, offsets_of
 
 
@@ -23,10 +23,12 @@ class Sequence:
     kind: Literal["sequence"] = "sequence"
 
     @classmethod
-    def fit(cls, pieces: Iterable[pl.Series], spec: InputSpec) -> Self:
-        """`pieces` are those of the whole file, which the model's input must be long enough for."""
+    def fit(cls, column: Column, spec: InputSpec) -> Self:
+        """The model's input must be long enough for the whole file, rows without a label too."""
         assert spec.alphabet
-        length = spec.length or max(int(_lengths(piece).max()) for piece in pieces) or 1
+        length = spec.length or max(
+            1, column.longest_unlabelled, *(int(_lengths(p).max()) for p in column)
+        )
         return cls(spec.alphabet, length, spec.truncate)
 
     @property

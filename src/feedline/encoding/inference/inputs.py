@@ -9,11 +9,12 @@ import polars as pl
 
 from feedline.encoding.cells.categories import count_spellings
 from feedline.encoding.cells.dates import are_dates
+from feedline.encoding.cells.spelling import Floats, without
 from feedline.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.encoding.inference.numerals import holds_numbers
 from feedline.encoding.limits import CATEGORIES_UNASKED
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Column, Stage, is_date
+from feedline.encoding.staging import Column, Piece, Stage, absent, is_date, text_of
 from feedline.errors import DataError
 
 _SAMPLE = 1000
@@ -21,6 +22,11 @@ _FEWEST_IDS = 10
 """Fewer distinct values say nothing about whether they name the rows."""
 _FEWEST_COUNTED = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(index|unnamed: 0)$)|[a-z]I[dD]$")
+_SCALE_NAME = re.compile(
+    r"^[xt]$|(?i:(^|[\W_])(time|second|minute|hour|day|week|month|year|age|dose|pos|position)s?$)"
+)
+"""Such a column measures something, even if it counts up. X is R's name for the row numbers."""
+_WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?[^0-9]{1,8}$"
 _AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
 _NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
@@ -44,7 +50,9 @@ def infer_input(
     if not categorical and holds_numbers(column, remarks.append, truths=True):
         if listed:
             return _NUMBER
-        _require_measurements(column)
+        _require_values(column)
+        if _numbers_rows(column, stage.unlabelled) and not _SCALE_NAME.search(name):
+            raise LeftOut("an id that numbers the rows")
         if not (_ID_NAME.search(name) and _is_whole(column)):
             return _NUMBER
         remarks.append(f"{name!r} is taken as a category, since its name says that it is an id.")
@@ -79,24 +87,38 @@ def _vectors(column: Column, listed: bool) -> InputSpec:
     return InputSpec(type="vector")
 
 
-def _require_measurements(column: Column) -> None:
-    counts, first = len(column) >= _FEWEST_COUNTED, None
-    empty = True
-    for start, piece in column.placed():
-        if not isinstance(piece, np.ndarray):
-            return
-        first = piece[0] if first is None else first
-        counts = (
-            counts and first in (0, 1) and (piece == np.arange(len(piece)) + start + first).all()
-        )
-        empty = empty and bool(np.isnan(piece).all())
-        if not counts and not empty:
-            return
-    raise LeftOut("no values" if empty else "an id that numbers the rows")
+def _require_values(column: Column) -> None:
+    if all(absent(piece).all() for piece in column):
+        raise LeftOut("no values")
+
+
+def _numbers_rows(column: Column, left_out: int) -> bool:
+    """Whether it counts from 0 or 1, with no more gaps than rows were left out."""
+    first = last = -1.0
+    # A glance at the first rows spares most columns a pass over a whole piece.
+    if (start := _whole(column[0][:_FEWEST_COUNTED])) is None or not (np.diff(start) > 0).all():
+        return False
+    for numbers in map(_whole, column):
+        if numbers is None or not (np.diff(numbers, prepend=last) > 0).all():
+            return False
+        first, last = numbers[0] if first < 0 else first, numbers[-1]
+    rows = len(column) + left_out
+    return len(column) >= _FEWEST_COUNTED and last <= rows - (first == 0)
 
 
 def _is_whole(column: Column) -> bool:
-    return all(isinstance(piece, np.ndarray) and not (piece % 1 > 0).any() for piece in column)
+    return all(_whole(piece) is not None for piece in column)
+
+
+def _whole(piece: Piece) -> Floats | None:
+    """The piece's numbers, if they are whole, with or without a mark between thousands."""
+    if isinstance(piece, np.ndarray):
+        return None if (np.floor(piece) < piece).any() else piece
+    cells = without(text_of(piece))
+    if not cells.str.contains(_WHOLE).all():
+        return None
+    digits = cells.str.replace_all(r"[.,]00?$|[^0-9-]", "")
+    return digits.cast(pl.Float64).to_numpy()
 
 
 def _text_type(column: Column, listed: bool) -> InputSpec:
@@ -105,9 +127,10 @@ def _text_type(column: Column, listed: bool) -> InputSpec:
         if listed:
             raise DataError(f"The column {column.name!r} is empty. Leave it out of data.inputs.")
         raise LeftOut("no values")
-    if _mostly(are_dates(sample)):
+    digits = sample.str.contains("[0-9]").any()
+    if digits and _mostly(are_dates(sample)):
         return InputSpec(type="date")
-    if _mostly(are_vectors(sample)):
+    if digits and _mostly(are_vectors(sample)):
         return InputSpec(type="vector")
     if (alphabet := _known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
         return InputSpec(type="sequence", alphabet=alphabet)
@@ -115,7 +138,7 @@ def _text_type(column: Column, listed: bool) -> InputSpec:
         return _CATEGORY
     counts = count_spellings(column, CATEGORIES_UNASKED)
     distinct, cells = (len(counts), counts.total()) if counts else (sample.n_unique(), len(sample))
-    scattered = distinct >= _FEWEST_IDS and distinct > cells / 2
+    scattered = _is_scattered(distinct, cells)
     if (scattered or counts is None) and _mostly(sample.str.contains(_WITH_UNIT)):
         raise LeftOut(f"numbers with a unit, such as {sample[0][:30]!r}, which must be removed")
     if scattered:
@@ -147,7 +170,8 @@ def _known_alphabet(sample: pl.Series) -> str | None:
     def share(letters: str) -> float:
         return float(counts[list(letters.encode())].sum() / max(len(text), 1))
 
-    if share("ACGTUN-") > 0.95 and share("ACGTU") > 0.5:
+    ambiguous = share("ACGTUN-RYSWKMBDHV") > 0.99 and share("ACGTU") > 0.75
+    if ambiguous or (share("ACGTUN-") > 0.95 and share("ACGTU") > 0.5):
         return "ACGU" if share("U") > share("T") else "ACGT"
     return _AMINO_ACIDS if share(_AMINO_ACIDS + "X-*") > 0.98 else None
 
@@ -155,6 +179,12 @@ def _known_alphabet(sample: pl.Series) -> str | None:
 def _reads_as_sequence(sample: pl.Series, alphabet: str) -> bool:
     """Genotypes such as AG are categories, and words such as PRIVATE are no proteins."""
     length, distinct = np.median(sample.str.len_bytes().to_numpy()), sample.n_unique()
+    scattered = _is_scattered(distinct, len(sample))
     if alphabet == _AMINO_ACIDS:
-        return bool(length >= 8 and distinct > 20 and _mostly(sample.str.contains("^[A-Z*-]+$")))
-    return bool(length >= 8 or (length >= 4 and distinct > 20))
+        letters = _mostly(sample.str.contains("^([A-Z*-]+|[a-z*-]{20,})$"))
+        return bool(length >= 8 and letters and (distinct > 20 or scattered))
+    return bool(length >= 8 or (length >= 4 and distinct > 20) or (length >= 3 and scattered))
+
+
+def _is_scattered(distinct: int, cells: int) -> bool:
+    return distinct >= _FEWEST_IDS and distinct > cells / 2

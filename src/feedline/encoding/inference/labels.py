@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from feedline.encoding.cells.categories import count_spellings, whole_number
+from feedline.encoding.cells.categories import count_spellings, whole_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER
 from feedline.encoding.inference.numerals import holds_numbers
 from feedline.encoding.staging import Column
@@ -21,15 +21,11 @@ def infer_label(column: Column, notice: Callable[[str], None]) -> str:
     if not holds_numbers(column, notice, truths=False):
         return "category"
     spellings = count_spellings(column, 2 * _MOST_CODES)
-    if spellings is None:
+    if spellings is None or not (values := whole_numbers(spellings.keys() - NO_NUMBER)):
         return "number"
     counts: Counter[int] = Counter()
-    for spelling, count in spellings.items():
-        if spelling in NO_NUMBER:
-            continue
-        if (value := whole_number(spelling)) is None:
-            return "number"
-        counts[value] += count
+    for spelling, value in values.items():
+        counts[value] += spellings[spelling]
     if len(counts) <= 2:
         return "category"
     taken, other = ("category", "number") if are_class_codes(counts) else ("number", "category")

@@ -51,7 +51,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: Progress) -> Sur
 
     notices = reader.notices
     if stage.unlabelled:
-        notices.append(f"Left out {stage.unlabelled:,} row(s) without a label.")
+        advice = stage.missing_label_advice()
+        notices.append(f"Left out {stage.unlabelled:,} row(s) without a label.{advice}")
     labels = {
         name: label if label.type else LabelSpec(type=infer_label(stage[name], notices.append))
         for name, label in spec.labels.items()

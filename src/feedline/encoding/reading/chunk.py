@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 CHUNK_BYTES = 16 << 20
 
-Likely: TypeAlias = Callable[[], Mapping[str, pl.DataType]]
-"""Gives the columns that the next chunk may deliver as numbers, if all their cells are plainly so.
+Likely: TypeAlias = Callable[[str], Mapping[str, pl.DataType]]
+"""For a separator, the columns that a chunk may deliver as numbers, if all cells are plainly so.
 
 Parsing text straight into numbers takes half the time.
 """
@@ -25,6 +25,8 @@ class Place:
     origin: str
     unit: Literal["line", "row"]
     numbers: range | NDArray[np.int64]
+    separator: str = ""
+    """Of a delimited file. Files that differ in it may differ in their decimal mark too."""
 
     def of(self, row: int) -> str:
         return f"{self.origin}, {self.unit} {self.numbers[row]}"
@@ -35,11 +37,13 @@ class Places:
 
     def __init__(self) -> None:
         self.starts: list[int] = []
+        self.separators: list[str] = []
         self.rows = 0
         self._places: list[Place] = []
 
     def append(self, place: Place) -> None:
         self.starts.append(self.rows)
+        self.separators.append(place.separator)
         self._places.append(place)
         self.rows += len(place.numbers)
 
@@ -61,16 +65,18 @@ class Chunk:
     place: Place
     done: float
     """The share of the input that has been read, these rows included."""
+    empty: int = 0
+    """The rows that had a cell for each column, all blank, and were taken out."""
 
     def without_empty_rows(self) -> "Chunk":
         if not is_blank(self.frame.to_series()).any():
             return self
-        return self.only(~pl.select(pl.all_horizontal(map(is_blank, self.frame))).to_series())
+        empty = pl.select(pl.all_horizontal(map(is_blank, self.frame))).to_series()
+        return replace(self.only(~empty), empty=int(empty.sum()))
 
     def only(self, kept: pl.Series) -> "Chunk":
         numbers = np.asarray(self.place.numbers, np.int64)[kept.to_numpy()]
-        place = Place(self.place.origin, self.place.unit, numbers)
-        return Chunk(self.frame.filter(kept), place, self.done)
+        return Chunk(self.frame.filter(kept), replace(self.place, numbers=numbers), self.done)
 
 
 class Part(Protocol):

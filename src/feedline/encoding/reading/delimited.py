@@ -81,12 +81,12 @@ class DelimitedPart:
         for block, done in chain(self._blocks_after(self._skipped), [(b"", 1.0)]):
             pending += block
             while pending:
-                parsed = self._regular(pending, line, likely())
+                parsed = self._regular(pending, line, likely(self._dialect.separator))
                 parsed = parsed or self._exact(pending, line, complete=not block)
                 if not parsed.used_bytes:
                     break
                 line, pending = line + parsed.used_lines, pending[parsed.used_bytes :]
-                place = Place(self._file.name, "line", parsed.lines)
+                place = Place(self._file.name, "line", parsed.lines, self._dialect.separator)
                 yield self._header.select(Chunk(parsed.frame, place, done), columns)
             if len(pending) > MAX_ROW_BYTES:
                 raise self._open_quote(line, f"the row {pending[:60].decode(errors='ignore')!r}")

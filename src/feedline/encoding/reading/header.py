@@ -96,4 +96,4 @@ class Header:
         places = dict(zip(self.names, chunk.frame.columns, strict=True))
         frame = chunk.frame[[places[name] for name in columns]]
         frame.columns = list(columns)
-        return Chunk(frame, chunk.place, chunk.done)
+        return Chunk(frame, chunk.place, chunk.done, chunk.empty)

@@ -48,6 +48,8 @@ class Reader:
 
     def __init__(self, name: str, parts: Sequence[tuple[Part, _File]]) -> None:
         self.name, self._parts = name, parts
+        self.empty_rows = 0
+        """How many the last pass over the chunks skipped."""
         names = [list(dict.fromkeys([*part.columns, *file.keys])) for part, file in parts]
         self.columns = names[0]
         for (_, file), columns in zip(parts, names, strict=True):
@@ -61,13 +63,15 @@ class Reader:
     def notices(self) -> list[str]:
         return list(dict.fromkeys(notice for part, _ in self._parts for notice in part.notices))
 
-    def chunks(self, columns: Sequence[str], likely: Likely = dict) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely = lambda _: {}) -> Iterator[Chunk]:
         """Chunks that are not empty. Each call starts from the first row."""
+        self.empty_rows = 0
         for index, (part, file) in enumerate(self._parts):
             stored = set(part.columns)
             wanted = [name for name in columns if name in stored] or part.columns[:1]
             with _reading(file.name):
                 for chunk in part.chunks(wanted, likely):
+                    self.empty_rows += chunk.empty
                     if rows := len(chunk.frame):
                         keys = [
                             pl.Series(name, [file.keys[name]]).new_from_index(0, rows)

@@ -1,24 +1,38 @@
 """One sheet of an Excel workbook. It is read whole: a sheet has at most about a million rows."""
 
 import logging
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.reading.chunk import Chunk, Likely, Place
 from feedline.encoding.reading.header import Header, find_header
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError, suggest
 
 _SAMPLE_ROWS = 200
+_ERRORS = {
+    "Div0": "#DIV/0!",
+    "NA": "#N/A",
+    "Name": "#NAME?",
+    "Null": "#NULL!",
+    "Num": "#NUM!",
+    "Ref": "#REF!",
+    "Value": "#VALUE!",
+}
 
 
 class SheetPart:
     def __init__(self, path: Path, name: str, read: ReadSpec, wanted: Collection[str]) -> None:
         try:
             import fastexcel
+            import pyarrow  # noqa: F401  # fastexcel needs it to tell the error cells.
         except ImportError:
             raise DataError(
                 f"Reading the workbook {name} needs an extra: pip install 'feedline[xlsx]'."
@@ -89,5 +103,29 @@ def _first_rows(book: Any, sheet: str, above: int) -> dict[int, list[str]]:
 def _cells(book: Any, sheet: str, skipped: int, width: int) -> pl.DataFrame:
     if skipped >= book.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=1).total_height:
         return pl.DataFrame(schema={str(index): pl.String for index in range(width)})
-    loaded = book.load_sheet(sheet, header_row=None, skip_rows=skipped, schema_sample_rows=None)
-    return pl.DataFrame(loaded)
+    load = partial(book.load_sheet, sheet, header_row=None, skip_rows=skipped)
+    columns = pl.DataFrame(load(schema_sample_rows=None)).get_columns()
+    numbers = cache(lambda: pl.DataFrame(load(dtypes="float")))
+    for index, text in enumerate(_texts(load(dtypes="string"))):
+        # fastexcel makes null of errors and of words such as None among numbers.
+        if columns[index].dtype == pl.String or columns[index].count() < text.count():
+            # It also rounds a number to nine decimals when it spells it.
+            if (spelled := text.cast(pl.Float64, strict=False)).count():
+                exact = numbers().to_series(index)
+                text = as_text(exact).zip_with((exact != spelled).fill_null(False), text)
+            columns[index] = text.alias(columns[index].name)
+    return pl.DataFrame(columns)
+
+
+def _texts(loaded: Any) -> list[pl.Series]:
+    """The columns as text, with an error cell as the sheet shows it and a CSV of it has it."""
+    batch, errors = loaded.to_arrow_with_errors()
+    shown: defaultdict[int, dict[int, str]] = defaultdict(dict)
+    for error in errors.errors if errors else ():
+        row, column = error.offset_position
+        kind = re.search(r"Error\((\w+)\)", error.detail)
+        shown[column][row] = _ERRORS.get(kind[1] if kind else "", "#ERROR!")
+    columns = pl.DataFrame(batch).get_columns()
+    for column, cells in shown.items():
+        columns[column] = columns[column].scatter(list(cells), list(cells.values()))
+    return columns

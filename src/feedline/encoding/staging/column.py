@@ -1,6 +1,7 @@
 """One staged column."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -50,15 +51,18 @@ class Column:
 
     def __init__(self, name: str, keep: Keep, read: ReadSpec, places: Places, spool: Spool) -> None:
         self.name, self.keep, self.read = name, keep, read
-        self.evidence = Evidence()
+        self.evidence: defaultdict[str, Evidence] = defaultdict(Evidence)
+        """By the separator of the source's parts."""
         self.dtypes: set[pl.DataType] = set()
         """The types that the source gave its chunks."""
         self.spelled = True
         """Whether no piece has lost its spelling."""
         self.ready = True
         """Whether all pieces came as numbers that float32 can hold, and so need no second look."""
-        self.likely: pl.DataType | None = None
-        """The type of number that all of the file's text has been so far, just as it stood."""
+        self.likely: dict[str, pl.DataType | None] = {}
+        """By separator, the type of number that all text has been so far, just as it stood."""
+        self.longest_unlabelled = 0
+        """The most characters of a cell in the rows that were left out."""
         self._places, self._spool = places, spool
         self._tickets: list[Ticket] = []
 
@@ -75,7 +79,7 @@ class Column:
         """Add the cells of the next chunk that `places` has."""
         start = self._places.starts[len(self._tickets)]
         self.dtypes.add(cells.dtype)
-        piece = self._kept(cells, start)
+        piece = self._kept(cells, start, self._places.separators[len(self._tickets)])
         self._tickets.append(self._spool.put(piece))
         self.ready &= isinstance(piece, np.ndarray) and not (np.abs(piece) > LARGEST).any()
         if is_text(piece):
@@ -104,12 +108,16 @@ class Column:
         with self.blamed(self._places.starts[index]):
             return function(self[index])
 
-    def convert(self, function: Callable[[Any], Piece]) -> None:
-        """Put the function's result in the place of each piece. It may raise `BadCell`."""
-        for index, (start, piece) in enumerate(self.placed()):
-            with self.blamed(start):
-                if (converted := function(piece)) is not piece:
-                    self._tickets[index] = self._spool.put(converted)
+    def convert(self, function: Callable[[Any], Piece], separator: str | None = None) -> None:
+        """Put the function's result in the place of each piece. It may raise `BadCell`.
+
+        With a `separator`, only the pieces from parts that have it are converted.
+        """
+        for index, start in enumerate(self._places.starts):
+            if separator in (None, self._places.separators[index]):
+                with self.blamed(start):
+                    if (converted := function(piece := self[index])) is not piece:
+                        self._tickets[index] = self._spool.put(converted)
 
     @contextmanager
     def blamed(self, start: int = 0) -> Iterator[None]:
@@ -124,57 +132,62 @@ class Column:
                 f"{self._places.of(start + bad.row)}, column {self.name!r}: {shown} {bad.problem}"
             ) from None
 
-    def _kept(self, cells: pl.Series, start: int) -> Piece:
+    def _kept(self, cells: pl.Series, start: int, separator: str) -> Piece:
         if self.keep is Keep.ALL:
             return as_text(cells) if cells.dtype in (pl.String, pl.Object) else cells
         if self.keep is Keep.TEXT or (self.keep is Keep.DATE and not is_date(cells.dtype)):
             return cleaned(cells, self.read)
         if is_date(cells.dtype) or holds_vectors(cells.dtype):
             return cells
+        evidence = self.evidence[separator]
         if cells.dtype.is_numeric():
             numbers = cells.cast(pl.Float64)
-        elif (plain := self._plain(cells, start)) is not None:
+        elif (plain := _plain(cells, start, evidence)) is not None:
             numbers = plain
-            if self.likely or not start:
-                self.likely = self._narrowest(cells)
+            if self.likely.get(separator, True):
+                self.likely[separator] = _narrowest(cells, evidence)
         else:
-            self.likely, text = None, cleaned(cells, self.read)
-            if (plain := self._plain(text_of(text), start)) is None:
+            self.likely[separator], text = None, cleaned(cells, self.read)
+            if (plain := _plain(text_of(text), start, evidence)) is None:
                 return text
             numbers = plain
         self.spelled = False
         return numbers.to_numpy()
 
-    def _narrowest(self, cells: pl.Series) -> pl.DataType | None:
-        """Until the decimal mark is proven, a later 1.234 must come as text."""
-        if "." in self.evidence.proof:
-            return pl.Float64()
-        whole = cells.cast(pl.Int64, strict=False).null_count() == cells.null_count()
-        return pl.Int64() if whole else None
 
-    def _plain(self, cells: pl.Series, start: int) -> pl.Series | None:
-        """The cells as numbers, if they are that whatever the rest of the column holds."""
-        if cells.dtype != pl.String or cells.null_count() == len(cells):
+def _narrowest(cells: pl.Series, evidence: Evidence) -> pl.DataType | None:
+    """Until the decimal mark is proven, a later 1.234 must come as text."""
+    if "." in evidence.proof:
+        return pl.Float64()
+    whole = cells.cast(pl.Int64, strict=False).null_count() == cells.null_count()
+    return pl.Int64() if whole else None
+
+
+def _plain(cells: pl.Series, start: int, evidence: Evidence) -> pl.Series | None:
+    """The cells as numbers, if they are that whatever the rest of the column holds."""
+    if cells.dtype != pl.String or cells.null_count() == len(cells):
+        return None
+    glance = cells.head(_GLANCE)
+    for part in (glance, cells) if len(cells) > _MANY_ROWS else (cells,):
+        numbers = part.cast(pl.Float64, strict=False)
+        if numbers.null_count() > part.null_count():
             return None
-        glance = cells.head(_GLANCE)
-        for part in (glance, cells) if len(cells) > _MANY_ROWS else (cells,):
-            numbers = part.cast(pl.Float64, strict=False)
-            if numbers.null_count() > part.null_count():
-                return None
-        if "." in self.evidence.proof or self._proves_point(enumerate(glance.to_list(), start)):
-            return numbers
-        dotted = cells.str.contains(".", literal=True).arg_true().head(_GLANCE)
-        if not len(dotted):
-            self.evidence.bare = True
-            return numbers
-        return numbers if self._proves_point((start + row, cells[row]) for row in dotted) else None
+    if "." in evidence.proof or _proves_point(enumerate(glance.to_list(), start), evidence):
+        return numbers
+    dotted = cells.str.contains(".", literal=True).arg_true().head(_GLANCE)
+    if not len(dotted):
+        evidence.bare = True
+        return numbers
+    placed = ((start + row, cells[row]) for row in dotted)
+    return numbers if _proves_point(placed, evidence) else None
 
-    def _proves_point(self, cells: Iterable[tuple[int, str | None]]) -> bool:
-        for row, cell in cells:
-            if cell and "." in cell and not _THOUSANDS.fullmatch(cell):
-                self.evidence.proof["."] = row
-                return True
-        return False
+
+def _proves_point(cells: Iterable[tuple[int, str | None]], evidence: Evidence) -> bool:
+    for row, cell in cells:
+        if cell and "." in cell and not _THOUSANDS.fullmatch(cell):
+            evidence.proof["."] = row
+            return True
+    return False
 
 
 def cleaned(cells: pl.Series, read: ReadSpec) -> pl.Series:

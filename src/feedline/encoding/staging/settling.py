@@ -1,13 +1,13 @@
 """From cells to numbers, for the types that are numbers underneath. The whole column decides."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.categories import count_spellings, whole_number
+from feedline.encoding.cells.categories import count_spellings, whole_numbers
 from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
 from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
@@ -29,6 +29,8 @@ class Habits:
     marks: dict[str, Mark] = field(default_factory=dict)
     day_first: dict[str, bool] = field(default_factory=dict)
     widths: dict[str, int] = field(default_factory=dict)
+    separator: str = ""
+    """Of the file, or the first of its parts, that has these decimal marks."""
 
 
 def keep_for(spec: InputSpec | LabelSpec) -> Keep:
@@ -42,10 +44,10 @@ def settle(
     stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: Habits | None = None
 ) -> Habits:
     """Leave each numeric column as finite numbers or NaN, and each other one as text."""
-    found, known = Habits(), known or Habits()
+    found, known = Habits(separator=stage.places.separators[0]), known or Habits()
     stage.spell(name for name, spec in specs.items() if spec.type not in _NUMERIC)
     numbers = [stage[name] for name, spec in specs.items() if spec.type in ("number", "rank")]
-    _settle_numbers(numbers, known, found)
+    _settle_numbers(numbers, stage.places.separators, known, found)
     for name, spec in specs.items():
         if spec.type == "date" and isinstance(spec, InputSpec):
             _settle_dates(stage[name], spec.format, known, found)
@@ -56,23 +58,51 @@ def settle(
     return found
 
 
-def _settle_numbers(columns: list[Column], known: Habits, found: Habits) -> None:
+def _settle_numbers(
+    columns: list[Column], separators: Sequence[str], known: Habits, found: Habits
+) -> None:
     for column in columns:
-        for start, piece in () if column.ready else column.placed():
-            if isinstance(piece, pl.Series):
-                with column.blamed():
-                    column.evidence.add(text_of(piece), start)
-    proven = {mark for column in columns for mark in column.evidence.proof}
-    for column in columns:
-        mark = column.read.decimal
-        if column.name in known.marks:
-            mark = next(iter(proven)) if len(proven) == 1 else mark or known.marks[column.name]
-        with column.blamed():
-            mark = column.evidence.decimal_mark(mark, proven)
-        if not column.ready or column.read.missing:
-            column.convert(partial(_numbers, mark=mark, read=column.read))
-        if mark:
-            found.marks[column.name] = mark
+        if not column.ready:
+            _gather_evidence(column, separators)
+    for separator in dict.fromkeys(separators):
+        proven = {mark for column in columns for mark in column.evidence[separator].proof}
+        for column in columns:
+            mark = _decimal_mark(column, separator, proven, known)
+            if not column.ready or column.read.missing:
+                column.convert(partial(_numbers, mark=mark, read=column.read), separator)
+            if mark and separator == found.separator:
+                found.marks[column.name] = mark
+
+
+def _gather_evidence(column: Column, separators: Sequence[str]) -> None:
+    currency = None
+    for (start, piece), separator in zip(column.placed(), separators, strict=True):
+        if isinstance(piece, pl.Series):
+            evidence = column.evidence[separator]
+            evidence.currency = currency
+            with column.blamed():
+                evidence.add(text_of(piece), start)
+            currency = evidence.currency
+
+
+def _decimal_mark(column: Column, separator: str, proven: set[Mark], known: Habits) -> Mark | None:
+    """The mark in the parts with this separator, where other columns have the `proven` ones.
+
+    A file with another separator was saved in another way. It may show that `1,234` has a decimal
+    comma, but never makes a thousand of `1.234`.
+    """
+    evidence, given = column.evidence[separator], column.read.decimal
+    foreign = {mark for other in column.evidence.values() for mark in other.proof}
+    if habit := known.marks.get(column.name):
+        foreign.add(habit)
+        if len(proven) == 1:
+            given = next(iter(proven))
+        elif separator == known.separator:
+            given = given or habit
+    if not given and set(evidence.open) == {","} == foreign and "." not in proven:
+        given = ","
+    with column.blamed():
+        return evidence.decimal_mark(given, proven)
 
 
 def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
@@ -85,11 +115,13 @@ def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
 
 
 def _settle_class_codes(column: Column) -> None:
-    """Among the labels 0 and 1, None is no third class."""
+    """Among the labels 0 and 1, or True and False, None is no third class."""
     spellings = set(count_spellings(column, CATEGORIES_UNASKED) or ())
-    codes = spellings.difference(NO_NUMBER)
-    if len(spellings) > len(codes) > 1 and None not in map(whole_number, codes):
-        column.convert(lambda piece: without(text_of(piece)))
+    missing = set(NO_NUMBER).difference(column.read.not_missing)
+    codes = spellings - missing
+    truths = {code.lower() for code in codes} == {"true", "false"}
+    if len(spellings) > len(codes) > 1 and (truths or whole_numbers(codes)):
+        column.convert(lambda piece: without(text_of(piece), missing))
 
 
 def _settle_dates(column: Column, spelling: str | None, known: Habits, found: Habits) -> None:

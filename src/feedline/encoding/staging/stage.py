@@ -1,5 +1,6 @@
 """Reading a source's columns into the spool."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,21 @@ class Stage:
     def __len__(self) -> int:
         return self.places.rows
 
+    @property
+    def empty_rows(self) -> int:
+        return self._reader.empty_rows
+
+    def missing_label_advice(self) -> str:
+        """A sentence to append, if rows were left out for a label that may be a class, as NA."""
+        words = sorted(w for w in self._blanks if w.isalpha() and w not in self.read.missing)
+        if not words:
+            return ""
+        word = max(words, key=self._blanks.__getitem__)
+        return (
+            f" {word!r} counts as missing, in {self._blanks[word]:,} row(s): if it is a class, "
+            "list it under data.read.not_missing."
+        )
+
     def spell(self, names: Iterable[str]) -> None:
         """Have these columns as text, reading again those that were taken for numbers."""
         names = list(names)
@@ -50,18 +66,19 @@ class Stage:
 
     def _load(self, keeps: Mapping[str, Keep]) -> None:
         self.places, self.unlabelled = Places(), 0
+        self._blanks: Counter[str] = Counter()
         columns = {
             name: Column(name, keep, self.read, self.places, self._spool)
             for name, keep in keeps.items()
         }
         stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
 
-        def likely() -> dict[str, pl.DataType]:
-            return {tidy_name(c.name): c.likely for c in columns.values() if c.likely}
+        def likely(separator: str) -> dict[str, pl.DataType]:
+            types = ((name, column.likely.get(separator)) for name, column in columns.items())
+            return {tidy_name(name): dtype for name, dtype in types if dtype}
 
         for chunk in _read_ahead(self._reader.chunks(stored, likely)):
-            labelled = self._labelled(chunk)
-            self.unlabelled += len(chunk.frame) - len(labelled.frame)
+            labelled = self._labelled(chunk, columns)
             if len(labelled.frame):
                 self.places.append(labelled.place)
                 cells = dict(zip(stored, labelled.frame, strict=True))
@@ -70,7 +87,7 @@ class Stage:
             self._progress("Reading", int(chunk.done * _STEPS), _STEPS)
         self.columns |= columns
 
-    def _labelled(self, chunk: Chunk) -> Chunk:
+    def _labelled(self, chunk: Chunk, columns: Mapping[str, Column]) -> Chunk:
         kept: pl.Series | None = None
         for name in self._labels:
             cells = _nameless(chunk.frame.get_column(tidy_name(name)))
@@ -78,7 +95,22 @@ class Stage:
                 cells = without(as_text(cells), missing_spellings(self.read))
             present = (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_not_null()
             kept = present if kept is None else kept | present
-        return chunk if kept is None or kept.all() else chunk.only(kept)
+        if kept is None or kept.all():
+            return chunk
+        self._note_unlabelled(chunk.frame.filter(~kept), columns)
+        return chunk.only(kept)
+
+    def _note_unlabelled(self, rows: pl.DataFrame, columns: Mapping[str, Column]) -> None:
+        self.unlabelled += len(rows)
+        for name, column in columns.items():
+            cells = _nameless(rows.get_column(tidy_name(name)))
+            if cells.dtype not in (pl.String, pl.Categorical, pl.Enum) or not column.spelled:
+                continue
+            cells = as_text(cells).fill_null("")
+            longest = int(cells.str.len_chars().to_numpy().max())
+            column.longest_unlabelled = max(column.longest_unlabelled, longest)
+            if name in self._labels:
+                self._blanks.update(dict(cells.value_counts().iter_rows()))
 
 
 def _nameless(cells: pl.Series) -> pl.Series:
