@@ -77,8 +77,9 @@ def test_a_reused_actor_gives_each_class_trial_a_fresh_view(tmp_path, shared_fil
     assert [result["x"] for result in results] == [12, 14, 16]
     assert results[0]["cpus"] == 2
     assert len(shared_files()) == 1
-    trainable.close()
-    assert shared_files() == []
+    del trainable
+    gc.collect()
+    assert shared_files() == [], "Ray has kept the storage alive"
 
 
 FIRST_DRIVER = """

@@ -1,3 +1,4 @@
+import abc
 import copy
 import dataclasses
 import errno
@@ -14,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import psutil
@@ -308,6 +310,24 @@ def test_a_class_gets_its_values_in_setup_and_keeps_a_close_of_its_own(shared_fi
     assert shared_files() == []
 
 
+@pytest.mark.parametrize("pickler", [pickle, cloudpickle])
+def test_a_pickled_class_only_borrows_the_storage(shared_files, pickler):
+    class Trainer(abc.ABC):  # noqa: B024
+        def setup(self, config, data, more=None):
+            return data, more
+
+    bound = fl.with_parameters(Trainer, data=[1])
+    borrowed = pickle.loads(pickler.dumps(bound))
+    assert (borrowed.__name__, borrowed().setup("c")) == ("Trainer", ([1], None))
+    twice = fl.with_parameters(bound, more=2)
+    assert pickle.loads(pickler.dumps(twice))().setup("c") == ([1], 2)
+    twice.close()
+    assert len(shared_files()) == 1
+    del bound, twice
+    gc.collect()
+    assert shared_files() == []
+
+
 def test_parameter_names_are_checked_at_once():
     class Trainer:
         def setup(self, config, data): ...
@@ -332,9 +352,15 @@ def test_a_pools_tasks_get_fresh_views_and_one_lazy_object(method):
         log["seen"].append(number)
         return data[0], list(log["seen"])
 
+    class Trainer:
+        def setup(self, config, data):
+            return config + data
+
     with (
         fl.with_parameters(task, data=np.ones(9), log={"seen": fl.lazy(list)}) as bound,
         ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool,
     ):
         assert bound(5) == (6, [5])
         assert list(pool.map(bound, [1, 2])) == [(2, [1]), (3, [1, 2])]
+        trainer = fl.with_parameters(Trainer, data=2)
+        assert pool.submit(fl.with_parameters(lambda kind: kind().setup(1)), trainer).result() == 3

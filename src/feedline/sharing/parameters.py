@@ -2,20 +2,14 @@
 
 import functools
 import inspect
-import pickle
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-import cloudpickle
-
 from feedline.errors import ArgumentError, suggest
+from feedline.sharing.classes import owning_subclass
 from feedline.sharing.handle import Shared, share_named
 from feedline.sharing.packing import Resource
-
-# Not an attribute of the class: unpickling a class in the process that made it, as Ray Tune does,
-# overwrites its attributes with copies, and the copy of a handle owns nothing.
-_owners: weakref.WeakKeyDictionary[type, Shared[Any]] = weakref.WeakKeyDictionary()
+from feedline.sharing.pickling import portable, restored
 
 
 def with_parameters(trainable: Callable[..., Any], /, **parameters: Any) -> Any:
@@ -38,7 +32,7 @@ def with_parameters(trainable: Callable[..., Any], /, **parameters: Any) -> Any:
         )
     if isinstance(trainable, type) and hasattr(trainable, "setup"):
         _check_names(trainable.setup, f"{trainable.__name__}.setup", parameters, reserved=2)
-        return _subclass(trainable, share_named(parameters, parameters))
+        return owning_subclass(trainable, share_named(parameters, parameters))
     name = _name_of(trainable)
     _check_names(trainable, name, parameters, reserved=0)
     bound = Bound(trainable, **dict.fromkeys(parameters, ...))
@@ -74,7 +68,7 @@ class Bound(functools.partial[Any], Resource):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (_portable(self.func), self.args, self.keywords, vars(self))
+        return _rebuild, (portable(self.func), self.args, self.keywords, vars(self))
 
     def __copy__(self) -> "Bound":
         return _rebuild(self.func, self.args, self.keywords, vars(self))
@@ -83,55 +77,15 @@ class Bound(functools.partial[Any], Resource):
         return self.__copy__()
 
 
-def _portable(function: Callable[..., Any]) -> Callable[..., Any] | bytes:
-    """A process pool uses plain pickle, which refuses lambdas and local functions."""
-    try:
-        pickle.dumps(function)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return bytes(cloudpickle.dumps(function))
-    return function
-
-
 def _rebuild(
     function: Callable[..., Any] | bytes,
     args: tuple[Any, ...],
     keywords: dict[str, Any],
     attributes: dict[str, Any],
 ) -> Bound:
-    bound = Bound(
-        pickle.loads(function) if isinstance(function, bytes) else function, *args, **keywords
-    )
+    bound = Bound(restored(function), *args, **keywords)
     vars(bound).update(attributes)
     return bound
-
-
-def _subclass(base: Any, owner: Shared[dict[str, Any]]) -> type:
-    handle: Shared[dict[str, Any]] = Shared(owner._ticket)
-
-    class WithParameters(base):  # type: ignore[misc]
-        def setup(self, config: Any, **others: Any) -> Any:
-            return super().setup(config, **(handle.get() | others))
-
-        if hasattr(base, "reset") and base not in _owners:
-
-            def reset_config(self, new_config: Any) -> Any:
-                self.cleanup()
-                self.setup(new_config)
-                return super().reset_config(new_config)
-
-    WithParameters.__name__ = base.__name__  # Tuner.restore checks it.
-    if not hasattr(base, "close") or getattr(base.close, "__func__", None) is _close:
-        WithParameters.close = classmethod(_close)
-    _owners[WithParameters] = owner
-    return WithParameters
-
-
-def _close(cls: type) -> None:
-    """Free the storage now. Once Ray has run a class, it never lets it be collected."""
-    for base in cls.__mro__:  # `tune.with_resources` makes a subclass.
-        if base in _owners:
-            _owners[base].close()
-            return
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -1,0 +1,90 @@
+"""Class trainables whose `setup` gets shared values.
+
+Ray keeps every class that it has run, so it must never get hold of the one that owns the storage.
+That class therefore pickles as its parent, which does all the work and only borrows.
+"""
+
+import copyreg
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from feedline.sharing.handle import Shared
+from feedline.sharing.pickling import portable, restored
+from feedline.sharing.ticket import Ticket
+
+# Not an attribute of the class: unpickling a class in the process that made it overwrites its
+# attributes with copies, and the copy of a handle owns nothing.
+_owners: weakref.WeakKeyDictionary[type, Shared[Any]] = weakref.WeakKeyDictionary()
+_borrowers: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def owning_subclass(base: type, handle: Shared[dict[str, Any]]) -> type:
+    """A subclass of `base` that keeps `handle` open until it is closed or collected."""
+    unique = f"{base.__name__}-{handle._ticket.name}"
+    namespace: dict[str, Any] = {"__module__": __name__, "__qualname__": unique}
+    if not hasattr(base, "close") or getattr(base.close, "__func__", None) is _close:
+        namespace["close"] = classmethod(_close)
+    borrower = _borrower(base, handle._ticket)
+    # Tuner.restore checks the name.
+    owner: type = _metaclass(type(base))(base.__name__, (borrower,), namespace)
+    _owners[owner] = handle
+    return owner
+
+
+def __getattr__(name: str) -> type:
+    """cloudpickle consults `copyreg` only for a class that it can find in its module."""
+    for owner in list(_owners):
+        if owner.__qualname__ == name:
+            return owner
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+@cache
+def _metaclass(inherited: Any) -> Any:
+    if copyreg.dispatch_table.get(inherited) is _reduce:
+        return inherited
+    made: Any = type("Owning", (inherited,), {})
+    copyreg.pickle(made, _reduce)
+    return made
+
+
+def _reduce(cls: type) -> Any:
+    if cls not in _owners:  # A user's own subclass.
+        return cls.__qualname__
+    return _rebuild, (portable(cls.__mro__[2]), _owners[cls]._ticket)
+
+
+def _rebuild(base: Callable[..., Any] | bytes, ticket: Ticket) -> type:
+    # Ray Tune unpickles a trainable again and again, and starts from scratch for each new class.
+    return _borrowers.get(ticket.name) or _borrower(restored(base), ticket)
+
+
+def _borrower(base: Any, ticket: Ticket) -> type:
+    handle: Shared[dict[str, Any]] = Shared(ticket)
+
+    class WithParameters(base):  # type: ignore[misc]
+        _has_shared_parameters = True
+
+        def setup(self, config: Any, **others: Any) -> Any:
+            return super().setup(config, **(handle.get() | others))
+
+        if hasattr(base, "reset") and not hasattr(base, "_has_shared_parameters"):
+
+            def reset_config(self, new_config: Any) -> Any:
+                self.cleanup()
+                self.setup(new_config)
+                return super().reset_config(new_config)
+
+    WithParameters.__name__ = base.__name__
+    _borrowers[ticket.name] = WithParameters
+    return WithParameters
+
+
+def _close(cls: type) -> None:
+    """Free the storage now, and not when this class is collected."""
+    for base in cls.__mro__:  # `tune.with_resources` makes a subclass.
+        if base in _owners:
+            _owners[base].close()
+            return
