@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import ChainDataset, TensorDataset
 
 from feedline import Table
 from feedline.errors import ArgumentError, DataError
@@ -130,6 +130,10 @@ def test_the_wrong_source_is_explained():
         Table.from_dataset([])
     with pytest.raises(ArgumentError, match="2 fields"):
         Table.from_dataset([(1, 2)], columns=["x"])
+    with pytest.raises(ArgumentError, match="ChainDataset lacks"):
+        Table.from_dataset(ChainDataset([]))
+    with pytest.raises(ArgumentError, match="num_workers is '2'"):
+        Table.from_dataset([1], num_workers="2")
     for make in (Table, Table.from_frame, Table.from_dataset, Table.from_ray):
         with pytest.raises(ArgumentError, match="list_iterator"):
             make(iter([]))

@@ -49,13 +49,15 @@ def ray_columns(dataset: Any) -> dict[str, Column]:
 def dataset_columns(
     dataset: Any, names: Sequence[str] | None, num_workers: int
 ) -> dict[str, list[Any]]:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    # An IterableDataset inherits a __getitem__ that only raises.
+    is_stream = _is_instance(dataset, "torch.utils.data", "IterableDataset")
+    if is_stream or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise ArgumentError(
             f"Table.from_dataset needs a dataset with __len__ and __getitem__, which a "
             f"{type(dataset).__name__} lacks. Write a stream of rows with TableWriter."
         )
-    if num_workers < 0:
-        raise ArgumentError(f"num_workers is {num_workers}, but must be 0 or more.")
+    if not isinstance(num_workers, int | np.integer) or num_workers < 0:
+        raise ArgumentError(f"num_workers is {num_workers!r}, but must be 0 or more.")
     if len(dataset) == 0:
         raise DataError("The dataset has no samples, so its columns are unknown.")
     columns: dict[str, list[Any]] = {}
