@@ -64,3 +64,8 @@ def test_several_ranks_need_a_process_group():
     loader = fl.Loader(range(7), 3, rank=0, world_size=2)
     with pytest.raises(fl.FeedlineError, match="init_process_group"):
         loader.gather(list(loader))
+
+
+def test_the_text_of_tuple_samples_is_gathered_as_torch_collates_it():
+    loader = fl.Loader(list(enumerate("abc")), 2, shuffle=True)
+    assert loader.gather([names for _, names in loader]) == ["a", "b", "c"]

@@ -104,3 +104,39 @@ def test_dtypes_devices_and_gather_apply():
 def test_an_order_needs_indices():
     with pytest.raises(fl.FeedlineError, match=r"shuffle=True needs.*Count"):
         fl.Loader(Count(), shuffle=True)
+
+
+@pytest.mark.parametrize("size", [4, 11, 25])
+def test_repeat_gives_full_batches_across_epochs(size):
+    plain = fl.Loader(Shuffling(), 11)
+    expected = torch.cat([batch for _ in range(size) for batch in plain]).view(11, size).tolist()
+    loader, states = fl.Loader(Shuffling(), size, repeat=True), []
+    assert [
+        b.tolist() for b in islice(loader, 11) if not states.append(loader.state_dict())
+    ] == expected
+    for step, state in enumerate(states, 1):
+        assert (state["epoch"], state["offset"], state["step"]) == (*divmod(step * size, 11), step)
+        resumed, sought = (fl.Loader(Shuffling(), size, repeat=True) for _ in range(2))
+        resumed.load_state_dict(state)
+        sought.seek(step)
+        assert (
+            rows(islice(resumed, 11 - step)) == rows(islice(sought, 11 - step)) == expected[step:]
+        )
+
+
+def test_repeat_resumes_the_draws_of_a_stream():
+    class Noise(IterableDataset):
+        def __iter__(self):
+            return (random.random() for _ in range(11))
+
+    first, second = (fl.Loader(Noise(), 4, repeat=True) for _ in range(2))
+    list(islice(first, 4))
+    second.load_state_dict(first.state_dict())
+    assert rows(islice(second, 4)) == rows(islice(first, 4))
+
+
+def test_repeat_fills_each_workers_last_batch():
+    epoch = [[0, 2, 4, 6], [1, 3, 5, 7], [8, 10, 0, 2], [9, 1, 3, 5]]
+    loader = fl.Loader(Count(), 4, repeat=True, num_workers=2, persistent_workers=True)
+    assert rows(islice(loader, 8)) == epoch * 2
+    assert loader.epoch == 2

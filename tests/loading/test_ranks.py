@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
@@ -72,6 +73,7 @@ def gathered(loader):
 
 
 def run_rank(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     early = fl.Loader(range(9), 1)
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=3, rank=rank)
     pair = dist.new_group([0, 2])
@@ -105,9 +107,10 @@ def ranks(tmp_path_factory, pytestconfig):
     """What each of three real processes found."""
     store = (tmp_path_factory.mktemp("gloo") / "store").as_uri()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.syspath_prepend(pytestconfig.rootpath)
-        with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        context = multiprocessing.get_context("forkserver")  # One import of torch, not three.
+        context.set_forkserver_preload(["feedline.loading", "torch._dynamo"])
+        with ProcessPoolExecutor(3, context) as pool:
             return list(pool.map(run_rank, range(3), [store] * 3))
 
 

@@ -78,6 +78,37 @@ def test_an_endless_sampler_resumes_far_past_the_length_of_the_data():
     assert rows(islice(second, 3)) == rows(islice(batches, 3))
 
 
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("batch_sampler", lambda n: BatchSampler(range(12), n, False), "2 in the saved.*but 4"),
+        ("batch_sampler", lambda n: np.arange(12).reshape(-1, n).tolist(), "order"),
+        ("sampler", lambda n: np.roll(range(12), n), "order"),
+        ("sampler", lambda n: range(n, 12), "from 2 to 12.*from 4 to 12"),
+        ("sampler", lambda n: DistributedSampler(range(12), 1, 0, seed=n), "seed 2.*seed 4"),
+        ("sampler", lambda n: samplers.ReproducibleShuffleSampler(range(12), n), "seed 2.*seed 4"),
+    ],
+)
+def test_a_changed_sampler_is_refused_rather_than_rows_skipped(name, make, message):
+    saved, same, other = (fl.Loader(range(12), **{name: make(n)}) for n in (2, 2, 4))
+    next(batches := iter(saved))
+    same.load_state_dict(state := saved.state_dict())
+    assert rows(same) == rows(batches)
+    with pytest.raises(fl.StateMismatch, match=message):
+        other.load_state_dict(state)
+
+
+def test_ranks_with_lists_of_their_own_agree_on_the_state():
+    options = {"sharded": True, "world_size": 2}
+    first, second = (fl.Loader(range(4), sampler=[r, r + 2], rank=r, **options) for r in (0, 1))
+    assert first.state_dict() == second.state_dict()
+
+
+def test_peek_loses_no_row_of_a_sampler_that_is_used_up():
+    loader = fl.Loader(range(5), 2, sampler=(row for row in range(5)))
+    assert rows([loader.peek(), *loader]) == [[0, 1], [0, 1], [2, 3], [4]]
+
+
 def test_a_sampler_may_give_keys_of_any_kind():
     class Lookup:
         def __getitem__(self, key):

@@ -129,6 +129,28 @@ def test_repeat_gives_full_batches_across_epochs(order, size):
     assert list(islice(job.until(99), 7)) == found[13:]
 
 
+@pytest.mark.parametrize("size", [1, 3, 4, 20])
+@pytest.mark.parametrize("order", ["grouped", "bucketed"])
+def test_repeat_fills_the_short_batches_of_an_order_that_forms_them(order, size):
+    plain = list(Job(11, order, 1, global_batch_size=size).until(2))
+    job = Job(11, order, 2, global_batch_size=size, repeat=True)
+    for (*step, own), (*same_step, filled) in zip(plain, job.until(2), strict=False):
+        own, filled = {row for row, _ in own}, [row for row, _ in filled]
+        kin = {row for row in range(11) if order == "bucketed" or row % 3 == min(own) % 3}
+        assert (same_step, len(filled), len(set(filled))) == (step, size, min(size, len(kin)))
+        assert own <= set(filled) <= kin
+
+
+@pytest.mark.parametrize("make", [list, iter])
+def test_an_endless_pass_never_leaves_a_rank_waiting(make):
+    options = {"rank": 1, "world_size": 2, "even": False, "repeat": True}
+    loader = fl.Loader(make(range(5)), global_batch_size=1, **options)
+    assert [(batch.item(), loader.current.weight) for batch in islice(loader, 2)] == [
+        (0, 0),
+        (1, 0),
+    ]
+
+
 def shares(rows, world_size, **options):
     loaders = [
         fl.Loader(range(rows), rank=r, world_size=world_size, **options) for r in range(world_size)

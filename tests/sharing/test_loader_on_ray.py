@@ -80,6 +80,41 @@ def test_read_block_by_block_it_resumes_and_ragged_stays_ragged(dataset, table, 
     assert [*map(listed, batches)] == expected
 
 
+def test_a_column_with_a_pad_value_is_ragged_from_the_first_block(dataset, table, monkeypatch):
+    monkeypatch.setattr(raydata, "_JOINED_ROWS", 1)
+    found, expected = (fl.Loader(data, 2, pad_values={"frames": -1}) for data in (dataset, table))
+    assert [*map(listed, found)] == [*map(listed, expected)]
+
+
+@pytest.mark.parametrize("size", [4, 25])
+def test_repeat_gives_the_full_batches_of_a_table(dataset, table, size):
+    def noise(batch, rng):
+        return batch | {"noise": rng.normal(size)}
+
+    first, second, expected = (
+        fl.Loader(data, size, repeat=True, transform=noise) for data in (dataset, dataset, table)
+    )
+    batches = list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    batches += islice(second, 2)
+    assert [*map(listed, batches)] == [*map(listed, islice(expected, 5))]
+    assert (second.epoch, second.current.step) == (expected.epoch, 4)
+
+
+def test_a_ray_dataset_is_run_with_its_order_preserved(dataset, monkeypatch):
+    options, run, seen = dataset.context.execution_options, dataset.iter_batches, []
+
+    def watched(**arguments):
+        for block in run(**arguments):
+            seen.append(options.preserve_order)
+            yield block
+
+    monkeypatch.setattr(options, "preserve_order", False)
+    monkeypatch.setattr(dataset, "iter_batches", watched)
+    list(fl.Loader(dataset, 4))
+    assert (seen, options.preserve_order) == ([True] * 3, False)
+
+
 def test_a_ray_dataset_without_rows_keeps_its_columns():
     empty = ray.data.from_arrow(pa.table({"n": [1], "text": ["a"]})[:0])
     assert list(fl.Loader(empty, 2)) == []

@@ -68,6 +68,8 @@ def _own(outputs: Sequence[Any], visited: Sequence[Rows], pad_value: Any) -> tup
 
 def _checked(entry: Any, count: int, where: str) -> Any:
     """The entry on the CPU, if each part of it has `count` rows."""
+    if type(entry) is tuple and set(map(type, entry)) == {str}:
+        entry = list(entry)  # As torch collates the text of tuple samples.
     if isinstance(entry, Mapping):
         return {key: _checked(part, count, f"{where}[{key!r}]") for key, part in entry.items()}
     if isinstance(entry, tuple):

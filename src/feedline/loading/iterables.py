@@ -1,6 +1,6 @@
 """Datasets that can only be read from start to end. Offsets count the rows read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -16,65 +16,85 @@ from feedline.loading.seeding import borrowed_globals, seed_globals
 from feedline.loading.workers import Workers, one_pass
 from feedline.order import derive_seed
 from feedline.order.plans import nothing_to_repeat
-from feedline.order.steps import Position, Share, Step
+from feedline.order.steps import Position, Share, Span, Step
 
 Read = Callable[[int, int], Feed]
-"""Gives the rest of an epoch from an offset, fillers included. `numbered` completes its steps."""
+"""Gives the rest of an epoch from an offset, fillers included, or more if its last batch runs on.
+
+`numbered` completes its steps.
+"""
 
 
 @dataclass(frozen=True)
 class Cutting:
-    """How a stream is cut into global batches, and which part of each is this rank's."""
+    """How a stream is cut into global batches, and which part of each is this rank's.
+
+    If it `fills`, the stream runs on into the next epoch, and ends only at one without rows.
+    """
 
     batch_size: int
     drop_last: bool
+    fills: bool
     share: Share
 
-    def step(self, epoch: int, place: int, count: int) -> Step | None:
-        """The step for the next `count` rows, or None if they are too few."""
-        if count < (self.batch_size if self.drop_last else 1):
+    def step(self, spans: Sequence[Span]) -> Step | None:
+        """The step for the rows at `spans`, or None if they are too few."""
+        count = sum(span.stop - span.start for span in spans)
+        if count < (self.batch_size if self.drop_last or self.fills else 1):
             return None
-        rows = np.arange(place, place + count, dtype=np.int64)
-        return self.share.narrow(Step(epoch, 0, rows, place, place + count))
+        pieces = [np.arange(span.start, span.stop, dtype=np.int64) for span in spans]
+        step = Step(spans[0].epoch, 0, np.concatenate(pieces), spans[0].start, spans[-1].stop)
+        step.spans = tuple(spans) if len(spans) > 1 else ()
+        return self.share.narrow(step)
 
 
 def numbered(read: Read, start: Position, *, repeat: bool, even: bool) -> Feed:
     """One pass. It reads a batch ahead, to know the last one of an epoch when it comes."""
-    epoch, offset, number, _ = start
+    position = start
     while True:
-        feed = read(epoch, offset)
-        if (ahead := next(feed, None)) is None and repeat and not offset:
-            raise nothing_to_repeat()
+        feed = read(position.epoch, position.offset)
+        if (ahead := next(feed, None)) is None:
+            if repeat and not position.offset:
+                raise nothing_to_repeat()
+            position = Position(position.epoch + 1, 0, position.step)
         while ahead is not None:
             (step, batch), ahead = ahead, next(feed, None)
-            step.step, step.last = number, ahead is None
-            number += 1
+            step.step = position.step
+            step.last = ahead is None or ahead[0].epoch > step.after().epoch
+            position = step.after()
             if even or step.weight:
                 yield step, batch
         if not repeat:
             return
-        epoch, offset = epoch + 1, 0
 
 
 def read_samples(dataset: Any, cutting: Cutting, recipe: Recipe, epoch: int, offset: int) -> Feed:
     """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
     size, samples, place = cutting.batch_size, None, 0
+    held: list[Any] = []
+    spans: list[Span] = []
     while True:
-        count = min(size, offset - place) if place < offset else size
+        # Rows are skipped in the pieces in which they were read, since each piece has a seed.
+        count = ((offset - place) % size or size) if place < offset else size - len(held)
         with borrowed_globals(derive_seed(recipe.key, "stream", epoch, place)):
             if samples is None:
                 samples = _begin(dataset, recipe, epoch)
             pulled = list(islice(samples, count))
-            step = cutting.step(epoch, place, len(pulled)) if place >= offset else None
-            if step is not None:
+            if pulled and place >= offset:
+                held += pulled
+                spans.append(Span(epoch, place, place + len(pulled)))
+            if (step := cutting.step(spans)) is not None:
                 if cutting.share.world_size > 1:
                     seed_globals(recipe.batch_seed(step))
-                batch = recipe.build(pulled[step.skipped :][: len(step.rows)], step)
+                batch = recipe.build(held[step.skipped :][: len(step.rows)], step)
         if step is not None:
+            held, spans = [], []
             yield step, batch
+        place += len(pulled)
         if len(pulled) < count:
-            return
-        place += count
+            if not (cutting.fills and place):
+                return
+            epoch, offset, samples, place = epoch + 1, 0, None, 0
 
 
 def _begin(dataset: Any, recipe: Recipe, epoch: int) -> Iterator[Any]:
@@ -123,4 +143,12 @@ class _Job(IterableDataset[Any]):
         recipe, info = self._recipe, get_worker_info()
         if info is not None and info.id:
             recipe = replace(recipe, key=derive_seed(recipe.key, "worker", info.id))
-        return map(Parcel, read_samples(self._dataset, self._cutting, recipe, int(self.epoch), 0))
+        epoch = int(self.epoch)
+        for step, batch in read_samples(self._dataset, self._cutting, recipe, epoch, 0):
+            if step.epoch > epoch:
+                return
+            # No position could say how far each worker has read into the next epoch to fill its
+            # last batch, so that epoch starts afresh.
+            if step.spans:
+                step.end, step.spans = step.spans[0].stop, ()
+            yield Parcel((step, batch))

@@ -221,7 +221,7 @@ class Loader:
         """The next batch. The position stays where it is."""
         start = self._layout().numbered(self._progress.position)
         for position in (start, Position(start.epoch + 1, 0, start.step)):
-            if self._source.kind != "map":
+            if self._ordering.looks_ahead:
                 found = self._lookahead(position).show()
             else:
                 sampled = self._ordering.sampled
@@ -312,8 +312,8 @@ class Loader:
         return reader
 
     def _open(self, this: Pass) -> Feed:
-        is_map = self._source.kind == "map"
-        feed = self._read().feed(this.start) if is_map else self._lookahead(this.start)
+        is_map, start = self._source.kind == "map", this.start
+        feed = self._lookahead(start) if self._ordering.looks_ahead else self._read().feed(start)
         if self._ordering.pure or self._options.repeat:
             return feed
         return this.tracing(feed, consecutive=not is_map, limit=self._source.size)

@@ -1,5 +1,6 @@
 """A loader's arguments, and the checks that need no look at the data."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,11 @@ class Options:
         if self.rank is not None and self.world_size is not None:
             self.ranks()
 
+    @property
+    def fills(self) -> bool:
+        """Whether an iterable dataset's last batch of an epoch is filled up from the next."""
+        return self.repeat and not self.drop_last
+
     def given(self) -> dict[str, Any]:
         """The arguments that are neither absent nor off."""
         named = {name: v for name, v in vars(self).items() if v is not None and v is not False}
@@ -113,9 +119,13 @@ class Options:
             if (flag := getattr(self, name)) not in (True, False, None):
                 raise ArgumentError(f"{name} must be True or False, not {flag!r:.80}.")
             object.__setattr__(self, name, bool(flag))
+        if self.sharded not in (True, False, None):
+            raise ArgumentError(f"sharded must be True, False or None, not {self.sharded!r:.80}.")
         for name in ("transform", "collate_fn"):
             if (function := getattr(self, name)) is not None and not callable(function):
                 raise ArgumentError(f"{name} must be a function, not {function!r:.80}.")
+        if self.transform is not None:
+            _check_transform(self.transform)
         for name in ("sampler", "batch_sampler"):
             if (given := getattr(self, name)) is not None and not isinstance(given, Iterable):
                 raise ArgumentError(f"{name} must be iterable, not {given!r:.80}.")
@@ -124,3 +134,17 @@ class Options:
                 f"order must be a Weighted, Grouped, Bucketed or Blocks, not {self.order!r:.80}. "
                 "Pass a list of rows, or a sampler, as sampler=."
             )
+
+
+def _check_transform(transform: Transform) -> None:
+    try:
+        signature = inspect.signature(transform, follow_wrapped=False)
+    except ValueError:  # Some built-in functions have none.
+        return
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        raise ArgumentError(
+            f"transform takes {signature}, but is called as transform(batch, rng). "
+            "Give it both parameters, even if it draws nothing."
+        ) from None

@@ -21,7 +21,8 @@ class Ordering:
 
     It is `pure` if walking an epoch again is free of side effects, and `sharded` if its rows are
     this rank's already. If it `needs_batch_size`, that decides the order. `readers` is the
-    number of workers that take turns on an iterable dataset.
+    number of workers that take turns on an iterable dataset. It `looks_ahead` if its next batch
+    can only be seen by reading it.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Ordering:
     pure: bool = True
     needs_batch_size: bool = False
     readers: int = 1
+    looks_ahead: bool = False
     sampled: Sampled | None = None
 
 
@@ -74,7 +76,7 @@ def choose_ordering(source: Source, options: Options) -> Ordering:
     elif isinstance(order, Weighted | Blocks):
         stream = order._apply(data, options.seed)
     else:
-        former = order._apply(data, options.seed, drop_last)
+        former = order._apply(data, options.seed, drop_last, fill=repeat)
         return Ordering(
             former.name,
             lambda size: BatchPlan.over(former.form(size), repeat),
@@ -103,7 +105,8 @@ def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) ->
     if shards > 1:
         share, key = Share(), derive_seed(options.seed, "shard", rank)
     else:
-        share, key = Share(rank, world_size, options.even), options.seed
+        # An endless pass has no end to reach early: without fillers, a rank might wait for ever.
+        share, key = Share(rank, world_size, options.even or options.repeat), options.seed
     return Layout(rank, world_size, shards, size, ordering.plan(size), share, key)
 
 
@@ -114,9 +117,10 @@ def identify(
     data: str | int | None = None
     if layout.shards == 1 or ordering.sampled is not None:
         data = dataset.fingerprint if isinstance(dataset, Table) else source.size
-    return Identity(
-        options.seed, ordering.name, data, layout.global_batch_size, layout.shards, ordering.readers
-    )
+    size = layout.global_batch_size
+    if ordering.sampled is not None and (formed := ordering.sampled.batch_size):
+        size = formed * layout.shards
+    return Identity(options.seed, ordering.name, data, size, layout.shards, ordering.readers)
 
 
 def _sampled(source: Source, options: Options) -> Ordering:
@@ -126,6 +130,7 @@ def _sampled(source: Source, options: Options) -> Ordering:
         batched=batched,
         seed=options.seed,
         limit=None if source.columns is None else source.size,
+        alike=not options.sharded,
     )
 
     def plan(size: int | None) -> Plan:
@@ -134,7 +139,15 @@ def _sampled(source: Source, options: Options) -> Ordering:
         return RowPlan(sampled.chunks, sampled.extent, size or 1, options.drop_last, options.repeat)
 
     sharded = _sharded(options, "A DistributedSampler" if sampled.is_sharded else None)
-    return Ordering(sampled.name, plan, sharded, pure=False, sampled=sampled)
+    return Ordering(
+        sampled.name,
+        plan,
+        sharded,
+        pure=False,
+        needs_batch_size=batched,
+        looks_ahead=sampled.is_used_up,
+        sampled=sampled,
+    )
 
 
 def _as_it_comes(source: Source, options: Options) -> Ordering:
@@ -147,13 +160,16 @@ def _as_it_comes(source: Source, options: Options) -> Ordering:
                 "inside the dataset, or load it into a Table."
             )
     readers = max(options.workers.num_workers, 1)
+    # A worker's last batch of an epoch is filled up, but leaves the next epoch whole.
+    runs_on = options.fills and not options.workers.num_workers
     return Ordering(
         "iterable",
-        lambda size: UnseenPlan(source.size, size or 1, options.drop_last, readers == 1),
+        lambda size: UnseenPlan(source.size, size or 1, options.drop_last, runs_on, readers == 1),
         _sharded(options, "A Ray Data shard" if source.kind == "ray shard" else None),
         pure=False,
         needs_batch_size=readers > 1,
         readers=readers,
+        looks_ahead=True,
     )
 
 

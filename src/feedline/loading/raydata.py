@@ -1,6 +1,8 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ from feedline.loading.columnar import Gatherer
 from feedline.loading.devices import Feed
 from feedline.loading.iterables import Cutting
 from feedline.loading.recipe import Recipe
+from feedline.order.steps import Span
 from feedline.table import Table
 
 # Ray types each block by itself, so a small one says little about which columns are ragged.
@@ -25,16 +28,14 @@ def read_ray(
     epoch: int,
     offset: int,
 ) -> Feed:
-    size, place = cutting.batch_size, offset
-    for frame in _frames(data, size, offset):
+    size, epochs = cutting.batch_size, _Epochs(epoch, offset)
+    for frame in _frames(epochs.groups(data, cutting.fills), size, offset):
         table = Table.from_frame(frame)
         gather = None if recipe.collate_fn else gatherer(table)
         for start in range(0, len(table), size):
-            count = min(size, len(table) - start)
-            if (step := cutting.step(epoch, place, count)) is None:
+            if (step := cutting.step(epochs.advance(min(size, len(table) - start)))) is None:
                 break
             rows = np.arange(len(step.rows), dtype=np.int64) + start + step.skipped
-            place += count
             if gather is not None:
                 yield step, recipe.finish(gather.read(rows), step)
                 continue
@@ -43,10 +44,41 @@ def read_ray(
             yield step, batch
 
 
-def _frames(data: Any, batch_size: int, skip: int) -> Iterator[Any]:
+@dataclass
+class _Epochs:
+    """Where the next batch begins, and the `sizes` of the epochs read to their end since."""
+
+    epoch: int
+    place: int
+    sizes: deque[int] = field(default_factory=deque)
+
+    def groups(self, data: Any, endless: bool) -> Iterator[list[Any]]:
+        while True:
+            size = 0
+            for blocks in _groups(data):
+                size += sum(map(len, blocks))
+                yield blocks
+            if not (endless and size):
+                return
+            self.sizes.append(size)
+
+    def advance(self, count: int) -> list[Span]:
+        """The places of the next `count` rows, which have been read."""
+        spans = []
+        while self.sizes and (left := self.sizes[0] - self.place) < count:
+            if left > 0:
+                spans.append(Span(self.epoch, self.place, self.sizes[0]))
+                count -= left
+            self.sizes.popleft()
+            self.epoch, self.place = self.epoch + 1, max(0, -left)
+        self.place += count
+        return [*spans, Span(self.epoch, self.place - count, self.place)]
+
+
+def _frames(groups: Iterator[list[Any]], batch_size: int, skip: int) -> Iterator[Any]:
     """Arrow tables of whole batches, and the rest in a last one, after `skip` rows."""
     held, start = None, skip
-    for blocks in _groups(data):
+    for blocks in groups:
         held = _joined(blocks if held is None else [held, *blocks])
         if ready := max(0, len(held) - start) // batch_size * batch_size:
             yield held.slice(start, ready)

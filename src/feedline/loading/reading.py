@@ -23,6 +23,7 @@ from feedline.loading.workers import StepPool
 from feedline.order import derive_seed
 from feedline.order.steps import Position, Step
 from feedline.table import Table
+from feedline.table.columns import Dense, Ragged
 
 
 def check_source(source: Source, options: Options) -> None:
@@ -77,9 +78,8 @@ class Reader:
         options = self._options
         if self._source.kind != "map":
             self._read = self._read or self._stream()
-            return self._placed(
-                numbered(self._read, start, repeat=options.repeat, even=options.even)
-            )
+            even = self.layout.share.even
+            return self._placed(numbered(self._read, start, repeat=options.repeat, even=even))
         if options.workers.num_workers and self._pool is None:
             self._pool = self._new_pool()
         return self._placed(self._batches(self.layout.steps(start), self._pool))
@@ -109,11 +109,10 @@ class Reader:
 
     def _stream(self) -> Read:
         options, samples, recipe = self._options, self._source.samples, self._recipe
-        cutting = Cutting(self.layout.batch_size or 1, options.drop_last, self.layout.share)
+        size, share = self.layout.batch_size or 1, self.layout.share
+        cutting = Cutting(size, options.drop_last, options.fills, share)
         if self._source.kind != "iterable":
-            return partial(
-                read_ray, samples, cutting, recipe, lambda t: _gatherer(recognise(t), options)
-            )
+            return partial(read_ray, samples, cutting, recipe, partial(_block_gatherer, options))
         if options.workers.num_workers:
             seed = self._worker_seed()
             return StreamPool(options.workers, samples, cutting, recipe, seed, self._pins)
@@ -156,6 +155,16 @@ class _ColumnLoad:
 
     def __call__(self, step: Step) -> Any:
         return self._recipe.finish(self._gatherer.read(step.rows), step)
+
+
+def _block_gatherer(options: Options, table: Table) -> Gatherer:
+    """A column that `pad_values` names is ragged, even if these rows happen to be of one length."""
+    source = recognise(table)
+    columns = dict(source.columns or {})
+    for name in options.pad_values if isinstance(options.pad_values, Mapping) else ():
+        if isinstance(column := columns.get(name), Dense) and column.values.ndim > 1:
+            columns[name] = Ragged.from_dense(column.values)
+    return _gatherer(replace(source, columns=columns), options)
 
 
 def _gatherer(source: Source, options: Options) -> Gatherer:

@@ -3,7 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, count, islice
 from operator import index
 from typing import Any
@@ -17,6 +17,7 @@ from feedline.errors import DataError
 from feedline.loading.datasets import length_of
 from feedline.loading.seeding import borrowed_globals
 from feedline.order import derive_seed
+from feedline.order.inputs import digest
 from feedline.order.permutation import Rows
 
 # The generators are seeded anew for each pull, so these two are part of the order for ever.
@@ -26,23 +27,35 @@ _BATCHES_PER_PULL = 16
 _CHANGEABLE = (list, dict, np.ndarray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
+_SEEDED = (
+    DistributedSampler,
+    samplers.ReproducibleShuffleSampler,
+    samplers.ReproducibleShuffleBatchSampler,
+)
 
 
 class Sampled:
     """Runs a sampler so that an epoch has the same indices on every rank, and after a resume.
 
     With a `limit`, the indices must be rows below it. Without, they may be keys of any kind.
+    If all ranks have samplers that are `alike`, the `name` also tells their seeds and lists apart.
     """
 
-    def __init__(self, sampler: Any, *, batched: bool, seed: int, limit: int | None) -> None:
+    def __init__(
+        self, sampler: Any, *, batched: bool, seed: int, limit: int | None, alike: bool
+    ) -> None:
         self._sampler, self._seed, self._limit = sampler, seed, limit
         self._batched = batched
         self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
         self._links = list(_links(sampler))
         self._passes, self._looking = 0, False
         kind = "batch_sampler" if batched else "sampler"
-        self.name = f"{kind}({', '.join(map(_name, self._links))})"
+        names = (_name(link) + (_detail(link) if alike else "") for link in self._links)
+        self.name = f"{kind}({', '.join(names)})"
         self.is_sharded = any(isinstance(link, _SHARDING) for link in self._links)
+        self.is_used_up = any(isinstance(link, Iterator) for link in self._links)
+        sizes = (getattr(link, "batch_size", None) for link in self._links if batched)
+        self.batch_size: int | None = next((size for size in sizes if type(size) is int), None)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
         self._remembers = not all(
             hasattr(link, "set_epoch")
@@ -144,6 +157,20 @@ def _name(link: Any) -> str:
         return type(link).__name__
     world_size = link.num_replicas if isinstance(link, DistributedSampler) else link.num_workers
     return f"{type(link).__name__} for a world size of {world_size}"
+
+
+def _detail(link: Any) -> str:
+    """What else is known to decide a link's order."""
+    if isinstance(link, _SEEDED):
+        return f" with the seed {link.seed}" if getattr(link, "shuffle", True) else ""
+    if isinstance(link, range):
+        return f" from {link.start} to {link.stop} by {link.step}"
+    if isinstance(link, list | tuple | np.ndarray | torch.Tensor):
+        with suppress(TypeError, ValueError, OverflowError):  # Keys that are no row numbers.
+            # Each batch's length goes before the rows, since the cuts are part of the order.
+            parts = [list(map(len, link)), *link] if len(link) and np.ndim(link[0]) else [link]
+            return f" {digest(np.concatenate([np.asarray(part, np.int64) for part in parts]))}"
+    return ""
 
 
 def _links(sampler: Any) -> Iterator[Any]:

@@ -1,16 +1,19 @@
 """Loading in worker processes, on torch's own DataLoader."""
 
+import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
+from multiprocessing.context import BaseContext
+from numbers import Real
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, suggest
 from feedline.loading.devices import Feed
 from feedline.loading.parcels import Parcel
 from feedline.order.inputs import whole
@@ -33,8 +36,16 @@ class Workers:
     pin_memory_device: str = ""
 
     def __post_init__(self) -> None:
-        if self.timeout < 0:
+        if not (isinstance(self.timeout, Real) and self.timeout >= 0):
             raise ArgumentError(f"timeout must be 0 or more seconds, not {self.timeout!r}.")
+        if (init := self.worker_init_fn) is not None and not callable(init):
+            raise ArgumentError(f"worker_init_fn must be a function, not {init!r:.80}.")
+        context, methods = self.multiprocessing_context, multiprocessing.get_all_start_methods()
+        if not (context is None or isinstance(context, BaseContext) or context in methods):
+            raise ArgumentError(
+                f"multiprocessing_context={context!r:.80} is neither a context nor a start "
+                f"method. {suggest(context, methods)}"
+            )
         if self.prefetch_factor is not None:
             whole("prefetch_factor", self.prefetch_factor, 1)
         if whole("num_workers", self.num_workers, 0):

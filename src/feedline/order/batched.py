@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,17 +35,25 @@ class Former:
     form: Callable[[int | None], Batches]
 
 
+class _Cuts(NamedTuple):
+    """Batches among sorted rows. A short one may borrow the `spare` rows just before its start."""
+
+    starts: Rows
+    sizes: Rows
+    spare: Rows
+
+
 class Grouped:
     """Shuffle so that each global batch holds rows of one group, such as one aspect ratio.
 
     `groups` has each row's group, or names a column. Each group may end in a short batch, which
-    `drop_last` drops.
+    `drop_last` drops, and `repeat` fills up with rows of that group.
     """
 
     def __init__(self, groups: PerRow) -> None:
         self._groups = capture(groups, "groups")
 
-    def _apply(self, data: Data, seed: int, drop_last: bool) -> Former:
+    def _apply(self, data: Data, seed: int, drop_last: bool, fill: bool) -> Former:
         groups = codes(data.resolve(self._groups, "groups"), "groups")
         counts = np.bincount(groups)
         name = f"grouped(groups={digest(groups)}, drop_last={drop_last})"
@@ -55,7 +64,8 @@ class Grouped:
             within = _counting(steps) * full
             starts = np.repeat(np.cumsum(counts) - counts, steps) + within
             sizes = np.minimum(full, np.repeat(counts, steps) - within)
-            return _batches(derive_seed("grouped", seed), groups, data.size, starts, sizes)
+            cuts = _Cuts(starts, sizes, within)
+            return _batches(derive_seed("grouped", seed), groups, data.size, cuts, fill * full)
 
         return Former(name, form)
 
@@ -72,7 +82,7 @@ class Bucketed:
         self._lengths = capture(lengths, "lengths")
         self._max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens, 1)
 
-    def _apply(self, data: Data, seed: int, drop_last: bool) -> Former:
+    def _apply(self, data: Data, seed: int, drop_last: bool, fill: bool) -> Former:
         given, budget = self._lengths, self._max_tokens
         if isinstance(given, str):
             given = vector(data.lengths(given), "lengths")
@@ -90,8 +100,9 @@ class Bucketed:
                 starts = np.arange(0, used, batch_size or 1, dtype=np.int64)
             else:
                 starts = _within_budget(lengths, buckets, budget, batch_size or used)
-            sizes = np.diff(starts, append=used)
-            return _batches(derive_seed("bucketed", seed), buckets, used, starts, sizes)
+            cuts = _Cuts(starts, np.diff(starts, append=used), starts)
+            full = (batch_size or 1) if fill and budget is None else 0
+            return _batches(derive_seed("bucketed", seed), buckets, used, cuts, full)
 
         return Former(name, form)
 
@@ -124,8 +135,14 @@ def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) ->
     return np.array(starts, np.int64)
 
 
-def _batches(key: int, labels: Rows, used: int, starts: Rows, sizes: Rows) -> Batches:
-    """Shuffle the rows, keep `used`, sort those by label, cut them, and shuffle the cuts."""
+def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int) -> Batches:
+    """Shuffle the rows, keep `used`, sort those by label, cut them, and shuffle the cuts.
+
+    A batch of fewer than `full` rows borrows the nearest, and repeats them if they are too few.
+    """
+    sizes = np.maximum(cuts.sizes, full)
+    borrowed = np.minimum(sizes - cuts.sizes, cuts.spare)
+    starts, distinct = cuts.starts - borrowed, cuts.sizes + borrowed
     # NumPy sorts 16-bit values by radix, several times faster.
     narrow = labels.astype(np.uint16) if labels.max(initial=0) < 1 << 16 else labels
 
@@ -134,7 +151,10 @@ def _batches(key: int, labels: Rows, used: int, starts: Rows, sizes: Rows) -> Ba
         rows = rows[narrow[rows].argsort(kind="stable")]
         turns = Permutation(len(sizes), derive_seed(key, number, "batches")).between(0, len(sizes))
         counts = sizes[turns]
-        places = np.repeat(starts[turns], counts) + _counting(counts)
+        within = _counting(counts)
+        if full:
+            within %= np.repeat(distinct[turns], counts)
+        places = np.repeat(starts[turns], counts) + within
         return rows[places], np.concatenate([[0], np.cumsum(counts)])
 
     return Batches(sizes, epoch)

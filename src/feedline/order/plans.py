@@ -182,12 +182,14 @@ class BatchPlan:
 class UnseenPlan:
     """The counts for an iterable dataset, whose rows are known only as they come.
 
-    It may claim a `size`. The batches are `regular` if only an epoch's last can be short.
+    It may claim a `size`. The batches are `regular` if only an epoch's last can be short. With
+    `runs_on`, that one takes the first rows of the next epoch.
     """
 
     size: int | None
     batch_size: int
     drop_last: bool
+    runs_on: bool
     regular: bool
     extent: None = None
 
@@ -205,7 +207,7 @@ class UnseenPlan:
 
     def _claimed(self) -> RowPlan:
         chunks = sequential(self.size or 0).chunks
-        return RowPlan(chunks, self.size, self.batch_size, self.drop_last, repeat=False)
+        return RowPlan(chunks, self.size, self.batch_size, self.drop_last, self.runs_on)
 
 
 def nothing_to_repeat() -> ArgumentError:
