@@ -79,6 +79,15 @@ def test_trials_of_one_shape_are_fused_and_follow_their_twins(project, foregroun
     assert fused.best["metrics"] == pytest.approx(alone.best["metrics"], rel=1e-3)
 
 
+def test_the_number_of_jobs_does_not_decide_whether_a_trial_is_fused(project, foreground):
+    experiment = project.experiment(forward="pass", train={"epochs": 1}, search={"fuse": True})
+    together = fl.tune(experiment, out="together").trials["val_loss"]
+    foreground.jobs = 3
+    apart = fl.tune(experiment, out="apart").trials["val_loss"]
+    assert [len(job.recipes) for job in foreground.history] == [3, 1, 1, 1]
+    assert apart.to_list() == pytest.approx(together, rel=1e-4)
+
+
 def test_a_fused_sweep_prunes_resumes_and_replays(project, foreground, monkeypatch):
     search = {"trials": 6, "fuse": True, "pruner": "asha", "folds": 2, "control": True}
     experiment = project.experiment(forward="pass", train={"epochs": 4}, search=search)

@@ -137,3 +137,12 @@ def test_a_pruned_trial_trains_no_further(train):
 def test_a_gpu_follows_the_cpu_to_rounding_error(train, fuse):
     on_cpu, on_gpu = (train(device=device, fuse=fuse).history[-1] for device in ("cpu", "cuda:0"))
     assert on_gpu["val_loss"] == pytest.approx(on_cpu["val_loss"], rel=1e-3)
+
+
+def test_a_mean_over_no_labelled_rows_is_not_blamed_on_the_rate_alone(train, make_folds):
+    class Net(torch.nn.Linear):
+        def loss(self, output, labels, mask):
+            return (output[:, 0] - labels["patchy"])[mask["patchy"]].abs().mean()
+
+    outcome = train(model=Net, folds=make_folds(["patchy"]), batch_size=2)
+    assert "no row with the label 'patchy'" in outcome.failed

@@ -1,6 +1,6 @@
 """Which trials run next, and which of them together."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +22,7 @@ class TrialQueue:
         self.waiting = deque(r for r in ledger.trials.values() if r.state == "unfinished")
         self._fuse = self._experiment.search.fuse and self._experiment.resources.workers == 1
         self._kinds: dict[int, str] = {}
+        self._kind_sizes = Counter(map(self._kind, ledger.trials.values() if self._fuse else ()))
         self._unfusable: set[str] = set()
         self._propose = self._sampler()
 
@@ -52,7 +53,7 @@ class TrialQueue:
         unproposed = len(self._ledger.trials) < self._trials
         idle = 1 if unproposed else self._jobs - running_jobs
         group = [first, *alike][: group_size(self._experiment, 1 + len(alike), idle)]
-        if len(group) * models_per_trial(self._experiment) == 1 and not first.fused:
+        if not first.fused and self._is_alone(first):
             self._settle(group, fused=False)
             return group
         for record in group[1:]:
@@ -73,6 +74,8 @@ class TrialQueue:
         for number in range(begun, min(begun + wanted, self._trials)):
             point = self._propose(number)
             self._start(number, point.picks, point.params)
+            if self._fuse:
+                self._kind_sizes[self._kind(self._ledger.trials[number])] += 1
         best, control = self._ledger.best, self._ledger.control
         if self.waiting or running_jobs or best is None or not self._experiment.search.control:
             return
@@ -90,6 +93,12 @@ class TrialQueue:
         if record.fused is None:
             return self._fuse and self._kind(record) not in self._unfusable
         return record.fused
+
+    def _is_alone(self, record: Record) -> bool:
+        """Whether it has nothing to fuse with. Fusing changes dropout, so `jobs` has no say."""
+        if models_per_trial(self._experiment) > 1:
+            return False
+        return record.control or self._kind_sizes[self._kind(record)] == 1
 
     def _kind(self, record: Record) -> str:
         if record.control:

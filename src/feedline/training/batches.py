@@ -40,8 +40,10 @@ class Batch(NamedTuple):
 
     def head(self, rows: int) -> "Batch":
         parts = self.arguments, self.labels, self.present
-        heads = ({name: tensor[:rows] for name, tensor in part.items()} for part in parts)
-        return Batch(min(rows, self.rows), *heads)
+        arguments, labels, present = (
+            {name: tensor[:rows] for name, tensor in part.items()} for part in parts
+        )
+        return Batch(min(rows, self.rows), arguments, labels, present)
 
 
 class TrainingBatches:
@@ -210,7 +212,8 @@ def _batch(stored: Mapping[str, Tensor], wiring: Wiring, weight: float) -> Batch
 
 def _slices(whole: Batch, size: int, schema: Schema) -> list[Batch]:
     def split(tensor: Tensor) -> Sequence[Tensor]:
-        return torch.split(tensor, size)
+        # Unlike the pieces of `split`, these may be written into by a model, as in `x += bias`.
+        return torch.unsafe_split(tensor, size)
 
     def split_mask(name: str, mask: Tensor) -> Sequence[Tensor]:
         if not schema.labels[name].complete:

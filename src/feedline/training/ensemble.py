@@ -1,14 +1,17 @@
 """A finished trial's models, one for each fold and repeat, answering as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from feedline.encoding.schema import Schema
-from feedline.errors import ModelError, RunError
+from feedline.errors import FeedlineError, ModelError, RunError, WorkFailed
+from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.checkpoint import unpack
-from feedline.training.generators import borrowed_generators
+from feedline.training.diagnosis.report import report
+from feedline.training.generators import borrowed_generators, seed_generators
 from feedline.training.network import Evaluation, Network
 from feedline.training.place import Place
 from feedline.training.recipe import Recipe
@@ -24,9 +27,15 @@ class Ensemble:
         code: Code,
         place: Place,
     ) -> None:
-        self._folds = [fold for fold, _ in recipe.members(len(schemas))]
-        with borrowed_generators(place.device):
-            self.networks = [Network(recipe, schemas[fold], code, place) for fold in self._folds]
+        members = recipe.members(len(schemas))
+        self._folds, self._device = [fold for fold, _ in members], place.device
+        self._seed = derive_seed(recipe.seed, "prediction")
+        # The weights lack what a constructor draws into a plain attribute, so it must draw again.
+        with borrowed_generators(place.device), _explained():
+            self.networks = [
+                Network.of_member(recipe, member, schemas[member[0]], code, place)
+                for member in members
+            ]
         for network, content in zip(self.networks, weights, strict=True):
             try:
                 network.model.eval().load_state_dict(unpack(content))
@@ -42,10 +51,12 @@ class Ensemble:
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
         """The models' mean predictions and losses, given the rows as each fold encodes them."""
-        results = [
-            network.evaluate(network.batches(tables[fold]))
-            for network, fold in zip(self.networks, self._folds, strict=True)
-        ]
+        with borrowed_generators(self._device), _explained():
+            seed_generators(self._seed, self._device)  # For a model that draws in evaluation too.
+            results = [
+                network.evaluate(network.batches(tables[fold]))
+                for network, fold in zip(self.networks, self._folds, strict=True)
+            ]
         return Evaluation(
             {
                 name: np.mean([result.predictions[name] for result in results], axis=0)
@@ -56,3 +67,14 @@ class Ensemble:
                 for name in results[0].losses
             },
         )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except FeedlineError:
+        raise
+    except Exception as error:
+        found = report(error, subject="The tuned model").paragraph()
+        raise WorkFailed(found) from error

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.usercode import Code
+
 
 def seed_generators(seed: int, device: torch.device) -> None:
     random.seed(seed)
@@ -43,3 +45,19 @@ def borrowed_generators(device: torch.device) -> Iterator[None]:
         yield
     finally:
         restore_generators(states, device)
+
+
+def load_apart(code: Code, reference: str) -> Any:
+    """`code.load`, whatever the file seeds, draws or does to the thread count when it is imported.
+
+    It is imported during a worker's first trial, which must not differ from a later one.
+    """
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+    threads = torch.get_num_threads()
+    try:
+        with borrowed_generators(device):
+            seed_generators(0, device)
+            return code.load(reference)
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from feedline.encoding.encoded import Fold
-from feedline.order import derive_seed
 from feedline.training.batches import Batch, TrainingBatches
 from feedline.training.events import Metrics
-from feedline.training.generators import seed_generators
 from feedline.training.network import Evaluation, Network
 from feedline.training.optimizers import build_optimizer, scheduled_rate
 from feedline.training.place import Place
@@ -39,8 +37,7 @@ class Learner:
         member: tuple[int, int] = (0, 0),
     ) -> None:
         self.recipe, self.fold, self.place = recipe, fold, place
-        seed_generators(derive_seed(recipe.seed, "weights", recipe.number, *member), place.device)
-        self.network = network = Network(recipe, fold.schema, code, place)
+        self.network = network = Network.of_member(recipe, member, fold.schema, code, place)
         self.batches = TrainingBatches(
             recipe, fold.train, fold.schema, network.wiring, network.augmentation, place, member[1]
         )
@@ -104,7 +101,7 @@ class Learner:
         return float(rows * self.place.world_size / self.place.sum(rows).clamp(min=1))
 
     def _training_loss(self) -> float:
-        return checked_loss(float(self._loss_sum) / self.step, self.epoch + 1)
+        return checked_loss(float(self._loss_sum) / self.step, self.epoch + 1, self.network)
 
     def finish_epoch(self) -> Metrics:
         """Validate, and move on to the next epoch."""
@@ -133,10 +130,17 @@ class Learner:
         self._loss_sum.copy_(state["loss_sum"])
 
 
-def checked_loss(loss: float, epoch: int) -> float:
-    if not math.isfinite(loss):
-        raise Diverged(f"the training loss is {loss} in epoch {epoch}")
-    return loss
+def checked_loss(loss: float, epoch: int, network: Network) -> float:
+    if math.isfinite(loss):
+        return loss
+    found = f"the training loss is {loss} in epoch {epoch}"
+    patchy = [name for name, label in network.schema.labels.items() if not label.complete]
+    if math.isnan(loss) and patchy and network.objective.custom:
+        found += (
+            f". A batch may have no row with the label {patchy[0]!r}, and a mean over no rows is "
+            f"nan: in the loss method, divide a sum by mask[{patchy[0]!r}].sum().clamp(min=1)"
+        )
+    raise Diverged(found)
 
 
 def epoch_metrics(fold: Fold, evaluation: Evaluation, training_loss: float, epoch: int) -> Metrics:

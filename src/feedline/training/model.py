@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from feedline.encoding.schema import Input, Label, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.training.generators import load_apart
 from feedline.training.mlp import MLP
 from feedline.training.recipe import Recipe
 from feedline.usercode import Code
@@ -19,7 +20,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 def build_model(recipe: Recipe, schema: Schema, code: Code) -> nn.Module:
     """A new model, whose initial weights come from torch's global generator."""
-    factory: Any = code.load(recipe.model) if recipe.model else MLP
+    factory: Any = load_apart(code, recipe.model) if recipe.model else MLP
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
         raise ModelError(
@@ -176,7 +177,7 @@ def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dic
     return {name: _shaped(output[name], label, rows) for name, label in labels.items()}
 
 
-def _shaped(output: Any, label: Label, rows: int) -> Tensor:
+def _shaped(output: object, label: Label, rows: int) -> Tensor:
     if not isinstance(output, Tensor):
         raise ModelError(
             f"forward returned a {type(output).__name__} for the label {label.name!r}. "

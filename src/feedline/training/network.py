@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from feedline.encoding.schema import Schema
+from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.augment import Augmentation
 from feedline.training.batches import Batch, EvaluationBatches
+from feedline.training.generators import seed_generators
 from feedline.training.model import Wiring, build_model
 from feedline.training.objective import Objective
 from feedline.training.place import Place
@@ -38,6 +40,14 @@ class Network:
         self.model = build_model(recipe, self.augmentation.schema, code).to(place.device)
         self.wiring = Wiring.of(self.model, self.augmentation.schema)
         self.objective = Objective(recipe, schema.labels, self.model, place.device)
+
+    @classmethod
+    def of_member(
+        cls, recipe: Recipe, member: tuple[int, int], schema: Schema, code: Code, place: Place
+    ) -> "Network":
+        """One fold and repeat of a trial. Its constructor makes the same draws every time."""
+        seed_generators(derive_seed(recipe.seed, "weights", recipe.number, *member), place.device)
+        return cls(recipe, schema, code, place)
 
     def forward(self, batch: Batch, model: torch.nn.Module | None = None) -> Any:
         """The output of `model`, which is this one's or a wrapper of it, for `batch`."""

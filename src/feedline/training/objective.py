@@ -110,7 +110,9 @@ class Objective:
     ) -> None:
         self.labels = labels
         method = getattr(model, "loss", None)
-        self.custom: Callable[..., Any] | None = method if inspect.ismethod(method) else None
+        # A static method counts. A criterion that the constructor keeps as `self.loss` does not.
+        is_own = inspect.ismethod(method) or inspect.isfunction(getattr(type(model), "loss", None))
+        self.custom: Callable[..., Any] | None = method if is_own else None
         if self.custom and (recipe.loss or recipe.loss_weights):
             raise ExperimentError(
                 f"train.{'loss' if recipe.loss else 'loss_weights'} would have no effect, since "

@@ -1,6 +1,5 @@
 """The course of a trial: epochs, its best weights, checkpoints, and how it ends."""
 
-import os
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from feedline.training.events import (
     Metrics,
     best_index,
 )
+from feedline.training.interval import checkpoint_seconds
 from feedline.training.learner import Diverged
 from feedline.training.place import Place
 from feedline.training.recipe import Recipe
@@ -33,7 +33,7 @@ class Pacer:
 
     def __init__(self, stopping: Callable[[], bool] = lambda: False) -> None:
         self.stopping = stopping
-        self._seconds = float(os.environ.get("FEEDLINE_CHECKPOINT_SECONDS", "10"))
+        self._seconds = checkpoint_seconds()
         self.restart(cost=0)
 
     def restart(self, cost: float) -> None:

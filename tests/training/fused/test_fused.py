@@ -42,6 +42,43 @@ class Unregistered(nn.Linear):
         return super().forward(x * self.scale)
 
 
+class Assigning(nn.Linear):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.register_buffer("level", torch.zeros(out_features))
+
+    def forward(self, x):
+        output = super().forward(x)
+        if self.training:
+            self.level = 0.9 * self.level + 0.1 * output.detach().mean(0)
+        return output - self.level
+
+
+class Counting(nn.Linear):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x)
+
+
+class Skipping(Counting):
+    def forward(self, x):
+        output = super().forward(x)
+        return output if self.steps % 2 else x @ self.weight.T
+
+
+class OwnFactor(nn.Linear):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.factor = torch.rand(()).item()
+
+    def loss(self, output, labels, mask):
+        return self.factor * nn.functional.cross_entropy(output, labels["kind"])
+
+
 def rates(name="Adam", **keywords):
     return [
         {"optimizer": {"name": name, "lr": lr, "weight_decay": decay, **keywords}}
@@ -129,6 +166,10 @@ def test_bf16_fuses(train):
         (Branching, rates(), "data-dependent control flow"),
         (Branching, rates(), "test_fused.py:"),
         (Unregistered, rates(), "no parameter or buffer"),
+        (OwnFactor, rates(), "no parameter or buffer"),
+        (Assigning, rates(), "assigns to level"),
+        (Skipping, rates(), "in some steps only"),
+        (Counting, [{"repeats": 2}] * 2, "would share steps"),
         (None, rates("Adafactor"), "Adafactor cannot keep the members apart"),
     ],
 )

@@ -28,6 +28,12 @@ def probe(
         return rehearsal.run()
     except ExperimentError:
         raise
+    except SystemExit as error:
+        where = f"{line}: " if (line := line_of(error)) else ""
+        raise ModelError(
+            f"{where}the model ended the program with {error!r}. Remove that call, or raise an "
+            "exception to fail the trial."
+        ) from error
     except Exception as error:
         raise ModelError(str(rehearsal.report(error))) from error
 

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feedline.training.batches import Batch
 from feedline.training.events import Metrics
 from feedline.training.fused.optimizer import RowOptimizer
-from feedline.training.fused.stack import NotFusable, Stack, combine_rows
+from feedline.training.fused.stack import NotFusable, Stack, combine_rows, plain_attributes
 from feedline.training.learner import Diverged, Learner, checked_loss, epoch_metrics
 from feedline.training.network import Assessment
 from feedline.training.optimizers import scheduled_rate
@@ -30,6 +30,7 @@ class StackedLearner:
         self._epoch = self._step = 0
         self._loss_sums = self._stack.weights.new_zeros(len(self._stack.weights)).double()
         self._optimizer = self._new_optimizer()
+        self._require_same_tensors([each.network.model for trial in learners for each in trial])
         self._require_same_answers(learners)
         self._lanes_stack = len(self.lanes) > 1
 
@@ -37,9 +38,17 @@ class StackedLearner:
         recipes = [recipe for recipe in self._recipes for _ in self.lanes]
         return RowOptimizer(recipes, self._stack.weights)
 
+    @staticmethod
+    def _require_same_tensors(models: Sequence[nn.Module]) -> None:
+        first, *others = (plain_attributes(model, Tensor) for model in models)
+        for name, tensor in first.items():
+            is_derived = tensor.requires_grad  # From parameters, as weight_norm does at each call.
+            if not is_derived and not all(tensor.equal(o.get(name, tensor)) for o in others):
+                raise NotFusable(f"its instances differ in {name}, which is no parameter or buffer")
+
     @torch.no_grad()
     def _require_same_answers(self, learners: Sequence[Sequence[Learner]]) -> None:
-        """Catch models that differ in more than their rows, as by a tensor in a plain attribute."""
+        """Catch models that differ in more than their rows, as by a number from their fold."""
         for trial in learners:
             for learner in trial:
                 learner.network.model.eval()
@@ -47,12 +56,12 @@ class StackedLearner:
         for index, lane in enumerate(self.lanes):
             batch = next(lane.batches.epoch(0)).head(8)
             with torch.random.fork_rng([]):
-                fused, _ = self._assess(index, batch)
+                fused = self._assess(index, batch)
             for row, trial in enumerate(learners):
                 with torch.random.fork_rng([]):
-                    alone, _ = trial[index].network.assess(batch)
-                for name, values in alone.items():
-                    if not torch.allclose(fused[name][row], values, tolerance, tolerance):
+                    alone = trial[index].network.assess(batch)
+                for rows, own in zip(_values(fused), _values(alone), strict=True):
+                    if not torch.allclose(rows[row], own, tolerance, tolerance, equal_nan=True):
                         raise NotFusable(
                             "its instances differ in something that is no parameter or buffer"
                         )
@@ -61,6 +70,7 @@ class StackedLearner:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
         self._network.model.train()
         recipe, steps = self._recipes[0], self.lanes[0].batches.steps
+        counters = self._counters()
         streams = [lane.batches.epoch(self._epoch, self._step) for lane in self.lanes]
         for batches in zip(*streams, strict=True):
             losses = self._losses(batches)
@@ -70,8 +80,14 @@ class StackedLearner:
             self._loss_sums += losses.detach()
             self._step += 1
             if self._step < steps and pause():
-                return False
-        return True
+                break
+        for name, _ in self._counters().items() - counters.items():
+            raise NotFusable(f"its folds and repeats would share {name}, which changes")
+        return self._step == steps
+
+    def _counters(self) -> dict[str, float]:
+        """Numbers in the one model whose code runs for all lanes, once a step or once for each."""
+        return plain_attributes(self._network.model, int | float) if len(self.lanes) > 1 else {}
 
     def _losses(self, batches: Sequence[Batch]) -> Tensor:
         if len(batches) == 1:
@@ -114,7 +130,7 @@ class StackedLearner:
             evaluations = lane.network.evaluate_each(lane.validation, partial(self._assess, index))
             for trial, evaluation in enumerate(evaluations):
                 try:
-                    loss = checked_loss(losses[trial][index], self._epoch)
+                    loss = checked_loss(losses[trial][index], self._epoch, lane.network)
                     outcomes[trial].append(epoch_metrics(lane.fold, evaluation, loss, self._epoch))
                 except Diverged as error:
                     outcomes[trial].append(error)
@@ -152,3 +168,8 @@ class StackedLearner:
         state = self.state(trials)
         self._recipes = [self._recipes[trial] for trial in trials]
         self.load([state])
+
+
+def _values(assessment: Assessment) -> list[Tensor]:
+    predictions, terms = assessment
+    return [*predictions.values(), *terms.values()]

@@ -49,6 +49,16 @@ def layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, tensor.shape) for name, tensor in _tensors(model).items()]
 
 
+def plain_attributes(model: nn.Module, kind: Any) -> dict[str, Any]:
+    """The values of this kind that a model holds outside its parameters and buffers."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, kind) and name != "training"
+    }
+
+
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(_Host(model).named_parameters()) | dict(_Host(model).named_buffers())
 
@@ -68,6 +78,7 @@ class Stack:
         if not all(id(value) in names for value in saved.values()):
             raise NotFusable("its state_dict holds more than parameters and buffers")
         self._saved = {key: names[id(value)] for key, value in saved.items()}
+        self._unused: list[int] | None = None
         self._tied = len(set(self._saved.values())) < len(self._saved)
         with torch.no_grad():
             self.hold(
@@ -115,7 +126,16 @@ class Stack:
         def call(data: Any, *values: Tensor) -> Any:
             member = dict(zip(tensors, values, strict=True))
             arguments = function, data
-            return torch.func.functional_call(self._host, member, arguments, tie_weights=self._tied)
+            result = torch.func.functional_call(
+                self._host, member, arguments, tie_weights=self._tied
+            )
+            # What the model assigns to a buffer lands in `member`, and would be lost with it.
+            for name, value in zip(tensors, values, strict=True):
+                if member[name] is not value:
+                    raise NotFusable(
+                        f"it assigns to {name.removeprefix('model.')}, where it could use copy_"
+                    )
+            return result
 
         dims = (None if data is None else 0, *[0] * len(tensors))
         result: Result = torch.func.vmap(call, dims, randomness="same")(data, *tensors.values())
@@ -124,7 +144,15 @@ class Stack:
     def gradients(self, losses: Tensor) -> Tensor:
         """Each member's gradient of its own loss, shaped like `weights`."""
         leaves = list(self._leaves.values())
-        found = torch.autograd.grad(losses, leaves, torch.ones_like(losses), materialize_grads=True)
+        ones = torch.ones_like(losses)
+        found = list(torch.autograd.grad(losses, leaves, ones, allow_unused=True))
+        # torch's optimizers pass over a parameter without a gradient, but not over one of zeros.
+        unused = [index for index, gradient in enumerate(found) if gradient is None]
+        if self._unused not in (None, unused):
+            raise NotFusable("it uses some parameters in some steps only")
+        self._unused = unused
+        for index in unused:
+            found[index] = torch.zeros_like(leaves[index])
         return torch.cat([gradient.reshape(len(losses), -1) for gradient in found], dim=1)
 
     def state_dict(self, row: int) -> dict[str, Tensor]:
