@@ -2,6 +2,8 @@
 
 import ast
 import importlib
+import itertools
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,7 @@ from typing import Any
 
 from feedline.errors import ModelError, suggest
 
-_imported: dict[Path, tuple[dict[str, bytes], ModuleType]] = {}
+_imported: dict[tuple[Path, Path], tuple[dict[str, bytes], ModuleType]] = {}
 _siblings: set[str] = set()
 
 
@@ -49,26 +51,32 @@ class Code:
             )
         return path
 
+    def home(self, reference: str) -> Path:
+        """The outermost folder that the file imports from: the root, or if outside, its own."""
+        path, root = self.path(reference), self.root.resolve()
+        was_outside = re.match(r"_\d+/", self.places.get(file_of(reference), ""))
+        return root if path.is_relative_to(root) and not was_outside else path.parent
+
     def sources(self, reference: str) -> dict[str, bytes]:
-        """The file and all that it imports from its own folder, by path relative to that folder."""
-        path = self.path(reference)
+        """The file and all that it imports from its folder or its home, by path from its home."""
+        path, home = self.path(reference), self.home(reference)
         found: dict[Path, bytes] = {}
         waiting = [path]
         while waiting:
             if (file := waiting.pop()) not in found:
                 found[file] = file.read_bytes()
-                waiting.extend(_imported_files(file, found[file], path.parent))
-        return {file.relative_to(path.parent).as_posix(): found[file] for file in sorted(found)}
+                waiting.extend(_imported_files(file, found[file], path.parent, home))
+        return {file.relative_to(home).as_posix(): found[file] for file in sorted(found)}
 
     def load(self, reference: str) -> Any:
         """The object that `reference` names. Its file runs once, and again after an edit."""
         if reference in self.objects:
             return self.objects[reference]
-        path = self.path(reference)
-        if path not in _imported or not _unchanged(path.parent, _imported[path][0]):
+        key = path, home = self.path(reference), self.home(reference)
+        if key not in _imported or not _unchanged(home, _imported[key][0]):
             sources = self.sources(reference)
-            _imported[path] = sources, _run(path, sources)
-        module, name = _imported[path][1], reference.rpartition(":")[2]
+            _imported[key] = sources, _run(path, home, sources)
+        module, name = _imported[key][1], reference.rpartition(":")[2]
         if not hasattr(module, name):
             defined = [key for key, value in vars(module).items() if callable(value)]
             raise ModelError(f"{path.name} defines no {name!r}. {suggest(name, defined)}")
@@ -80,45 +88,56 @@ def _unchanged(folder: Path, sources: Mapping[str, bytes]) -> bool:
     return all(file.is_file() and file.read_bytes() == files[file] for file in files)
 
 
-def _imported_files(file: Path, source: bytes, folder: Path) -> Iterator[Path]:
+def _imported_files(file: Path, source: bytes, folder: Path, home: Path) -> Iterator[Path]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return  # Running the file reports this, with its line.
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            start, modules = folder, [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            start = file.joinpath(*[".."] * node.level).resolve() if node.level else folder
-            modules = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
-        else:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        for module in modules if start.is_relative_to(folder) else ():
-            place = start
-            for part in module.split("."):
+        starts, package = {folder, home}, []
+        if isinstance(node, ast.ImportFrom):
+            if node.level:
+                starts, package = {home}, list(file.relative_to(home).parts[: -node.level])
+            package += node.module.split(".") if node.module else []
+        for place, alias in itertools.product(starts, node.names):
+            for part in [*package, *alias.name.split(".")]:
                 place = place / part
-                yield from filter(Path.is_file, [place.with_suffix(".py"), place / "__init__.py"])
+                yield from filter(Path.is_file, [Path(f"{place}.py"), place / "__init__.py"])
 
 
-def _run(path: Path, sources: Mapping[str, bytes]) -> ModuleType:
+def _run(path: Path, home: Path, sources: Mapping[str, bytes]) -> ModuleType:
+    folders = dict.fromkeys([path.parent, home])
     # Two runs may each have a `layers.py`. The one imported last must not stand in for the other.
-    tops = {name.split("/")[0].removesuffix(".py") for name in sources}
+    tops = {
+        (home / name).relative_to(folder).parts[0].removesuffix(".py")
+        for name, folder in itertools.product(sources, folders)
+        if (home / name).is_relative_to(folder)
+    }
     for name in [name for name in sys.modules if name.split(".")[0] in tops & _siblings]:
         del sys.modules[name]
     _siblings.update(tops - sys.modules.keys())
-    # The folder stays on the path, since a method may import a sibling when it is first called.
-    sys.path[:] = [str(path.parent), *(entry for entry in sys.path if entry != str(path.parent))]
+    # The folders stay on the path, since a method may import a sibling when it is first called.
+    sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
     importlib.invalidate_caches()
 
     module = ModuleType(f"_feedline_user_{len(_imported)}_{path.stem}")
-    module.__file__ = str(path)
+    inside = path.relative_to(home)
+    module.__file__, module.__package__ = str(path), ".".join(inside.parent.parts)
     sys.modules[module.__name__] = module
     # Cached bytecode is matched by size and second, so it could hide a quick edit to a sibling.
     cached, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        exec(compile(sources[path.name], path, "exec", dont_inherit=True), vars(module))
+        exec(compile(sources[inside.as_posix()], path, "exec", dont_inherit=True), vars(module))
+    except SystemExit as error:
+        raise ModelError(
+            f"{_place_of(error, path, home)}: importing the file ended the program with {error!r}. "
+            "Put what runs it as a script, such as reading the command line, under "
+            "`if __name__ == '__main__':`."
+        ) from error
     except Exception as error:
-        where = _place_of(error, path)
+        where = _place_of(error, path, home)
         raise ModelError(
             f"{where}: importing the file failed with {type(error).__name__}: {error}"
         ) from error
@@ -127,11 +146,11 @@ def _run(path: Path, sources: Mapping[str, bytes]) -> ModuleType:
     return module
 
 
-def _place_of(error: Exception, path: Path) -> str:
+def _place_of(error: BaseException, path: Path, home: Path) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}:{error.lineno}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
-        if file.is_relative_to(path.parent) and "site-packages" not in file.parts:
+        if file.is_relative_to(home) and "site-packages" not in file.parts:
             return f"{file.name}:{frame.lineno}"
     return path.name

@@ -27,6 +27,7 @@ from feedline.search.snapshot import take_snapshot
 from feedline.search.sweep import Sweep
 from feedline.search.wording import counted
 from feedline.training.events import Metrics
+from feedline.training.interval import checkpoint_seconds
 from feedline.training.scores import score_baseline, summarise
 from feedline.usercode import Code
 
@@ -34,11 +35,16 @@ if TYPE_CHECKING:
     from feedline.encoding.cache import Prepared
 
 _SECONDS_TO_CHECK = 2
+_NOT_COPIED = (
+    "Trials run the run folder's copy of the code, which has only Python files beside it. "
+    "Open other files by an absolute path, which may come from model.params."
+)
 
 
 def run_sweep(request: Request, out: Path, options: EngineOptions, observer: Observer) -> None:
     """Begin the sweep in `out`, or go on with it, until it is finished."""
     folder, experiment = RunFolder(out), request.experiment
+    checkpoint_seconds()  # A bad value is refused here, and not by every worker's death.
     with stopped_by_signals(), folder.locked():
         manifest = folder.manifest() if folder.exists() else None
         if manifest is None:
@@ -57,7 +63,7 @@ def run_sweep(request: Request, out: Path, options: EngineOptions, observer: Obs
             engine.provide(Setting(prepared.folds, code, experiment.resources.cpus))
             ledger = folder.ledger(experiment.search.metric)
             if manifest is None:
-                findings = _quick_check(request, prepared.folds, engine, observer)
+                findings = _quick_check(request, prepared.folds, code, engine, observer)
                 manifest = _begin(folder, request, prepared, places, findings)
             else:
                 require_same_data(folder, manifest, prepared)
@@ -86,7 +92,7 @@ def describe_data(request: Request, prepared: "Prepared", observer: Observer) ->
 
 
 def _quick_check(
-    request: Request, folds: Sequence[Fold], engine: Engine, observer: Observer
+    request: Request, folds: Sequence[Fold], code: Code, engine: Engine, observer: Observer
 ) -> Findings:
     """Refuse a sweep that cannot work. One that fails for some parameters only may go on."""
     try:
@@ -94,6 +100,9 @@ def _quick_check(
     except WorkerDied as death:
         observer.warn(f"A worker died while it checked the model ({death}).")
         return Findings([], [])
+    for fault in findings.faults:
+        if "FileNotFoundError" in str(fault) and str(code.root.resolve()) in str(fault):
+            fault.args = (f"{fault}\n{_NOT_COPIED}",)
     if not findings.probes or any(isinstance(f, ExperimentError) for f in findings.faults):
         findings.raise_faults()
     for fault in findings.faults:

@@ -23,6 +23,11 @@ class Predictor:
 
     def __init__(self, results: Results, model: Any, place: Place) -> None:
         folder, manifest, best = results.folder, results.manifest, results.ledger.best
+        if best is None and not results.remaining:
+            raise RunError(
+                f"{folder.path} has no complete trial, and so no model. "
+                f"To see why: feedline show {folder.path}"
+            )
         if best is None:
             raise RunError(
                 f"{folder.path} has no complete trial yet, and so no model. "

@@ -25,15 +25,15 @@ class Snapshot:
 
 
 def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
-    """The files of the references, and all that they import from their own folders."""
+    """The files of the references, and all of the user's that they import."""
     prefixes = {code.root.resolve(): ""}
     places: dict[str, str] = {}
     files: dict[str, bytes] = {}
     for reference in references:
         if reference not in code.objects:
-            path = code.path(reference)
-            prefix = prefixes.setdefault(path.parent, f"_{len(prefixes)}/")
-            places[file_of(reference)] = prefix + path.name
+            path, home = code.path(reference), code.home(reference)
+            prefix = prefixes.setdefault(home, f"_{len(prefixes)}/")
+            places[file_of(reference)] = prefix + path.relative_to(home).as_posix()
             files |= {prefix + name: source for name, source in code.sources(reference).items()}
     return Snapshot(places, files)
 
