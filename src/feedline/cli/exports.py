@@ -6,7 +6,7 @@ from pathlib import Path
 
 from feedline import atomic
 from feedline.cli.failures import writing_to
-from feedline.cli.terminal import say
+from feedline.cli.terminal import print_file, say
 from feedline.search.observer import Observer
 from feedline.search.results import Results
 from feedline.search.wording import counted
@@ -16,7 +16,7 @@ def print_csv(results: Results, *, raw: bool) -> None:
     from feedline.encoding.formulas import escape_formulas
 
     frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
-    print(frame.write_csv(), end="")
+    print_file(frame.write_csv())
     tell_of_escapes(escaped)
 
 

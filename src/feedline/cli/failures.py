@@ -14,11 +14,14 @@ import typer
 
 from feedline.errors import ArgumentError, FeedlineError, WorkFailed
 from feedline.search.signals import Interrupted
+from feedline.search.streams import Forgiving
 from feedline.search.wording import printable
 
 WORK_FAILED = 1
 BAD_INPUT = 2
 SIGNALLED = 128
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def explained(command: Callable[..., None]) -> Callable[..., None]:
@@ -30,7 +33,8 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
         try:
-            command(*args, **options)
+            with _printing():
+                command(*args, **options)
         except FeedlineError as error:
             if options.get("debug"):
                 _tell("".join(traceback.format_exception(error)))
@@ -47,6 +51,23 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
+def _printing() -> Iterator[None]:
+    """End as other commands do when the reader of the results has gone, or their disk is full."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise typer.Exit(SIGNALLED + signal.SIGPIPE) from None
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        what = error.filename or "the output"
+        raise WorkFailed(f"Cannot write {what}: {error.strerror}. Make room.") from error
+    finally:
+        Forgiving(sys.stdout).flush()
+
+
+@contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Make the folder of an output file, and explain a failure to write there."""
     try:
@@ -55,11 +76,11 @@ def writing_to(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in _NO_ROOM:
             raise WorkFailed(f"Cannot write {path}: {error.strerror}. Make room.") from error
         reason = error.strerror or error
         raise ArgumentError(f"Cannot write {path}: {reason}. Give another path.") from error
 
 
 def _tell(text: str) -> None:
-    print(printable(text, lines=True), file=sys.stderr)
+    print(printable(text, lines=True), file=Forgiving(sys.stderr), flush=True)

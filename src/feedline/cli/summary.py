@@ -53,8 +53,8 @@ def print_summary(results: Results) -> None:
         say()
         _print_metrics(results, best)
     say()
-    if results.remaining:
-        say(f"{counted(results.remaining, 'trial')} to go. If the sweep has stopped, resume it:")
+    if results.pending:
+        say(f"{results.pending} to go. If the sweep has stopped, resume it:")
         say(f"  feedline tune {run}")
     elif best is not None:
         say("Next:")

@@ -81,6 +81,7 @@ def init(
 ) -> None:
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
+    from feedline.cli.terminal import print_file
     from feedline.encoding.inference import infer
     from feedline.search.experiment import dump
 
@@ -91,7 +92,7 @@ def init(
     with watching() as observer:
         for notice in notices:
             observer.note(notice)
-    print(dump(request.experiment.model_copy(update={"data": spec})), end="")
+    print_file(dump(request.experiment.model_copy(update={"data": spec})))
 
 
 def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug = False) -> None:

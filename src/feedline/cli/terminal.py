@@ -18,6 +18,13 @@ def say(text: str = "", style: str = "") -> None:
         print(text)
 
 
+def print_file(text: str) -> None:
+    """The content of a file, which is UTF-8 whatever the locale, unless a terminal shows it."""
+    if hasattr(sys.stdout, "reconfigure") and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print(text, end="")
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns that are never cut or wrapped, so that a line can be copied or searched."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]

@@ -4,6 +4,7 @@ import sys
 import time
 
 from feedline.search.ledger import Ledger, Record
+from feedline.search.streams import Forgiving
 from feedline.search.wording import counted, listed, printable, short
 
 _SECONDS_OF_SILENCE = 30
@@ -18,7 +19,7 @@ class Observer:
 
     def write(self, text: str, style: str = "") -> None:
         """Show printable `text`. `style` is for a display that has colours."""
-        print(text, file=sys.stderr, flush=True)
+        print(text, file=Forgiving(sys.stderr), flush=True)
 
     def note(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()
@@ -43,7 +44,8 @@ class Observer:
 
     def ended(self, record: Record, ledger: Ledger) -> None:
         if record.state == "failed":
-            self.note(f"{title_of(record)} failed ({listed(record.params)}): {record.error}", "red")
+            params = f" ({listed(record.params)})" if record.params else ""
+            self.note(f"{title_of(record)} failed{params}: {record.error}", "red")
             return
         self.note(
             f"{title_of(record)} {record.state} after {counted(len(record.history), 'epoch')}: "

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.search.folder import RunFolder
 from feedline.search.ledger import Ledger, Record
 from feedline.search.manifest import Manifest
+from feedline.search.wording import counted
 from feedline.training.events import Metrics
 
 if TYPE_CHECKING:
@@ -29,6 +30,21 @@ class Results:
         """The trials that have yet to end."""
         ended = sum(record.state != "unfinished" for record in self.ledger.trials.values())
         return self.manifest.experiment.trial_count - ended
+
+    @property
+    def pending(self) -> str | None:
+        """What is still to be done, if the sweep is not finished."""
+        best, control = self.ledger.best, self.ledger.control
+        if self.remaining:
+            return counted(self.remaining, "trial")
+        if best is None:
+            return None
+        if self.manifest.experiment.search.control and (
+            control is None or control.state == "unfinished"
+        ):
+            return "The control"
+        untested = best.test is None and self.manifest.summary["rows"]["test"]
+        return "The test of the best trial" if untested else None
 
     def baseline(self) -> Metrics:
         best = self.ledger.best

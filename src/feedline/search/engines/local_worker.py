@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from feedline.errors import FeedlineError, WorkFailed
+from feedline.search.streams import Forgiving
 
 
 def main() -> None:
@@ -25,7 +26,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, frame: stopping.set())
     _end_with_driver()
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout, sys.stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
     with suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])), sys.argv[2], stopping)
 
