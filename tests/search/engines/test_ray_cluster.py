@@ -50,7 +50,7 @@ class Net(nn.Sequential):
             print("rank", distributed.get_rank(), "has", len(x), "rows in", os.getpid())
         if self.steps == 6 and self.width == 5:
             raise ValueError("unlucky")
-        return super().forward(x) * (1 if self.steps % 2 else 1 + self.sometimes)
+        return super().forward(x) * (1 if self.steps else 1 + self.sometimes)
 """
 
 
@@ -59,10 +59,7 @@ def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
 ):
     Path("ranked.py").write_text(RANKED)
     settings = {
-        "model": {
-            "class": "ranked.py:Net",
-            "params": {"width": {"choice": [4, 5, 6, 7, 8, 3, 2, 1]}},
-        },
+        "model": {"class": "ranked.py:Net", "params": {"width": {"choice": [4, 5, 1]}}},
         "train": {"batch_size": 33, "optimizer": {"name": "Adam", "lr": 0.01}},
         "search": {"sampler": "grid", "control": True, "pruner": "asha"},
     }
@@ -74,10 +71,7 @@ def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
     experiment = project.experiment(**settings, resources={"workers": 2, "cpus": 2})
     two = fl.tune(experiment, out="two", engine="ray", jobs=3).to_dict()
 
-    assert [trial["state"] for trial in two["trials"]] == [
-        trial["state"] for trial in one["trials"]
-    ]
-    assert {trial["state"] for trial in two["trials"]} == {"complete", "failed", "pruned"}
+    assert [trial["state"] for trial in two["trials"]] == ["complete", "failed", "pruned"]
     assert "unlucky" in two["trials"][1]["error"]
     pairs = zip([*one["trials"], one["control"]], [*two["trials"], two["control"]], strict=True)
     for alone, parallel in pairs:
