@@ -60,3 +60,11 @@ def test_show_tells_of_a_sweep_that_stopped_after_its_last_trial(project, comman
     for lost, pending in [(1, "The test of the best trial to go"), (2, "The control to go")]:
         Path("r/journal.jsonl").write_text("".join(entries[:-lost]))
         assert pending in command("show", "r").stdout
+
+
+def test_a_folder_that_is_moved_during_its_sweep_resumes_in_its_new_place(project, command):
+    forward = "if Path('run/journal.jsonl').exists(): Path('run').rename('moved')"
+    experiment = project.experiment(forward=forward, train={"epochs": 1})
+    assert "moved or deleted" in command("tune", experiment, "--out", "run", status=1).stderr
+    assert not Path("run").exists()
+    assert "3 complete" in command("tune", "moved").stdout

@@ -4,6 +4,7 @@ Files are replaced atomically, and the journal only grows. An entry is added aft
 it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
 """
 
+import errno
 import json
 import os
 import shutil
@@ -133,13 +134,21 @@ class RunFolder:
         try:
             yield
         except OSError as error:
+            if not self.root.exists():
+                raise WorkFailed(
+                    f"{self.path} was moved or deleted while its sweep ran. "
+                    "If it was moved, resume it in its new place: feedline tune RUN"
+                ) from error
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            fix = "Make room" if is_full else "Make it writable"
             raise WorkFailed(
                 f"Cannot write to {self.path}: {error.strerror or error}. All finished work is "
-                "kept. Make room, then run the same command again to resume."
+                f"kept. {fix}, then run the same command again to resume."
             ) from error
 
     def write(self, files: Mapping[Path, bytes]) -> None:
         with self.writing():
+            self.root.stat()  # A folder that has been moved must not be made anew.
             for path, content in files.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 atomic.write(path, content)

@@ -4,6 +4,8 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -137,3 +139,18 @@ def test_workers_map_one_table_and_keep_their_prints_out_of_the_results(project)
     assert len({process for process, _, _ in seen}) == 1
     assert all(threads == 2 and tables for _, threads, tables in seen)
     assert done.stdout.startswith("Best by val_loss")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_a_worker_that_is_stuck_in_c_code_ends_with_its_driver():
+    worker = (
+        "from feedline.search.engines.local_worker import _end_with_driver; _end_with_driver(); "
+        "print(flush=True); sum(range(10**11))"
+    )
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", parent], **pipes) as driver:
+        driver.stdout.readline()
+        (stuck,) = psutil.Process(driver.pid).children()
+        driver.kill()
+        assert ends(stuck)

@@ -4,6 +4,7 @@ It says `None` when it is ready for work: once after it has started, and after e
 it sends lists of events, and for a task one answer.
 """
 
+import ctypes
 import gc
 import os
 import pickle
@@ -19,6 +20,8 @@ from typing import Any
 from feedline.errors import FeedlineError, WorkFailed
 from feedline.search.streams import Forgiving
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main() -> None:
     # A terminal's Ctrl-C reaches us too, but the driver says when to stop, by SIGTERM.
@@ -33,6 +36,8 @@ def main() -> None:
 
 
 def _end_with_driver() -> None:
+    if sys.platform == "linux":  # The thread below cannot run while a model is stuck in C code.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
