@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import ray
 import torch
 from ray import tune
 
@@ -80,6 +81,22 @@ def test_a_reused_actor_gives_each_class_trial_a_fresh_view(tmp_path, shared_fil
     del trainable
     gc.collect()
     assert shared_files() == [], "Ray has kept the storage alive"
+
+
+def test_a_subclass_of_a_bound_class_runs_as_an_actor():
+    class Base:
+        def setup(self, config):
+            return config
+
+    class Trainer(Base):
+        def setup(self, config, data):
+            return super().setup(config) + data
+
+    class WithResources(fl.with_parameters(Trainer, data=2)): ...
+
+    actor = ray.remote(WithResources).remote()
+    assert ray.get(actor.setup.remote(1)) == 3
+    WithResources.close()
 
 
 FIRST_DRIVER = """

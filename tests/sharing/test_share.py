@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -310,7 +311,7 @@ def test_a_class_gets_its_values_in_setup_and_keeps_a_close_of_its_own(shared_fi
     assert shared_files() == []
 
 
-@pytest.mark.parametrize("pickler", [pickle, cloudpickle])
+@pytest.mark.parametrize("pickler", [ForkingPickler, cloudpickle])
 def test_a_pickled_class_only_borrows_the_storage(shared_files, pickler):
     class Trainer(abc.ABC):  # noqa: B024
         def setup(self, config, data, more=None):

@@ -7,7 +7,8 @@ That class therefore pickles as its parent, which does all the work and only bor
 import copyreg
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from feedline.sharing.handle import Shared
@@ -47,13 +48,15 @@ def _metaclass(inherited: Any) -> Any:
         return inherited
     made: Any = type("Owning", (inherited,), {})
     copyreg.pickle(made, _reduce)
+    # For pools only. Ray must pickle the base itself, or would end up with two copies of it.
+    ForkingPickler.register(made, partial(_reduce, pack=portable))
     return made
 
 
-def _reduce(cls: type) -> Any:
+def _reduce(cls: type, pack: Callable[[type], object] = lambda base: base) -> Any:
     if cls not in _owners:  # A user's own subclass.
         return cls.__qualname__
-    return _rebuild, (portable(cls.__mro__[2]), _owners[cls]._ticket)
+    return _rebuild, (pack(cls.__mro__[2]), _owners[cls]._ticket)
 
 
 def _rebuild(base: Callable[..., Any] | bytes, ticket: Ticket) -> type:
@@ -64,18 +67,19 @@ def _rebuild(base: Callable[..., Any] | bytes, ticket: Ticket) -> type:
 def _borrower(base: Any, ticket: Ticket) -> type:
     handle: Shared[dict[str, Any]] = Shared(ticket)
 
+    # No super(): Ray copies these methods into a subclass, whose parent a worker then rebuilds.
     class WithParameters(base):  # type: ignore[misc]
         _has_shared_parameters = True
 
         def setup(self, config: Any, **others: Any) -> Any:
-            return super().setup(config, **(handle.get() | others))
+            return base.setup(self, config, **(handle.get() | others))
 
         if hasattr(base, "reset") and not hasattr(base, "_has_shared_parameters"):
 
             def reset_config(self, new_config: Any) -> Any:
                 self.cleanup()
                 self.setup(new_config)
-                return super().reset_config(new_config)
+                return base.reset_config(self, new_config)
 
     WithParameters.__name__ = base.__name__
     _borrowers[ticket.name] = WithParameters
