@@ -112,7 +112,8 @@ def test_a_ray_dataset_is_run_with_its_order_preserved(dataset, monkeypatch):
     monkeypatch.setattr(options, "preserve_order", False)
     monkeypatch.setattr(dataset, "iter_batches", watched)
     list(fl.Loader(dataset, 4))
-    assert (seen, options.preserve_order) == ([True] * 3, False)
+    fl.Table.from_ray(dataset)
+    assert (seen, options.preserve_order) == ([True] * 4, False)
 
 
 def test_a_ray_dataset_without_rows_keeps_its_columns():

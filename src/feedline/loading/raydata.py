@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from feedline.loading.iterables import Cutting
 from feedline.loading.recipe import Recipe
 from feedline.order.steps import Span
 from feedline.table import Table
+from feedline.table.sources import ray_batches
 
 # Ray types each block by itself, so a small one says little about which columns are ragged.
 # Blocks are joined until they reach one of these sizes.
@@ -92,7 +92,8 @@ def _frames(groups: Iterator[list[Any]], batch_size: int, skip: int) -> Iterator
 
 def _groups(data: Any) -> Iterator[list[Any]]:
     blocks, rows, size = [], 0, 0
-    for block in filter(len, _blocks(data)):
+    # Whole blocks, since Ray's cost is for each piece that it hands over.
+    for block in filter(len, ray_batches(data, None)):
         blocks.append(block)
         rows, size = rows + len(block), size + block.nbytes
         if rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
@@ -100,21 +101,6 @@ def _groups(data: Any) -> Iterator[list[Any]]:
             blocks, rows, size = [], 0, 0
     if blocks:
         yield blocks
-
-
-def _blocks(data: Any) -> Iterator[Any]:
-    """Whole blocks, since Ray's cost is for each piece that it hands over."""
-    blocks = partial(data.iter_batches, batch_size=None, batch_format="pyarrow")
-    if not hasattr(data, "context"):  # A shard, whose order its owner has set.
-        yield from blocks()
-        return
-    # Ranks and resumed runs each execute the dataset, and must find its rows in the same order.
-    options = data.context.execution_options
-    before, options.preserve_order = options.preserve_order, True
-    try:
-        yield from blocks()
-    finally:
-        options.preserve_order = before
 
 
 def _joined(blocks: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,12 +39,27 @@ def ray_columns(dataset: Any) -> dict[str, Column]:
             f"Table.from_ray takes a Ray dataset or a shard of one, not a {type(dataset).__name__}."
         )
     # Ray's own batching reconciles blocks whose types or tensor shapes differ.
-    for batch in dataset.iter_batches(batch_size=sys.maxsize, batch_format="pyarrow"):
+    for batch in ray_batches(dataset, sys.maxsize):
         return frame_columns(batch)
     schema = dataset.schema()
     if schema is None or not schema.names:
         raise DataError("The Ray dataset has no rows and no schema, so its columns are unknown.")
     return frame_columns(schema.base_schema.empty_table())
+
+
+def ray_batches(data: Any, batch_size: int | None) -> Iterator[Any]:
+    """Arrow tables of a Ray dataset or shard. Without a `batch_size`, its whole blocks."""
+    batches = partial(data.iter_batches, batch_size=batch_size, batch_format="pyarrow")
+    if not hasattr(data, "context"):  # A shard, whose order its owner has set.
+        yield from batches()
+        return
+    # Ranks and resumed runs each execute the dataset, and must find its rows in the same order.
+    options = data.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        yield from batches()
+    finally:
+        options.preserve_order = before
 
 
 def dataset_columns(
