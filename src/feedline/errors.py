@@ -1,5 +1,7 @@
 """The errors that a user can mend. Each says what was found, where, and what to do."""
 
+import errno
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -38,6 +40,13 @@ class RunError(FeedlineError):
 
 class WorkFailed(FeedlineError):
     """The input was accepted but the work failed, as when every trial does or the disk is full."""
+
+
+def is_out_of_room(error: OSError) -> bool:
+    """Whether a write failed for a full disk or a quota, and not for its path or permissions."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    # polars gives the system's words without its number.
+    return error.errno in codes or any(os.strerror(code) in str(error) for code in codes)
 
 
 def suggest(name: object, known: Iterable[object]) -> str:

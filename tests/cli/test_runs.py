@@ -93,6 +93,7 @@ def test_replay_prints_the_same_trial(command, shown):
         (["replay", "run", "--trial", "9"], "has trials 0 to 2"),
         (["predict", "run", "data.csv", "--out", "data.csv"], "would overwrite the data"),
         (["predict", "run", "data.csv", "--out", "run"], "is a folder"),
+        (["predict", "run", "data.csv", "--out", "few.csv/p.csv"], "Give another path"),
         (["predict", "run", "few.csv", "--out", "p.csv"], "'b'"),
     ],
 )

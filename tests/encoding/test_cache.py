@@ -12,7 +12,7 @@ import pytest
 
 from feedline.encoding import cache
 from feedline.encoding.cache.entry import restore
-from feedline.errors import DataError, WorkFailed
+from feedline.errors import ArgumentError, DataError
 from feedline.usercode import Code
 
 COLUMNS = {"x": [row * 1.5 for row in range(20)], "z": ["a", "b", "", "c"] * 5, "y": [0, 1] * 10}
@@ -169,7 +169,7 @@ def test_an_entry_describes_itself(prepare, tmp_path):
 
 def test_a_cache_that_cannot_be_written_names_the_variable(prepare, write, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", str(write("", "a file")))
-    with pytest.raises(WorkFailed, match="FEEDLINE_CACHE"):
+    with pytest.raises(ArgumentError, match="Set FEEDLINE_CACHE"):
         prepare(COLUMNS)
 
 

@@ -1,6 +1,5 @@
 """From an exception to one message and an exit status."""
 
-import errno
 import functools
 import signal
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 
 import typer
 
-from feedline.errors import ArgumentError, FeedlineError, WorkFailed
+from feedline.errors import ArgumentError, FeedlineError, WorkFailed, is_out_of_room
 from feedline.search.signals import Interrupted
 from feedline.search.streams import Forgiving
 from feedline.search.wording import printable
@@ -20,8 +19,6 @@ from feedline.search.wording import printable
 WORK_FAILED = 1
 BAD_INPUT = 2
 SIGNALLED = 128
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def explained(command: Callable[..., None]) -> Callable[..., None]:
@@ -59,7 +56,7 @@ def _printing() -> Iterator[None]:
     except BrokenPipeError:
         raise typer.Exit(SIGNALLED + signal.SIGPIPE) from None
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if not is_out_of_room(error):
             raise
         what = error.filename or "the output"
         raise WorkFailed(f"Cannot write {what}: {error.strerror}. Make room.") from error
@@ -76,7 +73,7 @@ def writing_to(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        if error.errno in _NO_ROOM:
+        if is_out_of_room(error):
             raise WorkFailed(f"Cannot write {path}: {error.strerror}. Make room.") from error
         reason = error.strerror or error
         raise ArgumentError(f"Cannot write {path}: {reason}. Give another path.") from error

@@ -19,7 +19,7 @@ from feedline.encoding.encoders.new_rows import stage_new_rows
 from feedline.encoding.formulas import escape_formulas
 from feedline.encoding.progress import Progress, silent
 from feedline.encoding.staging import Column, Spool, text_of
-from feedline.errors import ArgumentError, WorkFailed
+from feedline.errors import ArgumentError
 from feedline.table import Table
 
 __all__ = ["Written", "escape_formulas", "predict_frames", "write_predictions"]
@@ -95,15 +95,12 @@ def write_predictions(
             f"Cannot write predictions to {path}. Name a file that ends in .csv, .tsv, .jsonl, "
             ".parquet or .arrow."
         )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(path) as file:
-            if not name.endswith(".gz"):
-                return _write(frames, file, ending, raw)
-            with gzip.open(file, "wb") as packed:
-                return _write(frames, packed, ending, raw)
-    except OSError as error:
-        raise WorkFailed(f"Cannot write {path}: {error.strerror or error}.") from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(path) as file:
+        if not name.endswith(".gz"):
+            return _write(frames, file, ending, raw)
+        with gzip.open(file, "wb") as packed:
+            return _write(frames, packed, ending, raw)
 
 
 def _carried(column: Column, index: int) -> pl.Series:

@@ -4,7 +4,6 @@ Files are replaced atomically, and the journal only grows. An entry is added aft
 it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
 """
 
-import errno
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from feedline import atomic
-from feedline.errors import RunError, WorkFailed
+from feedline.errors import RunError, WorkFailed, is_out_of_room
 from feedline.search.ledger import Entry, Ledger, Record
 from feedline.search.manifest import Manifest
 
@@ -139,8 +138,7 @@ class RunFolder:
                     f"{self.path} was moved or deleted while its sweep ran. "
                     "If it was moved, resume it in its new place: feedline tune RUN"
                 ) from error
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            fix = "Make room" if is_full else "Make it writable"
+            fix = "Make room" if is_out_of_room(error) else "Make it writable"
             raise WorkFailed(
                 f"Cannot write to {self.path}: {error.strerror or error}. All finished work is "
                 f"kept. {fix}, then run the same command again to resume."

@@ -3,6 +3,7 @@
 An engine asks for jobs and brings back their events. Everything else is the same on all engines.
 """
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 ATTEMPTS = 3
 """How often a trial may lose its worker before it counts as failed."""
 
+_SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTERM.
+
 
 class Sweep:
     def __init__(
@@ -56,6 +59,14 @@ class Sweep:
 
     def stop(self) -> None:
         self.stopping = True
+
+    def wind_down(self) -> float:
+        """For an engine that finds `stopping` set: until when, by `time.monotonic`, it may wait."""
+        self._observer.note(
+            f"Stopping. Trials have {_SECONDS_TO_CHECKPOINT} s to take a checkpoint, "
+            "or until the next Ctrl-C."
+        )
+        return time.monotonic() + _SECONDS_TO_CHECKPOINT
 
     def next_job(self) -> Job | None:
         """None while there is nothing to start. The sweep is over if no job runs either."""

@@ -20,7 +20,7 @@ from feedline.encoding.progress import Progress, silent
 from feedline.encoding.reading import as_frame, content_digest
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import SPLITS
-from feedline.errors import DataError, WorkFailed
+from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
 from feedline.usercode import Code
 
 
@@ -96,7 +96,9 @@ def _writing(folder: Path) -> Iterator[None]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise WorkFailed(
-            f"Cannot write to the cache {folder.parent}: {error.strerror or error}. Make room with "
-            "'feedline cache clear', or set FEEDLINE_CACHE to another folder."
-        ) from error
+        found = f"Cannot write to the cache {folder.parent}: {error.strerror or error}."
+        fix = "FEEDLINE_CACHE to another folder."
+        if is_out_of_room(error):
+            message = f"{found} Make room with 'feedline cache clear', or set {fix}"
+            raise WorkFailed(message) from error
+        raise ArgumentError(f"{found} Set {fix}") from error

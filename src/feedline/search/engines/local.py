@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from feedline.search.sweep import Sweep
 
 _FAILED_STARTS = 3
-_SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTERM.
 
 
 class Worker:
@@ -103,7 +102,7 @@ class LocalEngine:
             if exhausted and not busy:
                 return
             if sweep.stopping and deadline == math.inf:
-                deadline = time.monotonic() + _SECONDS_TO_CHECKPOINT
+                deadline = sweep.wind_down()
                 for worker in busy:
                     worker.process.terminate()
             for worker in self._speaking(timeout=0.1):

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from feedline.search.sweep import Sweep
 
 _FAILED_STARTS = 3
-_SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTERM.
 _SECONDS_UNTIL_WARNING = 60
 
 
@@ -92,7 +91,7 @@ class RayEngine:
                 if exhausted and not self._busy:
                     return
                 if sweep.stopping and deadline == math.inf:
-                    deadline = time.monotonic() + _SECONDS_TO_CHECKPOINT
+                    deadline = sweep.wind_down()
                     for worker in self._busy:
                         self._pool.send(worker, Stop())
                 for worker, job, message in self._receive():
