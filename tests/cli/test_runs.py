@@ -9,8 +9,6 @@ import polars as pl
 import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-SAMPLES = Path(__file__).with_name("samples")
-
 
 @pytest.fixture
 def shown(command, project):
