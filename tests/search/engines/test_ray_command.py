@@ -73,6 +73,7 @@ def test_sigterm_to_all_processes_checkpoints_and_leaves_no_clutter(
     assert [line.split()[0].rstrip(":") for line in errors.splitlines()] == [
         "Data",
         "Running",
+        "Stopping.",
         "Stopped",
     ]
     assert [*home.iterdir(), *temporary.iterdir()] == []
