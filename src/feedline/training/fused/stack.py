@@ -144,8 +144,9 @@ class Stack:
     def gradients(self, losses: Tensor) -> Tensor:
         """Each member's gradient of its own loss, shaped like `weights`."""
         leaves = list(self._leaves.values())
-        ones = torch.ones_like(losses)
-        found = list(torch.autograd.grad(losses, leaves, ones, allow_unused=True))
+        # The sum's gradient is 1 for each loss, even if another is NaN. Passing those ones instead
+        # would make torch import SymPy.
+        found = list(torch.autograd.grad(losses.sum(), leaves, allow_unused=True))
         # torch's optimizers pass over a parameter without a gradient, but not over one of zeros.
         unused = [index for index, gradient in enumerate(found) if gradient is None]
         if self._unused not in (None, unused):
