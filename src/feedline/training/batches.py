@@ -22,8 +22,11 @@ from feedline.training.recipe import Recipe
 
 # Rows are gathered, augmented and made one-hot many batches at a time, up to about this many
 # values: enough to spread the cost of each operation, few enough to stay in the CPU's cache.
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE = 2**20
 _ROWS_AT_ONCE = 8192
+# An evaluation batch passes through the model whole, so it is smaller.
+_VALUES_EVALUATED = 2**16
+_ROWS_EVALUATED = 2048
 
 # Trials share these, and with them the copy that a loader keeps on a GPU.
 _narrowed: WeakKeyDictionary[Table, dict[frozenset[str], Table]] = WeakKeyDictionary()
@@ -139,7 +142,9 @@ class EvaluationBatches:
         self.loader = _loader(
             table if recipe.augment else _needed(table, wiring),
             place,
-            rows=max(recipe.batch_size, _rows_at_once(schema) // 4),
+            rows=max(
+                recipe.batch_size, min(_VALUES_EVALUATED // schema.in_features, _ROWS_EVALUATED)
+            ),
             transform=lambda batch, rng: augmentation.evaluate(_padded(batch, schema)),
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -128,27 +129,32 @@ def _expanded(values: Tensor, column: Input) -> Tensor:
         return values.long()
     if column.form == "sequence":
         # Code 0, which is padding or an unknown letter, picks a row of zeros.
-        letters = torch.eye(len(column.alphabet) + 1, device=values.device)[:, 1:].contiguous()
-        return nn.functional.embedding(values.int(), letters)
+        letters = np.eye(len(column.alphabet) + 1, len(column.alphabet), -1, dtype=np.float32)
+        if values.device.type == "cpu":  # NumPy copies such short rows several times as fast.
+            return torch.from_numpy(letters.take(values.numpy(), axis=0))
+        return nn.functional.embedding(values.int(), torch.from_numpy(letters).to(values.device))
     return values
 
 
 def _matrix(batch: Mapping[str, Tensor], schema: Schema) -> Tensor:
-    first = batch[next(iter(schema.inputs))]
+    name, column = next(iter(schema.inputs.items()))
+    first = batch[name]
+    if column.form == "sequence" and column.size == schema.in_features:
+        return _expanded(first, column).flatten(1)
     matrix = torch.zeros(len(first), schema.in_features, dtype=torch.float32, device=first.device)
-    start = 0
+    start, hot = 0, []
     for name, column in schema.inputs.items():
         end = start + column.size
         if column.form == "number":
             matrix[:, start] = batch[name]
         elif column.form == "category":
-            matrix[:, start:end].scatter_(1, batch[name].long().unsqueeze(1), 1.0)
+            hot.append(batch[name] + start)
         else:
             matrix[:, start:end] = _expanded(batch[name], column).flatten(1)
         if column.flagged:
             matrix[:, end] = batch[column.missing]
         start += column.width
-    return matrix
+    return matrix.scatter_(1, torch.stack(hot).T.long(), 1.0) if hot else matrix
 
 
 def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dict[str, Tensor]:
