@@ -35,9 +35,9 @@ def tune_command(folder, experiment, *options):
     return ["-m", "feedline", "tune", path, "--out", "run", *options]
 
 
-def timed(arguments):
+def timed(arguments, variables):
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"FEEDLINE_CACHE": f"{folder}/cache"}
+        environment = os.environ | variables | {"FEEDLINE_CACHE": f"{folder}/cache"}
         began = time.perf_counter()
         done = subprocess.run(
             [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True
@@ -50,14 +50,14 @@ def timed(arguments):
         return Timing(seconds, list(map(json.loads, lines)))
 
 
-def in_turn(commands, rounds):
+def in_turn(commands, rounds, variables=None):
     """Each command's median run. They take turns, so that a busy spell hits all alike."""
     # An installed package has its bytecode, as the peers' libraries do. A checkout may not.
     compileall.compile_dir(Path(feedline.__file__).parent, quiet=1)
     runs = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
-            runs[name].append(timed(command))
+            runs[name].append(timed(command, (variables or {}).get(name, {})))
             print(f"{name}: {runs[name][-1].seconds:.1f} s", file=sys.stderr)
     middle = {name: statistics.median_low(run.seconds for run in runs[name]) for name in runs}
     return {name: next(run for run in runs[name] if run.seconds == middle[name]) for name in runs}

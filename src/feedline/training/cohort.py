@@ -22,6 +22,8 @@ class Cohort(Protocol):
     """One or several trials, each with a model for every fold and repeat."""
 
     batches: list[TrainingBatches]
+    nbytes: int
+    """The size of all its models' trained parameters."""
 
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
@@ -51,6 +53,7 @@ class Solo:
             for member in recipe.members(len(folds))
         ]
         self.batches = [learner.batches for learner in self._learners]
+        self.nbytes = sum(p.nbytes for learner in self._learners for p in learner.parameters)
         seed = derive_seed(recipe.seed, "training", recipe.number, place.rank)
         seed_generators(seed, place.device)
         if state is not None:

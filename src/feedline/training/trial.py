@@ -25,11 +25,15 @@ from feedline.training.scores import summarise
 Course = Generator[list[Event], Collection[int] | None, None]
 """Yields what has happened, and is sent the numbers of the trials that the pruner has ended."""
 
+# A guess, until the first checkpoint is timed. It holds about four tensors for each parameter.
+_MODEL_BYTES_SAVED_PER_SECOND = 60e6
+
 
 class Pacer:
     """Says when to take a checkpoint: by elapsed time, or because the sweep is being stopped."""
 
-    _WORK_PER_CHECKPOINT = 25  # Keeps checkpoints under 4% of the time, however large the model.
+    # A worker waits for 2% of its time at most. The driver's writing may cost as much again.
+    _WORK_PER_CHECKPOINT = 50
 
     def __init__(self, stopping: Callable[[], bool] = lambda: False) -> None:
         self.stopping = stopping
@@ -86,7 +90,7 @@ class Standing:
 def advance(cohort: Cohort, standings: Iterable[Standing], place: Place, pacer: Pacer) -> Course:
     """Take a cohort through its epochs."""
     running = {standing.recipe.number: standing for standing in standings}
-    pacer.restart(cost=0)
+    pacer.restart(cost=cohort.nbytes / _MODEL_BYTES_SAVED_PER_SECOND)
     training = 0.0
     while True:
         began = time.perf_counter()

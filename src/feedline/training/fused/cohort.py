@@ -33,6 +33,7 @@ class Fused:
             for recipe in recipes
         ]
         self.batches = [learner.batches for learner in learners[0]]
+        self.nbytes = len(recipes) * sum(p.nbytes for each in learners[0] for p in each.parameters)
         alike: dict[str, list[int]] = {}
         for lane, learner in enumerate(learners[0]):
             feeds = [(column.width, column.shape) for column in learner.fold.schema.inputs.values()]
