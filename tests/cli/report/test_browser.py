@@ -115,6 +115,12 @@ def test_every_plot_of_a_real_sweep_is_drawn(page):
     assert "control" in page.locator("#curves .legendtext").all_text_contents()
 
 
+def test_no_markup_of_the_users_runs_even_without_the_content_policy(browser, real_report):
+    with opened(browser, real_report, bypass_csp=True) as page:
+        assert page.locator("img, i, u, svg a, svg tspan[style*=font]").count() == 0
+        assert page.evaluate("window.ran") is None
+
+
 def test_the_users_text_stays_text(page):
     assert page.locator("img, i, u, svg a, svg tspan[style*=font]").count() == 0
     assert page.inner_text("h1") == f"Predicting <i>kind</i>, size from {MARKUP}.csv"

@@ -83,6 +83,11 @@ def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
     wait_until(all_is_free)
 
 
+def test_one_trial_runs_at_once_if_its_workers_fill_the_cluster():
+    experiment = parse({"data": {"labels": ["y"]}, "resources": {"workers": 2, "cpus": 2}})
+    assert plan_on_cluster(experiment, 3).jobs == 1
+
+
 def test_the_autoscalers_nodes_count(monkeypatch):
     group = autoscaler_pb2.NodeGroupConfig(resources={"CPU": 8}, max_count=4)
     config = autoscaler_pb2.ClusterConfig(node_group_configs=[group])
