@@ -48,7 +48,7 @@ def interrupt(project, experiment, send, number, **environment):
         send(driver.pid, number)
         out, errors = driver.communicate()
     deadline = time.monotonic() + 45  # Left alone, Ray's agents would stay for 60 s.
-    while orphans := [process.cmdline() for process in processes if is_alive(process)]:
+    while orphans := list(filter(is_alive, processes)):
         assert time.monotonic() < deadline, orphans
         time.sleep(0.1)
     return driver.returncode, out, errors
