@@ -7,22 +7,16 @@ Two trials at once of an MLP with 8.4M parameters, whose checkpoint takes 134 MB
 
 import argparse
 import tempfile
-from pathlib import Path
 
-import numpy as np
-import polars as pl
-from stopwatch import in_turn, tune_command
+from stopwatch import in_turn, product_data, tune_command
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "data.csv")
-        x = np.random.default_rng(0).normal(size=(9000, 4))
-        pl.DataFrame(x).with_columns(y=x[:, 0] * x[:, 1]).write_csv(data)
         experiment = {
-            "data": {"path": str(data), "labels": ["y"]},
+            "data": product_data(folder, rows=9000),
             "model": {"params": {"width": 2048, "depth": 3}},
             "train": {"epochs": 12, "batch_size": 128, "optimizer": {"lr": 1e-4}},
             "search": {"trials": 2, "sampler": "random", "pruner": "none"},

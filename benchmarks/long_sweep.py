@@ -9,11 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-import numpy as np
-import polars as pl
-from stopwatch import tune_command
+from stopwatch import product_data, tune_command
 
 TRIALS, STRETCH = 2000, 400
 
@@ -24,11 +21,8 @@ def main():
     parser.add_argument("--pruner", choices=["asha", "median", "none"], default="asha")
     search = vars(parser.parse_args()) | {"trials": TRIALS}
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "data.csv")
-        x = np.random.default_rng(0).normal(size=(200, 4))
-        pl.DataFrame(x).with_columns(y=x[:, 0] * x[:, 1]).write_csv(data)
         experiment = {
-            "data": {"path": str(data), "labels": ["y"]},
+            "data": product_data(folder, rows=200),
             "model": {"params": {"width": 8}},
             "train": {"epochs": 2, "batch_size": 64},
             "search": search,

@@ -12,6 +12,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import polars as pl
+
 import feedline
 
 
@@ -27,6 +30,14 @@ class Timing:
         for entry in self.journal:
             totals.update(entry.get("seconds", {}))
         return ", ".join(f"{name} {value / totals.total():.1%}" for name, value in totals.items())
+
+
+def product_data(folder, rows):
+    """An experiment's `data` section for a new file of four numbers, and the product of two."""
+    path = Path(folder, "data.csv")
+    x = np.random.default_rng(0).normal(size=(rows, 4))
+    pl.DataFrame(x).with_columns(y=x[:, 0] * x[:, 1]).write_csv(path)
+    return {"path": str(path), "labels": ["y"]}
 
 
 def tune_command(folder, experiment, *options):
