@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from feedline.encoding.limits import MAX_COLUMNS
 from feedline.encoding.reading.chunk import Chunk, is_blank
@@ -96,4 +96,4 @@ class Header:
         places = dict(zip(self.names, chunk.frame.columns, strict=True))
         frame = chunk.frame[[places[name] for name in columns]]
         frame.columns = list(columns)
-        return Chunk(frame, chunk.place, chunk.done, chunk.empty)
+        return replace(chunk, frame=frame)
