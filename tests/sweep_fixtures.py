@@ -113,20 +113,20 @@ class ForegroundEngine:
         self._setting = setting
 
     def perform(self, task):
+        from feedline.loading.distributed import DistributedContext
         from feedline.search import work
-        from feedline.training.place import Place
 
-        return work.perform(task, self._setting, Place())
+        return work.perform(task, self._setting, DistributedContext())
 
     def run(self, sweep):
+        from feedline.loading.distributed import DistributedContext
         from feedline.search import work
-        from feedline.training.place import Place
-        from feedline.training.trial import Pacer
+        from feedline.search.timer import CheckpointTimer
 
         while job := sweep.next_job():
             self.history.append(job)
             pruned = None
-            course = work.train(job, self._setting, Place(), Pacer())
+            course = work.train(job, self._setting, DistributedContext(), CheckpointTimer())
             with closing(course), suppress(StopIteration):
                 while True:
                     pruned = sweep.report(job, course.send(pruned))

@@ -11,12 +11,12 @@ from feedline.errors import FeedlineError, StateMismatch
 
 if TYPE_CHECKING:
     from feedline import samplers
+    from feedline.api.run import Run
+    from feedline.api.tune import tune
     from feedline.encoding.api import encode
+    from feedline.integrations.ray_tune.trainable import trainable
     from feedline.loading import Loader, all_gather, topology
     from feedline.order import Blocks, Bucketed, Grouped, Weighted
-    from feedline.search.api import tune
-    from feedline.search.run import Run
-    from feedline.search.trainable import trainable
     from feedline.sharing import lazy, share, with_parameters
     from feedline.table import Table
     from feedline.training.diagnosis import explain
@@ -50,7 +50,7 @@ _HOMES = {
     "Bucketed": "order",
     "Grouped": "order",
     "Loader": "loading",
-    "Run": "search.run",
+    "Run": "api.run",
     "Table": "table",
     "Weighted": "order",
     "all_gather": "loading",
@@ -59,8 +59,8 @@ _HOMES = {
     "lazy": "sharing",
     "share": "sharing",
     "topology": "loading",
-    "trainable": "search.trainable",
-    "tune": "search.api",
+    "trainable": "integrations.ray_tune.trainable",
+    "tune": "api.tune",
     "with_parameters": "sharing",
 }
 

@@ -93,7 +93,7 @@ def test_check_refuses_what_does_not_fit_the_data(command, project, sections, me
 
 
 def test_check_suggests_blocks_for_a_table_that_will_not_fit(command, project, monkeypatch):
-    monkeypatch.setattr("feedline.search.check.usable_memory", lambda: 100)
+    monkeypatch.setattr("feedline.experiment.check.usable_memory", lambda: 100)
     assert "Set train.blocks" in command("check", project.experiment()).stderr
     assert "blocks" not in command("check", project.experiment(train={"blocks": 64})).stderr
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
-from feedline.search.experiment import load
+from feedline.experiment.settings import load
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dna"
 

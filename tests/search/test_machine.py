@@ -3,8 +3,8 @@ import os
 import pytest
 
 from feedline.errors import RunError
+from feedline.experiment.settings import parse
 from feedline.search.engines.local import assign_devices
-from feedline.search.experiment import parse
 from feedline.search.machine import usable_cpus, usable_memory
 
 

@@ -84,7 +84,7 @@ def test_the_number_of_jobs_does_not_decide_whether_a_trial_is_fused(project, fo
     together = fl.tune(experiment, out="together").trials["val_loss"]
     foreground.jobs = 3
     apart = fl.tune(experiment, out="apart").trials["val_loss"]
-    assert [len(job.recipes) for job in foreground.history] == [3, 1, 1, 1]
+    assert [len(job.configs) for job in foreground.history] == [3, 1, 1, 1]
     assert apart.to_list() == pytest.approx(together, rel=1e-4)
 
 
@@ -93,7 +93,7 @@ def test_a_fused_sweep_prunes_resumes_and_replays(project, foreground, monkeypat
     experiment = project.experiment(forward="pass", train={"epochs": 4}, search=search)
     whole = fl.tune(experiment, out="whole")
     assert "pruned" in states(whole)
-    monkeypatch.setattr("feedline.training.trial.Pacer.due", lambda self: True)
+    monkeypatch.setattr("feedline.search.timer.CheckpointTimer.due", lambda self: True)
     foreground.reports_left = 11
     with pytest.raises(SystemExit):
         fl.tune(experiment, out="broken")

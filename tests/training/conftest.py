@@ -7,12 +7,12 @@ import torch
 from feedline import Table
 from feedline.encoding.encoded import Fold
 from feedline.encoding.schema import Input, Label, Schema
+from feedline.loading.distributed import DistributedContext
+from feedline.search.events import Checkpointed, Completed, Failed, Notice, Reported, Unfused
+from feedline.search.timer import CheckpointTimer
 from feedline.training.checkpoint import unpack
-from feedline.training.events import Checkpointed, Completed, EpochEnded, Failed, Remark, Unfused
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
-from feedline.training.starting import run_trials
-from feedline.training.trial import Pacer
+from feedline.training.config import TrialConfig
+from feedline.training.runner import run_trials
 from feedline.usercode import Code
 
 INPUTS = {
@@ -78,7 +78,7 @@ class Outcome:
     unfused: str | None = None
 
 
-class EveryStep(Pacer):
+class EveryStep(CheckpointTimer):
     def due(self):
         return True
 
@@ -99,26 +99,28 @@ def train(make_folds):
         **settings,
     ):
         settings = {"epochs": 3, "batch_size": 32, "model": model and "test.py:Net"} | settings
-        recipes = [Recipe(**{"number": n} | settings | v) for n, v in enumerate(variants or [{}])]
-        outcomes = {recipe.number: Outcome() for recipe in recipes}
+        configs = [
+            TrialConfig(**{"number": n} | settings | v) for n, v in enumerate(variants or [{}])
+        ]
+        outcomes = {config.number: Outcome() for config in configs}
         course = run_trials(
-            recipes,
+            configs,
             resume or {},
             folds or make_folds(),
             Code(objects={"test.py:Net": model}),
-            Place(torch.device(device)),
-            EveryStep() if checkpoint else Pacer(),
+            DistributedContext(torch.device(device)),
+            EveryStep() if checkpoint else CheckpointTimer(),
             fuse=fuse,
         )
         events = next(course)
         while True:
             pruned = set()
             for event in events:
-                outcome = outcomes[recipes[0].number if isinstance(event, Remark) else event.trial]
+                outcome = outcomes[configs[0].number if isinstance(event, Notice) else event.trial]
                 match event:
-                    case EpochEnded():
+                    case Reported():
                         outcome.history.append(event.metrics)
-                        if (prune or {}).get(event.trial) == event.epoch:
+                        if (prune or {}).get(event.trial) == event.step:
                             pruned.add(event.trial)
                     case Checkpointed():
                         outcome.checkpoints.append(event.content)
@@ -128,11 +130,11 @@ def train(make_folds):
                         outcome.failed = event.reason
                     case Unfused():
                         outcome.unfused = event.reason
-                    case Remark():
+                    case Notice():
                         outcome.remarks.append(event.text)
             try:
                 events = course.send(pruned)
             except StopIteration:
-                return list(outcomes.values()) if variants else outcomes[recipes[0].number]
+                return list(outcomes.values()) if variants else outcomes[configs[0].number]
 
     return train

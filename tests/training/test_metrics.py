@@ -11,7 +11,7 @@ from feedline.training.metrics import (
     CATEGORY_METRICS,
     NUMBER_METRICS,
     category_metrics,
-    is_maximised,
+    metric_modes,
     number_metrics,
 )
 
@@ -117,15 +117,17 @@ def test_results_are_plain_floats_in_the_documented_order():
     values = np.arange(3, dtype=np.float32)
     result = category_metrics(np.arange(3), np.eye(3, dtype=np.float32), None)
     result |= number_metrics(values, values)
-    assert tuple(json.loads(json.dumps(result))) == CATEGORY_METRICS + NUMBER_METRICS
+    assert tuple(json.loads(json.dumps(result))) == (*CATEGORY_METRICS, *NUMBER_METRICS)
     assert {type(value) for value in result.values()} == {float}
 
 
 def test_only_errors_are_minimised_whatever_the_label_is_called():
     names = ("loss", *CATEGORY_METRICS, *NUMBER_METRICS)
-    for prefix in ["val_", "test_", "val_price_", "val_loss_", "val_r2_"]:
-        assert [name for name in names if not is_maximised(prefix + name)] == [
-            "loss",
-            "mae",
-            "rmse",
-        ]
+    several = metric_modes(["price", "loss", "r2"])
+    for prefix, modes in [
+        ("val_", metric_modes(["mae"])),
+        ("val_price_", several),
+        ("val_loss_", several),
+        ("val_r2_", several),
+    ]:
+        assert [name for name in names if modes[prefix + name] == "min"] == ["loss", "mae", "rmse"]

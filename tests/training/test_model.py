@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from feedline.errors import ExperimentError, ModelError
+from feedline.loading.distributed import DistributedContext
+from feedline.training.config import TrialConfig
 from feedline.training.network import Network
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
 
@@ -22,8 +22,8 @@ def arguments(make_folds):
 
 
 def build(model, schema, **params):
-    recipe = Recipe(1, 32, model=model and "test.py:Net", params=params)
-    return Network(recipe, schema, Code(objects={"test.py:Net": model}), Place())
+    config = TrialConfig(1, 32, model=model and "test.py:Net", params=params)
+    return Network(config, schema, Code(objects={"test.py:Net": model}), DistributedContext())
 
 
 def described(arguments):

@@ -4,8 +4,8 @@ from torch import nn
 
 from feedline.errors import ExperimentError
 from feedline.training.batches import Batch
+from feedline.training.config import TrialConfig
 from feedline.training.objective import Objective
-from feedline.training.recipe import Recipe
 
 ADAM = {"name": "Adam", "lr": 0.02}
 
@@ -14,7 +14,7 @@ ADAM = {"name": "Adam", "lr": 0.02}
 def objective(make_folds):
     def objective(labels, model=None, **settings):
         labels = make_folds(labels)[0].schema.labels
-        return Objective(Recipe(1, 32, **settings), labels, model, torch.device("cpu"))
+        return Objective(TrialConfig(1, 32, **settings), labels, model, torch.device("cpu"))
 
     return objective
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from feedline.search.wording import counted
+from feedline.search.formatting import counted
 
 
 def default(context: typer.Context) -> None:

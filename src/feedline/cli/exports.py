@@ -7,9 +7,9 @@ from pathlib import Path
 from feedline import atomic
 from feedline.cli.failures import writing_to
 from feedline.cli.terminal import print_file, say
+from feedline.experiment.results import Results
+from feedline.search.formatting import counted
 from feedline.search.observer import Observer
-from feedline.search.results import Results
-from feedline.search.wording import counted
 
 
 def print_csv(results: Results, *, raw: bool) -> None:
@@ -29,9 +29,9 @@ def tell_of_escapes(cells: int) -> None:
 
 
 def write_study(results: Results, path: Path) -> None:
-    from feedline.search.studies import export_study
+    from feedline.search.optuna_bridge import export_study
 
-    records, experiment = results.ledger.trials.values(), results.manifest.experiment
+    records, experiment = results.study.trials.values(), results.manifest.experiment
     # Optuna would add to a journal that is already there.
     with tempfile.TemporaryDirectory() as folder, writing_to(path):
         fresh = Path(folder, "study.log")

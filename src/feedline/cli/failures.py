@@ -12,9 +12,9 @@ from typing import Any
 import typer
 
 from feedline.errors import ArgumentError, FeedlineError, WorkFailed, is_out_of_room
+from feedline.search.formatting import printable
 from feedline.search.signals import Interrupted
-from feedline.search.streams import Forgiving
-from feedline.search.wording import printable
+from feedline.search.streams import SafeStream
 
 WORK_FAILED = 1
 BAD_INPUT = 2
@@ -61,7 +61,7 @@ def _printing() -> Iterator[None]:
         what = error.filename or "the output"
         raise WorkFailed(f"Cannot write {what}: {error.strerror}. Make room.") from error
     finally:
-        Forgiving(sys.stdout).flush()
+        SafeStream(sys.stdout).flush()
 
 
 @contextmanager
@@ -80,4 +80,4 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def _tell(text: str) -> None:
-    print(printable(text, lines=True), file=Forgiving(sys.stderr), flush=True)
+    print(printable(text, lines=True), file=SafeStream(sys.stderr), flush=True)

@@ -2,8 +2,8 @@
 
 from feedline.cli.terminal import print_table, say
 from feedline.encoding.schema import Input, Label, Schema
-from feedline.search.check import Findings
-from feedline.search.wording import counted
+from feedline.experiment.check import Findings
+from feedline.search.formatting import counted
 from feedline.training.findings import Feed
 
 

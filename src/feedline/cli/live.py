@@ -12,9 +12,9 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from feedline.search.ledger import Ledger, Record
+from feedline.search.formatting import printable, short
 from feedline.search.observer import Observer, title_of
-from feedline.search.wording import printable, short
+from feedline.search.study import Study, TrialRecord
 
 _TRIALS_SHOWN = 8
 
@@ -46,34 +46,34 @@ class LiveObserver(Observer):
             self.clear()
         self._draw(stage, done, total, f"{done / total:.0%}" if total else f"{done:,}")
 
-    def begin(self, ledger: Ledger, trials: int) -> None:
+    def begin(self, study: Study, trials: int) -> None:
         self.clear()
         self._trials = trials
-        self._ended = sum(record.state != "unfinished" for record in ledger.trials.values())
-        self._draw_sweep(ledger)
+        self._ended = sum(record.state != "unfinished" for record in study.trials.values())
+        self._draw_sweep(study)
 
-    def advanced(self, record: Record, epochs: int) -> None:
+    def advanced(self, record: TrialRecord, epochs: int) -> None:
         if title_of(record) in self._bars or len(self._bars) <= _TRIALS_SHOWN:
             status = f"epoch {len(record.history)} of {epochs}"
             if record.history:
                 status += f", {record.metric} {short(record.history[-1][record.metric])}"
             self._draw(title_of(record), len(record.history), epochs, status)
 
-    def ended(self, record: Record, ledger: Ledger) -> None:
+    def ended(self, record: TrialRecord, study: Study) -> None:
         if title_of(record) in self._bars:
             self.display.remove_task(self._bars.pop(title_of(record)))
         self._ended += not record.control
-        self._draw_sweep(ledger)
-        super().ended(record, ledger)
+        self._draw_sweep(study)
+        super().ended(record, study)
 
     def clear(self) -> None:
         while self._bars:
             self.display.remove_task(self._bars.popitem()[1])
 
-    def _draw_sweep(self, ledger: Ledger) -> None:
+    def _draw_sweep(self, study: Study) -> None:
         status = f"{self._ended:,} of {self._trials:,} trials"
-        if ledger.best is not None:
-            status += f", best {ledger.metric} {short(ledger.best.value)}"
+        if study.best is not None:
+            status += f", best {study.metric} {short(study.best.value)}"
         self._draw("Sweep", self._ended, self._trials, status)
 
     def _draw(self, title: str, done: int, total: int | None, status: str) -> None:

@@ -12,10 +12,10 @@ from typer import Argument, Option
 from feedline.cli.failures import WORK_FAILED, writing_to
 from feedline.cli.sweeps import Debug
 from feedline.errors import ArgumentError
-from feedline.search.wording import counted
+from feedline.search.formatting import counted
 
 if TYPE_CHECKING:
-    from feedline.search.results import Results
+    from feedline.experiment.results import Results
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -70,12 +70,12 @@ def predict(
         raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
 
     from feedline.encoding.predictions import write_predictions
-    from feedline.search.predictor import Predictor
+    from feedline.experiment.predictor import Predictor
     from feedline.search.work import in_foreground
 
     resources = results.manifest.experiment.resources
-    with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as place:
-        frames = Predictor(results, None, place).frames(data, observer)
+    with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as dist:
+        frames = Predictor(results, None, dist).frames(data, observer)
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
     tell_of_escapes(written.escaped)
@@ -94,10 +94,10 @@ def replay(
     ] = False,
 ) -> None:
     """Train one trial again in the foreground. This runs the folder's copy of model.py."""
+    from feedline.api.replay import replay
     from feedline.cli.summary import print_trial
     from feedline.search.folder import RunFolder
     from feedline.search.observer import Observer
-    from feedline.search.replay import replay
 
     # Plain lines and the real standard output, which a debugger's prompt needs.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
@@ -118,8 +118,8 @@ def report(
 ) -> None:
     """Write the sweep's evidence as one HTML file that works offline."""
     from feedline import atomic
-    from feedline.cli.report import render
     from feedline.cli.terminal import say
+    from feedline.report import render
 
     page, out = render(_results(run)), out or run / "report.html"
     with writing_to(out):
@@ -128,7 +128,7 @@ def report(
 
 
 def _results(run: Path) -> "Results":
+    from feedline.experiment.results import Results
     from feedline.search.folder import RunFolder
-    from feedline.search.results import Results
 
     return Results.read(RunFolder(run))

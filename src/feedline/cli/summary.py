@@ -4,20 +4,20 @@ import shlex
 from collections import Counter
 
 from feedline.cli.terminal import print_table, say
-from feedline.search.ledger import Record
-from feedline.search.results import Results
-from feedline.search.wording import brief_names, counted, short
-from feedline.training.events import Metrics
+from feedline.experiment.results import Results
+from feedline.search.events import Metrics
+from feedline.search.formatting import brief_names, counted, short
+from feedline.search.study import TrialRecord
 
 _LEADERS = 20
 
 
 def print_leaderboard(results: Results, *, every: bool) -> None:
-    records = results.ledger.leaderboard()
+    records = results.study.leaderboard()
     shown = records if every else records[:_LEADERS]
     names = brief_names(list(dict.fromkeys(name for record in shown for name in record.params)))
     print_table(
-        ["trial", "state", "epochs", results.ledger.metric, *names.values()],
+        ["trial", "state", "epochs", results.study.metric, *names.values()],
         (
             [
                 str(record.number),
@@ -40,14 +40,14 @@ def print_leaderboard(results: Results, *, every: bool) -> None:
 
 def print_summary(results: Results) -> None:
     """The best parameters, their metrics beside the baseline's, and what to run next."""
-    best, run = results.ledger.best, shlex.quote(str(results.folder.path))
-    states = Counter(record.state for record in results.ledger.trials.values())
+    best, run = results.study.best, shlex.quote(str(results.folder.path))
+    states = Counter(record.state for record in results.study.trials.values())
     tally = ", ".join(f"{count:,} {state}" for state, count in sorted(states.items()))
     if best is None:
         say(f"No trial is complete{f' ({tally})' if tally else ''}.")
     else:
         epoch = f"epoch {(best.best_index or 0) + 1} of {len(best.history)}"
-        trials = counted(len(results.ledger.trials), "trial")
+        trials = counted(len(results.study.trials), "trial")
         say(f"Best by {best.metric}: trial {best.number}, {epoch}. {trials}: {tally}.", "bold")
         _print_params(best)
         say()
@@ -62,7 +62,7 @@ def print_summary(results: Results) -> None:
         say(f"  feedline report {run}")
 
 
-def print_trial(record: Record) -> None:
+def print_trial(record: TrialRecord) -> None:
     say(f"Trial {record.number}: {record.state}", "bold")
     _print_params(record)
     if record.history:
@@ -80,14 +80,14 @@ def print_trial(record: Record) -> None:
         say(record.error, "red")
 
 
-def _print_params(record: Record) -> None:
+def _print_params(record: TrialRecord) -> None:
     if record.params:
         rows = ([name, short(value)] for name, value in record.params.items())
         print_table(["parameter", "value"], rows)
 
 
-def _print_metrics(results: Results, best: Record) -> None:
-    baseline, control = results.baseline(), results.ledger.control
+def _print_metrics(results: Results, best: TrialRecord) -> None:
+    baseline, control = results.baseline(), results.study.control
     names = [name.removeprefix("val_") for name in best.history[0] if name.startswith("val_")]
 
     def column(split: str, metrics: Metrics) -> list[str]:
@@ -113,7 +113,7 @@ def _print_metrics(results: Results, best: Record) -> None:
         say("  ± is the standard deviation over folds and repeats.", "dim")
 
 
-def _validation(record: Record, metric: str) -> str:
+def _validation(record: TrialRecord, metric: str) -> str:
     """A metric in the trial's best epoch, with its spread if the trial has several models."""
     if (index := record.best_index) is None:
         return short(None)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from feedline.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from feedline.search.request import Request
+    from feedline.experiment.request import Request
 
 Target = Annotated[
     Path,
@@ -58,10 +58,10 @@ def tune(
 ) -> None:
     """Search for the best model. The same command resumes a sweep that was stopped."""
     from feedline.cli.progress import watching
+    from feedline.experiment.results import Results
     from feedline.search.driver import run_sweep
     from feedline.search.engines import EngineOptions
     from feedline.search.folder import RunFolder
-    from feedline.search.results import Results
 
     request = _request(target, labels, meta).with_overrides(trials=trials, epochs=epochs, seed=seed)
     out = out or request.default_out
@@ -83,7 +83,7 @@ def init(
     from feedline.cli.progress import watching
     from feedline.cli.terminal import print_file
     from feedline.encoding.inference import infer
-    from feedline.search.experiment import dump
+    from feedline.experiment.settings import dump
 
     if not labels:
         raise ArgumentError(f"Name the column to predict: feedline init {data} --label COLUMN")
@@ -99,7 +99,7 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
     """Find what would break the sweep, in seconds."""
     from feedline.cli.findings import print_columns, print_verdict
     from feedline.cli.progress import watching
-    from feedline.search.check import check_in_foreground, fusing_advice
+    from feedline.experiment.check import check_in_foreground, fusing_advice
     from feedline.search.driver import describe_data
 
     request = _request(target, labels, meta)
@@ -116,14 +116,14 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
 
 def schema() -> None:
     """Print the experiment file's JSON Schema, for editors."""
-    from feedline.search.experiment import json_schema
+    from feedline.experiment.settings import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 
 
 def _request(target: Path, labels: list[str] | None, meta: list[str] | None) -> "Request":
+    from feedline.experiment.request import Request
     from feedline.search.folder import RunFolder
-    from feedline.search.request import Request
 
     is_experiment = target.suffix.lower() in (".yaml", ".yml") or RunFolder(target).exists()
     if labels and not is_experiment:

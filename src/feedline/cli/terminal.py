@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from feedline.search.wording import printable
+from feedline.search.formatting import printable
 
 
 def say(text: str = "", style: str = "") -> None:

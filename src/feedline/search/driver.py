@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING
 from feedline import __version__
 from feedline.encoding.encoded import Fold
 from feedline.errors import ExperimentError, WorkFailed
-from feedline.search.check import Findings, check_corners, memory_advice
+from feedline.experiment.check import Findings, check_corners, memory_advice
+from feedline.experiment.fusing import fusing_obstacle
+from feedline.experiment.manifest import Manifest
+from feedline.experiment.request import Request
+from feedline.experiment.resuming import digest_of_class, require_same_data, require_same_experiment
+from feedline.experiment.trials import config_of, derived_settings
 from feedline.search.engines import Engine, EngineOptions, WorkerDied, open_engine
+from feedline.search.events import Metrics
 from feedline.search.folder import TEST_PREDICTIONS, RunFolder
-from feedline.search.grouping import fusing_obstacle
+from feedline.search.formatting import counted
 from feedline.search.jobs import Setting, Tested, TestTask
-from feedline.search.ledger import Ledger, entry_for
-from feedline.search.manifest import Manifest
 from feedline.search.observer import Observer
-from feedline.search.recipes import derived_settings, recipe_of
-from feedline.search.request import Request
-from feedline.search.resuming import digest_of_class, require_same_data, require_same_experiment
 from feedline.search.signals import stopped_by_signals
 from feedline.search.snapshot import take_snapshot
+from feedline.search.study import Study, entry_for
 from feedline.search.sweep import Sweep
-from feedline.search.wording import counted
-from feedline.training.events import Metrics
-from feedline.training.interval import checkpoint_seconds
+from feedline.search.timer import checkpoint_seconds
 from feedline.training.scores import score_baseline, summarise
 from feedline.usercode import Code
 
@@ -61,19 +61,19 @@ def run_sweep(request: Request, out: Path, options: EngineOptions, observer: Obs
             # Workers run the folder's copy of the code, which no edit during the sweep changes.
             code = Code(folder.code, places, request.code.objects)
             engine.provide(Setting(prepared.folds, code, experiment.resources.cpus))
-            ledger = folder.ledger(experiment.search.metric)
+            study = folder.study(experiment.search.metric, experiment.mode)
             if manifest is None:
                 findings = _quick_check(request, prepared.folds, code, engine, observer)
                 manifest = _begin(folder, request, prepared, places, findings)
             else:
                 require_same_data(folder, manifest, prepared)
-                manifest = _resume(folder, manifest, request, ledger)
+                manifest = _resume(folder, manifest, request, study)
 
-            sweep = Sweep(folder, manifest, ledger, observer, engine.jobs)
-            _announce(folder, manifest, ledger, engine, observer)
+            sweep = Sweep(folder, manifest, study, observer, engine.jobs)
+            _announce(folder, manifest, study, engine, observer)
             with stopped_by_signals(sweep.stop):
                 engine.run(sweep)
-            _test_best(folder, manifest, ledger, prepared.folds, engine)
+            _test_best(folder, manifest, study, prepared.folds, engine)
 
 
 def describe_data(request: Request, prepared: "Prepared", observer: Observer) -> None:
@@ -153,9 +153,9 @@ def _begin(
     return manifest
 
 
-def _resume(folder: RunFolder, manifest: Manifest, request: Request, ledger: Ledger) -> Manifest:
+def _resume(folder: RunFolder, manifest: Manifest, request: Request, study: Study) -> Manifest:
     """Take over what may differ from the first time: the trials, resources and data's place."""
-    trials = max(request.experiment.search.trials, len(ledger.trials))
+    trials = max(request.experiment.search.trials, len(study.trials))
     resumed = replace(manifest, experiment=request.experiment.with_overrides(trials=trials))
     if isinstance(request.source, Path):
         resumed = replace(resumed, source=str(request.source))
@@ -165,11 +165,11 @@ def _resume(folder: RunFolder, manifest: Manifest, request: Request, ledger: Led
 
 
 def _announce(
-    folder: RunFolder, manifest: Manifest, ledger: Ledger, engine: Engine, observer: Observer
+    folder: RunFolder, manifest: Manifest, study: Study, engine: Engine, observer: Observer
 ) -> None:
     trials = manifest.experiment.trial_count
-    done = sum(record.state != "unfinished" for record in ledger.trials.values())
-    if ledger.trials:
+    done = sum(record.state != "unfinished" for record in study.trials.values())
+    if study.trials:
         observer.note(f"Resuming {folder.path}: {done:,} of {counted(trials, 'trial')} finished")
     else:
         observer.note(
@@ -177,27 +177,27 @@ def _announce(
         )
     if obstacle := fusing_obstacle(manifest.experiment, manifest.derived):
         observer.warn(obstacle)
-    observer.begin(ledger, trials)
+    observer.begin(study, trials)
 
 
 def _test_best(
     folder: RunFolder,
     manifest: Manifest,
-    ledger: Ledger,
+    study: Study,
     folds: Sequence[Fold],
     engine: Engine,
 ) -> None:
-    best = ledger.best
+    best = study.best
     if best is None:
-        cause = next(record for record in ledger.trials.values() if record.state == "failed")
+        cause = next(record for record in study.trials.values() if record.state == "failed")
         raise WorkFailed(
             f"No trial completed. Trial {cause.number} failed: {cause.error}\n"
             f"To look into it: feedline replay {folder.path} --trial {cause.number} --debug"
         )
     if best.test is not None or not len(folds[0].test):
         return
-    recipe = recipe_of(best, manifest)
-    task = TestTask(recipe, folder.weights(best, len(recipe.members(len(folds)))))
+    config = config_of(best, manifest)
+    task = TestTask(config, folder.weights(best, len(config.members(len(folds)))))
     try:
         tested: Tested = engine.perform(task)
     except WorkerDied as death:

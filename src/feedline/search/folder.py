@@ -15,8 +15,9 @@ from filelock import FileLock, Timeout
 
 from feedline import atomic
 from feedline.errors import RunError, WorkFailed, is_out_of_room
-from feedline.search.ledger import Entry, Ledger, Record
-from feedline.search.manifest import Manifest
+from feedline.experiment.manifest import Manifest
+from feedline.search.events import Mode
+from feedline.search.study import Entry, Study, TrialRecord
 
 
 class RunFolder:
@@ -33,7 +34,7 @@ class RunFolder:
     def exists(self) -> bool:
         return self._manifest.is_file()
 
-    def of(self, record: Record) -> Path:
+    def of(self, record: TrialRecord) -> Path:
         """The folder for a trial's own files."""
         return self.root / ("controls" if record.control else "trials") / str(record.number)
 
@@ -46,24 +47,24 @@ class RunFolder:
             )
         return Manifest.from_json(self.read(self._manifest), self.path / self._manifest.name)
 
-    def ledger(self, metric: str) -> Ledger:
-        ledger = Ledger(metric)
+    def study(self, metric: str, mode: Mode) -> Study:
+        study = Study(metric, mode)
         content = self.read(self._journal) if self._journal.exists() else b""
         # What follows the last line break is an entry that was never finished.
         for number, line in enumerate(content.split(b"\n")[:-1], 1):
             try:
-                ledger.apply(json.loads(line))
+                study.apply(json.loads(line))
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise RunError(
                     f"{self.path / self._journal.name} is damaged at line {number}. Restore it "
                     "from a copy, or delete it from that line on to run those trials again."
                 ) from error
-        return ledger
+        return study
 
-    def weights(self, record: Record, models: int) -> list[bytes]:
+    def weights(self, record: TrialRecord, models: int) -> list[bytes]:
         return [self.read(self.of(record) / _weights_name(index)) for index in range(models)]
 
-    def checkpoint(self, record: Record) -> bytes | None:
+    def checkpoint(self, record: TrialRecord) -> bytes | None:
         path = self.of(record) / CHECKPOINT
         return self.read(path) if path.exists() else None
 
@@ -154,7 +155,7 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         self.write({self._manifest: manifest.to_json()})
 
-    def write_weights(self, record: Record, weights: Sequence[bytes]) -> None:
+    def write_weights(self, record: TrialRecord, weights: Sequence[bytes]) -> None:
         self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})
 
     def append(self, entries: Sequence[Entry]) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from feedline.encoding.encoded import Fold
 from feedline.errors import FeedlineError
-from feedline.training.events import EpochEnded, Event, Metrics
-from feedline.training.recipe import Recipe
+from feedline.search.events import Event, Metrics, Reported
+from feedline.training.config import TrialConfig
 from feedline.usercode import Code
 
 if TYPE_CHECKING:
@@ -27,21 +27,21 @@ class Setting:
 class Job:
     """Trials for one worker to train, of which it tells in a stream of events."""
 
-    recipes: Sequence[Recipe]
+    configs: Sequence[TrialConfig]
     checkpoints: Mapping[int, bytes] = field(default_factory=dict)
     prunable: bool = False
     fused: bool = False
 
     def awaits_verdict(self, events: Sequence[Event]) -> bool:
         """Whether the worker must hear from the pruner before it goes on."""
-        return self.prunable and any(isinstance(e, EpochEnded) and not e.last for e in events)
+        return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
 
 
 @dataclass(frozen=True)
 class CheckTask:
     """Try each recipe on a small batch. The answer is a list of `Checked`."""
 
-    recipes: Sequence[Recipe]
+    configs: Sequence[TrialConfig]
     seconds: float | None = None
     """After this long, and once a recipe has passed, the rest are left out."""
     workers: int = 1
@@ -59,7 +59,7 @@ class Checked:
 class TestTask:
     """Run a finished trial's models on the test rows. The answer is a `Tested`."""
 
-    recipe: Recipe
+    config: TrialConfig
     weights: Sequence[bytes]
 
 

@@ -3,9 +3,9 @@
 import sys
 import time
 
-from feedline.search.ledger import Ledger, Record
-from feedline.search.streams import Forgiving
-from feedline.search.wording import counted, listed, printable, short
+from feedline.search.formatting import counted, listed, printable, short
+from feedline.search.streams import SafeStream
+from feedline.search.study import Study, TrialRecord
 
 _SECONDS_OF_SILENCE = 30
 
@@ -19,7 +19,7 @@ class Observer:
 
     def write(self, text: str, style: str = "") -> None:
         """Show printable `text`. `style` is for a display that has colours."""
-        print(text, file=Forgiving(sys.stderr), flush=True)
+        print(text, file=SafeStream(sys.stderr), flush=True)
 
     def note(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()
@@ -34,29 +34,29 @@ class Observer:
         if self._silent_for_long():
             self.note(f"{stage}: {f'{done / total:.0%}' if total else f'{done:,}'}")
 
-    def begin(self, ledger: Ledger, trials: int) -> None:
+    def begin(self, study: Study, trials: int) -> None:
         """The sweep starts, and goes on until the ledger has this many trials."""
 
-    def advanced(self, record: Record, epochs: int) -> None:
+    def advanced(self, record: TrialRecord, epochs: int) -> None:
         """A trial of at most `epochs` epochs has started, or has ended an epoch."""
         if self._silent_for_long():
             self.note(f"{title_of(record)}: epoch {len(record.history)} of {epochs}")
 
-    def ended(self, record: Record, ledger: Ledger) -> None:
+    def ended(self, record: TrialRecord, study: Study) -> None:
         if record.state == "failed":
             params = f" ({listed(record.params)})" if record.params else ""
             self.note(f"{title_of(record)} failed{params}: {record.error}", "red")
             return
         self.note(
             f"{title_of(record)} {record.state} after {counted(len(record.history), 'epoch')}: "
-            f"{ledger.metric} {short(record.value)}{' (best so far)' * (record is ledger.best)}"
+            f"{study.metric} {short(record.value)}{' (best so far)' * (record is study.best)}"
             f"  {listed(record.params)}".rstrip(),
-            "green" if record is ledger.best else "dim" if record.state == "pruned" else "",
+            "green" if record is study.best else "dim" if record.state == "pruned" else "",
         )
 
     def _silent_for_long(self) -> bool:
         return time.monotonic() - self._last_line > _SECONDS_OF_SILENCE
 
 
-def title_of(record: Record) -> str:
+def title_of(record: TrialRecord) -> str:
     return "Control" if record.control else f"Trial {record.number}"

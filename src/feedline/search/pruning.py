@@ -4,16 +4,15 @@ import math
 
 import optuna
 
-from feedline.search.ledger import Ledger, Record
-from feedline.search.studies import STATES, WINDOW, new_study
-from feedline.training.metrics import is_maximised
+from feedline.search.optuna_bridge import STATES, WINDOW, new_study
+from feedline.search.study import Study, TrialRecord
 
 
 class Pruner:
     """Is told the ledger's histories when it is made, and so remembers across a resume."""
 
-    def __init__(self, name: str, epochs: int, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, name: str, epochs: int, study: Study) -> None:
+        self._study = study
         # The first epochs favour a high learning rate more than a good one.
         grace = math.ceil(epochs / 5)
         self._pruner: optuna.pruners.BasePruner = (
@@ -21,16 +20,16 @@ class Pruner:
             if name == "asha"
             else optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=grace)
         )
-        self._worst = -math.inf if is_maximised(ledger.metric) else math.inf
+        self._worst = -math.inf if study.mode == "max" else math.inf
         self._rebuild()
 
     def _rebuild(self) -> None:
         sampler = optuna.samplers.RandomSampler(0)
-        self._study = new_study(self._ledger.metric, pruner=self._pruner, sampler=sampler)
+        self._optuna = new_study(self._study.mode, pruner=self._pruner, sampler=sampler)
         self._running: dict[int, tuple[optuna.Trial, int]] = {}
         self._ended = 0
         # A trial that failed is no yardstick: it could get all the sound ones pruned.
-        records = [record for record in self._ledger.trials.values() if record.state != "failed"]
+        records = [record for record in self._study.trials.values() if record.state != "failed"]
         for index, record in enumerate(records):
             if index >= len(records) - WINDOW or record.state == "unfinished":
                 for epoch, metrics in enumerate(record.history, 1):
@@ -40,23 +39,23 @@ class Pruner:
 
     def prunes(self, number: int, epoch: int, value: float | None) -> bool:
         """Whether to end the trial after `epoch`. An epoch that it once passed, it passes again."""
-        trial, seen = self._running.get(number) or (self._study.ask(), 0)
+        trial, seen = self._running.get(number) or (self._optuna.ask(), 0)
         self._running[number] = trial, max(epoch, seen)
         if epoch <= seen:
             return False
         trial.report(self._worst if value is None else value, epoch)
         return trial.should_prune()
 
-    def ended(self, record: Record) -> None:
+    def ended(self, record: TrialRecord) -> None:
         """Take note of a trial that the ledger shows as ended."""
         if self._ended >= 2 * WINDOW or (record.state == "failed" and record.history):
             self._rebuild()
         else:
             self._close(record)
 
-    def _close(self, record: Record) -> None:
+    def _close(self, record: TrialRecord) -> None:
         if record.number in self._running:
             trial, _ = self._running.pop(record.number)
             value = record.value if record.state == "complete" else None
-            self._study.tell(trial, value, STATES[record.state])
+            self._optuna.tell(trial, value, STATES[record.state])
             self._ended += 1

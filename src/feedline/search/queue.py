@@ -4,38 +4,38 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from feedline.search.experiment import Point
+from feedline.experiment.fusing import group_size, kind_of, lookahead, models_per_trial
+from feedline.experiment.manifest import Manifest
+from feedline.experiment.trials import config_of
 from feedline.search.folder import RunFolder
-from feedline.search.grouping import group_size, kind_of, lookahead, models_per_trial
-from feedline.search.ledger import Ledger, Record, entry_for
-from feedline.search.manifest import Manifest
-from feedline.search.recipes import recipe_of
+from feedline.search.spaces import Point
+from feedline.search.study import Study, TrialRecord, entry_for
 
 
 class TrialQueue:
     """Unfinished trials come first, then new ones, and the control when all others have ended."""
 
-    def __init__(self, folder: RunFolder, manifest: Manifest, ledger: Ledger, jobs: int) -> None:
-        self._folder, self._manifest, self._ledger = folder, manifest, ledger
+    def __init__(self, folder: RunFolder, manifest: Manifest, study: Study, jobs: int) -> None:
+        self._folder, self._manifest, self._study = folder, manifest, study
         self._experiment, self._jobs = manifest.experiment, jobs
         self._trials = self._experiment.trial_count
-        self.waiting = deque(r for r in ledger.trials.values() if r.state == "unfinished")
+        self.waiting = deque(r for r in study.trials.values() if r.state == "unfinished")
         self._fuse = self._experiment.search.fuse and self._experiment.resources.workers == 1
         self._kinds: dict[int, str] = {}
-        self._kind_sizes = Counter(map(self._kind, ledger.trials.values() if self._fuse else ()))
+        self._kind_sizes = Counter(map(self._kind, study.trials.values() if self._fuse else ()))
         self._unfusable: set[str] = set()
         self._propose = self._sampler()
 
     def _sampler(self) -> Callable[[int], Point]:
         if self._experiment.search.sampler == "grid":
-            return self._experiment.grid_point
+            return self._experiment.space.grid_point
         if self._experiment.search.sampler == "random":
-            return self._experiment.random_point
+            return self._experiment.space.random_point
         from feedline.search.tpe import Tpe  # Optuna is slow to import, and not always needed.
 
-        return Tpe(self._experiment, self._ledger).propose
+        return Tpe(self._experiment, self._study).propose
 
-    def take(self, running_jobs: int) -> list[Record]:
+    def take(self, running_jobs: int) -> list[TrialRecord]:
         """The trials of the next job, all fused or one alone. Empty if none can start now."""
         if not self.waiting:
             self._refill(running_jobs)
@@ -50,7 +50,7 @@ class TrialQueue:
             r for r in self.waiting if self._may_fuse(r) and self._kind(r) == self._kind(first)
         ]
         # TPE's round was proposed for one worker. The others get rounds of their own.
-        unproposed = len(self._ledger.trials) < self._trials
+        unproposed = len(self._study.trials) < self._trials
         idle = 1 if unproposed else self._jobs - running_jobs
         group = [first, *alike][: group_size(self._experiment, 1 + len(alike), idle)]
         if not first.fused and self._is_alone(first):
@@ -61,13 +61,13 @@ class TrialQueue:
         self._settle(group, fused=True)
         return group
 
-    def unfuse(self, record: Record) -> None:
+    def unfuse(self, record: TrialRecord) -> None:
         """Train this trial, and all of its kind that have not begun, one by one."""
         self._unfusable.add(self._kind(record))
         self._settle([record], fused=False)
 
     def _refill(self, running_jobs: int) -> None:
-        begun = len(self._ledger.trials)
+        begun = len(self._study.trials)
         wanted = lookahead(self._experiment, self._jobs) if self._fuse else 1
         if self._unfusable:
             wanted = 1 if self._experiment.search.sampler == "tpe" else wanted
@@ -75,8 +75,8 @@ class TrialQueue:
             point = self._propose(number)
             self._start(number, point.picks, point.params)
             if self._fuse:
-                self._kind_sizes[self._kind(self._ledger.trials[number])] += 1
-        best, control = self._ledger.best, self._ledger.control
+                self._kind_sizes[self._kind(self._study.trials[number])] += 1
+        best, control = self._study.best, self._study.control
         if self.waiting or running_jobs or best is None or not self._experiment.search.control:
             return
         if control is None:
@@ -87,28 +87,28 @@ class TrialQueue:
     def _start(self, number: int, picks: Any, params: Any, **flags: bool) -> None:
         entry = {"event": "start", "trial": number, **flags, "picks": picks, "params": params}
         self._folder.append([entry])
-        self.waiting.append(self._ledger.apply(entry))
+        self.waiting.append(self._study.apply(entry))
 
-    def _may_fuse(self, record: Record) -> bool:
+    def _may_fuse(self, record: TrialRecord) -> bool:
         if record.fused is None:
             return self._fuse and self._kind(record) not in self._unfusable
         return record.fused
 
-    def _is_alone(self, record: Record) -> bool:
+    def _is_alone(self, record: TrialRecord) -> bool:
         """Whether it has nothing to fuse with. Fusing changes dropout, so `jobs` has no say."""
         if models_per_trial(self._experiment) > 1:
             return False
         return record.control or self._kind_sizes[self._kind(record)] == 1
 
-    def _kind(self, record: Record) -> str:
+    def _kind(self, record: TrialRecord) -> str:
         if record.control:
             return "control"
         if record.number not in self._kinds:
-            self._kinds[record.number] = kind_of(recipe_of(record, self._manifest))
+            self._kinds[record.number] = kind_of(config_of(record, self._manifest))
         return self._kinds[record.number]
 
-    def _settle(self, records: list[Record], *, fused: bool) -> None:
+    def _settle(self, records: list[TrialRecord], *, fused: bool) -> None:
         entries = [entry_for(r, "fuse", fused=fused) for r in records if r.fused != fused]
         self._folder.append(entries)
         for entry in entries:
-            self._ledger.apply(entry)
+            self._study.apply(entry)

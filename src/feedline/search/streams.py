@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 
-class Forgiving:
+class SafeStream:
     """A stream that discards its text once a write has failed.
 
     The Ctrl-C that stops `feedline tune 2>&1 | tee log` ends `tee` first, and a log's disk may

@@ -8,22 +8,22 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from feedline.search.folder import CHECKPOINT, TRACEBACK, RunFolder
-from feedline.search.jobs import Job
-from feedline.search.ledger import Entry, Ledger, Record, entry_for
-from feedline.search.manifest import Manifest
-from feedline.search.observer import Observer, title_of
-from feedline.search.queue import TrialQueue
-from feedline.search.recipes import recipe_of
-from feedline.training.events import (
+from feedline.experiment.manifest import Manifest
+from feedline.experiment.trials import config_of
+from feedline.search.events import (
     Checkpointed,
     Completed,
-    EpochEnded,
     Event,
     Failed,
-    Remark,
+    Notice,
+    Reported,
     Unfused,
 )
+from feedline.search.folder import CHECKPOINT, TRACEBACK, RunFolder
+from feedline.search.jobs import Job
+from feedline.search.observer import Observer, title_of
+from feedline.search.queue import TrialQueue
+from feedline.search.study import Entry, Study, TrialRecord, entry_for
 
 if TYPE_CHECKING:
     from feedline.search.pruning import Pruner
@@ -36,15 +36,15 @@ _SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTER
 
 class Sweep:
     def __init__(
-        self, folder: RunFolder, manifest: Manifest, ledger: Ledger, observer: Observer, jobs: int
+        self, folder: RunFolder, manifest: Manifest, study: Study, observer: Observer, jobs: int
     ) -> None:
         self.stopping = False
         """Once set, no job starts, and the engine asks the running ones for a checkpoint."""
-        self.folder, self._manifest, self._ledger = folder, manifest, ledger
+        self.folder, self._manifest, self._study = folder, manifest, study
         self._experiment, self._observer = manifest.experiment, observer
-        self._queue = TrialQueue(folder, manifest, ledger, jobs)
-        self._running: dict[Job, dict[int, Record]] = {}
-        self._losses: Counter[Record] = Counter()
+        self._queue = TrialQueue(folder, manifest, study, jobs)
+        self._running: dict[Job, dict[int, TrialRecord]] = {}
+        self._losses: Counter[TrialRecord] = Counter()
         self._told: set[str] = set()
         self._pruner = self._new_pruner()
 
@@ -53,9 +53,9 @@ class Sweep:
             return None
         from feedline.search.pruning import Pruner
 
-        middle = self._experiment.corner_points()[0]
-        epochs = middle.train["epochs"] or self._manifest.derived["epochs"]
-        return Pruner(self._experiment.search.pruner, epochs, self._ledger)
+        middle = self._experiment.space.corner_points()[0]
+        epochs = middle.values["train"]["epochs"] or self._manifest.derived["epochs"]
+        return Pruner(self._experiment.search.pruner, epochs, self._study)
 
     def stop(self) -> None:
         self.stopping = True
@@ -75,17 +75,17 @@ class Sweep:
             return None
         checkpoints = {record.number: self.folder.checkpoint(record) for record in records}
         job = Job(
-            [recipe_of(record, self._manifest) for record in records],
+            [config_of(record, self._manifest) for record in records],
             {number: content for number, content in checkpoints.items() if content is not None},
             prunable=self._pruner is not None and not records[0].control,
             fused=bool(records[0].fused),
         )
         self._running[job] = {record.number: record for record in records}
-        for record, recipe in zip(records, job.recipes, strict=True):
-            self._observer.advanced(record, recipe.epochs)
+        for record, config in zip(records, job.configs, strict=True):
+            self._observer.advanced(record, config.epochs)
         return job
 
-    def records(self, job: Job) -> list[Record]:
+    def records(self, job: Job) -> list[TrialRecord]:
         """The trials of a running job."""
         return list(self._running[job].values())
 
@@ -94,14 +94,14 @@ class Sweep:
         entries: list[Entry] = []
         pruned = set()
         for event in events:
-            if isinstance(event, Remark):
+            if isinstance(event, Notice):
                 self._warn_once(event.text)
                 continue
             record = self._running[job][event.trial]
             match event:
                 case Checkpointed():
                     self.folder.write({self.folder.of(record) / CHECKPOINT: event.content})
-                case EpochEnded():
+                case Reported():
                     entries.append(_epoch_entry(record, event))
                     if self._prunes(job, event):
                         pruned.add(event.trial)
@@ -126,25 +126,25 @@ class Sweep:
             self._told.add(text)
             self._observer.warn(text)
 
-    def _prunes(self, job: Job, event: EpochEnded) -> bool:
+    def _prunes(self, job: Job, event: Reported) -> bool:
         if not job.prunable or self._pruner is None:
             return False
-        value = event.metrics[self._ledger.metric]
-        return self._pruner.prunes(event.trial, event.epoch, value) and not event.last
+        value = event.metrics[self._study.metric]
+        return self._pruner.prunes(event.trial, event.step, value) and not event.last
 
     def _commit(self, job: Job, entries: Sequence[Entry]) -> None:
         # In one write, so that a kill cannot part an epoch from the pruner's verdict on it.
         self.folder.append(entries)
-        epochs = {recipe.number: recipe.epochs for recipe in job.recipes}
+        epochs = {config.number: config.epochs for config in job.configs}
         for entry in entries:
-            record = self._ledger.apply(entry)
+            record = self._study.apply(entry)
             if record.state == "unfinished":
                 self._observer.advanced(record, epochs[record.number])
                 continue
             (self.folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
             if self._pruner is not None and not record.control:
                 self._pruner.ended(record)
-            self._observer.ended(record, self._ledger)
+            self._observer.ended(record, self._study)
 
     def ended(self, job: Job) -> None:
         """The job's worker is free. Trials that it left unfinished are handed out again."""
@@ -168,12 +168,12 @@ class Sweep:
         self.ended(job)
 
 
-def _epoch_entry(record: Record, event: EpochEnded) -> Entry:
+def _epoch_entry(record: TrialRecord, event: Reported) -> Entry:
     seconds = {activity: round(value, 6) for activity, value in event.seconds.items()}
     return entry_for(
         record,
         "epoch",
-        epoch=event.epoch,
+        epoch=event.step,
         metrics=event.metrics,
         spread=event.spread,
         seconds=seconds,

@@ -4,10 +4,11 @@ from typing import Any
 
 import optuna
 
+from feedline.experiment.settings import Experiment
 from feedline.order import derive_seed
-from feedline.search.experiment import Choice, Dimension, Experiment, Int, Point
-from feedline.search.ledger import Ledger
-from feedline.search.studies import WINDOW, distributions_of, frozen, new_study
+from feedline.search.optuna_bridge import WINDOW, distributions_of, frozen, new_study
+from feedline.search.spaces import Choice, Dimension, Int, Point
+from feedline.search.study import Study
 
 # Optuna would wait for ten results, which leaves little to a sweep of 8 or 16 trials.
 _RESULTS_BEFORE_LEARNING = 5
@@ -17,21 +18,21 @@ _BEST_KEPT = 25
 class Tpe:
     """Follows the ledger, and so has no state of its own to save."""
 
-    def __init__(self, experiment: Experiment, ledger: Ledger) -> None:
-        self._experiment, self._ledger = experiment, ledger
+    def __init__(self, experiment: Experiment, study: Study) -> None:
+        self._experiment, self._study = experiment, study
         self._rebuild()
 
     def _rebuild(self) -> None:
-        self._study = new_study(self._ledger.metric)
+        self._optuna = new_study(self._study.mode)
         self._results = 0
-        records = self._ledger.trials
+        records = self._study.trials
         running = {number for number in records if records[number].state == "unfinished"}
-        best = {record.number for record in self._ledger.leaderboard()[:_BEST_KEPT]}
+        best = {record.number for record in self._study.leaderboard()[:_BEST_KEPT]}
         self._awaited = running | best | set(list(records)[_BEST_KEPT - WINDOW :])
 
     def _catch_up(self) -> None:
         for number in sorted(self._awaited):
-            record = self._ledger.trials.get(number)
+            record = self._study.trials.get(number)
             if record is None or record.state == "unfinished":
                 continue
             self._awaited.remove(number)
@@ -40,7 +41,7 @@ class Tpe:
             trial = frozen(record, record.picks, distributions_of(record, self._experiment))
             if record.state == "failed":
                 trial.state, trial.intermediate_values = optuna.trial.TrialState.PRUNED, {}
-            self._study.add_trial(trial)
+            self._optuna.add_trial(trial)
             self._results += 1
 
     def propose(self, number: int) -> Point:
@@ -49,10 +50,10 @@ class Tpe:
         self._catch_up()
         self._awaited.add(number)
         if self._results < _RESULTS_BEFORE_LEARNING:
-            return self._experiment.random_point(number)
+            return self._experiment.space.random_point(number)
         seed = derive_seed(self._experiment.seed, "tpe", number) % 2**32
-        self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0)
-        trial = self._study.ask()
+        self._optuna.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0)
+        trial = self._optuna.ask()
 
         def pick(key: str, dimension: Dimension) -> Any:
             if isinstance(dimension, Choice):
@@ -61,7 +62,7 @@ class Tpe:
                 return trial.suggest_int(key, dimension.low, dimension.high)
             return trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
 
-        point = self._experiment.resolve(pick)
+        point = self._experiment.space.resolve(pick)
         # The result comes in from the ledger, like those of an earlier process.
-        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
+        self._optuna.tell(trial, state=optuna.trial.TrialState.FAIL)
         return point

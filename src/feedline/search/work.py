@@ -11,28 +11,36 @@ import safetensors.numpy
 import torch
 
 from feedline.errors import FeedlineError
+from feedline.loading.distributed import DistributedContext
+from feedline.search.events import EventStream
 from feedline.search.jobs import Checked, CheckTask, Job, Setting, Task, Tested, TestTask
+from feedline.search.timer import CheckpointTimer
 from feedline.training.diagnosis.probe import probe
 from feedline.training.ensemble import Ensemble
 from feedline.training.generators import borrowed_generators
-from feedline.training.place import Place
+from feedline.training.runner import run_trials
 from feedline.training.scores import score, truth_of
-from feedline.training.starting import run_trials
-from feedline.training.trial import Course, Pacer
 
 if TYPE_CHECKING:
-    from feedline.search.experiment.sections import ResourcesSpec
+    from feedline.search.settings.sections import ResourcesSpec
 
 
-def train(job: Job, setting: Setting, place: Place, pacer: Pacer, *, catch: bool = True) -> Course:
+def train(
+    job: Job,
+    setting: Setting,
+    place: DistributedContext,
+    timer: CheckpointTimer,
+    *,
+    catch: bool = True,
+) -> EventStream:
     torch.set_num_threads(setting.threads)
     folds, code = setting.folds, setting.code
     return run_trials(
-        job.recipes, job.checkpoints, folds, code, place, pacer, fuse=job.fused, catch=catch
+        job.configs, job.checkpoints, folds, code, place, timer, fuse=job.fused, catch=catch
     )
 
 
-def perform(task: Task, setting: Setting, place: Place) -> list[Checked] | Tested:
+def perform(task: Task, setting: Setting, place: DistributedContext) -> list[Checked] | Tested:
     torch.set_num_threads(setting.threads)
     if isinstance(task, CheckTask):
         return _check(task, setting, place)
@@ -40,10 +48,10 @@ def perform(task: Task, setting: Setting, place: Place) -> list[Checked] | Teste
 
 
 @contextmanager
-def in_foreground(resources: "ResourcesSpec") -> Iterator[Place]:
+def in_foreground(resources: "ResourcesSpec") -> Iterator[DistributedContext]:
     """The place for work in the user's own process, whose threads and generators are put back."""
     on_gpu = resources.gpus != 0 and torch.cuda.is_available()
-    place = Place(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+    place = DistributedContext(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
     threads = torch.get_num_threads()
     torch.set_num_threads(resources.cpus)
     try:
@@ -53,12 +61,12 @@ def in_foreground(resources: "ResourcesSpec") -> Iterator[Place]:
         torch.set_num_threads(threads)
 
 
-def _check(task: CheckTask, setting: Setting, place: Place) -> list[Checked]:
+def _check(task: CheckTask, setting: Setting, place: DistributedContext) -> list[Checked]:
     results: list[Checked] = []
     fold, began = setting.folds[0], time.monotonic()
-    for recipe in task.recipes:
+    for config in task.configs:
         try:
-            found = probe(recipe, fold, setting.code, device=place.device, workers=task.workers)
+            found = probe(config, fold, setting.code, device=place.device, workers=task.workers)
         except FeedlineError as error:
             trace = "".join(traceback.format_exception(error))
             # A copy, which does not keep the model alive through its frames.
@@ -70,9 +78,9 @@ def _check(task: CheckTask, setting: Setting, place: Place) -> list[Checked]:
     return results
 
 
-def _test(task: TestTask, setting: Setting, place: Place) -> Tested:
+def _test(task: TestTask, setting: Setting, place: DistributedContext) -> Tested:
     schemas = [fold.schema for fold in setting.folds]
-    ensemble = Ensemble(task.recipe, schemas, task.weights, setting.code, place)
+    ensemble = Ensemble(task.config, schemas, task.weights, setting.code, place)
     evaluation = ensemble.evaluate([fold.test for fold in setting.folds])
     schema, table = schemas[0], setting.folds[0].test
     arrays = {}

@@ -12,13 +12,13 @@ from torch import Tensor
 from feedline.encoding.schema import Schema
 from feedline.errors import ExperimentError
 from feedline.loading import Loader
+from feedline.loading.distributed import DistributedContext
 from feedline.order import Blocks, Weighted, derive_seed
 from feedline.table import Table
 from feedline.table.table import without
 from feedline.training.augment import Augmentation
+from feedline.training.config import TrialConfig
 from feedline.training.model import Wiring
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
 
 # Rows are gathered, augmented and made one-hot many batches at a time, up to about this many
 # values: enough to spread the cost of each operation, few enough to stay in the CPU's cache.
@@ -54,44 +54,44 @@ class TrainingBatches:
 
     def __init__(
         self,
-        recipe: Recipe,
+        config: TrialConfig,
         table: Table,
         schema: Schema,
         wiring: Wiring,
         augmentation: Augmentation,
-        place: Place,
+        dist: DistributedContext,
         repeat: int = 0,
     ) -> None:
-        self._wiring, self._size = wiring, recipe.batch_size
+        self._wiring, self._size = wiring, config.batch_size
         self._seconds = 0.0
-        full, rest = divmod(len(table), recipe.batch_size)
-        self.steps = full + (rest >= 2 * place.world_size)
+        full, rest = divmod(len(table), config.batch_size)
+        self.steps = full + (rest >= 2 * dist.world_size)
         if not self.steps:
             raise ExperimentError(
-                f"Training needs two rows for each of its {place.world_size} workers, and the "
+                f"Training needs two rows for each of its {dist.world_size} workers, and the "
                 f"data has {len(table)} training rows. Use more rows or fewer resources.workers."
             )
         # The order and the draws do not depend on the loader's batch size, so slices of a large
         # batch are the small batches. Not so for a rank's share, or for the user's own transform.
-        sliced = place.world_size == 1 and augmentation.rowwise
-        self._per_load = max(_rows_at_once(schema) // recipe.batch_size, 1) if sliced else 1
+        sliced = dist.world_size == 1 and augmentation.rowwise
+        self._per_load = max(_rows_at_once(schema) // config.batch_size, 1) if sliced else 1
 
-        seed = derive_seed(recipe.seed, "repeat", repeat) if repeat else recipe.seed
-        self._false_labels = _shuffled_labels(table, schema, seed) if recipe.shuffle_labels else {}
+        seed = derive_seed(config.seed, "repeat", repeat) if repeat else config.seed
+        self._false_labels = _shuffled_labels(table, schema, seed) if config.shuffle_labels else {}
         self._loader = _loader(
-            table if recipe.augment else _needed(table, wiring),
-            place,
-            rows=recipe.batch_size * self._per_load,
+            table if config.augment else _needed(table, wiring),
+            dist,
+            rows=config.batch_size * self._per_load,
             transform=lambda batch, rng: augmentation.train(_padded(batch, schema), rng),
             shuffle=True,
             seed=seed,
-            order=self._order(recipe, table, schema),
+            order=self._order(config, table, schema),
         )
 
-    def _order(self, recipe: Recipe, table: Table, schema: Schema) -> Weighted | Blocks | None:
-        if not recipe.balance:
-            return Blocks(recipe.blocks) if recipe.blocks else None
-        if recipe.blocks:
+    def _order(self, config: TrialConfig, table: Table, schema: Schema) -> Weighted | Blocks | None:
+        if not config.balance:
+            return Blocks(config.blocks) if config.blocks else None
+        if config.blocks:
             raise ExperimentError(
                 "train.balance draws rows from the whole table, and train.blocks reads it block "
                 "by block. Use one of the two."
@@ -131,19 +131,19 @@ class EvaluationBatches:
 
     def __init__(
         self,
-        recipe: Recipe,
+        config: TrialConfig,
         table: Table,
         schema: Schema,
         wiring: Wiring,
         augmentation: Augmentation,
-        place: Place,
+        dist: DistributedContext,
     ) -> None:
         self._wiring = wiring
         self.loader = _loader(
-            table if recipe.augment else _needed(table, wiring),
-            place,
+            table if config.augment else _needed(table, wiring),
+            dist,
             rows=max(
-                recipe.batch_size, min(_VALUES_EVALUATED // schema.in_features, _ROWS_EVALUATED)
+                config.batch_size, min(_VALUES_EVALUATED // schema.in_features, _ROWS_EVALUATED)
             ),
             transform=lambda batch, rng: augmentation.evaluate(_padded(batch, schema)),
         )
@@ -166,18 +166,18 @@ def _needed(table: Table, wiring: Wiring) -> Table:
 
 
 def _loader(
-    table: Table, place: Place, rows: int, transform: Callable[..., Any], **order: Any
+    table: Table, dist: DistributedContext, rows: int, transform: Callable[..., Any], **order: Any
 ) -> Loader:
-    on_gpu = place.device.type == "cuda"
+    on_gpu = dist.device.type == "cuda"
     return Loader(
         table,
         global_batch_size=rows,
         transform=transform,
-        device=place.device,
+        device=dist.device,
         # An eighth of the card leaves room for the model, and for trials that share the card.
-        resident=on_gpu and table.nbytes < torch.cuda.mem_get_info(place.device)[1] // 8,
-        rank=place.rank,
-        world_size=place.world_size,
+        resident=on_gpu and table.nbytes < torch.cuda.mem_get_info(dist.device)[1] // 8,
+        rank=dist.rank,
+        world_size=dist.world_size,
         **order,
     )
 

@@ -7,33 +7,33 @@ import numpy as np
 
 from feedline.encoding.schema import Schema
 from feedline.errors import FeedlineError, ModelError, RunError, WorkFailed
+from feedline.loading.distributed import DistributedContext
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.checkpoint import unpack
+from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.report import report
 from feedline.training.generators import borrowed_generators, seed_generators
 from feedline.training.network import Evaluation, Network
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
 
 class Ensemble:
     def __init__(
         self,
-        recipe: Recipe,
+        config: TrialConfig,
         schemas: Sequence[Schema],
         weights: Sequence[bytes],
         code: Code,
-        place: Place,
+        dist: DistributedContext,
     ) -> None:
-        members = recipe.members(len(schemas))
-        self._folds, self._device = [fold for fold, _ in members], place.device
-        self._seed = derive_seed(recipe.seed, "prediction")
+        members = config.members(len(schemas))
+        self._folds, self._device = [fold for fold, _ in members], dist.device
+        self._seed = derive_seed(config.seed, "prediction")
         # The weights lack what a constructor draws into a plain attribute, so it must draw again.
-        with borrowed_generators(place.device), _explained():
+        with borrowed_generators(dist.device), _explained():
             self.networks = [
-                Network.of_member(recipe, member, schemas[member[0]], code, place)
+                Network.of_member(config, member, schemas[member[0]], code, dist)
                 for member in members
             ]
         for network, content in zip(self.networks, weights, strict=True):
@@ -41,7 +41,7 @@ class Ensemble:
                 network.model.eval().load_state_dict(unpack(content))
             except RunError as error:
                 raise RunError(
-                    f"A weights file of trial {recipe.number} cannot be used: {error}. "
+                    f"A weights file of trial {config.number} cannot be used: {error}. "
                     "Restore it from a copy of the run folder, or run the sweep again."
                 ) from error
             except RuntimeError as error:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from feedline.encoding.encoded import Fold
+from feedline.loading.distributed import DistributedContext
+from feedline.search.events import Metrics
 from feedline.training.batches import Batch, TrainingBatches
-from feedline.training.events import Metrics
+from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
 from feedline.training.optimizers import build_optimizer, scheduled_rate
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
 from feedline.training.scores import score
 from feedline.usercode import Code
 
@@ -30,31 +30,31 @@ class Learner:
 
     def __init__(
         self,
-        recipe: Recipe,
+        config: TrialConfig,
         fold: Fold,
         code: Code,
-        place: Place,
+        dist: DistributedContext,
         member: tuple[int, int] = (0, 0),
     ) -> None:
-        self.recipe, self.fold, self.place = recipe, fold, place
-        self.network = network = Network.of_member(recipe, member, fold.schema, code, place)
+        self.config, self.fold, self.dist = config, fold, dist
+        self.network = network = Network.of_member(config, member, fold.schema, code, dist)
         self.batches = TrainingBatches(
-            recipe, fold.train, fold.schema, network.wiring, network.augmentation, place, member[1]
+            config, fold.train, fold.schema, network.wiring, network.augmentation, dist, member[1]
         )
         self.validation = network.batches(fold.validation)
         if any(map(nn.parameter.is_lazy, network.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
                 network.forward(next(self.batches.epoch(0)), network.model.eval())
         self.parameters: list[Tensor] = [p for p in network.model.parameters() if p.requires_grad]
-        self.optimizer = build_optimizer(recipe, self.parameters)
+        self.optimizer = build_optimizer(config, self.parameters)
         self._module = network.model
-        if place.world_size > 1:
+        if dist.world_size > 1:
             # One worker trains a model with a branch that a batch leaves out, so several must too.
             self._module = nn.parallel.DistributedDataParallel(
                 network.model, find_unused_parameters=True
             )
         self.epoch = self.step = 0
-        self._loss_sum = torch.zeros((), dtype=torch.float64, device=place.device)
+        self._loss_sum = torch.zeros((), dtype=torch.float64, device=dist.device)
 
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
@@ -73,7 +73,7 @@ class Learner:
         """Take one step of the optimizer, and return the loss before it."""
         steps = self.batches.steps
         rate = scheduled_rate(
-            self.recipe.schedule, self.epoch * steps + self.step, self.recipe.epochs * steps
+            self.config.schedule, self.epoch * steps + self.step, self.config.epochs * steps
         )
         return self.optimizer.step(lambda: self.backward(batch), rate)
 
@@ -83,14 +83,14 @@ class Learner:
             parameter.grad = None
         objective = self.network.objective
         terms = objective.terms(self.network.forward(batch, self._module), batch)
-        if self.place.world_size > 1:
+        if self.dist.world_size > 1:
             terms = {name: term * self._share(name, batch) for name, term in terms.items()}
         loss: Tensor = objective.total(terms)
         torch.autograd.backward(loss)
-        if self.recipe.clip is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip)
-        if self.place.world_size > 1:  # L-BFGS branches on the loss, so the ranks must agree on it.
-            return self.place.sum(loss.detach()) / self.place.world_size
+        if self.config.clip is not None:
+            nn.utils.clip_grad_norm_(self.parameters, self.config.clip)
+        if self.dist.world_size > 1:  # L-BFGS branches on the loss, so the ranks must agree on it.
+            return self.dist.sum(loss.detach()) / self.dist.world_size
         return loss.detach()
 
     def _share(self, label: str | None, batch: Batch) -> float:
@@ -98,7 +98,7 @@ class Learner:
         if label is None or self.fold.schema.labels[label].complete:
             return batch.weight
         rows = batch.present[label].sum() * bool(batch.weight)
-        return float(rows * self.place.world_size / self.place.sum(rows).clamp(min=1))
+        return float(rows * self.dist.world_size / self.dist.sum(rows).clamp(min=1))
 
     def _training_loss(self) -> float:
         return checked_loss(float(self._loss_sum) / self.step, self.epoch + 1, self.network)
@@ -106,7 +106,7 @@ class Learner:
     def finish_epoch(self) -> Metrics:
         """Validate, and move on to the next epoch."""
         training_loss = self._training_loss()
-        if self.place.world_size > 1:  # Each rank's BatchNorm has seen other rows.
+        if self.dist.world_size > 1:  # Each rank's BatchNorm has seen other rows.
             for buffer in self.network.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
         self.epoch, self.step = self.epoch + 1, 0

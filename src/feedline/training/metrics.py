@@ -4,24 +4,31 @@ These run after every epoch, in workers that must start quickly, so they use Num
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-CATEGORY_METRICS = ("accuracy", "precision", "recall", "f1", "mcc", "roc_auc", "pr_auc")
-NUMBER_METRICS = ("mae", "rmse", "r2", "spearman")
+from feedline.search.events import Metrics, Mode
 
-Metrics = dict[str, float | None]
+CATEGORY_METRICS: dict[str, Mode] = dict.fromkeys(
+    ["accuracy", "precision", "recall", "f1", "mcc", "roc_auc", "pr_auc"], "max"
+)
+NUMBER_METRICS: dict[str, Mode] = {"mae": "min", "rmse": "min", "r2": "max", "spearman": "max"}
+MODES: dict[str, Mode] = {"loss": "min", **CATEGORY_METRICS, **NUMBER_METRICS}
 
 
-def is_maximised(name: str) -> bool:
-    """Whether more is better for the metric with this full name.
+def metric_modes(labels: Collection[str]) -> dict[str, Mode]:
+    """The direction of each validation metric that labels of any type can have, by its full name.
 
-    >>> is_maximised("val_loss"), is_maximised("val_loss_ratio_r2")
-    (False, True)
+    >>> modes = metric_modes(["loss", "price"])
+    >>> modes["val_loss"], modes["val_loss_r2"], modes["val_price_mae"]
+    ('min', 'max', 'min')
     """
-    return name.rpartition("_")[2] not in {"loss", "mae", "rmse"}
+    prefixes = [f"val_{label}_" for label in labels] if len(labels) > 1 else ["val_"]
+    modes = {prefix + name: mode for prefix in prefixes for name, mode in MODES.items()}
+    return {"val_loss": MODES["loss"], **modes}
 
 
 def category_metrics(

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from feedline.encoding.schema import Input, Label, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.training.config import TrialConfig
 from feedline.training.generators import load_apart
 from feedline.training.mlp import MLP
-from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def build_model(recipe: Recipe, schema: Schema, code: Code) -> nn.Module:
+def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
     """A new model, whose initial weights come from torch's global generator."""
-    factory: Any = load_apart(code, recipe.model) if recipe.model else MLP
+    factory: Any = load_apart(code, config.model) if config.model else MLP
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
         raise ModelError(
@@ -35,7 +35,7 @@ def build_model(recipe: Recipe, schema: Schema, code: Code) -> nn.Module:
     }
     parameters = inspect.signature(factory).parameters.values()
     named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
-    keywords = {p.name: offered[p.name] for p in named if p.name in offered} | dict(recipe.params)
+    keywords = {p.name: offered[p.name] for p in named if p.name in offered} | dict(config.params)
 
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         for key in keywords.keys() - {parameter.name for parameter in named}:

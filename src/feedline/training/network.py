@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from feedline.encoding.schema import Schema
+from feedline.loading.distributed import DistributedContext
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.augment import Augmentation
 from feedline.training.batches import Batch, EvaluationBatches
+from feedline.training.config import TrialConfig
 from feedline.training.generators import seed_generators
 from feedline.training.model import Wiring, build_model
 from feedline.training.objective import Objective
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
 Assessment = tuple[dict[str, Tensor], dict[str | None, Tensor]]
@@ -34,27 +34,34 @@ class Evaluation:
 
 
 class Network:
-    def __init__(self, recipe: Recipe, schema: Schema, code: Code, place: Place) -> None:
-        self.recipe, self.schema, self.place = recipe, schema, place
-        self.augmentation = Augmentation(recipe.augment, schema, code)
-        self.model = build_model(recipe, self.augmentation.schema, code).to(place.device)
+    def __init__(
+        self, config: TrialConfig, schema: Schema, code: Code, dist: DistributedContext
+    ) -> None:
+        self.config, self.schema, self.dist = config, schema, dist
+        self.augmentation = Augmentation(config.augment, schema, code)
+        self.model = build_model(config, self.augmentation.schema, code).to(dist.device)
         self.wiring = Wiring.of(self.model, self.augmentation.schema)
-        self.objective = Objective(recipe, schema.labels, self.model, place.device)
+        self.objective = Objective(config, schema.labels, self.model, dist.device)
 
     @classmethod
     def of_member(
-        cls, recipe: Recipe, member: tuple[int, int], schema: Schema, code: Code, place: Place
+        cls,
+        config: TrialConfig,
+        member: tuple[int, int],
+        schema: Schema,
+        code: Code,
+        dist: DistributedContext,
     ) -> "Network":
         """One fold and repeat of a trial. Its constructor makes the same draws every time."""
-        seed_generators(derive_seed(recipe.seed, "weights", recipe.number, *member), place.device)
-        return cls(recipe, schema, code, place)
+        seed_generators(derive_seed(config.seed, "weights", config.number, *member), dist.device)
+        return cls(config, schema, code, dist)
 
     def forward(self, batch: Batch, model: torch.nn.Module | None = None) -> Any:
         """The output of `model`, which is this one's or a wrapper of it, for `batch`."""
         model = self.model if model is None else model
-        if self.recipe.precision == "float32":
+        if self.config.precision == "float32":
             return self.wiring.call(model, batch.arguments)
-        with torch.autocast(self.place.device.type, torch.bfloat16):
+        with torch.autocast(self.dist.device.type, torch.bfloat16):
             output = self.wiring.call(model, batch.arguments)
         if isinstance(output, dict):
             return {key: _widened(value) for key, value in output.items()}
@@ -62,7 +69,7 @@ class Network:
 
     def batches(self, table: Table) -> EvaluationBatches:
         return EvaluationBatches(
-            self.recipe, table, self.schema, self.wiring, self.augmentation, self.place
+            self.config, table, self.schema, self.wiring, self.augmentation, self.dist
         )
 
     def assess(self, batch: Batch) -> Assessment:
@@ -101,8 +108,8 @@ class Network:
                 counts[name] += rows
         means = {}
         for name, total in sums.items():
-            if rows := int(self.place.sum(torch.tensor(counts[name]))):
-                means[name] = (self.place.sum(total) / rows).tolist()
+            if rows := int(self.dist.sum(torch.tensor(counts[name]))):
+                means[name] = (self.dist.sum(total) / rows).tolist()
 
         gathered = batches.loader.gather(parts)
         stacked = {}

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from feedline.encoding.schema import Label
 from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.training.batches import Batch
+from feedline.training.config import TrialConfig
 from feedline.training.model import outputs_by_label
-from feedline.training.recipe import Recipe
 
 DEFAULT_LOSSES = {"category": "CrossEntropyLoss", "number": "MSELoss"}
 
@@ -106,20 +106,24 @@ class Objective:
     """A trial's loss, as a weighted sum of terms, and the meaning that it gives to the outputs."""
 
     def __init__(
-        self, recipe: Recipe, labels: Mapping[str, Label], model: nn.Module, device: torch.device
+        self,
+        config: TrialConfig,
+        labels: Mapping[str, Label],
+        model: nn.Module,
+        device: torch.device,
     ) -> None:
         self.labels = labels
         method = getattr(model, "loss", None)
         # A static method counts. A criterion that the constructor keeps as `self.loss` does not.
         is_own = inspect.ismethod(method) or inspect.isfunction(getattr(type(model), "loss", None))
         self.custom: Callable[..., Any] | None = method if is_own else None
-        if self.custom and (recipe.loss or recipe.loss_weights):
+        if self.custom and (config.loss or config.loss_weights):
             raise ExperimentError(
-                f"train.{'loss' if recipe.loss else 'loss_weights'} would have no effect, since "
+                f"train.{'loss' if config.loss else 'loss_weights'} would have no effect, since "
                 f"{type(model).__name__} has a loss method. Remove one of the two."
             )
-        settings = _settings_by_label(recipe.loss, labels)
-        weights = recipe.loss_weights or {}
+        settings = _settings_by_label(config.loss, labels)
+        weights = config.loss_weights or {}
         _require_labels("train.loss_weights", weights, labels)
         self.losses = {
             name: _label_loss(label, settings.get(name), weights.get(name, 1.0), device)

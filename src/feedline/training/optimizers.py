@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feedline.errors import ExperimentError, ModelError, suggest
-from feedline.training.recipe import Recipe
+from feedline.training.config import TrialConfig
 
 _OPTIMIZERS: dict[str, Any] = {
     name: value
@@ -33,8 +33,8 @@ class Optimizer(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
-def build_optimizer(recipe: Recipe, parameters: Sequence[Tensor]) -> Optimizer:
-    name, keywords = optimizer_settings(recipe)
+def build_optimizer(config: TrialConfig, parameters: Sequence[Tensor]) -> Optimizer:
+    name, keywords = optimizer_settings(config)
     if not parameters:
         raise ModelError(
             "The model has no parameter to train. Keep its layers in attributes or in an "
@@ -48,12 +48,12 @@ def build_optimizer(recipe: Recipe, parameters: Sequence[Tensor]) -> Optimizer:
         raise ExperimentError(f"train.optimizer: {name} refuses its settings: {error}") from error
 
 
-def optimizer_settings(recipe: Recipe) -> tuple[str, dict[str, Any]]:
+def optimizer_settings(config: TrialConfig) -> tuple[str, dict[str, Any]]:
     """The optimizer's name, and those of the recipe's keywords that are meant for it."""
-    keywords = dict(recipe.optimizer)
+    keywords = dict(config.optimizer)
     name = keywords.pop("name")
     known = {
-        key for choice in (name, *recipe.optimizer_names) for key in optimizer_defaults(choice)
+        key for choice in (name, *config.optimizer_names) for key in optimizer_defaults(choice)
     }
     takes = optimizer_defaults(name)
     for key in keywords.keys() - known:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from feedline.encoding.encoded import Fold
 from feedline.encoding.schema import Label, Schema
+from feedline.search.events import Metrics
 from feedline.table import Table
-from feedline.training.events import Metrics
 from feedline.training.metrics import (
     CATEGORY_METRICS,
     NUMBER_METRICS,

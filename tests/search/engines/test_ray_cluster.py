@@ -12,10 +12,10 @@ from ray import tune
 from ray.core.generated import autoscaler_pb2
 
 import feedline as fl
+from feedline.experiment.request import Request
+from feedline.experiment.settings import parse
 from feedline.search.engines.ray.cluster import plan_on_cluster
 from feedline.search.engines.ray.engine import RayEngine
-from feedline.search.experiment import parse
-from feedline.search.request import Request
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

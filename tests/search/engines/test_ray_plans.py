@@ -5,9 +5,9 @@ import pytest
 from ray.tune.search.variant_generator import generate_variants
 
 from feedline.errors import ArgumentError, ExperimentError, RunError
+from feedline.experiment.settings import parse
+from feedline.integrations.ray_tune.configs import configured, search_space
 from feedline.search.engines.ray.cluster import Plan, plan_for
-from feedline.search.engines.ray.configs import configured, search_space
-from feedline.search.experiment import parse
 
 SMALL, WITH_GPUS = {"CPU": 3}, {"CPU": 16, "GPU": 2}
 
@@ -82,9 +82,11 @@ def test_tunes_draws_from_the_search_space_cover_the_experiments_and_settle_it()
     ]
     random = np.random.default_rng(0)
     configs = [next(generate_variants(space, random_state=random))[1] for _ in range(60)]
-    points = [configured(nested, config).corner_points() for config in configs]
+    points = [configured(nested, config).space.corner_points() for config in configs]
     assert {len(corners) for corners in points} == {1}
-    models, trains = zip(*[(point.model, point.train) for [point] in points], strict=True)
+    models, trains = zip(
+        *[(point.values["model.params"], point.values["train"]) for [point] in points], strict=True
+    )
     assert {model["heads"] for model in models} == {1, 2}
     assert {len(model["sizes"]) for model in models} == {1, 2, 3}
     assert [8, 16] in [model["sizes"] for model in models]
@@ -94,8 +96,11 @@ def test_tunes_draws_from_the_search_space_cover_the_experiments_and_settle_it()
 
 def test_a_config_may_set_what_the_experiment_leaves_out():
     config = {"train.optimizer.eps": 0.1, "train.optimizer": {"name": "Adam"}, "train.clip": 2}
-    point = configured(experiment(**NESTED), config).corner_points()[0]
-    assert (point.train["optimizer"], point.train["clip"]) == ({"name": "Adam", "eps": 0.1}, 2)
+    point = configured(experiment(**NESTED), config).space.corner_points()[0]
+    assert (point.values["train"]["optimizer"], point.values["train"]["clip"]) == (
+        {"name": "Adam", "eps": 0.1},
+        2,
+    )
     assert config["train.optimizer"] == {"name": "Adam"}
 
 

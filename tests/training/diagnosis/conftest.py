@@ -8,7 +8,7 @@ import torch
 from feedline import Table
 from feedline.encoding.encoded import Fold
 from feedline.encoding.schema import Input, Label, Schema
-from feedline.training.recipe import Recipe
+from feedline.training.config import TrialConfig
 from feedline.usercode import Code
 
 ROWS = 300
@@ -61,8 +61,8 @@ def trial(table):
     def make(model, **settings):
         names = getattr(CODE.load(model), "labels", ["kind"]) if model else ["kind", "price"]
         schema = Schema(INPUTS, {name: LABELS[name] for name in names})
-        recipe = Recipe(**{"epochs": 1, "batch_size": 32, "model": model} | settings)
-        return recipe, Fold(schema, table, table, table), CODE
+        config = TrialConfig(**{"epochs": 1, "batch_size": 32, "model": model} | settings)
+        return config, Fold(schema, table, table, table), CODE
 
     return make
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from feedline.errors import ExperimentError, ModelError
+from feedline.loading.distributed import DistributedContext
+from feedline.search.timer import CheckpointTimer
 from feedline.training.diagnosis.probe import explain_failure, probe
-from feedline.training.place import Place
-from feedline.training.starting import run_trials
-from feedline.training.trial import Pacer
+from feedline.training.runner import run_trials
 
 CPU = torch.device("cpu")
 
@@ -155,8 +155,8 @@ def test_findings_are_read_without_torch():
     ],
 )
 def test_a_failed_trial_is_explained_in_one_paragraph(model, expected, trial, marked_line):
-    recipe, fold, code = trial(model)
-    [[failed]] = run_trials([recipe], {}, [fold], code, Place(), Pacer())
+    config, fold, code = trial(model)
+    [[failed]] = run_trials([config], {}, [fold], code, DistributedContext(), CheckpointTimer())
     reason = failed.reason
     assert reason.startswith(marked_line(model) or "forward")
     assert expected in reason

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from feedline.errors import ArgumentError, WorkFailed, suggest
 
 if TYPE_CHECKING:
-    from feedline.search.experiment import Experiment
+    from feedline.experiment.settings import Experiment
     from feedline.search.jobs import Setting, Task
     from feedline.search.sweep import Sweep
 

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import FeedlineError, RunError, WorkFailed
+from feedline.experiment.settings import Experiment
 from feedline.search.engines import WorkerDied
-from feedline.search.experiment import Experiment
 from feedline.search.machine import usable_cpus, usable_gpus
 
 if TYPE_CHECKING:

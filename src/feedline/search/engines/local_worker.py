@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from feedline.errors import FeedlineError, WorkFailed
-from feedline.search.streams import Forgiving
+from feedline.search.streams import SafeStream
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,7 +30,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: stopping.set())
     _end_with_driver()
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-    sys.stdout, sys.stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
+    sys.stdout, sys.stderr = SafeStream(sys.stdout), SafeStream(sys.stderr)
     with suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])), sys.argv[2], stopping)
 
@@ -53,14 +53,14 @@ def _serve(driver: "Connection[Any, Any]", device: str, stopping: threading.Even
     gc.disable()
     import torch
 
+    from feedline.loading.distributed import DistributedContext
     from feedline.search import work
     from feedline.search.jobs import Job
-    from feedline.training.place import Place
-    from feedline.training.trial import Pacer
+    from feedline.search.timer import CheckpointTimer
 
     gc.freeze()
     gc.enable()
-    place = Place(torch.device(device))
+    place = DistributedContext(torch.device(device))
     if place.device.type == "cuda":
         torch.cuda.set_device(place.device)
     driver.send(None)
@@ -80,7 +80,7 @@ def _serve(driver: "Connection[Any, Any]", device: str, stopping: threading.Even
                 failure.add_note(traceback.format_exc())
                 driver.send(failure)
             continue
-        course = work.train(request, setting, place, Pacer(stopping.is_set))
+        course = work.train(request, setting, place, CheckpointTimer(stopping.is_set))
         verdict = None
         with suppress(StopIteration):
             while True:

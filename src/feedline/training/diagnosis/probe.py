@@ -6,16 +6,16 @@ import torch
 
 from feedline.encoding.encoded import Fold
 from feedline.errors import ExperimentError, FeedlineError, ModelError
+from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.lines import line_of
 from feedline.training.diagnosis.rehearsal import Rehearsal
 from feedline.training.diagnosis.report import quote, report
 from feedline.training.findings import Probe
-from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
 
 def probe(
-    recipe: Recipe, fold: Fold, code: Code, *, device: torch.device | str, workers: int = 1
+    config: TrialConfig, fold: Fold, code: Code, *, device: torch.device | str, workers: int = 1
 ) -> Probe:
     """Take a new model through one step of training and an evaluation, on a few real rows.
 
@@ -23,7 +23,7 @@ def probe(
     Values are judged before the step, so no learning rate is too large. `workers` is the number of
     ranks that share a batch. The global random generators are left as they were.
     """
-    rehearsal = Rehearsal(recipe, fold, code, torch.device(device), workers)
+    rehearsal = Rehearsal(config, fold, code, torch.device(device), workers)
     try:
         return rehearsal.run()
     except ExperimentError:
@@ -39,7 +39,7 @@ def probe(
 
 
 def explain_failure(
-    error: Exception, recipe: Recipe, fold: Fold, code: Code, device: torch.device | str
+    error: Exception, config: TrialConfig, fold: Fold, code: Code, device: torch.device | str
 ) -> str:
     """Why a trial raised `error`, in one paragraph that starts with the user's file and line."""
     line = line_of(error)
@@ -48,14 +48,14 @@ def explain_failure(
         return where + " ".join(str(error).split())
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
         return (
-            f"{where}Memory ran out on {device} at a batch size of {recipe.batch_size}. Use a "
+            f"{where}Memory ran out on {device} at a batch size of {config.batch_size}. Use a "
             f"smaller batch or model, or fewer --jobs. {quote(error)}"
         )
     found = report(error, subject="The trial")
     # A traceback does not show an operation's arguments. A rehearsal does, if it fails alike.
     is_users = line is not None and "raise " in line.text
     if type(error) in (RuntimeError, IndexError) and not is_users and not found.fault.fix:
-        rehearsal = Rehearsal(recipe, fold, code, torch.device(device))
+        rehearsal = Rehearsal(config, fold, code, torch.device(device))
         try:
             rehearsal.run()
         except Exception as again:

@@ -10,8 +10,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from feedline.encoding.encoded import Fold
 from feedline.errors import ExperimentError, FeedlineError, ModelError
+from feedline.loading.distributed import DistributedContext
 from feedline.table import Table
 from feedline.training.batches import Batch, TrainingBatches
+from feedline.training.config import TrialConfig
 from feedline.training.diagnosis import outputs
 from feedline.training.diagnosis.context import uncompiled
 from feedline.training.diagnosis.faults import (
@@ -33,8 +35,6 @@ from feedline.training.generators import borrowed_generators, seed_generators
 from feedline.training.model import outputs_by_label
 from feedline.training.network import Network
 from feedline.training.optimizers import Optimizer, build_optimizer
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
 from feedline.usercode import Code
 
 _MORE_CHANCES = 16
@@ -48,17 +48,17 @@ class Rehearsal:
     _watch: Watch
 
     def __init__(
-        self, recipe: Recipe, fold: Fold, code: Code, device: torch.device, workers: int = 1
+        self, config: TrialConfig, fold: Fold, code: Code, device: torch.device, workers: int = 1
     ) -> None:
-        self._recipe, self._fold, self._code = recipe, fold, code
-        self._place, self._workers = Place(device), workers
+        self._config, self._fold, self._code = config, fold, code
+        self._dist, self._workers = DistributedContext(device), workers
         self._built: dict[int, Line | None] = {}
         self._batch: Batch | None = None
         """The one that the model got last."""
 
     def run(self) -> Probe:
-        with borrowed_generators(self._place.device), uncompiled(), torch.enable_grad():
-            seed_generators(0, self._place.device)
+        with borrowed_generators(self._dist.device), uncompiled(), torch.enable_grad():
+            seed_generators(0, self._dist.device)
             self._build()
             rows = unlike_any_size(self._network.model, self._network.wiring.schema)
             with self._watch.running():
@@ -69,7 +69,7 @@ class Rehearsal:
                 parameters: list[Tensor] = [
                     p for p in self._network.model.parameters() if p.requires_grad
                 ]
-                optimizer = build_optimizer(self._recipe, parameters)
+                optimizer = build_optimizer(self._config, parameters)
                 self._backward(loss)
                 warnings += self._check_gradients(batch)
                 self._check_batch_size()
@@ -117,20 +117,20 @@ class Rehearsal:
             self._built.setdefault(id(child), current_line())
 
         with register_module_module_registration_hook(note):
-            self._network = Network(self._recipe, self._fold.schema, self._code, self._place)
+            self._network = Network(self._config, self._fold.schema, self._code, self._dist)
         # This refuses the settings that the data rules out.
-        self._batches(self._recipe, self._fold.train)
+        self._batches(self._config, self._fold.train)
         self._watch = Watch(self._network.model.train())
 
-    def _batches(self, recipe: Recipe, table: Table) -> TrainingBatches:
+    def _batches(self, config: TrialConfig, table: Table) -> TrainingBatches:
         network = self._network
         return TrainingBatches(
-            recipe, table, network.schema, network.wiring, network.augmentation, self._place
+            config, table, network.schema, network.wiring, network.augmentation, self._dist
         )
 
     def _training_batch(self, rows: int) -> Batch:
         plain = replace(
-            self._recipe, batch_size=rows, balance=False, blocks=None, shuffle_labels=False
+            self._config, batch_size=rows, balance=False, blocks=None, shuffle_labels=False
         )
         table = sample(self._fold.train, self._fold.schema, rows)
         batch = next(self._batches(plain, table).epoch(0))
@@ -192,7 +192,7 @@ class Rehearsal:
         for chance in range(_MORE_CHANCES):
             if not gradients.idle():
                 break
-            rows = batch.rows if chance else min(self._recipe.batch_size, _MOST_ROWS)
+            rows = batch.rows if chance else min(self._config.batch_size, _MOST_ROWS)
             again = self._training_batch(rows) if rows > batch.rows else batch
             with torch._C.DisableTorchFunction():  # These operations have been watched already.
                 self._backward(objective.total(objective.terms(self._forward(again), again)))
@@ -206,7 +206,7 @@ class Rehearsal:
         raise SilentMistake(fault, self._built.get(id(owner)))
 
     def _check_batch_size(self) -> None:
-        size, workers = self._recipe.batch_size, self._workers
+        size, workers = self._config.batch_size, self._workers
         if size >= 2 * workers:
             return
         batch = self._training_batch(2)
@@ -244,15 +244,15 @@ class Rehearsal:
         last = table.select([len(next(iter(together.values()))) - 1])
         alone = predict(last)
         warnings = outputs.probability_warnings(together, network.objective)
-        if self._recipe.precision == "float32":
+        if self._config.precision == "float32":
             warnings += outputs.mixing_warnings(together, alone, lambda: predict(last))
         return warnings
 
     def _step(self, optimizer: Optimizer, parameters: list[Tensor], loss: Tensor) -> None:
-        name, lr = self._recipe.optimizer["name"], self._recipe.optimizer.get("lr", 0)
+        name, lr = self._config.optimizer["name"], self._config.optimizer.get("lr", 0)
         try:
-            if self._recipe.clip is not None:
-                nn.utils.clip_grad_norm_(parameters, self._recipe.clip)
+            if self._config.clip is not None:
+                nn.utils.clip_grad_norm_(parameters, self._config.clip)
             # A rate that overflows would make one trial diverge, which is no reason to stop all.
             optimizer.step(lambda: loss, 1 / max(lr, 1))
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:

@@ -5,24 +5,26 @@ import time
 from dataclasses import replace
 
 from feedline.encoding.encoded import Fold
-from feedline.training.cohort import Cohort, Solo
-from feedline.training.fused.cohort import Fused
-from feedline.training.place import Place
-from feedline.training.recipe import Recipe
+from feedline.loading.distributed import DistributedContext
+from feedline.training.config import TrialConfig
+from feedline.training.fused.group import FusedTrials
+from feedline.training.group import SingleTrial, TrialGroup
 from feedline.usercode import Code
 
 _STEPS = 20
 _SECONDS = 1
 
 
-def gain(recipe: Recipe, models: int, fold: Fold, code: Code, place: Place) -> float:
+def gain(
+    config: TrialConfig, models: int, fold: Fold, code: Code, dist: DistributedContext
+) -> float:
     """How many times as fast this many models train together as one after another."""
-    recipes = [replace(recipe, number=number, repeats=1) for number in range(models)]
-    alone = _seconds_per_step(Solo(recipes[0], [fold], code, place))
-    return models * alone / _seconds_per_step(Fused(recipes, [fold], code, place))
+    configs = [replace(config, number=number, repeats=1) for number in range(models)]
+    alone = _seconds_per_step(SingleTrial(configs[0], [fold], code, dist))
+    return models * alone / _seconds_per_step(FusedTrials(configs, [fold], code, dist))
 
 
-def _seconds_per_step(cohort: Cohort) -> float:
+def _seconds_per_step(cohort: TrialGroup) -> float:
     """The quickest of a few steps, which leaves out warming up and other programs."""
     times: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from feedline.search.events import Metrics
 from feedline.training.batches import Batch
-from feedline.training.events import Metrics
 from feedline.training.fused.optimizer import RowOptimizer
 from feedline.training.fused.stack import NotFusable, Stack, combine_rows, plain_attributes
 from feedline.training.learner import Diverged, Learner, checked_loss, epoch_metrics
@@ -24,7 +24,7 @@ class StackedLearner:
 
     def __init__(self, learners: Sequence[Sequence[Learner]]) -> None:
         self.lanes = learners[0]
-        self._recipes = [trial[0].recipe for trial in learners]
+        self._recipes = [trial[0].config for trial in learners]
         self._network = self.lanes[0].network
         self._stack = Stack([learner.network.model for trial in learners for learner in trial])
         self._epoch = self._step = 0
@@ -35,8 +35,8 @@ class StackedLearner:
         self._lanes_stack = len(self.lanes) > 1
 
     def _new_optimizer(self) -> RowOptimizer:
-        recipes = [recipe for recipe in self._recipes for _ in self.lanes]
-        return RowOptimizer(recipes, self._stack.weights)
+        configs = [config for config in self._recipes for _ in self.lanes]
+        return RowOptimizer(configs, self._stack.weights)
 
     @staticmethod
     def _require_same_tensors(models: Sequence[nn.Module]) -> None:
@@ -69,13 +69,13 @@ class StackedLearner:
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
         self._network.model.train()
-        recipe, steps = self._recipes[0], self.lanes[0].batches.steps
+        config, steps = self._recipes[0], self.lanes[0].batches.steps
         counters = self._counters()
         streams = [lane.batches.epoch(self._epoch, self._step) for lane in self.lanes]
         for batches in zip(*streams, strict=True):
             losses = self._losses(batches)
             done = self._epoch * steps + self._step
-            rate = scheduled_rate(recipe.schedule, done, recipe.epochs * steps)
+            rate = scheduled_rate(config.schedule, done, config.epochs * steps)
             self._optimizer.step(self._stack.gradients(losses), rate)
             self._loss_sums += losses.detach()
             self._step += 1

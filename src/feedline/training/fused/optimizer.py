@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from feedline.training.config import TrialConfig
 from feedline.training.fused.stack import NotFusable
 from feedline.training.optimizers import build_optimizer, optimizer_defaults, optimizer_settings
-from feedline.training.recipe import Recipe
 
 # These treat each value by itself, and move it in proportion to the learning rate.
 _FUSABLE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
@@ -17,22 +17,22 @@ _FUSABLE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", 
 class RowOptimizer:
     """torch's optimizer moves a matrix of zeros at rate 1. Each row then scales its move."""
 
-    def __init__(self, recipes: Sequence[Recipe], weights: Tensor) -> None:
-        name, keywords = optimizer_settings(recipes[0])
+    def __init__(self, configs: Sequence[TrialConfig], weights: Tensor) -> None:
+        name, keywords = optimizer_settings(configs[0])
         if name not in _FUSABLE:
             raise NotFusable(f"{name} cannot keep the members apart")
         if keywords.get("maximize"):
             raise NotFusable("the optimizer maximizes")
-        rows = [optimizer_defaults(name) | optimizer_settings(recipe)[1] for recipe in recipes]
+        rows = [optimizer_defaults(name) | optimizer_settings(config)[1] for config in configs]
         rates, decays = (
             torch.tensor([[row[key]] for row in rows]).to(weights) for key in ("lr", "weight_decay")
         )
-        self._weights, self._clip = weights, recipes[0].clip
+        self._weights, self._clip = weights, configs[0].clip
         self._rates, self._decays = rates, decays if decays.any() else None
         self._decoupled = name == "AdamW" or keywords.get("decoupled_weight_decay", False)
         self._moves = torch.zeros_like(weights)
         neutral = {**keywords, "name": name, "lr": 1.0, "weight_decay": 0.0}
-        self.inner = build_optimizer(replace(recipes[0], optimizer=neutral), [self._moves])
+        self.inner = build_optimizer(replace(configs[0], optimizer=neutral), [self._moves])
 
     def step(self, gradients: Tensor, rate: float) -> None:
         """Update the weights at `rate` times each row's learning rate. Overwrites `gradients`."""

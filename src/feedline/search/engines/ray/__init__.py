@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from feedline.errors import RunError
 
 if TYPE_CHECKING:
+    from feedline.experiment.settings import Experiment
     from feedline.search.engines import Engine, EngineOptions
-    from feedline.search.experiment import Experiment
 
 _TUNE_NEEDS = ("fsspec", "pandas", "pyarrow", "requests")
 

@@ -15,9 +15,9 @@ from ray.tune.callback import CallbackList
 from ray.tune.experiment import Trial
 
 from feedline.errors import ArgumentError
+from feedline.search.events import Metrics
 from feedline.search.jobs import Job
-from feedline.search.ledger import Record
-from feedline.training.events import Metrics
+from feedline.search.study import TrialRecord
 
 if TYPE_CHECKING:
     from feedline.search.sweep import Sweep
@@ -37,7 +37,7 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
 class _Shown(Trial):
     """A trial that Tune does not run. What callbacks write for it goes into the run folder."""
 
-    def __init__(self, record: Record, run: Path) -> None:
+    def __init__(self, record: TrialRecord, run: Path) -> None:
         name = f"{'control' if record.control else 'trial'}_{record.number}"
         super().__init__(
             "feedline",
@@ -74,8 +74,8 @@ class Audience:
     def __init__(self, callbacks: Sequence[Callback], sweep: "Sweep") -> None:
         self._callbacks, self._sweep = CallbackList(list(callbacks)), sweep
         self._anyone = bool(callbacks)
-        self._records: WeakKeyDictionary[Job, list[Record]] = WeakKeyDictionary()
-        self._open: dict[Record, _Shown] = {}
+        self._records: WeakKeyDictionary[Job, list[TrialRecord]] = WeakKeyDictionary()
+        self._open: dict[TrialRecord, _Shown] = {}
         self._trials: list[Trial] = []
         self._calls = 0
 
@@ -125,7 +125,7 @@ def tune_metrics(metrics: Metrics, epoch: int) -> dict[str, Any]:
     return {name: math.nan if v is None else v for name, v in metrics.items()} | {"epoch": epoch}
 
 
-def _result(record: Record, trial: _Shown) -> dict[str, Any]:
+def _result(record: TrialRecord, trial: _Shown) -> dict[str, Any]:
     epoch = trial.epochs_shown
     seconds = [sum(activities.values()) for activities in record.seconds[:epoch]]
     return {

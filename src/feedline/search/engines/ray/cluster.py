@@ -16,12 +16,12 @@ import ray
 
 from feedline.errors import ArgumentError, RunError
 from feedline.search.engines.ray.instance import sweeps_instance
+from feedline.search.formatting import counted
 from feedline.search.machine import usable_cpus, usable_gpus
-from feedline.search.wording import counted
 
 if TYPE_CHECKING:
+    from feedline.experiment.settings import Experiment
     from feedline.search.engines import EngineOptions
-    from feedline.search.experiment import Experiment
 
 Node = Mapping[str, float]
 """A node's resources, by Ray's names for them."""

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from feedline.search.engines.ray.parcel import Parcel
+    from feedline.search.events import Event
     from feedline.search.jobs import Job, Task
     from feedline.sharing.handle import Shared
-    from feedline.training.events import Event
 
 
 @dataclass(frozen=True)

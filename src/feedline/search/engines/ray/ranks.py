@@ -22,8 +22,8 @@ from feedline.search.engines.ray.messages import Command, Message, Printed, Told
 from feedline.search.engines.ray.serving import Line, serve
 
 if TYPE_CHECKING:
+    from feedline.loading.distributed import DistributedContext
     from feedline.search.jobs import Job, Setting
-    from feedline.training.place import Place
 
 _SECONDS_TO_AGREE = 5
 _TRAIN_SETTINGS = {
@@ -84,15 +84,17 @@ def _serve_as_rank(mailbox: Any, scratch: Path) -> None:
         if rank == 0 or isinstance(message, Printed):
             ray.get(mailbox.put.remote([DRIVER], message))
 
-    def recover(error: Exception, job: "Job", setting: "Setting", place: "Place") -> None:
+    def recover(
+        error: Exception, job: "Job", setting: "Setting", place: "DistributedContext"
+    ) -> None:
         """Tell of a failed trial. The group goes on if no rank is left waiting for the others."""
-        from feedline.training.starting import failure
+        from feedline.training.runner import failure
 
         if _lost_a_peer(error):
             raise error
         where = str([(frame.name, frame.lineno) for frame in extract_tb(error.__traceback__)])
         together = ray.get(mailbox.meet.remote(where, _SECONDS_TO_AGREE))
-        told = Told([failure(error, job.recipes[0], setting.folds[0], setting.code, place)])
+        told = Told([failure(error, job.configs[0], setting.folds[0], setting.code, place)])
         if not together:
             ray.get(mailbox.put_last.remote(told))
             raise error

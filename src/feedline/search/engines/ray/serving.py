@@ -24,10 +24,10 @@ from feedline.search.engines.ray.messages import (
 )
 
 if TYPE_CHECKING:
+    from feedline.loading.distributed import DistributedContext
     from feedline.search.jobs import Job, Setting
-    from feedline.training.place import Place
 
-Recover = Callable[[Exception, "Job", "Setting", "Place"], None]
+Recover = Callable[[Exception, "Job", "Setting", "DistributedContext"], None]
 
 
 class Line:
@@ -71,13 +71,13 @@ def serve(line: Line, scratch: Path, recover: Recover | None = None) -> None:
     import torch
 
     from feedline.loading import topology
-    from feedline.training.place import Place
+    from feedline.loading.distributed import DistributedContext
 
     import_module("feedline.search.work")
     gc.freeze()
     gc.enable()
     assigned = topology()
-    place = Place(assigned.device, assigned.rank, assigned.world_size)
+    place = DistributedContext(assigned.device, assigned.rank, assigned.world_size)
     if place.device.type == "cuda":
         torch.cuda.set_device(place.device)
     output: Any = _Output(line)
@@ -85,10 +85,12 @@ def serve(line: Line, scratch: Path, recover: Recover | None = None) -> None:
         _take_orders(line, place, scratch, recover)
 
 
-def _take_orders(line: Line, place: "Place", scratch: Path, recover: Recover | None) -> None:
+def _take_orders(
+    line: Line, place: "DistributedContext", scratch: Path, recover: Recover | None
+) -> None:
+    from feedline.loading.distributed import DistributedContext
     from feedline.search import work
     from feedline.search.jobs import Job
-    from feedline.training.place import Place
 
     setting = None
     while True:
@@ -105,7 +107,9 @@ def _take_orders(line: Line, place: "Place", scratch: Path, recover: Recover | N
             continue
         try:
             setting = setting or order.parcel.get().open(scratch)
-            line.send(Answered(work.perform(order.request, setting, Place(place.device))))
+            line.send(
+                Answered(work.perform(order.request, setting, DistributedContext(place.device)))
+            )
         except FeedlineError as error:
             line.send(Answered(error))
         except Exception as error:
@@ -114,11 +118,11 @@ def _take_orders(line: Line, place: "Place", scratch: Path, recover: Recover | N
             line.send(Answered(failure))
 
 
-def _train(job: "Job", setting: "Setting", place: "Place", line: Line) -> None:
+def _train(job: "Job", setting: "Setting", place: "DistributedContext", line: Line) -> None:
     from feedline.search import work
-    from feedline.training.trial import Pacer
+    from feedline.search.timer import CheckpointTimer
 
-    course = work.train(job, setting, place, Pacer(line.stopping.is_set))
+    course = work.train(job, setting, place, CheckpointTimer(line.stopping.is_set))
     pruned = None
     with suppress(StopIteration):
         while True:

@@ -1,0 +1,102 @@
+"""`fl.Run`: a run folder, opened for reading."""
+
+import copy
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import ArgumentError
+from feedline.experiment.results import Results
+from feedline.search.folder import RunFolder
+from feedline.search.formatting import counted, short
+from feedline.search.observer import Observer
+
+if TYPE_CHECKING:
+    import polars as pl
+    from torch import nn
+
+    from feedline.encoding.encoders import Encoders
+    from feedline.experiment.predictor import Predictor
+
+
+class Run:
+    """A sweep as it stood when it was opened, whether finished or not.
+
+    `model` is the class of a run that was tuned with one from a notebook or a script. Opening runs
+    none of the folder's code; `model`, `models`, `encoders`, `predict` and `replay` do.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, model: Any = None) -> None:
+        self._folder = RunFolder(Path(path))
+        self._results = Results.read(self._folder)
+        self._class = model
+
+    @property
+    def path(self) -> Path:
+        return self._folder.root
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best trial as `show --json` gives it, or None while no trial is complete."""
+        best = self._results.study.best
+        return copy.deepcopy(best.to_dict(with_test=True)) if best else None
+
+    @property
+    def baseline(self) -> dict[str, float | None]:
+        """The metrics of always answering with the training rows' class shares, or their mean."""
+        return self._results.baseline()
+
+    @property
+    def trials(self) -> "pl.DataFrame":
+        """One row for each trial: its state, its parameters and its best epoch's metrics."""
+        return self._results.frame()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `show --json` prints."""
+        return copy.deepcopy(self._results.to_dict())
+
+    @property
+    def models(self) -> "list[nn.Module]":
+        """The best trial's models on the CPU, ready to evaluate: one per fold and repeat."""
+        return [network.model for network in self._predictor.ensemble.networks]
+
+    @property
+    def model(self) -> "nn.Module":
+        """The best trial's model, or the first of its `models`."""
+        return self.models[0]
+
+    @property
+    def encoders(self) -> "list[Encoders]":
+        """The fitted encoders of each fold."""
+        return list(self._predictor.encoders)
+
+    def predict(self, data: Any) -> "pl.DataFrame":
+        """One row of predictions for each row of a file or a data frame, in order."""
+        import polars as pl
+
+        return pl.concat(self._predictor.frames(data, Observer(quiet=True)))
+
+    def replay(self, trial: int, *, data: Any = None) -> dict[str, Any]:
+        """Train a trial again in this process, and return it. An error in the model is raised."""
+        from feedline.api.replay import replay
+
+        if not isinstance(trial, int):
+            raise ArgumentError(f"trial is {trial!r}. Give a trial's number.")
+        observer = Observer(quiet=True)
+        record = replay(self._folder, trial, observer, data=data, model=self._class, catch=False)
+        return record.to_dict()
+
+    @cached_property
+    def _predictor(self) -> "Predictor":
+        from feedline.experiment.predictor import Predictor
+        from feedline.loading.distributed import DistributedContext
+
+        return Predictor(self._results, self._class, DistributedContext())
+
+    def __repr__(self) -> str:
+        study = self._results.study
+        found = counted(len(study.trials), "trial")
+        if study.best is not None:
+            found += f"; best is {study.best.number}, {study.metric} {short(study.best.value)}"
+        return f"<Run {self._folder.path}: {found}>"

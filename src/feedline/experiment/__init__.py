@@ -1,0 +1,1 @@
+"""The workload that takes a table to a tuned model."""

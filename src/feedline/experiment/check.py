@@ -1,0 +1,133 @@
+"""Finding what would break a sweep before it starts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from feedline.encoding.encoded import Fold
+from feedline.errors import ExperimentError, FeedlineError, suggest
+from feedline.experiment.fusing import fusing_obstacle, largest_group, models_per_trial
+from feedline.experiment.request import Request
+from feedline.experiment.trials import config_for, derived_settings
+from feedline.search.formatting import listed, short
+from feedline.search.jobs import Checked, CheckTask, Setting
+from feedline.search.machine import usable_memory
+from feedline.search.spaces import Point
+from feedline.training.scores import metric_names
+
+if TYPE_CHECKING:
+    from feedline.training.findings import Probe
+
+_GAIN_THAT_PAYS = 1.3
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What came of trying the corners of the search space."""
+
+    probes: list["Probe"]
+    """Of the points that passed."""
+    faults: list[FeedlineError]
+    """Each different one once, with the parameters that caused it and its traceback as a note."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for probe in self.probes for text in probe.warnings))
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            error = type(self.faults[0])("\n\n".join(map(str, self.faults)))
+            error.__notes__ = self.faults[0].__notes__
+            raise error
+
+
+def check_corners(
+    request: Request,
+    folds: Sequence[Fold],
+    perform: Callable[[CheckTask], Any],
+    seconds: float | None = None,
+) -> Findings:
+    """Try each choice and each end of a range, wherever `perform` runs the task."""
+    experiment = request.experiment
+    metric, metrics = experiment.search.metric, metric_names("val", folds[0].schema)
+    if metric not in metrics:
+        found = f"search.metric: these labels have no {metric!r}. {suggest(metric, metrics)}"
+        raise ExperimentError(request.placed(found))
+
+    derived = derived_settings(experiment, len(folds[0].train))
+    points = experiment.space.corner_points()
+    configs = [config_for(experiment, derived, point, 0) for point in points]
+    results: list[Checked] = perform(CheckTask(configs, seconds, experiment.resources.workers))
+    passed = [point for point, result in zip(points, results, strict=False) if not result.error]
+
+    faults: dict[str, FeedlineError] = {}
+    for point, result in zip(points, results, strict=False):
+        if result.error is not None and str(result.error) not in faults:
+            text = str(result.error)
+            text = request.placed(text) if isinstance(result.error, ExperimentError) else text
+            fault = type(result.error)(_blame(point, passed) + text)
+            fault.add_note(result.traceback)
+            faults[str(result.error)] = fault
+    probes = [result.probe for result in results if result.probe is not None]
+    # A model that always fails does so with other figures at each corner. One telling is enough.
+    return Findings(probes, list(faults.values())[: None if probes else 1])
+
+
+def check_in_foreground(request: Request, folds: Sequence[Fold]) -> Findings:
+    """The whole check, in this process, where a debugger works."""
+    from feedline.search import work
+
+    resources = request.experiment.resources
+    setting = Setting(folds, request.code, resources.cpus)
+    with work.in_foreground(resources) as dist:
+        return check_corners(request, folds, lambda task: work.perform(task, setting, dist))
+
+
+def _blame(point: Point, passed: Sequence[Point]) -> str:
+    """The parameters in which a failing point differs from the nearest one that passed."""
+    differences = [
+        {name: value for name, value in point.params.items() if other.params.get(name) != value}
+        for other in passed
+    ]
+    blamed = min(differences, key=len, default=point.params)
+    if not passed:
+        return f"With {listed(blamed)}, as with all other parameters:\n" if blamed else ""
+    names = ", ".join(f"{name}={short(value)}" for name, value in blamed.items())
+    return f"With {names}:\n"
+
+
+def memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
+    """A pointer to `train.blocks`, if shuffling would read the disk at random."""
+    needed = sum(fold.train.nbytes for fold in folds)
+    memory = usable_memory()
+    if needed <= memory or request.experiment.train.blocks is not None:
+        return None
+    return (
+        f"The training rows take {needed / 2**30:.1f} GiB, and {memory / 2**30:.1f} GiB of memory "
+        "is free. Set train.blocks, for example to 65536, to shuffle without random disk reads."
+    )
+
+
+def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
+    """What `search.fuse` would gain or lose, from timing a few steps in this process."""
+    from feedline.search.work import in_foreground
+    from feedline.training.fused.gain import gain
+    from feedline.training.fused.stack import why_not_fusable
+
+    experiment, fuse = request.experiment, request.experiment.search.fuse
+    derived = derived_settings(experiment, len(folds[0].train))
+    config, trials = largest_group(experiment, derived)
+    models = trials * models_per_trial(experiment)
+    if models == 1 or experiment.resources.workers > 1:
+        return fusing_obstacle(experiment, derived)
+    with in_foreground(experiment.resources) as dist:
+        try:
+            times = gain(config, models, folds[0], request.code, dist)
+        except Exception as error:
+            return (
+                f"search.fuse: the trials run unfused: {why_not_fusable(error)}." if fuse else None
+            )
+    measured = f"{models} fused models take a step {times:.1f} times as fast as unfused ones"
+    if times >= _GAIN_THAT_PAYS:
+        return f"search.fuse{' pays' if fuse else ': true would pay'}: {measured}."
+    return f"search.fuse does not pay here: {measured}." if fuse else None

@@ -1,0 +1,51 @@
+"""The best trial of a run folder, applied to new rows."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from feedline.encoding.encoders import Encoders
+from feedline.encoding.predictions import predict_frames
+from feedline.errors import RunError
+from feedline.experiment.request import stored_code
+from feedline.experiment.results import Results
+from feedline.experiment.trials import config_of
+from feedline.loading.distributed import DistributedContext
+from feedline.search.observer import Observer
+from feedline.training.ensemble import Ensemble
+
+
+class Predictor:
+    """Runs the folder's copy of the user's code, and unpickles nothing."""
+
+    def __init__(self, results: Results, model: Any, dist: DistributedContext) -> None:
+        folder, manifest, best = results.folder, results.manifest, results.study.best
+        if best is None and not results.remaining:
+            raise RunError(
+                f"{folder.path} has no complete trial, and so no model. "
+                f"To see why: feedline show {folder.path}"
+            )
+        if best is None:
+            raise RunError(
+                f"{folder.path} has no complete trial yet, and so no model. "
+                f"To go on with it: feedline tune {folder.path}"
+            )
+        code, folds = stored_code(folder, manifest, model), manifest.experiment.search.folds
+        self.encoders = [Encoders.load(folder.encoders / str(fold), code) for fold in range(folds)]
+        config = config_of(best, manifest)
+        weights = folder.weights(best, len(config.members(folds)))
+        schemas = [encoders.schema for encoders in self.encoders]
+        self.ensemble = Ensemble(config, schemas, weights, code, dist)
+
+    def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
+        """The predictions for a file or a data frame, a chunk at a time."""
+        return predict_frames(
+            self.encoders,
+            Path(data).expanduser() if isinstance(data, str | os.PathLike) else data,
+            lambda tables: self.ensemble.evaluate(tables).predictions,
+            progress=observer.progress,
+            notice=observer.warn,
+        )

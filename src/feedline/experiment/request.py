@@ -1,0 +1,116 @@
+"""What the user asked for, from a file, a mapping or a run folder, with its paths resolved."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import ArgumentError, ExperimentError, RunError
+from feedline.experiment.manifest import Manifest
+from feedline.experiment.settings import Experiment, load, parse
+from feedline.search.folder import RunFolder
+from feedline.search.snapshot import NO_FILE, reference_to
+from feedline.usercode import Code, file_of
+
+if TYPE_CHECKING:
+    from feedline.encoding.cache import Prepared
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    experiment: Experiment
+    source: Any
+    """An absolute path, or a data frame."""
+    code: Code
+    default_out: Path
+    file: Path | None = None
+    line_of: Callable[[str], int | None] = lambda key: None
+
+    @classmethod
+    def of(cls, experiment: Source, *, data: Any = None, model: Any = None) -> "Request":
+        """`data` and `model` take the place of the experiment's `data.path` and `model.class`."""
+        if not isinstance(experiment, str | os.PathLike | Mapping):
+            raise ArgumentError(
+                f"The experiment is a {type(experiment).__name__}. Give a path or a dict, such as "
+                "{'data': {'labels': ['class']}}, and a data frame as data=."
+            )
+        reference = None if model is None else reference_to(model)
+        objects = {reference: model} if reference and file_of(reference) == NO_FILE else {}
+        if isinstance(experiment, Mapping):
+            settings = parse(experiment, model=reference)
+            source = _source(data, settings.data.path, Path.cwd())
+            stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
+            out = _folder_named("-".join([*stem, *settings.data.labels]))
+            return cls(settings, source, Code(Path.cwd(), objects=objects), out)
+
+        path = Path(experiment)
+        if (folder := RunFolder(path)).exists():
+            return cls.stored(folder, data=data, model=model)
+        loaded = load(path, model=reference)
+        base = loaded.path.parent
+        source = _source(data, loaded.experiment.data.path, base)
+        code = Code(base, objects=objects)
+        return cls(loaded.experiment, source, code, _folder_named(path.stem), path, loaded.line_of)
+
+    @classmethod
+    def stored(cls, folder: RunFolder, *, data: Any = None, model: Any = None) -> "Request":
+        """The request that began a run, with the folder's copy of the code."""
+        manifest = folder.manifest()
+        if data is None and manifest.source is None:
+            raise RunError(f"{folder.path} was tuned on a data frame. Pass it again, as data=.")
+        source = _source(data, manifest.source, Path.cwd())
+        return cls(manifest.experiment, source, stored_code(folder, manifest, model), folder.path)
+
+    def with_overrides(self, **overrides: int | None) -> "Request":
+        return replace(self, experiment=self.experiment.with_overrides(**overrides))
+
+    def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
+        """Encode the data, or find it in the cache."""
+        from feedline.encoding.cache import prepare  # Slow to import: workers start meanwhile.
+
+        return prepare(
+            self.experiment.data,
+            source=self.source,
+            code=self.code,
+            seed=self.experiment.seed,
+            folds=self.experiment.search.folds,
+            progress=progress,
+        )
+
+    def placed(self, message: str) -> str:
+        """A message that begins with a dotted key, with that key's line in the file before it."""
+        key = re.match(r"(?:data|model|train|search|resources)\.[^\s:]+", message)
+        line = self.line_of(key[0]) if key else None
+        return f"{self.file}, line {line}: {message}" if line else message
+
+
+def stored_code(folder: RunFolder, manifest: Manifest, model: Any) -> Code:
+    reference = manifest.experiment.model.reference
+    if model is None and manifest.class_digest is not None:
+        name = str(reference).rpartition(":")[2]
+        raise RunError(
+            f"The model of {folder.path} is the class {name} from a notebook or a script, which "
+            f"a run folder cannot hold. Open it in Python: fl.Run(path, model={name})."
+        )
+    if model is not None and reference is None:
+        raise ArgumentError(f"{folder.path} was tuned with the built-in mlp. Leave model= out.")
+    objects = {reference: model} if reference and model is not None else {}
+    return Code(folder.code, manifest.places, objects)
+
+
+def _source(data: Any, written: str | None, base: Path) -> Any:
+    if isinstance(data, str | os.PathLike):
+        return Path(data).expanduser().absolute()
+    if data is not None:
+        return data
+    if written is None:
+        raise ExperimentError("data.path is missing. Name the table there, or pass it as data=.")
+    return base / Path(written).expanduser()
+
+
+def _folder_named(name: str) -> Path:
+    return Path("runs", re.sub(r"[^\w.-]+", "_", name).strip("._-")[:80] or "run")

@@ -1,0 +1,96 @@
+"""An experiment as tidy YAML, for a person to edit."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from feedline.experiment.settings.experiment import Experiment
+from feedline.search.settings.document import scalar
+from feedline.search.settings.mistakes import KeyPath, dotted
+from feedline.search.spaces import is_space
+
+_WIDTH = 100
+_COMMENT_COLUMN = 34
+# YAML allows a key 1,024 characters unless '?' marks it, and an escape takes up to 10.
+_LONGEST_KEY = 100
+_PLAIN = re.compile(r"[^\W\d][\w./-]*(?:[ :][\w./-]+)*")
+
+_HEADER = """\
+# A feedline experiment. Paths are relative to this file. Under model.params and train, any value
+# may be searched: {choice: [...]}, {uniform: [a, b]}, {loguniform: [a, b]} or {int: [a, b]}.
+"""
+_COMMENTS = {
+    "data.inputs": "number, category, rank, date, vector, sequence, file.py:Encoder",
+    "data.labels": "number or category",
+    "data.meta": "carried along, never shown to the model",
+    "data.split": "add group: COLUMN to keep groups together",
+    "model.class": "the built-in mlp, or your own as model.py:Net",
+    "train.epochs": "null: by the number of rows",
+    "train.batch_size": "null: by the number of rows",
+    "train.optimizer": "any of torch.optim",
+    "train.schedule": "none, cosine or one_cycle",
+    "search.sampler": "tpe, random or grid",
+    "search.pruner": "asha, median or none",
+    "search.folds": "above 1: cross-validation",
+    "search.control": "true: also train the best parameters on shuffled labels",
+    "resources": "per worker",
+}
+# Settings that are shown even at their defaults, since they are the first that people change.
+_ALWAYS_SHOWN = {
+    "model": ["class", "params"],
+    "train": ["epochs", "batch_size", "optimizer", "schedule"],
+    "search": ["trials", "sampler", "pruner", "metric", "folds", "control"],
+    "resources": ["cpus", "gpus", "workers"],
+}
+_ONE_PER_LINE = {"data", "data.inputs", "model", "model.params", "train", "search"}
+
+
+def dump(experiment: Experiment) -> str:
+    """YAML that loads back as an equal experiment. Seldom used defaults are left out."""
+    whole = experiment.to_dict()
+    changed = experiment.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    settings = {"version": whole["version"], "seed": whole["seed"], "data": changed["data"]}
+    for name, always in _ALWAYS_SHOWN.items():
+        keys = {*always, *changed.get(name, ())}
+        settings[name] = {key: value for key, value in whole[name].items() if key in keys}
+    settings["model"]["class"] = experiment.model.reference or "mlp"
+    return _HEADER + "".join(f"{line}\n" for line in _block(settings, ()))
+
+
+def _block(mapping: dict[str, Any], place: KeyPath) -> Iterator[str]:
+    for key, value in mapping.items():
+        inner = (*place, key)
+        head = f"{'  ' * len(place)}{inline(key)}:"
+        line = f"{head} {inline(value)}"
+        opens = isinstance(value, dict) and 0 < max(map(len, value), default=0) <= _LONGEST_KEY
+        opens &= dotted(inner) in _ONE_PER_LINE or (len(line) > _WIDTH and not is_space(value))
+        line = head if opens else line
+        if comment := _COMMENTS.get(dotted(inner)):
+            line = f"{line + ' ':<{_COMMENT_COLUMN - 1}} # {comment}"
+        yield line
+        if opens:
+            yield from _block(value, inner)
+
+
+def _key(key: str) -> str:
+    return f"? {inline(key)}" if len(key) > _LONGEST_KEY else inline(key)
+
+
+def inline(value: Any) -> str:
+    """`value` as YAML on one line. Text is quoted unless every YAML reader takes it for text.
+
+    >>> print(inline({"lr": [1e-05, 0.1], "columns": ["age", "no", "007", "a, b"]}))
+    {lr: [1.0e-05, 0.1], columns: [age, "no", "007", "a, b"]}
+    """
+    if isinstance(value, dict):
+        pairs = (f"{_key(key)}: {inline(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(inline, value)) + "]"
+    if isinstance(value, str) and _PLAIN.fullmatch(value) and scalar(value) == value:
+        return value
+    style = '"' if isinstance(value, str) else None
+    text = yaml.safe_dump(value, default_style=style, allow_unicode=True, width=float("inf"))
+    return text.partition("\n")[0]

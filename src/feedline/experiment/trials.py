@@ -1,0 +1,55 @@
+"""From a point of the search space to the recipe of a trial."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.experiment.manifest import Manifest
+from feedline.experiment.settings import Experiment
+from feedline.search.spaces import Point
+from feedline.search.study import TrialRecord
+from feedline.training.config import TrialConfig
+
+
+def derived_settings(experiment: Experiment, training_rows: int) -> dict[str, int]:
+    """The batch size and the epochs for an experiment that gives none.
+
+    An epoch gets about a hundred steps and a trial a few thousand, which is what a small model
+    needs whether the table has hundreds of rows or millions.
+    """
+    batch_size = min(max(2 ** round(math.log2(training_rows / 100)), 32), 512)
+    typical = experiment.space.corner_points()[0].values["train"]["batch_size"] or batch_size
+    epochs = min(max(math.ceil(2000 / math.ceil(training_rows / typical)), 5), 40)
+    return {"batch_size": batch_size, "epochs": epochs}
+
+
+def config_for(
+    experiment: Experiment,
+    derived: Mapping[str, int],
+    point: Point,
+    number: int,
+    *,
+    control: bool = False,
+) -> TrialConfig:
+    train = point.values["train"]
+    settled: dict[str, Any] = {key: train[key] or derived[key] for key in derived}
+    if isinstance(train["optimizer"], str):
+        settled["optimizer"] = {"name": train["optimizer"]}
+    return TrialConfig(
+        number=number,
+        seed=experiment.seed,
+        model=experiment.model.reference,
+        params=point.values["model.params"],
+        optimizer_names=tuple(experiment.optimizer_names()),
+        metric=experiment.search.metric,
+        mode=experiment.mode,
+        repeats=experiment.search.repeats,
+        shuffle_labels=control,
+        **train | settled,
+    )
+
+
+def config_of(record: TrialRecord, manifest: Manifest) -> TrialConfig:
+    experiment, number = manifest.experiment, record.number
+    point = experiment.space.point(record.picks)
+    return config_for(experiment, manifest.derived, point, number, control=record.control)

@@ -1,0 +1,53 @@
+"""`fl.trainable`: an experiment for the user's own Ray Tune `Tuner`."""
+
+from typing import Any
+
+from feedline.errors import ExperimentError
+from feedline.experiment.request import Request, Source
+from feedline.search.driver import describe_data
+from feedline.search.engines.ray import require_tune
+from feedline.search.jobs import Setting
+from feedline.search.observer import Observer
+from feedline.search.snapshot import take_snapshot
+from feedline.sharing import with_parameters
+
+
+def trainable(
+    experiment: Source,
+    *,
+    data: Any = None,
+    model: Any = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    quiet: bool = False,
+) -> Any:
+    """A class for `ray.tune.Tuner` that trains an epoch per step, with checkpoints.
+
+    The arguments are those of `fl.tune`. The data is encoded now, and held once per node until the
+    class's `close()` or the end of this process. Its `search_space()` gives the experiment's
+    ranges and choices in Tune's terms, for `param_space`.
+
+    A trial's config sets values by their dotted names, such as `train.optimizer.lr`, within the
+    experiment's ranges or not. A searched value that it leaves out takes the middle of its range.
+    The key `trial` picks the initial weights, as a trial's number does in a sweep; the default is
+    0. Of `search`, only `metric`, `folds` and `repeats` apply: Tune does the searching.
+    """
+    require_tune("fl.trainable")
+    from feedline.integrations.ray_tune.trial import trial_class
+    from feedline.search.engines.ray.parcel import Parcel
+
+    request = Request.of(experiment, data=data, model=model)
+    request = request.with_overrides(epochs=epochs, seed=seed)
+    settings, observer = request.experiment, Observer(quiet=quiet)
+    if settings.resources.workers > 1:
+        raise ExperimentError(
+            request.placed(
+                f"resources.workers: it is {settings.resources.workers}, but a trainable's trial "
+                "has one worker. Set it to 1, or use fl.tune with engine='ray'."
+            )
+        )
+    snapshot = take_snapshot(request.code, settings.references())
+    prepared = request.prepare(observer.progress)
+    describe_data(request, prepared, observer)
+    parcel = Parcel.of(Setting(prepared.folds, request.code, settings.resources.cpus), snapshot)
+    return with_parameters(trial_class(settings), parcel=parcel)

@@ -1,0 +1,173 @@
+"""What is known of the best trial, label by label."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from feedline.encoding.encoders.saved import FILE_NAME, Saved
+from feedline.encoding.schema import Label, Schema
+from feedline.errors import RunError
+from feedline.experiment.results import Results
+from feedline.order import derive_seed
+from feedline.report.bootstrap import Plan, intervals
+from feedline.search.events import Metrics, Mode
+from feedline.search.folder import TEST_PREDICTIONS
+from feedline.search.study import TrialRecord
+from feedline.training.metrics import (
+    CATEGORY_METRICS,
+    MODES,
+    NUMBER_METRICS,
+    category_metrics,
+    number_metrics,
+)
+from feedline.training.scores import metric_name
+
+DETAILED_LABELS = 8
+_CLASSES_WITH_ALL_INTERVALS = 200
+_COST_OF_RANKS = 20
+# Any guess beats the baseline's precision, recall and F1, and it has no correlation at all.
+_FAIR_TO_BASELINE = ("accuracy", "roc_auc", "pr_auc", "mae", "rmse", "r2")
+
+
+@dataclass(frozen=True)
+class Score:
+    """One metric of one label, from every source that the run has."""
+
+    name: str
+    mode: Mode
+    validation: float | None
+    spread: float | None
+    control: float | None
+    baseline: float | None
+    test: float | None
+    interval: tuple[float, float] | None
+    test_baseline: float | None
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The test rows that have the label."""
+
+    truth: NDArray[Any]
+    predicted: NDArray[Any]
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Evidence:
+    label: Label
+    scores: dict[str, Score]
+    headline: Score
+    """The one by which the result is judged."""
+    predictions: Predictions | None
+
+
+def gather(results: Results) -> list[Evidence]:
+    """The label that the search aimed at comes first. The first few get predictions."""
+    folder, best = results.folder, results.study.best
+    if best is None:
+        return []
+    path = folder.encoders / "0" / FILE_NAME
+    saved = Saved.from_json(folder.read(path), path)
+    schema = Schema(saved.inputs, saved.labels)
+    labels = sorted(schema.labels.values(), key=lambda label: not _searched(best, schema, label))
+    return [
+        _evidence(results, best, schema, label, detailed=place < DETAILED_LABELS)
+        for place, label in enumerate(labels)
+    ]
+
+
+def _names(split: str, schema: Schema, label: Label) -> dict[str, str]:
+    metrics = CATEGORY_METRICS if label.form == "category" else NUMBER_METRICS
+    return {name: metric_name(split, schema, label.name, name) for name in (*metrics, "loss")}
+
+
+def _searched(best: TrialRecord, schema: Schema, label: Label) -> str | None:
+    names = _names("val", schema, label)
+    return next((name for name in names if names[name] == best.metric), None)
+
+
+def _evidence(
+    results: Results, best: TrialRecord, schema: Schema, label: Label, *, detailed: bool
+) -> Evidence:
+    val, test = _names("val", schema, label), _names("test", schema, label)
+    tested = {name: (best.test or {}).get(test[name]) for name in test}
+    predictions, bounds = None, {}
+    if detailed and best.test is not None:
+        predictions = _read(results.folder.of(best) / TEST_PREDICTIONS, label)
+    if predictions is not None:
+        seed = derive_seed(results.manifest.experiment.seed, "bootstrap", label.name)
+        bounds = _intervals(label, predictions, tested, seed)
+
+    epoch, baseline, control = best.best_index or 0, results.baseline(), results.study.control
+    shuffled = control.to_dict()["metrics"] if control and control.state == "complete" else {}
+    scores = {
+        name: Score(
+            name,
+            MODES[name],
+            validation=best.history[epoch].get(val[name]),
+            spread=best.spreads[epoch].get(val[name]),
+            control=shuffled.get(val[name]),
+            baseline=baseline.get(val[name]),
+            test=tested[name],
+            interval=bounds.get(name),
+            test_baseline=baseline.get(test[name]),
+        )
+        for name in val
+    }
+    headline = _headline(label, scores, _searched(best, schema, label))
+    return Evidence(label, scores, headline, predictions)
+
+
+def _headline(label: Label, scores: dict[str, Score], searched: str | None) -> Score:
+    if label.form == "number":
+        names = ["r2", "mae"]
+    elif label.positive is None and searched in (None, "loss"):
+        names = ["accuracy"]
+    else:
+        names = ["roc_auc", "accuracy"]
+    if searched in _FAIR_TO_BASELINE:
+        names.insert(0, searched)
+    return max(
+        (scores[name] for name in names),
+        key=lambda score: (bool(score.interval), None not in (score.validation, score.baseline)),
+    )
+
+
+def _read(path: Path, label: Label) -> Predictions | None:
+    """None if there is nothing to draw: no row has the label, or a prediction is not finite."""
+    try:
+        with safe_open(path, "numpy") as file:
+            truth = file.get_tensor(f"truth/{label.name}")
+            predicted = file.get_tensor(f"predicted/{label.name}")
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Cannot read the test predictions in {path} ({error}). "
+            "Restore the file from a copy of the run folder."
+        ) from error
+    if not len(truth) or not np.isfinite(predicted).all():
+        return None
+    cost = label.size if label.form == "category" else _COST_OF_RANKS
+    plan = Plan.affordable(len(truth), 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
+    return Predictions(truth, predicted, plan)
+
+
+def _intervals(
+    label: Label, predictions: Predictions, observed: Metrics, seed: int
+) -> dict[str, tuple[float, float]]:
+    truth, predicted, plan = predictions.truth, predictions.predicted, predictions.plan
+    if label.size > _CLASSES_WITH_ALL_INTERVALS:
+        hits = predicted.argmax(axis=1) == truth
+        return intervals(lambda rows: {"accuracy": hits[rows].mean()}, observed, plan, seed)
+
+    def measure(rows: NDArray[Any]) -> Metrics:
+        pair = truth.take(rows), predicted.take(rows, axis=0)
+        if label.form == "number":
+            return number_metrics(*pair)
+        return category_metrics(*pair, label.positive)
+
+    return intervals(measure, observed, plan, seed)

@@ -1,0 +1,139 @@
+"""What made the difference? Optuna's PED-ANOVA weighs the parameters, and a test guards it.
+
+Both go by the trials' ranks. So one wild loss outweighs nothing, a pruned trial counts with the
+best score that it reached, and a failed one counts as the worst.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
+from optuna.trial import create_trial
+
+from feedline.experiment.results import Results
+from feedline.report.parameters import Parameter, parameters_of
+from feedline.search.optuna_bridge import new_study
+from feedline.search.study import TrialRecord
+
+_FEWEST = 4
+_ENOUGH, _ENOUGH_PER_PARAMETER = 20, 5
+_MOST_CONTRASTS = 3
+_SHUFFLES = 1000
+_CHANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Group:
+    """The trials with one level of a parameter, or with a third of its values."""
+
+    title: str
+    median: float | None
+    """Of the metric. None if most of them failed."""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    name: str
+    best: Group
+    worst: Group
+
+
+@dataclass(frozen=True)
+class Importance:
+    parameters: list[Parameter]
+    """The weightiest first."""
+    shares: list[float]
+    """Of each parameter. Empty if there is nothing to go by."""
+    contrasts: list[Contrast]
+    """For the weightiest parameters whose effect is beyond chance."""
+    trials: int
+    wanted: int
+    """With fewer trials than this, the shares mean little."""
+
+
+def weigh(results: Results) -> Importance:
+    records = [record for record in results.study.trials.values() if record.state != "unfinished"]
+    parameters = parameters_of(records, results.manifest.experiment)
+    wanted = max(_ENOUGH, _ENOUGH_PER_PARAMETER * len(parameters))
+    keys = [math.inf if r.state == "failed" else results.study.rank(r)[0] for r in records]
+    if not parameters or len(records) < _FEWEST or len(set(keys)) == 1:
+        return Importance(parameters, [], [], len(records), wanted)
+
+    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    ranks = dict(zip(records, (np.cumsum(sizes) - sizes / 2)[group].tolist(), strict=True))
+    weighed = zip(_shares(parameters, ranks), parameters, strict=True)
+    pairs = sorted(weighed, key=lambda pair: -pair[0])
+    shares, parameters = [share for share, _ in pairs], [parameter for _, parameter in pairs]
+    # Of many parameters, one looks good by chance, so each must pass a stricter test.
+    chance = _CHANCE / len(parameters)
+    contrasts = [_contrast(p, ranks, chance) for p in parameters[:_MOST_CONTRASTS]]
+    return Importance(parameters, shares, list(filter(None, contrasts)), len(records), wanted)
+
+
+def _shares(parameters: Sequence[Parameter], ranks: dict[TrialRecord, float]) -> list[float]:
+    """How much the best quarter of the trials differs from all of them in each parameter."""
+    by_key = {str(index): parameter for index, parameter in enumerate(parameters)}
+    distributions = {key: _distribution(parameter) for key, parameter in by_key.items()}
+    study = new_study("min")
+    for record, rank in ranks.items():
+        params = {key: p.values[record] for key, p in by_key.items() if record in p.values}
+        used = {key: distributions[key] for key in params}
+        study.add_trial(create_trial(value=rank, params=params, distributions=used))
+    # If the quarter reached into a tie for the last place, it would take in every trial.
+    last = max(ranks.values())
+    ahead = sum(rank < last for rank in ranks.values())
+    quantile = min(0.25, (ahead - 0.5) / len(ranks))
+    with warnings.catch_warnings(action="ignore"):  # Of too few trials, which the report tells.
+        evaluator = PedAnovaImportanceEvaluator(target_quantile=quantile)
+        shares = get_param_importances(study, evaluator=evaluator)
+    return [shares[key] for key in by_key]
+
+
+def _distribution(parameter: Parameter) -> BaseDistribution:
+    if parameter.levels is not None:
+        return CategoricalDistribution(range(len(parameter.levels)))
+    values = parameter.values.values()
+    return FloatDistribution(min(values), max(values), log=parameter.log)
+
+
+def _contrast(
+    parameter: Parameter, ranks: dict[TrialRecord, float], chance: float
+) -> Contrast | None:
+    """The best and worst group, unless shuffled ranks set the groups as far apart that often."""
+    records, values = list(parameter.values), np.array(list(parameter.values.values()))
+    places = (
+        values if parameter.levels else np.quantile(values, [1 / 3, 2 / 3]).searchsorted(values)
+    )
+    groups = np.unique(places, return_inverse=True)[1]
+    sizes, own = np.bincount(groups), np.array([ranks[record] for record in records])
+
+    def separation(order: NDArray[Any]) -> float:
+        return float((np.bincount(groups, order) ** 2 / sizes).sum())
+
+    rng, observed = np.random.default_rng(0), separation(own) * (1 - 1e-12)
+    as_far = sum(separation(rng.permutation(own)) >= observed for _ in range(_SHUFFLES))
+    if as_far > chance * _SHUFFLES:
+        return None
+
+    def described(group: int) -> Group:
+        members = sorted(
+            (records[i] for i in np.flatnonzero(groups == group)), key=ranks.__getitem__
+        )
+        middle = members[(len(members) - 1) // 2 : len(members) // 2 + 1]
+        scores = [r.value for r in middle if r.state != "failed" and r.value is not None]
+        inside = [parameter.values[record] for record in members]
+        ends = [min(inside), max(inside)]
+        if parameter.levels is None and ends[1] - ends[0] > 0.2 * abs(ends[1]):
+            ends = [end if isinstance(end, int) else float(f"{end:.2g}") for end in ends]
+        title = " to ".join(dict.fromkeys(map(parameter.spell, ends)))
+        return Group(title, median(scores) if scores else None)
+
+    means = np.bincount(groups, own) / sizes
+    return Contrast(parameter.name, described(int(means.argmin())), described(int(means.argmax())))

@@ -1,0 +1,112 @@
+"""The page: what the other modules find, put through the templates."""
+
+import base64
+import hashlib
+import shlex
+from collections import Counter, defaultdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from feedline.experiment.results import Results
+from feedline.experiment.settings import dump
+from feedline.report import figures, search_plots, text
+from feedline.report.curve_plots import learning_curves
+from feedline.report.evidence import DETAILED_LABELS, gather
+from feedline.report.importance import weigh
+from feedline.report.parameters import short_names, spell
+from feedline.report.prediction_plots import prediction_plots
+from feedline.report.timing import timing_of
+from feedline.report.verdict import judge
+from feedline.search.formatting import counted, printable
+
+
+def render(results: Results) -> str:
+    """The report as HTML that loads nothing else. The same results give the same text."""
+    study, manifest = results.study, results.manifest
+    evidence, leaderboard = gather(results), study.leaderboard()
+    failures = defaultdict(list)
+    for record in study.trials.values():
+        if record.state == "failed":
+            failures[record.error or ""].append(record.number)
+    page = _environment().get_template("page.html")
+    return page.render(
+        results=results,
+        study=study,
+        manifest=manifest,
+        experiment=manifest.experiment,
+        source=Path(manifest.source).name if manifest.source else "a data frame",
+        run=shlex.quote(str(results.folder.path)),
+        settings=dump(manifest.experiment),
+        maximised=study.mode == "max",
+        states=sorted(Counter(record.state for record in leaderboard).items()),
+        leaderboard=leaderboard,
+        names=short_names(leaderboard),
+        failures=sorted(failures.items(), key=lambda pair: -len(pair[1])),
+        verdict=judge(results, evidence),
+        evidence=evidence,
+        detailed=[(item, prediction_plots(item)) for item in evidence[:DETAILED_LABELS]],
+        curves=learning_curves(results),
+        timing=timing_of(study),
+        **_search(results),
+        **_assets(),
+    )
+
+
+def _search(results: Results) -> dict[str, Any]:
+    importance, cloud = weigh(results), search_plots.Cloud.of(results)
+    shown = importance.parameters[: search_plots.MOST_PARAMETERS]
+    overview = [cloud and search_plots.progress(cloud), search_plots.spread(results)]
+    return {
+        "importance": importance,
+        "shares": search_plots.shares(importance) if importance.shares else None,
+        "overview": list(filter(None, overview)),
+        "effects": [search_plots.against_metric(cloud, p) for p in shown] if cloud else [],
+    }
+
+
+def _assets() -> dict[str, Any]:
+    """The style and the scripts, and a policy by which no other script runs and nothing loads."""
+    folder = files(__package__) / "templates"
+    scripts = [get_plotlyjs(), (folder / "draw.js").read_text("utf-8")]
+    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    return {
+        "style": Markup((folder / "page.css").read_text("utf-8")),
+        "scripts": list(map(Markup, scripts)),
+        "plot_template": figures.TEMPLATE,
+        "policy": f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; "
+        "img-src data: blob:; base-uri 'none'; form-action 'none'",
+    }
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters.update(
+        clipped=text.clipped,
+        counted=counted,
+        duration=text.duration,
+        metric_title=text.metric_title,
+        number=text.number,
+        spell=spell,
+        thousands="{:,}".format,
+    )
+    return environment
+
+
+def _visible(value: Any) -> Any:
+    """Escaping leaves the characters that hide or reorder the text around them."""
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return printable(value, lines=True) if is_text else value

@@ -1,0 +1,218 @@
+"""Plots in which each trial is a point or a bar."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from feedline.experiment.results import Results
+from feedline.report.figures import (
+    BLUE,
+    FAINT,
+    INK,
+    ORANGE,
+    RED,
+    Figure,
+    Trace,
+    axis,
+    line,
+    rounded,
+    thinned,
+    ticks,
+)
+from feedline.report.importance import Importance
+from feedline.report.parameters import MOST_LEVELS, Parameter
+from feedline.report.text import inert, number
+from feedline.search.events import Mode, cost
+from feedline.search.formatting import counted
+from feedline.search.study import TrialRecord
+
+MOST_POINTS = 400
+MOST_PARAMETERS = 18
+_MOST_BARS = 8
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_MARKERS = {
+    "pruned": {"color": FAINT, "size": 7},
+    "complete": {"color": BLUE, "size": 7, "opacity": 0.65},
+    "off the scale": {"color": FAINT, "size": 8, "symbol": "diamond-open"},
+    "failed": {"color": RED, "size": 7, "symbol": "x", "opacity": 0.7},
+    "best": {"color": ORANGE, "size": 11, "line": {"color": "white", "width": 1.5}},
+}
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """The ended trials as points, with the metric upwards."""
+
+    results: Results
+    records: list[TrialRecord]
+    """Best first. Of very many, a sample that is even over their ranks."""
+    edge: float
+    """The axis's worse end, where trials lie that failed or would flatten all the others."""
+
+    @classmethod
+    def of(cls, results: Results) -> "Cloud | None":
+        study = results.study
+        ended = [record for record in study.leaderboard() if record.state != "unfinished"]
+        values = [v for r in ended if r.state != "failed" and (v := r.value) is not None]
+        if not values:
+            return None
+        edge = worst_shown(values, study.mode, results.baseline().get(study.metric))
+        return cls(results, thinned(ended, MOST_POINTS), edge)
+
+    def points(self, place: Callable[[TrialRecord], tuple[float, str] | None]) -> list[Trace]:
+        """`place` gives a trial's x and what to call it, or None to leave the trial out."""
+        kinds: dict[str, list[tuple[float, float, str]]] = {kind: [] for kind in _MARKERS}
+        for record in self.records:
+            if placed := place(record):
+                kind, y = self._height(record)
+                score = "failed" if kind == "failed" else number(record.value)
+                kinds[kind].append((placed[0], y, f"trial {record.number}: {score}{placed[1]}"))
+        return [
+            {
+                "type": "scatter",
+                "mode": "markers",
+                "name": kind,
+                "x": rounded(x for x, _, _ in points),
+                "y": rounded(y for _, y, _ in points),
+                "text": [text for _, _, text in points],
+                "hoverinfo": "text",
+                "marker": _MARKERS[kind],
+            }
+            for kind, points in kinds.items()
+            if points
+        ]
+
+    def _height(self, record: TrialRecord) -> tuple[str, float]:
+        if record.state == "failed" or (value := record.value) is None:
+            return "failed", self.edge
+        if record is self.results.study.best:
+            return "best", value
+        if cost(value, record.mode) > cost(self.edge, record.mode):
+            return "off the scale", self.edge
+        return record.state, value
+
+
+def worst_shown(values: Sequence[float], mode: Mode, baseline: float | None) -> float:
+    """Just past the worst value that is near the others, or no worse than the baseline.
+
+    >>> worst_shown([1, 2, 3, 1e9], "min", None), worst_shown([0.9, 0.9, 0.4], "max", 0.1)
+    (3.1, 0.375)
+    """
+    sign = -1 if mode == "max" else 1
+    costs = {sign * value for value in values}
+    best = min(costs)
+    limit = best + 10 * (median(costs) - best)
+    if baseline is not None:
+        limit = max(limit, best + 1.5 * (sign * baseline - best))
+    worst = max(each for each in costs if each <= limit)
+    return sign * (worst + 0.05 * (worst - best or abs(best) or 1))
+
+
+def progress(cloud: Cloud) -> Figure:
+    study = cloud.results.study
+    leaders: list[TrialRecord] = []
+    for record in sorted(study.trials.values(), key=lambda record: record.number):
+        if record.state == "complete" and (
+            not leaders or study.rank(record) < study.rank(leaders[-1])
+        ):
+            leaders.append(record)
+    data = cloud.points(lambda record: (record.number, ""))
+    if leaders := thinned(leaders, MOST_POINTS):
+        x = [*(record.number for record in leaders), max(study.trials)]
+        y = [record.value for record in [*leaders, leaders[-1]]]
+        steps = line("best so far", x, y, INK, 1)
+        steps["line"]["shape"] = "hv"
+        data.insert(0, steps | {"hovertemplate": "", "hoverinfo": "skip"})
+    layout = {"xaxis": axis("trial", **whole(len(study.trials))), "yaxis": axis(study.metric)}
+    sampled = len(cloud.records) == MOST_POINTS < len(study.trials)
+    note = f"Here and below, the points are {MOST_POINTS} trials of all ranks." if sampled else ""
+    return Figure("The course of the search", data, layout | {"showlegend": True}, note)
+
+
+def whole(count: int) -> dict[str, Any]:
+    """An axis's options for counting up to `count`, with no tick between two numbers."""
+    return {"dtick": 1} if count <= 10 else {}
+
+
+def against_metric(cloud: Cloud, parameter: Parameter) -> Figure:
+    values, levels, notes = parameter.values, parameter.levels, []
+    slots: dict[float, int] = {}
+    if levels is None:
+        xaxis = axis(type="log", dtick=_log_step(parameter)) if parameter.log else axis()
+    else:
+        leading = list(dict.fromkeys(values[r] for r in cloud.records if r in values))
+        slots = {level: slot for slot, level in enumerate(sorted(leading[:MOST_LEVELS]))}
+        xaxis = axis(**ticks([parameter.spell(level) for level in slots], 18))
+        if len(slots) < len(levels):
+            notes.append(f"The best {len(slots)} of {len(levels):,} values.")
+    if any(record not in values for record in cloud.records):
+        notes.append(f"It applies to {counted(len(values), 'trial')}.")
+
+    def place(record: TrialRecord) -> tuple[float, str] | None:
+        if (value := values.get(record)) is None or (levels and value not in slots):
+            return None
+        jitter = 0.3 * ((record.number * _GOLDEN + 0.5) % 1 - 0.5)
+        return slots[value] + jitter if levels else value, f"<br>{inert(parameter.spell(value))}"
+
+    layout = {"xaxis": xaxis, "yaxis": axis(cloud.results.study.metric), "showlegend": False}
+    return Figure(parameter.name, cloud.points(place), layout, " ".join(notes), 230)
+
+
+def _log_step(parameter: Parameter) -> int | str:
+    """Ticks at powers of ten, or also at 2 and 5 times those in a narrow range."""
+    decades = math.log10(max(parameter.values.values()) / min(parameter.values.values()))
+    return "D2" if decades < 1.5 else math.ceil(decades / 5)
+
+
+def shares(importance: Importance) -> Figure:
+    shown = importance.shares[:_MOST_BARS]
+    names = [parameter.name for parameter in importance.parameters[: len(shown)]]
+    sure = {contrast.name for contrast in importance.contrasts}
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": rounded(shown),
+        "y": list(range(len(shown))),
+        "texttemplate": " %{x:.0%}",
+        "textposition": "outside",
+        "hoverinfo": "skip",
+        "width": 0.55,
+        "marker": {"color": [BLUE if name in sure else FAINT for name in names]},
+    }
+    rows = ticks(names, 30) | {"range": [len(names) - 0.5, -0.5], "tickfont": {"color": INK}}
+    layout = {
+        "xaxis": axis(visible=False, range=[0, 1.2 * shown[0]], fixedrange=True),
+        "yaxis": axis(**rows, fixedrange=True),
+    }
+    rest = len(importance.shares) - len(shown)
+    note = f"Importance by PED-ANOVA over {counted(importance.trials, 'trial')}"
+    note += f", without the {rest:,} least." if rest else "."
+    return Figure("", [bars], layout, note, 16 + 28 * len(shown))
+
+
+def spread(results: Results) -> Figure | None:
+    """The leaders' means and standard deviations, if a trial has several models."""
+    metric = results.study.metric
+    found = [
+        (record, deviation)
+        for record in results.study.leaderboard()[:10]
+        if record.state == "complete"
+        and (deviation := record.spreads[record.best_index or 0].get(metric)) is not None
+    ]
+    if not found:
+        return None
+    points = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": list(range(len(found))),
+        "y": rounded(record.value for record, _ in found),
+        "error_y": {"array": rounded(d for _, d in found), "color": FAINT, "width": 0},
+        "marker": {"size": 9, "color": [ORANGE] + [BLUE] * (len(found) - 1)},
+        "hoverinfo": "y",
+    }
+    names = [str(record.number) for record, _ in found]
+    layout = {"xaxis": axis("trial", **ticks(names)), "yaxis": axis(metric)}
+    note = "Mean and standard deviation. Where the bars overlap, the order may be chance."
+    return Figure("The leaders' spread over folds and seeds", [points], layout, note)

@@ -1,0 +1,51 @@
+"""Where the time went."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from feedline.report.figures import BLUE, FAINT, ORANGE, Figure, axis, rounded, ticks
+from feedline.report.text import duration
+from feedline.search.study import Study
+
+_ACTIVITIES = {"loading": ORANGE, "compute": BLUE, "validation": FAINT}
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: dict[str, float]
+    """By activity, summed over all trials and controls."""
+    figure: Figure
+
+
+def timing_of(study: Study) -> Timing | None:
+    kinds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_ACTIVITIES, 0.0))
+    for record in [*study.leaderboard(), *study.controls.values()]:
+        for epoch in record.seconds:
+            spent = kinds["control" if record.control else f"{record.state} trials"]
+            for activity in _ACTIVITIES:
+                spent[activity] += epoch[activity]
+    seconds = {name: sum(spent[name] for spent in kinds.values()) for name in _ACTIVITIES}
+    if not (total := sum(seconds.values())):
+        return None
+    size, unit = (1, "seconds") if total < 600 else (60, "minutes")
+    bars = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": activity,
+            "x": rounded(spent[activity] / size for spent in kinds.values()),
+            "y": list(range(len(kinds))),
+            "width": 0.55,
+            "marker": {"color": colour},
+            "hovertext": [duration(spent[activity]) for spent in kinds.values()],
+            "hoverinfo": "text+name",
+        }
+        for activity, colour in _ACTIVITIES.items()
+    ]
+    layout = {
+        "barmode": "stack",
+        "legend": {"traceorder": "normal"},
+        "xaxis": axis(unit),
+        "yaxis": axis(**ticks(list(kinds)) | {"range": [len(kinds) - 0.5, -0.5]}),
+    }
+    return Timing(seconds, Figure("", bars, layout, height=90 + 34 * len(kinds)))

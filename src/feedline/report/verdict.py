@@ -1,0 +1,167 @@
+"""Does the result hold? Each check says what it compared, so that the reader can disagree."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from feedline.experiment.results import Results
+from feedline.report.evidence import DETAILED_LABELS, Evidence, Score
+from feedline.report.text import clipped, metric_title, number
+from feedline.search.formatting import counted
+
+Status = Literal["pass", "doubt", "fail", "open"]
+
+
+@dataclass(frozen=True)
+class Check:
+    status: Status
+    title: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    answer: str
+    checks: list[Check]
+
+
+def judge(results: Results, evidence: list[Evidence]) -> Verdict:
+    if not evidence:
+        answer = "No trial is complete" if results.study.trials else "No trial has begun"
+        return Verdict("open", f"{answer}.", _circumstances(results))
+    tests = [
+        _against_baseline(results, item.headline, _subject(item, evidence))
+        for item in evidence[:DETAILED_LABELS]
+    ]
+    # Every label gets every check, but beyond the first only the doubts are listed.
+    others = dict.fromkeys(
+        check
+        for item in evidence[:DETAILED_LABELS]
+        for compare in (_against_validation, _against_control, _over_folds)
+        if (check := compare(results, item.headline, _subject(item, evidence)))
+        and (item is evidence[0] or check.status == "doubt")
+    )
+    checks = [*tests, *others, *_circumstances(results)]
+    if len(evidence) > len(tests):
+        rest = counted(len(evidence) - len(tests), "more label")
+        checks.append(Check("open", f"{rest} not judged", "Their metrics are listed below."))
+
+    outcomes = {check.status for check in tests}
+    if outcomes == {"fail"}:
+        return Verdict("fail", "No. It does not beat the baseline.", checks)
+    if "pass" not in outcomes and "doubt" in outcomes:
+        return Verdict("doubt", "Unclear. It may be chance.", checks)
+    if "pass" not in outcomes:
+        return Verdict("open", "It has not been tested.", checks)
+    if outcomes != {"pass"}:
+        return Verdict("doubt", "For some labels only.", checks)
+    if any(check.status == "doubt" for check in checks):
+        return Verdict("doubt", "Yes, with reservations.", checks)
+    return Verdict("pass", "Yes, on rows it has never seen.", checks)
+
+
+def _subject(item: Evidence, evidence: list[Evidence]) -> str:
+    title = metric_title(item.headline.name)
+    return title if len(evidence) == 1 else f"{title} of {clipped(item.label.name, 40)}"
+
+
+def _lead(score: Score, value: float, other: float) -> float:
+    """By how much `value` is the better one."""
+    return value - other if score.mode == "max" else other - value
+
+
+def _against_baseline(results: Results, score: Score, subject: str) -> Check:
+    if score.test is None or score.test_baseline is None:
+        return _untested(results, score, subject)
+    detail = (
+        f"Test {subject} is {number(score.test)}. "
+        f"Ignoring the inputs gives {number(score.test_baseline)}"
+    )
+    if _lead(score, score.test, score.test_baseline) <= 0:
+        return Check("fail", "No better than the baseline", f"{detail}.")
+    if score.interval is None:
+        return Check("doubt", "Too few test rows to tell", f"{detail}.")
+    if all(_lead(score, end, score.test_baseline) > 0 for end in score.interval):
+        return Check("pass", "Beats the baseline", f"{detail}, outside the 95% interval.")
+    return Check("doubt", "Not clearly beyond the baseline", f"{detail}, inside the 95% interval.")
+
+
+def _untested(results: Results, score: Score, subject: str) -> Check:
+    best = results.study.best
+    if not results.manifest.summary["rows"]["test"]:
+        title = "There are no test rows"
+    elif best is not None and best.test is None:
+        title = "The test comes when the sweep ends"
+    else:
+        title = "The test gave no score"
+    detail = (
+        f"Validation {subject} is {number(score.validation)}, and ignoring the inputs gives "
+        f"{number(score.baseline)}. Those rows chose the trial, so they flatter it."
+    )
+    return Check("open", title, detail)
+
+
+def _against_validation(results: Results, score: Score, subject: str) -> Check | None:
+    if score.validation is None or score.test is None or score.interval is None:
+        return None
+    summary = results.manifest.summary
+    # The validation rows are a sample too, so the difference scatters more than the test score.
+    ratio = summary["rows"]["test"] / (summary["rows"]["validation"] * summary["folds"])
+    margin = (score.interval[1] - score.interval[0]) / 2 * math.sqrt(1 + ratio)
+    detail = f"Validation {subject} was {number(score.validation)}"
+    lead = _lead(score, score.validation, score.test)
+    if lead > margin:
+        return Check(
+            "doubt", "Worse in the test than in validation", f"{detail}. Go by the test score."
+        )
+    if lead < -margin:
+        return Check("pass", "Better in the test than in validation", f"{detail}.")
+    return Check("pass", "Test and validation agree", f"{detail}: the same within chance.")
+
+
+def _against_control(results: Results, score: Score, subject: str) -> Check | None:
+    control = results.study.control
+    if not results.manifest.experiment.search.control:
+        return Check("open", "No control", "search.control: true also trains on shuffled labels.")
+    if control is None or control.state == "unfinished":
+        return Check("open", "The control has yet to finish", "It runs after the last trial.")
+    if control.state == "failed":
+        return Check("doubt", "The control failed", clipped(control.error or "", 300))
+    if score.control is None or score.validation is None or score.baseline is None:
+        return None
+    detail = f"Trained on shuffled labels, validation {subject} is {number(score.control)}"
+    halfway = (score.validation + score.baseline) / 2
+    if all(_lead(score, mark, score.control) > 0 for mark in (halfway, score.validation)):
+        return Check("pass", "Beats the control", f"{detail}.")
+    return Check(
+        "doubt", "The control comes close", f"{detail}, against {number(score.validation)}."
+    )
+
+
+def _over_folds(results: Results, score: Score, subject: str) -> Check | None:
+    if score.spread is None or score.validation is None or score.baseline is None:
+        return None
+    search = results.manifest.experiment.search
+    counts = {"fold": search.folds, "seed": search.repeats}
+    over = " and ".join(counted(count, noun) for noun, count in counts.items() if count > 1)
+    detail = f"Validation {subject} has a standard deviation of {number(score.spread)}"
+    if _lead(score, score.validation, score.baseline) > 2 * score.spread:
+        return Check("pass", f"Steady over {over}", f"{detail}.")
+    detail += ", over half its lead on the baseline."
+    return Check("doubt", f"Unsteady over {over}", detail)
+
+
+def _circumstances(results: Results) -> list[Check]:
+    checks = []
+    if warnings := results.manifest.warnings:
+        title = f"{counted(len(warnings), 'warning')} about the data"
+        checks.append(Check("doubt", title, clipped(warnings[0], 400)))
+    failed = [record for record in results.study.trials.values() if record.state == "failed"]
+    if failed and results.study.best is None:
+        title = f"{counted(len(failed), 'trial')} failed"
+        checks.append(Check("fail", title, clipped(failed[0].error or "", 300)))
+    if results.remaining:
+        title = f"{counted(results.remaining, 'trial')} to go"
+        checks.append(Check("open", title, "The sweep is unfinished, so all of this may change."))
+    return checks

@@ -1,0 +1,85 @@
+"""What a running trial tells the sweep."""
+
+from collections.abc import Collection, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Metrics = dict[str, float | None]
+"""Values by name. None stands for a value that is undefined or not finite."""
+Mode = Literal["min", "max"]
+"""Whether a lower or a higher value of a metric is the better one."""
+
+
+@dataclass(frozen=True)
+class Reported:
+    """The trial has new metrics, as after an epoch."""
+
+    trial: int
+    step: int
+    """The number of this report, counted from 1."""
+    metrics: Metrics
+    spread: Metrics = field(default_factory=dict)
+    """The standard deviations of metrics that are means over several models."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The time since the last report, by activity."""
+    last: bool = False
+    """Whether the trial ends here of its own accord, so that there is nothing left to prune."""
+
+
+@dataclass(frozen=True)
+class Checkpointed:
+    """The trial can be resumed from `content`."""
+
+    trial: int
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Completed:
+    trial: int
+    weights: list[bytes]
+    """The state at the trial's best report, as one safetensors file for each of its models."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    trial: int
+    reason: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """The trial cannot share a job with others, and must start over by itself."""
+
+    trial: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning that the user should read once."""
+
+    text: str
+
+
+Event = Reported | Checkpointed | Completed | Failed | Unfused | Notice
+EventStream = Generator[list[Event], Collection[int] | None, None]
+"""It yields what has happened, and is sent the numbers of the trials that the pruner has ended."""
+
+
+def cost(value: float, mode: Mode) -> float:
+    """A metric's value with the sign by which less is better."""
+    return -value if mode == "max" else value
+
+
+def best_index(
+    history: Sequence[Mapping[str, float | None]], metric: str, mode: Mode
+) -> int | None:
+    """Where `metric` is best, the earliest on ties. None if it is undefined throughout."""
+    ranked = [
+        (cost(value, mode), index)
+        for index, metrics in enumerate(history)
+        if (value := metrics.get(metric)) is not None
+    ]
+    return min(ranked)[1] if ranked else None

@@ -1,0 +1,1 @@
+"""The settings that every sweep has, and reading them from YAML or from Python."""

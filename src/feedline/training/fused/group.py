@@ -1,0 +1,87 @@
+"""A cohort of several trials, which differ in their learning rate and weight decay at most."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from feedline.encoding.encoded import Fold
+from feedline.loading.distributed import DistributedContext
+from feedline.order import derive_seed
+from feedline.search.events import Metrics
+from feedline.training.config import TrialConfig
+from feedline.training.fused.learner import StackedLearner
+from feedline.training.fused.stack import layout
+from feedline.training.generators import generator_states, restore_generators, seed_generators
+from feedline.training.learner import Diverged, Learner
+from feedline.usercode import Code
+
+
+class FusedTrials:
+    """Folds share a stack unless their encodings differ in width, or their epochs in steps."""
+
+    def __init__(
+        self,
+        configs: Sequence[TrialConfig],
+        folds: Sequence[Fold],
+        code: Code,
+        dist: DistributedContext,
+        states: Sequence[Any] = (),
+    ) -> None:
+        self._numbers, self._device = [config.number for config in configs], dist.device
+        members = configs[0].members(len(folds))
+        learners = [
+            [Learner(config, folds[member[0]], code, dist, member) for member in members]
+            for config in configs
+        ]
+        self.batches = [learner.batches for learner in learners[0]]
+        self.nbytes = len(configs) * sum(p.nbytes for each in learners[0] for p in each.parameters)
+        alike: dict[str, list[int]] = {}
+        for lane, learner in enumerate(learners[0]):
+            feeds = [(column.width, column.shape) for column in learner.fold.schema.inputs.values()]
+            key = repr([learner.batches.steps, layout(learner.network.model), feeds])
+            alike.setdefault(key, []).append(lane)
+        self._lanes = [lane for lanes in alike.values() for lane in lanes]
+        self._stacks = [
+            StackedLearner([[trial[lane] for lane in lanes] for trial in learners])
+            for lanes in alike.values()
+        ]
+        seed_generators(derive_seed(configs[0].seed, "fused training"), dist.device)
+        if states:
+            for index, stack in enumerate(self._stacks):
+                stack.load([state["stacks"][index] for state in states])
+            restore_generators(states[0]["generators"], dist.device)
+
+    @staticmethod
+    def position(state: Any) -> str:
+        """Equal for the states of trials that can go on together."""
+        return str(state and [stack["position"] for stack in state["stacks"]])
+
+    def train(self, pause: Callable[[], bool]) -> bool:
+        return all(stack.train(pause) for stack in self._stacks)
+
+    def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
+        by_stack = [stack.finish_epoch() for stack in self._stacks]
+        outcomes: dict[int, list[Metrics] | Diverged] = {}
+        for index, number in enumerate(self._numbers):
+            lanes = self._in_order([trials[index] for trials in by_stack])
+            outcomes[number] = next((lane for lane in lanes if isinstance(lane, Diverged)), lanes)
+        return outcomes
+
+    def weights(self, trial: int) -> list[dict[str, Any]]:
+        return self._in_order([stack.weights(self._numbers.index(trial)) for stack in self._stacks])
+
+    def _in_order(self, by_stack: list[list[Any]]) -> list[Any]:
+        """From a value for each lane of each stack, to the order of `Recipe.members`."""
+        values = [value for values in by_stack for value in values]
+        return [values[self._lanes.index(lane)] for lane in range(len(values))]
+
+    def state(self, trial: int) -> Any:
+        return {
+            "stacks": [stack.state([self._numbers.index(trial)]) for stack in self._stacks],
+            "generators": generator_states(self._device),
+        }
+
+    def drop(self, trials: Collection[int]) -> None:
+        kept = [index for index, number in enumerate(self._numbers) if number not in trials]
+        self._numbers = [self._numbers[index] for index in kept]
+        for stack in self._stacks:
+            stack.keep(kept)

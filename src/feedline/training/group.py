@@ -1,0 +1,94 @@
+"""The models that one worker trains together, epoch by epoch."""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from feedline.encoding.encoded import Fold
+from feedline.loading import all_gather
+from feedline.loading.distributed import DistributedContext
+from feedline.order import derive_seed
+from feedline.search.events import Metrics
+from feedline.training.batches import TrainingBatches
+from feedline.training.config import TrialConfig
+from feedline.training.generators import generator_states, restore_generators, seed_generators
+from feedline.training.learner import Diverged, Learner
+from feedline.usercode import Code
+
+
+class TrialGroup(Protocol):
+    """One or several trials, each with a model for every fold and repeat."""
+
+    batches: list[TrainingBatches]
+    nbytes: int
+    """The size of all its models' trained parameters."""
+
+    def train(self, pause: Callable[[], bool]) -> bool:
+        """Train to the end of the epoch and return True, or until `pause()` and return False."""
+
+    def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
+        """Validate, and give by trial the metrics of each of its models."""
+
+    def weights(self, trial: int) -> list[dict[str, Any]]:
+        """A copy of the `state_dict` of each of the trial's models."""
+
+    def state(self, trial: int) -> Any:
+        """All that the trial needs to go on from this step, as a tree for `checkpoint.pack`."""
+
+    def drop(self, trials: Collection[int]) -> None:
+        """Go on without these trials, which are not all that are left."""
+
+
+class SingleTrial:
+    """A cohort of one trial, whose folds and repeats take turns."""
+
+    def __init__(
+        self,
+        config: TrialConfig,
+        folds: Sequence[Fold],
+        code: Code,
+        dist: DistributedContext,
+        state: Any = None,
+    ) -> None:
+        self._number, self._dist = config.number, dist
+        self._learners = [
+            Learner(config, folds[member[0]], code, dist, member)
+            for member in config.members(len(folds))
+        ]
+        self.batches = [learner.batches for learner in self._learners]
+        self.nbytes = sum(p.nbytes for learner in self._learners for p in learner.parameters)
+        seed = derive_seed(config.seed, "training", config.number, dist.rank)
+        seed_generators(seed, dist.device)
+        if state is not None:
+            for learner, saved in zip(self._learners, state["learners"], strict=True):
+                learner.load_state_dict(saved)
+            if dist.rank < len(state["generators"]):
+                restore_generators(state["generators"][dist.rank], dist.device)
+
+    def train(self, pause: Callable[[], bool]) -> bool:
+        agreed = pause if self._dist.world_size == 1 else lambda: self._dist.any(pause())
+        return all(learner.train(agreed) for learner in self._learners)
+
+    def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
+        return {self._number: [learner.finish_epoch() for learner in self._learners]}
+
+    def weights(self, trial: int) -> list[dict[str, Any]]:
+        return [
+            {
+                key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+                for key, value in learner.network.model.state_dict().items()
+            }
+            for learner in self._learners
+        ]
+
+    def state(self, trial: int) -> Any:
+        generators = generator_states(self._dist.device)
+        return {
+            "learners": [learner.state_dict() for learner in self._learners],
+            "generators": all_gather(generators) if self._dist.world_size > 1 else [generators],
+        }
+
+    def drop(self, trials: Collection[int]) -> None:
+        raise ValueError(f"Trials {trials} cannot leave a cohort of one.")
