@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline.loading.devices import Feed
+from feedline.loading.generators import seed_data_generators, seeded_generators
 from feedline.loading.parcels import Parcel
 from feedline.loading.recipe import Recipe
-from feedline.loading.seeding import borrowed_globals, seed_globals
 from feedline.loading.workers import Workers, one_pass
 from feedline.order import derive_seed
 from feedline.order.plans import nothing_to_repeat
@@ -76,7 +76,7 @@ def read_samples(dataset: Any, cutting: Cutting, recipe: Recipe, epoch: int, off
     while True:
         # Rows are skipped in the pieces in which they were read, since each piece has a seed.
         count = ((offset - place) % size or size) if place < offset else size - len(held)
-        with borrowed_globals(derive_seed(recipe.key, "stream", epoch, place)):
+        with seeded_generators(derive_seed(recipe.key, "stream", epoch, place)):
             if samples is None:
                 samples = _begin(dataset, recipe, epoch)
             pulled = list(islice(samples, count))
@@ -85,7 +85,7 @@ def read_samples(dataset: Any, cutting: Cutting, recipe: Recipe, epoch: int, off
                 spans.append(Span(epoch, place, place + len(pulled)))
             if (step := cutting.step(spans)) is not None:
                 if cutting.share.world_size > 1:
-                    seed_globals(recipe.batch_seed(step))
+                    seed_data_generators(recipe.batch_seed(step))
                 batch = recipe.build(held[step.skipped :][: len(step.rows)], step)
         if step is not None:
             held, spans = [], []
@@ -105,7 +105,7 @@ def _begin(dataset: Any, recipe: Recipe, epoch: int) -> Iterator[Any]:
         yield from samples
         return
     while True:
-        seed_globals(derive_seed(recipe.key, "stream row", epoch, place))
+        seed_data_generators(derive_seed(recipe.key, "stream row", epoch, place))
         if (sample := next(samples, end)) is end:
             return
         yield sample

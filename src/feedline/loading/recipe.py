@@ -9,8 +9,8 @@ import torch
 
 from feedline.loading.casting import Dtypes, cast
 from feedline.loading.collating import collate
+from feedline.loading.generators import seed_data_generators, seeded_generators
 from feedline.loading.rng import Rng
-from feedline.loading.seeding import borrowed_globals, seed_globals
 from feedline.order import derive_seed
 from feedline.order.steps import Step
 
@@ -32,7 +32,7 @@ class Recipe:
     seed_rows: bool
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
-        return borrowed_globals(self.batch_seed(step))
+        return seeded_generators(self.batch_seed(step))
 
     def load(self, dataset: Any, step: Step) -> Any:
         """The batch of a map-style dataset."""
@@ -44,9 +44,9 @@ class Recipe:
             samples: list[Any] = []
             seeds = step.row_keys(derive_seed(self.key, "rows")).tolist()
             for row, seed in zip(rows, seeds, strict=True):
-                seed_globals(seed)
+                seed_data_generators(seed)
                 samples.extend(many([row]) if many else [dataset[row]])
-            seed_globals(self.batch_seed(step))
+            seed_data_generators(self.batch_seed(step))
             return self.build(samples, step)
 
     def build(self, samples: list[Any], step: Step) -> Any:

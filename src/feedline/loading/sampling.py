@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 from feedline import samplers
 from feedline.errors import DataError
 from feedline.loading.datasets import length_of
-from feedline.loading.seeding import borrowed_globals
+from feedline.loading.generators import seeded_generators
 from feedline.order import derive_seed
 from feedline.order.inputs import digest
 from feedline.order.permutation import Rows
@@ -113,7 +113,7 @@ class Sampled:
         items = None
         for number in count():
             seed = derive_seed("sampler", self._seed, epoch, number)
-            with borrowed_globals(seed), _drawing_from(generator, links):
+            with seeded_generators(seed), _drawing_from(generator, links):
                 if items is None:
                     for link in links:
                         if hasattr(link, "set_epoch"):

@@ -12,12 +12,12 @@ import torch
 
 from feedline.errors import FeedlineError
 from feedline.loading.distributed import DistributedContext
+from feedline.loading.generators import borrowed_generators
 from feedline.search.events import EventStream
 from feedline.search.jobs import Checked, CheckTask, Job, Setting, Task, Tested, TestTask
 from feedline.search.timer import CheckpointTimer
 from feedline.training.diagnosis.probe import probe
 from feedline.training.ensemble import Ensemble
-from feedline.training.generators import borrowed_generators
 from feedline.training.runner import run_trials
 from feedline.training.scores import score, truth_of
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feedline.encoding.schema import MISSING_CODE, Input, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
-from feedline.training.generators import load_apart
+from feedline.training.model import load_isolated
 from feedline.usercode import Code, is_reference
 
 Batch = dict[str, Tensor]
@@ -87,7 +87,7 @@ def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _Step:
     parameters = dict(settings)
     name = parameters.pop("name", None)
     if is_reference(name):
-        return _user_step(column, name, load_apart(code, name), parameters)
+        return _user_step(column, name, load_isolated(code, name), parameters)
     if not isinstance(name, str) or name not in _BUILT_IN:
         found = "a step has no name" if name is None else f"there is no transform {name!r}"
         raise ExperimentError(

@@ -8,12 +8,12 @@ import numpy as np
 from feedline.encoding.schema import Schema
 from feedline.errors import FeedlineError, ModelError, RunError, WorkFailed
 from feedline.loading.distributed import DistributedContext
+from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.checkpoint import unpack
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.report import report
-from feedline.training.generators import borrowed_generators, seed_generators
 from feedline.training.network import Evaluation, Network
 from feedline.usercode import Code
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from feedline.encoding.encoded import Fold
 from feedline.loading import all_gather
 from feedline.loading.distributed import DistributedContext
+from feedline.loading.generators import generator_states, restore_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.search.events import Metrics
 from feedline.training.batches import TrainingBatches
 from feedline.training.config import TrialConfig
-from feedline.training.generators import generator_states, restore_generators, seed_generators
 from feedline.training.learner import Diverged, Learner
 from feedline.usercode import Code
 

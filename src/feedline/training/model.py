@@ -11,17 +11,33 @@ from torch import Tensor, nn
 
 from feedline.encoding.schema import Input, Label, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.training.config import TrialConfig
-from feedline.training.generators import load_apart
 from feedline.training.mlp import MLP
 from feedline.usercode import Code
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
+def load_isolated(code: Code, reference: str) -> Any:
+    """Load the user's object, and undo what its file does to the generators and the thread count.
+
+    The file is imported during a worker's first trial, which must not differ from a later one.
+    """
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+    threads = torch.get_num_threads()
+    try:
+        with borrowed_generators(device):
+            seed_generators(0, device)
+            return code.load(reference)
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
 def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
     """A new model, whose initial weights come from torch's global generator."""
-    factory: Any = load_apart(code, config.model) if config.model else MLP
+    factory: Any = load_isolated(code, config.model) if config.model else MLP
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
         raise ModelError(

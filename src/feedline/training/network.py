@@ -11,12 +11,12 @@ from torch import Tensor
 
 from feedline.encoding.schema import Schema
 from feedline.loading.distributed import DistributedContext
+from feedline.loading.generators import seed_generators
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.augment import Augmentation
 from feedline.training.batches import Batch, EvaluationBatches
 from feedline.training.config import TrialConfig
-from feedline.training.generators import seed_generators
 from feedline.training.model import Wiring, build_model
 from feedline.training.objective import Objective
 from feedline.usercode import Code

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from feedline.encoding.encoded import Fold
 from feedline.errors import ExperimentError, FeedlineError, ModelError
 from feedline.loading.distributed import DistributedContext
+from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.table import Table
 from feedline.training.batches import Batch, TrainingBatches
 from feedline.training.config import TrialConfig
@@ -31,7 +32,6 @@ from feedline.training.diagnosis.report import Report, quote, report
 from feedline.training.diagnosis.sample import sample, unlike_any_size
 from feedline.training.diagnosis.watch import Watch
 from feedline.training.findings import Feed, Probe
-from feedline.training.generators import borrowed_generators, seed_generators
 from feedline.training.model import outputs_by_label
 from feedline.training.network import Network
 from feedline.training.optimizers import Optimizer, build_optimizer

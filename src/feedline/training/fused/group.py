@@ -5,12 +5,12 @@ from typing import Any
 
 from feedline.encoding.encoded import Fold
 from feedline.loading.distributed import DistributedContext
+from feedline.loading.generators import generator_states, restore_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.search.events import Metrics
 from feedline.training.config import TrialConfig
 from feedline.training.fused.learner import StackedLearner
 from feedline.training.fused.stack import layout
-from feedline.training.generators import generator_states, restore_generators, seed_generators
 from feedline.training.learner import Diverged, Learner
 from feedline.usercode import Code
 

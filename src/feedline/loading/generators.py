@@ -1,0 +1,119 @@
+"""Seeding, saving and restoring the global random generators of Python, NumPy and torch.
+
+The two ways of seeding decide stored results, so neither may ever change.
+"""
+
+import ctypes
+import random
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+_BLANK_TWISTER = {"key": [0] * 624, "pos": 0}
+_TWISTER_BYTES = 4 * 625
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the generators for a model's initial weights or its dropout."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
+def seed_data_generators(seed: int) -> None:
+    """Seed the CPU's generators for a dataset, a sampler, a `collate_fn` or a transform."""
+    # All three are Mersenne twisters, and the last two read only 32 bits. Equal seeds would give
+    # them the same stream.
+    random.seed(seed)
+    np.random.seed(seed >> 31 & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    """Return the generators' states, in the form in which checkpoints store them."""
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def restore_generators(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if device.type == "cuda" and states["cuda"] is not None:
+        torch.cuda.set_rng_state(states["cuda"], device)
+
+
+class borrowed_generators:
+    """Lets a block seed the generators and draw from them, and then puts the caller's back."""
+
+    def __init__(self, device: torch.device = _CPU) -> None:
+        self._gpu = device if device.type == "cuda" else None
+
+    def __enter__(self) -> None:
+        cuda = torch.cuda.get_rng_state(self._gpu) if self._gpu else None
+        self._saved = random.getstate(), torch.default_generator.get_state(), cuda, _borrow_numpy()
+
+    def __exit__(self, *exception: object) -> None:
+        python_state, torch_state, cuda_state, restore_numpy = self._saved
+        random.setstate(python_state)
+        torch.default_generator.set_state(torch_state)
+        if self._gpu and cuda_state is not None:
+            torch.cuda.set_rng_state(cuda_state, self._gpu)
+        restore_numpy()
+
+
+class seeded_generators(borrowed_generators):
+    """Runs the user's data code under `seed`, and then puts the caller's generators back."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        seed_data_generators(self._seed)
+
+
+def _borrow_numpy() -> Callable[[], None]:
+    """Save NumPy's global state, perhaps changing it, and return the function that restores it.
+
+    `get_state` and `set_state` pass each word through Python, which costs as much as a small batch.
+    """
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937 or not _twister_layout_is_known():
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+    twister = _twister_bytes(generator)
+    # Normal values are made in pairs. One that comes without a draw was waiting as the spare.
+    normal = np.random.standard_normal()
+    has_spare = _twister_bytes(generator) == twister
+    spare = {"has_gauss": int(has_spare), "gauss": normal if has_spare else 0.0}
+
+    def restore() -> None:
+        np.random.set_state({"bit_generator": "MT19937", "state": _BLANK_TWISTER, **spare})
+        ctypes.memmove(generator.ctypes.state_address, twister, _TWISTER_BYTES)
+
+    return restore
+
+
+@cache
+def _twister_layout_is_known() -> bool:
+    """Return whether an MT19937 lies in memory as its 624 words, followed by its position."""
+    generator = np.random.MT19937(0)
+    generator.random_raw(7)
+    state = generator.state["state"]
+    return _twister_bytes(generator) == np.array([*state["key"], state["pos"]], np.uint32).tobytes()
+
+
+def _twister_bytes(generator: np.random.MT19937) -> bytes:
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
