@@ -22,7 +22,7 @@ def arguments(make_folds):
 
 
 def build(model, schema, **params):
-    config = TrialConfig(1, 32, model=model and "test.py:Net", params=params)
+    config = TrialConfig(epochs=1, batch_size=32, model=model and "test.py:Net", params=params)
     return Network(config, schema, Code(objects={"test.py:Net": model}), DistributedContext())
 
 

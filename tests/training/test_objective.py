@@ -14,7 +14,9 @@ ADAM = {"name": "Adam", "lr": 0.02}
 def objective(make_folds):
     def objective(labels, model=None, **settings):
         labels = make_folds(labels)[0].schema.labels
-        return Objective(TrialConfig(1, 32, **settings), labels, model, torch.device("cpu"))
+        return Objective(
+            TrialConfig(epochs=1, batch_size=32, **settings), labels, model, torch.device("cpu")
+        )
 
     return objective
 

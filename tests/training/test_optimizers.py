@@ -26,7 +26,9 @@ def test_every_optimizer_of_torch_trains_and_resumes(train, name):
 def test_the_direct_adam_gives_the_results_of_torchs_class(name):
     keywords = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.2}
     ours, theirs = (torch.linspace(-1, 1, 9).requires_grad_() for _ in range(2))
-    direct = build_optimizer(TrialConfig(1, 1, optimizer={"name": name, **keywords}), [ours])
+    direct = build_optimizer(
+        TrialConfig(epochs=1, batch_size=1, optimizer={"name": name, **keywords}), [ours]
+    )
     reference = getattr(torch.optim, name)([theirs], fused=True, **keywords)
     for _ in range(5):
         ours.grad, theirs.grad = ours.detach().sin(), theirs.detach().sin()
@@ -39,7 +41,9 @@ def test_a_keyword_reaches_only_the_optimizers_that_take_it():
     def settings(name, keyword):
         optimizer = {"name": name, keyword: 0.9}
         return optimizer_settings(
-            TrialConfig(1, 1, optimizer=optimizer, optimizer_names=["Adam", "SGD"])
+            TrialConfig(
+                epochs=1, batch_size=1, optimizer=optimizer, optimizer_names=["Adam", "SGD"]
+            )
         )
 
     assert settings("SGD", "momentum") == ("SGD", {"momentum": 0.9})
@@ -71,7 +75,7 @@ def test_one_cycle_stays_in_range_over_very_few_steps(steps):
 
 def test_the_direct_adam_skips_a_parameter_in_the_steps_without_its_gradient():
     ours, theirs = ([torch.ones(3).requires_grad_() for _ in range(2)] for _ in range(2))
-    direct = build_optimizer(TrialConfig(1, 1, optimizer={"name": "AdamW"}), ours)
+    direct = build_optimizer(TrialConfig(epochs=1, batch_size=1, optimizer={"name": "AdamW"}), ours)
     reference = torch.optim.AdamW(theirs, fused=True)
     for step in range(4):
         for first, second in (ours, theirs):

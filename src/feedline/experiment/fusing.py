@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from feedline.experiment.settings import Experiment
 from feedline.experiment.trials import config_for
@@ -18,7 +17,7 @@ _MOST_PROPOSALS = 256
 def kind_of(config: TrialConfig) -> str:
     """Equal for trials that differ in their learning rate and weight decay at most."""
     shared = {k: v for k, v in config.optimizer.items() if k not in ("lr", "weight_decay")}
-    return repr(replace(config, number=0, optimizer=shared))
+    return repr(config.model_copy(update={"number": 0, "optimizer": shared}))
 
 
 def models_per_trial(experiment: Experiment) -> int:

@@ -1,40 +1,119 @@
-"""Everything that decides one trial's result, apart from the data."""
+"""The `train` settings, and everything else that decides one trial's result apart from the data.
+
+A setting is declared here alone. The experiment's checks and JSON Schema derive from `TrainConfig`.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    with_config,
+)
+from typing_extensions import TypedDict
 
 from feedline.search.events import Mode
+from feedline.search.settings.sections import Count, Settings, name_of
+
+_Amount = Annotated[float, Field(ge=0)]
+_Name = Annotated[str, Field(min_length=1)]
+_Label = Annotated[str, *name_of("label")]
+_Input = Annotated[str, *name_of("input")]
 
 
-@dataclass(frozen=True)
-class TrialConfig:
-    """An experiment's `model` and `train` sections with every search space resolved."""
+@with_config(ConfigDict(extra="allow", strict=True))
+class _Named(TypedDict):
+    name: _Name
 
-    epochs: int
-    batch_size: int
+
+class _OptimizerKeywords(_Named, total=False):
+    lr: _Amount
+    weight_decay: _Amount
+    momentum: _Amount
+
+
+def _form(value: object) -> str:
+    return "<mapping>" if isinstance(value, dict) else "<name>"
+
+
+def _loss_form(value: object) -> str:
+    return "<by label>" if isinstance(value, dict) and "name" not in value else "<one>"
+
+
+_Optimizer = Annotated[
+    Annotated[_Name, Tag("<name>")] | Annotated[_OptimizerKeywords, Tag("<mapping>")],
+    Discriminator(_form),
+]
+_OneLoss = Annotated[
+    Annotated[_Name, Tag("<name>")] | Annotated[_Named, Tag("<mapping>")], Discriminator(_form)
+]
+_Loss = Annotated[
+    Annotated[_OneLoss, Tag("<one>")] | Annotated[dict[_Label, _OneLoss], Tag("<by label>")],
+    Discriminator(_loss_form),
+]
+
+
+class TrainConfig(Settings):
+    """How each trial trains. Any value may be a search space, or hold some."""
+
+    model_config = ConfigDict(strict=True)
+
+    epochs: Count | None = None
+    """The most passes over the training rows. Default: by the number of rows."""
+    batch_size: Count | None = None
+    """Rows per step, over all of a trial's workers. Default: by the number of rows."""
+    optimizer: _Optimizer = "AdamW"
+    """A name from torch.optim, or {name: ..., keywords}. Default: AdamW, with a searched rate."""
+    loss: _Loss | None = None
+    """A name from torch.nn, {name: ..., keywords}, or one of those per label."""
+    loss_weights: dict[_Label, _Amount] = {}
+    """By label, the factor of its loss in the sum. Default: 1."""
+    schedule: Literal["none", "cosine", "one_cycle"] = "none"
+    """How the learning rate changes over the epochs."""
+    clip: Annotated[float, Field(gt=0)] | None = None
+    """The largest norm of the gradient."""
+    patience: Count | None = None
+    """End a trial after this many epochs without a better metric."""
+    balance: bool = False
+    """Draw training rows so that each class comes up equally often."""
+    precision: Literal["float32", "bf16"] = "float32"
+    """bf16 runs the model under autocast."""
+    blocks: Count | None = None
+    """Shuffle in blocks of this many rows, for a table that is larger than memory."""
+    augment: dict[_Input, list[_Named]] = {}
+    """By input column, a list of {name: ..., parameters}, applied to training batches."""
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_as_written(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """A value is checked but not converted, so that 1 stays 1 and keys keep their order."""
+        check(value)
+        return value
+
+
+class TrialConfig(TrainConfig):
+    """An experiment's `model` and `train` sections with every search space and default resolved."""
+
+    epochs: Count
+    batch_size: Count
+    optimizer: Mapping[str, Any] = {"name": "AdamW"}  # type: ignore[assignment]
+    optimizer_names: Sequence[str] = ()
+    """The sweep chooses from these. A keyword that only some of them take reaches only those."""
     number: int = 0
     seed: int = 0
     model: str | None = None
-    """`file.py:Class`, or None for the built-in mlp."""
-    params: Mapping[str, Any] = field(default_factory=dict)
-    optimizer: Mapping[str, Any] = field(default_factory=lambda: {"name": "AdamW"})
-    optimizer_names: Sequence[str] = ()
-    """All that the sweep chooses from. A keyword that only some take reaches only those."""
-    loss: str | Mapping[str, Any] | None = None
-    loss_weights: Mapping[str, float] | None = None
-    schedule: Literal["none", "cosine", "one_cycle"] = "none"
-    clip: float | None = None
-    patience: int | None = None
-    balance: bool = False
-    precision: Literal["float32", "bf16"] = "float32"
-    blocks: int | None = None
-    augment: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    """The model's `file.py:Class`, or None for the built-in mlp."""
+    params: Mapping[str, Any] = {}
     metric: str = "val_loss"
     mode: Mode = "min"
     repeats: int = 1
     shuffle_labels: bool = False
-    """Train on labels that belong to other rows: the control."""
+    """The control trains on labels that belong to other rows."""
 
     def members(self, folds: int) -> list[tuple[int, int]]:
         """The fold and the repeat of each of the trial's models, in the order of their weights."""

@@ -15,7 +15,7 @@ from feedline.experiment.settings.sections import ModelSpec, TableSearchSpec, Tr
 from feedline.search.events import Mode
 from feedline.search.settings.document import Document, from_python
 from feedline.search.settings.mistakes import Mistake, refusal, shown
-from feedline.search.settings.sections import MAX_TRIALS, ResourcesSpec, Section
+from feedline.search.settings.sections import MAX_TRIALS, ResourcesSpec, Settings
 from feedline.search.spaces import SearchSpace, entries, options_of
 from feedline.training.metrics import metric_modes
 from feedline.usercode import is_reference
@@ -23,7 +23,7 @@ from feedline.usercode import is_reference
 VERSION = 1
 
 
-class Experiment(Section):
+class Experiment(Settings):
     """A feedline experiment: the data, the model, how it trains and what is searched."""
 
     version: int = Field(VERSION, ge=1, le=VERSION, strict=True)

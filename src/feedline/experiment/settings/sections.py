@@ -19,7 +19,7 @@ from feedline.search.settings.rules import (
     Rule,
     Text,
 )
-from feedline.search.settings.sections import SearchSpec, Section
+from feedline.search.settings.sections import SearchSpec, Settings
 from feedline.usercode import is_reference
 
 
@@ -63,7 +63,7 @@ TRAIN_RULES: dict[str, Rule] = {
 }
 
 
-class ModelSpec(Section):
+class ModelSpec(Settings):
     """The model to train."""
 
     reference: str | None = Field(default=None, alias="class", strict=True)
@@ -84,7 +84,7 @@ class ModelSpec(Section):
         return reference
 
 
-class TrainSpec(Section):
+class TrainSpec(Settings):
     """How each trial trains. Any value may be a search space, or hold some."""
 
     epochs: Any = None

@@ -1,19 +1,44 @@
-"""The `search` and `resources` settings, which every sweep has."""
+"""The `search` and `resources` settings, which every sweep has, and the base of all settings."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 
+from feedline.errors import suggest
 from feedline.search.settings.mistakes import shown
 
 MAX_TRIALS = 100_000
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+Count = Annotated[int, Field(ge=1)]
 
 
-class SearchSpec(Section):
+def name_of(role: str) -> tuple[AfterValidator, WithJsonSchema]:
+    """Annotations for a key that must be among the names that the context lists for `role`."""
+
+    def check(name: str, info: ValidationInfo) -> str:
+        known = (info.context or {}).get(role)
+        if known is not None and name not in known:
+            raise ValueError(f"There is no such {role}. {suggest(name, known)}")
+        return name
+
+    return AfterValidator(check), WithJsonSchema({"type": "string", "title": role})
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class SearchSpec(Settings):
     """How trials are proposed, compared and stopped."""
 
     model_config = ConfigDict(strict=True)
@@ -29,16 +54,16 @@ class SearchSpec(Section):
 _GPUS_SCHEMA = {"anyOf": [{"const": "auto"}, {"type": "number", "minimum": 0}]}
 
 
-class ResourcesSpec(Section):
+class ResourcesSpec(Settings):
     """What each worker of a trial gets."""
 
     model_config = ConfigDict(strict=True)
 
-    cpus: int = Field(default=1, ge=1)
+    cpus: Count = 1
     """Cores, and so threads, per worker."""
     gpus: Annotated[Literal["auto"] | int | float, WithJsonSchema(_GPUS_SCHEMA)] = "auto"
     """GPUs per worker. A fraction lets trials share one."""
-    workers: int = Field(default=1, ge=1)
+    workers: Count = 1
     """More than one makes each trial data-parallel."""
 
     @field_validator("gpus", mode="before")

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from dataclasses import replace
 
 from feedline.encoding.encoded import Fold
 from feedline.loading.distributed import DistributedContext
@@ -19,7 +18,9 @@ def gain(
     config: TrialConfig, models: int, fold: Fold, code: Code, dist: DistributedContext
 ) -> float:
     """How many times as fast this many models train together as one after another."""
-    configs = [replace(config, number=number, repeats=1) for number in range(models)]
+    configs = [
+        config.model_copy(update={"number": number, "repeats": 1}) for number in range(models)
+    ]
     alone = _seconds_per_step(SingleTrial(configs[0], [fold], code, dist))
     return models * alone / _seconds_per_step(FusedTrials(configs, [fold], code, dist))
 

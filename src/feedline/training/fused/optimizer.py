@@ -1,7 +1,6 @@
 """One of torch's optimizers, with a learning rate and a weight decay for each row of a stack."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -32,7 +31,9 @@ class RowOptimizer:
         self._decoupled = name == "AdamW" or keywords.get("decoupled_weight_decay", False)
         self._moves = torch.zeros_like(weights)
         neutral = {**keywords, "name": name, "lr": 1.0, "weight_decay": 0.0}
-        self.inner = build_optimizer(replace(configs[0], optimizer=neutral), [self._moves])
+        self.inner = build_optimizer(
+            configs[0].model_copy(update={"optimizer": neutral}), [self._moves]
+        )
 
     def step(self, gradients: Tensor, rate: float) -> None:
         """Update the weights at `rate` times each row's learning rate. Overwrites `gradients`."""
