@@ -2,11 +2,12 @@
 
 import ast
 import importlib
+import inspect
 import itertools
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ _siblings: set[str] = set()
 
 
 def is_reference(text: object) -> bool:
-    """Whether `text` has the form `file.py:name`."""
+    """Return whether `text` has the form `file.py:name`."""
     return isinstance(text, str) and file_of(text).endswith(".py")
 
 
@@ -27,9 +28,19 @@ def file_of(reference: str) -> str:
     return reference.rpartition(":")[0]
 
 
+def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Return a signature, even if an annotation names something that only a type checker sees."""
+    options: dict[str, Any] = {"follow_wrapped": follow_wrapped}
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.FORWARDREF
+    return inspect.signature(function, **options)
+
+
 @dataclass(frozen=True)
 class Code:
-    """Where the files that an experiment names lie.
+    """Finds and imports the files that an experiment names.
 
     They are relative to `root`, unless `places` gives another path under it, as it does for the
     copies in a run folder. `objects` holds what was passed from Python and has no file.
@@ -52,13 +63,13 @@ class Code:
         return path
 
     def home(self, reference: str) -> Path:
-        """The outermost folder that the file imports from: the root, or if outside, its own."""
+        """Return the outermost folder that the file imports from: the root, or else its own."""
         path, root = self.path(reference), self.root.resolve()
         was_outside = re.match(r"_\d+/", self.places.get(file_of(reference), ""))
         return root if path.is_relative_to(root) and not was_outside else path.parent
 
     def sources(self, reference: str) -> dict[str, bytes]:
-        """The file and all that it imports from its folder or its home, by path from its home."""
+        """Return the file and the local files that it imports, by their paths from its home."""
         path, home = self.path(reference), self.home(reference)
         found: dict[Path, bytes] = {}
         waiting = [path]
@@ -69,7 +80,7 @@ class Code:
         return {file.relative_to(home).as_posix(): found[file] for file in sorted(found)}
 
     def load(self, reference: str) -> Any:
-        """The object that `reference` names. Its file runs once, and again after an edit."""
+        """Return the object that `reference` names. Its file runs once, and after each edit."""
         if reference in self.objects:
             return self.objects[reference]
         key = path, home = self.path(reference), self.home(reference)
@@ -101,10 +112,10 @@ def _imported_files(file: Path, source: bytes, folder: Path, home: Path) -> Iter
             if node.level:
                 starts, package = {home}, list(file.relative_to(home).parts[: -node.level])
             package += node.module.split(".") if node.module else []
-        for place, alias in itertools.product(starts, node.names):
+        for path, alias in itertools.product(starts, node.names):
             for part in [*package, *alias.name.split(".")]:
-                place = place / part
-                yield from filter(Path.is_file, [Path(f"{place}.py"), place / "__init__.py"])
+                path = path / part
+                yield from filter(Path.is_file, [Path(f"{path}.py"), path / "__init__.py"])
 
 
 def _run(path: Path, home: Path, sources: Mapping[str, bytes]) -> ModuleType:
@@ -132,12 +143,12 @@ def _run(path: Path, home: Path, sources: Mapping[str, bytes]) -> ModuleType:
         exec(compile(sources[inside.as_posix()], path, "exec", dont_inherit=True), vars(module))
     except SystemExit as error:
         raise ModelError(
-            f"{_place_of(error, path, home)}: importing the file ended the program with {error!r}. "
-            "Put what runs it as a script, such as reading the command line, under "
+            f"{_location_of(error, path, home)}: importing the file ended the program with "
+            f"{error!r}. Put what runs it as a script, such as reading the command line, under "
             "`if __name__ == '__main__':`."
         ) from error
     except Exception as error:
-        where = _place_of(error, path, home)
+        where = _location_of(error, path, home)
         raise ModelError(
             f"{where}: importing the file failed with {type(error).__name__}: {error}"
         ) from error
@@ -146,7 +157,7 @@ def _run(path: Path, home: Path, sources: Mapping[str, bytes]) -> ModuleType:
     return module
 
 
-def _place_of(error: BaseException, path: Path, home: Path) -> str:
+def _location_of(error: BaseException, path: Path, home: Path) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}:{error.lineno}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

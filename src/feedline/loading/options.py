@@ -1,6 +1,5 @@
 """A loader's arguments, and the checks that need no look at the data."""
 
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from feedline.loading.recipe import Collate, Transform
 from feedline.loading.workers import Workers
 from feedline.order import Blocks, Bucketed, Grouped, Weighted
 from feedline.order.inputs import whole
+from feedline.usercode import signature_of
 
 Order = Weighted | Grouped | Bucketed | Blocks
 
@@ -138,7 +138,7 @@ class Options:
 
 def _check_transform(transform: Transform) -> None:
     try:
-        signature = inspect.signature(transform, follow_wrapped=False)
+        signature = signature_of(transform, follow_wrapped=False)
     except ValueError:  # Some built-in functions have none.
         return
     try:

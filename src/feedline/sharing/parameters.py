@@ -1,7 +1,6 @@
 """Binding shared objects to a training function or class."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ from feedline.sharing.classes import owning_subclass
 from feedline.sharing.handle import Shared, share_named
 from feedline.sharing.packing import Resource
 from feedline.sharing.pickling import portable, restored
+from feedline.usercode import signature_of
 
 
 def with_parameters(trainable: Callable[..., Any], /, **parameters: Any) -> Any:
@@ -99,7 +99,7 @@ def _check_names(
 ) -> None:
     """Refuse a name that `function` would not take, after its first `reserved` arguments."""
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:  # Some built-in functions have none.
         return
     for name in names:

@@ -13,7 +13,7 @@ from torch import Tensor
 from feedline.encoding.schema import MISSING_CODE, Input, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.training.model import load_isolated
-from feedline.usercode import Code, is_reference
+from feedline.usercode import Code, is_reference, signature_of
 
 Batch = dict[str, Tensor]
 
@@ -94,7 +94,7 @@ def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _Step:
             f"{found}. {suggest(name, _BUILT_IN)} Name a function of your own as 'file.py:name'."
         )
     build = _BUILT_IN[name]
-    _check_names(name, list(inspect.signature(build).parameters.values())[1:], parameters)
+    _check_names(name, list(signature_of(build).parameters.values())[1:], parameters)
     return build(column, **parameters)
 
 
@@ -203,7 +203,7 @@ _BUILT_IN: dict[str, Callable[..., _Step]] = {
 
 def _user_step(column: Input, name: str, function: Any, parameters: dict[str, Any]) -> _Step:
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
         passed = signature.bind_partial(None, None).arguments
     except (TypeError, ValueError):
         raise ExperimentError(

@@ -14,7 +14,7 @@ from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.training.config import TrialConfig
 from feedline.training.mlp import MLP
-from feedline.usercode import Code
+from feedline.usercode import Code, signature_of
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -49,7 +49,7 @@ def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
         "out_features": schema.out_features,
         "schema": schema,
     }
-    parameters = inspect.signature(factory).parameters.values()
+    parameters = signature_of(factory).parameters.values()
     named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
     keywords = {p.name: offered[p.name] for p in named if p.name in offered} | dict(config.params)
 
@@ -86,7 +86,7 @@ class Wiring:
         if type(model).forward is nn.Module.forward:
             raise ModelError(f"{type(model).__name__} has no forward method. Add one.")
         offered = _offered(schema)
-        parameters = list(inspect.signature(model.forward).parameters.values())
+        parameters = list(signature_of(model.forward).parameters.values())
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
         names = [p.name for p in named if p.default is p.empty or p.name in offered]

@@ -1,6 +1,5 @@
 """Outputs and losses that have the form which the model contract asks for, but not its sense."""
 
-import inspect
 from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
@@ -10,10 +9,11 @@ from feedline.errors import ModelError
 from feedline.training.diagnosis.faults import Fault
 from feedline.training.diagnosis.losses import squashing_of
 from feedline.training.objective import LabelLoss, Objective
+from feedline.usercode import signature_of
 
 
 def require_loss_signature(method: Callable[..., object]) -> None:
-    signature = inspect.signature(method)
+    signature = signature_of(method)
     try:
         signature.bind("output", "labels", "mask")
     except TypeError:
