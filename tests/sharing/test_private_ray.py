@@ -4,6 +4,8 @@ import ipaddress
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -11,10 +13,12 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 import ray
+from ray import _raylet
+from ray._private import ray_constants, worker
 from ray.dashboard.utils import get_address_for_submission_client as get_address
 
 from feedline.errors import ArgumentError, RunError
-from feedline.sharing.private_ray import private_ray
+from feedline.sharing.private_ray import private_ray, private_settings, without_notices
 
 # Runs in each of Ray's Python processes. It stops a look-up or a connection that would leave the
 # machine before it is made, and notes it down.
@@ -127,3 +131,101 @@ def test_it_does_not_replace_a_connection(seen):
 def test_it_takes_no_address():
     with pytest.raises(ArgumentError, match="address='local'"), private_ray(address="local"):
         pass
+
+
+def in_this_process():
+    return ray_constants.ENABLE_RAY_CLUSTER, _raylet.get_authentication_mode(), dict(os.environ)
+
+
+def test_the_settings_reach_a_ray_that_is_imported_already_and_are_undone():
+    before, tokens = in_this_process(), set()
+    for _ in range(2):
+        with private_settings():
+            assert is_loopback(ray.util.get_node_ip_address())
+            assert _raylet.get_authentication_mode() == _raylet.AuthenticationMode.TOKEN
+            tokens.add(token := _raylet.AuthenticationTokenLoader.instance().get_raw_token())
+            assert token == Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
+        assert in_this_process() == before
+    assert len(tokens) == 2
+
+
+def refusal(reason):
+    """Assert that the instance is refused for `reason`, and leaves the environment as it was."""
+    before = dict(os.environ)
+    with pytest.raises(RunError, match=f"Ray {ray.__version__} .*{reason}"), private_ray():
+        pytest.fail("The block ran.")
+    assert os.environ == before
+
+
+@pytest.fixture
+def no_start(monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started."))
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (ray_constants, "ENABLE_RAY_CLUSTER"),
+        (_raylet, "Config"),
+        (_raylet, "AuthenticationTokenLoader"),
+        (_raylet, "AuthenticationMode"),
+        (_raylet, "get_authentication_mode"),
+    ],
+    ids=lambda part: getattr(part, "__name__", part),
+)
+def test_a_ray_that_has_moved_an_internal_is_not_started(no_start, monkeypatch, module, name):
+    before = in_this_process()
+    with monkeypatch.context() as patch:
+        patch.delattr(module, name)
+        refusal(f"internals have changed.*{name}")
+    assert in_this_process() == before
+
+
+def test_a_ray_that_would_leave_loopback_is_not_started(no_start, monkeypatch):
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "192.0.2.1")
+    refusal("address 192.0.2.1")
+
+
+def test_a_ray_that_would_need_no_token_is_not_started(no_start, monkeypatch):
+    disabled = _raylet.AuthenticationMode.DISABLED
+    monkeypatch.setattr(_raylet, "get_authentication_mode", lambda: disabled)
+    refusal("ignores RAY_AUTH_MODE")
+
+
+@pytest.fixture
+def open_port():
+    """The port of a server on loopback that asks for no token."""
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "reason"),
+    [
+        ("192.0.2.1", "Renamed", "address 192.0.2.1"),
+        ("127.0.0.1", "RuntimeEnvAgentPort", "without a token with status 501"),
+        ("127.0.0.1", "Renamed", "cannot be checked"),
+    ],
+)
+def test_a_node_that_turns_out_open_is_shut_down(monkeypatch, open_port, address, key, reason):
+    calls = []
+    monkeypatch.setattr(ray, "init", lambda **_: calls.append("init"))
+    monkeypatch.setattr(ray, "shutdown", lambda: calls.append("shutdown"))
+    monkeypatch.setattr(ray, "nodes", lambda: [{"NodeManagerAddress": address, key: open_port}])
+    refusal(reason)
+    assert calls == ["init", "shutdown"]
+
+
+def test_notices_are_silent_within_the_block_only(capsys):
+    with without_notices():
+        worker.print_worker_logs({"lines": ["within"], "pid": "raylet"}, sys.stdout)
+    worker.print_worker_logs({"lines": ["after"], "pid": "raylet"}, sys.stdout)
+    assert capsys.readouterr().out.split()[1:] == ["after"]
+
+
+def test_notices_that_cannot_be_silenced_are_no_error(monkeypatch):
+    monkeypatch.delattr(worker, "_worker_logs_enabled")
+    with without_notices():
+        assert not hasattr(worker, "_worker_logs_enabled")

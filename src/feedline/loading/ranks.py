@@ -98,7 +98,7 @@ def detect_device() -> torch.device:
 
         return get_device()
     if _in_tune_trial():
-        return _ray_gpu()
+        return ray_device()
     local_rank = _variable("LOCAL_RANK")
     if local_rank is None or (_has_group() and _gloo_only()):
         return CPU
@@ -139,13 +139,13 @@ def _ray_train_context() -> Any:
 
 
 def _in_tune_trial() -> bool:
-    """Whether this is an actor that has loaded Ray Tune. A class trainable has no surer sign."""
+    """Tell whether this Ray worker has loaded Ray Tune. A class trainable has no surer sign."""
     if "ray.tune" not in sys.modules or not (ray := sys.modules["ray"]).is_initialized():
         return False
-    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+    return bool(ray.get_runtime_context().get_actor_id() or ray.get_gpu_ids())
 
 
-def _ray_gpu() -> torch.device:
+def ray_device() -> torch.device:
     # A trial without GPUs may still see them all, so only Ray's answer counts.
     if not (assigned := sys.modules["ray"].get_gpu_ids()):
         return CPU

@@ -60,7 +60,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._stream = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
         self._tables: dict[str, TableFile] = {}
-        self._storages: dict[int, _StorageBytes] = {}
+        self._storages: dict[tuple[int, int], _StorageBytes] = {}
         self._resources: list[object] = []
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
 
@@ -93,6 +93,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_storage(self, storage: Any) -> Any:
         # Storages and not tensors, so that torch itself keeps strides, dtypes and subclasses.
+        # It pickles them as TypedStorage, all of whose public methods warn of deprecation.
         import torch
 
         typed = isinstance(storage, torch.TypedStorage)
@@ -100,7 +101,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if untyped.device.type != "cpu" or untyped.nbytes() == 0:
             return NotImplemented
         # Views of one tensor get one object here, which pickle then stores once.
-        content = self._storages.setdefault(untyped._cdata, _StorageBytes(untyped))
+        memory = untyped.data_ptr(), untyped.nbytes()
+        content = self._storages.setdefault(memory, _StorageBytes(untyped))
         # To rebuild a tensor, torch expects a typed storage even where it gave an untyped one.
         return _typed_storage, (content, storage.dtype if typed else torch.uint8)
 

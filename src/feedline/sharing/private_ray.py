@@ -2,22 +2,34 @@
 
 Left alone, Ray listens on the machine's outward address, may join a cluster that is already
 running, and asks cloud metadata services where it is, even with usage statistics off.
+
+This is the only module that uses Ray's internals. It checks their effect, so a Ray that has moved
+them or ignores them is refused.
 """
 
 import gc
+import ipaddress
 import os
 import secrets
 import site
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from feedline.errors import ArgumentError, RunError
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PATIENCE_SECONDS = 30
 
 
 @contextmanager
@@ -30,7 +42,6 @@ def private_settings() -> Iterator[dict[str, str]]:
     head runs, and give them to workers as `env_vars`. All variables are restored at the end.
     """
     import ray
-    from ray._private import ray_constants
 
     if ray.is_initialized():
         raise RunError(
@@ -38,7 +49,6 @@ def private_settings() -> Iterator[dict[str, str]]:
             "Use that connection, or call ray.shutdown() first."
         )
     real_home = {"HOME": str(Path.home())}
-    outward = ray_constants.ENABLE_RAY_CLUSTER
     with tempfile.TemporaryDirectory(prefix="feedline-ray-") as home:
         # Ray queries the metadata services unless it finds this file, and has no other switch.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -63,14 +73,9 @@ def private_settings() -> Iterator[dict[str, str]]:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
-        try:
-            with _environment(settings):
-                ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable on import.
-                _reload_authentication()
-                yield real_home
-        finally:
-            ray_constants.ENABLE_RAY_CLUSTER = outward
-            _reload_authentication()
+        with _in_force(settings):
+            _require_loopback(ray.util.get_node_ip_address())
+            yield real_home
 
 
 @contextmanager
@@ -82,7 +87,7 @@ def private_ray(**options: Any) -> Iterator[Any]:
     """
     import ray
 
-    for name in sorted(options.keys() & {"address", "dashboard_host", "_node_ip_address"}):
+    if name := min(options.keys() & {"address", "dashboard_host", "_node_ip_address"}, default=""):
         raise ArgumentError(
             f"A private Ray instance stays on loopback, so it takes no {name}={options[name]!r}. "
             "To use another address, call ray.init yourself."
@@ -93,12 +98,106 @@ def private_ray(**options: Any) -> Iterator[Any]:
         runtime_env["env_vars"] = real_home | dict(runtime_env.get("env_vars") or {})
         if options.setdefault("include_dashboard", False):
             del os.environ["RAY_API_SERVER_ADDRESS"]
+        others, started = set(psutil.Process().children()), set()
         try:
             context = ray.init(address="local", runtime_env=runtime_env, **options)
+            started = set(psutil.Process().children()) - others
             os.environ.update(real_home)
+            [node] = ray.nodes()  # type: ignore[no-untyped-call]
+            _require_loopback(node["NodeManagerAddress"])
+            _require_token(node)
             yield context
         finally:
-            ray.shutdown(wait_for_processes=True)
+            ray.shutdown()
+            psutil.wait_procs(started, _PATIENCE_SECONDS)
+
+
+@contextmanager
+def without_notices() -> Iterator[None]:
+    """Keep Ray's notices of dead workers and nodes off standard output, if this Ray allows it.
+
+    Ray prints them even with `log_to_driver=False`, and has no public switch for them.
+    """
+    with ExitStack() as undo:
+        with suppress(ImportError, AttributeError):
+            from ray._private import worker
+
+            undo.enter_context(_replaced(worker, "_worker_logs_enabled", False))
+        yield
+
+
+@contextmanager
+def _in_force(settings: Mapping[str, str | None]) -> Iterator[None]:
+    """Set the variables, and apply those that Ray reads only once in the life of a process."""
+    with ExitStack() as last, ExitStack() as undo:
+        undo.enter_context(_environment(settings))
+        try:
+            from ray._private import ray_constants
+
+            undo.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            needs_token = _reload_authentication()
+        except (ImportError, AttributeError, TypeError) as error:
+            raise _refusal(f"its internals have changed ({error})") from error
+        last.callback(_reload_authentication)
+        if not needs_token:
+            raise _refusal("it ignores RAY_AUTH_MODE=token")
+        yield
+
+
+def _reload_authentication() -> bool:
+    """Make Ray read its mode and its token again, and return whether it now needs a token."""
+    raylet: Any = import_module("ray._raylet")
+    gc.collect()  # A client of the last instance must not go looking for a token that is gone.
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
+    return bool(raylet.get_authentication_mode() == raylet.AuthenticationMode.TOKEN)
+
+
+def _require_loopback(address: str) -> None:
+    if not ipaddress.ip_address(address).is_loopback:
+        raise _refusal(f"it chose the address {address}, which other machines can reach")
+
+
+def _require_token(node: Mapping[str, Any]) -> None:
+    """Check that the running node turns away a request that has no token."""
+    try:
+        status = _status(node["NodeManagerAddress"], node["RuntimeEnvAgentPort"])
+    except (KeyError, OSError, HTTPException) as error:
+        raise _refusal(f"its need for a token cannot be checked ({error!r})") from error
+    if status != HTTPStatus.UNAUTHORIZED:
+        raise _refusal(f"it answered a request without a token with status {status}")
+
+
+def _status(host: str, port: int) -> int:
+    """Return the HTTP status of a plain request. Ray names a port just before it listens there."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            with closing(HTTPConnection(host, port, _PATIENCE_SECONDS)) as connection:
+                connection.request("GET", "/")
+                return connection.getresponse().status
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def _refusal(reason: str) -> RunError:
+    return RunError(
+        f"Ray {version('ray')} cannot run as a private instance: {reason}. Upgrade feedline, "
+        "install a Ray from 2.55 to 2.61, or start Ray yourself and connect to it."
+    )
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute within the block. Unlike an assignment, this raises if it is absent."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 @contextmanager
@@ -120,12 +219,3 @@ def _assign(values: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-def _reload_authentication() -> None:
-    """Ray keeps the mode and the token that it first saw for the life of the process."""
-    from ray import _raylet
-
-    gc.collect()  # A client of the last instance must not go looking for a token that is gone.
-    _raylet.Config.initialize("")  # type: ignore[attr-defined]
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
