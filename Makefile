@@ -1,12 +1,13 @@
 # Each target makes the virtual environment that it needs.
 
 PYTHON ?= python3
+OLDEST ?= build/oldest
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-oldest lint bench clean
 
-demo: .venv/.base  ## Tune a model on scikit-learn's digits, and predict with it
+demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/python examples/digits.py build/demo/digits.csv
 	rm -rf build/demo/run
 	$(BIN)/feedline tune build/demo/digits.csv --label digit --trials 8 --out build/demo/run
@@ -15,6 +16,12 @@ demo: .venv/.base  ## Tune a model on scikit-learn's digits, and predict with it
 
 test: .venv/.dev  ## Run all tests
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml
+	$< pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
+		--extra demo --extra ray --extra xlsx pyproject.toml >$(OLDEST)/floors.txt
+	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[dev]'
+	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadfile -m "not slow or oldest"
 
 lint: .venv/.dev  ## Check style, types and layers
 	$(BIN)/ruff check .
@@ -30,9 +37,9 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable .
-	touch $@
+$(OLDEST)/bin/uv:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check uv
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[$*]'

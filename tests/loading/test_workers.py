@@ -90,3 +90,11 @@ def test_an_error_in_a_worker_keeps_its_kind_and_the_position():
     with pytest.raises(fl.FeedlineError, match=r"\(2,\) in row 3"):
         list(islice(loader, 2))
     assert loader.state_dict()["offset"] == 2
+
+
+def test_workers_end_with_an_error_whose_traceback_is_kept():
+    others = set(multiprocessing.active_children())
+    with pytest.raises(ZeroDivisionError) as kept:
+        list(fl.Loader([0], num_workers=1, collate_fn=lambda _: 1 / 0))
+    assert kept.traceback
+    assert set(multiprocessing.active_children()) <= others

@@ -39,6 +39,11 @@ def test_a_reused_actor_gives_each_function_trial_a_fresh_view(tmp_path, shared_
         log.append(config["number"])
         yield {"x": data["x"][-1].item(), "log": list(log), "cpus": requested()["CPU"]}
 
+    class Mixin:
+        def step(self):
+            return super().step() | {"mixed": True}
+
+    train.__mixins__ = (Mixin,)
     data = {"x": np.full(1000, 10)}
     trainable = fl.with_parameters(
         tune.with_resources(train, {"cpu": 3}), data=data, log=fl.lazy(list)
@@ -47,6 +52,7 @@ def test_a_reused_actor_gives_each_function_trial_a_fresh_view(tmp_path, shared_
     assert [result["x"] for result in results] == [11, 12, 13]
     assert results[-1]["log"] == [1, 2, 3]
     assert results[0]["cpus"] == 3
+    assert results[0]["mixed"]
     assert len(shared_files()) == 1
     del trainable
     gc.collect()

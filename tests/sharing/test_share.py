@@ -76,6 +76,7 @@ def test_any_dense_array_is_mapped_and_not_copied(shared_files, array):
         torch.arange(5).to(torch.uint16),
         torch.ones(2, dtype=torch.complex64).conj(),
         torch.nn.Parameter(torch.ones(3)),
+        torch.ones(3).as_subclass(type("Image", (torch.Tensor,), {})),
     ],
 )
 def test_any_dense_tensor_is_mapped_and_not_copied(shared_files, tensor):

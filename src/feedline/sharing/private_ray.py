@@ -74,7 +74,7 @@ def private_settings() -> Iterator[dict[str, str]]:
             "RAY_prestart_worker_first_driver": "0",
         }
         with _in_force(settings):
-            _require_loopback(ray.util.get_node_ip_address())
+            _require_loopback(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
             yield real_home
 
 
