@@ -29,6 +29,7 @@ import psutil
 from feedline.errors import ArgumentError, RunError
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_HIDE_GPUS = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
 _PATIENCE_SECONDS = 30
 
 
@@ -72,6 +73,8 @@ def private_settings() -> Iterator[dict[str, str]]:
             # Workers started ahead of time lack the real HOME, so no task could use them.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            # Ray 2.55 warns at each start unless it is told to do what later versions do.
+            _HIDE_GPUS: os.environ.get(_HIDE_GPUS, "0"),
         }
         with _in_force(settings):
             _require_loopback(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
@@ -147,10 +150,13 @@ def _in_force(settings: Mapping[str, str | None]) -> Iterator[None]:
 def _reload_authentication() -> bool:
     """Make Ray read its mode and its token again, and return whether it now needs a token."""
     raylet: Any = import_module("ray._raylet")
+    # All are looked up first, so that a missing one leaves Ray as it was.
+    config, tokens = raylet.Config, raylet.AuthenticationTokenLoader.instance()
+    mode, by_token = raylet.get_authentication_mode, raylet.AuthenticationMode.TOKEN
     gc.collect()  # A client of the last instance must not go looking for a token that is gone.
-    raylet.Config.initialize("")
-    raylet.AuthenticationTokenLoader.instance().reset_cache()
-    return bool(raylet.get_authentication_mode() == raylet.AuthenticationMode.TOKEN)
+    config.initialize("")
+    tokens.reset_cache()
+    return bool(mode() == by_token)
 
 
 def _require_loopback(address: str) -> None:
