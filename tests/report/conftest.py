@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
-from feedline.encoding.staging import Habits
+from feedline.encoding.staging import ParseHints
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.results import Results
 from feedline.experiment.settings import parse
@@ -34,7 +34,7 @@ class MadeRun:
         self.experiment = parse({"data": {"path": "t.csv", "labels": list(labels)}, **sections})
         self.folder = RunFolder(path)
         self._scores = self._score("val", 400, skill)[0]
-        saved = Saved({}, dict(self.schema.labels), {}, [], {}, {}, Habits())
+        saved = Saved({}, dict(self.schema.labels), {}, [], {}, {}, ParseHints())
         self.folder.write({self.folder.encoders / "0" / FILE_NAME: saved.to_json()})
         summary = {
             "rows": {"train": 2000, "validation": rows or 400, "test": rows},

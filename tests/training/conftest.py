@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from feedline import Table
-from feedline.encoding.encoded import Fold
-from feedline.encoding.schema import Input, Label, Schema
+from feedline.encoding.schema import Fold, Input, Label, Schema
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Checkpointed, Completed, Failed, Notice, Reported, Unfused
 from feedline.search.timer import CheckpointTimer

@@ -13,7 +13,7 @@ from feedline.search.observer import Observer
 
 
 def print_csv(results: Results, *, raw: bool) -> None:
-    from feedline.encoding.formulas import escape_formulas
+    from feedline.encoding.predictions import escape_formulas
 
     frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
     print_file(frame.write_csv())

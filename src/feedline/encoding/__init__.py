@@ -1,4 +1,5 @@
-"""From the user's file to `Table`s: reading, splits, encoders and the cache.
+"""This package turns the user's file into `Table`s: it reads, splits, encodes and caches.
 
-Workers import `schema` and `encoded` only, so those two and this file import no polars.
+Workers import `schema`, and the driver imports `spec` before it starts them. So those two and this
+file import neither polars nor torch.
 """

@@ -17,7 +17,7 @@ from feedline.errors import ArgumentError, suggest
 from feedline.table import Table
 from feedline.usercode import Code
 
-Columns: TypeAlias = str | Sequence[str] | Mapping[str, Any]
+ColumnsArgument: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 
 _SECTIONS: dict[str, type[BaseModel]] = {
     "inputs": InputSpec,
@@ -45,9 +45,9 @@ class EncodedData:
 
 def encode(
     data: Any,
-    labels: Columns,
+    labels: ColumnsArgument,
     *,
-    inputs: Columns | None = None,
+    inputs: ColumnsArgument | None = None,
     meta: str | Sequence[str] = (),
     split: Mapping[str, Any] | None = None,
     read: Mapping[str, Any] | None = None,

@@ -14,17 +14,16 @@ import numpy as np
 from feedline.encoding import leaks
 from feedline.encoding.cells.categories import lookalikes
 from feedline.encoding.cells.spelling import Mask
-from feedline.encoding.encoded import Fold
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.fitting import fit
-from feedline.encoding.encoders.labels import Target
+from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.inference import survey
 from feedline.encoding.profile import Profile, summarise
-from feedline.encoding.progress import Progress
-from feedline.encoding.schema import Schema
+from feedline.encoding.schema import Fold, Schema
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
 from feedline.encoding.staging import Spool, Stage
+from feedline.encoding.staging.stage import ProgressCallback
 from feedline.table import Table, TableWriter
 from feedline.table.columns import Column
 from feedline.usercode import Code
@@ -34,7 +33,7 @@ _MOST_WARNINGS = 5
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltData:
     folds: list[Fold]
     encoders: list[Encoders]
     """One for each fold."""
@@ -58,14 +57,16 @@ def build(
     seed: int,
     folds: int,
     meta: bool,
-    progress: Progress,
-) -> Built:
+    progress: ProgressCallback,
+) -> BuiltData:
     with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
         profiling = thread.submit(Profile.of, found)
         labels, advice = found.spec.labels, stage.missing_label_advice()
-        targets = {name: Target.of(stage[name], label, advice) for name, label in labels.items()}
+        targets = {
+            name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
+        }
         split = split_rows(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
@@ -98,7 +99,7 @@ def build(
         *leaks.telling_inputs(encoded[0], profile.hashes[first["train"]]),
     ]
     summary = summarise(found, profile, encoded[0].schema, first, folds)
-    return Built(encoded, fitted, found.spec, notices, warnings, summary)
+    return BuiltData(encoded, fitted, found.spec, notices, warnings, summary)
 
 
 def _write(
@@ -115,7 +116,7 @@ def _write(
         writers = [stack.enter_context(TableWriter(path)) for path in parts]
         threads = stack.enter_context(ThreadPoolExecutor(len(parts)))
         writing: Iterable[None] = ()
-        for start, chunk in zip(stage.places.starts, chunks, strict=True):
+        for start, chunk in zip(stage.locations.starts, chunks, strict=True):
             list(writing)  # The chunk before this one was written while this one was encoded.
             advance(start, len(stage))
             writing = threads.map(partial(_append, chunk, start), writers, parts.values())
@@ -153,7 +154,7 @@ def _unlearnable(folds: Sequence[Fold]) -> list[str]:
     ]
 
 
-def _unmeasurable(targets: Mapping[str, Target], rows: Mapping[str, Mask]) -> list[str]:
+def _unmeasurable(targets: Mapping[str, LabelValues], rows: Mapping[str, Mask]) -> list[str]:
     warnings = []
     for name, target in targets.items():
         if target.indices is None:

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.encoding.encoded import Fold
-from feedline.encoding.schema import Label
+from feedline.encoding.schema import Fold, Label
 from feedline.encoding.splits import Split
 from feedline.order.counter import Bits
 from feedline.order.permutation import Permutation, Rows

@@ -16,19 +16,18 @@ from feedline import atomic
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.labels import spell_answers
 from feedline.encoding.encoders.new_rows import stage_new_rows
-from feedline.encoding.formulas import escape_formulas
-from feedline.encoding.progress import Progress, silent
-from feedline.encoding.staging import Column, Spool, text_of
+from feedline.encoding.staging import Spool, StagedColumn, text_of
+from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import ArgumentError
 from feedline.table import Table
-
-__all__ = ["Written", "escape_formulas", "predict_frames", "write_predictions"]
 
 Model = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
 """From some rows, as each fold encodes them, to each label's probabilities or own units."""
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
 _TYPED = (".parquet", ".arrow", ".jsonl")
+_FORMULA = r"^\s*[=+@-]"
+_HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def predict_frames(
     source: Any,
     model: Model,
     *,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     notice: Callable[[str], None] | None = None,
 ) -> Iterator[pl.DataFrame]:
     """For each row of a path or a frame: the meta columns, the labels, and their probabilities."""
@@ -103,7 +102,35 @@ def write_predictions(
             return _write(frames, packed, ending, raw)
 
 
-def _carried(column: Column, index: int) -> pl.Series:
+def escape_formulas(frame: pl.DataFrame, *, header: bool = True) -> tuple[pl.DataFrame, int]:
+    """Put `'` before each cell and name that a spreadsheet would run, and count them.
+
+    Numbers and a lone sign, as for a strand of DNA, stay as they are.
+
+    >>> frame, count = escape_formulas(pl.DataFrame({"id": ["=1+1", "-5", "-"]}))
+    >>> frame["id"].to_list(), count
+    (["'=1+1", '-5', '-'], 1)
+    """
+    names, count = _escaped(pl.Series(frame.columns, dtype=pl.String))
+    count *= header
+    columns: dict[str, pl.Series] = {}
+    for name, cells in zip(names, frame, strict=True):
+        if cells.dtype in (pl.String, pl.Categorical, pl.Enum):
+            cells, found = _escaped(cells.alias("cells").cast(pl.String))
+            count += found
+        while name in columns:
+            name = f"'{name}"
+        columns[name] = cells
+    return pl.DataFrame(columns), count
+
+
+def _escaped(cells: pl.Series) -> tuple[pl.Series, int]:
+    runs = (cells.str.contains(_FORMULA) & ~cells.str.contains(_HARMLESS)).fill_null(False)
+    count = int(runs.sum())
+    return ("'" + cells).zip_with(runs, cells) if count else cells, count
+
+
+def _carried(column: StagedColumn, index: int) -> pl.Series:
     """A meta column keeps its type, unless the source's chunks disagree on it."""
     return column[index] if len(column.dtypes) == 1 else text_of(column[index])
 

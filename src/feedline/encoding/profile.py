@@ -9,7 +9,7 @@ import polars as pl
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.inference import Survey
 from feedline.encoding.schema import Schema
-from feedline.encoding.staging import Column, Piece, absent, text_of
+from feedline.encoding.staging import Piece, StagedColumn, absent, text_of
 from feedline.order.counter import Bits, bits_between
 
 _SHOWN_CLASSES = 50
@@ -72,7 +72,7 @@ def summarise(
     return {"rows": sizes, "unlabelled": unlabelled, "folds": folds, "columns": columns}
 
 
-def _scan(column: Column, hashes: Bits) -> Extent:
+def _scan(column: StagedColumn, hashes: Bits) -> Extent:
     missing, low, high = 0, np.nan, np.nan
     for start, piece in column.placed():
         piece = text_of(piece) if isinstance(piece, pl.Series) else piece

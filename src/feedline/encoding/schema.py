@@ -3,7 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from feedline.table import Table
 
 MISSING_CODE = 0
 UNSEEN_CODE = 1
@@ -92,3 +95,16 @@ class Schema:
     @property
     def out_features(self) -> int:
         return sum(label.size for label in self.labels.values())
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One split of the rows, encoded by encoders that saw only its `train` rows.
+
+    `test` holds the same rows, in the same order, in every fold. It may be empty.
+    """
+
+    schema: Schema
+    train: "Table"
+    validation: "Table"
+    test: "Table"

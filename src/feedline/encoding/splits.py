@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from feedline.encoding import dealing
+from feedline.encoding import stratify
 from feedline.encoding.cells.categories import Vocabulary
 from feedline.encoding.cells.spelling import Mask, missing_spellings, refuse
-from feedline.encoding.dealing import Codes
-from feedline.encoding.encoders.labels import Target
+from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.spec import SplitSpec
-from feedline.encoding.staging import Column, Stage
+from feedline.encoding.staging import Stage, StagedColumn
+from feedline.encoding.stratify import Codes
 from feedline.errors import DataError, suggest
 from feedline.order import derive_seed
 
@@ -46,7 +46,7 @@ class Split:
 def split_rows(
     stage: Stage,
     spec: SplitSpec,
-    targets: Mapping[str, Target],
+    targets: Mapping[str, LabelValues],
     *,
     seed: int,
     folds: int,
@@ -62,27 +62,27 @@ def split_rows(
     groups = _groups(stage[spec.group], notice) if spec.group else None
     if groups is not None and spec.column:
         _require_whole_groups(stage[str(spec.group)], groups, sides)
-    dealer = _Dealer(_strata(targets, len(stage)), groups, spec.group, seed)
+    sampler = _Sampler(_strata(targets, len(stage)), groups, spec.group, seed)
 
     validation, test = spec.fractions()
     rows = np.count_nonzero(sides > _UNUSED)
     for side, share in ((_TEST, test), (_VALIDATION, validation * (folds == 1))):
         if share and (pool := sides == _TRAIN).any():
             within = min(share * rows / np.count_nonzero(pool), 0.99)
-            sides[pool] = np.where(dealer.hold_out(pool, within, side), side, _TRAIN)
+            sides[pool] = np.where(sampler.hold_out(pool, within, side), side, _TRAIN)
     if folds > 1:
         if spec.column and (sides == _VALIDATION).any():
             notice(f"The folds are drawn from the training and validation rows of {spec.column!r}.")
         pool = sides > _TEST
         _require_rows_for_folds(targets, pool, folds)
-        sides[pool] = dealer.deal(pool, folds)
+        sides[pool] = sampler.assign_folds(pool, folds)
     split = Split(sides, folds)
     _require_both_sides(split, stage, spec)
     return split
 
 
 @dataclass(frozen=True)
-class _Dealer:
+class _Sampler:
     strata: Codes
     groups: Codes | None
     group_column: str | None
@@ -91,13 +91,13 @@ class _Dealer:
     def hold_out(self, pool: Mask, share: float, side: int) -> Mask:
         key = derive_seed(self.seed, "split", side)
         if self.groups is None:
-            return dealing.hold_out(self.strata[pool], share, key)
+            return stratify.hold_out(self.strata[pool], share, key)
         return np.asarray(self._by_group(pool, [1 - share, share], key) == 1)
 
-    def deal(self, pool: Mask, folds: int) -> Codes:
+    def assign_folds(self, pool: Mask, folds: int) -> Codes:
         key = derive_seed(self.seed, "folds")
         if self.groups is None:
-            return dealing.deal(self.strata[pool], folds, key)
+            return stratify.assign_folds(self.strata[pool], folds, key)
         return self._by_group(pool, [1 / folds] * folds, key)
 
     def _by_group(self, pool: Mask, shares: list[float], key: int) -> Codes:
@@ -108,10 +108,10 @@ class _Dealer:
                 f"{len(np.unique(self.groups))} cannot be dealt into {len(shares)} parts. Group by "
                 "a finer column, use fewer search.folds, or set data.split.test to 0."
             )
-        return dealing.deal_groups(self.groups[pool], self.strata[pool], shares, key)
+        return stratify.assign_groups(self.groups[pool], self.strata[pool], shares, key)
 
 
-def _strata(targets: Mapping[str, Target], rows: int) -> Codes:
+def _strata(targets: Mapping[str, LabelValues], rows: int) -> Codes:
     """The classes of the first category label, with a stratum for the rows that lack it."""
     for target in targets.values():
         if target.indices is not None:
@@ -121,7 +121,7 @@ def _strata(targets: Mapping[str, Target], rows: int) -> Codes:
     return np.zeros(rows, np.int16)
 
 
-def _groups(column: Column, notice: Callable[[str], None]) -> Codes:
+def _groups(column: StagedColumn, notice: Callable[[str], None]) -> Codes:
     missing = missing_spellings(column.read)
     hashes, blanks = [], []
     for cells in column.texts():
@@ -139,7 +139,7 @@ def _without_zero_decimals(cells: pl.Series) -> pl.Series:
     return cells.str.replace(r"^(-?[0-9]+)[.,](00?|0{4,}(e\+00)?)$", "${1}")
 
 
-def _from_column(column: Column, spec: SplitSpec) -> Codes:
+def _from_column(column: StagedColumn, spec: SplitSpec) -> Codes:
     listed = {
         value: side
         for side, values in ((_VALIDATION, spec.validation), (_TEST, spec.test))
@@ -172,7 +172,7 @@ def _from_column(column: Column, spec: SplitSpec) -> Codes:
     return np.concatenate(parts)
 
 
-def _require_whole_groups(column: Column, groups: Codes, sides: Codes) -> None:
+def _require_whole_groups(column: StagedColumn, groups: Codes, sides: Codes) -> None:
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
     leading = sides[first][members]
     with column.blamed():
@@ -183,7 +183,7 @@ def _require_whole_groups(column: Column, groups: Codes, sides: Codes) -> None:
         )
 
 
-def _require_rows_for_folds(targets: Mapping[str, Target], pool: Mask, folds: int) -> None:
+def _require_rows_for_folds(targets: Mapping[str, LabelValues], pool: Mask, folds: int) -> None:
     if (rows := np.count_nonzero(pool)) < folds:
         raise DataError(
             f"search.folds is {folds}, but there are only {rows} row(s) outside the test rows. "

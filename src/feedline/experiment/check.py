@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, FeedlineError, suggest
 from feedline.experiment.fusing import fusing_obstacle, largest_group, models_per_trial
 from feedline.experiment.request import Request

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from feedline import __version__
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, WorkFailed
 from feedline.experiment.check import Findings, check_corners, memory_advice
 from feedline.experiment.fusing import fusing_obstacle

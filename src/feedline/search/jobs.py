@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.errors import FeedlineError
 from feedline.search.events import Event, Metrics, Reported
 from feedline.training.config import TrialConfig

@@ -18,7 +18,7 @@ CHUNK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class ColumnType:
+class StoredType:
     """What all chunks of a column have in common. `shape` is that of one value."""
 
     kind: Literal["dense", "ragged", "text"]
@@ -26,7 +26,7 @@ class ColumnType:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, column: Column) -> "ColumnType":
+    def of(cls, column: Column) -> "StoredType":
         if isinstance(column, Text):
             return cls("text", "uint8", ())
         dtype, shape = column.values.dtype, column.values.shape[1:]
@@ -53,7 +53,7 @@ class Streams:
     Stream 0 is the values. A ragged or text column also has stream 1, its offsets from 0.
     """
 
-    def __init__(self, column_type: ColumnType) -> None:
+    def __init__(self, column_type: StoredType) -> None:
         self.type = column_type
         self._hashes = [xxh3_128() for _ in range(1 if column_type.kind == "dense" else 2)]
         self._end: int | None = None
@@ -92,7 +92,7 @@ def _chunks(column: Dense | Ragged, rows: Rows | None) -> Iterator[Dense | Ragge
 
 
 def hashed(column: Column, rows: Rows | None = None) -> Streams:
-    streams = Streams(ColumnType.of(column))
+    streams = Streams(StoredType.of(column))
     for _ in streams.feed(column, rows):
         pass
     return streams

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from feedline import atomic
 from feedline.errors import ArgumentError
 from feedline.table.columns import Array, Column, Rows
-from feedline.table.content import ColumnType, Streams, fingerprint
+from feedline.table.content import StoredType, Streams, fingerprint
 from feedline.table.format import ALIGNMENT, HEADER, MAGIC, VERSION
 
 
@@ -67,7 +67,7 @@ def output(path: Path) -> Iterator[Output]:
 
 
 def save(path: Path, length: int, columns: Mapping[str, Column], rows: Rows | None) -> None:
-    streams = {name: Streams(ColumnType.of(column)) for name, column in columns.items()}
+    streams = {name: Streams(StoredType.of(column)) for name, column in columns.items()}
     with output(path) as file:
         for name, column in columns.items():
             offsets: list[Array] = []

@@ -147,7 +147,7 @@ class Table:
 
     def __repr__(self) -> str:
         shown = [
-            f"{name}: {content.ColumnType.of(self._columns[name])}" for name in self.columns[:8]
+            f"{name}: {content.StoredType.of(self._columns[name])}" for name in self.columns[:8]
         ]
         rest = len(self._columns) - len(shown)
         return f"Table({len(self)} rows; {', '.join(shown)}{f' and {rest} more' if rest else ''})"

@@ -13,7 +13,7 @@ import numpy as np
 from feedline.errors import ArgumentError, DataError
 from feedline.table import saving
 from feedline.table.columns import Array, Column, Dense, Ragged
-from feedline.table.content import ColumnType, Streams
+from feedline.table.content import StoredType, Streams
 from feedline.table.convert import as_columns
 from feedline.table.table import Table
 
@@ -55,7 +55,7 @@ class TableWriter:
         columns = as_columns(chunk, copy=False)
         count = len(next(iter(columns.values())))
         if not self._columns:
-            self._columns = {name: Streams(ColumnType.of(data)) for name, data in columns.items()}
+            self._columns = {name: Streams(StoredType.of(data)) for name, data in columns.items()}
         elif columns.keys() != self._columns.keys():
             raise DataError(
                 f"The chunk at row {self._length} lacks the columns "
@@ -104,13 +104,13 @@ class TableWriter:
             )
 
     def _conforming(self, name: str, column: Column) -> Column:
-        expected, found = self._columns[name].type, ColumnType.of(column)
+        expected, found = self._columns[name].type, StoredType.of(column)
         if expected.kind == "ragged" and isinstance(column, Dense) and column.values.ndim > 1:
             # The rows of this chunk happen to have one length. If that is 0, they have no dtype.
             column = Ragged.from_dense(column.values)
             if not len(column.values):
                 column = Ragged(np.empty((0, *expected.shape), expected.dtype), column.offsets)
-            found = ColumnType.of(column)
+            found = StoredType.of(column)
         if found != expected:
             raise DataError(
                 f"Column {name!r} is {expected} in the first chunk, but {found} in the chunk at "

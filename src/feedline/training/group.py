@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.loading import all_gather
 from feedline.loading.distributed import DistributedContext
 from feedline.loading.generators import generator_states, restore_generators, seed_generators

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Metrics
 from feedline.training.batches import Batch, TrainingBatches

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Mapping, Sequence
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.errors import RunError
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Event, EventStream, Failed, Notice, Unfused

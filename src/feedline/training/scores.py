@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.encoding.encoded import Fold
-from feedline.encoding.schema import Label, Schema
+from feedline.encoding.schema import Fold, Label, Schema
 from feedline.search.events import Metrics
 from feedline.table import Table
 from feedline.training.metrics import (

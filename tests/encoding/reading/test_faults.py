@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from feedline.encoding import limits
+from feedline.encoding.reading.header import MAX_COLUMNS
+from feedline.encoding.staging.column import MAX_CELL_LENGTH
 from feedline.errors import ArgumentError, DataError
 
 
@@ -147,12 +148,12 @@ def test_a_workbook_names_the_extra_that_it_needs(prepare, monkeypatch):
 
 def test_too_many_columns_are_refused(prepare):
     with pytest.raises(DataError, match="the limit is 100,000"):
-        prepare(",".join(["y", *(f"c{index}" for index in range(limits.MAX_COLUMNS))]) + "\n")
+        prepare(",".join(["y", *(f"c{index}" for index in range(MAX_COLUMNS))]) + "\n")
 
 
 def test_too_long_a_cell_is_refused_and_not_printed(prepare):
     with pytest.raises(DataError, match=r"line 3, column 'x'.* is the limit") as caught:
-        prepare(table("a", "b" * (limits.MAX_CELL_LENGTH + 1), rest="c"))
+        prepare(table("a", "b" * (MAX_CELL_LENGTH + 1), rest="c"))
     assert len(str(caught.value)) < 300
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline.encoding.progress import silent
 from feedline.encoding.reading import chunk, open_reader
 from feedline.encoding.spec import InputSpec, ReadSpec
 from feedline.encoding.staging import Spool, Stage, keep_for, settle
+from feedline.encoding.staging.stage import silent
 
 # A word starts and ends with a letter that no spelling of missing has.
 WORDS = st.text("abé€ ,;|\t\n\"'=7.", max_size=6).map("x{}z".format)

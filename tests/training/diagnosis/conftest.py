@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from feedline import Table
-from feedline.encoding.encoded import Fold
-from feedline.encoding.schema import Input, Label, Schema
+from feedline.encoding.schema import Fold, Input, Label, Schema
 from feedline.training.config import TrialConfig
 from feedline.usercode import Code
 

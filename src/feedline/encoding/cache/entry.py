@@ -11,10 +11,10 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from feedline import atomic
-from feedline.encoding.building import Built, table_path
-from feedline.encoding.encoded import Fold
+from feedline.encoding.building import BuiltData, table_path
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.saved import FILE_NAME
+from feedline.encoding.schema import Fold
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import SPLITS
 from feedline.errors import DataError
@@ -27,7 +27,7 @@ INDEX = "entry.json"
 
 
 @dataclass(frozen=True)
-class Prepared(Built):
+class Prepared(BuiltData):
     source_digest: str
     fingerprint: str
     """Of the encoded tables."""
@@ -39,7 +39,7 @@ def fingerprint_of(folds: list[Fold]) -> str:
     return xxh3_128_hexdigest(" ".join(tables).encode())
 
 
-def commit(folder: Path, built: Built, source: str) -> None:
+def commit(folder: Path, built: BuiltData, source: str) -> None:
     for fold, encoders in enumerate(built.encoders):
         encoders.save(folder / str(fold))
     content = {
@@ -65,7 +65,7 @@ def read_index(folder: Path) -> dict[str, Any] | None:
     return dict(index["content"]) if whole else None
 
 
-def restore(folder: Path, path: str | None, code: Code) -> Built | None:
+def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     """The entry, once every byte of it is checked; None if it has to be built."""
     if (content := read_index(folder)) is None:
         return None
@@ -82,7 +82,9 @@ def restore(folder: Path, path: str | None, code: Code) -> Built | None:
     if fingerprint_of(folds) != content["fingerprint"]:
         return None
     spec = DataSpec.model_validate({**content["spec"], "path": path})
-    return Built(folds, fitted, spec, content["notices"], content["warnings"], content["summary"])
+    return BuiltData(
+        folds, fitted, spec, content["notices"], content["warnings"], content["summary"]
+    )
 
 
 def _encoders_hash(folder: Path, fold: int) -> str:

@@ -16,10 +16,10 @@ from feedline.encoding.cache import entry
 from feedline.encoding.cache.entry import Prepared
 from feedline.encoding.cache.locks import Lease, gate
 from feedline.encoding.cache.upkeep import location
-from feedline.encoding.progress import Progress, silent
 from feedline.encoding.reading import as_frame, content_digest
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import SPLITS
+from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
 from feedline.usercode import Code
 
@@ -31,7 +31,7 @@ def prepare(
     code: Code,
     seed: int = 0,
     folds: int = 1,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     meta: bool = False,
 ) -> Prepared:
     """The encoded folds of a path or a data frame. With `meta`, the tables hold those columns too.

@@ -16,7 +16,7 @@ _KEY = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: str
     source: str | None
     """The file that it was first made from. None if it is unfinished or damaged."""
@@ -31,8 +31,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Cleared:
-    removed: list[Entry]
-    kept: list[Entry]
+    removed: list[CacheEntry]
+    kept: list[CacheEntry]
     """The entries that a running process uses or is building."""
 
 
@@ -45,7 +45,7 @@ def location() -> Path:
     return user_cache_path("feedline") / "encoded"
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     """The entries, from the one that was used last."""
     found = []
     for folder in _folders():
@@ -74,14 +74,16 @@ def _is_busy(folder: Path) -> bool:
         return isinstance(error, BlockingIOError)
 
 
-def _describe(folder: Path, in_use: bool) -> Entry:
+def _describe(folder: Path, in_use: bool) -> CacheEntry:
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     used = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
     if (content := read_index(folder)) is None:
-        return Entry(folder.name, None, (), 0, 0, size, used, in_use)
+        return CacheEntry(folder.name, None, (), 0, 0, size, used, in_use)
     labels, summary = tuple(content["spec"]["labels"]), content["summary"]
     rows = sum(summary["rows"].values())
-    return Entry(folder.name, content["source"], labels, rows, summary["folds"], size, used, in_use)
+    return CacheEntry(
+        folder.name, content["source"], labels, rows, summary["folds"], size, used, in_use
+    )
 
 
 def _remove(folder: Path) -> bool:

@@ -17,6 +17,10 @@ from feedline.encoding.cells.spelling import TRUTH, are_truths
 UNKNOWN = -1
 ABSENT = -2
 
+CATEGORIES_UNASKED = 1_000
+"""Beyond this, a column needs `max_categories`: each category is a column of the input matrix."""
+MAX_CATEGORIES = 1_000_000
+
 # Without leading zeros: 007 and 7 are different codes.
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)([.,]0{1,2}|\.0{4,})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")

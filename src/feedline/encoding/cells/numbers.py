@@ -53,7 +53,7 @@ def are_numbers(cells: pl.Series) -> pl.Series:
 
 
 @dataclass
-class Evidence:
+class MarkEvidence:
     """What a column's spellings say about its decimal mark."""
 
     proof: dict[Mark, int] = field(default_factory=dict)

@@ -8,9 +8,15 @@ from typing import Literal, Self
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.categories import ABSENT, UNKNOWN, Vocabulary, count_spellings
-from feedline.encoding.encoders.contract import Encoded, Layout
-from feedline.encoding.limits import CATEGORIES_UNASKED, MAX_CATEGORIES
+from feedline.encoding.cells.categories import (
+    ABSENT,
+    CATEGORIES_UNASKED,
+    MAX_CATEGORIES,
+    UNKNOWN,
+    Vocabulary,
+    count_spellings,
+)
+from feedline.encoding.encoders.contract import Encoded, InputLayout
 from feedline.encoding.schema import FIRST_CLASS_CODE, MISSING_CODE, UNSEEN_CODE
 from feedline.errors import DataError
 from feedline.table.columns import Dense
@@ -41,8 +47,8 @@ class Category:
         return cls(Vocabulary.of(counts, most).classes)
 
     @property
-    def layout(self) -> Layout:
-        return Layout("category", classes=self.classes)
+    def layout(self) -> InputLayout:
+        return InputLayout("category", classes=self.classes)
 
     def transform(self, piece: pl.Series) -> Encoded:
         indices = self._vocabulary.indices(piece)

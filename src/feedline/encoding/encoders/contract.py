@@ -6,7 +6,7 @@ from feedline.encoding.cells.spelling import Mask
 from feedline.table.columns import Dense, Ragged
 
 
-class Layout(NamedTuple):
+class InputLayout(NamedTuple):
     """An encoder's part of its column's `schema.Input`."""
 
     form: Literal["number", "vector", "category", "sequence"]
@@ -26,7 +26,7 @@ class Encoder(Protocol):
     """A frozen dataclass whose fields are all that it has learned."""
 
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> InputLayout: ...
 
     def transform(self, piece: Any) -> Encoded:
         """Encode one piece of a settled column. It may raise `BadCell`."""

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from feedline.encoding.cells.spelling import refuse
-from feedline.encoding.encoders.contract import Encoded, Layout
+from feedline.encoding.encoders.contract import Encoded, InputLayout
 from feedline.encoding.encoders.state import NotData, from_data, to_data
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging import absent
@@ -74,8 +74,8 @@ class Restored:
     instance: Any
 
     @property
-    def layout(self) -> Layout:
-        return Layout("vector" if self.saved.shape else "number", self.saved.shape)
+    def layout(self) -> InputLayout:
+        return InputLayout("vector" if self.saved.shape else "number", self.saved.shape)
 
     def transform(self, piece: pl.Series) -> Encoded:
         reference, shape = self.saved.reference, self.saved.shape

@@ -17,9 +17,9 @@ from feedline.encoding.encoders.custom import Custom
 from feedline.encoding.encoders.labels import encode_label
 from feedline.encoding.encoders.new_rows import stage_new_rows
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
-from feedline.encoding.progress import silent
 from feedline.encoding.schema import Schema
 from feedline.encoding.staging import Spool, Stage, text_of
+from feedline.encoding.staging.stage import silent
 from feedline.errors import DataError
 from feedline.table import Table
 from feedline.table.columns import Column, Dense, Ragged, Text, offsets_of
@@ -88,7 +88,7 @@ class Encoders:
             for name, encoder in self._encoders.items()
             if isinstance(encoder, sequence.Sequence) and encoder.fills(stage[name])
         }
-        for index in range(len(stage.places.starts)):
+        for index in range(len(stage.locations.starts)):
             columns: dict[str, Column] = {}
             for name, step in steps.items():
                 values, missing, strange = stage[name].apply(step, index)

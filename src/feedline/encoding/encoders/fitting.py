@@ -8,21 +8,21 @@ from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.encoders.category import Category
 from feedline.encoding.encoders.custom import Custom
 from feedline.encoding.encoders.fitted import Encoders
-from feedline.encoding.encoders.labels import Target
+from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.encoders.numeric import Date, Number, Rank, Vector
 from feedline.encoding.encoders.saved import Learned, Saved
 from feedline.encoding.encoders.sequence import Sequence
 from feedline.encoding.inference import Survey
 from feedline.encoding.schema import Input
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Column, absent
+from feedline.encoding.staging import StagedColumn, absent
 from feedline.errors import DataError
 from feedline.usercode import Code
 
 
 def fit(
     survey: Survey,
-    targets: Mapping[str, Target],
+    targets: Mapping[str, LabelValues],
     training: Mask,
     used: Mask,
     gapped: Iterable[str],
@@ -50,7 +50,7 @@ def fit(
     return Encoders(Saved(inputs, labels, learned, spec.meta, read, formats, survey.habits), code)
 
 
-def _fit_input(column: Column, spec: InputSpec, training: Mask, code: Code) -> Learned:
+def _fit_input(column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Learned:
     pieces = column.among(training)
     match spec.type:
         case "number":

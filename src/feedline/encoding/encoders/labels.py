@@ -10,14 +10,19 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from feedline.encoding.cells.categories import UNKNOWN, Vocabulary, count_spellings
+from feedline.encoding.cells.categories import (
+    CATEGORIES_UNASKED,
+    MAX_CATEGORIES,
+    UNKNOWN,
+    Vocabulary,
+    count_spellings,
+)
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.encoders.contract import Encoded
 from feedline.encoding.encoders.numeric import Number
-from feedline.encoding.limits import CATEGORIES_UNASKED, MAX_CATEGORIES
 from feedline.encoding.schema import Label
 from feedline.encoding.spec import LabelSpec
-from feedline.encoding.staging import Column, absent
+from feedline.encoding.staging import StagedColumn, absent
 from feedline.errors import DataError, suggest
 from feedline.table.columns import Dense
 
@@ -26,10 +31,10 @@ _vocabulary = lru_cache(maxsize=64)(Vocabulary)
 
 
 @dataclass(frozen=True)
-class Target:
+class LabelValues:
     """What a label is in the whole file, and so in every fold."""
 
-    column: Column
+    column: StagedColumn
     spec: LabelSpec
     present: Mask
     classes: tuple[str, ...] = ()
@@ -37,7 +42,7 @@ class Target:
     """Each row's class; negative where it has none."""
 
     @classmethod
-    def of(cls, column: Column, spec: LabelSpec, advice: str) -> "Target":
+    def of(cls, column: StagedColumn, spec: LabelSpec, advice: str) -> "LabelValues":
         """`advice` ends the error for a label of one class."""
         present = ~np.concatenate([absent(piece) for piece in column])
         if not present.any():
@@ -111,7 +116,7 @@ def spell_answers(label: Label, answers: NDArray[Any]) -> Mapping[str, pl.Series
     return {label.name: classes.gather(answers.argmax(axis=1)), **shares}
 
 
-def _require_variety(column: Column) -> None:
+def _require_variety(column: StagedColumn) -> None:
     ends = [end.reduce(piece) for piece in column for end in (np.fmin, np.fmax)]
     if np.nanmin(ends) == np.nanmax(ends):
         raise DataError(
@@ -120,7 +125,7 @@ def _require_variety(column: Column) -> None:
         )
 
 
-def _classes(column: Column, spec: LabelSpec, advice: str) -> Vocabulary:
+def _classes(column: StagedColumn, spec: LabelSpec, advice: str) -> Vocabulary:
     name, most = column.name, min(spec.max_categories or CATEGORIES_UNASKED, MAX_CATEGORIES)
     counts = count_spellings(column, MAX_CATEGORIES if spec.max_categories else 2 * most)
     vocabulary = Vocabulary.of(counts) if counts else None

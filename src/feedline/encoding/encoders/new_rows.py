@@ -3,17 +3,17 @@
 from typing import Any
 
 from feedline.encoding.encoders.saved import Saved
-from feedline.encoding.progress import Progress
-from feedline.encoding.reading import Reader, open_reader, tidy_name
+from feedline.encoding.reading import SourceReader, open_reader, tidy_name
 from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.encoding.staging import Keep, Spool, Stage, keep_for, require_columns, settle
+from feedline.encoding.staging.stage import ProgressCallback
 from feedline.errors import DataError
 
 _ABOUT_THE_FILE = ("format", "encoding", "separator", "quote", "header_line", "names", "sheet")
 
 
 def stage_new_rows(
-    saved: Saved, source: Any, spool: Spool, progress: Progress, *, labels: bool
+    saved: Saved, source: Any, spool: Spool, progress: ProgressCallback, *, labels: bool
 ) -> Stage:
     """All the inputs, and those meta columns and, if asked for, labels that the source has."""
     read = ReadSpec.model_validate(saved.read)
@@ -35,7 +35,7 @@ def stage_new_rows(
     return stage
 
 
-def _open(saved: Saved, source: Any, read: ReadSpec) -> Reader:
+def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
     """Try the training file's settings and detection, and take the first that finds the inputs."""
     detected = ReadSpec.model_validate(read.model_dump(exclude=set(_ABOUT_THE_FILE)))
     trained = read.model_copy(update={"encoding": None})

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.encoding.cells.numbers import LARGEST
 from feedline.encoding.cells.spelling import Floats
-from feedline.encoding.encoders.contract import Encoded, Layout
+from feedline.encoding.encoders.contract import Encoded, InputLayout
 from feedline.encoding.staging import absent
 from feedline.table.columns import Dense
 
@@ -35,8 +35,8 @@ class Number:
         return cls(mean, scale, mean) if standardize else cls(0.0, 1.0, mean)
 
     @property
-    def layout(self) -> Layout:
-        return Layout("number")
+    def layout(self) -> InputLayout:
+        return InputLayout("number")
 
     def transform(self, piece: Floats) -> Encoded:
         return Encoded(_scaled(piece, self.mean, self.scale, self.fill), absent(piece))
@@ -59,8 +59,8 @@ class Vector:
         return cls((0.0,) * len(mean), (1.0,) * len(mean), mean)
 
     @property
-    def layout(self) -> Layout:
-        return Layout("vector", (len(self.mean),))
+    def layout(self) -> InputLayout:
+        return InputLayout("vector", (len(self.mean),))
 
     def transform(self, piece: Floats) -> Encoded:
         return Encoded(_scaled(piece, self.mean, self.scale, self.fill), absent(piece))
@@ -89,8 +89,8 @@ class Rank:
         return cls(tuple(values.tolist()), tuple((places / (len(ordered) - 1)).tolist()))
 
     @property
-    def layout(self) -> Layout:
-        return Layout("number")
+    def layout(self) -> InputLayout:
+        return InputLayout("number")
 
     def transform(self, piece: Floats) -> Encoded:
         ranks = np.interp(piece, self.values, self.ranks)
@@ -111,8 +111,8 @@ class Date:
         return cls(mean, max(scale, _DAY) if scale == 1 else scale)
 
     @property
-    def layout(self) -> Layout:
-        return Layout("vector", (1 + 2 * len(_PERIODS),))
+    def layout(self) -> InputLayout:
+        return InputLayout("vector", (1 + 2 * len(_PERIODS),))
 
     def transform(self, piece: Floats) -> Encoded:
         angles = piece[:, None] % _PERIODS / _PERIODS * math.tau

@@ -13,7 +13,7 @@ from feedline.encoding.encoders.numeric import Date, Number, Rank, Vector
 from feedline.encoding.encoders.sequence import Sequence
 from feedline.encoding.schema import Input, Label
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging import Habits
+from feedline.encoding.staging import ParseHints
 from feedline.errors import DataError
 
 FILE_NAME = "encoders.json"
@@ -31,7 +31,7 @@ class Saved:
     read: dict[str, Any]
     """The training run's `data.read`."""
     date_formats: dict[str, str]
-    habits: Habits
+    habits: ParseHints
 
     def to_json(self) -> bytes:
         return (

@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 
 from feedline.encoding.cells.spelling import refuse
-from feedline.encoding.encoders.contract import Encoded, Layout
+from feedline.encoding.encoders.contract import Encoded, InputLayout
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Column, absent, text_of
+from feedline.encoding.staging import StagedColumn, absent, text_of
 from feedline.table.columns import Ragged, offsets_of
 
 
@@ -23,7 +23,7 @@ class Sequence:
     kind: Literal["sequence"] = "sequence"
 
     @classmethod
-    def fit(cls, column: Column, spec: InputSpec) -> Self:
+    def fit(cls, column: StagedColumn, spec: InputSpec) -> Self:
         """The model's input must be long enough for the whole file, rows without a label too."""
         assert spec.alphabet
         length = spec.length or max(
@@ -32,8 +32,8 @@ class Sequence:
         return cls(spec.alphabet, length, spec.truncate)
 
     @property
-    def layout(self) -> Layout:
-        return Layout("sequence", (self.length, len(self.alphabet)), alphabet=self.alphabet)
+    def layout(self) -> InputLayout:
+        return InputLayout("sequence", (self.length, len(self.alphabet)), alphabet=self.alphabet)
 
     def fills(self, pieces: Iterable[pl.Series]) -> bool:
         """Whether no row needs padding."""

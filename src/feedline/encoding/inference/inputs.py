@@ -7,14 +7,13 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.categories import count_spellings
+from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings
 from feedline.encoding.cells.dates import are_dates
 from feedline.encoding.cells.spelling import Floats, without
 from feedline.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.encoding.inference.numerals import holds_numbers
-from feedline.encoding.limits import CATEGORIES_UNASKED
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Column, Piece, Stage, absent, is_date, text_of
+from feedline.encoding.staging import Piece, Stage, StagedColumn, absent, is_date, text_of
 from feedline.errors import DataError
 
 _SAMPLE = 1000
@@ -63,7 +62,7 @@ def infer_input(
     return spec
 
 
-def alphabet_of(column: Column) -> str:
+def alphabet_of(column: StagedColumn) -> str:
     """The letters of DNA, RNA or proteins, or else all the ASCII characters that the column has."""
     if alphabet := _known_alphabet(_sample(column)):
         return alphabet
@@ -75,7 +74,7 @@ def alphabet_of(column: Column) -> str:
     return "".join(map(chr, np.flatnonzero(seen[:128])))
 
 
-def _vectors(column: Column, listed: bool) -> InputSpec:
+def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
     lengths: Counter[int] = Counter()
     for piece in column:
         if isinstance(piece, pl.Series) and isinstance(piece.dtype, pl.List):
@@ -87,12 +86,12 @@ def _vectors(column: Column, listed: bool) -> InputSpec:
     return InputSpec(type="vector")
 
 
-def _require_values(column: Column) -> None:
+def _require_values(column: StagedColumn) -> None:
     if all(absent(piece).all() for piece in column):
         raise LeftOut("no values")
 
 
-def _numbers_rows(column: Column, left_out: int) -> bool:
+def _numbers_rows(column: StagedColumn, left_out: int) -> bool:
     """Whether it counts from 0 or 1, with no more gaps than rows were left out."""
     first = last = -1.0
     # A glance at the first rows spares most columns a pass over a whole piece.
@@ -106,7 +105,7 @@ def _numbers_rows(column: Column, left_out: int) -> bool:
     return len(column) >= _FEWEST_COUNTED and last <= rows - (first == 0)
 
 
-def _is_whole(column: Column) -> bool:
+def _is_whole(column: StagedColumn) -> bool:
     return all(_whole(piece) is not None for piece in column)
 
 
@@ -121,7 +120,7 @@ def _whole(piece: Piece) -> Floats | None:
     return digits.cast(pl.Float64).to_numpy()
 
 
-def _text_type(column: Column, listed: bool) -> InputSpec:
+def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
     sample = _sample(column)
     if not len(sample):
         if listed:
@@ -150,7 +149,7 @@ def _text_type(column: Column, listed: bool) -> InputSpec:
     return _CATEGORY
 
 
-def _sample(column: Column) -> pl.Series:
+def _sample(column: StagedColumn) -> pl.Series:
     sample = pl.Series(dtype=pl.String)
     for cells in column.texts():
         sample.append(cells.drop_nulls().head(_SAMPLE - len(sample)))

@@ -9,13 +9,13 @@ import polars as pl
 from feedline.encoding.cells.categories import count_spellings, whole_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER
 from feedline.encoding.inference.numerals import holds_numbers
-from feedline.encoding.staging import Column
+from feedline.encoding.staging import StagedColumn
 
 _MOST_CODES = 100
 _MOST_UNEVEN_CODES = 20
 
 
-def infer_label(column: Column, notice: Callable[[str], None]) -> str:
+def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
     if any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes):
         return "category"
     if not holds_numbers(column, notice, truths=False):

@@ -8,7 +8,7 @@ import polars as pl
 
 from feedline.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.encoding.cells.spelling import BadCell, are_truths
-from feedline.encoding.staging import Column, is_text, text_of
+from feedline.encoding.staging import StagedColumn, is_text, text_of
 
 _MANY_NUMBERS = 30
 _FEW_WORDS = 5
@@ -48,7 +48,7 @@ class _Census:
         return varied and (self.words <= cells // 10 or len(self.distinct_words) <= _FEW_WORDS)
 
 
-def holds_numbers(column: Column, notice: Callable[[str], None], *, truths: bool) -> bool:
+def holds_numbers(column: StagedColumn, notice: Callable[[str], None], *, truths: bool) -> bool:
     """Refuses stray text among numbers. With `truths`, true and false count as 1 and 0."""
     if column.ready:
         return True

@@ -5,10 +5,18 @@ from typing import Any
 
 from feedline.encoding.inference.inputs import LeftOut, alphabet_of, infer_input
 from feedline.encoding.inference.labels import infer_label
-from feedline.encoding.progress import Progress, silent
-from feedline.encoding.reading import Reader, open_reader, tidy_name
+from feedline.encoding.reading import SourceReader, open_reader, tidy_name
 from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
-from feedline.encoding.staging import Habits, Keep, Spool, Stage, keep_for, require_columns, settle
+from feedline.encoding.staging import (
+    Keep,
+    ParseHints,
+    Spool,
+    Stage,
+    keep_for,
+    require_columns,
+    settle,
+)
+from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import DataError
 from feedline.usercode import Code
 
@@ -18,7 +26,7 @@ class Survey:
     spec: DataSpec
     """With all inputs listed and every type given."""
     stage: Stage
-    habits: Habits
+    habits: ParseHints
     left_out: dict[str, str]
     """The columns that were not taken as inputs, and why."""
     notices: list[str]
@@ -37,7 +45,7 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
     return found.spec, found.notices
 
 
-def survey(spec: DataSpec, source: Any, spool: Spool, progress: Progress) -> Survey:
+def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback) -> Survey:
     named = _named(spec)
     reader = open_reader(source, spec.read, named)
     require_columns(reader, named)
@@ -95,7 +103,7 @@ def _named(spec: DataSpec) -> dict[str, str]:
     return named
 
 
-def _other_columns(reader: Reader, named: dict[str, str]) -> dict[str, InputSpec]:
+def _other_columns(reader: SourceReader, named: dict[str, str]) -> dict[str, InputSpec]:
     taken, unknown = set(map(tidy_name, named)), InputSpec()
     return {name: unknown for name in reader.columns if name not in taken}
 

@@ -19,7 +19,7 @@ Parsing text straight into numbers takes half the time.
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """Where a chunk's rows lie in the user's file."""
 
     origin: str
@@ -32,20 +32,20 @@ class Place:
         return f"{self.origin}, {self.unit} {self.numbers[row]}"
 
 
-class Places:
+class SourceLocations:
     """Where the rows of several chunks lie. Rows are counted through all of them."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []
         self.separators: list[str] = []
         self.rows = 0
-        self._places: list[Place] = []
+        self._locations: list[SourceLocation] = []
 
-    def append(self, place: Place) -> None:
+    def append(self, location: SourceLocation) -> None:
         self.starts.append(self.rows)
-        self.separators.append(place.separator)
-        self._places.append(place)
-        self.rows += len(place.numbers)
+        self.separators.append(location.separator)
+        self._locations.append(location)
+        self.rows += len(location.numbers)
 
     def locate(self, row: int) -> tuple[int, int]:
         """The row's chunk, and its place in that."""
@@ -54,7 +54,7 @@ class Places:
 
     def of(self, row: int) -> str:
         index, row = self.locate(row)
-        return self._places[index].of(row)
+        return self._locations[index].of(row)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Chunk:
     """Some rows, with the cells as the file has them: text, or the format's own types."""
 
     frame: pl.DataFrame
-    place: Place
+    location: SourceLocation
     done: float
     """The share of the input that has been read, these rows included."""
     empty: int = 0
@@ -75,8 +75,8 @@ class Chunk:
         return replace(self.only(~empty), empty=int(empty.sum()))
 
     def only(self, kept: pl.Series) -> "Chunk":
-        numbers = np.asarray(self.place.numbers, np.int64)[kept.to_numpy()]
-        return Chunk(self.frame.filter(kept), replace(self.place, numbers=numbers), self.done)
+        numbers = np.asarray(self.location.numbers, np.int64)[kept.to_numpy()]
+        return Chunk(self.frame.filter(kept), replace(self.location, numbers=numbers), self.done)
 
 
 class Part(Protocol):

@@ -13,11 +13,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from feedline.encoding.limits import MAX_ROW_BYTES
-from feedline.encoding.reading.chunk import Chunk, Likely, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
 from feedline.encoding.reading.dialect import OpenQuote, Record, detect
 from feedline.encoding.reading.header import Header, find_header, usual_width
-from feedline.encoding.reading.text import TextFile, count
+from feedline.encoding.reading.text import MAX_ROW_BYTES, TextFile, count
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError
 
@@ -86,8 +85,10 @@ class DelimitedPart:
                 if not parsed.used_bytes:
                     break
                 line, pending = line + parsed.used_lines, pending[parsed.used_bytes :]
-                place = Place(self._file.name, "line", parsed.lines, self._dialect.separator)
-                yield self._header.select(Chunk(parsed.frame, place, done), columns)
+                location = SourceLocation(
+                    self._file.name, "line", parsed.lines, self._dialect.separator
+                )
+                yield self._header.select(Chunk(parsed.frame, location, done), columns)
             if len(pending) > MAX_ROW_BYTES:
                 raise self._open_quote(line, f"the row {pending[:60].decode(errors='ignore')!r}")
 

@@ -9,7 +9,7 @@ import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.reading import chunk
-from feedline.encoding.reading.chunk import Chunk, Likely, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
 from feedline.encoding.reading.header import checked_names
 from feedline.errors import ArgumentError, DataError
 
@@ -46,9 +46,9 @@ class FramePart:
         done = 0
         for piece in pieces:
             piece.columns = list(columns)
-            place = Place(self._name, "row", range(done + 1, done + len(piece) + 1))
+            location = SourceLocation(self._name, "row", range(done + 1, done + len(piece) + 1))
             done += len(piece)
-            yield Chunk(piece, place, done / max(total, 1))
+            yield Chunk(piece, location, done / max(total, 1))
 
 
 def open_parquet(path: Path, name: str) -> FramePart:

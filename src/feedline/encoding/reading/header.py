@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from feedline.encoding.limits import MAX_COLUMNS
 from feedline.encoding.reading.chunk import Chunk, is_blank
 from feedline.errors import DataError
 
+MAX_COLUMNS = 100_000
 _RENAME = "in the file, or list all names in data.read.names, with data.read.header_line"
 
 
@@ -90,7 +90,7 @@ class Header:
             if not self.names[index] and len(rows := (~is_blank(cells[index])).arg_true()):
                 raise DataError(
                     f"{self.where}: the header's name for column {index + 1} is missing, though "
-                    f"{chunk.place.of(rows[0])} has {cells[index][rows[0]]!r:.60} in it. "
+                    f"{chunk.location.of(rows[0])} has {cells[index][rows[0]]!r:.60} in it. "
                     f"Name it {_RENAME}."
                 )
         places = dict(zip(self.names, chunk.frame.columns, strict=True))

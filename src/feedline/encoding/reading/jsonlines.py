@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from feedline.encoding.reading.chunk import Chunk, Likely, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
 from feedline.encoding.reading.header import checked_names
 from feedline.encoding.reading.text import TextFile
 from feedline.errors import DataError
@@ -30,7 +30,7 @@ class JsonPart:
             found = {cells.name: cells for cells in chunk.frame}
             absent = pl.Series(dtype=pl.String).clear(len(chunk.frame))
             frame = pl.DataFrame({name: found.get(name, absent) for name in columns})
-            yield Chunk(frame, chunk.place, chunk.done)
+            yield Chunk(frame, chunk.location, chunk.done)
 
     def _chunks(self) -> Iterator[Chunk]:
         if self._array:
@@ -40,10 +40,10 @@ class JsonPart:
         for block, done in self._file.blocks():
             lines = block.split(b"\n")[:-1]
             filled = [index for index, line in enumerate(lines) if line.strip()]
-            place = Place(self._file.name, "line", first + np.array(filled, np.int64))
+            location = SourceLocation(self._file.name, "line", first + np.array(filled, np.int64))
             first += len(lines)
             if filled:
-                yield Chunk(_frame([lines[index] for index in filled], place), place, done)
+                yield Chunk(_frame([lines[index] for index in filled], location), location, done)
 
     def _array_chunk(self) -> Chunk:
         text = b"".join(block for block, _ in self._file.blocks())
@@ -53,33 +53,33 @@ class JsonPart:
             raise DataError(f"{self._file.name} is not valid JSON: {error}.") from None
         if not rows:
             raise DataError(f"{self._file.name} is empty. It needs an object for each row.")
-        place = Place(self._file.name, "row", range(1, len(rows) + 1))
-        return Chunk(_frame([json.dumps(row).encode() for row in rows], place), place, 1.0)
+        location = SourceLocation(self._file.name, "row", range(1, len(rows) + 1))
+        return Chunk(_frame([json.dumps(row).encode() for row in rows], location), location, 1.0)
 
 
-def _frame(lines: Sequence[bytes], place: Place) -> pl.DataFrame:
+def _frame(lines: Sequence[bytes], location: SourceLocation) -> pl.DataFrame:
     try:
         frame = pl.read_ndjson(b"\n".join(lines), infer_schema_length=None)
     except pl.exceptions.PolarsError:
         frame = pl.DataFrame()
     if len(frame) != len(lines):
         # polars names no line, and refuses the NaN that Python writes.
-        rows = [_object(line, place, index) for index, line in enumerate(lines)]
+        rows = [_object(line, location, index) for index, line in enumerate(lines)]
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: [_spelled(row.get(name)) for row in rows] for name in names}
         frame = pl.DataFrame(columns, dict.fromkeys(names, pl.String), height=len(rows))
-    frame.columns = checked_names(frame.columns, place.origin)
+    frame.columns = checked_names(frame.columns, location.origin)
     return frame
 
 
-def _object(line: bytes, place: Place, index: int) -> dict[str, Any]:
+def _object(line: bytes, location: SourceLocation, index: int) -> dict[str, Any]:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         row = None
     if not isinstance(row, dict):
         raise DataError(
-            f"{place.of(index)}: {line.decode()[:60]!r} is not a JSON object. "
+            f"{location.of(index)}: {line.decode()[:60]!r} is not a JSON object. "
             "Write each row as one object, on one line."
         )
     return row

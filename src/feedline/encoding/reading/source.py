@@ -43,7 +43,7 @@ class _File:
     """The columns that its folders stand for, as in `year=2024/part-0.parquet`."""
 
 
-class Reader:
+class SourceReader:
     """The rows of all parts, in order. Any part may order the columns in its own way."""
 
     def __init__(self, name: str, parts: Sequence[tuple[Part, _File]]) -> None:
@@ -79,21 +79,21 @@ class Reader:
                             if name not in stored
                         ]
                         frame = chunk.frame.hstack(keys)[list(columns)] if keys else chunk.frame
-                        yield Chunk(frame, chunk.place, (index + chunk.done) / len(self._parts))
+                        yield Chunk(frame, chunk.location, (index + chunk.done) / len(self._parts))
 
 
 def open_reader(
     source: Any, read: ReadSpec, wanted: Collection[str], *, legacy_encoding: str | None = None
-) -> Reader:
+) -> SourceReader:
     """Open a path or a data frame. The `wanted` column names help to find the header."""
     if not isinstance(source, str | os.PathLike):
         part = frames.FramePart(frames.as_frame(source), frames.FRAME_NAME)
-        return Reader(frames.FRAME_NAME, [(part, _File(Path(), frames.FRAME_NAME, {}))])
+        return SourceReader(frames.FRAME_NAME, [(part, _File(Path(), frames.FRAME_NAME, {}))])
     parts = []
     for file in _files(Path(source)):
         with _reading(file.name):
             parts.append((_open(file, read, wanted, legacy_encoding), file))
-    return Reader(Path(source).name or str(source), parts)
+    return SourceReader(Path(source).name or str(source), parts)
 
 
 def content_digest(source: Path | pl.DataFrame) -> str:

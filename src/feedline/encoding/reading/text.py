@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.encoding.limits import MAX_ROW_BYTES
 from feedline.encoding.reading import chunk
 from feedline.errors import DataError
 
+MAX_ROW_BYTES = 64 << 20
 _WESTERN = "cp1252"
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,

@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
-from feedline.encoding.reading.chunk import Chunk, Likely, Place
+from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
 from feedline.encoding.reading.header import Header, find_header
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError, suggest
@@ -78,8 +78,8 @@ class SheetPart:
         where = f"{name}, row {skipped}"
         self._header = Header.of(read.names or rows[index], rows[index + 1 :], where)
         frame = _cells(book, sheet, skipped, len(rows[0]))
-        place = Place(name, "row", range(skipped + 1, skipped + 1 + len(frame)))
-        self._chunk = Chunk(frame, place, 1.0)
+        location = SourceLocation(name, "row", range(skipped + 1, skipped + 1 + len(frame)))
+        self._chunk = Chunk(frame, location, 1.0)
         self.columns = self._header.columns
         self.notices = self._header.notices
         if index > 0:

@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
-from feedline.encoding.spec.fields import Name, Section
+from feedline.encoding.spec.fields import Name, SpecModel
 from feedline.errors import suggest
 from feedline.usercode import is_reference
 
@@ -31,7 +31,7 @@ _INPUT_SETTINGS = {
 _LABEL_SETTINGS = {"number": {"standardize"}, "category": {"positive", "max_categories"}}
 
 
-class _ColumnSpec(Section):
+class _ColumnSpec(SpecModel):
     """A column's settings. Its type alone may stand for them, and null for an inferred type."""
 
     type: str | None = None

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from feedline.encoding.spec.columns import InputSpec, LabelSpec
-from feedline.encoding.spec.fields import SCALAR, Name, Names, Section, as_list, as_text
+from feedline.encoding.spec.fields import SCALAR, Name, Names, SpecModel, as_list, as_text
 from feedline.encoding.spec.read import ReadSpec
 from feedline.encoding.spec.split import SplitSpec
 from feedline.usercode import is_reference
@@ -26,7 +26,7 @@ def _columns_field(description: str, **default: Any) -> Any:
     return Field(description=description, json_schema_extra=allow_names, **default)
 
 
-class DataSpec(Section):
+class DataSpec(SpecModel):
     """The table to learn from.
 
     >>> spec = DataSpec.model_validate({"labels": ["class"], "inputs": {"age": "number"}})

@@ -34,5 +34,5 @@ Names = Annotated[
 ]
 
 
-class Section(BaseModel):
+class SpecModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -8,10 +8,10 @@ from pydantic import (
     field_validator,
 )
 
-from feedline.encoding.spec.fields import Name, Names, Section
+from feedline.encoding.spec.fields import Name, Names, SpecModel
 
 
-class ReadSpec(Section):
+class ReadSpec(SpecModel):
     """How the file is read. Each setting is detected unless it is given."""
 
     format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx"] | None = Field(

@@ -10,7 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from feedline.encoding.spec.fields import SCALAR, Name, Section, as_list, as_text
+from feedline.encoding.spec.fields import SCALAR, Name, SpecModel, as_list, as_text
 
 DEFAULT_FRACTION = 0.15
 
@@ -29,7 +29,7 @@ def _as_share(value: object) -> float | list[str]:
     raise ValueError("Give a fraction such as 0.15, or a list of the split column's values.")
 
 
-Share = Annotated[
+SplitShare = Annotated[
     Any,
     PlainValidator(_as_share),
     WithJsonSchema(
@@ -44,7 +44,7 @@ Share = Annotated[
 ]
 
 
-class SplitSpec(Section):
+class SplitSpec(SpecModel):
     """Which rows are for training, for validation and for the final test."""
 
     column: Name | None = Field(
@@ -52,11 +52,11 @@ class SplitSpec(Section):
         description="Split by this column: by the values listed under validation and test, "
         "or else it holds train, validation and test, or 0, 1 and 2.",
     )
-    validation: Share = Field(
+    validation: SplitShare = Field(
         default=None,
         description="A fraction of the rows (default 0.15), or values of the split column.",
     )
-    test: Share = Field(
+    test: SplitShare = Field(
         default=None,
         description="A fraction of the rows (default 0.15), or values of the split column.",
     )

@@ -1,15 +1,15 @@
-from feedline.encoding.staging.column import Column, Keep, absent, is_date, is_text, text_of
-from feedline.encoding.staging.settling import Habits, keep_for, settle
+from feedline.encoding.staging.column import Keep, StagedColumn, absent, is_date, is_text, text_of
+from feedline.encoding.staging.parsing import ParseHints, keep_for, settle
 from feedline.encoding.staging.spool import Piece, Spool
 from feedline.encoding.staging.stage import Stage, require_columns
 
 __all__ = [
-    "Column",
-    "Habits",
     "Keep",
+    "ParseHints",
     "Piece",
     "Spool",
     "Stage",
+    "StagedColumn",
     "absent",
     "is_date",
     "is_text",

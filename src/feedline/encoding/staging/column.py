@@ -10,7 +10,7 @@ from typing import Any, TypeGuard, TypeVar
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.numbers import LARGEST, Evidence
+from feedline.encoding.cells.numbers import LARGEST, MarkEvidence
 from feedline.encoding.cells.spelling import (
     BadCell,
     Mask,
@@ -20,14 +20,14 @@ from feedline.encoding.cells.spelling import (
     without,
 )
 from feedline.encoding.cells.vectors import holds_vectors
-from feedline.encoding.limits import MAX_CELL_LENGTH
-from feedline.encoding.reading import Places
+from feedline.encoding.reading import SourceLocations
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging.spool import Piece, Spool, Ticket
+from feedline.encoding.staging.spool import Piece, PieceHandle, Spool
 from feedline.errors import DataError
 
 T = TypeVar("T")
 
+MAX_CELL_LENGTH = 10_000_000
 _GLANCE = 32
 _MANY_ROWS = 1000
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
@@ -46,12 +46,14 @@ class Keep(Enum):
     """The file's own type, and even the spellings of missing."""
 
 
-class Column:
+class StagedColumn:
     """A piece for each chunk of the source."""
 
-    def __init__(self, name: str, keep: Keep, read: ReadSpec, places: Places, spool: Spool) -> None:
+    def __init__(
+        self, name: str, keep: Keep, read: ReadSpec, locations: SourceLocations, spool: Spool
+    ) -> None:
         self.name, self.keep, self.read = name, keep, read
-        self.evidence: defaultdict[str, Evidence] = defaultdict(Evidence)
+        self.evidence: defaultdict[str, MarkEvidence] = defaultdict(MarkEvidence)
         """By the separator of the source's parts."""
         self.dtypes: set[pl.DataType] = set()
         """The types that the source gave its chunks."""
@@ -63,24 +65,24 @@ class Column:
         """By separator, the type of number that all text has been so far, just as it stood."""
         self.longest_unlabelled = 0
         """The most characters of a cell in the rows that were left out."""
-        self._places, self._spool = places, spool
-        self._tickets: list[Ticket] = []
+        self._locations, self._spool = locations, spool
+        self._handles: list[PieceHandle] = []
 
     def __len__(self) -> int:
-        return self._places.rows
+        return self._locations.rows
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._spool.get, self._tickets)
+        return map(self._spool.get, self._handles)
 
     def __getitem__(self, index: int) -> Any:
-        return self._spool.get(self._tickets[index])
+        return self._spool.get(self._handles[index])
 
     def append(self, cells: pl.Series) -> None:
         """Add the cells of the next chunk that `places` has."""
-        start = self._places.starts[len(self._tickets)]
+        start = self._locations.starts[len(self._handles)]
         self.dtypes.add(cells.dtype)
-        piece = self._kept(cells, start, self._places.separators[len(self._tickets)])
-        self._tickets.append(self._spool.put(piece))
+        piece = self._kept(cells, start, self._locations.separators[len(self._handles)])
+        self._handles.append(self._spool.put(piece))
         self.ready &= isinstance(piece, np.ndarray) and not (np.abs(piece) > LARGEST).any()
         if is_text(piece):
             with self.blamed(start):
@@ -92,7 +94,7 @@ class Column:
 
     def placed(self) -> Iterator[tuple[int, Any]]:
         """Each piece, after the number of its first row."""
-        return zip(self._places.starts, self, strict=False)
+        return zip(self._locations.starts, self, strict=False)
 
     def texts(self) -> Iterator[pl.Series]:
         return map(text_of, self)
@@ -105,7 +107,7 @@ class Column:
 
     def apply(self, function: Callable[[Any], T], index: int) -> T:
         """The function's result for one piece. It may raise `BadCell`."""
-        with self.blamed(self._places.starts[index]):
+        with self.blamed(self._locations.starts[index]):
             return function(self[index])
 
     def convert(self, function: Callable[[Any], Piece], separator: str | None = None) -> None:
@@ -113,11 +115,11 @@ class Column:
 
         With a `separator`, only the pieces from parts that have it are converted.
         """
-        for index, start in enumerate(self._places.starts):
-            if separator in (None, self._places.separators[index]):
+        for index, start in enumerate(self._locations.starts):
+            if separator in (None, self._locations.separators[index]):
                 with self.blamed(start):
                     if (converted := function(piece := self[index])) is not piece:
-                        self._tickets[index] = self._spool.put(converted)
+                        self._handles[index] = self._spool.put(converted)
 
     @contextmanager
     def blamed(self, start: int = 0) -> Iterator[None]:
@@ -125,12 +127,11 @@ class Column:
         try:
             yield
         except BadCell as bad:
-            index, row = self._places.locate(start + bad.row)
+            index, row = self._locations.locate(start + bad.row)
             cell = str(text_of(self[index][row : row + 1])[0] or "")
-            shown = repr(cell[:60]) + "..." * (len(cell) > 60)
-            raise DataError(
-                f"{self._places.of(start + bad.row)}, column {self.name!r}: {shown} {bad.problem}"
-            ) from None
+            shown = repr(cell[:60]) + ("..." if len(cell) > 60 else "")
+            where = self._locations.of(start + bad.row)
+            raise DataError(f"{where}, column {self.name!r}: {shown} {bad.problem}") from None
 
     def _kept(self, cells: pl.Series, start: int, separator: str) -> Piece:
         if self.keep is Keep.ALL:
@@ -155,7 +156,7 @@ class Column:
         return numbers.to_numpy()
 
 
-def _narrowest(cells: pl.Series, evidence: Evidence) -> pl.DataType | None:
+def _narrowest(cells: pl.Series, evidence: MarkEvidence) -> pl.DataType | None:
     """Until the decimal mark is proven, a later 1.234 must come as text."""
     if "." in evidence.proof:
         return pl.Float64()
@@ -163,7 +164,7 @@ def _narrowest(cells: pl.Series, evidence: Evidence) -> pl.DataType | None:
     return pl.Int64() if whole else None
 
 
-def _plain(cells: pl.Series, start: int, evidence: Evidence) -> pl.Series | None:
+def _plain(cells: pl.Series, start: int, evidence: MarkEvidence) -> pl.Series | None:
     """The cells as numbers, if they are that whatever the rest of the column holds."""
     if cells.dtype != pl.String or cells.null_count() == len(cells):
         return None
@@ -182,7 +183,7 @@ def _plain(cells: pl.Series, start: int, evidence: Evidence) -> pl.Series | None
     return numbers if _proves_point(placed, evidence) else None
 
 
-def _proves_point(cells: Iterable[tuple[int, str | None]], evidence: Evidence) -> bool:
+def _proves_point(cells: Iterable[tuple[int, str | None]], evidence: MarkEvidence) -> bool:
     for row, cell in cells:
         if cell and "." in cell and not _THOUSANDS.fullmatch(cell):
             evidence.proof["."] = row

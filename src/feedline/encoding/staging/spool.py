@@ -24,7 +24,7 @@ class _Spilled(NamedTuple):
     """None for a series."""
 
 
-Ticket: TypeAlias = Piece | _Spilled
+PieceHandle: TypeAlias = Piece | _Spilled
 
 
 class Spool:
@@ -43,7 +43,7 @@ class Spool:
         if self._file:
             self._file.close()
 
-    def put(self, piece: Piece) -> Ticket:
+    def put(self, piece: Piece) -> PieceHandle:
         if isinstance(piece, pl.Series):
             # polars leaves the 16 bytes that each string's view takes out of its estimate.
             self._held += int(piece.estimated_size()) + 16 * len(piece) * (piece.dtype == pl.String)
@@ -59,13 +59,13 @@ class Spool:
             return _Spilled(start, self._file.write(buffer.getbuffer()), None)
         return _Spilled(start, self._file.write(piece.ravel().data), piece.shape)
 
-    def get(self, ticket: Ticket) -> Piece:
-        if not isinstance(ticket, _Spilled):
-            return ticket
+    def get(self, handle: PieceHandle) -> Piece:
+        if not isinstance(handle, _Spilled):
+            return handle
         assert self._file
         with self._turn:
-            self._file.seek(ticket.start)
-            content = self._file.read(ticket.size)
-        if ticket.shape is None:
+            self._file.seek(handle.start)
+            content = self._file.read(handle.size)
+        if handle.shape is None:
             return pl.read_ipc_stream(content).to_series()
-        return np.frombuffer(content, np.float64).reshape(ticket.shape)
+        return np.frombuffer(content, np.float64).reshape(handle.shape)

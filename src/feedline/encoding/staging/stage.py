@@ -1,20 +1,26 @@
 """Reading a source's columns into the spool."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
 from feedline.encoding.cells.spelling import as_text, missing_spellings, without
-from feedline.encoding.progress import Progress
-from feedline.encoding.reading import Chunk, Places, Reader, tidy_name
+from feedline.encoding.reading import Chunk, SourceLocations, SourceReader, tidy_name
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging.column import Column, Keep, is_text, text_of
+from feedline.encoding.staging.column import Keep, StagedColumn, is_text, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.errors import DataError, suggest
 
 _STEPS = 1000
+
+ProgressCallback = Callable[[str, int, int | None], None]
+"""The callback gets a step's name, how much of it is done, and its total if that is known."""
+
+
+def silent(step: str, done: int, total: int | None) -> None:
+    """Show no progress."""
 
 
 class Stage:
@@ -22,23 +28,23 @@ class Stage:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: SourceReader,
         keeps: Mapping[str, Keep],
         read: ReadSpec,
         spool: Spool,
-        progress: Progress,
+        progress: ProgressCallback,
         labels: Collection[str] = (),
     ) -> None:
         self.name, self.read = reader.name, read
         self._reader, self._spool, self._progress, self._labels = reader, spool, progress, labels
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, StagedColumn] = {}
         self._load(keeps)
 
-    def __getitem__(self, name: str) -> Column:
+    def __getitem__(self, name: str) -> StagedColumn:
         return self.columns[name]
 
     def __len__(self) -> int:
-        return self.places.rows
+        return self.locations.rows
 
     @property
     def empty_rows(self) -> int:
@@ -65,10 +71,10 @@ class Stage:
                 self[name].convert(lambda piece: piece if is_text(piece) else text_of(piece))
 
     def _load(self, keeps: Mapping[str, Keep]) -> None:
-        self.places, self.unlabelled = Places(), 0
+        self.locations, self.unlabelled = SourceLocations(), 0
         self._blanks: Counter[str] = Counter()
         columns = {
-            name: Column(name, keep, self.read, self.places, self._spool)
+            name: StagedColumn(name, keep, self.read, self.locations, self._spool)
             for name, keep in keeps.items()
         }
         stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
@@ -80,14 +86,14 @@ class Stage:
         for chunk in _read_ahead(self._reader.chunks(stored, likely)):
             labelled = self._labelled(chunk, columns)
             if len(labelled.frame):
-                self.places.append(labelled.place)
+                self.locations.append(labelled.location)
                 cells = dict(zip(stored, labelled.frame, strict=True))
                 for name, column in columns.items():
                     column.append(_nameless(cells[tidy_name(name)]))
             self._progress("Reading", int(chunk.done * _STEPS), _STEPS)
         self.columns |= columns
 
-    def _labelled(self, chunk: Chunk, columns: Mapping[str, Column]) -> Chunk:
+    def _labelled(self, chunk: Chunk, columns: Mapping[str, StagedColumn]) -> Chunk:
         kept: pl.Series | None = None
         for name in self._labels:
             cells = _nameless(chunk.frame.get_column(tidy_name(name)))
@@ -100,7 +106,7 @@ class Stage:
         self._note_unlabelled(chunk.frame.filter(~kept), columns)
         return chunk.only(kept)
 
-    def _note_unlabelled(self, rows: pl.DataFrame, columns: Mapping[str, Column]) -> None:
+    def _note_unlabelled(self, rows: pl.DataFrame, columns: Mapping[str, StagedColumn]) -> None:
         self.unlabelled += len(rows)
         for name, column in columns.items():
             cells = _nameless(rows.get_column(tidy_name(name)))
@@ -127,7 +133,7 @@ def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
             yield chunk
 
 
-def require_columns(reader: Reader, wanted: Mapping[str, str]) -> None:
+def require_columns(reader: SourceReader, wanted: Mapping[str, str]) -> None:
     """Refuse a source that lacks one of these columns. Each comes with what asks for it."""
     present = set(reader.columns)
     if lacking := [name for name in wanted if tidy_name(name) not in present]:

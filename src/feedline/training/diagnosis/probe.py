@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, FeedlineError, ModelError
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.lines import line_of

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, FeedlineError, ModelError
 from feedline.loading.distributed import DistributedContext
 from feedline.loading.generators import borrowed_generators, seed_generators

@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.training.config import TrialConfig
 from feedline.training.fused.group import FusedTrials

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.loading.generators import generator_states, restore_generators, seed_generators
 from feedline.order import derive_seed

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from feedline.encoding.encoded import Fold
+from feedline.encoding.schema import Fold
 from feedline.search.engines.pickling import pickled_objects
 from feedline.search.jobs import Setting
 from feedline.search.snapshot import Snapshot

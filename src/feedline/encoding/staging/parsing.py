@@ -7,14 +7,13 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.categories import count_spellings, whole_numbers
+from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings, whole_numbers
 from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
 from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
 from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
-from feedline.encoding.limits import CATEGORIES_UNASKED
 from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
-from feedline.encoding.staging.column import Column, Keep, is_date, text_of
+from feedline.encoding.staging.column import Keep, StagedColumn, is_date, text_of
 from feedline.encoding.staging.spool import Piece
 from feedline.encoding.staging.stage import Stage
 from feedline.errors import DataError
@@ -23,7 +22,7 @@ _NUMERIC = ("number", "rank", "date", "vector")
 
 
 @dataclass(frozen=True)
-class Habits:
+class ParseHints:
     """How a file writes its columns. The training file's habits settle what a later one doesn't."""
 
     marks: dict[str, Mark] = field(default_factory=dict)
@@ -41,13 +40,13 @@ def keep_for(spec: InputSpec | LabelSpec) -> Keep:
 
 
 def settle(
-    stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: Habits | None = None
-) -> Habits:
+    stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: ParseHints | None = None
+) -> ParseHints:
     """Leave each numeric column as finite numbers or NaN, and each other one as text."""
-    found, known = Habits(separator=stage.places.separators[0]), known or Habits()
+    found, known = ParseHints(separator=stage.locations.separators[0]), known or ParseHints()
     stage.spell(name for name, spec in specs.items() if spec.type not in _NUMERIC)
     numbers = [stage[name] for name, spec in specs.items() if spec.type in ("number", "rank")]
-    _settle_numbers(numbers, stage.places.separators, known, found)
+    _settle_numbers(numbers, stage.locations.separators, known, found)
     for name, spec in specs.items():
         if spec.type == "date" and isinstance(spec, InputSpec):
             _settle_dates(stage[name], spec.format, known, found)
@@ -59,7 +58,7 @@ def settle(
 
 
 def _settle_numbers(
-    columns: list[Column], separators: Sequence[str], known: Habits, found: Habits
+    columns: list[StagedColumn], separators: Sequence[str], known: ParseHints, found: ParseHints
 ) -> None:
     for column in columns:
         if not column.ready:
@@ -74,7 +73,7 @@ def _settle_numbers(
                 found.marks[column.name] = mark
 
 
-def _gather_evidence(column: Column, separators: Sequence[str]) -> None:
+def _gather_evidence(column: StagedColumn, separators: Sequence[str]) -> None:
     currency = None
     for (start, piece), separator in zip(column.placed(), separators, strict=True):
         if isinstance(piece, pl.Series):
@@ -85,7 +84,9 @@ def _gather_evidence(column: Column, separators: Sequence[str]) -> None:
             currency = evidence.currency
 
 
-def _decimal_mark(column: Column, separator: str, proven: set[Mark], known: Habits) -> Mark | None:
+def _decimal_mark(
+    column: StagedColumn, separator: str, proven: set[Mark], known: ParseHints
+) -> Mark | None:
     """The mark in the parts with this separator, where other columns have the `proven` ones.
 
     A file with another separator was saved in another way. It may show that `1,234` has a decimal
@@ -114,7 +115,7 @@ def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
     return finite(numbers, read.infinity)
 
 
-def _settle_class_codes(column: Column) -> None:
+def _settle_class_codes(column: StagedColumn) -> None:
     """Among the labels 0 and 1, or True and False, None is no third class."""
     spellings = set(count_spellings(column, CATEGORIES_UNASKED) or ())
     missing = set(NO_NUMBER).difference(column.read.not_missing)
@@ -124,7 +125,9 @@ def _settle_class_codes(column: Column) -> None:
         column.convert(lambda piece: without(text_of(piece), missing))
 
 
-def _settle_dates(column: Column, spelling: str | None, known: Habits, found: Habits) -> None:
+def _settle_dates(
+    column: StagedColumn, spelling: str | None, known: ParseHints, found: ParseHints
+) -> None:
     def typed(piece: Piece) -> bool:
         return isinstance(piece, pl.Series) and is_date(piece.dtype)
 
@@ -144,7 +147,7 @@ def _settle_dates(column: Column, spelling: str | None, known: Habits, found: Ha
         found.day_first[column.name] = day_first
 
 
-def _settle_vectors(column: Column, known: Habits, found: Habits) -> None:
+def _settle_vectors(column: StagedColumn, known: ParseHints, found: ParseHints) -> None:
     def lists(piece: Piece) -> pl.Series:
         typed = isinstance(piece, pl.Series) and holds_vectors(piece.dtype)
         return as_lists(pl.Series(piece) if typed else text_of(piece))

@@ -27,22 +27,22 @@ def hold_out(strata: Codes, share: float, key: int) -> NDArray[np.bool_]:
     if not wanted.any() and sizes.max() > 1:
         wanted[sizes.argmax()] = 1
     held = np.zeros(len(strata), bool)
-    for stratum, rows, places in _shuffled(strata, key):
-        held[rows] = places < wanted[stratum]
+    for stratum, rows, positions in _shuffled(strata, key):
+        held[rows] = positions < wanted[stratum]
     return held
 
 
-def deal(strata: Codes, hands: int, key: int) -> Codes:
+def assign_folds(strata: Codes, parts: int, key: int) -> Codes:
     """Each row's hand. The hands differ by at most one row, in all and within each stratum."""
     sizes = np.bincount(strata)
     before = sizes.cumsum() - sizes
-    dealt = np.empty(len(strata), np.int16)
-    for stratum, rows, places in _shuffled(strata, key):
-        dealt[rows] = (before[stratum] + places) % hands
-    return dealt
+    assigned = np.empty(len(strata), np.int16)
+    for stratum, rows, positions in _shuffled(strata, key):
+        assigned[rows] = (before[stratum] + positions) % parts
+    return assigned
 
 
-def deal_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: int) -> Codes:
+def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: int) -> Codes:
     """Each row's hand, with the rows of a group in one, and with no hand empty.
 
     Stratum by stratum, each group goes to the hand that lags furthest behind its share. A group's
@@ -57,15 +57,15 @@ def deal_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: int)
     held, chosen = [0.0] * len(shares), []
     for size in sizes[order].tolist():
         lags = [(rows + size / 2) / share for rows, share in zip(held, shares, strict=True)]
-        chosen.append(hand := lags.index(min(lags)))
-        held[hand] += size
-    dealt = np.empty(len(first), np.int16)
-    dealt[order] = chosen
-    for hand in range(len(shares)):
-        if not held[hand]:
-            spare = order[dealt[order] == np.bincount(dealt).argmax()]
-            dealt[spare[sizes[spare].argmin()]] = hand
-    return dealt[members]
+        chosen.append(part := lags.index(min(lags)))
+        held[part] += size
+    assigned = np.empty(len(first), np.int16)
+    assigned[order] = chosen
+    for part in range(len(shares)):
+        if not held[part]:
+            spare = order[assigned[order] == np.bincount(assigned).argmax()]
+            assigned[spare[sizes[spare].argmin()]] = part
+    return assigned[members]
 
 
 def _shuffled(strata: Codes, key: int) -> Iterator[tuple[int, Rows, Rows]]:
