@@ -72,7 +72,7 @@ class Outcome:
     history: list = field(default_factory=list)
     checkpoints: list = field(default_factory=list)
     weights: list = field(default_factory=list)
-    remarks: list = field(default_factory=list)
+    notices: list = field(default_factory=list)
     failed: str | None = None
     unfused: str | None = None
 
@@ -102,7 +102,7 @@ def train(make_folds):
             TrialConfig(**{"number": n} | settings | v) for n, v in enumerate(variants or [{}])
         ]
         outcomes = {config.number: Outcome() for config in configs}
-        course = run_trials(
+        stream = run_trials(
             configs,
             resume or {},
             folds or make_folds(),
@@ -111,7 +111,7 @@ def train(make_folds):
             EveryStep() if checkpoint else CheckpointTimer(),
             fuse=fuse,
         )
-        events = next(course)
+        events = next(stream)
         while True:
             pruned = set()
             for event in events:
@@ -130,9 +130,9 @@ def train(make_folds):
                     case Unfused():
                         outcome.unfused = event.reason
                     case Notice():
-                        outcome.remarks.append(event.text)
+                        outcome.notices.append(event.text)
             try:
-                events = course.send(pruned)
+                events = stream.send(pruned)
             except StopIteration:
                 return list(outcomes.values()) if variants else outcomes[configs[0].number]
 

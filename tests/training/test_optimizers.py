@@ -1,7 +1,12 @@
+import subprocess
+import sys
+from unittest import mock
+
 import pytest
 import torch
 
 from feedline.errors import ExperimentError
+from feedline.training import optimizers
 from feedline.training.config import TrialConfig
 from feedline.training.optimizers import build_optimizer, optimizer_settings, scheduled_rate
 
@@ -11,6 +16,27 @@ DENSE = [
     for name in torch.optim.__all__
     if name[0].isupper() and name not in ("Optimizer", "SparseAdam")
 ]
+
+
+@pytest.fixture(params=["unchanged", "gone", "with other arguments", "with another result"])
+def private_kernel(request, monkeypatch):
+    """Shows the optimizers a torch whose private Adam kernels are as the parameter says."""
+    shown = mock.Mock(wraps=torch)
+    for name in ("_fused_adam_", "_fused_adamw_"):
+        if request.param == "gone":
+            delattr(shown, name)
+        elif request.param == "with other arguments":
+            setattr(shown, name, lambda: None)
+        elif request.param == "with another result":
+            setattr(shown, name, lambda *arguments, **keywords: None)
+    shown.float32 = torch.float32
+    monkeypatch.setattr(optimizers, "torch", shown)
+    optimizers._fused_adam.cache_clear()
+    for decoupled in (False, True):
+        _, is_public = optimizers._fused_adam(decoupled=decoupled)
+        assert is_public == (request.param != "unchanged")
+    yield
+    optimizers._fused_adam.cache_clear()
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -23,7 +49,7 @@ def test_every_optimizer_of_torch_trains_and_resumes(train, name):
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
-def test_the_direct_adam_gives_the_results_of_torchs_class(name):
+def test_the_direct_adam_gives_the_results_of_torchs_class(name, private_kernel):
     keywords = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.2}
     ours, theirs = (torch.linspace(-1, 1, 9).requires_grad_() for _ in range(2))
     direct = build_optimizer(
@@ -35,6 +61,18 @@ def test_the_direct_adam_gives_the_results_of_torchs_class(name):
         direct.step(lambda: None, 1.0)
         reference.step()
     assert torch.equal(ours, theirs)
+
+
+def test_adam_does_not_import_torchs_compiler():
+    script = """
+import sys, torch
+from feedline.training.optimizers import DirectAdam
+weight = torch.ones(3)
+weight.grad = torch.ones(3)
+DirectAdam("AdamW", {}, [weight]).step(lambda: None, 1.0)
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_keyword_reaches_only_the_optimizers_that_take_it():
@@ -73,7 +111,7 @@ def test_one_cycle_stays_in_range_over_very_few_steps(steps):
     assert all(0 < scheduled_rate("one_cycle", step, steps) <= 1 for step in range(steps))
 
 
-def test_the_direct_adam_skips_a_parameter_in_the_steps_without_its_gradient():
+def test_the_direct_adam_skips_a_parameter_in_the_steps_without_its_gradient(private_kernel):
     ours, theirs = ([torch.ones(3).requires_grad_() for _ in range(2)] for _ in range(2))
     direct = build_optimizer(TrialConfig(epochs=1, batch_size=1, optimizer={"name": "AdamW"}), ours)
     reference = torch.optim.AdamW(theirs, fused=True)

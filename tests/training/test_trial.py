@@ -93,8 +93,8 @@ def test_a_trial_goes_on_from_any_step_bit_for_bit(train, make_folds, settings):
 def test_a_truncated_checkpoint_is_explained_and_costs_only_time(train):
     whole = train(checkpoint=True)
     resumed = train(resume={0: whole.checkpoints[7][:-9]})
-    assert "checkpoint of trial 0" in resumed.remarks[0]
-    assert "cut short" in resumed.remarks[0]
+    assert "checkpoint of trial 0" in resumed.notices[0]
+    assert "cut short" in resumed.notices[0]
     assert resumed.history == whole.history
 
 

@@ -4,7 +4,7 @@ from feedline.cli.terminal import print_table, say
 from feedline.encoding.schema import Input, Label, Schema
 from feedline.experiment.check import Findings
 from feedline.search.formatting import counted
-from feedline.training.findings import Feed
+from feedline.training.findings import TensorSpec
 
 
 def print_columns(schema: Schema) -> None:
@@ -19,7 +19,7 @@ def _row(column: Input | Label) -> list[str]:
     size = f"{column.size:,}" if column.form == "category" else ""
     if isinstance(column, Label):
         return [column.name, "label", column.form, dtype, "[B]", size]
-    shape = Feed(column.name, column.shape, dtype).batch_shape
+    shape = TensorSpec(column.name, column.shape, dtype).batch_shape
     return [column.name, "input", column.type, dtype, shape, size]
 
 

@@ -1,4 +1,4 @@
 """One trial: model, loss, metrics, checkpoint and diagnosis.
 
-The sweep's driver imports `recipe`, `events` and `metrics` only, so those import no torch.
+A sweep's driver imports `config`, `findings`, `metrics` and `scores`, so those import no torch.
 """

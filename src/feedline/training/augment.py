@@ -5,39 +5,32 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from feedline.encoding.schema import MISSING_CODE, Input, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
+from feedline.loading import Rng
 from feedline.training.model import load_isolated
 from feedline.usercode import Code, is_reference, signature_of
 
-Batch = dict[str, Tensor]
-
-
-class Draws(Protocol):
-    """The loader's `rng`. A shape's first dimension is the batch's row count."""
-
-    def normal(self, shape: tuple[int, ...], /) -> Tensor: ...
-
-    def uniform(self, shape: tuple[int, ...], /) -> Tensor: ...
+StoredBatch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class _Step:
-    """A transform that is ready to run. Its functions return the batch's entries that change."""
+class _ColumnTransform:
+    """The functions of one transform, which return those entries of a batch that change."""
 
     column: Input
     """The column as the step leaves it."""
-    train: Callable[[Batch, Draws], Batch]
-    evaluate: Callable[[Batch], Batch] = lambda batch: {}
+    train: Callable[[StoredBatch, Rng], StoredBatch]
+    evaluate: Callable[[StoredBatch], StoredBatch] = lambda batch: {}
 
 
 class Augmentation:
-    """The transforms of each column, checked against the schema and applied in the order given.
+    """Checks each column's transforms against the schema, and applies them in the order given.
 
     A batch holds the columns in their stored form, on any device, with each sequence padded to its
     full length and `<name>_lengths` beside it. It is never written to. Padding stays zero, and a
@@ -59,7 +52,7 @@ class Augmentation:
                     f"train.augment.{name}: {name!r} is {found}. {suggest(name, schema.inputs)}"
                 )
         inputs = dict(schema.inputs)
-        self._steps: list[_Step] = []
+        self._steps: list[_ColumnTransform] = []
         # In the schema's order, so that the order of a mapping's keys cannot change the draws.
         for name in schema.inputs:
             for settings in steps.get(name, ()):
@@ -71,19 +64,19 @@ class Augmentation:
         self.schema = replace(schema, inputs=inputs)
         self.rowwise = all(step["name"] in _BUILT_IN for each in steps.values() for step in each)
 
-    def train(self, batch: Batch, rng: Draws) -> Batch:
+    def train(self, batch: StoredBatch, rng: Rng) -> StoredBatch:
         for step in self._steps:
             batch = batch | step.train(batch, rng)
         return batch
 
-    def evaluate(self, batch: Batch) -> Batch:
-        """The batch with no random change: only `crop` applies, at the centre."""
+    def evaluate(self, batch: StoredBatch) -> StoredBatch:
+        """Return the batch with no random change: only `crop` applies, at the centre."""
         for step in self._steps:
             batch = batch | step.evaluate(batch)
         return batch
 
 
-def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _Step:
+def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _ColumnTransform:
     parameters = dict(settings)
     name = parameters.pop("name", None)
     if is_reference(name):
@@ -98,7 +91,7 @@ def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _Step:
     return build(column, **parameters)
 
 
-def _noise(column: Input, std: float) -> _Step:
+def _noise(column: Input, std: float) -> _ColumnTransform:
     if column.form not in ("number", "vector"):
         raise ExperimentError(
             f"noise adds to numbers and vectors, but {column.name!r} is a {column.form}. "
@@ -106,23 +99,23 @@ def _noise(column: Input, std: float) -> _Step:
         )
     _check_range("noise", "std", std)
 
-    def train(batch: Batch, rng: Draws) -> Batch:
+    def train(batch: StoredBatch, rng: Rng) -> StoredBatch:
         values = batch[column.name]
         noisy = values + std * rng.normal(tuple(values.shape)).to(values)
         return {column.name: torch.where(_is_absent(column, batch), values, noisy)}
 
-    return _Step(column, train)
+    return _ColumnTransform(column, train)
 
 
-def _mask(column: Input, probability: float) -> _Step:
+def _mask(column: Input, probability: float) -> _ColumnTransform:
     _check_range("mask", "probability", probability, most=1)
 
-    def hide_parts(batch: Batch, rng: Draws) -> Batch:
+    def hide_parts(batch: StoredBatch, rng: Rng) -> StoredBatch:
         values = batch[column.name]
         hidden = (rng.uniform(tuple(values.shape)) < probability).to(values.device)
         return {column.name: values * ~hidden}
 
-    def hide_rows(batch: Batch, rng: Draws) -> Batch:
+    def hide_rows(batch: StoredBatch, rng: Rng) -> StoredBatch:
         values = batch[column.name]
         hidden = (rng.uniform((len(values),)) < probability).to(values.device)
         return {
@@ -132,27 +125,27 @@ def _mask(column: Input, probability: float) -> _Step:
 
     # A date is stored as a vector, but its parts describe one value.
     has_parts = column.form in ("sequence", "vector") and column.type != "date"
-    return _Step(column, hide_parts if has_parts else hide_rows)
+    return _ColumnTransform(column, hide_parts if has_parts else hide_rows)
 
 
-def _reverse_complement(column: Input, probability: float = 0.5) -> _Step:
+def _reverse_complement(column: Input, probability: float = 0.5) -> _ColumnTransform:
     _check_is_sequence("reverse_complement", column)
     _check_range("reverse_complement", "probability", probability, most=1)
     complements = torch.tensor(_complement_codes(column.alphabet), dtype=torch.uint8)
 
-    def train(batch: Batch, rng: Draws) -> Batch:
+    def train(batch: StoredBatch, rng: Rng) -> StoredBatch:
         codes, lengths = batch[column.name], batch[f"{column.name}_lengths"]
         chosen = (rng.uniform((len(codes), 1)) < probability).to(codes.device)
-        # The places before the row's start wrap around into its padding, which so stays last.
-        places = (lengths[:, None] - 1 - _places(codes)) % codes.shape[1]
-        other_strand = complements.to(codes.device)[codes.gather(1, places).int()]
+        # The positions before the row's start wrap around into its padding, which so stays last.
+        positions = (lengths[:, None] - 1 - _positions(codes)) % codes.shape[1]
+        other_strand = complements.to(codes.device)[codes.gather(1, positions).int()]
         return {column.name: torch.where(chosen, other_strand, codes)}
 
-    return _Step(column, train)
+    return _ColumnTransform(column, train)
 
 
 def _complement_codes(alphabet: str) -> list[int]:
-    """Each code's complement. That of an IUPAC letter such as R may be the unknown letter, 0."""
+    """Return each code's complement. That of an IUPAC letter such as R may be 0, for unknown."""
     thymine = "U" if "U" in alphabet.upper() else "T"
     letters, partners = f"ACG{thymine}RYKMBVDHSWN-.", f"{thymine}GCAYRMKVBHDSWN-."
     pairs = dict(zip(letters + letters.lower(), partners + partners.lower(), strict=True))
@@ -167,7 +160,7 @@ def _complement_codes(alphabet: str) -> list[int]:
     return [0, *(alphabet.find(pairs[letter]) + 1 for letter in alphabet)]
 
 
-def _crop(column: Input, length: int, std: float = 0.0) -> _Step:
+def _crop(column: Input, length: int, std: float = 0.0) -> _ColumnTransform:
     _check_is_sequence("crop", column)
     _check_range("crop", "std", std)
     if type(length) is not int or not 1 <= length <= column.shape[0]:
@@ -176,24 +169,24 @@ def _crop(column: Input, length: int, std: float = 0.0) -> _Step:
             f"{column.name!r}, but is {length!r}."
         )
 
-    def cut(batch: Batch, shift: Tensor | int = 0) -> Batch:
+    def cut(batch: StoredBatch, shift: Tensor | int = 0) -> StoredBatch:
         codes, lengths = batch[column.name], batch[f"{column.name}_lengths"]
         slack = (lengths - length).clamp(min=0)
         starts = (slack // 2 + shift).clamp(min=0).minimum(slack)
         return {
-            column.name: codes.gather(1, starts[:, None] + _places(codes)[:length]),
+            column.name: codes.gather(1, starts[:, None] + _positions(codes)[:length]),
             f"{column.name}_lengths": lengths.clamp(max=length),
         }
 
-    def train(batch: Batch, rng: Draws) -> Batch:
+    def train(batch: StoredBatch, rng: Rng) -> StoredBatch:
         codes = batch[column.name]
         shift = (std * rng.normal((len(codes),))).clamp(-codes.shape[1], codes.shape[1])
         return cut(batch, shift.round().to(codes.device, torch.int64))
 
-    return _Step(replace(column, shape=(length, *column.shape[1:])), train, cut)
+    return _ColumnTransform(replace(column, shape=(length, *column.shape[1:])), train, cut)
 
 
-_BUILT_IN: dict[str, Callable[..., _Step]] = {
+_BUILT_IN: dict[str, Callable[..., _ColumnTransform]] = {
     "noise": _noise,
     "mask": _mask,
     "reverse_complement": _reverse_complement,
@@ -201,7 +194,9 @@ _BUILT_IN: dict[str, Callable[..., _Step]] = {
 }
 
 
-def _user_step(column: Input, name: str, function: Any, parameters: dict[str, Any]) -> _Step:
+def _user_step(
+    column: Input, name: str, function: Any, parameters: dict[str, Any]
+) -> _ColumnTransform:
     try:
         signature = signature_of(function)
         passed = signature.bind_partial(None, None).arguments
@@ -214,7 +209,7 @@ def _user_step(column: Input, name: str, function: Any, parameters: dict[str, An
     _check_names(name, list(rest.values()), parameters)
     apply = partial(function, **parameters)
 
-    def train(batch: Batch, rng: Draws) -> Batch:
+    def train(batch: StoredBatch, rng: Rng) -> StoredBatch:
         values, lengths = batch[column.name], batch.get(f"{column.name}_lengths")
         extra = {"lengths": lengths.clone()} if takes_lengths and lengths is not None else {}
         result = apply(values.clone(), rng, **extra)
@@ -225,7 +220,7 @@ def _user_step(column: Input, name: str, function: Any, parameters: dict[str, An
             return {column.name: result, column.missing: result == MISSING_CODE}
         return {column.name: result}
 
-    return _Step(column, train)
+    return _ColumnTransform(column, train)
 
 
 def _fault_of(result: object, values: Tensor, column: Input) -> str | None:
@@ -244,19 +239,19 @@ def _fault_of(result: object, values: Tensor, column: Input) -> str | None:
     return None
 
 
-def _is_absent(column: Input, batch: Batch) -> Tensor:
-    """Which of the column's entries are padding or lie in a row without a value."""
+def _is_absent(column: Input, batch: StoredBatch) -> Tensor:
+    """Return which of the column's entries are padding or lie in a row without a value."""
     values = batch[column.name]
     if column.form == "sequence":
-        return _places(values) >= batch[f"{column.name}_lengths"][:, None]
+        return _positions(values) >= batch[f"{column.name}_lengths"][:, None]
     return _by_row(batch[column.missing], values)
 
 
-def _by_row(marks: Tensor, values: Tensor) -> Tensor:
-    return marks.view(-1, *[1] * (values.ndim - 1))
+def _by_row(mask: Tensor, values: Tensor) -> Tensor:
+    return mask.view(-1, *[1] * (values.ndim - 1))
 
 
-def _places(codes: Tensor) -> Tensor:
+def _positions(codes: Tensor) -> Tensor:
     return torch.arange(codes.shape[1], device=codes.device)
 
 

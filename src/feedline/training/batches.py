@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     arguments: dict[str, Tensor]
     labels: dict[str, Tensor]
     present: dict[str, Tensor]
-    """For each label, which rows have it."""
+    """The masks of the rows that have each label."""
     weight: float = 1.0
     """The loader's `weight`, which is 0 for a rank's filler."""
 
@@ -50,7 +50,7 @@ class Batch(NamedTuple):
 
 
 class TrainingBatches:
-    """The batches of every epoch: a function of the recipe and the repeat, alike for all trials."""
+    """Makes the batches of every epoch, which depend on the config but not the trial's number."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class TrainingBatches:
         self._wiring, self._size = wiring, config.batch_size
         self._seconds = 0.0
         full, rest = divmod(len(table), config.batch_size)
-        self.steps = full + (rest >= 2 * dist.world_size)
+        self.steps = full + 1 if rest >= 2 * dist.world_size else full
         if not self.steps:
             raise ExperimentError(
                 f"Training needs two rows for each of its {dist.world_size} workers, and the "
@@ -74,7 +74,8 @@ class TrainingBatches:
         # The order and the draws do not depend on the loader's batch size, so slices of a large
         # batch are the small batches. Not so for a rank's share, or for the user's own transform.
         sliced = dist.world_size == 1 and augmentation.rowwise
-        self._per_load = max(_rows_at_once(schema) // config.batch_size, 1) if sliced else 1
+        at_once = min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
+        self._per_load = max(at_once // config.batch_size, 1) if sliced else 1
 
         seed = derive_seed(config.seed, "repeat", repeat) if repeat else config.seed
         self._false_labels = _shuffled_labels(table, schema, seed) if config.shuffle_labels else {}
@@ -104,7 +105,7 @@ class TrainingBatches:
         return Weighted(1 / np.bincount(classes)[classes])
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
-        """The batches of `epoch` from step `start` on."""
+        """Yield the batches of `epoch` from step `start` on."""
         first = start - start % self._per_load
         self._loader.seek(epoch * len(self._loader) + first // self._per_load)
         loads, schema = iter(self._loader), self._wiring.schema
@@ -121,13 +122,13 @@ class TrainingBatches:
             yield from batches[max(start - step, 0) : self.steps - step]
 
     def take_seconds(self) -> float:
-        """The time spent making batches since the last call."""
+        """Return the time spent making batches since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds
 
 
 class EvaluationBatches:
-    """A table's rows in order, each on one rank. The table need not hold the labels."""
+    """Yields a table's rows in order, each on one rank. The table need not hold the labels."""
 
     def __init__(
         self,
@@ -153,13 +154,9 @@ class EvaluationBatches:
             yield _batch(stored, self._wiring, self.loader.current.weight)
 
 
-def _rows_at_once(schema: Schema) -> int:
-    return min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
-
-
 def _needed(table: Table, wiring: Wiring) -> Table:
-    """The table without the marks that the model never sees, which are up to half its columns."""
-    unused, known = wiring.unused_marks(), _narrowed.setdefault(table, {})
+    """Leave out the missing-value masks that the model never sees: up to half the columns."""
+    unused, known = wiring.unused_masks(), _narrowed.setdefault(table, {})
     if unused not in known:
         known[unused] = without(table, unused)
     return known[unused]

@@ -48,7 +48,7 @@ def pack(tree: Any) -> bytes:
 
 
 def unpack(content: bytes) -> Any:
-    """The tree that `pack` was given, with its tensors on the CPU."""
+    """Return the tree that `pack` was given, with its tensors on the CPU."""
 
     def build(node: Any) -> Any:
         match node:

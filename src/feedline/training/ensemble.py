@@ -1,4 +1,4 @@
-"""A finished trial's models, one for each fold and repeat, answering as one."""
+"""The mean prediction of a finished trial's models, one for each fold and repeat."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,8 +33,7 @@ class Ensemble:
         # The weights lack what a constructor draws into a plain attribute, so it must draw again.
         with borrowed_generators(dist.device), _explained():
             self.networks = [
-                Network.of_member(config, member, schemas[member[0]], code, dist)
-                for member in members
+                Network(config, schemas[member[0]], code, dist, member) for member in members
             ]
         for network, content in zip(self.networks, weights, strict=True):
             try:
@@ -50,7 +49,7 @@ class Ensemble:
                 ) from error
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
-        """The models' mean predictions and losses, given the rows as each fold encodes them."""
+        """Return the mean predictions and losses. `tables` has the rows as each fold encodes."""
         with borrowed_generators(self._device), _explained():
             seed_generators(self._seed, self._device)  # For a model that draws in evaluation too.
             results = [

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Feed:
-    """A tensor that the model or its loss gets.
+class TensorSpec:
+    """Describes a tensor that the model or its loss gets.
 
-    >>> str(Feed("sequence", (60, 4), "float32"))
+    >>> str(TensorSpec("sequence", (60, 4), "float32"))
     'sequence: float32 [B, 60, 4]'
     """
 
     name: str
     shape: tuple[int, ...]
-    """One row's."""
+    """The shape of one row, without the batch dimension."""
     dtype: str
 
     @property
@@ -26,12 +26,12 @@ class Feed:
 
 @dataclass(frozen=True)
 class Probe:
-    inputs: tuple[Feed, ...]
+    inputs: tuple[TensorSpec, ...]
     """The arguments of `forward`."""
-    labels: tuple[Feed, ...]
+    labels: tuple[TensorSpec, ...]
     parameters: int
     """The number of values that training changes."""
     own_loss: bool
     """Whether the model's `loss` method replaces the default."""
     warnings: tuple[str, ...] = ()
-    """What looks wrong, but may be meant, and so should not stop a sweep."""
+    """These things look wrong but may be meant, so they do not stop a sweep."""

@@ -19,7 +19,7 @@ from feedline.usercode import Code
 
 
 class TrialGroup(Protocol):
-    """One or several trials, each with a model for every fold and repeat."""
+    """A group holds one or several trials, each with a model for every fold and repeat."""
 
     batches: list[TrainingBatches]
     nbytes: int
@@ -29,20 +29,20 @@ class TrialGroup(Protocol):
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
 
     def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
-        """Validate, and give by trial the metrics of each of its models."""
+        """Validate, and return the metrics of each trial's models."""
 
     def weights(self, trial: int) -> list[dict[str, Any]]:
-        """A copy of the `state_dict` of each of the trial's models."""
+        """Return a copy of the `state_dict` of each of the trial's models."""
 
     def state(self, trial: int) -> Any:
-        """All that the trial needs to go on from this step, as a tree for `checkpoint.pack`."""
+        """Return what the trial needs to resume at this step, as a tree for `checkpoint.pack`."""
 
     def drop(self, trials: Collection[int]) -> None:
-        """Go on without these trials, which are not all that are left."""
+        """Remove these trials from the group. At least one other must remain."""
 
 
 class SingleTrial:
-    """A cohort of one trial, whose folds and repeats take turns."""
+    """Trains one trial, whose folds and repeats take turns."""
 
     def __init__(
         self,
@@ -91,4 +91,4 @@ class SingleTrial:
         }
 
     def drop(self, trials: Collection[int]) -> None:
-        raise ValueError(f"Trials {trials} cannot leave a cohort of one.")
+        raise ValueError(f"Trials {trials} cannot leave a group of one.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Metrics
-from feedline.training.batches import Batch, TrainingBatches
+from feedline.training.batches import Batch
 from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
-from feedline.training.optimizers import build_optimizer, scheduled_rate
+from feedline.training.optimizers import build_optimizer, optimizer_step, scheduled_rate
 from feedline.training.scores import score
 from feedline.usercode import Code
 
@@ -26,7 +27,7 @@ class Diverged(Exception):
 
 
 class Learner:
-    """Its initial weights depend on the seed, the trial's number and `member` alone."""
+    """Trains one model, whose initial weights depend only on the seed, the trial and `member`."""
 
     def __init__(
         self,
@@ -37,10 +38,8 @@ class Learner:
         member: tuple[int, int] = (0, 0),
     ) -> None:
         self.config, self.fold, self.dist = config, fold, dist
-        self.network = network = Network.of_member(config, member, fold.schema, code, dist)
-        self.batches = TrainingBatches(
-            config, fold.train, fold.schema, network.wiring, network.augmentation, dist, member[1]
-        )
+        self.network = network = Network(config, fold.schema, code, dist, member)
+        self.batches = network.training_batches(config, fold.train, repeat=member[1])
         self.validation = network.batches(fold.validation)
         if any(map(nn.parameter.is_lazy, network.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
@@ -59,9 +58,15 @@ class Learner:
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
         self._module.train()
-        steps = self.batches.steps
+        config, steps = self.config, self.batches.steps
         for batch in self.batches.epoch(self.epoch, self.step):
-            self._loss_sum += self.learn(batch)
+            rate = scheduled_rate(
+                config.schedule, self.epoch * steps + self.step, config.epochs * steps
+            )
+            backward = partial(self._backward, batch)
+            self._loss_sum += optimizer_step(
+                config, self.optimizer, self.parameters, backward, rate
+            )
             self.step += 1
             if self.step % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0:
                 self._training_loss()
@@ -69,15 +74,7 @@ class Learner:
                 return False
         return True
 
-    def learn(self, batch: Batch) -> Tensor:
-        """Take one step of the optimizer, and return the loss before it."""
-        steps = self.batches.steps
-        rate = scheduled_rate(
-            self.config.schedule, self.epoch * steps + self.step, self.config.epochs * steps
-        )
-        return self.optimizer.step(lambda: self.backward(batch), rate)
-
-    def backward(self, batch: Batch) -> Tensor:
+    def _backward(self, batch: Batch) -> Tensor:
         """Set the gradients to those of the loss on `batch`, and return that loss."""
         for parameter in self.parameters:
             parameter.grad = None
@@ -87,17 +84,15 @@ class Learner:
             terms = {name: term * self._share(name, batch) for name, term in terms.items()}
         loss: Tensor = objective.total(terms)
         torch.autograd.backward(loss)
-        if self.config.clip is not None:
-            nn.utils.clip_grad_norm_(self.parameters, self.config.clip)
         if self.dist.world_size > 1:  # L-BFGS branches on the loss, so the ranks must agree on it.
             return self.dist.sum(loss.detach()) / self.dist.world_size
         return loss.detach()
 
     def _share(self, label: str | None, batch: Batch) -> float:
-        """The factor that makes the mean of the ranks' terms the term of the global batch."""
+        """Return the factor by which the mean of the ranks' terms is that of the global batch."""
         if label is None or self.fold.schema.labels[label].complete:
             return batch.weight
-        rows = batch.present[label].sum() * bool(batch.weight)
+        rows = batch.present[label].sum() * (1 if batch.weight else 0)
         return float(rows * self.dist.world_size / self.dist.sum(rows).clamp(min=1))
 
     def _training_loss(self) -> float:

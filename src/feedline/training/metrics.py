@@ -20,7 +20,7 @@ MODES: dict[str, Mode] = {"loss": "min", **CATEGORY_METRICS, **NUMBER_METRICS}
 
 
 def metric_modes(labels: Collection[str]) -> dict[str, Mode]:
-    """The direction of each validation metric that labels of any type can have, by its full name.
+    """Return the direction of each validation metric that these labels can have, by its name.
 
     >>> modes = metric_modes(["loss", "price"])
     >>> modes["val_loss"], modes["val_loss_r2"], modes["val_price_mae"]
@@ -34,7 +34,7 @@ def metric_modes(labels: Collection[str]) -> dict[str, Mode]:
 def category_metrics(
     truth: NDArray[Any], probabilities: NDArray[Any], positive: int | None
 ) -> Metrics:
-    """The metrics of class indices `[N]` against probabilities `[N, classes]`.
+    """Return the metrics of class indices `[N]` against probabilities `[N, classes]`.
 
     The predicted class is the likeliest, and the first on a tie. With `positive`, the metrics are
     those of that class. Without, they are macro averages as in scikit-learn: precision, recall and
@@ -69,7 +69,7 @@ def category_metrics(
 
 
 def number_metrics(truth: NDArray[Any], predicted: NDArray[Any]) -> Metrics:
-    """The metrics of values `[N]` against predictions `[N]`, in the values' own units.
+    """Return the metrics of values `[N]` against predictions `[N]`, in the values' own units.
 
     `r2` needs true values that differ, and `spearman` also predictions that do. Nothing is defined
     if a prediction is not finite.
@@ -104,7 +104,7 @@ def _matthews(hits: int, true: NDArray[Any], predicted: NDArray[Any]) -> float |
 
 
 def _areas(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> tuple[float | None, float]:
-    """The area under the ROC curve and the average precision, given at least one positive row.
+    """Return the area under the ROC curve and the average precision. One row must be positive.
 
     Both follow from where each positive's score falls among all scores. Sorting values and
     searching them is several times faster than sorting indices.
@@ -126,7 +126,7 @@ def _spearman(first: NDArray[Any], second: NDArray[Any]) -> float | None:
 
 
 def _centred_ranks(values: NDArray[Any]) -> NDArray[np.float64]:
-    """Ranks that sum to 0, where equal values share the mean of theirs."""
+    """Return ranks that sum to 0, where equal values share the mean of theirs."""
     _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
     ranks: NDArray[np.float64] = np.cumsum(sizes) - (sizes + len(values)) / 2
     return ranks[group]

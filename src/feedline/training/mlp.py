@@ -10,7 +10,7 @@ from feedline.errors import ExperimentError
 
 
 class MLP(nn.Module):
-    """`depth` hidden layers of `width` units with ReLU, or one layer for each size in `width`.
+    """The model has `depth` hidden ReLU layers of `width` units, or one for each size in `width`.
 
     Run folders hold its weights by name, so the names of its layers are a stored format.
     """
@@ -41,7 +41,7 @@ class MLP(nn.Module):
 
 
 def _dropout(values: Tensor, probability: float) -> Tensor:
-    """Dropout that makes four decisions of each random draw.
+    """Apply dropout, making four decisions of each random draw.
 
     On a CPU, torch's own draws a double for each value, which can cost more than the layer.
     """

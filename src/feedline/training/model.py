@@ -19,6 +19,13 @@ from feedline.usercode import Code, signature_of
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
+class OutputError(ModelError):
+    """A model's output does not fit the labels. The arguments are the problem and the fix."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 def load_isolated(code: Code, reference: str) -> Any:
     """Load the user's object, and undo what its file does to the generators and the thread count.
 
@@ -36,7 +43,7 @@ def load_isolated(code: Code, reference: str) -> Any:
 
 
 def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
-    """A new model, whose initial weights come from torch's global generator."""
+    """Build a new model, whose initial weights come from torch's global generator."""
     factory: Any = load_isolated(code, config.model) if config.model else MLP
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
@@ -53,12 +60,12 @@ def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
     named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
     keywords = {p.name: offered[p.name] for p in named if p.name in offered} | dict(config.params)
 
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        for key in keywords.keys() - {parameter.name for parameter in named}:
-            takes = [parameter.name for parameter in named if parameter.name not in offered]
-            raise ExperimentError(
-                f"model.params.{key}: {name} takes no {key!r}. {suggest(key, takes)}".strip()
-            )
+    unknown = [key for key in keywords if key not in [parameter.name for parameter in named]]
+    if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        key, takes = unknown[0], [p.name for p in named if p.name not in offered]
+        raise ExperimentError(
+            f"model.params.{key}: {name} takes no {key!r}. {suggest(key, takes)}".strip()
+        )
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in keywords:
             raise ExperimentError(
@@ -73,12 +80,12 @@ def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
 
 @dataclass(frozen=True)
 class Wiring:
-    """How stored columns become the arguments of one model's `forward`."""
+    """Turns stored columns into the arguments of one model's `forward`."""
 
     schema: Schema
     by_name: bool
     names: tuple[str, ...]
-    """The arguments: a single one for the input matrix, unless `by_name`."""
+    """The names of the arguments. Unless `by_name`, there is one, for the input matrix."""
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema) -> "Wiring":
@@ -118,8 +125,8 @@ class Wiring:
             for name in self.names
         }
 
-    def unused_marks(self) -> frozenset[str]:
-        """The stored marks of missing inputs that `arguments` does not read."""
+    def unused_masks(self) -> frozenset[str]:
+        """Return the stored missing-value masks that `arguments` does not read."""
         return frozenset(
             column.missing
             for name, column in self.schema.inputs.items()
@@ -131,7 +138,7 @@ class Wiring:
 
 
 def _offered(schema: Schema) -> dict[str, str]:
-    """Each name that `forward` may ask for, with its key in a stored batch."""
+    """Return each name that `forward` may ask for, with its key in a stored batch."""
     offered = {}
     for name, column in schema.inputs.items():
         offered[f"{name}_missing"] = column.missing
@@ -174,26 +181,27 @@ def _matrix(batch: Mapping[str, Tensor], schema: Schema) -> Tensor:
 
 
 def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dict[str, Tensor]:
-    """A model's output as `[rows, classes]` for each category and `[rows]` for each number."""
+    """Split a model's output into `[rows, classes]` by category and `[rows]` by number."""
     if isinstance(output, Mapping):
-        for name in labels.keys() - output.keys():
-            raise ModelError(
-                f"forward returned a dict without the label {name!r}. Its keys are {list(output)}."
+        if absent := [name for name in labels if name not in output]:
+            raise OutputError(
+                f"forward returned a dict without the label {absent[0]!r}.",
+                f"Its keys are {list(output)}.",
             )
     elif not isinstance(output, Tensor):
-        raise ModelError(
-            f"forward returned {'None' if output is None else f'a {type(output).__name__}'}. "
-            f"Return a tensor, or a dict of tensors with the keys {list(labels)}."
+        raise OutputError(
+            f"forward returned {'None' if output is None else f'a {type(output).__name__}'}.",
+            f"Return a tensor, or a dict of tensors with the keys {list(labels)}.",
         )
     elif len(labels) == 1:
         output = dict.fromkeys(labels, output)
     else:
         sizes = [label.size for label in labels.values()]
         if output.shape != (rows, sum(sizes)):
-            raise ModelError(
+            raise OutputError(
                 f"forward returned {list(output.shape)} for {rows} rows, but the labels "
-                f"{list(labels)} need [{rows}, {sum(sizes)}], side by side in that order. "
-                "Give the last layer out_features outputs, or return a dict by label."
+                f"{list(labels)} need [{rows}, {sum(sizes)}], side by side in that order.",
+                "Give the last layer out_features outputs, or return a dict by label.",
             )
         output = dict(zip(labels, torch.split(output, sizes, dim=1), strict=True))
     return {name: _shaped(output[name], label, rows) for name, label in labels.items()}
@@ -201,9 +209,9 @@ def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dic
 
 def _shaped(output: object, label: Label, rows: int) -> Tensor:
     if not isinstance(output, Tensor):
-        raise ModelError(
-            f"forward returned a {type(output).__name__} for the label {label.name!r}. "
-            "Return a tensor."
+        raise OutputError(
+            f"forward returned a {type(output).__name__} for the label {label.name!r}.",
+            "Return a tensor.",
         )
     if rows == 1 and output.ndim < 2 and output.numel() == label.size:
         output = output.reshape(1, label.size)  # A final `squeeze()` drops a lone row's dimension.
@@ -221,10 +229,9 @@ def _shaped(output: object, label: Label, rows: int) -> Tensor:
     elif output.ndim > 2:
         fix = "Flatten or pool the other dimensions before the last layer."
     elif output.shape[:1] == (rows,):
-        fix = f"Give the last layer {label.size} output{'s' * (label.size > 1)} (out_features)."
+        outputs = "outputs" if label.size > 1 else "output"
+        fix = f"Give the last layer {label.size} {outputs} (out_features)."
     else:
         fix = "Keep the rows as the first dimension; squeeze() without a dim drops it for one row."
-    raise ModelError(
-        f"forward returned {list(output.shape)} for {rows} rows, but the label {label.name!r} "
-        f"{needs}. {fix}"
-    )
+    found = f"forward returned {list(output.shape)} for {rows} rows"
+    raise OutputError(f"{found}, but the label {label.name!r} {needs}.", fix)

@@ -15,49 +15,47 @@ from feedline.loading.generators import seed_generators
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.augment import Augmentation
-from feedline.training.batches import Batch, EvaluationBatches
+from feedline.training.batches import Batch, EvaluationBatches, TrainingBatches
 from feedline.training.config import TrialConfig
 from feedline.training.model import Wiring, build_model
 from feedline.training.objective import Objective
 from feedline.usercode import Code
 
 Assessment = tuple[dict[str, Tensor], dict[str | None, Tensor]]
-"""A batch's predictions by label, and the terms of its loss."""
+"""The pair of a batch's predictions by label and the terms of its loss."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
     predictions: dict[str, NDArray[Any]]
-    """By label: probabilities `[N, classes]`, or values `[N]` in the label's own units."""
+    """Each label has probabilities `[N, classes]`, or values `[N]` in its own units."""
     losses: dict[str | None, float]
-    """By label, and under the key None the whole loss. Empty for rows without labels."""
+    """Each label has its loss, and the key None the total. Rows without labels have none."""
 
 
 class Network:
+    """Builds a model. For one `member`, a fold and repeat, it makes the same draws every time."""
+
     def __init__(
-        self, config: TrialConfig, schema: Schema, code: Code, dist: DistributedContext
+        self,
+        config: TrialConfig,
+        schema: Schema,
+        code: Code,
+        dist: DistributedContext,
+        member: tuple[int, int] | None = None,
     ) -> None:
+        if member is not None:
+            seed_generators(
+                derive_seed(config.seed, "weights", config.number, *member), dist.device
+            )
         self.config, self.schema, self.dist = config, schema, dist
         self.augmentation = Augmentation(config.augment, schema, code)
         self.model = build_model(config, self.augmentation.schema, code).to(dist.device)
         self.wiring = Wiring.of(self.model, self.augmentation.schema)
         self.objective = Objective(config, schema.labels, self.model, dist.device)
 
-    @classmethod
-    def of_member(
-        cls,
-        config: TrialConfig,
-        member: tuple[int, int],
-        schema: Schema,
-        code: Code,
-        dist: DistributedContext,
-    ) -> "Network":
-        """One fold and repeat of a trial. Its constructor makes the same draws every time."""
-        seed_generators(derive_seed(config.seed, "weights", config.number, *member), dist.device)
-        return cls(config, schema, code, dist)
-
     def forward(self, batch: Batch, model: torch.nn.Module | None = None) -> Any:
-        """The output of `model`, which is this one's or a wrapper of it, for `batch`."""
+        """Return the output for `batch`. `model` may be a wrapper of this network's model."""
         model = self.model if model is None else model
         if self.config.precision == "float32":
             return self.wiring.call(model, batch.arguments)
@@ -66,6 +64,13 @@ class Network:
         if isinstance(output, dict):
             return {key: _widened(value) for key, value in output.items()}
         return _widened(output)
+
+    def training_batches(
+        self, config: TrialConfig, table: Table, repeat: int = 0
+    ) -> TrainingBatches:
+        return TrainingBatches(
+            config, table, self.schema, self.wiring, self.augmentation, self.dist, repeat
+        )
 
     def batches(self, table: Table) -> EvaluationBatches:
         return EvaluationBatches(
@@ -103,7 +108,8 @@ class Network:
             parts.append({name: values.transpose(0, 1) for name, values in predictions.items()})
             for name, term in terms.items():
                 rows = batch.rows if name is None else int(batch.present[name].sum())
-                rows *= bool(batch.weight)
+                if not batch.weight:  # The batch is a rank's filler.
+                    rows = 0
                 sums[name] = sums.get(name, 0) + term.double() * rows
                 counts[name] += rows
         means = {}

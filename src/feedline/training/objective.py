@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,12 +22,8 @@ def _same(values: Tensor) -> Tensor:
     return values
 
 
-def _softmax(logits: Tensor) -> Tensor:
-    return logits.softmax(1)
-
-
-def _log_softmax(logits: Tensor) -> Tensor:
-    return logits.log_softmax(1)
+_softmax = partial(torch.softmax, dim=1)
+_log_softmax = partial(torch.log_softmax, dim=1)
 
 
 def _one_against_rest(logits: Tensor) -> Tensor:
@@ -50,8 +47,8 @@ def _index_lists(labels: Tensor, classes: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Fit:
-    """How one of torch's losses meets the contract, under which a model returns logits."""
+class _Adapter:
+    """Adapts one of torch's losses to the model contract, under which a model returns logits."""
 
     output: Callable[[Tensor], Tensor] = _same
     target: Callable[[Tensor, int], Tensor] = _as_stored
@@ -59,24 +56,24 @@ class _Fit:
 
 
 _DISTANCES = ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss")
-_FITS = {
+_ADAPTERS = {
     "category": {
-        "CrossEntropyLoss": _Fit(prediction=_softmax),
-        "NLLLoss": _Fit(_log_softmax, prediction=_softmax),
-        "KLDivLoss": _Fit(_log_softmax, _one_hot, _softmax),
-        "BCELoss": _Fit(torch.sigmoid, _one_hot, _one_against_rest),
-        "BCEWithLogitsLoss": _Fit(_same, _one_hot, _one_against_rest),
-        "MultiLabelSoftMarginLoss": _Fit(_same, _one_hot, _one_against_rest),
-        "SoftMarginLoss": _Fit(_same, _signs, _one_against_rest),
-        "MultiMarginLoss": _Fit(prediction=_softmax),
-        "MultiLabelMarginLoss": _Fit(_same, _index_lists, _softmax),
-        **dict.fromkeys(_DISTANCES, _Fit(_softmax, _one_hot, _softmax)),
+        "CrossEntropyLoss": _Adapter(prediction=_softmax),
+        "NLLLoss": _Adapter(_log_softmax, prediction=_softmax),
+        "KLDivLoss": _Adapter(_log_softmax, _one_hot, _softmax),
+        "BCELoss": _Adapter(torch.sigmoid, _one_hot, _one_against_rest),
+        "BCEWithLogitsLoss": _Adapter(_same, _one_hot, _one_against_rest),
+        "MultiLabelSoftMarginLoss": _Adapter(_same, _one_hot, _one_against_rest),
+        "SoftMarginLoss": _Adapter(_same, _signs, _one_against_rest),
+        "MultiMarginLoss": _Adapter(prediction=_softmax),
+        "MultiLabelMarginLoss": _Adapter(_same, _index_lists, _softmax),
+        **dict.fromkeys(_DISTANCES, _Adapter(_softmax, _one_hot, _softmax)),
     },
     "number": {
-        **dict.fromkeys(_DISTANCES, _Fit()),
-        "PoissonNLLLoss": _Fit(prediction=torch.exp),
-        "BCELoss": _Fit(torch.sigmoid, prediction=torch.sigmoid),
-        "BCEWithLogitsLoss": _Fit(prediction=torch.sigmoid),
+        **dict.fromkeys(_DISTANCES, _Adapter()),
+        "PoissonNLLLoss": _Adapter(prediction=torch.exp),
+        "BCELoss": _Adapter(torch.sigmoid, prediction=torch.sigmoid),
+        "BCEWithLogitsLoss": _Adapter(prediction=torch.sigmoid),
     },
 }
 
@@ -85,11 +82,11 @@ _FITS = {
 class LabelLoss:
     label: Label
     criterion: nn.Module
-    fit: _Fit
+    adapter: _Adapter
     weight: float
 
     def __call__(self, output: Tensor, batch: Batch) -> Tensor:
-        """The loss over the rows that have this label; zero if none has."""
+        """Return the loss over the rows that have this label, or zero if none has."""
         target = batch.labels[self.label.name]
         if not self.label.complete:
             present = batch.present[self.label.name]
@@ -97,13 +94,13 @@ class LabelLoss:
             if not len(target):
                 return output.sum()
         loss: Tensor = self.criterion.forward(
-            self.fit.output(output), self.fit.target(target, self.label.size)
+            self.adapter.output(output), self.adapter.target(target, self.label.size)
         )
         return loss
 
 
 class Objective:
-    """A trial's loss, as a weighted sum of terms, and the meaning that it gives to the outputs."""
+    """Computes a trial's loss, a weighted sum of terms, and turns outputs into predictions."""
 
     def __init__(
         self,
@@ -131,7 +128,7 @@ class Objective:
         }
 
     def terms(self, output: Any, batch: Batch) -> dict[str | None, Tensor]:
-        """The loss of each label, or under the key None the model's own."""
+        """Return the loss of each label, or the model's own loss under the key None."""
         if self.custom is None:
             outputs = outputs_by_label(output, self.labels, batch.rows)
             return {name: loss(outputs[name], batch) for name, loss in self.losses.items()}
@@ -145,7 +142,7 @@ class Objective:
         return {None: loss.reshape(())}
 
     def total(self, terms: Mapping[str | None, Any]) -> Any:
-        """The weighted sum of `terms`, whether they are tensors or floats."""
+        """Return the weighted sum of `terms`, whether they are tensors or floats."""
         total = None
         for name, term in terms.items():
             # Each operation that is spared here is spared again in every backward pass.
@@ -155,9 +152,9 @@ class Objective:
         return total
 
     def predictions(self, output: Any, rows: int) -> dict[str, Tensor]:
-        """Probabilities for each category label, and each number label as it is stored."""
+        """Return probabilities for each category label, and each number label as it is stored."""
         return {
-            name: self.losses[name].fit.prediction(values.float())
+            name: self.losses[name].adapter.prediction(values.float())
             for name, values in outputs_by_label(output, self.labels, rows).items()
         }
 
@@ -170,16 +167,17 @@ def _settings_by_label(loss: Any, labels: Mapping[str, Label]) -> Mapping[str, A
 
 
 def _require_labels(key: str, by_label: Mapping[str, Any], labels: Mapping[str, Label]) -> None:
-    for name in by_label.keys() - labels.keys():
+    if unknown := [name for name in by_label if name not in labels]:
+        name = unknown[0]
         raise ExperimentError(f"{key}.{name}: there is no label {name!r}. {suggest(name, labels)}")
 
 
 def _label_loss(label: Label, setting: Any, weight: float, device: torch.device) -> LabelLoss:
     keywords = dict(setting) if isinstance(setting, Mapping) else {"name": setting}
     name = keywords.pop("name") or DEFAULT_LOSSES[label.form]
-    fit = _fit_of(name, label)
+    adapter = _adapter_for(name, label)
     known = inspect.signature(getattr(nn, name)).parameters
-    for key in keywords.keys() - known.keys():
+    if key := next((key for key in keywords if key not in known), None):
         raise ExperimentError(f"train.loss.{key}: {name} takes no {key!r}. {suggest(key, known)}")
     if keywords.get("reduction", "mean") not in ("mean", "batchmean"):
         raise ExperimentError(
@@ -189,30 +187,32 @@ def _label_loss(label: Label, setting: Any, weight: float, device: torch.device)
     if name == "KLDivLoss":
         keywords["reduction"] = "batchmean"
     if name == "PoissonNLLLoss" and not keywords.get("log_input", True):
-        fit = _Fit()
+        adapter = _Adapter()
     try:
         for key in keywords.keys() & {"weight", "pos_weight"}:
             keywords[key] = torch.tensor(keywords[key], dtype=torch.float32)
         criterion = getattr(nn, name)(**keywords)
     except (TypeError, ValueError) as error:
         raise ExperimentError(f"train.loss: {name} refuses its settings: {error}") from error
-    return LabelLoss(label, criterion.to(device), fit, weight)
+    return LabelLoss(label, criterion.to(device), adapter, weight)
 
 
-def _fit_of(name: str, label: Label) -> _Fit:
-    fits = _FITS[label.form]
-    if name not in fits and name.endswith("Loss") and hasattr(nn, name):
+def _adapter_for(name: str, label: Label) -> _Adapter:
+    adapters = _ADAPTERS[label.form]
+    if name not in adapters and name.endswith("Loss") and hasattr(nn, name):
         raise ExperimentError(
             f"train.loss: {name} does not compare one output with a {label.form}, such as the "
-            f"label {label.name!r}. Use one of {', '.join(fits)}, or call it from a "
+            f"label {label.name!r}. Use one of {', '.join(adapters)}, or call it from a "
             "loss(output, labels, mask) method of the model."
         )
-    if name not in fits:
-        raise ExperimentError(f"train.loss: torch.nn has no loss {name!r}. {suggest(name, fits)}")
+    if name not in adapters:
+        raise ExperimentError(
+            f"train.loss: torch.nn has no loss {name!r}. {suggest(name, adapters)}"
+        )
     standardised = (label.mean, label.scale) != (0, 1)
     if label.form == "number" and name not in _DISTANCES and standardised:
         raise ExperimentError(
             f"train.loss: {name} needs the label {label.name!r} in its own units. "
             "Set it to {type: number, standardize: false} under data.labels."
         )
-    return fits[name]
+    return adapters[name]

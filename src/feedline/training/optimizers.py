@@ -3,10 +3,13 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.training.config import TrialConfig
@@ -16,9 +19,6 @@ _OPTIMIZERS: dict[str, Any] = {
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
 }
-
-
-_KERNELS = {"Adam": "_fused_adam_", "AdamW": "_fused_adamw_"}
 
 
 class Optimizer(Protocol):
@@ -48,15 +48,33 @@ def build_optimizer(config: TrialConfig, parameters: Sequence[Tensor]) -> Optimi
         raise ExperimentError(f"train.optimizer: {name} refuses its settings: {error}") from error
 
 
+def optimizer_step(
+    config: TrialConfig,
+    optimizer: Optimizer,
+    parameters: Sequence[Tensor],
+    backward: Callable[[], Tensor],
+    rate: float,
+) -> Tensor:
+    """Take `optimizer.step(backward, rate)`, with the gradients treated as `config` says."""
+
+    def closure() -> Tensor:
+        loss = backward()
+        if config.clip is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, config.clip)
+        return loss
+
+    return optimizer.step(closure, rate)
+
+
 def optimizer_settings(config: TrialConfig) -> tuple[str, dict[str, Any]]:
-    """The optimizer's name, and those of the recipe's keywords that are meant for it."""
+    """Return the optimizer's name, and those of the configured keywords that are meant for it."""
     keywords = dict(config.optimizer)
     name = keywords.pop("name")
     known = {
         key for choice in (name, *config.optimizer_names) for key in optimizer_defaults(choice)
     }
     takes = optimizer_defaults(name)
-    for key in keywords.keys() - known:
+    if key := next((key for key in keywords if key not in known), None):
         raise ExperimentError(
             f"train.optimizer.{key}: {name} takes no {key!r}. {suggest(key, takes)}"
         )
@@ -98,13 +116,13 @@ class TorchOptimizer:
 
     def load_state_dict(self, state: Any) -> None:
         for optimizer, saved in zip(self._optimizers, state, strict=True):
-            # The recipe's settings hold, which a scheduler such as PBT changes between checkpoints.
+            # The config's settings hold, which a scheduler such as PBT changes between checkpoints.
             groups = optimizer.state_dict()["param_groups"]
             optimizer.load_state_dict(saved | {"param_groups": groups})
 
 
 class DirectAdam:
-    """Adam and AdamW through torch's fused kernel, with the results of `Adam(fused=True)`.
+    """Runs Adam or AdamW through torch's fused kernel, with the results of `Adam(fused=True)`.
 
     torch's optimizer classes import its compiler, which takes longer than many a whole trial,
     and their bookkeeping costs a small model more than the update itself.
@@ -113,7 +131,7 @@ class DirectAdam:
     @staticmethod
     def serves(name: str, keywords: Mapping[str, Any], parameters: Sequence[Tensor]) -> bool:
         return (
-            hasattr(torch, _KERNELS.get(name, ""))
+            name in ("Adam", "AdamW")
             and len({(p.device, p.dtype) for p in parameters}) == 1
             and keywords.keys() <= {"lr", "betas", "eps", "weight_decay"}
             and all(
@@ -131,15 +149,9 @@ class DirectAdam:
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise ValueError(f"betas are {beta1} and {beta2}, and must be 0 or more, below 1.")
         self._lr = float(settings["lr"])
-        self._keywords: dict[str, Any] = {
-            "beta1": beta1,
-            "beta2": beta2,
-            "eps": settings["eps"],
-            "weight_decay": settings["weight_decay"],
-            "amsgrad": False,
-            "maximize": False,
-        }
-        self._kernel = getattr(torch, _KERNELS[name])
+        self._keywords = {key: settings[key] for key in ("eps", "weight_decay")}
+        self._keywords |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
+        self._update, self._counts_steps = _fused_adam(decoupled=name == "AdamW")
         self._parameters = list(parameters)
         self._steps = torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
         self._one = torch.ones_like(self._steps)
@@ -151,20 +163,18 @@ class DirectAdam:
 
     def step(self, backward: Callable[[], Tensor], rate: float) -> Tensor:
         loss = backward()
-        lists: list[Any] = [
-            self._parameters,
-            [p.grad for p in self._parameters],
-            *self._state.values(),
-        ]
-        used = [index for index, gradient in enumerate(lists[1]) if gradient is not None]
-        if len(used) < len(self._parameters):
+        gradients = [p.grad for p in self._parameters]
+        lists: list[Any] = [self._parameters, gradients, *self._state.values()]
+        used = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        if len(used) < len(gradients):
             lists = [[tensors[index] for index in used] for tensors in lists]
-            self._steps[used] += 1
-        else:
+            if not self._counts_steps:
+                self._steps[used] += 1
+        elif not self._counts_steps:
             self._steps += self._one
         *values, steps = lists
         with torch.no_grad():
-            self._kernel(*values, [], steps, lr=self._lr * rate, **self._keywords)
+            self._update(*values, [], steps, lr=self._lr * rate, **self._keywords)
         return loss
 
     def state_dict(self) -> Any:
@@ -176,8 +186,31 @@ class DirectAdam:
                 tensor.copy_(saved)
 
 
+@cache
+def _fused_adam(decoupled: bool) -> tuple[Callable[..., None], bool]:
+    """Return torch's fused Adam update, and whether it advances the step counts itself.
+
+    The public function costs 60 µs more than the private kernel behind it, which adds 18% to a
+    small MLP's whole step on a CPU. So the kernel is used wherever it gives the same result.
+    """
+
+    def updated(update: Callable[..., None], step: float) -> list[list[Tensor]]:
+        values = [[torch.tensor([value], device="cpu")] for value in (1.0, 0.5, 0.25, 0.125)]
+        steps = [torch.tensor(step, dtype=torch.float32, device="cpu")]
+        numbers = {"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "eps": 0.01, "weight_decay": 0.3}
+        update(*values, [], steps, **numbers, amsgrad=False, maximize=False)
+        return [*values, steps]
+
+    public = partial(adam, fused=True, decoupled_weight_decay=decoupled)
+    with suppress(AttributeError, TypeError, RuntimeError):
+        kernel = getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_")
+        if updated(kernel, step=2) == updated(public, step=1):
+            return kernel, False
+    return public, True
+
+
 def scheduled_rate(schedule: str, step: int, steps: int) -> float:
-    """The learning rate at `step` of `steps`, as a share of the optimizer's `lr`.
+    """Return the learning rate at `step` of `steps`, as a share of the optimizer's `lr`.
 
     The curves are those of torch's CosineAnnealingLR and OneCycleLR at their defaults. As
     functions of the step alone, they have no state to save.

@@ -18,8 +18,6 @@ from feedline.training.metrics import (
     number_metrics,
 )
 
-Array = NDArray[Any]
-
 
 def metric_name(split: str, schema: Schema, label: str | None, metric: str) -> str:
     named = label is not None and len(schema.labels) > 1
@@ -27,7 +25,7 @@ def metric_name(split: str, schema: Schema, label: str | None, metric: str) -> s
 
 
 def metric_names(split: str, schema: Schema) -> list[str]:
-    """Every metric that a trial can report on `split`."""
+    """Return every metric that a trial can report on `split`."""
     names = [f"{split}_loss"]
     for name, label in schema.labels.items():
         metrics = CATEGORY_METRICS if label.form == "category" else NUMBER_METRICS
@@ -35,8 +33,8 @@ def metric_names(split: str, schema: Schema) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def truth_of(table: Table, label: Label) -> tuple[Array, Array]:
-    """Which rows have the label, and for those its class index or its value in its own units."""
+def truth_of(table: Table, label: Label) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return which rows have the label, and their class indices or unscaled values."""
     present = ~np.asarray(table[label.missing])
     values = np.asarray(table[label.name])[present]
     if label.form == "number":
@@ -48,7 +46,7 @@ def score(
     split: str,
     schema: Schema,
     table: Table,
-    predictions: Mapping[str, Array],
+    predictions: Mapping[str, NDArray[Any]],
     losses: Mapping[str | None, float],
 ) -> Metrics:
     scores: Metrics = {f"{split}_loss": losses.get(None)}
@@ -68,7 +66,7 @@ def score(
 
 
 def summarise(members: Sequence[Metrics]) -> tuple[Metrics, Metrics]:
-    """Each metric's mean and standard deviation over the models for which it is defined."""
+    """Return each metric's mean and standard deviation over the models for which it is defined."""
     if len(members) == 1:
         return members[0], {}
     means: Metrics = {}
@@ -81,12 +79,12 @@ def summarise(members: Sequence[Metrics]) -> tuple[Metrics, Metrics]:
 
 
 def score_baseline(split: str, fold: Fold, with_loss: bool) -> Metrics:
-    """The scores of always answering with the training rows' class shares, or their mean.
+    """Score a model that always predicts the training rows' class shares, or their mean.
 
     `with_loss` adds the default loss, which is comparable only if the trials use it too.
     """
     schema, table = fold.schema, fold.test if split == "test" else fold.validation
-    predictions: dict[str, Array] = {}
+    predictions: dict[str, NDArray[Any]] = {}
     losses: dict[str | None, float] = {}
     for name, label in schema.labels.items():
         _, truth = truth_of(table, label)

@@ -1,4 +1,4 @@
-"""The course of a trial: epochs, its best weights, checkpoints, and how it ends."""
+"""The epoch loop of a trial, with its best weights, its checkpoints and its end."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -29,33 +29,33 @@ _MODEL_BYTES_SAVED_PER_SECOND = 60e6
 
 @dataclass
 class TrialState:
-    """How far a trial has come, and the weights of its best epoch so far."""
+    """Holds a trial's metrics so far, and the weights of its best epoch."""
 
     config: TrialConfig
     history: list[Metrics] = field(default_factory=list)
     best_weights: list[dict[str, Any]] = field(default_factory=list)
     restored: Any = None
-    """The cohort's state in the checkpoint from which the trial goes on."""
+    """The group's state in the checkpoint from which the trial goes on."""
 
     @classmethod
     def restore(cls, config: TrialConfig, checkpoint: bytes) -> "TrialState":
         saved = unpack(checkpoint)
         return cls(config, saved["history"], saved["best_weights"], saved["cohort"])
 
-    def checkpoint(self, cohort: TrialGroup) -> bytes:
-        state = cohort.state(self.config.number)
+    def checkpoint(self, group: TrialGroup) -> bytes:
+        state = group.state(self.config.number)  # The stored format calls the group "cohort".
         return pack({"history": self.history, "best_weights": self.best_weights, "cohort": state})
 
     def record(
-        self, members: list[Metrics], cohort: TrialGroup, seconds: dict[str, float]
+        self, members: list[Metrics], group: TrialGroup, seconds: dict[str, float]
     ) -> list[Event]:
-        """Note an epoch's metrics. If it was the last, the events say how the trial ended."""
+        """Record an epoch's metrics. If it was the last, the events say how the trial ended."""
         config, number = self.config, self.config.number
         metrics, spread = summarise(members)
         self.history.append(metrics)
         epoch, best = len(self.history), best_index(self.history, config.metric, config.mode)
         if best == epoch - 1:
-            self.best_weights = cohort.weights(number)
+            self.best_weights = group.weights(number)
         stale = epoch - 1 - (best or 0)
         last = epoch >= config.epochs or (config.patience is not None and stale >= config.patience)
         events: list[Event] = [Reported(number, epoch, metrics, spread, seconds, last)]
@@ -68,21 +68,21 @@ class TrialState:
 
 
 def advance(
-    cohort: TrialGroup,
-    standings: Iterable[TrialState],
+    group: TrialGroup,
+    trials: Iterable[TrialState],
     dist: DistributedContext,
     timer: CheckpointTimer,
 ) -> EventStream:
-    """Take a cohort through its epochs."""
-    running = {standing.config.number: standing for standing in standings}
-    timer.restart(cost=cohort.nbytes / _MODEL_BYTES_SAVED_PER_SECOND)
+    """Take a group of trials through its epochs."""
+    running = {trial.config.number: trial for trial in trials}
+    timer.restart(cost=group.nbytes / _MODEL_BYTES_SAVED_PER_SECOND)
     training = 0.0
     while True:
         began = time.perf_counter()
-        epoch_ended = cohort.train(timer.due)
+        epoch_ended = group.train(timer.due)
         training += time.perf_counter() - began
         if epoch_ended:
-            events = _finish_epoch(cohort, running, training)
+            events = _finish_epoch(group, running, training)
             training = 0.0
             pruned = yield events
             ended = {event.trial for event in events if isinstance(event, Completed | Failed)}
@@ -91,22 +91,22 @@ def advance(
             if not running:
                 return
             if ended:
-                cohort.drop(ended)
+                group.drop(ended)
         if dist.any(timer.due()):
             began, stopping = time.perf_counter(), dist.any(timer.stopping())
-            yield [Checkpointed(number, running[number].checkpoint(cohort)) for number in running]
+            yield [Checkpointed(number, running[number].checkpoint(group)) for number in running]
             if stopping:
                 return
             timer.restart(cost=time.perf_counter() - began)
 
 
 def _finish_epoch(
-    cohort: TrialGroup, running: Mapping[int, TrialState], training: float
+    group: TrialGroup, running: Mapping[int, TrialState], training: float
 ) -> list[Event]:
     began = time.perf_counter()
-    outcomes = cohort.finish_epoch()
+    outcomes = group.finish_epoch()
     validation = time.perf_counter() - began
-    loading = sum(batches.take_seconds() for batches in cohort.batches)
+    loading = sum(batches.take_seconds() for batches in group.batches)
     totals = {"loading": loading, "compute": training - loading, "validation": validation}
     seconds = {activity: total / len(running) for activity, total in totals.items()}
     events: list[Event] = []
@@ -114,7 +114,7 @@ def _finish_epoch(
         if isinstance(outcome, Diverged):
             events.append(diverged(number, outcome))
         else:
-            events += running[number].record(outcome, cohort, seconds)
+            events += running[number].record(outcome, group, seconds)
     return events
 
 

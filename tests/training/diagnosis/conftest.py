@@ -55,7 +55,7 @@ def table():
 
 @pytest.fixture(scope="session")
 def trial(table):
-    """Makes the recipe, fold and code for a class in `models`, with the `labels` that it names."""
+    """Makes the config, fold and code for a class in `models`, with the `labels` that it names."""
 
     def make(model, **settings):
         names = getattr(CODE.load(model), "labels", ["kind"]) if model else ["kind", "price"]

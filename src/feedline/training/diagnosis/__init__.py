@@ -1,8 +1,8 @@
 """Why a model fails, or trains without learning what was meant, in a few exact lines.
 
-`watch` records what a model does. `layers`, `operations` and `operands` know why a call failed, and
-`losses`, `finiteness` and `gradients` know the mistakes that raise nothing. `report` words the
-result, for the user's own loop (`explain`) and for an experiment (`probe`).
+`tracer` records what a model does. `layers`, `operations` and `operands` know why a call failed,
+and `losses`, `finiteness` and `gradients` know the mistakes that raise nothing. `report` words
+the result, for the user's own loop (`explain`) and for an experiment (`probe`).
 """
 
 from feedline.training.diagnosis.context import explain

@@ -11,7 +11,7 @@ from torch import nn
 from feedline.errors import ArgumentError, FeedlineError, ModelError
 from feedline.training.diagnosis.faults import SilentMistake
 from feedline.training.diagnosis.report import module_calls, report
-from feedline.training.diagnosis.watch import Watch
+from feedline.training.diagnosis.tracer import Tracer
 
 
 @contextmanager
@@ -38,19 +38,19 @@ def explain(model: nn.Module) -> Iterator[None]:
             f"explain needs an instance of torch.nn.Module, but got {model!r:.60}. "
             "Write `with feedline.explain(model):` around the code that calls the model."
         )
-    watch = Watch(model)
+    tracer = Tracer(model)
     try:
-        with uncompiled(), watch.running():
+        with uncompiled(), tracer.running():
             yield
     except SilentMistake as error:
-        raise ModelError(str(report(error, watch))) from None
+        raise ModelError(str(report(error, tracer))) from None
     except (FeedlineError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if not module_calls(error) and not (watch.failure and watch.failure[0] is error):
+        if not module_calls(error) and not (tracer.failure and tracer.failure[0] is error):
             raise
-        raise ModelError(str(report(error, watch))) from error
-    if fault := watch.gradients.fault():
+        raise ModelError(str(report(error, tracer))) from error
+    if fault := tracer.gradients.fault():
         warnings.warn(str(fault), stacklevel=3)
 
 

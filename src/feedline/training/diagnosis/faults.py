@@ -1,14 +1,14 @@
 """What a rule of the diagnosis is given, what it finds, and the notation that all of them use."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from feedline.errors import ModelError
-from feedline.training.diagnosis.lines import Line
+from feedline.training.diagnosis.lines import SourceLine
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "eq": "=="}
 _ALIASES = {
@@ -29,20 +29,22 @@ _TRANSPOSING = (Tensor.T, Tensor.mT)
 @dataclass(frozen=True)
 class Fault:
     problem: str
-    """Whole sentences. A rule about one call leaves out the subject, which is that call."""
+    """The problem is whole sentences. A rule about one call leaves out its subject, that call."""
     fix: str = ""
+    argument: str | None = None
+    """The argument of the layer's constructor that the fix changes, if it changes one."""
 
     def __str__(self) -> str:
         return f"{self.problem} {self.fix}".strip()
 
     def about(self, subject: str) -> "Fault":
-        return Fault(f"{subject} {self.problem}", self.fix)
+        return replace(self, problem=f"{subject} {self.problem}")
 
 
 class SilentMistake(ModelError):
-    """A fault that torch would have let pass. Without a `line`, its traceback tells where."""
+    """torch would have let this fault pass. Without a `line`, its traceback tells where."""
 
-    def __init__(self, fault: Fault, line: Line | None = None) -> None:
+    def __init__(self, fault: Fault, line: SourceLine | None = None) -> None:
         super().__init__(str(fault))
         self.fault, self.line = fault, line
 
@@ -57,7 +59,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        """The same for all spellings of an operation, such as `a -= b` and `torch.sub(a, b)`."""
+        """The name is the same for all spellings, such as `a -= b` and `torch.sub(a, b)`."""
         name = getattr(self.target, "__name__", "").strip("_")
         if name == "get" and getattr(self.target, "__self__", None) in _TRANSPOSING:
             return "transpose"
@@ -65,7 +67,7 @@ class Call:
 
     @property
     def title(self) -> str:
-        """The operation as the user may have written it."""
+        """The title spells the operation as the user may have written it."""
         spelled = getattr(self.target, "__name__", "")
         for prefix, module in [("torch", torch), ("F", torch.nn.functional)]:
             if vars(module).get(spelled) is self.target:
@@ -98,7 +100,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether its values can be read: not so on the meta device or inside `torch.vmap`."""
+    """Return whether the values can be read, unlike on the meta device or inside `torch.vmap`."""
     try:
         return bool(tensor.data_ptr()) and not tensor.is_nested
     except RuntimeError:
@@ -114,7 +116,7 @@ def dtype(tensor: Tensor) -> str:
 
 
 def sketch(value: object) -> str:
-    """The shapes in a value, with the dtype where it is not float32.
+    """Describe the shapes in a value, with the dtype where it is not float32.
 
     >>> sketch((torch.zeros(2, 3), {"ids": torch.arange(2)}, None))
     '([2, 3], {ids: [2] int64}, None)'
@@ -136,6 +138,5 @@ def listing(items: Iterable[str], most: int = 6) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return (
-        f"{number} {noun}" if number == 1 else f"{number} {noun}{'es' if noun[-1] == 's' else 's'}"
-    )
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number} {noun if number == 1 else plural}"

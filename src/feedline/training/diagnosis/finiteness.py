@@ -66,7 +66,7 @@ class Finiteness:
 
 
 def state_of(tensor: Tensor) -> str | None:
-    """'NaN' or 'infinite' if any value is, and None if all are finite or cannot be read."""
+    """Return 'NaN' or 'infinite' if any value is, and None if all are finite or unreadable."""
     if not tensor.is_floating_point() or tensor.element_size() < 2 or not has_values(tensor):
         return None
     values = tensor.detach()

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from feedline.training.diagnosis.faults import Fault, listing
 from feedline.training.diagnosis.layers import is_layer
-from feedline.training.diagnosis.lines import Line, at, current_line
+from feedline.training.diagnosis.lines import SourceLine, at, current_line
 
 _STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
 _IF_MEANT = "If that is meant, freeze it with .requires_grad_(False)."
@@ -20,7 +20,7 @@ class Gradients:
         self._passes = 0
         self._reached: set[int] = set()
         self._ran: set[int] = set()
-        self._strays: dict[tuple[str, Line | None], list[Tensor]] = {}
+        self._strays: dict[tuple[str, SourceLine | None], list[Tensor]] = {}
 
     def note_call(self, module: nn.Module) -> None:
         self._ran.add(id(module))
@@ -36,7 +36,7 @@ class Gradients:
         self._reached.update(id(p) for p in self._model.parameters() if p.grad is not None)
 
     def idle(self) -> list[str]:
-        """The trainable parameters that no pass has reached so far."""
+        """Return the trainable parameters that no pass has reached so far."""
         return [
             name
             for name, parameter in self._model.named_parameters()
@@ -60,7 +60,7 @@ class Gradients:
         return Fault(f"No gradient reaches {listing(idle, 4)}, so nothing is learned there.", fix)
 
     def may_be_harmless(self) -> bool:
-        """Whether all that is idle is a stack's pattern, or an alternative that no row chose."""
+        """Return whether all that is idle is a stack's pattern, or a branch that no row took."""
         spare = [p for p in self._unused() if self._is_pattern(p) or self._is_alternative(p)]
         prefixes = tuple(f"{path}." for path in spare)
         return not self._stray_fault() and all(name.startswith(prefixes) for name in self.idle())
@@ -76,7 +76,7 @@ class Gradients:
         return None
 
     def _unused(self) -> list[str]:
-        """The outermost modules that hold idle parameters and were never called."""
+        """Return the outermost modules that hold idle parameters and were never called."""
         idle = self.idle()
         uncalled = self._uncalled(self._model, "")
         return [path for path in uncalled if any(name.startswith(f"{path}.") for name in idle)]

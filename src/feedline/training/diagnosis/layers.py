@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from feedline.training.diagnosis.faults import Call, Fault, count, dtype, has_values, shape
 
 _EXTENTS = {1: "length", 2: "height, width", 3: "depth, height, width"}
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_NORMS = (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether its `forward` is torch's own, and does more than call its children in turn."""
+    """Return whether its `forward` is torch's own, and does more than call its children in turn."""
     # The class of a scripted module raises when it is asked for `forward`.
     home = getattr(getattr(type(module), "forward", None), "__module__", None) or ""
     return home.startswith("torch.nn.modules.") and not home.endswith(("container", ".module"))
@@ -29,8 +30,10 @@ def layer_fault(call: Call) -> Fault | None:
     return rule(layer, x) or (_hidden_fault(call, x) if isinstance(layer, nn.RNNBase) else None)
 
 
-def features_fault(wanted: int, x: Tensor, rebuild: str) -> Fault | None:
-    """For a layer that reads the last dimension. `rebuild` has `{}` for the size to build with."""
+def features_fault(
+    wanted: int, x: Tensor, rebuild: str, argument: str | None = None
+) -> Fault | None:
+    """Check the last dimension of `x`. In `rebuild`, `{}` stands for the size to build with."""
     found = x.shape[-1] if x.ndim else 0
     if found == wanted:
         return None
@@ -43,6 +46,7 @@ def features_fault(wanted: int, x: Tensor, rebuild: str) -> Fault | None:
             else "Keep the rows apart: flatten with .flatten(1), squeeze with a dim, and join "
             "columns with torch.stack([...], dim=1).",
         )
+    problem = f"expects {count(wanted, 'feature')}, but got {found} in {shape(x)}."
     flat = math.prod(x.shape[1:])
     if flat == wanted:
         fix = f"Flatten each row first: .flatten(1) gives [{len(x)}, {flat}]."
@@ -52,11 +56,14 @@ def features_fault(wanted: int, x: Tensor, rebuild: str) -> Fault | None:
         fix += ", or pool over the other dimensions."
     elif x.ndim == 2 and len(x) == wanted:
         fix = "If the rows are second, join columns with torch.stack([...], dim=1), or transpose."
-    elif x.ndim > 2:
-        fix = f"{rebuild.format(found)}, or with {flat} after .flatten(1)."
     else:
-        fix = f"{rebuild.format(found)}, or feed it {count(wanted, 'feature')}."
-    return Fault(f"expects {count(wanted, 'feature')}, but got {found} in {shape(x)}.", fix)
+        other = (
+            f"with {flat} after .flatten(1)"
+            if x.ndim > 2
+            else f"feed it {count(wanted, 'feature')}"
+        )
+        return Fault(problem, f"{rebuild.format(found)}, or {other}.", argument)
+    return Fault(problem, fix)
 
 
 def convolution_fault(channels: int, dims: int, x: Tensor) -> Fault | None:
@@ -75,7 +82,7 @@ def convolution_fault(channels: int, dims: int, x: Tensor) -> Fault | None:
 
 
 def lookup_fault(size: int, indices: Tensor) -> Fault | None:
-    """For an embedding with `size` rows."""
+    """Check the indices for an embedding with `size` rows."""
     if dtype(indices) not in ("int32", "int64"):
         return Fault(
             f"expects int64 indices, but got {dtype(indices)} {shape(indices)}.",
@@ -92,29 +99,29 @@ def lookup_fault(size: int, indices: Tensor) -> Fault | None:
         return Fault(
             f"{takes}, but got {high}.",
             f"Build it with a row for every code: num_embeddings of at least {high + 1}.",
+            "num_embeddings",
         )
     return None
 
 
-def _channels_fault(wanted: int, x: Tensor, setting: str, expects: str = "") -> Fault | None:
+def _channels_fault(wanted: int, x: Tensor, argument: str, expects: str = "") -> Fault | None:
     if x.ndim < 2 or x.shape[1] == wanted:
         return None
-    if x.ndim > 2 and x.shape[-1] == wanted:
-        move = ".transpose(1, 2)" if x.ndim == 3 else ".movedim(-1, 1)"
-        fix = f"The channels are last. Put them second with {move}."
-    else:
-        fix = f"Build it with {setting}={x.shape[1]}, or feed it {count(wanted, 'channel')}."
     expects = expects or (
         f"expects {count(wanted, 'channel')} in dimension 1, but got {x.shape[1]} in {shape(x)}"
     )
-    return Fault(f"{expects}.", fix)
+    if x.ndim > 2 and x.shape[-1] == wanted:
+        move = ".transpose(1, 2)" if x.ndim == 3 else ".movedim(-1, 1)"
+        return Fault(f"{expects}.", f"The channels are last. Put them second with {move}.")
+    fix = f"Build it with {argument}={x.shape[1]}, or feed it {count(wanted, 'channel')}."
+    return Fault(f"{expects}.", fix, argument)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Fault | None:
-    return features_fault(layer.in_features, x, "Build it with in_features={}")
+    return features_fault(layer.in_features, x, "Build it with in_features={}", "in_features")
 
 
-def _convolution(layer: _ConvNd, x: Tensor) -> Fault | None:
+def _convolution(layer: Any, x: Tensor) -> Fault | None:
     dims = len(layer.kernel_size)
     if fault := convolution_fault(layer.in_channels, dims, x):
         return fault
@@ -143,10 +150,10 @@ def _window_fault(x: Tensor, kernel: Any, dilation: Any, padding: Any) -> Fault 
     return None
 
 
-def _norm(layer: _NormBase, x: Tensor) -> Fault | None:
+def _norm(layer: Any, x: Tensor) -> Fault | None:
     if fault := _channels_fault(layer.num_features, x, "num_features"):
         return fault
-    if isinstance(layer, _BatchNorm) and x.ndim > 1 and x.numel() == x.shape[1]:
+    if isinstance(layer, BATCH_NORMS) and x.ndim > 1 and x.numel() == x.shape[1]:
         return Fault(
             f"got a batch of one row, {shape(x)}, which has no spread to normalise by.",
             "Train on batches of two rows or more (drop_last=True drops a short last one), call "
@@ -161,27 +168,21 @@ def _norm(layer: _NormBase, x: Tensor) -> Fault | None:
     return None
 
 
-def _group_norm(layer: nn.GroupNorm, x: Tensor) -> Fault | None:
-    return _channels_fault(layer.num_channels, x, "num_channels")
-
-
 def _layer_norm(layer: nn.LayerNorm | nn.RMSNorm, x: Tensor) -> Fault | None:
     wanted = list(layer.normalized_shape)
     found = list(x.shape[-len(wanted) :])
     if found == wanted:
         return None
-    fix = f"Build it with normalized_shape={found[0] if len(found) == 1 else found}."
+    problem = f"expects a shape that ends in {wanted}, but got {shape(x)}."
     if x.ndim > 2 and list(x.shape[1:2]) == wanted:
         fix = "The channels are second. Put them last with .movedim(1, -1), or use GroupNorm."
-    return Fault(f"expects a shape that ends in {wanted}, but got {shape(x)}.", fix)
+        return Fault(problem, fix)
+    fix = f"Build it with normalized_shape={found[0] if len(found) == 1 else found}."
+    return Fault(problem, fix, "normalized_shape")
 
 
-def _embedding(layer: nn.Embedding | nn.EmbeddingBag, x: Tensor) -> Fault | None:
-    return lookup_fault(layer.num_embeddings, x)
-
-
-def _steps_fault(wanted: int, x: Tensor, setting: str) -> Fault | None:
-    """For a layer that reads a sequence of steps, each with `wanted` features."""
+def _steps_fault(wanted: int, x: Tensor, argument: str) -> Fault | None:
+    """Check that `x` is a sequence of steps, each with `wanted` features."""
     if x.ndim not in (2, 3):
         return Fault(
             f"expects 3 dimensions, with {count(wanted, 'feature')} last, but got {shape(x)}.",
@@ -189,20 +190,15 @@ def _steps_fault(wanted: int, x: Tensor, setting: str) -> Fault | None:
         )
     if x.shape[-1] == wanted:
         return None
-    if x.ndim == 3 and x.shape[1] == wanted:
-        fix = "The features are second. Put them last with .transpose(1, 2)."
-    elif x.ndim == 2 and wanted == 1:
-        fix = "Give each step a dimension of features with .unsqueeze(2)."
-    else:
-        fix = f"Build it with {setting}={x.shape[-1]}, or project the input with an nn.Linear."
-    return Fault(
-        f"expects {count(wanted, 'feature')} at each step, but got {x.shape[-1]} in {shape(x)}.",
-        fix,
+    problem = (
+        f"expects {count(wanted, 'feature')} at each step, but got {x.shape[-1]} in {shape(x)}."
     )
-
-
-def _recurrent(layer: nn.RNNBase | nn.RNNCellBase, x: Tensor) -> Fault | None:
-    return _steps_fault(layer.input_size, x, "input_size")
+    if x.ndim == 3 and x.shape[1] == wanted:
+        return Fault(problem, "The features are second. Put them last with .transpose(1, 2).")
+    if x.ndim == 2 and wanted == 1:
+        return Fault(problem, "Give each step a dimension of features with .unsqueeze(2).")
+    fix = f"Build it with {argument}={x.shape[-1]}, or project the input with an nn.Linear."
+    return Fault(problem, fix, argument)
 
 
 def _hidden_fault(call: Call, x: Tensor) -> Fault | None:
@@ -210,7 +206,7 @@ def _hidden_fault(call: Call, x: Tensor) -> Fault | None:
     if not hidden or x.ndim != 3:
         return None
     rows = x.shape[0 if layer.batch_first else 1]
-    states = layer.num_layers * (1 + layer.bidirectional)
+    states = layer.num_layers * (2 if layer.bidirectional else 1)
     wanted = [states, rows, layer.proj_size or layer.hidden_size]
     if list(hidden[0].shape) == wanted:
         return None
@@ -230,12 +226,12 @@ def _attention(layer: Any, x: Tensor) -> Fault | None:
 _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 _RULES: list[tuple[Any, Callable[[Any, Tensor], Fault | None]]] = [
     (nn.Linear, _linear),
-    (_ConvNd, _convolution),
+    ((nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED), _convolution),
     (_POOLS, _pool),
-    (_NormBase, _norm),
-    (nn.GroupNorm, _group_norm),
+    (_NORMS, _norm),
+    (nn.GroupNorm, lambda layer, x: _channels_fault(layer.num_channels, x, "num_channels")),
     (nn.LayerNorm | nn.RMSNorm, _layer_norm),
-    (nn.Embedding | nn.EmbeddingBag, _embedding),
-    (nn.RNNBase | nn.RNNCellBase, _recurrent),
+    (nn.Embedding | nn.EmbeddingBag, lambda layer, x: lookup_fault(layer.num_embeddings, x)),
+    (nn.RNNBase | nn.RNNCellBase, lambda layer, x: _steps_fault(layer.input_size, x, "input_size")),
     (_ATTENTION, _attention),
 ]

@@ -19,7 +19,7 @@ _BENEATH_THE_USER = [Path(torch.__file__).parent, Path(__file__).parent]
 
 
 @dataclass(frozen=True)
-class Line:
+class SourceLine:
     file: str
     number: int
 
@@ -28,37 +28,37 @@ class Line:
 
     @property
     def text(self) -> str:
-        """The source as it is now, or nothing if there is no such file."""
+        """The text is the source as it is now, and is empty if there is no such file."""
         linecache.checkcache(self.file)
         return linecache.getline(self.file, self.number).strip()
 
 
-def line_of(error: BaseException) -> Line | None:
-    """The innermost line of the user's that `error` came through."""
+def line_of(error: BaseException) -> SourceLine | None:
+    """Return the innermost line of the user's code that `error` came through."""
     return _first_of_user(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def current_line() -> Line | None:
-    """The innermost line of the user's that is running, short of whatever called feedline."""
+def current_line() -> SourceLine | None:
+    """Return the innermost running line of the user's code, short of whatever called feedline."""
     frames = traceback.walk_stack(inspect.currentframe())
     return _first_of_user(
         takewhile(lambda f: _owner(f[0].f_code.co_filename) != "feedline", frames)
     )
 
 
-def at(line: Line | None) -> str:
+def at(line: SourceLine | None) -> str:
     return f" at {line}" if line else ""
 
 
-def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
+def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:
     """A model that was installed as a package counts only if no other code is involved."""
     installed = None
     for frame, number in frames:
         file = frame.f_code.co_filename
         if (owner := _owner(file)) == "user":
-            return Line(file, number)
+            return SourceLine(file, number)
         if owner == "package" and not installed:
-            installed = Line(file, number)
+            installed = SourceLine(file, number)
     return installed
 
 

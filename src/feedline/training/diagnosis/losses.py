@@ -24,7 +24,7 @@ _SQUASHING = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 
 def failed_loss_fault(call: Call) -> Fault | None:
-    """Why a loss function raised."""
+    """Say why a loss function raised."""
     for given in call.args[:2]:
         if isinstance(given, dict):
             return Fault(
@@ -101,7 +101,7 @@ def note_squashing(call: Call, result: Tensor) -> None:
 
 
 def silent_loss_fault(call: Call) -> Fault | None:
-    """What makes a loss function compute something else than was meant."""
+    """Find what makes a loss function compute something else than was meant."""
     output = call.tensors[0]
     if call.name in CLASS_LOSSES and output.ndim == 2 and output.shape[1] == 1 < len(output):
         return Fault(
@@ -126,7 +126,7 @@ def silent_loss_fault(call: Call) -> Fault | None:
 
 
 def squashing_of(output: Tensor) -> str | None:
-    """The softmax or sigmoid that made `output`, with its line where that is known."""
+    """Name the softmax or sigmoid that made `output`, with its line where that is known."""
     maker = _maker(output)
     if maker is not None and maker.name() in _SQUASHING:
         return f"a {_SQUASHING[maker.name()]}{at(maker.metadata.get('feedline.line'))}"
@@ -141,7 +141,7 @@ def squashing_of(output: Tensor) -> str | None:
 
 
 def broadcast_fault(call: Call, output: Tensor, other: Tensor, is_whole: bool) -> Fault | None:
-    """Whether `call` pairs every row of `output` with every row of `other`.
+    """Return a fault if `call` pairs every row of `output` with every row of `other`.
 
     A square `output` counts only if it `is_whole`, just as the model returned it: one that was
     computed from that may well compare rows on purpose.
@@ -178,7 +178,7 @@ def _are_shares(values: Tensor) -> bool:
 
 
 def _maker(output: Tensor) -> Any:
-    """The node of the autograd graph that computed the values of `output`."""
+    """Return the node of the autograd graph that computed the values of `output`."""
     node: Any = output.grad_fn
     while node is not None and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""Why a plain tensor operation failed. A rule finds nothing unless it is sure."""
+"""Why a tensor operation or a backward pass failed. A rule finds nothing unless it is sure."""
 
 import math
 import re
@@ -8,7 +8,6 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from feedline.training.diagnosis.backward import backward_fault
 from feedline.training.diagnosis.faults import (
     Call,
     Fault,
@@ -19,14 +18,16 @@ from feedline.training.diagnosis.faults import (
     shape,
 )
 from feedline.training.diagnosis.layers import convolution_fault, features_fault, lookup_fault
+from feedline.training.diagnosis.lines import SourceLine, current_line
 
 _NO_BROADCAST = re.compile(r"must match the (existing )?size|broadcast")
+_CHANGED = re.compile(r"inplace operation: \[\S+ (\[.*?\])\](?:.*? of ([A-Z]\w*))?")
 _NO_DIMENSION = re.compile(r"Dimension out of range .* but got (-?\d+)")
 
 
 def operation_fault(call: Call, error: BaseException) -> Fault | None:
     if call.name in ("backward", "grad"):
-        return backward_fault(call, str(error))
+        return _backward(call, str(error))
     if call.name in _RULES and (fault := _RULES[call.name](call)):
         return fault
     if _NO_BROADCAST.search(str(error)) and call.name != "indexing":
@@ -51,10 +52,13 @@ def _cat(call: Call) -> Fault | None:
             "Use torch.stack([...], dim=1), which makes each of them a column.",
         )
     if len(ndims) > 1:
-        fixes = ["Turn [B] into [B, 1] with .unsqueeze(1)."] * (1 in ndims)
-        fixes += ["Turn [B, m, n] into [B, m * n] with .flatten(1)."] * (max(ndims) > 2)
-        fixes += ["Join single values with torch.stack."] * (0 in ndims)
-        return Fault(f"needs tensors with equally many dimensions, but {got}.", " ".join(fixes))
+        fixes = {
+            "Turn [B] into [B, 1] with .unsqueeze(1).": 1 in ndims,
+            "Turn [B, m, n] into [B, m * n] with .flatten(1).": max(ndims) > 2,
+            "Join single values with torch.stack.": 0 in ndims,
+        }
+        fix = " ".join(text for text, applies in fixes.items() if applies)
+        return Fault(f"needs tensors with equally many dimensions, but {got}.", fix)
     (ndim,), unequal = ndims, _unequal_dimensions(parts)
     if not -ndim <= dim < ndim or unequal in ([], [dim % ndim]):
         return None
@@ -252,11 +256,6 @@ def _convolution(call: Call) -> Fault | None:
     return convolution_fault(channels, weight.ndim - 2, x)
 
 
-def _embedding(call: Call) -> Fault | None:
-    indices, weight = call.tensors[:2]
-    return lookup_fault(len(weight), indices)
-
-
 _RULES: dict[str, Callable[[Call], Fault | None]] = {
     "cat": _cat,
     "stack": _stack,
@@ -268,5 +267,51 @@ _RULES: dict[str, Callable[[Call], Fault | None]] = {
     "one_hot": _one_hot,
     "linear": _linear,
     **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
-    "embedding": _embedding,
+    "embedding": lambda call: lookup_fault(len(call.tensors[1]), call.tensors[0]),
 }
+
+
+def _backward(call: Call, message: str) -> Fault | None:
+    if "only for scalar outputs" in message:
+        return Fault(
+            f"needs a loss of one value, but got {shape(call.tensors[0])}.",
+            "Reduce the loss with .mean().",
+        )
+    if "does not require grad" in message:
+        return Fault(
+            "got a loss that depends on no trainable parameter.",
+            "Look for .detach(), .item(), argmax, torch.tensor(...) or no_grad between the "
+            "parameters and the loss.",
+        )
+    if "second time" in message:
+        return Fault(
+            "reached a tensor from an earlier step, whose graph has been freed.",
+            "Call .detach() on whatever is carried from step to step, such as a hidden state.",
+        )
+    if changed := _CHANGED.search(message):
+        maker = f", the result of {_plain(changed[2])}," if changed[2] else ""
+        return Fault(
+            f"needs a tensor {changed[1]}{maker} that was changed in place after its use.",
+            "Write x = x + y for x += y, and leave out inplace=True.",
+        )
+    return None
+
+
+class Overwrites:
+    """Records where tensors change in place. Autograd names one only by its shape and maker."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, str], SourceLine | None] = {}
+
+    def note(self, call: Call, tensor: Tensor) -> None:
+        """Record `call`, which is about to run on `tensor`."""
+        if call.is_in_place and tensor.grad_fn is not None:
+            self._lines[shape(tensor), _plain(tensor.grad_fn.name())] = current_line()
+
+    def line_behind(self, error: Exception) -> SourceLine | None:
+        changed = _CHANGED.search(str(error))
+        return self._lines.get((changed[1], _plain(changed[2] or ""))) if changed else None
+
+
+def _plain(node: str) -> str:
+    return node.partition("Backward")[0]

@@ -7,8 +7,8 @@ import torch
 from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, FeedlineError, ModelError
 from feedline.training.config import TrialConfig
+from feedline.training.diagnosis.dry_run import DryRun
 from feedline.training.diagnosis.lines import line_of
-from feedline.training.diagnosis.rehearsal import Rehearsal
 from feedline.training.diagnosis.report import quote, report
 from feedline.training.findings import Probe
 from feedline.usercode import Code
@@ -23,9 +23,9 @@ def probe(
     Values are judged before the step, so no learning rate is too large. `workers` is the number of
     ranks that share a batch. The global random generators are left as they were.
     """
-    rehearsal = Rehearsal(config, fold, code, torch.device(device), workers)
+    dry_run = DryRun(config, fold, code, torch.device(device), workers)
     try:
-        return rehearsal.run()
+        return dry_run.run()
     except ExperimentError:
         raise
     except SystemExit as error:
@@ -35,13 +35,13 @@ def probe(
             "exception to fail the trial."
         ) from error
     except Exception as error:
-        raise ModelError(str(rehearsal.report(error))) from error
+        raise ModelError(str(dry_run.report(error))) from error
 
 
 def explain_failure(
     error: Exception, config: TrialConfig, fold: Fold, code: Code, device: torch.device | str
 ) -> str:
-    """Why a trial raised `error`, in one paragraph that starts with the user's file and line."""
+    """Say why a trial raised `error`, in a paragraph that starts with the user's file and line."""
     line = line_of(error)
     where = f"{line}: " if line else ""
     if isinstance(error, FeedlineError):
@@ -52,19 +52,19 @@ def explain_failure(
             f"smaller batch or model, or fewer --jobs. {quote(error)}"
         )
     found = report(error, subject="The trial")
-    # A traceback does not show an operation's arguments. A rehearsal does, if it fails alike.
+    # A traceback does not show an operation's arguments. A dry run does, if it fails alike.
     is_users = line is not None and "raise " in line.text
     if type(error) in (RuntimeError, IndexError) and not is_users and not found.fault.fix:
-        rehearsal = Rehearsal(config, fold, code, torch.device(device))
+        dry_run = DryRun(config, fold, code, torch.device(device))
         try:
-            rehearsal.run()
+            dry_run.run()
         except Exception as again:
             if _are_alike(again, error):
-                found = rehearsal.report(again)
+                found = dry_run.report(again)
     return found.paragraph()
 
 
 def _are_alike(first: Exception, second: Exception) -> bool:
-    """Whether they differ in their figures at most."""
+    """Return whether two errors differ in their figures at most."""
     wordings = {re.sub(r"\d+", "", str(error)) for error in (first, second)}
     return len(wordings) == 1 and line_of(first) == line_of(second)

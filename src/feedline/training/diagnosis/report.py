@@ -17,11 +17,11 @@ from feedline.training.diagnosis.faults import (
     tensors_in,
 )
 from feedline.training.diagnosis.layers import is_layer, layer_fault
-from feedline.training.diagnosis.lines import Line, line_of
+from feedline.training.diagnosis.lines import SourceLine, line_of
 from feedline.training.diagnosis.losses import LOSSES, failed_loss_fault
 from feedline.training.diagnosis.operands import operand_fault
 from feedline.training.diagnosis.operations import operation_fault
-from feedline.training.diagnosis.watch import Step, Watch, paths_in
+from feedline.training.diagnosis.tracer import TraceEntry, Tracer, paths_in
 
 _LONGEST_QUOTE = 400
 
@@ -29,14 +29,14 @@ _LONGEST_QUOTE = 400
 @dataclass(frozen=True)
 class Report:
     fault: Fault
-    line: Line | None = None
-    steps: tuple[Step, ...] = ()
+    line: SourceLine | None = None
+    steps: tuple[TraceEntry, ...] = ()
     omitted: int = 0
-    """How many steps came before `steps`."""
+    """The number of steps that came before `steps`."""
     culprit: Call | None = None
     """The layer or operation that failed, or else the module around it."""
     given: str = ""
-    """What the first step started from."""
+    """The inputs from which the first step started."""
 
     @property
     def headline(self) -> str:
@@ -58,58 +58,61 @@ class Report:
     def _table(self) -> Iterator[str]:
         if self.omitted:
             yield f"    ({self.omitted} earlier steps)"
-        places = [str(step.where or "") for step in self.steps]
-        first, second = max(map(len, places)), max(len(step.what) for step in self.steps)
-        for place, step in zip(places, self.steps, strict=True):
-            yield f"    {place:{first}}  {step.what:{second}}  {step.inputs} -> {step.output}"
+        locations = [str(step.where or "") for step in self.steps]
+        first, second = max(map(len, locations)), max(len(step.what) for step in self.steps)
+        for location, step in zip(locations, self.steps, strict=True):
+            yield f"    {location:{first}}  {step.what:{second}}  {step.inputs} -> {step.output}"
 
 
-def report(error: Exception, watch: Watch | None = None, subject: str = "The code") -> Report:
-    """Without a watch, only the traceback speaks: it tells of layers, but not of operations."""
+def report(error: Exception, tracer: Tracer | None = None, subject: str = "The code") -> Report:
+    """Explain `error`. Without a tracer, the traceback shows layers but no operations."""
     calls = module_calls(error)
-    model = watch.model if watch else calls[0].target if calls else nn.Module()
-    is_wrapped = not watch and isinstance(model, nn.parallel.DistributedDataParallel)
+    model = tracer.model if tracer else calls[0].target if calls else nn.Module()
+    is_wrapped = not tracer and isinstance(model, nn.parallel.DistributedDataParallel)
     paths = paths_in(model.get_submodule("module") if is_wrapped else model)
     module = calls[-1] if calls else None
     layer = module if module and is_layer(module.target) else None
-    operation = watch.failure[1] if watch and watch.failure and watch.failure[0] is error else None
+    operation = (
+        tracer.failure[1] if tracer and tracer.failure and tracer.failure[0] is error else None
+    )
     culprit = layer or operation or module
 
-    line = (watch and watch.overwrites.line_behind(error)) or line_of(error)
+    line = (tracer and tracer.overwrites.line_behind(error)) or line_of(error)
     if isinstance(error, SilentMistake):
         fault, line = error.fault, error.line or line
     else:
-        if watch and operation and (not layer or operation.name in LOSSES):
-            subject = watch.subject(operation)
+        if tracer and operation and (not layer or operation.name in LOSSES):
+            subject = tracer.subject(operation)
             subject += f" in {_title(module.target, paths)}" if module and not layer else ""
         elif module:
             subject = _title(module.target, paths)
         fault = _fault(error, layer, operation, culprit).about(subject)
 
-    if watch is None:
+    if tracer is None:
         return Report(fault, line, culprit=culprit)
-    steps = list(watch.steps)
+    steps = list(tracer.steps)
     if layer and id(layer.target) in paths:
         got = listing(map(sketch, [*layer.args, *tensors_in(layer.kwargs)]))
-        steps.append(Step(type(layer.target).__name__, paths[id(layer.target)], got, "fails"))
+        steps.append(TraceEntry(type(layer.target).__name__, paths[id(layer.target)], got, "fails"))
     elif operation and module and not layer:
         got = listing(map(sketch, operation.tensors))
-        steps.append(Step(operation.title, line, got, "fails"))
-    return Report(fault, line, tuple(steps), watch.step_count - len(watch.steps), culprit)
+        steps.append(TraceEntry(operation.title, line, got, "fails"))
+    return Report(fault, line, tuple(steps), tracer.step_count - len(tracer.steps), culprit)
 
 
 def module_calls(error: BaseException) -> list[Call]:
-    """The modules that were running when `error` was raised, outermost first."""
+    """Return the modules that were running when `error` was raised, outermost first."""
     return [
         Call(frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"])
         for frame, _ in traceback.walk_tb(error.__traceback__)
-        # Unlike `forward`, this frame still holds the arguments as they were passed.
-        if frame.f_code is nn.Module._call_impl.__code__ and "self" in frame.f_locals
+        # Unlike `forward`, this private frame still holds the arguments as they were passed.
+        if frame.f_code.co_qualname == "Module._call_impl"
+        and {"self", "args", "kwargs"} <= set(frame.f_locals)
     ]
 
 
 def quote(error: BaseException) -> str:
-    """The error's type and message, as one line of bounded length."""
+    """Return the error's type and message, as one line of bounded length."""
     text = " ".join(str(error).split())
     text = text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -118,7 +121,7 @@ def quote(error: BaseException) -> str:
 def _fault(
     error: Exception, layer: Call | None, operation: Call | None, culprit: Call | None
 ) -> Fault:
-    """The first thing that a rule finds, and otherwise the error in torch's own words."""
+    """Return the first fault that a rule finds, or else the error in torch's own words."""
     rules: list[Callable[[], Any]] = [
         lambda: layer and layer_fault(layer),
         lambda: operation and operation.name in LOSSES and failed_loss_fault(operation),

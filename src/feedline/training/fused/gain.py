@@ -17,7 +17,7 @@ _SECONDS = 1
 def gain(
     config: TrialConfig, models: int, fold: Fold, code: Code, dist: DistributedContext
 ) -> float:
-    """How many times as fast this many models train together as one after another."""
+    """Return how many times as fast this many models train fused as one after another."""
     configs = [
         config.model_copy(update={"number": number, "repeats": 1}) for number in range(models)
     ]
@@ -25,8 +25,8 @@ def gain(
     return models * alone / _seconds_per_step(FusedTrials(configs, [fold], code, dist))
 
 
-def _seconds_per_step(cohort: TrialGroup) -> float:
-    """The quickest of a few steps, which leaves out warming up and other programs."""
+def _seconds_per_step(group: TrialGroup) -> float:
+    """Time the quickest of a few steps, which leaves out warming up and other programs."""
     times: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
 
@@ -37,6 +37,6 @@ def _seconds_per_step(cohort: TrialGroup) -> float:
 
     while True:
         times.append([time.perf_counter()])
-        if not cohort.train(enough) or enough():
+        if not group.train(enough) or enough():
             return min(b - a for epoch in times for a, b in itertools.pairwise(epoch))
-        cohort.finish_epoch()
+        group.finish_epoch()

@@ -1,4 +1,4 @@
-"""A cohort of several trials, which differ in their learning rate and weight decay at most."""
+"""A group of several trials, which differ in their learning rate and weight decay at most."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from feedline.usercode import Code
 
 
 class FusedTrials:
-    """Folds share a stack unless their encodings differ in width, or their epochs in steps."""
+    """Trains fused trials. Folds share a stack unless they differ in input width or in steps."""
 
     def __init__(
         self,
@@ -36,8 +36,10 @@ class FusedTrials:
         self.nbytes = len(configs) * sum(p.nbytes for each in learners[0] for p in each.parameters)
         alike: dict[str, list[int]] = {}
         for lane, learner in enumerate(learners[0]):
-            feeds = [(column.width, column.shape) for column in learner.fold.schema.inputs.values()]
-            key = repr([learner.batches.steps, layout(learner.network.model), feeds])
+            widths = [
+                (column.width, column.shape) for column in learner.fold.schema.inputs.values()
+            ]
+            key = repr([learner.batches.steps, layout(learner.network.model), widths])
             alike.setdefault(key, []).append(lane)
         self._lanes = [lane for lanes in alike.values() for lane in lanes]
         self._stacks = [
@@ -52,7 +54,7 @@ class FusedTrials:
 
     @staticmethod
     def position(state: Any) -> str:
-        """Equal for the states of trials that can go on together."""
+        """Return a key that is equal for the states of trials that can resume together."""
         return str(state and [stack["position"] for stack in state["stacks"]])
 
     def train(self, pause: Callable[[], bool]) -> bool:
@@ -70,7 +72,7 @@ class FusedTrials:
         return self._in_order([stack.weights(self._numbers.index(trial)) for stack in self._stacks])
 
     def _in_order(self, by_stack: list[list[Any]]) -> list[Any]:
-        """From a value for each lane of each stack, to the order of `Recipe.members`."""
+        """Put the values of each stack's lanes into the order of `TrialConfig.members`."""
         values = [value for values in by_stack for value in values]
         return [values[self._lanes.index(lane)] for lane in range(len(values))]
 

@@ -17,14 +17,14 @@ from feedline.training.optimizers import scheduled_rate
 
 
 class StackedLearner:
-    """Takes over from `learners[trial][lane]`. A lane is one fold and repeat, with its batches.
+    """Trains the models of `learners[trial][lane]` as one. A lane is one fold and repeat.
 
     The stack's rows are the first trial's lanes, then the second's, and so on.
     """
 
     def __init__(self, learners: Sequence[Sequence[Learner]]) -> None:
         self.lanes = learners[0]
-        self._recipes = [trial[0].config for trial in learners]
+        self._configs = [trial[0].config for trial in learners]
         self._network = self.lanes[0].network
         self._stack = Stack([learner.network.model for trial in learners for learner in trial])
         self._epoch = self._step = 0
@@ -35,7 +35,7 @@ class StackedLearner:
         self._lanes_stack = len(self.lanes) > 1
 
     def _new_optimizer(self) -> RowOptimizer:
-        configs = [config for config in self._recipes for _ in self.lanes]
+        configs = [config for config in self._configs for _ in self.lanes]
         return RowOptimizer(configs, self._stack.weights)
 
     @staticmethod
@@ -52,7 +52,7 @@ class StackedLearner:
         for trial in learners:
             for learner in trial:
                 learner.network.model.eval()
-        tolerance = 1e-3 if self._recipes[0].precision == "float32" else 1e-1
+        tolerance = 1e-3 if self._configs[0].precision == "float32" else 1e-1
         for index, lane in enumerate(self.lanes):
             batch = next(lane.batches.epoch(0)).head(8)
             with torch.random.fork_rng([]):
@@ -69,7 +69,7 @@ class StackedLearner:
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train to the end of the epoch and return True, or until `pause()` and return False."""
         self._network.model.train()
-        config, steps = self._recipes[0], self.lanes[0].batches.steps
+        config, steps = self._configs[0], self.lanes[0].batches.steps
         counters = self._counters()
         streams = [lane.batches.epoch(self._epoch, self._step) for lane in self.lanes]
         for batches in zip(*streams, strict=True):
@@ -81,12 +81,12 @@ class StackedLearner:
             self._step += 1
             if self._step < steps and pause():
                 break
-        for name, _ in self._counters().items() - counters.items():
-            raise NotFusable(f"its folds and repeats would share {name}, which changes")
+        if changed := self._counters().items() - counters.items():
+            raise NotFusable(f"its folds and repeats would share {min(changed)[0]}, which changes")
         return self._step == steps
 
     def _counters(self) -> dict[str, float]:
-        """Numbers in the one model whose code runs for all lanes, once a step or once for each."""
+        """Return the plain numbers that the lanes share, since one model's code runs for all."""
         return plain_attributes(self._network.model, int | float) if len(self.lanes) > 1 else {}
 
     def _losses(self, batches: Sequence[Batch]) -> Tensor:
@@ -95,7 +95,7 @@ class StackedLearner:
         rows = batches[0].rows
         if self._lanes_stack and all(batch.rows == rows for batch in batches):
             parts = [[batch.arguments, batch.labels, batch.present] for batch in batches]
-            data = combine_rows(lambda tensors: torch.stack(tensors * len(self._recipes)), parts)
+            data = combine_rows(lambda tensors: torch.stack(tensors * len(self._configs)), parts)
             buffers = {name: buffer.clone() for name, buffer in self._stack.buffers.items()}
             try:
                 return self._stack.map(lambda own: self._loss(Batch(rows, *own)), data)
@@ -120,12 +120,12 @@ class StackedLearner:
         return self._stack.map(lambda _: self._network.assess(batch), rows=self._rows_of(lane))
 
     def finish_epoch(self) -> list[list[Metrics | Diverged]]:
-        """Validate, move on to the next epoch, and give the metrics by trial and lane."""
+        """Validate, move on to the next epoch, and return the metrics by trial and lane."""
         self._network.model.eval()
         losses = (self._loss_sums / self._step).view(-1, len(self.lanes)).tolist()
         self._epoch, self._step = self._epoch + 1, 0
         self._loss_sums.zero_()
-        outcomes: list[list[Metrics | Diverged]] = [[] for _ in self._recipes]
+        outcomes: list[list[Metrics | Diverged]] = [[] for _ in self._configs]
         for index, lane in enumerate(self.lanes):
             evaluations = lane.network.evaluate_each(lane.validation, partial(self._assess, index))
             for trial, evaluation in enumerate(evaluations):
@@ -141,7 +141,7 @@ class StackedLearner:
         return [self._stack.state_dict(first + lane) for lane in range(len(self.lanes))]
 
     def state(self, trials: Sequence[int]) -> Any:
-        """All that these trials, given by their positions, need to go on from this step."""
+        """Return what the trials at these positions need to resume at this step."""
         rows = [
             trial * len(self.lanes) + lane for trial in trials for lane in range(len(self.lanes))
         ]
@@ -155,7 +155,7 @@ class StackedLearner:
         return combine_rows(lambda tensors: tensors[0][rows], [whole])
 
     def load(self, states: Sequence[Any]) -> None:
-        """Go on from states that together hold all the trials, in order."""
+        """Resume from states that together hold all the trials, in order."""
         device = self._stack.weights.device
         state = combine_rows(lambda tensors: torch.cat(tensors).to(device), states)
         self._stack.hold(state["weights"], state["buffers"])
@@ -164,9 +164,9 @@ class StackedLearner:
         self._loss_sums, (self._epoch, self._step) = state["loss_sums"], state["position"]
 
     def keep(self, trials: Sequence[int]) -> None:
-        """Go on with the trials at these positions alone."""
+        """Keep only the trials at these positions."""
         state = self.state(trials)
-        self._recipes = [self._recipes[trial] for trial in trials]
+        self._configs = [self._configs[trial] for trial in trials]
         self.load([state])
 
 

@@ -12,25 +12,25 @@ from torch import Tensor, nn
 
 EVERY_ROW = slice(None)
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 class NotFusable(Exception):
-    """Says why these trials must be trained one by one."""
+    """These trials must be trained one by one, and the message says why."""
 
 
 def why_not_fusable(error: Exception) -> str:
-    """The first sentence of what went wrong, with the line of the user's model that raised it."""
+    """Return the error's first sentence, with the line of the user's model that raised it."""
     if isinstance(error, NotFusable):
         return str(error)
     sentence = re.split(r"(?<!e\.g)\.\s|\n", str(error).strip())[0].rstrip(".")
     frames = traceback.walk_tb(error.__traceback__)
-    places = [
+    locations = [
         f"{Path(frame.f_code.co_filename).name}:{line}: "
         for frame, line in frames
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "feedline")
     ]
-    return "".join(places[-1:]) + (sentence or type(error).__name__)
+    return "".join(locations[-1:]) + (sentence or type(error).__name__)
 
 
 class _Host(nn.Module):
@@ -45,12 +45,12 @@ class _Host(nn.Module):
 
 
 def layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
-    """Equal for models that can share a stack."""
+    """Return the names and shapes of the tensors. Models can share a stack if they are equal."""
     return [(name, tensor.shape) for name, tensor in _tensors(model).items()]
 
 
 def plain_attributes(model: nn.Module, kind: Any) -> dict[str, Any]:
-    """The values of this kind that a model holds outside its parameters and buffers."""
+    """Return the values of this kind that a model holds outside its parameters and buffers."""
     return {
         f"{path}.{name}".lstrip("."): value
         for path, module in model.named_modules()
@@ -64,7 +64,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 class Stack:
-    """The first model lends its code. Each model's parameters and buffers become a row."""
+    """Holds each model's parameters and buffers as a row, and runs the first model's code."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._host = _Host(models[0])
@@ -89,7 +89,7 @@ class Stack:
     def hold(self, weights: Tensor, buffers: dict[str, Tensor]) -> None:
         """Take these rows in place of the present ones."""
         self.weights = weights
-        """`[members, values]`: all that training changes by gradients."""
+        """The trainable parameters, as `[members, values]`."""
         self.buffers = buffers
         self._leaves = {
             name: view.detach().requires_grad_() for name, view in self._views(weights).items()
@@ -102,13 +102,11 @@ class Stack:
             for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
         }
 
-    def map(
-        self, function: Callable[[Any], Result], data: Any = None, rows: slice = EVERY_ROW
-    ) -> Result:
-        """`function(data)` with the first model standing for each of `rows`, results stacked.
+    def map(self, function: Callable[[Any], T], data: Any = None, rows: slice = EVERY_ROW) -> T:
+        """Call `function(data)` with the first model as each of `rows`, and stack the results.
 
         The tensors of `data`, if there is any, have an entry for each member. All members get the
-        same random draws, so that what one learns does not depend on its company.
+        same random draws, so that what one learns does not depend on the others.
         """
         if rows == EVERY_ROW:
             return self._map(function, data, self._leaves | self.buffers)
@@ -120,9 +118,7 @@ class Stack:
             self.buffers[name][rows] = buffer
         return result
 
-    def _map(
-        self, function: Callable[[Any], Result], data: Any, tensors: dict[str, Tensor]
-    ) -> Result:
+    def _map(self, function: Callable[[Any], T], data: Any, tensors: dict[str, Tensor]) -> T:
         def call(data: Any, *values: Tensor) -> Any:
             member = dict(zip(tensors, values, strict=True))
             arguments = function, data
@@ -138,11 +134,11 @@ class Stack:
             return result
 
         dims = (None if data is None else 0, *[0] * len(tensors))
-        result: Result = torch.func.vmap(call, dims, randomness="same")(data, *tensors.values())
+        result: T = torch.func.vmap(call, dims, randomness="same")(data, *tensors.values())
         return result
 
     def gradients(self, losses: Tensor) -> Tensor:
-        """Each member's gradient of its own loss, shaped like `weights`."""
+        """Return each member's gradient of its own loss, shaped like `weights`."""
         leaves = list(self._leaves.values())
         # The sum's gradient is 1 for each loss, even if another is NaN. Passing those ones instead
         # would make torch import SymPy.
@@ -157,14 +153,14 @@ class Stack:
         return torch.cat([gradient.reshape(len(losses), -1) for gradient in found], dim=1)
 
     def state_dict(self, row: int) -> dict[str, Tensor]:
-        """A copy of one member, as its own model would give it."""
+        """Return a copy of one member's state, as its own model would give it."""
         tensors = self._views(self.weights[row].clone())
         tensors |= {name: buffer[row].clone() for name, buffer in self.buffers.items()}
         return {key: tensors[name] for key, name in self._saved.items()}
 
 
 def combine_rows(combine: Callable[[list[Tensor]], Tensor], trees: Sequence[Any]) -> Any:
-    """One tree from several of the same form. What has no rows is the same in all of them."""
+    """Combine the tensors of trees of one form. What has no rows is copied from the first."""
     first = trees[0]
     if isinstance(first, dict):
         return {key: combine_rows(combine, [tree[key] for tree in trees]) for key in first}

@@ -1,4 +1,4 @@
-"""Watching a model run: its layers, its tensor operations, and what becomes of its output."""
+"""Tracing a model's run: its layers, its tensor operations, and what becomes of its output."""
 
 import threading
 from collections import deque
@@ -12,27 +12,29 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from feedline.training.diagnosis import losses
-from feedline.training.diagnosis.backward import Overwrites
 from feedline.training.diagnosis.faults import Call, Fault, SilentMistake, sketch, tensors_in
 from feedline.training.diagnosis.finiteness import Finiteness
 from feedline.training.diagnosis.gradients import Gradients
 from feedline.training.diagnosis.layers import is_layer, lookup_fault
-from feedline.training.diagnosis.lines import Line, current_line
+from feedline.training.diagnosis.lines import SourceLine, current_line
+from feedline.training.diagnosis.operations import Overwrites
 
 _STEPS_KEPT = 12
 
 
-class Step(NamedTuple):
-    """A layer and its path, or an operation that changed a shape and its line."""
+class TraceEntry(NamedTuple):
+    """An entry is a layer with its path, or an operation that changed a shape, with its line."""
 
     what: str
-    where: str | Line | None
+    where: str | SourceLine | None
     inputs: str
     output: str
+    operation: str | None = None
+    """The operation's `Call.name`."""
 
 
 class Origin(NamedTuple):
-    """What a tensor was computed from."""
+    """Says what a tensor was computed from."""
 
     output: bool = False
     labels: frozenset[str] = frozenset()
@@ -40,7 +42,7 @@ class Origin(NamedTuple):
     """Whether it is the model's output itself."""
 
 
-class Watch(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """Sees this thread's calls while `running`, and raises SilentMistake from a mistaken one.
 
     Its hooks are torch's global ones, so the model is not touched and can be copied or saved.
@@ -49,11 +51,11 @@ class Watch(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
+        self.steps: deque[TraceEntry] = deque(maxlen=_STEPS_KEPT)
         """The latest steps since the model was last called."""
         self.step_count = 0
-        self.line: Line | None = None
-        """Where the model computed its latest tensor."""
+        self.line: SourceLine | None = None
+        """The line at which the model computed its latest tensor."""
         self.failure: tuple[Exception, Call] | None = None
         """The latest operation that raised."""
         self.finiteness = Finiteness(model)
@@ -63,6 +65,7 @@ class Watch(TorchFunctionMode):
         self._stack: list[tuple[nn.Module, str]] = []
         self._origins: Any = WeakIdKeyDictionary()
         self._thread = threading.get_ident()
+        self._paused = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -73,12 +76,21 @@ class Watch(TorchFunctionMode):
         ):
             yield
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let tensor operations pass unchecked. Calls of modules are still recorded."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
     def mark_label(self, name: str, tensor: Tensor) -> None:
         """Let messages name the label whose values, or whose mask, `tensor` holds."""
         self._origins[tensor] = Origin(labels=frozenset([name]))
 
     def subject(self, call: Call) -> str:
-        """The call's title, with the label that it is about."""
+        """Return the call's title, with the label that it is about."""
         labels = () if call.name == "backward" else self._origin(call.tensors).labels
         return f"For the label {min(labels)!r}, {call.title}" if len(labels) == 1 else call.title
 
@@ -102,7 +114,9 @@ class Watch(TorchFunctionMode):
             return
         if is_layer(module) and not self._in_layer():
             self._record(
-                Step(type(module).__name__, self._paths.get(id(module)), inputs, sketch(output))
+                TraceEntry(
+                    type(module).__name__, self._paths.get(id(module)), inputs, sketch(output)
+                )
             )
         if not self._in_model():
             for tensor in tensors_in(output):
@@ -116,7 +130,7 @@ class Watch(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         call = Call(func, args, kwargs or {})
-        if (name := call.name) == "get":  # An attribute, such as the shape.
+        if (name := call.name) == "get" or self._paused:  # "get" reads an attribute, as the shape.
             return func(*args, **call.kwargs)
         tensors = call.tensors
         if fault := self._fault_ahead(call, tensors):
@@ -178,14 +192,15 @@ class Watch(TorchFunctionMode):
         if self._in_layer():
             return
         if result.is_nested or tensors[0].is_nested or result.shape != tensors[0].shape:
-            self._record(Step(call.title, self.line, _sketch_all(tensors), sketch(result)))
+            shapes = _sketch_all(tensors), sketch(result)
+            self._record(TraceEntry(call.title, self.line, *shapes, call.name))
 
     def _origin(self, tensors: list[Tensor]) -> Origin:
         known = [self._origins[tensor] for tensor in tensors if tensor in self._origins]
         labels = frozenset(label for origin in known for label in origin.labels)
         return Origin(any(origin.output for origin in known), labels)
 
-    def _record(self, step: Step) -> None:
+    def _record(self, step: TraceEntry) -> None:
         self.steps.append(step)
         self.step_count += 1
 
@@ -197,7 +212,7 @@ class Watch(TorchFunctionMode):
 
 
 def paths_in(model: nn.Module) -> dict[int, str]:
-    """The path of each of the model's modules, by id. The model's own is empty."""
+    """Return the path of each of the model's modules, by id. The model's own is empty."""
     return {id(module): path for path, module in model.named_modules()}
 
 

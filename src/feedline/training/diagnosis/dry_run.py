@@ -1,19 +1,20 @@
-"""All that a trial does with a model, once, on a few rows and under watch."""
+"""A dry run of a trial: each thing that it does with a model, once, on a few traced rows."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from feedline.encoding.schema import Fold
+from feedline.encoding.schema import Fold, Schema
 from feedline.errors import ExperimentError, FeedlineError, ModelError
 from feedline.loading.distributed import DistributedContext
 from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.table import Table
-from feedline.training.batches import Batch, TrainingBatches
+from feedline.training.batches import Batch
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis import outputs
 from feedline.training.diagnosis.context import uncompiled
@@ -27,43 +28,46 @@ from feedline.training.diagnosis.faults import (
     sketch,
 )
 from feedline.training.diagnosis.finiteness import state_of
-from feedline.training.diagnosis.lines import Line, at, current_line, line_of
+from feedline.training.diagnosis.layers import BATCH_NORMS
+from feedline.training.diagnosis.lines import SourceLine, at, current_line, line_of
 from feedline.training.diagnosis.report import Report, quote, report
-from feedline.training.diagnosis.sample import sample, unlike_any_size
-from feedline.training.diagnosis.watch import Watch
-from feedline.training.findings import Feed, Probe
-from feedline.training.model import outputs_by_label
+from feedline.training.diagnosis.tracer import Tracer
+from feedline.training.findings import Probe, TensorSpec
+from feedline.training.model import OutputError, outputs_by_label
 from feedline.training.network import Network
-from feedline.training.optimizers import Optimizer, build_optimizer
+from feedline.training.optimizers import Optimizer, build_optimizer, optimizer_step
 from feedline.usercode import Code
 
 _MORE_CHANCES = 16
+_FEWEST_ROWS = 7
 _MOST_ROWS = 256
+_CANDIDATES = 4096
+_CLASSES_SHOWN = 3
 
 
-class Rehearsal:
+class DryRun:
     """`run` raises whatever goes wrong, and `report` then explains it."""
 
     _network: Network
-    _watch: Watch
+    _tracer: Tracer
 
     def __init__(
         self, config: TrialConfig, fold: Fold, code: Code, device: torch.device, workers: int = 1
     ) -> None:
         self._config, self._fold, self._code = config, fold, code
         self._dist, self._workers = DistributedContext(device), workers
-        self._built: dict[int, Line | None] = {}
+        self._built: dict[int, SourceLine | None] = {}
         self._batch: Batch | None = None
-        """The one that the model got last."""
+        """The batch that the model got last."""
 
     def run(self) -> Probe:
         with borrowed_generators(self._dist.device), uncompiled(), torch.enable_grad():
             seed_generators(0, self._dist.device)
             self._build()
-            rows = unlike_any_size(self._network.model, self._network.wiring.schema)
-            with self._watch.running():
+            rows = _distinct_row_count(self._network.model, self._network.wiring.schema)
+            with self._tracer.running():
                 batch = self._training_batch(rows)
-                inputs, labels = _feeds(batch.arguments), _feeds(batch.labels)
+                inputs, labels = _specs(batch.arguments), _specs(batch.labels)
                 loss, warnings = self._loss(batch)
                 # Only now do lazy layers have their parameters.
                 parameters: list[Tensor] = [
@@ -81,25 +85,25 @@ class Rehearsal:
     def report(self, error: Exception) -> Report:
         if isinstance(error, FeedlineError) and not isinstance(error, SilentMistake):
             return Report(Fault(str(error)), line_of(error))
-        if not hasattr(self, "_watch"):
+        if not hasattr(self, "_tracer"):
             return report(error, subject="Building the model")
-        found = report(error, self._watch)
+        found = report(error, self._tracer)
         if self._batch is None:
             return found
         given = listing(f"{name} {sketch(x)}" for name, x in self._batch.arguments.items())
         mode = "" if self._network.model.training else "in evaluation, "
-        fix = " ".join([found.fault.fix, *self._hints(found, self._batch)]).strip()
-        if self._batch.rows == 1 and any(step.what.endswith("squeeze") for step in found.steps):
+        fix = " ".join([found.fault.fix, *self._hints(error, found, self._batch)]).strip()
+        if self._batch.rows == 1 and any(step.operation == "squeeze" for step in found.steps):
             fix = "It fails on one row only, where squeeze() drops the rows too. Give it a dim."
         return replace(found, given=f"{mode}from {given}", fault=replace(found.fault, fix=fix))
 
-    def _hints(self, found: Report, batch: Batch) -> list[str]:
-        """What the model contract adds to a fix."""
+    def _hints(self, error: Exception, found: Report, batch: Batch) -> list[str]:
+        """Return the sentences that the model contract adds to a fix."""
         call, wiring = found.culprit or Call(None, (), {}), self._network.wiring
         given = [name for name, x in batch.arguments.items() if any(x is y for y in call.tensors)]
-        is_about_shapes = found.fault.fix or call.name or "to unpack" in found.fault.problem
+        is_about_shapes = found.fault.fix or call.name or "to unpack" in str(error)
         hints = []
-        if found.fault.fix.startswith("Build it") and (line := self._built.get(id(call.target))):
+        if found.fault.argument and (line := self._built.get(id(call.target))):
             hints.append(f"It is built{at(line)}.")
         if given and not wiring.by_name and isinstance(call.target, nn.Linear):
             hints.append("A constructor that names in_features is given that number.")
@@ -108,7 +112,7 @@ class Rehearsal:
                 f"{given[0]} holds all inputs as one matrix. To get each column in its own shape, "
                 f"name forward's arguments after them: {listing(wiring.schema.inputs)}."
             )
-        elif given and "num_embeddings" in found.fault.fix:
+        elif given and found.fault.argument == "num_embeddings":
             hints.append(f"A constructor that names schema finds it as schema[{given[0]!r}].size.")
         return hints
 
@@ -119,21 +123,14 @@ class Rehearsal:
         with register_module_module_registration_hook(note):
             self._network = Network(self._config, self._fold.schema, self._code, self._dist)
         # This refuses the settings that the data rules out.
-        self._batches(self._config, self._fold.train)
-        self._watch = Watch(self._network.model.train())
-
-    def _batches(self, config: TrialConfig, table: Table) -> TrainingBatches:
-        network = self._network
-        return TrainingBatches(
-            config, table, network.schema, network.wiring, network.augmentation, self._dist
-        )
+        self._network.training_batches(self._config, self._fold.train)
+        self._tracer = Tracer(self._network.model.train())
 
     def _training_batch(self, rows: int) -> Batch:
-        plain = replace(
-            self._config, batch_size=rows, balance=False, blocks=None, shuffle_labels=False
-        )
-        table = sample(self._fold.train, self._fold.schema, rows)
-        batch = next(self._batches(plain, table).epoch(0))
+        settings = {"batch_size": rows, "balance": False, "blocks": None, "shuffle_labels": False}
+        plain = self._config.model_copy(update=settings)
+        table = _sample(self._fold.train, self._fold.schema, rows)
+        batch = next(self._network.training_batches(plain, table).epoch(0))
         if self._network.wiring.by_name:
             for name, column in self._fold.schema.inputs.items():
                 if column.form == "category" and name in batch.arguments:
@@ -144,16 +141,15 @@ class Rehearsal:
     def _forward(self, batch: Batch) -> Any:
         self._batch = batch
         for name in batch.labels:
-            self._watch.mark_label(name, batch.labels[name])
-            self._watch.mark_label(name, batch.present[name])
+            self._tracer.mark_label(name, batch.labels[name])
+            self._tracer.mark_label(name, batch.present[name])
         return self._network.forward(batch)
 
     def _by_label(self, output: Any, rows: int) -> dict[str, Tensor]:
         try:
             return outputs_by_label(output, self._fold.schema.labels, rows)
-        except ModelError as error:
-            problem, _, fix = str(error).partition(". ")
-            raise SilentMistake(Fault(f"{problem}.", fix), self._watch.line) from None
+        except OutputError as error:
+            raise SilentMistake(Fault(*error.args), self._tracer.line) from None
 
     def _loss(self, batch: Batch) -> tuple[Tensor, list[str]]:
         output, objective = self._forward(batch), self._network.objective
@@ -163,24 +159,24 @@ class Rehearsal:
         else:
             for name, values in self._by_label(output, batch.rows).items():
                 if fault := outputs.squashing_fault(values, objective.losses[name]):
-                    raise SilentMistake(fault, self._watch.line)
+                    raise SilentMistake(fault, self._tracer.line)
                 warnings += outputs.range_warnings(values, objective.labels[name])
         terms = objective.terms(output, batch)
         for label, term in terms.items():
             whose = (
                 f"of the label {label!r}" if label else f"for {listing(map(repr, batch.labels))}"
             )
-            if fault := self._watch.finiteness.fault(term, f"The loss {whose}"):
+            if fault := self._tracer.finiteness.fault(term, f"The loss {whose}"):
                 raise SilentMistake(fault)
         return objective.total(terms), warnings
 
     def _backward(self, loss: Tensor) -> None:
         if loss.requires_grad:
             torch.autograd.backward(loss)
-        self._watch.gradients.note_backward()
+        self._tracer.gradients.note_backward()
 
     def _check_gradients(self, batch: Batch) -> list[str]:
-        objective, gradients = self._network.objective, self._watch.gradients
+        objective, gradients = self._network.objective, self._tracer.gradients
         named = self._network.model.named_parameters()
         if spoiled := [name for name, p in named if p.grad is not None and state_of(p.grad)]:
             raise ModelError(
@@ -194,7 +190,7 @@ class Rehearsal:
                 break
             rows = batch.rows if chance else min(self._config.batch_size, _MOST_ROWS)
             again = self._training_batch(rows) if rows > batch.rows else batch
-            with torch._C.DisableTorchFunction():  # These operations have been watched already.
+            with self._tracer.paused():  # These operations have been traced already.
                 self._backward(objective.total(objective.terms(self._forward(again), again)))
         if not (fault := gradients.fault()):
             return []
@@ -214,8 +210,8 @@ class Rehearsal:
         try:
             self._forward(batch._replace(rows=1, arguments=arguments))
         except ValueError as error:
-            found = report(error, self._watch)
-            if not found.culprit or not isinstance(found.culprit.target, _BatchNorm):
+            found = report(error, self._tracer)
+            if not found.culprit or not isinstance(found.culprit.target, BATCH_NORMS):
                 raise
             shared = f" over {count(workers, 'worker')}" if workers > 1 else ""
             raise ExperimentError(
@@ -225,7 +221,7 @@ class Rehearsal:
 
     @torch.no_grad()
     def _evaluate(self, rows: int) -> list[str]:
-        network, table = self._network, sample(self._fold.train, self._fold.schema, rows)
+        network, table = self._network, _sample(self._fold.train, self._fold.schema, rows)
         network.model.eval()
 
         def predict(part: Table) -> dict[str, Tensor]:
@@ -234,7 +230,7 @@ class Rehearsal:
             by_label = self._by_label(output, batch.rows)
             for name, values in by_label.items():
                 subject = f"The output for the label {name!r}"
-                if fault := self._watch.finiteness.fault(values, subject):
+                if fault := self._tracer.finiteness.fault(values, subject):
                     raise SilentMistake(fault)
             if batch.rows > 1:
                 network.objective.terms(output, batch)
@@ -251,15 +247,48 @@ class Rehearsal:
     def _step(self, optimizer: Optimizer, parameters: list[Tensor], loss: Tensor) -> None:
         name, lr = self._config.optimizer["name"], self._config.optimizer.get("lr", 0)
         try:
-            if self._config.clip is not None:
-                nn.utils.clip_grad_norm_(parameters, self._config.clip)
             # A rate that overflows would make one trial diverge, which is no reason to stop all.
-            optimizer.step(lambda: loss, 1 / max(lr, 1))
+            optimizer_step(self._config, optimizer, parameters, lambda: loss, 1 / max(lr, 1))
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
             raise ExperimentError(
                 f"train.optimizer: {name} cannot take a step with this model. {quote(error)}"
             ) from error
 
 
-def _feeds(tensors: dict[str, Tensor]) -> tuple[Feed, ...]:
-    return tuple(Feed(name, tuple(x.shape[1:]), dtype(x)) for name, x in tensors.items())
+def _specs(tensors: dict[str, Tensor]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name, tuple(x.shape[1:]), dtype(x)) for name, x in tensors.items())
+
+
+def _distinct_row_count(model: nn.Module, schema: Schema) -> int:
+    """Return a number of rows that is neither another dimension's size nor a factor of one."""
+    shapes: list[tuple[int, ...]] = [
+        (schema.in_features, schema.out_features, len(schema.inputs)),
+        *((*column.shape, column.size) for column in schema.inputs.values()),
+        *((label.size,) for label in schema.labels.values()),
+        *(
+            tensor.shape
+            for tensor in (*model.parameters(), *model.buffers())
+            if not nn.parameter.is_lazy(tensor)
+        ),
+    ]
+    sizes = {size for shape in shapes for size in shape if size}
+    least = max(_FEWEST_ROWS, _CLASSES_SHOWN * len(schema.labels))
+    primes = (n for n in itertools.count(least) if all(n % factor for factor in range(2, n)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))
+
+
+def _sample(table: Table, schema: Schema, rows: int) -> Table:
+    """Draw rows, which may repeat, with a few different values of each label if there is room.
+
+    A loss may count on those, since a real batch is far larger.
+    """
+    random = np.random.default_rng(0)
+    candidates = random.choice(len(table), min(len(table), _CANDIDATES), replace=False)
+    view = table.select(candidates)
+    chosen: list[int] = []
+    for label in schema.labels.values():
+        present = ~np.asarray(view[label.missing])
+        _, firsts = np.unique(np.asarray(view[label.name])[present], return_index=True)
+        chosen.extend(candidates[present][np.sort(firsts)[:_CLASSES_SHOWN]])
+    chosen.extend(np.resize(candidates[::-1], rows))
+    return table.select(np.array(chosen[:rows]))
