@@ -95,11 +95,12 @@ def train(make_folds):
         checkpoint=False,
         prune=None,
         device="cpu",
+        config_type=TrialConfig,
         **settings,
     ):
         settings = {"epochs": 3, "batch_size": 32, "model": model and "test.py:Net"} | settings
         configs = [
-            TrialConfig(**{"number": n} | settings | v) for n, v in enumerate(variants or [{}])
+            config_type(**{"number": n} | settings | v) for n, v in enumerate(variants or [{}])
         ]
         outcomes = {config.number: Outcome() for config in configs}
         stream = run_trials(

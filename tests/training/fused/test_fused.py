@@ -2,6 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from feedline.training.config import TrainConfig, TrialConfig
+from feedline.training.fused.group import SUPPORTED_SETTINGS
+
 
 class Convolution(nn.Module):
     """Has buffers, an embedding, a frozen layer, tied weights and an unused parameter."""
@@ -177,3 +180,20 @@ def test_what_cannot_be_vectorised_is_handed_back_with_the_reason(train, model, 
     for outcome in train(*variants, model=model, fuse=True):
         assert reason in outcome.unfused
         assert outcome.failed is None
+
+
+def test_a_setting_that_fusing_does_not_list_is_never_ignored(train, monkeypatch):
+    class Smoothed(TrialConfig):
+        smoothing: float = 0.0
+
+    monkeypatch.setitem(TrainConfig.model_fields, "smoothing", Smoothed.model_fields["smoothing"])
+    for outcome in train(*rates(), config_type=Smoothed, smoothing=0.1, fuse=True):
+        assert outcome.unfused == "fusing does not support train.smoothing"
+        assert not outcome.history
+    for outcome in train(*rates(), config_type=Smoothed, smoothing=0.0, fuse=True):
+        assert outcome.unfused is None
+        assert outcome.weights
+
+
+def test_fusing_lists_only_settings_that_exist():
+    assert TrainConfig.model_fields.keys() >= SUPPORTED_SETTINGS

@@ -8,11 +8,17 @@ from feedline.loading.distributed import DistributedContext
 from feedline.loading.generators import generator_states, restore_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.search.events import Metrics
-from feedline.training.config import TrialConfig
+from feedline.training.config import TrainConfig, TrialConfig
 from feedline.training.fused.learner import StackedLearner
-from feedline.training.fused.stack import layout
+from feedline.training.fused.stack import NotFusable, layout
 from feedline.training.learner import Diverged, Learner
 from feedline.usercode import Code
+
+# Fused trials have a training step of their own, which honours these `train` settings.
+SUPPORTED_SETTINGS = {
+    *("epochs", "batch_size", "optimizer", "loss", "loss_weights", "schedule"),
+    *("clip", "patience", "balance", "precision", "blocks", "augment"),
+}
 
 
 class FusedTrials:
@@ -26,6 +32,8 @@ class FusedTrials:
         dist: DistributedContext,
         states: Sequence[Any] = (),
     ) -> None:
+        for config in configs:
+            _require_supported(config)
         self._numbers, self._device = [config.number for config in configs], dist.device
         members = configs[0].members(len(folds))
         learners = [
@@ -87,3 +95,10 @@ class FusedTrials:
         self._numbers = [self._numbers[index] for index in kept]
         for stack in self._stacks:
             stack.keep(kept)
+
+
+def _require_supported(config: TrialConfig) -> None:
+    for name, field in TrainConfig.model_fields.items():
+        default = field.get_default(call_default_factory=True)
+        if name not in SUPPORTED_SETTINGS and getattr(config, name) != default:
+            raise NotFusable(f"fusing does not support train.{name}")
