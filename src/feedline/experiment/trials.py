@@ -1,4 +1,4 @@
-"""From a point of the search space to the recipe of a trial."""
+"""Turning a point of the search space into the config of a trial."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from feedline.training.config import TrialConfig
 
 
 def derived_settings(experiment: Experiment, training_rows: int) -> dict[str, int]:
-    """The batch size and the epochs for an experiment that gives none.
+    """Choose the batch size and the epochs for an experiment that gives none.
 
     An epoch gets about a hundred steps and a trial a few thousand, which is what a small model
     needs whether the table has hundreds of rows or millions.

@@ -3,22 +3,14 @@
 A setting is declared here alone. The experiment's checks and JSON Schema derive from `TrainConfig`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    with_config,
-)
+from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, with_config
 from typing_extensions import TypedDict
 
 from feedline.search.events import Mode
-from feedline.search.settings.sections import Count, Settings, name_of
+from feedline.search.settings.sections import Count, ScalarOr, Settings, name_of
 
 _Amount = Annotated[float, Field(ge=0)]
 _Name = Annotated[str, Field(min_length=1)]
@@ -37,21 +29,11 @@ class _OptimizerKeywords(_Named, total=False):
     momentum: _Amount
 
 
-def _form(value: object) -> str:
-    return "<mapping>" if isinstance(value, dict) else "<name>"
-
-
 def _loss_form(value: object) -> str:
     return "<by label>" if isinstance(value, dict) and "name" not in value else "<one>"
 
 
-_Optimizer = Annotated[
-    Annotated[_Name, Tag("<name>")] | Annotated[_OptimizerKeywords, Tag("<mapping>")],
-    Discriminator(_form),
-]
-_OneLoss = Annotated[
-    Annotated[_Name, Tag("<name>")] | Annotated[_Named, Tag("<mapping>")], Discriminator(_form)
-]
+_OneLoss = ScalarOr[_Name, _Named]
 _Loss = Annotated[
     Annotated[_OneLoss, Tag("<one>")] | Annotated[dict[_Label, _OneLoss], Tag("<by label>")],
     Discriminator(_loss_form),
@@ -67,7 +49,7 @@ class TrainConfig(Settings):
     """The most passes over the training rows. Default: by the number of rows."""
     batch_size: Count | None = None
     """Rows per step, over all of a trial's workers. Default: by the number of rows."""
-    optimizer: _Optimizer = "AdamW"
+    optimizer: ScalarOr[_Name, _OptimizerKeywords] = "AdamW"
     """A name from torch.optim, or {name: ..., keywords}. Default: AdamW, with a searched rate."""
     loss: _Loss | None = None
     """A name from torch.nn, {name: ..., keywords}, or one of those per label."""
@@ -90,7 +72,7 @@ class TrainConfig(Settings):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _keep_as_written(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    def _keep_as_written(cls, value: Any, check: Callable[[Any], Any]) -> Any:
         """A value is checked but not converted, so that 1 stays 1 and keys keep their order."""
         check(value)
         return value

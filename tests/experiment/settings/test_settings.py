@@ -1,11 +1,12 @@
 import json
+import pickle
 import subprocess
 import sys
 
 import pytest
 
 from feedline.errors import ExperimentError
-from feedline.experiment.settings import defaults, differences, load, parse
+from feedline.experiment.settings import differences, load, parse
 from feedline.experiment.trials import config_for
 
 MINIMAL = {"data": {"path": "d.csv", "labels": ["y"]}}
@@ -48,9 +49,33 @@ def test_a_trials_optimizer_always_has_a_name(make, written, resolved):
 def test_saved_settings_keep_their_meaning_when_defaults_change(monkeypatch):
     experiment = parse(MINIMAL)
     saved = json.dumps(experiment.to_dict())
-    monkeypatch.setattr(defaults, "mlp_params", lambda grid: {"width": 1})
-    monkeypatch.setattr(defaults, "optimizer", lambda grid: "SGD")
+    monkeypatch.setattr(
+        "feedline.experiment.settings.experiment._default_mlp_params", lambda grid: {"width": 1}
+    )
+    monkeypatch.setattr(
+        "feedline.experiment.settings.experiment._default_optimizer", lambda grid: "SGD"
+    )
     assert parse(json.loads(saved)) == experiment != parse(MINIMAL)
+
+
+def test_saved_settings_that_lack_a_later_setting_still_resume():
+    experiment = parse(MINIMAL)
+    saved = experiment.to_dict()
+    saved["train"] = {"optimizer": saved["train"]["optimizer"]}
+    assert differences(parse(saved), experiment) == []
+
+
+def test_values_reach_the_run_folder_and_training_as_written(make):
+    train = {"optimizer": {"lr": 1, "name": "SGD"}, "loss_weights": {"y": 2}, "clip": 1}
+    experiment = make(**train)
+    config = config_for(experiment, {"epochs": 1, "batch_size": 1}, experiment.space.point({}), 0)
+    for settings in (experiment.to_dict()["train"], dict(config)):
+        assert json.dumps({key: settings[key] for key in train}) == json.dumps(train)
+
+
+def test_an_experiment_can_be_sent_to_a_worker(sample):
+    experiment = load(sample).experiment
+    assert pickle.loads(pickle.dumps(experiment)) == experiment
 
 
 def test_overrides_are_checked_and_leave_the_rest(sample):

@@ -3,10 +3,14 @@
 This package imports none of torch, polars and Optuna.
 """
 
-from feedline.experiment.settings.comparing import differences
-from feedline.experiment.settings.experiment import Experiment, parse
-from feedline.experiment.settings.loading import Loaded, load
-from feedline.experiment.settings.schema import json_schema
+from feedline.experiment.settings.experiment import (
+    Experiment,
+    Loaded,
+    differences,
+    json_schema,
+    load,
+    parse,
+)
 from feedline.experiment.settings.writing import dump
 
 __all__ = [

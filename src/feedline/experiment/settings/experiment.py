@@ -1,26 +1,39 @@
-"""An experiment's checked settings, and the points of its search space."""
+"""An experiment that trains on a table: its checked settings, and how they are read."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from itertools import chain
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, ValidationError
 
 from feedline.encoding.spec import DataSpec
-from feedline.errors import ExperimentError
-from feedline.experiment.settings import defaults
-from feedline.experiment.settings.checking import explained, searchable_mistakes
-from feedline.experiment.settings.sections import ModelSpec, TableSearchSpec, TrainSpec
+from feedline.experiment.settings.sections import (
+    MlpParams,
+    ModelSpec,
+    TableSearchSpec,
+    TrainSection,
+    metric_mistakes,
+)
 from feedline.search.events import Mode
-from feedline.search.settings.document import Document, from_python
-from feedline.search.settings.mistakes import Mistake, refusal, shown
-from feedline.search.settings.sections import MAX_TRIALS, ResourcesSpec, Settings
+from feedline.search.settings.comparing import changes, grid_changes
+from feedline.search.settings.document import Document, from_file, from_python
+from feedline.search.settings.mistakes import KeyPath
+from feedline.search.settings.schema import schema_of
+from feedline.search.settings.searchable import Searchable
+from feedline.search.settings.sections import ResourcesSpec, Settings
+from feedline.search.settings.validation import VERSION, given, mapping_at, validate
 from feedline.search.spaces import SearchSpace, entries, options_of
+from feedline.training.config import TrainConfig
 from feedline.training.metrics import metric_modes
 from feedline.usercode import is_reference
 
-VERSION = 1
+_PARAMS = Searchable(("model", "params"), passed_to="the model")
+_TRAIN = Searchable(("train",), TrainConfig)
+_HOMES = dict.fromkeys(MlpParams.model_fields, "model.params")
+_HOMES |= dict.fromkeys(["lr", "weight_decay"], "train.optimizer")
 
 
 class Experiment(Settings):
@@ -31,10 +44,10 @@ class Experiment(Settings):
     seed: int = Field(0, ge=0, lt=2**63, strict=True)
     """Decides the split, the order of rows, the initial weights and the random parameters."""
     data: DataSpec
-    model: ModelSpec = ModelSpec()
-    train: TrainSpec = TrainSpec()
-    search: TableSearchSpec = TableSearchSpec()
-    resources: ResourcesSpec = ResourcesSpec()
+    model: ModelSpec = Field(default_factory=ModelSpec)
+    train: TrainSection = Field(default_factory=TrainSection)
+    search: TableSearchSpec = Field(default_factory=TableSearchSpec)
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
 
     @property
     def space(self) -> SearchSpace:
@@ -49,13 +62,13 @@ class Experiment(Settings):
 
     @property
     def trial_count(self) -> int:
-        """`search.trials`, or the grid's size if that is smaller."""
+        """The number of trials is `search.trials`, or the grid's size if that is smaller."""
         if self.search.sampler == "grid":
             return min(self.search.trials, self.space.grid_size())
         return self.search.trials
 
     def optimizer_names(self) -> list[str]:
-        """Every optimizer that a trial might use."""
+        """List every optimizer that a trial might use."""
         names = (
             name
             for optimizer in options_of(self.train.optimizer)
@@ -64,18 +77,18 @@ class Experiment(Settings):
         return list(dict.fromkeys(names))
 
     def references(self) -> list[str]:
-        """Every `file.py:name` in the experiment, once each."""
+        """List every `file.py:name` in the experiment, once each."""
         named = _references_in([self.model.reference, self.model.params, dict(self.train)])
         return list(dict.fromkeys([*named, *self.data.references()]))
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON values that `parse` takes back. Defaults are written out, so they cannot drift."""
+        """Return JSON values that `parse` takes back, with the defaults, lest they drift."""
         return self.model_dump(mode="json", by_alias=True)
 
     def with_overrides(
         self, *, trials: int | None = None, epochs: int | None = None, seed: int | None = None
     ) -> "Experiment":
-        """A checked copy with these values. None leaves a value as it is."""
+        """Return a checked copy with these values. None leaves a value as it is."""
         settings = self.to_dict()
         for section, key, value in (
             (settings["search"], "trials", trials),
@@ -95,75 +108,117 @@ def _references_in(value: object) -> Iterator[str]:
 
 
 def parse(mapping: Mapping[str, Any], *, model: str | None = None) -> Experiment:
-    """The experiment that `mapping` describes. One ExperimentError lists all its mistakes.
+    """Return the experiment that `mapping` describes. One ExperimentError lists all its mistakes.
 
     `model`, a `file.py:name`, takes the place of `model.class`. Give it for a class that comes
     from Python, whose parameters would otherwise be taken for the built-in mlp's.
     """
-    return checked(from_python(mapping), "The experiment", model)
+    return _checked(from_python(mapping, _keeps_spelling), model)
 
 
-def checked(document: Document, source: str, model: str | None) -> Experiment:
-    def refuse(mistakes: Iterable[Mistake]) -> ExperimentError:
-        return refusal(mistakes, source, document.lines)
+@dataclass(frozen=True)
+class Loaded:
+    experiment: Experiment
+    path: Path
+    """The file's absolute path. The paths in the experiment are relative to its folder."""
+    line_of: Callable[[str], int | None] = field(repr=False, compare=False)
+    """Gives the line of a dotted key, as `Document.line_of` does."""
 
-    if not isinstance(document.value, dict):
-        found = "nothing" if document.value is None else shown(document.value)
-        raise refuse([Mistake((), f"Expected sections such as 'data:', but found {found}.")])
-    if type(version := document.value.get("version")) is int and version > VERSION:
-        text = f"It is {version}, but this feedline reads up to {VERSION}. Upgrade feedline."
-        raise refuse([Mistake(("version",), text)])
 
-    settings = _with_defaults(document.value, model)
-    mistakes = chain(document.mistakes, searchable_mistakes(settings))
+def load(path: str | PathLike[str], *, model: str | None = None) -> Loaded:
+    """Read a YAML or JSON experiment. One ExperimentError lists all its mistakes, with their lines.
+
+    `model` is as for `parse`.
+    """
+    advice = "If it holds the data, name it under data.path."
+    document = from_file(Path(path), _keeps_spelling, if_too_large=advice)
+    return Loaded(_checked(document, model), Path(path).absolute(), document.line_of)
+
+
+def json_schema() -> dict[str, Any]:
+    """Return a schema of keys, types and ranges. It knows nothing of columns, metrics or grids."""
+    return schema_of(Experiment, [_PARAMS, _TRAIN])
+
+
+def differences(before: Experiment, now: Experiment) -> list[str]:
+    """Return one line per change that a run's results depend on."""
+    free = {("data", "path"), ("search", "trials"), ("resources",), ("version",)}
+    columns = {("data", "inputs"), ("data", "labels")}
+    found = changes(before.to_dict(), now.to_dict(), free=free, ordered=columns)
+    if not found and before.search.sampler == "grid":
+        return grid_changes(before.space, now.space)
+    return found
+
+
+def _keeps_spelling(path: KeyPath) -> bool:
+    """Values under `data` are names. `DataSpec` converts those that it needs as numbers."""
+    match path:
+        case ("data", "split", "validation" | "test") | ("data", "inputs", _, "params", *_):
+            return False
+        case ("data", "inputs", int(), _, "params", *_):
+            return False
+    return path[:1] == ("data",)
+
+
+def _checked(document: Document, reference: str | None) -> Experiment:
+    settings = given(document, Experiment)
+    model, train, search = (mapping_at(settings, name) for name in ("model", "train", "search"))
+    if reference is not None:
+        model["class"] = reference
+    mlp, grid = model.get("class") in (None, "mlp"), search.get("sampler") == "grid"
+    if mlp and model.get("params", {}) == {}:
+        model["params"] = _default_mlp_params(grid=grid)
+    optimizer = train.setdefault("optimizer", _default_optimizer(grid=grid))
+    if isinstance(optimizer, dict) and _lacks_only_a_name(optimizer):
+        train["optimizer"] = {"name": "AdamW", **optimizer}
+
+    # The columns' names are known as far as the data section gives them, and is right itself.
+    data = mapping_at(settings, "data")
+    labelled, whole = _valid_data({"labels": data.get("labels")}), _valid_data(data)
+    types = {name: label.type for name, label in labelled.labels.items()} if labelled else {}
+    names: dict[str, Any] = {"label": types} if types else {}
+    if whole and whole.inputs is not None:
+        names["input"] = whole.inputs
+    # Beside an unknown key, which may be a misspelt "class", the params need not be the mlp's.
+    params = MlpParams if mlp and model.keys() <= {"class", "params"} else None
+    metric = search.get("metric", "val_loss")
+    return validate(
+        replace(document, value=settings),
+        Experiment,
+        [replace(_PARAMS, model=params), replace(_TRAIN, names=names)],
+        mistakes=metric_mistakes(metric, types, train) if isinstance(metric, str) and types else (),
+        homes=_HOMES,
+    )
+
+
+def _valid_data(data: dict[str, Any]) -> DataSpec | None:
     try:
-        experiment = Experiment.model_validate(settings)
-    except ValidationError as error:
-        raise refuse(chain(mistakes, explained(error, Experiment))) from None
-    if first := next(mistakes, None):
-        raise refuse(chain([first], mistakes))
-    if experiment.search.sampler != "grid":
-        return experiment
-
-    if (size := experiment.space.grid_size()) > MAX_TRIALS:
-        count = f"{size:,}" if size < 10**15 else "over 10^15"
-        text = (
-            f"The grid has {count} points, and the limit is {MAX_TRIALS:,}. "
-            "Search fewer values, or set the sampler to tpe or random."
-        )
-        raise refuse([Mistake(("search", "sampler"), text)])
-    search = experiment.search.model_copy(update={"trials": settings["search"].get("trials", size)})
-    return experiment.model_copy(update={"search": search})
-
-
-def _given(section: Any) -> Any:
-    """A key with nothing after it, as when its lines are commented out, is as good as absent."""
-    if section is None:
-        return {}
-    if isinstance(section, dict):
-        return {key: value for key, value in section.items() if value is not None}
-    return section
-
-
-def _with_defaults(written: dict[str, Any], reference: str | None) -> dict[str, Any]:
-    settings: dict[str, Any] = _given(written)
-    for name in ("model", "train", "search", "resources"):
-        settings[name] = _given(settings.get(name))
-    model, train, search = settings["model"], settings["train"], settings["search"]
-    grid = isinstance(search, dict) and search.get("sampler") == "grid"
-    if isinstance(model, dict):
-        if reference is not None:
-            model["class"] = reference
-        if model.get("class") in (None, "mlp") and model.get("params", {}) == {}:
-            model["params"] = defaults.mlp_params(grid=grid)
-    if isinstance(train, dict):
-        optimizer = train.setdefault("optimizer", defaults.optimizer(grid=grid))
-        if isinstance(optimizer, dict) and _lacks_only_a_name(optimizer):
-            train["optimizer"] = {"name": defaults.OPTIMIZER, **optimizer}
-    return settings
+        return DataSpec.model_validate(data)
+    except ValidationError:
+        return None
 
 
 def _lacks_only_a_name(optimizer: dict[str, Any]) -> bool:
-    """True for `{lr: 0.1}`, but not where a name or a space may be misspelt."""
+    """This holds for `{lr: 0.1}`, but not where a name or a space may be misspelt."""
     keywords = optimizer.keys() & {"lr", "weight_decay"}
     return bool(keywords) and not get_close_matches("name", optimizer)
+
+
+def _default_mlp_params(*, grid: bool) -> dict[str, Any]:
+    if grid:
+        return {"width": {"choice": [64, 256]}, "depth": {"int": [1, 2]}, "dropout": 0.1}
+    return {
+        "width": {"choice": [64, 128, 256]},
+        "depth": {"int": [1, 3]},
+        "dropout": {"uniform": [0.0, 0.3]},
+    }
+
+
+def _default_optimizer(*, grid: bool) -> dict[str, Any]:
+    if grid:
+        return {"name": "AdamW", "lr": {"choice": [1e-3, 1e-2]}, "weight_decay": 0.01}
+    return {
+        "name": "AdamW",
+        "lr": {"loguniform": [3e-4, 2e-2]},
+        "weight_decay": {"loguniform": [1e-4, 1e-1]},
+    }

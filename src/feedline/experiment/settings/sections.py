@@ -1,66 +1,36 @@
-"""The sections of an experiment, other than `data`: each key, its default and its rule."""
+"""The sections of an experiment that trains on a table, other than `data` and `resources`."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, Field, create_model, field_validator
 
-from feedline.search.settings.mistakes import shown
-from feedline.search.settings.rules import (
-    COUNT,
-    DEPTH,
-    Anything,
-    ByColumn,
-    Either,
-    Keywords,
-    ListOf,
-    Nullable,
-    Number,
-    OneOf,
-    Rule,
-    Text,
-)
-from feedline.search.settings.sections import SearchSpec, Settings
+from feedline.errors import suggest
+from feedline.search.settings.mistakes import Mistake, shown
+from feedline.search.settings.sections import Count, Depth, ScalarOr, SearchSpec, Settings
+from feedline.search.spaces import spaces_in
+from feedline.training.config import TrainConfig
+from feedline.training.metrics import CATEGORY_METRICS, NUMBER_METRICS
 from feedline.usercode import is_reference
 
+_METRICS = {"category": ("loss", *CATEGORY_METRICS), "number": ("loss", *NUMBER_METRICS)}
 
-def _named(title: str, **known: Rule) -> Keywords:
-    return Keywords(title, {"name": Text(), **known}, required=("name",), others=Anything())
-
-
-def _name_or(named: Keywords) -> Rule:
-    return Either(named.title, lambda value: isinstance(value, dict), named, Text())
-
-
-def _is_by_label(loss: object) -> bool:
-    return isinstance(loss, dict) and "name" not in loss
-
-
-_AMOUNT = Number("amount", least=0)
-_OPTIONAL_COUNT = Number("optional_count", whole=True, least=1, nullable=True)
-_OPTIMIZER = _name_or(_named("optimizer", lr=_AMOUNT, weight_decay=_AMOUNT, momentum=_AMOUNT))
-_ONE_LOSS = _name_or(_named("one_loss"))
-_LOSS = Either("loss", _is_by_label, ByColumn("losses", _ONE_LOSS, labels=True), _ONE_LOSS)
-_AUGMENTATIONS = ListOf("augmentations", _named("augmentation"))
-_WIDTH = Either("width", lambda value: isinstance(value, list), ListOf("widths", COUNT), COUNT)
-
-OWN_PARAMS = Keywords("params", others=Anything())
-MLP_PARAMS = Keywords(
-    "mlp_params", {"width": _WIDTH, "depth": DEPTH, "dropout": Number("dropout", least=0, below=1)}
-)
-TRAIN_RULES: dict[str, Rule] = {
-    "epochs": _OPTIONAL_COUNT,
-    "batch_size": _OPTIONAL_COUNT,
-    "optimizer": _OPTIMIZER,
-    "loss": Nullable("loss", _LOSS),
-    "loss_weights": ByColumn("loss_weights", _AMOUNT, labels=True),
-    "schedule": OneOf("schedule", ("none", "cosine", "one_cycle")),
-    "clip": Number("clip", above=0, nullable=True),
-    "patience": _OPTIONAL_COUNT,
-    "balance": OneOf("flag", (True, False)),
-    "precision": OneOf("precision", ("float32", "bf16")),
-    "blocks": _OPTIONAL_COUNT,
-    "augment": ByColumn("augment", _AUGMENTATIONS, labels=False),
+_TRAIN_FIELDS: dict[str, Any] = {
+    name: (Any, field.get_default(call_default_factory=True))
+    for name, field in TrainConfig.model_fields.items()
 }
+TrainSection: Any = create_model("TrainSection", __base__=Settings, **_TRAIN_FIELDS)
+"""The settings of `TrainConfig` as they are written, when each may still hold search spaces."""
+
+
+class MlpParams(Settings):
+    """The built-in mlp accepts these. The defaults that count are those of its constructor."""
+
+    model_config = ConfigDict(strict=True)
+
+    width: ScalarOr[Count, list[Count]] = 1
+    depth: Depth = 0
+    dropout: float = Field(default=0, ge=0, lt=1)
 
 
 class ModelSpec(Settings):
@@ -84,35 +54,6 @@ class ModelSpec(Settings):
         return reference
 
 
-class TrainSpec(Settings):
-    """How each trial trains. Any value may be a search space, or hold some."""
-
-    epochs: Any = None
-    """The most passes over the training rows. Default: by the number of rows."""
-    batch_size: Any = None
-    """Rows per step, over all of a trial's workers. Default: by the number of rows."""
-    optimizer: Any = None
-    """A name from torch.optim, or {name: ..., keywords}. Default: AdamW, with a searched rate."""
-    loss: Any = None
-    """A name from torch.nn, {name: ..., keywords}, or one of those per label."""
-    loss_weights: Any = {}
-    """By label, the factor of its loss in the sum. Default: 1."""
-    schedule: Any = "none"
-    """How the learning rate changes over the epochs."""
-    clip: Any = None
-    """The largest norm of the gradient."""
-    patience: Any = None
-    """End a trial after this many epochs without a better metric."""
-    balance: Any = False
-    """Draw training rows so that each class comes up equally often."""
-    precision: Any = "float32"
-    """bf16 runs the model under autocast."""
-    blocks: Any = None
-    """Shuffle in blocks of this many rows, for a table that is larger than memory."""
-    augment: Any = {}
-    """By input column, a list of {name: ..., parameters}, applied to training batches."""
-
-
 class TableSearchSpec(SearchSpec):
     """How trials are proposed, compared and stopped."""
 
@@ -126,3 +67,32 @@ class TableSearchSpec(SearchSpec):
     """Also train the best parameters on shuffled labels."""
     fuse: bool = False
     """Train trials of one shape together, as one vectorised model."""
+
+
+def metric_mistakes(
+    metric: str, types: dict[str, str | None], train: dict[str, Any]
+) -> Iterator[Mistake]:
+    """Check `search.metric` against the labels' `types`, and against what `train` searches."""
+    path = ("search", "metric")
+    # Each metric's name, with the searched settings that would change its scale between trials.
+    known = {"val_loss": ["loss", "loss_weights"]}
+    for label, kind in types.items():
+        prefix = f"val_{label}_" if len(types) > 1 else "val_"
+        for name in _METRICS[kind] if kind else sum(_METRICS.values(), ()):
+            known.setdefault(prefix + name, ["loss"] if name == "loss" else [])
+    if metric not in known:
+        other_rows = metric.startswith(("test_", "train_"))
+        why = "Trials are compared on validation rows. " if other_rows else ""
+        for label, kind in types.items():
+            other = "number" if kind == "category" else "category"
+            name = metric.removeprefix("val_").removeprefix(f"{label}_" if len(types) > 1 else "")
+            if kind and name in _METRICS[other] and (len(types) == 1 or label in metric):
+                why = f"{label!r} is a {kind}, and that is a metric for a {other}. "
+        yield Mistake(path, f"There is no metric {metric!r}. {why}{suggest(metric, known)}")
+    elif searched := [key for key in known[metric] if any(spaces_in(train.get(key)))]:
+        neutral = next(name for name, scaled_by in known.items() if not scaled_by)
+        yield Mistake(
+            path,
+            f"{metric} cannot compare trials while train.{searched[0]} is searched, "
+            f"since each has a loss of its own. Set a metric such as {neutral}.",
+        )

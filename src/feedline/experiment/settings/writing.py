@@ -1,21 +1,15 @@
-"""An experiment as tidy YAML, for a person to edit."""
+"""Writing an experiment as tidy YAML, for a person to edit."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
 from feedline.experiment.settings.experiment import Experiment
-from feedline.search.settings.document import scalar
+from feedline.search.settings.comparing import LONGEST_KEY, inline
 from feedline.search.settings.mistakes import KeyPath, dotted
 from feedline.search.spaces import is_space
 
 _WIDTH = 100
 _COMMENT_COLUMN = 34
-# YAML allows a key 1,024 characters unless '?' marks it, and an escape takes up to 10.
-_LONGEST_KEY = 100
-_PLAIN = re.compile(r"[^\W\d][\w./-]*(?:[ :][\w./-]+)*")
 
 _HEADER = """\
 # A feedline experiment. Paths are relative to this file. Under model.params and train, any value
@@ -48,7 +42,7 @@ _ONE_PER_LINE = {"data", "data.inputs", "model", "model.params", "train", "searc
 
 
 def dump(experiment: Experiment) -> str:
-    """YAML that loads back as an equal experiment. Seldom used defaults are left out."""
+    """Return YAML that loads back as an equal experiment. Seldom used defaults are left out."""
     whole = experiment.to_dict()
     changed = experiment.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     settings = {"version": whole["version"], "seed": whole["seed"], "data": changed["data"]}
@@ -59,12 +53,12 @@ def dump(experiment: Experiment) -> str:
     return _HEADER + "".join(f"{line}\n" for line in _block(settings, ()))
 
 
-def _block(mapping: dict[str, Any], place: KeyPath) -> Iterator[str]:
+def _block(mapping: dict[str, Any], path: KeyPath) -> Iterator[str]:
     for key, value in mapping.items():
-        inner = (*place, key)
-        head = f"{'  ' * len(place)}{inline(key)}:"
+        inner = (*path, key)
+        head = f"{'  ' * len(path)}{inline(key)}:"
         line = f"{head} {inline(value)}"
-        opens = isinstance(value, dict) and 0 < max(map(len, value), default=0) <= _LONGEST_KEY
+        opens = isinstance(value, dict) and 0 < max(map(len, value), default=0) <= LONGEST_KEY
         opens &= dotted(inner) in _ONE_PER_LINE or (len(line) > _WIDTH and not is_space(value))
         line = head if opens else line
         if comment := _COMMENTS.get(dotted(inner)):
@@ -72,25 +66,3 @@ def _block(mapping: dict[str, Any], place: KeyPath) -> Iterator[str]:
         yield line
         if opens:
             yield from _block(value, inner)
-
-
-def _key(key: str) -> str:
-    return f"? {inline(key)}" if len(key) > _LONGEST_KEY else inline(key)
-
-
-def inline(value: Any) -> str:
-    """`value` as YAML on one line. Text is quoted unless every YAML reader takes it for text.
-
-    >>> print(inline({"lr": [1e-05, 0.1], "columns": ["age", "no", "007", "a, b"]}))
-    {lr: [1.0e-05, 0.1], columns: [age, "no", "007", "a, b"]}
-    """
-    if isinstance(value, dict):
-        pairs = (f"{_key(key)}: {inline(item)}" for key, item in value.items())
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(inline, value)) + "]"
-    if isinstance(value, str) and _PLAIN.fullmatch(value) and scalar(value) == value:
-        return value
-    style = '"' if isinstance(value, str) else None
-    text = yaml.safe_dump(value, default_style=style, allow_unicode=True, width=float("inf"))
-    return text.partition("\n")[0]

@@ -12,49 +12,44 @@ KeyPath = tuple[str | int, ...]
 
 _MOST_SHOWN = 30
 # Finding each one's nearest key takes time, and a file with more is no experiment at all.
-_MOST_SOUGHT = 200
+MOST_SOUGHT = 200
 
 
 @dataclass(frozen=True)
 class Mistake:
-    place: KeyPath
+    path: KeyPath
     text: str
     line: int | None = None
-    """Given only where the place does not tell it, as for the second of two equal keys."""
+    """The line is given only where the path does not tell it, as for a duplicate key."""
 
 
-def dotted(place: KeyPath) -> str:
-    return ".".join(map(str, place))
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
 
 
 def shown(value: object) -> str:
-    """A value for a message: short, and with the file's spelling of null, true and false."""
+    """Shorten a value for a message, and spell null, true and false as the file does."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return reprlib.repr(value)
 
 
-def line_at(place: KeyPath, lines: Mapping[KeyPath, int]) -> int | None:
-    """The line of `place`, or of the nearest thing around it that the file spells out."""
-    while place and place not in lines:
-        place = place[:-1]
-    return lines.get(place)
-
-
 def refusal(
-    mistakes: Iterable[Mistake], source: str = "The experiment", lines: Mapping[KeyPath, int] = {}
+    mistakes: Iterable[Mistake], source: str, lines: Mapping[KeyPath, int] = {}
 ) -> ExperimentError:
-    """One error that lists the mistakes in the order of the file."""
-    found = list(dict.fromkeys(islice(mistakes, _MOST_SOUGHT)))
-    at_least = "at least " * (len(found) == _MOST_SOUGHT)
-    placed = [(mistake.line or line_at(mistake.place, lines), mistake) for mistake in found]
-    placed.sort(key=lambda pair: pair[0] or 0)
+    """Return one error that lists the mistakes in the order of the file."""
+
+    def line_of(mistake: Mistake) -> int:
+        around = (mistake.path[:length] for length in range(len(mistake.path), -1, -1))
+        return mistake.line or next((lines[path] for path in around if path in lines), 0)
+
+    found = sorted(dict.fromkeys(islice(mistakes, MOST_SOUGHT)), key=line_of)
+    at_least = "at least " if len(found) == MOST_SOUGHT else ""
     rows = [f"{source} has {at_least}{len(found)} mistake{'s' if len(found) > 1 else ''}:"]
-    for line, mistake in placed[:_MOST_SHOWN]:
-        where = [f"line {line}"] * (line is not None) + [dotted(mistake.place)] * bool(
-            mistake.place
-        )
-        rows.append("  " + ": ".join([*where, mistake.text]))
+    for mistake in found[:_MOST_SHOWN]:
+        line = f"line {number}: " if (number := line_of(mistake)) else ""
+        key = f"{dotted(mistake.path)}: " if mistake.path else ""
+        rows.append(f"  {line}{key}{mistake.text}")
     if len(found) > _MOST_SHOWN:
         rows.append(f"  and {at_least}{len(found) - _MOST_SHOWN} more")
     return ExperimentError("\n".join(rows))

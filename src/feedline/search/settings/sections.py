@@ -1,12 +1,14 @@
 """The `search` and `resources` settings, which every sweep has, and the base of all settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -18,10 +20,19 @@ from feedline.search.settings.mistakes import shown
 MAX_TRIALS = 100_000
 
 Count = Annotated[int, Field(ge=1)]
+Depth = Annotated[int, Field(ge=0, le=100)]
+
+_One = TypeVar("_One")
+_Many = TypeVar("_Many")
+ScalarOr = Annotated[
+    Annotated[_One, Tag("<one>")] | Annotated[_Many, Tag("<many>")],
+    Discriminator(lambda value: "<many>" if isinstance(value, dict | list) else "<one>"),
+]
+"""A scalar, or else a list or mapping. Only the one that is written is checked."""
 
 
 def name_of(role: str) -> tuple[AfterValidator, WithJsonSchema]:
-    """Annotations for a key that must be among the names that the context lists for `role`."""
+    """Annotate a key that must be among the names that the context lists for `role`."""
 
     def check(name: str, info: ValidationInfo) -> str:
         known = (info.context or {}).get(role)
@@ -29,7 +40,7 @@ def name_of(role: str) -> tuple[AfterValidator, WithJsonSchema]:
             raise ValueError(f"There is no such {role}. {suggest(name, known)}")
         return name
 
-    return AfterValidator(check), WithJsonSchema({"type": "string", "title": role})
+    return AfterValidator(check), WithJsonSchema({"type": "string", "description": role})
 
 
 class Settings(BaseModel):

@@ -1,0 +1,133 @@
+"""Checking settings in which any value may be a search space.
+
+Their model declares constants only. Each space is therefore replaced by samples of what it can
+yield, pydantic checks those, and its errors are traced back to where the file has them.
+"""
+
+from collections.abc import Collection, Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from feedline.search.settings.messages import reworded_setting
+from feedline.search.settings.mistakes import KeyPath, Mistake
+from feedline.search.settings.notation import notation_mistake
+from feedline.search.settings.sections import Count, Depth, Settings
+from feedline.search.spaces import entries, is_space
+
+# Stands for a space with a mistake in its notation, which needs no second message.
+_MALFORMED = object()
+
+
+class LayerSizes(Settings):
+    """A list of layer sizes."""
+
+    model_config = ConfigDict(strict=True)
+
+    depth: Depth
+    width: Count
+
+
+@dataclass(frozen=True)
+class Searchable:
+    """A section of an experiment in which any value may be a search space."""
+
+    path: KeyPath
+    model: type[BaseModel] | None = None
+    """The model of the section's constants. Without one, any key and any value will do."""
+    names: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """The user's own names that may be keys, by the role that `name_of` was given."""
+    passed_to: str | None = None
+    """What gets the values as they are, such as "the model". Numbers as keys are then refused."""
+
+    def mistakes(self, section: dict[str, Any]) -> Iterator[Mistake]:
+        names = {name for role in self.names.values() for name in role}
+        for key, value in section.items():
+            yield from _notation_mistakes(value, (*self.path, key), names)
+        if self.model is None:
+            return
+        reported = set()
+        for sample in _samples_of_parts(section, self.path, names):
+            try:
+                self.model.model_validate(sample.value, context=self.names)
+            except ValidationError as error:
+                for detail in error.errors():
+                    mistake = sample.mistake(detail, self.model)
+                    if mistake and mistake.path not in reported:
+                        reported.add(mistake.path)
+                        yield mistake
+
+
+def _notation_mistakes(value: Any, path: KeyPath, names: Container[str]) -> Iterator[Mistake]:
+    if mistake := notation_mistake(value, path, names):
+        yield mistake
+    elif is_space(value) and "layers" in value:
+        yield from Searchable((*path, "layers"), LayerSizes).mistakes(value["layers"])
+    else:
+        for step, item in entries(value):
+            yield from _notation_mistakes(item, (*path, step), names)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A value without spaces that a setting can take."""
+
+    value: Any
+    written: Any
+    """The file has this in its place, at `path`, which may be under a choice."""
+    path: KeyPath
+    parts: Mapping[str | int, "_Sample"] = field(default_factory=dict)
+    misfit: str | None = None
+    """The message for a refused value that the file does not spell out."""
+
+    def mistake(self, detail: ErrorDetails, model: type[BaseModel]) -> Mistake | None:
+        """Trace pydantic's error in this sample back to the file."""
+        sample, steps = self, []
+        for step in detail["loc"]:
+            if step in sample.parts:  # Other steps are a union's tags, or a key that is missing.
+                parent, sample = sample, sample.parts[step]
+                steps.append(step)
+        if detail["type"] == "extra_forbidden" or detail["loc"][-1:] == ("[key]",):
+            sample = _Sample(None, None, (*parent.path, steps[-1]))
+        if sample.value is _MALFORMED:
+            return None
+        text = sample.misfit or reworded_setting(detail, model, tuple(steps), sample.written)
+        return Mistake(sample.path, text)
+
+
+def _samples(value: Any, path: KeyPath, names: Container[str]) -> list[_Sample]:
+    """Return each option of a choice, and the ends of a range."""
+    if notation_mistake(value, path, names):
+        return [_Sample(_MALFORMED, value, path)]
+    if not is_space(value):
+        return list(_samples_of_parts(value, path, names))
+    [(kind, content)] = value.items()
+    inner = (*path, kind)
+    if kind == "choice":
+        options = (_samples(option, (*inner, index), names) for index, option in enumerate(content))
+        return [sample for option in options for sample in option]
+    if kind == "layers":
+        if any(_notation_mistakes(value, path, names)):
+            return [_Sample(_MALFORMED, value, path)]
+        misfit = "'layers' draws a list of sizes, which does not fit here."
+        widths = _samples(content["width"], inner, names)
+        return [_Sample([width.value], value, inner, misfit=misfit) for width in widths]
+    samples = [_Sample(end, end, inner) for end in content]
+    if kind != "int":
+        misfit = f"'{kind}' draws fractions, but this takes whole numbers. Use 'int' or 'choice'."
+        samples.append(_Sample(float(content[0]), value, inner, misfit=misfit))
+    return samples
+
+
+def _samples_of_parts(value: Any, path: KeyPath, names: Container[str]) -> Iterator[_Sample]:
+    """Yield as few versions of `value` as hold every sample of each part, not all combinations."""
+    samples = {step: _samples(item, (*path, step), names) for step, item in entries(value)}
+    if not samples:
+        yield _Sample(value, value, path)
+    for number in range(max(map(len, samples.values()), default=0)):
+        parts = {step: own[number % len(own)] for step, own in samples.items()}
+        values = {step: part.value for step, part in parts.items()}
+        constant = values if isinstance(value, dict) else list(values.values())
+        yield _Sample(constant, value, path, parts)
