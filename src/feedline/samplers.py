@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class ReproducibleShuffleSampler(Sampler[T]):
-    """Shuffles `sampler` anew on each pass, with one `numpy.random.RandomState(seed)`.
+    """A sampler that shuffles another anew on each pass, with one `numpy.random.RandomState(seed)`.
 
     Pass `n` is the same in every process, and is reached by making the `n` passes before it.
     `sampler` must have a length.
@@ -56,7 +56,7 @@ class ReproducibleShuffleSampler(Sampler[T]):
 
 
 class ReproducibleShuffleBatchSampler(Sampler[list[T]]):
-    """Like `ReproducibleShuffleSampler`, for the order of batches. Each batch keeps its rows."""
+    """A `ReproducibleShuffleSampler` for the order of batches. Each batch keeps its rows."""
 
     def __init__(self, batch_sampler: Iterable[list[T]], seed: int) -> None:
         self.batch_sampler = _finite(batch_sampler)
@@ -71,7 +71,7 @@ class ReproducibleShuffleBatchSampler(Sampler[list[T]]):
 
 
 class RepeatSampler(Sampler[T]):
-    """One pass over `sampler` after another, without end. A pass that yields nothing raises."""
+    """A sampler that repeats another without end. A pass that yields nothing raises."""
 
     def __init__(self, sampler: Iterable[T]) -> None:
         self.sampler = sampler
@@ -84,7 +84,7 @@ class RepeatSampler(Sampler[T]):
 
 
 class RepeatBatchSampler(Sampler[list[T]]):
-    """Like `RepeatSampler`, for batches. No batch spans two passes."""
+    """A `RepeatSampler` for batches. No batch spans two passes."""
 
     def __init__(self, batch_sampler: Iterable[list[T]]) -> None:
         self.batch_sampler = batch_sampler
@@ -97,7 +97,7 @@ class RepeatBatchSampler(Sampler[list[T]]):
 
 
 class SkipSampler(Sampler[T]):
-    """Leaves out the first `skip` items of every pass. To skip once, wrap a `RepeatSampler`."""
+    """A sampler that skips `skip` items in every pass. To skip once, wrap a `RepeatSampler`."""
 
     def __init__(self, sampler: Iterable[T], skip: int) -> None:
         self.sampler = sampler
@@ -111,7 +111,7 @@ class SkipSampler(Sampler[T]):
 
 
 class SkipBatchSampler(Sampler[list[T]]):
-    """Like `SkipSampler`, with `skip` counted in batches."""
+    """A `SkipSampler` for batches, in which `skip` counts batches."""
 
     def __init__(self, batch_sampler: Iterable[list[T]], skip: int) -> None:
         self.batch_sampler = batch_sampler
@@ -125,7 +125,7 @@ class SkipBatchSampler(Sampler[list[T]]):
 
 
 class DistributedSampler(Sampler[T]):
-    """Gives item `i` to rank `i % num_workers`, where `num_workers` is the number of ranks.
+    """A sampler that gives item `i` to rank `i % num_workers`. `num_workers` counts the ranks.
 
     Nothing is padded or dropped, so over a finite sampler the ranks' lengths may differ by one.
     """
@@ -143,7 +143,7 @@ class DistributedSampler(Sampler[T]):
 
 
 class DistributedBatchSampler(Sampler[list[T]]):
-    """Like `DistributedSampler`, giving each rank whole batches."""
+    """A `DistributedSampler` that gives each rank whole batches."""
 
     def __init__(self, batch_sampler: Iterable[list[T]], num_workers: int, rank: int) -> None:
         self.batch_sampler = batch_sampler
@@ -158,7 +158,7 @@ class DistributedBatchSampler(Sampler[list[T]]):
 
 
 class DatasetWithIndex(Dataset[tuple[int, Any]]):
-    """Yields `(index, dataset[index])`, so that each batch tells which rows it holds.
+    """A dataset of `(index, dataset[index])`, so that each batch tells which rows it holds.
 
     >>> DatasetWithIndex("abc")[2]
     (2, 'c')
@@ -197,7 +197,7 @@ def _length_after(sampler: object, skip: int) -> int:
 
 
 def _is_endless(sampler: object) -> bool:
-    """Whether a repeat lies in the chain, under nothing but links known to pass all of it on."""
+    """Tell whether the chain holds a repeat, under only samplers that pass all of it on."""
     while isinstance(sampler, _PASS_ALL_ON):
         sampler = sampler.sampler if hasattr(sampler, "sampler") else sampler.batch_sampler
     return isinstance(sampler, RepeatSampler | RepeatBatchSampler)

@@ -1,26 +1,27 @@
 """The fast path: gathering whole batches from columns, with no Python work for each row."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, islice, pairwise, repeat
 from operator import methodcaller
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from feedline.errors import ArgumentError, suggest
-from feedline.loading.casting import Dtypes
-from feedline.loading.devices import Feed
+from feedline.loading.builder import Dtypes
+from feedline.loading.datasets import DataSource
+from feedline.loading.devices import BatchStream
 from feedline.order.permutation import Rows
 from feedline.order.steps import Step
-from feedline.table.columns import Array, Column, Dense, Ragged, Text
+from feedline.table.columns import Array, Dense, Ragged, Text
 
 # Narrow columns are gathered for this many rows at a time: one call then serves many batches, and
 # the column stays in the cache meanwhile. Wide rows would only push each other out of it.
-_RUN_ROWS = 1 << 17
-_RUN_BYTES = 1 << 24
+_GROUP_ROWS = 1 << 17
+_GROUP_BYTES = 1 << 24
 _NARROW_BYTES = 16
 # Reading a column from front to back and then reordering in the cache beats reading it at random.
 # That repays one sort for this many narrow columns, if the rows are many and far apart.
@@ -28,7 +29,7 @@ _SORT_FROM_COLUMNS = 8
 _SORT_FROM_ROWS = 1 << 15
 
 
-class Run:
+class BatchGroup:
     """The rows of several consecutive batches."""
 
     def __init__(self, batches: list[Rows], selection: Rows | None, sort: bool) -> None:
@@ -53,23 +54,22 @@ class Run:
         return (values[start:stop] for start, stop in pairwise(accumulate(self.sizes, initial=0)))
 
     def on(self, device: torch.device) -> Sequence[torch.Tensor]:
-        """Each batch's rows on `device`, sent there in one transfer."""
+        """Return each batch's rows on `device`, sent there in one transfer."""
         if self._uploaded is None or self._uploaded[0].device != device:
             self._uploaded = torch.split(torch.from_numpy(self.rows).to(device), self.sizes)
         return self._uploaded
 
 
-class Field(Protocol):
-    def __call__(self, run: Run) -> Iterator[Any]:
-        """One entry of a batch, for each batch of the run."""
+Field = Callable[[BatchGroup], Iterator[Any]]
+"""A function that yields one entry of a batch, for each batch of a group."""
 
 
 @dataclass(frozen=True)
 class Gatherer:
-    """Makes batches from fields: dicts if they have `names`, else lists.
+    """A gatherer makes batches from fields: dicts if the fields have `names`, or else lists.
 
     Row `i` is row `selection[i]` of the columns, if there is a selection. `narrow` has the bytes
-    in a row of each column that is gathered for a whole run at once.
+    in a row of each column that is gathered for a whole group at once.
     """
 
     fields: Sequence[Field]
@@ -80,30 +80,24 @@ class Gatherer:
     def read(self, rows: Rows) -> Any:
         return next(self._batches([rows]))
 
-    def feed(self, steps: Iterator[Step]) -> Feed:
-        # The runs start short, so that the first batch does not wait for hundreds of others.
-        count, most_rows = 8, min(_RUN_ROWS, _RUN_BYTES // max(1, sum(self.narrow)))
-        while run := list(islice(steps, count)):
-            yield from zip(run, self._batches([step.rows for step in run]), strict=True)
-            count = max(1, min(4 * count, 1024, most_rows // len(run[0].rows)))
+    def feed(self, steps: Iterator[Step]) -> BatchStream:
+        # The groups start small, so that the first batch does not wait for hundreds of others.
+        count, most_rows = 8, min(_GROUP_ROWS, _GROUP_BYTES // max(1, sum(self.narrow)))
+        while group := list(islice(steps, count)):
+            yield from zip(group, self._batches([step.rows for step in group]), strict=True)
+            count = max(1, min(4 * count, 1024, most_rows // len(group[0].rows)))
 
     def _batches(self, batches: list[Rows]) -> Iterator[Any]:
-        run = Run(batches, self.selection, sort=len(self.narrow) >= _SORT_FROM_COLUMNS)
-        entries = zip(*[field(run) for field in self.fields], strict=True)
+        group = BatchGroup(batches, self.selection, sort=len(self.narrow) >= _SORT_FROM_COLUMNS)
+        entries = zip(*[field(group) for field in self.fields], strict=True)
         if self.names is None:
             return map(list, entries)
         return map(dict, map(zip, repeat(self.names), entries))
 
 
-def gatherer(
-    columns: Mapping[Any, Column | torch.Tensor],
-    selection: Rows | None,
-    *,
-    dtypes: Dtypes,
-    pad_values: Any,
-    lengths: bool,
-) -> Gatherer:
-    """Check the arguments against the columns. Columns numbered from 0 give lists for batches."""
+def gatherer(source: DataSource, *, dtypes: Dtypes, pad_values: Any, lengths: bool) -> Gatherer:
+    """Build a gatherer for the columns. If they are numbered from 0, its batches are lists."""
+    columns, selection = source.columns or {}, source.selection
     numeric = [name for name, column in columns.items() if not isinstance(column, Text)]
     ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
     casts = _by_column("dtypes", dtypes, numeric, "numeric")
@@ -133,8 +127,8 @@ def gatherer(
 
 
 def _route(rows: Rows) -> list[Rows]:
-    """Indices to take in turn, which together take `rows`: roughly sorted first, if that pays."""
-    if len(rows) < _SORT_FROM_ROWS or (span := int(np.ptp(rows))) < 2 * _RUN_ROWS:
+    """Return indices that, taken in turn, take `rows`. They sort roughly first, if that pays."""
+    if len(rows) < _SORT_FROM_ROWS or (span := int(np.ptp(rows))) < 2 * _GROUP_ROWS:
         return [rows]
     # NumPy sorts 16-bit values by radix.
     coarse = ((rows - rows.min()) >> (span.bit_length() - 16)).astype(np.uint16)
@@ -144,28 +138,28 @@ def _route(rows: Rows) -> list[Rows]:
     return [rows.take(order), back]
 
 
-def _dense(column: Dense, run: Run) -> Iterator[torch.Tensor]:
+def _dense(column: Dense, group: BatchGroup) -> Iterator[torch.Tensor]:
     values = column.values
     # Tensors made from separate NumPy slices share neither a storage nor a version counter.
     if values.nbytes <= _NARROW_BYTES * len(values):
-        return map(torch.from_numpy, run.split(run.take(values)))
-    return map(torch.from_numpy, map(values.take, run.batches, repeat(0)))
+        return map(torch.from_numpy, group.split(group.take(values)))
+    return map(torch.from_numpy, map(values.take, group.batches, repeat(0)))
 
 
-def _tensor(column: torch.Tensor, run: Run) -> Iterator[torch.Tensor]:
-    return map(column.index_select, repeat(0), run.on(column.device))
+def _tensor(column: torch.Tensor, group: BatchGroup) -> Iterator[torch.Tensor]:
+    return map(column.index_select, repeat(0), group.on(column.device))
 
 
-def _text(column: Text, run: Run) -> Iterator[list[str]]:
-    return map(column.gather, run.batches)
+def _text(column: Text, group: BatchGroup) -> Iterator[list[str]]:
+    return map(column.gather, group.batches)
 
 
-def _lengths(column: Ragged, run: Run) -> Iterator[torch.Tensor]:
-    return map(torch.from_numpy, run.split(column.lengths(run.rows)))
+def _lengths(column: Ragged, group: BatchGroup) -> Iterator[torch.Tensor]:
+    return map(torch.from_numpy, group.split(column.lengths(group.rows)))
 
 
-def _padded(column: Ragged, pad_value: Array, run: Run) -> Iterator[torch.Tensor]:
-    for rows in run.batches:
+def _padded(column: Ragged, pad_value: Array, group: BatchGroup) -> Iterator[torch.Tensor]:
+    for rows in group.batches:
         if pad_value.dtype == column.values.dtype:
             yield torch.from_numpy(column.padded(rows, pad_value)[0])
         else:
@@ -174,8 +168,8 @@ def _padded(column: Ragged, pad_value: Array, run: Run) -> Iterator[torch.Tensor
             yield torch.from_numpy(wider.padded(np.arange(len(rows)), pad_value)[0])
 
 
-def _cast(field: Field, dtype: torch.dtype, run: Run) -> Iterator[torch.Tensor]:
-    return map(methodcaller("to", dtype), field(run))
+def _cast(field: Field, dtype: torch.dtype, group: BatchGroup) -> Iterator[torch.Tensor]:
+    return map(methodcaller("to", dtype), field(group))
 
 
 def _padding(name: str, column: Ragged, value: Any, target: torch.dtype | None) -> Field:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from feedline.errors import ArgumentError, DataError, suggest
-from feedline.order.inputs import Data
+from feedline.order.inputs import DatasetView
 from feedline.order.permutation import Rows
 from feedline.table import Table
 from feedline.table.columns import Column, Dense, Text
@@ -20,8 +20,8 @@ from feedline.table.table import storage
 
 
 @dataclass(frozen=True)
-class Source:
-    """A dataset, by the way it is read. `size` is None if it has no length.
+class DataSource:
+    """A dataset, and the way in which it is read. `size` is None if it has no length.
 
     Rows come from `samples` one by one. If there are `columns`, whole batches can be gathered from
     those instead, through `selection` if there is one.
@@ -33,13 +33,13 @@ class Source:
     columns: Mapping[Any, Column | torch.Tensor] | None = None
     selection: Rows | None = None
 
-    def for_orders(self) -> Data:
+    def for_orders(self) -> DatasetView:
         if self.size is None:
             raise ArgumentError(
                 f"The dataset, a {type(self.samples).__name__}, has no length. "
                 "Give it a __len__, or pass a sampler that lists its keys."
             )
-        return Data(self.size, self._values, self._lengths)
+        return DatasetView(self.size, self._values, self._lengths)
 
     def _values(self, name: str) -> ArrayLike:
         if isinstance(self.samples, Table):
@@ -67,19 +67,19 @@ class Source:
         return list(map(len, values)) if len(values) and np.ndim(values[0]) else values
 
 
-def recognise(dataset: Any) -> Source:
+def recognise(dataset: Any) -> DataSource:
     if type(dataset) is Table:
         return _table(dataset)
     if (ray_data := sys.modules.get("ray.data")) is not None:
         if isinstance(dataset, ray_data.Dataset):
-            return Source("ray dataset", dataset, None)
+            return DataSource("ray dataset", dataset, None)
         if isinstance(dataset, ray_data.DataIterator):
-            return Source("ray shard", dataset, None)
+            return DataSource("ray shard", dataset, None)
     if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
         return _table(Table(dataset, copy=False))
     size = length_of(dataset)
     if isinstance(dataset, IterableDataset):
-        return Source("iterable", dataset, size)
+        return DataSource("iterable", dataset, size)
     if isinstance(dataset, str | bytes) or hasattr(dataset, "__fspath__"):
         raise ArgumentError(
             f"The dataset is the text or path {dataset!r:.80}. "
@@ -90,22 +90,22 @@ def recognise(dataset: Any) -> Source:
             f"The dataset is a {type(dataset).__name__}. Pass Table.from_frame(frame) instead."
         )
     if hasattr(dataset, "__getitem__"):
-        return _unwrapped(dataset) or Source("map", dataset, size)
+        return _unwrapped(dataset) or DataSource("map", dataset, size)
     if isinstance(dataset, Iterable):
-        return Source("iterable", dataset, size)
+        return DataSource("iterable", dataset, size)
     raise ArgumentError(
         f"A {type(dataset).__name__} is no dataset. Pass a Table, a dict of arrays, "
         "a torch dataset or a Ray dataset."
     )
 
 
-def _table(table: Table) -> Source:
+def _table(table: Table) -> DataSource:
     stored = storage(table)
-    return Source("map", table, len(table), stored.columns, stored.rows)
+    return DataSource("map", table, len(table), stored.columns, stored.rows)
 
 
-def _unwrapped(dataset: Any) -> Source | None:
-    """The columns behind a Table or a TensorDataset, under any number of Subsets."""
+def _unwrapped(dataset: Any) -> DataSource | None:
+    """Find the columns behind a Table or a TensorDataset, under any number of Subsets."""
     if _reads_like(dataset, Table):
         return _table(dataset)
     if _reads_like(dataset, TensorDataset) and dataset.tensors:
@@ -113,18 +113,20 @@ def _unwrapped(dataset: Any) -> Source | None:
             raise DataError(f"The TensorDataset's tensors differ in length: {sorted(sizes)}.")
         if any(type(t) is not torch.Tensor or t.layout != torch.strided for t in dataset.tensors):
             return None
-        return Source("map", dataset, len(dataset), dict(enumerate(map(_column, dataset.tensors))))
+        return DataSource(
+            "map", dataset, len(dataset), dict(enumerate(map(_column, dataset.tensors)))
+        )
     if not _reads_like(dataset, Subset) or (inner := _unwrapped(dataset.dataset)) is None:
         return None
     if isinstance(inner.samples, Table):
         return _table(inner.samples.select(dataset.indices))
     within = range(len(dataset.dataset)) if inner.selection is None else inner.selection
     rows = as_rows(narrow(within, dataset.indices))
-    return Source("map", dataset, len(rows), inner.columns, rows)
+    return DataSource("map", dataset, len(rows), inner.columns, rows)
 
 
 def _reads_like(dataset: Any, kind: type) -> bool:
-    """Whether `dataset` is a `kind` that has changed nothing about how its rows are read."""
+    """Tell whether `dataset` is a `kind` that overrides nothing about how its rows are read."""
     return isinstance(dataset, kind) and all(
         getattr(type(dataset), method, None) is getattr(kind, method, None)
         for method in ("__getitem__", "__getitems__", "__len__")
@@ -132,7 +134,7 @@ def _reads_like(dataset: Any, kind: type) -> bool:
 
 
 def _column(tensor: torch.Tensor) -> Dense | torch.Tensor:
-    """NumPy gathers faster than torch, where it can see the tensor without a copy."""
+    """View the tensor as an array if that needs no copy, since NumPy gathers faster than torch."""
     try:
         return Dense(tensor.numpy()) if tensor.is_contiguous() else tensor
     except (TypeError, RuntimeError):

@@ -1,22 +1,31 @@
-"""Moving batches to a device."""
+"""Moving batches to a device, and keeping a table's columns there for all of its loaders."""
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from feedline.errors import ArgumentError
 from feedline.loading.nested import has_to, map_leaves
 from feedline.order.steps import Step
+from feedline.table import Table
+from feedline.table.columns import Column, Dense
+from feedline.table.table import Storage, storage
 
-Feed = Iterator[tuple[Step, Any]]
+BatchStream = Iterator[tuple[Step, Any]]
 """The steps of one pass, each with its batch."""
 
+Resident = Column | torch.Tensor
+
 _WITH_STREAMS = ("cuda", "xpu")
+_UPLOAD_BYTES = 1 << 26
+_copies: WeakKeyDictionary[Table, dict[torch.device, dict[str, Resident]]] = WeakKeyDictionary()
 
 
 def parse_device(device: Any) -> torch.device | None:
-    """The device that was named, or None for the launcher's."""
+    """Return the device that was named, or None if the launcher chooses it."""
     if device is None or device == "auto":
         return None
     try:
@@ -42,7 +51,7 @@ def move(batch: Any, device: torch.device) -> Any:
 
 
 def can_pin() -> bool:
-    """Like torch's DataLoader, ignore `pin_memory` where there is nothing to pin for."""
+    """Tell whether there is an accelerator to pin memory for, as torch's DataLoader does."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator is not None and accelerator.type != "mps"
 
@@ -51,13 +60,13 @@ def pin(batch: Any) -> Any:
     return map_leaves(batch, _pinned)
 
 
-def on_device(feed: Feed, device: torch.device) -> Feed:
+def on_device(feed: BatchStream, device: torch.device) -> BatchStream:
     if device.type in _WITH_STREAMS:
         return _overlapped(feed, device)
     return ((step, move(batch, device)) for step, batch in feed)
 
 
-def _overlapped(feed: Feed, device: torch.device) -> Feed:
+def _overlapped(feed: BatchStream, device: torch.device) -> BatchStream:
     """Copy each batch on a side stream while the step before it runs."""
     backend = torch.get_device_module(device)
     side = backend.Stream(device)
@@ -94,3 +103,30 @@ def _pinned(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.pin_memory() if leaf.is_cpu and leaf.layout == torch.strided else leaf
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+
+
+def resident_columns(table: Table, device: torch.device) -> dict[str, Resident]:
+    """Return the table's columns with the dense ones on `device`. They are freed with the table."""
+    # A name without an index, such as "cuda", means whichever device is current.
+    device = torch.empty(0, device=device).device
+    copies = _copies.setdefault(table, {})
+    if device not in copies:
+        stored = storage(table)
+        copies[device] = {
+            name: _place(column, stored, len(table), device)
+            for name, column in stored.columns.items()
+        }
+    return copies[device]
+
+
+def _place(column: Column, stored: Storage, count: int, device: torch.device) -> Resident:
+    if not isinstance(column, Dense):
+        return column if stored.rows is None else column.take(stored.rows)
+    dtype = torch.from_numpy(np.empty(0, column.values.dtype)).dtype
+    placed = torch.empty((count, *column.values.shape[1:]), dtype=dtype, device=device)
+    # In pieces, so that a mapped table is never held in this process's memory as well.
+    piece = max(1, _UPLOAD_BYTES // max(1, column.values[:1].nbytes))
+    for start in range(0, count, piece):
+        rows = stored.locate(np.arange(start, min(start + piece, count), dtype=np.int64))
+        placed[start : start + piece] = torch.from_numpy(column.gather(rows))
+    return placed

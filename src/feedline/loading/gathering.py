@@ -22,7 +22,7 @@ def gather(
     group: Any,
     pad_value: Any,
 ) -> Any:
-    """One result for each of `size` rows, from an entry for each step that this rank `visited`.
+    """Gather a result for each of `size` rows, from an entry for each step that was `visited`.
 
     With `by_rank`, each rank numbers rows of its own, and they follow one another. An error on one
     rank is raised on all, so that none is left waiting.
@@ -67,7 +67,7 @@ def _own(outputs: Sequence[Any], visited: Sequence[Rows], pad_value: Any) -> tup
 
 
 def _checked(entry: Any, count: int, where: str) -> Any:
-    """The entry on the CPU, if each part of it has `count` rows."""
+    """Check that each part of the entry has `count` rows, and move it to the CPU."""
     if type(entry) is tuple and set(map(type, entry)) == {str}:
         entry = list(entry)  # As torch collates the text of tuple samples.
     if isinstance(entry, Mapping):
@@ -140,7 +140,7 @@ def _padded(part: Any, widths: tuple[int, ...], value: Any) -> Any:
 
 
 def _order(rows: Rows, size: int | None) -> Rows:
-    """The order that sorts `rows`, if they are each row of the dataset once."""
+    """Return the order that sorts `rows`, if they are each row of the dataset once."""
     size = len(rows) if size is None else size
     if rows.dtype != np.int64:
         raise ArgumentError(f"gather needs row numbers, but the sampler gave {rows[0]!r}.")

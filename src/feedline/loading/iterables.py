@@ -9,25 +9,21 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from feedline.loading.devices import Feed
+from feedline.loading.builder import BatchBuilder
+from feedline.loading.devices import BatchStream
 from feedline.loading.generators import seed_data_generators, seeded_generators
-from feedline.loading.parcels import Parcel
-from feedline.loading.recipe import Recipe
-from feedline.loading.workers import Workers, one_pass
+from feedline.loading.workers import PickledBatch, Workers, one_pass
 from feedline.order import derive_seed
 from feedline.order.plans import nothing_to_repeat
-from feedline.order.steps import Position, Share, Span, Step
+from feedline.order.steps import Position, RankShare, Span, Step
 
-Read = Callable[[int, int], Feed]
-"""Gives the rest of an epoch from an offset, fillers included, or more if its last batch runs on.
-
-`numbered` completes its steps.
-"""
+ReadEpoch = Callable[[int, int], BatchStream]
+"""A function that yields an epoch from an offset, with fillers. Its last batch may run on."""
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """How a stream is cut into global batches, and which part of each is this rank's.
+class StreamBatcher:
+    """A batcher cuts a stream into global batches, and takes this rank's part of each.
 
     If it `fills`, the stream runs on into the next epoch, and ends only at one without rows.
     """
@@ -35,10 +31,10 @@ class Cutting:
     batch_size: int
     drop_last: bool
     fills: bool
-    share: Share
+    share: RankShare
 
     def step(self, spans: Sequence[Span]) -> Step | None:
-        """The step for the rows at `spans`, or None if they are too few."""
+        """Return the step for the rows at `spans`, or None if they are too few."""
         count = sum(span.stop - span.start for span in spans)
         if count < (self.batch_size if self.drop_last or self.fills else 1):
             return None
@@ -48,8 +44,8 @@ class Cutting:
         return self.share.narrow(step)
 
 
-def numbered(read: Read, start: Position, *, repeat: bool, even: bool) -> Feed:
-    """One pass. It reads a batch ahead, to know the last one of an epoch when it comes."""
+def numbered(read: ReadEpoch, start: Position, *, repeat: bool, even: bool) -> BatchStream:
+    """Number the steps of one pass. It reads a batch ahead, to recognise an epoch's last."""
     position = start
     while True:
         feed = read(position.epoch, position.offset)
@@ -68,44 +64,46 @@ def numbered(read: Read, start: Position, *, repeat: bool, even: bool) -> Feed:
             return
 
 
-def read_samples(dataset: Any, cutting: Cutting, recipe: Recipe, epoch: int, offset: int) -> Feed:
+def read_samples(
+    dataset: Any, batcher: StreamBatcher, builder: BatchBuilder, epoch: int, offset: int
+) -> BatchStream:
     """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
-    size, samples, place = cutting.batch_size, None, 0
+    size, samples, place = batcher.batch_size, None, 0
     held: list[Any] = []
     spans: list[Span] = []
     while True:
         # Rows are skipped in the pieces in which they were read, since each piece has a seed.
         count = ((offset - place) % size or size) if place < offset else size - len(held)
-        with seeded_generators(derive_seed(recipe.key, "stream", epoch, place)):
+        with seeded_generators(derive_seed(builder.key, "stream", epoch, place)):
             if samples is None:
-                samples = _begin(dataset, recipe, epoch)
+                samples = _begin(dataset, builder, epoch)
             pulled = list(islice(samples, count))
             if pulled and place >= offset:
                 held += pulled
                 spans.append(Span(epoch, place, place + len(pulled)))
-            if (step := cutting.step(spans)) is not None:
-                if cutting.share.world_size > 1:
-                    seed_data_generators(recipe.batch_seed(step))
-                batch = recipe.build(held[step.skipped :][: len(step.rows)], step)
+            if (step := batcher.step(spans)) is not None:
+                if batcher.share.world_size > 1:
+                    seed_data_generators(builder.batch_seed(step))
+                batch = builder.build(held[step.skipped :][: len(step.rows)], step)
         if step is not None:
             held, spans = [], []
             yield step, batch
         place += len(pulled)
         if len(pulled) < count:
-            if not (cutting.fills and place):
+            if not (batcher.fills and place):
                 return
             epoch, offset, samples, place = epoch + 1, 0, None, 0
 
 
-def _begin(dataset: Any, recipe: Recipe, epoch: int) -> Iterator[Any]:
+def _begin(dataset: Any, builder: BatchBuilder, epoch: int) -> Iterator[Any]:
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)
     samples, place, end = iter(dataset), 0, object()
-    if not recipe.seed_rows:
+    if not builder.seed_rows:
         yield from samples
         return
     while True:
-        seed_data_generators(derive_seed(recipe.key, "stream row", epoch, place))
+        seed_data_generators(derive_seed(builder.key, "stream row", epoch, place))
         if (sample := next(samples, end)) is end:
             return
         yield sample
@@ -115,14 +113,12 @@ def _begin(dataset: Any, recipe: Recipe, epoch: int) -> Iterator[Any]:
 class StreamPool:
     """Workers that each batch their own copy of an iterable dataset, and take turns."""
 
-    def __init__(
-        self, workers: Workers, dataset: Any, cutting: Cutting, recipe: Recipe, seed: int, pin: bool
-    ) -> None:
-        self._job = _Job(dataset, cutting, recipe)
-        self._loader = workers.loader(self._job, dataset, seed, pin)
+    def __init__(self, workers: Workers, stream: "StreamDataset", seed: int, pin: bool) -> None:
+        self._stream = stream
+        self._loader = workers.loader(stream, stream.dataset, seed, pin)
 
-    def __call__(self, epoch: int, offset: int) -> Feed:
-        self._job.epoch[0] = epoch
+    def __call__(self, epoch: int, offset: int) -> BatchStream:
+        self._stream.epoch[0] = epoch
         place = 0
         for step, batch in one_pass(self._loader):
             # Each worker has counted its own rows only.
@@ -133,22 +129,24 @@ class StreamPool:
                 yield step, batch
 
 
-class _Job(IterableDataset[Any]):
-    def __init__(self, dataset: Any, cutting: Cutting, recipe: Recipe) -> None:
-        self._dataset, self._cutting, self._recipe = dataset, cutting, recipe
+class StreamDataset(IterableDataset[Any]):
+    """The batches that one worker makes from its copy of an iterable dataset."""
+
+    def __init__(self, dataset: Any, batcher: StreamBatcher, builder: BatchBuilder) -> None:
+        self.dataset, self._batcher, self._builder = dataset, batcher, builder
         # Shared memory, so that persistent workers see each new epoch.
         self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
 
-    def __iter__(self) -> Iterator[Parcel]:
-        recipe, info = self._recipe, get_worker_info()
+    def __iter__(self) -> Iterator[PickledBatch]:
+        builder, info = self._builder, get_worker_info()
         if info is not None and info.id:
-            recipe = replace(recipe, key=derive_seed(recipe.key, "worker", info.id))
+            builder = replace(builder, key=derive_seed(builder.key, "worker", info.id))
         epoch = int(self.epoch)
-        for step, batch in read_samples(self._dataset, self._cutting, recipe, epoch, 0):
+        for step, batch in read_samples(self.dataset, self._batcher, builder, epoch, 0):
             if step.epoch > epoch:
                 return
             # No position could say how far each worker has read into the next epoch to fill its
             # last batch, so that epoch starts afresh.
             if step.spans:
                 step.end, step.spans = step.spans[0].stop, ()
-            yield Parcel((step, batch))
+            yield PickledBatch((step, batch))

@@ -11,32 +11,31 @@ import torch
 
 from feedline.errors import ArgumentError
 from feedline.loading import gathering, state
-from feedline.loading.casting import parse_dtypes
+from feedline.loading.builder import Collate, Transform, parse_dtypes
 from feedline.loading.datasets import length_of, recognise
-from feedline.loading.devices import Feed, parse_device
+from feedline.loading.devices import BatchStream, parse_device
 from feedline.loading.options import Options, Order
-from feedline.loading.ordering import Layout, choose_ordering, identify, lay_out
+from feedline.loading.ordering import RankLayout, choose_ordering, identify, lay_out
 from feedline.loading.passes import Lookahead, Pass, visited
 from feedline.loading.progress import Current, Progress
 from feedline.loading.ranks import detect_device
-from feedline.loading.reading import Reader, check_source
-from feedline.loading.recipe import Collate, Transform
-from feedline.loading.workers import Workers, refuse_disorder
+from feedline.loading.reading import BatchReader, check_source
+from feedline.loading.workers import Workers, require_reproducible
 from feedline.order.inputs import whole
 from feedline.order.steps import Position
 
 
 class NoLength(ArgumentError, TypeError):
-    """Frameworks tell a loader without a length by the TypeError."""
+    """The loader has no length. Frameworks recognise that by the TypeError."""
 
 
 class NoBatchYet(ArgumentError, AttributeError):
-    """An AttributeError too, so that tools which inspect a loader pass over it."""
+    """No batch was delivered yet. Tools that inspect a loader pass over an AttributeError."""
 
 
 @dataclass(frozen=True)
 class EpochSetter:
-    """What frameworks expect of `loader.sampler`."""
+    """The `loader.sampler` on which frameworks call `set_epoch`."""
 
     set_epoch: Callable[[int], None]
 
@@ -90,7 +89,7 @@ class Loader:
         in_order: bool = True,
         generator: None = None,
     ) -> None:
-        refuse_disorder(generator, in_order)
+        require_reproducible(generator, in_order)
         workers = Workers(
             num_workers,
             worker_init_fn,
@@ -134,7 +133,7 @@ class Loader:
     def __setstate__(self, parts: tuple[Any, Options, Progress]) -> None:
         self._dataset, self._options, self._progress = parts
         self._examine()
-        self._reader: Reader | None = None
+        self._reader: BatchReader | None = None
         self._pass: Pass | None = None
         self._ahead: Lookahead | None = None
 
@@ -144,7 +143,7 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        """This rank's rows in a full batch, or None if the order decides that."""
+        """The number of this rank's rows in a full batch, or None if the order decides that."""
         if self._options.batch_size is not None:
             return self._options.batch_size
         layout = self._layout()
@@ -156,11 +155,11 @@ class Loader:
 
     @property
     def batch_sampler(self) -> None:
-        """None, since the loader forms its batches itself. Lightning reads it before validating."""
+        """It is None, since the loader forms its own batches. Lightning reads it to validate."""
 
     @property
     def device(self) -> torch.device:
-        """Where the batches go."""
+        """The device on which the batches arrive."""
         return self._options.device or detect_device()
 
     @property
@@ -218,7 +217,7 @@ class Loader:
         progress.finish(this.start.epoch)
 
     def peek(self) -> Any:
-        """The next batch. The position stays where it is."""
+        """Return the next batch without moving the position."""
         start = self._layout().numbered(self._progress.position)
         for position in (start, Position(start.epoch + 1, 0, start.step)):
             if self._ordering.looks_ahead:
@@ -226,7 +225,7 @@ class Loader:
             else:
                 sampled = self._ordering.sampled
                 with sampled.untouched() if sampled else nullcontext():
-                    found = next(self._read().glance(position), None)
+                    found = next(self._read().peek(position), None)
             if found is not None:
                 return found[1]
         raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
@@ -246,7 +245,7 @@ class Loader:
         self._progress.set_epoch(whole("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batch last delivered, as a few JSON values."""
+        """Return the position after the batch last delivered, as a few JSON values."""
         layout = self._layout()
         return state.dump(self._identity(layout), layout.numbered(self._progress.position))
 
@@ -262,7 +261,7 @@ class Loader:
         self._progress.restore(position)
 
     def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
-        """One result for each row in the dataset's order, from an entry for each step of a pass.
+        """Join an entry for each step of a pass into one result per row, in the dataset's order.
 
         An entry is a tensor, a list with an item for each row, or a dict or tuple of those. All
         ranks must make this call, and all get the whole result, on the CPU.
@@ -285,10 +284,10 @@ class Loader:
         check_source(self._source, self._options)
         self._ordering = choose_ordering(self._source, self._options)
         self._length = None if self._source.size is None else length_of(self._dataset)
-        self._laid_out: Layout | None = None
+        self._laid_out: RankLayout | None = None
 
-    def _measured_layout(self) -> Layout:
-        """As with torch's DataLoader, a dataset or sampler may change its length between epochs."""
+    def _measured_layout(self) -> RankLayout:
+        """Return the layout, made anew if the dataset or the sampler has changed its length."""
         layout, sampled = self._laid_out, self._ordering.sampled
         if self._length is not None and length_of(self._dataset) != self._length:
             self._examine()
@@ -296,7 +295,7 @@ class Loader:
             self._laid_out = None
         return self._layout()
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> RankLayout:
         layout, ranks = self._laid_out, self._options.ranks()
         if layout is None or (layout.rank, layout.world_size) != ranks:
             layout = self._laid_out = lay_out(self._ordering, self._options, *ranks)
@@ -305,13 +304,13 @@ class Loader:
                 self.seek(sought)
         return layout
 
-    def _read(self) -> Reader:
+    def _read(self) -> BatchReader:
         reader, layout, device = self._reader, self._layout(), self.device
         if reader is None or reader.layout is not layout or reader.device != device:
-            reader = self._reader = Reader(self._source, self._options, layout, device)
+            reader = self._reader = BatchReader(self._source, self._options, layout, device)
         return reader
 
-    def _open(self, this: Pass) -> Feed:
+    def _open(self, this: Pass) -> BatchStream:
         is_map, start = self._source.kind == "map", this.start
         feed = self._lookahead(start) if self._ordering.looks_ahead else self._read().feed(start)
         if self._ordering.pure or self._options.repeat:
@@ -326,7 +325,7 @@ class Loader:
             )
         return ahead
 
-    def _identity(self, layout: Layout) -> state.Identity:
+    def _identity(self, layout: RankLayout) -> state.Identity:
         return identify(self._dataset, self._source, self._options, self._ordering, layout)
 
 

@@ -9,7 +9,7 @@ import torch
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any], *, movable: bool = False) -> Any:
-    """A copy of nested mappings, lists, tuples and dataclasses with `change` applied to the rest.
+    """Copy nested mappings, lists, tuples and dataclasses, and apply `change` to their leaves.
 
     With `movable`, a container that has its own `to` method counts as one value.
     """
@@ -34,7 +34,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any], *, movable: bool = Fals
 
 
 def like(container: Any, items: Any) -> Any:
-    """A container of the same kind that holds `items`: a dict for a mapping, else a list."""
+    """Put `items`, a dict for a mapping or else a list, into a container of the same kind."""
     if type(container) is type(items):
         return items
     if isinstance(container, MutableMapping):

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from feedline.errors import ArgumentError
-from feedline.loading.casting import Dtypes
+from feedline.loading.builder import Collate, Dtypes, Transform
 from feedline.loading.ranks import detect_ranks
-from feedline.loading.recipe import Collate, Transform
 from feedline.loading.workers import Workers
 from feedline.order import Blocks, Bucketed, Grouped, Weighted
 from feedline.order.inputs import whole
@@ -37,7 +36,7 @@ _CONTRADICTIONS = {
 
 @dataclass(frozen=True)
 class Options:
-    """See `Loader`. `device` is None for the launcher's."""
+    """The checked arguments of a `Loader`. `device` is None if the launcher chooses it."""
 
     batch_size: int | None
     global_batch_size: int | None
@@ -86,7 +85,7 @@ class Options:
         return self.repeat and not self.drop_last
 
     def given(self) -> dict[str, Any]:
-        """The arguments that are neither absent nor off."""
+        """Return the arguments that are neither None nor False."""
         named = {name: v for name, v in vars(self).items() if v is not None and v is not False}
         return named | ({"num_workers": count} if (count := self.workers.num_workers) else {})
 
@@ -95,7 +94,7 @@ class Options:
         return f"{name}={value if isinstance(value, int | float) else f'<{type(value).__name__}>'}"
 
     def ranks(self) -> tuple[int, int]:
-        """The rank and the world size, as given or else as detected now."""
+        """Return the rank and the world size, as given or else as detected now."""
         rank, world_size = self.rank, self.world_size
         if rank is None and world_size == 1:
             return 0, 1

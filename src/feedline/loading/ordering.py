@@ -1,16 +1,16 @@
-"""From a loader's arguments to its order, and from that to one rank's steps."""
+"""Choosing a loader's order from its arguments, and laying it out on one rank."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from feedline.errors import ArgumentError
-from feedline.loading.datasets import Source
+from feedline.loading.datasets import DataSource
 from feedline.loading.options import Options
-from feedline.loading.sampling import Sampled
+from feedline.loading.sampling import SamplerOrder
 from feedline.loading.state import Identity
 from feedline.order import Blocks, Weighted, derive_seed
-from feedline.order.plans import BatchPlan, Plan, RowPlan, UnseenPlan
-from feedline.order.steps import Position, Share, Step
+from feedline.order.plans import BatchPlan, EpochPlan, RowPlan
+from feedline.order.steps import Position, RankShare, Step
 from feedline.order.streams import sequential, shuffled
 from feedline.table import Table
 
@@ -26,17 +26,17 @@ class Ordering:
     """
 
     name: str
-    plan: Callable[[int | None], Plan]
+    plan: Callable[[int | None], EpochPlan]
     sharded: bool
     pure: bool = True
     needs_batch_size: bool = False
     readers: int = 1
     looks_ahead: bool = False
-    sampled: Sampled | None = None
+    sampled: SamplerOrder | None = None
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     """An ordering on one rank of a job.
 
     `batch_size` counts the rows of a batch of the `plan`, of which this rank takes its `share`.
@@ -47,8 +47,8 @@ class Layout:
     world_size: int
     shards: int
     batch_size: int | None
-    plan: Plan
-    share: Share
+    plan: EpochPlan
+    share: RankShare
     key: int
 
     @property
@@ -56,7 +56,7 @@ class Layout:
         return self.batch_size and self.batch_size * self.shards
 
     def numbered(self, position: Position) -> Position:
-        """`position` with the step that `seek` knows it by, where that can be worked out."""
+        """Return `position` with its step number for `seek`, where the plan can work that out."""
         step = self.plan.step_at(position.epoch, position.offset)
         return position if step is None else position._replace(step=step)
 
@@ -64,9 +64,9 @@ class Layout:
         return self.share.of(self.plan.walk(start))
 
 
-def choose_ordering(source: Source, options: Options) -> Ordering:
+def choose_ordering(source: DataSource, options: Options) -> Ordering:
     if source.kind != "map":
-        return _as_it_comes(source, options)
+        return _iterable_ordering(source, options)
     if options.sampler is not None or options.batch_sampler is not None:
         return _sampled(source, options)
     data, order, sharded = source.for_orders(), options.order, bool(options.sharded)
@@ -76,10 +76,10 @@ def choose_ordering(source: Source, options: Options) -> Ordering:
     elif isinstance(order, Weighted | Blocks):
         stream = order._apply(data, options.seed)
     else:
-        former = order._apply(data, options.seed, drop_last, fill=repeat)
+        batch_order = order._apply(data, options.seed, drop_last, fill=repeat)
         return Ordering(
-            former.name,
-            lambda size: BatchPlan.over(former.form(size), repeat),
+            batch_order.name,
+            lambda size: BatchPlan.over(batch_order.form(size), repeat),
             sharded,
             needs_batch_size=True,
         )
@@ -90,7 +90,7 @@ def choose_ordering(source: Source, options: Options) -> Ordering:
     )
 
 
-def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) -> Layout:
+def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) -> RankLayout:
     shards = world_size if ordering.sharded else 1
     size = options.global_batch_size
     budgeted = getattr(options.order, "_max_tokens", None) is not None
@@ -103,15 +103,15 @@ def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) ->
         )
     size = size and size // shards
     if shards > 1:
-        share, key = Share(), derive_seed(options.seed, "shard", rank)
+        share, key = RankShare(), derive_seed(options.seed, "shard", rank)
     else:
         # An endless pass has no end to reach early: without fillers, a rank might wait for ever.
-        share, key = Share(rank, world_size, options.even or options.repeat), options.seed
-    return Layout(rank, world_size, shards, size, ordering.plan(size), share, key)
+        share, key = RankShare(rank, world_size, options.even or options.repeat), options.seed
+    return RankLayout(rank, world_size, shards, size, ordering.plan(size), share, key)
 
 
 def identify(
-    dataset: object, source: Source, options: Options, ordering: Ordering, layout: Layout
+    dataset: object, source: DataSource, options: Options, ordering: Ordering, layout: RankLayout
 ) -> Identity:
     # Ranks that each have a dataset of their own must still agree on the state.
     data: str | int | None = None
@@ -123,9 +123,9 @@ def identify(
     return Identity(options.seed, ordering.name, data, size, layout.shards, ordering.readers)
 
 
-def _sampled(source: Source, options: Options) -> Ordering:
+def _sampled(source: DataSource, options: Options) -> Ordering:
     batched = options.batch_sampler is not None
-    sampled = Sampled(
+    sampled = SamplerOrder(
         options.batch_sampler if batched else options.sampler,
         batched=batched,
         seed=options.seed,
@@ -133,7 +133,7 @@ def _sampled(source: Source, options: Options) -> Ordering:
         alike=not options.sharded,
     )
 
-    def plan(size: int | None) -> Plan:
+    def plan(size: int | None) -> EpochPlan:
         if batched:
             return BatchPlan(sampled.batches, sampled.extent, options.repeat)
         return RowPlan(sampled.chunks, sampled.extent, size or 1, options.drop_last, options.repeat)
@@ -145,12 +145,12 @@ def _sampled(source: Source, options: Options) -> Ordering:
         sharded,
         pure=False,
         needs_batch_size=batched,
-        looks_ahead=sampled.is_used_up,
+        looks_ahead=sampled.is_one_shot,
         sampled=sampled,
     )
 
 
-def _as_it_comes(source: Source, options: Options) -> Ordering:
+def _iterable_ordering(source: DataSource, options: Options) -> Ordering:
     given = options.given()
     for name in ("shuffle", "order", "sampler", "batch_sampler"):
         if name in given:
@@ -162,9 +162,10 @@ def _as_it_comes(source: Source, options: Options) -> Ordering:
     readers = max(options.workers.num_workers, 1)
     # A worker's last batch of an epoch is filled up, but leaves the next epoch whole.
     runs_on = options.fills and not options.workers.num_workers
+    chunks, regular = sequential(source.size or 0).chunks, readers == 1
     return Ordering(
         "iterable",
-        lambda size: UnseenPlan(source.size, size or 1, options.drop_last, runs_on, readers == 1),
+        lambda size: RowPlan(chunks, source.size, size or 1, options.drop_last, runs_on, regular),
         _sharded(options, "A Ray Data shard" if source.kind == "ray shard" else None),
         pure=False,
         needs_batch_size=readers > 1,

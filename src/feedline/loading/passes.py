@@ -8,19 +8,19 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline.loading.devices import Feed
+from feedline.loading.devices import BatchStream
 from feedline.loading.nested import map_leaves
 from feedline.loading.options import Options
-from feedline.loading.ordering import Layout
+from feedline.loading.ordering import RankLayout
 from feedline.order.permutation import Rows
 from feedline.order.steps import Position, Step
 
 
 @dataclass(eq=False, slots=True)
 class Pass:
-    """A pure order is walked again to learn its rows. Any other leaves a `trail` of them."""
+    """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits."""
 
-    layout: Layout
+    layout: RankLayout
     start: Position
     delivered: Step | None = None
     ended: bool = False
@@ -31,7 +31,7 @@ class Pass:
         last = self.delivered
         return last is not None and last.step == self.start.step and not (last.last or self.ended)
 
-    def tracing(self, feed: Feed, *, consecutive: bool, limit: int | None) -> Feed:
+    def tracing(self, feed: BatchStream, *, consecutive: bool, limit: int | None) -> BatchStream:
         """Note each step's rows, but no more than `limit`: a sampler may be endless."""
         self.trail, seen = [], 0
         for step, batch in feed:
@@ -52,7 +52,7 @@ class Pass:
 def visited(
     last: Pass | None, options: Options, *, pure: bool, is_map: bool
 ) -> Sequence[Rows] | ArgumentError:
-    """The rows of each step on this rank, or the reason why they cannot be gathered."""
+    """Return the rows of each step on this rank, or the reason why they cannot be gathered."""
     if last is None or options.repeat:
         return ArgumentError(
             "gather needs a whole pass, and none has ended. Run a loop over a loader "
@@ -84,7 +84,9 @@ def visited(
 class Lookahead:
     """A feed whose next batch can be seen without being taken, for data that is read only once."""
 
-    def __init__(self, feed: Feed, layout: Layout, start: Position, endless: bool) -> None:
+    def __init__(
+        self, feed: BatchStream, layout: RankLayout, start: Position, endless: bool
+    ) -> None:
         self.layout = layout
         self._feed, self._endless = feed, endless
         self._position: Position | None = start
@@ -104,7 +106,7 @@ class Lookahead:
         return self._position is not None and self._position[:2] == position[:2]
 
     def show(self) -> tuple[Step, Any] | None:
-        """The next step with a copy of its batch, or None at the end."""
+        """Return the next step with a copy of its batch, or None at the end."""
         item = self._fetch()
         return item and (item[0], map_leaves(item[1], _copied))
 

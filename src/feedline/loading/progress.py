@@ -1,4 +1,4 @@
-"""Where a loader stands, and where its next pass will start."""
+"""A loader's position, and the start of its next pass."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Current:
 
 
 class Progress:
-    """Only a delivered batch, or an explicit move, changes the position."""
+    """A loader's position, which only a delivered batch or an explicit move changes."""
 
     def __init__(self, *, endless: bool) -> None:
         self._endless = endless
@@ -75,7 +75,7 @@ class Progress:
         self._chosen = self._restored = None
 
     def finish(self, epoch: int) -> None:
-        """The pass over `epoch` has no more batches, though this rank may not have had the last."""
+        """End the pass over `epoch`, whose last batch this rank may not have had."""
         end = Position(epoch + 1, 0, self.position.step, arrived=True)
         self._position, self.delivered = self._chosen or end, None
 

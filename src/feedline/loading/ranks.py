@@ -1,4 +1,4 @@
-"""Which rank this process is, and which device its launcher gave it."""
+"""Detecting this process's rank, and the device that its launcher gave it."""
 
 import os
 import sys
@@ -42,7 +42,7 @@ def topology(group: Any = None) -> Topology:
 
 
 def all_gather(obj: T, group: Any = None) -> list[T]:
-    """Every rank's `obj`, in the order of the ranks. All of them must make this call.
+    """Return every rank's `obj`, in the order of the ranks. All of them must make this call.
 
     >>> all_gather({"loss": 0.5})
     [{'loss': 0.5}]
@@ -69,7 +69,7 @@ def exchange(obj: T, world_size: int, group: Any) -> list[T]:
 
 
 def detect_ranks(group: Any = None) -> tuple[int, int]:
-    """The rank and the world size."""
+    """Return the rank and the world size."""
     if group is not None:
         if (rank := dist.get_rank(group)) < 0:
             raise ArgumentError(

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import Gatherer
-from feedline.loading.devices import Feed
-from feedline.loading.iterables import Cutting
-from feedline.loading.recipe import Recipe
+from feedline.loading.devices import BatchStream
+from feedline.loading.iterables import StreamBatcher
 from feedline.order.steps import Span
 from feedline.table import Table
 from feedline.table.sources import ray_batches
@@ -22,31 +22,31 @@ _JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
 
 def read_ray(
     data: Any,
-    cutting: Cutting,
-    recipe: Recipe,
+    batcher: StreamBatcher,
+    builder: BatchBuilder,
     gatherer: Callable[[Table], Gatherer],
     epoch: int,
     offset: int,
-) -> Feed:
-    size, epochs = cutting.batch_size, _Epochs(epoch, offset)
-    for frame in _frames(epochs.groups(data, cutting.fills), size, offset):
+) -> BatchStream:
+    size, epochs = batcher.batch_size, _Epochs(epoch, offset)
+    for frame in _frames(epochs.groups(data, batcher.fills), size, offset):
         table = Table.from_frame(frame)
-        gather = None if recipe.collate_fn else gatherer(table)
+        gather = None if builder.collate_fn else gatherer(table)
         for start in range(0, len(table), size):
-            if (step := cutting.step(epochs.advance(min(size, len(table) - start)))) is None:
+            if (step := batcher.step(epochs.advance(min(size, len(table) - start)))) is None:
                 break
             rows = np.arange(len(step.rows), dtype=np.int64) + start + step.skipped
             if gather is not None:
-                yield step, recipe.finish(gather.read(rows), step)
+                yield step, builder.finish(gather.read(rows), step)
                 continue
-            with recipe.seeded(step):
-                batch = recipe.build(table.__getitems__(rows.tolist()), step)
+            with builder.seeded(step):
+                batch = builder.build(table.__getitems__(rows.tolist()), step)
             yield step, batch
 
 
 @dataclass
 class _Epochs:
-    """Where the next batch begins, and the `sizes` of the epochs read to their end since."""
+    """The start of the next batch, and the `sizes` of the epochs read to their end since then."""
 
     epoch: int
     place: int
@@ -63,7 +63,7 @@ class _Epochs:
             self.sizes.append(size)
 
     def advance(self, count: int) -> list[Span]:
-        """The places of the next `count` rows, which have been read."""
+        """Move past the next `count` rows, which have been read, and return their places."""
         spans = []
         while self.sizes and (left := self.sizes[0] - self.place) < count:
             if left > 0:
@@ -76,7 +76,7 @@ class _Epochs:
 
 
 def _frames(groups: Iterator[list[Any]], batch_size: int, skip: int) -> Iterator[Any]:
-    """Arrow tables of whole batches, and the rest in a last one, after `skip` rows."""
+    """Skip `skip` rows, then yield Arrow tables of whole batches, and the rest in a last one."""
     held, start = None, skip
     for blocks in groups:
         held = _joined(blocks if held is None else [held, *blocks])
@@ -104,7 +104,7 @@ def _groups(data: Any) -> Iterator[list[Any]]:
 
 
 def _joined(blocks: list[Any]) -> Any:
-    """Unlike Arrow's own concatenation, Ray's reconciles tensor columns of different shapes."""
+    """Concatenate blocks with Ray's developer API, which unlike Arrow reconciles tensor shapes."""
     from ray.data.block import BlockAccessor
 
     builder = BlockAccessor.for_block(blocks[0]).builder()

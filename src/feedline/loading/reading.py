@@ -1,6 +1,6 @@
 """The batches of a pass, from whatever kind of dataset, on their device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -9,24 +9,25 @@ from typing import Any
 import torch
 
 from feedline.errors import ArgumentError
-from feedline.loading import devices
+from feedline.loading import devices, iterables
+from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import Gatherer, gatherer
-from feedline.loading.datasets import Source, recognise
-from feedline.loading.devices import Feed
-from feedline.loading.iterables import Cutting, Read, StreamPool, numbered, read_samples
+from feedline.loading.datasets import DataSource, recognise
+from feedline.loading.devices import BatchStream, resident_columns
+from feedline.loading.iterables import ReadEpoch, StreamBatcher, StreamDataset, StreamPool
 from feedline.loading.options import Options
-from feedline.loading.ordering import Layout
+from feedline.loading.ordering import RankLayout
 from feedline.loading.raydata import read_ray
-from feedline.loading.recipe import Recipe
-from feedline.loading.resident import resident_columns
 from feedline.loading.workers import StepPool
 from feedline.order import derive_seed
 from feedline.order.steps import Position, Step
 from feedline.table import Table
 from feedline.table.columns import Dense, Ragged
 
+GathererFactory = Callable[[DataSource], Gatherer]
 
-def check_source(source: Source, options: Options) -> None:
+
+def check_source(source: DataSource, options: Options) -> None:
     """Refuse the arguments that this kind of dataset cannot honour."""
     kind = type(source.samples).__name__
     is_ray = source.kind in ("ray dataset", "ray shard")
@@ -46,82 +47,84 @@ def check_source(source: Source, options: Options) -> None:
             "workers prepare. Leave it out."
         )
     if source.columns is not None and options.collate_fn is None:
-        _gatherer(source, options)
+        _gatherer_factory(options)(source)
 
 
-class Reader:
-    """Reads a source for one rank and one device. It keeps persistent workers between passes."""
+class BatchReader:
+    """A reader serves one rank and one device, and keeps persistent workers between passes."""
 
     def __init__(
-        self, source: Source, options: Options, layout: Layout, device: torch.device
+        self, source: DataSource, options: Options, layout: RankLayout, device: torch.device
     ) -> None:
         devices.check_present(device)
         self.layout, self.device = layout, device
         self._source, self._options = source, options
-        self._recipe = Recipe(
+        self._builder = BatchBuilder(
             layout.key, options.collate_fn, options.dtypes, options.transform, options.seed_rows
         )
-        self._home = device if options.resident and device.type != "cpu" else None
-        if self._home is not None:
+        self._resident_on = device if options.resident and device.type != "cpu" else None
+        if self._resident_on is not None:
             source = replace(
                 source, columns=resident_columns(source.samples, device), selection=None
             )
         self._gatherer = None
         if source.columns is not None and options.collate_fn is None:
-            self._gatherer = _gatherer(source, options)
+            self._gatherer = _gatherer_factory(options)(source)
         self._pins = bool(options.pin_memory) and devices.can_pin()
         self._pool: StepPool | None = None
-        self._read: Read | None = None
+        self._read: ReadEpoch | None = None
 
-    def feed(self, start: Position) -> Feed:
-        """One pass from `start`."""
+    def feed(self, start: Position) -> BatchStream:
+        """Return the batches of one pass from `start`."""
         options = self._options
         if self._source.kind != "map":
             self._read = self._read or self._stream()
             even = self.layout.share.even
-            return self._placed(numbered(self._read, start, repeat=options.repeat, even=even))
+            return self._placed(
+                iterables.numbered(self._read, start, repeat=options.repeat, even=even)
+            )
         if options.workers.num_workers and self._pool is None:
             self._pool = self._new_pool()
         return self._placed(self._batches(self.layout.steps(start), self._pool))
 
-    def glance(self, start: Position) -> Feed:
-        """The first batch from `start` of a map-style dataset. A running pass keeps its workers."""
+    def peek(self, start: Position) -> BatchStream:
+        """Read one batch of a map-style dataset, without using the workers of a running pass."""
         pool = self._new_pool() if self._options.workers.num_workers else None
         return self._placed(self._batches(islice(self.layout.steps(start), 1), pool))
 
-    def _batches(self, steps: Iterator[Step], pool: StepPool | None) -> Feed:
-        recipe, samples = self._recipe, self._source.samples
+    def _batches(self, steps: Iterator[Step], pool: StepPool | None) -> BatchStream:
+        builder, samples = self._builder, self._source.samples
         if pool is not None:
             return pool.feed(steps)
         if self._gatherer is None:
-            return ((step, recipe.load(samples, step)) for step in steps)
+            return ((step, builder.load(samples, step)) for step in steps)
         feed = self._gatherer.feed(steps)
-        if recipe.transform is None:
+        if builder.transform is None:
             return feed
-        return ((step, recipe.finish(batch, step, self._home)) for step, batch in feed)
+        return ((step, builder.finish(batch, step, self._resident_on)) for step, batch in feed)
 
     def _new_pool(self) -> StepPool:
-        samples, recipe = self._source.samples, self._recipe
-        load: Any = partial(recipe.load, samples)
+        samples, builder = self._source.samples, self._builder
+        load: Any = partial(builder.load, samples)
         if self._gatherer is not None:
-            load = _ColumnLoad(samples, recipe, self._options.pad_values, self._options.lengths)
+            load = _ColumnLoad(samples, builder, _gatherer_factory(self._options))
         return StepPool(self._options.workers, load, samples, self._worker_seed(), self._pins)
 
-    def _stream(self) -> Read:
-        options, samples, recipe = self._options, self._source.samples, self._recipe
+    def _stream(self) -> ReadEpoch:
+        options, samples, builder = self._options, self._source.samples, self._builder
         size, share = self.layout.batch_size or 1, self.layout.share
-        cutting = Cutting(size, options.drop_last, options.fills, share)
+        batcher = StreamBatcher(size, options.drop_last, options.fills, share)
         if self._source.kind != "iterable":
-            return partial(read_ray, samples, cutting, recipe, partial(_block_gatherer, options))
+            return partial(read_ray, samples, batcher, builder, partial(_block_gatherer, options))
         if options.workers.num_workers:
-            seed = self._worker_seed()
-            return StreamPool(options.workers, samples, cutting, recipe, seed, self._pins)
-        return partial(read_samples, samples, cutting, recipe)
+            stream = StreamDataset(samples, batcher, builder)
+            return StreamPool(options.workers, stream, self._worker_seed(), self._pins)
+        return partial(iterables.read_samples, samples, batcher, builder)
 
     def _worker_seed(self) -> int:
         return derive_seed(self.layout.key, "workers", self.layout.share.rank)
 
-    def _placed(self, feed: Feed) -> Feed:
+    def _placed(self, feed: BatchStream) -> BatchStream:
         options, source = self._options, self._source
         if self.device.type != "cpu":
             return devices.on_device(feed, self.device)
@@ -137,42 +140,31 @@ class Reader:
 
 
 class _ColumnLoad:
-    """Gathers in a worker. It pickles as its dataset, which for a saved Table is only a path."""
+    """A worker's gatherer. It pickles as its dataset, which for a saved Table is only a path."""
 
-    def __init__(self, dataset: Any, recipe: Recipe, pad_values: Any, lengths: bool) -> None:
-        self._arguments = dataset, recipe, pad_values, lengths
-        self._recipe, source = recipe, recognise(dataset)
-        self._gatherer = gatherer(
-            source.columns or {},
-            source.selection,
-            dtypes=recipe.dtypes,
-            pad_values=pad_values,
-            lengths=lengths,
-        )
+    def __init__(self, dataset: Any, builder: BatchBuilder, make: GathererFactory) -> None:
+        self._arguments = dataset, builder, make
+        self._builder, self._gatherer = builder, make(recognise(dataset))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ColumnLoad, self._arguments
 
     def __call__(self, step: Step) -> Any:
-        return self._recipe.finish(self._gatherer.read(step.rows), step)
+        return self._builder.finish(self._gatherer.read(step.rows), step)
 
 
 def _block_gatherer(options: Options, table: Table) -> Gatherer:
-    """A column that `pad_values` names is ragged, even if these rows happen to be of one length."""
+    """Gather from a Ray block. A column that `pad_values` names is ragged, whatever its rows."""
     source = recognise(table)
     columns = dict(source.columns or {})
     for name in options.pad_values if isinstance(options.pad_values, Mapping) else ():
         if isinstance(column := columns.get(name), Dense) and column.values.ndim > 1:
             columns[name] = Ragged.from_dense(column.values)
-    return _gatherer(replace(source, columns=columns), options)
+    return _gatherer_factory(options)(replace(source, columns=columns))
 
 
-def _gatherer(source: Source, options: Options) -> Gatherer:
-    columns: Mapping[Any, Any] = source.columns or {}
-    return gatherer(
-        columns,
-        source.selection,
-        dtypes=options.dtypes,
-        pad_values=options.pad_values,
-        lengths=options.lengths,
+def _gatherer_factory(options: Options) -> GathererFactory:
+    """Bind only the options that a gatherer needs, since the others may not pickle."""
+    return partial(
+        gatherer, dtypes=options.dtypes, pad_values=options.pad_values, lengths=options.lengths
     )

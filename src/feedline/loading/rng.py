@@ -17,7 +17,7 @@ Shape = int | Sequence[int]
 
 
 class Rng:
-    """Random tensors whose first dimension is the batch's rows.
+    """A source of random tensors whose first dimension is the batch's rows.
 
     A row's draws depend on the seed, the epoch, its place in the order and the number of the
     call. The batch size, the world size and the worker count change nothing.
@@ -29,13 +29,13 @@ class Rng:
         self._calls = 0
 
     def uniform(self, shape: Shape) -> torch.Tensor:
-        """float32 values from 0 up to, but without, 1."""
+        """Draw float32 values uniformly from [0, 1)."""
         top = (self._bits(shape) >> np.uint64(40)).view(np.int64).astype(np.float32)
         top *= np.float32(2.0**-24)
         return self._tensor(top)
 
     def normal(self, shape: Shape) -> torch.Tensor:
-        """float32 values of mean 0 and deviation 1, equal on all machines up to rounding."""
+        """Draw float32 values of mean 0 and deviation 1, equal on all machines up to rounding."""
         # Box and Muller's method, in NumPy: torch's vector and scalar loops round differently, so
         # a value would depend on its place in the batch.
         bits = self._bits(shape)
@@ -48,7 +48,7 @@ class Rng:
         return self._tensor(radius * np.cos(angle))
 
     def integers(self, low: int, high: int, shape: Shape) -> torch.Tensor:
-        """int64 values from `low` up to, but without, `high`."""
+        """Draw int64 values uniformly from [`low`, `high`)."""
         low, high = whole("low", low), whole("high", high)
         if not -(2**63) <= low < high <= 2**63 or high - low >= 2**64:
             raise ArgumentError(

@@ -34,8 +34,8 @@ _SEEDED = (
 )
 
 
-class Sampled:
-    """Runs a sampler so that an epoch has the same indices on every rank, and after a resume.
+class SamplerOrder:
+    """A sampler's order, in which an epoch has the same indices on every rank and after a resume.
 
     With a `limit`, the indices must be rows below it. Without, they may be keys of any kind.
     If all ranks have samplers that are `alike`, the `name` also tells their seeds and lists apart.
@@ -47,31 +47,31 @@ class Sampled:
         self._sampler, self._seed, self._limit = sampler, seed, limit
         self._batched = batched
         self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
-        self._links = list(_links(sampler))
-        self._passes, self._looking = 0, False
+        self._chain = list(_chain(sampler))
+        self._passes, self._peeking = 0, False
         kind = "batch_sampler" if batched else "sampler"
-        names = (_name(link) + (_detail(link) if alike else "") for link in self._links)
+        names = (_name(link) + (_detail(link) if alike else "") for link in self._chain)
         self.name = f"{kind}({', '.join(names)})"
-        self.is_sharded = any(isinstance(link, _SHARDING) for link in self._links)
-        self.is_used_up = any(isinstance(link, Iterator) for link in self._links)
-        sizes = (getattr(link, "batch_size", None) for link in self._links if batched)
+        self.is_sharded = any(isinstance(link, _SHARDING) for link in self._chain)
+        self.is_one_shot = any(isinstance(link, Iterator) for link in self._chain)
+        sizes = (getattr(link, "batch_size", None) for link in self._chain if batched)
         self.batch_size: int | None = next((size for size in sizes if type(size) is int), None)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
-        self._remembers = not all(
+        self._stateful = not all(
             hasattr(link, "set_epoch")
             or type(link).__module__.startswith(("torch", "numpy", "builtins"))
-            for link in self._links
+            for link in self._chain
         )
-        self._unused = _snapshot(sampler) if self._remembers else None
+        self._unused = _snapshot(sampler) if self._stateful else None
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
         """Within the block, a sampler that remembers its passes does not learn of them."""
-        self._looking = True
+        self._peeking = True
         try:
             yield
         finally:
-            self._looking = False
+            self._peeking = False
 
     @property
     def extent(self) -> int | None:
@@ -94,9 +94,9 @@ class Sampled:
 
     def _replayed(self, epoch: int) -> Iterator[list[Any]]:
         sampler, passes = self._sampler, self._passes
-        if not self._remembers:
+        if not self._stateful:
             passes = epoch
-        elif self._looking or epoch < passes:
+        elif self._peeking or epoch < passes:
             sampler, passes = _snapshot(self._unused), 0
         else:
             self._passes = epoch + 1
@@ -108,7 +108,7 @@ class Sampled:
         return self._pulls(sampler, epoch)
 
     def _pulls(self, sampler: Any, epoch: int) -> Iterator[list[Any]]:
-        links = list(_links(sampler))
+        links = list(_chain(sampler))
         generator = torch.Generator().manual_seed(derive_seed("sampler", self._seed, epoch))
         items = None
         for number in count():
@@ -143,7 +143,7 @@ class Sampled:
 
 
 def _listed(batch: Any) -> list[Any]:
-    """A copy, since a batch sampler may fill one list again and again."""
+    """Copy a batch, since a batch sampler may fill one list again and again."""
     try:
         return list(batch)
     except TypeError:
@@ -160,7 +160,7 @@ def _name(link: Any) -> str:
 
 
 def _detail(link: Any) -> str:
-    """What else is known to decide a link's order."""
+    """Describe what besides its class is known to decide a sampler's order."""
     if isinstance(link, _SEEDED):
         return f" with the seed {link.seed}" if getattr(link, "shuffle", True) else ""
     if isinstance(link, range):
@@ -173,8 +173,8 @@ def _detail(link: Any) -> str:
     return ""
 
 
-def _links(sampler: Any) -> Iterator[Any]:
-    """The sampler and those that it wraps."""
+def _chain(sampler: Any) -> Iterator[Any]:
+    """Yield the sampler and those that it wraps."""
     seen = set()
     while sampler is not None and id(sampler) not in seen:
         seen.add(id(sampler))
@@ -198,9 +198,9 @@ def _drawing_from(generator: torch.Generator, links: list[Any]) -> Iterator[None
 
 
 def _snapshot(sampler: Any) -> Any:
-    """A copy of a chain of samplers and of what a pass may change in it. Its data is shared."""
-    copies = {id(link): _shallow(link) for link in _links(sampler)}
-    for link in _links(sampler):
+    """Copy a chain of samplers, and what a pass may change in it. Its data stays shared."""
+    copies = {id(link): _shallow(link) for link in _chain(sampler)}
+    for link in _chain(sampler):
         attributes = {} if copies[id(link)] is link else getattr(copies[id(link)], "__dict__", {})
         for name, value in attributes.items():
             if id(value) in copies:

@@ -1,4 +1,4 @@
-"""A loader's saved state: a stored format."""
+"""The stored format of a loader's state."""
 
 import warnings
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 @dataclass(frozen=True)
 class Identity:
-    """What gives a position its meaning.
+    """The settings that two loaders must share for a position to mean the same in both.
 
     `data` is a fingerprint or a length. `shards` is the world size if each rank has rows of its
     own, and `readers` the number of workers that take turns on an iterable dataset; else 1.
@@ -47,7 +47,7 @@ def dump(identity: Identity, position: Position) -> dict[str, Any]:
 
 
 def load(state: Any, own: Identity, *, extent: int | None, needs_batch_size: bool) -> Position:
-    """The position in `state`, if it means the same to a loader with the identity `own`."""
+    """Return the position in `state`, if it means the same to a loader with the identity `own`."""
     _check_form(state)
     position = Position(*(state[key] for key in Position._fields))
     if position.offset:

@@ -1,11 +1,14 @@
 """Loading in worker processes, on torch's own DataLoader."""
 
+import io
 import multiprocessing
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
 from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
 from numbers import Real
 from operator import attrgetter
 from typing import Any
@@ -14,13 +17,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from feedline.errors import ArgumentError, suggest
-from feedline.loading.devices import Feed
-from feedline.loading.parcels import Parcel
+from feedline.loading.devices import BatchStream
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
 
 # A tuple pickles several times faster than a dataclass.
 _fields_of = attrgetter(*(field.name for field in fields(Step)))
+_INLINE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,15 @@ class Workers:
                 )
 
     def loader(
-        self, job: Dataset[Any], dataset: Any, seed: int, pin: bool, sampler: Any = None
+        self, wrapper: Dataset[Any], dataset: Any, seed: int, pin: bool, sampler: Any = None
     ) -> DataLoader[Any]:
-        """A DataLoader that passes on whatever `job` gives, and shows `dataset` to user code."""
+        """Make a DataLoader that passes on `wrapper`'s items, and shows `dataset` to user code."""
         options = {field.name: getattr(self, field.name) for field in fields(self)}
         options["worker_init_fn"] = partial(_start_worker, dataset, self.worker_init_fn)
         # Without a generator of its own, each pass would draw from the caller's.
         generator = torch.Generator().manual_seed(seed)
         return DataLoader(
-            job,
+            wrapper,
             None,
             sampler=sampler,
             collate_fn=_same,
@@ -75,8 +78,8 @@ class Workers:
         )
 
 
-def refuse_disorder(generator: Any, in_order: bool) -> None:
-    """Two of DataLoader's arguments make an order that no saved position could describe."""
+def require_reproducible(generator: Any, in_order: bool) -> None:
+    """Refuse the two arguments of DataLoader whose order no saved position could describe."""
     if generator is not None:
         raise ArgumentError(
             "generator= is not supported, since the order must not depend on a generator's "
@@ -95,10 +98,10 @@ class StepPool:
     def __init__(
         self, workers: Workers, load: Callable[[Step], Any], dataset: Any, seed: int, pin: bool
     ) -> None:
-        self._orders = _Orders()
-        self._loader = workers.loader(_Job(load), dataset, seed, pin, self._orders)
+        self._sampler = _StepSampler()
+        self._loader = workers.loader(_StepDataset(load), dataset, seed, pin, self._sampler)
 
-    def feed(self, steps: Iterator[Step]) -> Feed:
+    def feed(self, steps: Iterator[Step]) -> BatchStream:
         sent: deque[Step] = deque()
 
         def send() -> Iterator[tuple[Any, ...]]:
@@ -106,22 +109,22 @@ class StepPool:
                 sent.append(step)
                 yield _fields_of(step)
 
-        self._orders.steps = send()
+        self._sampler.steps = send()
         for batch in one_pass(self._loader):
             yield sent.popleft(), batch
 
 
 def one_pass(loader: DataLoader[Any]) -> Iterator[Any]:
-    """End the workers with the pass. After an error, the traceback would keep them running."""
+    """Yield a pass, then end its workers, which the traceback of an error would keep running."""
     batches: Any = iter(loader)
     try:
         yield from batches
     finally:
         if not loader.persistent_workers:
-            batches._shutdown_workers()
+            batches._shutdown_workers()  # torch has no public way.
 
 
-class _Orders:
+class _StepSampler:
     """The sampler of a DataLoader that outlives a pass."""
 
     steps: Iterator[tuple[Any, ...]]
@@ -130,12 +133,12 @@ class _Orders:
         return self.steps
 
 
-class _Job(Dataset[Any]):
+class _StepDataset(Dataset[Any]):
     def __init__(self, load: Callable[[Step], Any]) -> None:
         self._load = load
 
     def __getitem__(self, values: tuple[Any, ...]) -> Any:
-        return Parcel(self._load(Step(*values)))
+        return PickledBatch(self._load(Step(*values)))
 
 
 def _same(batch: Any) -> Any:
@@ -147,3 +150,29 @@ def _start_worker(dataset: Any, init: Callable[[int], None] | None, worker: int)
     object.__setattr__(get_worker_info(), "dataset", dataset)
     if init is not None:
         init(worker)
+
+
+class PickledBatch:
+    """A batch that is pickled at once, where torch reports a failure, and unpickles as itself.
+
+    Small tensors travel as bytes, which is several times cheaper than torch's shared memory.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(batch)
+        self._bytes = buffer.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+class _Pickler(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not vars(value)
+        if not is_plain or value.is_nested or value.nbytes > _INLINE_BYTES:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.numpy(),)
+        except (TypeError, RuntimeError):  # NumPy lacks the dtype, or it has a gradient.
+            return NotImplemented

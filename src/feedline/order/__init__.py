@@ -1,4 +1,4 @@
-"""Which rows form which step, for which rank.
+"""The orders, which decide the rows of each step and of each rank.
 
 Everything here is a pure function of a seed, an epoch and a position, built from integer
 arithmetic. No stream depends on the machine or on NumPy's generators, and none may ever change.

@@ -8,7 +8,16 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.order.counter import derive_seed
-from feedline.order.inputs import Data, PerRow, amounts, capture, codes, digest, vector, whole
+from feedline.order.inputs import (
+    DatasetView,
+    PerRow,
+    amounts,
+    capture,
+    codes,
+    digest,
+    vector,
+    whole,
+)
 from feedline.order.permutation import Permutation, Rows
 
 # Lengths that agree in this many leading bits, so to a sixteenth, count as equal. Without such
@@ -28,8 +37,8 @@ class Batches:
 
 
 @dataclass(frozen=True)
-class Former:
-    """An order of whole batches, applied to a dataset. It awaits the global batch size."""
+class BatchOrder:
+    """An order of whole batches, applied to a dataset. `form` takes the global batch size."""
 
     name: str
     form: Callable[[int | None], Batches]
@@ -53,7 +62,7 @@ class Grouped:
     def __init__(self, groups: PerRow) -> None:
         self._groups = capture(groups, "groups")
 
-    def _apply(self, data: Data, seed: int, drop_last: bool, fill: bool) -> Former:
+    def _apply(self, data: DatasetView, seed: int, drop_last: bool, fill: bool) -> BatchOrder:
         groups = codes(data.resolve(self._groups, "groups"), "groups")
         counts = np.bincount(groups)
         name = f"grouped(groups={digest(groups)}, drop_last={drop_last})"
@@ -65,9 +74,10 @@ class Grouped:
             starts = np.repeat(np.cumsum(counts) - counts, steps) + within
             sizes = np.minimum(full, np.repeat(counts, steps) - within)
             cuts = _Cuts(starts, sizes, within)
-            return _batches(derive_seed("grouped", seed), groups, data.size, cuts, fill * full)
+            key = derive_seed("grouped", seed)
+            return _batches(key, groups, data.size, cuts, full if fill else 0)
 
-        return Former(name, form)
+        return BatchOrder(name, form)
 
 
 class Bucketed:
@@ -82,7 +92,7 @@ class Bucketed:
         self._lengths = capture(lengths, "lengths")
         self._max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens, 1)
 
-    def _apply(self, data: Data, seed: int, drop_last: bool, fill: bool) -> Former:
+    def _apply(self, data: DatasetView, seed: int, drop_last: bool, fill: bool) -> BatchOrder:
         given, budget = self._lengths, self._max_tokens
         if isinstance(given, str):
             given = vector(data.lengths(given), "lengths")
@@ -104,7 +114,7 @@ class Bucketed:
             full = (batch_size or 1) if fill and budget is None else 0
             return _batches(derive_seed("bucketed", seed), buckets, used, cuts, full)
 
-        return Former(name, form)
+        return BatchOrder(name, form)
 
 
 def _check_budget(lengths: Rows, budget: int, drop_last: bool) -> None:
@@ -121,7 +131,7 @@ def _check_budget(lengths: Rows, budget: int, drop_last: bool) -> None:
 
 
 def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) -> Rows:
-    """Where batches start among the rows sorted by bucket, however each bucket is shuffled."""
+    """Find where batches start among the rows sorted by bucket, however each is shuffled."""
     ends = np.cumsum(np.unique(buckets, return_counts=True)[1])
     longest = np.sort(lengths)[ends - 1]
     starts: list[int] = []
@@ -161,5 +171,5 @@ def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int) -> Batch
 
 
 def _counting(counts: Rows) -> Rows:
-    """`range(count)` for each count, joined."""
+    """Concatenate `range(count)` for each count."""
     return np.arange(counts.sum(), dtype=np.int64) - np.repeat(np.cumsum(counts) - counts, counts)

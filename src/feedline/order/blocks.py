@@ -5,9 +5,9 @@ from functools import lru_cache
 import numpy as np
 
 from feedline.order.counter import derive_seed
-from feedline.order.inputs import Data, whole
+from feedline.order.inputs import DatasetView, whole
 from feedline.order.permutation import Permutation, Rows
-from feedline.order.streams import Stream, Stretch
+from feedline.order.streams import EpochRows, RowOrder
 
 
 class Blocks:
@@ -21,14 +21,14 @@ class Blocks:
         self._size = whole("size", size, 1)
         self._window = whole("window", window, 1)
 
-    def _apply(self, data: Data, seed: int) -> Stream:
-        def stretch(epoch: int) -> Stretch:
+    def _apply(self, data: DatasetView, seed: int) -> RowOrder:
+        def stretch(epoch: int) -> EpochRows:
             return _epoch(data.size, self._size, self._window, derive_seed("blocks", seed, epoch))
 
-        return Stream(f"blocks(size={self._size}, window={self._window})", data.size, stretch)
+        return RowOrder(f"blocks(size={self._size}, window={self._window})", data.size, stretch)
 
 
-def _epoch(total: int, size: int, window: int, key: int) -> Stretch:
+def _epoch(total: int, size: int, window: int, key: int) -> EpochRows:
     # The full blocks are permuted, and the rest (perhaps no rows) is put into a random slot
     # among them. Knowing that slot, any window's place is found without looking at the others.
     full, rest = divmod(total, size)
@@ -41,7 +41,7 @@ def _epoch(total: int, size: int, window: int, key: int) -> Stretch:
 
     @lru_cache(maxsize=1)
     def layout(number: int) -> tuple[Rows, Permutation]:
-        """The first row of each block in a window, the short one last, and the rows' shuffle."""
+        """Return each block's first row in a window, the short one last, and their shuffle."""
         low, high = number * window, (number + 1) * window
         firsts = blocks.between(low - (low > short_slot), min(full, high - (high > short_slot)))
         count = place_of(high) - place_of(low)

@@ -19,7 +19,7 @@ _LAST_SHIFT = np.uint64(31)
 
 
 def derive_seed(*parts: SupportsIndex | str) -> int:
-    """A 63-bit seed that depends on every part, on its type and on its place, for ever.
+    """Derive a 63-bit seed from the value, type and place of every part. It will never change.
 
     Unlike a sum, it keeps `(1, 0)` and `(0, 1)` apart.
 
@@ -32,7 +32,7 @@ def derive_seed(*parts: SupportsIndex | str) -> int:
 
 
 def bits_at(key: int | Bits, places: NDArray[np.integer[Any]]) -> Bits:
-    """64 random bits for each of the `places` in the stream named by `key`. The two broadcast."""
+    """Return 64 random bits for each of the `places` in the stream `key`. The two broadcast."""
     bits: Bits = places.astype(np.uint64, copy=False) * _STRIDE + key
     for shift, factor in _ROUNDS:
         bits ^= bits >> shift
@@ -42,10 +42,10 @@ def bits_at(key: int | Bits, places: NDArray[np.integer[Any]]) -> Bits:
 
 
 def bits_between(key: int, start: int, stop: int) -> Bits:
-    """The stretch from `start` to `stop` of the stream named by `key`."""
+    """Return the random bits at the places from `start` to `stop` in the stream `key`."""
     return bits_at(key, np.arange(start, stop, dtype=np.uint64))
 
 
 def fractions(bits: Bits) -> NDArray[np.float64]:
-    """Uniform numbers from 0 up to, but without, 1."""
+    """Turn random bits into uniform numbers in [0, 1)."""
     return (bits >> np.uint64(11)).view(np.int64).astype(np.float64) * 2.0**-53

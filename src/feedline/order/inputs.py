@@ -17,8 +17,8 @@ PerRow = str | ArrayLike
 
 
 @dataclass(frozen=True)
-class Data:
-    """What an order may ask of a dataset: its size, and a column's values or their lengths."""
+class DatasetView:
+    """A dataset as an order sees it: its size, and each column's values or their lengths."""
 
     size: int
     values: Callable[[str], ArrayLike]
@@ -35,7 +35,7 @@ class Data:
 
 
 def whole(name: str, value: Any, least: int | None = None) -> int:
-    """`value` as an int, if it is a whole number and not below `least`."""
+    """Return `value` as an int, if it is a whole number and not below `least`."""
     try:
         number = index(value)
     except TypeError:
@@ -47,7 +47,7 @@ def whole(name: str, value: Any, least: int | None = None) -> int:
 
 
 def vector(values: ArrayLike, what: str) -> NDArray[Any]:
-    """A private copy of `values`, which must have one dimension."""
+    """Return a private copy of `values`, which must have one dimension."""
     try:
         array = np.asarray(values).copy()
     except (ValueError, TypeError, RuntimeError) as error:
@@ -64,7 +64,7 @@ def capture(given: PerRow, what: str) -> str | NDArray[Any]:
 
 
 def amounts(values: NDArray[Any], what: str) -> NDArray[np.float64]:
-    """`values` as floats, if each is a finite number of 0 or more."""
+    """Return `values` as floats, if each is a finite number of 0 or more."""
     if values.dtype.kind not in "biuf":
         raise ArgumentError(f"The {what} must be numbers, but they begin {values[:3].tolist()}.")
     numbers = values.astype(np.float64)
@@ -91,6 +91,6 @@ def codes(values: NDArray[Any], what: str) -> Rows:
 
 
 def digest(values: NDArray[Any]) -> str:
-    """A short name for 8-byte numbers, by which a saved state recognises its order."""
+    """Hash 8-byte numbers to a short name, by which a saved state recognises its order."""
     little = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
     return xxhash.xxh3_64_hexdigest(little.data)

@@ -10,37 +10,37 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline.order.batched import Batches
 from feedline.order.permutation import Rows
-from feedline.order.steps import Position, Share, Span, Step
-from feedline.order.streams import sequential
+from feedline.order.steps import Position, RankShare, Span, Step
 
 _NO_ROWS = np.empty(0, np.int64)
 
 
-class Plan(Protocol):
-    """The global batches of all epochs. Where the length of an epoch is unknown, None says so."""
+class EpochPlan(Protocol):
+    """The global batches of all epochs. Its counts are None if an epoch's length is unknown."""
 
     @property
     def extent(self) -> int | None:
         """The offset at which an epoch ends."""
 
-    def length(self, share: Share) -> int | None:
-        """The number of steps that a rank takes in an epoch."""
+    def length(self, share: RankShare) -> int | None:
+        """Return the number of steps that a rank takes in an epoch."""
 
     def step_at(self, epoch: int, offset: int) -> int | None:
-        """The number of the step that begins there."""
+        """Return the number of the step that begins at this position."""
 
     def locate(self, step: int) -> Position | None:
-        """Where that step begins."""
+        """Return the position at which `step` begins."""
 
     def walk(self, start: Position) -> Iterator[Step]:
-        """The batches of one pass."""
+        """Yield the global batches of one pass."""
 
 
 @dataclass(frozen=True)
 class RowPlan:
-    """Batches that are each the next `batch_size` rows. Offsets count rows.
+    """A plan whose batches are each the next `batch_size` rows. Its offsets count rows.
 
-    `chunks(epoch, offset)` gives the rest of an epoch in pieces of any size.
+    `chunks(epoch, offset)` gives the rest of an epoch in pieces of any size. Step numbers are known
+    only if the batches are `regular`, which means that none but an epoch's last can be short.
     """
 
     chunks: Callable[[int, int], Iterator[Rows]]
@@ -48,28 +48,29 @@ class RowPlan:
     batch_size: int
     drop_last: bool
     repeat: bool
+    regular: bool = True
 
-    def length(self, share: Share) -> int | None:
+    def length(self, share: RankShare) -> int | None:
         if self.extent is None:
             return None
         full, rest = divmod(self.extent, self.batch_size)
         rest = 0 if self.drop_last else rest
         fewest = 0 if share.even else share.rank
-        return full * (self.batch_size > fewest) + (rest > fewest)
+        return (full if self.batch_size > fewest else 0) + (1 if rest > fewest else 0)
 
     def step_at(self, epoch: int, offset: int) -> int | None:
-        if self.extent is None:
+        if self.extent is None or not self.regular:
             return None
         if self.repeat:
             return (epoch * self.extent + offset) // self.batch_size
-        return epoch * (self.length(Share()) or 0) + offset // self.batch_size
+        return epoch * (self.length(RankShare()) or 0) + offset // self.batch_size
 
     def locate(self, step: int) -> Position | None:
-        if self.extent is None:
+        if self.extent is None or not self.regular:
             return None
         if self.repeat:
             return Position(*divmod(step * self.batch_size, self.extent or 1), step)
-        epoch, within = divmod(step, self.length(Share()) or 1)
+        epoch, within = divmod(step, self.length(RankShare()) or 1)
         return Position(epoch, within * self.batch_size, step)
 
     def walk(self, start: Position) -> Iterator[Step]:
@@ -133,7 +134,7 @@ class RowPlan:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Batches that come ready formed. Offsets count batches.
+    """A plan for an order that forms the batches itself. Its offsets count batches.
 
     `batches(epoch, offset)` gives each one's place in the epoch's order, and its rows. `sizes`
     has the batches' row counts in any order, where all epochs agree on those.
@@ -152,7 +153,7 @@ class BatchPlan:
 
         return cls(batches, len(formed.sizes), repeat, formed.sizes)
 
-    def length(self, share: Share) -> int | None:
+    def length(self, share: RankShare) -> int | None:
         if share.even or share.rank == 0:
             return self.extent
         return None if self.sizes is None else int((self.sizes > share.rank).sum())
@@ -176,38 +177,6 @@ class BatchPlan:
             if not self.repeat:
                 return
             epoch, offset = epoch + 1, 0
-
-
-@dataclass(frozen=True)
-class UnseenPlan:
-    """The counts for an iterable dataset, whose rows are known only as they come.
-
-    It may claim a `size`. The batches are `regular` if only an epoch's last can be short. With
-    `runs_on`, that one takes the first rows of the next epoch.
-    """
-
-    size: int | None
-    batch_size: int
-    drop_last: bool
-    runs_on: bool
-    regular: bool
-    extent: None = None
-
-    def length(self, share: Share) -> int | None:
-        return self._claimed().length(share)
-
-    def step_at(self, epoch: int, offset: int) -> int | None:
-        return self._claimed().step_at(epoch, offset) if self.regular else None
-
-    def locate(self, step: int) -> Position | None:
-        return self._claimed().locate(step) if self.regular else None
-
-    def walk(self, start: Position) -> Iterator[Step]:
-        return self._claimed().walk(start)
-
-    def _claimed(self) -> RowPlan:
-        chunks = sequential(self.size or 0).chunks
-        return RowPlan(chunks, self.size, self.batch_size, self.drop_last, self.runs_on)
 
 
 def nothing_to_repeat() -> ArgumentError:

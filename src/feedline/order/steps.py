@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """A global batch, or after `share` one rank's part of it.
+    """A global batch, or one rank's part of it after `RankShare.narrow`.
 
     The global batch begins at `place` in the epoch's order and leaves the position at offset `end`,
     or at the next epoch if it is the `last`. One that runs on into later epochs lists its `spans`.
@@ -62,7 +62,7 @@ class Step:
         return Position(epoch, self.end, self.step + 1)
 
     def row_keys(self, key: int) -> Bits:
-        """Random bits for each row, which depend on `key`, its epoch and its place alone."""
+        """Return random bits for each row, which depend only on `key`, its epoch and its place."""
         first, stop = self.skipped, self.skipped + len(self.rows)
         if not self.spans:
             return bits_between(derive_seed(key, self.epoch), self.place + first, self.place + stop)
@@ -71,7 +71,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """One rank's part of every global batch. The lower ranks take the rows that do not divide."""
 
     rank: int = 0
@@ -79,11 +79,11 @@ class Share:
     even: bool = True
 
     def count(self, total: int) -> int:
-        """This rank's rows in a global batch of `total`."""
+        """Return the number of this rank's rows in a global batch of `total` rows."""
         return (total + self.world_size - 1 - self.rank) // self.world_size
 
     def narrow(self, step: Step) -> Step:
-        """Make a global batch this rank's. If no row is left for it, the first is its filler."""
+        """Cut a global batch down to this rank's rows, or to a filler row if it gets none."""
         total = len(step.rows)
         each, extra = divmod(total, self.world_size)
         count = each + (self.rank < extra)

@@ -12,20 +12,20 @@ from feedline.order.permutation import Permutation, Rows
 _FIRST_CHUNK = 1 << 12
 _LARGEST_CHUNK = 1 << 16
 
-Stretch = Callable[[int, int], Rows]
-"""One epoch's order: gives the rows from one place up to another, in a new array."""
+EpochRows = Callable[[int, int], Rows]
+"""A function that returns an epoch's rows from one place up to another, in a new array."""
 
 
 @dataclass(frozen=True)
-class Stream:
+class RowOrder:
     """An order applied to a dataset. `name` tells it from any other in a saved state."""
 
     name: str
     size: int
-    epoch: Callable[[int], Stretch]
+    epoch: Callable[[int], EpochRows]
 
     def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
-        """The rest of an epoch, in pieces that grow: the first comes soon, the later ones cheap."""
+        """Yield the rest of an epoch in growing pieces, so that the first comes without delay."""
         stretch, count = self.epoch(epoch), _FIRST_CHUNK
         while start < self.size:
             yield stretch(start, min(start + count, self.size))
@@ -33,12 +33,12 @@ class Stream:
             count = min(4 * count, _LARGEST_CHUNK)
 
 
-def sequential(size: int) -> Stream:
-    return Stream("sequential", size, lambda epoch: partial(np.arange, dtype=np.int64))
+def sequential(size: int) -> RowOrder:
+    return RowOrder("sequential", size, lambda epoch: partial(np.arange, dtype=np.int64))
 
 
-def shuffled(size: int, seed: int) -> Stream:
-    def stretch(epoch: int) -> Stretch:
+def shuffled(size: int, seed: int) -> RowOrder:
+    def stretch(epoch: int) -> EpochRows:
         return Permutation(size, derive_seed("shuffle", seed, epoch)).between
 
-    return Stream("shuffle", size, stretch)
+    return RowOrder("shuffle", size, stretch)

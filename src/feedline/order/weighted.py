@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError
 from feedline.order.counter import bits_between, derive_seed, fractions
-from feedline.order.inputs import Data, PerRow, amounts, capture, codes, digest, whole
+from feedline.order.inputs import DatasetView, PerRow, amounts, capture, codes, digest, whole
 from feedline.order.permutation import Rows
-from feedline.order.streams import Stream, Stretch
+from feedline.order.streams import EpochRows, RowOrder
 
 
 class Weighted:
@@ -34,12 +34,12 @@ class Weighted:
         order._balance = isinstance(given, str)
         return order
 
-    def _apply(self, data: Data, seed: int) -> Stream:
+    def _apply(self, data: DatasetView, seed: int) -> RowOrder:
         values = data.resolve(self._weights, "weights or classes")
         weights = _relative(_balancing(values) if self._balance else values)
         ends = np.cumsum(weights)
 
-        def stretch(epoch: int) -> Stretch:
+        def stretch(epoch: int) -> EpochRows:
             key = derive_seed("weighted", seed, epoch)
 
             def draw(start: int, stop: int) -> Rows:
@@ -52,7 +52,7 @@ class Weighted:
             return draw
 
         size = self._size or data.size
-        return Stream(f"weighted(size={size}, weights={digest(weights)})", size, stretch)
+        return RowOrder(f"weighted(size={size}, weights={digest(weights)})", size, stretch)
 
 
 def _balancing(classes: NDArray[Any]) -> NDArray[Any]:
@@ -61,7 +61,7 @@ def _balancing(classes: NDArray[Any]) -> NDArray[Any]:
 
 
 def _relative(values: NDArray[Any]) -> NDArray[np.float64]:
-    """The weights over the largest, so that their sum neither overflows nor vanishes."""
+    """Divide the weights by the largest, so that their sum neither overflows nor vanishes."""
     weights = amounts(values, "weights")
     if not weights.any():
         raise ArgumentError(f"None of the {len(weights)} weights is above 0: no row can be drawn.")

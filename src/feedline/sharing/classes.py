@@ -5,14 +5,16 @@ That class therefore pickles as its parent, which does all the work and only bor
 """
 
 import copyreg
+import pickle
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import cloudpickle
+
 from feedline.sharing.handle import Shared
-from feedline.sharing.pickling import portable, restored
 from feedline.sharing.ticket import Ticket
 
 # Not an attribute of the class: unpickling a class in the process that made it overwrites its
@@ -22,7 +24,7 @@ _borrowers: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary
 
 
 def owning_subclass(base: type, handle: Shared[dict[str, Any]]) -> type:
-    """A subclass of `base` that keeps `handle` open until it is closed or collected."""
+    """Make a subclass of `base` that keeps `handle` open until it is closed or collected."""
     unique = f"{base.__name__}-{handle._ticket.name}"
     namespace: dict[str, Any] = {"__module__": __name__, "__qualname__": unique}
     if not hasattr(base, "close") or getattr(base.close, "__func__", None) is _close:
@@ -35,7 +37,7 @@ def owning_subclass(base: type, handle: Shared[dict[str, Any]]) -> type:
 
 
 def __getattr__(name: str) -> type:
-    """cloudpickle consults `copyreg` only for a class that it can find in its module."""
+    """Find an owning class: cloudpickle consults `copyreg` only for classes that it can import."""
     for owner in list(_owners):
         if owner.__qualname__ == name:
             return owner
@@ -92,3 +94,16 @@ def _close(cls: type) -> None:
         if base in _owners:
             _owners[base].close()
             return
+
+
+def portable(code: Callable[..., Any]) -> Callable[..., Any] | bytes:
+    """Return `code` in a form that a process pool can send, even if it is a lambda or local."""
+    try:
+        pickle.dumps(code)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return bytes(cloudpickle.dumps(code))
+    return code
+
+
+def restored(code: Callable[..., Any] | bytes) -> Any:
+    return pickle.loads(code) if isinstance(code, bytes) else code

@@ -19,7 +19,7 @@ _locks: dict[int, threading.RLock] = {}
 
 @dataclass(frozen=True, eq=False)
 class Lazy(Generic[T]):
-    """Stands for `factory(*args, **kwargs)`. Made by `lazy`."""
+    """The stand-in for `factory(*args, **kwargs)` that `lazy` returns."""
 
     _token: str
     _factory: Callable[..., T]
@@ -27,7 +27,7 @@ class Lazy(Generic[T]):
     _kwargs: dict[str, Any]
 
     def get(self) -> T:
-        """This process's object, built if this is the first call."""
+        """Return this process's object, and build it on the first call."""
         return build(self._token, self._factory, self._args, self._kwargs)
 
     def __repr__(self) -> str:
@@ -67,5 +67,5 @@ def build(
 
 
 def reduce_lazy(stand_in: Lazy[Any]) -> tuple[Any, ...]:
-    """How to pickle `stand_in` so that it loads as the object that it stands for."""
+    """Pickle `stand_in` so that it loads as the object that it stands for."""
     return build, (stand_in._token, stand_in._factory, stand_in._args, stand_in._kwargs)

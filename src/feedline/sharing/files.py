@@ -37,7 +37,7 @@ class OpenFile:
         return cls(os.getpid(), file.fileno(), (status.st_dev, status.st_ino))
 
     def path(self) -> Path | None:
-        """A path to the file, or None if the process has closed it or is on another machine."""
+        """Return a path to the file, or None if the process has closed it or runs elsewhere."""
         path = Path(f"/proc/{self.pid}/fd/{self.descriptor}")
         try:
             status = path.stat()
@@ -47,7 +47,7 @@ class OpenFile:
 
 
 def store(size: int, write: Callable[[BinaryIO], None], *, named: bool) -> BinaryIO:
-    """A file that `write` has filled, in the first folder with room for `size` bytes.
+    """Create a file and let `write` fill it, in the first folder with room for `size` bytes.
 
     A named file is locked, and its owner must `remove` it. A nameless one ends when it is closed.
     It is written and not mapped, so running out of room is an error and never a bus error.
@@ -86,7 +86,7 @@ def remove(file: BinaryIO) -> None:
 
 
 def is_owned(path: Path) -> bool:
-    """Whether the file exists and its owner is alive."""
+    """Tell whether the file exists and its owner is alive."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

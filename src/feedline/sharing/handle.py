@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, Generic, Self, TypeVar, cast
 
 from feedline.errors import SharingError
 from feedline.sharing import files
-from feedline.sharing.culprit import unpicklable
 from feedline.sharing.packing import Packer, Resource, unpack
+from feedline.sharing.pickle_errors import unpicklable
 from feedline.sharing.ticket import Machine, SharedTable, Ticket
 from feedline.table.format import TableFile, open_file
 
@@ -31,7 +31,7 @@ class Shared(Resource, Generic[T]):
         self._release: Callable[[], object] | None = None
 
     def get(self) -> T:
-        """A fresh view of the object, whose writes no other sees. It outlasts `close`."""
+        """Return a fresh view of the object. Its writes are private, and it outlasts `close`."""
         ticket, locate = self._ticket, _locator(self._ticket)
         tables: dict[str, TableFile] = {}
 
@@ -121,7 +121,7 @@ def _release(path: str, resources: list[object]) -> None:
 
 
 def _disown() -> None:
-    """A forked child's descriptors would keep the owner's lock, and its memory, for too long."""
+    """Close a forked child's descriptors, which would keep the owner's lock and memory alive."""
     while _owned:
         for file in _owned.popitem()[1]:
             file.close()
@@ -131,7 +131,7 @@ os.register_at_fork(after_in_child=_disown)
 
 
 def _locator(ticket: Ticket) -> Callable[[str | None], Path]:
-    """A function that gives this machine's file for a table, or for the object itself."""
+    """Return a function that finds this machine's file for a table, or for the object itself."""
     on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if (ticket.machine == Machine.here() or not on_ray) and ticket.is_live():
         return ticket.locate

@@ -54,7 +54,7 @@ class Packed:
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles one object, and sets aside its buffers and its opened tables."""
+    """A pickler for one object, which sets aside its buffers and its opened tables."""
 
     def __init__(self) -> None:
         self._stream = io.BytesIO()
@@ -109,7 +109,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 @dataclass(frozen=True, eq=False)
 class _StorageBytes:
-    """Pickles an untyped storage as a buffer."""
+    """A wrapper that pickles an untyped storage as a buffer."""
 
     storage: Any
 
@@ -121,7 +121,7 @@ class _StorageBytes:
 
 
 def unpack(path: Path, table: Callable[[str], TableFile]) -> Any:
-    """A fresh view of the object in the file. `table` opens a table, given its fingerprint."""
+    """Load a fresh view of the object in the file. `table` opens a table, given its fingerprint."""
     with path.open("rb") as file:
         size, count = _HEADER.unpack(file.read(_HEADER.size))
         sizes = np.frombuffer(file.read(8 * count), "<i8").tolist()
@@ -152,12 +152,12 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _table(fingerprint: str) -> TableFile:
-    """Marks a table's place in the pickle. `_Unpacker` puts its own function there."""
+    """Mark a table's place in the pickle. `_Unpacker` puts its own function there."""
     raise pickle.UnpicklingError(f"Only feedline can open the shared table {fingerprint}.")
 
 
 def _reduce_array(array: Array) -> Any:
-    """NumPy itself would put strided views, dates and subclasses into the pickle, as copies."""
+    """Pickle an array as a buffer. NumPy would copy strided views, dates and subclasses."""
     kind = type(array)
     if array.dtype.hasobject or array.nbytes == 0:
         return NotImplemented

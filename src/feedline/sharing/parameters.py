@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from feedline.errors import ArgumentError, suggest
-from feedline.sharing.classes import owning_subclass
+from feedline.sharing.classes import owning_subclass, portable, restored
 from feedline.sharing.handle import Shared, share_named
 from feedline.sharing.packing import Resource
-from feedline.sharing.pickling import portable, restored
 from feedline.usercode import signature_of
 
 

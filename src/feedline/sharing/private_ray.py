@@ -15,7 +15,7 @@ import site
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
@@ -23,6 +23,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -123,9 +124,7 @@ def without_notices() -> Iterator[None]:
     """
     with ExitStack() as undo:
         with suppress(ImportError, AttributeError):
-            from ray._private import worker
-
-            undo.enter_context(_replaced(worker, "_worker_logs_enabled", False))
+            undo.enter_context(patch("ray._private.worker._worker_logs_enabled", False))
         yield
 
 
@@ -133,11 +132,11 @@ def without_notices() -> Iterator[None]:
 def _in_force(settings: Mapping[str, str | None]) -> Iterator[None]:
     """Set the variables, and apply those that Ray reads only once in the life of a process."""
     with ExitStack() as last, ExitStack() as undo:
-        undo.enter_context(_environment(settings))
+        undo.callback(_restore, dict(os.environ), settings)
+        _assign(settings)
         try:
-            from ray._private import ray_constants
-
-            undo.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            # Unlike an assignment, a patch raises if the attribute has moved.
+            undo.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
             needs_token = _reload_authentication()
         except (ImportError, AttributeError, TypeError) as error:
             raise _refusal(f"its internals have changed ({error})") from error
@@ -195,28 +194,10 @@ def _refusal(reason: str) -> RunError:
     )
 
 
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replace an attribute within the block. Unlike an assignment, this raises if it is absent."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-@contextmanager
-def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set variables, or unset those that are None. Afterwards undo that, and what Ray has set."""
-    before = dict(os.environ)
-    _assign(values)
-    try:
-        yield
-    finally:
-        rays = (name for name in os.environ if name.startswith(("RAY_", "PYTHONBREAKPOINT")))
-        names = {*values, *rays}
-        _assign({name: before.get(name) for name in names})
+def _restore(before: Mapping[str, str], names: Iterable[str]) -> None:
+    """Put back the variables that have these names, and those that Ray has set."""
+    rays = (name for name in os.environ if name.startswith(("RAY_", "PYTHONBREAKPOINT")))
+    _assign({name: before.get(name) for name in {*names, *rays}})
 
 
 def _assign(values: Mapping[str, str | None]) -> None:

@@ -1,4 +1,4 @@
-"""What a handle carries: enough to find a shared object's files from any process."""
+"""The ticket in a handle, by which any process finds a shared object's files."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from feedline.table.format import TableFile, reopen
 
 @dataclass(frozen=True)
 class Machine:
-    """Processes that agree on these are taken to see the same files."""
+    """A host and its shared folder. Processes that agree on both should see the same files."""
 
     host: str
     folder: str | None
@@ -31,7 +31,7 @@ class SharedTable:
     held: files.OpenFile
 
     def in_place(self) -> TableFile | None:
-        """The table, if this machine has the same content at the same path."""
+        """Open the table, if this machine has the same content at the same path."""
         try:
             return reopen(self.path, self.fingerprint)
         except DataError:
@@ -49,14 +49,14 @@ class Ticket:
         return Path(self.path).stem
 
     def is_live(self) -> bool:
-        """Whether this process sees the owner's file, and the owner still has it."""
+        """Tell whether this process sees the owner's file, and the owner still has it."""
         return files.is_owned(Path(self.path))
 
     def table(self, fingerprint: str) -> SharedTable:
         return next(table for table in self.tables if table.fingerprint == fingerprint)
 
     def locate(self, fingerprint: str | None) -> Path:
-        """On the owner's machine, the file of a table, or else that of the object itself."""
+        """Return the owner's file for a table, or for the object if `fingerprint` is None."""
         if fingerprint is None:
             return Path(self.path)
         table = self.table(fingerprint)

@@ -1,6 +1,6 @@
 """Bringing a shared object's files to another Ray node, once, when that node first asks.
 
-A `Source` on the owner's node reads the files in chunks, which cross in Ray's object store. A
+An `Origin` on the owner's node reads the files in chunks, which cross in Ray's object store. A
 `Mirror` on the asking node keeps them for all of that node's processes. So each machine holds one
 copy, which may be larger than the object store, and a cluster of one node transfers nothing.
 
@@ -34,7 +34,7 @@ _POLL_SECONDS = 1.0
 
 
 def locate(ticket: Ticket, fingerprint: str | None) -> Path:
-    """This node's copy of a table's file, or else of the object's own."""
+    """Return this node's copy of a table's file, or of the object's if `fingerprint` is None."""
     node = ray.get_runtime_context().get_node_id()
     for tries_left in (2, 1, 0):
         try:
@@ -55,8 +55,8 @@ def locate(ticket: Ticket, fingerprint: str | None) -> Path:
     raise ticket.gone()
 
 
-class Source:
-    """Reads the owner's files for other nodes."""
+class Origin:
+    """The actor that reads the owner's files for other nodes."""
 
     def __init__(self, ticket: Ticket) -> None:
         self._ticket = ticket
@@ -73,7 +73,7 @@ class Source:
 
 
 class Mirror:
-    """Holds one node's copies. It serves one call at a time, so each file is fetched once."""
+    """The actor that holds a node's copies. Its calls run in turn, so a file is fetched once."""
 
     def __init__(self, ticket: Ticket) -> None:
         self._files: dict[str | None, BinaryIO] = {}
@@ -84,16 +84,16 @@ class Mirror:
         ]
         # Several nodes may have the owner's host name, and this one is the least likely.
         hosts.sort(key=ray.get_runtime_context().get_node_id().__eq__)
-        sources = (_actor(Source, ticket, node) for node in hosts)
-        self._source: Any = next(filter(_is_live, sources), None)
-        _exit_unless(lambda: _is_live(self._source))
+        origins = (_actor(Origin, ticket, node) for node in hosts)
+        self._origin: Any = next(filter(_is_live, origins), None)
+        _exit_unless(lambda: _is_live(self._origin))
 
     def locate(self, fingerprint: str | None) -> files.OpenFile | None:
-        """The copy, or None if the owner has let the object go."""
-        if not _is_live(self._source):
+        """Return the copy, or None if the owner has closed the object."""
+        if not _is_live(self._origin):
             return None
         if fingerprint not in self._files:
-            size = ray.get(self._source.size.remote(fingerprint))
+            size = ray.get(self._origin.size.remote(fingerprint))
             self._files[fingerprint] = files.store(
                 size, lambda file: self._fetch(fingerprint, size, file), named=False
             )
@@ -102,7 +102,7 @@ class Mirror:
     def _fetch(self, fingerprint: str | None, size: int, file: BinaryIO) -> None:
         coming: deque[Any] = deque()
         for start in range(0, size, CHUNK_BYTES):
-            coming.append(self._source.read.remote(fingerprint, start))
+            coming.append(self._origin.read.remote(fingerprint, start))
             if len(coming) == _CHUNKS_IN_FLIGHT:
                 file.write(ray.get(coming.popleft()))
         while coming:
@@ -126,9 +126,9 @@ def _remote(kind: type) -> Any:
     return ray.remote(kind)
 
 
-def _is_live(source: Any) -> bool:
+def _is_live(origin: Any) -> bool:
     with suppress(RayError):
-        return source is not None and bool(ray.get(source.is_live.remote()))
+        return origin is not None and bool(ray.get(origin.is_live.remote()))
     return False
 
 

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.order.permutation import Rows
+
 Array: TypeAlias = NDArray[Any]
-Rows: TypeAlias = NDArray[np.int64]
 
 # File names may hold lone surrogates, which plain UTF-8 refuses.
 _SURROGATES = "surrogatepass"
@@ -21,7 +22,7 @@ _SURROGATES = "surrogatepass"
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """Rows of one shape: an array `[N, ...]`."""
+    """A column whose rows have one shape, held as an array `[N, ...]`."""
 
     values: Array
 
@@ -39,24 +40,24 @@ class Dense:
         return self.values.nbytes
 
     def slice(self, start: int, stop: int) -> "Dense":
-        """Rows `start` to `stop`, without a copy."""
+        """Return a view of the rows from `start` to `stop`."""
         return Dense(self.values[start:stop])
 
     def take(self, rows: Rows) -> "Dense":
-        """A copy of the rows, as a column."""
+        """Copy the rows into a new column."""
         return Dense(self.gather(rows))
 
     def row(self, row: int) -> Any:
         return self.values[row].copy()
 
     def gather(self, rows: Rows) -> Array:
-        """The rows as an array `[B, ...]`."""
+        """Copy the rows into an array `[B, ...]`."""
         return self.values.take(rows, axis=0)
 
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Rows of different lengths: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+    """A column whose rows differ in length: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
     `values` may have further dimensions, which all rows share. `offsets` need not start at 0.
 
@@ -78,7 +79,7 @@ class Ragged:
 
     @classmethod
     def from_dense(cls, values: Array) -> "Ragged":
-        """The rows of an array `[N, length, ...]`."""
+        """Make a ragged column from an array `[N, length, ...]`."""
         count, length, *rest = values.shape
         offsets = np.arange(count + 1, dtype=np.int64) * length
         return cls(values.reshape(count * length, *rest), offsets)
@@ -102,23 +103,23 @@ class Ragged:
         return self.offsets[1:].take(rows) - self.offsets.take(rows)
 
     def slice(self, start: int, stop: int) -> "Ragged":
-        """Rows `start` to `stop`, without a copy."""
+        """Return a view of the rows from `start` to `stop`."""
         return Ragged(self.values, self.offsets[start : stop + 1])
 
     def take(self, rows: Rows) -> "Ragged":
-        """A copy of the rows, as a column."""
+        """Copy the rows into a new column."""
         return Ragged(*self._packed(rows))
 
     def row(self, row: int) -> Array:
         return self.values[self.offsets[row] : self.offsets[row + 1]].copy()
 
     def gather(self, rows: Rows) -> list[Array]:
-        """An array for each row."""
+        """Copy each row into an array of its own."""
         values, offsets = self._packed(rows)
         return [values[start:stop] for start, stop in pairwise(offsets.tolist())]
 
     def padded(self, rows: Rows, pad_value: Any = 0) -> tuple[Array, Rows]:
-        """The rows as an array `[B, longest, ...]`, padded on the right, and their lengths."""
+        """Return the rows, padded on the right to `[B, longest, ...]`, and their lengths."""
         values, offsets = self._packed(rows)
         lengths = np.diff(offsets)
         longest = int(lengths.max(initial=0))
@@ -136,7 +137,7 @@ class Ragged:
 
 @dataclass(frozen=True, eq=False)
 class Text:
-    """Strings, as the rows of a ragged column of UTF-8 bytes.
+    """A column of strings, held as a ragged column of UTF-8 bytes.
 
     >>> Text.from_strings(["a", "", "çé"]).gather(np.array([2, 1]))
     ['çé', '']
@@ -158,18 +159,18 @@ class Text:
         return self.utf8.nbytes
 
     def slice(self, start: int, stop: int) -> "Text":
-        """Rows `start` to `stop`, without a copy."""
+        """Return a view of the rows from `start` to `stop`."""
         return Text(self.utf8.slice(start, stop))
 
     def take(self, rows: Rows) -> "Text":
-        """A copy of the rows, as a column."""
+        """Copy the rows into a new column."""
         return Text(self.utf8.take(rows))
 
     def row(self, row: int) -> str:
         return str(self.utf8.row(row).data, "utf-8", _SURROGATES)
 
     def gather(self, rows: Rows) -> list[str]:
-        """The rows as a list."""
+        """Decode the rows into a list."""
         data, offsets = self.utf8.values.data, self.utf8.offsets
         spans = zip(offsets.take(rows).tolist(), offsets[1:].take(rows).tolist(), strict=True)
         return [str(data[start:stop], "utf-8", _SURROGATES) for start, stop in spans]

@@ -7,19 +7,21 @@ into chunks. So equal content has one fingerprint, however it was made.
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
 from xxhash import xxh3_128
 
-from feedline.table.columns import Array, Column, Dense, Ragged, Rows, Text
+from feedline.order.permutation import Rows
+from feedline.table.columns import Array, Column, Dense, Ragged, Text
 
 CHUNK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class StoredType:
-    """What all chunks of a column have in common. `shape` is that of one value."""
+    """The kind and dtype that all chunks of a column share, and the shape of one value."""
 
     kind: Literal["dense", "ragged", "text"]
     dtype: str
@@ -35,20 +37,17 @@ class StoredType:
     def __str__(self) -> str:
         if self.kind == "text":
             return "str"
-        sizes = ["*"] * (self.kind == "ragged") + [str(size) for size in self.shape]
-        return f"{self.dtype}[{', '.join(sizes)}]" if sizes else self.dtype
+        sizes = ("*", *self.shape) if self.kind == "ragged" else self.shape
+        return f"{self.dtype}[{', '.join(map(str, sizes))}]" if sizes else self.dtype
 
 
-_names: dict[np.dtype, str] = {}
-
-
+@cache  # NumPy works out `name` anew each time, which shows with thousands of columns.
 def _name(dtype: np.dtype) -> str:
-    # NumPy works out `name` anew each time, which shows with thousands of columns.
-    return _names.get(dtype) or _names.setdefault(dtype, dtype.name)
+    return dtype.name
 
 
-class Streams:
-    """Turns a column's chunks into its streams, and hashes them on the way.
+class ColumnStreams:
+    """An encoder that turns a column's chunks into streams of bytes, and hashes them on the way.
 
     Stream 0 is the values. A ragged or text column also has stream 1, its offsets from 0.
     """
@@ -91,15 +90,15 @@ def _chunks(column: Dense | Ragged, rows: Rows | None) -> Iterator[Dense | Ragge
         yield column.slice(start, stop) if rows is None else column.take(rows[start:stop])
 
 
-def hashed(column: Column, rows: Rows | None = None) -> Streams:
-    streams = Streams(StoredType.of(column))
+def hashed(column: Column, rows: Rows | None = None) -> ColumnStreams:
+    streams = ColumnStreams(StoredType.of(column))
     for _ in streams.feed(column, rows):
         pass
     return streams
 
 
-def fingerprint(length: int, columns: Mapping[str, Streams]) -> str:
-    """Saved tables and loader states hold this value, so its definition can never change."""
+def fingerprint(length: int, columns: Mapping[str, ColumnStreams]) -> str:
+    """Hash a table. Saved tables and loader states hold the value, so it can never change."""
     parts = [
         [name, *astuple(columns[name].type), columns[name].hashes()] for name in sorted(columns)
     ]

@@ -15,7 +15,7 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def as_columns(given: Mapping[str, Any], *, copy: bool) -> dict[str, Column]:
-    """Columns of one length. With `copy`, no later write of the caller's can reach them."""
+    """Check and convert the columns. With `copy`, the caller's later writes cannot reach them."""
     if not isinstance(given, Mapping):
         raise ArgumentError(
             f"A table is made from a dict of columns, not from a {type(given).__name__}. "
@@ -38,7 +38,7 @@ def as_columns(given: Mapping[str, Any], *, copy: bool) -> dict[str, Column]:
 
 
 def as_column(name: str, values: Any, *, copy: bool) -> Column:
-    """A list of lists is dense if its rows have one shape, and ragged otherwise."""
+    """Convert one column. A list of lists is dense if its rows have one shape, or else ragged."""
     if isinstance(values, Dense):
         values = values.values
     if isinstance(values, Text):
@@ -60,7 +60,7 @@ def as_column(name: str, values: Any, *, copy: bool) -> Column:
 
 
 def as_array(name: str, values: Any) -> Array:
-    """`values` as an array, without a copy if it is an array or a CPU tensor."""
+    """Return `values` as an array, without a copy if it is an array or a CPU tensor."""
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
         raise DataError(f"Column {name!r} has masked values. Replace them with .filled(value).")
     if not _is_tensor(values):
@@ -91,7 +91,7 @@ def _numbers(name: str, array: Array, copy: bool) -> Array:
 
 
 def _is_frozen(array: Array) -> bool:
-    """Whether the memory is a read-only mapping, which may be far too large to copy."""
+    """Tell whether the memory is a read-only mapping, which may be far too large to copy."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj

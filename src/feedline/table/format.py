@@ -1,6 +1,6 @@
-"""The file of a saved table, and reading it.
+"""The file of a saved table, and how it is written and read.
 
-One file, so that replacing it is atomic and any number of columns needs one mapping:
+A table is one file, so replacing it is atomic and any number of columns needs one mapping:
 
 - a header: the magic bytes, the version, and the index's place, size and xxh3 hash;
 - the columns' streams, little-endian, each aligned to 64 bytes;
@@ -12,16 +12,20 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from feedline.errors import DataError
+from feedline import atomic
+from feedline.errors import ArgumentError, DataError
+from feedline.order.permutation import Rows
 from feedline.table.columns import Array, Column, Dense, Ragged, Text
+from feedline.table.content import ColumnStreams, StoredType, fingerprint
 
 MAGIC = b"\x89FEEDTBL"
 VERSION = 1
@@ -74,7 +78,7 @@ def reopen(path: str, fingerprint: str) -> TableFile:
 
 
 def parse(content: Array, path: Path) -> TableFile:
-    """The table whose file has the bytes `content`. Its columns are views of them."""
+    """Parse the bytes of a table's file. Its columns are views of them."""
     header = content[: HEADER.size].tobytes()
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise DataError(
@@ -119,3 +123,74 @@ def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
     offsets = stream(1, "int64", rows + 1)
     ragged = Ragged(stream(0, entry["dtype"], int(offsets[-1]), *entry["shape"]), offsets)
     return Text(ragged) if entry["kind"] == "text" else ragged
+
+
+class TableOutput:
+    """A file being written: first each stream of each column, then the index."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._starts: dict[str, list[int]] = {}
+        file.write(bytes(HEADER.size))
+
+    def add_stream(self, name: str, pieces: Iterable[Array]) -> None:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        self._starts.setdefault(name, []).append(self._file.tell())
+        for piece in pieces:
+            self._file.write(piece.data)
+
+    def add_index(self, length: int, columns: Mapping[str, ColumnStreams]) -> None:
+        entries = [
+            {
+                "name": name,
+                **vars(column.type),
+                "starts": self._starts[name],
+                "hashes": column.hashes(),
+            }
+            for name, column in columns.items()
+        ]
+        index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}
+        text, start = json.dumps(index, separators=(",", ":")).encode(), self._file.tell()
+        self._file.write(text)
+        self._file.seek(0)
+        self._file.write(HEADER.pack(MAGIC, VERSION, start, len(text), xxh3_64_intdigest(text)))
+
+
+def prepare_path(path: Path) -> None:
+    """Make the folder for `path`, and refuse to replace anything but a table."""
+    if path.is_dir():
+        raise ArgumentError(f"{path} is a folder, and a table is saved as one file. Name a file.")
+    if path.exists():
+        with path.open("rb") as file:
+            if not MAGIC.startswith(file.read(len(MAGIC))):
+                raise ArgumentError(
+                    f"{path} exists and is not a saved table. Remove it, or choose another path."
+                )
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def table_output(path: Path) -> Iterator[TableOutput]:
+    prepare_path(path)
+    with atomic.replacing(path) as file:
+        yield TableOutput(file)
+
+
+def write_file(path: Path, length: int, columns: Mapping[str, Column], rows: Rows | None) -> None:
+    streams = {name: ColumnStreams(StoredType.of(column)) for name, column in columns.items()}
+    with table_output(path) as file:
+        for name, column in columns.items():
+            offsets: list[Array] = []
+            file.add_stream(name, _values(streams[name].feed(column, rows), offsets))
+            if offsets:
+                file.add_stream(name, offsets)
+        file.add_index(length, streams)
+
+
+def _values(pieces: Iterable[tuple[int, Array]], offsets: list[Array]) -> Iterator[Array]:
+    """Yield the pieces of stream 0, and put the others aside."""
+    for stream, piece in pieces:
+        if stream == 0:
+            yield piece
+        else:
+            offsets.append(piece)

@@ -1,11 +1,12 @@
-"""Which rows of its columns a table stands for: a range, or else an array of indices."""
+"""The rows that a table selects from its columns, as a range or an array of indices."""
 
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline.table.columns import Rows, read_only
+from feedline.order.permutation import Rows
+from feedline.table.columns import read_only
 
 Selection: TypeAlias = range | Rows
 
@@ -19,7 +20,7 @@ def out_of_range(row: int, length: int) -> RowError:
 
 
 def narrow(selection: Selection, rows: Any) -> Selection:
-    """The part of `selection` that a slice, some indices or a mask names. A range has step 1."""
+    """Select within `selection` by a slice, indices or a mask. A resulting range has step 1."""
     length = len(selection)
     if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
         rows = slice(rows.start, rows.stop)

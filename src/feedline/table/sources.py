@@ -48,7 +48,7 @@ def ray_columns(dataset: Any) -> dict[str, Column]:
 
 
 def ray_batches(data: Any, batch_size: int | None) -> Iterator[Any]:
-    """Arrow tables of a Ray dataset or shard. Without a `batch_size`, its whole blocks."""
+    """Yield a Ray dataset or shard as Arrow tables: whole blocks, if `batch_size` is None."""
     batches = partial(data.iter_batches, batch_size=batch_size, batch_format="pyarrow")
     if not hasattr(data, "context"):  # A shard, whose order its owner has set.
         yield from batches()
@@ -96,7 +96,7 @@ def dataset_columns(
 
 
 class _Flattened:
-    """A dataset's samples as flat dicts of values that it can no longer change."""
+    """A dataset that copies each sample of another into a flat dict."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -216,7 +216,7 @@ def _items(series: "pl.Series") -> tuple["pl.Series", Array]:
 
 
 def _block(name: str, series: "pl.Series") -> Array:
-    """The numbers of `series`, in which any lists have one length, as an array."""
+    """Convert a series of numbers, or of lists of equal length, to an array."""
     import polars as pl
 
     dtype = series.dtype

@@ -1,4 +1,4 @@
-"""The Table, and what the other layers may know of its inside."""
+"""The Table, and the access to its storage that the other layers need."""
 
 import operator
 import os
@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import ArgumentError, suggest
-from feedline.table import content, saving, sources
-from feedline.table.columns import Column, Dense, Rows, Text, read_only
+from feedline.order.permutation import Rows
+from feedline.table import content, sources
+from feedline.table.columns import Column, Dense, Text, read_only
 from feedline.table.convert import as_columns
-from feedline.table.format import TableFile, damaged, open_file
+from feedline.table.format import TableFile, damaged, open_file, write_file
 from feedline.table.selection import Selection, as_rows, narrow, out_of_range
 
 
@@ -74,15 +75,15 @@ class Table:
         `verify=True` also reads them all, and compares them with the hashes that were saved.
         """
         file = open_file(Path(path).resolve())
-        for name, column in file.columns.items() if verify else ():
-            if content.hashed(column).hashes() != file.hashes[name]:
+        for name, column in file.columns.items():
+            if verify and content.hashed(column).hashes() != file.hashes[name]:
                 raise damaged(file.path, f"the values of column {name!r} have changed")
         return cls._over(file, None, file.fingerprint)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table as one file, atomically. It replaces a saved table, but nothing else."""
         stored = storage(self)
-        saving.save(Path(path).resolve(), len(self), stored.columns, stored.rows)
+        write_file(Path(path).resolve(), len(self), stored.columns, stored.rows)
 
     def select(self, rows: Any) -> "Table":
         """A table over the rows that a slice, some indices or a mask names. No column is copied."""
@@ -141,7 +142,7 @@ class Table:
         return {name: column.gather(rows) for name, column in self._columns.items()}
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        """The rows one by one, as torch's DataLoader asks for them."""
+        """Return the rows one by one, as torch's DataLoader asks for them."""
         batch = self[list(rows)]
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
@@ -201,12 +202,12 @@ class Storage:
     rows: Rows | None
 
     def locate(self, rows: Rows) -> Rows:
-        """Where the table's `rows` lie in the columns."""
+        """Return where the table's `rows` lie in the columns."""
         return rows if self.rows is None else self.rows.take(rows)
 
 
 def storage(table: Table) -> Storage:
-    """The columns behind `table`, not copied. For feedline's own layers."""
+    """Return the columns behind `table`, without a copy. Only feedline's own layers call it."""
     rows = table._rows
     if not isinstance(rows, range):
         return Storage(table._columns, rows)
@@ -215,7 +216,7 @@ def storage(table: Table) -> Storage:
 
 
 def without(table: Table, names: frozenset[str]) -> Table:
-    """The same rows with fewer columns, not copied. For feedline's own layers."""
+    """Return a view of `table` without the named columns. Only feedline's own layers call it."""
     columns = {name: column for name, column in table._columns.items() if name not in names}
     return Table._over(columns, table._rows, None)
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.table import saving
 from feedline.table.columns import Array, Column, Dense, Ragged
-from feedline.table.content import StoredType, Streams
+from feedline.table.content import ColumnStreams, StoredType
 from feedline.table.convert import as_columns
+from feedline.table.format import prepare_path, table_output
 from feedline.table.table import Table
 
 
@@ -33,10 +33,10 @@ class TableWriter:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).resolve()
-        saving.prepare(self._path)
+        prepare_path(self._path)
         self._spool = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
         self._length = 0
-        self._columns: dict[str, Streams] = {}
+        self._columns: dict[str, ColumnStreams] = {}
         # For each stream, where its pieces lie in the spool: start, size, start, size, ...
         self._places: dict[tuple[str, int], array[int]] = defaultdict(lambda: array("q"))
 
@@ -55,7 +55,9 @@ class TableWriter:
         columns = as_columns(chunk, copy=False)
         count = len(next(iter(columns.values())))
         if not self._columns:
-            self._columns = {name: Streams(StoredType.of(data)) for name, data in columns.items()}
+            self._columns = {
+                name: ColumnStreams(StoredType.of(data)) for name, data in columns.items()
+            }
         elif columns.keys() != self._columns.keys():
             raise DataError(
                 f"The chunk at row {self._length} lacks the columns "
@@ -85,7 +87,7 @@ class TableWriter:
                 f"Nothing was appended to {self._path}, so its columns are unknown. "
                 "For a table without rows, append a chunk of empty columns."
             )
-        with self._spool, saving.output(self._path) as file:
+        with self._spool, table_output(self._path) as file:
             self._spool.flush()
             for name, column in self._columns.items():
                 for stream in range(len(column.hashes())):

@@ -13,16 +13,16 @@ from feedline.sharing.packing import Packer
 
 
 def unpicklable(named: Mapping[str, Any], error: Exception) -> SharingError:
-    """The error for objects that failed to pickle, with the path to the part at fault."""
-    path, culprit = " and ".join(named), None
+    """Build the error for objects that failed to pickle, with the path to the part at fault."""
+    path, offender = " and ".join(named), None
     parts: Iterator[tuple[str, Any]] = iter(named.items())
     ancestors: dict[int, Any] = {}
     while not isinstance(error, RecursionError) and (found := _first_failure(parts, ancestors)):
-        step, culprit = found
+        step, offender = found
         path = path + step if ancestors else step
-        ancestors[id(culprit)] = culprit
-        parts = _parts(culprit)
-    kind = f", a {type(culprit).__qualname__}," if ancestors else ""
+        ancestors[id(offender)] = offender
+        parts = _parts(offender)
+    kind = f", a {type(offender).__qualname__}," if ancestors else ""
     return SharingError(
         f"{path}{kind} cannot be pickled ({type(error).__name__}: {error}), so it cannot be "
         "shared. Pass fl.lazy(factory, *args) in its place, or in place of the object that holds "
@@ -30,8 +30,8 @@ def unpicklable(named: Mapping[str, Any], error: Exception) -> SharingError:
     )
 
 
-class _Probe(Packer):
-    """Stops at the objects on the path so far, so that a cycle puts no blame on a bystander."""
+class _PartPacker(Packer):
+    """A packer that stops at the ancestors of a part, so that a cycle does not blame that part."""
 
     def __init__(self, ancestors: Mapping[int, Any]) -> None:
         self._ancestors = ancestors
@@ -47,7 +47,7 @@ def _first_failure(
     for step, part in parts:
         if type(part) not in (str, bytes, int, float):
             try:
-                _Probe(ancestors).dump(part)
+                _PartPacker(ancestors).dump(part)
             except Exception:
                 return step, part
     return None
