@@ -21,7 +21,7 @@ StoredBatch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class _ColumnTransform:
-    """The functions of one transform, which return those entries of a batch that change."""
+    """Holds one transform's functions, which return those entries of a batch that change."""
 
     column: Input
     """The column as the step leaves it."""

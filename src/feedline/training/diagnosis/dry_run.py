@@ -172,7 +172,8 @@ class DryRun:
 
     def _backward(self, loss: Tensor) -> None:
         if loss.requires_grad:
-            torch.autograd.backward(loss)
+            # On torch 2.8, the tracer sees this method, but not `torch.autograd.backward`.
+            loss.backward()  # type: ignore[no-untyped-call]
         self._tracer.gradients.note_backward()
 
     def _check_gradients(self, batch: Batch) -> list[str]:

@@ -51,7 +51,7 @@ def at(line: SourceLine | None) -> str:
 
 
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:
-    """A model that was installed as a package counts only if no other code is involved."""
+    """Return the user's first line. An installed package counts only if there is no other."""
     installed = None
     for frame, number in frames:
         file = frame.f_code.co_filename

@@ -50,7 +50,7 @@ def range_warnings(output: Tensor, label: Label) -> list[str]:
 
 
 def probability_warnings(outputs: Mapping[str, Tensor], objective: Objective) -> list[str]:
-    """A loss of the model's own may take probabilities, but nothing else does."""
+    """Warn of outputs that are probabilities, which only the model's own loss may take."""
     return [
         f"The output for the label {name!r} is the result of {squashing}, but predictions read it "
         "as logits. Return the logits, and move the softmax into the loss method."
