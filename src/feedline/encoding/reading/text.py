@@ -1,14 +1,16 @@
-"""A text file in any usual encoding, compression and line ending, as blocks of UTF-8 lines."""
+"""This module reads a text file in any usual encoding, compression and line ending."""
 
 import bz2
 import codecs
 import gzip
 import io
 import lzma
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +20,12 @@ from feedline.encoding.reading import chunk
 from feedline.errors import DataError
 
 MAX_ROW_BYTES = 64 << 20
-_WESTERN = "cp1252"
+_STEP = 1 << 16
+_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
     b"\xfd7zXZ": lzma.open,
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
 }
 
 
@@ -54,41 +50,88 @@ class TextFile:
         return head
 
     def blocks(self, size: int | None = None) -> Iterator[tuple[bytes, float]]:
-        """Whole lines that each end in LF, and the share of the file that is read with them."""
-        total, pending = max(self.path.stat().st_size, 1), b""
-        with self.path.open("rb") as file, self._decompressed(file) as stream:
-            data = stream.read(max(size or chunk.CHUNK_BYTES, 64))
-            encoding = self._encoding or _encoding_of(data)
-            wide = encoding is not None and encoding.startswith(("utf-16", "utf-32"))
-            recode = _Recoder(self, "utf-8" if wide else encoding, self._legacy)
-            decoder = codecs.getincrementaldecoder(encoding)() if wide and encoding else None
-            while True:
-                last = not data
-                data = self._narrowed(decoder, data) if decoder else data
-                # A CR at the very end may be the first half of a CRLF.
-                end = data.rfind(b"\n") + 1
-                end = len(data) if last else max(end, data.rfind(b"\r", end, -1) + 1)
-                if end or (last and pending):
-                    lines, pending = pending + memoryview(data)[:end], b""
-                    yield recode(_with_line_feeds(lines)), file.tell() / total
-                pending += data[end:]
-                if len(pending) > MAX_ROW_BYTES:
-                    raise DataError(
-                        f"{self.name} has a line of over {MAX_ROW_BYTES >> 20} MiB, which is the "
-                        "limit. Save the table with one row on each line."
-                    )
-                if last:
-                    return
-                data = stream.read(size or chunk.CHUNK_BYTES)
+        """Yield whole lines as UTF-8 that ends in LF, with the share of the file that is read."""
+        return self._blocks(size or chunk.CHUNK_BYTES, self._encoding)
 
-    def _narrowed(self, decoder: codecs.IncrementalDecoder, data: bytes) -> bytes:
+    def _blocks(self, size: int, encoding: str | None) -> Iterator[tuple[bytes, float]]:
+        total, line = max(self.path.stat().st_size, 1), 1
+        with self.path.open("rb") as file, self._decompressed(file) as stream:
+            encoding = encoding or _wide_encoding(stream.peek(200)[:200])
+            # Bytes that do not decode become lone surrogates, which tell their line.
+            reader = io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape")
+            for index, pieces in enumerate(iter(lambda: self._read_lines(reader, size), [])):
+                if index == 0 and pieces[0].startswith("\ufeff"):
+                    pieces[0], encoding = pieces[0][1:], reader.encoding
+                try:
+                    block = b"".join(map(str.encode, pieces))
+                except UnicodeEncodeError:
+                    block = None
+                if block is None or b"\0" in block:
+                    legacy = self._legacy_encoding("".join(pieces), line, encoding)
+                    # The earlier blocks were ASCII, so they are the same in that encoding.
+                    yield from islice(self._blocks(size, legacy), index, None)
+                    return
+                if not all(map(str.isascii, pieces)):
+                    encoding = reader.encoding
+                line += count(block, "\n")
+                yield block if block.endswith(b"\n") else block + b"\n", file.tell() / total
+
+    def _read_lines(self, reader: io.TextIOWrapper, size: int) -> list[str]:
+        """Read `size` characters and the rest of that line, in pieces that fit the CPU's cache."""
         try:
-            return decoder.decode(data, not data).encode()
+            pieces = [reader.read(min(_STEP, size - start)) for start in range(0, size, _STEP)]
+            pieces.append(reader.readline(MAX_ROW_BYTES))
         except UnicodeError as error:
             raise DataError(
                 f"{self.name} is cut short, or in another encoding: {error}. "
                 "Save it again, or set data.read.encoding."
             ) from error
+        if len(pieces[-1]) == MAX_ROW_BYTES:
+            raise DataError(
+                f"{self.name} has a line of over {MAX_ROW_BYTES >> 20} MiB, which is the "
+                "limit. Save the table with one row on each line."
+            )
+        return pieces if pieces[0] else []
+
+    def _legacy_encoding(self, text: str, line: int, encoding: str | None) -> str:
+        """Choose another encoding for text that did not decode, or refuse the file."""
+        if (nul := text.find("\0")) >= 0:
+            raise DataError(
+                f"{self._at(line, text, nul)} holds a NUL byte, so the file is damaged or is no "
+                "text. Give a CSV, Parquet, JSON Lines, Arrow or xlsx file, or set "
+                "data.read.encoding."
+            )
+        beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+        invalid = re.findall(r"[\udc80-\udcff]", text)
+        if encoding or beyond_ascii >= 2 * len(invalid):
+            first, encoding = text.index(invalid[0]), encoding or "utf-8"
+            near = text[max(first - 10, 0) : first + 11].encode(errors="surrogateescape")
+            raise DataError(
+                f"{self._at(line, text, first)}: the bytes {near!r} are not {encoding}, as the "
+                "rest is taken to be. Save the file as UTF-8, or set data.read.encoding."
+            )
+        if self._legacy:
+            return self._legacy
+        # charset-normalizer judges prose: it refuses a Western table of prices such as "£5", and
+        # passes one with a few Cyrillic words. Only other scripts have long runs beyond ASCII.
+        words = list(re.finditer(r"[^\x00-\x7f]{4,}", text))
+        if sum(len(word[0]) for word in words) > beyond_ascii / 3:
+            from charset_normalizer import from_bytes
+
+            sample = text[words[0].start() :][: 1 << 16].encode(errors="surrogateescape")
+            guess = from_bytes(sample).best()
+            raise DataError(
+                f"{self._at(line, text, words[0].start())}: "
+                f"{words[0][0].encode(errors='surrogateescape')[:20]!r} is neither UTF-8 nor "
+                "Western text. Save the file as UTF-8, or set data.read.encoding"
+                + (f" (it may be {guess.encoding})." if guess else ".")
+            )
+        self.notices = ["The file is not UTF-8, and was read as Windows-1252."]
+        return "cp1252"
+
+    def _at(self, line: int, text: str, offset: int) -> str:
+        line += text.count("\n", 0, offset)
+        return f"{self.name}, line {line}"
 
     @contextmanager
     def _decompressed(self, file: io.BufferedReader) -> Iterator[Any]:
@@ -105,87 +148,23 @@ class TextFile:
             ) from error
 
 
-class _Recoder:
-    """Turns blocks into UTF-8. The first byte beyond ASCII decides an encoding that is open."""
-
-    def __init__(self, file: TextFile, encoding: str | None, legacy: str | None) -> None:
-        self._file, self._encoding, self._legacy = file, encoding, legacy
-        self._line = 1
-
-    def __call__(self, block: bytes) -> bytes:
-        # Encodings such as ISO-2022-JP spell other letters with ASCII bytes.
-        if not block.isascii() or self._encoding not in (None, "utf-8", _WESTERN):
-            block = self._recoded(block)
-        if self._line == 1:
-            block = block.removeprefix(codecs.BOM_UTF8)
-        if (nul := block.find(b"\0")) >= 0:
-            raise DataError(
-                f"{self._at(block, nul)} holds a NUL byte, so the file is damaged or is no text. "
-                "Give a CSV, Parquet, JSON Lines, Arrow or xlsx file, or set data.read.encoding."
-            )
-        self._line += count(block, "\n")
-        return block
-
-    def _recoded(self, block: bytes) -> bytes:
-        if b"\0" in block:
-            return block
-        self._encoding = self._encoding or self._choose(block)
-        try:
-            text = block.decode(self._encoding)
-        except UnicodeDecodeError as error:
-            raise DataError(
-                f"{self._at(block, error.start)}: the bytes "
-                f"{block[max(error.start - 10, 0) : error.end + 10]!r} are not {self._encoding}, "
-                "as the rest is taken to be. Save the file as UTF-8, or set data.read.encoding."
-            ) from error
-        return block if self._encoding == "utf-8" else text.encode()
-
-    def _choose(self, block: bytes) -> str:
-        text = block.decode("utf-8", "replace")
-        invalid = text.count("\ufffd") - block.count("\ufffd".encode())
-        beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-        if beyond_ascii >= 2 * invalid:
-            return "utf-8"
-        if self._legacy:
-            return self._legacy
-        # Western words have an accent here and there; those of other scripts are nothing else.
-        words = list(re.finditer(rb"[\x80-\xff]{4,}", block))
-        if sum(len(word[0]) for word in words) > beyond_ascii / 3:
-            from charset_normalizer import from_bytes
-
-            guess = from_bytes(block[words[0].start() :][: 1 << 16]).best()
-            raise DataError(
-                f"{self._at(block, words[0].start())}: {words[0][0][:20]!r} is neither UTF-8 nor "
-                "Western text. Save the file as UTF-8, or set data.read.encoding"
-                + (f" (it may be {guess.encoding})." if guess else ".")
-            )
-        self._file.notices[:] = ["The file is not UTF-8, and was read as Windows-1252."]
-        return _WESTERN
-
-    def _at(self, block: bytes, offset: int) -> str:
-        line = self._line + block.count(b"\n", 0, offset)
-        return f"{self._file.name}, line {line}"
-
-
 def count(block: bytes, character: str) -> int:
-    """`block.count`, several times faster."""
+    """This is `block.count`, several times faster."""
     data, step = np.frombuffer(block, np.uint8), 1 << 18  # What fits in the processor's cache.
     stretches = (data[start : start + step] for start in range(0, len(data), step))
     return sum(int(np.count_nonzero(stretch == ord(character))) for stretch in stretches)
 
 
-def _encoding_of(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[:200:2], start[1:200:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and letters.count(0) <= len(letters) / 10:
-            return encoding
+def _wide_encoding(start: bytes) -> str | None:
+    """Tell UTF-16 and UTF-32 apart. Only they have such a mark, or so many zero bytes."""
+    if not start.startswith(_MARKS) and start.count(0) <= len(start) / 4:
+        return None
+    from charset_normalizer import from_bytes
+
+    # Left to choose the byte order, it takes some tables for Chinese text.
+    order = "le" if start[1::2].count(0) > start[::2].count(0) else "be"
+    wide = ["utf_16", "utf_32"] if start.startswith(_MARKS) else [f"utf_16_{order}"]
+    for sample in (start, start[:-2]):  # The first may end within a surrogate pair.
+        if match := from_bytes(sample, cp_isolation=wide, threshold=math.inf).best():
+            return match.encoding
     return None
-
-
-def _with_line_feeds(block: bytes) -> bytes:
-    if b"\r" in block:
-        block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return block if block.endswith(b"\n") else block + b"\n"
