@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
 import feedline as fl
+from feedline.encoding import cache
+from feedline.encoding.cache import entry
 from feedline.errors import ArgumentError
 
 COLUMNS = {
@@ -45,3 +49,16 @@ def test_what_is_left_out_or_unseen_is_a_warning():
 def test_a_mistake_in_the_arguments_is_named(settings, message):
     with pytest.raises(ArgumentError, match=message):
         fl.encode(COLUMNS, "y", **settings)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_cached_entry_warns_again_even_if_it_did_not_record_its_omissions(recorded):
+    with pytest.warns(UserWarning, match="Left out 'id'"):
+        first = fl.encode(COLUMNS, "y")
+    if not recorded:
+        (path,) = cache.location().glob(f"*/{entry.INDEX}")
+        index = json.loads(path.read_bytes())
+        del index["content"]["omissions"]
+        path.write_text(json.dumps(index | {"hash": entry._hash(index["content"])}))
+    with pytest.warns(UserWarning, match="Left out 'id'"):
+        assert fl.encode(COLUMNS, "y").notices == first.notices

@@ -8,19 +8,19 @@ from feedline.training.findings import TensorSpec
 
 
 def print_columns(schema: Schema) -> None:
-    """Each column as a model gets it by name."""
+    """Print each column as a model gets it by name."""
     columns: list[Input | Label] = [*schema.inputs.values(), *schema.labels.values()]
     print_table(["column", "role", "type", "dtype", "shape", "codes"], map(_row, columns))
     say()
 
 
 def _row(column: Input | Label) -> list[str]:
-    dtype = "int64" if column.form == "category" else "float32"
     size = f"{column.size:,}" if column.form == "category" else ""
     if isinstance(column, Label):
+        dtype = "int64" if column.form == "category" else "float32"
         return [column.name, "label", column.form, dtype, "[B]", size]
-    shape = TensorSpec(column.name, column.shape, dtype).batch_shape
-    return [column.name, "input", column.type, dtype, shape, size]
+    shape = TensorSpec(column.name, column.shape, column.dtype).batch_shape
+    return [column.name, "input", column.type, column.dtype, shape, size]
 
 
 def print_verdict(findings: Findings, advice: str | None) -> None:

@@ -70,8 +70,7 @@ def encode(
     spec = _spec({"labels": labels, "inputs": inputs, "meta": meta, "split": split, "read": read})
     source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
     prepared = prepare(spec, source=source, code=Code(), seed=int(seed), meta=True)
-    left_out = [notice for notice in prepared.notices if notice.startswith("Left out")]
-    for text in (*left_out, *prepared.warnings):
+    for text in (*prepared.omissions, *prepared.warnings):
         warnings.warn(text, stacklevel=2)
     (fold,), (encoders,) = prepared.folds, prepared.encoders
     return EncodedData(fold.train, fold.validation, fold.test, encoders, prepared.notices)

@@ -19,6 +19,7 @@ from feedline.encoding.encoders.fitting import fit
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.inference import survey
 from feedline.encoding.profile import Profile, summarise
+from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Fold, Schema
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
@@ -40,6 +41,8 @@ class BuiltData:
     spec: DataSpec
     """With all inputs listed and every type given."""
     notices: list[str]
+    omissions: list[str]
+    """These are the notices that tell of rows or columns that were left out."""
     warnings: list[str]
     summary: dict[str, Any]
 
@@ -99,7 +102,10 @@ def build(
         *leaks.telling_inputs(encoded[0], profile.hashes[first["train"]]),
     ]
     summary = summarise(found, profile, encoded[0].schema, first, folds)
-    return BuiltData(encoded, fitted, found.spec, notices, warnings, summary)
+    omissions = [str(notice) for notice in notices if isinstance(notice, Omission)]
+    return BuiltData(
+        encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary
+    )
 
 
 def _write(

@@ -112,7 +112,8 @@ def escape_formulas(frame: pl.DataFrame, *, header: bool = True) -> tuple[pl.Dat
     (["'=1+1", '-5', '-'], 1)
     """
     names, count = _escaped(pl.Series(frame.columns, dtype=pl.String))
-    count *= header
+    if not header:
+        count = 0
     columns: dict[str, pl.Series] = {}
     for name, cells in zip(names, frame, strict=True):
         if cells.dtype in (pl.String, pl.Categorical, pl.Enum):

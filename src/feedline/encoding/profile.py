@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.column_types import column_type
 from feedline.encoding.inference import Survey
-from feedline.encoding.schema import Schema
+from feedline.encoding.schema import Input, Schema
 from feedline.encoding.staging import Piece, StagedColumn, absent, text_of
 from feedline.order.counter import Bits, bits_between
 
@@ -54,16 +55,10 @@ def summarise(
             if name in schema.labels:
                 column["counts"] = list(schema.labels[name].counts[:_SHOWN_CLASSES])
         elif extent.missing < len(survey.stage):
-            ends = [extent.low, extent.high]
-            if spec.type == "date":
-                column["range"] = list(map(_moment, ends))
-            elif spec.type == "sequence":
-                column |= {
-                    "alphabet": schema.inputs[name].alphabet,
-                    "lengths": list(map(int, ends)),
-                }
-            elif spec.type in ("number", "rank", "vector"):
-                column["range"] = ends
+            if isinstance(described, Input):
+                column |= column_type(spec.type).describe(described, extent.low, extent.high)
+            else:
+                column["range"] = [extent.low, extent.high]
         columns.append(column)
     columns += [{"name": name, "role": "meta"} for name in survey.spec.meta]
     columns += [{"name": n, "role": "left out", "reason": r} for n, r in survey.left_out.items()]
@@ -95,7 +90,3 @@ def _bits(piece: Piece) -> Bits:
         return bits
     weights = bits_between(0, 0, bits.shape[1]) | np.uint64(1)
     return np.asarray((bits ^ bits >> _HALF) @ weights)
-
-
-def _moment(seconds: float) -> str:
-    return str(np.datetime64(round(seconds), "s")).removesuffix("T00:00:00")

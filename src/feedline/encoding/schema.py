@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -12,13 +12,17 @@ MISSING_CODE = 0
 UNSEEN_CODE = 1
 FIRST_CLASS_CODE = 2
 
+Form = Literal["number", "vector", "category", "sequence"]
+OPTIONAL = {"optional": True}
+"""A field with this metadata is left out of `encoders.json` while it has its default."""
+
 
 @dataclass(frozen=True)
 class Input:
     """One input column. The table holds it under `name`, in a way that depends on `form`:
 
     - `number`: float32 `[N]`.
-    - `vector`: float32 `[N, *shape]`.
+    - `vector`: float32 `[N, *shape]`, or uint8 that the model gets as float32 from 0 to 1.
     - `category`: int32 `[N]`, with `classes[i]` as `FIRST_CLASS_CODE + i`.
     - `sequence`: uint8, with `alphabet[i]` as `i + 1` and an unknown letter as 0. It is
       `[N, length]` if every row has that length, and ragged otherwise.
@@ -27,7 +31,7 @@ class Input:
     name: str
     type: str
     """The encoder's name in the experiment file, such as `rank` or `file.py:Encoder`."""
-    form: Literal["number", "vector", "category", "sequence"]
+    form: Form
     shape: tuple[int, ...]
     """One row's shape as the model gets it by name: `(length, len(alphabet))` for a sequence."""
     missing: str
@@ -36,6 +40,20 @@ class Input:
     """Whether that mark is a column of the input matrix: some training row had no value."""
     classes: tuple[str, ...] = ()
     alphabet: str = ""
+    integer: bool = field(default=False, metadata=OPTIONAL)
+    """If set, a number or a vector is stored as any integers, and the model gets them as int64."""
+    ragged: bool = field(default=False, metadata=OPTIONAL)
+    """If set, a vector's rows may be shorter than `shape[0]`."""
+
+    @property
+    def dtype(self) -> str:
+        """The model gets the column by name with this dtype."""
+        return "int64" if self.integer or self.form == "category" else "float32"
+
+    @property
+    def has_lengths(self) -> bool:
+        """If so, batches pad the rows with zeros, and hold `<name>_lengths` beside them."""
+        return self.ragged or self.form == "sequence"
 
     @property
     def size(self) -> int:

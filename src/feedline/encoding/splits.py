@@ -10,6 +10,7 @@ from feedline.encoding import stratify
 from feedline.encoding.cells.categories import Vocabulary
 from feedline.encoding.cells.spelling import Mask, missing_spellings, refuse
 from feedline.encoding.encoders.labels import LabelValues
+from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.spec import SplitSpec
 from feedline.encoding.staging import Stage, StagedColumn
 from feedline.encoding.stratify import Codes
@@ -58,7 +59,7 @@ def split_rows(
         sides = _from_column(stage[spec.column], spec)
     sides[~np.logical_or.reduce([target.present for target in targets.values()])] = _UNUSED
     if unused := np.count_nonzero(sides == _UNUSED):
-        notice(f"Left out {unused:,} row(s) without a label.")
+        notice(Omission(f"Left out {unused:,} row(s) without a label."))
     groups = _groups(stage[spec.group], notice) if spec.group else None
     if groups is not None and spec.column:
         _require_whole_groups(stage[str(spec.group)], groups, sides)
@@ -66,7 +67,7 @@ def split_rows(
 
     validation, test = spec.fractions()
     rows = np.count_nonzero(sides > _UNUSED)
-    for side, share in ((_TEST, test), (_VALIDATION, validation * (folds == 1))):
+    for side, share in ((_TEST, test), (_VALIDATION, validation if folds == 1 else 0)):
         if share and (pool := sides == _TRAIN).any():
             within = min(share * rows / np.count_nonzero(pool), 0.99)
             sides[pool] = np.where(sampler.hold_out(pool, within, side), side, _TRAIN)

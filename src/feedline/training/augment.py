@@ -92,9 +92,10 @@ def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _ColumnTra
 
 
 def _noise(column: Input, std: float) -> _ColumnTransform:
-    if column.form not in ("number", "vector"):
+    if column.form not in ("number", "vector") or column.integer:
+        kind = column.type if column.integer else column.form
         raise ExperimentError(
-            f"noise adds to numbers and vectors, but {column.name!r} is a {column.form}. "
+            f"noise adds to numbers and vectors, but {column.name!r} is a {kind}. "
             "Use mask, which hides some of its values."
         )
     _check_range("noise", "std", std)
@@ -205,7 +206,7 @@ def _user_step(
             f"{name} must be a function that takes (values, rng, **parameters)."
         ) from None
     rest = {key: value for key, value in signature.parameters.items() if key not in passed}
-    takes_lengths = column.form == "sequence" and rest.pop("lengths", None) is not None
+    takes_lengths = column.has_lengths and rest.pop("lengths", None) is not None
     _check_names(name, list(rest.values()), parameters)
     apply = partial(function, **parameters)
 
@@ -233,6 +234,8 @@ def _fault_of(result: object, values: Tensor, column: Input) -> str | None:
         return None if result.isfinite().all() else "NaN or infinite values"
     if result.is_floating_point():
         return f"{result.dtype}. A {column.form} is held as integer codes, and must stay so"
+    if column.integer:
+        return None
     last = len(column.alphabet) if column.form == "sequence" else column.size - 1
     if len(wrong := result[(result < 0) | (result > last)]):
         return f"the code {int(wrong[0])}. The codes of {column.name!r} run from 0 to {last}"
@@ -242,7 +245,7 @@ def _fault_of(result: object, values: Tensor, column: Input) -> str | None:
 def _is_absent(column: Input, batch: StoredBatch) -> Tensor:
     """Return which of the column's entries are padding or lie in a row without a value."""
     values = batch[column.name]
-    if column.form == "sequence":
+    if column.has_lengths:
         return _positions(values) >= batch[f"{column.name}_lengths"][:, None]
     return _by_row(batch[column.missing], values)
 

@@ -187,9 +187,11 @@ def _shuffled_labels(table: Table, schema: Schema, seed: int) -> dict[str, Any]:
 
 
 def _padded(batch: dict[str, Tensor], schema: Schema) -> dict[str, Tensor]:
-    """Give every sequence its column's length, and its own length beside it."""
+    """Scale bytes to floats, and pad ragged rows to their column's length, beside their own."""
     for name, column in schema.inputs.items():
-        if column.form == "sequence":
+        if column.form == "vector" and not column.integer and batch[name].dtype == torch.uint8:
+            batch[name] = batch[name] / 255
+        if column.has_lengths:
             rows, width = batch[name].shape
             lengths = batch.get(f"{name}_lengths")
             if lengths is None:

@@ -142,13 +142,13 @@ def _offered(schema: Schema) -> dict[str, str]:
     offered = {}
     for name, column in schema.inputs.items():
         offered[f"{name}_missing"] = column.missing
-        if column.form == "sequence":
+        if column.has_lengths:
             offered[f"{name}_lengths"] = f"{name}_lengths"
     return offered | {name: name for name in schema.inputs}
 
 
 def _expanded(values: Tensor, column: Input) -> Tensor:
-    if column.form == "category":
+    if column.dtype == "int64":
         return values.long()
     if column.form == "sequence":
         # Code 0, which is padding or an unknown letter, picks a row of zeros.

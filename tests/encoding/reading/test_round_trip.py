@@ -9,9 +9,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from feedline.encoding.column_types import keep_for, parse_columns
 from feedline.encoding.reading import chunk, open_reader
 from feedline.encoding.spec import InputSpec, ReadSpec
-from feedline.encoding.staging import Spool, Stage, keep_for, settle
+from feedline.encoding.staging import Spool, Stage
 from feedline.encoding.staging.stage import silent
 
 # A word starts and ends with a letter that no spelling of missing has.
@@ -70,7 +71,7 @@ def read_back(content, types):
         assert reader.columns == list(types)
         keeps = {name: keep_for(spec) for name, spec in specs.items()}
         stage = Stage(reader, keeps, ReadSpec(), spool, silent)
-        settle(stage, specs)
+        parse_columns(stage, specs)
         columns = [[cell for piece in stage[name] for cell in piece] for name in types]
 
     def original(cell):

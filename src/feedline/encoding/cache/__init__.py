@@ -3,6 +3,5 @@
 from feedline.encoding.cache.entry import Prepared
 from feedline.encoding.cache.lookup import prepare
 from feedline.encoding.cache.upkeep import CacheEntry, Cleared, clear, entries, location
-from feedline.encoding.inference import infer
 
-__all__ = ["CacheEntry", "Cleared", "Prepared", "clear", "entries", "infer", "location", "prepare"]
+__all__ = ["CacheEntry", "Cleared", "Prepared", "clear", "entries", "location", "prepare"]

@@ -46,6 +46,7 @@ def commit(folder: Path, built: BuiltData, source: str) -> None:
         "source": source,
         "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),
         "notices": built.notices,
+        "omissions": built.omissions,
         "warnings": built.warnings,
         "summary": built.summary,
         "fingerprint": fingerprint_of(built.folds),
@@ -69,6 +70,8 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     """The entry, once every byte of it is checked; None if it has to be built."""
     if (content := read_index(folder)) is None:
         return None
+    if content["notices"] and "omissions" not in content:
+        return None  # The first release did not record which notices are omissions.
     folds, fitted = [], []
     try:
         for fold, expected in enumerate(content["encoders"]):
@@ -82,9 +85,8 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     if fingerprint_of(folds) != content["fingerprint"]:
         return None
     spec = DataSpec.model_validate({**content["spec"], "path": path})
-    return BuiltData(
-        folds, fitted, spec, content["notices"], content["warnings"], content["summary"]
-    )
+    texts = content["notices"], content.get("omissions", []), content["warnings"]
+    return BuiltData(folds, fitted, spec, *texts, content["summary"])
 
 
 def _encoders_hash(folder: Path, fold: int) -> str:

@@ -70,7 +70,7 @@ class DayOrder:
                     rows.setdefault(name, start + found[0])
         return cls(**rows)
 
-    def settle(self, given: bool | None) -> bool | None:
+    def decide(self, given: bool | None) -> bool | None:
         """Whether the day comes first, or None if that makes no difference."""
         if self.day_first is not None and self.month_first is not None:
             raise BadCell(

@@ -11,9 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from feedline import atomic
-from feedline.encoding.encoders import sequence
-from feedline.encoding.encoders.contract import Encoded, Encoder
-from feedline.encoding.encoders.custom import Custom
+from feedline.encoding.column_types import ColumnType, Encoded
 from feedline.encoding.encoders.labels import encode_label
 from feedline.encoding.encoders.new_rows import stage_new_rows
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
@@ -33,9 +31,8 @@ class Encoders:
         self.saved = saved
         self.schema = Schema(saved.inputs, saved.labels)
         self._code = code
-        self._encoders: dict[str, Encoder] = {
-            name: encoder.bind(code) if isinstance(encoder, Custom) else encoder
-            for name, encoder in saved.encoders.items()
+        self._encoders: dict[str, ColumnType] = {
+            name: encoder.bind(code) for name, encoder in saved.encoders.items()
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,14 +60,13 @@ class Encoders:
 
     def transform(self, data: Any) -> Table:
         """A file or a data frame as a table in memory, with the labels and meta columns it has."""
-        notice = partial(warnings.warn, stacklevel=2)
         unknown: Counter[str] = Counter()
         with Spool() as spool:
             stage = stage_new_rows(self.saved, data, spool, silent, labels=True)
             meta = [name for name in self.saved.meta if name in stage.columns]
             chunks = list(self.chunks(stage, unknown, meta))
         for text in self.unknown_notices(unknown):
-            notice(text)
+            warnings.warn(text, stacklevel=2)
         return Table({name: _joined([c[name] for c in chunks]) for name in chunks[0]}, copy=False)
 
     def chunks(
@@ -78,23 +74,16 @@ class Encoders:
     ) -> Iterator[dict[str, Column]]:
         """The settled stage's chunks, encoded. `unknown` counts what the encoders do not know."""
         steps: dict[str, Callable[[Any], Encoded]] = {
-            name: encoder.transform for name, encoder in self._encoders.items()
+            name: encoder.transform_for(stage[name]) for name, encoder in self._encoders.items()
         }
         for name, label in self.schema.labels.items():
             if name in stage.columns:
                 steps[name] = partial(encode_label, label)
-        full = {
-            name: encoder.length
-            for name, encoder in self._encoders.items()
-            if isinstance(encoder, sequence.Sequence) and encoder.fills(stage[name])
-        }
         for index in range(len(stage.locations.starts)):
             columns: dict[str, Column] = {}
             for name, step in steps.items():
                 values, missing, strange = stage[name].apply(step, index)
-                columns[name] = (
-                    Dense(values.values.reshape(-1, full[name])) if name in full else values
-                )
+                columns[name] = values
                 columns[self.schema[name].missing] = Dense(missing)
                 unknown[name] += strange
             for name in meta:
@@ -107,10 +96,8 @@ class Encoders:
         for name, count in (+unknown).items():
             if name in self.schema.labels:
                 what = "row(s) of an unseen class, which count as having no label"
-            elif alphabet := self.schema.inputs[name].alphabet:
-                what = f"letter(s) outside the alphabet {alphabet}, which count as unknown"
             else:
-                what = "row(s) with a category that is unseen in training"
+                what = self._encoders[name].describe_unknown()
             notices.append(f"{name!r} has {count:,} {what}.")
         return notices
 

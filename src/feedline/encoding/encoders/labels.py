@@ -18,8 +18,8 @@ from feedline.encoding.cells.categories import (
     count_spellings,
 )
 from feedline.encoding.cells.spelling import Mask
-from feedline.encoding.encoders.contract import Encoded
-from feedline.encoding.encoders.numeric import Number
+from feedline.encoding.column_types import Encoded
+from feedline.encoding.column_types.number import NumberColumn
 from feedline.encoding.schema import Label
 from feedline.encoding.spec import LabelSpec
 from feedline.encoding.staging import StagedColumn, absent
@@ -61,7 +61,7 @@ class LabelValues:
         if not (rows := training & self.present).any():
             raise DataError(f"No training row has the label {name!r}. Change data.split.")
         if self.indices is None:
-            number = Number.fit(self.column.among(rows), self.spec.standardize)
+            number = NumberColumn.of(self.column.among(rows), self.spec.standardize)
             return Label(name, "number", missing, complete, mean=number.mean, scale=number.scale)
         counts = np.bincount(self.indices[rows], minlength=len(self.classes))
         if np.count_nonzero(counts) < 2:
@@ -95,7 +95,7 @@ class LabelValues:
 def encode_label(label: Label, piece: Any) -> Encoded:
     """A class that the label does not have counts as missing."""
     if label.form == "number":
-        return Number(label.mean, label.scale, fill=label.mean).transform(piece)
+        return NumberColumn(label.mean, label.scale, fill=label.mean).transform(piece)
     indices = _vocabulary(label.classes).indices(piece)
     unknown = int(np.count_nonzero(indices == UNKNOWN))
     return Encoded(Dense(indices.clip(min=0).astype(np.int64)), indices < 0, unknown)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from feedline.encoding.column_types import keep_for, parse_columns
 from feedline.encoding.encoders.saved import Saved
 from feedline.encoding.reading import SourceReader, open_reader, tidy_name
 from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
-from feedline.encoding.staging import Keep, Spool, Stage, keep_for, require_columns, settle
+from feedline.encoding.staging import Keep, Spool, Stage, require_columns
 from feedline.encoding.staging.stage import ProgressCallback
 from feedline.errors import DataError
 
@@ -31,7 +32,7 @@ def stage_new_rows(
     stage = Stage(reader, keeps, read, spool, progress)
     if not len(stage):
         raise DataError(f"{stage.name} is empty: it has column names but no rows. Add rows.")
-    settle(stage, specs, saved.habits)
+    parse_columns(stage, specs, saved.habits)
     return stage
 
 

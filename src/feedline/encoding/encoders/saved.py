@@ -1,53 +1,58 @@
-"""The file `encoders.json`."""
+"""The file `encoders.json` holds one fold's schema and encoders as plain data."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
-from pydantic import Field, TypeAdapter
+from pydantic import TypeAdapter
 
-from feedline.encoding.encoders.category import Category
-from feedline.encoding.encoders.custom import Custom
-from feedline.encoding.encoders.numeric import Date, Number, Rank, Vector
-from feedline.encoding.encoders.sequence import Sequence
-from feedline.encoding.schema import Input, Label
+from feedline.encoding.column_types import column_type
+from feedline.encoding.schema import OPTIONAL, Input, Label
 from feedline.encoding.spec import ReadSpec
 from feedline.encoding.staging import ParseHints
 from feedline.errors import DataError
+from feedline.usercode import is_reference
 
 FILE_NAME = "encoders.json"
 FORMAT_VERSION = 1
-
-Learned: TypeAlias = Number | Vector | Rank | Date | Category | Sequence | Custom
 
 
 @dataclass(frozen=True)
 class Saved:
     inputs: dict[str, Input]
     labels: dict[str, Label]
-    encoders: dict[str, Annotated[Learned, Field(discriminator="kind")]]
+    encoders: dict[str, Any]
+    """Each input has an instance of its `ColumnType`."""
     meta: list[str]
     read: dict[str, Any]
-    """The training run's `data.read`."""
+    """This is the training run's `data.read`."""
     date_formats: dict[str, str]
     habits: ParseHints
 
     def to_json(self) -> bytes:
-        return (
-            json.dumps({"format": FORMAT_VERSION, **vars(self)}, default=_fields).encode() + b"\n"
-        )
+        encoders = {
+            name: {**_fields(encoder), "kind": _kind(self.inputs[name])}
+            for name, encoder in self.encoders.items()
+        }
+        content = {"format": FORMAT_VERSION, **vars(self), "encoders": encoders}
+        return json.dumps(content, default=_fields).encode() + b"\n"
 
     @staticmethod
     def from_json(content: bytes, where: object) -> "Saved":
         try:
             values = json.loads(content)
             if (version := values["format"]) <= FORMAT_VERSION:
-                saved = _adapter().validate_python(values)
+                saved: Saved = _adapter(Saved).validate_python(values)
                 ReadSpec.model_validate(saved.read)
-                if saved.inputs.keys() != saved.encoders.keys():
+                kinds = {name: fields["kind"] for name, fields in saved.encoders.items()}
+                if kinds != {name: _kind(column) for name, column in saved.inputs.items()}:
                     raise ValueError("the inputs and the encoders differ")
-                return saved
+                encoders = {
+                    name: _adapter(column_type(saved.inputs[name].type)).validate_python(fields)
+                    for name, fields in saved.encoders.items()
+                }
+                return replace(saved, encoders=encoders)
         except (KeyError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise DataError(f"{where} is damaged ({reason}). Restore it from a copy.") from error
@@ -57,11 +62,17 @@ class Saved:
         )
 
 
+def _kind(column: Input) -> str:
+    return "custom" if is_reference(column.type) else column.type
+
+
 def _fields(item: Any) -> dict[str, Any]:
     """Unlike `dataclasses.asdict`, this copies nothing, which shows with thousands of columns."""
-    return {name: getattr(item, name) for name in item.__dataclass_fields__}
+    return {
+        name: getattr(item, name)
+        for name, field in item.__dataclass_fields__.items()
+        if not (field.metadata == OPTIONAL and getattr(item, name) == field.default)
+    }
 
 
-@cache
-def _adapter() -> TypeAdapter[Saved]:
-    return TypeAdapter(Saved)
+_adapter: Any = cache(TypeAdapter)

@@ -11,12 +11,12 @@ from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellin
 from feedline.encoding.cells.dates import are_dates
 from feedline.encoding.cells.spelling import Floats, without
 from feedline.encoding.cells.vectors import are_vectors, holds_vectors
+from feedline.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
 from feedline.encoding.inference.numerals import holds_numbers
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging import Piece, Stage, StagedColumn, absent, is_date, text_of
 from feedline.errors import DataError
 
-_SAMPLE = 1000
 _FEWEST_IDS = 10
 """Fewer distinct values say nothing about whether they name the rows."""
 _FEWEST_COUNTED = 20
@@ -27,7 +27,6 @@ _SCALE_NAME = re.compile(
 """Such a column measures something, even if it counts up. X is R's name for the row numbers."""
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?[^0-9]{1,8}$"
-_AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
 _NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
 
 
@@ -60,18 +59,6 @@ def infer_input(
     for remark in remarks:
         notice(remark)
     return spec
-
-
-def alphabet_of(column: StagedColumn) -> str:
-    """The letters of DNA, RNA or proteins, or else all the ASCII characters that the column has."""
-    if alphabet := _known_alphabet(_sample(column)):
-        return alphabet
-    seen = np.zeros(256, bool)
-    for cells in column.texts():
-        seen[np.frombuffer(cells.str.join().item().encode(), np.uint8)] = True
-    if not seen[:128].any():
-        raise DataError(f"The column {column.name!r} has no ASCII letters, so it is no sequence.")
-    return "".join(map(chr, np.flatnonzero(seen[:128])))
 
 
 def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
@@ -121,7 +108,7 @@ def _whole(piece: Piece) -> Floats | None:
 
 
 def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
-    sample = _sample(column)
+    sample = column.sample()
     if not len(sample):
         if listed:
             raise DataError(f"The column {column.name!r} is empty. Leave it out of data.inputs.")
@@ -131,7 +118,7 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         return InputSpec(type="date")
     if digits and _mostly(are_vectors(sample)):
         return InputSpec(type="vector")
-    if (alphabet := _known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
+    if (alphabet := known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
         return InputSpec(type="sequence", alphabet=alphabet)
     if listed:
         return _CATEGORY
@@ -149,37 +136,15 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
     return _CATEGORY
 
 
-def _sample(column: StagedColumn) -> pl.Series:
-    sample = pl.Series(dtype=pl.String)
-    for cells in column.texts():
-        sample.append(cells.drop_nulls().head(_SAMPLE - len(sample)))
-        if len(sample) == _SAMPLE:
-            break
-    return sample
-
-
 def _mostly(fits: pl.Series) -> bool:
     return bool(fits.sum() > fits.count() / 2)
-
-
-def _known_alphabet(sample: pl.Series) -> str | None:
-    text = sample.str.slice(0, 1000).str.join().item().upper().encode()
-    counts = np.bincount(np.frombuffer(text, np.uint8), minlength=256)
-
-    def share(letters: str) -> float:
-        return float(counts[list(letters.encode())].sum() / max(len(text), 1))
-
-    ambiguous = share("ACGTUN-RYSWKMBDHV") > 0.99 and share("ACGTU") > 0.75
-    if ambiguous or (share("ACGTUN-") > 0.95 and share("ACGTU") > 0.5):
-        return "ACGU" if share("U") > share("T") else "ACGT"
-    return _AMINO_ACIDS if share(_AMINO_ACIDS + "X-*") > 0.98 else None
 
 
 def _reads_as_sequence(sample: pl.Series, alphabet: str) -> bool:
     """Genotypes such as AG are categories, and words such as PRIVATE are no proteins."""
     length, distinct = np.median(sample.str.len_bytes().to_numpy()), sample.n_unique()
     scattered = _is_scattered(distinct, len(sample))
-    if alphabet == _AMINO_ACIDS:
+    if alphabet == AMINO_ACIDS:
         letters = _mostly(sample.str.contains("^([A-Z*-]+|[a-z*-]{20,})$"))
         return bool(length >= 8 and letters and (distinct > 20 or scattered))
     return bool(length >= 8 or (length >= 4 and distinct > 20) or (length >= 3 and scattered))

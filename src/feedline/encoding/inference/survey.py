@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.encoding.inference.inputs import LeftOut, alphabet_of, infer_input
+from feedline.encoding.column_types import column_type, keep_for, parse_columns
+from feedline.encoding.inference.inputs import LeftOut, infer_input
 from feedline.encoding.inference.labels import infer_label
 from feedline.encoding.reading import SourceReader, open_reader, tidy_name
+from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
 from feedline.encoding.staging import (
     Keep,
     ParseHints,
     Spool,
     Stage,
-    keep_for,
     require_columns,
-    settle,
 )
 from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import DataError
@@ -26,7 +26,7 @@ class Survey:
     spec: DataSpec
     """With all inputs listed and every type given."""
     stage: Stage
-    habits: ParseHints
+    hints: ParseHints
     left_out: dict[str, str]
     """The columns that were not taken as inputs, and why."""
     notices: list[str]
@@ -42,7 +42,7 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
         code.load(reference)
     with Spool() as spool:
         found = survey(spec, source, spool, silent)
-    return found.spec, found.notices
+    return found.spec, list(map(str, found.notices))
 
 
 def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback) -> Survey:
@@ -60,7 +60,7 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     notices = reader.notices
     if stage.unlabelled:
         advice = stage.missing_label_advice()
-        notices.append(f"Left out {stage.unlabelled:,} row(s) without a label.{advice}")
+        notices.append(Omission(f"Left out {stage.unlabelled:,} row(s) without a label.{advice}"))
     labels = {
         name: label if label.type else LabelSpec(type=infer_label(stage[name], notices.append))
         for name, label in spec.labels.items()
@@ -71,9 +71,7 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
         try:
             if column.type is None:
                 column = infer_input(stage, name, notices.append, listed=spec.inputs is not None)
-            if column.type == "sequence" and column.alphabet is None:
-                column = column.model_copy(update={"alphabet": alphabet_of(stage[name])})
-            inputs[name] = column
+            inputs[name] = column_type(column.type).complete(stage[name], column)
         except LeftOut as reason:
             left_out[name] = str(reason)
     notices += _left_out_notices(left_out)
@@ -83,9 +81,9 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
             if left_out
             else f"{stage.name} has no column to learn from, besides {', '.join(map(repr, named))}."
         )
-    habits = settle(stage, inputs | labels)
+    hints = parse_columns(stage, inputs | labels)
     complete = spec.model_copy(update={"inputs": inputs, "labels": labels})
-    return Survey(complete, stage, habits, left_out, notices)
+    return Survey(complete, stage, hints, left_out, notices)
 
 
 def _named(spec: DataSpec) -> dict[str, str]:
@@ -122,11 +120,10 @@ def _left_out_notices(left_out: dict[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in left_out.items():
         by_reason.setdefault(reason, []).append(repr(name))
-    notices = [
-        f"Left out {', '.join(names[:8])}{f' and {len(names) - 8:,} more' * (len(names) > 8)}: "
-        f"{reason}."
-        for reason, names in by_reason.items()
-    ]
+    notices = []
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+        notices.append(f"Left out {', '.join(names[:8])}{more}: {reason}.")
     if notices:
         notices[-1] += " To use such a column, list it with its type under data.inputs."
-    return notices
+    return list(map(Omission, notices))

@@ -18,6 +18,10 @@ Parsing text straight into numbers takes half the time.
 """
 
 
+class Omission(str):
+    """A notice of this type says that rows or columns were left out. `fl.encode` warns of it."""
+
+
 @dataclass(frozen=True)
 class SourceLocation:
     """Where a chunk's rows lie in the user's file."""

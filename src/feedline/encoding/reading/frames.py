@@ -9,7 +9,7 @@ import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.reading import chunk
-from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
+from feedline.encoding.reading.chunk import Chunk, Likely, Omission, SourceLocation
 from feedline.encoding.reading.header import checked_names
 from feedline.errors import ArgumentError, DataError
 
@@ -28,7 +28,7 @@ class FramePart:
         self._stored = dict(zip(checked_names(stored, name), stored, strict=True))
         self._stored.pop("", None)
         if len(self._stored) < len(stored):
-            self.notices = ["Left out a column that has no name."]
+            self.notices = [Omission("Left out a column that has no name.")]
         self.columns = list(self._stored)
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from feedline.encoding.reading.chunk import Chunk, is_blank
+from feedline.encoding.reading.chunk import Chunk, Omission, is_blank
 from feedline.errors import DataError
 
 MAX_COLUMNS = 100_000
@@ -80,7 +80,7 @@ class Header:
     def notices(self) -> list[str]:
         if not self.numbered:
             return []
-        return ["Left out the first column: it has no name, and numbers the rows."]
+        return [Omission("Left out the first column: it has no name, and numbers the rows.")]
 
     def select(self, chunk: Chunk, columns: Sequence[str]) -> Chunk:
         """The `columns` of a chunk that has every cell of its rows, less the empty rows."""

@@ -1,8 +1,8 @@
 """The type and the settings of one input or label."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -20,15 +20,33 @@ from feedline.encoding.spec.fields import Name, SpecModel
 from feedline.errors import suggest
 from feedline.usercode import is_reference
 
-_INPUT_SETTINGS = {
-    "number": {"standardize"},
-    "category": {"max_categories"},
-    "rank": set(),
-    "date": {"format"},
-    "vector": {"standardize"},
-    "sequence": {"alphabet", "length", "truncate"},
+
+class RegisteredType(NamedTuple):
+    """This is what validation needs of a `ColumnType`, whose own module imports polars."""
+
+    path: str
+    """The class is imported from this `module:name`."""
+    settings: Collection[str] = ()
+    """The type takes these fields of `InputSpec`."""
+
+
+_TYPES = "feedline.encoding.column_types"
+INPUT_TYPES = {
+    "number": RegisteredType(f"{_TYPES}.number:NumberColumn", {"standardize"}),
+    "category": RegisteredType(f"{_TYPES}.category:CategoryColumn", {"max_categories"}),
+    "rank": RegisteredType(f"{_TYPES}.rank:RankColumn"),
+    "date": RegisteredType(f"{_TYPES}.date:DateColumn", {"format"}),
+    "vector": RegisteredType(f"{_TYPES}.vector:VectorColumn", {"standardize"}),
+    "sequence": RegisteredType(
+        f"{_TYPES}.sequence:SequenceColumn", {"alphabet", "length", "truncate"}
+    ),
 }
+_CUSTOM = RegisteredType(f"{_TYPES}.custom:CustomColumn", {"params"})
 _LABEL_SETTINGS = {"number": {"standardize"}, "category": {"positive", "max_categories"}}
+
+
+def registered_type(name: str) -> RegisteredType:
+    return _CUSTOM if is_reference(name) else INPUT_TYPES[name]
 
 
 class _ColumnSpec(SpecModel):
@@ -71,7 +89,7 @@ class _ColumnSpec(SpecModel):
             if name != "type" and getattr(self, name) != field.default
         ]
 
-    def _settle(self, types: Mapping[str, set[str]]) -> None:
+    def _check_settings(self, types: Mapping[str, Collection[str]]) -> None:
         """Refuse an unknown type, and settings that belong to another one."""
         if self.type is not None and self.type not in types:
             raise ValueError(f"There is no type {self.type!r}. {suggest(self.type, types)}")
@@ -95,8 +113,8 @@ class InputSpec(_ColumnSpec):
     """How one input column is encoded."""
 
     type: str | None = _type_field(
-        _INPUT_SETTINGS,
-        "number, category, rank, date, vector, sequence or file.py:Encoder. Default: inferred.",
+        INPUT_TYPES,
+        f"{', '.join(INPUT_TYPES)} or file.py:Encoder. Default: inferred.",
         custom=True,
     )
     standardize: bool = Field(
@@ -140,8 +158,10 @@ class InputSpec(_ColumnSpec):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        custom = {self.type: {"params"}} if self.type and is_reference(self.type) else {}
-        self._settle(_INPUT_SETTINGS | custom)
+        types = {name: registered.settings for name, registered in INPUT_TYPES.items()}
+        if self.type and is_reference(self.type):
+            types[self.type] = _CUSTOM.settings
+        self._check_settings(types)
         return self
 
 
@@ -165,5 +185,5 @@ class LabelSpec(_ColumnSpec):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._settle(_LABEL_SETTINGS)
+        self._check_settings(_LABEL_SETTINGS)
         return self

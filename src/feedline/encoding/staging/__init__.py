@@ -1,5 +1,7 @@
+"""Staging reads a source's columns once, and holds them in pieces for the later passes."""
+
 from feedline.encoding.staging.column import Keep, StagedColumn, absent, is_date, is_text, text_of
-from feedline.encoding.staging.parsing import ParseHints, keep_for, settle
+from feedline.encoding.staging.parsing import ParseHints
 from feedline.encoding.staging.spool import Piece, Spool
 from feedline.encoding.staging.stage import Stage, require_columns
 
@@ -13,8 +15,6 @@ __all__ = [
     "absent",
     "is_date",
     "is_text",
-    "keep_for",
     "require_columns",
-    "settle",
     "text_of",
 ]

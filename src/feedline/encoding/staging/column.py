@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 MAX_CELL_LENGTH = 10_000_000
 _GLANCE = 32
+_SAMPLE = 1000
 _MANY_ROWS = 1000
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
@@ -38,6 +39,8 @@ class Keep(Enum):
 
     VALUE = auto()
     """A chunk of plain numbers is kept as numbers, and one of typed dates or lists as it is."""
+    NUMBER = auto()
+    """The cells are kept as for `VALUE`, and then parsed as numbers."""
     DATE = auto()
     """Typed dates as they are, and anything else as text."""
     TEXT = auto()
@@ -98,6 +101,15 @@ class StagedColumn:
 
     def texts(self) -> Iterator[pl.Series]:
         return map(text_of, self)
+
+    def sample(self) -> pl.Series:
+        """Return the first cells that have a value, as text."""
+        sample = pl.Series(dtype=pl.String)
+        for cells in self.texts():
+            sample.append(cells.drop_nulls().head(_SAMPLE - len(sample)))
+            if len(sample) == _SAMPLE:
+                break
+        return sample
 
     def among(self, rows: Mask) -> Iterator[Any]:
         """The pieces, with these rows only."""

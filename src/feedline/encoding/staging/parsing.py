@@ -1,6 +1,6 @@
-"""From cells to numbers, for the types that are numbers underneath. The whole column decides."""
+"""Columns of numbers are parsed together, since one may prove the decimal mark of another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,58 +8,28 @@ import numpy as np
 import polars as pl
 
 from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings, whole_numbers
-from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
 from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
-from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
-from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
-from feedline.encoding.staging.column import Keep, StagedColumn, is_date, text_of
+from feedline.encoding.spec import ReadSpec
+from feedline.encoding.staging.column import StagedColumn, text_of
 from feedline.encoding.staging.spool import Piece
-from feedline.encoding.staging.stage import Stage
-from feedline.errors import DataError
-
-_NUMERIC = ("number", "rank", "date", "vector")
 
 
 @dataclass(frozen=True)
 class ParseHints:
-    """How a file writes its columns. The training file's habits settle what a later one doesn't."""
+    """These record how a file writes its columns, and decide what a later file leaves open."""
 
     marks: dict[str, Mark] = field(default_factory=dict)
     day_first: dict[str, bool] = field(default_factory=dict)
     widths: dict[str, int] = field(default_factory=dict)
     separator: str = ""
-    """Of the file, or the first of its parts, that has these decimal marks."""
+    """The marks are those of the file, or of its first part, which has this separator."""
 
 
-def keep_for(spec: InputSpec | LabelSpec) -> Keep:
-    """What `settle` needs of such a column. A date such as 20240131 is no number."""
-    if spec.type == "date":
-        return Keep.DATE
-    return Keep.VALUE if spec.type is None or spec.type in _NUMERIC else Keep.TEXT
-
-
-def settle(
-    stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: ParseHints | None = None
-) -> ParseHints:
-    """Leave each numeric column as finite numbers or NaN, and each other one as text."""
-    found, known = ParseHints(separator=stage.locations.separators[0]), known or ParseHints()
-    stage.spell(name for name, spec in specs.items() if spec.type not in _NUMERIC)
-    numbers = [stage[name] for name, spec in specs.items() if spec.type in ("number", "rank")]
-    _settle_numbers(numbers, stage.locations.separators, known, found)
-    for name, spec in specs.items():
-        if spec.type == "date" and isinstance(spec, InputSpec):
-            _settle_dates(stage[name], spec.format, known, found)
-        elif spec.type == "vector":
-            _settle_vectors(stage[name], known, found)
-        elif spec.type == "category" and isinstance(spec, LabelSpec):
-            _settle_class_codes(stage[name])
-    return found
-
-
-def _settle_numbers(
+def parse_number_columns(
     columns: list[StagedColumn], separators: Sequence[str], known: ParseHints, found: ParseHints
 ) -> None:
+    """Leave each column as finite numbers, with NaN where a value is missing."""
     for column in columns:
         if not column.ready:
             _gather_evidence(column, separators)
@@ -115,7 +85,7 @@ def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
     return finite(numbers, read.infinity)
 
 
-def _settle_class_codes(column: StagedColumn) -> None:
+def parse_class_codes(column: StagedColumn) -> None:
     """Among the labels 0 and 1, or True and False, None is no third class."""
     spellings = set(count_spellings(column, CATEGORIES_UNASKED) or ())
     missing = set(NO_NUMBER).difference(column.read.not_missing)
@@ -123,42 +93,3 @@ def _settle_class_codes(column: StagedColumn) -> None:
     truths = {code.lower() for code in codes} == {"true", "false"}
     if len(spellings) > len(codes) > 1 and (truths or whole_numbers(codes)):
         column.convert(lambda piece: without(text_of(piece), missing))
-
-
-def _settle_dates(
-    column: StagedColumn, spelling: str | None, known: ParseHints, found: ParseHints
-) -> None:
-    def typed(piece: Piece) -> bool:
-        return isinstance(piece, pl.Series) and is_date(piece.dtype)
-
-    def seconds(piece: Piece) -> Floats:
-        if typed(piece):
-            return typed_seconds(pl.Series(piece))
-        cells = text_of(piece)
-        return parse_formatted(cells, spelling) if spelling else parse_dates(cells, day_first)
-
-    day_first = known.day_first.get(column.name, column.read.day_first)
-    if not spelling:
-        order = DayOrder.of((start, text_of(p)) for start, p in column.placed() if not typed(p))
-        with column.blamed():
-            day_first = order.settle(day_first)
-    column.convert(seconds)
-    if day_first is not None:
-        found.day_first[column.name] = day_first
-
-
-def _settle_vectors(column: StagedColumn, known: ParseHints, found: ParseHints) -> None:
-    def lists(piece: Piece) -> pl.Series:
-        typed = isinstance(piece, pl.Series) and holds_vectors(piece.dtype)
-        return as_lists(pl.Series(piece) if typed else text_of(piece))
-
-    width = known.widths.get(column.name)
-    for start, piece in column.placed() if width is None else ():
-        with column.blamed(start):
-            if len(lengths := lists(piece).list.len().drop_nulls()):
-                width = int(lengths[0])
-                break
-    if width is None:
-        raise DataError(f"The column {column.name!r} holds no vector. Leave it out of data.inputs.")
-    found.widths[column.name] = size = width
-    column.convert(lambda piece: finite(as_matrix(lists(piece), size), column.read.infinity))

@@ -140,8 +140,11 @@ def require_columns(reader: SourceReader, wanted: Mapping[str, str]) -> None:
         first, others = lacking[0], ", ".join(map(repr, lacking[1:6]))
         spare = [name for name in reader.columns if name not in wanted] or reader.columns
         numbers = sum(name.lstrip("+-").replace(".", "", 1).isdecimal() for name in present)
-        raise DataError(
+        message = (
             f"{reader.name} has no column {first!r}, which {wanted[first]}. {suggest(first, spare)}"
-            + f" It also lacks {others}{' and more' * (len(lacking) > 6)}." * bool(others)
-            + " If the header is missing, list the names in data.read.names." * bool(numbers)
         )
+        if others:
+            message += f" It also lacks {others}{' and more' if len(lacking) > 6 else ''}."
+        if numbers:
+            message += " If the header is missing, list the names in data.read.names."
+        raise DataError(message)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.encoding.spec.columns import INPUT_TYPES
 from feedline.experiment.settings.experiment import Experiment
 from feedline.search.settings.comparing import LONGEST_KEY, inline
 from feedline.search.settings.mistakes import KeyPath, dotted
@@ -16,7 +17,7 @@ _HEADER = """\
 # may be searched: {choice: [...]}, {uniform: [a, b]}, {loguniform: [a, b]} or {int: [a, b]}.
 """
 _COMMENTS = {
-    "data.inputs": "number, category, rank, date, vector, sequence, file.py:Encoder",
+    "data.inputs": ", ".join([*INPUT_TYPES, "file.py:Encoder"]),
     "data.labels": "number or category",
     "data.meta": "carried along, never shown to the model",
     "data.split": "add group: COLUMN to keep groups together",

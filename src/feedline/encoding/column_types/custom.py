@@ -1,37 +1,40 @@
-"""The user's own encoder class, whose state is kept as JSON."""
+"""The type `file.py:Encoder` runs the user's own class, and keeps its state as JSON."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.spelling import refuse
-from feedline.encoding.encoders.contract import Encoded, InputLayout
-from feedline.encoding.encoders.state import NotData, from_data, to_data
+from feedline.encoding.cells.spelling import Mask, refuse
+from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import absent
+from feedline.encoding.staging import StagedColumn, absent
 from feedline.errors import DataError, FeedlineError, ModelError
 from feedline.table.columns import Dense
 from feedline.usercode import Code
 
 _PROBE_ROWS = 32
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 @dataclass(frozen=True)
-class Custom:
+class CustomColumn(ColumnType):
     reference: str
     params: dict[str, Any]
     state: Any
     shape: tuple[int, ...]
-    kind: Literal["custom"] = "custom"
+    instance: Any = field(default=None, metadata=OPTIONAL)
+    """Only the copy that `bind` returns has the user's object, and that copy is never saved."""
 
     @classmethod
-    def fit(cls, pieces: Iterable[pl.Series], name: str, spec: InputSpec, code: Code) -> Self:
-        reference = str(spec.type)
-        values = [cell for piece in pieces for cell in piece.drop_nulls()]
+    def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
+        name, reference = column.name, str(spec.type)
+        values = [cell for piece in column.among(training) for cell in piece.drop_nulls()]
         if not values:
             raise DataError(
                 f"No training row has a value in {name!r}. Leave it out of data.inputs."
@@ -57,7 +60,7 @@ class Custom:
             "load_state_dict(state). transform must not be random."
         )
 
-    def bind(self, code: Code) -> "Restored":
+    def bind(self, code: Code) -> Self:
         instance = _build(self.reference, self.params, code)
         with _running(self.reference, "load_state_dict"):
             if hasattr(instance, "state_dict"):
@@ -65,20 +68,14 @@ class Custom:
             else:
                 for name, value in from_data(self.state).items():
                     object.__setattr__(instance, name, value)
-        return Restored(self, instance)
-
-
-@dataclass(frozen=True)
-class Restored:
-    saved: Custom
-    instance: Any
+        return replace(self, instance=instance)
 
     @property
     def layout(self) -> InputLayout:
-        return InputLayout("vector" if self.saved.shape else "number", self.saved.shape)
+        return InputLayout("vector" if self.shape else "number", self.shape)
 
     def transform(self, piece: pl.Series) -> Encoded:
-        reference, shape = self.saved.reference, self.saved.shape
+        reference, shape = self.reference, self.shape
         missing, values = absent(piece), np.zeros((len(piece), *shape), np.float32)
         if not missing.all():
             found = _transform(self.instance, reference, piece.drop_nulls().to_list())
@@ -107,7 +104,7 @@ def _build(reference: str, params: dict[str, Any], code: Code) -> Any:
 
 
 def _state_of(instance: Any, reference: str) -> tuple[Any, list[str]]:
-    """The state as JSON, and the attributes that are left to the constructor to make again."""
+    """Return the state as JSON, and the attributes that the constructor must make again."""
     if hasattr(instance, "state_dict"):
         with _running(reference, "state_dict"):
             state = instance.state_dict()
@@ -155,3 +152,44 @@ def _running(reference: str, what: str) -> Iterator[None]:
         raise ModelError(
             f"{reference}: {what} failed with {type(error).__name__}: {error}"
         ) from error
+
+
+class NotData(Exception):
+    """The argument names a type that JSON cannot hold."""
+
+
+def to_data(value: Any) -> Any:
+    """Whatever JSON lacks becomes an object with one key, which names the type.
+
+    >>> from_data(to_data({("a", 1): {2.5}}))
+    {('a', 1): {2.5}}
+    """
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
+        return {"array": [value.dtype.str, list(value.shape), value.ravel().tolist()]}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return list(map(to_data, value))
+    if isinstance(value, dict):
+        pairs = [[to_data(key), to_data(item)] for key, item in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if type(value) in _CONTAINERS.values():
+        items = value if isinstance(value, tuple) else sorted(value, key=repr)
+        return {type(value).__name__: list(map(to_data, items))}
+    raise NotData(type(value).__name__)
+
+
+def from_data(data: Any) -> Any:
+    """Undo `to_data`, without running any code."""
+    if isinstance(data, list):
+        return list(map(from_data, data))
+    if not isinstance(data, dict):
+        return data
+    ((kind, content),) = data.items()
+    if kind == "array":
+        dtype, shape, items = content
+        return np.array(items, dtype).reshape(shape)[()]
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind](map(from_data, content))
+    pairs = {from_data(key): from_data(item) for key, item in content}
+    return Counter(pairs) if kind == "counter" else pairs

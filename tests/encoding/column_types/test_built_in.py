@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from feedline.encoding.encoders.numeric import moments
+from feedline.encoding.column_types.number import moments
 from feedline.encoding.schema import MISSING_CODE, UNSEEN_CODE
 from feedline.errors import DataError
 

@@ -1,9 +1,8 @@
-"""The encoder of categories."""
+"""The type `category` gives each class a code."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -16,22 +15,26 @@ from feedline.encoding.cells.categories import (
     Vocabulary,
     count_spellings,
 )
-from feedline.encoding.encoders.contract import Encoded, InputLayout
+from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.schema import FIRST_CLASS_CODE, MISSING_CODE, UNSEEN_CODE
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import StagedColumn
 from feedline.errors import DataError
 from feedline.table.columns import Dense
+from feedline.usercode import Code
 
 # So that one addition turns a vocabulary's indices into codes.
 assert (ABSENT + FIRST_CLASS_CODE, UNKNOWN + FIRST_CLASS_CODE) == (MISSING_CODE, UNSEEN_CODE)
 
 
 @dataclass(frozen=True)
-class Category:
+class CategoryColumn(ColumnType):
     classes: tuple[str, ...]
-    kind: Literal["category"] = "category"
 
     @classmethod
-    def fit(cls, pieces: Iterable[pl.Series], name: str, most: int | None) -> Self:
+    def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
+        name, most, pieces = column.name, spec.max_categories, column.among(training)
         counts = count_spellings(pieces, MAX_CATEGORIES if most else CATEGORIES_UNASKED)
         if counts is None and most:
             raise DataError(
@@ -54,6 +57,9 @@ class Category:
         indices = self._vocabulary.indices(piece)
         unseen = int(np.count_nonzero(indices == UNKNOWN))
         return Encoded(Dense(indices + np.int32(FIRST_CLASS_CODE)), indices == ABSENT, unseen)
+
+    def describe_unknown(self) -> str:
+        return "row(s) with a category that is unseen in training"
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -1,0 +1,47 @@
+"""Each module holds one type of input column. This one finds them by name, and parses with them."""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.encoding.spec import InputSpec, LabelSpec
+from feedline.encoding.spec.columns import registered_type
+from feedline.encoding.staging import Keep, ParseHints, Stage
+from feedline.encoding.staging.parsing import parse_class_codes, parse_number_columns
+
+__all__ = ["ColumnType", "Encoded", "InputLayout", "column_type", "keep_for", "parse_columns"]
+
+
+def column_type(name: str | None) -> type[ColumnType]:
+    """Import a type's class on first use, so that a type may depend on a heavy extra."""
+    assert name is not None
+    found: type[ColumnType] = _imported(registered_type(name).path)
+    return found
+
+
+@cache
+def _imported(path: str) -> Any:
+    return pkgutil.resolve_name(path)
+
+
+def keep_for(spec: InputSpec | LabelSpec) -> Keep:
+    """Return what must be staged of a column. One without a type may turn out to be numbers."""
+    return column_type(spec.type).keep if spec.type else Keep.VALUE
+
+
+def parse_columns(
+    stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: ParseHints | None = None
+) -> ParseHints:
+    """Parse each column as its type, and return how the source writes them."""
+    found, known = ParseHints(separator=stage.locations.separators[0]), known or ParseHints()
+    stage.spell(name for name, spec in specs.items() if keep_for(spec) is Keep.TEXT)
+    numbers = [stage[name] for name, spec in specs.items() if keep_for(spec) is Keep.NUMBER]
+    parse_number_columns(numbers, stage.locations.separators, known, found)
+    for name, spec in specs.items():
+        if isinstance(spec, InputSpec):
+            column_type(spec.type).parse(stage[name], spec, known, found)
+        elif spec.type == "category":
+            parse_class_codes(stage[name])
+    return found

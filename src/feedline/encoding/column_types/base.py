@@ -1,0 +1,86 @@
+"""`ColumnType` is all that the rest of feedline knows of a type of input column."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.schema import Form, Input
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import Keep, ParseHints, StagedColumn
+from feedline.table.columns import Dense, Ragged
+from feedline.usercode import Code
+
+
+class InputLayout(NamedTuple):
+    """These are the fields of `Input` that a column's encoder decides."""
+
+    form: Form
+    shape: tuple[int, ...] = ()
+    classes: tuple[str, ...] = ()
+    alphabet: str = ""
+    integer: bool = False
+    ragged: bool = False
+
+
+class Encoded(NamedTuple):
+    values: Dense | Ragged
+    missing: Mask
+    unknown: int = 0
+    """This counts the categories or letters that the encoder does not know."""
+
+
+class ColumnType(ABC):
+    """A subclass is one type of column, and an instance is one column's fitted encoder.
+
+    The subclass is a frozen dataclass, listed in `spec.columns.INPUT_TYPES`. Its fields are all
+    that it learns, and are saved as JSON. Any step may raise `BadCell`.
+    """
+
+    keep: ClassVar[Keep] = Keep.TEXT
+    """The column's pieces are staged in this form."""
+
+    @classmethod
+    def complete(cls, column: StagedColumn, spec: InputSpec) -> InputSpec:
+        """Infer the settings that the user left open."""
+        return spec
+
+    @classmethod
+    def parse(
+        cls, column: StagedColumn, spec: InputSpec, known: ParseHints, found: ParseHints
+    ) -> None:
+        """Convert the staged pieces, in place, to what `fit` and `transform` take.
+
+        `known` is how the training file wrote its columns, and `found` records how this one does.
+        """
+        return
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
+        """Learn from the `training` rows."""
+
+    def bind(self, code: Code) -> Self:
+        """Return the encoder with what it needs and does not save, such as the user's class."""
+        return self
+
+    @property
+    @abstractmethod
+    def layout(self) -> InputLayout: ...
+
+    @abstractmethod
+    def transform(self, piece: Any) -> Encoded:
+        """Encode one parsed piece."""
+
+    def transform_for(self, column: StagedColumn) -> Callable[[Any], Encoded]:
+        """Return the transform for this column's pieces, which may store them more compactly."""
+        return self.transform
+
+    @classmethod
+    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
+        """Return JSON for the data's summary, given the extreme numbers or lengths of text."""
+        return {}
+
+    def describe_unknown(self) -> str:
+        """Return the words for what `Encoded.unknown` counts."""
+        return "value(s) that are unseen in training"

@@ -1,0 +1,84 @@
+"""The type `date` holds dates and times, which are parsed to seconds since 1970."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
+from feedline.encoding.cells.spelling import Floats, Mask
+from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.encoding.column_types.number import moments, scaled
+from feedline.encoding.schema import Input
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import (
+    Keep,
+    ParseHints,
+    Piece,
+    StagedColumn,
+    absent,
+    is_date,
+    text_of,
+)
+from feedline.usercode import Code
+
+_DAY = 86_400
+_PERIODS = np.array([365.2425 * _DAY, 7 * _DAY, _DAY])
+
+
+@dataclass(frozen=True)
+class DateColumn(ColumnType):
+    """A row is the scaled time, then the sines and cosines of its phase in year, week and day."""
+
+    keep = Keep.DATE
+    mean: float
+    scale: float
+
+    @classmethod
+    def parse(
+        cls, column: StagedColumn, spec: InputSpec, known: ParseHints, found: ParseHints
+    ) -> None:
+        def typed(piece: Piece) -> bool:
+            return isinstance(piece, pl.Series) and is_date(piece.dtype)
+
+        def seconds(piece: Piece) -> Floats:
+            if typed(piece):
+                return typed_seconds(pl.Series(piece))
+            cells = text_of(piece)
+            return (
+                parse_formatted(cells, spec.format)
+                if spec.format
+                else parse_dates(cells, day_first)
+            )
+
+        day_first = known.day_first.get(column.name, column.read.day_first)
+        if not spec.format:
+            order = DayOrder.of((start, text_of(p)) for start, p in column.placed() if not typed(p))
+            with column.blamed():
+                day_first = order.decide(day_first)
+        column.convert(seconds)
+        if day_first is not None:
+            found.day_first[column.name] = day_first
+
+    @classmethod
+    def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
+        (mean,), (scale,) = moments(piece[:, None] for piece in column.among(training))
+        return cls(mean, max(scale, _DAY) if scale == 1 else scale)
+
+    @property
+    def layout(self) -> InputLayout:
+        return InputLayout("vector", (1 + 2 * len(_PERIODS),))
+
+    def transform(self, piece: Floats) -> Encoded:
+        angles = piece[:, None] % _PERIODS / _PERIODS * math.tau
+        features = np.column_stack(
+            [(piece - self.mean) / self.scale, np.sin(angles), np.cos(angles)]
+        )
+        return Encoded(scaled(features, 0.0, 1.0, 0.0), absent(piece))
+
+    @classmethod
+    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
+        ends = (np.datetime64(round(seconds), "s") for seconds in (low, high))
+        return {"range": [str(end).removesuffix("T00:00:00") for end in ends]}

@@ -1,0 +1,117 @@
+"""This module holds the type `number`, and the scaling that other types share with it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.encoding.cells.numbers import LARGEST
+from feedline.encoding.cells.spelling import Floats, Mask
+from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.encoding.schema import Input
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import (
+    Keep,
+    StagedColumn,
+    absent,
+)
+from feedline.table.columns import Dense
+from feedline.usercode import Code
+
+_BLOCK_VALUES = 1 << 16
+
+
+@dataclass(frozen=True)
+class NumberColumn(ColumnType):
+    """A value becomes `(value - mean) / scale`, and a missing one counts as `fill`."""
+
+    keep = Keep.NUMBER
+    mean: float
+    scale: float
+    fill: float
+
+    @classmethod
+    def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
+        return cls.of(column.among(training), spec.standardize)
+
+    @classmethod
+    def of(cls, pieces: Iterable[Floats], standardize: bool) -> Self:
+        (mean,), (scale,) = moments(piece[:, None] for piece in pieces)
+        return cls(mean, scale, mean) if standardize else cls(0.0, 1.0, mean)
+
+    @property
+    def layout(self) -> InputLayout:
+        return InputLayout("number")
+
+    def transform(self, piece: Floats) -> Encoded:
+        return Encoded(scaled(piece, self.mean, self.scale, self.fill), absent(piece))
+
+    @classmethod
+    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
+        return {"range": [low, high]}
+
+
+def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the mean and the standard deviation of each column of these matrices, NaN aside.
+
+    A column that does not vary has deviation 1. Both are rounded, far below what float32 shows, so
+    that a machine's order of summation seldom reaches them.
+    """
+    count: Any = 0
+    mean: Any = 0.0
+    squares: Any = 0.0
+    origin: Any = 0.0
+    for piece in _blocks(pieces):
+        # Measured from a value of the column, a large offset costs no precision.
+        if not np.all(count):
+            origin = np.where(count, origin, np.nan_to_num(np.fmin.reduce(piece)))
+        offsets, missing = piece - origin, np.isnan(piece)
+        gaps = missing.any()
+        rows = len(piece) - missing.sum(axis=0) if gaps else len(piece)
+        centre = (np.nansum if gaps else np.sum)(offsets, axis=0) / np.maximum(rows, 1)
+        offsets -= centre
+        if gaps:
+            offsets[missing] = 0
+        # The pairwise update of Chan, Golub and LeVeque.
+        share = rows / np.maximum(count + rows, 1)
+        squares += (
+            np.square(offsets, out=offsets).sum(axis=0) + (centre - mean) ** 2 * count * share
+        )
+        mean += (centre - mean) * share
+        count += rows
+    deviation = np.sqrt(squares / np.maximum(count, 1))
+    means, scales = zip(*map(_rounded, (origin + mean).tolist(), deviation.tolist()), strict=True)
+    return means, scales
+
+
+def _blocks(pieces: Iterable[Floats]) -> Iterator[Floats]:
+    """Yield the rows in blocks of one size, so that no sum depends on where a file's chunks end."""
+    held: list[Floats] = []
+    rows = 0
+    for piece in pieces:
+        size = max(_BLOCK_VALUES // piece.shape[1], 1)
+        while len(piece):
+            held.append(piece[: size - rows])
+            piece, rows = piece[size - rows :], rows + len(held[-1])
+            if rows == size:
+                yield np.concatenate(held) if len(held) > 1 else held[0]
+                held, rows = [], 0
+    if held:
+        yield np.concatenate(held) if len(held) > 1 else held[0]
+
+
+def _rounded(mean: float, deviation: float) -> tuple[float, float]:
+    # 0.1 + 0.2 beside 0.3 is no variation, and as a scale it would blow up any other value.
+    if deviation <= 2 * math.ulp(mean):
+        return mean, 1.0
+    digits = 9 - math.floor(math.log10(deviation))
+    return round(mean, digits) + 0.0, round(deviation, digits)
+
+
+def scaled(piece: Floats, mean: Any, scale: Any, fill: Any) -> Dense:
+    missing = np.isnan(piece)
+    values = (np.where(missing, fill, piece) if missing.any() else piece) - mean
+    values /= scale
+    return Dense(values.clip(-LARGEST, LARGEST, out=values).astype(np.float32))

@@ -1,0 +1,67 @@
+"""The type `vector` holds lists of numbers of one length, such as embeddings."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import polars as pl
+
+from feedline.encoding.cells.numbers import finite
+from feedline.encoding.cells.spelling import Floats, Mask
+from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
+from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.encoding.column_types.number import moments, scaled
+from feedline.encoding.schema import Input
+from feedline.encoding.spec import InputSpec
+from feedline.encoding.staging import Keep, ParseHints, Piece, StagedColumn, absent, text_of
+from feedline.errors import DataError
+from feedline.usercode import Code
+
+
+@dataclass(frozen=True)
+class VectorColumn(ColumnType):
+    """Each position is scaled as a `NumberColumn` is."""
+
+    keep = Keep.VALUE
+    mean: tuple[float, ...]
+    scale: tuple[float, ...]
+    fill: tuple[float, ...]
+
+    @classmethod
+    def parse(
+        cls, column: StagedColumn, spec: InputSpec, known: ParseHints, found: ParseHints
+    ) -> None:
+        def lists(piece: Piece) -> pl.Series:
+            typed = isinstance(piece, pl.Series) and holds_vectors(piece.dtype)
+            return as_lists(pl.Series(piece) if typed else text_of(piece))
+
+        width = known.widths.get(column.name)
+        if width is None:
+            for start, piece in column.placed():
+                with column.blamed(start):
+                    if len(lengths := lists(piece).list.len().drop_nulls()):
+                        width = int(lengths[0])
+                        break
+        if width is None:
+            raise DataError(
+                f"The column {column.name!r} holds no vector. Leave it out of data.inputs."
+            )
+        found.widths[column.name] = size = width
+        column.convert(lambda piece: finite(as_matrix(lists(piece), size), column.read.infinity))
+
+    @classmethod
+    def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
+        mean, scale = moments(column.among(training))
+        if spec.standardize:
+            return cls(mean, scale, mean)
+        return cls((0.0,) * len(mean), (1.0,) * len(mean), mean)
+
+    @property
+    def layout(self) -> InputLayout:
+        return InputLayout("vector", (len(self.mean),))
+
+    def transform(self, piece: Floats) -> Encoded:
+        return Encoded(scaled(piece, self.mean, self.scale, self.fill), absent(piece))
+
+    @classmethod
+    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
+        return {"range": [low, high]}
