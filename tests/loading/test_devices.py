@@ -69,9 +69,7 @@ def test_a_table_arrives_on_the_device(device, resident):
 def test_a_resident_table_is_uploaded_once_for_all_loaders(monkeypatch):
     table = TABLE.select(slice(2, 9))
     fl.Loader(table, device="meta", resident=True).peek()
-    monkeypatch.setattr(
-        "feedline.loading.devices._place", lambda *_: pytest.fail("uploaded again")
-    )
+    monkeypatch.setattr("feedline.loading.devices._place", lambda *_: pytest.fail("uploaded again"))
     assert fl.Loader(table, 3, device="meta", resident=True).peek()["x"].shape == (3, 6)
 
 

@@ -1,4 +1,4 @@
-"""What `feedline check` prints."""
+"""This module prints the findings of `feedline check`."""
 
 from feedline.cli.terminal import print_table, say
 from feedline.encoding.schema import Input, Label, Schema

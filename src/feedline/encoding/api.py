@@ -1,4 +1,4 @@
-"""`fl.encode`: the command's reading, splitting and encoding, for a loop of the user's own."""
+"""`fl.encode` reads, splits and encodes as the command does, for a loop of the user's own."""
 
 import os
 import warnings
@@ -29,14 +29,14 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 
 @dataclass(frozen=True)
 class EncodedData:
-    """The three tables, mapped from the cache, and the encoders that were fitted on `train`."""
+    """The result holds three tables, mapped from the cache, and the encoders fitted on `train`."""
 
     train: Table
     validation: Table
     test: Table
     encoders: Encoders
     notices: list[str] = field(repr=False)
-    """What was inferred or left out."""
+    """The notices say what was inferred or left out."""
 
     @property
     def schema(self) -> Schema:

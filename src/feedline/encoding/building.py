@@ -1,4 +1,4 @@
-"""From a source to the encoded tables of every fold, in a folder."""
+"""This module encodes a source into a folder, with three tables for each fold."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,16 +30,16 @@ from feedline.table.columns import Column
 from feedline.usercode import Code
 
 _MOST_WARNINGS = 5
-"""Of one kind."""
+"""At most this many warnings of one kind are given."""
 
 
 @dataclass(frozen=True)
 class BuiltData:
     folds: list[Fold]
     encoders: list[Encoders]
-    """One for each fold."""
+    """Each fold has its own encoders."""
     spec: DataSpec
-    """With all inputs listed and every type given."""
+    """The spec lists all inputs, and gives every type."""
     notices: list[str]
     omissions: list[str]
     """These are the notices that tell of rows or columns that were left out."""
@@ -115,7 +115,7 @@ def _write(
     meta: Sequence[str],
     advance: Callable[[int, int], None],
 ) -> tuple[list[Table], Counter[str]]:
-    """A table for each part's rows, and the counts of what the encoders do not know."""
+    """Write a table for each part's rows, and count what the encoders do not know."""
     unknown: Counter[str] = Counter()
     chunks = encoders.chunks(stage, unknown, meta)
     with ExitStack() as stack:

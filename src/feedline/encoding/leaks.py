@@ -1,4 +1,4 @@
-"""Signs that a validation score will be better than the model is."""
+"""This module looks for signs that a validation score will be better than the model is."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _NEARLY_ALL = 0.98
 
 
 def repeated_rows(hashes: Bits, split: Split) -> list[str]:
-    """A warning if validation rows, of any fold, also occur among that fold's training rows."""
+    """Return a warning if a fold's validation rows also occur among its training rows."""
     repeated = total = 0
     for fold in range(split.folds):
         rows = split.rows(fold)
@@ -36,7 +36,7 @@ def repeated_rows(hashes: Bits, split: Split) -> list[str]:
 
 
 def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
-    """A warning for each label that one number or category alone all but determines.
+    """Return a warning for each label that one number or category alone all but determines.
 
     `hashes` are those of the training rows.
     """
@@ -62,14 +62,14 @@ def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
 
 
 def _sample(hashes: Bits) -> Rows:
-    """Rows in random order. A row's own copy would be its neighbour, so copies are left out."""
+    """Draw rows at random. A row's own copy would be its neighbour, so copies are left out."""
     rows = Permutation(len(hashes), key=0).between(0, min(len(hashes), _SAMPLE_ROWS))
     distinct = rows[np.sort(np.unique(hashes[rows], return_index=True)[1])]
     return distinct if len(distinct) >= _FEWEST_ROWS else rows
 
 
 def _guess(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
-    """For each row, the label of the other row that is nearest in value."""
+    """Return for each row, the label of the other row that is nearest in value."""
     values = values[:, 0] if values.ndim > 1 else values
     order = values.argsort(kind="stable")
     gaps = np.diff(values[order].astype(np.float64), prepend=-np.inf, append=np.inf)
@@ -79,7 +79,7 @@ def _guess(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
 
 
 def _score(label: Label, truth: NDArray[Any], guess: NDArray[Any]) -> float:
-    """R², or the mean recall of the classes, which a frequent class cannot make high alone."""
+    """Return R², or the classes' mean recall, which a frequent class cannot make high alone."""
     if label.form == "number":
         truth = truth.astype(np.float64)
         return float(1 - np.mean((truth - guess) ** 2) / truth.var())

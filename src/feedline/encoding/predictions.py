@@ -1,4 +1,4 @@
-"""A model's answers for new rows, as frames and as a file."""
+"""This module gives a model's answers for new rows, as frames and as a file."""
 
 import gzip
 import os
@@ -22,7 +22,7 @@ from feedline.errors import ArgumentError
 from feedline.table import Table
 
 Model = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
-"""From some rows, as each fold encodes them, to each label's probabilities or own units."""
+"""A model maps rows, as each fold encodes them, to each label's probabilities or own units."""
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
 _TYPED = (".parquet", ".arrow", ".jsonl")
@@ -34,7 +34,7 @@ _HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
 class Written:
     rows: int
     escaped: int
-    """The cells that a spreadsheet would have run as formulas."""
+    """This counts the cells that a spreadsheet would have run as formulas."""
 
 
 def predict_frames(
@@ -45,7 +45,7 @@ def predict_frames(
     progress: ProgressCallback | None = None,
     notice: Callable[[str], None] | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """For each row of a path or a frame: the meta columns, the labels, and their probabilities."""
+    """Yield the meta columns, labels and probabilities for the rows of a path or a frame."""
     first, report = encoders[0], progress or silent
     unknown: list[Counter[str]] = [Counter() for _ in encoders]
     with Spool() as spool:
@@ -156,7 +156,7 @@ def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) ->
 
 
 def _flat(cells: pl.Series) -> pl.Series:
-    """Text in place of the types that a CSV cannot hold."""
+    """Return text in place of the types that a CSV cannot hold."""
     odd = cells.dtype.is_nested() or cells.dtype in (pl.Duration, pl.Binary)
     return text_of(cells) if odd else cells
 

@@ -1,4 +1,4 @@
-"""One pass over the settled columns: what each holds, and which rows are alike."""
+"""One pass over the parsed columns finds what each holds, and which rows are alike."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,14 +23,14 @@ class Extent:
     missing: int
     low: float
     high: float
-    """The least and the greatest number, or length of text. NaN if there is no value."""
+    """`low` and `high` bound the numbers, or the lengths of text. Without values they are NaN."""
 
 
 @dataclass(frozen=True)
 class Profile:
     extents: dict[str, Extent]
     hashes: Bits
-    """Equal for rows with equal inputs and labels."""
+    """Rows with equal inputs and labels have equal hashes."""
 
     @classmethod
     def of(cls, survey: Survey) -> "Profile":
@@ -42,7 +42,7 @@ class Profile:
 def summarise(
     survey: Survey, profile: Profile, schema: Schema, rows: dict[str, Mask], folds: int
 ) -> dict[str, Any]:
-    """JSON that describes the data. Rows, classes and counts are those of the first fold."""
+    """Describe the data as JSON. Rows, classes and counts are those of the first fold."""
     columns: list[dict[str, Any]] = []
     for name, spec in (survey.inputs | survey.spec.labels).items():
         extent, described = profile.extents[name], schema[name]

@@ -1,4 +1,4 @@
-"""What an encoded table holds: all that a model needs to know about its columns."""
+"""A schema says what an encoded table holds: all that a model needs to know about its columns."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ OPTIONAL = {"optional": True}
 
 @dataclass(frozen=True)
 class Input:
-    """One input column. The table holds it under `name`, in a way that depends on `form`:
+    """The table holds an input under `name`, in a way that depends on `form`:
 
     - `number`: float32 `[N]`.
     - `vector`: float32 `[N, *shape]`, or uint8 that the model gets as float32 from 0 to 1.
@@ -30,14 +30,14 @@ class Input:
 
     name: str
     type: str
-    """The encoder's name in the experiment file, such as `rank` or `file.py:Encoder`."""
+    """The experiment file names the type so, such as `rank` or `file.py:Encoder`."""
     form: Form
     shape: tuple[int, ...]
-    """One row's shape as the model gets it by name: `(length, len(alphabet))` for a sequence."""
+    """The model gets one row by name in this shape: `(length, len(alphabet))` for a sequence."""
     missing: str
-    """The table's bool column that marks the rows without a value."""
+    """This bool column of the table marks the rows without a value."""
     flagged: bool = False
-    """Whether that mark is a column of the input matrix: some training row had no value."""
+    """If set, some training row had no value, so that mark is a column of the input matrix."""
     classes: tuple[str, ...] = ()
     alphabet: str = ""
     integer: bool = field(default=False, metadata=OPTIONAL)
@@ -57,20 +57,20 @@ class Input:
 
     @property
     def size(self) -> int:
-        """The number of codes of a category, for `nn.Embedding`; otherwise a row's values."""
+        """The size is a category's number of codes, for `nn.Embedding`, or else a row's values."""
         if self.form == "category":
             return FIRST_CLASS_CODE + len(self.classes)
         return math.prod(self.shape)
 
     @property
     def width(self) -> int:
-        """The columns that it takes in the input matrix."""
+        """The input takes this many columns of the input matrix."""
         return self.size + self.flagged
 
 
 @dataclass(frozen=True)
 class Label:
-    """One label column. The table holds it under `name`, as 0 in rows that have no value:
+    """The table holds a label under `name`, as 0 in rows that have no value:
 
     - `number`: float32 `[N]`, as `(value - mean) / scale`.
     - `category`: int64 `[N]`, with `classes[i]` as `i`. The classes are the same in every fold.
@@ -79,26 +79,26 @@ class Label:
     name: str
     form: Literal["number", "category"]
     missing: str
-    """The table's bool column that marks the rows without a value."""
+    """This bool column of the table marks the rows without a value."""
     complete: bool = True
-    """Whether every row of the file that is used has a value."""
+    """If set, every row of the file that is used has a value."""
     classes: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
-    """The training rows of each class."""
+    """Each class has this many training rows."""
     positive: int | None = None
-    """For two classes, the index of the one that binary metrics count as positive."""
+    """Of two classes, binary metrics count the one with this index as positive."""
     mean: float = 0.0
     scale: float = 1.0
 
     @property
     def size(self) -> int:
-        """The outputs that the model gives for it."""
+        """The model gives this many outputs for the label."""
         return len(self.classes) if self.form == "category" else 1
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The inputs and labels by name, in the order of the input matrix and of the outputs."""
+    """A schema names the inputs and labels, in the order of the input matrix and of the outputs."""
 
     inputs: Mapping[str, Input]
     labels: Mapping[str, Label]
@@ -117,7 +117,7 @@ class Schema:
 
 @dataclass(frozen=True)
 class Fold:
-    """One split of the rows, encoded by encoders that saw only its `train` rows.
+    """A fold is one split of the rows, encoded by encoders that saw only its `train` rows.
 
     `test` holds the same rows, in the same order, in every fold. It may be empty.
     """

@@ -1,4 +1,4 @@
-"""Which rows are for training, for validation and for the final test, in each fold."""
+"""This module assigns each row to training, validation or the final test, in each fold."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _SPELLINGS = {
 @dataclass(frozen=True)
 class Split:
     sides: Codes
-    """For each row, the fold that validates on it, or a negative code."""
+    """Each row has the fold that validates on it, or a negative code."""
     folds: int
 
     @property
@@ -38,7 +38,7 @@ class Split:
         return self.sides > _UNUSED
 
     def rows(self, fold: int) -> dict[str, Mask]:
-        """The rows of each of `SPLITS`."""
+        """Return the rows of each of `SPLITS`."""
         validation: Mask = self.sides == fold
         masks = (self.sides > _TEST) & ~validation, validation, self.sides == _TEST
         return dict(zip(SPLITS, masks, strict=True))
@@ -113,7 +113,7 @@ class _Sampler:
 
 
 def _strata(targets: Mapping[str, LabelValues], rows: int) -> Codes:
-    """The classes of the first category label, with a stratum for the rows that lack it."""
+    """Return the classes of the first category label, with a stratum for the rows that lack it."""
     for target in targets.values():
         if target.indices is not None:
             # NumPy sorts 16-bit integers in linear time.

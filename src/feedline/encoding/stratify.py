@@ -1,4 +1,4 @@
-"""Dealing rows, or groups of rows, at random but in proportion within each stratum."""
+"""This module draws rows, or groups of rows, at random but in proportion within each stratum."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -33,7 +33,7 @@ def hold_out(strata: Codes, share: float, key: int) -> NDArray[np.bool_]:
 
 
 def assign_folds(strata: Codes, parts: int, key: int) -> Codes:
-    """Each row's hand. The hands differ by at most one row, in all and within each stratum."""
+    """Return each row's part. Parts differ by at most one row, in all and within each stratum."""
     sizes = np.bincount(strata)
     before = sizes.cumsum() - sizes
     assigned = np.empty(len(strata), np.int16)
@@ -43,10 +43,10 @@ def assign_folds(strata: Codes, parts: int, key: int) -> Codes:
 
 
 def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: int) -> Codes:
-    """Each row's hand, with the rows of a group in one, and with no hand empty.
+    """Return each row's part, with the rows of a group in one, and with no part empty.
 
-    Stratum by stratum, each group goes to the hand that lags furthest behind its share. A group's
-    stratum is that of its first row. There must be a group for each hand.
+    Stratum by stratum, each group goes to the part that lags furthest behind its share. A group's
+    stratum is that of its first row. There must be a group for each part.
     """
     _, first, members, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
@@ -69,7 +69,7 @@ def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: in
 
 
 def _shuffled(strata: Codes, key: int) -> Iterator[tuple[int, Rows, Rows]]:
-    """Stretches of each stratum's rows, each row with its place in a shuffle of the stratum."""
+    """Yield stretches of each stratum's rows, with each row's position in the stratum's shuffle."""
     order, end = strata.argsort(kind="stable"), 0
     for stratum, size in enumerate(np.bincount(strata).tolist()):
         rows, end = order[end : end + size], end + size

@@ -17,7 +17,11 @@ from feedline.table.columns import Dense, Ragged, offsets_of
 from feedline.training.batches import _padded
 from feedline.training.model import Wiring
 
-ROWS = {"note": ["b a", "c", "a c b", "a"] * 5, "tint": ["ff0033"] * 20, "y": ["no", "yes"] * 10}
+ROWS = {
+    "note": ["b a", "c", "a c b", "a"] * 5,
+    "tint": [f"ff00{row:02x}" for row in range(20)],
+    "y": ["no", "yes"] * 10,
+}
 
 
 @dataclass(frozen=True)

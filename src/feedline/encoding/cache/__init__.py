@@ -1,4 +1,4 @@
-"""Encoded data sets on disk, each under a key of all that it depends on."""
+"""The cache keeps encoded data sets on disk, each under a key of all that it depends on."""
 
 from feedline.encoding.cache.entry import Prepared
 from feedline.encoding.cache.lookup import prepare

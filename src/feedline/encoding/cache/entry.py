@@ -1,4 +1,4 @@
-"""An entry's folder: the tables and encoders of each fold, and `entry.json`.
+"""An entry is a folder with the tables and encoders of each fold, and `entry.json`.
 
 That file is written last and holds the hashes of all the others, so an entry is whole or unused.
 """
@@ -30,7 +30,7 @@ INDEX = "entry.json"
 class Prepared(BuiltData):
     source_digest: str
     fingerprint: str
-    """Of the encoded tables."""
+    """The fingerprint covers the encoded tables."""
     cached: bool
 
 
@@ -57,7 +57,7 @@ def commit(folder: Path, built: BuiltData, source: str) -> None:
 
 
 def read_index(folder: Path) -> dict[str, Any] | None:
-    """None for an entry that is unfinished, damaged or of another format."""
+    """Return None for an entry that is unfinished, damaged or of another format."""
     try:
         index = json.loads((folder / INDEX).read_bytes())
         whole = index["format"] == FORMAT_VERSION and index["hash"] == _hash(index["content"])
@@ -67,7 +67,7 @@ def read_index(folder: Path) -> dict[str, Any] | None:
 
 
 def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
-    """The entry, once every byte of it is checked; None if it has to be built."""
+    """Return the entry once every byte of it is checked, or None if it has to be built."""
     if (content := read_index(folder)) is None:
         return None
     if content["notices"] and "omissions" not in content:

@@ -1,4 +1,4 @@
-"""An entry's two locks. The system releases both when a process ends, however it ends.
+"""An entry has two locks. The system releases both when a process ends, however it ends.
 
 The gate is held by whoever checks, builds or removes the entry. The lease is shared by all who use
 its tables, which other processes open by their paths; it is only ever taken behind the gate.
@@ -40,7 +40,7 @@ def gate(entry: Path, waiting: Callable[[], None] | None) -> Iterator[None]:
 
 
 class Lease:
-    """Held until it is collected."""
+    """A lease is held until it is garbage-collected."""
 
     def __init__(self, entry: Path) -> None:
         file = entry.with_suffix(LEASE).open("a+b")

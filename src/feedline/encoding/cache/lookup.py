@@ -1,4 +1,4 @@
-"""Finding a data set in the cache, or encoding it once for all who ask."""
+"""This module finds a data set in the cache, or encodes it once for all who ask."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def prepare(
     progress: ProgressCallback | None = None,
     meta: bool = False,
 ) -> Prepared:
-    """The encoded folds of a path or a data frame. With `meta`, the tables hold those columns too.
+    """Return the encoded folds of a path or a frame. With `meta`, they hold those columns too.
 
     The entry cannot be cleared while one of its tables is alive in this process.
     """
@@ -80,7 +80,7 @@ def _key(digest: str, spec: DataSpec, code: Code, seed: int, folds: int, meta: b
 
 @contextmanager
 def _fresh(folder: Path) -> Iterator[None]:
-    """An empty folder, which stays only if the block succeeds."""
+    """Provide an empty folder, which stays only if the block succeeds."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(exist_ok=True)
     try:

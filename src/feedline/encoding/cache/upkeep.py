@@ -1,4 +1,4 @@
-"""Where the cache lies, what it holds, and emptying it."""
+"""This module locates, lists and empties the cache."""
 
 import os
 import re
@@ -19,12 +19,12 @@ _KEY = re.compile(r"[0-9a-f]{32}")
 class CacheEntry:
     key: str
     source: str | None
-    """The file that it was first made from. None if it is unfinished or damaged."""
+    """The entry was first made from this file. An unfinished or damaged entry has None."""
     labels: tuple[str, ...]
     rows: int
     folds: int
     size: int
-    """In bytes."""
+    """The size is in bytes."""
     used: datetime
     in_use: bool
 
@@ -33,11 +33,11 @@ class CacheEntry:
 class Cleared:
     removed: list[CacheEntry]
     kept: list[CacheEntry]
-    """The entries that a running process uses or is building."""
+    """A running process uses or is building these entries."""
 
 
 def location() -> Path:
-    """The folder of the entries: within `FEEDLINE_CACHE`, or else the user's cache folder."""
+    """Return the entries' folder, within `FEEDLINE_CACHE` or else the user's cache folder."""
     if root := os.environ.get("FEEDLINE_CACHE"):
         return Path(root).expanduser().resolve() / "encoded"
     from platformdirs import user_cache_path
@@ -46,7 +46,7 @@ def location() -> Path:
 
 
 def entries() -> list[CacheEntry]:
-    """The entries, from the one that was used last."""
+    """Return the entries, from the one that was used last."""
     found = []
     for folder in _folders():
         with suppress(FileNotFoundError):  # Another process has just removed it.

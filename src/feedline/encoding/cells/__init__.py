@@ -1,1 +1,1 @@
-"""What a cell's spelling means: missing, true or false, a number, a date, a vector, a category."""
+"""These modules read a cell as missing, true or false, a number, a date, a vector or a category."""

@@ -1,4 +1,4 @@
-"""Which spellings are the same category."""
+"""This module decides which spellings are the same category."""
 
 import re
 import unicodedata
@@ -29,7 +29,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]{1,3})?")
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Classes in a fixed order, each under its most frequent spelling.
+    """A vocabulary holds classes in a fixed order, each under its most frequent spelling.
 
     >>> Vocabulary.of({"10": 1, "9.0": 1, "9": 2}).classes
     ('9', '10')
@@ -41,7 +41,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, counts: Mapping[str, int], most: int | None = None) -> "Vocabulary":
-        """The classes of a column with these counts by spelling, or the `most` frequent ones."""
+        """Make the classes for these counts by spelling, or only the `most` frequent ones."""
         words = {spelling: n for spelling, n in counts.items() if spelling not in ("0", "1")}
         if are_truths(words) and len(set(map(_truth, words))) == 2:
             counts = words  # Beside true and false, `find` takes 1 and 0 for them.
@@ -57,14 +57,14 @@ class Vocabulary:
         return cls(tuple(sorted(kept, key=lambda name: (_number(name) if numeric else 0, name))))
 
     def find(self, spelling: str) -> int:
-        """The index of the class that is spelled so, or that means the same; else `UNKNOWN`."""
+        """Return the index of the class that is spelled so or means the same, or `UNKNOWN`."""
         spelling = _composed(spelling)
         if spelling in self._by_spelling:
             return self._by_spelling[spelling]
         return self._by_meaning.get(_meaning(spelling), UNKNOWN)
 
     def indices(self, cells: pl.Series) -> NDArray[np.int32]:
-        """Each cell's class, or `UNKNOWN`, or `ABSENT`."""
+        """Return each cell's class, or `UNKNOWN`, or `ABSENT`."""
         if isinstance(cells.dtype, pl.Enum):
             table = np.array([*map(self.find, cells.dtype.categories), ABSENT], np.int32)
             return table.take(cells.to_physical().cast(pl.Int32).fill_null(-1).to_numpy())
@@ -92,7 +92,7 @@ class Vocabulary:
 
 
 def count_spellings(pieces: Iterable[pl.Series], most: int) -> Counter[str] | None:
-    """How often each spelling occurs, or None if there are more than `most` of them."""
+    """Return how often each spelling occurs, or None if there are more than `most` of them."""
     counts: Counter[str] = Counter()
     for cells in pieces:
         found = cells.drop_nulls().alias("value").value_counts()
@@ -105,7 +105,7 @@ def count_spellings(pieces: Iterable[pl.Series], most: int) -> Counter[str] | No
 
 
 def lookalikes(classes: Iterable[str]) -> tuple[str, str] | None:
-    """Two classes that differ only in case, width, spacing or a final period.
+    """Return two classes that differ only in case, width, spacing or a final period.
 
     They are not merged, since the difference may be meant, as in the genotypes Aa and aa.
     """
@@ -118,7 +118,7 @@ def lookalikes(classes: Iterable[str]) -> tuple[str, str] | None:
 
 
 def whole_numbers(spellings: Collection[str]) -> dict[str, int] | None:
-    """The value of each of a column's spellings, or None unless all are whole numbers.
+    """Return the value of each of a column's spellings, or None unless all are whole numbers.
 
     >>> whole_numbers(["+07", "1.000", "2.0e+00"])
     {'+07': 7, '1.000': 1, '2.0e+00': 2}

@@ -1,4 +1,4 @@
-"""Dates and times in their usual spellings, as seconds since 1970. Zones are converted to UTC."""
+"""This module parses dates and times to seconds since 1970. Zones are converted to UTC."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ _VERSION = r"^([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}$"
 
 
 def are_dates(cells: pl.Series) -> pl.Series:
-    """Which text cells look like a date; null where missing. `1.2.10` does not."""
+    """Return which text cells look like a date; null where missing. `1.2.10` does not."""
     cells = without(cells).str.to_lowercase()
     found = ~cells.str.contains(_VERSION)
     return found & pl.select(pl.any_horizontal(map(cells.str.contains, _FORMS))).to_series()
@@ -52,7 +52,7 @@ def are_dates(cells: pl.Series) -> pl.Series:
 
 @dataclass(frozen=True)
 class DayOrder:
-    """The first rows of a column that put the day first, the month first, or leave it open."""
+    """Each field is the first row that puts the day first, the month first, or leaves it open."""
 
     day_first: int | None = None
     month_first: int | None = None
@@ -71,7 +71,7 @@ class DayOrder:
         return cls(**rows)
 
     def decide(self, given: bool | None) -> bool | None:
-        """Whether the day comes first, or None if that makes no difference."""
+        """Return whether the day comes first, or None if that makes no difference."""
         if self.day_first is not None and self.month_first is not None:
             raise BadCell(
                 max(self.day_first, self.month_first),
@@ -90,7 +90,7 @@ class DayOrder:
 
 
 def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:
-    """Text cells as seconds, with NaN where missing. A two-digit year is from 1969 to 2068."""
+    """Return seconds, with NaN where missing. A two-digit year is from 1969 to 2068."""
     cells = without(cells)
     distinct = cells.drop_nulls().unique()
     lowered = distinct.str.to_lowercase()
@@ -109,7 +109,7 @@ def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:
 
 
 def parse_formatted(cells: pl.Series, spelling: str) -> Floats:
-    """Text cells in a strftime format, as seconds."""
+    """Parse text cells in a strftime format to seconds."""
     cells, problem = without(cells), f"does not have the column's date format {spelling!r}."
     try:
         parsed = cells.str.to_datetime(spelling, time_unit="us", strict=False)
@@ -120,7 +120,7 @@ def parse_formatted(cells: pl.Series, spelling: str) -> Floats:
 
 
 def typed_seconds(cells: pl.Series) -> Floats:
-    """A column of polars dates or times, as seconds."""
+    """Convert a column of polars dates or times to seconds."""
     whole, rest = (cells.dt.epoch("us").cast(pl.Int64) // 10**6, cells.dt.epoch("us") % 10**6)
     return (whole.cast(pl.Float64) + rest / 1e6).to_numpy()
 

@@ -1,4 +1,4 @@
-"""Numbers as people write them: with either decimal mark, and with thousands set apart."""
+"""This module parses numbers with either decimal mark, and with thousands set apart."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -35,7 +35,7 @@ def _pattern(mark: Mark) -> str:
 
 
 def _tidy(cells: pl.Series) -> pl.Series:
-    """Plain signs, no currency or percent sign, and no spaces or apostrophes between thousands."""
+    """Make signs plain, and drop currency and percent signs and the gaps between thousands."""
     cells = without(cells)
     if not cells.str.contains(f"{_GAPS}|{_CURRENCY}|[%(\u2212\u221e]|-$").any():
         return cells
@@ -47,19 +47,19 @@ def _tidy(cells: pl.Series) -> pl.Series:
 
 
 def are_numbers(cells: pl.Series) -> pl.Series:
-    """Which text cells are a number under one decimal mark or the other; null where missing."""
+    """Mark the text cells that are a number under either decimal mark, with null where missing."""
     cells = _tidy(cells)
     return cells.str.contains(_pattern(".")) | cells.str.contains(_pattern(","))
 
 
 @dataclass
 class MarkEvidence:
-    """What a column's spellings say about its decimal mark."""
+    """This collects what a column's spellings say about its decimal mark."""
 
     proof: dict[Mark, int] = field(default_factory=dict)
-    """The first row that is a number only under this decimal mark."""
+    """Each mark maps to the first row that is a number only under that decimal mark."""
     open: dict[Mark, int] = field(default_factory=dict)
-    """The first row like `1,234`, where this mark may be either."""
+    """Each mark maps to the first row like `1,234`, where it may have either meaning."""
     bare: bool = False
     """Some number has no mark."""
     padded: bool = False
@@ -88,7 +88,7 @@ class MarkEvidence:
         self.padded |= bool((marked & cells.str.ends_with("0")).any())
 
     def decimal_mark(self, given: Mark | None, elsewhere: set[Mark]) -> Mark | None:
-        """The column's mark, or None if it has no use for one. Other columns prove `elsewhere`."""
+        """Return the column's mark, or None if it needs none. Other columns prove `elsewhere`."""
         if len(self.proof) == 2:
             first, second = sorted(self.proof, key=self.proof.__getitem__)
             raise BadCell(
@@ -118,7 +118,7 @@ class MarkEvidence:
 
 
 def parse_numbers(cells: pl.Series, mark: Mark | None) -> Floats:
-    """Text cells as numbers, with NaN where missing. True is 1, false 0, and 5% is 0.05."""
+    """Parse text cells, with NaN where missing. True is 1, false 0, and 5% is 0.05."""
     if mark != ",":
         numbers = cells.cast(pl.Float64, strict=False)
         if numbers.null_count() == cells.null_count():
@@ -140,7 +140,7 @@ def parse_numbers(cells: pl.Series, mark: Mark | None) -> Floats:
 
 
 def finite(numbers: Floats, infinity: str) -> Floats:
-    """The numbers of a column or of vectors, refusing infinity or making it missing."""
+    """Return the numbers of a column or of vectors, refusing infinity or making it missing."""
     huge = np.abs(numbers) > LARGEST
     if not huge.any():
         return numbers

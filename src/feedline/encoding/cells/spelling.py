@@ -1,4 +1,4 @@
-"""Cells as text: the spellings of missing, true and false, and the error that names a cell."""
+"""This module holds the spellings of missing, true and false, and the error that names a cell."""
 
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
@@ -18,7 +18,7 @@ _MISSING = (
     *("null", "NULL", "Null", "NaN", "nan", "NAN", "?", "\\N"),
 )
 NO_NUMBER = ("None", "none", "NONE", "NaT")
-"""Missing among numbers and dates, but a value among categories."""
+"""These count as missing among numbers and dates, but are values among categories."""
 TRUTH: Mapping[str, bool] = {
     **dict.fromkeys(("true", "yes", "on", "t", "y"), True),
     **dict.fromkeys(("false", "no", "off", "f", "n"), False),
@@ -26,7 +26,7 @@ TRUTH: Mapping[str, bool] = {
 
 
 class BadCell(Exception):
-    """A cell that cannot be used. Whoever knows the file and the column adds those."""
+    """This is raised for a cell that cannot be used. `StagedColumn.blamed` adds its location."""
 
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = int(row), problem
@@ -44,13 +44,13 @@ def missing_spellings(read: ReadSpec) -> list[str]:
 
 
 def without(cells: pl.Series, spellings: Collection[str] = NO_NUMBER) -> pl.Series:
-    """The text cells, with null in place of these spellings."""
+    """Return the text cells, with null in place of these spellings."""
     absent = cells.is_in(list(spellings))
     return cells.set(absent.fill_null(False), None) if absent.any() else cells
 
 
 def as_text(cells: pl.Series) -> pl.Series:
-    """Cells of any type as a file would spell them, without spaces around: 7.0 is `7`."""
+    """Return cells of any type as a file would spell them, without spaces around: 7.0 is `7`."""
     if cells.dtype.is_float():
         return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     if isinstance(cells.dtype, pl.List | pl.Array) and cells.dtype.inner.is_numeric():
@@ -63,7 +63,7 @@ def as_text(cells: pl.Series) -> pl.Series:
 
 
 def are_truths(values: Collection[str]) -> bool:
-    """Whether all values spell true or false. N and T, as in normal and tumour, do not.
+    """Return whether all values spell true or false. N and T, as in normal and tumour, do not.
 
     >>> are_truths(["Yes", "no", "TRUE"]), are_truths(["N", "T"])
     (True, False)

@@ -1,4 +1,4 @@
-"""Lists of numbers, such as embeddings: typed, or spelled as `[0.1, 0.2]`."""
+"""This module parses lists of numbers, which are typed, or spelled as `[0.1, 0.2]`."""
 
 import numpy as np
 import polars as pl
@@ -17,12 +17,12 @@ def holds_vectors(dtype: pl.DataType) -> bool:
 
 
 def are_vectors(cells: pl.Series) -> pl.Series:
-    """Which text cells spell a list of numbers; null where missing."""
+    """Return which text cells spell a list of numbers; null where missing."""
     return without(cells).str.contains(_LIST)
 
 
 def as_lists(cells: pl.Series) -> pl.Series:
-    """Text or typed cells as flat lists of floats. An empty list is missing."""
+    """Return text or typed cells as flat lists of floats. An empty list is missing."""
     if cells.dtype == pl.String:
         refuse(~are_vectors(cells), "is not a list of numbers, such as [0.1, 0.2]. Correct it.")
         cells = without(cells).str.extract_all(f"(?i){_ITEM}")
@@ -34,7 +34,7 @@ def as_lists(cells: pl.Series) -> pl.Series:
 
 
 def as_matrix(lists: pl.Series, width: int) -> Floats:
-    """`[N, width]`, with NaN for missing rows and items."""
+    """Return an `[N, width]` matrix, with NaN for missing rows and items."""
     lengths = lists.list.len()
     if len(odd := lengths.filter(lengths != width)):
         refuse(

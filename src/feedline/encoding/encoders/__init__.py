@@ -1,4 +1,4 @@
-"""Encoders: fitted on training rows, applied to any rows, and saved as data."""
+"""Encoders are fitted on training rows, applied to any rows, and saved as data."""
 
 from feedline.encoding.encoders.fitted import Encoders
 

@@ -1,4 +1,4 @@
-"""The fitted encoders of one fold."""
+"""`Encoders` holds the fitted encoders of one fold."""
 
 import os
 import warnings
@@ -25,7 +25,7 @@ from feedline.usercode import Code
 
 
 class Encoders:
-    """Encodes new rows as the training rows were. `schema` describes the result."""
+    """The encoders encode new rows as the training rows were. `schema` describes the result."""
 
     def __init__(self, saved: Saved, code: Code) -> None:
         self.saved = saved
@@ -59,7 +59,7 @@ class Encoders:
         return cls(Saved.from_json(content, path), code or Code())
 
     def transform(self, data: Any) -> Table:
-        """A file or a data frame as a table in memory, with the labels and meta columns it has."""
+        """Encode a file or a data frame in memory, with the labels and meta columns that it has."""
         unknown: Counter[str] = Counter()
         with Spool() as spool:
             stage = stage_new_rows(self.saved, data, spool, silent, labels=True)
@@ -72,7 +72,7 @@ class Encoders:
     def chunks(
         self, stage: Stage, unknown: Counter[str], meta: Sequence[str] = ()
     ) -> Iterator[dict[str, Column]]:
-        """The settled stage's chunks, encoded. `unknown` counts what the encoders do not know."""
+        """Yield a parsed stage's chunks, encoded. `unknown` counts what no encoder knows."""
         steps: dict[str, Callable[[Any], Encoded]] = {
             name: encoder.transform_for(stage[name]) for name, encoder in self._encoders.items()
         }
@@ -91,7 +91,7 @@ class Encoders:
             yield columns
 
     def unknown_notices(self, unknown: Counter[str]) -> list[str]:
-        """What to tell the user of the counts that `chunks` made."""
+        """Return the notices for the counts that `chunks` made."""
         notices = []
         for name, count in (+unknown).items():
             if name in self.schema.labels:

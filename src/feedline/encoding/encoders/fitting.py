@@ -1,4 +1,4 @@
-"""Fitting an encoder for each column, on one fold's training rows."""
+"""This module fits an encoder for each column, on one fold's training rows."""
 
 from collections.abc import Iterable, Mapping
 
@@ -45,7 +45,7 @@ def fit(
 
 
 def _missing_names(names: list[str], others: list[str]) -> dict[str, str]:
-    """`age_missing` for `age`, with more underscores while the file has such a column itself."""
+    """Name the mark of `age` `age_missing`, with more underscores while that name is taken."""
     taken, marks = {*names, *others}, {}
     for name in names:
         mark = f"{name}_missing"

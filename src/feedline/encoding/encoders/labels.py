@@ -1,4 +1,4 @@
-"""Labels: to what a loss takes, and from a model's answers back to the file's terms."""
+"""This module encodes labels for a loss, and turns a model's answers back into the file's terms."""
 
 import re
 from collections.abc import Mapping
@@ -32,14 +32,14 @@ _vocabulary = lru_cache(maxsize=64)(Vocabulary)
 
 @dataclass(frozen=True)
 class LabelValues:
-    """What a label is in the whole file, and so in every fold."""
+    """This describes a label over the whole file, and so is the same in every fold."""
 
     column: StagedColumn
     spec: LabelSpec
     present: Mask
     classes: tuple[str, ...] = ()
     indices: NDArray[np.int32] | None = None
-    """Each row's class; negative where it has none."""
+    """Each row has its class here, or a negative code if it has none."""
 
     @classmethod
     def of(cls, column: StagedColumn, spec: LabelSpec, advice: str) -> "LabelValues":
@@ -102,7 +102,7 @@ def encode_label(label: Label, piece: Any) -> Encoded:
 
 
 def spell_answers(label: Label, answers: NDArray[Any]) -> Mapping[str, pl.Series]:
-    """The columns for a number in its own units, or for class probabilities `[N, classes]`."""
+    """Return the columns for a number in its own units, or for probabilities `[N, classes]`."""
     if label.form == "number":
         return {label.name: pl.Series(answers.reshape(-1))}
     classes = pl.Series(label.classes)

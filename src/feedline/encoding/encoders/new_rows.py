@@ -1,4 +1,4 @@
-"""Reading new rows with a training run's types, from a file that may be saved in another way."""
+"""This module reads new rows with a training run's types, however their file was saved."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _ABOUT_THE_FILE = ("format", "encoding", "separator", "quote", "header_line", "n
 def stage_new_rows(
     saved: Saved, source: Any, spool: Spool, progress: ProgressCallback, *, labels: bool
 ) -> Stage:
-    """All the inputs, and those meta columns and, if asked for, labels that the source has."""
+    """Stage all inputs, and the meta columns and, if asked for, the labels that the source has."""
     read = ReadSpec.model_validate(saved.read)
     reader = _open(saved, source, read)
     present = set(reader.columns)

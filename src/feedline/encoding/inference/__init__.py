@@ -1,4 +1,4 @@
-"""Completing a `data` section from the file: which columns are inputs, and of what type."""
+"""Inference completes a `data` section from the file: which columns are inputs, of what type."""
 
 from feedline.encoding.inference.survey import Survey, infer, survey
 

@@ -1,4 +1,4 @@
-"""The type of an input that has none in the experiment."""
+"""This module infers the type of an input that has none in the experiment."""
 
 import re
 from collections import Counter
@@ -31,7 +31,7 @@ _NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
 
 
 class LeftOut(Exception):
-    """Why a column that nobody asked for is no input."""
+    """The argument says why a column that nobody asked for is no input."""
 
 
 def infer_input(
@@ -79,7 +79,7 @@ def _require_values(column: StagedColumn) -> None:
 
 
 def _numbers_rows(column: StagedColumn, left_out: int) -> bool:
-    """Whether it counts from 0 or 1, with no more gaps than rows were left out."""
+    """Return whether it counts from 0 or 1, with no more gaps than rows were left out."""
     first = last = -1.0
     # A glance at the first rows spares most columns a pass over a whole piece.
     if (start := _whole(column[0][:_FEWEST_COUNTED])) is None or not (np.diff(start) > 0).all():
@@ -97,7 +97,7 @@ def _is_whole(column: StagedColumn) -> bool:
 
 
 def _whole(piece: Piece) -> Floats | None:
-    """The piece's numbers, if they are whole, with or without a mark between thousands."""
+    """Return the piece's numbers, if they are whole, with or without a mark between thousands."""
     if isinstance(piece, np.ndarray):
         return None if (np.floor(piece) < piece).any() else piece
     cells = without(text_of(piece))

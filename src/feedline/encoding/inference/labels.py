@@ -1,4 +1,4 @@
-"""The type of a label that has none in the experiment."""
+"""This module infers the type of a label that has none in the experiment."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -39,7 +39,7 @@ def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
 
 
 def are_class_codes(counts: Mapping[int, int]) -> bool:
-    """Whether whole numbers with these counts name classes, and do not measure something.
+    """Return whether whole numbers with these counts name classes, and do not measure something.
 
     Codes start at 0 or 1 and leave few gaps. A score or a count has one peak and thin tails.
 

@@ -1,4 +1,4 @@
-"""Whether a column is one of numbers, though some of its cells may not be."""
+"""This module decides whether a column holds numbers, though some of its cells may not."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class _Census:
         self.distinct_words.update(words.head(_ENOUGH))
 
     def strays(self) -> bool:
-        """Whether the words are mistakes among measurements, and not values like 3+ or X."""
+        """Return whether the words are mistakes among numbers, and not values like 3+ or X."""
         cells = self.numbers + self.words
         if self.words >= self.numbers:
             return False
@@ -49,7 +49,7 @@ class _Census:
 
 
 def holds_numbers(column: StagedColumn, notice: Callable[[str], None], *, truths: bool) -> bool:
-    """Refuses stray text among numbers. With `truths`, true and false count as 1 and 0."""
+    """Stray text among numbers is refused. With `truths`, true and false count as 1 and 0."""
     if column.ready:
         return True
     census = _Census()

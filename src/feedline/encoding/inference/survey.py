@@ -1,4 +1,4 @@
-"""Reading a source, and settling the type of each column that is used."""
+"""A survey reads a source, and decides the type of each column that is used."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,11 +24,11 @@ from feedline.usercode import Code
 @dataclass(frozen=True)
 class Survey:
     spec: DataSpec
-    """With all inputs listed and every type given."""
+    """The spec lists all inputs, and gives every type."""
     stage: Stage
     hints: ParseHints
     left_out: dict[str, str]
-    """The columns that were not taken as inputs, and why."""
+    """Each column that was not taken as an input maps to the reason."""
     notices: list[str]
 
     @property
@@ -37,7 +37,7 @@ class Survey:
 
 
 def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[str]]:
-    """The section with all inputs listed and every type given, and what the user should know."""
+    """Return the section with all inputs listed and every type given, and the notices."""
     for reference in spec.references():
         code.load(reference)
     with Spool() as spool:

@@ -1,4 +1,4 @@
-"""Files and data frames, as a stream of chunks whose rows know where they came from."""
+"""Files and data frames are read as a stream of chunks, whose rows know where they came from."""
 
 from feedline.encoding.reading.chunk import Chunk, SourceLocations
 from feedline.encoding.reading.frames import as_frame

@@ -1,4 +1,4 @@
-"""What the reader of each format delivers."""
+"""The reader of each format delivers these chunks."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 CHUNK_BYTES = 16 << 20
 
 Likely: TypeAlias = Callable[[str], Mapping[str, pl.DataType]]
-"""For a separator, the columns that a chunk may deliver as numbers, if all cells are plainly so.
+"""This maps a separator to the columns that may come as numbers, if all cells are plainly so.
 
 Parsing text straight into numbers takes half the time.
 """
@@ -24,20 +24,20 @@ class Omission(str):
 
 @dataclass(frozen=True)
 class SourceLocation:
-    """Where a chunk's rows lie in the user's file."""
+    """This says where a chunk's rows lie in the user's file."""
 
     origin: str
     unit: Literal["line", "row"]
     numbers: range | NDArray[np.int64]
     separator: str = ""
-    """Of a delimited file. Files that differ in it may differ in their decimal mark too."""
+    """Delimited files that differ in their separator may differ in their decimal mark too."""
 
     def of(self, row: int) -> str:
         return f"{self.origin}, {self.unit} {self.numbers[row]}"
 
 
 class SourceLocations:
-    """Where the rows of several chunks lie. Rows are counted through all of them."""
+    """This says where the rows of several chunks lie. Rows are counted through all of them."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []
@@ -52,7 +52,7 @@ class SourceLocations:
         self.rows += len(location.numbers)
 
     def locate(self, row: int) -> tuple[int, int]:
-        """The row's chunk, and its place in that."""
+        """Return the row's chunk, and its place in that."""
         index = bisect_right(self.starts, row) - 1
         return index, row - self.starts[index]
 
@@ -63,14 +63,14 @@ class SourceLocations:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some rows, with the cells as the file has them: text, or the format's own types."""
+    """A chunk holds rows with the cells as the file has them: text, or the format's own types."""
 
     frame: pl.DataFrame
     location: SourceLocation
     done: float
-    """The share of the input that has been read, these rows included."""
+    """This share of the input has been read, these rows included."""
     empty: int = 0
-    """The rows that had a cell for each column, all blank, and were taken out."""
+    """This many rows had a cell for each column, all blank, and were taken out."""
 
     def without_empty_rows(self) -> "Chunk":
         if not is_blank(self.frame.to_series()).any():
@@ -84,17 +84,17 @@ class Chunk:
 
 
 class Part(Protocol):
-    """One file or data frame, opened."""
+    """A part is one open file or data frame."""
 
     @property
     def columns(self) -> Sequence[str]: ...
 
     @property
     def notices(self) -> Sequence[str]:
-        """What the user should know of how it was read. Complete once the chunks are."""
+        """The notices say how the part was read. They are complete once the chunks are."""
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
-        """The rows from the start, with these columns."""
+        """Yield the rows from the start, with these columns."""
 
 
 def is_blank(cells: pl.Series) -> pl.Series:

@@ -1,4 +1,4 @@
-"""CSV and its relatives.
+"""This module reads CSV and its relatives.
 
 polars parses a block whose quotes and cell counts are regular. It pads short rows and misreads
 stray quotes without a word, so any other block goes to the exact, slower `Dialect.records`.
@@ -186,9 +186,9 @@ class DelimitedPart:
 def _quoted_layout(
     block: bytes, separator: int, quote: int
 ) -> tuple[int, NDArray[np.int64], int] | None:
-    """Where the last whole row ends, each row's first line, and the separators outside quotes.
+    """Return the last whole row's end, each row's first line, and the separators outside quotes.
 
-    None unless each quote opens a cell, closes one or is doubled.
+    The result is None unless each quote opens a cell, closes one or is doubled.
     """
     data = np.frombuffer(block, np.uint8)
     quotes, feeds = np.flatnonzero(data == quote), np.flatnonzero(data == _LF)

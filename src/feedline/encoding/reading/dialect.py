@@ -1,4 +1,4 @@
-"""How a delimited file separates and quotes its cells: detecting that, and splitting by it."""
+"""This module detects how a delimited file separates and quotes its cells, and splits by that."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -17,13 +17,13 @@ _SAMPLE_ROWS = 200
 
 class Record(NamedTuple):
     line: int
-    """Counted from 0, at the start of the text."""
+    """Lines count from 0, at the start of the text."""
     cells: list[str]
     end: int
 
 
 class OpenQuote(Exception):
-    """A quote that does not close within its cell."""
+    """This is raised for a quote that does not close within its cell."""
 
     def __init__(self, line: int, column: int, text: str) -> None:
         self.line, self.column, self.text = line, column, text
@@ -81,7 +81,7 @@ class Dialect:
         return None
 
     def sample(self, text: str) -> list[Record]:
-        """The first records that are not empty, up to any that is broken."""
+        """Return the first records that are not empty, up to any that is broken."""
         records: list[Record] = []
         with suppress(OpenQuote):
             filled = (r for r in self.records(text, complete=False) if "".join(r.cells).strip())
@@ -90,7 +90,7 @@ class Dialect:
 
 
 def detect(text: str, read: ReadSpec, wanted: Collection[str]) -> Dialect:
-    """The dialect under which the header has the `wanted` names, and most rows one width."""
+    """Choose the dialect in which the header has the `wanted` names, and most rows one width."""
 
     def fit(dialect: Dialect) -> tuple[int, int]:
         rows = [record.cells for record in dialect.sample(text)]

@@ -1,4 +1,4 @@
-"""Data frames, and the files that hold one with its types: Parquet and Arrow."""
+"""This module reads data frames, and the files that hold one with its types: Parquet and Arrow."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _PROBE_ROWS = 256
 
 
 class FramePart:
-    """A frame in memory, or a lazy one that is streamed."""
+    """This part is a frame in memory, or a lazy one that is streamed."""
 
     notices: Sequence[str] = ()
 
@@ -63,7 +63,7 @@ def open_arrow(path: Path, name: str) -> FramePart:
 
 
 def as_frame(data: Any) -> pl.DataFrame:
-    """A polars frame from one of polars, pandas or Arrow, or from a dict of columns."""
+    """Return a polars frame from one of polars, pandas or Arrow, or from a dict of columns."""
     if isinstance(data, pl.DataFrame):
         return data
     if isinstance(data, pl.LazyFrame):

@@ -1,4 +1,4 @@
-"""Finding the row that names the columns, and checking those names."""
+"""This module finds the row that names the columns, and checks those names."""
 
 import unicodedata
 from collections import Counter
@@ -13,7 +13,7 @@ _RENAME = "in the file, or list all names in data.read.names, with data.read.hea
 
 
 def tidy_name(name: str) -> str:
-    """A column's name without the differences that cannot be seen."""
+    """Return a column's name without the differences that cannot be seen."""
     return unicodedata.normalize("NFC", name).lstrip("\ufeff").strip()
 
 
@@ -23,7 +23,7 @@ def usual_width(rows: Sequence[Sequence[str]]) -> int:
 
 
 def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple[int, int]:
-    """The header among a table's first rows, and how many of the `wanted` names it has.
+    """Return the header among a table's first rows, and how many of the `wanted` names it has.
 
     It is the first row with most of those names that is not, like a title, mostly empty.
     """
@@ -36,7 +36,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple
 
 
 def checked_names(names: Sequence[str], where: str) -> list[str]:
-    """The tidied names, of which only the empty one may repeat."""
+    """Return the tidied names, of which only the empty one may repeat."""
     if len(names) > MAX_COLUMNS:
         raise DataError(
             f"{where} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. "
@@ -55,7 +55,7 @@ def checked_names(names: Sequence[str], where: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Header:
-    """The name of each cell of a row. A column without a name must be empty, or number the rows."""
+    """A header names each cell of a row. An unnamed column must be empty, or number the rows."""
 
     names: Sequence[str]
     where: str
@@ -63,7 +63,7 @@ class Header:
 
     @classmethod
     def of(cls, cells: Sequence[str], rows: Sequence[Sequence[str]], where: str) -> "Header":
-        """The header that `cells` make for a table that begins with `rows`."""
+        """Return the header that `cells` make for a table that begins with `rows`."""
         names = checked_names(cells, where)
         # Some programs end each row with a separator, but not the header.
         if rows and not any(cell.strip() for row in rows for cell in row[len(names) :]):
@@ -83,7 +83,7 @@ class Header:
         return [Omission("Left out the first column: it has no name, and numbers the rows.")]
 
     def select(self, chunk: Chunk, columns: Sequence[str]) -> Chunk:
-        """The `columns` of a chunk that has every cell of its rows, less the empty rows."""
+        """Return the `columns` of a chunk that has every cell of its rows, less the empty rows."""
         chunk = chunk.without_empty_rows()
         cells = chunk.frame.get_columns()
         for index in range(self.numbered, len(cells)):

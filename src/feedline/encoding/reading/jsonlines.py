@@ -1,4 +1,4 @@
-"""JSON Lines, and a JSON array of objects. A key that a row lacks is a missing value."""
+"""This module reads JSON Lines, and a JSON array of objects. A key that a row lacks is missing."""
 
 import json
 from collections.abc import Iterator, Sequence

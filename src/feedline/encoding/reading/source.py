@@ -1,4 +1,4 @@
-"""What a user calls the data: a file, a folder or glob of parts, or a data frame."""
+"""A source is a file, a folder or glob of parts, or a data frame."""
 
 import glob
 import hashlib
@@ -40,16 +40,16 @@ class _File:
     path: Path
     name: str
     keys: dict[str, str]
-    """The columns that its folders stand for, as in `year=2024/part-0.parquet`."""
+    """The file's folders stand for these columns, as in `year=2024/part-0.parquet`."""
 
 
 class SourceReader:
-    """The rows of all parts, in order. Any part may order the columns in its own way."""
+    """The reader gives the rows of all parts in order. Each part may order its columns freely."""
 
     def __init__(self, name: str, parts: Sequence[tuple[Part, _File]]) -> None:
         self.name, self._parts = name, parts
         self.empty_rows = 0
-        """How many the last pass over the chunks skipped."""
+        """The last pass over the chunks skipped this many empty rows."""
         names = [list(dict.fromkeys([*part.columns, *file.keys])) for part, file in parts]
         self.columns = names[0]
         for (_, file), columns in zip(parts, names, strict=True):
@@ -64,7 +64,7 @@ class SourceReader:
         return list(dict.fromkeys(notice for part, _ in self._parts for notice in part.notices))
 
     def chunks(self, columns: Sequence[str], likely: Likely = lambda _: {}) -> Iterator[Chunk]:
-        """Chunks that are not empty. Each call starts from the first row."""
+        """Yield the chunks that are not empty. Each call starts from the first row."""
         self.empty_rows = 0
         for index, (part, file) in enumerate(self._parts):
             stored = set(part.columns)
@@ -97,7 +97,7 @@ def open_reader(
 
 
 def content_digest(source: Path | pl.DataFrame) -> str:
-    """A hash of the content alone: a file may be moved, renamed or touched."""
+    """Hash the content alone, so that a file may be moved, renamed or touched."""
     digest = xxhash.xxh3_128()
     if isinstance(source, pl.DataFrame):
         frames.feed_frame(source, digest.update)

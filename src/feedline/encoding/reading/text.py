@@ -41,7 +41,7 @@ class TextFile:
         self._legacy = legacy if legacy and not legacy.startswith("utf") else None
 
     def head(self) -> bytes:
-        """The first lines: enough to tell the format and the dialect."""
+        """Return the first lines: enough to tell the format and the dialect."""
         head = b""
         for block, _ in self.blocks(1 << 18):
             head += block

@@ -1,4 +1,4 @@
-"""One sheet of an Excel workbook. It is read whole: a sheet has at most about a million rows."""
+"""This module reads one sheet of an Excel workbook, whole: it has at most about a million rows."""
 
 import logging
 import re
@@ -92,7 +92,7 @@ class SheetPart:
 
 
 def _first_rows(book: Any, sheet: str, above: int) -> dict[int, list[str]]:
-    """The first rows that are not empty, as text, by their number in the sheet."""
+    """Return the first rows that are not empty, as text, by their number in the sheet."""
     loaded = book.load_sheet(
         sheet, header_row=None, skip_rows=0, n_rows=above + _SAMPLE_ROWS, dtypes="string"
     )
@@ -118,7 +118,7 @@ def _cells(book: Any, sheet: str, skipped: int, width: int) -> pl.DataFrame:
 
 
 def _texts(loaded: Any) -> list[pl.Series]:
-    """The columns as text, with an error cell as the sheet shows it and a CSV of it has it."""
+    """Return the columns as text, with an error cell as the sheet shows it."""
     batch, errors = loaded.to_arrow_with_errors()
     shown: defaultdict[int, dict[int, str]] = defaultdict(dict)
     for error in errors.errors if errors else ():

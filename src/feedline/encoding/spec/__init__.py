@@ -1,4 +1,4 @@
-"""The `data` section of an experiment: which columns to use, and how to read and split them."""
+"""An experiment's `data` section says which columns to use, and how to read and split them."""
 
 from feedline.encoding.spec.columns import InputSpec, LabelSpec
 from feedline.encoding.spec.data import DataSpec

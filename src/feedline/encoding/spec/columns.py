@@ -1,4 +1,4 @@
-"""The type and the settings of one input or label."""
+"""This module lists the types of columns, and validates the settings of one input or label."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -50,7 +50,7 @@ def registered_type(name: str) -> RegisteredType:
 
 
 class _ColumnSpec(SpecModel):
-    """A column's settings. Its type alone may stand for them, and null for an inferred type."""
+    """A column's type alone may stand for its settings, and null for an inferred type."""
 
     type: str | None = None
 

@@ -1,4 +1,4 @@
-"""The section as a whole."""
+"""This module validates the `data` section as a whole."""
 
 from collections.abc import Mapping
 from os import PathLike, fspath
@@ -90,6 +90,6 @@ class DataSpec(SpecModel):
         return self
 
     def references(self) -> list[str]:
-        """The `file.py:name` of each of the user's own encoders."""
+        """Return the `file.py:name` of each of the user's own encoders."""
         types = (column.type for column in (self.inputs or {}).values())
         return list(dict.fromkeys(name for name in types if name and is_reference(name)))

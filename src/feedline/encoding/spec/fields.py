@@ -1,4 +1,4 @@
-"""What the parts of the section share: names, which YAML may have taken for other types."""
+"""The parts of the section share these fields for names, which YAML may take for other types."""
 
 import datetime
 from typing import Annotated

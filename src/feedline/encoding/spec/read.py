@@ -1,4 +1,4 @@
-"""`data.read`."""
+"""This module validates `data.read`."""
 
 import codecs
 from typing import Literal

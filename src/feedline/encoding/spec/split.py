@@ -1,4 +1,4 @@
-"""`data.split`."""
+"""This module validates `data.split`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -91,7 +91,7 @@ class SplitSpec(SpecModel):
         return self
 
     def fractions(self) -> tuple[float, float]:
-        """The shares of validation and test rows that are drawn at random."""
+        """Return the shares of validation and test rows that are drawn at random."""
         if self.column is None:
             defaults = DEFAULT_FRACTION, DEFAULT_FRACTION
         else:

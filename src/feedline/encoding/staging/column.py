@@ -1,4 +1,4 @@
-"""One staged column."""
+"""A staged column holds a source's cells, and names the location of a bad one."""
 
 import re
 from collections import defaultdict
@@ -35,39 +35,39 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 class Keep(Enum):
-    """What must be kept of a column's cells."""
+    """This says what must be kept of a column's cells."""
 
     VALUE = auto()
     """A chunk of plain numbers is kept as numbers, and one of typed dates or lists as it is."""
     NUMBER = auto()
     """The cells are kept as for `VALUE`, and then parsed as numbers."""
     DATE = auto()
-    """Typed dates as they are, and anything else as text."""
+    """Typed dates are kept as they are, and anything else as text."""
     TEXT = auto()
-    """The spelling of each value, with null where it is missing."""
+    """Each value's spelling is kept, with null where it is missing."""
     ALL = auto()
-    """The file's own type, and even the spellings of missing."""
+    """The file's own type is kept, and even the spellings of missing."""
 
 
 class StagedColumn:
-    """A piece for each chunk of the source."""
+    """The column has a piece for each chunk of the source."""
 
     def __init__(
         self, name: str, keep: Keep, read: ReadSpec, locations: SourceLocations, spool: Spool
     ) -> None:
         self.name, self.keep, self.read = name, keep, read
         self.evidence: defaultdict[str, MarkEvidence] = defaultdict(MarkEvidence)
-        """By the separator of the source's parts."""
+        """The evidence is kept apart for each separator that the source's parts have."""
         self.dtypes: set[pl.DataType] = set()
-        """The types that the source gave its chunks."""
+        """The source gave its chunks these types."""
         self.spelled = True
-        """Whether no piece has lost its spelling."""
+        """If set, no piece has lost its spelling."""
         self.ready = True
-        """Whether all pieces came as numbers that float32 can hold, and so need no second look."""
+        """If set, all pieces came as numbers that float32 can hold, and need no second look."""
         self.likely: dict[str, pl.DataType | None] = {}
-        """By separator, the type of number that all text has been so far, just as it stood."""
+        """Each separator maps to the type of number that all its text has plainly been so far."""
         self.longest_unlabelled = 0
-        """The most characters of a cell in the rows that were left out."""
+        """The longest cell of the rows that were left out has this many characters."""
         self._locations, self._spool = locations, spool
         self._handles: list[PieceHandle] = []
 
@@ -81,7 +81,7 @@ class StagedColumn:
         return self._spool.get(self._handles[index])
 
     def append(self, cells: pl.Series) -> None:
-        """Add the cells of the next chunk that `places` has."""
+        """Add the cells of the next chunk that `locations` has."""
         start = self._locations.starts[len(self._handles)]
         self.dtypes.add(cells.dtype)
         piece = self._kept(cells, start, self._locations.separators[len(self._handles)])
@@ -96,7 +96,7 @@ class StagedColumn:
                 )
 
     def placed(self) -> Iterator[tuple[int, Any]]:
-        """Each piece, after the number of its first row."""
+        """Yield each piece, after the number of its first row."""
         return zip(self._locations.starts, self, strict=False)
 
     def texts(self) -> Iterator[pl.Series]:
@@ -112,13 +112,13 @@ class StagedColumn:
         return sample
 
     def among(self, rows: Mask) -> Iterator[Any]:
-        """The pieces, with these rows only."""
+        """Yield the pieces, with these rows only."""
         for start, piece in self.placed():
             kept = rows[start : start + len(piece)]
             yield piece.filter(kept) if isinstance(piece, pl.Series) else piece.compress(kept, 0)
 
     def apply(self, function: Callable[[Any], T], index: int) -> T:
-        """The function's result for one piece. It may raise `BadCell`."""
+        """Return the function's result for one piece. It may raise `BadCell`."""
         with self.blamed(self._locations.starts[index]):
             return function(self[index])
 
@@ -177,7 +177,7 @@ def _narrowest(cells: pl.Series, evidence: MarkEvidence) -> pl.DataType | None:
 
 
 def _plain(cells: pl.Series, start: int, evidence: MarkEvidence) -> pl.Series | None:
-    """The cells as numbers, if they are that whatever the rest of the column holds."""
+    """Return the cells as numbers, if they are that whatever the rest of the column holds."""
     if cells.dtype != pl.String or cells.null_count() == len(cells):
         return None
     glance = cells.head(_GLANCE)
@@ -204,7 +204,7 @@ def _proves_point(cells: Iterable[tuple[int, str | None]], evidence: MarkEvidenc
 
 
 def cleaned(cells: pl.Series, read: ReadSpec) -> pl.Series:
-    """Cells as text, with null where the value is missing.
+    """Return cells as text, with null where the value is missing.
 
     Many cells with few spellings come as an Enum, so that later passes work on small codes.
     """
@@ -236,7 +236,7 @@ def text_of(piece: Piece) -> pl.Series:
 
 
 def absent(piece: Piece) -> Mask:
-    """Which rows have no value."""
+    """Return which rows have no value."""
     if isinstance(piece, pl.Series):
         return piece.is_null().to_numpy()
     missing: Mask = np.isnan(piece)

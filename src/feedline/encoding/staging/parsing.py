@@ -57,19 +57,19 @@ def _gather_evidence(column: StagedColumn, separators: Sequence[str]) -> None:
 def _decimal_mark(
     column: StagedColumn, separator: str, proven: set[Mark], known: ParseHints
 ) -> Mark | None:
-    """The mark in the parts with this separator, where other columns have the `proven` ones.
+    """Return the mark in the parts with this separator, where other columns have the `proven` ones.
 
     A file with another separator was saved in another way. It may show that `1,234` has a decimal
     comma, but never makes a thousand of `1.234`.
     """
     evidence, given = column.evidence[separator], column.read.decimal
     foreign = {mark for other in column.evidence.values() for mark in other.proof}
-    if habit := known.marks.get(column.name):
-        foreign.add(habit)
+    if hint := known.marks.get(column.name):
+        foreign.add(hint)
         if len(proven) == 1:
             given = next(iter(proven))
         elif separator == known.separator:
-            given = given or habit
+            given = given or hint
     if not given and set(evidence.open) == {","} == foreign and "." not in proven:
         given = ","
     with column.blamed():

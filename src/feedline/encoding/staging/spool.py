@@ -1,4 +1,4 @@
-"""Pieces of columns: in memory up to a budget, and beyond it in a file that has no name."""
+"""A spool holds pieces of columns in memory up to a budget, and beyond it in an unnamed file."""
 
 import io
 import tempfile
@@ -14,14 +14,14 @@ from feedline.encoding.cells.spelling import Floats
 MEMORY_BYTES = 128 << 20
 
 Piece: TypeAlias = Floats | pl.Series
-"""One chunk of one column: numbers with NaN where missing, or cells with null there."""
+"""A piece is one chunk of one column: numbers with NaN where missing, or cells with null there."""
 
 
 class _Spilled(NamedTuple):
     start: int
     size: int
     shape: tuple[int, ...] | None
-    """None for a series."""
+    """A series has no shape."""
 
 
 PieceHandle: TypeAlias = Piece | _Spilled

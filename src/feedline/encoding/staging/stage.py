@@ -1,4 +1,4 @@
-"""Reading a source's columns into the spool."""
+"""This module reads a source's columns into the spool."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -24,7 +24,7 @@ def silent(step: str, done: int, total: int | None) -> None:
 
 
 class Stage:
-    """The columns in `keeps`, without the rows that have none of the `labels`."""
+    """A stage holds the columns in `keeps`, without the rows that have none of the `labels`."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Stage:
         return self._reader.empty_rows
 
     def missing_label_advice(self) -> str:
-        """A sentence to append, if rows were left out for a label that may be a class, as NA."""
+        """Return a sentence to append if rows were left out for a label that may be a class."""
         words = sorted(w for w in self._blanks if w.isalpha() and w not in self.read.missing)
         if not words:
             return ""
