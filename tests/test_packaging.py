@@ -1,9 +1,14 @@
+import ast
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
@@ -46,3 +51,35 @@ def test_the_installed_command_runs_outside_the_checkout(project, checkout, sour
         subprocess.run([site / "bin" / "feedline", *arguments], check=True)
     assert Path("run/report.html").exists()
     assert (site / "feedline" / "py.typed").exists()
+
+
+def requirements(*extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [line for extra in extras for line in project["optional-dependencies"][extra]]
+    return {r.name: r.specifier for r in map(Requirement, project["dependencies"] + lines)}
+
+
+def imported_distributions():
+    modules = set()
+    for path in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                modules.add(node.module)
+    owners = packages_distributions()
+    tops = {module.partition(".")[0] for module in modules}
+    return {canonicalize_name(name) for top in tops for name in owners.get(top, ())}
+
+
+def test_the_source_imports_each_of_its_dependencies():
+    assert requirements().keys() - imported_distributions() == set()
+
+
+def test_each_dependency_has_a_floor_and_admits_the_tested_version():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = (line.split("==") for line in lines if not line.startswith("#"))
+    tested = {canonicalize_name(name): version for name, version in pins}
+    for name, allowed in requirements("demo", "ray", "xlsx").items():
+        assert ">=" in {bound.operator for bound in allowed}, name
+        assert tested[name] in allowed, name

@@ -1,6 +1,6 @@
 """Bringing a shared object's files to another Ray node, once, when that node first asks.
 
-An `Origin` on the owner's node reads the files in chunks, which cross in Ray's object store. A
+A `FileServer` on the owner's node reads the files in chunks, which cross in Ray's object store. A
 `Mirror` on the asking node keeps them for all of that node's processes. So each machine holds one
 copy, which may be larger than the object store, and a cluster of one node transfers nothing.
 
@@ -55,7 +55,7 @@ def locate(ticket: Ticket, fingerprint: str | None) -> Path:
     raise ticket.gone()
 
 
-class Origin:
+class FileServer:
     """The actor that reads the owner's files for other nodes."""
 
     def __init__(self, ticket: Ticket) -> None:
@@ -84,16 +84,16 @@ class Mirror:
         ]
         # Several nodes may have the owner's host name, and this one is the least likely.
         hosts.sort(key=ray.get_runtime_context().get_node_id().__eq__)
-        origins = (_actor(Origin, ticket, node) for node in hosts)
-        self._origin: Any = next(filter(_is_live, origins), None)
-        _exit_unless(lambda: _is_live(self._origin))
+        servers = (_actor(FileServer, ticket, node) for node in hosts)
+        self._server: Any = next(filter(_is_live, servers), None)
+        _exit_unless(lambda: _is_live(self._server))
 
     def locate(self, fingerprint: str | None) -> files.OpenFile | None:
         """Return the copy, or None if the owner has closed the object."""
-        if not _is_live(self._origin):
+        if not _is_live(self._server):
             return None
         if fingerprint not in self._files:
-            size = ray.get(self._origin.size.remote(fingerprint))
+            size = ray.get(self._server.size.remote(fingerprint))
             self._files[fingerprint] = files.store(
                 size, lambda file: self._fetch(fingerprint, size, file), named=False
             )
@@ -102,7 +102,7 @@ class Mirror:
     def _fetch(self, fingerprint: str | None, size: int, file: BinaryIO) -> None:
         coming: deque[Any] = deque()
         for start in range(0, size, CHUNK_BYTES):
-            coming.append(self._origin.read.remote(fingerprint, start))
+            coming.append(self._server.read.remote(fingerprint, start))
             if len(coming) == _CHUNKS_IN_FLIGHT:
                 file.write(ray.get(coming.popleft()))
         while coming:
@@ -126,9 +126,9 @@ def _remote(kind: type) -> Any:
     return ray.remote(kind)
 
 
-def _is_live(origin: Any) -> bool:
+def _is_live(server: Any) -> bool:
     with suppress(RayError):
-        return origin is not None and bool(ray.get(origin.is_live.remote()))
+        return server is not None and bool(ray.get(server.is_live.remote()))
     return False
 
 
