@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from feedline.report.bootstrap import Plan, intervals
-from feedline.report.evidence import gather
+from feedline.report.bootstrap import BootstrapPlan, intervals
+from feedline.report.evidence import evidence_of
 
 
 def mean_interval(values, plan, seed=0):
@@ -13,20 +13,20 @@ def mean_interval(values, plan, seed=0):
 @pytest.mark.parametrize(("rows", "drawn"), [(2000, 2000), (1_000_000, 2000)])
 def test_the_interval_of_a_mean_is_the_textbook_one_however_many_rows_are_drawn(rows, drawn):
     values = np.random.default_rng(1).normal(size=rows)
-    low, high = mean_interval(values, Plan(rows, drawn, 1000))
+    low, high = mean_interval(values, BootstrapPlan(rows, drawn, 1000))
     reach = 1.96 / np.sqrt(rows)
     assert values.mean() - low == pytest.approx(reach, rel=0.15)
     assert high - values.mean() == pytest.approx(reach, rel=0.15)
 
 
 def test_the_seed_alone_decides_the_interval():
-    values, plan = np.arange(50.0), Plan(50, 50, 200)
+    values, plan = np.arange(50.0), BootstrapPlan(50, 50, 200)
     assert mean_interval(values, plan) == mean_interval(values, plan)
     assert mean_interval(values, plan) != mean_interval(values, plan, seed=1)
 
 
 def test_a_handful_of_rows_get_no_interval():
-    assert mean_interval(np.ones(5), Plan(5, 5, 200)) is None
+    assert mean_interval(np.ones(5), BootstrapPlan(5, 5, 200)) is None
 
 
 def test_a_metric_that_is_often_undefined_gets_no_interval():
@@ -34,12 +34,12 @@ def test_a_metric_that_is_often_undefined_gets_no_interval():
         return {"needs_one_row": 1.0 if 0 in rows else None, "always": 1.0}
 
     observed = {"needs_one_row": 1.0, "always": 1.0}
-    assert intervals(measure, observed, Plan(50, 50, 200), 0) == {"always": (1.0, 1.0)}
+    assert intervals(measure, observed, BootstrapPlan(50, 50, 200), 0) == {"always": (1.0, 1.0)}
 
 
 def test_each_label_has_intervals_around_its_own_test_scores(made_run):
     run = made_run({"kind": list("abc"), "size": None}, rows=200).trials(1).test()
-    for item in gather(run.results):
+    for item in evidence_of(run.results):
         scores = [score for score in item.scores.values() if score.name != "loss"]
         assert len(scores) == (7 if item.label.name == "kind" else 4)
         assert all(score.interval[0] < score.test < score.interval[1] for score in scores)
@@ -47,6 +47,6 @@ def test_each_label_has_intervals_around_its_own_test_scores(made_run):
 
 def test_with_hundreds_of_classes_accuracy_still_has_an_interval(made_run):
     run = made_run({"y": list(map(str, range(300)))}, rows=900, skill=6).trials(1).test()
-    [item] = gather(run.results)
+    [item] = evidence_of(run.results)
     assert [score.name for score in item.scores.values() if score.interval] == ["accuracy"]
     assert item.headline.interval[0] < item.headline.test < item.headline.interval[1]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from feedline.report.importance import weigh
+from feedline.report.importance import importance_of
 
 RATE = {"loguniform": [1e-4, 1e-1]}
 MOMENTUM = {"name": "SGD", "momentum": {"uniform": [0, 0.9]}}
@@ -42,21 +42,21 @@ def rate_run(made_run):
 def test_the_parameter_that_decides_the_score_is_found_whatever_its_kind(made_run, name, loss):
     noise = random.Random(0)
     run = made_run(**SPACE).trials(150, lambda p: loss(p) + 0.01 * noise.random(), epochs=1)
-    importance = weigh(run.results)
+    importance = importance_of(run.results)
     assert importance.parameters[0].name == importance.contrasts[0].name == name
     assert sum(importance.shares) == pytest.approx(1)
 
 
 def test_scores_that_are_noise_name_no_parameter(made_run):
     noise = random.Random(0)
-    importance = weigh(made_run(**SPACE).trials(100, lambda _: noise.random()).results)
+    importance = importance_of(made_run(**SPACE).trials(100, lambda _: noise.random()).results)
     assert importance.shares
     assert not importance.contrasts
 
 
 def test_the_contrast_gives_the_median_of_the_best_and_the_worst_value(made_run):
     run = rate_run(made_run).trials(30, lambda p: p["model.params.width"])
-    [contrast] = weigh(run.results).contrasts
+    [contrast] = importance_of(run.results).contrasts
     assert (contrast.best.title, contrast.best.median) == ("8", 8)
     assert (contrast.worst.title, contrast.worst.median) == ("16", 16)
 
@@ -65,16 +65,16 @@ def test_failures_count_against_the_values_that_cause_them(made_run):
     def state(params):
         return "failed" if params["train.optimizer.lr"] > 3e-3 else "complete"
 
-    importance = weigh(rate_run(made_run).trials(40, state=state).results)
+    importance = importance_of(rate_run(made_run).trials(40, state=state).results)
     assert importance.parameters[0].log
     assert (importance.contrasts[0].name, importance.contrasts[0].worst.median) == ("lr", None)
 
 
 def test_a_few_good_trials_among_equal_ones_are_told_apart(made_run):
     run = rate_run(made_run).trials(80, lambda p: float(p["model.params.dropout"] > 0.06))
-    assert weigh(run.results).parameters[0].name == "dropout"
+    assert importance_of(run.results).parameters[0].name == "dropout"
 
 
 @pytest.mark.parametrize(("trials", "loss"), [(3, lambda p: p["train.optimizer.lr"]), (30, len)])
 def test_three_trials_or_equal_scores_give_no_shares(made_run, trials, loss):
-    assert weigh(rate_run(made_run).trials(trials, loss).results).shares == []
+    assert importance_of(rate_run(made_run).trials(trials, loss).results).shares == []

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from feedline.report.evidence import gather
+from feedline.report.evidence import evidence_of
 from feedline.report.prediction_plots import operating_points, prediction_plots
 
 
@@ -27,7 +27,7 @@ def test_the_curves_enclose_the_areas_that_scikit_learn_finds(rows, digits):
 
 
 def test_the_confusion_matrix_has_true_classes_as_rows(made_run):
-    [item] = gather(made_run({"y": list("abc")}, rows=60).trials(1).test().results)
+    [item] = evidence_of(made_run({"y": list("abc")}, rows=60).trials(1).test().results)
     truth, predicted = item.predictions.truth, item.predictions.predicted
     expected = metrics.confusion_matrix(truth, predicted.argmax(axis=1))
     assert (counts_in(prediction_plots(item)[0]) == expected).all()
@@ -35,7 +35,7 @@ def test_the_confusion_matrix_has_true_classes_as_rows(made_run):
 
 def test_of_many_classes_the_weakest_are_shown_and_no_row_is_lost(made_run):
     run = made_run({"y": list(map(str, range(300)))}, rows=3000, skill=3).trials(1).test()
-    [item] = gather(run.results)
+    [item] = evidence_of(run.results)
     confusion = prediction_plots(item)[0]
     *names, rest = confusion.layout["yaxis"]["ticktext"]
     truth, predicted = item.predictions.truth, item.predictions.predicted
@@ -46,5 +46,5 @@ def test_of_many_classes_the_weakest_are_shown_and_no_row_is_lost(made_run):
 
 
 def test_a_test_set_of_one_class_has_no_curves(made_run):
-    [item] = gather(made_run(rows=1).trials(1).test().results)
+    [item] = evidence_of(made_run(rows=1).trials(1).test().results)
     assert [figure.title for figure in prediction_plots(item)] == ["Confusion matrix"]

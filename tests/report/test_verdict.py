@@ -1,11 +1,11 @@
 import pytest
 
-from feedline.report.evidence import gather
+from feedline.report.evidence import evidence_of
 from feedline.report.verdict import judge
 
 
 def verdict_on(run):
-    verdict = judge(run.results, gather(run.results))
+    verdict = judge(run.results, evidence_of(run.results))
     return verdict.answer, {check.title: check.status for check in verdict.checks}
 
 
@@ -47,7 +47,7 @@ def test_a_few_test_rows_prove_nothing(made_run):
 
 def test_guessing_is_not_judged_by_a_metric_in_which_any_guess_wins(made_run):
     run = made_run(skill=-0.3, search={"metric": "val_recall"}).trials(1).test()
-    [item] = gather(run.results)
+    [item] = evidence_of(run.results)
     assert item.scores["recall"].interval[0] > item.scores["recall"].test_baseline
     assert verdict_on(run)[0].startswith("No.")
 
@@ -84,7 +84,7 @@ def test_a_doubt_about_a_later_label_is_a_reservation_too(made_run):
 
 def test_the_label_that_was_searched_for_leads(made_run):
     run = made_run({"a": None, "a_b": None}, search={"metric": "val_a_b_rmse"}).trials(1)
-    assert [(item.label.name, item.headline.name) for item in gather(run.results)] == [
+    assert [(item.label.name, item.headline.name) for item in evidence_of(run.results)] == [
         ("a_b", "rmse"),
         ("a", "r2"),
     ]

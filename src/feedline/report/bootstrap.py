@@ -1,4 +1,4 @@
-"""How far a metric would move on other rows of the same kind."""
+"""Bootstrap intervals, which tell how far a metric would move on other rows of the same kind."""
 
 import math
 from collections.abc import Callable
@@ -15,20 +15,20 @@ _DEFINED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Plan:
+class BootstrapPlan:
     rows: int
     drawn: int
-    """The rows in one resample. Fewer than all keep the cost of a large test set bounded."""
+    """One resample draws this many rows. Fewer than all bound the cost of a large test set."""
     resamples: int
 
     @classmethod
-    def affordable(cls, rows: int, cost: int) -> "Plan":
-        """`cost` is how many values the metrics sort for each row.
+    def affordable(cls, rows: int, cost: int) -> "BootstrapPlan":
+        """Plan a bootstrap of bounded cost. The metrics sort `cost` values for each row.
 
-        >>> Plan.affordable(5000, cost=2)
-        Plan(rows=5000, drawn=5000, resamples=1000)
-        >>> Plan.affordable(1_000_000, cost=100)
-        Plan(rows=1000000, drawn=10000, resamples=200)
+        >>> BootstrapPlan.affordable(5000, cost=2)
+        BootstrapPlan(rows=5000, drawn=5000, resamples=1000)
+        >>> BootstrapPlan.affordable(1_000_000, cost=100)
+        BootstrapPlan(rows=1000000, drawn=10000, resamples=200)
         """
         drawn = min(rows, 1_000_000 // cost)
         # Each sort also has a fixed price, about that of a thousand values.
@@ -37,9 +37,9 @@ class Plan:
 
 
 def intervals(
-    measure: Callable[[NDArray[Any]], Metrics], observed: Metrics, plan: Plan, seed: int
+    measure: Callable[[NDArray[Any]], Metrics], observed: Metrics, plan: BootstrapPlan, seed: int
 ) -> dict[str, tuple[float, float]]:
-    """95% percentile intervals of what `measure` makes of an array of row numbers.
+    """Return 95% percentile intervals of what `measure` makes of an array of row numbers.
 
     Resamples of fewer than all rows scatter more widely, by the square root of the ratio. Their
     scatter is narrowed by that and laid around `observed`: the m-out-of-n bootstrap. A metric that

@@ -1,4 +1,4 @@
-"""Learning curves."""
+"""The learning curves of all trials, and of the best one."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from feedline.report.figures import (
     line,
     thinned,
 )
-from feedline.report.search_plots import whole, worst_shown
+from feedline.report.search_plots import integer_ticks, worst_shown
 from feedline.search.study import TrialRecord
 
 _MOST_CURVES = 50
@@ -31,7 +31,7 @@ def learning_curves(results: Results) -> list[Figure]:
 
 
 def _epochs(record: TrialRecord) -> list[int]:
-    """Indices into its history, with the best one."""
+    """Choose the indices into the trial's history to draw. The best epoch is among them."""
     return sorted({*thinned(range(len(record.history)), _MOST_EPOCHS), record.best_index or 0})
 
 
@@ -64,11 +64,12 @@ def _of_trials(results: Results, records: Sequence[TrialRecord], role: str) -> F
     ends = [best, worst_shown(values, results.study.mode, baseline), *named]
     margin = 0.04 * (max(ends) - min(ends))
     layout = {
-        "xaxis": axis("epoch", **whole(longest)),
+        "xaxis": axis("epoch", **integer_ticks(longest)),
         "yaxis": axis(metric, range=[min(ends) - margin, max(ends) + margin]),
         "showlegend": True,
     }
-    note = f"{len(shown)} of {len(records):,} trials, of all ranks." * (len(shown) < len(records))
+    sampled = len(shown) < len(records)
+    note = f"{len(shown)} of {len(records):,} trials, of all ranks." if sampled else ""
     return Figure("All trials", data, layout, note)
 
 
@@ -81,7 +82,7 @@ def _of_leader(record: TrialRecord, role: str) -> Figure:
     kept = (record.best_index or 0) + 1
     mark = {"type": "line", "x0": kept, "x1": kept, "y0": 0, "y1": 1, "yref": "paper"}
     layout = {
-        "xaxis": axis("epoch", **whole(len(record.history))),
+        "xaxis": axis("epoch", **integer_ticks(len(record.history))),
         "yaxis": axis("loss"),
         "shapes": [mark | {"line": {"color": FAINT, "width": 1, "dash": "dot"}}],
     }

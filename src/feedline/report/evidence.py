@@ -1,4 +1,4 @@
-"""What is known of the best trial, label by label."""
+"""The best trial's scores and test predictions, label by label."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from feedline.encoding.schema import Label, Schema
 from feedline.errors import RunError
 from feedline.experiment.results import Results
 from feedline.order import derive_seed
-from feedline.report.bootstrap import Plan, intervals
+from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.search.events import Metrics, Mode
 from feedline.search.folder import TEST_PREDICTIONS
 from feedline.search.study import TrialRecord
@@ -50,11 +50,11 @@ class Score:
 
 @dataclass(frozen=True)
 class Predictions:
-    """The test rows that have the label."""
+    """The true and the predicted values of the test rows that have the label."""
 
     truth: NDArray[Any]
     predicted: NDArray[Any]
-    plan: Plan
+    plan: BootstrapPlan
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,12 @@ class Evidence:
     label: Label
     scores: dict[str, Score]
     headline: Score
-    """The one by which the result is judged."""
+    """The result is judged by this score."""
     predictions: Predictions | None
 
 
-def gather(results: Results) -> list[Evidence]:
-    """The label that the search aimed at comes first. The first few get predictions."""
+def evidence_of(results: Results) -> list[Evidence]:
+    """Collect each label's evidence, the searched label first. The first few get predictions."""
     folder, best = results.folder, results.study.best
     if best is None:
         return []
@@ -76,8 +76,8 @@ def gather(results: Results) -> list[Evidence]:
     schema = Schema(saved.inputs, saved.labels)
     labels = sorted(schema.labels.values(), key=lambda label: not _searched(best, schema, label))
     return [
-        _evidence(results, best, schema, label, detailed=place < DETAILED_LABELS)
-        for place, label in enumerate(labels)
+        _evidence(results, best, schema, label, detailed=index < DETAILED_LABELS)
+        for index, label in enumerate(labels)
     ]
 
 
@@ -139,7 +139,7 @@ def _headline(label: Label, scores: dict[str, Score], searched: str | None) -> S
 
 
 def _read(path: Path, label: Label) -> Predictions | None:
-    """None if there is nothing to draw: no row has the label, or a prediction is not finite."""
+    """Read the test predictions. Return None if no row has the label, or one is not finite."""
     try:
         with safe_open(path, "numpy") as file:
             truth = file.get_tensor(f"truth/{label.name}")
@@ -152,7 +152,7 @@ def _read(path: Path, label: Label) -> Predictions | None:
     if not len(truth) or not np.isfinite(predicted).all():
         return None
     cost = label.size if label.form == "category" else _COST_OF_RANKS
-    plan = Plan.affordable(len(truth), 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
+    plan = BootstrapPlan.affordable(len(truth), 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
     return Predictions(truth, predicted, plan)
 
 

@@ -54,7 +54,7 @@ class Figure:
     note: str = ""
     height: int = 300
     large: bool = False
-    """Whether it takes two columns and two rows of its grid."""
+    """A large figure takes two columns and two rows of its grid."""
 
 
 def axis(title: str = "", /, **options: Any) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def axis(title: str = "", /, **options: Any) -> dict[str, Any]:
 
 
 def ticks(names: Sequence[str], most: int = 24) -> dict[str, Any]:
-    """An axis's options that put each name at its index."""
+    """Return the axis options that put each name at its index."""
     return {
         "tickvals": list(range(len(names))),
         "ticktext": [inert(name, most) for name in names],
@@ -91,17 +91,17 @@ def line(
 
 
 def guide(name: str, x: Iterable[float], y: Iterable[float]) -> Trace:
-    """A line to compare with."""
+    """Draw a dotted reference line, such as the baseline."""
     return line(name, x, y, MUTED, 1, "dot")
 
 
 def rounded(values: Iterable[Any]) -> list[float | None]:
-    """Without the digits that would only make the file larger."""
+    """Round to seven digits, since more would only make the file larger."""
     return [None if value is None else float(f"{value:.7g}") for value in values]
 
 
 def thinned(items: Sequence[T], most: int) -> list[T]:
-    """At most so many, evenly spaced, with the first and the last.
+    """Return at most `most` items, evenly spaced, with the first and the last.
 
     >>> thinned(range(10), 4), thinned("ab", 4)
     ([0, 3, 6, 9], ['a', 'b'])

@@ -1,4 +1,4 @@
-"""What made the difference? Optuna's PED-ANOVA weighs the parameters, and a test guards it.
+"""The parameters' importance by Optuna's PED-ANOVA, guarded by a permutation test.
 
 Both go by the trials' ranks. So one wild loss outweighs nothing, a pruned trial counts with the
 best score that it reached, and a failed one counts as the worst.
@@ -35,7 +35,7 @@ class Group:
 
     title: str
     median: float | None
-    """Of the metric. None if most of them failed."""
+    """The median of the trials' metric, or None if most of them failed."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,17 @@ class Contrast:
 @dataclass(frozen=True)
 class Importance:
     parameters: list[Parameter]
-    """The weightiest first."""
+    """The most important parameter comes first."""
     shares: list[float]
-    """Of each parameter. Empty if there is nothing to go by."""
+    """Each parameter has a share of the importance, unless there is nothing to go by."""
     contrasts: list[Contrast]
-    """For the weightiest parameters whose effect is beyond chance."""
+    """The most important parameters have a contrast each, if their effect is beyond chance."""
     trials: int
     wanted: int
     """With fewer trials than this, the shares mean little."""
 
 
-def weigh(results: Results) -> Importance:
+def importance_of(results: Results) -> Importance:
     records = [record for record in results.study.trials.values() if record.state != "unfinished"]
     parameters = parameters_of(records, results.manifest.experiment)
     wanted = max(_ENOUGH, _ENOUGH_PER_PARAMETER * len(parameters))
@@ -78,7 +78,7 @@ def weigh(results: Results) -> Importance:
 
 
 def _shares(parameters: Sequence[Parameter], ranks: dict[TrialRecord, float]) -> list[float]:
-    """How much the best quarter of the trials differs from all of them in each parameter."""
+    """Measure how much the best quarter of the trials differs from all in each parameter."""
     by_key = {str(index): parameter for index, parameter in enumerate(parameters)}
     distributions = {key: _distribution(parameter) for key, parameter in by_key.items()}
     study = new_study("min")
@@ -90,7 +90,7 @@ def _shares(parameters: Sequence[Parameter], ranks: dict[TrialRecord, float]) ->
     last = max(ranks.values())
     ahead = sum(rank < last for rank in ranks.values())
     quantile = min(0.25, (ahead - 0.5) / len(ranks))
-    with warnings.catch_warnings(action="ignore"):  # Of too few trials, which the report tells.
+    with warnings.catch_warnings(action="ignore"):  # The report itself warns of few trials.
         evaluator = PedAnovaImportanceEvaluator(target_quantile=quantile)
         shares = get_param_importances(study, evaluator=evaluator)
     return [shares[key] for key in by_key]
@@ -106,12 +106,12 @@ def _distribution(parameter: Parameter) -> BaseDistribution:
 def _contrast(
     parameter: Parameter, ranks: dict[TrialRecord, float], chance: float
 ) -> Contrast | None:
-    """The best and worst group, unless shuffled ranks set the groups as far apart that often."""
+    """Return the best and worst group, unless shuffled ranks often set the groups as far apart."""
     records, values = list(parameter.values), np.array(list(parameter.values.values()))
-    places = (
+    levels = (
         values if parameter.levels else np.quantile(values, [1 / 3, 2 / 3]).searchsorted(values)
     )
-    groups = np.unique(places, return_inverse=True)[1]
+    groups = np.unique(levels, return_inverse=True)[1]
     sizes, own = np.bincount(groups), np.array([ranks[record] for record in records])
 
     def separation(order: NDArray[Any]) -> float:

@@ -1,4 +1,4 @@
-"""The page: what the other modules find, put through the templates."""
+"""Rendering the page: the other modules' findings go through the templates."""
 
 import base64
 import hashlib
@@ -16,8 +16,8 @@ from feedline.experiment.results import Results
 from feedline.experiment.settings import dump
 from feedline.report import figures, search_plots, text
 from feedline.report.curve_plots import learning_curves
-from feedline.report.evidence import DETAILED_LABELS, gather
-from feedline.report.importance import weigh
+from feedline.report.evidence import DETAILED_LABELS, evidence_of
+from feedline.report.importance import importance_of
 from feedline.report.parameters import short_names, spell
 from feedline.report.prediction_plots import prediction_plots
 from feedline.report.timing import timing_of
@@ -26,9 +26,9 @@ from feedline.search.formatting import counted, printable
 
 
 def render(results: Results) -> str:
-    """The report as HTML that loads nothing else. The same results give the same text."""
+    """Return the report as HTML that loads nothing else. The same results give the same text."""
     study, manifest = results.study, results.manifest
-    evidence, leaderboard = gather(results), study.leaderboard()
+    evidence, leaderboard = evidence_of(results), study.leaderboard()
     failures = defaultdict(list)
     for record in study.trials.values():
         if record.state == "failed":
@@ -58,19 +58,19 @@ def render(results: Results) -> str:
 
 
 def _search(results: Results) -> dict[str, Any]:
-    importance, cloud = weigh(results), search_plots.Cloud.of(results)
+    importance, scatter = importance_of(results), search_plots.TrialScatter.of(results)
     shown = importance.parameters[: search_plots.MOST_PARAMETERS]
-    overview = [cloud and search_plots.progress(cloud), search_plots.spread(results)]
+    overview = [scatter and search_plots.progress(scatter), search_plots.spread(results)]
     return {
         "importance": importance,
         "shares": search_plots.shares(importance) if importance.shares else None,
         "overview": list(filter(None, overview)),
-        "effects": [search_plots.against_metric(cloud, p) for p in shown] if cloud else [],
+        "effects": [search_plots.against_metric(scatter, p) for p in shown] if scatter else [],
     }
 
 
 def _assets() -> dict[str, Any]:
-    """The style and the scripts, and a policy by which no other script runs and nothing loads."""
+    """Return the style, the scripts, and a policy that lets nothing else run or load."""
     folder = files(__package__) / "templates"
     scripts = [get_plotlyjs(), (folder / "draw.js").read_text("utf-8")]
     digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
@@ -107,6 +107,6 @@ def _environment() -> jinja2.Environment:
 
 
 def _visible(value: Any) -> Any:
-    """Escaping leaves the characters that hide or reorder the text around them."""
+    """Spell out the characters that hide or reorder text, which HTML escaping leaves alone."""
     is_text = isinstance(value, str) and not isinstance(value, Markup)
     return printable(value, lines=True) if is_text else value

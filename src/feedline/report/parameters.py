@@ -20,7 +20,7 @@ MOST_LEVELS = 12
 class Parameter:
     name: str
     values: dict[TrialRecord, float]
-    """For the trials that have it: the number, or an index into `levels`."""
+    """Each trial that has the parameter maps to its number, or to an index into `levels`."""
     levels: list[str] | None = None
     log: bool = False
 
@@ -29,7 +29,7 @@ class Parameter:
 
 
 def spell(value: Any) -> str:
-    """A parameter's value. None is one like any other.
+    """Write a parameter's value as text. None is a value like any other.
 
     >>> spell(None), spell({"name": "SGD"}), spell({"name": "SGD", "momentum": 0.9})
     ('null', 'SGD', 'SGD momentum=0.9')
@@ -41,7 +41,7 @@ def spell(value: Any) -> str:
 
 
 def short_names(records: Sequence[TrialRecord]) -> dict[str, str]:
-    """Each searched name in brief. An augmentation's keeps its column and its place in the list."""
+    """Shorten each searched name. An augmentation's keeps its column and its index."""
     names = brief_names(list(dict.fromkeys(name for record in records for name in record.params)))
     return {
         name: name.removeprefix("train.") if name.startswith("train.augment.") else brief
@@ -50,7 +50,7 @@ def short_names(records: Sequence[TrialRecord]) -> dict[str, str]:
 
 
 def parameters_of(records: Sequence[TrialRecord], experiment: Experiment) -> list[Parameter]:
-    """Those that vary among `records`."""
+    """Return the parameters that vary among `records`."""
     found: list[Parameter] = []
     for name, brief in short_names(records).items():
         values = {record: record.params[name] for record in records if name in record.params}
@@ -59,7 +59,7 @@ def parameters_of(records: Sequence[TrialRecord], experiment: Experiment) -> lis
 
 
 def _range_of(values: dict[TrialRecord, Any], experiment: Experiment) -> FloatDistribution | None:
-    """The continuous range that the values come from. A pick's key need not be their name."""
+    """Find the continuous range that the values come from. A pick's key may not be their name."""
     record = next((record for record in values if isinstance(values[record], float)), None)
     if record is None:
         return None
@@ -95,9 +95,9 @@ def _views(
 def _levelled(name: str, values: dict[TrialRecord, Any]) -> Parameter:
     distinct = {json.dumps(value): value for value in values.values()}
     ordered = sorted(distinct, key=lambda key: _order(distinct[key]))
-    places = {key: place for place, key in enumerate(ordered)}
+    index_of = {key: index for index, key in enumerate(ordered)}
     indices: dict[TrialRecord, float] = {
-        record: places[json.dumps(v)] for record, v in values.items()
+        record: index_of[json.dumps(v)] for record, v in values.items()
     }
     return Parameter(name, indices, [spell(distinct[key]) for key in ordered])
 

@@ -21,7 +21,7 @@ from feedline.report.figures import (
 )
 from feedline.report.text import clipped, inert
 
-Array = NDArray[Any]
+NumpyArray = NDArray[Any]
 
 _MOST_CLASSES = 30
 _CLASSES_OF_A_SMALL_MATRIX = 12
@@ -50,7 +50,7 @@ def prediction_plots(evidence: Evidence) -> list[Figure]:
     return [_confusion(label, truth, chosen, weakest), *_curves(label, truth, predicted, weakest)]
 
 
-def _confusion(label: Label, truth: Array, chosen: Array, weakest: list[int]) -> Figure:
+def _confusion(label: Label, truth: NumpyArray, chosen: NumpyArray, weakest: list[int]) -> Figure:
     names, note = list(label.classes), "Shaded by the share of each true class."
     if len(names) > _MOST_CLASSES:
         kept = sorted(weakest[: _MOST_CLASSES - 1])
@@ -64,7 +64,7 @@ def _confusion(label: Label, truth: Array, chosen: Array, weakest: list[int]) ->
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     shown = [inert(name, 24) for name in names]
     large = size > _CLASSES_OF_A_SMALL_MATRIX
-    legible = size * len(f"{counts.max():,}") <= _DIGITS_ACROSS * (1 + large)
+    legible = size * len(f"{counts.max():,}") <= _DIGITS_ACROSS * (2 if large else 1)
     cells = {
         "type": "heatmap",
         "z": shares.round(4).tolist(),
@@ -92,7 +92,9 @@ def _confusion(label: Label, truth: Array, chosen: Array, weakest: list[int]) ->
     )
 
 
-def _curves(label: Label, truth: Array, predicted: Array, weakest: list[int]) -> list[Figure]:
+def _curves(
+    label: Label, truth: NumpyArray, predicted: NumpyArray, weakest: list[int]
+) -> list[Figure]:
     wanted = weakest[:_MOST_CURVES] if label.positive is None else [label.positive]
     rocs: list[Trace] = []
     recalls: list[Trace] = []
@@ -120,7 +122,8 @@ def _curves(label: Label, truth: Array, predicted: Array, weakest: list[int]) ->
         note = f"The {len(wanted)} weakest classes by F1, each against the rest."
     else:
         note = "Each class against the rest."
-        note += " The weakest are in colour." * (len(wanted) > len(SERIES))
+        if len(wanted) > len(SERIES):
+            note += " The weakest are in colour."
 
     def figure(title: str, data: list[Trace], x: str, y: str) -> Figure:
         layout = {"xaxis": axis(x, **_UNIT), "yaxis": axis(y, **_UNIT), "showlegend": True}
@@ -132,8 +135,10 @@ def _curves(label: Label, truth: Array, predicted: Array, weakest: list[int]) ->
     ]
 
 
-def operating_points(scores: Array, is_positive: Array) -> tuple[Array, Array, Array]:
-    """The false positive rate, recall and precision at falling thresholds, over all rows.
+def operating_points(
+    scores: NumpyArray, is_positive: NumpyArray
+) -> tuple[NumpyArray, NumpyArray, NumpyArray]:
+    """Return the false positive rate, recall and precision at falling thresholds, of all rows.
 
     The thresholds are quantiles of either side's scores, so that both rates move in small steps.
     """
@@ -147,7 +152,7 @@ def operating_points(scores: Array, is_positive: Array) -> tuple[Array, Array, A
     return false / len(sides[1]), true / len(sides[0]), true / (true + false)
 
 
-def _against_actual(truth: Array, predicted: Array) -> Figure:
+def _against_actual(truth: NumpyArray, predicted: NumpyArray) -> Figure:
     rows = np.random.default_rng(0).choice(len(truth), min(len(truth), _MOST_POINTS), replace=False)
     x, y = truth[rows].tolist(), predicted[rows].tolist()
     points = {
@@ -167,7 +172,7 @@ def _against_actual(truth: Array, predicted: Array) -> Figure:
     return Figure("Predicted against actual", data, layout, note, _HEIGHT)
 
 
-def _errors(errors: Array) -> Figure:
+def _errors(errors: NumpyArray) -> Figure:
     # Symmetric about 0, so that a bias shows, and without the far tails.
     reach = float(np.quantile(np.abs(errors), 0.995, method="higher")) or 1.0
     bins = min(2 * int(len(errors) ** 0.4) + 1, 51)

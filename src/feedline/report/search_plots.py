@@ -42,17 +42,17 @@ _MARKERS = {
 
 
 @dataclass(frozen=True)
-class Cloud:
+class TrialScatter:
     """The ended trials as points, with the metric upwards."""
 
     results: Results
     records: list[TrialRecord]
-    """Best first. Of very many, a sample that is even over their ranks."""
+    """The best trial comes first. Very many are thinned evenly over their ranks."""
     edge: float
     """The axis's worse end, where trials lie that failed or would flatten all the others."""
 
     @classmethod
-    def of(cls, results: Results) -> "Cloud | None":
+    def of(cls, results: Results) -> "TrialScatter | None":
         study = results.study
         ended = [record for record in study.leaderboard() if record.state != "unfinished"]
         values = [v for r in ended if r.state != "failed" and (v := r.value) is not None]
@@ -61,14 +61,14 @@ class Cloud:
         edge = worst_shown(values, study.mode, results.baseline().get(study.metric))
         return cls(results, thinned(ended, MOST_POINTS), edge)
 
-    def points(self, place: Callable[[TrialRecord], tuple[float, str] | None]) -> list[Trace]:
-        """`place` gives a trial's x and what to call it, or None to leave the trial out."""
+    def points(self, locate: Callable[[TrialRecord], tuple[float, str] | None]) -> list[Trace]:
+        """Draw the trials. `locate` gives a trial's x and its caption, or None to leave it out."""
         kinds: dict[str, list[tuple[float, float, str]]] = {kind: [] for kind in _MARKERS}
         for record in self.records:
-            if placed := place(record):
+            if located := locate(record):
                 kind, y = self._height(record)
                 score = "failed" if kind == "failed" else number(record.value)
-                kinds[kind].append((placed[0], y, f"trial {record.number}: {score}{placed[1]}"))
+                kinds[kind].append((located[0], y, f"trial {record.number}: {score}{located[1]}"))
         return [
             {
                 "type": "scatter",
@@ -95,7 +95,7 @@ class Cloud:
 
 
 def worst_shown(values: Sequence[float], mode: Mode, baseline: float | None) -> float:
-    """Just past the worst value that is near the others, or no worse than the baseline.
+    """Return the axis's worse end: just past the last value near the others or the baseline.
 
     >>> worst_shown([1, 2, 3, 1e9], "min", None), worst_shown([0.9, 0.9, 0.4], "max", 0.1)
     (3.1, 0.375)
@@ -110,54 +110,57 @@ def worst_shown(values: Sequence[float], mode: Mode, baseline: float | None) -> 
     return sign * (worst + 0.05 * (worst - best or abs(best) or 1))
 
 
-def progress(cloud: Cloud) -> Figure:
-    study = cloud.results.study
+def progress(scatter: TrialScatter) -> Figure:
+    study = scatter.results.study
     leaders: list[TrialRecord] = []
     for record in sorted(study.trials.values(), key=lambda record: record.number):
         if record.state == "complete" and (
             not leaders or study.rank(record) < study.rank(leaders[-1])
         ):
             leaders.append(record)
-    data = cloud.points(lambda record: (record.number, ""))
+    data = scatter.points(lambda record: (record.number, ""))
     if leaders := thinned(leaders, MOST_POINTS):
         x = [*(record.number for record in leaders), max(study.trials)]
         y = [record.value for record in [*leaders, leaders[-1]]]
         steps = line("best so far", x, y, INK, 1)
         steps["line"]["shape"] = "hv"
         data.insert(0, steps | {"hovertemplate": "", "hoverinfo": "skip"})
-    layout = {"xaxis": axis("trial", **whole(len(study.trials))), "yaxis": axis(study.metric)}
-    sampled = len(cloud.records) == MOST_POINTS < len(study.trials)
+    layout = {
+        "xaxis": axis("trial", **integer_ticks(len(study.trials))),
+        "yaxis": axis(study.metric),
+    }
+    sampled = len(scatter.records) == MOST_POINTS < len(study.trials)
     note = f"Here and below, the points are {MOST_POINTS} trials of all ranks." if sampled else ""
     return Figure("The course of the search", data, layout | {"showlegend": True}, note)
 
 
-def whole(count: int) -> dict[str, Any]:
-    """An axis's options for counting up to `count`, with no tick between two numbers."""
+def integer_ticks(count: int) -> dict[str, Any]:
+    """Return the axis options for counting up to `count`, with no tick between two numbers."""
     return {"dtick": 1} if count <= 10 else {}
 
 
-def against_metric(cloud: Cloud, parameter: Parameter) -> Figure:
+def against_metric(scatter: TrialScatter, parameter: Parameter) -> Figure:
     values, levels, notes = parameter.values, parameter.levels, []
     slots: dict[float, int] = {}
     if levels is None:
         xaxis = axis(type="log", dtick=_log_step(parameter)) if parameter.log else axis()
     else:
-        leading = list(dict.fromkeys(values[r] for r in cloud.records if r in values))
+        leading = list(dict.fromkeys(values[r] for r in scatter.records if r in values))
         slots = {level: slot for slot, level in enumerate(sorted(leading[:MOST_LEVELS]))}
         xaxis = axis(**ticks([parameter.spell(level) for level in slots], 18))
         if len(slots) < len(levels):
             notes.append(f"The best {len(slots)} of {len(levels):,} values.")
-    if any(record not in values for record in cloud.records):
+    if any(record not in values for record in scatter.records):
         notes.append(f"It applies to {counted(len(values), 'trial')}.")
 
-    def place(record: TrialRecord) -> tuple[float, str] | None:
+    def locate(record: TrialRecord) -> tuple[float, str] | None:
         if (value := values.get(record)) is None or (levels and value not in slots):
             return None
         jitter = 0.3 * ((record.number * _GOLDEN + 0.5) % 1 - 0.5)
         return slots[value] + jitter if levels else value, f"<br>{inert(parameter.spell(value))}"
 
-    layout = {"xaxis": xaxis, "yaxis": axis(cloud.results.study.metric), "showlegend": False}
-    return Figure(parameter.name, cloud.points(place), layout, " ".join(notes), 230)
+    layout = {"xaxis": xaxis, "yaxis": axis(scatter.results.study.metric), "showlegend": False}
+    return Figure(parameter.name, scatter.points(locate), layout, " ".join(notes), 230)
 
 
 def _log_step(parameter: Parameter) -> int | str:
@@ -193,7 +196,7 @@ def shares(importance: Importance) -> Figure:
 
 
 def spread(results: Results) -> Figure | None:
-    """The leaders' means and standard deviations, if a trial has several models."""
+    """Plot the leaders' means and standard deviations, if a trial has several models."""
     metric = results.study.metric
     found = [
         (record, deviation)

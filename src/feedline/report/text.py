@@ -1,4 +1,4 @@
-"""Values as the report words them."""
+"""Formatting numbers, durations and the user's text for the report."""
 
 import html
 
@@ -21,7 +21,7 @@ def metric_title(name: str) -> str:
 
 
 def number(value: float | None) -> str:
-    """A metric, so that those in one column line up.
+    """Format a metric so that the values in one column line up.
 
     >>> [number(value) for value in (0.5, -1e-9, 12.3456, 250000.7, 3e12, 0.0)]
     ['0.5000', '-1.00e-09', '12.35', '250,001', '3.00e+12', '0.0000']
@@ -35,7 +35,8 @@ def number(value: float | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    """
+    """Format a duration in the unit that suits it.
+
     >>> duration(0.042), duration(12.34), duration(600), duration(9000)
     ('42 ms', '12.3 s', '10.0 min', '2.5 h')
     """
@@ -46,7 +47,7 @@ def duration(seconds: float) -> str:
 
 
 def clipped(text: str, most: int = 80) -> str:
-    """`text` without its middle, since long names tend to differ at their ends.
+    """Cut the middle out of a long `text`, since long names tend to differ at their ends.
 
     >>> clipped("model.params.encoder.width", 15)
     'model.p…r.width'
@@ -56,7 +57,7 @@ def clipped(text: str, most: int = 80) -> str:
 
 
 def inert(text: str, most: int = 60) -> str:
-    """The user's `text` for a plot, where plotly would read tags and entities in it.
+    """Escape the user's `text` for a plot, where plotly would read tags and entities in it.
 
     It must not become part of a `hovertemplate`, which has a syntax of its own.
 

@@ -1,4 +1,4 @@
-"""Where the time went."""
+"""The time that the sweep spent on loading, computing and validation."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _ACTIVITIES = {"loading": ORANGE, "compute": BLUE, "validation": FAINT}
 @dataclass(frozen=True)
 class Timing:
     seconds: dict[str, float]
-    """By activity, summed over all trials and controls."""
+    """Each activity's time is summed over all trials and controls."""
     figure: Figure
 
 

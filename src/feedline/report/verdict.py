@@ -1,4 +1,4 @@
-"""Does the result hold? Each check says what it compared, so that the reader can disagree."""
+"""Judging whether the result holds. Each check says what it compared, so readers can disagree."""
 
 import math
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ def _subject(item: Evidence, evidence: list[Evidence]) -> str:
 
 
 def _lead(score: Score, value: float, other: float) -> float:
-    """By how much `value` is the better one."""
+    """Return by how much `value` is better than `other`."""
     return value - other if score.mode == "max" else other - value
 
 

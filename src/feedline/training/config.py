@@ -13,14 +13,14 @@ from feedline.search.events import Mode
 from feedline.search.settings.sections import Count, ScalarOr, Settings, name_of
 
 _Amount = Annotated[float, Field(ge=0)]
-_Name = Annotated[str, Field(min_length=1)]
-_Label = Annotated[str, *name_of("label")]
-_Input = Annotated[str, *name_of("input")]
+_NonEmpty = Annotated[str, Field(min_length=1)]
+_LabelKey = Annotated[str, *name_of("label")]
+_InputKey = Annotated[str, *name_of("input")]
 
 
 @with_config(ConfigDict(extra="allow", strict=True))
 class _Named(TypedDict):
-    name: _Name
+    name: _NonEmpty
 
 
 class _OptimizerKeywords(_Named, total=False):
@@ -33,9 +33,9 @@ def _loss_form(value: object) -> str:
     return "<by label>" if isinstance(value, dict) and "name" not in value else "<one>"
 
 
-_OneLoss = ScalarOr[_Name, _Named]
+_OneLoss = ScalarOr[_NonEmpty, _Named]
 _Loss = Annotated[
-    Annotated[_OneLoss, Tag("<one>")] | Annotated[dict[_Label, _OneLoss], Tag("<by label>")],
+    Annotated[_OneLoss, Tag("<one>")] | Annotated[dict[_LabelKey, _OneLoss], Tag("<by label>")],
     Discriminator(_loss_form),
 ]
 
@@ -49,11 +49,11 @@ class TrainConfig(Settings):
     """The most passes over the training rows. Default: by the number of rows."""
     batch_size: Count | None = None
     """Rows per step, over all of a trial's workers. Default: by the number of rows."""
-    optimizer: ScalarOr[_Name, _OptimizerKeywords] = "AdamW"
+    optimizer: ScalarOr[_NonEmpty, _OptimizerKeywords] = "AdamW"
     """A name from torch.optim, or {name: ..., keywords}. Default: AdamW, with a searched rate."""
     loss: _Loss | None = None
     """A name from torch.nn, {name: ..., keywords}, or one of those per label."""
-    loss_weights: dict[_Label, _Amount] = {}
+    loss_weights: dict[_LabelKey, _Amount] = {}
     """By label, the factor of its loss in the sum. Default: 1."""
     schedule: Literal["none", "cosine", "one_cycle"] = "none"
     """How the learning rate changes over the epochs."""
@@ -67,7 +67,7 @@ class TrainConfig(Settings):
     """bf16 runs the model under autocast."""
     blocks: Count | None = None
     """Shuffle in blocks of this many rows, for a table that is larger than memory."""
-    augment: dict[_Input, list[_Named]] = {}
+    augment: dict[_InputKey, list[_Named]] = {}
     """By input column, a list of {name: ..., parameters}, applied to training batches."""
 
     @field_validator("*", mode="wrap")
@@ -80,6 +80,8 @@ class TrainConfig(Settings):
 
 class TrialConfig(TrainConfig):
     """An experiment's `model` and `train` sections with every search space and default resolved."""
+
+    model_config = ConfigDict(use_attribute_docstrings=False)
 
     epochs: Count
     batch_size: Count

@@ -26,7 +26,7 @@ TrainSection: Any = create_model("TrainSection", __base__=Settings, **_TRAIN_FIE
 class MlpParams(Settings):
     """The built-in mlp accepts these. The defaults that count are those of its constructor."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, use_attribute_docstrings=False)
 
     width: ScalarOr[Count, list[Count]] = 1
     depth: Depth = 0

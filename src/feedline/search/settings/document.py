@@ -50,7 +50,7 @@ KeepsSpelling = Callable[[KeyPath], bool]
 @dataclass
 class Document:
     source: str
-    """What errors call the document."""
+    """Errors call the document by this name."""
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     numeric_keys: list[KeyPath] = field(default_factory=list)
@@ -101,7 +101,7 @@ class _Alias(yaml.Node):
     """An alias has a line of its own. Its value is the node that it stands for."""
 
 
-class _Loader(_SafeLoader, Composer):  # type: ignore[misc]
+class _BoundedComposer(_SafeLoader, Composer):  # type: ignore[misc]
     """Composes nodes within the limits, in Python: deep nesting would crash the C composer."""
 
     def __init__(self, text: str, source: str) -> None:
@@ -208,7 +208,7 @@ def from_yaml(text: str, source: str, keeps_spelling: KeepsSpelling = lambda _: 
 
 
 def _compose(text: str, source: str) -> Any:
-    loader: Any = partial(_Loader, source=source)
+    loader: Any = partial(_BoundedComposer, source=source)
     try:
         return yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:

@@ -24,7 +24,7 @@ _MALFORMED = object()
 class LayerSizes(Settings):
     """A list of layer sizes."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, use_attribute_docstrings=False)
 
     depth: Depth
     width: Count
@@ -36,11 +36,11 @@ class Searchable:
 
     path: KeyPath
     model: type[BaseModel] | None = None
-    """The model of the section's constants. Without one, any key and any value will do."""
+    """This model checks the section's constants. Without one, any key and any value will do."""
     names: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """The user's own names that may be keys, by the role that `name_of` was given."""
+    """These names of the user's may be keys. They are listed by the role given to `name_of`."""
     passed_to: str | None = None
-    """What gets the values as they are, such as "the model". Numbers as keys are then refused."""
+    """If the values go to the user's code, such as "the model", numbers as keys are refused."""
 
     def mistakes(self, section: dict[str, Any]) -> Iterator[Mistake]:
         names = {name for role in self.names.values() for name in role}
@@ -80,7 +80,7 @@ class _Sample:
     path: KeyPath
     parts: Mapping[str | int, "_Sample"] = field(default_factory=dict)
     misfit: str | None = None
-    """The message for a refused value that the file does not spell out."""
+    """This is the message if the value is refused, since the file does not spell it out."""
 
     def mistake(self, detail: ErrorDetails, model: type[BaseModel]) -> Mistake | None:
         """Trace pydantic's error in this sample back to the file."""

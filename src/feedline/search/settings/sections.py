@@ -44,6 +44,8 @@ def name_of(role: str) -> tuple[AfterValidator, WithJsonSchema]:
 
 
 class Settings(BaseModel):
+    """Fields' docstrings go into the JSON Schema. Parsing them is slow, so some models opt out."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
     )

@@ -15,7 +15,7 @@ from feedline.search.spaces import SearchSpace, spaces_in
 
 VERSION = 1
 
-_Model = TypeVar("_Model", bound=Settings)
+_SettingsT = TypeVar("_SettingsT", bound=Settings)
 
 
 def given(document: Document, model: type[Settings]) -> dict[str, Any]:
@@ -48,12 +48,12 @@ def mapping_at(settings: Any, *path: str | int) -> dict[str, Any]:
 
 def validate(
     document: Document,
-    model: type[_Model],
+    model: type[_SettingsT],
     searchable: Sequence[Searchable],
     *,
     mistakes: Iterable[Mistake] = (),
     homes: Mapping[str, str] = {},
-) -> _Model:
+) -> _SettingsT:
     """Return the document as a `model`, which has a `search` section, or raise an ExperimentError.
 
     The error also lists the caller's own `mistakes`. `homes` gives the section of keys that tend
