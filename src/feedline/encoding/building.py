@@ -14,17 +14,19 @@ import numpy as np
 from feedline.encoding import leaks
 from feedline.encoding.cells.categories import lookalikes
 from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.column_types import column_type
 from feedline.encoding.encoders import Encoders
-from feedline.encoding.encoders.fitting import fit
 from feedline.encoding.encoders.labels import LabelValues
-from feedline.encoding.inference import survey
+from feedline.encoding.encoders.saved import Saved
+from feedline.encoding.inference import Survey, survey
 from feedline.encoding.profile import Profile, summarise
 from feedline.encoding.reading.chunk import Omission
-from feedline.encoding.schema import Fold, Schema
+from feedline.encoding.schema import Fold, Input, Schema
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
-from feedline.encoding.staging import Spool, Stage
+from feedline.encoding.staging import Spool, Stage, absent
 from feedline.encoding.staging.stage import ProgressCallback
+from feedline.errors import DataError
 from feedline.table import Table, TableWriter
 from feedline.table.columns import Column
 from feedline.usercode import Code
@@ -79,7 +81,7 @@ def build(
         encoded, fitted = [], []
         for fold in range(folds):
             rows = split.rows(fold)
-            encoders = fit(found, targets, rows["train"], split.used, gapped, code)
+            encoders = _fit(found, targets, rows["train"], split.used, gapped, code)
             stage_name = f"Encoding fold {fold + 1} of {folds}" if folds > 1 else "Encoding"
             tables, unknown = _write(
                 {table_path(folder, fold, name): mask for name, mask in rows.items()},
@@ -106,6 +108,57 @@ def build(
     return BuiltData(
         encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary
     )
+
+
+def _fit(
+    survey: Survey,
+    targets: Mapping[str, LabelValues],
+    training: Mask,
+    used: Mask,
+    gapped: Iterable[str],
+    code: Code,
+) -> Encoders:
+    """Fit on the `training` rows. `used` marks all splits' rows, and `gapped` inputs have gaps."""
+    spec, stage = survey.spec, survey.stage
+    marks = _missing_names([*survey.inputs, *targets], spec.meta)
+    flagged = {name for name in gapped if any(absent(p).any() for p in stage[name].among(training))}
+    learned, inputs = {}, {}
+    for name, column in survey.inputs.items():
+        learned[name] = encoder = column_type(column.type).fit(stage[name], column, training, code)
+        layout = encoder.layout
+        inputs[name] = Input(
+            name,
+            str(column.type),
+            missing=marks[name],
+            flagged=name in flagged and layout.form != "category",
+            **layout._asdict(),
+        )
+    _require_free_names(inputs, {*inputs, *targets, *spec.meta})
+    labels = {name: target.fit(training, used, marks[name]) for name, target in targets.items()}
+    formats = {name: column.format for name, column in survey.inputs.items() if column.format}
+    read = spec.read.model_dump(mode="json", exclude_defaults=True)
+    return Encoders(Saved(inputs, labels, learned, spec.meta, read, formats, survey.hints), code)
+
+
+def _missing_names(names: list[str], others: list[str]) -> dict[str, str]:
+    """Name the mark of `age` `age_missing`, with more underscores while that name is taken."""
+    taken, marks = {*names, *others}, {}
+    for name in names:
+        mark = f"{name}_missing"
+        while mark in taken:
+            mark += "_"
+        taken.add(mark)
+        marks[name] = mark
+    return marks
+
+
+def _require_free_names(inputs: Mapping[str, Input], names: set[str]) -> None:
+    for name, column in inputs.items():
+        if column.has_lengths and f"{name}_lengths" in names:
+            raise DataError(
+                f"The column '{name}_lengths' has the name under which batches hold the lengths "
+                f"of the {column.type} {name!r}. Rename it, or leave it out."
+            )
 
 
 def _write(

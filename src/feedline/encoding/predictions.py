@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from feedline import atomic
 from feedline.encoding.encoders import Encoders
+from feedline.encoding.encoders.fitted import stage_new_rows
 from feedline.encoding.encoders.labels import spell_answers
-from feedline.encoding.encoders.new_rows import stage_new_rows
 from feedline.encoding.staging import Spool, StagedColumn, text_of
 from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import ArgumentError
 from feedline.table import Table
 
-Model = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
+PredictFunction = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
 """A model maps rows, as each fold encodes them, to each label's probabilities or own units."""
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
@@ -40,7 +40,7 @@ class Written:
 def predict_frames(
     encoders: Sequence[Encoders],
     source: Any,
-    model: Model,
+    model: PredictFunction,
     *,
     progress: ProgressCallback | None = None,
     notice: Callable[[str], None] | None = None,

@@ -3,7 +3,6 @@
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.spec import InputSpec, LabelSpec
@@ -13,17 +12,14 @@ from feedline.encoding.staging.parsing import parse_class_codes, parse_number_co
 
 __all__ = ["ColumnType", "Encoded", "InputLayout", "column_type", "keep_for", "parse_columns"]
 
+_imported = cache(pkgutil.resolve_name)
+
 
 def column_type(name: str | None) -> type[ColumnType]:
     """Import a type's class on first use, so that a type may depend on a heavy extra."""
     assert name is not None
     found: type[ColumnType] = _imported(registered_type(name).path)
     return found
-
-
-@cache
-def _imported(path: str) -> Any:
-    return pkgutil.resolve_name(path)
 
 
 def keep_for(spec: InputSpec | LabelSpec) -> Keep:

@@ -79,7 +79,7 @@ class ColumnType(ABC):
     @classmethod
     def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
         """Return JSON for the data's summary, given the extreme numbers or lengths of text."""
-        return {}
+        return {} if cls.keep is Keep.TEXT else {"range": [low, high]}
 
     def describe_unknown(self) -> str:
         """Return the words for what `Encoded.unknown` counts."""

@@ -46,12 +46,9 @@ class DateColumn(ColumnType):
         def seconds(piece: Piece) -> Floats:
             if typed(piece):
                 return typed_seconds(pl.Series(piece))
-            cells = text_of(piece)
-            return (
-                parse_formatted(cells, spec.format)
-                if spec.format
-                else parse_dates(cells, day_first)
-            )
+            if spec.format:
+                return parse_formatted(text_of(piece), spec.format)
+            return parse_dates(text_of(piece), day_first)
 
         day_first = known.day_first.get(column.name, column.read.day_first)
         if not spec.format:

@@ -10,13 +10,8 @@ import numpy as np
 from feedline.encoding.cells.numbers import LARGEST
 from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
-from feedline.encoding.schema import Input
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import (
-    Keep,
-    StagedColumn,
-    absent,
-)
+from feedline.encoding.staging import Keep, StagedColumn, absent
 from feedline.table.columns import Dense
 from feedline.usercode import Code
 
@@ -47,10 +42,6 @@ class NumberColumn(ColumnType):
 
     def transform(self, piece: Floats) -> Encoded:
         return Encoded(scaled(piece, self.mean, self.scale, self.fill), absent(piece))
-
-    @classmethod
-    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
-        return {"range": [low, high]}
 
 
 def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, ...]]:

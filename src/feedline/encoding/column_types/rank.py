@@ -1,14 +1,13 @@
 """The type `rank` gives a value's rank among the training rows, from 0 to 1."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.column_types.number import scaled
-from feedline.encoding.schema import Input
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging import Keep, StagedColumn, absent
 from feedline.usercode import Code
@@ -47,7 +46,3 @@ class RankColumn(ColumnType):
     def transform(self, piece: Floats) -> Encoded:
         ranks = np.interp(piece, self.values, self.ranks)
         return Encoded(scaled(ranks, 0.0, 1.0, 0.5), absent(piece))
-
-    @classmethod
-    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
-        return {"range": [low, high]}

@@ -1,7 +1,7 @@
 """The type `vector` holds lists of numbers of one length, such as embeddings."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import polars as pl
 
@@ -10,7 +10,6 @@ from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.column_types.number import moments, scaled
-from feedline.encoding.schema import Input
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging import Keep, ParseHints, Piece, StagedColumn, absent, text_of
 from feedline.errors import DataError
@@ -61,7 +60,3 @@ class VectorColumn(ColumnType):
 
     def transform(self, piece: Floats) -> Encoded:
         return Encoded(scaled(piece, self.mean, self.scale, self.fill), absent(piece))
-
-    @classmethod
-    def describe(cls, column: Input, low: float, high: float) -> dict[str, Any]:
-        return {"range": [low, high]}

@@ -4,18 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.encoding.column_types import column_type, keep_for, parse_columns
-from feedline.encoding.inference.inputs import LeftOut, infer_input
-from feedline.encoding.inference.labels import infer_label
+from feedline.encoding.inference.columns import LeftOut, infer_input, infer_label
 from feedline.encoding.reading import SourceReader, open_reader, tidy_name
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
-from feedline.encoding.staging import (
-    Keep,
-    ParseHints,
-    Spool,
-    Stage,
-    require_columns,
-)
+from feedline.encoding.staging import Keep, ParseHints, Spool, Stage, require_columns
 from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import DataError
 from feedline.usercode import Code
@@ -55,7 +48,6 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     # A label's spelling is that of the predictions, so it must outlast the choice of its type.
     keeps |= {name: Keep.TEXT for name, label in spec.labels.items() if label.type is None}
     stage = Stage(reader, keeps, spec.read, spool, progress, spec.labels)
-    _require_rows(stage, spec)
 
     notices = reader.notices
     if stage.unlabelled:
@@ -104,16 +96,6 @@ def _named(spec: DataSpec) -> dict[str, str]:
 def _other_columns(reader: SourceReader, named: dict[str, str]) -> dict[str, InputSpec]:
     taken, unknown = set(map(tidy_name, named)), InputSpec()
     return {name: unknown for name in reader.columns if name not in taken}
-
-
-def _require_rows(stage: Stage, spec: DataSpec) -> None:
-    if not len(stage) and stage.unlabelled:
-        raise DataError(
-            f"No row of {stage.name} has a value in {' or '.join(map(repr, spec.labels))}. "
-            "Give rows with labels, or name another label."
-        )
-    if not len(stage):
-        raise DataError(f"{stage.name} is empty: it has column names but no rows. Add rows.")
 
 
 def _left_out_notices(left_out: dict[str, str]) -> list[str]:

@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
-from feedline.encoding.spec.fields import Name, SpecModel
+from feedline.encoding.spec.fields import ScalarText, SpecModel
 from feedline.errors import suggest
 from feedline.usercode import is_reference
 
@@ -126,7 +126,7 @@ class InputSpec(_ColumnSpec):
         ge=1,
         description="category: keep this many of the most frequent; the rest count as unseen.",
     )
-    alphabet: Name | None = Field(
+    alphabet: ScalarText | None = Field(
         default=None, description="sequence: its letters, such as ACGT. Default: inferred."
     )
     length: int | None = Field(
@@ -175,7 +175,7 @@ class LabelSpec(_ColumnSpec):
         default=True,
         description="number: train on scaled values. Results are in its own units either way.",
     )
-    positive: Name | None = Field(
+    positive: ScalarText | None = Field(
         default=None,
         description="category: the class that binary metrics count. Default: the rarer one.",
     )

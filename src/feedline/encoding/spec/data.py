@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from os import PathLike, fspath
 from typing import Any, Self
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from feedline.encoding.spec.columns import InputSpec, LabelSpec
-from feedline.encoding.spec.fields import SCALAR, Name, Names, SpecModel, as_list, as_text
+from feedline.encoding.spec.fields import (
+    SCALAR,
+    ScalarText,
+    ScalarTexts,
+    SpecModel,
+    as_list,
+    as_text,
+)
 from feedline.encoding.spec.read import ReadSpec
 from feedline.encoding.spec.split import SplitSpec
 from feedline.usercode import is_reference
@@ -38,11 +41,11 @@ class DataSpec(SpecModel):
         default=None,
         description="A file, or a folder or glob of parts, relative to the experiment file.",
     )
-    inputs: dict[Name, InputSpec] | None = _columns_field(
+    inputs: dict[ScalarText, InputSpec] | None = _columns_field(
         "The model's inputs and their types. Default: every other column, inferred.", default=None
     )
-    labels: dict[Name, LabelSpec] = _columns_field("The columns to predict, and their types.")
-    meta: Names = Field(
+    labels: dict[ScalarText, LabelSpec] = _columns_field("The columns to predict, and their types.")
+    meta: ScalarTexts = Field(
         default=[],
         description="Columns carried along to the predictions and never shown to the model.",
     )

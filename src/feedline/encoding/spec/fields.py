@@ -3,12 +3,7 @@
 import datetime
 from typing import Annotated
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    WithJsonSchema,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
 SCALAR = {"type": ["string", "number", "boolean"]}
 
@@ -26,9 +21,9 @@ def as_list(value: object) -> object:
     return [value] if isinstance(as_text(value), str) else value
 
 
-Name = Annotated[str, BeforeValidator(as_text), WithJsonSchema(SCALAR)]
-Names = Annotated[
-    list[Name],
+ScalarText = Annotated[str, BeforeValidator(as_text), WithJsonSchema(SCALAR)]
+ScalarTexts = Annotated[
+    list[ScalarText],
     BeforeValidator(as_list),
     WithJsonSchema({"anyOf": [{"type": "array", "items": SCALAR}, SCALAR]}),
 ]

@@ -3,12 +3,9 @@
 import codecs
 from typing import Literal
 
-from pydantic import (
-    Field,
-    field_validator,
-)
+from pydantic import Field, field_validator
 
-from feedline.encoding.spec.fields import Name, Names, SpecModel
+from feedline.encoding.spec.fields import ScalarText, ScalarTexts, SpecModel
 
 
 class ReadSpec(SpecModel):
@@ -27,7 +24,7 @@ class ReadSpec(SpecModel):
     header_line: int | None = Field(
         default=None, ge=1, description="The line that holds the column names, counted from 1."
     )
-    names: Names = Field(
+    names: ScalarTexts = Field(
         default=[],
         description="Column names for a file without a header, or in place of header_line's.",
     )
@@ -41,17 +38,17 @@ class ReadSpec(SpecModel):
         default=None,
         description="Whether 01/02/2024 is 1 February, for columns that leave it open.",
     )
-    missing: Names = Field(
+    missing: ScalarTexts = Field(
         default=[], description="More spellings of a missing value, such as -999."
     )
-    not_missing: Names = Field(
+    not_missing: ScalarTexts = Field(
         default=[],
         description="Usual spellings of missing that are values here, such as NA for Namibia.",
     )
     infinity: Literal["error", "missing"] = Field(
         default="error", description="missing: an infinite number counts as a missing value."
     )
-    sheet: Name | None = Field(default=None, description="xlsx: the sheet's name.")
+    sheet: ScalarText | None = Field(default=None, description="xlsx: the sheet's name.")
 
     @field_validator("separator")
     @classmethod

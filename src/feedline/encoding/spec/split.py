@@ -3,14 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    Field,
-    PlainValidator,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from feedline.encoding.spec.fields import SCALAR, Name, SpecModel, as_list, as_text
+from feedline.encoding.spec.fields import SCALAR, ScalarText, SpecModel, as_list, as_text
 
 DEFAULT_FRACTION = 0.15
 
@@ -47,7 +42,7 @@ SplitShare = Annotated[
 class SplitSpec(SpecModel):
     """Which rows are for training, for validation and for the final test."""
 
-    column: Name | None = Field(
+    column: ScalarText | None = Field(
         default=None,
         description="Split by this column: by the values listed under validation and test, "
         "or else it holds train, validation and test, or 0, 1 and 2.",
@@ -60,7 +55,7 @@ class SplitSpec(SpecModel):
         default=None,
         description="A fraction of the rows (default 0.15), or values of the split column.",
     )
-    group: Name | None = Field(
+    group: ScalarText | None = Field(
         default=None, description="Rows with the same value in this column stay on the same side."
     )
 

@@ -39,6 +39,13 @@ class Stage:
         self._reader, self._spool, self._progress, self._labels = reader, spool, progress, labels
         self.columns: dict[str, StagedColumn] = {}
         self._load(keeps)
+        if not len(self) and self.unlabelled:
+            raise DataError(
+                f"No row of {self.name} has a value in {' or '.join(map(repr, labels))}. "
+                "Give rows with labels, or name another label."
+            )
+        if not len(self):
+            raise DataError(f"{self.name} is empty: it has column names but no rows. Add rows.")
 
     def __getitem__(self, name: str) -> StagedColumn:
         return self.columns[name]

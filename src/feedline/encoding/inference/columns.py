@@ -1,22 +1,30 @@
-"""This module infers the type of an input that has none in the experiment."""
+"""This module infers the type of an input or a label that has none in the experiment."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings
+from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings, whole_numbers
 from feedline.encoding.cells.dates import are_dates
-from feedline.encoding.cells.spelling import Floats, without
+from feedline.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
+from feedline.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
 from feedline.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
-from feedline.encoding.inference.numerals import holds_numbers
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Piece, Stage, StagedColumn, absent, is_date, text_of
+from feedline.encoding.staging import Piece, Stage, StagedColumn, absent, is_date, is_text, text_of
 from feedline.errors import DataError
 
+_MOST_CODES = 100
+_MOST_UNEVEN_CODES = 20
+_MANY_NUMBERS = 30
+_FEW_WORDS = 5
+_ENOUGH = 64
+"""Distinct spellings beyond this many change no decision."""
 _FEWEST_IDS = 10
 """Fewer distinct values say nothing about whether they name the rows."""
 _FEWEST_COUNTED = 20
@@ -152,3 +160,113 @@ def _reads_as_sequence(sample: pl.Series, alphabet: str) -> bool:
 
 def _is_scattered(distinct: int, cells: int) -> bool:
     return distinct >= _FEWEST_IDS and distinct > cells / 2
+
+
+def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
+    if any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes):
+        return "category"
+    if not holds_numbers(column, notice, truths=False):
+        return "category"
+    spellings = count_spellings(column, 2 * _MOST_CODES)
+    if spellings is None or not (values := whole_numbers(spellings.keys() - NO_NUMBER)):
+        return "number"
+    counts: Counter[int] = Counter()
+    for spelling, value in values.items():
+        counts[value] += spellings[spelling]
+    if len(counts) <= 2:
+        return "category"
+    taken, other = ("category", "number") if are_class_codes(counts) else ("number", "category")
+    if taken == "category" or len(counts) <= _MOST_UNEVEN_CODES:
+        notice(
+            f"The label {column.name!r} has {len(counts)} whole values from {min(counts)} to "
+            f"{max(counts)}, and is taken as a {taken}. If it is a {other}, say so under "
+            "data.labels."
+        )
+    return taken
+
+
+def are_class_codes(counts: Mapping[int, int]) -> bool:
+    """Return whether whole numbers with these counts name classes, and do not measure something.
+
+    Codes start at 0 or 1 and leave few gaps. A score or a count has one peak and thin tails.
+
+    >>> are_class_codes(dict.fromkeys(range(10), 180))
+    True
+    >>> are_class_codes({1: 20, 2: 163, 3: 1457, 4: 880, 5: 175})
+    False
+    """
+    values = sorted(counts)
+    sizes = [counts[value] for value in values]
+    span = values[-1] - values[0] + 1
+    if values[0] not in (-1, 0, 1) or span > 1.5 * len(values) or sum(sizes) < 3 * len(values):
+        return False
+    if len(values) > _MOST_UNEVEN_CODES:
+        return span == len(values) <= _MOST_CODES and max(sizes) <= 1.5 * min(sizes)
+    return len(values) < 5 or max(sizes) < 5 * min(sizes) or not _has_one_peak(sizes)
+
+
+def _has_one_peak(sizes: list[int]) -> bool:
+    peak = sizes.index(max(sizes))
+    steps = [*pairwise(sizes[peak:]), *pairwise(sizes[peak::-1])]
+    # A count varies by about its square root by chance alone.
+    return all(outer <= inner + 2 * (inner + outer) ** 0.5 for inner, outer in steps)
+
+
+@dataclass
+class _Census:
+    numbers: int = 0
+    words: int = 0
+    distinct_numbers: set[str] = field(default_factory=set)
+    distinct_words: set[str] = field(default_factory=set)
+    first_word: tuple[int, str] = 0, ""
+
+    def add(self, cells: pl.Series, start: int) -> None:
+        distinct, counts = cells.alias("cell").value_counts()
+        distinct = text_of(distinct)
+        numeric = are_numbers(distinct)
+        words = distinct.filter(~numeric)
+        if len(words) and not self.words:
+            row = text_of(cells).is_in(words.implode()).arg_true()[0]
+            self.first_word = start + row, cells[row]
+        self.words += int(counts.filter(~numeric).sum())
+        self.numbers += int(counts.filter(numeric).sum())
+        self.distinct_numbers.update(distinct.filter(numeric).head(_ENOUGH))
+        self.distinct_words.update(words.head(_ENOUGH))
+
+    def strays(self) -> bool:
+        """Return whether the words are mistakes among numbers, and not values like 3+ or X."""
+        cells = self.numbers + self.words
+        if self.words >= self.numbers:
+            return False
+        if self.words <= max(1, cells // 50):
+            return True
+        varied = len(self.distinct_numbers) > min(_MANY_NUMBERS, self.numbers // 2)
+        return varied and (self.words <= cells // 10 or len(self.distinct_words) <= _FEW_WORDS)
+
+
+def holds_numbers(column: StagedColumn, notice: Callable[[str], None], *, truths: bool) -> bool:
+    """Stray text among numbers is refused. With `truths`, true and false count as 1 and 0."""
+    if column.ready:
+        return True
+    census = _Census()
+    for start, piece in column.placed():
+        if isinstance(piece, np.ndarray):
+            present = piece[~np.isnan(piece)]
+            census.numbers += len(present)
+            if len(census.distinct_numbers) <= _MANY_NUMBERS:
+                census.distinct_numbers.update(map("{:g}".format, np.unique(present)[:_ENOUGH]))
+        else:
+            census.add(piece if is_text(piece) else text_of(piece), start)
+        if census.words > len(column) / 2 and not are_truths(census.distinct_words):
+            break
+    if not census.words:
+        return census.numbers > 0
+    if are_truths(census.distinct_words) and census.distinct_numbers <= {"0", "1"}:
+        return truths
+    row, word = census.first_word
+    if census.strays():
+        with column.blamed():
+            raise BadCell(row, NOT_A_NUMBER)
+    if census.numbers > census.words:
+        notice(f"{column.name!r} is read as text: it has numbers, but also {word[:60]!r}.")
+    return False
