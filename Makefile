@@ -5,7 +5,7 @@ OLDEST ?= build/oldest
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-oldest lint bench clean
+.PHONY: demo test test-fast test-oldest lint bench clean
 
 demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/python examples/digits.py build/demo/digits.csv
@@ -15,13 +15,16 @@ demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/feedline report build/demo/run
 
 test: .venv/.dev  ## Run all tests
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+test-fast: .venv/.dev  ## Run the tests that start no Ray, browser or worker process
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m "not slow"
 
 test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml
 	$< pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
 		--extra demo --extra ray --extra xlsx pyproject.toml >$(OLDEST)/floors.txt
 	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[dev]'
-	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadfile -m "not slow or oldest"
+	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadgroup -m "not slow or oldest"
 
 lint: .venv/.dev  ## Check style, types and layers
 	$(BIN)/ruff check .

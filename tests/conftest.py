@@ -1,9 +1,16 @@
 import os
 import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
 from feedline.sharing.private_ray import private_ray, private_settings
+
+# A call to Ray without a connection would start an instance with Ray's open defaults.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
+RAY_FIXTURES = ("ray_instance", "ray_cluster")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -14,7 +21,7 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ray_folder():
     """Ray's logs and sockets go here. pytest's own folders are too long for a socket's path."""
     with (
@@ -27,15 +34,67 @@ def ray_folder():
         yield folder
 
 
-# A process has one connection to Ray, so a test module uses one of these two fixtures at most.
+class RayConnection:
+    """A process has one connection to Ray. It is kept for as long as the next tests need it."""
+
+    def __init__(self):
+        self.kind, self.value, self.stack = None, None, ExitStack()
+
+    def open(self, kind, start):
+        if self.kind != kind:
+            self.close()
+            self.kind, self.value = kind, self.stack.enter_context(start())
+        return self.value
+
+    def close(self):
+        self.kind = None
+        self.stack.close()
+
+
+connection = RayConnection()
+
+
+def ray_kind(item):
+    """The fixture that gives the test its Ray. The mark is for one that asks for it as it runs."""
+    if mark := item.get_closest_marker("ray"):
+        return mark.args[0]
+    return next((name for name in RAY_FIXTURES if name in getattr(item, "fixturenames", ())), "")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a Ray run in a row and in one process, and so do those of any other file."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(ray_kind(item) or item.path.stem))
+        if ray_kind(item):
+            item.add_marker(pytest.mark.slow)
+    yield
+    items.sort(key=ray_kind, reverse=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    if nextitem is not None and ray_kind(nextitem) == connection.kind:
+        return (yield)
+    try:
+        return (yield)
+    finally:
+        connection.close()
+
+
+@pytest.fixture(scope="session")
+def ray_connection():
+    return connection
 
 
 @pytest.fixture(scope="module")
 def ray_instance(ray_folder):
     """Ray's context for a private instance with four CPUs and two make-believe GPUs."""
     options = {"num_cpus": 4, "num_gpus": 2, "object_store_memory": 200 << 20}
-    with private_ray(**options) as context:
-        yield context
+    # Its workers can import the tests' modules.
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    options["runtime_env"] = {"env_vars": {"PYTHONPATH": path}}
+    return connection.open("ray_instance", lambda: private_ray(**options))
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +103,11 @@ def ray_cluster(ray_folder):
 
     The far node has its own folder for shared objects, so it fetches them as another machine would.
     """
+    return connection.open("ray_cluster", lambda: two_nodes(ray_folder))
+
+
+@contextmanager
+def two_nodes(ray_folder):
     import ray
     from ray.cluster_utils import Cluster
 

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import closing, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent
@@ -12,6 +12,8 @@ from textwrap import dedent
 import numpy as np
 import polars as pl
 import pytest
+
+import feedline as fl
 
 COMMAND = [sys.executable, "-m", "feedline"]
 MODEL = """
@@ -98,54 +100,70 @@ def project(tmp_path, monkeypatch):
     return Project(tmp_path)
 
 
-class ForegroundEngine:
-    """Runs jobs one by one in this process, which spares a test of the search a worker's start."""
-
-    jobs = 1
+class Foreground:
+    """Runs sweeps on the inline backend, which spares a test of the search a worker's start."""
 
     def __init__(self):
+        self.jobs = 1
         self.history = []
         """The jobs that it ran."""
         self.reports_left = None
         """After this many, it ends as a killed driver would."""
 
-    def provide(self, setting):
-        self._setting = setting
+    @contextmanager
+    def installed(self):
+        from feedline.search.engines.inline import open_inline
+        from feedline.search.sweep import Sweep
 
-    def perform(self, task):
-        from feedline.loading.distributed import DistributedContext
-        from feedline.search import work
+        def open_pool(options, workload, observer):
+            resources = workload.settings.resources.model_copy(update={"gpus": 0})
+            return open_inline(workload.runner, resources, self.jobs)
 
-        return work.perform(task, self._setting, DistributedContext())
+        def report(sweep, job, events, report=Sweep.report):
+            if job not in self.history:
+                self.history.append(job)
+            pruned = report(sweep, job, events)
+            if self.reports_left is not None:
+                self.reports_left -= 1
+                if not self.reports_left:
+                    self.reports_left = None
+                    raise SystemExit
+            return pruned
 
-    def run(self, sweep):
-        from feedline.loading.distributed import DistributedContext
-        from feedline.search import work
-        from feedline.search.timer import CheckpointTimer
-
-        while job := sweep.next_job():
-            self.history.append(job)
-            pruned = None
-            course = work.train(job, self._setting, DistributedContext(), CheckpointTimer())
-            with closing(course), suppress(StopIteration):
-                while True:
-                    pruned = sweep.report(job, course.send(pruned))
-                    if self.reports_left is not None:
-                        self.reports_left -= 1
-                        if not self.reports_left:
-                            self.reports_left = None
-                            raise SystemExit
-            sweep.ended(job)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("feedline.search.driver.open_pool", open_pool)
+            patch.setattr(Sweep, "report", report)
+            yield self
 
 
 @pytest.fixture
-def foreground(monkeypatch):
-    import torch
+def foreground():
+    with Foreground().installed() as engine:
+        yield engine
 
-    engine, threads = ForegroundEngine(), torch.get_num_threads()
-    monkeypatch.setattr("feedline.search.driver.open_engine", lambda *_: nullcontext(engine))
-    yield engine
-    torch.set_num_threads(threads)
+
+@pytest.fixture
+def outcome():
+    """A function that gives all that must be equal in two run folders."""
+
+    def outcome(run):
+        files = Path(run).glob("*/*/weights-*")
+        return fl.Run(run).to_dict(), {path.relative_to(run): path.read_bytes() for path in files}
+
+    return outcome
+
+
+@pytest.fixture
+def tune_here(outcome):
+    """`fl.tune` in this process. It ends like a killed driver after `reports`."""
+
+    def tune(experiment, out, reports=None, **options):
+        with Foreground().installed() as engine:
+            engine.reports_left = reports
+            fl.tune(experiment, out=out, quiet=True, **options)
+        return outcome(out)
+
+    return tune
 
 
 @pytest.fixture

@@ -27,7 +27,15 @@ class SharingError(FeedlineError):
 
 
 class ExperimentError(FeedlineError, ValueError):
-    """A mistake in an experiment's settings."""
+    """A mistake in an experiment's settings. `key` is the dotted name of the one at fault."""
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+    @classmethod
+    def at(cls, key: str, problem: str) -> "ExperimentError":
+        return cls(f"{key}: {problem}", key)
 
 
 class ModelError(FeedlineError):

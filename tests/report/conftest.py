@@ -10,10 +10,10 @@ import safetensors.numpy
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
 from feedline.encoding.staging import ParseHints
-from feedline.experiment.manifest import Manifest
+from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
 from feedline.experiment.results import Results
 from feedline.experiment.settings import parse
-from feedline.search.folder import TEST_PREDICTIONS, RunFolder
+from feedline.search.folder import RunFolder
 from feedline.training.metrics import category_metrics, number_metrics
 from feedline.training.scores import metric_name
 
@@ -42,7 +42,7 @@ class MadeRun:
             "folds": self.experiment.search.folds,
             "columns": [{"name": name, "role": "label", "missing": 0} for name in labels],
         }
-        self.folder.write_manifest(
+        (
             Manifest(
                 experiment=self.experiment,
                 derived={"epochs": 3, "batch_size": 32},
@@ -58,7 +58,7 @@ class MadeRun:
                 default_loss=True,
                 versions={"feedline": "0.1.0"},
                 created="2026-01-01T00:00:00+00:00",
-            )
+            ).write(self.folder)
         )
 
     def _score(self, split, rows, skill):
@@ -123,7 +123,7 @@ class MadeRun:
         return self
 
     def amend(self, **values):
-        self.folder.write_manifest(replace(self.folder.manifest(), **values))
+        replace(Manifest.read(self.folder), **values).write(self.folder)
         return self
 
     @property

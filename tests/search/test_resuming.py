@@ -24,7 +24,7 @@ def test_more_trials_extend_a_finished_sweep(project, foreground):
     experiment = project.experiment()
     fl.tune(experiment, out="run", trials=2)
     extended = fl.tune("run", trials=5)
-    assert [job.configs[0].number for job in foreground.history] == [0, 1, 2, 3, 4]
+    assert [job.payload.configs[0].number for job in foreground.history] == [0, 1, 2, 3, 4]
     assert extended.to_dict() == fl.tune(experiment, out="whole", trials=5).to_dict()
 
 

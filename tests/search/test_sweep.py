@@ -74,7 +74,7 @@ def test_trials_of_one_shape_are_fused_and_follow_their_twins(project, foregroun
     alone = fl.tune(project.experiment(**sections, search={"trials": 7}), out="alone")
     foreground.history.clear()
     fused = fl.tune(project.experiment(**sections, search={"trials": 7, "fuse": True}), out="fused")
-    assert [job.fused for job in foreground.history] == [True, True]
+    assert [job.payload.fused for job in foreground.history] == [True, True]
     assert fused.trials["val_loss"].to_list() == pytest.approx(alone.trials["val_loss"], rel=1e-3)
     assert fused.best["metrics"] == pytest.approx(alone.best["metrics"], rel=1e-3)
 
@@ -84,7 +84,7 @@ def test_the_number_of_jobs_does_not_decide_whether_a_trial_is_fused(project, fo
     together = fl.tune(experiment, out="together").trials["val_loss"]
     foreground.jobs = 3
     apart = fl.tune(experiment, out="apart").trials["val_loss"]
-    assert [len(job.configs) for job in foreground.history] == [3, 1, 1, 1]
+    assert [len(job.payload.configs) for job in foreground.history] == [3, 1, 1, 1]
     assert apart.to_list() == pytest.approx(together, rel=1e-4)
 
 

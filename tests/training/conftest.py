@@ -7,7 +7,7 @@ import torch
 from feedline import Table
 from feedline.encoding.schema import Fold, Input, Label, Schema
 from feedline.loading.distributed import DistributedContext
-from feedline.search.events import Checkpointed, Completed, Failed, Notice, Reported, Unfused
+from feedline.search.events import Checkpointed, Completed, Failed, Notice, Reported, Restarted
 from feedline.search.timer import CheckpointTimer
 from feedline.training.checkpoint import unpack
 from feedline.training.config import TrialConfig
@@ -128,7 +128,7 @@ def train(make_folds):
                         outcome.weights = [unpack(content) for content in event.weights]
                     case Failed():
                         outcome.failed = event.reason
-                    case Unfused():
+                    case Restarted():
                         outcome.unfused = event.reason
                     case Notice():
                         outcome.notices.append(event.text)

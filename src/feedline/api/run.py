@@ -79,12 +79,14 @@ class Run:
 
     def replay(self, trial: int, *, data: Any = None) -> dict[str, Any]:
         """Train a trial again in this process, and return it. An error in the model is raised."""
-        from feedline.api.replay import replay
+        from feedline.experiment.replay import replay_trial
 
         if not isinstance(trial, int):
             raise ArgumentError(f"trial is {trial!r}. Give a trial's number.")
         observer = Observer(quiet=True)
-        record = replay(self._folder, trial, observer, data=data, model=self._class, catch=False)
+        record = replay_trial(
+            self._results, trial, observer, data=data, model=self._class, catch=False
+        )
         return record.to_dict()
 
     @cached_property

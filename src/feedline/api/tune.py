@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from feedline.api.run import Run
 from feedline.experiment.request import Request, Source
+from feedline.experiment.workload import TableWorkload
 from feedline.search.driver import run_sweep
 from feedline.search.engines import EngineOptions
 from feedline.search.observer import Observer
@@ -48,5 +49,10 @@ def tune(
     request = Request.of(experiment, data=data, model=model)
     request = request.with_overrides(trials=trials, epochs=epochs, seed=seed)
     path = request.default_out if out is None else Path(out)
-    run_sweep(request, path, EngineOptions(engine, jobs, address, callbacks), Observer(quiet=quiet))
+    run_sweep(
+        TableWorkload(request),
+        path,
+        EngineOptions(engine, jobs, address, callbacks),
+        Observer(quiet=quiet),
+    )
     return Run(path, model=model)

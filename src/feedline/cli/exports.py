@@ -31,10 +31,9 @@ def tell_of_escapes(cells: int) -> None:
 def write_study(results: Results, path: Path) -> None:
     from feedline.search.optuna_bridge import export_study
 
-    records, experiment = results.study.trials.values(), results.manifest.experiment
     # Optuna would add to a journal that is already there.
     with tempfile.TemporaryDirectory() as folder, writing_to(path):
         fresh = Path(folder, "study.log")
-        export_study(records, experiment, results.folder.root.name, fresh)
+        export_study(results.study, results.manifest.experiment.space, fresh)
         atomic.write(path, fresh.read_bytes())
     say(f"Wrote {path}. To open it: optuna-dashboard {shlex.quote(str(path))}")

@@ -20,7 +20,7 @@ _TRIALS_SHOWN = 8
 
 
 class LiveObserver(Observer):
-    """Shows a bar for the sweep and one for each running trial, below the lines so far."""
+    """It shows a bar for the sweep and one for each running trial, below the lines so far."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,15 +49,15 @@ class LiveObserver(Observer):
     def begin(self, study: Study, trials: int) -> None:
         self.clear()
         self._trials = trials
-        self._ended = sum(record.state != "unfinished" for record in study.trials.values())
+        self._ended = study.finished
         self._draw_sweep(study)
 
-    def advanced(self, record: TrialRecord, epochs: int) -> None:
+    def advanced(self, record: TrialRecord, steps: int) -> None:
         if title_of(record) in self._bars or len(self._bars) <= _TRIALS_SHOWN:
-            status = f"epoch {len(record.history)} of {epochs}"
+            status = f"epoch {len(record.history)} of {steps}"
             if record.history:
                 status += f", {record.metric} {short(record.history[-1][record.metric])}"
-            self._draw(title_of(record), len(record.history), epochs, status)
+            self._draw(title_of(record), len(record.history), steps, status)
 
     def ended(self, record: TrialRecord, study: Study) -> None:
         if title_of(record) in self._bars:

@@ -71,11 +71,12 @@ def predict(
 
     from feedline.encoding.predictions import write_predictions
     from feedline.experiment.predictor import Predictor
-    from feedline.search.work import in_foreground
+    from feedline.loading.distributed import DistributedContext
+    from feedline.search.engines.inline import in_foreground
 
     resources = results.manifest.experiment.resources
-    with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as dist:
-        frames = Predictor(results, None, dist).frames(data, observer)
+    with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as device:
+        frames = Predictor(results, None, DistributedContext(device)).frames(data, observer)
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
     tell_of_escapes(written.escaped)
@@ -94,14 +95,13 @@ def replay(
     ] = False,
 ) -> None:
     """Train one trial again in the foreground. This runs the folder's copy of model.py."""
-    from feedline.api.replay import replay
     from feedline.cli.summary import print_trial
-    from feedline.search.folder import RunFolder
+    from feedline.experiment.replay import replay_trial
     from feedline.search.observer import Observer
 
     # Plain lines and the real standard output, which a debugger's prompt needs.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        record = replay(RunFolder(run), trial, Observer(), data=data, catch=not debug)
+        record = replay_trial(_results(run), trial, Observer(), data=data, catch=not debug)
     if as_json:
         print(json.dumps(record.to_dict()))
     else:

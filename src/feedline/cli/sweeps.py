@@ -59,6 +59,7 @@ def tune(
     """Search for the best model. The same command resumes a sweep that was stopped."""
     from feedline.cli.progress import watching
     from feedline.experiment.results import Results
+    from feedline.experiment.workload import TableWorkload
     from feedline.search.driver import run_sweep
     from feedline.search.engines import EngineOptions
     from feedline.search.folder import RunFolder
@@ -66,7 +67,12 @@ def tune(
     request = _request(target, labels, meta).with_overrides(trials=trials, epochs=epochs, seed=seed)
     out = out or request.default_out
     with watching() as observer:
-        run_sweep(request, out, EngineOptions(engine and engine.value, jobs, address), observer)
+        run_sweep(
+            TableWorkload(request),
+            out,
+            EngineOptions(engine and engine.value, jobs, address),
+            observer,
+        )
 
     from feedline.cli.summary import print_summary
 
@@ -99,15 +105,18 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
     """Find what would break the sweep, in seconds."""
     from feedline.cli.findings import print_columns, print_verdict
     from feedline.cli.progress import watching
-    from feedline.experiment.check import check_in_foreground, fusing_advice
-    from feedline.search.driver import describe_data
+    from feedline.experiment.check import check_corners, describe_data, fusing_advice
+    from feedline.experiment.workload import TableWorkload
+    from feedline.search.engines.inline import open_inline
 
     request = _request(target, labels, meta)
     with watching() as observer:
         prepared = request.prepare(observer.progress)
         describe_data(request, prepared, observer)
     print_columns(prepared.folds[0].schema)
-    findings = check_in_foreground(request, prepared.folds)
+    with open_inline(TableWorkload.runner, request.experiment.resources) as pool:
+        pool.provide(prepared.folds, request.code)
+        findings = check_corners(request, prepared.folds, pool)
     for warning in findings.warnings:
         observer.warn(warning)
     findings.raise_faults()

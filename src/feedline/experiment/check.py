@@ -1,24 +1,31 @@
 """Finding what would break a sweep before it starts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, FeedlineError, suggest
 from feedline.experiment.fusing import fusing_obstacle, largest_group, models_per_trial
+from feedline.experiment.jobs import Checked
 from feedline.experiment.request import Request
 from feedline.experiment.trials import config_for, derived_settings
-from feedline.search.formatting import listed, short
-from feedline.search.jobs import Checked, CheckTask, Setting
+from feedline.search.engines.pool import WorkerPool
+from feedline.search.formatting import counted, listed, short
 from feedline.search.machine import usable_memory
+from feedline.search.observer import Observer
 from feedline.search.spaces import Point
 from feedline.training.scores import metric_names
 
 if TYPE_CHECKING:
+    from feedline.encoding.cache import Prepared
     from feedline.training.findings import Probe
 
 _GAIN_THAT_PAYS = 1.3
+_NOT_COPIED = (
+    "Trials run the run folder's copy of the code, which has only Python files beside it. "
+    "Open other files by an absolute path, which may come from model.params."
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +33,9 @@ class Findings:
     """What came of trying the corners of the search space."""
 
     probes: list["Probe"]
-    """Of the points that passed."""
+    """The probes of the points that passed."""
     faults: list[FeedlineError]
-    """Each different one once, with the parameters that caused it and its traceback as a note."""
+    """Each different fault, with the parameters that caused it and its traceback as a note."""
 
     @property
     def warnings(self) -> list[str]:
@@ -44,43 +51,34 @@ class Findings:
 def check_corners(
     request: Request,
     folds: Sequence[Fold],
-    perform: Callable[[CheckTask], Any],
+    pool: WorkerPool,
     seconds: float | None = None,
 ) -> Findings:
-    """Try each choice and each end of a range, wherever `perform` runs the task."""
+    """Try each choice and each end of a range, on one of the pool's workers."""
     experiment = request.experiment
     metric, metrics = experiment.search.metric, metric_names("val", folds[0].schema)
     if metric not in metrics:
-        found = f"search.metric: these labels have no {metric!r}. {suggest(metric, metrics)}"
-        raise ExperimentError(request.placed(found))
+        found = f"these labels have no {metric!r}. {suggest(metric, metrics)}"
+        raise ExperimentError(request.located(ExperimentError.at("search.metric", found)))
 
     derived = derived_settings(experiment, len(folds[0].train))
     points = experiment.space.corner_points()
     configs = [config_for(experiment, derived, point, 0) for point in points]
-    results: list[Checked] = perform(CheckTask(configs, seconds, experiment.resources.workers))
+    results: list[Checked] = pool.call("check", configs, experiment.resources.workers, seconds)
     passed = [point for point, result in zip(points, results, strict=False) if not result.error]
 
     faults: dict[str, FeedlineError] = {}
     for point, result in zip(points, results, strict=False):
         if result.error is not None and str(result.error) not in faults:
-            text = str(result.error)
-            text = request.placed(text) if isinstance(result.error, ExperimentError) else text
+            text = request.located(result.error)
+            if result.missed_file and seconds is not None:
+                text += f"\n{_NOT_COPIED}"
             fault = type(result.error)(_blame(point, passed) + text)
             fault.add_note(result.traceback)
             faults[str(result.error)] = fault
     probes = [result.probe for result in results if result.probe is not None]
     # A model that always fails does so with other figures at each corner. One telling is enough.
     return Findings(probes, list(faults.values())[: None if probes else 1])
-
-
-def check_in_foreground(request: Request, folds: Sequence[Fold]) -> Findings:
-    """The whole check, in this process, where a debugger works."""
-    from feedline.search import work
-
-    resources = request.experiment.resources
-    setting = Setting(folds, request.code, resources.cpus)
-    with work.in_foreground(resources) as dist:
-        return check_corners(request, folds, lambda task: work.perform(task, setting, dist))
 
 
 def _blame(point: Point, passed: Sequence[Point]) -> str:
@@ -96,7 +94,22 @@ def _blame(point: Point, passed: Sequence[Point]) -> str:
     return f"With {names}:\n"
 
 
-def memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
+def describe_data(request: Request, prepared: "Prepared", observer: Observer) -> None:
+    fold = prepared.folds[0]
+    folds = f" in each of {len(prepared.folds)} folds" if len(prepared.folds) > 1 else ""
+    cached = " (from the cache)" if prepared.cached else ""
+    observer.note(
+        f"Data{cached}: {counted(len(fold.schema.inputs), 'input')}, "
+        f"{len(fold.train):,} training and {len(fold.validation):,} validation rows{folds}, "
+        f"{counted(len(fold.test), 'test row')}"
+    )
+    for notice in prepared.notices:
+        observer.note(notice)
+    for warning in filter(None, [*prepared.warnings, _memory_advice(request, prepared.folds)]):
+        observer.warn(warning)
+
+
+def _memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     """A pointer to `train.blocks`, if shuffling would read the disk at random."""
     needed = sum(fold.train.nbytes for fold in folds)
     memory = usable_memory()
@@ -110,7 +123,8 @@ def memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
 
 def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     """What `search.fuse` would gain or lose, from timing a few steps in this process."""
-    from feedline.search.work import in_foreground
+    from feedline.loading.distributed import DistributedContext
+    from feedline.search.engines.inline import in_foreground
     from feedline.training.fused.gain import gain
     from feedline.training.fused.stack import why_not_fusable
 
@@ -120,9 +134,9 @@ def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     models = trials * models_per_trial(experiment)
     if models == 1 or experiment.resources.workers > 1:
         return fusing_obstacle(experiment, derived)
-    with in_foreground(experiment.resources) as dist:
+    with in_foreground(experiment.resources) as device:
         try:
-            times = gain(config, models, folds[0], request.code, dist)
+            times = gain(config, models, folds[0], request.code, DistributedContext(device))
         except Exception as error:
             return (
                 f"search.fuse: the trials run unfused: {why_not_fusable(error)}." if fuse else None

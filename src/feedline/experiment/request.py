@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from feedline.errors import ArgumentError, ExperimentError, RunError
+from feedline.errors import ArgumentError, ExperimentError, FeedlineError, RunError
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment, load, parse
 from feedline.search.folder import RunFolder
@@ -59,7 +59,7 @@ class Request:
     @classmethod
     def stored(cls, folder: RunFolder, *, data: Any = None, model: Any = None) -> "Request":
         """The request that began a run, with the folder's copy of the code."""
-        manifest = folder.manifest()
+        manifest = Manifest.read(folder)
         if data is None and manifest.source is None:
             raise RunError(f"{folder.path} was tuned on a data frame. Pass it again, as data=.")
         source = _source(data, manifest.source, Path.cwd())
@@ -81,11 +81,11 @@ class Request:
             progress=progress,
         )
 
-    def placed(self, message: str) -> str:
-        """A message that begins with a dotted key, with that key's line in the file before it."""
-        key = re.match(r"(?:data|model|train|search|resources)\.[^\s:]+", message)
-        line = self.line_of(key[0]) if key else None
-        return f"{self.file}, line {line}: {message}" if line else message
+    def located(self, error: FeedlineError) -> str:
+        """The error's message, after the line of the setting at fault if the file has one."""
+        key = error.key if isinstance(error, ExperimentError) else None
+        line = self.line_of(key) if key else None
+        return f"{self.file}, line {line}: {error}" if line else str(error)
 
 
 def stored_code(folder: RunFolder, manifest: Manifest, model: Any) -> Code:

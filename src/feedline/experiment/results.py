@@ -22,18 +22,17 @@ class Results:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Results":
-        manifest = folder.manifest()
+        manifest = Manifest.read(folder)
         return cls(
             folder,
             manifest,
-            folder.study(manifest.experiment.search.metric, manifest.experiment.mode),
+            Study(folder, manifest.experiment.search.metric, manifest.experiment.mode),
         )
 
     @property
     def remaining(self) -> int:
         """The trials that have yet to end."""
-        ended = sum(record.state != "unfinished" for record in self.study.trials.values())
-        return self.manifest.experiment.trial_count - ended
+        return self.manifest.experiment.trial_count - self.study.finished
 
     @property
     def pending(self) -> str | None:
@@ -52,7 +51,8 @@ class Results:
 
     def baseline(self) -> Metrics:
         best = self.study.best
-        return self.manifest.baseline | ((best and best.test_baseline) or {})
+        tested = best.attrs["test"]["baseline"] if best and best.test is not None else {}
+        return self.manifest.baseline | tested
 
     def trial(self, record: TrialRecord) -> dict[str, Any]:
         return record.to_dict(with_test=record is self.study.best)

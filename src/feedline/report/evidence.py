@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
 from feedline.errors import RunError
+from feedline.experiment.manifest import TEST_PREDICTIONS
 from feedline.experiment.results import Results
 from feedline.order import derive_seed
 from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.search.events import Metrics, Mode
-from feedline.search.folder import TEST_PREDICTIONS
 from feedline.search.study import TrialRecord
 from feedline.training.metrics import (
     CATEGORY_METRICS,

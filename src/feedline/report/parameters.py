@@ -65,7 +65,7 @@ def _range_of(values: dict[TrialRecord, Any], experiment: Experiment) -> FloatDi
         return None
     ranges = (
         distribution
-        for key, distribution in distributions_of(record, experiment).items()
+        for key, distribution in distributions_of(record, experiment.space).items()
         if isinstance(distribution, FloatDistribution) and record.picks[key] == values[record]
     )
     return next(ranges, None)

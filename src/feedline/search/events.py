@@ -49,8 +49,8 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Unfused:
-    """The trial cannot share a job with others, and must start over by itself."""
+class Restarted:
+    """The trial cannot go on in this job, and must start over without its checkpoint."""
 
     trial: int
     reason: str
@@ -63,7 +63,7 @@ class Notice:
     text: str
 
 
-Event = Reported | Checkpointed | Completed | Failed | Unfused | Notice
+Event = Reported | Checkpointed | Completed | Failed | Restarted | Notice
 EventStream = Generator[list[Event], Collection[int] | None, None]
 """It yields what has happened, and is sent the numbers of the trials that the pruner has ended."""
 

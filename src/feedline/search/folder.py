@@ -6,65 +6,85 @@ it stands for, so what the journal knows of is there. Nothing needs a database o
 
 import json
 import os
+import platform
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from feedline import atomic
+from feedline import __version__, atomic
 from feedline.errors import RunError, WorkFailed, is_out_of_room
-from feedline.experiment.manifest import Manifest
-from feedline.search.events import Mode
-from feedline.search.study import Entry, Study, TrialRecord
+
+if TYPE_CHECKING:
+    from feedline.search.study import TrialRecord
+
+FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.safetensors"
+TRACEBACK = "traceback.txt"
+
+T = TypeVar("T")
+Entry = dict[str, Any]
+"""One line of the journal."""
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        """As the user wrote it, for messages."""
+        """The path as the user wrote it, for messages."""
         self.root = path.absolute()
         self.code = self.root / "code"
         self.encoders = self.root / "encoders"
-        self._manifest = self.root / "run.json"
+        self._metadata = self.root / "run.json"
         self._journal = self.root / "journal.jsonl"
         self._lock = self.root / ".lock"
 
     def exists(self) -> bool:
-        return self._manifest.is_file()
+        return self._metadata.is_file()
 
-    def of(self, record: TrialRecord) -> Path:
+    def of(self, record: "TrialRecord") -> Path:
         """The folder for a trial's own files."""
         return self.root / ("controls" if record.control else "trials") / str(record.number)
 
-    def manifest(self) -> Manifest:
+    def metadata(self, parse: Callable[[dict[str, Any]], T]) -> T:
+        """The workload's account of the run, as `parse` makes it of the values in run.json."""
         if not self.exists():
             found = "has no run.json" if self.root.exists() else "does not exist"
             raise RunError(
                 f"{self.path} {found}, so it is no run folder. "
                 "Give the folder that `feedline tune` named."
             )
-        return Manifest.from_json(self.read(self._manifest), self.path / self._manifest.name)
+        where = self.path / self._metadata.name
+        try:
+            values = json.loads(self.read(self._metadata))
+            if values["format"] > FORMAT_VERSION:
+                raise RunError(
+                    f"{where} has format {values['format']}, and this feedline reads up to "
+                    f"{FORMAT_VERSION}. Upgrade feedline."
+                )
+            return parse(values)
+        except (KeyError, TypeError, ValueError) as error:
+            raise RunError(f"{where} is damaged ({error!r}). Restore it from a copy.") from error
 
-    def study(self, metric: str, mode: Mode) -> Study:
-        study = Study(metric, mode)
+    def read_journal(self, apply: Callable[[Entry], object]) -> None:
         content = self.read(self._journal) if self._journal.exists() else b""
         # What follows the last line break is an entry that was never finished.
         for number, line in enumerate(content.split(b"\n")[:-1], 1):
             try:
-                study.apply(json.loads(line))
+                apply(json.loads(line))
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise RunError(
                     f"{self.path / self._journal.name} is damaged at line {number}. Restore it "
                     "from a copy, or delete it from that line on to run those trials again."
                 ) from error
-        return study
 
-    def weights(self, record: TrialRecord, models: int) -> list[bytes]:
+    def weights(self, record: "TrialRecord", models: int) -> list[bytes]:
         return [self.read(self.of(record) / _weights_name(index)) for index in range(models)]
 
-    def checkpoint(self, record: TrialRecord) -> bytes | None:
+    def checkpoint(self, record: "TrialRecord") -> bytes | None:
         path = self.of(record) / CHECKPOINT
         return self.read(path) if path.exists() else None
 
@@ -77,9 +97,17 @@ class RunFolder:
                 "A run folder must be copied whole."
             ) from error
 
+    def refusal(self, changes: Sequence[str]) -> RunError:
+        """The error for a sweep that would go on with this run, but for these changes."""
+        listing = "".join(f"\n  {change}" for change in changes)
+        return RunError(
+            f"{self.path} holds a sweep that began with other settings. What changed:{listing}\n"
+            "Nothing was overwritten. Undo the change, or give another --out for a new sweep."
+        )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder for one sweep. If that never gets a manifest, nothing is left behind."""
+        """Hold the folder for one sweep. If that writes no metadata, nothing is left behind."""
         is_new = not self.root.exists()
         if not is_new and not self.exists() and not self._holds_only_a_beginning():
             raise RunError(
@@ -152,10 +180,11 @@ class RunFolder:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 atomic.write(path, content)
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        self.write({self._manifest: manifest.to_json()})
+    def write_metadata(self, values: Mapping[str, Any]) -> None:
+        content = json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"
+        self.write({self._metadata: content.encode()})
 
-    def write_weights(self, record: TrialRecord, weights: Sequence[bytes]) -> None:
+    def write_weights(self, record: "TrialRecord", weights: Sequence[bytes]) -> None:
         self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})
 
     def append(self, entries: Sequence[Entry]) -> None:
@@ -164,9 +193,18 @@ class RunFolder:
             journal.write(lines.encode())
 
 
-CHECKPOINT = "checkpoint.safetensors"
-TRACEBACK = "traceback.txt"
-TEST_PREDICTIONS = "test.safetensors"
+def provenance() -> dict[str, Any]:
+    """The metadata that says when and with what a run began."""
+    from importlib.metadata import version
+
+    versions = {
+        "feedline": __version__,
+        "torch": version("torch"),
+        "numpy": version("numpy"),
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+    return {"versions": versions, "created": datetime.now(UTC).isoformat(timespec="seconds")}
 
 
 def _weights_name(index: int) -> str:

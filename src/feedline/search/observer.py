@@ -11,10 +11,11 @@ _SECONDS_OF_SILENCE = 30
 
 
 class Observer:
-    """Writes a line for each trial that ends, and a sign of life when there is none for long."""
+    """It writes a line for each trial that ends, and a sign of life when there is none for long."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._quiet = quiet
+        self._warned: set[str] = set()
         self._last_line = time.monotonic()
 
     def write(self, text: str, style: str = "") -> None:
@@ -29,27 +30,32 @@ class Observer:
     def warn(self, text: str) -> None:
         self.write(f"Warning: {printable(text, lines=True)}", "yellow")
 
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
+
     def progress(self, stage: str, done: int, total: int | None) -> None:
         """How far the reading or encoding of a file has come."""
         if self._silent_for_long():
             self.note(f"{stage}: {f'{done / total:.0%}' if total else f'{done:,}'}")
 
     def begin(self, study: Study, trials: int) -> None:
-        """The sweep starts, and goes on until the ledger has this many trials."""
+        """The sweep starts, and goes on until the study has this many trials."""
 
-    def advanced(self, record: TrialRecord, epochs: int) -> None:
-        """A trial of at most `epochs` epochs has started, or has ended an epoch."""
+    def advanced(self, record: TrialRecord, steps: int) -> None:
         if self._silent_for_long():
-            self.note(f"{title_of(record)}: epoch {len(record.history)} of {epochs}")
+            self.note(f"{title_of(record)}: epoch {len(record.history)} of {steps}")
 
     def ended(self, record: TrialRecord, study: Study) -> None:
         if record.state == "failed":
             params = f" ({listed(record.params)})" if record.params else ""
             self.note(f"{title_of(record)} failed{params}: {record.error}", "red")
             return
+        mark = " (best so far)" if record is study.best else ""
         self.note(
             f"{title_of(record)} {record.state} after {counted(len(record.history), 'epoch')}: "
-            f"{study.metric} {short(record.value)}{' (best so far)' * (record is study.best)}"
+            f"{study.metric} {short(record.value)}{mark}"
             f"  {listed(record.params)}".rstrip(),
             "green" if record is study.best else "dim" if record.state == "pruned" else "",
         )

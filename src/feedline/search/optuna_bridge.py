@@ -1,6 +1,5 @@
 """A sweep's trials in Optuna's terms."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,10 @@ from optuna.distributions import (
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from feedline.experiment.settings import Experiment
 from feedline.search.events import Mode
 from feedline.search.formatting import short
-from feedline.search.spaces import Choice, Dimension, Int
-from feedline.search.study import TrialRecord
+from feedline.search.spaces import Choice, Dimension, Int, SearchSpace
+from feedline.search.study import Study, TrialRecord
 
 WINDOW = 200
 """Optuna's samplers and pruners read every trial of their study at each call. So that a long sweep
@@ -49,14 +47,14 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
     return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
 
 
-def distributions_of(record: TrialRecord, experiment: Experiment) -> dict[str, BaseDistribution]:
+def distributions_of(record: TrialRecord, space: SearchSpace) -> dict[str, BaseDistribution]:
     distributions = {}
 
     def pick(key: str, dimension: Dimension) -> Any:
         distributions[key] = distribution_of(dimension)
         return record.picks[key]
 
-    experiment.space.resolve(pick)
+    space.resolve(pick)
     return distributions
 
 
@@ -73,13 +71,11 @@ def frozen(
     )
 
 
-def export_study(
-    records: Iterable[TrialRecord], experiment: Experiment, name: str, path: Path
-) -> None:
+def export_study(study: Study, space: SearchSpace, path: Path) -> None:
     """Write a journal file that optuna-dashboard and `optuna.load_study` open."""
-    records = list(records)
+    records = list(study.trials.values())
     shown = [{key: _plain(value) for key, value in record.params.items()} for record in records]
-    searched = [distributions_of(record, experiment) for record in records]
+    searched = [distributions_of(record, space) for record in records]
     # A choice is picked by its index, but people want to see its values.
     ranges = {
         key: distribution
@@ -99,8 +95,8 @@ def export_study(
         for key in values
     }
     storage = JournalStorage(JournalFileBackend(str(path)))
-    study = new_study(experiment.mode, storage=storage, study_name=name)
-    study.add_trials(
+    exported = new_study(study.mode, storage=storage, study_name=study.folder.root.name)
+    exported.add_trials(
         frozen(record, params, {key: every[key] for key in params})
         for record, params in zip(records, shown, strict=True)
     )

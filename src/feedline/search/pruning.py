@@ -9,12 +9,12 @@ from feedline.search.study import Study, TrialRecord
 
 
 class Pruner:
-    """Is told the ledger's histories when it is made, and so remembers across a resume."""
+    """It is told the study's histories when it is made, and so remembers across a resume."""
 
-    def __init__(self, name: str, epochs: int, study: Study) -> None:
+    def __init__(self, name: str, steps: int, study: Study) -> None:
         self._study = study
         # The first epochs favour a high learning rate more than a good one.
-        grace = math.ceil(epochs / 5)
+        grace = math.ceil(steps / 5)
         self._pruner: optuna.pruners.BasePruner = (
             optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=3)
             if name == "asha"
@@ -47,7 +47,7 @@ class Pruner:
         return trial.should_prune()
 
     def ended(self, record: TrialRecord) -> None:
-        """Take note of a trial that the ledger shows as ended."""
+        """Take note of a trial that the study shows as ended."""
         if self._ended >= 2 * WINDOW or (record.state == "failed" and record.history):
             self._rebuild()
         else:

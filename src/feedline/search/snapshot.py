@@ -14,7 +14,7 @@ from feedline.errors import ModelError
 from feedline.usercode import Code, file_of
 
 NO_FILE = "<python>.py"
-"""Stands in the reference to a class that has no file of its own, as in a notebook."""
+"""It stands in the reference to a class that has no file of its own, as in a notebook."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,16 @@ def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
             places[file_of(reference)] = prefix + path.relative_to(home).as_posix()
             files |= {prefix + name: source for name, source in code.sources(reference).items()}
     return Snapshot(places, files)
+
+
+def edits(before: Snapshot, now: Snapshot) -> list[str]:
+    """A phrase for each file that differs."""
+
+    def by_name(snapshot: Snapshot) -> set[tuple[str, bytes]]:
+        # The folders of copies are numbered, and the same file may get another number.
+        return {(path.rpartition("/")[2], source) for path, source in snapshot.files.items()}
+
+    return [f"the code in {name}" for name in sorted(dict(by_name(before) ^ by_name(now)))]
 
 
 def reference_to(model: Any) -> str:

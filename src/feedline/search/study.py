@@ -1,17 +1,18 @@
 """What is known of a sweep's trials: the sum of the entries in its journal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from feedline.search.events import Metrics, Mode, best_index, cost
+from feedline.search.folder import Entry, RunFolder
 
-Entry = dict[str, Any]
 State = Literal["complete", "pruned", "failed", "unfinished"]
 
 
 @dataclass(eq=False)
 class TrialRecord:
-    """One trial, or the control that was run with that trial's parameters."""
+    """One trial, or a control: a run with its parameters that is neither ranked nor pruned."""
 
     number: int
     metric: str
@@ -20,14 +21,17 @@ class TrialRecord:
     params: dict[str, Any]
     control: bool = False
     state: State = "unfinished"
-    fused: bool | None = None
-    """Whether it trains as part of a vectorised model. None until `search.fuse` has settled it."""
     history: list[Metrics] = field(default_factory=list)
     spreads: list[Metrics] = field(default_factory=list)
     seconds: list[dict[str, float]] = field(default_factory=list)
     error: str | None = None
-    test: Metrics | None = None
-    test_baseline: Metrics | None = None
+    attrs: dict[str, Entry] = field(default_factory=dict)
+    """The last of each kind of entry that the workload has logged for the trial."""
+
+    @property
+    def test(self) -> Metrics | None:
+        """The metrics that the workload has added in finishing the best trial."""
+        return self.attrs["test"]["metrics"] if "test" in self.attrs else None
 
     @property
     def best_index(self) -> int | None:
@@ -63,12 +67,26 @@ class TrialRecord:
 
 
 class Study:
-    def __init__(self, metric: str, mode: Mode) -> None:
-        self.metric, self.mode = metric, mode
+    """The trials of a run folder, as far as its journal went when this was made or last logged."""
+
+    def __init__(self, folder: RunFolder, metric: str, mode: Mode) -> None:
+        self.folder, self.metric, self.mode = folder, metric, mode
         self.trials: dict[int, TrialRecord] = {}
         self.controls: dict[int, TrialRecord] = {}
         self.best: TrialRecord | None = None
         """The best complete trial; of equal ones, the first."""
+        folder.read_journal(self._apply)
+
+    @property
+    def finished(self) -> int:
+        """The number of trials that have ended, in any way."""
+        return sum(record.state != "unfinished" for record in self.trials.values())
+
+    def log(self, entries: Sequence[Entry]) -> list[TrialRecord]:
+        """Add entries to the journal in one write, and return the record of each."""
+        if entries:
+            self.folder.append(entries)
+        return [self._apply(entry) for entry in entries]
 
     @property
     def control(self) -> TrialRecord | None:
@@ -91,7 +109,7 @@ class Study:
             ),
         )
 
-    def apply(self, entry: Entry) -> TrialRecord:
+    def _apply(self, entry: Entry) -> TrialRecord:
         control, number = entry.get("control", False), entry["trial"]
         records = self.controls if control else self.trials
         if entry["event"] == "start":
@@ -104,14 +122,12 @@ class Study:
                 record.note_epoch(
                     entry["epoch"], entry["metrics"], entry["spread"], entry["seconds"]
                 )
-            case "fuse":
-                record.fused = entry["fused"]
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
                 if record.state == "complete" and not control:
                     self.best = min(self.best or record, record, key=self.rank)
-            case "test":
-                record.test, record.test_baseline = entry["metrics"], entry["baseline"]
+            case event if event != "start":
+                record.attrs[event] = entry
         return record
 
 

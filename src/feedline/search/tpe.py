@@ -4,10 +4,9 @@ from typing import Any
 
 import optuna
 
-from feedline.experiment.settings import Experiment
 from feedline.order import derive_seed
 from feedline.search.optuna_bridge import WINDOW, distributions_of, frozen, new_study
-from feedline.search.spaces import Choice, Dimension, Int, Point
+from feedline.search.spaces import Choice, Dimension, Int, Point, SearchSpace
 from feedline.search.study import Study
 
 # Optuna would wait for ten results, which leaves little to a sweep of 8 or 16 trials.
@@ -16,10 +15,10 @@ _BEST_KEPT = 25
 
 
 class Tpe:
-    """Follows the ledger, and so has no state of its own to save."""
+    """It follows the study, and so has no state of its own to save."""
 
-    def __init__(self, experiment: Experiment, study: Study) -> None:
-        self._experiment, self._study = experiment, study
+    def __init__(self, space: SearchSpace, study: Study) -> None:
+        self._space, self._study = space, study
         self._rebuild()
 
     def _rebuild(self) -> None:
@@ -38,7 +37,7 @@ class Tpe:
             self._awaited.remove(number)
             # TPE ignores failed trials, and would return to where they fail. As pruned ones
             # without a result, they count as the worst.
-            trial = frozen(record, record.picks, distributions_of(record, self._experiment))
+            trial = frozen(record, record.picks, distributions_of(record, self._space))
             if record.state == "failed":
                 trial.state, trial.intermediate_values = optuna.trial.TrialState.PRUNED, {}
             self._optuna.add_trial(trial)
@@ -50,8 +49,8 @@ class Tpe:
         self._catch_up()
         self._awaited.add(number)
         if self._results < _RESULTS_BEFORE_LEARNING:
-            return self._experiment.space.random_point(number)
-        seed = derive_seed(self._experiment.seed, "tpe", number) % 2**32
+            return self._space.random_point(number)
+        seed = derive_seed(self._space.seed, "tpe", number) % 2**32
         self._optuna.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=0)
         trial = self._optuna.ask()
 
@@ -62,7 +61,7 @@ class Tpe:
                 return trial.suggest_int(key, dimension.low, dimension.high)
             return trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
 
-        point = self._experiment.space.resolve(pick)
-        # The result comes in from the ledger, like those of an earlier process.
+        point = self._space.resolve(pick)
+        # The result comes in from the study, like those of an earlier process.
         self._optuna.tell(trial, state=optuna.trial.TrialState.FAIL)
         return point

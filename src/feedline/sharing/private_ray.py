@@ -128,6 +128,28 @@ def without_notices() -> Iterator[None]:
         yield
 
 
+def kill_at_shutdown() -> None:
+    """Have this process's instance end by SIGKILL, if this Ray allows it.
+
+    It is for an instance that ignores SIGTERM, for each of whose processes Ray would wait a second.
+    """
+    with suppress(ImportError, AttributeError):
+        node: Any = import_module("ray._private.worker")._global_node
+        kill_all, live_processes = node.kill_all_processes, node.live_processes
+
+        def kill_now(**options: Any) -> None:
+            descendants = []
+            for _, process in live_processes():
+                with suppress(psutil.NoSuchProcess):
+                    descendants += psutil.Process(process.pid).children(recursive=True)
+            kill_all(**options | {"allow_graceful": False})
+            for descendant in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    descendant.kill()
+
+        node.kill_all_processes = kill_now
+
+
 @contextmanager
 def _in_force(settings: Mapping[str, str | None]) -> Iterator[None]:
     """Set the variables, and apply those that Ray reads only once in the life of a process."""

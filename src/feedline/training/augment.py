@@ -48,8 +48,8 @@ class Augmentation:
         for name in steps:
             if name not in schema.inputs:
                 found = "a label, and only inputs change" if name in schema.labels else "no input"
-                raise ExperimentError(
-                    f"train.augment.{name}: {name!r} is {found}. {suggest(name, schema.inputs)}"
+                raise ExperimentError.at(
+                    f"train.augment.{name}", f"{name!r} is {found}. {suggest(name, schema.inputs)}"
                 )
         inputs = dict(schema.inputs)
         self._steps: list[_ColumnTransform] = []
@@ -59,7 +59,9 @@ class Augmentation:
                 try:
                     self._steps.append(_build(settings, inputs[name], code))
                 except (ExperimentError, ModelError) as error:
-                    raise ExperimentError(f"train.augment.{name}: {error}") from error.__cause__
+                    raise ExperimentError.at(
+                        f"train.augment.{name}", f"{error}"
+                    ) from error.__cause__
                 inputs[name] = self._steps[-1].column
         self.schema = replace(schema, inputs=inputs)
         self.rowwise = all(step["name"] in _BUILT_IN for each in steps.values() for step in each)

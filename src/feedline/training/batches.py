@@ -95,11 +95,14 @@ class TrainingBatches:
         if config.blocks:
             raise ExperimentError(
                 "train.balance draws rows from the whole table, and train.blocks reads it block "
-                "by block. Use one of the two."
+                "by block. Use one of the two.",
+                key="train.balance",
             )
         label = next((label for label in schema.labels.values() if label.form == "category"), None)
         if label is None:
-            raise ExperimentError("train.balance needs a category label, and there is none.")
+            raise ExperimentError(
+                "train.balance needs a category label, and there is none.", key="train.balance"
+            )
         columns: Any = self._false_labels or table
         classes = np.where(columns[label.missing], label.size, columns[label.name])
         return Weighted(1 / np.bincount(classes)[classes])

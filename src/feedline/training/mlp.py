@@ -26,7 +26,10 @@ class MLP(nn.Module):
         super().__init__()
         sizes = [in_features, *_hidden_sizes(width, depth)]
         if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
-            raise ExperimentError(f"model.params.dropout is {dropout!r}. Use 0 or more, below 1.")
+            raise ExperimentError(
+                f"model.params.dropout is {dropout!r}. Use 0 or more, below 1.",
+                key="model.params.dropout",
+            )
         self.hidden = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         self.output = nn.Linear(sizes[-1], out_features)
         self.dropout = dropout
@@ -56,17 +59,22 @@ def _dropout(values: Tensor, probability: float) -> Tensor:
 
 def _hidden_sizes(width: int | Sequence[int], depth: int | None) -> list[int]:
     if depth is not None and (not isinstance(depth, int) or depth < 0):
-        raise ExperimentError(f"model.params.depth is {depth!r}. Use a whole number, 0 or more.")
+        raise ExperimentError(
+            f"model.params.depth is {depth!r}. Use a whole number, 0 or more.",
+            key="model.params.depth",
+        )
     if not isinstance(width, list | tuple):
         sizes = [width] * (2 if depth is None else depth)
     elif depth is None or depth == len(width):
         sizes = list(width)
     else:
         raise ExperimentError(
-            f"model.params.width lists {len(width)} layers, but depth is {depth}. Leave depth out."
+            f"model.params.width lists {len(width)} layers, but depth is {depth}. Leave depth out.",
+            key="model.params.width",
         )
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ExperimentError(
-            f"model.params.width is {width!r}. Use a positive whole number, or a list of them."
+            f"model.params.width is {width!r}. Use a positive whole number, or a list of them.",
+            key="model.params.width",
         )
     return sizes  # type: ignore[return-value]

@@ -63,14 +63,15 @@ def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
     unknown = [key for key in keywords if key not in [parameter.name for parameter in named]]
     if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         key, takes = unknown[0], [p.name for p in named if p.name not in offered]
-        raise ExperimentError(
-            f"model.params.{key}: {name} takes no {key!r}. {suggest(key, takes)}".strip()
+        raise ExperimentError.at(
+            f"model.params.{key}", f"{name} takes no {key!r}. {suggest(key, takes)}".strip()
         )
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in keywords:
-            raise ExperimentError(
-                f"model.params: {name} needs {parameter.name!r}. Add it there, or name the "
-                "argument in_features, out_features or schema to have it filled in."
+            raise ExperimentError.at(
+                "model.params",
+                f"{name} needs {parameter.name!r}. Add it there, or name the "
+                "argument in_features, out_features or schema to have it filled in.",
             )
     model = factory(**keywords)
     if not isinstance(model, nn.Module):

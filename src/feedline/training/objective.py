@@ -115,9 +115,11 @@ class Objective:
         is_own = inspect.ismethod(method) or inspect.isfunction(getattr(type(model), "loss", None))
         self.custom: Callable[..., Any] | None = method if is_own else None
         if self.custom and (config.loss or config.loss_weights):
+            key = "train.loss" if config.loss else "train.loss_weights"
             raise ExperimentError(
-                f"train.{'loss' if config.loss else 'loss_weights'} would have no effect, since "
-                f"{type(model).__name__} has a loss method. Remove one of the two."
+                f"{key} would have no effect, since {type(model).__name__} has a loss method. "
+                "Remove one of the two.",
+                key=key,
             )
         settings = _settings_by_label(config.loss, labels)
         weights = config.loss_weights or {}
@@ -169,7 +171,9 @@ def _settings_by_label(loss: Any, labels: Mapping[str, Label]) -> Mapping[str, A
 def _require_labels(key: str, by_label: Mapping[str, Any], labels: Mapping[str, Label]) -> None:
     if unknown := [name for name in by_label if name not in labels]:
         name = unknown[0]
-        raise ExperimentError(f"{key}.{name}: there is no label {name!r}. {suggest(name, labels)}")
+        raise ExperimentError.at(
+            f"{key}.{name}", f"there is no label {name!r}. {suggest(name, labels)}"
+        )
 
 
 def _label_loss(label: Label, setting: Any, weight: float, device: torch.device) -> LabelLoss:
@@ -178,11 +182,14 @@ def _label_loss(label: Label, setting: Any, weight: float, device: torch.device)
     adapter = _adapter_for(name, label)
     known = inspect.signature(getattr(nn, name)).parameters
     if key := next((key for key in keywords if key not in known), None):
-        raise ExperimentError(f"train.loss.{key}: {name} takes no {key!r}. {suggest(key, known)}")
+        raise ExperimentError.at(
+            f"train.loss.{key}", f"{name} takes no {key!r}. {suggest(key, known)}"
+        )
     if keywords.get("reduction", "mean") not in ("mean", "batchmean"):
         raise ExperimentError(
             f"train.loss.reduction is {keywords['reduction']!r}, but losses are compared and "
-            "combined as means over rows. Leave it out."
+            "combined as means over rows. Leave it out.",
+            key="train.loss.reduction",
         )
     if name == "KLDivLoss":
         keywords["reduction"] = "batchmean"
@@ -193,26 +200,28 @@ def _label_loss(label: Label, setting: Any, weight: float, device: torch.device)
             keywords[key] = torch.tensor(keywords[key], dtype=torch.float32)
         criterion = getattr(nn, name)(**keywords)
     except (TypeError, ValueError) as error:
-        raise ExperimentError(f"train.loss: {name} refuses its settings: {error}") from error
+        raise ExperimentError.at("train.loss", f"{name} refuses its settings: {error}") from error
     return LabelLoss(label, criterion.to(device), adapter, weight)
 
 
 def _adapter_for(name: str, label: Label) -> _Adapter:
     adapters = _ADAPTERS[label.form]
     if name not in adapters and name.endswith("Loss") and hasattr(nn, name):
-        raise ExperimentError(
-            f"train.loss: {name} does not compare one output with a {label.form}, such as the "
+        raise ExperimentError.at(
+            "train.loss",
+            f"{name} does not compare one output with a {label.form}, such as the "
             f"label {label.name!r}. Use one of {', '.join(adapters)}, or call it from a "
-            "loss(output, labels, mask) method of the model."
+            "loss(output, labels, mask) method of the model.",
         )
     if name not in adapters:
-        raise ExperimentError(
-            f"train.loss: torch.nn has no loss {name!r}. {suggest(name, adapters)}"
+        raise ExperimentError.at(
+            "train.loss", f"torch.nn has no loss {name!r}. {suggest(name, adapters)}"
         )
     standardised = (label.mean, label.scale) != (0, 1)
     if label.form == "number" and name not in _DISTANCES and standardised:
-        raise ExperimentError(
-            f"train.loss: {name} needs the label {label.name!r} in its own units. "
-            "Set it to {type: number, standardize: false} under data.labels."
+        raise ExperimentError.at(
+            "train.loss",
+            f"{name} needs the label {label.name!r} in its own units. "
+            "Set it to {type: number, standardize: false} under data.labels.",
         )
     return adapters[name]

@@ -45,7 +45,9 @@ def build_optimizer(config: TrialConfig, parameters: Sequence[Tensor]) -> Optimi
             return DirectAdam(name, keywords, parameters)
         return TorchOptimizer(name, keywords, parameters)
     except (TypeError, ValueError) as error:
-        raise ExperimentError(f"train.optimizer: {name} refuses its settings: {error}") from error
+        raise ExperimentError.at(
+            "train.optimizer", f"{name} refuses its settings: {error}"
+        ) from error
 
 
 def optimizer_step(
@@ -75,8 +77,8 @@ def optimizer_settings(config: TrialConfig) -> tuple[str, dict[str, Any]]:
     }
     takes = optimizer_defaults(name)
     if key := next((key for key in keywords if key not in known), None):
-        raise ExperimentError(
-            f"train.optimizer.{key}: {name} takes no {key!r}. {suggest(key, takes)}"
+        raise ExperimentError.at(
+            f"train.optimizer.{key}", f"{name} takes no {key!r}. {suggest(key, takes)}"
         )
     return name, {
         key: tuple(value) if isinstance(value, list) else value
@@ -87,8 +89,8 @@ def optimizer_settings(config: TrialConfig) -> tuple[str, dict[str, Any]]:
 
 def optimizer_defaults(name: str) -> dict[str, Any]:
     if name not in _OPTIMIZERS:
-        raise ExperimentError(
-            f"train.optimizer: torch.optim has no {name!r}. {suggest(name, _OPTIMIZERS)}"
+        raise ExperimentError.at(
+            "train.optimizer", f"torch.optim has no {name!r}. {suggest(name, _OPTIMIZERS)}"
         )
     parameters = inspect.signature(_OPTIMIZERS[name]).parameters
     return {key: parameter.default for key, parameter in parameters.items() if key != "params"}

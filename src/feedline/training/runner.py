@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from feedline.encoding.schema import Fold
 from feedline.errors import RunError
 from feedline.loading.distributed import DistributedContext
-from feedline.search.events import EventStream, Failed, Notice, Unfused
+from feedline.search.events import EventStream, Failed, Notice, Restarted
 from feedline.search.timer import CheckpointTimer
 from feedline.training.config import TrialConfig
 from feedline.training.fused.group import FusedTrials
@@ -30,7 +30,7 @@ def run_trials(
 ) -> EventStream:
     """Train until every trial has ended, or until the timer stops them with a checkpoint.
 
-    A trial that raises ends as `Failed`, or as `Unfused` if it was fused, unless `catch` is false.
+    A trial that raises ends as `Failed`, or as `Restarted` if it was fused, unless `catch` is off.
     """
     groups: dict[object, list[TrialState]] = {}
     for config in configs:
@@ -62,7 +62,7 @@ def run_trials(
             if not catch or dist.world_size > 1:
                 raise
             if fuse:
-                yield [Unfused(trial.config.number, why_not_fusable(error)) for trial in trials]
+                yield [Restarted(trial.config.number, why_not_fusable(error)) for trial in trials]
             else:
                 yield [failure(error, config, folds[0], code, dist)]
         if dist.any(timer.stopping()):

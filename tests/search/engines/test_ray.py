@@ -16,7 +16,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 from tensorboardX.proto.event_pb2 import Event
 
 import feedline as fl
-from feedline.errors import ArgumentError, ExperimentError, RunError, WorkFailed
+from feedline.errors import ArgumentError, ExperimentError, WorkFailed
 
 pytestmark = pytest.mark.usefixtures("ray_instance")
 
@@ -142,15 +142,9 @@ def test_a_local_run_resumes_on_one_reused_actor_with_pruning_a_failure_and_a_de
 def test_a_worker_takes_the_gpu_that_ray_assigned_and_says_why_it_cannot_start(
     project, monkeypatch
 ):
-    monkeypatch.setattr("feedline.search.engines.ray.engine._FAILED_STARTS", 1)
+    monkeypatch.setattr("feedline.search.engines.pool._FAILED_STARTS", 1)
     with pytest.raises(WorkFailed, match=r"(?i)workers cannot start \(.*(cuda|nvidia)"):
         fl.tune(project.experiment(), out="run", engine="ray", jobs=1)
-
-
-def test_a_trial_larger_than_the_cluster_is_refused_with_both_figures(project):
-    experiment = project.experiment(resources={"workers": 3, "cpus": 2, "gpus": 0})
-    with pytest.raises(RunError, match="needs 6 CPUs, for 3 workers, but Ray has 4 CPUs on 1 node"):
-        fl.tune(experiment, out="run", engine="ray")
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,10 @@ import psutil
 import pytest
 import ray
 from ray import tune
-from ray.core.generated import autoscaler_pb2
 
 import feedline as fl
 from feedline.experiment.request import Request
-from feedline.experiment.settings import parse
-from feedline.search.engines.ray.cluster import plan_on_cluster
-from feedline.search.engines.ray.engine import RayEngine
+from feedline.search.engines.ray.backend import RayBackend
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -67,7 +64,7 @@ def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
     with pytest.raises(SystemExit):
         tune_here(project.experiment(**settings), "two", reports=3)
-    # Each rank fills a node, so there is room for one trial, whatever `jobs` asks for.
+    # Each rank fills a node, so the second and third job never get their workers.
     experiment = project.experiment(**settings, resources={"workers": 2, "cpus": 2})
     two = fl.tune(experiment, out="two", engine="ray", jobs=3).to_dict()
 
@@ -78,22 +75,26 @@ def test_two_workers_go_on_from_one_match_it_and_outlive_a_failed_trial(
         assert parallel["history"] == list(map(close_to, alone["history"]))
     assert two["best"]["metrics"] == close_to(one["best"]["metrics"])
     errors = capfd.readouterr().err
+    assert "jobs is 3, but Ray has room for 1 now" in errors
     ranks = sorted({line for line in errors.splitlines() if line.startswith("rank ")})
     assert [line.split(" in ")[0] for line in ranks] == ["rank 0 has 17 rows", "rank 1 has 16 rows"]
     wait_until(all_is_free)
 
 
-def test_one_trial_runs_at_once_if_its_workers_fill_the_cluster():
-    experiment = parse({"data": {"labels": ["y"]}, "resources": {"workers": 2, "cpus": 2}})
-    assert plan_on_cluster(experiment, 3).jobs == 1
-
-
-def test_the_autoscalers_nodes_count(monkeypatch):
-    group = autoscaler_pb2.NodeGroupConfig(resources={"CPU": 8}, max_count=4)
-    config = autoscaler_pb2.ClusterConfig(node_group_configs=[group])
-    monkeypatch.setattr(ray._private.state.state, "get_cluster_config", lambda: config)
-    experiment = parse({"data": {"labels": ["y"]}, "resources": {"workers": 2, "cpus": 8}})
-    assert plan_on_cluster(experiment, 2).jobs == 2
+def test_a_trial_that_is_too_large_warns_and_runs_once_the_cluster_has_grown(
+    project, ray_cluster, tune_here, outcome
+):
+    experiment = project.experiment(search={"trials": 1}, resources={"cpus": 3})
+    with project.start("tune", experiment, "--out", "run", "--address", ray_cluster.address) as job:
+        warning = job.stderr.readline()
+        assert "needs 3 CPUs, for 1 worker, but Ray has 4 CPUs on 2 nodes" in warning
+        node = ray_cluster.add_node(num_cpus=3)
+        try:
+            errors = job.communicate()[1]
+        finally:
+            ray_cluster.remove_node(node)
+    assert job.returncode == 0, errors
+    assert outcome("run") == tune_here(experiment, "here")
 
 
 SLOW = """
@@ -146,19 +147,20 @@ def test_trials_run_on_both_nodes_and_removing_one_loses_none(
 
     # The nodes get no help from this machine's disk: the tables and the code are gone from it.
     encodings, cache = [], project.folder / "cache"
-    prepare, provide = Request.prepare, RayEngine.provide
+    prepare, pack = Request.prepare, RayBackend.pack
 
-    def provide_and_hide(engine, setting):
-        provide(engine, setting)
+    def pack_and_hide(backend, parcel):
+        packed = pack(backend, parcel)
         shutil.rmtree(cache)
-        shutil.rmtree(setting.code.root)
+        shutil.rmtree(parcel.code.root)
         Path("model.py").unlink()
         Path("sibling.py").unlink()
+        return packed
 
     monkeypatch.setenv("FEEDLINE_CACHE", str(cache))
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
     monkeypatch.setattr(Request, "prepare", lambda *args: encodings.append(1) or prepare(*args))
-    monkeypatch.setattr(RayEngine, "provide", provide_and_hide)
+    monkeypatch.setattr(RayBackend, "pack", pack_and_hide)
     fl.tune(experiment, out="run", engine="ray", callbacks=[Saboteur()])
 
     assert outcome("run") == expected

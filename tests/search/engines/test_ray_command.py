@@ -115,7 +115,7 @@ def test_an_address_of_another_form_is_refused(project, address):
 
 
 def test_a_trial_larger_than_this_machine_is_refused_before_ray_starts(project, monkeypatch):
-    monkeypatch.setattr("feedline.search.engines.ray.cluster.usable_cpus", lambda: 2)
+    monkeypatch.setattr("feedline.search.engines.plan.usable_cpus", lambda: 2)
     monkeypatch.setattr("feedline.search.engines.ray.cluster.sweeps_instance", None)
     with pytest.raises(RunError, match="needs 3 CPUs, for 3 workers, but Ray has 2 CPUs"):
         fl.tune(project.experiment(resources={"workers": 3, "gpus": 0}), engine="ray")

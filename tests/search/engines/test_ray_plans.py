@@ -1,54 +1,16 @@
-"""What the ray engine and the trainable work out before any worker starts."""
+"""What the trainable works out before any worker starts."""
 
 import numpy as np
 import pytest
 from ray.tune.search.variant_generator import generate_variants
 
-from feedline.errors import ArgumentError, ExperimentError, RunError
+from feedline.errors import ArgumentError, ExperimentError
 from feedline.experiment.settings import parse
 from feedline.integrations.ray_tune.configs import configured, search_space
-from feedline.search.engines.ray.cluster import Plan, plan_for
-
-SMALL, WITH_GPUS = {"CPU": 3}, {"CPU": 16, "GPU": 2}
 
 
 def experiment(**sections):
     return parse({"data": {"labels": ["y"]}, "search": {"trials": 100}} | sections)
-
-
-@pytest.mark.parametrize(
-    ("resources", "jobs", "nodes", "plan"),
-    [
-        ({}, None, [SMALL, SMALL], Plan(6, 1, 1, 0)),
-        ({}, 2, [SMALL, SMALL], Plan(2, 1, 1, 0)),
-        ({"cpus": 2}, None, [SMALL, SMALL], Plan(2, 1, 2, 0)),
-        ({"workers": 4}, 5, [SMALL, SMALL], Plan(1, 4, 1, 0)),
-        ({}, None, [SMALL, WITH_GPUS], Plan(2, 1, 1, 1)),
-        ({"gpus": 0.4}, None, [SMALL, WITH_GPUS], Plan(4, 1, 1, 0.4)),
-        ({"gpus": 0}, None, [{"CPU": 500}], Plan(100, 1, 1, 0)),
-    ],
-)
-def test_no_more_trials_run_than_have_room_for_all_their_workers(resources, jobs, nodes, plan):
-    assert plan_for(experiment(resources=resources), jobs, nodes) == plan
-
-
-@pytest.mark.parametrize(
-    ("resources", "message"),
-    [
-        ({"cpus": 4}, "needs 4 CPUs, for 1 worker, but Ray has 6 CPUs on 2 nodes, with room for 0"),
-        ({"gpus": 1}, "needs 1 CPU and 1 GPU, for 1 worker, but Ray has 6 CPUs and 0 GPUs"),
-        ({"gpus": 2}, "Set it to 1, and resources.workers to 2"),
-    ],
-)
-def test_a_worker_that_fits_no_node_is_refused(resources, message):
-    with pytest.raises(RunError, match=message):
-        plan_for(experiment(resources=resources), None, [SMALL, SMALL], kinds=[SMALL])
-
-
-def test_a_cluster_that_autoscales_may_be_asked_for_more_than_it_has():
-    wanted = experiment(resources={"workers": 8})
-    assert plan_for(wanted, None, [SMALL], kinds=[WITH_GPUS]) == Plan(1, 8, 1, 1)
-    assert plan_for(wanted, 5, [SMALL], kinds=[WITH_GPUS]) == Plan(5, 8, 1, 1)
 
 
 NESTED = {

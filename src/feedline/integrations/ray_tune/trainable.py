@@ -3,13 +3,14 @@
 from typing import Any
 
 from feedline.errors import ExperimentError
+from feedline.experiment.check import describe_data
 from feedline.experiment.request import Request, Source
-from feedline.search.driver import describe_data
-from feedline.search.engines.ray import require_tune
-from feedline.search.jobs import Setting
+from feedline.search.engines.parcel import Parcel, PortableParcel
+from feedline.search.engines.ray import require_ray
 from feedline.search.observer import Observer
 from feedline.search.snapshot import take_snapshot
 from feedline.sharing import with_parameters
+from feedline.usercode import Code
 
 
 def trainable(
@@ -32,22 +33,21 @@ def trainable(
     The key `trial` picks the initial weights, as a trial's number does in a sweep; the default is
     0. Of `search`, only `metric`, `folds` and `repeats` apply: Tune does the searching.
     """
-    require_tune("fl.trainable")
+    require_ray("fl.trainable", tune=True)
     from feedline.integrations.ray_tune.trial import trial_class
-    from feedline.search.engines.ray.parcel import Parcel
 
     request = Request.of(experiment, data=data, model=model)
     request = request.with_overrides(epochs=epochs, seed=seed)
     settings, observer = request.experiment, Observer(quiet=quiet)
     if settings.resources.workers > 1:
-        raise ExperimentError(
-            request.placed(
-                f"resources.workers: it is {settings.resources.workers}, but a trainable's trial "
-                "has one worker. Set it to 1, or use fl.tune with engine='ray'."
-            )
+        found = (
+            f"it is {settings.resources.workers}, but a trainable's trial has one worker. "
+            "Set it to 1, or use fl.tune."
         )
+        raise ExperimentError(request.located(ExperimentError.at("resources.workers", found)))
     snapshot = take_snapshot(request.code, settings.references())
     prepared = request.prepare(observer.progress)
     describe_data(request, prepared, observer)
-    parcel = Parcel.of(Setting(prepared.folds, request.code, settings.resources.cpus), snapshot)
+    code = Code(places=snapshot.places, objects=request.code.objects)
+    parcel = PortableParcel(Parcel(prepared.folds, code).pickled(), snapshot.files)
     return with_parameters(trial_class(settings), parcel=parcel)

@@ -9,9 +9,10 @@ from feedline.errors import ArgumentError, WorkFailed
 from feedline.experiment.settings import Experiment
 from feedline.experiment.trials import config_for, derived_settings
 from feedline.integrations.ray_tune.configs import TRIAL, configured, search_space
+from feedline.search.engines.parcel import PortableParcel
+from feedline.search.engines.plan import plan_for
 from feedline.search.engines.ray.callbacks import tune_metrics
-from feedline.search.engines.ray.cluster import plan_on_cluster
-from feedline.search.engines.ray.parcel import Parcel
+from feedline.search.engines.ray.cluster import bundle_of, live_nodes
 from feedline.search.events import Failed, Reported
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -32,23 +33,25 @@ class TuneTrial(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         configured(cls.experiment, config)  # A mistake in the config shows before any actor starts.
-        return tune.PlacementGroupFactory([plan_on_cluster(cls.experiment, None).bundle])
+        plan = plan_for(cls.experiment, None, live_nodes())
+        return tune.PlacementGroupFactory([bundle_of(plan)])
 
-    def setup(self, config: dict[str, Any], parcel: Parcel) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], parcel: PortableParcel) -> None:  # type: ignore[override]
         import torch
 
         from feedline.loading import topology
         from feedline.loading.distributed import DistributedContext
         from feedline.training.trial import TrialState
 
-        self._setting = parcel.open(Path(self.logdir))
+        opened = parcel.open(Path(self.logdir))
+        self._folds, self._code = opened.data, opened.loaded_code()
         self._dist = DistributedContext(topology().device)
-        torch.set_num_threads(self._setting.threads)
+        torch.set_num_threads(self.experiment.resources.cpus)
         experiment = configured(self.experiment, config)
         # From the experiment as it was written, so that they are the same for all configs.
-        derived = derived_settings(self.experiment, len(self._setting.folds[0].train))
+        derived = derived_settings(self.experiment, len(self._folds[0].train))
         point = experiment.space.corner_points()[0]
-        self._standing = TrialState(config_for(experiment, derived, point, config.get(TRIAL, 0)))
+        self._state = TrialState(config_for(experiment, derived, point, config.get(TRIAL, 0)))
         self._group: Any = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -59,9 +62,8 @@ class TuneTrial(tune.Trainable):
         from feedline.training.group import SingleTrial
 
         if self._group is None:
-            standing, setting = self._standing, self._setting
             self._group = SingleTrial(
-                standing.config, setting.folds, setting.code, self._dist, standing.restored
+                self._state.config, self._folds, self._code, self._dist, self._state.restored
             )
         return self._group
 
@@ -70,7 +72,7 @@ class TuneTrial(tune.Trainable):
         from feedline.training.runner import failure
         from feedline.training.trial import diverged
 
-        config, setting = self._standing.config, self._setting
+        config = self._state.config
         group = self._started()
         try:
             group.train(pause=lambda: False)
@@ -78,9 +80,9 @@ class TuneTrial(tune.Trainable):
         except Diverged as error:
             raise WorkFailed(f"The trial {diverged(config.number, error).reason}") from None
         except Exception as error:
-            failed = failure(error, config, setting.folds[0], setting.code, self._dist)
+            failed = failure(error, config, self._folds[0], self._code, self._dist)
             raise WorkFailed(failed.reason) from error
-        ended, *outcome = self._standing.record(members, group, seconds={})
+        ended, *outcome = self._state.record(members, group, seconds={})
         assert isinstance(ended, Reported)
         if outcome and isinstance(outcome[0], Failed):
             raise WorkFailed(outcome[0].reason)
@@ -89,15 +91,15 @@ class TuneTrial(tune.Trainable):
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         from feedline.training.checkpoint import pack
 
-        Path(checkpoint_dir, CHECKPOINT).write_bytes(self._standing.checkpoint(self._started()))
-        for index, weights in enumerate(self._standing.best_weights):
+        Path(checkpoint_dir, CHECKPOINT).write_bytes(self._state.checkpoint(self._started()))
+        for index, weights in enumerate(self._state.best_weights):
             Path(checkpoint_dir, f"weights-{index}.safetensors").write_bytes(pack(weights))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         from feedline.training.trial import TrialState
 
         content = Path(checkpoint, CHECKPOINT).read_bytes()
-        self._standing, self._group = TrialState.restore(self._standing.config, content), None
+        self._state, self._group = TrialState.restore(self._state.config, content), None
         try:
             self._started()
         except (KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -1,35 +1,20 @@
-"""Where trials run. An engine carries jobs to workers and events back, and decides nothing."""
+"""Where trials run.
+
+On the driver, `pool` hands jobs to workers and their events to the sweep. Each worker runs the loop
+in `worker`. Between them lies a `backend`: `inline`, `local` processes, or `ray` actors.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from feedline.errors import ArgumentError, WorkFailed, suggest
+from feedline.errors import ArgumentError, suggest
 
 if TYPE_CHECKING:
-    from feedline.experiment.settings import Experiment
-    from feedline.search.jobs import Setting, Task
-    from feedline.search.sweep import Sweep
-
-
-class WorkerDied(WorkFailed):
-    """A worker's process ended in the middle of a task."""
-
-
-class Engine(Protocol):
-    @property
-    def jobs(self) -> int:
-        """How many jobs run at once."""
-
-    def provide(self, setting: "Setting") -> None:
-        """Make the data and the code available to all workers. Called once, before any work."""
-
-    def perform(self, task: "Task") -> Any:
-        """Run `work.perform` in some worker. Raises its `FeedlineError`, or `WorkerDied`."""
-
-    def run(self, sweep: "Sweep") -> None:
-        """Run the sweep's jobs until it has no more, or until those running have stopped."""
+    from feedline.search.engines.pool import WorkerPool
+    from feedline.search.observer import Observer
+    from feedline.search.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -40,8 +25,10 @@ class EngineOptions:
     callbacks: Sequence[Any] = ()
 
 
-def open_engine(options: EngineOptions, experiment: "Experiment") -> AbstractContextManager[Engine]:
-    """An engine whose workers start up while the caller encodes the data."""
+def open_pool(
+    options: EngineOptions, workload: "Workload", observer: "Observer"
+) -> AbstractContextManager["WorkerPool"]:
+    """A pool whose workers start up while the caller prepares the data."""
     name = options.name or ("ray" if options.address else "local")
     if name not in ("local", "ray"):
         raise ArgumentError(f"There is no engine {name!r}. {suggest(name, ['local', 'ray'])}")
@@ -50,15 +37,11 @@ def open_engine(options: EngineOptions, experiment: "Experiment") -> AbstractCon
     if name == "ray":
         from feedline.search.engines.ray import open_ray
 
-        return open_ray(options, experiment)
+        return open_ray(options, workload, observer)
 
-    for needs_ray, given in (
-        ("An address", options.address),
-        ("A Tune callback", options.callbacks),
-        (f"resources.workers: {experiment.resources.workers}", experiment.resources.workers > 1),
-    ):
-        if given:
-            raise ArgumentError(f"{needs_ray} needs the ray engine. Add --engine ray.")
+    if options.address or options.callbacks:
+        what = "An address" if options.address else "A Tune callback"
+        raise ArgumentError(f"{what} needs the ray engine. Add --engine ray.")
     from feedline.search.engines.local import open_local
 
-    return open_local(options.jobs, experiment)
+    return open_local(options.jobs, workload)

@@ -1,188 +1,128 @@
-"""The default engine: reused worker processes on this machine, which all map the same tables."""
+"""The default backend: reused processes on this machine, which all map the same tables."""
 
-import math
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from feedline.errors import FeedlineError, RunError, WorkFailed
-from feedline.experiment.settings import Experiment
-from feedline.search.engines import WorkerDied
-from feedline.search.machine import usable_cpus, usable_gpus
+from feedline.errors import RunError
+from feedline.search.engines.backend import Command, Deliver, Died, Message, Stop
+from feedline.search.engines.parcel import Parcel
+from feedline.search.engines.plan import WorkerPlan, plan_for, this_machine
+from feedline.search.engines.pool import WorkerPool
+from feedline.search.engines.worker import WorkerSpec
+from feedline.search.workload import Workload
 
-if TYPE_CHECKING:
-    from feedline.search.jobs import Job, Setting, Task
-    from feedline.search.sweep import Sweep
-
-_FAILED_STARTS = 3
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class Worker:
-    """A process that runs `local_worker`. Unlike multiprocessing's, it never imports `__main__`."""
+class _Process:
+    """It runs `local_worker`. Unlike multiprocessing's processes, it never imports `__main__`."""
 
-    def __init__(self, device: str, threads: int) -> None:
-        self.device = device
-        self.ready = False
-        self.job: Job | None = None
+    def __init__(self, spec: WorkerSpec, device: str) -> None:
         ours, theirs = socket.socketpair()
-        path = os.pathsep.join(entry or os.curdir for entry in sys.path)
-        limits = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
-        module = "feedline.search.engines.local_worker"
+        environment = {
+            "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
+            "OPENBLAS_NUM_THREADS": "1",
+            **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(spec.plan.cpus)),
+            **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _LOOPBACK),
+        }
+        arguments = [str(theirs.fileno()), device, json.dumps(asdict(spec))]
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), device],
-                env=os.environ | limits | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": path},
+            self.popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", "feedline.search.engines.local_worker", *arguments],
+                env=os.environ | environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # The worker ends when this closes, however we end.
                 stdout=2,  # What a model prints must not mix with the results.
             )
         self.connection: Connection[Any, Any] = Connection(ours.detach())
 
-    def send(self, message: Any) -> None:
-        with suppress(ConnectionError):  # Its death shows when we next read from it.
-            self.connection.send(message)
-
-    def close(self) -> str:
-        """End the process, and say how it ended."""
-        self.connection.close()
-        self.process.kill()
-        self.process.communicate()
-        status = self.process.returncode
-        if status >= 0:
-            return f"exit status {status}"
+    def receive(self) -> Message:
+        with suppress(EOFError, OSError):
+            message: Message = self.connection.recv()
+            return message
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(5)
+        self.popen.kill()
+        if (status := self.popen.wait()) >= 0:
+            return Died(f"exit status {status}")
         hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
-        return f"killed by {signal.Signals(-status).name}{hint}"
+        return Died(f"killed by {signal.Signals(-status).name}{hint}")
 
 
-class LocalEngine:
-    def __init__(self, devices: list[str], threads: int) -> None:
-        self.jobs = len(devices)
-        self._threads = threads
-        self._workers = [Worker(device, threads) for device in devices]
-        self._failed_starts = 0
+_LocalGroup = tuple[_Process, ...]
 
-    def provide(self, setting: "Setting") -> None:
-        objects = None
-        if setting.code.objects:
-            from feedline.search.engines.pickling import pickled_objects
 
-            objects = pickled_objects(setting.code)
-        self._welcome = replace(setting, code=replace(setting.code, objects={})), objects
+class LocalBackend:
+    def __init__(self, spec: WorkerSpec, gpus: int) -> None:
+        self._spec, self._devices = spec, assign_devices(spec.plan, gpus)
+        self._groups: list[_LocalGroup] = []
 
-    def perform(self, task: "Task") -> Any:
-        while not (worker := next((w for w in self._workers if w.ready), None)):
-            for starting in self._speaking(None):
-                with suppress(WorkerDied):
-                    self._receive(starting)
-        worker.send(task)
-        answer = self._receive(worker)
-        if isinstance(answer, FeedlineError):
-            raise answer
-        return answer
+    def pack(self, parcel: Parcel) -> Parcel:
+        return parcel.pickled()
 
-    def run(self, sweep: "Sweep") -> None:
-        deadline = math.inf
-        while time.monotonic() < deadline:
-            exhausted = sweep.stopping
-            for worker in self._workers:
-                if worker.ready and worker.job is None and not exhausted:
-                    worker.job = sweep.next_job()
-                    exhausted = worker.job is None
-                    if worker.job is not None:
-                        worker.send(worker.job)
-            busy = [worker for worker in self._workers if worker.job is not None]
-            if exhausted and not busy:
-                return
-            if sweep.stopping and deadline == math.inf:
-                deadline = sweep.wind_down()
-                for worker in busy:
-                    worker.process.terminate()
-            for worker in self._speaking(timeout=0.1):
-                self._attend(worker, sweep)
+    def start(self, slot: int) -> _LocalGroup:
+        ranks = enumerate(self._devices[slot])
+        group = tuple(_Process(replace(self._spec, rank=rank), device) for rank, device in ranks)
+        self._groups.append(group)
+        return group
 
-    def _attend(self, worker: Worker, sweep: "Sweep") -> None:
-        job = worker.job
-        try:
-            events = self._receive(worker)
-        except WorkerDied as death:
-            if job is not None:
-                sweep.lost(job, str(death))
-            return
-        if job is not None and events is None:
-            worker.job = None
-            sweep.ended(job)
-        elif job is not None:
-            pruned = sweep.report(job, events)
-            if job.awaits_verdict(events):
-                worker.send(pruned)
+    def send(self, group: _LocalGroup, command: Command) -> None:
+        for process in group:
+            if isinstance(command, Stop):
+                process.popen.terminate()
+            else:
+                with suppress(ConnectionError):
+                    process.connection.send(command)
 
-    def _speaking(self, timeout: float | None) -> list[Worker]:
-        readable = wait([worker.connection for worker in self._workers], timeout)
-        return [worker for worker in self._workers if worker.connection in readable]
+    def poll(self, deliver: Deliver) -> None:
+        senders = {each.connection: (group, each) for group in self._groups for each in group}
+        for connection in wait(senders, timeout=0.1):
+            group, process = senders[connection]  # type: ignore[index]
+            if group in self._groups:
+                deliver(group, process.receive())
 
-    def _receive(self, worker: Worker) -> Any:
-        """The worker's next message. A new one is given the setting, and a dead one replaced."""
-        try:
-            message = worker.connection.recv()
-        except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                worker.process.wait(5)
-            ending = worker.close()
-            self._failed_starts += not worker.ready
-            if self._failed_starts >= _FAILED_STARTS * self.jobs:
-                raise WorkFailed(
-                    f"Worker processes cannot start ({ending}). See their output above, and "
-                    "check that `import torch` works in this Python."
-                ) from None
-            self._workers[self._workers.index(worker)] = Worker(worker.device, self._threads)
-            raise WorkerDied(ending) from None
-        if not worker.ready:
-            worker.send(self._welcome)
-            worker.ready, self._failed_starts = True, 0
-        return message
+    def stop(self, group: _LocalGroup) -> None:
+        self._groups.remove(group)
+        _kill(group)
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.process.kill()
-        for worker in self._workers:
-            worker.close()
+        _kill(sum(self._groups, ()))
+        self._groups.clear()
 
 
-def assign_devices(jobs: int | None, experiment: Experiment, cpus: int, gpus: int) -> list[str]:
-    """One device for each worker, on a machine with this many cores and GPUs."""
-    share = experiment.resources.gpus
-    if share == "auto":
-        share = min(gpus, 1)
-    if share > min(gpus, 1):
+def _kill(processes: tuple[_Process, ...]) -> None:
+    for process in processes:
+        process.popen.kill()
+    for process in processes:
+        process.connection.close()
+        process.popen.communicate()
+
+
+def assign_devices(plan: WorkerPlan, gpus: int) -> list[list[str]]:
+    """The device of each rank of each job, on a machine with this many GPUs."""
+    if plan.gpus and not gpus:
         raise RunError(
-            f"resources.gpus is {share}, but "
-            + (
-                "a worker uses one GPU. For more, set resources.workers and use --engine ray."
-                if gpus
-                else "torch finds 0 GPUs here. Set it to auto or 0."
-            )
+            f"resources.gpus is {plan.gpus}, but torch finds 0 GPUs here. Set it to auto or 0."
         )
-    if jobs is None:
-        jobs = max(cpus // experiment.resources.cpus, 1)
-        jobs = min(jobs, gpus * math.floor(1 / share + 1e-9)) if share else jobs
-    jobs = min(jobs, experiment.trial_count)
-    return [f"cuda:{index % gpus}" if share else "cpu" for index in range(jobs)]
+    if plan.gpus == 1 and plan.workers > gpus:
+        raise RunError(
+            f"Each of a trial's {plan.workers} workers needs a GPU, but torch finds {gpus} here. "
+            "Lower resources.workers, or set resources.gpus to a fraction, to share them, or to 0."
+        )
+    workers = range(plan.jobs * plan.workers)
+    devices = [f"cuda:{index % gpus}" if plan.gpus else "cpu" for index in workers]
+    return [devices[first : first + plan.workers] for first in workers[:: plan.workers]]
 
 
-@contextmanager
-def open_local(jobs: int | None, experiment: Experiment) -> Iterator[LocalEngine]:
-    gpus = 0 if experiment.resources.gpus == 0 else usable_gpus()
-    devices = assign_devices(jobs, experiment, usable_cpus(), gpus)
-    engine = LocalEngine(devices, experiment.resources.cpus)
-    try:
-        yield engine
-    finally:
-        engine.close()
+def open_local(jobs: int | None, workload: Workload) -> WorkerPool:
+    machine = this_machine(workload.settings)
+    plan = plan_for(workload.settings, jobs, [machine])
+    return WorkerPool(LocalBackend(WorkerSpec(workload.runner, plan), machine["GPU"]), plan)

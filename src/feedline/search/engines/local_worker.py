@@ -1,38 +1,49 @@
-"""A worker process of the local engine.
-
-It says `None` when it is ready for work: once after it has started, and after each job. For a job
-it sends lists of events, and for a task one answer.
-"""
+"""The program that each of the local backend's processes runs."""
 
 import ctypes
-import gc
+import json
 import os
-import pickle
 import signal
 import sys
 import threading
-import traceback
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from feedline.errors import FeedlineError, WorkFailed
+from feedline.search.engines.parcel import Parcel
+from feedline.search.engines.plan import WorkerPlan
+from feedline.search.engines.worker import WorkerSpec, serve
 from feedline.search.streams import SafeStream
 
 _PR_SET_PDEATHSIG = 1
 
 
+class _SocketChannel:
+    def __init__(self, descriptor: int) -> None:
+        self.stopping = threading.Event()
+        self._connection: Connection[Any, Any] = Connection(descriptor)
+
+    def send(self, message: Any) -> None:
+        self._connection.send(message)
+
+    def receive(self) -> Any:
+        return self._connection.recv()
+
+    def unpack(self, parcel: Parcel) -> Parcel:
+        return parcel
+
+
 def main() -> None:
+    channel, device, spec = _SocketChannel(int(sys.argv[1])), sys.argv[2], json.loads(sys.argv[3])
     # A terminal's Ctrl-C reaches us too, but the driver says when to stop, by SIGTERM.
-    stopping = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, frame: stopping.set())
+    signal.signal(signal.SIGTERM, lambda number, frame: channel.stopping.set())
     _end_with_driver()
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     sys.stdout, sys.stderr = SafeStream(sys.stdout), SafeStream(sys.stderr)
-    with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])), sys.argv[2], stopping)
+    spec["plan"] = WorkerPlan(**spec["plan"])
+    with suppress(ConnectionError):  # The driver is gone.
+        serve(channel, WorkerSpec(**spec), lambda: device, "127.0.0.1")
 
 
 def _end_with_driver() -> None:
@@ -46,49 +57,6 @@ def _end_with_driver() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _serve(driver: "Connection[Any, Any]", device: str, stopping: threading.Event) -> None:
-    # Importing torch makes millions of objects that live for good. Collecting among them is waste.
-    gc.disable()
-    import torch
-
-    from feedline.loading.distributed import DistributedContext
-    from feedline.search import work
-    from feedline.search.jobs import Job
-    from feedline.search.timer import CheckpointTimer
-
-    gc.freeze()
-    gc.enable()
-    place = DistributedContext(torch.device(device))
-    if place.device.type == "cuda":
-        torch.cuda.set_device(place.device)
-    driver.send(None)
-    setting, objects = driver.recv()
-    if objects is not None:
-        setting = replace(setting, code=replace(setting.code, objects=pickle.loads(objects)))
-
-    while True:
-        request = driver.recv()
-        if not isinstance(request, Job):
-            try:
-                driver.send(work.perform(request, setting, place))
-            except FeedlineError as error:
-                driver.send(error)
-            except Exception as error:
-                failure = WorkFailed(f"A worker raised {type(error).__name__}: {error}")
-                failure.add_note(traceback.format_exc())
-                driver.send(failure)
-            continue
-        course = work.train(request, setting, place, CheckpointTimer(stopping.is_set))
-        verdict = None
-        with suppress(StopIteration):
-            while True:
-                events = course.send(verdict)
-                driver.send(events)
-                verdict = driver.recv() if request.awaits_verdict(events) else None
-        stopping.clear()
-        driver.send(None)
 
 
 if __name__ == "__main__":

@@ -217,7 +217,8 @@ class DryRun:
             shared = f" over {count(workers, 'worker')}" if workers > 1 else ""
             raise ExperimentError(
                 f"train.batch_size is {size}{shared}, which is too small. {found.headline} "
-                f"Use a batch_size of at least {2 * workers}, or LayerNorm."
+                f"Use a batch_size of at least {2 * workers}, or LayerNorm.",
+                key="train.batch_size",
             ) from error
 
     @torch.no_grad()
@@ -251,8 +252,8 @@ class DryRun:
             # A rate that overflows would make one trial diverge, which is no reason to stop all.
             optimizer_step(self._config, optimizer, parameters, lambda: loss, 1 / max(lr, 1))
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            raise ExperimentError(
-                f"train.optimizer: {name} cannot take a step with this model. {quote(error)}"
+            raise ExperimentError.at(
+                "train.optimizer", f"{name} cannot take a step with this model. {quote(error)}"
             ) from error
 
 

@@ -1,9 +1,4 @@
-"""The ray engine: reused actors of Ray Tune, on this machine or on a cluster.
-
-On the driver, `engine` hands out work to the actors that `pool` keeps alive. Each is a `worker`,
-which runs `serving` in a thread, or on all `ranks` of a Ray Train group if trials are
-data-parallel. Only `messages` pass between them, so no node needs to see the run folder.
-"""
+"""The Ray engine, on this machine or on a cluster. No node needs to see the run folder."""
 
 import threading
 from collections.abc import Iterator
@@ -15,51 +10,52 @@ from typing import TYPE_CHECKING
 from feedline.errors import RunError
 
 if TYPE_CHECKING:
-    from feedline.experiment.settings import Experiment
-    from feedline.search.engines import Engine, EngineOptions
+    from feedline.search.engines import EngineOptions
+    from feedline.search.engines.pool import WorkerPool
+    from feedline.search.observer import Observer
+    from feedline.search.workload import Workload
 
 _TUNE_NEEDS = ("fsspec", "pandas", "pyarrow", "requests")
 
 
 @contextmanager
-def open_ray(options: "EngineOptions", experiment: "Experiment") -> Iterator["Engine"]:
+def open_ray(
+    options: "EngineOptions", workload: "Workload", observer: "Observer"
+) -> Iterator["WorkerPool"]:
     advice = "Or leave out --engine ray: on one machine, the local engine gives the same trials."
-    require_tune("The ray engine", advice)
+    require_ray("The ray engine", advice, tune=bool(options.callbacks))
+    from feedline.search.engines.pool import WorkerPool
+    from feedline.search.engines.ray.backend import RayBackend
     from feedline.search.engines.ray.cluster import connected
+    from feedline.search.engines.worker import WorkerSpec
 
     # Ray's start is seconds of waiting for one process after another, on one core.
-    imports = threading.Thread(target=_import_ahead, args=(experiment,), daemon=True)
+    imports = threading.Thread(target=_import_ahead, args=(workload,), daemon=True)
     imports.start()
-    with connected(options, experiment) as plan:
+    with connected(options, workload.settings, observer) as plan:
         imports.join()
-        from feedline.search.engines.ray.callbacks import checked_callbacks
-        from feedline.search.engines.ray.engine import RayEngine
-        from feedline.search.engines.ray.pool import open_pool
-
-        callbacks = checked_callbacks(options.callbacks)
-        with open_pool(plan) as pool, RayEngine(pool, callbacks) as engine:
-            yield engine
+        backend = RayBackend(WorkerSpec(workload.runner, plan), observer)
+        with WorkerPool(backend, plan) as pool:
+            yield pool
 
 
-def require_tune(user: str, advice: str = "") -> None:
-    """Refuse to go on without Ray Tune, which is slow to import and needs more than Ray itself."""
+def require_ray(user: str, advice: str = "", *, tune: bool) -> None:
+    """Refuse to go on without Ray, or without Ray Tune, which needs more than Ray itself."""
     try:
         import_module("ray")
-        missing = next((name for name in _TUNE_NEEDS if find_spec(name) is None), None)
+        missing = next((name for name in _TUNE_NEEDS if tune and find_spec(name) is None), None)
     except ImportError as error:
         missing = error.name or "ray"
     if missing:
         raise RunError(
-            f"{user} needs Ray Tune, but {missing} is not installed. "
+            f"{user} needs {'Ray Tune' if tune else 'Ray'}, but {missing} is not installed. "
             f"Run: pip install 'feedline[ray]'. {advice}".rstrip()
         )
 
 
-def _import_ahead(experiment: "Experiment") -> None:
-    # Not ray.tune itself, which would remember the scratch HOME of a private instance's start.
-    names = ["pandas", "pyarrow.fs", "fsspec", "feedline.encoding.cache"]
-    if experiment.search.sampler == "tpe" or experiment.search.pruner != "none":
-        names.append("optuna")
+def _import_ahead(workload: "Workload") -> None:
+    search = workload.settings.search
+    optuna = ["optuna"] if search.sampler == "tpe" or search.pruner != "none" else []
     with suppress(ImportError):  # It is raised again where the module is needed.
-        for name in names:
+        for name in [*workload.slow_imports, *optuna]:
             import_module(name)

@@ -1,14 +1,10 @@
-"""The user's Tune callbacks, which see one Tune trial for each trial of the sweep.
-
-The pool's own trials would tell them little: one may be a check, a retry, or many fused trials.
-"""
+"""The user's Tune callbacks, which see one Tune trial for each trial of the sweep."""
 
 import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
-from weakref import WeakKeyDictionary
+from typing import Any, Self
 
 from ray.tune import Callback
 from ray.tune.callback import CallbackList
@@ -16,14 +12,10 @@ from ray.tune.experiment import Trial
 
 from feedline.errors import ArgumentError
 from feedline.search.events import Metrics
-from feedline.search.jobs import Job
-from feedline.search.study import TrialRecord
-
-if TYPE_CHECKING:
-    from feedline.search.sweep import Sweep
+from feedline.search.study import Study, TrialRecord
 
 
-def checked_callbacks(callbacks: Any) -> list[Callback]:
+def _checked(callbacks: Any) -> list[Callback]:
     given = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
     for callback in given:
         if not isinstance(callback, Callback):
@@ -34,8 +26,8 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
     return given
 
 
-class _Shown(Trial):
-    """A trial that Tune does not run. What callbacks write for it goes into the run folder."""
+class _ShownTrial(Trial):
+    """Tune does not run this trial. What callbacks write for it goes into the run folder."""
 
     def __init__(self, record: TrialRecord, run: Path) -> None:
         name = f"{'control' if record.control else 'trial'}_{record.number}"
@@ -68,14 +60,12 @@ class _Shown(Trial):
         Path(self.local_path).mkdir(parents=True, exist_ok=True)
 
 
-class Audience:
-    """Follows the ledger. So an epoch that a retried trial goes through again is shown once."""
+class TuneCallbacks:
+    """A listener that follows the records, so an epoch that a retry repeats is shown once."""
 
-    def __init__(self, callbacks: Sequence[Callback], sweep: "Sweep") -> None:
-        self._callbacks, self._sweep = CallbackList(list(callbacks)), sweep
-        self._anyone = bool(callbacks)
-        self._records: WeakKeyDictionary[Job, list[TrialRecord]] = WeakKeyDictionary()
-        self._open: dict[TrialRecord, _Shown] = {}
+    def __init__(self, callbacks: Any, run: Path) -> None:
+        self._callbacks, self._run = CallbackList(_checked(callbacks)), run
+        self._open: dict[TrialRecord, _ShownTrial] = {}
         self._trials: list[Trial] = []
         self._calls = 0
 
@@ -86,34 +76,32 @@ class Audience:
     def __exit__(self, *exception: object) -> None:
         self._callbacks.on_experiment_end(trials=self._trials)
 
-    def started(self, job: Job) -> None:
-        if not self._anyone:
-            return
-        self._records[job] = self._sweep.records(job)
-        for record in self._records[job]:
-            if record not in self._open:
-                self._open[record] = trial = _Shown(record, self._sweep.folder.root)
-                self._trials.append(trial)
-                trial.init_local_path()
-                trial.set_status(Trial.RUNNING)
-                self._callbacks.on_trial_start(**self._about(trial))
+    def advanced(self, record: TrialRecord, steps: int) -> None:
+        if record not in self._open:
+            self._open[record] = trial = _ShownTrial(record, self._run)
+            self._trials.append(trial)
+            trial.init_local_path()
+            trial.set_status(Trial.RUNNING)
+            self._callbacks.on_trial_start(**self._about(trial))
+        self._show_results(record)
 
-    def advanced(self, job: Job) -> None:
-        """Show the new epochs of the job's trials, and how they ended."""
-        for record in self._records.get(job, ()):
-            if (trial := self._open.get(record)) is None:
-                continue
-            while trial.epochs_shown < len(record.history):
-                trial.epochs_shown += 1
-                result = _result(record, trial)
-                self._callbacks.on_trial_result(**self._about(trial), result=result)
-                trial.update_last_result(result)
-            if record.state == "failed":
-                self._open.pop(record).set_status(Trial.ERROR)
-                self._callbacks.on_trial_error(**self._about(trial))
-            elif record.state != "unfinished":
-                self._open.pop(record).set_status(Trial.TERMINATED)
-                self._callbacks.on_trial_complete(**self._about(trial))
+    def ended(self, record: TrialRecord, study: Study) -> None:
+        self._show_results(record)
+        trial = self._open.pop(record)
+        if record.state == "failed":
+            trial.set_status(Trial.ERROR)
+            self._callbacks.on_trial_error(**self._about(trial))
+        else:
+            trial.set_status(Trial.TERMINATED)
+            self._callbacks.on_trial_complete(**self._about(trial))
+
+    def _show_results(self, record: TrialRecord) -> None:
+        trial = self._open[record]
+        while trial.epochs_shown < len(record.history):
+            trial.epochs_shown += 1
+            result = _result(record, trial)
+            self._callbacks.on_trial_result(**self._about(trial), result=result)
+            trial.update_last_result(result)
 
     def _about(self, trial: Trial) -> dict[str, Any]:
         self._calls += 1
@@ -125,7 +113,7 @@ def tune_metrics(metrics: Metrics, epoch: int) -> dict[str, Any]:
     return {name: math.nan if v is None else v for name, v in metrics.items()} | {"epoch": epoch}
 
 
-def _result(record: TrialRecord, trial: _Shown) -> dict[str, Any]:
+def _result(record: TrialRecord, trial: _ShownTrial) -> dict[str, Any]:
     epoch = trial.epochs_shown
     seconds = [sum(activities.values()) for activities in record.seconds[:epoch]]
     return {

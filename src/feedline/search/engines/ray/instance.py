@@ -4,13 +4,12 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
-import ray
 
-from feedline.sharing.private_ray import private_ray
+from feedline.sharing.private_ray import kill_at_shutdown, private_ray
 
 _NICENESS = "RAY_worker_niceness"
 
@@ -27,22 +26,15 @@ def sweeps_instance(**options: Any) -> Iterator[None]:
             stack.callback(os.environ.pop, _NICENESS, None)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Children inherit it.
         try:
+            others = set(psutil.Process().children())
             stack.enter_context(private_ray(**options))
-            node = ray._private.worker._global_node
-            _end_by_force(node)
-            stack.enter_context(_ended_with_driver(_descendants(node)))
+            kill_at_shutdown()
+            rays = set(psutil.Process().children()) - others
+            agents = [agent for process in rays for agent in process.children(recursive=True)]
+            stack.enter_context(_ended_with_driver(agents))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield
-
-
-def _descendants(node: Any) -> list[psutil.Process]:
-    """The processes that Ray's own have started: its agents, and later its workers."""
-    found = []
-    for _, process in node.live_processes():
-        with suppress(psutil.NoSuchProcess):
-            found += psutil.Process(process.pid).children(recursive=True)
-    return found
 
 
 @contextmanager
@@ -56,17 +48,3 @@ def _ended_with_driver(agents: list[psutil.Process]) -> Iterator[None]:
             yield
         finally:
             watcher.kill()
-
-
-def _end_by_force(node: Any) -> None:
-    """Ray would send each of its processes SIGTERM, and wait a second for it in vain."""
-    kill_all = node.kill_all_processes
-
-    def kill_now(**options: Any) -> None:
-        descendants = _descendants(node)
-        kill_all(**options | {"allow_graceful": False})
-        for descendant in descendants:
-            with suppress(psutil.NoSuchProcess):
-                descendant.kill()
-
-    node.kill_all_processes = kill_now

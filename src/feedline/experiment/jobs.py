@@ -1,0 +1,35 @@
+"""What the table workload and its runner say to each other. Only the runner imports torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.errors import FeedlineError
+from feedline.search.events import Metrics
+from feedline.training.config import TrialConfig
+from feedline.training.findings import Probe
+
+
+@dataclass(frozen=True)
+class TableJob:
+    configs: Sequence[TrialConfig]
+    fused: bool = False
+    catch: bool = True
+    """Whether an error in the model fails its trial. Otherwise it is raised."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What came of trying one configuration on a small batch."""
+
+    probe: Probe | None = None
+    error: FeedlineError | None = None
+    traceback: str = ""
+    missed_file: bool = False
+    """Whether the model looked for a file beside its code that is not there."""
+
+
+@dataclass(frozen=True)
+class Tested:
+    metrics: Metrics
+    predictions: bytes
+    """A safetensors file of `truth/<label>` and `predicted/<label>`, for the rows that have it."""

@@ -1,0 +1,41 @@
+"""Running one trial of an experiment again."""
+
+from typing import Any
+
+from feedline.errors import DataError, RunError
+from feedline.experiment.jobs import TableJob
+from feedline.experiment.queue import is_fused
+from feedline.experiment.request import Request
+from feedline.experiment.results import Results
+from feedline.experiment.trials import config_of
+from feedline.experiment.workload import TableWorkload
+from feedline.search.engines.inline import open_inline
+from feedline.search.observer import Observer
+from feedline.search.replay import replay, trial_to_replay
+from feedline.search.study import TrialRecord
+
+
+def replay_trial(
+    results: Results,
+    number: int,
+    observer: Observer,
+    *,
+    data: Any = None,
+    model: Any = None,
+    catch: bool = True,
+) -> TrialRecord:
+    folder, manifest = results.folder, results.manifest
+    original = trial_to_replay(results.study, number)
+    request = Request.stored(folder, data=data, model=model)
+    hint = "A replay needs the training data. If it has moved, give it with --data."
+    try:
+        prepared = request.prepare(observer.progress)
+    except DataError as error:
+        raise DataError(f"{error} {hint}") from error
+    if prepared.fingerprint != manifest.fingerprint:
+        raise RunError(f"The data is not what {folder.path} was tuned on. {hint}")
+
+    payload = TableJob([config_of(original, manifest)], bool(is_fused(original)), catch)
+    with open_inline(TableWorkload.runner, manifest.experiment.resources) as pool:
+        pool.provide(prepared.folds, request.code)
+        return replay(original, payload, pool, observer)

@@ -1,0 +1,166 @@
+"""A sweep of an experiment, on the driver: encode, check, search, test."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from feedline.errors import ExperimentError, WorkFailed
+from feedline.experiment.check import Findings, check_corners, describe_data
+from feedline.experiment.fusing import fusing_obstacle
+from feedline.experiment.jobs import TableJob, Tested
+from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
+from feedline.experiment.queue import TableQueue, is_fused
+from feedline.experiment.request import Request
+from feedline.experiment.settings import Experiment, differences
+from feedline.experiment.trials import config_of, derived_settings
+from feedline.search.engines.pool import WorkerDied, WorkerPool
+from feedline.search.events import Metrics
+from feedline.search.folder import RunFolder, provenance
+from feedline.search.observer import Observer
+from feedline.search.snapshot import class_digest, edits, take_snapshot
+from feedline.search.study import Study, TrialRecord, entry_for
+from feedline.training.scores import score_baseline, summarise
+from feedline.usercode import Code
+
+if TYPE_CHECKING:
+    from feedline.encoding.cache import Prepared
+
+_SECONDS_TO_CHECK = 2
+
+
+class TableWorkload:
+    runner = "feedline.experiment.runner:TableRunner"
+    slow_imports: Sequence[str] = ("feedline.encoding.cache",)
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.settings: Experiment = request.experiment
+
+    def open(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._stored = Manifest.read(folder) if folder.exists() else None
+        if self._stored is None:
+            snapshot = take_snapshot(self._request.code, self.settings.references())
+            folder.write({folder.code / name: source for name, source in snapshot.files.items()})
+        places = self._stored.places if self._stored else snapshot.places
+        # Workers run the folder's copy of the code, which no edit during the sweep changes.
+        self._code = Code(folder.code, places, self._request.code.objects)
+        if self._stored and (changes := self._changes(self._stored)):
+            raise folder.refusal(changes)
+
+    def prepare(self, pool: WorkerPool, observer: Observer) -> Study:
+        prepared = self._request.prepare(observer.progress)
+        describe_data(self._request, prepared, observer)
+        self._folds = prepared.folds
+        pool.provide(prepared.folds, self._code)
+        study = Study(self._folder, self.settings.search.metric, self.settings.mode)
+        if self._stored is None:
+            self._manifest = self._begin(prepared, self._check(pool, observer))
+        else:
+            self._manifest = self._resume(self._stored, prepared, study)
+        self.settings = self._manifest.experiment
+        if self._manifest != self._stored:
+            self._manifest.write(self._folder)
+        return study
+
+    def queue(self, study: Study, jobs: int, observer: Observer) -> TableQueue:
+        if obstacle := fusing_obstacle(self.settings, self._manifest.derived):
+            observer.warn(obstacle)
+        return TableQueue(self._manifest, study, jobs, observer)
+
+    def steps(self, record: TrialRecord | None = None) -> int:
+        space = self.settings.space
+        point = space.point(record.picks) if record else space.corner_points()[0]
+        return int(point.values["train"]["epochs"] or self._manifest.derived["epochs"])
+
+    def payload(self, records: Sequence[TrialRecord]) -> TableJob:
+        configs = [config_of(record, self._manifest) for record in records]
+        return TableJob(configs, bool(is_fused(records[0])))
+
+    def finish(self, study: Study, pool: WorkerPool) -> None:
+        best, folder = study.best, self._folder
+        if best is None or best.test is not None or not len(self._folds[0].test):
+            return
+        config = config_of(best, self._manifest)
+        weights = folder.weights(best, len(config.members(len(self._folds))))
+        try:
+            tested: Tested = pool.call("test", config, weights)
+        except WorkerDied as death:
+            raise WorkFailed(
+                f"A worker died while it tested the best trial ({death}). "
+                "All trials are kept: run the same command again."
+            ) from death
+        folder.write({folder.of(best) / TEST_PREDICTIONS: tested.predictions})
+        baseline = self._baseline("test", self._manifest.default_loss)
+        study.log([entry_for(best, "test", metrics=tested.metrics, baseline=baseline)])
+
+    def _changes(self, stored: Manifest) -> list[str]:
+        if changes := differences(stored.experiment, self.settings):
+            return changes
+        references = self.settings.references()
+        kept, now = (take_snapshot(code, references) for code in (self._code, self._request.code))
+        if changes := edits(kept, now):
+            return changes
+        is_same = stored.class_digest in (None, self._class_digest())
+        return [] if is_same else ["the code of the model class"]
+
+    def _class_digest(self) -> str | None:
+        model = self._code.objects.get(self.settings.model.reference or "")
+        return None if model is None else class_digest(model)
+
+    def _check(self, pool: WorkerPool, observer: Observer) -> Findings:
+        """Refuse a sweep that cannot work. One that fails for some parameters only may go on."""
+        try:
+            findings = check_corners(self._request, self._folds, pool, _SECONDS_TO_CHECK)
+        except WorkerDied as death:
+            observer.warn(f"A worker died while it checked the model ({death}).")
+            return Findings([], [])
+        if not findings.probes or any(isinstance(f, ExperimentError) for f in findings.faults):
+            findings.raise_faults()
+        for fault in findings.faults:
+            observer.warn(f"The model is faulty for some parameters. {fault}")
+        for warning in findings.warnings:
+            observer.warn(warning)
+        return findings
+
+    def _begin(self, prepared: "Prepared", findings: Findings) -> Manifest:
+        with self._folder.writing():
+            for index, encoders in enumerate(prepared.encoders):
+                (self._folder.encoders / str(index)).mkdir(parents=True)
+                encoders.save(self._folder.encoders / str(index))
+        train, source = self.settings.train, self._request.source
+        own_loss = any(probe.own_loss for probe in findings.probes)
+        default_loss = not (train.loss or train.loss_weights or own_loss)
+        return Manifest(
+            experiment=self.settings,
+            derived=derived_settings(self.settings, len(prepared.folds[0].train)),
+            source=str(source) if isinstance(source, Path) else None,
+            source_digest=prepared.source_digest,
+            fingerprint=prepared.fingerprint,
+            summary=prepared.summary,
+            notices=prepared.notices,
+            warnings=prepared.warnings,
+            places=dict(self._code.places),
+            class_digest=self._class_digest(),
+            baseline=self._baseline("val", default_loss),
+            default_loss=default_loss,
+            **provenance(),
+        )
+
+    def _resume(self, stored: Manifest, prepared: "Prepared", study: Study) -> Manifest:
+        """Take over what may differ from the first time: the trials, resources and data's path."""
+        if prepared.fingerprint != stored.fingerprint:
+            if prepared.source_digest == stored.source_digest:
+                change = (
+                    f"the encoding of the same data, since feedline {stored.versions['feedline']}"
+                )
+            else:
+                change = f"the data: it is not what {stored.source or 'the frame'} held"
+            raise self._folder.refusal([change])
+        trials, source = max(self.settings.search.trials, len(study.trials)), self._request.source
+        resumed = replace(stored, experiment=self.settings.with_overrides(trials=trials))
+        return replace(resumed, source=str(source)) if isinstance(source, Path) else resumed
+
+    def _baseline(self, split: str, with_loss: bool) -> Metrics:
+        return summarise([score_baseline(split, fold, with_loss) for fold in self._folds])[0]

@@ -1,0 +1,85 @@
+"""What all of a sweep's workers need: its data and its code. It reaches each of them once."""
+
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import ModelError
+from feedline.search.snapshot import is_installed
+from feedline.usercode import Code
+
+_VARIABLES = ("FEEDLINE_CHECKPOINT_SECONDS",)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    data: Any
+    code: Code
+    objects: bytes | None = None
+    """`code.objects` as a pickle, for workers that cannot import a script's or a notebook's."""
+
+    def pickled(self) -> "Parcel":
+        """The parcel in a form that plain pickle takes to another process."""
+        objects = _pickled(self.code.objects) if self.code.objects else None
+        return Parcel(self.data, replace(self.code, objects={}), objects)
+
+    def loaded_code(self) -> Code:
+        if self.objects is None:
+            return self.code
+        return replace(self.code, objects=pickle.loads(self.objects))
+
+
+@dataclass(frozen=True)
+class PortableParcel:
+    """A parcel for another machine, which has none of the driver's files or variables."""
+
+    parcel: Parcel
+    files: Mapping[str, bytes]
+    """The content of the code's folder."""
+    directory: Path = field(default_factory=Path.cwd)
+    variables: Mapping[str, str] = field(
+        default_factory=lambda: {
+            name: os.environ[name] for name in _VARIABLES if name in os.environ
+        }
+    )
+
+    def open(self, scratch: Path) -> Parcel:
+        """Write the code to a new folder in `scratch`, and make this process like the driver's."""
+        scratch.mkdir(parents=True, exist_ok=True)
+        root = Path(tempfile.mkdtemp(prefix="code-", dir=scratch))
+        for name, source in self.files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(source)
+        os.environ.update(self.variables)
+        # Where a node has this folder, a model's relative paths mean what they do without Ray.
+        with suppress(OSError):
+            os.chdir(self.directory)
+        return replace(self.parcel, code=replace(self.parcel.code, root=root))
+
+
+def _pickled(objects: Mapping[str, Any]) -> bytes:
+    """The objects by value, unless they are installed."""
+    import cloudpickle
+
+    names = {value.__module__ for value in objects.values()}
+    names -= cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names if name in sys.modules]
+    own = [module for module in modules if not is_installed(getattr(module, "__file__", "") or "")]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(dict(objects)))
+    except Exception as error:
+        raise ModelError(
+            f"The model class cannot be sent to the workers: {error}. It must not refer to an "
+            "open file, a lock or the like. Create such things inside its constructor."
+        ) from error
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
