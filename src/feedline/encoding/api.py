@@ -7,24 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from feedline.encoding.cache import prepare
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.schema import Schema
-from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec, ReadSpec, SplitSpec
-from feedline.errors import ArgumentError, suggest
+from feedline.encoding.spec import DataSpec
+from feedline.errors import ArgumentError
+from feedline.search.settings.messages import reworded
 from feedline.table import Table
 from feedline.usercode import Code
 
 ColumnsArgument: TypeAlias = str | Sequence[str] | Mapping[str, Any]
-
-_SECTIONS: dict[str, type[BaseModel]] = {
-    "inputs": InputSpec,
-    "labels": LabelSpec,
-    "split": SplitSpec,
-    "read": ReadSpec,
-}
 
 
 @dataclass(frozen=True)
@@ -67,23 +61,16 @@ def encode(
     """
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise ArgumentError(f"seed is {seed!r}. Give a whole number.")
-    spec = _spec({"labels": labels, "inputs": inputs, "meta": meta, "split": split, "read": read})
+    settings = {"labels": labels, "inputs": inputs, "meta": meta, "split": split, "read": read}
+    try:
+        spec = DataSpec.model_validate(settings)
+    except ValidationError as error:
+        path, problem = next(reworded(error, DataSpec, searchable=(), homes={}))
+        where = ".".join(map(str, path))
+        raise ArgumentError(f"{where}: {problem}" if where else problem) from None
     source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
     prepared = prepare(spec, source=source, code=Code(), seed=int(seed), meta=True)
     for text in (*prepared.omissions, *prepared.warnings):
         warnings.warn(text, stacklevel=2)
     (fold,), (encoders,) = prepared.folds, prepared.encoders
     return EncodedData(fold.train, fold.validation, fold.test, encoders, prepared.notices)
-
-
-def _spec(settings: dict[str, Any]) -> DataSpec:
-    try:
-        return DataSpec.model_validate(settings)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place, problem = first["loc"], first["msg"].removeprefix("Value error, ").rstrip(".") + "."
-        if first["type"] == "extra_forbidden":
-            known = _SECTIONS[str(place[0])].model_fields
-            problem = f"There is no such setting. {suggest(place[-1], known)}"
-        where = ".".join(map(str, place))
-        raise ArgumentError(f"{where}: {problem}" if where else problem) from None

@@ -10,7 +10,7 @@ import feedline as fl
 from feedline.cli.findings import print_columns
 from feedline.encoding.column_types import ColumnType, Encoded, InputLayout
 from feedline.encoding.encoders import Encoders
-from feedline.encoding.spec.columns import INPUT_TYPES, RegisteredType
+from feedline.encoding.spec import INPUT_TYPES, RegisteredType
 from feedline.encoding.staging import absent, text_of
 from feedline.errors import ArgumentError
 from feedline.table.columns import Dense, Ragged, offsets_of

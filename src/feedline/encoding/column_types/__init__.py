@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
-from feedline.encoding.spec import InputSpec, LabelSpec
-from feedline.encoding.spec.columns import registered_type
+from feedline.encoding.spec import InputSpec, LabelSpec, registered_type
 from feedline.encoding.staging import Keep, ParseHints, Stage
 from feedline.encoding.staging.parsing import parse_class_codes, parse_number_columns
 

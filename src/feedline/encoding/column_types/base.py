@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
 class ColumnType(ABC):
     """A subclass is one type of column, and an instance is one column's fitted encoder.
 
-    The subclass is a frozen dataclass, listed in `spec.columns.INPUT_TYPES`. Its fields are all
+    The subclass is a frozen dataclass, listed in `spec.INPUT_TYPES`. Its fields are all
     that it learns, and are saved as JSON. Any step may raise `BadCell`.
     """
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.encoding.spec.columns import INPUT_TYPES
+from feedline.encoding.spec import INPUT_TYPES
 from feedline.experiment.settings.experiment import Experiment
 from feedline.search.settings.comparing import LONGEST_KEY, inline
 from feedline.search.settings.mistakes import KeyPath, dotted
