@@ -4,8 +4,8 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from feedline.encoding.inference import infer
 from feedline.encoding.spec import DataSpec
+from feedline.encoding.survey import infer
 from feedline.errors import DataError
 from feedline.usercode import Code
 

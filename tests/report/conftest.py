@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
-from feedline.encoding.staging import ParseHints
+from feedline.encoding.staging.parsing import ParseHints
 from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
 from feedline.experiment.results import Results
 from feedline.experiment.settings import parse

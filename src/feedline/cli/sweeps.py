@@ -88,7 +88,7 @@ def init(
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
     from feedline.cli.terminal import print_file
-    from feedline.encoding.inference import infer
+    from feedline.encoding.survey import infer
     from feedline.experiment.settings import dump
 
     if not labels:

@@ -18,14 +18,15 @@ from feedline.encoding.column_types import column_type
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.encoders.saved import Saved
-from feedline.encoding.inference import Survey, survey
 from feedline.encoding.profile import Profile, summarise
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Fold, Input, Schema
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
-from feedline.encoding.staging import Spool, Stage, absent
-from feedline.encoding.staging.stage import ProgressCallback
+from feedline.encoding.staging.column import absent
+from feedline.encoding.staging.spool import Spool
+from feedline.encoding.staging.stage import ProgressCallback, Stage
+from feedline.encoding.survey import Survey, survey
 from feedline.errors import DataError
 from feedline.table import Table, TableWriter
 from feedline.table.columns import Column

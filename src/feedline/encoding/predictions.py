@@ -16,7 +16,8 @@ from feedline import atomic
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.fitted import stage_new_rows
 from feedline.encoding.encoders.labels import spell_answers
-from feedline.encoding.staging import Spool, StagedColumn, text_of
+from feedline.encoding.staging.column import StagedColumn, text_of
+from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import ArgumentError
 from feedline.table import Table

@@ -8,9 +8,10 @@ import polars as pl
 
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.column_types import column_type
-from feedline.encoding.inference import Survey
 from feedline.encoding.schema import Input, Schema
-from feedline.encoding.staging import Piece, StagedColumn, absent, text_of
+from feedline.encoding.staging.column import StagedColumn, absent, text_of
+from feedline.encoding.staging.spool import Piece
+from feedline.encoding.survey import Survey
 from feedline.order.counter import Bits, bits_between
 
 _SHOWN_CLASSES = 50

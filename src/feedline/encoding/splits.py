@@ -12,7 +12,8 @@ from feedline.encoding.cells.spelling import Mask, missing_spellings, refuse
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.spec import SplitSpec
-from feedline.encoding.staging import Stage, StagedColumn
+from feedline.encoding.staging.column import StagedColumn
+from feedline.encoding.staging.stage import Stage
 from feedline.encoding.stratify import Codes
 from feedline.errors import DataError, suggest
 from feedline.order import derive_seed

@@ -11,7 +11,7 @@ from feedline.cli.findings import print_columns
 from feedline.encoding.column_types import ColumnType, Encoded, InputLayout
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.spec import INPUT_TYPES, RegisteredType
-from feedline.encoding.staging import absent, text_of
+from feedline.encoding.staging.column import absent, text_of
 from feedline.errors import ArgumentError
 from feedline.table.columns import Dense, Ragged, offsets_of
 from feedline.training.batches import _padded

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline.encoding.column_types import keep_for, parse_columns
-from feedline.encoding.reading import chunk, open_reader
+from feedline.encoding.reading import chunk
+from feedline.encoding.reading.source import open_reader
 from feedline.encoding.spec import InputSpec, ReadSpec
-from feedline.encoding.staging import Spool, Stage
-from feedline.encoding.staging.stage import silent
+from feedline.encoding.staging.spool import Spool
+from feedline.encoding.staging.stage import Stage, silent
 
 # A word starts and ends with a letter that no spelling of missing has.
 WORDS = st.text("abé€ ,;|\t\n\"'=7.", max_size=6).map("x{}z".format)

@@ -16,7 +16,8 @@ from feedline.encoding.cache import entry
 from feedline.encoding.cache.entry import Prepared
 from feedline.encoding.cache.locks import Lease, gate
 from feedline.encoding.cache.upkeep import location
-from feedline.encoding.reading import as_frame, content_digest
+from feedline.encoding.reading.frames import as_frame
+from feedline.encoding.reading.source import content_digest
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import SPLITS
 from feedline.encoding.staging.stage import ProgressCallback, silent

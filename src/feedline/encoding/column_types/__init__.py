@@ -6,8 +6,9 @@ from functools import cache
 
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.spec import InputSpec, LabelSpec, registered_type
-from feedline.encoding.staging import Keep, ParseHints, Stage
-from feedline.encoding.staging.parsing import parse_class_codes, parse_number_columns
+from feedline.encoding.staging.column import Keep
+from feedline.encoding.staging.parsing import ParseHints, parse_class_codes, parse_number_columns
+from feedline.encoding.staging.stage import Stage
 
 __all__ = ["ColumnType", "Encoded", "InputLayout", "column_type", "keep_for", "parse_columns"]
 

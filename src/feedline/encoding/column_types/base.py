@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.schema import Form, Input
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Keep, ParseHints, StagedColumn
+from feedline.encoding.staging.column import Keep, StagedColumn
+from feedline.encoding.staging.parsing import ParseHints
 from feedline.table.columns import Dense, Ragged
 from feedline.usercode import Code
 

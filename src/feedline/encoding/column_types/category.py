@@ -19,7 +19,7 @@ from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.schema import FIRST_CLASS_CODE, MISSING_CODE, UNSEEN_CODE
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import StagedColumn
+from feedline.encoding.staging.column import StagedColumn
 from feedline.errors import DataError
 from feedline.table.columns import Dense
 from feedline.usercode import Code

@@ -13,7 +13,7 @@ from feedline.encoding.cells.spelling import Mask, refuse
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import StagedColumn, absent
+from feedline.encoding.staging.column import StagedColumn, absent
 from feedline.errors import DataError, FeedlineError, ModelError
 from feedline.table.columns import Dense
 from feedline.usercode import Code

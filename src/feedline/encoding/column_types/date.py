@@ -13,15 +13,9 @@ from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.column_types.number import moments, scaled
 from feedline.encoding.schema import Input
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import (
-    Keep,
-    ParseHints,
-    Piece,
-    StagedColumn,
-    absent,
-    is_date,
-    text_of,
-)
+from feedline.encoding.staging.column import Keep, StagedColumn, absent, is_date, text_of
+from feedline.encoding.staging.parsing import ParseHints
+from feedline.encoding.staging.spool import Piece
 from feedline.usercode import Code
 
 _DAY = 86_400

@@ -11,7 +11,7 @@ from feedline.encoding.cells.numbers import LARGEST
 from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Keep, StagedColumn, absent
+from feedline.encoding.staging.column import Keep, StagedColumn, absent
 from feedline.table.columns import Dense
 from feedline.usercode import Code
 

@@ -9,7 +9,7 @@ from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.column_types.number import scaled
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Keep, StagedColumn, absent
+from feedline.encoding.staging.column import Keep, StagedColumn, absent
 from feedline.usercode import Code
 
 _QUANTILES = 1001

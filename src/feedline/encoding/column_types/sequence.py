@@ -12,7 +12,7 @@ from feedline.encoding.cells.spelling import Mask, refuse
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.schema import Input
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import StagedColumn, absent, text_of
+from feedline.encoding.staging.column import StagedColumn, absent, text_of
 from feedline.errors import DataError
 from feedline.table.columns import Dense, Ragged, offsets_of
 from feedline.usercode import Code

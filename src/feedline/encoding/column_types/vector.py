@@ -11,7 +11,9 @@ from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.column_types.number import moments, scaled
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Keep, ParseHints, Piece, StagedColumn, absent, text_of
+from feedline.encoding.staging.column import Keep, StagedColumn, absent, text_of
+from feedline.encoding.staging.parsing import ParseHints
+from feedline.encoding.staging.spool import Piece
 from feedline.errors import DataError
 from feedline.usercode import Code
 

@@ -14,11 +14,13 @@ from feedline import atomic
 from feedline.encoding.column_types import ColumnType, Encoded, keep_for, parse_columns
 from feedline.encoding.encoders.labels import encode_label
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
-from feedline.encoding.reading import SourceReader, open_reader, tidy_name
+from feedline.encoding.reading.header import tidy_name
+from feedline.encoding.reading.source import SourceReader, open_reader
 from feedline.encoding.schema import Schema
 from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
-from feedline.encoding.staging import Keep, Spool, Stage, require_columns, text_of
-from feedline.encoding.staging.stage import ProgressCallback, silent
+from feedline.encoding.staging.column import Keep, text_of
+from feedline.encoding.staging.spool import Spool
+from feedline.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
 from feedline.errors import DataError
 from feedline.table import Table
 from feedline.table.columns import Column, Dense, Ragged, Text, offsets_of

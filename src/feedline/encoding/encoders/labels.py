@@ -22,7 +22,7 @@ from feedline.encoding.column_types import Encoded
 from feedline.encoding.column_types.number import NumberColumn
 from feedline.encoding.schema import Label
 from feedline.encoding.spec import LabelSpec
-from feedline.encoding.staging import StagedColumn, absent
+from feedline.encoding.staging.column import StagedColumn, absent
 from feedline.errors import DataError, suggest
 from feedline.table.columns import Dense
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from feedline.encoding.column_types import column_type
 from feedline.encoding.schema import OPTIONAL, Input, Label
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging import ParseHints
+from feedline.encoding.staging.parsing import ParseHints
 from feedline.errors import DataError
 from feedline.usercode import is_reference
 

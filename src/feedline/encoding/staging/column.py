@@ -20,7 +20,7 @@ from feedline.encoding.cells.spelling import (
     without,
 )
 from feedline.encoding.cells.vectors import holds_vectors
-from feedline.encoding.reading import SourceLocations
+from feedline.encoding.reading.chunk import SourceLocations
 from feedline.encoding.spec import ReadSpec
 from feedline.encoding.staging.spool import Piece, PieceHandle, Spool
 from feedline.errors import DataError

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import polars as pl
 
 from feedline.encoding.cells.spelling import as_text, missing_spellings, without
-from feedline.encoding.reading import Chunk, SourceLocations, SourceReader, tidy_name
+from feedline.encoding.reading.chunk import Chunk, SourceLocations
+from feedline.encoding.reading.header import tidy_name
+from feedline.encoding.reading.source import SourceReader
 from feedline.encoding.spec import ReadSpec
 from feedline.encoding.staging.column import Keep, StagedColumn, is_text, text_of
 from feedline.encoding.staging.spool import Spool

@@ -16,7 +16,9 @@ from feedline.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_tru
 from feedline.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging import Piece, Stage, StagedColumn, absent, is_date, is_text, text_of
+from feedline.encoding.staging.column import StagedColumn, absent, is_date, is_text, text_of
+from feedline.encoding.staging.spool import Piece
+from feedline.encoding.staging.stage import Stage
 from feedline.errors import DataError
 
 _MOST_CODES = 100

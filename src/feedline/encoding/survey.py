@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.encoding.column_types import column_type, keep_for, parse_columns
-from feedline.encoding.inference.columns import LeftOut, infer_input, infer_label
-from feedline.encoding.reading import SourceReader, open_reader, tidy_name
+from feedline.encoding.inference import LeftOut, infer_input, infer_label
 from feedline.encoding.reading.chunk import Omission
+from feedline.encoding.reading.header import tidy_name
+from feedline.encoding.reading.source import SourceReader, open_reader
 from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
-from feedline.encoding.staging import Keep, ParseHints, Spool, Stage, require_columns
-from feedline.encoding.staging.stage import ProgressCallback, silent
+from feedline.encoding.staging.column import Keep
+from feedline.encoding.staging.parsing import ParseHints
+from feedline.encoding.staging.spool import Spool
+from feedline.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
 from feedline.errors import DataError
 from feedline.usercode import Code
 
