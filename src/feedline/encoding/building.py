@@ -18,7 +18,7 @@ from feedline.encoding.column_types import column_type
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.encoders.saved import Saved
-from feedline.encoding.profile import Profile, summarise
+from feedline.encoding.profile import profile, summarise
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Fold, Input, Schema
 from feedline.encoding.spec import DataSpec
@@ -68,7 +68,7 @@ def build(
     with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
-        profiling = thread.submit(Profile.of, found)
+        profiling = thread.submit(profile, found)
         labels, advice = found.spec.labels, stage.missing_label_advice()
         targets = {
             name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
@@ -76,8 +76,8 @@ def build(
         split = split_rows(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
-        profile = profiling.result()
-        gapped = [name for name in found.inputs if profile.extents[name].missing]
+        extents, hashes = profiling.result()
+        gapped = [name for name in found.inputs if extents[name].missing]
 
         encoded, fitted = [], []
         for fold in range(folds):
@@ -101,10 +101,10 @@ def build(
         *_misspelled(encoded[0].schema),
         *_unlearnable(encoded),
         *_unmeasurable(targets, first),
-        *leaks.repeated_rows(profile.hashes, split),
-        *leaks.telling_inputs(encoded[0], profile.hashes[first["train"]]),
+        *leaks.repeated_rows(hashes, split),
+        *leaks.telling_inputs(encoded[0], hashes[first["train"]]),
     ]
-    summary = summarise(found, profile, encoded[0].schema, first, folds)
+    summary = summarise(found, extents, encoded[0].schema, first, folds)
     omissions = [str(notice) for notice in notices if isinstance(notice, Omission)]
     return BuiltData(
         encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary

@@ -58,10 +58,11 @@ def infer_input(
     if not categorical and holds_numbers(column, remarks.append, truths=True):
         if listed:
             return _NUMBER
-        _require_values(column)
+        if all(absent(piece).all() for piece in column):
+            raise LeftOut("no values")
         if _numbers_rows(column, stage.unlabelled) and not _SCALE_NAME.search(name):
             raise LeftOut("an id that numbers the rows")
-        if not (_ID_NAME.search(name) and _is_whole(column)):
+        if not _ID_NAME.search(name) or any(_whole(piece) is None for piece in column):
             return _NUMBER
         remarks.append(f"{name!r} is taken as a category, since its name says that it is an id.")
     stage.spell([name])
@@ -83,11 +84,6 @@ def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
     return InputSpec(type="vector")
 
 
-def _require_values(column: StagedColumn) -> None:
-    if all(absent(piece).all() for piece in column):
-        raise LeftOut("no values")
-
-
 def _numbers_rows(column: StagedColumn, left_out: int) -> bool:
     """Return whether it counts from 0 or 1, with no more gaps than rows were left out."""
     first = last = -1.0
@@ -100,10 +96,6 @@ def _numbers_rows(column: StagedColumn, left_out: int) -> bool:
         first, last = numbers[0] if first < 0 else first, numbers[-1]
     rows = len(column) + left_out
     return len(column) >= _FEWEST_COUNTED and last <= rows - (first == 0)
-
-
-def _is_whole(column: StagedColumn) -> bool:
-    return all(_whole(piece) is not None for piece in column)
 
 
 def _whole(piece: Piece) -> Floats | None:

@@ -68,15 +68,12 @@ def predict_frames(
             report("Predicting", done := done + len(frame), len(stage))
             yield frame
     if notice:
-        lacking = [name for name in first.saved.meta if name not in stage.columns]
-        if stage.empty_rows:
-            notice(
-                f"Skipped {stage.empty_rows:,} row(s) of {stage.name} in which all cells are empty."
-            )
-        for text in (
-            *(f"{stage.name} has no meta column {name!r} to carry along." for name in lacking),
-            *first.unknown_notices(unknown[0]),
-        ):
+        if empty := stage.reader.empty_rows:
+            notice(f"Skipped {empty:,} row(s) of {stage.name} in which all cells are empty.")
+        for name in first.saved.meta:
+            if name not in stage.columns:
+                notice(f"{stage.name} has no meta column {name!r} to carry along.")
+        for text in first.unknown_notices(unknown[0]):
             notice(text)
 
 

@@ -27,26 +27,20 @@ class Extent:
     """`low` and `high` bound the numbers, or the lengths of text. Without values they are NaN."""
 
 
-@dataclass(frozen=True)
-class Profile:
-    extents: dict[str, Extent]
-    hashes: Bits
-    """Rows with equal inputs and labels have equal hashes."""
-
-    @classmethod
-    def of(cls, survey: Survey) -> "Profile":
-        hashes = np.zeros(len(survey.stage), np.uint64)
-        names = [*survey.inputs, *survey.spec.labels]
-        return cls({name: _scan(survey.stage[name], hashes) for name in names}, hashes)
+def profile(survey: Survey) -> tuple[dict[str, Extent], Bits]:
+    """Return each column's extent, and hashes that are equal for equal inputs and labels."""
+    hashes = np.zeros(len(survey.stage), np.uint64)
+    names = [*survey.inputs, *survey.spec.labels]
+    return {name: _scan(survey.stage[name], hashes) for name in names}, hashes
 
 
 def summarise(
-    survey: Survey, profile: Profile, schema: Schema, rows: dict[str, Mask], folds: int
+    survey: Survey, extents: dict[str, Extent], schema: Schema, rows: dict[str, Mask], folds: int
 ) -> dict[str, Any]:
     """Describe the data as JSON. Rows, classes and counts are those of the first fold."""
     columns: list[dict[str, Any]] = []
     for name, spec in (survey.inputs | survey.spec.labels).items():
-        extent, described = profile.extents[name], schema[name]
+        extent, described = extents[name], schema[name]
         role = "label" if name in schema.labels else "input"
         column: dict[str, Any] = {"name": name, "role": role, "type": spec.type}
         column["missing"] = extent.missing

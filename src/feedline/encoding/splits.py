@@ -12,7 +12,7 @@ from feedline.encoding.cells.spelling import Mask, missing_spellings, refuse
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.spec import SplitSpec
-from feedline.encoding.staging.column import StagedColumn
+from feedline.encoding.staging.column import StagedColumn, text_of
 from feedline.encoding.staging.stage import Stage
 from feedline.encoding.stratify import Codes
 from feedline.errors import DataError, suggest
@@ -161,8 +161,8 @@ def _from_column(column: StagedColumn, spec: SplitSpec) -> Codes:
             )
         codes = np.array([_TRAIN, *listed.values()], np.int16)
         return np.asarray(codes[found.clip(min=-1) + 1])
-    for (start, _), cells in zip(column.placed(), column.texts(), strict=True):
-        words = _without_zero_decimals(cells.str.to_lowercase())
+    for start, piece in column.placed():
+        words = _without_zero_decimals(text_of(piece).str.to_lowercase())
         sides = words.replace_strict(_SPELLINGS, default=None)
         with column.blamed(start):
             refuse(

@@ -7,7 +7,7 @@ from feedline.encoding.column_types import column_type, keep_for, parse_columns
 from feedline.encoding.inference import LeftOut, infer_input, infer_label
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.reading.header import tidy_name
-from feedline.encoding.reading.source import SourceReader, open_reader
+from feedline.encoding.reading.source import open_reader
 from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
 from feedline.encoding.staging.column import Keep
 from feedline.encoding.staging.parsing import ParseHints
@@ -45,7 +45,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     named = _named(spec)
     reader = open_reader(source, spec.read, named)
     require_columns(reader, named)
-    asked = spec.inputs or _other_columns(reader, named)
+    taken, untyped = set(map(tidy_name, named)), InputSpec()
+    asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
     keeps = dict.fromkeys(named, Keep.ALL)
     keeps |= {name: keep_for(column) for name, column in (asked | spec.labels).items()}
     # A label's spelling is that of the predictions, so it must outlast the choice of its type.
@@ -69,16 +70,13 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
             inputs[name] = column_type(column.type).complete(stage[name], column)
         except LeftOut as reason:
             left_out[name] = str(reason)
-    notices += _left_out_notices(left_out)
+    reasons = _left_out_notices(left_out)
     if not inputs:
-        raise DataError(
-            " ".join([f"{stage.name} has no column to learn from.", *_left_out_notices(left_out)])
-            if left_out
-            else f"{stage.name} has no column to learn from, besides {', '.join(map(repr, named))}."
-        )
+        besides = "" if left_out else f", besides {', '.join(map(repr, named))}"
+        raise DataError(" ".join([f"{stage.name} has no column to learn from{besides}.", *reasons]))
     hints = parse_columns(stage, inputs | labels)
     complete = spec.model_copy(update={"inputs": inputs, "labels": labels})
-    return Survey(complete, stage, hints, left_out, notices)
+    return Survey(complete, stage, hints, left_out, notices + reasons)
 
 
 def _named(spec: DataSpec) -> dict[str, str]:
@@ -94,11 +92,6 @@ def _named(spec: DataSpec) -> dict[str, str]:
         for name in names:
             named.setdefault(name, f"{setting} names")
     return named
-
-
-def _other_columns(reader: SourceReader, named: dict[str, str]) -> dict[str, InputSpec]:
-    taken, unknown = set(map(tidy_name, named)), InputSpec()
-    return {name: unknown for name in reader.columns if name not in taken}
 
 
 def _left_out_notices(left_out: dict[str, str]) -> list[str]:

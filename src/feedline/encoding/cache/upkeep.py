@@ -48,9 +48,10 @@ def location() -> Path:
 def entries() -> list[CacheEntry]:
     """Return the entries, from the one that was used last."""
     found = []
-    for folder in _folders():
-        with suppress(FileNotFoundError):  # Another process has just removed it.
-            found.append(_describe(folder, _is_busy(folder)))
+    for folder in list(location().glob("*/")):
+        if _KEY.fullmatch(folder.name):
+            with suppress(FileNotFoundError):  # Another process has just removed it.
+                found.append(_describe(folder, _is_busy(folder)))
     return sorted(found, key=lambda entry: entry.used, reverse=True)
 
 
@@ -60,10 +61,6 @@ def clear() -> Cleared:
     for entry in entries():
         (cleared.removed if _remove(location() / entry.key) else cleared.kept).append(entry)
     return cleared
-
-
-def _folders() -> list[Path]:
-    return [path for path in location().glob("*/") if _KEY.fullmatch(path.name)]
 
 
 def _is_busy(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 """This module parses dates and times to seconds since 1970. Zones are converted to UTC."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -50,43 +49,31 @@ def are_dates(cells: pl.Series) -> pl.Series:
     return found & pl.select(pl.any_horizontal(map(cells.str.contains, _FORMS))).to_series()
 
 
-@dataclass(frozen=True)
-class DayOrder:
-    """Each field is the first row that puts the day first, the month first, or leaves it open."""
-
-    day_first: int | None = None
-    month_first: int | None = None
-    open: int | None = None
-
-    @classmethod
-    def of(cls, pieces: Iterable[tuple[int, pl.Series]]) -> "DayOrder":
-        rows: dict[str, int] = {}
-        for start, cells in pieces:
-            fields = cells.str.extract_groups(r"^\D*([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?[0-9]{2}")
-            first, second = fields.struct.unnest().cast(pl.Int8)
-            signs = {"day_first": first > 12, "month_first": second > 12, "open": first != second}
-            for name, sign in signs.items():
-                if len(found := sign.arg_true()):
-                    rows.setdefault(name, start + found[0])
-        return cls(**rows)
-
-    def decide(self, given: bool | None) -> bool | None:
-        """Return whether the day comes first, or None if that makes no difference."""
-        if self.day_first is not None and self.month_first is not None:
-            raise BadCell(
-                max(self.day_first, self.month_first),
-                "has its day and month in another order than an earlier row, or is no date. "
-                "Write all of the column's dates in one way.",
-            )
-        if self.day_first is not None or self.month_first is not None:
-            return self.day_first is not None
-        if self.open is not None and given is None:
-            raise BadCell(
-                self.open,
-                "is ambiguous: the day or the month may come first, and no value of the column "
-                "settles which. Set data.read.day_first to true or false.",
-            )
-        return given
+def is_day_first(pieces: Iterable[tuple[int, pl.Series]], given: bool | None) -> bool | None:
+    """Return whether a column puts the day first, or None if that makes no difference."""
+    rows: dict[str, int] = {}  # The first row that puts the day or month first, or leaves it open.
+    for start, cells in pieces:
+        fields = cells.str.extract_groups(r"^\D*([0-9]{1,2})[-/.] ?([0-9]{1,2})[-/.] ?[0-9]{2}")
+        first, second = fields.struct.unnest().cast(pl.Int8)
+        signs = {"day": first > 12, "month": second > 12, "open": first != second}
+        for name, sign in signs.items():
+            if len(found := sign.arg_true()):
+                rows.setdefault(name, start + found[0])
+    if "day" in rows and "month" in rows:
+        raise BadCell(
+            max(rows["day"], rows["month"]),
+            "has its day and month in another order than an earlier row, or is no date. "
+            "Write all of the column's dates in one way.",
+        )
+    if "day" in rows or "month" in rows:
+        return "day" in rows
+    if "open" in rows and given is None:
+        raise BadCell(
+            rows["open"],
+            "is ambiguous: the day or the month may come first, and no value of the column "
+            "settles which. Set data.read.day_first to true or false.",
+        )
+    return given
 
 
 def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from feedline.encoding.cells.dates import DayOrder, parse_dates, parse_formatted, typed_seconds
+from feedline.encoding.cells.dates import is_day_first, parse_dates, parse_formatted, typed_seconds
 from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.column_types.number import moments, scaled
@@ -46,9 +46,9 @@ class DateColumn(ColumnType):
 
         day_first = known.day_first.get(column.name, column.read.day_first)
         if not spec.format:
-            order = DayOrder.of((start, text_of(p)) for start, p in column.placed() if not typed(p))
+            texts = ((start, text_of(p)) for start, p in column.placed() if not typed(p))
             with column.blamed():
-                day_first = order.decide(day_first)
+                day_first = is_day_first(texts, day_first)
         column.convert(seconds)
         if day_first is not None:
             found.day_first[column.name] = day_first

@@ -84,10 +84,11 @@ class Encoders:
         for name, label in self.schema.labels.items():
             if name in stage.columns:
                 steps[name] = partial(encode_label, label)
-        for index in range(len(stage.locations.starts)):
+        for index, start in enumerate(stage.locations.starts):
             columns: dict[str, Column] = {}
             for name, step in steps.items():
-                values, missing, strange = stage[name].apply(step, index)
+                with stage[name].blamed(start):
+                    values, missing, strange = step(stage[name][index])
                 columns[name] = values
                 columns[self.schema[name].missing] = Dense(missing)
                 unknown[name] += strange

@@ -60,16 +60,13 @@ class DelimitedPart:
             self._header = Header.of(read.names or rows[index], rows[index + 1 :], where)
             if index:
                 self._titles = [f"Skipped {sample[index].line} line(s) above the header."]
+        self.columns = self._header.columns
         self._width = len(self._header.names)
         self._schema = {str(index): pl.String for index in range(self._width)}
         # A separator after the header's last name, which the rows do not have.
         self._least = self._width
         while not self._header.names[self._least - 1] and self._least > usual_width(rows):
             self._least -= 1
-
-    @property
-    def columns(self) -> Sequence[str]:
-        return self._header.columns
 
     @property
     def notices(self) -> Sequence[str]:

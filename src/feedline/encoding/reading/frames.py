@@ -51,10 +51,6 @@ class FramePart:
             yield Chunk(piece, location, done / max(total, 1))
 
 
-def open_parquet(path: Path, name: str) -> FramePart:
-    return FramePart(pl.scan_parquet(path, glob=False, hive_partitioning=False), name)
-
-
 def open_arrow(path: Path, name: str) -> FramePart:
     with path.open("rb") as file:
         if file.read(6) != b"ARROW1":

@@ -20,10 +20,7 @@ class JsonPart:
         # Any row may bring a new key, so naming the columns takes a pass over the file.
         names = (name for chunk in self._chunks() for name in chunk.frame.columns)
         self.columns = list(dict.fromkeys(names))
-
-    @property
-    def notices(self) -> Sequence[str]:
-        return self._file.notices
+        self.notices = file.notices
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         for chunk in self._chunks():

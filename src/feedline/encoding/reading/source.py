@@ -63,7 +63,7 @@ class SourceReader:
     def notices(self) -> list[str]:
         return list(dict.fromkeys(notice for part, _ in self._parts for notice in part.notices))
 
-    def chunks(self, columns: Sequence[str], likely: Likely = lambda _: {}) -> Iterator[Chunk]:
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         """Yield the chunks that are not empty. Each call starts from the first row."""
         self.empty_rows = 0
         for index, (part, file) in enumerate(self._parts):
@@ -103,14 +103,10 @@ def content_digest(source: Path | pl.DataFrame) -> str:
         frames.feed_frame(source, digest.update)
         return digest.hexdigest()
     for file in _files(source):
-        with _reading(file.name):
-            digest.update(repr((file_digest(file.path), file.keys)).encode())
+        with _reading(file.name), file.path.open("rb") as stream:
+            content = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+        digest.update(repr((content, file.keys)).encode())
     return digest.hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _open(file: _File, read: ReadSpec, wanted: Collection[str], legacy: str | None) -> Part:
@@ -119,7 +115,8 @@ def _open(file: _File, read: ReadSpec, wanted: Collection[str], legacy: str | No
     signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
     kind = read.format or signed
     if kind == "parquet":
-        return frames.open_parquet(file.path, file.name)
+        scan = pl.scan_parquet(file.path, glob=False, hive_partitioning=False)
+        return frames.FramePart(scan, file.name)
     if kind == "arrow":
         return frames.open_arrow(file.path, file.name)
     if kind == "xlsx":

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 import numpy as np
 import polars as pl
@@ -24,8 +24,6 @@ from feedline.encoding.reading.chunk import SourceLocations
 from feedline.encoding.spec import ReadSpec
 from feedline.encoding.staging.spool import Piece, PieceHandle, Spool
 from feedline.errors import DataError
-
-T = TypeVar("T")
 
 MAX_CELL_LENGTH = 10_000_000
 _GLANCE = 32
@@ -117,11 +115,6 @@ class StagedColumn:
             kept = rows[start : start + len(piece)]
             yield piece.filter(kept) if isinstance(piece, pl.Series) else piece.compress(kept, 0)
 
-    def apply(self, function: Callable[[Any], T], index: int) -> T:
-        """Return the function's result for one piece. It may raise `BadCell`."""
-        with self.blamed(self._locations.starts[index]):
-            return function(self[index])
-
     def convert(self, function: Callable[[Any], Piece], separator: str | None = None) -> None:
         """Put the function's result in the place of each piece. It may raise `BadCell`.
 
@@ -209,16 +202,13 @@ def cleaned(cells: pl.Series, read: ReadSpec) -> pl.Series:
     Many cells with few spellings come as an Enum, so that later passes work on small codes.
     """
     spellings = missing_spellings(read)
-    if len(cells) <= _MANY_ROWS or cells.dtype != pl.String or _is_varied(cells.head(_MANY_ROWS)):
+    much_text = len(cells) > _MANY_ROWS and cells.dtype == pl.String
+    if not much_text or cells.head(_MANY_ROWS).n_unique() > _MANY_ROWS / 4:
         return without(as_text(cells), spellings)
     distinct = cells.unique().drop_nulls()
     if not (tidied := without(as_text(distinct), spellings)).equals(distinct):
         cells, distinct = cells.replace(distinct, tidied), tidied.unique().drop_nulls()
     return cells.cast(pl.Enum(distinct))
-
-
-def _is_varied(cells: pl.Series) -> bool:
-    return cells.n_unique() > len(cells) / 4
 
 
 def is_date(dtype: pl.DataType) -> bool:

@@ -3,8 +3,9 @@
 import io
 import tempfile
 import threading
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, NamedTuple, Self, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -27,7 +28,7 @@ class _Spilled(NamedTuple):
 PieceHandle: TypeAlias = Piece | _Spilled
 
 
-class Spool:
+class Spool(AbstractContextManager["Spool"]):
     """Once all pieces are put, several threads may get them."""
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -35,9 +36,6 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._held = 0
         self._turn = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._file:

@@ -38,7 +38,7 @@ class Stage:
         labels: Collection[str] = (),
     ) -> None:
         self.name, self.read = reader.name, read
-        self._reader, self._spool, self._progress, self._labels = reader, spool, progress, labels
+        self.reader, self._spool, self._progress, self._labels = reader, spool, progress, labels
         self.columns: dict[str, StagedColumn] = {}
         self._load(keeps)
         if not len(self) and self.unlabelled:
@@ -54,10 +54,6 @@ class Stage:
 
     def __len__(self) -> int:
         return self.locations.rows
-
-    @property
-    def empty_rows(self) -> int:
-        return self._reader.empty_rows
 
     def missing_label_advice(self) -> str:
         """Return a sentence to append if rows were left out for a label that may be a class."""
@@ -92,7 +88,7 @@ class Stage:
             types = ((name, column.likely.get(separator)) for name, column in columns.items())
             return {tidy_name(name): dtype for name, dtype in types if dtype}
 
-        for chunk in _read_ahead(self._reader.chunks(stored, likely)):
+        for chunk in _read_ahead(self.reader.chunks(stored, likely)):
             labelled = self._labelled(chunk, columns)
             if len(labelled.frame):
                 self.locations.append(labelled.location)
