@@ -15,6 +15,7 @@ from feedline.encoding.schema import Schema
 from feedline.encoding.spec import DataSpec
 from feedline.errors import ArgumentError
 from feedline.search.settings.messages import reworded
+from feedline.search.settings.mistakes import dotted
 from feedline.table import Table
 from feedline.usercode import Code
 
@@ -65,9 +66,9 @@ def encode(
     try:
         spec = DataSpec.model_validate(settings)
     except ValidationError as error:
-        path, problem = next(reworded(error, DataSpec, searchable=(), homes={}))
-        where = ".".join(map(str, path))
-        raise ArgumentError(f"{where}: {problem}" if where else problem) from None
+        mistake = next(reworded(error, DataSpec, searchable=(), homes={}))
+        where = f"{dotted(mistake.path)}: " if mistake.path else ""
+        raise ArgumentError(where + mistake.text) from None
     source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
     prepared = prepare(spec, source=source, code=Code(), seed=int(seed), meta=True)
     for text in (*prepared.omissions, *prepared.warnings):

@@ -26,27 +26,28 @@ from feedline.errors import suggest
 from feedline.search.settings.sections import Settings
 from feedline.usercode import is_reference
 
-SCALAR = {"type": ["string", "number", "boolean"]}
+_DEFAULT_FRACTION = 0.15
+_SCALAR = {"type": ["string", "number", "boolean"]}
 
 
-def as_text(value: object) -> object:
+def _as_text(value: object) -> object:
     """YAML makes a number, date or bool of `2020`, `2020-01-01` or `yes`, where a name is meant."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float | datetime.date) else value
 
 
-def as_list(value: object) -> object:
+def _as_list(value: object) -> object:
     if value is None:
         return []
-    return [value] if isinstance(as_text(value), str) else value
+    return [value] if isinstance(_as_text(value), str) else value
 
 
-ScalarText = Annotated[str, BeforeValidator(as_text), WithJsonSchema(SCALAR)]
+ScalarText = Annotated[str, BeforeValidator(_as_text), WithJsonSchema(_SCALAR)]
 ScalarTexts = Annotated[
     list[ScalarText],
-    BeforeValidator(as_list),
-    WithJsonSchema({"anyOf": [{"type": "array", "items": SCALAR}, SCALAR]}),
+    BeforeValidator(_as_list),
+    WithJsonSchema({"anyOf": [{"type": "array", "items": _SCALAR}, _SCALAR]}),
 ]
 
 
@@ -158,7 +159,7 @@ class InputSpec(_ColumnSpec):
     """sequence: cut the end off a longer one instead of refusing it."""
     format: str | None = None
     """date: its strftime format, such as '%d.%m.%Y'. Default: inferred."""
-    params: dict[str, JsonValue] = {}
+    params: dict[str, JsonValue] = Field(default={})
     """file.py:Encoder: the arguments of its constructor."""
 
     @field_validator("alphabet")
@@ -213,7 +214,7 @@ class ReadSpec(Settings):
     """The character around cells; '' if quotes are ordinary text."""
     header_line: int | None = Field(default=None, ge=1)
     """The line that holds the column names, counted from 1."""
-    names: ScalarTexts = []
+    names: ScalarTexts = Field(default=[])
     """Column names for a file without a header, or in place of header_line's."""
     short_rows: Literal["error", "pad"] = "error"
     """pad: a row with too few cells has missing values at its end."""
@@ -221,9 +222,9 @@ class ReadSpec(Settings):
     """The decimal mark, for columns that leave it open, such as 1,234."""
     day_first: bool | None = None
     """Whether 01/02/2024 is 1 February, for columns that leave it open."""
-    missing: ScalarTexts = []
+    missing: ScalarTexts = Field(default=[])
     """More spellings of a missing value, such as -999."""
-    not_missing: ScalarTexts = []
+    not_missing: ScalarTexts = Field(default=[])
     """Usual spellings of missing that are values here, such as NA for Namibia."""
     infinity: Literal["error", "missing"] = "error"
     """missing: an infinite number counts as a missing value."""
@@ -249,9 +250,6 @@ class ReadSpec(Settings):
             ) from None
 
 
-DEFAULT_FRACTION = 0.15
-
-
 def _as_share(value: object) -> float | list[str]:
     if isinstance(value, int | float) and not isinstance(value, bool):
         if not 0 <= value < 1:
@@ -260,9 +258,9 @@ def _as_share(value: object) -> float | list[str]:
                 f"If it is a value of the split column, write [{value}]."
             )
         return float(value)
-    values = as_list(value)
-    if isinstance(values, list | tuple) and all(isinstance(as_text(v), str) for v in values):
-        return [str(as_text(v)) for v in values]
+    values = _as_list(value)
+    if isinstance(values, list | tuple) and all(isinstance(_as_text(v), str) for v in values):
+        return [str(_as_text(v)) for v in values]
     raise ValueError("Give a fraction such as 0.15, or a list of the split column's values.")
 
 
@@ -273,7 +271,7 @@ SplitShare = Annotated[
         {
             "anyOf": [
                 {"type": "number", "minimum": 0, "exclusiveMaximum": 1},
-                {"type": "array", "items": SCALAR},
+                {"type": "array", "items": _SCALAR},
                 {"type": "string"},
             ]
         }
@@ -325,9 +323,9 @@ class SplitSpec(Settings):
     def fractions(self) -> tuple[float, float]:
         """Return the shares of validation and test rows that are drawn at random."""
         if self.column is None:
-            defaults = DEFAULT_FRACTION, DEFAULT_FRACTION
+            defaults = _DEFAULT_FRACTION, _DEFAULT_FRACTION
         else:
-            defaults = DEFAULT_FRACTION if self.test is not None else 0.0, 0.0
+            defaults = _DEFAULT_FRACTION if self.test is not None else 0.0, 0.0
         validation, test = (
             default if share is None else 0.0 if isinstance(share, list) else share
             for share, default in zip((self.validation, self.test), defaults, strict=True)
@@ -339,7 +337,7 @@ def _columns_field(description: str, **default: Any) -> Any:
     def allow_names(schema: dict[str, Any]) -> None:
         keys = ["anyOf"] if "anyOf" in schema else ["type", "additionalProperties"]
         by_name = {key: schema.pop(key) for key in keys}
-        schema["anyOf"] = [by_name, {"type": "array"}, SCALAR]
+        schema["anyOf"] = [by_name, {"type": "array"}, _SCALAR]
 
     return Field(description=description, json_schema_extra=allow_names, **default)
 
@@ -358,7 +356,7 @@ class DataSpec(Settings):
         "The model's inputs and their types. Default: every other column, inferred.", default=None
     )
     labels: dict[ScalarText, LabelSpec] = _columns_field("The columns to predict, and their types.")
-    meta: ScalarTexts = []
+    meta: ScalarTexts = Field(default=[])
     """Columns carried along to the predictions and never shown to the model."""
     split: SplitSpec = SplitSpec()
     """Training, validation and test rows."""
@@ -380,11 +378,11 @@ class DataSpec(Settings):
     def _accept_names(cls, value: object) -> object:
         if value is None:
             return None
-        columns = as_list(value)
+        columns = _as_list(value)
         if isinstance(columns, list | tuple):
             pairs: list[tuple[object, object]] = []
             for item in columns:
-                if not isinstance(as_text(item), str | Mapping):
+                if not isinstance(_as_text(item), str | Mapping):
                     raise ValueError(f"{item!r} is not a column's name.")
                 pairs.extend(item.items() if isinstance(item, Mapping) else [(item, None)])
             columns = dict(pairs)

@@ -87,7 +87,7 @@ def reworded(
         elif what := _EXPECTED.get(kind.partition("_")[0]):
             hint = f" Only {' and '.join(searchable)} can be searched."
             text = f"Expected {what}, but found {shown(found)}."
-            yield Mistake(path, text + hint if any(spaces_in(found)) else text)
+            yield Mistake(path, text + hint if searchable and any(spaces_in(found)) else text)
         else:
             expected = detail["msg"].replace("Input should be", "Expected a value")
             yield Mistake(path, f"{expected}, but found {shown(found)}.")
