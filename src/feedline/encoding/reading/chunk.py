@@ -51,14 +51,11 @@ class SourceLocations:
         self._locations.append(location)
         self.rows += len(location.numbers)
 
-    def locate(self, row: int) -> tuple[int, int]:
-        """Return the row's chunk, and its place in that."""
+    def locate(self, row: int) -> tuple[int, int, str]:
+        """Return the row's chunk, its place in that, and its location in the user's file."""
         index = bisect_right(self.starts, row) - 1
-        return index, row - self.starts[index]
-
-    def of(self, row: int) -> str:
-        index, row = self.locate(row)
-        return self._locations[index].of(row)
+        row -= self.starts[index]
+        return index, row, self._locations[index].of(row)
 
 
 @dataclass(frozen=True)

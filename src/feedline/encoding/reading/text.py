@@ -49,11 +49,9 @@ class TextFile:
                 break
         return head
 
-    def blocks(self, size: int | None = None) -> Iterator[tuple[bytes, float]]:
+    def blocks(self, size: int = 0, encoding: str | None = None) -> Iterator[tuple[bytes, float]]:
         """Yield whole lines as UTF-8 that ends in LF, with the share of the file that is read."""
-        return self._blocks(size or chunk.CHUNK_BYTES, self._encoding)
-
-    def _blocks(self, size: int, encoding: str | None) -> Iterator[tuple[bytes, float]]:
+        size, encoding = size or chunk.CHUNK_BYTES, encoding or self._encoding
         total, line = max(self.path.stat().st_size, 1), 1
         with self.path.open("rb") as file, self._decompressed(file) as stream:
             encoding = encoding or _wide_encoding(stream.peek(200)[:200])
@@ -69,7 +67,7 @@ class TextFile:
                 if block is None or b"\0" in block:
                     legacy = self._legacy_encoding("".join(pieces), line, encoding)
                     # The earlier blocks were ASCII, so they are the same in that encoding.
-                    yield from islice(self._blocks(size, legacy), index, None)
+                    yield from islice(self.blocks(size, legacy), index, None)
                     return
                 if not all(map(str.isascii, pieces)):
                     encoding = reader.encoding

@@ -132,10 +132,9 @@ class StagedColumn:
         try:
             yield
         except BadCell as bad:
-            index, row = self._locations.locate(start + bad.row)
+            index, row, where = self._locations.locate(start + bad.row)
             cell = str(text_of(self[index][row : row + 1])[0] or "")
             shown = repr(cell[:60]) + ("..." if len(cell) > 60 else "")
-            where = self._locations.of(start + bad.row)
             raise DataError(f"{where}, column {self.name!r}: {shown} {bad.problem}") from None
 
     def _kept(self, cells: pl.Series, start: int, separator: str) -> Piece:
