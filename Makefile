@@ -17,7 +17,7 @@ demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 test: .venv/.dev  ## Run all tests
 	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
-test-fast: .venv/.dev  ## Run the tests that start no Ray, browser or worker process
+test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or many processes
 	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m "not slow"
 
 test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml

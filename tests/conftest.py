@@ -11,6 +11,7 @@ from feedline.sharing.private_ray import private_ray, private_settings
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 RAY_FIXTURES = ("ray_instance", "ray_cluster")
+SLOW_FIXTURES = {"ranks", "seen"}  # These start a process group, and a private Ray.
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -66,7 +67,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share a Ray run in a row and in one process, and so do those of any other file."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(ray_kind(item) or item.path.stem))
-        if ray_kind(item):
+        if ray_kind(item) or SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
     yield
     items.sort(key=ray_kind, reverse=True)

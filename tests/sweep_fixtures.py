@@ -166,6 +166,24 @@ def tune_here(outcome):
     return tune
 
 
+@pytest.fixture(scope="session")
+def references():
+    return {}
+
+
+@pytest.fixture
+def reference(project, references):
+    """Calls a function that runs an undisturbed sweep, once for all projects of equal files."""
+
+    def reference(sweep):
+        files = sorted((path.name, path.read_bytes()) for path in project.folder.glob("*.*"))
+        if (key := (sweep.__code__, *files)) not in references:
+            references[key] = sweep()
+        return references[key]
+
+    return reference
+
+
 @pytest.fixture
 def command(project, foreground):
     """Runs the command in this process, and checks its exit status."""

@@ -40,6 +40,7 @@ def from_git(checkout):
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.slow
 def test_the_installed_command_runs_outside_the_checkout(project, checkout, source, monkeypatch):
     site = project.folder / "site"
     pip("install", "--target", site, source(checkout))

@@ -24,6 +24,7 @@ def unread():
     os.close(writer)
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_log_has_lost_its_reader_fails_no_trial(project, unread):
     experiment = project.experiment(forward="print('grün')", train={"epochs": 1})
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}

@@ -118,6 +118,7 @@ def test_a_run_folder_of_a_later_format_asks_for_an_upgrade(command, shown):
     assert "Upgrade feedline" in command("show", "run", status=2).stderr
 
 
+@pytest.mark.slow
 def test_cache_lists_and_clears_what_a_sweep_encoded(command, project, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", "cache")
     project.run("check", project.experiment())

@@ -17,6 +17,7 @@ def experiment(project):
     return "experiment.yaml"
 
 
+@pytest.mark.slow
 def test_long_patterns_find_the_motif_and_the_control_does_not(command, experiment):
     command("check", experiment)
     command("tune", experiment, "--out", "run")
@@ -26,6 +27,7 @@ def test_long_patterns_find_the_motif_and_the_control_does_not(command, experime
     assert results["control"]["metrics"]["val_roc_auc"] < 0.7
 
 
+@pytest.mark.slow
 def test_masking_every_letter_leaves_chance(foreground, experiment):
     settings = load(experiment).experiment.to_dict()
     settings["model"]["params"]["length"] = 12

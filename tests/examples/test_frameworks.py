@@ -16,6 +16,8 @@ from torch.nn.functional import mse_loss
 
 import feedline as fl
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS, STEPS_PER_EPOCH = 97, 7
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -5,7 +5,7 @@ import torch
 
 import feedline as fl
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:lightning"), pytest.mark.slow]
 
 STEPS_PER_EPOCH, EPOCHS = 3, 3
 

@@ -13,7 +13,7 @@ import feedline as fl
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-pytestmark = pytest.mark.usefixtures("ray_folder")
+pytestmark = [pytest.mark.usefixtures("ray_folder"), pytest.mark.slow]
 
 
 def run(script, folder, *arguments):

@@ -40,6 +40,7 @@ def test_prefetching_workers_change_neither_batches_nor_state(dataset, persisten
     assert rest == [batch["text"] for batch in first[2:]]
 
 
+@pytest.mark.slow
 def test_spawned_workers_read_a_saved_table(tmp_path):
     TABLE.save(tmp_path / "table")
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}

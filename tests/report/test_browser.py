@@ -14,7 +14,10 @@ from feedline.report import render
 
 sync_api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="There is no chromium on the PATH.")
+pytestmark = [
+    pytest.mark.skipif(CHROMIUM is None, reason="There is no chromium on the PATH."),
+    pytest.mark.slow,
+]
 
 QUIET = [
     "--disable-background-networking",

@@ -56,6 +56,7 @@ def test_the_pruner_remembers_what_it_saw_before_each_interruption(project, fore
     assert fl.tune(experiment, out="broken").to_dict() == whole.to_dict()
 
 
+@pytest.mark.slow
 def test_a_long_sweep_keeps_optunas_studies_short(project, monkeypatch):
     import optuna
 

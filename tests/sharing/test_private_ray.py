@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +19,12 @@ from ray._private import ray_constants, worker
 from ray.dashboard.utils import get_address_for_submission_client as get_address
 
 from feedline.errors import ArgumentError, RunError
-from feedline.sharing.private_ray import private_ray, private_settings, without_notices
+from feedline.sharing.private_ray import (
+    kill_at_shutdown,
+    private_ray,
+    private_settings,
+    without_notices,
+)
 
 # Runs in each of Ray's Python processes. It stops a look-up or a connection that would leave the
 # machine before it is made, and notes it down.
@@ -229,3 +235,17 @@ def test_notices_that_cannot_be_silenced_are_no_error(monkeypatch):
     monkeypatch.delattr(worker, "_worker_logs_enabled")
     with without_notices():
         assert not hasattr(worker, "_worker_logs_enabled")
+
+
+@pytest.mark.slow
+def test_an_instance_can_be_made_to_end_by_sigkill(ray_folder):
+    with private_ray(num_cpus=1, object_store_memory=100 << 20):
+        kill_at_shutdown()
+        node = worker._global_node
+        processes = dict(node.live_processes())
+    assert {processes[name].wait() for name in ("raylet", "gcs_server")} == {-signal.SIGKILL}
+
+
+def test_a_ray_that_cannot_be_made_to_end_by_sigkill_ends_as_usual(monkeypatch):
+    monkeypatch.delattr("ray._private.worker._global_node")
+    assert kill_at_shutdown() is None

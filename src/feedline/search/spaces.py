@@ -2,7 +2,7 @@
 
 A tree is resolved by asking a `Pick` for one flat dimension at a time. Samplers therefore need to
 know nothing of nesting, and a dimension under a choice is asked for only when its option is taken.
-Everything here takes values that have passed `rules`.
+Everything here takes values that have passed `settings.validation`.
 """
 
 import json

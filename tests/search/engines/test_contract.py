@@ -162,6 +162,7 @@ def test_a_dead_worker_is_replaced(pool):
         pool.call("die")
 
 
+@pytest.mark.slow
 def test_a_lone_worker_ignores_the_rank_that_it_inherits(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")

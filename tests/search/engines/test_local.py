@@ -15,6 +15,8 @@ import pytest
 
 import feedline as fl
 
+pytestmark = pytest.mark.slow
+
 # In a worker, the model counts its training steps in a file, slowly enough to be watched.
 WATCHED = """
 if self.training and len(x) == 30 and "WATCHED" in os.environ:
@@ -54,12 +56,11 @@ def results(run):
 
 
 @pytest.fixture
-def undisturbed(project, foreground):
+def undisturbed(project, reference, tune_here):
     """An experiment of 4 trials, 12 epochs and 7 steps, and its results."""
     train = {"epochs": 12, "batch_size": 30, "schedule": "cosine"}
     experiment = project.experiment(forward=WATCHED, train=train, search={"trials": 4})
-    fl.tune(experiment, out="whole")
-    return experiment, results("whole")
+    return experiment, reference(lambda: tune_here(experiment, "whole"))
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -154,3 +155,14 @@ def test_a_worker_that_is_stuck_in_c_code_ends_with_its_driver():
         (stuck,) = psutil.Process(driver.pid).children()
         driver.kill()
         assert ends(stuck)
+
+
+def test_two_local_workers_share_each_batch_and_match_one(project, tune_here):
+    sections = {"train": {"batch_size": 33}, "search": {"trials": 2, "pruner": "asha"}}
+    one = tune_here(project.experiment(**sections), "one")[0]
+    experiment = project.experiment(**sections, resources={"workers": 2, "gpus": 0})
+    two = fl.tune(experiment, out="two").to_dict()
+    for alone, parallel in zip(one["trials"], two["trials"], strict=True):
+        assert parallel["state"] == alone["state"]
+        assert parallel["history"] == [pytest.approx(row, rel=1e-4) for row in alone["history"]]
+    assert two["best"]["metrics"] == pytest.approx(one["best"]["metrics"], rel=1e-4)

@@ -55,13 +55,17 @@ def interrupt(project, experiment, send, number, **environment):
 
 
 @pytest.fixture
-def long_sweep(project, tune_here):
+def long_sweep(project, reference, tune_here):
     """An experiment, its outcome, and the steps that it takes."""
     train = {"epochs": 12, "batch_size": 30, "schedule": "cosine"}
     experiment = project.experiment(forward=COUNTED, train=train, search={"trials": 2})
-    return experiment, tune_here(experiment, "whole"), steps()
+    expected, needed = reference(lambda: (tune_here(experiment, "whole"), steps()))
+    Path("steps").write_text("." * needed)
+    return experiment, expected, needed
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_sigterm_to_all_processes_checkpoints_and_leaves_no_clutter(
     project, long_sweep, tune_here, tmp_path_factory
 ):
@@ -81,6 +85,7 @@ def test_sigterm_to_all_processes_checkpoints_and_leaves_no_clutter(
     assert steps() == 2 * needed  # No step was done twice.
 
 
+@pytest.mark.slow
 def test_killing_the_driver_leaves_no_orphan_and_changes_no_bit(project, long_sweep, tune_here):
     experiment, expected, _ = long_sweep
     interrupt(project, experiment, os.kill, signal.SIGKILL, FEEDLINE_CHECKPOINT_SECONDS="0")
@@ -121,6 +126,7 @@ def test_a_trial_larger_than_this_machine_is_refused_before_ray_starts(project, 
         fl.tune(project.experiment(resources={"workers": 3, "gpus": 0}), engine="ray")
 
 
+@pytest.mark.slow
 def test_without_ray_the_message_says_what_to_install(project, monkeypatch):
     Path("hidden").mkdir()
     Path("hidden/sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")

@@ -21,7 +21,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Call:
+class Task:
     """Rank 0 is to call a method of its runner, and to send the `Result`."""
 
     method: str
@@ -40,7 +40,7 @@ class Stop:
     """The job is to take a checkpoint and end. This command overtakes the others."""
 
 
-Command = Setup | Job | Call | PruneDecision | Stop
+Command = Setup | Job | Task | PruneDecision | Stop
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Idle:
-    """A worker has carried out a `Setup`, a `Job` or a `Call`."""
+    """A worker has carried out a `Setup`, a `Job` or a `Task`."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any, Protocol, Self
 from feedline.errors import FeedlineError, WorkFailed
 from feedline.search.engines.backend import (
     Backend,
-    Call,
     Died,
     Events,
     Idle,
@@ -19,6 +18,7 @@ from feedline.search.engines.backend import (
     Setup,
     Started,
     Stop,
+    Task,
 )
 from feedline.search.engines.parcel import Parcel
 from feedline.search.engines.plan import WorkerPlan
@@ -60,7 +60,7 @@ class Scheduler(Protocol):
 class _GroupState:
     slot: int
     busy_ranks: int
-    work: Job | Call | None = None
+    work: Job | Task | None = None
     has_started: bool = False
     """Whether all of its ranks have been idle once."""
 
@@ -95,7 +95,7 @@ class WorkerPool:
         while not (idle := self._idle()):
             self.backend.poll(self._receive)
         group = idle[0]
-        self._assign(group, Call(method, arguments))
+        self._assign(group, Task(method, arguments))
         while group in self._groups and self._groups[group].work is not None:
             self.backend.poll(self._receive)
         result, self._result = self._result, None
@@ -127,7 +127,7 @@ class WorkerPool:
     def _working(self) -> list[Any]:
         return [group for group, state in self._groups.items() if state.work is not None]
 
-    def _assign(self, group: Any, work: Job | Call) -> None:
+    def _assign(self, group: Any, work: Job | Task) -> None:
         state = self._groups[group]
         state.work, state.busy_ranks = work, self.plan.workers
         self.backend.send(group, work)

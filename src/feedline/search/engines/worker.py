@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.errors import FeedlineError, WorkFailed
 from feedline.search.engines.backend import (
-    Call,
     Channel,
     Command,
     Died,
@@ -23,6 +22,7 @@ from feedline.search.engines.backend import (
     Result,
     Setup,
     Started,
+    Task,
 )
 from feedline.search.engines.plan import WorkerPlan
 from feedline.search.events import Event
@@ -105,7 +105,7 @@ class Worker:
             self._set_up(command)
         elif isinstance(command, Job):
             self._run(command)
-        elif isinstance(command, Call) and self._dist.rank == 0:
+        elif isinstance(command, Task) and self._dist.rank == 0:
             self._channel.send(Result(self._call(command)))
         self._channel.send(Idle())
 
@@ -135,7 +135,7 @@ class Worker:
         context = WorkerContext(parcel.data, parcel.loaded_code(), dist, self._emit, stopping)
         self._runner = self._runner_class(context)
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: Task) -> Any:
         try:
             return getattr(self._runner, call.method)(*call.arguments)
         except FeedlineError as error:

@@ -50,6 +50,7 @@ def test_metrics_are_those_of_the_best_epoch_and_only_the_best_is_tested(project
     assert results["best"] == max(results["trials"], key=lambda t: t["metrics"]["val_accuracy"])
 
 
+@pytest.mark.slow
 def test_predict_works_after_the_run_is_moved_and_its_sources_are_gone(project, monkeypatch):
     Path("layers.py").write_text("SCALE = 2\n")
     experiment = project.experiment(forward="import layers; x = x * layers.SCALE")
@@ -144,6 +145,7 @@ assert fl.Run("run", model=Net).predict(frame).equals(run.predict(frame))
 
 
 @pytest.mark.parametrize("how", [["-c", NOTEBOOK], ["script.py"]], ids=["no file", "no guard"])
+@pytest.mark.slow
 def test_a_class_from_a_notebook_or_an_unguarded_script_reaches_the_workers(project, how):
     Path("script.py").write_text(NOTEBOOK)
     done = subprocess.run([sys.executable, *how], capture_output=True, text=True)
