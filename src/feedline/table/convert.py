@@ -45,7 +45,7 @@ def as_column(name: str, values: Any, *, copy: bool) -> Column:
         return Text(_ragged(name, values.utf8, copy))
     if isinstance(values, Ragged):
         return _ragged(name, values, copy)
-    if _is_tensor(values) and values.is_nested:
+    if is_instance(values, "torch", "Tensor") and values.is_nested:
         return _from_rows(name, values.unbind())
     if isinstance(values, Sequence) and not isinstance(values, str | bytes):
         return _from_rows(name, values)
@@ -63,7 +63,7 @@ def as_array(name: str, values: Any) -> Array:
     """Return `values` as an array, without a copy if it is an array or a CPU tensor."""
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
         raise DataError(f"Column {name!r} has masked values. Replace them with .filled(value).")
-    if not _is_tensor(values):
+    if not is_instance(values, "torch", "Tensor"):
         return np.asarray(values)
     try:
         return np.asarray(values.numpy(force=True))
@@ -74,8 +74,9 @@ def as_array(name: str, values: Any) -> Array:
         ) from error
 
 
-def _is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Check for a class of another library, without importing that library."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _numbers(name: str, array: Array, copy: bool) -> Array:

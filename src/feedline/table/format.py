@@ -12,11 +12,10 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -125,37 +124,6 @@ def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
     return Text(ragged) if entry["kind"] == "text" else ragged
 
 
-class TableOutput:
-    """A file being written: first each stream of each column, then the index."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._starts: dict[str, list[int]] = {}
-        file.write(bytes(HEADER.size))
-
-    def add_stream(self, name: str, pieces: Iterable[Array]) -> None:
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        self._starts.setdefault(name, []).append(self._file.tell())
-        for piece in pieces:
-            self._file.write(piece.data)
-
-    def add_index(self, length: int, columns: Mapping[str, ColumnStreams]) -> None:
-        entries = [
-            {
-                "name": name,
-                **vars(column.type),
-                "starts": self._starts[name],
-                "hashes": column.hashes(),
-            }
-            for name, column in columns.items()
-        ]
-        index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}
-        text, start = json.dumps(index, separators=(",", ":")).encode(), self._file.tell()
-        self._file.write(text)
-        self._file.seek(0)
-        self._file.write(HEADER.pack(MAGIC, VERSION, start, len(text), xxh3_64_intdigest(text)))
-
-
 def prepare_path(path: Path) -> None:
     """Make the folder for `path`, and refuse to replace anything but a table."""
     if path.is_dir():
@@ -169,28 +137,45 @@ def prepare_path(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-@contextmanager
-def table_output(path: Path) -> Iterator[TableOutput]:
+def write_streams(
+    path: Path,
+    length: int,
+    columns: Mapping[str, ColumnStreams],
+    pieces: Callable[[str, int], Iterable[Array]],
+) -> None:
+    """Write a table's file, in which `pieces(name, number)` make up each stream of each column."""
     prepare_path(path)
     with atomic.replacing(path) as file:
-        yield TableOutput(file)
+        file.write(bytes(HEADER.size))
+        entries = []
+        for name, column in columns.items():
+            starts = []
+            for stream in range(len(column.hashes())):
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                starts.append(file.tell())
+                file.writelines(piece.data for piece in pieces(name, stream))
+            entry = {"name": name, **vars(column.type), "starts": starts, "hashes": column.hashes()}
+            entries.append(entry)
+        index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}
+        text, start = json.dumps(index, separators=(",", ":")).encode(), file.tell()
+        file.write(text)
+        file.seek(0)
+        file.write(HEADER.pack(MAGIC, VERSION, start, len(text), xxh3_64_intdigest(text)))
 
 
 def write_file(path: Path, length: int, columns: Mapping[str, Column], rows: Rows | None) -> None:
     streams = {name: ColumnStreams(StoredType.of(column)) for name, column in columns.items()}
-    with table_output(path) as file:
-        for name, column in columns.items():
-            offsets: list[Array] = []
-            file.add_stream(name, _values(streams[name].feed(column, rows), offsets))
-            if offsets:
-                file.add_stream(name, offsets)
-        file.add_index(length, streams)
+    offsets: dict[str, list[Array]] = {name: [] for name in columns}
 
+    def pieces(name: str, stream: int) -> Iterator[Array]:
+        """Read a column once: its offsets wait until its values are written."""
+        if stream == 1:
+            yield from offsets.pop(name)
+            return
+        for number, piece in streams[name].feed(columns[name], rows):
+            if number == 0:
+                yield piece
+            else:
+                offsets[name].append(piece)
 
-def _values(pieces: Iterable[tuple[int, Array]], offsets: list[Array]) -> Iterator[Array]:
-    """Yield the pieces of stream 0, and put the others aside."""
-    for stream, piece in pieces:
-        if stream == 0:
-            yield piece
-        else:
-            offsets.append(piece)
+    write_streams(path, length, streams, pieces)

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.errors import ArgumentError, DataError
 from feedline.table.columns import Array, Column, Dense, Ragged, Text, offsets_of
-from feedline.table.convert import as_array, as_column
+from feedline.table.convert import as_array, as_column, is_instance
 
 if TYPE_CHECKING:
     import polars as pl
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 def frame_columns(frame: Any) -> dict[str, Column]:
     """The columns of a polars, pandas or Arrow table. They may share its memory."""
-    if _is_instance(frame, "pandas", "DataFrame"):
+    if is_instance(frame, "pandas", "DataFrame"):
         return _unique((str(name), _from_pandas(str(name), data)) for name, data in frame.items())
-    if _is_instance(frame, "pyarrow", "Table") or _is_instance(frame, "pyarrow", "RecordBatch"):
+    if is_instance(frame, "pyarrow", "Table") or is_instance(frame, "pyarrow", "RecordBatch"):
         pairs = zip(frame.column_names, frame.columns, strict=True)
         return _unique((name, _from_arrow(name, data)) for name, data in pairs)
-    if _is_instance(frame, "polars", "LazyFrame"):
+    if is_instance(frame, "polars", "LazyFrame"):
         frame = frame.collect()
-    if _is_instance(frame, "polars", "DataFrame"):
+    if is_instance(frame, "polars", "DataFrame"):
         return {series.name: _from_polars(series.name, series) for series in frame}
     raise ArgumentError(
         f"Table.from_frame takes a polars, pandas or Arrow table, not a {type(frame).__name__}. "
@@ -66,7 +66,7 @@ def dataset_columns(
     dataset: Any, names: Sequence[str] | None, num_workers: int
 ) -> dict[str, list[Any]]:
     # An IterableDataset inherits a __getitem__ that only raises.
-    is_stream = _is_instance(dataset, "torch.utils.data", "IterableDataset")
+    is_stream = is_instance(dataset, "torch.utils.data", "IterableDataset")
     if is_stream or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise ArgumentError(
             f"Table.from_dataset needs a dataset with __len__ and __getitem__, which a "
@@ -136,10 +136,6 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, as_array(name, value).copy()  # A dataset may fill one buffer again and again.
     else:
         yield name, list(value) if isinstance(value, list) else value
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from feedline.errors import ArgumentError, DataError
 from feedline.table.columns import Array, Column, Dense, Ragged
 from feedline.table.content import ColumnStreams, StoredType
 from feedline.table.convert import as_columns
-from feedline.table.format import prepare_path, table_output
+from feedline.table.format import prepare_path, write_streams
 from feedline.table.table import Table
 
 
@@ -87,12 +87,9 @@ class TableWriter:
                 f"Nothing was appended to {self._path}, so its columns are unknown. "
                 "For a table without rows, append a chunk of empty columns."
             )
-        with self._spool, table_output(self._path) as file:
+        with self._spool:
             self._spool.flush()
-            for name, column in self._columns.items():
-                for stream in range(len(column.hashes())):
-                    file.add_stream(name, self._pieces(name, stream))
-            file.add_index(self._length, self._columns)
+            write_streams(self._path, self._length, self._columns, self._pieces)
         return Table.open(self._path)
 
     def discard(self) -> None:
