@@ -11,6 +11,7 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -162,7 +163,7 @@ def _reduce_array(array: Array) -> Any:
     if array.dtype.hasobject or array.nbytes == 0:
         return NotImplemented
     if isinstance(array, np.ma.MaskedArray) and kind is np.ma.MaskedArray:
-        return _masked_array, (array.data, array.mask, array.fill_value)
+        return partial(np.ma.MaskedArray, fill_value=array.fill_value), (array.data, array.mask)
     hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
     if any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks):
         return NotImplemented
@@ -176,10 +177,6 @@ def _array(
     kind: type[Array], content: memoryview, dtype: np.dtype, shape: Any, order: Literal["C", "F"]
 ) -> Array:
     return np.ndarray.__new__(kind, shape, dtype, content, order=order)
-
-
-def _masked_array(data: Array, mask: Array, fill_value: Any) -> Array:
-    return np.ma.MaskedArray(data, mask, fill_value=fill_value)
 
 
 def _storage(content: memoryview) -> Any:

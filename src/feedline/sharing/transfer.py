@@ -31,6 +31,7 @@ NAMESPACE = "feedline"
 CHUNK_BYTES = 16 << 20
 _CHUNKS_IN_FLIGHT = 3
 _POLL_SECONDS = 1.0
+_remote: Any = cache(ray.remote)
 
 
 def locate(ticket: Ticket, fingerprint: str | None) -> Path:
@@ -39,12 +40,10 @@ def locate(ticket: Ticket, fingerprint: str | None) -> Path:
     for tries_left in (2, 1, 0):
         try:
             held = ray.get(_actor(Mirror, ticket, node).locate.remote(fingerprint))
-        except RayTaskError as error:
-            if isinstance(error.cause, SharingError):
+        except (RayTaskError, RayActorError) as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, SharingError):
                 raise error.cause from None
-            if not tries_left:
-                raise _failed(ticket, error) from error
-        except RayActorError as error:  # It may have been killed, and the next try starts another.
+            # The mirror may have been killed, and the next try starts another.
             if not tries_left:
                 raise _failed(ticket, error) from error
         else:
@@ -119,11 +118,6 @@ def _actor(kind: type, ticket: Ticket, node: str) -> Any:
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
     )
     return options.remote(ticket)
-
-
-@cache
-def _remote(kind: type) -> Any:
-    return ray.remote(kind)
 
 
 def _is_live(server: Any) -> bool:
