@@ -34,6 +34,8 @@ class BatchBuilder:
     key: int
     collate_fn: Collate | None
     dtypes: Dtypes
+    pad_values: Any
+    lengths: bool
     transform: Transform | None
     seed_rows: bool
 

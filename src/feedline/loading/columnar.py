@@ -1,7 +1,7 @@
 """The fast path: gathering whole batches from columns, with no Python work for each row."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice, pairwise, repeat
 from operator import methodcaller
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from feedline.errors import ArgumentError, suggest
-from feedline.loading.builder import Dtypes
+from feedline.loading.builder import BatchBuilder
 from feedline.loading.datasets import DataSource
 from feedline.loading.devices import BatchStream
 from feedline.order.permutation import Rows
@@ -95,13 +95,13 @@ class Gatherer:
         return map(dict, map(zip, repeat(self.names), entries))
 
 
-def gatherer(source: DataSource, *, dtypes: Dtypes, pad_values: Any, lengths: bool) -> Gatherer:
+def gatherer(source: DataSource, builder: BatchBuilder) -> Gatherer:
     """Build a gatherer for the columns. If they are numbered from 0, its batches are lists."""
     columns, selection = source.columns or {}, source.selection
     numeric = [name for name, column in columns.items() if not isinstance(column, Text)]
     ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
-    casts = _by_column("dtypes", dtypes, numeric, "numeric")
-    pads = _by_column("pad_values", pad_values, ragged, "ragged")
+    casts = _by_column("dtypes", builder.dtypes, numeric, "numeric")
+    pads = _by_column("pad_values", builder.pad_values, ragged, "ragged")
     fields: dict[Any, Field] = {}
     for name, column in columns.items():
         field: Field
@@ -114,7 +114,7 @@ def gatherer(source: DataSource, *, dtypes: Dtypes, pad_values: Any, lengths: bo
         else:
             field = partial(_tensor, column)
         fields[name] = partial(_cast, field, casts[name]) if name in casts else field
-        if lengths and isinstance(column, Ragged):
+        if builder.lengths and isinstance(column, Ragged):
             if f"{name}_lengths" in columns:
                 raise ArgumentError(
                     f"The lengths of the ragged column {name!r} would hide the column "
@@ -160,12 +160,7 @@ def _lengths(column: Ragged, group: BatchGroup) -> Iterator[torch.Tensor]:
 
 def _padded(column: Ragged, pad_value: Array, group: BatchGroup) -> Iterator[torch.Tensor]:
     for rows in group.batches:
-        if pad_value.dtype == column.values.dtype:
-            yield torch.from_numpy(column.padded(rows, pad_value)[0])
-        else:
-            taken = column.take(rows)
-            wider = replace(taken, values=taken.values.astype(pad_value.dtype))
-            yield torch.from_numpy(wider.padded(np.arange(len(rows)), pad_value)[0])
+        yield torch.from_numpy(column.padded(rows, pad_value, pad_value.dtype)[0])
 
 
 def _cast(field: Field, dtype: torch.dtype, group: BatchGroup) -> Iterator[torch.Tensor]:

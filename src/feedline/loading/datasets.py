@@ -100,8 +100,7 @@ def recognise(dataset: Any) -> DataSource:
 
 
 def _table(table: Table) -> DataSource:
-    stored = storage(table)
-    return DataSource("map", table, len(table), stored.columns, stored.rows)
+    return DataSource("map", table, len(table), *storage(table))
 
 
 def _unwrapped(dataset: Any) -> DataSource | None:

@@ -9,10 +9,11 @@ import torch
 
 from feedline.errors import ArgumentError
 from feedline.loading.nested import has_to, map_leaves
+from feedline.order.permutation import Rows
 from feedline.order.steps import Step
 from feedline.table import Table
 from feedline.table.columns import Column, Dense
-from feedline.table.table import Storage, storage
+from feedline.table.table import storage
 
 BatchStream = Iterator[tuple[Step, Any]]
 """The steps of one pass, each with its batch."""
@@ -111,22 +112,21 @@ def resident_columns(table: Table, device: torch.device) -> dict[str, Resident]:
     device = torch.empty(0, device=device).device
     copies = _copies.setdefault(table, {})
     if device not in copies:
-        stored = storage(table)
-        copies[device] = {
-            name: _place(column, stored, len(table), device)
-            for name, column in stored.columns.items()
-        }
+        columns, rows = storage(table)
+        copies[device] = {name: _place(column, rows, device) for name, column in columns.items()}
     return copies[device]
 
 
-def _place(column: Column, stored: Storage, count: int, device: torch.device) -> Resident:
+def _place(column: Column, selection: Rows | None, device: torch.device) -> Resident:
     if not isinstance(column, Dense):
-        return column if stored.rows is None else column.take(stored.rows)
+        return column if selection is None else column.take(selection)
+    count = len(column if selection is None else selection)
     dtype = torch.from_numpy(np.empty(0, column.values.dtype)).dtype
     placed = torch.empty((count, *column.values.shape[1:]), dtype=dtype, device=device)
     # In pieces, so that a mapped table is never held in this process's memory as well.
     piece = max(1, _UPLOAD_BYTES // max(1, column.values[:1].nbytes))
     for start in range(0, count, piece):
-        rows = stored.locate(np.arange(start, min(start + piece, count), dtype=np.int64))
-        placed[start : start + piece] = torch.from_numpy(column.gather(rows))
+        stop = min(start + piece, count)
+        rows = np.arange(start, stop) if selection is None else selection[start:stop]
+        placed[start:stop] = torch.from_numpy(column.gather(rows))
     return placed

@@ -1,6 +1,6 @@
 """Putting every rank's per-step results back into the dataset's order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from feedline.order.permutation import Rows
 
 def gather(
     outputs: Sequence[Any],
-    visited: Sequence[Rows] | ArgumentError,
+    visited: Callable[[], Sequence[Rows]],
     *,
     size: int | None,
     by_rank: bool,
@@ -29,9 +29,7 @@ def gather(
     """
     report: tuple[Rows, Any] | str
     try:
-        if isinstance(visited, ArgumentError):
-            raise visited
-        rows, joined = _own(outputs, visited, pad_value)
+        rows, joined = _own(outputs, visited(), pad_value)
         if by_rank:
             _order(rows, size)
         report = rows, joined

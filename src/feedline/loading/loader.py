@@ -271,7 +271,7 @@ class Loader:
         layout = self._pass.layout if self._pass else self._layout()
         return gathering.gather(
             outputs,
-            visited(self._pass, options, pure=ordering.pure, is_map=is_map),
+            lambda: visited(self._pass, options, pure=ordering.pure, is_map=is_map),
             size=self._source.size if is_map else None,
             by_rank=layout.shards > 1 and ordering.sampled is None,
             world_size=layout.world_size,

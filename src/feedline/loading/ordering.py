@@ -9,10 +9,12 @@ from feedline.loading.options import Options
 from feedline.loading.sampling import SamplerOrder
 from feedline.loading.state import Identity
 from feedline.order import Blocks, Weighted, derive_seed
-from feedline.order.plans import BatchPlan, EpochPlan, RowPlan
+from feedline.order.plans import BatchPlan, RowPlan
 from feedline.order.steps import Position, RankShare, Step
 from feedline.order.streams import sequential, shuffled
 from feedline.table import Table
+
+EpochPlan = RowPlan | BatchPlan
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,6 @@ class RankLayout:
     share: RankShare
     key: int
 
-    @property
-    def global_batch_size(self) -> int | None:
-        return self.batch_size and self.batch_size * self.shards
-
     def numbered(self, position: Position) -> Position:
         """Return `position` with its step number for `seek`, where the plan can work that out."""
         step = self.plan.step_at(position.epoch, position.offset)
@@ -76,13 +74,8 @@ def choose_ordering(source: DataSource, options: Options) -> Ordering:
     elif isinstance(order, Weighted | Blocks):
         stream = order._apply(data, options.seed)
     else:
-        batch_order = order._apply(data, options.seed, drop_last, fill=repeat)
-        return Ordering(
-            batch_order.name,
-            lambda size: BatchPlan.over(batch_order.form(size), repeat),
-            sharded,
-            needs_batch_size=True,
-        )
+        batched = order._apply(data, options.seed, drop_last, repeat)
+        return Ordering(batched.name, batched.plan, sharded, needs_batch_size=True)
     return Ordering(
         stream.name,
         lambda size: RowPlan(stream.chunks, stream.size, size or 1, drop_last, repeat),
@@ -117,9 +110,9 @@ def identify(
     data: str | int | None = None
     if layout.shards == 1 or ordering.sampled is not None:
         data = dataset.fingerprint if isinstance(dataset, Table) else source.size
-    size = layout.global_batch_size
-    if ordering.sampled is not None and (formed := ordering.sampled.batch_size):
-        size = formed * layout.shards
+    formed = ordering.sampled.batch_size if ordering.sampled else None
+    size = formed or layout.batch_size
+    size = size and size * layout.shards
     return Identity(options.seed, ordering.name, data, size, layout.shards, ordering.readers)
 
 

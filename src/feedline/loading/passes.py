@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -49,39 +49,37 @@ class Pass:
             yield step, batch
 
 
-def visited(
-    last: Pass | None, options: Options, *, pure: bool, is_map: bool
-) -> Sequence[Rows] | ArgumentError:
-    """Return the rows of each step on this rank, or the reason why they cannot be gathered."""
+def visited(last: Pass | None, options: Options, *, pure: bool, is_map: bool) -> Sequence[Rows]:
+    """Return the rows of each step on this rank, or raise why they cannot be gathered."""
     if last is None or options.repeat:
-        return ArgumentError(
+        raise ArgumentError(
             "gather needs a whole pass, and none has ended. Run a loop over a loader "
             "without repeat=True first."
         )
     if options.drop_last and not is_map:
-        return ArgumentError("gather needs every row. Evaluate without drop_last=True.")
+        raise ArgumentError("gather needs every row. Evaluate without drop_last=True.")
     if last.start.offset:
-        return ArgumentError(
+        raise ArgumentError(
             f"gather needs a whole pass, but this one began at step {last.start.step}, in the "
             f"middle of epoch {last.start.epoch}. Evaluate from the start of an epoch."
         )
     if not (last.ended or (last.delivered is not None and last.delivered.last)):
         count = last.delivered.step - last.start.step + 1 if last.delivered else 0
-        return ArgumentError(
+        raise ArgumentError(
             f"gather needs a whole pass, but this one is partial: it stopped after {count} "
             "steps. Run the loop to its end."
         )
     if pure:
         return [step.real_rows for step in last.layout.steps(last.start)]
     if last.trail is None:
-        return ArgumentError(
+        raise ArgumentError(
             "gather needs each row once, but the sampler repeated rows: it gave more than "
             "the dataset has. Evaluate with a loader that has no such sampler."
         )
     return [np.array(rows, np.int64) if isinstance(rows, range) else rows for rows in last.trail]
 
 
-class Lookahead:
+class Lookahead(BatchStream):
     """A feed whose next batch can be seen without being taken, for data that is read only once."""
 
     def __init__(
@@ -91,9 +89,6 @@ class Lookahead:
         self._feed, self._endless = feed, endless
         self._position: Position | None = start
         self._held: tuple[Step, Any] | None = None
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> tuple[Step, Any]:
         if (item := self._fetch()) is None:

@@ -1,18 +1,20 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from feedline.loading.builder import BatchBuilder
-from feedline.loading.columnar import Gatherer
+from feedline.loading.columnar import Gatherer, gatherer
+from feedline.loading.datasets import recognise
 from feedline.loading.devices import BatchStream
 from feedline.loading.iterables import StreamBatcher
 from feedline.order.steps import Span
 from feedline.table import Table
+from feedline.table.columns import Dense, Ragged
 from feedline.table.sources import ray_batches
 
 # Ray types each block by itself, so a small one says little about which columns are ragged.
@@ -21,17 +23,12 @@ _JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
 
 
 def read_ray(
-    data: Any,
-    batcher: StreamBatcher,
-    builder: BatchBuilder,
-    gatherer: Callable[[Table], Gatherer],
-    epoch: int,
-    offset: int,
+    data: Any, batcher: StreamBatcher, builder: BatchBuilder, epoch: int, offset: int
 ) -> BatchStream:
     size, epochs = batcher.batch_size, _Epochs(epoch, offset)
     for frame in _frames(epochs.groups(data, batcher.fills), size, offset):
         table = Table.from_frame(frame)
-        gather = None if builder.collate_fn else gatherer(table)
+        gather = None if builder.collate_fn else _block_gatherer(table, builder)
         for start in range(0, len(table), size):
             if (step := batcher.step(epochs.advance(min(size, len(table) - start)))) is None:
                 break
@@ -42,6 +39,16 @@ def read_ray(
             with builder.seeded(step):
                 batch = builder.build(table.__getitems__(rows.tolist()), step)
             yield step, batch
+
+
+def _block_gatherer(table: Table, builder: BatchBuilder) -> Gatherer:
+    """Gather from a Ray block. A column that `pad_values` names is ragged, whatever its rows."""
+    source = recognise(table)
+    columns = dict(source.columns or {})
+    for name in builder.pad_values if isinstance(builder.pad_values, Mapping) else ():
+        if isinstance(column := columns.get(name), Dense) and column.values.ndim > 1:
+            columns[name] = Ragged.from_dense(column.values)
+    return gatherer(replace(source, columns=columns), builder)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The batches of a pass, from whatever kind of dataset, on their device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -11,7 +11,7 @@ import torch
 from feedline.errors import ArgumentError
 from feedline.loading import devices, iterables
 from feedline.loading.builder import BatchBuilder
-from feedline.loading.columnar import Gatherer, gatherer
+from feedline.loading.columnar import gatherer
 from feedline.loading.datasets import DataSource, recognise
 from feedline.loading.devices import BatchStream, resident_columns
 from feedline.loading.iterables import ReadEpoch, StreamBatcher, StreamDataset, StreamPool
@@ -22,9 +22,6 @@ from feedline.loading.workers import StepPool
 from feedline.order import derive_seed
 from feedline.order.steps import Position, Step
 from feedline.table import Table
-from feedline.table.columns import Dense, Ragged
-
-GathererFactory = Callable[[DataSource], Gatherer]
 
 
 def check_source(source: DataSource, options: Options) -> None:
@@ -47,7 +44,7 @@ def check_source(source: DataSource, options: Options) -> None:
             "workers prepare. Leave it out."
         )
     if source.columns is not None and options.collate_fn is None:
-        _gatherer_factory(options)(source)
+        gatherer(source, _builder(options, options.seed))
 
 
 class BatchReader:
@@ -59,9 +56,7 @@ class BatchReader:
         devices.check_present(device)
         self.layout, self.device = layout, device
         self._source, self._options = source, options
-        self._builder = BatchBuilder(
-            layout.key, options.collate_fn, options.dtypes, options.transform, options.seed_rows
-        )
+        self._builder = _builder(options, layout.key)
         self._resident_on = device if options.resident and device.type != "cpu" else None
         if self._resident_on is not None:
             source = replace(
@@ -69,7 +64,7 @@ class BatchReader:
             )
         self._gatherer = None
         if source.columns is not None and options.collate_fn is None:
-            self._gatherer = _gatherer_factory(options)(source)
+            self._gatherer = gatherer(source, self._builder)
         self._pins = bool(options.pin_memory) and devices.can_pin()
         self._pool: StepPool | None = None
         self._read: ReadEpoch | None = None
@@ -107,7 +102,7 @@ class BatchReader:
         samples, builder = self._source.samples, self._builder
         load: Any = partial(builder.load, samples)
         if self._gatherer is not None:
-            load = _ColumnLoad(samples, builder, _gatherer_factory(self._options))
+            load = _ColumnLoad(samples, builder)
         return StepPool(self._options.workers, load, samples, self._worker_seed(), self._pins)
 
     def _stream(self) -> ReadEpoch:
@@ -115,7 +110,7 @@ class BatchReader:
         size, share = self.layout.batch_size or 1, self.layout.share
         batcher = StreamBatcher(size, options.drop_last, options.fills, share)
         if self._source.kind != "iterable":
-            return partial(read_ray, samples, batcher, builder, partial(_block_gatherer, options))
+            return partial(read_ray, samples, batcher, builder)
         if options.workers.num_workers:
             stream = StreamDataset(samples, batcher, builder)
             return StreamPool(options.workers, stream, self._worker_seed(), self._pins)
@@ -142,29 +137,25 @@ class BatchReader:
 class _ColumnLoad:
     """A worker's gatherer. It pickles as its dataset, which for a saved Table is only a path."""
 
-    def __init__(self, dataset: Any, builder: BatchBuilder, make: GathererFactory) -> None:
-        self._arguments = dataset, builder, make
-        self._builder, self._gatherer = builder, make(recognise(dataset))
+    def __init__(self, dataset: Any, builder: BatchBuilder) -> None:
+        self._dataset, self._builder = dataset, builder
+        self._gatherer = gatherer(recognise(dataset), builder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ColumnLoad, self._arguments
+        return _ColumnLoad, (self._dataset, self._builder)
 
     def __call__(self, step: Step) -> Any:
         return self._builder.finish(self._gatherer.read(step.rows), step)
 
 
-def _block_gatherer(options: Options, table: Table) -> Gatherer:
-    """Gather from a Ray block. A column that `pad_values` names is ragged, whatever its rows."""
-    source = recognise(table)
-    columns = dict(source.columns or {})
-    for name in options.pad_values if isinstance(options.pad_values, Mapping) else ():
-        if isinstance(column := columns.get(name), Dense) and column.values.ndim > 1:
-            columns[name] = Ragged.from_dense(column.values)
-    return _gatherer_factory(options)(replace(source, columns=columns))
-
-
-def _gatherer_factory(options: Options) -> GathererFactory:
-    """Bind only the options that a gatherer needs, since the others may not pickle."""
-    return partial(
-        gatherer, dtypes=options.dtypes, pad_values=options.pad_values, lengths=options.lengths
+def _builder(options: Options, key: int) -> BatchBuilder:
+    """Take only the options that shape a batch, since the others may not pickle."""
+    return BatchBuilder(
+        key=key,
+        collate_fn=options.collate_fn,
+        dtypes=options.dtypes,
+        pad_values=options.pad_values,
+        lengths=options.lengths,
+        transform=options.transform,
+        seed_rows=options.seed_rows,
     )

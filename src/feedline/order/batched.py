@@ -1,7 +1,8 @@
 """The orders that form whole batches: of one group, or of similar lengths."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from feedline.order.inputs import (
     whole,
 )
 from feedline.order.permutation import Permutation, Rows
+from feedline.order.plans import BatchPlan
 
 # Lengths that agree in this many leading bits, so to a sixteenth, count as equal. Without such
 # ties, a dataset of all different lengths would form the same batches in every epoch.
@@ -26,22 +28,11 @@ _LENGTH_BITS = 5
 
 
 @dataclass(frozen=True)
-class Batches:
-    """The batches of every epoch: their `sizes` are always the same, in another order.
-
-    `epoch` gives an epoch's rows in order, and the places that bound its batches.
-    """
-
-    sizes: Rows
-    epoch: Callable[[int], tuple[Rows, Rows]]
-
-
-@dataclass(frozen=True)
 class BatchOrder:
-    """An order of whole batches, applied to a dataset. `form` takes the global batch size."""
+    """An order of whole batches, applied to a dataset. `plan` takes the global batch size."""
 
     name: str
-    form: Callable[[int | None], Batches]
+    plan: Callable[[int | None], BatchPlan]
 
 
 class _Cuts(NamedTuple):
@@ -62,12 +53,12 @@ class Grouped:
     def __init__(self, groups: PerRow) -> None:
         self._groups = capture(groups, "groups")
 
-    def _apply(self, data: DatasetView, seed: int, drop_last: bool, fill: bool) -> BatchOrder:
+    def _apply(self, data: DatasetView, seed: int, drop_last: bool, repeat: bool) -> BatchOrder:
         groups = codes(data.resolve(self._groups, "groups"), "groups")
         counts = np.bincount(groups)
         name = f"grouped(groups={digest(groups)}, drop_last={drop_last})"
 
-        def form(batch_size: int | None) -> Batches:
+        def plan(batch_size: int | None) -> BatchPlan:
             full = batch_size or 1
             steps = counts // full if drop_last else -(-counts // full)
             within = _counting(steps) * full
@@ -75,9 +66,9 @@ class Grouped:
             sizes = np.minimum(full, np.repeat(counts, steps) - within)
             cuts = _Cuts(starts, sizes, within)
             key = derive_seed("grouped", seed)
-            return _batches(key, groups, data.size, cuts, full if fill else 0)
+            return _batches(key, groups, data.size, cuts, full if repeat else 0, repeat)
 
-        return BatchOrder(name, form)
+        return BatchOrder(name, plan)
 
 
 class Bucketed:
@@ -92,7 +83,7 @@ class Bucketed:
         self._lengths = capture(lengths, "lengths")
         self._max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens, 1)
 
-    def _apply(self, data: DatasetView, seed: int, drop_last: bool, fill: bool) -> BatchOrder:
+    def _apply(self, data: DatasetView, seed: int, drop_last: bool, repeat: bool) -> BatchOrder:
         given, budget = self._lengths, self._max_tokens
         if isinstance(given, str):
             given = vector(data.lengths(given), "lengths")
@@ -103,7 +94,7 @@ class Bucketed:
         buckets = lengths >> coarse << coarse
         name = f"bucketed(lengths={digest(lengths)}, max_tokens={budget}, drop_last={drop_last})"
 
-        def form(batch_size: int | None) -> Batches:
+        def plan(batch_size: int | None) -> BatchPlan:
             used = data.size
             if budget is None:
                 used -= used % (batch_size or 1) if drop_last else 0
@@ -111,10 +102,10 @@ class Bucketed:
             else:
                 starts = _within_budget(lengths, buckets, budget, batch_size or used)
             cuts = _Cuts(starts, np.diff(starts, append=used), starts)
-            full = (batch_size or 1) if fill and budget is None else 0
-            return _batches(derive_seed("bucketed", seed), buckets, used, cuts, full)
+            full = (batch_size or 1) if repeat and budget is None else 0
+            return _batches(derive_seed("bucketed", seed), buckets, used, cuts, full, repeat)
 
-        return BatchOrder(name, form)
+        return BatchOrder(name, plan)
 
 
 def _check_budget(lengths: Rows, budget: int, drop_last: bool) -> None:
@@ -145,7 +136,7 @@ def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) ->
     return np.array(starts, np.int64)
 
 
-def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int) -> Batches:
+def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int, repeat: bool) -> BatchPlan:
     """Shuffle the rows, keep `used`, sort those by label, cut them, and shuffle the cuts.
 
     A batch of fewer than `full` rows borrows the nearest, and repeats them if they are too few.
@@ -156,18 +147,19 @@ def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int) -> Batch
     # NumPy sorts 16-bit values by radix, several times faster.
     narrow = labels.astype(np.uint16) if labels.max(initial=0) < 1 << 16 else labels
 
-    def epoch(number: int) -> tuple[Rows, Rows]:
-        rows = Permutation(len(labels), derive_seed(key, number, "rows")).between(0, used)
+    def batches(epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
+        rows = Permutation(len(labels), derive_seed(key, epoch, "rows")).between(0, used)
         rows = rows[narrow[rows].argsort(kind="stable")]
-        turns = Permutation(len(sizes), derive_seed(key, number, "batches")).between(0, len(sizes))
+        turns = Permutation(len(sizes), derive_seed(key, epoch, "batches")).between(0, len(sizes))
         counts = sizes[turns]
         within = _counting(counts)
         if full:
             within %= np.repeat(distinct[turns], counts)
-        places = np.repeat(starts[turns], counts) + within
-        return rows[places], np.concatenate([[0], np.cumsum(counts)])
+        rows = rows[np.repeat(starts[turns], counts) + within]
+        bounds = np.concatenate([[0], np.cumsum(counts)])
+        return ((start, rows[start:stop]) for start, stop in pairwise(bounds[offset:].tolist()))
 
-    return Batches(sizes, epoch)
+    return BatchPlan(batches, len(sizes), repeat, sizes)
 
 
 def _counting(counts: Rows) -> Rows:

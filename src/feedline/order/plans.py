@@ -1,38 +1,20 @@
-"""Cutting an order into global batches, from any position."""
+"""Cutting an order into global batches, from any position.
+
+A plan's `extent` is the offset at which an epoch ends. It is None, as are the counts that follow
+from it, if an epoch's length is unknown.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, pairwise
-from typing import Protocol
+from itertools import chain
 
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline.order.batched import Batches
 from feedline.order.permutation import Rows
 from feedline.order.steps import Position, RankShare, Span, Step
 
 _NO_ROWS = np.empty(0, np.int64)
-
-
-class EpochPlan(Protocol):
-    """The global batches of all epochs. Its counts are None if an epoch's length is unknown."""
-
-    @property
-    def extent(self) -> int | None:
-        """The offset at which an epoch ends."""
-
-    def length(self, share: RankShare) -> int | None:
-        """Return the number of steps that a rank takes in an epoch."""
-
-    def step_at(self, epoch: int, offset: int) -> int | None:
-        """Return the number of the step that begins at this position."""
-
-    def locate(self, step: int) -> Position | None:
-        """Return the position at which `step` begins."""
-
-    def walk(self, start: Position) -> Iterator[Step]:
-        """Yield the global batches of one pass."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +33,7 @@ class RowPlan:
     regular: bool = True
 
     def length(self, share: RankShare) -> int | None:
+        """Return the number of steps that a rank takes in an epoch."""
         if self.extent is None:
             return None
         full, rest = divmod(self.extent, self.batch_size)
@@ -59,6 +42,7 @@ class RowPlan:
         return (full if self.batch_size > fewest else 0) + (1 if rest > fewest else 0)
 
     def step_at(self, epoch: int, offset: int) -> int | None:
+        """Return the number of the step that begins at this position."""
         if self.extent is None or not self.regular:
             return None
         if self.repeat:
@@ -66,6 +50,7 @@ class RowPlan:
         return epoch * (self.length(RankShare()) or 0) + offset // self.batch_size
 
     def locate(self, step: int) -> Position | None:
+        """Return the position at which `step` begins."""
         if self.extent is None or not self.regular:
             return None
         if self.repeat:
@@ -74,6 +59,7 @@ class RowPlan:
         return Position(epoch, within * self.batch_size, step)
 
     def walk(self, start: Position) -> Iterator[Step]:
+        """Yield the global batches of one pass."""
         if self.repeat:
             return self._endless(start)
         return self._cut(self.chunks(start.epoch, start.offset), start, self.drop_last)
@@ -144,14 +130,6 @@ class BatchPlan:
     extent: int | None
     repeat: bool
     sizes: Rows | None = None
-
-    @classmethod
-    def over(cls, formed: Batches, repeat: bool) -> "BatchPlan":
-        def batches(epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
-            rows, bounds = formed.epoch(epoch)
-            return ((start, rows[start:stop]) for start, stop in pairwise(bounds[offset:].tolist()))
-
-        return cls(batches, len(formed.sizes), repeat, formed.sizes)
 
     def length(self, share: RankShare) -> int | None:
         if share.even or share.rank == 0:

@@ -118,12 +118,13 @@ class Ragged:
         values, offsets = self._packed(rows)
         return [values[start:stop] for start, stop in pairwise(offsets.tolist())]
 
-    def padded(self, rows: Rows, pad_value: Any = 0) -> tuple[Array, Rows]:
+    def padded(self, rows: Rows, pad_value: Any = 0, dtype: Any = None) -> tuple[Array, Rows]:
         """Return the rows, padded on the right to `[B, longest, ...]`, and their lengths."""
         values, offsets = self._packed(rows)
         lengths = np.diff(offsets)
         longest = int(lengths.max(initial=0))
-        padded = np.full((len(rows), longest, *values.shape[1:]), pad_value, values.dtype)
+        shape = (len(rows), longest, *values.shape[1:])
+        padded = np.full(shape, pad_value, values.dtype if dtype is None else dtype)
         padded[np.arange(longest) < lengths[:, None]] = values
         return padded, lengths
 

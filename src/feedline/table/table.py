@@ -4,9 +4,8 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.errors import ArgumentError, suggest
 from feedline.order.permutation import Rows
@@ -82,8 +81,7 @@ class Table:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table as one file, atomically. It replaces a saved table, but nothing else."""
-        stored = storage(self)
-        write_file(Path(path).resolve(), len(self), stored.columns, stored.rows)
+        write_file(Path(path).resolve(), len(self), *storage(self))
 
     def select(self, rows: Any) -> "Table":
         """A table over the rows that a slice, some indices or a mask names. No column is copied."""
@@ -194,16 +192,11 @@ class Table:
         return read_only(column.gather(rows))
 
 
-@dataclass(frozen=True)
-class Storage:
+class Storage(NamedTuple):
     """Row `i` of a table is row `rows[i]` of its `columns`, or simply row `i` if `rows` is None."""
 
     columns: Mapping[str, Column]
     rows: Rows | None
-
-    def locate(self, rows: Rows) -> Rows:
-        """Return where the table's `rows` lie in the columns."""
-        return rows if self.rows is None else self.rows.take(rows)
 
 
 def storage(table: Table) -> Storage:
