@@ -1,7 +1,9 @@
 """`feedline cache`."""
 
 import typer
+from rich.filesize import decimal
 
+from feedline.cli.terminal import print_table, say
 from feedline.search.formatting import counted
 
 
@@ -12,9 +14,6 @@ def default(context: typer.Context) -> None:
 
 def list_entries() -> None:
     """List the encoded tables. FEEDLINE_CACHE names their folder."""
-    from rich.filesize import decimal
-
-    from feedline.cli.terminal import print_table, say
     from feedline.encoding import cache
 
     entries = cache.entries()
@@ -40,9 +39,6 @@ def list_entries() -> None:
 
 def clear() -> None:
     """Delete the encoded tables, except those that a running sweep uses."""
-    from rich.filesize import decimal
-
-    from feedline.cli.terminal import say
     from feedline.encoding import cache
 
     cleared = cache.clear()

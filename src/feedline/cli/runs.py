@@ -1,7 +1,9 @@
 """The commands that take a run folder: show, predict, replay and report."""
 
 import json
+import shlex
 import sys
+import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,8 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from feedline import atomic
 from feedline.cli.failures import WORK_FAILED, writing_to
 from feedline.cli.sweeps import Debug
+from feedline.cli.terminal import print_file, say
 from feedline.errors import ArgumentError
 from feedline.search.formatting import counted
 
@@ -36,7 +40,6 @@ def show(
     ] = None,
 ) -> None:
     """Show a sweep's trials and its best result, also while it runs."""
-    from feedline.cli.exports import print_csv, write_study
     from feedline.cli.summary import print_leaderboard, print_summary
 
     if as_json + as_csv + (study is not None) > 1:
@@ -45,9 +48,9 @@ def show(
     if as_json:
         print(json.dumps(results.to_dict()))
     elif as_csv:
-        print_csv(results, raw=raw)
+        _print_csv(results, raw=raw)
     elif study is not None:
-        write_study(results, study)
+        _write_study(results, study)
     else:
         print_leaderboard(results, every=every)
         print_summary(results)
@@ -61,9 +64,7 @@ def predict(
     debug: Debug = False,
 ) -> None:
     """Apply the best model to new rows. This runs the folder's copy of model.py."""
-    from feedline.cli.exports import tell_of_escapes
     from feedline.cli.progress import watching
-    from feedline.cli.terminal import say
 
     results = _results(run)
     if out.exists() and data.exists() and out.samefile(data):
@@ -79,7 +80,7 @@ def predict(
         frames = Predictor(results, None, DistributedContext(device)).frames(data, observer)
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
-    tell_of_escapes(written.escaped)
+    _tell_of_escapes(written.escaped)
     say(f"Wrote {counted(written.rows, 'row')} to {out}")
 
 
@@ -117,8 +118,6 @@ def report(
     ] = None,
 ) -> None:
     """Write the sweep's evidence as one HTML file that works offline."""
-    from feedline import atomic
-    from feedline.cli.terminal import say
     from feedline.report import render
 
     page, out = render(_results(run)), out or run / "report.html"
@@ -132,3 +131,32 @@ def _results(run: Path) -> "Results":
     from feedline.search.folder import RunFolder
 
     return Results.read(RunFolder(run))
+
+
+def _print_csv(results: "Results", *, raw: bool) -> None:
+    from feedline.encoding.predictions import escape_formulas
+
+    frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
+    print_file(frame.write_csv())
+    _tell_of_escapes(escaped)
+
+
+def _tell_of_escapes(cells: int) -> None:
+    from feedline.search.observer import Observer
+
+    if cells:
+        Observer().note(
+            f"Put a ' before {counted(cells, 'cell')} that a spreadsheet would run as a formula. "
+            "--raw writes them as they are."
+        )
+
+
+def _write_study(results: "Results", path: Path) -> None:
+    from feedline.search.optuna_bridge import export_study
+
+    # Optuna would add to a journal that is already there.
+    with tempfile.TemporaryDirectory() as folder, writing_to(path):
+        fresh = Path(folder, "study.log")
+        export_study(results.study, results.manifest.experiment.space, fresh)
+        atomic.write(path, fresh.read_bytes())
+    say(f"Wrote {path}. To open it: optuna-dashboard {shlex.quote(str(path))}")

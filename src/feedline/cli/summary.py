@@ -1,13 +1,16 @@
-"""A sweep's results for a person at a terminal."""
+"""The results of a sweep, and of `feedline check`, for a person at a terminal."""
 
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 
 from feedline.cli.terminal import print_table, say
+from feedline.encoding.schema import Input, Label, Schema
 from feedline.experiment.results import Results
 from feedline.search.events import Metrics
 from feedline.search.formatting import brief_names, counted, short
 from feedline.search.study import TrialRecord
+from feedline.training.findings import Probe, TensorSpec
 
 _LEADERS = 20
 
@@ -119,3 +122,33 @@ def _validation(record: TrialRecord, metric: str) -> str:
         return short(None)
     spread = record.spreads[index].get(metric)
     return short(record.history[index][metric]) + ("" if spread is None else f" ± {spread:.2g}")
+
+
+def print_columns(schema: Schema) -> None:
+    """Print each column as a model gets it by name."""
+    columns: list[Input | Label] = [*schema.inputs.values(), *schema.labels.values()]
+    print_table(["column", "role", "type", "dtype", "shape", "codes"], map(_column_row, columns))
+    say()
+
+
+def _column_row(column: Input | Label) -> list[str]:
+    size = f"{column.size:,}" if column.form == "category" else ""
+    if isinstance(column, Label):
+        dtype = "int64" if column.form == "category" else "float32"
+        return [column.name, "label", column.form, dtype, "[B]", size]
+    shape = TensorSpec(column.name, column.shape, column.dtype).batch_shape
+    return [column.name, "input", column.type, column.dtype, shape, size]
+
+
+def print_verdict(probes: Sequence[Probe], advice: str | None) -> None:
+    say(f"forward gets {', '.join(map(str, probes[0].inputs))}")
+    sizes = [probe.parameters for probe in probes]
+    span = f"{min(sizes):,}" + (f" to {max(sizes):,}" if max(sizes) > min(sizes) else "")
+    say(f"The model has {span} parameters.")
+    say(
+        f"Forward, loss, backward and an optimizer step work at "
+        f"{counted(len(probes), 'point')} of the search space.",
+        "green",
+    )
+    if advice:
+        say(advice)

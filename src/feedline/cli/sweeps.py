@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from feedline.cli.terminal import print_file
 from feedline.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -66,13 +67,9 @@ def tune(
 
     request = _request(target, labels, meta).with_overrides(trials=trials, epochs=epochs, seed=seed)
     out = out or request.default_out
+    options = EngineOptions(engine and engine.value, jobs, address)
     with watching() as observer:
-        run_sweep(
-            TableWorkload(request),
-            out,
-            EngineOptions(engine and engine.value, jobs, address),
-            observer,
-        )
+        run_sweep(TableWorkload(request), out, options, observer)
 
     from feedline.cli.summary import print_summary
 
@@ -87,7 +84,6 @@ def init(
 ) -> None:
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
-    from feedline.cli.terminal import print_file
     from feedline.encoding.survey import infer
     from feedline.experiment.settings import dump
 
@@ -103,8 +99,8 @@ def init(
 
 def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug = False) -> None:
     """Find what would break the sweep, in seconds."""
-    from feedline.cli.findings import print_columns, print_verdict
     from feedline.cli.progress import watching
+    from feedline.cli.summary import print_columns, print_verdict
     from feedline.experiment.check import check_corners, describe_data, fusing_advice
     from feedline.experiment.workload import TableWorkload
     from feedline.search.engines.inline import open_inline
@@ -120,7 +116,7 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
     for warning in findings.warnings:
         observer.warn(warning)
     findings.raise_faults()
-    print_verdict(findings, fusing_advice(request, prepared.folds))
+    print_verdict(findings.probes, fusing_advice(request, prepared.folds))
 
 
 def schema() -> None:

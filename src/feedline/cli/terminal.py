@@ -4,8 +4,6 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console
-from rich.text import Text
 
 from feedline.search.formatting import printable
 
@@ -13,6 +11,9 @@ from feedline.search.formatting import printable
 def say(text: str = "", style: str = "") -> None:
     text = printable(text, lines=True)
     if style and sys.stdout.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
         Console(soft_wrap=True).print(Text(text, style))
     else:
         print(text)

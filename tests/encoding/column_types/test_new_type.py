@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import feedline as fl
-from feedline.cli.findings import print_columns
+from feedline.cli.summary import print_columns
 from feedline.encoding.column_types import ColumnType, Encoded, InputLayout
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.spec import INPUT_TYPES, RegisteredType
