@@ -52,28 +52,28 @@ class Augmentation:
                     f"train.augment.{name}", f"{name!r} is {found}. {suggest(name, schema.inputs)}"
                 )
         inputs = dict(schema.inputs)
-        self._steps: list[_ColumnTransform] = []
+        self.steps: list[_ColumnTransform] = []
         # In the schema's order, so that the order of a mapping's keys cannot change the draws.
         for name in schema.inputs:
             for settings in steps.get(name, ()):
                 try:
-                    self._steps.append(_build(settings, inputs[name], code))
+                    self.steps.append(_build(settings, inputs[name], code))
                 except (ExperimentError, ModelError) as error:
                     raise ExperimentError.at(
                         f"train.augment.{name}", f"{error}"
                     ) from error.__cause__
-                inputs[name] = self._steps[-1].column
+                inputs[name] = self.steps[-1].column
         self.schema = replace(schema, inputs=inputs)
         self.rowwise = all(step["name"] in _BUILT_IN for each in steps.values() for step in each)
 
     def train(self, batch: StoredBatch, rng: Rng) -> StoredBatch:
-        for step in self._steps:
+        for step in self.steps:
             batch = batch | step.train(batch, rng)
         return batch
 
     def evaluate(self, batch: StoredBatch) -> StoredBatch:
         """Return the batch with no random change: only `crop` applies, at the centre."""
-        for step in self._steps:
+        for step in self.steps:
             batch = batch | step.evaluate(batch)
         return batch
 

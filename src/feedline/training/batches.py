@@ -1,7 +1,8 @@
 """From an encoded table to the batches that a model gets."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from feedline.encoding.schema import Schema
 from feedline.errors import ExperimentError
-from feedline.loading import Loader
+from feedline.loading import Loader, Rng
 from feedline.loading.distributed import DistributedContext
 from feedline.order import Blocks, Weighted, derive_seed
 from feedline.table import Table
 from feedline.table.table import without
-from feedline.training.augment import Augmentation
+from feedline.training.augment import Augmentation, StoredBatch
 from feedline.training.config import TrialConfig
 from feedline.training.model import Wiring
 
@@ -49,20 +50,49 @@ class Batch(NamedTuple):
         return Batch(min(rows, self.rows), arguments, labels, present)
 
 
+@dataclass(frozen=True)
+class BatchPipeline:
+    """Takes a table's rows through a loader and the augmentation to one model's arguments."""
+
+    schema: Schema
+    """The columns as they are stored, before any `crop`."""
+    augmentation: Augmentation
+    wiring: Wiring
+    dist: DistributedContext
+
+    def loader(self, table: Table, rows: int, *, training: bool, **order: Any) -> Loader:
+        def transform(batch: StoredBatch, rng: Rng) -> StoredBatch:
+            batch = _padded(batch, self.schema)
+            if training:
+                return self.augmentation.train(batch, rng)
+            return self.augmentation.evaluate(batch)
+
+        if not self.augmentation.steps:
+            table = _needed(table, self.wiring)
+        device = self.dist.device
+        on_gpu = device.type == "cuda"
+        return Loader(
+            table,
+            global_batch_size=rows,
+            transform=transform,
+            shuffle=training,
+            device=device,
+            # An eighth of the card leaves room for the model, and for trials that share the card.
+            resident=on_gpu and table.nbytes < torch.cuda.mem_get_info(device)[1] // 8,
+            rank=self.dist.rank,
+            world_size=self.dist.world_size,
+            **order,
+        )
+
+
 class TrainingBatches:
     """Makes the batches of every epoch, which depend on the config but not the trial's number."""
 
     def __init__(
-        self,
-        config: TrialConfig,
-        table: Table,
-        schema: Schema,
-        wiring: Wiring,
-        augmentation: Augmentation,
-        dist: DistributedContext,
-        repeat: int = 0,
+        self, pipeline: BatchPipeline, config: TrialConfig, table: Table, repeat: int = 0
     ) -> None:
-        self._wiring, self._size = wiring, config.batch_size
+        schema, dist = pipeline.schema, pipeline.dist
+        self._wiring, self._size = pipeline.wiring, config.batch_size
         self._seconds = 0.0
         full, rest = divmod(len(table), config.batch_size)
         self.steps = full + 1 if rest >= 2 * dist.world_size else full
@@ -73,21 +103,14 @@ class TrainingBatches:
             )
         # The order and the draws do not depend on the loader's batch size, so slices of a large
         # batch are the small batches. Not so for a rank's share, or for the user's own transform.
-        sliced = dist.world_size == 1 and augmentation.rowwise
+        sliced = dist.world_size == 1 and pipeline.augmentation.rowwise
         at_once = min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
         self._per_load = max(at_once // config.batch_size, 1) if sliced else 1
 
         seed = derive_seed(config.seed, "repeat", repeat) if repeat else config.seed
         self._false_labels = _shuffled_labels(table, schema, seed) if config.shuffle_labels else {}
-        self._loader = _loader(
-            table if config.augment else _needed(table, wiring),
-            dist,
-            rows=config.batch_size * self._per_load,
-            transform=lambda batch, rng: augmentation.train(_padded(batch, schema), rng),
-            shuffle=True,
-            seed=seed,
-            order=self._order(config, table, schema),
-        )
+        rows, order = config.batch_size * self._per_load, self._order(config, table, schema)
+        self._loader = pipeline.loader(table, rows, training=True, seed=seed, order=order)
 
     def _order(self, config: TrialConfig, table: Table, schema: Schema) -> Weighted | Blocks | None:
         if not config.balance:
@@ -133,24 +156,10 @@ class TrainingBatches:
 class EvaluationBatches:
     """Yields a table's rows in order, each on one rank. The table need not hold the labels."""
 
-    def __init__(
-        self,
-        config: TrialConfig,
-        table: Table,
-        schema: Schema,
-        wiring: Wiring,
-        augmentation: Augmentation,
-        dist: DistributedContext,
-    ) -> None:
-        self._wiring = wiring
-        self.loader = _loader(
-            table if config.augment else _needed(table, wiring),
-            dist,
-            rows=max(
-                config.batch_size, min(_VALUES_EVALUATED // schema.in_features, _ROWS_EVALUATED)
-            ),
-            transform=lambda batch, rng: augmentation.evaluate(_padded(batch, schema)),
-        )
+    def __init__(self, pipeline: BatchPipeline, config: TrialConfig, table: Table) -> None:
+        at_once = min(_VALUES_EVALUATED // pipeline.schema.in_features, _ROWS_EVALUATED)
+        self.loader = pipeline.loader(table, max(config.batch_size, at_once), training=False)
+        self._wiring = pipeline.wiring
 
     def __iter__(self) -> Iterator[Batch]:
         for stored in self.loader:
@@ -163,23 +172,6 @@ def _needed(table: Table, wiring: Wiring) -> Table:
     if unused not in known:
         known[unused] = without(table, unused)
     return known[unused]
-
-
-def _loader(
-    table: Table, dist: DistributedContext, rows: int, transform: Callable[..., Any], **order: Any
-) -> Loader:
-    on_gpu = dist.device.type == "cuda"
-    return Loader(
-        table,
-        global_batch_size=rows,
-        transform=transform,
-        device=dist.device,
-        # An eighth of the card leaves room for the model, and for trials that share the card.
-        resident=on_gpu and table.nbytes < torch.cuda.mem_get_info(dist.device)[1] // 8,
-        rank=dist.rank,
-        world_size=dist.world_size,
-        **order,
-    )
 
 
 def _shuffled_labels(table: Table, schema: Schema, seed: int) -> dict[str, Any]:

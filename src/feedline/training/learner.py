@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Metrics
-from feedline.training.batches import Batch
+from feedline.training.batches import Batch, TrainingBatches
 from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
 from feedline.training.optimizers import build_optimizer, optimizer_step, scheduled_rate
@@ -35,11 +35,11 @@ class Learner:
         fold: Fold,
         code: Code,
         dist: DistributedContext,
-        member: tuple[int, int] = (0, 0),
+        member: tuple[int, int],
     ) -> None:
         self.config, self.fold, self.dist = config, fold, dist
         self.network = network = Network(config, fold.schema, code, dist, member)
-        self.batches = network.training_batches(config, fold.train, repeat=member[1])
+        self.batches = TrainingBatches(network.pipeline, config, fold.train, repeat=member[1])
         self.validation = network.batches(fold.validation)
         if any(map(nn.parameter.is_lazy, network.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():

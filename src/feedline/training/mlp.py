@@ -13,6 +13,7 @@ class MLP(nn.Module):
     """The model has `depth` hidden ReLU layers of `width` units, or one for each size in `width`.
 
     Run folders hold its weights by name, so the names of its layers are a stored format.
+    `depth` and `dropout` have been checked with the experiment's settings.
     """
 
     def __init__(
@@ -25,11 +26,6 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         sizes = [in_features, *_hidden_sizes(width, depth)]
-        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
-            raise ExperimentError(
-                f"model.params.dropout is {dropout!r}. Use 0 or more, below 1.",
-                key="model.params.dropout",
-            )
         self.hidden = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         self.output = nn.Linear(sizes[-1], out_features)
         self.dropout = dropout
@@ -58,11 +54,6 @@ def _dropout(values: Tensor, probability: float) -> Tensor:
 
 
 def _hidden_sizes(width: int | Sequence[int], depth: int | None) -> list[int]:
-    if depth is not None and (not isinstance(depth, int) or depth < 0):
-        raise ExperimentError(
-            f"model.params.depth is {depth!r}. Use a whole number, 0 or more.",
-            key="model.params.depth",
-        )
     if not isinstance(width, list | tuple):
         sizes = [width] * (2 if depth is None else depth)
     elif depth is None or depth == len(width):

@@ -15,7 +15,7 @@ from feedline.loading.generators import seed_generators
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.augment import Augmentation
-from feedline.training.batches import Batch, EvaluationBatches, TrainingBatches
+from feedline.training.batches import Batch, BatchPipeline, EvaluationBatches
 from feedline.training.config import TrialConfig
 from feedline.training.model import Wiring, build_model
 from feedline.training.objective import Objective
@@ -49,9 +49,10 @@ class Network:
                 derive_seed(config.seed, "weights", config.number, *member), dist.device
             )
         self.config, self.schema, self.dist = config, schema, dist
-        self.augmentation = Augmentation(config.augment, schema, code)
-        self.model = build_model(config, self.augmentation.schema, code).to(dist.device)
-        self.wiring = Wiring.of(self.model, self.augmentation.schema)
+        augmentation = Augmentation(config.augment, schema, code)
+        self.model = build_model(config, augmentation.schema, code).to(dist.device)
+        self.wiring = Wiring.of(self.model, augmentation.schema)
+        self.pipeline = BatchPipeline(schema, augmentation, self.wiring, dist)
         self.objective = Objective(config, schema.labels, self.model, dist.device)
 
     def forward(self, batch: Batch, model: torch.nn.Module | None = None) -> Any:
@@ -65,17 +66,8 @@ class Network:
             return {key: _widened(value) for key, value in output.items()}
         return _widened(output)
 
-    def training_batches(
-        self, config: TrialConfig, table: Table, repeat: int = 0
-    ) -> TrainingBatches:
-        return TrainingBatches(
-            config, table, self.schema, self.wiring, self.augmentation, self.dist, repeat
-        )
-
     def batches(self, table: Table) -> EvaluationBatches:
-        return EvaluationBatches(
-            self.config, table, self.schema, self.wiring, self.augmentation, self.dist
-        )
+        return EvaluationBatches(self.pipeline, self.config, table)
 
     def assess(self, batch: Batch) -> Assessment:
         output = self.forward(batch)

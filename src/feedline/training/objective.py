@@ -122,7 +122,7 @@ class Objective:
                 key=key,
             )
         settings = _settings_by_label(config.loss, labels)
-        weights = config.loss_weights or {}
+        weights = config.loss_weights
         _require_labels("train.loss_weights", weights, labels)
         self.losses = {
             name: _label_loss(label, settings.get(name), weights.get(name, 1.0), device)

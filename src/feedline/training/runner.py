@@ -9,6 +9,7 @@ from feedline.loading.distributed import DistributedContext
 from feedline.search.events import EventStream, Failed, Notice, Restarted
 from feedline.search.timer import CheckpointTimer
 from feedline.training.config import TrialConfig
+from feedline.training.diagnosis.probe import explain_failure
 from feedline.training.fused.group import FusedTrials
 from feedline.training.fused.stack import why_not_fusable
 from feedline.training.group import SingleTrial, TrialGroup
@@ -73,7 +74,5 @@ def failure(
     error: Exception, config: TrialConfig, fold: Fold, code: Code, dist: DistributedContext
 ) -> Failed:
     """Return the event for a trial that raised `error`, with the diagnosis as its reason."""
-    from feedline.training.diagnosis.probe import explain_failure
-
     reason = explain_failure(error, config, fold, code, dist.device)
     return Failed(config.number, reason, "".join(traceback.format_exception(error)))

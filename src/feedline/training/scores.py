@@ -42,6 +42,12 @@ def truth_of(table: Table, label: Label) -> tuple[NDArray[Any], NDArray[Any]]:
     return present, values
 
 
+def label_metrics(label: Label, truth: NDArray[Any], predicted: NDArray[Any]) -> Metrics:
+    if label.form == "category":
+        return category_metrics(truth, predicted, label.positive)
+    return number_metrics(truth, predicted)
+
+
 def score(
     split: str,
     schema: Schema,
@@ -54,10 +60,7 @@ def score(
         if len(schema.labels) > 1:
             scores[metric_name(split, schema, name, "loss")] = losses.get(name)
         present, truth = truth_of(table, label)
-        if label.form == "category":
-            metrics = category_metrics(truth, predictions[name][present], label.positive)
-        else:
-            metrics = number_metrics(truth, predictions[name][present])
+        metrics = label_metrics(label, truth, predictions[name][present])
         scores |= {metric_name(split, schema, name, key): metrics[key] for key in metrics}
     return {
         name: value if value is not None and math.isfinite(value) else None

@@ -47,7 +47,7 @@ def explain(model: nn.Module) -> Iterator[None]:
     except (FeedlineError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if not module_calls(error) and not (tracer.failure and tracer.failure[0] is error):
+        if not module_calls(error) and not tracer.failed_call(error):
             raise
         raise ModelError(str(report(error, tracer))) from error
     if fault := tracer.gradients.fault():

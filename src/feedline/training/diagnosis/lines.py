@@ -50,6 +50,10 @@ def at(line: SourceLine | None) -> str:
     return f" at {line}" if line else ""
 
 
+def located(text: str, line: SourceLine | None) -> str:
+    return f"{line}: {text}" if line else text
+
+
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> SourceLine | None:
     """Return the user's first line. An installed package counts only if there is no other."""
     installed = None

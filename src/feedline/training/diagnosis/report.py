@@ -17,7 +17,7 @@ from feedline.training.diagnosis.faults import (
     tensors_in,
 )
 from feedline.training.diagnosis.layers import is_layer, layer_fault
-from feedline.training.diagnosis.lines import SourceLine, line_of
+from feedline.training.diagnosis.lines import SourceLine, line_of, located
 from feedline.training.diagnosis.losses import LOSSES, failed_loss_fault
 from feedline.training.diagnosis.operands import operand_fault
 from feedline.training.diagnosis.operations import operation_fault
@@ -40,7 +40,7 @@ class Report:
 
     @property
     def headline(self) -> str:
-        return f"{self.line}: {self.fault.problem}" if self.line else self.fault.problem
+        return located(self.fault.problem, self.line)
 
     def paragraph(self) -> str:
         return f"{self.headline} {self.fault.fix}".strip()
@@ -72,9 +72,7 @@ def report(error: Exception, tracer: Tracer | None = None, subject: str = "The c
     paths = paths_in(model.get_submodule("module") if is_wrapped else model)
     module = calls[-1] if calls else None
     layer = module if module and is_layer(module.target) else None
-    operation = (
-        tracer.failure[1] if tracer and tracer.failure and tracer.failure[0] is error else None
-    )
+    operation = tracer.failed_call(error) if tracer else None
     culprit = layer or operation or module
 
     line = (tracer and tracer.overwrites.line_behind(error)) or line_of(error)

@@ -56,8 +56,6 @@ class Tracer(TorchFunctionMode):
         self.step_count = 0
         self.line: SourceLine | None = None
         """The line at which the model computed its latest tensor."""
-        self.failure: tuple[Exception, Call] | None = None
-        """The latest operation that raised."""
         self.finiteness = Finiteness(model)
         self.gradients = Gradients(model)
         self.overwrites = Overwrites()
@@ -66,6 +64,7 @@ class Tracer(TorchFunctionMode):
         self._origins: Any = WeakIdKeyDictionary()
         self._thread = threading.get_ident()
         self._paused = False
+        self._failure: tuple[Exception, Call] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -88,6 +87,10 @@ class Tracer(TorchFunctionMode):
     def mark_label(self, name: str, tensor: Tensor) -> None:
         """Let messages name the label whose values, or whose mask, `tensor` holds."""
         self._origins[tensor] = Origin(labels=frozenset([name]))
+
+    def failed_call(self, error: Exception) -> Call | None:
+        """Return the operation that raised `error`, if it was the latest to raise."""
+        return self._failure[1] if self._failure and self._failure[0] is error else None
 
     def subject(self, call: Call) -> str:
         """Return the call's title, with the label that it is about."""
@@ -113,11 +116,8 @@ class Tracer(TorchFunctionMode):
         if output is None or not (is_own or self._in_model()):
             return
         if is_layer(module) and not self._in_layer():
-            self._record(
-                TraceEntry(
-                    type(module).__name__, self._paths.get(id(module)), inputs, sketch(output)
-                )
-            )
+            path = self._paths.get(id(module))
+            self._record(TraceEntry(type(module).__name__, path, inputs, sketch(output)))
         if not self._in_model():
             for tensor in tensors_in(output):
                 self._origins[tensor] = self._origin([tensor])._replace(output=True, whole=True)
@@ -140,7 +140,7 @@ class Tracer(TorchFunctionMode):
         try:
             result = func(*args, **call.kwargs)
         except Exception as error:
-            self.failure = error, call
+            self._failure = error, call
             raise
         if name == "backward":
             self.gradients.note_backward()

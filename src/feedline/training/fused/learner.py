@@ -26,11 +26,14 @@ class StackedLearner:
         self.lanes = learners[0]
         self._configs = [trial[0].config for trial in learners]
         self._network = self.lanes[0].network
-        self._stack = Stack([learner.network.model for trial in learners for learner in trial])
+        models = [learner.network.model for trial in learners for learner in trial]
+        self._stack = Stack(models)
         self._epoch = self._step = 0
         self._loss_sums = self._stack.weights.new_zeros(len(self._stack.weights)).double()
         self._optimizer = self._new_optimizer()
-        self._require_same_tensors([each.network.model for trial in learners for each in trial])
+        _require_same_tensors(models)
+        for model in models:
+            model.eval()
         self._require_same_answers(learners)
         self._lanes_stack = len(self.lanes) > 1
 
@@ -38,20 +41,9 @@ class StackedLearner:
         configs = [config for config in self._configs for _ in self.lanes]
         return RowOptimizer(configs, self._stack.weights)
 
-    @staticmethod
-    def _require_same_tensors(models: Sequence[nn.Module]) -> None:
-        first, *others = (plain_attributes(model, Tensor) for model in models)
-        for name, tensor in first.items():
-            is_derived = tensor.requires_grad  # From parameters, as weight_norm does at each call.
-            if not is_derived and not all(tensor.equal(o.get(name, tensor)) for o in others):
-                raise NotFusable(f"its instances differ in {name}, which is no parameter or buffer")
-
     @torch.no_grad()
     def _require_same_answers(self, learners: Sequence[Sequence[Learner]]) -> None:
         """Catch models that differ in more than their rows, as by a number from their fold."""
-        for trial in learners:
-            for learner in trial:
-                learner.network.model.eval()
         tolerance = 1e-3 if self._configs[0].precision == "float32" else 1e-1
         for index, lane in enumerate(self.lanes):
             batch = next(lane.batches.epoch(0)).head(8)
@@ -168,6 +160,14 @@ class StackedLearner:
         state = self.state(trials)
         self._configs = [self._configs[trial] for trial in trials]
         self.load([state])
+
+
+def _require_same_tensors(models: Sequence[nn.Module]) -> None:
+    first, *others = (plain_attributes(model, Tensor) for model in models)
+    for name, tensor in first.items():
+        is_derived = tensor.requires_grad  # From parameters, as weight_norm does at each call.
+        if not is_derived and not all(tensor.equal(o.get(name, tensor)) for o in others):
+            raise NotFusable(f"its instances differ in {name}, which is no parameter or buffer")
 
 
 def _values(assessment: Assessment) -> list[Tensor]:

@@ -2,13 +2,13 @@
 
 import copy
 import re
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from feedline.training.diagnosis.lines import line_of, located
 
 EVERY_ROW = slice(None)
 
@@ -24,13 +24,7 @@ def why_not_fusable(error: Exception) -> str:
     if isinstance(error, NotFusable):
         return str(error)
     sentence = re.split(r"(?<!e\.g)\.\s|\n", str(error).strip())[0].rstrip(".")
-    frames = traceback.walk_tb(error.__traceback__)
-    locations = [
-        f"{Path(frame.f_code.co_filename).name}:{line}: "
-        for frame, line in frames
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "feedline")
-    ]
-    return "".join(locations[-1:]) + (sentence or type(error).__name__)
+    return located(sentence or type(error).__name__, line_of(error))
 
 
 class _Host(nn.Module):
