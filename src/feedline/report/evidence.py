@@ -17,14 +17,8 @@ from feedline.order import derive_seed
 from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.search.events import Metrics, Mode
 from feedline.search.study import TrialRecord
-from feedline.training.metrics import (
-    CATEGORY_METRICS,
-    MODES,
-    NUMBER_METRICS,
-    category_metrics,
-    number_metrics,
-)
-from feedline.training.scores import metric_name
+from feedline.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
+from feedline.training.scores import label_metrics, metric_name
 
 DETAILED_LABELS = 8
 _CLASSES_WITH_ALL_INTERVALS = 200
@@ -165,9 +159,6 @@ def _intervals(
         return intervals(lambda rows: {"accuracy": hits[rows].mean()}, observed, plan, seed)
 
     def measure(rows: NDArray[Any]) -> Metrics:
-        pair = truth.take(rows), predicted.take(rows, axis=0)
-        if label.form == "number":
-            return number_metrics(*pair)
-        return category_metrics(*pair, label.positive)
+        return label_metrics(label, truth.take(rows), predicted.take(rows, axis=0))
 
     return intervals(measure, observed, plan, seed)

@@ -15,7 +15,6 @@ from plotly.offline import get_plotlyjs
 from feedline.experiment.results import Results
 from feedline.experiment.settings import dump
 from feedline.report import figures, search_plots, text
-from feedline.report.curve_plots import learning_curves
 from feedline.report.evidence import DETAILED_LABELS, evidence_of
 from feedline.report.importance import importance_of
 from feedline.report.parameters import short_names, spell
@@ -50,7 +49,7 @@ def render(results: Results) -> str:
         verdict=judge(results, evidence),
         evidence=evidence,
         detailed=[(item, prediction_plots(item)) for item in evidence[:DETAILED_LABELS]],
-        curves=learning_curves(results),
+        curves=search_plots.learning_curves(results),
         timing=timing_of(study),
         **_search(results),
         **_assets(),

@@ -1,4 +1,4 @@
-"""Plots in which each trial is a point or a bar."""
+"""Plots of the search, in which each trial is a point, a bar or a learning curve."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from feedline.report.figures import (
     Figure,
     Trace,
     axis,
+    guide,
     line,
     rounded,
     thinned,
@@ -31,6 +32,8 @@ from feedline.search.study import TrialRecord
 MOST_POINTS = 400
 MOST_PARAMETERS = 18
 _MOST_BARS = 8
+_MOST_CURVES = 50
+_MOST_EPOCHS = 100
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MARKERS = {
     "pruned": {"color": FAINT, "size": 7},
@@ -125,18 +128,15 @@ def progress(scatter: TrialScatter) -> Figure:
         steps = line("best so far", x, y, INK, 1)
         steps["line"]["shape"] = "hv"
         data.insert(0, steps | {"hovertemplate": "", "hoverinfo": "skip"})
-    layout = {
-        "xaxis": axis("trial", **integer_ticks(len(study.trials))),
-        "yaxis": axis(study.metric),
-    }
+    layout = {"xaxis": _counting_axis("trial", len(study.trials)), "yaxis": axis(study.metric)}
     sampled = len(scatter.records) == MOST_POINTS < len(study.trials)
     note = f"Here and below, the points are {MOST_POINTS} trials of all ranks." if sampled else ""
     return Figure("The course of the search", data, layout | {"showlegend": True}, note)
 
 
-def integer_ticks(count: int) -> dict[str, Any]:
-    """Return the axis options for counting up to `count`, with no tick between two numbers."""
-    return {"dtick": 1} if count <= 10 else {}
+def _counting_axis(title: str, count: int) -> dict[str, Any]:
+    """Return an axis that counts up to `count`, with no tick between two numbers."""
+    return axis(title, dtick=1) if count <= 10 else axis(title)
 
 
 def against_metric(scatter: TrialScatter, parameter: Parameter) -> Figure:
@@ -219,3 +219,88 @@ def spread(results: Results) -> Figure | None:
     layout = {"xaxis": axis("trial", **ticks(names)), "yaxis": axis(metric)}
     note = "Mean and standard deviation. Where the bars overlap, the order may be chance."
     return Figure("The leaders' spread over folds and seeds", [points], layout, note)
+
+
+def learning_curves(results: Results) -> list[Figure]:
+    records = [record for record in results.study.leaderboard() if record.value is not None]
+    if not records:
+        return []
+    role = "best" if records[0] is results.study.best else "leading"
+    return [_of_trials(results, records, role), _of_leader(records[0], role)]
+
+
+def _epochs(record: TrialRecord) -> list[int]:
+    """Choose the indices into the trial's history to draw. The best epoch is among them."""
+    return sorted({*thinned(range(len(record.history)), _MOST_EPOCHS), record.best_index or 0})
+
+
+def _curve(name: str, record: TrialRecord, metric: str, colour: str, width: float = 2) -> Trace:
+    epochs = _epochs(record)
+    values = [record.history[epoch].get(metric) for epoch in epochs]
+    curve = line(name, [epoch + 1 for epoch in epochs], values, colour, width)
+    return curve | ({"mode": "markers", "marker": {"color": colour}} if len(epochs) == 1 else {})
+
+
+def _of_trials(results: Results, records: Sequence[TrialRecord], role: str) -> Figure:
+    metric, control = results.study.metric, results.study.control
+    leader, *others = shown = thinned(records, _MOST_CURVES)
+    data: list[Trace] = [
+        _curve(f"trial {record.number}", record, metric, FAINT, 1) | {"showlegend": False}
+        for record in others
+    ]
+    values = [value for curve in data for value in curve["y"] if value is not None]
+    data.append(_curve(f"trial {leader.number} ({role})", leader, metric, ORANGE, 2.5))
+    if control is not None and control.value is not None:
+        data.append(_curve("control", control, metric, INK, 1.5))
+    longest = max(len(record.history) for record in shown)
+    if (baseline := results.baseline().get(metric)) is not None:
+        data.append(guide("baseline", [1, max(longest, 2)], [baseline, baseline]))
+
+    # The axis leaves out wild trials, but none of the lines that have a name.
+    named = [value for curve in data[len(others) :] for value in curve["y"] if value is not None]
+    values += named
+    best = max(values) if results.study.mode == "max" else min(values)
+    ends = [best, worst_shown(values, results.study.mode, baseline), *named]
+    margin = 0.04 * (max(ends) - min(ends))
+    layout = {
+        "xaxis": _counting_axis("epoch", longest),
+        "yaxis": axis(metric, range=[min(ends) - margin, max(ends) + margin]),
+        "showlegend": True,
+    }
+    sampled = len(shown) < len(records)
+    note = f"{len(shown)} of {len(records):,} trials, of all ranks." if sampled else ""
+    return Figure("All trials", data, layout, note)
+
+
+def _of_leader(record: TrialRecord, role: str) -> Figure:
+    data = [
+        *_band(record, "val_loss"),
+        _curve("training", record, "train_loss", BLUE),
+        _curve("validation", record, "val_loss", ORANGE),
+    ]
+    kept = (record.best_index or 0) + 1
+    mark = {"type": "line", "x0": kept, "x1": kept, "y0": 0, "y1": 1, "yref": "paper"}
+    layout = {
+        "xaxis": _counting_axis("epoch", len(record.history)),
+        "yaxis": axis("loss"),
+        "shapes": [mark | {"line": {"color": FAINT, "width": 1, "dash": "dot"}}],
+    }
+    note = f"The dotted line marks its best epoch, {kept}."
+    if len(data) > 2:
+        note += " The band is one standard deviation over folds and seeds."
+    return Figure(f"The {role} trial's loss", data, layout, note)
+
+
+def _band(record: TrialRecord, metric: str) -> list[Trace]:
+    edges = [
+        (epoch + 1, mean - deviation, mean + deviation)
+        for epoch in _epochs(record)
+        if (mean := record.history[epoch].get(metric)) is not None
+        and (deviation := record.spreads[epoch].get(metric)) is not None
+    ]
+    if not edges:
+        return []
+    x, low, high = zip(*edges, strict=True)
+    outline = line("spread", x + x[::-1], low + high[::-1], ORANGE, 0)
+    filled = {"fill": "toself", "fillcolor": "rgba(217, 115, 13, 0.13)", "showlegend": False}
+    return [outline | filled | {"hovertemplate": "", "hoverinfo": "skip"}]
