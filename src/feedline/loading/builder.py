@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from feedline.datasets.rows import RowSeeds, read_rows, wants_seeds
 from feedline.errors import ArgumentError, DataError, suggest
 from feedline.loading.generators import seed_data_generators, seeded_generators
 from feedline.loading.nested import like, map_leaves
@@ -45,15 +46,12 @@ class BatchBuilder:
     def load(self, dataset: Any, step: Step) -> Any:
         """Load a step's batch from a map-style dataset."""
         rows = step.rows.tolist()
-        many = getattr(dataset, "__getitems__", None)
         with self.seeded(step):
-            if not self.seed_rows:
-                return self.build(many(rows) if many else [dataset[row] for row in rows], step)
-            samples: list[Any] = []
-            seeds = step.row_keys(derive_seed(self.key, "rows")).tolist()
-            for row, seed in zip(rows, seeds, strict=True):
-                seed_data_generators(seed)
-                samples.extend(many([row]) if many else [dataset[row]])
+            if not (self.seed_rows or wants_seeds(dataset)):
+                return self.build(read_rows(dataset, rows), step)
+            values = step.row_keys(derive_seed(self.key, "rows")).tolist()
+            seeds = RowSeeds(values, (step.epoch, step.place), seed_data_generators)
+            samples = read_rows(dataset, rows, seeds)
             seed_data_generators(self.batch_seed(step))
             return self.build(samples, step)
 

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
+from feedline.datasets.rows import reads_like
 from feedline.errors import ArgumentError, DataError, suggest
 from feedline.order.inputs import DatasetView
 from feedline.order.permutation import Rows
@@ -105,9 +106,9 @@ def _table(table: Table) -> DataSource:
 
 def _unwrapped(dataset: Any) -> DataSource | None:
     """Find the columns behind a Table or a TensorDataset, under any number of Subsets."""
-    if _reads_like(dataset, Table):
+    if reads_like(dataset, Table):
         return _table(dataset)
-    if _reads_like(dataset, TensorDataset) and dataset.tensors:
+    if reads_like(dataset, TensorDataset) and dataset.tensors:
         if len(sizes := {len(tensor) for tensor in dataset.tensors}) > 1:
             raise DataError(f"The TensorDataset's tensors differ in length: {sorted(sizes)}.")
         if any(type(t) is not torch.Tensor or t.layout != torch.strided for t in dataset.tensors):
@@ -115,21 +116,13 @@ def _unwrapped(dataset: Any) -> DataSource | None:
         return DataSource(
             "map", dataset, len(dataset), dict(enumerate(map(_column, dataset.tensors)))
         )
-    if not _reads_like(dataset, Subset) or (inner := _unwrapped(dataset.dataset)) is None:
+    if not reads_like(dataset, Subset) or (inner := _unwrapped(dataset.dataset)) is None:
         return None
     if isinstance(inner.samples, Table):
         return _table(inner.samples.select(dataset.indices))
     within = range(len(dataset.dataset)) if inner.selection is None else inner.selection
     rows = as_rows(narrow(within, dataset.indices))
     return DataSource("map", dataset, len(rows), inner.columns, rows)
-
-
-def _reads_like(dataset: Any, kind: type) -> bool:
-    """Tell whether `dataset` is a `kind` that overrides nothing about how its rows are read."""
-    return isinstance(dataset, kind) and all(
-        getattr(type(dataset), method, None) is getattr(kind, method, None)
-        for method in ("__getitem__", "__getitems__", "__len__")
-    )
 
 
 def _column(tensor: torch.Tensor) -> Dense | torch.Tensor:
