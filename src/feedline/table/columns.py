@@ -1,4 +1,4 @@
-"""The three kinds of column, and gathering a batch of rows from each.
+"""The kinds of column, and gathering a batch of rows from each.
 
 A column holds read-only views of its buffers. Gathering takes an int64 array of rows from 0 to
 `len(column) - 1`, and returns new arrays that belong to the caller.
@@ -7,7 +7,7 @@ A column holds read-only views of its buffers. Gathering takes an int64 array of
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -147,8 +147,11 @@ class Text:
     utf8: Ragged
 
     @classmethod
-    def from_strings(cls, strings: Iterable[str]) -> "Text":
-        encoded = [string.encode("utf-8", _SURROGATES) for string in strings]
+    def from_strings(cls, strings: Iterable[str]) -> Self:
+        return cls.from_bytes([string.encode("utf-8", _SURROGATES) for string in strings])
+
+    @classmethod
+    def from_bytes(cls, encoded: Sequence[bytes]) -> Self:
         values = np.frombuffer(b"".join(encoded), np.uint8)
         return cls(Ragged(values, offsets_of(list(map(len, encoded)))))
 
@@ -159,22 +162,38 @@ class Text:
     def nbytes(self) -> int:
         return self.utf8.nbytes
 
-    def slice(self, start: int, stop: int) -> "Text":
+    def slice(self, start: int, stop: int) -> Self:
         """Return a view of the rows from `start` to `stop`."""
-        return Text(self.utf8.slice(start, stop))
+        return type(self)(self.utf8.slice(start, stop))
 
-    def take(self, rows: Rows) -> "Text":
+    def take(self, rows: Rows) -> Self:
         """Copy the rows into a new column."""
-        return Text(self.utf8.take(rows))
+        return type(self)(self.utf8.take(rows))
 
-    def row(self, row: int) -> str:
-        return str(self.utf8.row(row).data, "utf-8", _SURROGATES)
+    def row(self, row: int) -> Any:
+        return self._decode(self.utf8.row(row).data)
 
-    def gather(self, rows: Rows) -> list[str]:
+    def gather(self, rows: Rows) -> list[Any]:
         """Decode the rows into a list."""
         data, offsets = self.utf8.values.data, self.utf8.offsets
         spans = zip(offsets.take(rows).tolist(), offsets[1:].take(rows).tolist(), strict=True)
-        return [str(data[start:stop], "utf-8", _SURROGATES) for start, stop in spans]
+        return [self._decode(data[start:stop]) for start, stop in spans]
+
+    @staticmethod
+    def _decode(data: memoryview) -> str | bytes:
+        return str(data, "utf-8", _SURROGATES)
+
+
+class Bytes(Text):
+    """A column of byte strings, such as encoded images. It is held as text is, and not decoded.
+
+    >>> Bytes.from_bytes([b"\\xff", b""]).gather(np.array([1, 0]))
+    [b'', b'\\xff']
+    """
+
+    @staticmethod
+    def _decode(data: memoryview) -> bytes:
+        return bytes(data)
 
 
 Column: TypeAlias = Dense | Ragged | Text

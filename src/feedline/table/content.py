@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from feedline.order.permutation import Rows
-from feedline.table.columns import Array, Column, Dense, Ragged, Text
+from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text
 
 CHUNK_BYTES = 4 << 20
 
@@ -23,20 +23,20 @@ CHUNK_BYTES = 4 << 20
 class StoredType:
     """The kind and dtype that all chunks of a column share, and the shape of one value."""
 
-    kind: Literal["dense", "ragged", "text"]
+    kind: Literal["dense", "ragged", "text", "bytes"]
     dtype: str
     shape: tuple[int, ...]
 
     @classmethod
     def of(cls, column: Column) -> "StoredType":
         if isinstance(column, Text):
-            return cls("text", "uint8", ())
+            return cls("bytes" if isinstance(column, Bytes) else "text", "uint8", ())
         dtype, shape = column.values.dtype, column.values.shape[1:]
         return cls("dense" if isinstance(column, Dense) else "ragged", _name(dtype), shape)
 
     def __str__(self) -> str:
-        if self.kind == "text":
-            return "str"
+        if self.kind in ("text", "bytes"):
+            return "str" if self.kind == "text" else "bytes"
         sizes = ("*", *self.shape) if self.kind == "ragged" else self.shape
         return f"{self.dtype}[{', '.join(map(str, sizes))}]" if sizes else self.dtype
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.table.columns import Array, Column, Dense, Ragged, Text, offsets_of
+from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -42,7 +42,7 @@ def as_column(name: str, values: Any, *, copy: bool) -> Column:
     if isinstance(values, Dense):
         values = values.values
     if isinstance(values, Text):
-        return Text(_ragged(name, values.utf8, copy))
+        return type(values)(_ragged(name, values.utf8, copy))
     if isinstance(values, Ragged):
         return _ragged(name, values, copy)
     if is_instance(values, "torch", "Tensor") and values.is_nested:
@@ -122,13 +122,16 @@ def _from_rows(name: str, rows: Sequence[Any]) -> Column:
     # An empty list is text, since that is how a table without rows hands its text out.
     if all(issubclass(kind, str) for kind in types) and not isinstance(rows, range):
         return Text.from_strings(rows)
+    if types and all(issubclass(kind, bytes) for kind in types):
+        return Bytes.from_bytes(rows)
     if all(issubclass(kind, _NUMBERS) for kind in types):
         return Dense(_numbers(name, _exact(name, rows), copy=False))
-    if isinstance(rows[0], str):
-        number = next(number for number, row in enumerate(rows) if not isinstance(row, str))
+    if isinstance(rows[0], str | bytes):
+        held, kind = ("text", str) if isinstance(rows[0], str) else ("bytes", bytes)
+        number = next(number for number, row in enumerate(rows) if not isinstance(row, kind))
         raise DataError(
-            f"Column {name!r} holds text, but row {number} is {rows[number]!r:.60}. "
-            "Make every row a str."
+            f"Column {name!r} holds {held}, but row {number} is {rows[number]!r:.60}. "
+            f"Give every row as {kind.__name__}."
         )
 
     arrays = [_row(name, number, row) for number, row in enumerate(rows)]
@@ -158,7 +161,7 @@ def _row(name: str, number: int, row: Any) -> Array:
     if array.dtype.kind not in "biufc":
         raise DataError(
             f"Column {name!r} has {row!r:.60} in row {number}. A column holds numbers, arrays of "
-            "numbers or str, and one kind throughout. Write a missing number as NaN."
+            "numbers, str or bytes, and one kind throughout. Write a missing number as NaN."
         )
     return array
 

@@ -5,6 +5,8 @@ A table is one file, so replacing it is atomic and any number of columns needs o
 - a header: the magic bytes, the version, and the index's place, size and xxh3 hash;
 - the columns' streams, little-endian, each aligned to 64 bytes;
 - the index, in JSON: the row count, the fingerprint, and each column's type and streams.
+
+Version 2 adds columns of bytes. A table without one is still written as version 1.
 """
 
 import json
@@ -23,11 +25,11 @@ from xxhash import xxh3_64_intdigest
 from feedline import atomic
 from feedline.errors import ArgumentError, DataError
 from feedline.order.permutation import Rows
-from feedline.table.columns import Array, Column, Dense, Ragged, Text
+from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text
 from feedline.table.content import ColumnStreams, StoredType, fingerprint
 
 MAGIC = b"\x89FEEDTBL"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 HEADER = struct.Struct("<8sQQQQ")
 
@@ -121,7 +123,9 @@ def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
         return Dense(stream(0, entry["dtype"], rows, *entry["shape"]))
     offsets = stream(1, "int64", rows + 1)
     ragged = Ragged(stream(0, entry["dtype"], int(offsets[-1]), *entry["shape"]), offsets)
-    return Text(ragged) if entry["kind"] == "text" else ragged
+    if entry["kind"] == "ragged":
+        return ragged
+    return Bytes(ragged) if entry["kind"] == "bytes" else Text(ragged)
 
 
 def prepare_path(path: Path) -> None:
@@ -159,8 +163,9 @@ def write_streams(
         index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}
         text, start = json.dumps(index, separators=(",", ":")).encode(), file.tell()
         file.write(text)
+        version = 2 if any(column.type.kind == "bytes" for column in columns.values()) else 1
         file.seek(0)
-        file.write(HEADER.pack(MAGIC, VERSION, start, len(text), xxh3_64_intdigest(text)))
+        file.write(HEADER.pack(MAGIC, version, start, len(text), xxh3_64_intdigest(text)))
 
 
 def write_file(path: Path, length: int, columns: Mapping[str, Column], rows: Rows | None) -> None:

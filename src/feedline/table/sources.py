@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.table.columns import Array, Column, Dense, Ragged, Text, offsets_of
+from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
 from feedline.table.convert import as_array, as_column, is_instance
 
 if TYPE_CHECKING:
@@ -197,6 +197,8 @@ def _from_polars(name: str, series: "pl.Series") -> Column:
         raise _missing(name, series.is_null().arg_true()[0])
     if series.dtype in (pl.String, pl.Categorical, pl.Enum):
         return Text.from_strings(series.cast(pl.String).to_list())
+    if series.dtype == pl.Binary:
+        return Bytes.from_bytes(series.to_list())
     if series.dtype == pl.Object:
         return as_column(name, series.to_list(), copy=False)
     if series.dtype == pl.List:

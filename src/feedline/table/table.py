@@ -23,7 +23,7 @@ class ColumnError(ArgumentError, KeyError):
 
 
 class Table:
-    """Immutable, named columns of equal length: numeric, text or ragged.
+    """Immutable, named columns of equal length: numeric, text, bytes or ragged.
 
     A column is an array, a tensor or a list. A list of str is text, and a list of rows that differ
     in length is ragged. The values are copied, unless they lie in a file mapped read-only. With
