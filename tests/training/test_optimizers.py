@@ -106,6 +106,22 @@ def test_schedules_follow_those_of_torch(schedule, scheduler):
         scheduler.step()
 
 
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "rates"),
+    [
+        ("linear", 0, [1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]),
+        ("linear", 2, [0, 0.5, 1, 0.75, 0.5, 0.25]),
+        ("none", 0.25, [0, 0.5, 1, 1, 1, 1]),
+        ("cosine", 0.5, [0, 1 / 3, 2 / 3, 1, 0.75, 0.25]),
+        ("linear", 10, [0, 0.1, 0.2, 0.3, 0.4, 0.5]),
+        ("one_cycle", 3, [0.04, 0.52, 1, 0.75, 0.25, 0]),
+    ],
+)
+def test_the_rate_rises_over_the_warmup_and_then_follows_the_schedule(schedule, warmup, rates):
+    found = [scheduled_rate(schedule, step, 6, warmup) for step in range(6)]
+    assert found == pytest.approx(rates, abs=1e-5)
+
+
 @pytest.mark.parametrize("steps", range(1, 8))
 def test_one_cycle_stays_in_range_over_very_few_steps(steps):
     assert all(0 < scheduled_rate("one_cycle", step, steps) <= 1 for step in range(steps))

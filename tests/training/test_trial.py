@@ -75,6 +75,7 @@ def test_a_last_batch_of_one_row_is_skipped(train, make_folds, rows, sizes):
         {"optimizer": ADAM, "schedule": "one_cycle", "clip": 0.5},
         {"optimizer": {"name": "SGD", "lr": 0.1, "momentum": 0.9}, "balance": True},
         {"repeats": 2, "augment": {"dna": [{"name": "mask", "probability": 0.3}]}},
+        {"accumulate": 2, "batch_size": 12, "validate_every": 2, "warmup": 3, "schedule": "linear"},
         {"shuffle_labels": True, "blocks": 16, "precision": "bf16"},
     ],
 )

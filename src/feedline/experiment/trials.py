@@ -18,7 +18,8 @@ def derived_settings(experiment: Experiment, training_rows: int) -> dict[str, in
     needs whether the table has hundreds of rows or millions.
     """
     batch_size = min(max(2 ** round(math.log2(training_rows / 100)), 32), 512)
-    typical = experiment.space.corner_points()[0].values["train"]["batch_size"] or batch_size
+    train = experiment.space.corner_points()[0].values["train"]
+    typical = (train["batch_size"] or batch_size) * train["accumulate"]
     epochs = min(max(math.ceil(2000 / math.ceil(training_rows / typical)), 5), 40)
     return {"batch_size": batch_size, "epochs": epochs}
 

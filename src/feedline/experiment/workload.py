@@ -13,7 +13,7 @@ from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
 from feedline.experiment.queue import TableQueue, is_fused
 from feedline.experiment.request import Request
 from feedline.experiment.settings import Experiment, differences
-from feedline.experiment.trials import config_of, derived_settings
+from feedline.experiment.trials import config_for, config_of, derived_settings
 from feedline.search.engines.pool import WorkerDied, WorkerPool
 from feedline.search.events import Metrics
 from feedline.search.folder import RunFolder, provenance
@@ -72,7 +72,8 @@ class TableWorkload:
     def steps(self, record: TrialRecord | None = None) -> int:
         space = self.settings.space
         point = space.point(record.picks) if record else space.corner_points()[0]
-        return int(point.values["train"]["epochs"] or self._manifest.derived["epochs"])
+        config = config_for(self.settings, self._manifest.derived, point, 0)
+        return config.validations(self._folds, self.settings.resources.workers)
 
     def payload(self, records: Sequence[TrialRecord]) -> TableJob:
         configs = [config_of(record, self._manifest) for record in records]

@@ -92,10 +92,9 @@ class TrainingBatches:
         self, pipeline: BatchPipeline, config: TrialConfig, table: Table, repeat: int = 0
     ) -> None:
         schema, dist = pipeline.schema, pipeline.dist
-        self._wiring, self._size = pipeline.wiring, config.batch_size
+        self._wiring, self._size = pipeline.wiring, config.batch_size * config.accumulate
         self._seconds = 0.0
-        full, rest = divmod(len(table), config.batch_size)
-        self.steps = full + 1 if rest >= 2 * dist.world_size else full
+        self.steps = config.steps_per_epoch(len(table), dist.world_size)
         if not self.steps:
             raise ExperimentError(
                 f"Training needs two rows for each of its {dist.world_size} workers, and the "
@@ -105,11 +104,11 @@ class TrainingBatches:
         # batch are the small batches. Not so for a rank's share, or for the user's own transform.
         sliced = dist.world_size == 1 and pipeline.augmentation.rowwise
         at_once = min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
-        self._per_load = max(at_once // config.batch_size, 1) if sliced else 1
+        self._per_load = max(at_once // self._size, 1) if sliced else 1
 
         seed = derive_seed(config.seed, "repeat", repeat) if repeat else config.seed
         self._false_labels = _shuffled_labels(table, schema, seed) if config.shuffle_labels else {}
-        rows, order = config.batch_size * self._per_load, self._order(config, table, schema)
+        rows, order = self._size * self._per_load, self._order(config, table, schema)
         self._loader = pipeline.loader(table, rows, training=True, seed=seed, order=order)
 
     def _order(self, config: TrialConfig, table: Table, schema: Schema) -> Weighted | Blocks | None:

@@ -3,14 +3,18 @@
 A setting is declared here alone. The experiment's checks and JSON Schema derive from `TrainConfig`.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, with_config
 from typing_extensions import TypedDict
 
 from feedline.search.events import Mode
 from feedline.search.settings.sections import Count, ScalarOr, Settings, name_of
+
+if TYPE_CHECKING:
+    from feedline.encoding.schema import Fold
 
 _Amount = Annotated[float, Field(ge=0)]
 _NonEmpty = Annotated[str, Field(min_length=1)]
@@ -48,19 +52,25 @@ class TrainConfig(Settings):
     epochs: Count | None = None
     """The most passes over the training rows. Default: by the number of rows."""
     batch_size: Count | None = None
-    """Rows per step, over all of a trial's workers. Default: by the number of rows."""
+    """Rows per batch, over all of a trial's workers. Default: by the number of rows."""
+    accumulate: Count = 1
+    """Batches per optimizer step. A step learns from batch_size * accumulate rows."""
     optimizer: ScalarOr[_NonEmpty, _OptimizerKeywords] = "AdamW"
     """A name from torch.optim, or {name: ..., keywords}. Default: AdamW, with a searched rate."""
     loss: _Loss | None = None
     """A name from torch.nn, {name: ..., keywords}, or one of those per label."""
     loss_weights: dict[_LabelKey, _Amount] = {}
     """By label, the factor of its loss in the sum. Default: 1."""
-    schedule: Literal["none", "cosine", "one_cycle"] = "none"
-    """How the learning rate changes over the epochs."""
+    schedule: Literal["none", "linear", "cosine", "one_cycle"] = "none"
+    """How the learning rate changes from step to step."""
+    warmup: _Amount = 0
+    """The steps over which the learning rate first rises. Below 1, a share of all steps."""
     clip: Annotated[float, Field(gt=0)] | None = None
     """The largest norm of the gradient."""
+    validate_every: Count | None = None
+    """Validate after this many steps, and after the last. Default: after each epoch."""
     patience: Count | None = None
-    """End a trial after this many epochs without a better metric."""
+    """End a trial after this many validations without a better metric."""
     balance: bool = False
     """Draw training rows so that each class comes up equally often."""
     precision: Literal["float32", "bf16"] = "float32"
@@ -98,6 +108,21 @@ class TrialConfig(TrainConfig):
     repeats: int = 1
     shuffle_labels: bool = False
     """The control trains on labels that belong to other rows."""
+
+    def steps_per_epoch(self, rows: int, workers: int) -> int:
+        """The steps over `rows`. A last one that leaves a worker under two rows is skipped."""
+        full, rest = divmod(rows, self.batch_size * self.accumulate)
+        return full + 1 if rest >= 2 * workers else full
+
+    def fewest_steps(self, folds: Sequence["Fold"], workers: int) -> int:
+        """The steps of all epochs on the smallest fold."""
+        return self.epochs * self.steps_per_epoch(min(len(fold.train) for fold in folds), workers)
+
+    def validations(self, folds: Sequence["Fold"], workers: int) -> int:
+        """How often a trial that runs to its end is validated."""
+        if self.validate_every is None:
+            return self.epochs
+        return math.ceil(self.fewest_steps(folds, workers) / self.validate_every)
 
     def members(self, folds: int) -> list[tuple[int, int]]:
         """The fold and the repeat of each of the trial's models, in the order of their weights."""

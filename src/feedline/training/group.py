@@ -1,4 +1,4 @@
-"""The models that one worker trains together, epoch by epoch."""
+"""The models that one worker trains together."""
 
 import copy
 from collections.abc import Callable, Collection, Sequence
@@ -25,10 +25,14 @@ class TrialGroup(Protocol):
     nbytes: int
     """The size of all its models' trained parameters."""
 
-    def train(self, pause: Callable[[], bool]) -> bool:
-        """Train to the end of the epoch and return True, or until `pause()` and return False."""
+    @property
+    def finished(self) -> bool:
+        """Whether the last step of the last epoch is taken."""
 
-    def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
+    def train(self, pause: Callable[[], bool]) -> bool:
+        """Train until a validation is due and return True, or until `pause()` and return False."""
+
+    def validate(self) -> dict[int, list[Metrics] | Diverged]:
         """Validate, and return the metrics of each trial's models."""
 
     def weights(self, trial: int) -> list[dict[str, Any]]:
@@ -54,8 +58,7 @@ class SingleTrial:
     ) -> None:
         self._number, self._dist = config.number, dist
         self._learners = [
-            Learner(config, folds[member[0]], code, dist, member)
-            for member in config.members(len(folds))
+            Learner(config, folds, code, dist, member) for member in config.members(len(folds))
         ]
         self.batches = [learner.batches for learner in self._learners]
         self.nbytes = sum(p.nbytes for learner in self._learners for p in learner.parameters)
@@ -67,12 +70,16 @@ class SingleTrial:
             if dist.rank < len(state["generators"]):
                 restore_generators(state["generators"][dist.rank], dist.device)
 
+    @property
+    def finished(self) -> bool:
+        return self._learners[0].position.finished
+
     def train(self, pause: Callable[[], bool]) -> bool:
         agreed = pause if self._dist.world_size == 1 else lambda: self._dist.any(pause())
         return all(learner.train(agreed) for learner in self._learners)
 
-    def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
-        return {self._number: [learner.finish_epoch() for learner in self._learners]}
+    def validate(self) -> dict[int, list[Metrics] | Diverged]:
+        return {self._number: [learner.validate() for learner in self._learners]}
 
     def weights(self, trial: int) -> list[dict[str, Any]]:
         return [

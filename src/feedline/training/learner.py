@@ -1,7 +1,8 @@
 """One model, learning from one fold."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Metrics
+from feedline.training.accumulation import micro_batches, partial_terms
 from feedline.training.batches import Batch, TrainingBatches
 from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
-from feedline.training.optimizers import build_optimizer, optimizer_step, scheduled_rate
+from feedline.training.optimizers import build_optimizer, optimizer_step
+from feedline.training.position import Position
 from feedline.training.scores import score
 from feedline.usercode import Code
 
@@ -32,11 +35,12 @@ class Learner:
     def __init__(
         self,
         config: TrialConfig,
-        fold: Fold,
+        folds: Sequence[Fold],
         code: Code,
         dist: DistributedContext,
         member: tuple[int, int],
     ) -> None:
+        fold = folds[member[0]]
         self.config, self.fold, self.dist = config, fold, dist
         self.network = network = Network(config, fold.schema, code, dist, member)
         self.batches = TrainingBatches(network.pipeline, config, fold.train, repeat=member[1])
@@ -47,30 +51,30 @@ class Learner:
         self.parameters: list[Tensor] = [p for p in network.model.parameters() if p.requires_grad]
         self.optimizer = build_optimizer(config, self.parameters)
         self._module = network.model
+        self._unsynchronised: Callable[[], AbstractContextManager[None]] = nullcontext
         if dist.world_size > 1:
             # One worker trains a model with a branch that a batch leaves out, so several must too.
             self._module = nn.parallel.DistributedDataParallel(
                 network.model, find_unused_parameters=True
             )
-        self.epoch = self.step = 0
+            self._unsynchronised = self._module.no_sync
+        fewest = config.fewest_steps(folds, dist.world_size)
+        self.position = Position(config, self.batches.steps, fewest)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=dist.device)
 
     def train(self, pause: Callable[[], bool]) -> bool:
-        """Train to the end of the epoch and return True, or until `pause()` and return False."""
+        """Train until a validation is due and return True, or until `pause()` and return False."""
         self._module.train()
-        config, steps = self.config, self.batches.steps
-        for batch in self.batches.epoch(self.epoch, self.step):
-            rate = scheduled_rate(
-                config.schedule, self.epoch * steps + self.step, config.epochs * steps
-            )
+        position = self.position
+        for (batch,) in position.batches(self.batches):
             backward = partial(self._backward, batch)
             self._loss_sum += optimizer_step(
-                config, self.optimizer, self.parameters, backward, rate
+                self.config, self.optimizer, self.parameters, backward, position.rate
             )
-            self.step += 1
-            if self.step % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0:
+            position.advance()
+            if position.unvalidated % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0:
                 self._training_loss()
-            if self.step < steps and pause():
+            if not position.validation_due and pause():
                 return False
         return True
 
@@ -78,15 +82,33 @@ class Learner:
         """Set the gradients to those of the loss on `batch`, and return that loss."""
         for parameter in self.parameters:
             parameter.grad = None
-        objective = self.network.objective
-        terms = objective.terms(self.network.forward(batch, self._module), batch)
-        if self.dist.world_size > 1:
-            terms = {name: term * self._share(name, batch) for name, term in terms.items()}
-        loss: Tensor = objective.total(terms)
-        torch.autograd.backward(loss)
-        if self.dist.world_size > 1:  # L-BFGS branches on the loss, so the ranks must agree on it.
-            return self.dist.sum(loss.detach()) / self.dist.world_size
-        return loss.detach()
+        objective, ranks = self.network.objective, self.dist.world_size
+        shares = {}
+        if ranks > 1:
+            names = [None] if objective.custom else objective.losses
+            shares = {name: self._share(name, batch) for name in names}
+
+        def add_gradients(part: Batch) -> Tensor:
+            output = self.network.forward(part, self._module)
+            if part is batch:
+                terms = objective.terms(output, batch)
+            else:
+                terms = partial_terms(objective, output, part, batch)
+            if shares:
+                terms = {name: term * shares[name] for name, term in terms.items()}
+            loss: Tensor = objective.total(terms)
+            torch.autograd.backward(loss)
+            return loss.detach()
+
+        if self.config.accumulate == 1:
+            loss = add_gradients(batch)
+        else:
+            *first, last = micro_batches(batch, math.ceil(self.config.batch_size / ranks))
+            with self._unsynchronised():
+                losses = [add_gradients(part) for part in first]
+            loss = sum(losses, add_gradients(last))
+        # L-BFGS branches on the loss, so the ranks must agree on it.
+        return self.dist.sum(loss) / ranks if ranks > 1 else loss
 
     def _share(self, label: str | None, batch: Batch) -> float:
         """Return the factor by which the mean of the ranks' terms is that of the global batch."""
@@ -96,32 +118,35 @@ class Learner:
         return float(rows * self.dist.world_size / self.dist.sum(rows).clamp(min=1))
 
     def _training_loss(self) -> float:
-        return checked_loss(float(self._loss_sum) / self.step, self.epoch + 1, self.network)
+        mean = float(self._loss_sum) / self.position.unvalidated
+        return checked_loss(mean, self.position.epoch + 1, self.network)
 
-    def finish_epoch(self) -> Metrics:
-        """Validate, and move on to the next epoch."""
+    def validate(self) -> Metrics:
+        """Return the validation metrics, and the mean training loss since the last call."""
         training_loss = self._training_loss()
         if self.dist.world_size > 1:  # Each rank's BatchNorm has seen other rows.
             for buffer in self.network.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
-        self.epoch, self.step = self.epoch + 1, 0
-        self._loss_sum.zero_()
         evaluation = self.network.evaluate(self.validation)
-        return epoch_metrics(self.fold, evaluation, training_loss, self.epoch)
+        metrics = validation_metrics(self.fold, evaluation, training_loss, self.position)
+        self.position.validated()
+        self._loss_sum.zero_()
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.network.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
-            "epoch": self.epoch,
-            "step": self.step,
+            "epoch": self.position.epoch,
+            "step": self.position.step,
+            "unvalidated": self.position.unvalidated,
             "loss_sum": self._loss_sum,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.epoch, self.step = state["epoch"], state["step"]
+        self.position.restore(state["epoch"], state["step"], state.get("unvalidated"))
         self._loss_sum.copy_(state["loss_sum"])
 
 
@@ -138,9 +163,11 @@ def checked_loss(loss: float, epoch: int, network: Network) -> float:
     raise Diverged(found)
 
 
-def epoch_metrics(fold: Fold, evaluation: Evaluation, training_loss: float, epoch: int) -> Metrics:
+def validation_metrics(
+    fold: Fold, evaluation: Evaluation, training_loss: float, position: Position
+) -> Metrics:
     outcomes: list[Any] = [*evaluation.predictions.values(), list(evaluation.losses.values())]
     if not all(np.isfinite(values).all() for values in outcomes):
-        raise Diverged(f"the validation loss is not finite after epoch {epoch}")
+        raise Diverged(f"the validation loss is not finite after {position}")
     scores = score("val", fold.schema, fold.validation, evaluation.predictions, evaluation.losses)
     return {"train_loss": training_loss, **scores}

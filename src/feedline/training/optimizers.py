@@ -211,20 +211,24 @@ def _fused_adam(decoupled: bool) -> tuple[Callable[..., None], bool]:
     return public, True
 
 
-def scheduled_rate(schedule: str, step: int, steps: int) -> float:
+def scheduled_rate(schedule: str, step: int, steps: int, warmup: float = 0) -> float:
     """Return the learning rate at `step` of `steps`, as a share of the optimizer's `lr`.
 
-    The curves are those of torch's CosineAnnealingLR and OneCycleLR at their defaults. As
-    functions of the step alone, they have no state to save.
+    The curves are those of transformers' schedules with warmup, and of torch's OneCycleLR, which
+    has a rise of its own. As functions of the step alone, they have no state to save.
     """
+    rising = math.ceil(warmup * steps if warmup < 1 else warmup)
+    if schedule == "one_cycle":
+        start, peak_step = 1 / 25, (rising or 0.3 * steps) - 1
+        if step < peak_step:
+            return _anneal(start, 1, step / peak_step)
+        return _anneal(1, start / 1e4, (step - peak_step) / (steps - 1 - peak_step or 1))
+    if step < rising:
+        return step / rising
     if schedule == "none":
         return 1.0
-    if schedule == "cosine":
-        return _anneal(1, 0, step / steps)
-    start, peak_step = 1 / 25, 0.3 * steps - 1
-    if step < peak_step:
-        return _anneal(start, 1, step / peak_step)
-    return _anneal(1, start / 1e4, (step - peak_step) / (steps - 1 - peak_step))
+    progress = (step - rising) / max(steps - rising, 1)
+    return max(1 - progress, 0) if schedule == "linear" else _anneal(1, 0, progress)
 
 
 def _anneal(start: float, end: float, progress: float) -> float:

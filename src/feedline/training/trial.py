@@ -1,4 +1,4 @@
-"""The epoch loop of a trial, with its best weights, its checkpoints and its end."""
+"""The training loop of a trial, with its best weights, its checkpoints and its end."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ _MODEL_BYTES_SAVED_PER_SECOND = 60e6
 
 @dataclass
 class TrialState:
-    """Holds a trial's metrics so far, and the weights of its best epoch."""
+    """Holds a trial's metrics so far, and the weights of its best validation."""
 
     config: TrialConfig
     history: list[Metrics] = field(default_factory=list)
@@ -49,18 +49,19 @@ class TrialState:
     def record(
         self, members: list[Metrics], group: TrialGroup, seconds: dict[str, float]
     ) -> list[Event]:
-        """Record an epoch's metrics. If it was the last, the events say how the trial ended."""
+        """Record a validation's metrics. If it was the last, the events say how the trial ended."""
         config, number = self.config, self.config.number
         metrics, spread = summarise(members)
         self.history.append(metrics)
-        epoch, best = len(self.history), best_index(self.history, config.metric, config.mode)
-        if best == epoch - 1:
+        count, best = len(self.history), best_index(self.history, config.metric, config.mode)
+        if best == count - 1:
             self.best_weights = group.weights(number)
-        stale = epoch - 1 - (best or 0)
-        last = epoch >= config.epochs or (config.patience is not None and stale >= config.patience)
-        events: list[Event] = [Reported(number, epoch, metrics, spread, seconds, last)]
+        stale = count - 1 - (best or 0)
+        last = group.finished or (config.patience is not None and stale >= config.patience)
+        events: list[Event] = [Reported(number, count, metrics, spread, seconds, last)]
         if last and best is None:
-            reason = f"{config.metric} is undefined in every epoch. Choose another search.metric."
+            unit = "validation" if config.validate_every else "epoch"
+            reason = f"{config.metric} is undefined in every {unit}. Choose another search.metric."
             events.append(Failed(number, reason))
         elif last:
             events.append(Completed(number, [pack(weights) for weights in self.best_weights]))
@@ -79,10 +80,10 @@ def advance(
     training = 0.0
     while True:
         began = time.perf_counter()
-        epoch_ended = group.train(timer.due)
+        validation_due = group.train(timer.due)
         training += time.perf_counter() - began
-        if epoch_ended:
-            events = _finish_epoch(group, running, training)
+        if validation_due:
+            events = _validate(group, running, training)
             training = 0.0
             pruned = yield events
             ended = {event.trial for event in events if isinstance(event, Completed | Failed)}
@@ -100,11 +101,9 @@ def advance(
             timer.restart(cost=time.perf_counter() - began)
 
 
-def _finish_epoch(
-    group: TrialGroup, running: Mapping[int, TrialState], training: float
-) -> list[Event]:
+def _validate(group: TrialGroup, running: Mapping[int, TrialState], training: float) -> list[Event]:
     began = time.perf_counter()
-    outcomes = group.finish_epoch()
+    outcomes = group.validate()
     validation = time.perf_counter() - began
     loading = sum(batches.take_seconds() for batches in group.batches)
     totals = {"loading": loading, "compute": training - loading, "validation": validation}

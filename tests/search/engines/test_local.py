@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import polars as pl
 import psutil
 import pytest
 
@@ -166,3 +167,18 @@ def test_two_local_workers_share_each_batch_and_match_one(project, tune_here):
         assert parallel["state"] == alone["state"]
         assert parallel["history"] == [pytest.approx(row, rel=1e-4) for row in alone["history"]]
     assert two["best"]["metrics"] == pytest.approx(one["best"]["metrics"], rel=1e-4)
+
+
+def test_two_workers_that_accumulate_match_one_with_the_whole_batch(project, tune_here):
+    train = {"epochs": 2, "validate_every": 3, "warmup": 0.2, "schedule": "linear"}
+    sections = {"search": {"trials": 1}, "data": {"labels": ["kind", "price"], "meta": ["id"]}}
+    cells = pl.read_csv("data.csv")
+    cells.with_columns(price=pl.when(pl.col("a") > 0).then("price")).write_csv("data.csv")
+    one = tune_here(project.experiment(**sections, train=train | {"batch_size": 33}), "one")[0]
+    sections |= {"train": train | {"batch_size": 11, "accumulate": 3}}
+    experiment = project.experiment(**sections, resources={"workers": 2, "gpus": 0})
+    history = fl.tune(experiment, out="two").to_dict()["best"]["history"]
+    assert len(history) == 5
+    for name in ("train_loss", "val_loss"):
+        expected = [row[name] for row in one["best"]["history"]]
+        assert [row[name] for row in history] == pytest.approx(expected, rel=1e-4)

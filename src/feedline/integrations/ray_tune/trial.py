@@ -76,7 +76,7 @@ class TuneTrial(tune.Trainable):
         group = self._started()
         try:
             group.train(pause=lambda: False)
-            members = group.finish_epoch()[config.number]
+            members = group.validate()[config.number]
         except Diverged as error:
             raise WorkFailed(f"The trial {diverged(config.number, error).reason}") from None
         except Exception as error:

@@ -184,7 +184,7 @@ class DryRun:
 
     def _training_batch(self, rows: int) -> Batch:
         settings = {"batch_size": rows, "balance": False, "blocks": None, "shuffle_labels": False}
-        plain = self._config.model_copy(update=settings)
+        plain = self._config.model_copy(update=settings | {"accumulate": 1})
         table = _sample(self._fold.train, self._fold.schema, rows)
         batch = next(TrainingBatches(self._network.pipeline, plain, table).epoch(0))
         if self._network.wiring.by_name:

@@ -39,4 +39,4 @@ def _seconds_per_step(group: TrialGroup) -> float:
         times.append([time.perf_counter()])
         if not group.train(enough) or enough():
             return min(b - a for epoch in times for a, b in itertools.pairwise(epoch))
-        group.finish_epoch()
+        group.validate()

@@ -16,8 +16,8 @@ from feedline.usercode import Code
 
 # Fused trials have a training step of their own, which honours these `train` settings.
 SUPPORTED_SETTINGS = {
-    *("epochs", "batch_size", "optimizer", "loss", "loss_weights", "schedule"),
-    *("clip", "patience", "balance", "precision", "blocks", "augment"),
+    *("epochs", "batch_size", "optimizer", "loss", "loss_weights", "schedule", "warmup"),
+    *("clip", "validate_every", "patience", "balance", "precision", "blocks", "augment"),
 }
 
 
@@ -37,8 +37,7 @@ class FusedTrials:
         self._numbers, self._device = [config.number for config in configs], dist.device
         members = configs[0].members(len(folds))
         learners = [
-            [Learner(config, folds[member[0]], code, dist, member) for member in members]
-            for config in configs
+            [Learner(config, folds, code, dist, member) for member in members] for config in configs
         ]
         self.batches = [learner.batches for learner in learners[0]]
         self.nbytes = len(configs) * sum(p.nbytes for each in learners[0] for p in each.parameters)
@@ -65,11 +64,15 @@ class FusedTrials:
         """Return a key that is equal for the states of trials that can resume together."""
         return str(state and [stack["position"] for stack in state["stacks"]])
 
+    @property
+    def finished(self) -> bool:
+        return self._stacks[0].position.finished
+
     def train(self, pause: Callable[[], bool]) -> bool:
         return all(stack.train(pause) for stack in self._stacks)
 
-    def finish_epoch(self) -> dict[int, list[Metrics] | Diverged]:
-        by_stack = [stack.finish_epoch() for stack in self._stacks]
+    def validate(self) -> dict[int, list[Metrics] | Diverged]:
+        by_stack = [stack.validate() for stack in self._stacks]
         outcomes: dict[int, list[Metrics] | Diverged] = {}
         for index, number in enumerate(self._numbers):
             lanes = self._in_order([trials[index] for trials in by_stack])

@@ -11,9 +11,8 @@ from feedline.search.events import Metrics
 from feedline.training.batches import Batch
 from feedline.training.fused.optimizer import RowOptimizer
 from feedline.training.fused.stack import NotFusable, Stack, combine_rows, plain_attributes
-from feedline.training.learner import Diverged, Learner, checked_loss, epoch_metrics
+from feedline.training.learner import Diverged, Learner, checked_loss, validation_metrics
 from feedline.training.network import Assessment
-from feedline.training.optimizers import scheduled_rate
 
 
 class StackedLearner:
@@ -28,7 +27,7 @@ class StackedLearner:
         self._network = self.lanes[0].network
         models = [learner.network.model for trial in learners for learner in trial]
         self._stack = Stack(models)
-        self._epoch = self._step = 0
+        self.position = self.lanes[0].position
         self._loss_sums = self._stack.weights.new_zeros(len(self._stack.weights)).double()
         self._optimizer = self._new_optimizer()
         _require_same_tensors(models)
@@ -59,23 +58,19 @@ class StackedLearner:
                         )
 
     def train(self, pause: Callable[[], bool]) -> bool:
-        """Train to the end of the epoch and return True, or until `pause()` and return False."""
+        """Train until a validation is due and return True, or until `pause()` and return False."""
         self._network.model.train()
-        config, steps = self._configs[0], self.lanes[0].batches.steps
-        counters = self._counters()
-        streams = [lane.batches.epoch(self._epoch, self._step) for lane in self.lanes]
-        for batches in zip(*streams, strict=True):
+        position, counters = self.position, self._counters()
+        for batches in position.batches(*(lane.batches for lane in self.lanes)):
             losses = self._losses(batches)
-            done = self._epoch * steps + self._step
-            rate = scheduled_rate(config.schedule, done, config.epochs * steps)
-            self._optimizer.step(self._stack.gradients(losses), rate)
+            self._optimizer.step(self._stack.gradients(losses), position.rate)
             self._loss_sums += losses.detach()
-            self._step += 1
-            if self._step < steps and pause():
+            position.advance()
+            if not position.validation_due and pause():
                 break
         if changed := self._counters().items() - counters.items():
             raise NotFusable(f"its folds and repeats would share {min(changed)[0]}, which changes")
-        return self._step == steps
+        return position.validation_due
 
     def _counters(self) -> dict[str, float]:
         """Return the plain numbers that the lanes share, since one model's code runs for all."""
@@ -111,21 +106,23 @@ class StackedLearner:
     def _assess(self, lane: int, batch: Batch) -> Assessment:
         return self._stack.map(lambda _: self._network.assess(batch), rows=self._rows_of(lane))
 
-    def finish_epoch(self) -> list[list[Metrics | Diverged]]:
-        """Validate, move on to the next epoch, and return the metrics by trial and lane."""
+    def validate(self) -> list[list[Metrics | Diverged]]:
+        """Validate, and return the metrics by trial and lane."""
         self._network.model.eval()
-        losses = (self._loss_sums / self._step).view(-1, len(self.lanes)).tolist()
-        self._epoch, self._step = self._epoch + 1, 0
+        position = self.position
+        losses = (self._loss_sums / position.unvalidated).view(-1, len(self.lanes)).tolist()
         self._loss_sums.zero_()
         outcomes: list[list[Metrics | Diverged]] = [[] for _ in self._configs]
         for index, lane in enumerate(self.lanes):
             evaluations = lane.network.evaluate_each(lane.validation, partial(self._assess, index))
             for trial, evaluation in enumerate(evaluations):
                 try:
-                    loss = checked_loss(losses[trial][index], self._epoch, lane.network)
-                    outcomes[trial].append(epoch_metrics(lane.fold, evaluation, loss, self._epoch))
+                    loss = checked_loss(losses[trial][index], position.epoch + 1, lane.network)
+                    metrics = validation_metrics(lane.fold, evaluation, loss, position)
+                    outcomes[trial].append(metrics)
                 except Diverged as error:
                     outcomes[trial].append(error)
+        position.validated()
         return outcomes
 
     def weights(self, trial: int) -> list[dict[str, Tensor]]:
@@ -142,7 +139,7 @@ class StackedLearner:
             "buffers": self._stack.buffers,
             "optimizer": self._optimizer.inner.state_dict(),
             "loss_sums": self._loss_sums,
-            "position": [self._epoch, self._step],
+            "position": [self.position.epoch, self.position.step, self.position.unvalidated],
         }
         return combine_rows(lambda tensors: tensors[0][rows], [whole])
 
@@ -153,7 +150,8 @@ class StackedLearner:
         self._stack.hold(state["weights"], state["buffers"])
         self._optimizer = self._new_optimizer()
         self._optimizer.inner.load_state_dict(state["optimizer"])
-        self._loss_sums, (self._epoch, self._step) = state["loss_sums"], state["position"]
+        self._loss_sums = state["loss_sums"]
+        self.position.restore(*state["position"])
 
     def keep(self, trials: Sequence[int]) -> None:
         """Keep only the trials at these positions."""
