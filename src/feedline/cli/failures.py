@@ -30,7 +30,7 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
         try:
-            with _printing():
+            with _cleaning_up_on_signals(), _printing():
                 command(*args, **options)
         except FeedlineError as error:
             if options.get("debug"):
@@ -40,11 +40,35 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
         except Interrupted as interruption:
             _tell(str(interruption))
             raise typer.Exit(SIGNALLED + interruption.number) from None
-        except KeyboardInterrupt:
-            _tell("Stopped by SIGINT.")
-            raise typer.Exit(SIGNALLED + signal.SIGINT) from None
+        except KeyboardInterrupt as interruption:
+            number = interruption.number if isinstance(interruption, _Signalled) else signal.SIGINT
+            _tell(f"Stopped by {number.name}.")
+            raise typer.Exit(SIGNALLED + number) from None
 
     return run
+
+
+class _Signalled(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = signal.Signals(number)
+
+
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP unwind the command as Ctrl-C does, which removes unfinished files."""
+    # A signal that the caller ignores, as nohup does, stays ignored.
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+
+    def handle(number: int, frame: object) -> None:
+        raise _Signalled(number)
+
+    for number in numbers:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
@@ -59,7 +83,7 @@ def _printing() -> Iterator[None]:
         if not is_out_of_room(error):
             raise
         what = error.filename or "the output"
-        raise WorkFailed(f"Cannot write {what}: {error.strerror}. Make room.") from error
+        raise WorkFailed(f"Cannot write {what}: {error.strerror or error}. Make room.") from error
     finally:
         SafeStream(sys.stdout).flush()
 
@@ -67,15 +91,23 @@ def _printing() -> Iterator[None]:
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Make the folder of an output file, and explain a failure to write there."""
+    from feedline.search.folder import run_that_needs
+
     try:
         if path.is_dir():
             raise ArgumentError(f"{path} is a folder. Give the name of a file to write.")
+        if run := run_that_needs(path):
+            raise ArgumentError(
+                f"{path} is one of the run's own files in {run}. Give another path."
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        if is_out_of_room(error):
-            raise WorkFailed(f"Cannot write {path}: {error.strerror}. Make room.") from error
         reason = error.strerror or error
+        if is_out_of_room(error):
+            raise WorkFailed(f"Cannot write {path}: {reason}. Make room.") from error
         raise ArgumentError(f"Cannot write {path}: {reason}. Give another path.") from error
 
 

@@ -14,7 +14,7 @@ from typer import Argument, Option
 from feedline import atomic
 from feedline.cli.failures import WORK_FAILED, writing_to
 from feedline.cli.sweeps import Debug
-from feedline.cli.terminal import print_file, say
+from feedline.cli.terminal import print_file, say_written
 from feedline.errors import ArgumentError
 from feedline.search.formatting import counted
 
@@ -81,7 +81,7 @@ def predict(
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
     _tell_of_escapes(written.escaped)
-    say(f"Wrote {counted(written.rows, 'row')} to {out}")
+    say_written(out, f"Wrote {counted(written.rows, 'row')} to {out}")
 
 
 def replay(
@@ -120,10 +120,11 @@ def report(
     """Write the sweep's evidence as one HTML file that works offline."""
     from feedline.report import render
 
-    page, out = render(_results(run)), out or run / "report.html"
-    with writing_to(out):
-        atomic.write(out, page.encode(errors="backslashreplace"))
-    say(f"Wrote {out}")
+    page, path = render(_results(run)), out or run / "report.html"
+    # A link that came with someone else's run folder must not choose the place.
+    with writing_to(path), (atomic.output if out else atomic.replacing)(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+    say_written(path, f"Wrote {path}")
 
 
 def _results(run: Path) -> "Results":
@@ -158,5 +159,6 @@ def _write_study(results: "Results", path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder, writing_to(path):
         fresh = Path(folder, "study.log")
         export_study(results.study, results.manifest.experiment.space, fresh)
-        atomic.write(path, fresh.read_bytes())
-    say(f"Wrote {path}. To open it: optuna-dashboard {shlex.quote(str(path))}")
+        with atomic.output(path) as file:
+            file.write(fresh.read_bytes())
+    say_written(path, f"Wrote {path}. To open it: optuna-dashboard {shlex.quote(str(path))}")

@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
+from feedline import atomic
 from feedline.search.formatting import printable
 
 
@@ -19,9 +22,17 @@ def say(text: str = "", style: str = "") -> None:
         print(text)
 
 
+def say_written(path: Path, text: str) -> None:
+    """Confirm an output file, but never inside it."""
+    with redirect_stdout(sys.stderr if atomic.is_open_as(path, 1) else sys.stdout):
+        say(text)
+
+
 def print_file(text: str) -> None:
     """The content of a file, which is UTF-8 whatever the locale, unless a terminal shows it."""
-    if hasattr(sys.stdout, "reconfigure") and not sys.stdout.isatty():
+    if sys.stdout.isatty():
+        text = printable(text, lines=True)
+    elif hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     print(text, end="")
 

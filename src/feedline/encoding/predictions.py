@@ -1,6 +1,7 @@
 """This module gives a model's answers for new rows, as frames and as a file."""
 
 import gzip
+import io
 import os
 import tempfile
 from collections import Counter
@@ -19,14 +20,16 @@ from feedline.encoding.encoders.labels import spell_answers
 from feedline.encoding.staging.column import StagedColumn, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, silent
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, WorkFailed
+from feedline.search.formatting import printable
 from feedline.table import Table
 
 PredictFunction = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
 """A model maps rows, as each fold encodes them, to each label's probabilities or own units."""
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
-_TYPED = (".parquet", ".arrow", ".jsonl")
+_BINARY = (".parquet", ".arrow")
+_TYPED = (*_BINARY, ".jsonl")
 _FORMULA = r"^\s*[=+@-]"
 _HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
 
@@ -93,7 +96,11 @@ def write_predictions(
             ".parquet or .arrow."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic.replacing(path) as file:
+    with atomic.output(path) as file:
+        if file.isatty() and (name.endswith(".gz") or ending in _BINARY):
+            raise ArgumentError(
+                f"{path} is a terminal, which cannot show this format. Name a file."
+            )
         if not name.endswith(".gz"):
             return _write(frames, file, ending, raw)
         with gzip.open(file, "wb") as packed:
@@ -135,20 +142,22 @@ def _carried(column: StagedColumn, index: int) -> pl.Series:
 
 
 def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) -> Written:
-    if ending in (".parquet", ".arrow"):
+    if ending in _BINARY:
         return Written(_write_typed(frames, file, ending), 0)
     rows = escaped = 0
     for frame in frames:
         if ending == ".jsonl":
             frame = pl.DataFrame({c.name: text_of(c) if c.dtype == pl.Binary else c for c in frame})
-            file.write(frame.write_ndjson().encode())
+            text = frame.write_ndjson()
         else:
             frame = pl.DataFrame({cells.name: _flat(cells.alias("cells")) for cells in frame})
             if not raw:
                 frame, count = escape_formulas(frame, header=not rows)
                 escaped += count
             text = frame.write_csv(include_header=not rows, separator=_SEPARATORS[ending])
-            file.write(text.encode())
+        if file.isatty():
+            text = "\t".join(printable(cells, lines=True) for cells in text.split("\t"))
+        file.write(text.encode())
         rows += len(frame)
     return Written(rows, escaped)
 
@@ -166,8 +175,34 @@ def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
         rows = 0
         for frame in frames:
             parts.append(Path(folder, f"{len(parts)}.arrow"))
-            frame.write_ipc(parts[-1])
+            try:
+                parts[-1].write_bytes(frame.write_ipc(None).getbuffer())
+            except OSError as error:
+                raise WorkFailed(
+                    f"Cannot write to the temporary folder {Path(folder).parent}: "
+                    f"{error.strerror}. Make room, or set TMPDIR to another folder."
+                ) from error
             rows += len(frame)
         whole = pl.scan_ipc(parts, glob=False)
-        (whole.sink_parquet if ending == ".parquet" else whole.sink_ipc)(file)
+        sink: Any = _Sink(file)
+        try:
+            (whole.sink_parquet if ending == ".parquet" else whole.sink_ipc)(sink)
+        finally:
+            if sink.error:
+                raise sink.error
     return rows
+
+
+class _Sink(io.RawIOBase):
+    """Keeps the system's error in writing to a file, of which polars passes on only the words."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        try:
+            return self._file.write(content)
+        except OSError as error:
+            self.error = error
+            raise

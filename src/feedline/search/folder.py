@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
 TRACEBACK = "traceback.txt"
+_SIGNS_OF_A_RUN = ("journal.jsonl", ".lock")
 
 T = TypeVar("T")
 Entry = dict[str, Any]
@@ -191,6 +192,18 @@ class RunFolder:
         lines = "".join(json.dumps(entry, allow_nan=False) + "\n" for entry in entries)
         with self.writing(), self._journal.open("ab") as journal:
             journal.write(lines.encode())
+
+
+def run_that_needs(path: Path) -> Path | None:
+    """The run folder that writing to `path` would damage, if there is one."""
+    path = Path(os.path.realpath(path))
+    for root in path.parents:
+        if (root / "run.json").is_file() and any((root / n).exists() for n in _SIGNS_OF_A_RUN):
+            part = path.relative_to(root).parts[0]
+            is_stored = part in ("code", "encoders", "trials", "controls") and path.is_file()
+            if is_stored or part in ("run.json", *_SIGNS_OF_A_RUN):
+                return root
+    return None
 
 
 def provenance() -> dict[str, Any]:
