@@ -6,7 +6,7 @@ from ray.tune.search.variant_generator import generate_variants
 
 from feedline.errors import ArgumentError, ExperimentError
 from feedline.experiment.settings import parse
-from feedline.integrations.ray_tune.configs import configured, search_space
+from feedline.integrations.ray_tune.trial import configured, search_space
 
 
 def experiment(**sections):

@@ -92,9 +92,9 @@ class Run:
     @cached_property
     def _predictor(self) -> "Predictor":
         from feedline.experiment.predictor import Predictor
-        from feedline.loading.distributed import DistributedContext
+        from feedline.loading.ranks import CPU
 
-        return Predictor(self._results, self._class, DistributedContext())
+        return Predictor(self._results, self._class, CPU)
 
     def __repr__(self) -> str:
         study = self._results.study

@@ -72,12 +72,11 @@ def predict(
 
     from feedline.encoding.predictions import write_predictions
     from feedline.experiment.predictor import Predictor
-    from feedline.loading.distributed import DistributedContext
     from feedline.search.engines.inline import in_foreground
 
     resources = results.manifest.experiment.resources
     with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as device:
-        frames = Predictor(results, None, DistributedContext(device)).frames(data, observer)
+        frames = Predictor(results, None, device).frames(data, observer)
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
     _tell_of_escapes(written.escaped)

@@ -15,7 +15,7 @@ _MOST_PROPOSALS = 256
 
 
 def kind_of(config: TrialConfig) -> str:
-    """Equal for trials that differ in their learning rate and weight decay at most."""
+    """A text that is the same for trials that differ in their lr and weight decay at most."""
     shared = {k: v for k, v in config.optimizer.items() if k not in ("lr", "weight_decay")}
     return repr(config.model_copy(update={"number": 0, "optimizer": shared}))
 
@@ -40,11 +40,8 @@ def group_size(experiment: Experiment, waiting: float, idle_workers: int) -> int
 
 def largest_group(experiment: Experiment, derived: Mapping[str, int]) -> tuple[TrialConfig, int]:
     """A typical trial of the commonest kind, and how many of those a job would hold."""
-    draw = (
-        experiment.space.grid_point
-        if experiment.search.sampler == "grid"
-        else experiment.space.random_point
-    )
+    space = experiment.space
+    draw = space.grid_point if experiment.search.sampler == "grid" else space.random_point
     numbers = range(min(experiment.trial_count, _MOST_PROPOSALS))
     configs = [config_for(experiment, derived, draw(number), number) for number in numbers]
     kinds = [kind_of(config) for config in configs]

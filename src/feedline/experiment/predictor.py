@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import torch
 
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.predictions import predict_frames
@@ -19,9 +20,9 @@ from feedline.training.ensemble import Ensemble
 
 
 class Predictor:
-    """Runs the folder's copy of the user's code, and unpickles nothing."""
+    """It runs the folder's copy of the user's code, and unpickles nothing."""
 
-    def __init__(self, results: Results, model: Any, dist: DistributedContext) -> None:
+    def __init__(self, results: Results, model: Any, device: torch.device) -> None:
         folder, manifest, best = results.folder, results.manifest, results.study.best
         if best is None and not results.remaining:
             raise RunError(
@@ -38,7 +39,7 @@ class Predictor:
         config = config_of(best, manifest)
         weights = folder.weights(best, len(config.members(folds)))
         schemas = [encoders.schema for encoders in self.encoders]
-        self.ensemble = Ensemble(config, schemas, weights, code, dist)
+        self.ensemble = Ensemble(config, schemas, weights, code, DistributedContext(device))
 
     def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
         """The predictions for a file or a data frame, a chunk at a time."""

@@ -23,11 +23,8 @@ class Results:
     @classmethod
     def read(cls, folder: RunFolder) -> "Results":
         manifest = Manifest.read(folder)
-        return cls(
-            folder,
-            manifest,
-            Study(folder, manifest.experiment.search.metric, manifest.experiment.mode),
-        )
+        experiment = manifest.experiment
+        return cls(folder, manifest, Study(folder, experiment.search.metric, experiment.mode))
 
     @property
     def remaining(self) -> int:

@@ -136,7 +136,7 @@ class SearchSpace:
         self.seed = seed
         # A section itself is no space, whatever its keys are called.
         parts: list[Tree] = [_parts(section, name, name) for name, section in sections.items()]
-        self._tree = _Parts(list(sections), parts)
+        self._tree = _Parts(dict(sections), parts)
 
     def resolve(self, pick: Pick) -> Point:
         """The point that `pick` selects. It is asked once for each dimension that is in play."""
@@ -209,23 +209,6 @@ class Tree(Protocol):
 
 
 @dataclass(frozen=True)
-class _Constant:
-    value: Any
-
-    def resolve(self, pick: Pick, params: dict[str, Any]) -> Any:
-        return self.value
-
-    def size(self) -> int:
-        return 1
-
-    def nth(self, number: int) -> Picks:
-        return {}
-
-    def corners(self) -> Iterator[Picks]:
-        return iter(())
-
-
-@dataclass(frozen=True)
 class _Range:
     key: str
     name: str
@@ -248,14 +231,16 @@ class _Range:
 
 @dataclass(frozen=True)
 class _Parts:
-    """A mapping, or a list if `keys` is None, whose parts are searched independently."""
+    """A mapping or a list whose parts are searched independently, or a constant, which has none."""
 
-    keys: list[str] | None
+    written: Any
     parts: list[Tree]
 
     def resolve(self, pick: Pick, params: dict[str, Any]) -> Any:
         values = [part.resolve(pick, params) for part in self.parts]
-        return values if self.keys is None else dict(zip(self.keys, values, strict=True))
+        if isinstance(self.written, dict):
+            return dict(zip(self.written, values, strict=True))
+        return values if isinstance(self.written, list) else self.written
 
     def size(self) -> int:
         return math.prod(part.size() for part in self.parts)
@@ -346,7 +331,7 @@ class _Layers:
         yield from (deepest | corner for corner in self._stack(depth).corners())
 
     def _stack(self, depth: int) -> _Parts:
-        return _Parts(None, [_grow(self.width, f"{self.key}.width.{i}", "") for i in range(depth)])
+        return _Parts([], [_grow(self.width, f"{self.key}.width.{i}", "") for i in range(depth)])
 
     def _depths(self) -> list[tuple[int, Picks]]:
         every = map(self.depth.nth, range(self.depth.size()))
@@ -363,12 +348,12 @@ def _parts(value: Any, key: str, name: str) -> _Parts:
         # Without quotes, the key "a.b" would be taken for "b" under "a".
         part = json.dumps(step) if set(str(step)) & set('.["') else step
         parts.append(_grow(item, f"{key}.{part}", f"{name}.{step}"))
-    return _Parts(list(value) if isinstance(value, dict) else None, parts)
+    return _Parts(value, parts)
 
 
 def _grow(value: Any, key: str, name: str) -> Tree:
     if not is_space(value):
-        return _parts(value, key, name) if isinstance(value, dict | list) else _Constant(value)
+        return _parts(value, key, name)
     [(kind, content)] = value.items()
     if kind == "choice":
         options = [_grow(option, f"{key}[{i}]", name) for i, option in enumerate(content)]

@@ -1,11 +1,7 @@
-"""The experiment file: reading and checking it, and the points of its search space.
-
-This package imports none of torch, polars and Optuna.
-"""
+"""The experiment file: reading and checking it. This imports none of torch, polars and Optuna."""
 
 from feedline.experiment.settings.experiment import (
     Experiment,
-    Loaded,
     differences,
     json_schema,
     load,
@@ -13,12 +9,4 @@ from feedline.experiment.settings.experiment import (
 )
 from feedline.experiment.settings.writing import dump
 
-__all__ = [
-    "Experiment",
-    "Loaded",
-    "differences",
-    "dump",
-    "json_schema",
-    "load",
-    "parse",
-]
+__all__ = ["Experiment", "differences", "dump", "json_schema", "load", "parse"]

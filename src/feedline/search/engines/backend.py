@@ -3,20 +3,18 @@
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from feedline.search.engines.parcel import Parcel
 from feedline.search.events import Event
 from feedline.search.workload import Job
-
-if TYPE_CHECKING:
-    from feedline.search.engines.parcel import Parcel
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A new worker's first command. `parcel` is what `Backend.pack` returned."""
+    """A new worker's first command. `open_parcel` is what `Backend.pack` returned."""
 
-    parcel: Any
+    open_parcel: Callable[[], Parcel]
     rendezvous: tuple[str, int] | None
 
 
@@ -91,9 +89,6 @@ class Channel(Protocol):
     def receive(self) -> Command:
         """Wait for the next command other than `Stop`."""
 
-    def unpack(self, parcel: Any) -> "Parcel":
-        """Undo `Backend.pack`."""
-
 
 class Backend(Protocol):
     """Where workers run. It carries commands and messages in order, and decides nothing.
@@ -101,8 +96,8 @@ class Backend(Protocol):
     A worker group is the one or several ranks that run a job together.
     """
 
-    def pack(self, parcel: "Parcel") -> Any:
-        """The parcel in a form that reaches any worker, for as long as the backend is open."""
+    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
+        """A function that gives the parcel in any worker, for as long as the backend is open."""
 
     def start(self, slot: int) -> Hashable:
         """Start the group for one of the plan's jobs, without waiting for it."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -35,9 +35,6 @@ class _InlineGroup:
     def receive(self) -> Command:
         return self.commands.popleft()
 
-    def unpack(self, parcel: Parcel) -> Parcel:
-        return parcel
-
 
 class InlineBackend:
     """Its workers take turns during `poll`. What they raise reaches the caller."""
@@ -46,8 +43,8 @@ class InlineBackend:
         self._spec, self._device = spec, device
         self._groups: list[_InlineGroup] = []
 
-    def pack(self, parcel: Parcel) -> Parcel:
-        return parcel
+    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
+        return lambda: parcel
 
     def start(self, slot: int) -> _InlineGroup:
         self._groups.append(_InlineGroup(self._spec, self._device))

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, wait
@@ -65,7 +66,7 @@ class LocalBackend:
         self._spec, self._devices = spec, assign_devices(spec.plan, gpus)
         self._groups: list[_LocalGroup] = []
 
-    def pack(self, parcel: Parcel) -> Parcel:
+    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
         return parcel.pickled()
 
     def start(self, slot: int) -> _LocalGroup:

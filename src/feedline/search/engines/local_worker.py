@@ -10,7 +10,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from feedline.search.engines.parcel import Parcel
 from feedline.search.engines.plan import WorkerPlan
 from feedline.search.engines.worker import WorkerSpec, serve
 from feedline.search.streams import SafeStream
@@ -28,9 +27,6 @@ class _SocketChannel:
 
     def receive(self) -> Any:
         return self._connection.recv()
-
-    def unpack(self, parcel: Parcel) -> Parcel:
-        return parcel
 
 
 def main() -> None:

@@ -4,9 +4,10 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +22,22 @@ _VARIABLES = ("FEEDLINE_CHECKPOINT_SECONDS",)
 class Parcel:
     data: Any
     code: Code
-    objects: bytes | None = None
-    """`code.objects` as a pickle, for workers that cannot import a script's or a notebook's."""
 
-    def pickled(self) -> "Parcel":
-        """The parcel in a form that plain pickle takes to another process."""
-        objects = _pickled(self.code.objects) if self.code.objects else None
-        return Parcel(self.data, replace(self.code, objects={}), objects)
+    def pickled(self) -> Callable[[], "Parcel"]:
+        """A function that gives this parcel in a process that cannot import the code's objects."""
+        objects = _pickled(self.code.objects) if self.code.objects else pickle.dumps({})
+        return partial(_unpickled, self.data, replace(self.code, objects={}), objects)
 
-    def loaded_code(self) -> Code:
-        if self.objects is None:
-            return self.code
-        return replace(self.code, objects=pickle.loads(self.objects))
+
+def _unpickled(data: Any, code: Code, objects: bytes) -> Parcel:
+    return Parcel(data, replace(code, objects=pickle.loads(objects)))
 
 
 @dataclass(frozen=True)
 class PortableParcel:
     """A parcel for another machine, which has none of the driver's files or variables."""
 
-    parcel: Parcel
+    parcel: Callable[[], Parcel]
     files: Mapping[str, bytes]
     """The content of the code's folder."""
     directory: Path = field(default_factory=Path.cwd)
@@ -60,7 +58,8 @@ class PortableParcel:
         # Where a node has this folder, a model's relative paths mean what they do without Ray.
         with suppress(OSError):
             os.chdir(self.directory)
-        return replace(self.parcel, code=replace(self.parcel.code, root=root))
+        parcel = self.parcel()
+        return replace(parcel, code=replace(parcel.code, root=root))
 
 
 def _pickled(objects: Mapping[str, Any]) -> bytes:

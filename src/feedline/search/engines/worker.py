@@ -131,8 +131,8 @@ class Worker:
             distributed.init_process_group(
                 backend, store=self._store, rank=dist.rank, world_size=dist.world_size
             )
-        parcel, stopping = self._channel.unpack(setup.parcel), self._channel.stopping.is_set
-        context = WorkerContext(parcel.data, parcel.loaded_code(), dist, self._emit, stopping)
+        parcel, stopping = setup.open_parcel(), self._channel.stopping.is_set
+        context = WorkerContext(parcel.data, parcel.code, dist, self._emit, stopping)
         self._runner = self._runner_class(context)
 
     def _call(self, call: Task) -> Any:

@@ -62,12 +62,6 @@ class _QueueChannel:
     def receive(self) -> Command:
         return self.inbox.get()
 
-    def unpack(self, parcel: "Shared[PortableParcel]") -> Parcel:
-        # A killed actor cannot tidy up, so its files go where Ray keeps this session's own.
-        here = ray.get_runtime_context().get_node_id()
-        [node] = [node for node in ray.nodes() if node["NodeID"] == here]
-        return parcel.get().open(Path(node["RayletSocketName"]).parents[1] / "feedline")
-
 
 class _Printer(io.TextIOBase):
     """It passes on what a model prints, by lines. Ray's own way would mix it with the results."""
@@ -89,3 +83,10 @@ def _device() -> "torch.device":
     from feedline.loading.ranks import ray_device
 
     return ray_device()
+
+
+def open_parcel(parcel: "Shared[PortableParcel]") -> Parcel:
+    # A killed actor cannot tidy up, so its files go where Ray keeps this session's own.
+    here = ray.get_runtime_context().get_node_id()
+    [node] = [node for node in ray.nodes() if node["NodeID"] == here]
+    return parcel.get().open(Path(node["RayletSocketName"]).parents[1] / "feedline")

@@ -3,8 +3,10 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -14,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from feedline.search.engines.backend import Command, Deliver, Died
 from feedline.search.engines.parcel import Parcel, PortableParcel
-from feedline.search.engines.ray.actor import WorkerActor
+from feedline.search.engines.ray.actor import WorkerActor, open_parcel
 from feedline.search.engines.ray.cluster import bundle_of
 from feedline.search.engines.worker import WorkerSpec
 from feedline.search.observer import Observer
@@ -49,14 +51,14 @@ class RayBackend:
         self._shared: Shared[PortableParcel] | None = None
         self._warn_at = math.inf
 
-    def pack(self, parcel: Parcel) -> Shared[PortableParcel]:
+    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
         root = parcel.code.root
         files = {
             file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*.py")
         }
         self._shared = share(PortableParcel(parcel.pickled(), files))
         self._warn_at = time.monotonic() + _SECONDS_UNTIL_WARNING
-        return self._shared
+        return partial(open_parcel, self._shared)
 
     def start(self, slot: int) -> _RayGroup:
         plan = self._spec.plan

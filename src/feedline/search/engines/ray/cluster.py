@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,12 +12,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 
 from feedline.errors import ArgumentError, RunError
 from feedline.search.engines.plan import Node, WorkerPlan, plan_for, this_machine
-from feedline.search.engines.ray.instance import sweeps_instance
-from feedline.sharing.private_ray import without_notices
+from feedline.sharing.private_ray import kill_at_shutdown, private_ray, without_notices
+
+_NICENESS = "RAY_worker_niceness"
 
 if TYPE_CHECKING:
     from feedline.search.engines import EngineOptions
@@ -163,3 +166,39 @@ def _own_signal_handlers() -> Iterator[None]:
     finally:
         if before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def sweeps_instance(**options: Any) -> Iterator[None]:
+    """Like `private_ray`, but deaf to SIGTERM.
+
+    Slurm sends that to every process of a job, and the checkpoints still have to cross Ray.
+    """
+    with ExitStack() as stack:
+        if _NICENESS not in os.environ:  # Ray's workers would yield to every other process.
+            os.environ[_NICENESS] = "0"
+            stack.callback(os.environ.pop, _NICENESS, None)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Children inherit it.
+        try:
+            others = set(psutil.Process().children())
+            stack.enter_context(private_ray(**options))
+            kill_at_shutdown()
+            rays = set(psutil.Process().children()) - others
+            agents = [agent for process in rays for agent in process.children(recursive=True)]
+            stack.enter_context(_ended_with_driver(agents))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield
+
+
+@contextmanager
+def _ended_with_driver(agents: list[psutil.Process]) -> Iterator[None]:
+    """Ray's agents would outlive a killed driver by a minute, trying to tell it so."""
+    command = ["sh", "-c", 'read -r _; kill -9 "$@"', "sh", *(str(agent.pid) for agent in agents)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
