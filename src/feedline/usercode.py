@@ -6,6 +6,7 @@ import inspect
 import itertools
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -165,3 +166,9 @@ def _location_of(error: BaseException, path: Path, home: Path) -> str:
         if file.is_relative_to(home) and "site-packages" not in file.parts:
             return f"{file.name}:{frame.lineno}"
     return path.name
+
+
+def is_installed(file: str) -> bool:
+    """Whether `file` belongs to Python or to an installed package, and not to the user."""
+    folders = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return "site-packages" in Path(file).parts or any(map(Path(file).is_relative_to, folders))

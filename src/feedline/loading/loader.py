@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -38,6 +38,15 @@ class EpochSetter:
     """The `loader.sampler` on which frameworks call `set_epoch`."""
 
     set_epoch: Callable[[int], None]
+
+
+class Watcher(Protocol):
+    """What a sweep's trial hears from a loader that it tracks."""
+
+    def epoch_read(self) -> None: ...
+
+    def before_batch(self) -> None:
+        """A global batch is about to be delivered, and the loader's state still points at it."""
 
 
 class Loader:
@@ -136,6 +145,7 @@ class Loader:
         self._reader: BatchReader | None = None
         self._pass: Pass | None = None
         self._ahead: Lookahead | None = None
+        self._watcher: Watcher | None = None
 
     @property
     def dataset(self) -> Any:
@@ -166,6 +176,8 @@ class Loader:
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
         self._layout()
+        if self._watcher is not None:
+            self._watcher.epoch_read()
         return self._progress.position.epoch
 
     @property
@@ -206,6 +218,8 @@ class Loader:
         progress.begin(this.start)
         self._pass = this
         for step, batch in chain(_drained(first), feed):
+            if self._watcher is not None:
+                self._watcher.before_batch()
             this.delivered = progress.delivered = step
             yield batch
             if self._pass is not this:
@@ -327,6 +341,10 @@ class Loader:
 
     def _identity(self, layout: RankLayout) -> state.Identity:
         return identify(self._dataset, self._source, self._options, self._ordering, layout)
+
+
+def watch(loader: Loader, watcher: Watcher | None) -> None:
+    loader._watcher = watcher
 
 
 def _drained(items: list[Any]) -> Iterator[Any]:

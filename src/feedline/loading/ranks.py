@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +14,8 @@ from feedline.errors import ArgumentError
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+
+_assigned: list[torch.device] = []
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,19 @@ def detect_ranks(group: Any = None) -> tuple[int, int]:
     return named, world_size
 
 
+@contextmanager
+def assigned(device: torch.device) -> Iterator[None]:
+    """Make `device` this process's within the block, as a sweep does for a trial."""
+    _assigned.append(device)
+    try:
+        yield
+    finally:
+        _assigned.pop()
+
+
 def detect_device() -> torch.device:
+    if _assigned:
+        return _assigned[-1]
     if _ray_train_context() is not None:
         from ray.train.torch import get_device
 
@@ -147,8 +163,8 @@ def _in_tune_trial() -> bool:
 
 def ray_device() -> torch.device:
     # A trial without GPUs may still see them all, so only Ray's answer counts.
-    if not (assigned := sys.modules["ray"].get_gpu_ids()):
+    if not (gpus := sys.modules["ray"].get_gpu_ids()):
         return CPU
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    first = str(assigned[0])
+    first = str(gpus[0])
     return torch.device("cuda", visible.index(first) if first in visible else int(first))

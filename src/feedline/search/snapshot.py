@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from feedline.errors import ModelError
-from feedline.usercode import Code, file_of
+from feedline.usercode import Code, file_of, is_installed
 
 NO_FILE = "<python>.py"
 """It stands in the reference to a class that has no file of its own, as in a notebook."""
@@ -65,11 +64,6 @@ def reference_to(model: Any) -> str:
         and not is_installed(file)
     )
     return f"{Path(file).absolute() if has_file else NO_FILE}:{model.__name__}"
-
-
-def is_installed(file: str) -> bool:
-    folders = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return "site-packages" in Path(file).parts or any(map(Path(file).is_relative_to, folders))
 
 
 def class_digest(model: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Generic, Self, TypeVar, cast
 
 from feedline.errors import SharingError
 from feedline.sharing import files
+from feedline.sharing.deferred import Lazy, build
 from feedline.sharing.packing import Packer, Resource, unpack
 from feedline.sharing.pickle_errors import unpicklable
 from feedline.sharing.ticket import Machine, SharedTable, Ticket
@@ -32,6 +33,9 @@ class Shared(Resource, Generic[T]):
 
     def get(self) -> T:
         """Return a fresh view of the object. Its writes are private, and it outlasts `close`."""
+        return self._view(build)
+
+    def _view(self, make_lazy: Callable[..., Any]) -> T:
         ticket, locate = self._ticket, _locator(self._ticket)
         tables: dict[str, TableFile] = {}
 
@@ -43,7 +47,7 @@ class Shared(Resource, Generic[T]):
 
         path = locate(None)
         try:
-            return cast(T, unpack(path, table))
+            return cast(T, unpack(path, table, make_lazy))
         except FileNotFoundError as error:
             if error.filename == str(path):
                 raise ticket.gone() from None
@@ -71,6 +75,11 @@ class Shared(Resource, Generic[T]):
 
     def __repr__(self) -> str:
         return f"<shared object {self._ticket.name}>"
+
+
+def view_unbuilt(handle: Shared[T]) -> T:
+    """Return a view of the object in which `lazy` parts are still their stand-ins."""
+    return handle._view(Lazy)
 
 
 def share(obj: T) -> Shared[T]:

@@ -13,13 +13,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, BinaryIO, Literal
 
 import cloudpickle
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.sharing.deferred import Lazy, reduce_lazy
+from feedline.sharing.deferred import Lazy, build, reduce_lazy
 from feedline.table.columns import Array
 from feedline.table.format import TableFile, parse, reopen
 
@@ -29,6 +30,10 @@ _ALIGNMENT = 64
 
 class Resource:
     """An object that must stay alive for as long as a shared object that refers to it."""
+
+    def reduce_shared(self) -> Any:
+        """Return what `__reduce__` would, if a shared object needs another form."""
+        return NotImplemented
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_table(obj)
         if isinstance(obj, Lazy | Resource):
             self._resources.append(obj)
-            return reduce_lazy(obj) if isinstance(obj, Lazy) else NotImplemented
+            return reduce_lazy(obj) if isinstance(obj, Lazy) else obj.reduce_shared()
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.UntypedStorage | torch.TypedStorage):
             return self._reduce_storage(obj)
@@ -121,13 +126,13 @@ class _StorageBytes:
         return _storage, (pickle.PickleBuffer(content.data),)
 
 
-def unpack(path: Path, table: Callable[[str], TableFile]) -> Any:
+def unpack(path: Path, table: Callable[[str], TableFile], lazy: Callable[..., Any] = build) -> Any:
     """Load a fresh view of the object in the file. `table` opens a table, given its fingerprint."""
     with path.open("rb") as file:
         size, count = _HEADER.unpack(file.read(_HEADER.size))
         sizes = np.frombuffer(file.read(8 * count), "<i8").tolist()
         buffers = _buffers(file, file.tell() + size, sizes) if count else []
-        return _Unpacker(file, buffers, table).load()
+        return _Unpacker(file, buffers, {_table: table, build: lazy}).load()
 
 
 def _buffers(file: BinaryIO, position: int, sizes: Sequence[int]) -> list[memoryview]:
@@ -142,14 +147,14 @@ def _buffers(file: BinaryIO, position: int, sizes: Sequence[int]) -> list[memory
 
 class _Unpacker(pickle.Unpickler):
     def __init__(
-        self, file: BinaryIO, buffers: list[memoryview], table: Callable[[str], TableFile]
+        self, file: BinaryIO, buffers: list[memoryview], stand_ins: dict[Any, Any]
     ) -> None:
         super().__init__(file, buffers=buffers)
-        self._table = table
+        self._stand_ins = stand_ins
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._table if found is _table else found
+        return self._stand_ins.get(found, found) if isinstance(found, FunctionType) else found
 
 
 def _table(fingerprint: str) -> TableFile:

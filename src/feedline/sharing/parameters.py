@@ -69,6 +69,10 @@ class Bound(functools.partial[Any], Resource):
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (portable(self.func), self.args, self.keywords, vars(self))
 
+    def reduce_shared(self) -> tuple[Any, ...]:
+        # Left as it is, the function has the arrays that it captures shared too.
+        return _rebuild, (self.func, self.args, self.keywords, vars(self))
+
     def __copy__(self) -> "Bound":
         return _rebuild(self.func, self.args, self.keywords, vars(self))
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import ModelError
-from feedline.search.snapshot import is_installed
-from feedline.usercode import Code
+from feedline.usercode import Code, is_installed
 
 _VARIABLES = ("FEEDLINE_CHECKPOINT_SECONDS",)
 

@@ -1,0 +1,239 @@
+"""Digests of an object's code and values, which are the same in every process."""
+
+import argparse
+import dataclasses
+import dis
+import enum
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from feedline.sharing.deferred import Lazy
+from feedline.sharing.handle import Shared, view_unbuilt
+from feedline.sharing.parameters import Bound
+from feedline.table import Table
+from feedline.usercode import is_installed
+
+_PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
+_FEEDLINE = Path(__file__).parents[1]
+
+
+class Digests:
+    """A digest for each named part of some objects: a function, a class, or a variable they use.
+
+    The user's code is known by its bytecode, so comments and the rest of its file do not count, and
+    a library's by its name. Arrays, Tables and plain values are known by their content, and other
+    datasets by their class and their length.
+
+    >>> two, three = (Digests(f=functools.partial(pow, exp=n)).parts for n in (2, 3))
+    >>> [name for name in two if two[name] != three[name]]
+    ['exp']
+    """
+
+    def __init__(self, /, **named: Any) -> None:
+        self.parts: dict[str, str] = {}
+        self.modules: set[str] = set()
+        """The modules of the user's that the objects need."""
+        self.imports: set[str] = set()
+        """The modules that their functions import when they run. Those are not looked into."""
+        self._seen: dict[int, Any] = {}
+        self._ancestors: set[int] = set()
+        self._variables: set[tuple[str, int]] = set()
+        self._add_all(named)
+
+    def _add_all(self, named: Mapping[str, Any]) -> None:
+        for name, value in named.items():
+            if (name, id(value)) not in self._variables:
+                self._variables.add((name, id(value)))
+                self._seen[~id(value)] = value  # While it lives, no other has its id.
+                self._add(name, self._tokens(value))
+
+    def _add(self, name: str, tokens: Iterator[Any]) -> None:
+        digest = _digest(tokens)
+        # Two variables may have one name.
+        self.parts[name] = _digest([self.parts[name], digest]) if name in self.parts else digest
+
+    def _tokens(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, (*_PLAIN, bytes)):
+            yield value
+        elif id(value) in self._ancestors:
+            yield "cycle"
+        else:
+            self._ancestors.add(id(value))
+            yield from self._compound(value)
+            self._ancestors.remove(id(value))
+
+    def _compound(self, value: Any) -> Iterator[Any]:
+        torch = sys.modules.get("torch")
+        if isinstance(value, FunctionType | type):
+            yield value.__qualname__
+            self._add_code(value)
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+        elif isinstance(value, functools.partial):
+            bound = view_unbuilt(value._handle) if isinstance(value, Bound) else {}
+            yield from self._tokens([value.func, value.args])
+            self._add_all(value.keywords | bound)
+        elif isinstance(value, np.ndarray):
+            yield from self._array(value)
+        elif torch and isinstance(value, torch.Tensor):
+            yield str(value.dtype), tuple(value.shape)
+            if not value.is_meta:
+                flat = value.detach().cpu().to_dense().contiguous().reshape(-1)
+                yield flat.view(torch.uint8).numpy().data
+        elif isinstance(value, Table):
+            yield value.fingerprint
+        elif isinstance(value, set | frozenset):
+            yield sorted(_digest(self._tokens(item)) for item in value)
+        elif isinstance(value, dict | list | tuple):
+            yield len(value)
+            for item in value.items() if isinstance(value, dict) else value:
+                yield from self._tokens(item)
+        else:
+            yield from self._tokens([type(value), self._state(value)])
+
+    def _array(self, array: np.ndarray) -> Iterator[Any]:
+        yield array.dtype, array.shape
+        if array.dtype.hasobject:
+            yield from self._tokens(array.tolist())
+        else:
+            yield np.asarray(array).ravel().view(np.uint8).data
+
+    def _state(self, value: Any) -> Any:
+        """What counts of an object besides its class."""
+        torch, kind = sys.modules.get("torch"), type(value)
+        if isinstance(value, Shared):
+            return view_unbuilt(value)
+        if isinstance(value, Lazy):
+            return value._factory, value._args, value._kwargs
+        if isinstance(value, MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, property):
+            return value.fget
+        if isinstance(value, functools.cached_property):
+            return value.func
+        if torch and isinstance(value, torch.nn.Module):
+            return value.state_dict(), [type(module) for module in value.modules()]
+        if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
+            if isinstance(value, Mapping):
+                return dict(value)
+            self._add_inner_code(value)
+            with suppress(TypeError):
+                return len(value)
+        if hasattr(kind, "__iter__") and hasattr(value, "dataset"):  # A loader.
+            return value.dataset
+        if dataclasses.is_dataclass(value):
+            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        if is_users(kind) or isinstance(value, argparse.Namespace | SimpleNamespace):
+            return getattr(value, "__dict__", None)
+        # Of a library's other objects, what a decorator has wrapped may still be the user's.
+        return getattr(value, "__dict__", {}).get("__wrapped__", getattr(value, "__func__", None))
+
+    def _add_inner_code(self, dataset: Any) -> None:
+        """Add the code of the datasets and transforms inside a dataset, as in a `Subset`."""
+        if id(dataset) in self._seen:
+            return
+        self._seen[id(dataset)] = dataset
+        for part in getattr(dataset, "__dict__", {}).values():
+            for item in part[:100] if isinstance(part, list | tuple) else [part]:
+                self._add_code(item if isinstance(item, FunctionType | type) else type(item))
+                if hasattr(type(item), "__getitem__") and hasattr(item, "__dict__"):
+                    self._add_inner_code(item)
+
+    def _add_code(self, code: FunctionType | type) -> None:
+        if id(code) in self._seen:
+            return
+        self._seen[id(code)] = code
+        if is_users(code):
+            self.modules.add(code.__module__)
+            tokens = self._class(code) if isinstance(code, type) else self._function(code)
+            self._add(f"the code of {code.__qualname__}", tokens)
+        elif isinstance(wrapped := vars(code).get("__wrapped__"), FunctionType):
+            self._add_code(wrapped)
+
+    def _class(self, kind: type) -> Iterator[Any]:
+        members = {
+            name: member
+            for name, member in sorted(vars(kind).items())
+            if isinstance(member, FunctionType | property | classmethod | staticmethod)
+            or not name.startswith("_")
+        }
+        yield from self._tokens([kind.__bases__, members])
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        used: dict[str, Any] = {}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # It has no value yet.
+                used[name] = cell.cell_contents
+        attributes: set[str] = set()
+        for code in _nested(function.__code__):
+            constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+            yield code.co_code
+            yield from self._tokens([code.co_names, code.co_varnames, constants])
+            attributes.update(code.co_names)
+            for step in dis.get_instructions(code):
+                if step.opname == "IMPORT_NAME":
+                    self.imports.add(step.argval)
+                elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith(
+                    "__"
+                ):
+                    used.setdefault(step.argval, function.__globals__.get(step.argval))
+        yield from self._tokens([function.__defaults__, function.__kwdefaults__])
+        self._add_all(used)
+        for value in used.values():
+            self._add_attributes(value, sorted(attributes), set())
+
+    def _add_attributes(self, module: Any, names: list[str], visited: set[int]) -> None:
+        """Add what code with these names may use of a module of the user's."""
+        if isinstance(module, ModuleType) and is_users(module) and id(module) not in visited:
+            self.modules.add(module.__name__)
+            found = {name: vars(module)[name] for name in names if name in vars(module)}
+            self._add_all({f"{module.__name__}.{name}": value for name, value in found.items()})
+            for value in found.values():
+                self._add_attributes(value, names, visited | {id(module)})
+
+
+def is_users(code: FunctionType | type | ModuleType) -> bool:
+    """Whether it comes from the user's script, notebook or file, and not from a library."""
+    if isinstance(code, FunctionType):
+        file = code.__code__.co_filename
+        if file.startswith("<"):  # It was typed at a prompt, or made by a library.
+            return not file.startswith("<frozen") and _is_users_module(code.__module__)
+        return _is_users_file(file)
+    return _is_users_module(code.__name__ if isinstance(code, ModuleType) else code.__module__)
+
+
+def _is_users_module(name: str | None) -> bool:
+    if name == "__main__" or name not in sys.modules:
+        return True
+    module = sys.modules[name]
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", [])), None)
+    return file is not None and _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    return not (is_installed(file) or Path(file).is_relative_to(_FEEDLINE))
+
+
+def _digest(tokens: Iterable[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for token in tokens:
+        digest.update(token if isinstance(token, memoryview) else ascii(token).encode())
+    return digest.hexdigest()
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for value in code.co_consts:
+        if isinstance(value, CodeType):
+            yield from _nested(value)
