@@ -1,11 +1,13 @@
-# Each target makes the virtual environment that it needs.
+# Each target but test-gpu makes the virtual environment that it needs.
 
 PYTHON ?= python3
 OLDEST ?= build/oldest
 BIN := .venv/bin
+GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/loading/test_devices.py \
+	tests/training/test_trial.py tests/training/fused
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-fast test-oldest lint bench clean
+.PHONY: demo test test-fast test-gpu test-oldest lint bench clean
 
 demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/python examples/digits.py build/demo/digits.csv
@@ -19,6 +21,12 @@ test: .venv/.dev  ## Run all tests
 
 test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or many processes
 	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m "not slow"
+
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:  ## Run the CUDA tests and the loader's GPU benchmark, with PYTHON's own packages
+	$(PYTHON) -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest -q -rfEs --tb=short --numprocesses 4 --timeout 240 -m gpu $(GPU_TESTS); \
+		status=$$?; $(PYTHON) benchmarks/loader_gpu.py && exit $$status
 
 test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml
 	$< pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \

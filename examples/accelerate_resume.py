@@ -7,6 +7,7 @@ The loader needs neither `prepare` nor `skip_first_batches`.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -57,7 +58,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where the checkpoint is kept")
     parser.add_argument("--stop-at", type=int, help="stop once this many steps are done")
     arguments = parser.parse_args()
+    # NCCL needs a GPU for each rank. With fewer, all train on the CPU.
+    gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # Without cpu=True, Accelerate would run CPU processes as unconnected copies.
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    accelerator = Accelerator(cpu=not gpus)
     train(accelerator, arguments.folder, arguments.stop_at)
     accelerator.end_training()

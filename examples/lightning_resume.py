@@ -46,7 +46,7 @@ def train(folder: Path, stop_at: int | None, devices: int) -> None:
     # Only a checkpoint that is taken by steps or by time has Lightning's own place in the epoch.
     saver = ModelCheckpoint(folder, "last", every_n_train_steps=1, enable_version_counter=False)
     trainer = lightning.Trainer(
-        accelerator="cuda" if torch.cuda.is_available() else "cpu",
+        accelerator="cuda" if torch.cuda.device_count() >= devices else "cpu",
         devices=devices,
         max_epochs=EPOCHS,
         max_steps=stop_at or -1,

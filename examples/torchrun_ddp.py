@@ -7,6 +7,7 @@ However the run is cut up, it takes the same steps and ends at the same loss.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -65,7 +66,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where the checkpoint is kept")
     parser.add_argument("--stop-at", type=int, help="stop once this many steps are done")
     arguments = parser.parse_args()
-    if gpus := torch.cuda.is_available():
+    # NCCL needs a GPU for each rank. With fewer, all train on the CPU.
+    if gpus := torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         torch.cuda.set_device(fl.topology().device)
     dist.init_process_group("nccl" if gpus else "gloo")
     train(arguments.folder, arguments.stop_at)

@@ -73,6 +73,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=ray_kind, reverse=True)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(nextitem):
     if nextitem is not None and ray_kind(nextitem) == connection.kind:

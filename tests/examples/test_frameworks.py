@@ -22,8 +22,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS, STEPS_PER_EPOCH = 97, 7
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
 }
@@ -88,7 +88,11 @@ def uninterrupted():
         ("lightning_resume.py", (1, 2, 1)),
     ],
 )
-def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(script, sizes, tmp_path):
+@pytest.mark.parametrize("gpus", ["", pytest.param("0", marks=pytest.mark.gpu)], ids=["CPU", "GPU"])
+def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
+    script, sizes, gpus, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     steps = []
     for ranks, stop in zip(sizes, (["--stop-at=3"], ["--stop-at=9"], []), strict=True):
         output = run([*command(script, ranks), "checkpoints", *stop], tmp_path)

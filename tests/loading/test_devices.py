@@ -1,15 +1,16 @@
 from collections import namedtuple
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytest
 import torch
 
 import feedline as fl
+from feedline.loading import devices
 
 Pair = namedtuple("Pair", "left right")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["meta", pytest.param("cuda", marks=needs_cuda)]
+DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 TABLE = fl.Table(
     {
         "x": np.arange(60.0).reshape(10, 6),
@@ -79,7 +80,7 @@ def test_the_cpu_takes_resident_and_pin_memory_without_complaint():
     assert np.array_equal(loader.peek()["x"], TABLE["x"])
 
 
-@needs_cuda
+@pytest.mark.gpu
 def test_overlapped_copies_neither_corrupt_batches_nor_move_the_position():
     rows = np.arange(4096, dtype=np.float32).repeat(1024).reshape(4096, 1024)
     loader, means = fl.Loader({"x": rows}, 64, shuffle=True, device="cuda"), []
@@ -90,7 +91,58 @@ def test_overlapped_copies_neither_corrupt_batches_nor_move_the_position():
     assert loader.gather(means).tolist() == list(range(4096))
 
 
-@needs_cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 1])
 def test_pin_memory_pins_a_batch_that_stays_on_the_cpu(workers):
     assert fl.Loader(TABLE, pin_memory=True, num_workers=workers).peek()["x"].is_pinned()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_resident_tables_transform_gets_ragged_columns_on_the_device_too(device):
+    def noisy(batch, rng):
+        shifts = rng.integers(0, 9, batch["t"].shape) + batch["t_lengths"][:, None]
+        return batch["t"] + shifts
+
+    found = fl.Loader(TABLE, 4, transform=noisy, device=device, resident=True).peek()
+    torch.testing.assert_close(found, fl.Loader(TABLE, 4, transform=noisy).peek().to(device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_budget_for_resident_tables_is_one_for_all(device, monkeypatch):
+    monkeypatch.setattr(devices, "_copies", WeakKeyDictionary())
+    tables = [fl.Table({"x": np.zeros(100, np.float32)}) for _ in range(3)]
+
+    def kept():
+        return [devices.keep_resident(table, torch.device(device), 1000) for table in tables]
+
+    assert kept() == kept() == [True, True, False]
+    del tables[0]
+    assert kept() == [True, True]
+
+
+def unusual(_):
+    return {
+        "expanded": torch.arange(3).expand(2, 3),
+        "channels_last": torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+        "sparse": torch.eye(2).to_sparse(),
+        "nested": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_pinning_takes_expanded_tensors_and_keeps_other_layouts(monkeypatch):
+    def pin_memory(tensor):  # What torch does, but for the page lock.
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    batch = devices.pin(unusual(None))
+    assert batch["expanded"].tolist() == [[0, 1, 2]] * 2
+    assert batch["channels_last"].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_tensors_of_any_layout_reach_the_gpu():
+    (batch,) = fl.Loader([0], collate_fn=unusual, device="cuda")
+    assert all(tensor.is_cuda for tensor in batch.values())
+    assert batch["expanded"].tolist() == [[0, 1, 2]] * 2

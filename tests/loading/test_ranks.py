@@ -1,13 +1,17 @@
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import feedline as fl
+from feedline.loading.ranks import ray_device
 
 
 def launch(monkeypatch, **variables):
@@ -38,6 +42,83 @@ def test_the_local_rank_picks_the_accelerator_unless_a_device_is_given(monkeypat
     launch(monkeypatch, RANK=6, WORLD_SIZE=8, LOCAL_RANK=2)
     assert fl.Loader([0]).device == torch.device("cuda:2")
     assert fl.Loader([0], device="meta").device == torch.device("meta")
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    """This process is rank 5 of 8 in a make-believe NCCL group. It gathers its current device."""
+    state = SimpleNamespace(current=0, backend="cuda:nccl")
+
+    @contextmanager
+    def device_index(index):
+        before, state.current = state.current, index
+        yield
+        state.current = before
+
+    def all_gather_object(gathered, *_):
+        gathered[:] = [state.current] * len(gathered)
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: state.current)
+    monkeypatch.setattr(torch.accelerator, "device_index", device_index)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_rank", lambda *_: 5)
+    monkeypatch.setattr(dist, "get_world_size", lambda *_: 8)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: state.backend)
+    monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
+    return state
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"LOCAL_RANK": 1, "SLURM_PROCID": 1, "SLURM_LOCALID": 0},
+        {"SLURM_PROCID": 5, "SLURM_LOCALID": 1},
+        {"OMPI_COMM_WORLD_RANK": 5, "OMPI_COMM_WORLD_LOCAL_RANK": 1, "SLURM_LOCALID": 0},
+        {"PMI_RANK": 5, "MPI_LOCALRANKID": 1},
+        {"MV2_COMM_WORLD_RANK": 5, "MV2_COMM_WORLD_LOCAL_RANK": 1},
+    ],
+    ids=["torchrun in Slurm", "srun", "Open MPI in Slurm", "MPICH", "MVAPICH"],
+)
+def test_each_launchers_local_rank_picks_the_gpu_and_gathers_on_it(
+    monkeypatch, four_gpus, variables
+):
+    launch(monkeypatch, **variables)
+    assert (fl.topology().local_rank, fl.topology().device) == (1, torch.device("cuda:1"))
+    assert (fl.all_gather(None), four_gpus.current) == ([1] * 8, 0)
+    four_gpus.current = 3  # The program's own choice stands.
+    assert fl.all_gather(None) == [3] * 8
+    four_gpus.backend = "cpu:gloo,cuda:gloo"
+    assert fl.topology().device == torch.device("cpu")
+
+
+@pytest.mark.parametrize("inherited", [{}, {"SLURM_PROCID": 0, "SLURM_LOCALID": 0}])
+def test_a_spawned_rank_uses_its_current_gpu(monkeypatch, four_gpus, inherited):
+    launch(monkeypatch, **inherited)
+    four_gpus.current = 2
+    assert fl.topology().device == torch.device("cuda:2")
+
+
+def test_a_lone_task_of_a_scheduler_stays_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    launch(monkeypatch, SLURM_PROCID=0, SLURM_LOCALID=0)
+    assert fl.topology().device == torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("variables", "index"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "3"}, 0),
+        ({"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}, 0),
+        ({"CUDA_VISIBLE_DEVICES": "2,3"}, 1),
+        ({"CUDA_VISIBLE_DEVICES": ""}, 3),
+    ],
+)
+def test_rays_gpu_is_counted_among_the_visible_ones(monkeypatch, variables, index):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_gpu_ids=lambda: [3]))
+    launch(monkeypatch, **variables)
+    assert ray_device() == torch.device("cuda", index)
 
 
 @pytest.mark.parametrize(("rank", "message"), [(2, "RANK=2 and WORLD_SIZE=2"), ("x", "RANK='x'")])

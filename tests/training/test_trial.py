@@ -133,7 +133,7 @@ def test_a_pruned_trial_trains_no_further(train):
     assert (len(outcome.history), outcome.weights) == (1, [])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_gpu_follows_the_cpu_to_rounding_error(train, fuse):
     on_cpu, on_gpu = (train(device=device, fuse=fuse).history[-1] for device in ("cpu", "cuda:0"))

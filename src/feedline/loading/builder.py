@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from feedline.datasets.rows import RowSeeds, read_rows, wants_seeds
 from feedline.errors import ArgumentError, DataError, suggest
+from feedline.loading.devices import upload
 from feedline.loading.generators import seed_data_generators, seeded_generators
 from feedline.loading.nested import like, map_leaves
 from feedline.loading.rng import Rng
@@ -65,6 +66,8 @@ class BatchBuilder:
         """Transform a batch that was gathered from columns."""
         if self.transform is None:
             return batch
+        if device is not None:  # A resident table's ragged columns are padded on the CPU.
+            batch = upload(batch, device)
         with self.seeded(step):
             return self.transform(batch, self._rng(step, device))
 

@@ -13,7 +13,7 @@ import torch
 from feedline.errors import ArgumentError, suggest
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.datasets import DataSource
-from feedline.loading.devices import BatchStream
+from feedline.loading.devices import BatchStream, upload
 from feedline.order.permutation import Rows
 from feedline.order.steps import Step
 from feedline.table.columns import Array, Dense, Ragged, Text
@@ -56,7 +56,7 @@ class BatchGroup:
     def on(self, device: torch.device) -> Sequence[torch.Tensor]:
         """Return each batch's rows on `device`, sent there in one transfer."""
         if self._uploaded is None or self._uploaded[0].device != device:
-            self._uploaded = torch.split(torch.from_numpy(self.rows).to(device), self.sizes)
+            self._uploaded = torch.split(upload(torch.from_numpy(self.rows), device), self.sizes)
         return self._uploaded
 
 

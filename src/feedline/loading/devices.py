@@ -1,6 +1,7 @@
 """Moving batches to a device, and keeping a table's columns there for all of its loaders."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -51,6 +52,13 @@ def move(batch: Any, device: torch.device) -> Any:
     return map_leaves(batch, lambda leaf: leaf.to(device) if has_to(leaf) else leaf, movable=True)
 
 
+def upload(batch: Any, device: torch.device) -> Any:
+    """Copy a batch's tensors to `device` without waiting for the work that is queued there."""
+    if device.type not in _WITH_STREAMS:
+        return move(batch, device)
+    return map_leaves(batch, partial(_sent, device=device), movable=True)
+
+
 def can_pin() -> bool:
     """Tell whether there is an accelerator to pin memory for, as torch's DataLoader does."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -72,12 +80,6 @@ def _overlapped(feed: BatchStream, device: torch.device) -> BatchStream:
     backend = torch.get_device_module(device)
     side = backend.Stream(device)
 
-    def send(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
-            return leaf
-        with backend.stream(side):
-            return _pinned(leaf).to(device, non_blocking=True)
-
     def receive(step: Step, batch: Any, copied: Any) -> tuple[Step, Any]:
         main = backend.current_stream(device)
         main.wait_event(copied)
@@ -85,7 +87,7 @@ def _overlapped(feed: BatchStream, device: torch.device) -> BatchStream:
         def claim(leaf: Any) -> Any:
             leaf = leaf.to(device) if has_to(leaf) else leaf
             # The memory is the side stream's, which must not reuse it while the step reads it.
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            if _is_dense(leaf):
                 leaf.record_stream(main)
             return leaf
 
@@ -93,28 +95,58 @@ def _overlapped(feed: BatchStream, device: torch.device) -> BatchStream:
 
     ahead = None
     for step, batch in feed:
-        ready, ahead = ahead, (step, map_leaves(batch, send, movable=True), side.record_event())
+        with backend.stream(side):
+            ready, ahead = ahead, (step, upload(batch, device), side.record_event())
         if ready is not None:
             yield receive(*ready)
     if ahead is not None:
         yield receive(*ahead)
 
 
+def _sent(leaf: Any, device: torch.device) -> Any:
+    return _pinned(leaf).to(device, non_blocking=True) if _is_dense(leaf) and leaf.is_cpu else leaf
+
+
 def _pinned(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.pin_memory() if leaf.is_cpu and leaf.layout == torch.strided else leaf
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+    if not isinstance(leaf, torch.Tensor):
+        return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+    if not (_is_dense(leaf) and leaf.is_cpu):
+        return leaf
+    # Pinning copies into a tensor of the same strides, and an expanded one cannot be written.
+    return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()
+
+
+def _is_dense(leaf: Any) -> bool:
+    """Tell whether this is an ordinary tensor, the only kind that a side stream can hand over."""
+    is_strided = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    return is_strided and not (leaf.is_nested or leaf.is_quantized)
+
+
+def keep_resident(table: Table, device: torch.device, budget: float) -> bool:
+    """Make `table` resident if all tables on `device` then fit into `budget` bytes, and say so."""
+    device = _indexed(device)
+    if device not in _copies.get(table, ()):
+        held = (column for copies in _copies.values() for column in copies.get(device, {}).values())
+        used = sum(column.nbytes for column in held if isinstance(column, torch.Tensor))
+        if used + table.nbytes > budget:
+            return False
+        resident_columns(table, device)
+    return True
 
 
 def resident_columns(table: Table, device: torch.device) -> dict[str, Resident]:
     """Return the table's columns with the dense ones on `device`. They are freed with the table."""
-    # A name without an index, such as "cuda", means whichever device is current.
-    device = torch.empty(0, device=device).device
+    device = _indexed(device)
     copies = _copies.setdefault(table, {})
     if device not in copies:
         columns, rows = storage(table)
         copies[device] = {name: _place(column, rows, device) for name, column in columns.items()}
     return copies[device]
+
+
+def _indexed(device: torch.device) -> torch.device:
+    """Resolve a name without an index, such as "cuda", to whichever device is current."""
+    return torch.empty(0, device=device).device
 
 
 def _place(column: Column, selection: Rows | None, device: torch.device) -> Resident:

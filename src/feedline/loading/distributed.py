@@ -13,6 +13,13 @@ class DistributedContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     rank: int = 0
     world_size: int = 1
+    gpu_share: float = 1
+    """The fraction of its GPU that is this rank's."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that is queued on the device, so that a clock can measure it."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of `values` over the ranks, all of which must call this."""

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,14 @@ from feedline.errors import ArgumentError
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+
+# Each launcher's variables for the rank and the local rank. mpirun often runs inside a Slurm job.
+_CLUSTER_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "MPI_LOCALRANKID"),
+    ("SLURM_PROCID", "SLURM_LOCALID"),
+)
 
 _assigned: list[torch.device] = []
 
@@ -37,11 +45,9 @@ def topology(group: Any = None) -> Topology:
     rank, world_size = detect_ranks(group)
     if (context := _ray_train_context()) is not None:
         local_rank = context.get_local_rank()
-    else:
+    elif (local_rank := _launchers_local_rank()) is None:
         # A group started by hand names no local rank. Then it is most likely on one machine.
-        names = ("LOCAL_RANK", "SLURM_LOCALID") if world_size > 1 else ("LOCAL_RANK",)
-        known = (value for value in map(_variable, names) if value is not None)
-        local_rank = next(known, detect_ranks()[0])
+        local_rank = detect_ranks()[0]
     return Topology(rank, world_size, local_rank, detect_device())
 
 
@@ -67,9 +73,25 @@ def exchange(obj: T, world_size: int, group: Any) -> list[T]:
             f"The loader has world_size={world_size}, but the process group has {members} ranks. "
             "Pass the group of the ranks that share the data as group=."
         )
-    gathered: list[Any] = [None] * world_size
-    dist.all_gather_object(gathered, obj, group)
+    return gather_objects(obj, group)
+
+
+def gather_objects(obj: T, group: Any) -> list[T]:
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    with own_device_current():
+        dist.all_gather_object(gathered, obj, group)
     return gathered
+
+
+def own_device_current() -> AbstractContextManager[Any]:
+    """Make this rank's device the current one, unless the program has chosen another.
+
+    NCCL sends objects through the current device, which is the first on all ranks until it is set.
+    """
+    device = detect_device()
+    if device.type == "cpu" or _gloo_only() or torch.accelerator.current_device_index():
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 def detect_ranks(group: Any = None) -> tuple[int, int]:
@@ -115,15 +137,30 @@ def detect_device() -> torch.device:
         return get_device()
     if _in_tune_trial():
         return ray_device()
-    local_rank = _variable("LOCAL_RANK")
-    if local_rank is None or (_has_group() and _gloo_only()):
+    if _has_group() and _gloo_only():
+        return CPU
+    if (local_rank := _launchers_local_rank()) is None and not _has_group():
         return CPU
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     # Apple's GPU has no backend for collectives, so no launcher assigns it.
     if accelerator is None or accelerator.type == "mps":
         return CPU
+    if local_rank is None:  # As under mp.spawn, where the program sets its own device.
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
     # A scheduler may show each rank only its own device.
     return torch.device(accelerator.type, local_rank % torch.accelerator.device_count())
+
+
+def _launchers_local_rank() -> int | None:
+    if (local_rank := _variable("LOCAL_RANK")) is not None:
+        return local_rank
+    for rank_name, local_name in _CLUSTER_LAUNCHERS:
+        if local_name in os.environ:
+            rank, world_size = detect_ranks()
+            # The processes that a task spawns inherit its variables, which do not describe them.
+            if world_size > 1 and _variable(rank_name) in (None, rank):
+                return _variable(local_name)
+    return None
 
 
 def _has_group() -> bool:
@@ -165,6 +202,8 @@ def ray_device() -> torch.device:
     # A trial without GPUs may still see them all, so only Ray's answer counts.
     if not (gpus := sys.modules["ray"].get_gpu_ids()):
         return CPU
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     first = str(gpus[0])
-    return torch.device("cuda", visible.index(first) if first in visible else int(first))
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):  # AMD's, and NVIDIA's.
+        if first in (visible := os.environ.get(name, "").split(",")):
+            return torch.device("cuda", visible.index(first))
+    return torch.device("cuda", int(first))

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError
+from feedline.loading.devices import upload
 from feedline.order.counter import Bits, bits_at
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
@@ -76,4 +77,4 @@ class Rng:
 
     def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
         tensor = torch.from_numpy(values)
-        return tensor if self._device is None else tensor.to(self._device)
+        return tensor if self._device is None else upload(tensor, self._device)

@@ -13,6 +13,7 @@ from torch import Tensor
 from feedline.encoding.schema import Schema
 from feedline.errors import ExperimentError
 from feedline.loading import Loader, Rng
+from feedline.loading.devices import keep_resident, upload
 from feedline.loading.distributed import DistributedContext
 from feedline.order import Blocks, Weighted, derive_seed
 from feedline.table import Table
@@ -69,16 +70,13 @@ class BatchPipeline:
 
         if not self.augmentation.steps:
             table = _needed(table, self.wiring)
-        device = self.dist.device
-        on_gpu = device.type == "cuda"
         return Loader(
             table,
             global_batch_size=rows,
             transform=transform,
             shuffle=training,
-            device=device,
-            # An eighth of the card leaves room for the model, and for trials that share the card.
-            resident=on_gpu and table.nbytes < torch.cuda.mem_get_info(device)[1] // 8,
+            device=self.dist.device,
+            resident=_resident(table, self.dist),
             rank=self.dist.rank,
             world_size=self.dist.world_size,
             **order,
@@ -140,7 +138,7 @@ class TrainingBatches:
             for name, values in self._false_labels.items():
                 rows = self._loader.current.rows
                 false = values[rows] if len(rows) else values[:1]
-                stored[name] = torch.as_tensor(false, device=self._loader.device)
+                stored[name] = upload(torch.as_tensor(false), self._loader.device)
             whole = _batch(stored, self._wiring, self._loader.current.weight)
             batches = _slices(whole, self._size, schema) if self._per_load > 1 else [whole]
             self._seconds += time.perf_counter() - began
@@ -163,6 +161,15 @@ class EvaluationBatches:
     def __iter__(self) -> Iterator[Batch]:
         for stored in self.loader:
             yield _batch(stored, self._wiring, self.loader.current.weight)
+
+
+def _resident(table: Table, dist: DistributedContext) -> bool:
+    """Keep the table on the GPU, if the tables of all folds leave most of it to the model."""
+    if dist.device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(dist.device)
+    # More jobs than GPUs share a card too, which only its free memory shows.
+    return keep_resident(table, dist.device, min(total * dist.gpu_share / 8, free / 2))
 
 
 def _needed(table: Table, wiring: Wiring) -> Table:

@@ -81,6 +81,7 @@ def advance(
     while True:
         began = time.perf_counter()
         validation_due = group.train(timer.due)
+        dist.synchronize()
         training += time.perf_counter() - began
         if validation_due:
             events = _validate(group, running, training)

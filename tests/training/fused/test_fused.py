@@ -82,6 +82,19 @@ class OwnFactor(nn.Linear):
         return self.factor * nn.functional.cross_entropy(output, labels["kind"])
 
 
+class Attending(nn.Module):
+    """Has attention with dropout, and draws in evaluation too."""
+
+    def __init__(self, in_features, out_features):
+        super().__init__()
+        self.tokens, self.head = nn.Linear(in_features, 64), nn.Linear(32, out_features)
+        self.attention = nn.TransformerEncoderLayer(32, 2, 32)
+
+    def forward(self, x):
+        features = self.attention(self.tokens(x).view(-1, 2, 32).transpose(0, 1)).mean(0)
+        return self.head(features + torch.randn(features.shape, device=x.device))
+
+
 def rates(name="Adam", **keywords):
     return [
         {"optimizer": {"name": name, "lr": lr, "weight_decay": decay, **keywords}}
@@ -128,6 +141,13 @@ def test_dropout_does_not_depend_on_the_company(train):
     settings = {"params": {"dropout": 0.5}, "fuse": True}
     together = train(*rates(), **settings)
     assert_alike(together[2:], [train(**rates()[2], **settings, number=2)])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_attention_and_draws_in_evaluation_fuse(train, device):
+    for outcome in train(*rates(), model=Attending, epochs=1, device=device, fuse=True):
+        assert outcome.unfused is None
+        assert outcome.weights
 
 
 def test_pruning_one_member_leaves_the_others_on_course(train):

@@ -89,7 +89,7 @@ class Worker:
 
         self._channel, self._plan = channel, spec.plan
         self._runner_class: type[Runner] = pkgutil.resolve_name(spec.runner)
-        self._dist = DistributedContext(device, spec.rank, spec.plan.workers)
+        self._dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
         self._store: Any = None
         self._jobs = 0
 

@@ -21,22 +21,26 @@ def gain(
     configs = [
         config.model_copy(update={"number": number, "repeats": 1}) for number in range(models)
     ]
-    alone = _seconds_per_step(SingleTrial(configs[0], [fold], code, dist))
-    return models * alone / _seconds_per_step(FusedTrials(configs, [fold], code, dist))
+    alone = _seconds_per_step(SingleTrial(configs[0], [fold], code, dist), dist)
+    return models * alone / _seconds_per_step(FusedTrials(configs, [fold], code, dist), dist)
 
 
-def _seconds_per_step(group: TrialGroup) -> float:
+def _seconds_per_step(group: TrialGroup, dist: DistributedContext) -> float:
     """Time the quickest of a few steps, which leaves out warming up and other programs."""
     times: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
 
+    def now() -> float:
+        dist.synchronize()
+        return time.perf_counter()
+
     def enough() -> bool:
-        times[-1].append(time.perf_counter())
+        times[-1].append(now())
         steps = sum(len(epoch) - 1 for epoch in times)
         return steps >= _STEPS or (steps > 2 and times[-1][-1] > deadline)
 
     while True:
-        times.append([time.perf_counter()])
+        times.append([now()])
         if not group.train(enough) or enough():
             return min(b - a for epoch in times for a, b in itertools.pairwise(epoch))
         group.validate()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from feedline.loading.generators import borrowed_generators
 from feedline.search.events import Metrics
 from feedline.training.batches import Batch
 from feedline.training.fused.optimizer import RowOptimizer
@@ -46,10 +47,10 @@ class StackedLearner:
         tolerance = 1e-3 if self._configs[0].precision == "float32" else 1e-1
         for index, lane in enumerate(self.lanes):
             batch = next(lane.batches.epoch(0)).head(8)
-            with torch.random.fork_rng([]):
+            with borrowed_generators(lane.dist.device):
                 fused = self._assess(index, batch)
             for row, trial in enumerate(learners):
-                with torch.random.fork_rng([]):
+                with borrowed_generators(lane.dist.device):
                     alone = trial[index].network.assess(batch)
                 for rows, own in zip(_values(fused), _values(alone), strict=True):
                     if not torch.allclose(rows[row], own, tolerance, tolerance, equal_nan=True):

@@ -3,10 +3,12 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from feedline.training.diagnosis.lines import line_of, located
 
@@ -128,7 +130,9 @@ class Stack:
             return result
 
         dims = (None if data is None else 0, *[0] * len(tensors))
-        result: T = torch.func.vmap(call, dims, randomness="same")(data, *tensors.values())
+        # CUDA's fused attention kernels cannot give all members the same dropout mask.
+        with sdpa_kernel(SDPBackend.MATH) if self.weights.is_cuda else nullcontext():
+            result: T = torch.func.vmap(call, dims, randomness="same")(data, *tensors.values())
         return result
 
     def gradients(self, losses: Tensor) -> Tensor:
