@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -57,6 +57,16 @@ def is_out_of_room(error: OSError) -> bool:
     return error.errno in codes or any(os.strerror(code) in str(error) for code in codes)
 
 
+def abridged(items: Sequence[str], shown: int = 8) -> str:
+    """The first items, and how many follow.
+
+    >>> abridged(["a", "b", "c"], 2)
+    'a, b and 1 more'
+    """
+    rest = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + rest
+
+
 def suggest(name: object, known: Iterable[object]) -> str:
     """A sentence that offers the known name nearest to `name`, or else lists the known ones.
 
@@ -69,6 +79,4 @@ def suggest(name: object, known: Iterable[object]) -> str:
     folded = {option.casefold(): option for option in names}
     if nearest := get_close_matches(str(name).casefold(), folded, n=1):
         return f"Did you mean {folded[nearest[0]]!r}?"
-    shown = 12
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return f"Choose from {', '.join(map(repr, names[:shown]))}{rest}." if names else ""
+    return f"Choose from {abridged(list(map(repr, names)), 12)}." if names else ""

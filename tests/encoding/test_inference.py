@@ -1,5 +1,7 @@
 import random
+from datetime import time
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -64,6 +66,9 @@ LEFT_OUT = {
     "ticket": ([f"PC {n}" if n % 4 == 0 else 1000 + n for n in range(ROWS)], "free text"),
     "cabin": ([f"C{n % 45}" if n < 50 else "" for n in range(ROWS)], "free text"),
     "weight": ([f"{n / 4} kg" for n in range(ROWS)], "a unit, such as '0.0 kg'"),
+    "customer": ([f"{n:04}-{word}" for n, word in enumerate(letters("VHEGX", 5))], "an id"),
+    "split": (drawn(0, 1, 2), "data.split.column"),
+    "part": (drawn("Train", "val", "test"), "data.split.column"),
     "comment": ([""] * ROWS, "no values"),
 }
 
@@ -122,6 +127,53 @@ def test_the_types_of_a_frame_are_respected(inferred, labelled):
     spec, notices = inferred(frame.cast({"code": pl.Categorical}))
     assert spec["inputs"] == {"code": "category", "v": "vector"}
     assert "'tokens': lists of different lengths" in notices
+
+
+def test_the_rarer_types_of_pandas_are_read_or_named(prepare, labelled, tmp_path):
+    steps = np.arange(ROWS)
+    frame = pd.DataFrame(
+        labelled(
+            band=pd.cut(steps, [-1, 50, 200]),
+            span=pd.IntervalIndex.from_arrays(steps % 2, steps % 2 + 0.5, closed="left"),
+            wait=pd.to_timedelta(steps * 1.5, "s"),
+            clock=[time(step % 2) for step in range(ROWS)],
+            month=pd.period_range("2020-01", periods=ROWS, freq="M"),
+            record=[{"a": step % 2} for step in range(ROWS)],
+        )
+    )
+    frame.to_feather(tmp_path / "data.arrow")
+    for source in (frame, tmp_path / "data.arrow"):
+        prepared = prepare(source)
+        assert {
+            c["name"]: c.get("classes", c.get("range")) for c in prepared.summary["columns"]
+        } == {
+            "band": ["(-1, 50]", "(50, 200]"],
+            "span": ["[0, 0.5)", "[1, 1.5)"],
+            "wait": [0, 298.5],
+            "clock": [0, 3600],
+            "month": ["2020-01-01", "2036-08-01"],
+            "record": None,
+            "y": ["no", "yes"],
+        }
+        assert "'record': values of the type Struct" in prepared.omissions[0]
+    fold = prepare(frame, labels="wait", inputs="clock", meta=["band", "month"]).folds[0]
+    assert (fold.schema["wait"].form, fold.train["band"][0]) == ("number", "(-1, 50]")
+
+
+@pytest.mark.parametrize(
+    ("cells", "told"),
+    [
+        (drawn("new", "big|red", "new|red"), True),
+        (drawn("a, b", "b, c"), True),
+        (drawn("{a}", "{a,b}"), True),
+        (drawn(["a"], ["b", "c"], []), True),
+        (drawn("Paris, France", "Lyon, France", "Rome"), False),
+        (drawn("(0, 1]", "(1, 2]"), False),
+    ],
+)
+def test_sets_of_tags_get_a_notice_as_an_input_and_as_a_label(inferred, labelled, cells, told):
+    assert ("'x' holds sets" in inferred(pl.DataFrame(labelled(x=cells)))[1]) == told
+    assert ("'y' holds sets" in inferred(pl.DataFrame({"x": drawn(1, 2), "y": cells}))[1]) == told
 
 
 def spread(counts):

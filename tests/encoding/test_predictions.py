@@ -74,8 +74,24 @@ def test_a_file_in_another_dialect_is_read_with_the_training_types(predict):
     ],
 )
 def test_the_training_file_decides_what_a_new_one_leaves_open(predict, trained, new, expected):
-    training = pl.DataFrame(TRAINING | {"x": [trained] * 20}).write_csv(separator=";")
+    training = pl.DataFrame(TRAINING | {"x": [trained, "2000"] * 10}).write_csv(separator=";")
     assert predict(new, training)["y_Yes"].item() == expected
+
+
+def test_wild_values_are_bounded_and_counted_in_one_warning(predict):
+    notices = []
+    frame = predict("id,x,code\na,1e9,01\nb,-1e9,01\nc,0.75,01\n", notice=notices.append)
+    assert frame["y_Yes"].to_list() == [1.25, -0.25, 0.75]
+    assert [text[:26] for text in notices] == ["2 value(s) lie far outside"]
+
+
+def test_the_model_answers_for_a_bounded_number_of_rows_at_a_time(prepare):
+    encoders = prepare(TRAINING, inputs={"x": PLAIN}, meta="id").encoders
+    frames = list(predict_frames(encoders, TRAINING, model, rows=8))
+    assert list(map(len, frames)) == [8, 8, 4]
+    assert pl.concat(frames)["id", "y_Yes"].rows() == [
+        *zip(TRAINING["id"], TRAINING["x"], strict=True)
+    ]
 
 
 def test_a_training_file_with_another_separator_makes_no_thousands(predict):

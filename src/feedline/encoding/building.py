@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 
 from feedline.encoding import leaks
-from feedline.encoding.cells.categories import lookalikes
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.column_types import column_type
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.encoders.saved import Saved
-from feedline.encoding.profile import profile, summarise
+from feedline.encoding.profile import long_sequences, misspelled, profile, summarise
 from feedline.encoding.reading.chunk import Omission
-from feedline.encoding.schema import Fold, Input, Schema
+from feedline.encoding.schema import Fold, Input
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
 from feedline.encoding.staging.column import absent
@@ -80,6 +79,7 @@ def build(
         gapped = [name for name in found.inputs if extents[name].missing]
 
         encoded, fitted = [], []
+        outliers: Counter[str] = Counter()
         for fold in range(folds):
             rows = split.rows(fold)
             encoders = _fit(found, targets, rows["train"], split.used, gapped, code)
@@ -93,12 +93,18 @@ def build(
             )
             if not fold:
                 notices += encoders.unknown_notices(unknown)
+            outliers |= unknown
             encoded.append(Fold(encoders.schema, *tables))
             fitted.append(encoders)
+        oddities = [
+            *misspelled(stage, encoded[0].schema)[:_MOST_WARNINGS],
+            *long_sequences(stage, encoded[0].schema),
+            *fitted[0].outlier_warnings(outliers),
+        ]
 
     first = split.rows(0)
     warnings = [
-        *_misspelled(encoded[0].schema),
+        *oddities,
         *_unlearnable(encoded),
         *_unmeasurable(targets, first),
         *leaks.repeated_rows(hashes, split),
@@ -138,7 +144,10 @@ def _fit(
     labels = {name: target.fit(training, used, marks[name]) for name, target in targets.items()}
     formats = {name: column.format for name, column in survey.inputs.items() if column.format}
     read = spec.read.model_dump(mode="json", exclude_defaults=True)
-    return Encoders(Saved(inputs, labels, learned, spec.meta, read, formats, survey.hints), code)
+    saved = Saved(
+        inputs, labels, learned, spec.meta, read, formats, survey.hints, spec.read.version
+    )
+    return Encoders(saved, code)
 
 
 def _missing_names(names: list[str], others: list[str]) -> dict[str, str]:
@@ -189,15 +198,6 @@ def _write(
 def _append(chunk: Mapping[str, Column], start: int, writer: TableWriter, part: Mask) -> None:
     rows = np.flatnonzero(part[start : start + len(next(iter(chunk.values())))])
     writer.append({name: column.take(rows) for name, column in chunk.items()})
-
-
-def _misspelled(schema: Schema) -> list[str]:
-    return [
-        f"{name!r} has both {pair[0][:60]!r} and {pair[1][:60]!r}, which count as two classes. "
-        "If they are one, spell them alike."
-        for name in (*schema.labels, *schema.inputs)
-        if (pair := lookalikes(schema[name].classes))
-    ][:_MOST_WARNINGS]
 
 
 def _unlearnable(folds: Sequence[Fold]) -> list[str]:

@@ -36,7 +36,10 @@ _SCALE_NAME = re.compile(
 )
 """Such a column measures something, even if it counts up. X is R's name for the row numbers."""
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
-_WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?[^0-9]{1,8}$"
+_WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_SPLIT_NAME = re.compile(r"(?i)(data[\W_]?)?split")
+_SPLIT_WORD = re.compile(r"(?i)train(ing)?|val(id(ation)?)?|dev|test(ing)?|holdout")
 _NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
 
 
@@ -49,6 +52,8 @@ def infer_input(
 ) -> InputSpec:
     """A column that the user has `listed` is never left out."""
     column = stage[name]
+    if not listed and stage.read.version > 1 and (reason := _why_no_input(column)):
+        raise LeftOut(reason)
     if any(map(is_date, column.dtypes)):
         return InputSpec(type="date")
     if any(map(holds_vectors, column.dtypes)):
@@ -67,9 +72,62 @@ def infer_input(
         remarks.append(f"{name!r} is taken as a category, since its name says that it is an id.")
     stage.spell([name])
     spec = _text_type(stage[name], listed)
+    if spec.type == "category":
+        remarks += filter(None, [_combinations(stage[name])])
     for remark in remarks:
         notice(remark)
     return spec
+
+
+def _why_no_input(column: StagedColumn) -> str | None:
+    if _PANDAS_INDEX.fullmatch(column.name):
+        return "the index that pandas saved"
+    for dtype in column.dtypes:
+        if dtype.is_nested() and not holds_vectors(dtype) and not _holds_words(dtype):
+            return f"values of the type {dtype}, which need an encoder of your own"
+    if _holds_splits(column):
+        return "the rows' splits, which are used if data.split.column names the column"
+    return None
+
+
+def _holds_words(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.List | pl.Array) and dtype.inner in (
+        pl.String,
+        pl.Categorical,
+        pl.Enum,
+    )
+
+
+def _holds_splits(column: StagedColumn) -> bool:
+    named = _SPLIT_NAME.fullmatch(column.name)
+    if not named and (
+        column.ready or not all(map(_SPLIT_WORD.fullmatch, column.sample().unique()))
+    ):
+        return False
+    values = count_spellings(column.texts(), 3) or ()
+    if named and set(values) <= {"0", "1", "2"}:
+        return len(values) > 1
+    training = any(value.lower().startswith("train") for value in values)
+    return training and len(values) > 1 and all(map(_SPLIT_WORD.fullmatch, values))
+
+
+def _combinations(column: StagedColumn) -> str | None:
+    """Return a notice if the cells are sets of a few tags, as in `red|big` or `['a', 'b']`."""
+    cells = column.sample().unique(maintain_order=True)
+    tags = cells.str.extract_all(r"""[^\s|;,'"\[\]{}]([^|;,'"\[\]{}]*[^\s|;,'"\[\]{}])?""")
+    several, alone = (tags.filter(test) for test in (tags.list.len() > 1, tags.list.len() == 1))
+    if not any(map(_holds_words, column.dtypes)):
+        if not len(several) or cells.str.contains(r"^[(\[][0-9-]|^[0-9.,]+$").all():
+            return None
+        # Tags recur, in several places of a cell or on their own. Paris, France is no set.
+        first, last = set(several.list.first()), set(several.list.last())
+        if not first & last and not (first | last) & set(alone.list.first()):
+            return None
+    example = cells[tags.list.len().arg_max() or 0]
+    return (
+        f"{column.name!r} holds sets such as {example[:60]!r}, and each combination is a class of "
+        "its own. To learn from each tag, give each a column of true and false."
+    )
 
 
 def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
@@ -127,7 +185,7 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
     counts = count_spellings(column, CATEGORIES_UNASKED)
     distinct, cells = (len(counts), counts.total()) if counts else (sample.n_unique(), len(sample))
     scattered = _is_scattered(distinct, cells)
-    if (scattered or counts is None) and _mostly(sample.str.contains(_WITH_UNIT)):
+    if (scattered or counts is None) and _have_unit(sample):
         raise LeftOut(f"numbers with a unit, such as {sample[0][:30]!r}, which must be removed")
     if scattered:
         raise LeftOut("an id or free text, since most values occur once")
@@ -136,6 +194,12 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
             f"over {CATEGORIES_UNASKED:,} categories; max_categories keeps the most frequent"
         )
     return _CATEGORY
+
+
+def _have_unit(sample: pl.Series) -> bool:
+    """A unit recurs, unlike the letters of an id such as 7590-VHVEG."""
+    units = sample.str.extract(_WITH_UNIT).drop_nulls()
+    return len(units) > len(sample) / 2 and units.n_unique() <= min(_FEW_WORDS, len(units) / 2)
 
 
 def _mostly(fits: pl.Series) -> bool:
@@ -160,6 +224,8 @@ def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
     if any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes):
         return "category"
     if not holds_numbers(column, notice, truths=False):
+        if remark := _combinations(column):
+            notice(remark)
         return "category"
     spellings = count_spellings(column, 2 * _MOST_CODES)
     if spellings is None or not (values := whole_numbers(spellings.keys() - NO_NUMBER)):

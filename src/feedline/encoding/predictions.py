@@ -2,11 +2,13 @@
 
 import gzip
 import io
+import operator
 import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +19,8 @@ from feedline import atomic
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.fitted import stage_new_rows
 from feedline.encoding.encoders.labels import spell_answers
+from feedline.encoding.reading.chunk import Omission
+from feedline.encoding.schema import Schema
 from feedline.encoding.staging.column import StagedColumn, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, silent
@@ -46,10 +50,11 @@ def predict_frames(
     source: Any,
     model: PredictFunction,
     *,
+    rows: int = 1 << 16,
     progress: ProgressCallback | None = None,
     notice: Callable[[str], None] | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """Yield the meta columns, labels and probabilities for the rows of a path or a frame."""
+    """Yield the meta columns, labels and probabilities of a path or a frame, `rows` at a time."""
     first, report = encoders[0], progress or silent
     unknown: list[Counter[str]] = [Counter() for _ in encoders]
     with Spool() as spool:
@@ -58,19 +63,18 @@ def predict_frames(
         folds = [e.chunks(stage, counts) for e, counts in zip(encoders, unknown, strict=True)]
         done = 0
         for index, chunks in enumerate(zip(*folds, strict=True)):
-            answers = model([Table(chunk, copy=False) for chunk in chunks])
-            columns = {column.name: _carried(column, index) for column in meta}
-            taken = {*columns, *first.schema.labels}
-            for label in first.schema.labels.values():
-                for name, values in spell_answers(label, answers[label.name]).items():
-                    while name != label.name and name in taken:
-                        name += "_"
-                    taken.add(name)
-                    columns[name] = values
-            frame = pl.DataFrame(columns)
-            report("Predicting", done := done + len(frame), len(stage))
-            yield frame
+            tables = [Table(chunk, copy=False) for chunk in chunks]
+            carried = {column.name: _carried(column, index) for column in meta}
+            for start in range(0, len(tables[0]), rows):
+                part = slice(start, start + rows)
+                answers = model([table.select(part) for table in tables])
+                frame = _frame(first.schema, {n: c[part] for n, c in carried.items()}, answers)
+                report("Predicting", done := done + len(frame), len(stage))
+                yield frame
     if notice:
+        for text in stage.reader.notices:
+            if isinstance(text, Omission):
+                notice(text)
         if empty := stage.reader.empty_rows:
             notice(f"Skipped {empty:,} row(s) of {stage.name} in which all cells are empty.")
         for name in first.saved.meta:
@@ -78,6 +82,21 @@ def predict_frames(
                 notice(f"{stage.name} has no meta column {name!r} to carry along.")
         for text in first.unknown_notices(unknown[0]):
             notice(text)
+        for text in first.outlier_warnings(reduce(operator.or_, unknown)):
+            notice(text)
+
+
+def _frame(
+    schema: Schema, columns: dict[str, pl.Series], answers: Mapping[str, NDArray[Any]]
+) -> pl.DataFrame:
+    taken = {*columns, *schema.labels}
+    for label in schema.labels.values():
+        for name, values in spell_answers(label, answers[label.name]).items():
+            while name != label.name and name in taken:
+                name += "_"
+            taken.add(name)
+            columns[name] = values
+    return pl.DataFrame(columns)
 
 
 def write_predictions(

@@ -6,15 +6,23 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from feedline.encoding.cells.categories import (
+    CATEGORIES_UNASKED,
+    Vocabulary,
+    count_spellings,
+    lookalikes,
+)
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.column_types import column_type
 from feedline.encoding.schema import Input, Schema
 from feedline.encoding.staging.column import StagedColumn, absent, text_of
 from feedline.encoding.staging.spool import Piece
+from feedline.encoding.staging.stage import Stage
 from feedline.encoding.survey import Survey
 from feedline.order.counter import Bits, bits_between
 
 _SHOWN_CLASSES = 50
+_LONG_SEQUENCE = 1000
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
@@ -60,6 +68,41 @@ def summarise(
     sizes = {split: int(np.count_nonzero(mask)) for split, mask in rows.items()}
     unlabelled = survey.stage.unlabelled + len(survey.stage) - sum(sizes.values())
     return {"rows": sizes, "unlabelled": unlabelled, "folds": folds, "columns": columns}
+
+
+def misspelled(stage: Stage, schema: Schema) -> list[str]:
+    """Return a warning for each category that has two spellings of one class, in any split."""
+    warnings = []
+    for name in (*schema.labels, *schema.inputs):
+        if schema[name].form != "category":
+            continue
+        counts = count_spellings(stage[name], 2 * CATEGORIES_UNASKED)
+        if pair := lookalikes(Vocabulary.of(counts).classes if counts else schema[name].classes):
+            warnings.append(
+                f"{name!r} has both {pair[0][:60]!r} and {pair[1][:60]!r}, which count as two "
+                "classes. If they are one, spell them alike."
+            )
+    return warnings
+
+
+def long_sequences(stage: Stage, schema: Schema) -> list[str]:
+    """Return a warning for each sequence whose length is set by a few very long rows."""
+    warnings = []
+    for name, column in schema.inputs.items():
+        if column.form != "sequence" or column.shape[0] < _LONG_SEQUENCE:
+            continue
+        lengths = pl.concat(cells.str.len_chars() for cells in stage[name].texts())
+        usual = int(lengths.quantile(0.95, "lower") or 0)
+        if (row := lengths.arg_max()) is not None and min(
+            lengths[row], column.shape[0]
+        ) > 5 * usual:
+            warnings.append(
+                f"{stage.locations.locate(row)[2]}, column {name!r} has {lengths[row]:,} letters, "
+                f"though 95% of the rows have at most {usual:,}. Every row is padded to "
+                f"{column.shape[0]:,}, which slows training. To cut the long ones, set "
+                f"data.inputs.{name} to {{type: sequence, length: {usual}, truncate: true}}."
+            )
+    return warnings
 
 
 def _scan(column: StagedColumn, hashes: Bits) -> Extent:

@@ -5,7 +5,7 @@ import datetime
 from collections import Counter
 from collections.abc import Collection, Mapping
 from os import PathLike, fspath
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -26,6 +26,12 @@ from feedline.errors import suggest
 from feedline.search.settings.sections import Settings
 from feedline.usercode import is_reference
 
+ENCODING_VERSION = 2
+"""This is the encoders' format. It also names the rules for reading, inference and fitting.
+
+A run keeps the version that it began with. So raise it with any change to what an accepted source
+is encoded as, and make that change only where `ReadSpec.version` is high enough.
+"""
 _DEFAULT_FRACTION = 0.15
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
@@ -204,6 +210,8 @@ class LabelSpec(_ColumnSpec):
 class ReadSpec(Settings):
     """How the file is read. Each setting is detected unless it is given."""
 
+    version: ClassVar[int] = ENCODING_VERSION
+
     format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx"] | None = None
     """The kind of file; csv stands for any separator."""
     encoding: str | None = None
@@ -248,6 +256,14 @@ class ReadSpec(Settings):
             raise ValueError(
                 f"There is no encoding {encoding!r}. Try utf-8, utf-16 or windows-1252."
             ) from None
+
+    def under(self, version: int) -> "ReadSpec":
+        """Return the same settings, to be applied by the rules of that encoding version."""
+        return {1: _ReadSpec1, ENCODING_VERSION: ReadSpec}[version](**dict(self))
+
+
+class _ReadSpec1(ReadSpec):
+    version: ClassVar[int] = 1
 
 
 def _as_share(value: object) -> float | list[str]:
@@ -400,6 +416,10 @@ class DataSpec(Settings):
                     raise ValueError(f"The column {name!r} is under {role} {where}. Keep one.")
                 roles[name] = role
         return self
+
+    def under(self, version: int) -> Self:
+        """Return the same section, to be encoded by the rules of that encoding version."""
+        return self.model_copy(update={"read": self.read.under(version)})
 
     def references(self) -> list[str]:
         """Return the `file.py:name` of each of the user's own encoders."""

@@ -1,6 +1,6 @@
 """A survey reads a source, and decides the type of each column that is used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.encoding.column_types import column_type, keep_for, parse_columns
@@ -13,7 +13,7 @@ from feedline.encoding.staging.column import Keep
 from feedline.encoding.staging.parsing import ParseHints
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
-from feedline.errors import DataError
+from feedline.errors import DataError, abridged
 from feedline.usercode import Code
 
 
@@ -74,7 +74,7 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     if not inputs:
         besides = "" if left_out else f", besides {', '.join(map(repr, named))}"
         raise DataError(" ".join([f"{stage.name} has no column to learn from{besides}.", *reasons]))
-    hints = parse_columns(stage, inputs | labels)
+    hints = replace(parse_columns(stage, inputs | labels), numbered=reader.numbered)
     complete = spec.model_copy(update={"inputs": inputs, "labels": labels})
     return Survey(complete, stage, hints, left_out, notices + reasons)
 
@@ -98,10 +98,7 @@ def _left_out_notices(left_out: dict[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in left_out.items():
         by_reason.setdefault(reason, []).append(repr(name))
-    notices = []
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
-        notices.append(f"Left out {', '.join(names[:8])}{more}: {reason}.")
+    notices = [f"Left out {abridged(names)}: {reason}." for reason, names in by_reason.items()]
     if notices:
         notices[-1] += " To use such a column, list it with its type under data.inputs."
     return list(map(Omission, notices))

@@ -16,7 +16,10 @@ from feedline.experiment.results import Results
 from feedline.experiment.trials import config_of
 from feedline.loading.distributed import DistributedContext
 from feedline.search.observer import Observer
+from feedline.training.batches import evaluated_rows
 from feedline.training.ensemble import Ensemble
+
+_VALUES_AT_ONCE = 2**22
 
 
 class Predictor:
@@ -40,6 +43,11 @@ class Predictor:
         weights = folder.weights(best, len(config.members(folds)))
         schemas = [encoders.schema for encoders in self.encoders]
         self.ensemble = Ensemble(config, schemas, weights, code, DistributedContext(device))
+        # Whole batches, since a row's last bits may depend on the batch that it is in.
+        batch = evaluated_rows(schemas[0], config)
+        self._rows = batch * max(
+            _VALUES_AT_ONCE // (batch * len(weights) * schemas[0].out_features), 1
+        )
 
     def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
         """The predictions for a file or a data frame, a chunk at a time."""
@@ -47,6 +55,7 @@ class Predictor:
             self.encoders,
             Path(data).expanduser() if isinstance(data, str | os.PathLike) else data,
             lambda tables: self.ensemble.evaluate(tables).predictions,
+            rows=self._rows,
             progress=observer.progress,
             notice=observer.warn,
         )

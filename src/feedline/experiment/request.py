@@ -29,6 +29,8 @@ class Request:
     default_out: Path
     file: Path | None = None
     line_of: Callable[[str], int | None] = lambda key: None
+    resumes: RunFolder | None = None
+    """The run that has begun, whose data is encoded by the rules that it began with."""
 
     @classmethod
     def of(cls, experiment: Source, *, data: Any = None, model: Any = None) -> "Request":
@@ -63,7 +65,8 @@ class Request:
         if data is None and manifest.source is None:
             raise RunError(f"{folder.path} was tuned on a data frame. Pass it again, as data=.")
         source = _source(data, manifest.source, Path.cwd())
-        return cls(manifest.experiment, source, stored_code(folder, manifest, model), folder.path)
+        code = stored_code(folder, manifest, model)
+        return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
     def with_overrides(self, **overrides: int | None) -> "Request":
         return replace(self, experiment=self.experiment.with_overrides(**overrides))
@@ -71,9 +74,11 @@ class Request:
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
         """Encode the data, or find it in the cache."""
         from feedline.encoding.cache import prepare  # Slow to import: workers start meanwhile.
+        from feedline.encoding.encoders.saved import Saved
 
+        data = self.experiment.data
         return prepare(
-            self.experiment.data,
+            data.under(Saved.load(self.resumes.encoders / "0").format) if self.resumes else data,
             source=self.source,
             code=self.code,
             seed=self.experiment.seed,

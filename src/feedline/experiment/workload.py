@@ -43,6 +43,8 @@ class TableWorkload:
         if self._stored is None:
             snapshot = take_snapshot(self._request.code, self.settings.references())
             folder.write({folder.code / name: source for name, source in snapshot.files.items()})
+        else:
+            self._request = replace(self._request, resumes=folder)
         places = self._stored.places if self._stored else snapshot.places
         # Workers run the folder's copy of the code, which no edit during the sweep changes.
         self._code = Code(folder.code, places, self._request.code.objects)

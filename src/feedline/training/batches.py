@@ -154,8 +154,8 @@ class EvaluationBatches:
     """Yields a table's rows in order, each on one rank. The table need not hold the labels."""
 
     def __init__(self, pipeline: BatchPipeline, config: TrialConfig, table: Table) -> None:
-        at_once = min(_VALUES_EVALUATED // pipeline.schema.in_features, _ROWS_EVALUATED)
-        self.loader = pipeline.loader(table, max(config.batch_size, at_once), training=False)
+        rows = evaluated_rows(pipeline.schema, config)
+        self.loader = pipeline.loader(table, rows, training=False)
         self._wiring = pipeline.wiring
 
     def __iter__(self) -> Iterator[Batch]:
@@ -170,6 +170,11 @@ def _resident(table: Table, dist: DistributedContext) -> bool:
     free, total = torch.cuda.mem_get_info(dist.device)
     # More jobs than GPUs share a card too, which only its free memory shows.
     return keep_resident(table, dist.device, min(total * dist.gpu_share / 8, free / 2))
+
+
+def evaluated_rows(schema: Schema, config: TrialConfig) -> int:
+    """Return the size of an evaluation batch."""
+    return max(config.batch_size, min(_VALUES_EVALUATED // schema.in_features, _ROWS_EVALUATED))
 
 
 def _needed(table: Table, wiring: Wiring) -> Table:

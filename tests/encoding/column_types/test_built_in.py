@@ -11,7 +11,7 @@ from feedline.errors import DataError
 
 def test_a_number_is_standardised_by_the_training_rows_alone(in_order):
     prepared, values = in_order([10, 30, 10, 30, 1020, 0])
-    assert values == [-1, 1, -1, 1, 100, -2]
+    assert values == [-1, 1, -1, 1, 3, -2]  # The bound is two deviations beyond the range.
     assert prepared.folds[0].train["x"].dtype == np.float32
 
 
@@ -29,8 +29,48 @@ def test_there_is_no_flag_that_training_never_sees(in_order):
     assert prepared.folds[0].validation["x_missing"].tolist() == [True, False]
 
 
-def test_a_constant_stays_finite(in_order):
-    assert in_order([0.1] * 7 + [1.1])[1] == [0] * 7 + [1]
+def test_a_constant_stays_finite_and_is_bounded_to_itself(in_order):
+    prepared, values = in_order([0.1] * 7 + [1.1])
+    assert values == [0] * 8
+    assert prepared.encoders[0].saved.encoders["x"].scale == 1
+
+
+@pytest.mark.parametrize(
+    ("cells", "spec", "expected"),
+    [
+        ([10, 30, 10, 30, -1e9, 50], {"type": "number", "standardize": False}, [-10, 50]),
+        (["[0, 5]", "[2, 5]"] * 2 + ["[1, 6]", "[3, 5]"], "vector", [[0, 0], [2, 0]]),
+        (["", "", "", "", 7, ""], "number", [0, 0]),
+    ],
+)
+def test_a_value_far_outside_the_training_range_is_bounded_and_counted(
+    in_order, cells, spec, expected
+):
+    prepared, values = in_order(cells, spec)
+    assert values[-2:] == expected
+    assert "1 value(s) lie far outside" in prepared.warnings[0]
+    assert "1 in 'x'" in prepared.warnings[0]
+
+
+def test_a_wild_training_value_a_late_date_and_a_label_are_not_bounded(in_order, prepare):
+    assert in_order([0] * 100 + [101, 0, 0])[1][100] == pytest.approx(10)
+    assert in_order(["2024-01-01", "2024-01-03"] * 2 + ["2024-04-11"] * 2)[1][-1][0] == 100
+    columns = {"x": [1] * 5, "y": [0.5, 2.5, 0.5, 2.5, 101.5], "side": [0, 0, 0, 0, 1]}
+    assert prepare(columns, split={"column": "side"}).folds[0].validation["y"][0] == 100
+
+
+def test_a_second_spelling_is_found_outside_the_training_rows(in_order):
+    prepared, _ = in_order(["male", "female"] * 3 + ["MALE", "male"])
+    assert "'x' has both 'MALE' and 'male'" in prepared.warnings[0]
+
+
+def test_one_very_long_sequence_is_named_with_the_setting_that_cuts_it(in_order):
+    cells = ["ACGT" * 5] * 3 + ["ACGT" * 500] + ["ACGT" * 5] * 30
+    warning = in_order(cells)[0].warnings[0]
+    assert "line 5, column 'x' has 2,000 letters" in warning
+    assert "{type: sequence, length: 20, truncate: true}" in warning
+    cut = in_order(cells, {"type": "sequence", "length": 20, "truncate": True})[0]
+    assert "letters" not in "".join(cut.warnings)
 
 
 def test_a_large_offset_costs_no_precision(in_order, streaming):
@@ -161,8 +201,9 @@ def test_moments_do_not_depend_on_where_the_chunks_end():
 
 
 def test_rounding_noise_is_no_scale(in_order):
-    _, values = in_order([0.3, 0.1 + 0.2, 0.3, 0.1 + 0.2, 1.3, 0.3])
-    assert values == pytest.approx([0, 0, 0, 0, 1, 0])
+    prepared, values = in_order([0.3, 0.1 + 0.2, 0.3, 0.1 + 0.2, 1.3, 0.3])
+    assert values == pytest.approx([0] * 6)
+    assert prepared.encoders[0].saved.encoders["x"].scale == 1
 
 
 @pytest.mark.parametrize(

@@ -36,16 +36,27 @@ def test_the_sample_of_format_1_still_encodes_as_it_did():
     }
 
 
-def test_saving_what_was_loaded_gives_the_same_file(tmp_path):
-    Encoders.load(SAMPLE, Code(SAMPLE)).save(tmp_path)
-    written, sample = ((folder / "encoders.json").read_text() for folder in (tmp_path, SAMPLE))
+def test_the_sample_of_format_2_bounds_what_that_of_format_1_lets_through():
+    row = {"dose": [101], "size": [15], "site": ["b"], "dna": ["GA"], "pair": ["[3, -980]"]}
+    row |= {"day": ["02/01/2024"], "word": ["four"]}
+    old = Encoders.load(SAMPLE, Code(SAMPLE)).transform(row)[0]
+    with pytest.warns(UserWarning, match="1 in 'dose', 1 in 'pair'"):
+        new = Encoders.load(SAMPLE.with_name("encoders-2")).transform(row)[0]
+    assert (old["dose"], *old["pair"]) == (100, 2, -100)
+    assert (new["dose"], *new["pair"]) == (3, 2, -3)
+
+
+@pytest.mark.parametrize("source", [SAMPLE, SAMPLE.with_name("encoders-2")])
+def test_saving_what_was_loaded_gives_the_same_file(tmp_path, source):
+    Encoders.load(source, Code(source)).save(tmp_path)
+    written, sample = ((folder / "encoders.json").read_text() for folder in (tmp_path, source))
     assert json.loads(written) == json.loads(sample)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2.*Upgrade"),
+        (lambda text: text.replace('"format": 1', '"format": 3'), "has format 3.*Upgrade"),
         (lambda text: text[:100], "is damaged"),
         (lambda text: text.replace('"kind": "rank"', '"kind": "pickle"'), "is damaged"),
     ],

@@ -22,7 +22,7 @@ from feedline.table import Table
 from feedline.usercode import Code
 
 FORMAT_VERSION = 1
-"""Raise it with any change to what a source is encoded as."""
+"""This is the format of the entry. `ENCODING_VERSION` covers what a source is encoded as."""
 INDEX = "entry.json"
 
 

@@ -41,7 +41,7 @@ def prepare(
     """
     report = progress or silent
     source = Path(source) if isinstance(source, str | os.PathLike) else as_frame(source)
-    digest, meta = content_digest(source), meta and bool(spec.meta)
+    digest, meta = content_digest(source, spec.read), meta and bool(spec.meta)
     folder = location() / _key(digest, spec, code, seed, folds, meta)
     with _writing(folder), gate(folder, lambda: report("Waiting for another process", 0, None)):
         built = entry.restore(folder, spec.path, code)
@@ -58,7 +58,7 @@ def prepare(
                     meta=meta,
                     progress=report,
                 )
-                if isinstance(source, Path) and content_digest(source) != digest:
+                if isinstance(source, Path) and content_digest(source, spec.read) != digest:
                     raise DataError(f"{source} changed while it was read. Try again.")
                 entry.commit(folder, built, str(source) if isinstance(source, Path) else "a frame")
         folder.touch()
@@ -75,7 +75,7 @@ def _key(digest: str, spec: DataSpec, code: Code, seed: int, folds: int, meta: b
         for reference in spec.references()
     ]
     settings = spec.model_dump(mode="json", exclude={"path"})
-    parts = [entry.FORMAT_VERSION, digest, settings, sources, seed, folds, meta]
+    parts = [entry.FORMAT_VERSION, spec.read.version, digest, settings, sources, seed, folds, meta]
     return xxh3_128_hexdigest(json.dumps(parts).encode())
 
 

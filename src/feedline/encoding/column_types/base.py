@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     values: Dense | Ragged
     missing: Mask
     unknown: int = 0
-    """This counts the categories or letters that the encoder does not know."""
+    """This counts the categories or letters that the encoder does not know, or bounded values."""
 
 
 class ColumnType(ABC):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,16 +10,54 @@ import numpy as np
 from feedline.encoding.cells.numbers import LARGEST
 from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging.column import Keep, StagedColumn, absent
 from feedline.table.columns import Dense
 from feedline.usercode import Code
 
 _BLOCK_VALUES = 1 << 16
+_MARGIN = 2
+"""The bounds lie this many standard deviations beyond the training rows' range."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounded(ColumnType):
+    """This type clips values far outside the training range, where a model's answers are wild.
+
+    Labels and the encoders of format 1 have no bounds.
+    """
+
+    low: tuple[float, ...] = field(default=(), metadata=OPTIONAL)
+    high: tuple[float, ...] = field(default=(), metadata=OPTIONAL)
+    """`low` and `high` have a bound for each value of a row, in the file's units."""
+
+    def with_bounds(self, column: StagedColumn, training: Mask, deviation: Any) -> Self:
+        if column.read.version < 2:
+            return self
+        low: Any = np.nan
+        high: Any = np.nan
+        for piece in filter(len, column.among(training)):
+            rows = piece.reshape(len(piece), -1)
+            low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+        empty = np.isnan(low)
+        low[empty] = high[empty] = 0
+        # A constant gets no margin: its weights have learned nothing.
+        margin = np.minimum(np.multiply(deviation, _MARGIN), high - low)
+        low, high = low - margin, high + margin
+        return replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+    def encode(self, piece: Floats, mean: Any, scale: Any, fill: Any) -> Encoded:
+        outside = 0
+        if self.low:
+            outside = int(np.count_nonzero((piece < self.low) | (piece > self.high)))
+        if outside:
+            piece = piece.clip(self.low, self.high)
+        return Encoded(scaled(piece, mean, scale, fill), absent(piece), outside)
 
 
 @dataclass(frozen=True)
-class NumberColumn(ColumnType):
+class NumberColumn(Bounded):
     """A value becomes `(value - mean) / scale`, and a missing one counts as `fill`."""
 
     keep = Keep.NUMBER
@@ -29,7 +67,9 @@ class NumberColumn(ColumnType):
 
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
-        return cls.of(column.among(training), spec.standardize)
+        scaling = cls.of(column.among(training), standardize=True)
+        encoder = scaling if spec.standardize else cls(0.0, 1.0, scaling.fill)
+        return encoder.with_bounds(column, training, scaling.scale)
 
     @classmethod
     def of(cls, pieces: Iterable[Floats], standardize: bool) -> Self:
@@ -41,7 +81,7 @@ class NumberColumn(ColumnType):
         return InputLayout("number")
 
     def transform(self, piece: Floats) -> Encoded:
-        return Encoded(scaled(piece, self.mean, self.scale, self.fill), absent(piece))
+        return self.encode(piece, self.mean, self.scale, self.fill)
 
 
 def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, ...]]:

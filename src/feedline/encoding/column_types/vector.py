@@ -8,10 +8,10 @@ import polars as pl
 from feedline.encoding.cells.numbers import finite
 from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
-from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
-from feedline.encoding.column_types.number import moments, scaled
+from feedline.encoding.column_types.base import Encoded, InputLayout
+from feedline.encoding.column_types.number import Bounded, moments
 from feedline.encoding.spec import InputSpec
-from feedline.encoding.staging.column import Keep, StagedColumn, absent, text_of
+from feedline.encoding.staging.column import Keep, StagedColumn, text_of
 from feedline.encoding.staging.parsing import ParseHints
 from feedline.encoding.staging.spool import Piece
 from feedline.errors import DataError
@@ -19,7 +19,7 @@ from feedline.usercode import Code
 
 
 @dataclass(frozen=True)
-class VectorColumn(ColumnType):
+class VectorColumn(Bounded):
     """Each position is scaled as a `NumberColumn` is."""
 
     keep = Keep.VALUE
@@ -52,13 +52,13 @@ class VectorColumn(ColumnType):
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         mean, scale = moments(column.among(training))
-        if spec.standardize:
-            return cls(mean, scale, mean)
-        return cls((0.0,) * len(mean), (1.0,) * len(mean), mean)
+        unscaled = (0.0,) * len(mean), (1.0,) * len(mean)
+        encoder = cls(mean, scale, mean) if spec.standardize else cls(*unscaled, mean)
+        return encoder.with_bounds(column, training, scale)
 
     @property
     def layout(self) -> InputLayout:
         return InputLayout("vector", (len(self.mean),))
 
     def transform(self, piece: Floats) -> Encoded:
-        return Encoded(scaled(piece, self.mean, self.scale, self.fill), absent(piece))
+        return self.encode(piece, self.mean, self.scale, self.fill)

@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline import atomic
 from feedline.encoding.column_types import ColumnType, Encoded, keep_for, parse_columns
+from feedline.encoding.column_types.number import Bounded
 from feedline.encoding.encoders.labels import encode_label
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.reading.header import tidy_name
@@ -21,7 +22,7 @@ from feedline.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.encoding.staging.column import Keep, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
-from feedline.errors import DataError
+from feedline.errors import DataError, abridged
 from feedline.table import Table
 from feedline.table.columns import Column, Dense, Ragged, Text, offsets_of
 from feedline.usercode import Code
@@ -54,14 +55,7 @@ class Encoders:
     @classmethod
     def load(cls, folder: str | os.PathLike[str], code: Code | None = None) -> Self:
         """The user's own encoder classes are looked for in `code`, or the working directory."""
-        path = Path(folder, FILE_NAME)
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise DataError(
-                f"Cannot read {path}: {error.strerror}. Give a folder that Encoders.save wrote."
-            ) from error
-        return cls(Saved.from_json(content, path), code or Code())
+        return cls(Saved.load(Path(folder)), code or Code())
 
     def transform(self, data: Any) -> Table:
         """Encode a file or a data frame in memory, with the labels and meta columns that it has."""
@@ -70,7 +64,7 @@ class Encoders:
             stage = stage_new_rows(self.saved, data, spool, silent, labels=True)
             meta = [name for name in self.saved.meta if name in stage.columns]
             chunks = list(self.chunks(stage, unknown, meta))
-        for text in self.unknown_notices(unknown):
+        for text in (*self.unknown_notices(unknown), *self.outlier_warnings(unknown)):
             warnings.warn(text, stacklevel=2)
         return Table({name: _joined([c[name] for c in chunks]) for name in chunks[0]}, copy=False)
 
@@ -102,19 +96,44 @@ class Encoders:
         for name, count in (+unknown).items():
             if name in self.schema.labels:
                 what = "row(s) of an unseen class, which count as having no label"
+            elif isinstance(self._encoders[name], Bounded):
+                continue
             else:
                 what = self._encoders[name].describe_unknown()
             notices.append(f"{name!r} has {count:,} {what}.")
         return notices
+
+    def outlier_warnings(self, unknown: Counter[str]) -> list[str]:
+        """Return one warning for all the values that `chunks` bounded, if there are any."""
+        counts = {
+            name: count
+            for name, count in (+unknown).most_common()
+            if isinstance(self._encoders.get(name), Bounded)
+        }
+        if not counts:
+            return []
+        where = abridged([f"{count:,} in {name!r}" for name, count in counts.items()])
+        return [
+            f"{sum(counts.values()):,} value(s) lie far outside the range of the training rows, "
+            f"and were bounded: {where}. Check them for mistakes or another unit."
+        ]
 
 
 def stage_new_rows(
     saved: Saved, source: Any, spool: Spool, progress: ProgressCallback, *, labels: bool
 ) -> Stage:
     """Stage all inputs, and the meta columns and, if asked for, the labels that the source has."""
-    read = ReadSpec.model_validate(saved.read)
+    read = ReadSpec.model_validate(saved.read).under(saved.format)
     reader = _open(saved, source, read)
-    present = set(reader.columns)
+    present, width = set(reader.columns), saved.habits.numbered
+    if width and reader.numbered:
+        # Any other gap or addition may have moved the inputs.
+        differing = present ^ {str(number + 1) for number in range(width)}
+        if not differing <= {*saved.labels, *saved.meta}:
+            raise DataError(
+                f"{reader.name} has {reader.numbered} columns and no header, but the training file "
+                f"has {width}. Give it the same columns; those of the labels may be empty."
+            )
     specs: dict[str, InputSpec | LabelSpec] = {
         name: InputSpec(type=column.type, format=saved.date_formats.get(name))
         for name, column in saved.inputs.items()
@@ -131,7 +150,7 @@ def stage_new_rows(
 
 def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
     """Try the training file's settings and detection, and take the first that finds the inputs."""
-    detected = ReadSpec.model_validate(read.model_dump(exclude=set(_ABOUT_THE_FILE)))
+    detected = read.model_validate(read.model_dump(exclude=set(_ABOUT_THE_FILE)))
     trained = read.model_copy(update={"encoding": None})
     # Names that stand in for a header fit any file, even one that has a header.
     attempts = [detected, trained] if read.names else [trained, detected]

@@ -3,19 +3,19 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from feedline.encoding.column_types import column_type
 from feedline.encoding.schema import OPTIONAL, Input, Label
-from feedline.encoding.spec import ReadSpec
+from feedline.encoding.spec import ENCODING_VERSION, ReadSpec
 from feedline.encoding.staging.parsing import ParseHints
 from feedline.errors import DataError
 from feedline.usercode import is_reference
 
 FILE_NAME = "encoders.json"
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -29,22 +29,35 @@ class Saved:
     """This is the training run's `data.read`."""
     date_formats: dict[str, str]
     habits: ParseHints
+    format: int = ENCODING_VERSION
+    """New rows are read by the rules of this version, as the training rows were."""
 
     def to_json(self) -> bytes:
         encoders = {
             name: {**_fields(encoder), "kind": _kind(self.inputs[name])}
             for name, encoder in self.encoders.items()
         }
-        content = {"format": FORMAT_VERSION, **vars(self), "encoders": encoders}
+        content = {"format": self.format, **vars(self), "encoders": encoders}
         return json.dumps(content, default=_fields).encode() + b"\n"
+
+    @staticmethod
+    def load(folder: Path) -> "Saved":
+        path = folder / FILE_NAME
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise DataError(
+                f"Cannot read {path}: {error.strerror}. Give a folder that Encoders.save wrote."
+            ) from error
+        return Saved.from_json(content, path)
 
     @staticmethod
     def from_json(content: bytes, where: object) -> "Saved":
         try:
             values = json.loads(content)
-            if (version := values["format"]) <= FORMAT_VERSION:
+            if (version := values["format"]) <= ENCODING_VERSION:
                 saved: Saved = _adapter(Saved).validate_python(values)
-                ReadSpec.model_validate(saved.read)
+                ReadSpec.model_validate(saved.read).under(version)
                 kinds = {name: fields["kind"] for name, fields in saved.encoders.items()}
                 if kinds != {name: _kind(column) for name, column in saved.inputs.items()}:
                     raise ValueError("the inputs and the encoders differ")
@@ -57,7 +70,7 @@ class Saved:
             reason = str(error).partition("\n")[0]
             raise DataError(f"{where} is damaged ({reason}). Restore it from a copy.") from error
         raise DataError(
-            f"{where} has format {version}, and this feedline reads up to {FORMAT_VERSION}. "
+            f"{where} has format {version}, and this feedline reads up to {ENCODING_VERSION}. "
             "Upgrade feedline."
         )
 

@@ -14,7 +14,8 @@ CHUNK_BYTES = 16 << 20
 Likely: TypeAlias = Callable[[str], Mapping[str, pl.DataType]]
 """This maps a separator to the columns that may come as numbers, if all cells are plainly so.
 
-Parsing text straight into numbers takes half the time.
+Parsing text straight into numbers takes half the time. A column that maps to `pl.String` is wanted
+verbatim, with its line breaks as the file spells them.
 """
 
 

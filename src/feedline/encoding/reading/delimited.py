@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
 from feedline.encoding.reading.dialect import OpenQuote, Record, detect
-from feedline.encoding.reading.header import Header, find_header, usual_width
+from feedline.encoding.reading.header import Header, find_header, first_data_row, usual_width
 from feedline.encoding.reading.text import MAX_ROW_BYTES, TextFile, count
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError
@@ -52,12 +52,18 @@ class DelimitedPart:
         self._titles: list[str] = []
         if read.names and not read.header_line:
             self._skipped = 0
-            self._header = Header.of(read.names, rows, "data.read.names")
+            self._header = Header.of(read.names, rows, "data.read.names", listed=True)
+        elif (first := first_data_row(rows, read, wanted)) is not None:
+            self._skipped = sample[first].line
+            self._header = Header.numbering(rows[first:], file.name)
+            if first:
+                self._titles = [f"Skipped {self._skipped} line(s) above the rows."]
         else:
             index = 0 if read.header_line else find_header(rows, wanted)[0]
             self._skipped = above + text.count("\n", 0, sample[index].end)
             where = f"{file.name}, line {above + sample[index].line + 1}"
-            self._header = Header.of(read.names or rows[index], rows[index + 1 :], where)
+            cells, below = read.names or rows[index], rows[index + 1 :]
+            self._header = Header.of(cells, below, where, listed=bool(read.names))
             if index:
                 self._titles = [f"Skipped {sample[index].line} line(s) above the header."]
         self.columns = self._header.columns
@@ -74,10 +80,14 @@ class DelimitedPart:
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         line, pending = self._skipped + 1, b""
+        endings = enumerate(self._file.line_endings(), 1)
         for block, done in chain(self._blocks_after(self._skipped), [(b"", 1.0)]):
             pending += block
+            if len(pending) > MAX_ROW_BYTES:
+                self._check_first_row(pending.decode(), line)
             while pending:
-                parsed = self._regular(pending, line, likely(self._dialect.separator))
+                types = likely(self._dialect.separator)
+                parsed = self._regular(pending, line, types)
                 parsed = parsed or self._exact(pending, line, complete=not block)
                 if not parsed.used_bytes:
                     break
@@ -85,9 +95,38 @@ class DelimitedPart:
                 location = SourceLocation(
                     self._file.name, "line", parsed.lines, self._dialect.separator
                 )
-                yield self._header.select(Chunk(parsed.frame, location, done), columns)
+                frame = parsed.frame
+                if self._file.has_returns and parsed.used_lines > len(frame):
+                    frame = self._with_line_breaks(parsed, types, endings)
+                yield self._header.select(Chunk(frame, location, done), columns)
             if len(pending) > MAX_ROW_BYTES:
                 raise self._open_quote(line, f"the row {pending[:60].decode(errors='ignore')!r}")
+
+    def _check_first_row(self, text: str, line: int) -> None:
+        """A row of several lines may have begun in an earlier block."""
+        with suppress(OpenQuote):
+            if record := next(self._dialect.records(text, complete=False), None):
+                self._file.check_row(len(text[: record.end].encode()), line)
+
+    def _with_line_breaks(
+        self, parsed: _Parsed, types: Mapping[str, pl.DataType], endings: Iterator[tuple[int, str]]
+    ) -> pl.DataFrame:
+        """Give the cells that are wanted verbatim their own line breaks, in place of LF."""
+        columns, names = parsed.frame.get_columns(), self._header.names
+        verbatim = [i for i, name in enumerate(names) if types.get(name) == pl.String]
+        broken = {row for i in verbatim for row in columns[i].str.contains("\n").arg_true()}
+        if not broken:
+            return parsed.frame
+        spelled = {i: columns[i].to_list() for i in verbatim}
+        for row in sorted(broken):
+            breaks = (ending for line, ending in endings if line >= parsed.lines[row])
+            for i, cell in enumerate(parsed.frame.row(row)):
+                if isinstance(cell, str):
+                    first, *rest = cell.split("\n")
+                    cell = first + "".join(next(breaks) + piece for piece in rest)
+                if i in spelled:
+                    spelled[i][row] = cell
+        return parsed.frame.with_columns(pl.Series(str(i), spelled[i], pl.String) for i in verbatim)
 
     def _blocks_after(self, lines: int) -> Iterator[tuple[bytes, float]]:
         for block, done in self._file.blocks():
@@ -104,14 +143,18 @@ class DelimitedPart:
         if block.endswith(b"\n\n"):
             block = block.rstrip(b"\n") + b"\n"
         lines: range | NDArray[np.int64]
+        end = len(block)
         if quote and quote.encode() in block:
-            if not (layout := _quoted_layout(block, ord(separator), ord(quote))):
+            layout = _quoted_layout(block, ord(separator), ord(quote))
+            if not layout or self._dialect.aligned:
                 return None
             end, starts, separators = layout
             block = block[:end]
             used = count(block, "\n")
             lines = range(line, line + used) if used == len(starts) else line + starts
         else:
+            if self._dialect.aligned:
+                block = b"\n".join(b" ".join(row.split()) for row in block.split(b"\n"))
             used, separators = count(block, "\n"), count(block, separator)
             lines = range(line, line + used)
         # With the right total, a short row implies a long one, which polars refuses.
@@ -126,7 +169,7 @@ class DelimitedPart:
                 frame = pl.read_csv(
                     text, schema=schema, separator=separator, quote_char=quote or None
                 )
-                return _Parsed(frame, lines, len(block), used) if len(frame) == len(lines) else None
+                return _Parsed(frame, lines, end, used) if len(frame) == len(lines) else None
         return None
 
     def _exact(self, block: bytes, line: int, complete: bool) -> _Parsed:

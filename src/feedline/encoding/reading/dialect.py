@@ -4,14 +4,17 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from feedline.encoding.reading.header import find_header, usual_width
+from feedline.encoding.reading.header import as_number, find_header, usual_width
 from feedline.encoding.spec import ReadSpec
 
 # In the order of preference: text often holds commas, and seldom tabs.
 _SEPARATORS = "\t;|,"
+_HIVE_SEPARATOR = "\x01"
+_UNSPACED = re.compile(r"[^ \t]+")
 _SAMPLE_ROWS = 200
 
 
@@ -33,6 +36,8 @@ class OpenQuote(Exception):
 class Dialect:
     separator: str
     quote: str
+    aligned: bool = False
+    """If set, any run of spaces and tabs separates two cells."""
 
     def records(self, text: str, *, complete: bool) -> Iterator[Record]:
         """Split text that ends in LF. Unless it is `complete`, stop where more text could matter.
@@ -47,7 +52,8 @@ class Dialect:
         while position < len(text):
             end = text.index("\n", position) + 1
             if not self.quote or text.find(self.quote, position, end) < 0:
-                cells = text[position : end - 1].split(self.separator)
+                row = text[position : end - 1]
+                cells = _UNSPACED.findall(row) if self.aligned else row.split(self.separator)
             elif quoted := self._quoted_record(text, position, line, complete):
                 cells, end = quoted
             else:
@@ -59,24 +65,25 @@ class Dialect:
     def _quoted_record(
         self, text: str, position: int, line: int, complete: bool
     ) -> tuple[list[str], int] | None:
-        quote, separator = self.quote, re.escape(self.separator)
+        quote, separator = self.quote, " \t" if self.aligned else re.escape(self.separator)
         spaces = "" if self.separator == " " else " *+"
+        indent, gap = ("[ \t]*+", "[ \t]*+\n|[ \t]") if self.aligned else ("", f"[{separator}\n]")
         opened = f"{spaces}{quote}((?:[^{quote}]++|{quote}{quote})*+)"
-        pattern = re.compile(f"(?:{opened}{quote}{spaces}|([^{separator}\n]*+))([{separator}\n])")
+        pattern = re.compile(f"{indent}(?:{opened}{quote}{spaces}|([^{separator}\n]*+))({gap})")
         cells: list[str] = []
         for match in pattern.finditer(text, position):
             inside, plain, after = match.groups()
             if inside is not None:
                 plain = inside.replace(quote * 2, quote)
             elif (stripped := plain.strip(" ")).startswith(quote):
-                if not complete and re.compile(opened).fullmatch(text, match.start()):
+                if not complete and re.compile(indent + opened).fullmatch(text, match.start()):
                     return None
                 if len(stripped) > 1 and stripped.endswith(quote):
                     plain = stripped[1:-1]
                 elif quote == '"' and stripped.count(quote) % 2:
                     raise OpenQuote(line, len(cells), stripped)
             cells.append(plain)
-            if after == "\n":
+            if after.endswith("\n"):
                 return cells, match.end()
         return None
 
@@ -92,19 +99,47 @@ class Dialect:
 def detect(text: str, read: ReadSpec, wanted: Collection[str]) -> Dialect:
     """Choose the dialect in which the header has the `wanted` names, and most rows one width."""
 
+    def dialect(separator: str, aligned: bool = False) -> Dialect:
+        quote = _quote_of(text, separator) if read.quote is None else read.quote
+        return Dialect(separator, quote, aligned)
+
+    @cache
+    def rows_of(dialect: Dialect) -> list[list[str]]:
+        return [record.cells for record in dialect.sample(text)]
+
+    @cache
     def fit(dialect: Dialect) -> tuple[int, int]:
-        rows = [record.cells for record in dialect.sample(text)]
-        if not rows:
+        if not (rows := rows_of(dialect)):
             return -1, 0
         width = usual_width(rows)
         return find_header(rows, wanted)[1], sum(len(row) == width > 1 for row in rows)
 
+    def numbers(dialect: Dialect) -> int:
+        return sum(as_number(cell) is not None for row in rows_of(dialect)[:20] for cell in row)
+
     separators = read.separator or [mark for mark in _SEPARATORS if mark in text] or ","
-    dialects = [
-        Dialect(separator, _quote_of(text, separator) if read.quote is None else read.quote)
-        for separator in separators
-    ]
-    return max(dialects, key=fit) if len(dialects) > 1 else dialects[0]
+    best = max(map(dialect, separators), key=fit)
+    if read.version < 2 or read.separator not in (None, " "):
+        return best
+    if _HIVE_SEPARATOR in text and not read.separator:
+        best = max(best, dialect(_HIVE_SEPARATOR), key=fit)
+    # Text is full of spaces, so they separate cells only where nothing else explains the file.
+    found, regular = fit(best)
+    by_position = all(map(str.isdecimal, wanted))
+    if " " not in text or (found == len(wanted) and not by_position and not read.separator):
+        return best
+    spaced = max(dialect(" ", aligned=True), dialect(" "), key=fit)
+    if read.separator:
+        return spaced
+    if by_position or read.names:
+        better = fit(spaced)[1] >= max(regular, 1) and numbers(spaced) >= 2 * numbers(best)
+        return spaced if better and (numbers(spaced) or not regular) else best
+    named, even = fit(spaced)
+    return (
+        spaced
+        if named >= found + bool(found or regular) and even > len(rows_of(spaced)) / 2
+        else best
+    )
 
 
 def _quote_of(text: str, separator: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
+from feedline.encoding.cells.typed import unwrapped
 from feedline.encoding.reading import chunk
 from feedline.encoding.reading.chunk import Chunk, Likely, Omission, SourceLocation
 from feedline.encoding.reading.header import checked_names
@@ -15,6 +16,7 @@ from feedline.errors import ArgumentError, DataError
 
 FRAME_NAME = "the data frame"
 _PROBE_ROWS = 256
+_POLARS_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException
 
 
 class FramePart:
@@ -73,7 +75,7 @@ def as_frame(data: Any) -> pl.DataFrame:
         )
     try:
         return pl.DataFrame(data, strict=False)
-    except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
+    except (*_POLARS_ERRORS, TypeError, ValueError) as error:
         raise DataError(f"The data does not form a table: {error}") from error
 
 
@@ -90,8 +92,17 @@ def _pandas_column(column: Any) -> pl.Series:
     try:
         cells = pl.Series(column).alias("cells")
         # polars keeps a pandas category only if its values are text.
-        return as_text(cells).cast(pl.Categorical) if column.dtype == "category" else cells
-    except (ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
+        return (
+            as_text(unwrapped(cells)).cast(pl.Categorical) if column.dtype == "category" else cells
+        )
+    except (
+        *_POLARS_ERRORS,
+        ImportError,
+        TypeError,
+        ValueError,
+        OverflowError,
+        NotImplementedError,
+    ):
         # Objects of mixed types, or a type that needs pyarrow: read them as a file would have them.
         pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
         return pl.Series(
@@ -108,7 +119,7 @@ def feed_frame(frame: pl.DataFrame, update: Callable[[Any], object]) -> None:
     update(repr((frame.shape, list(frame.schema.items()))).encode())
     for column in frame:
         for piece in column.to_frame("cells").iter_slices(1 << 16):
-            cells = piece.to_series()
+            cells = unwrapped(piece.to_series().alias("cells"))
             update(cells.is_null().to_numpy().tobytes())
             while isinstance(cells.dtype, pl.List | pl.Array):
                 cells = cells.arr.to_list() if isinstance(cells.dtype, pl.Array) else cells

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from feedline.encoding.reading import chunk
+from feedline.encoding.spec import ENCODING_VERSION
 from feedline.errors import DataError
 
 MAX_ROW_BYTES = 64 << 20
@@ -33,11 +34,18 @@ class TextFile:
     """`encoding` is certain. `legacy` serves for a file that is not Unicode."""
 
     def __init__(
-        self, path: Path, name: str, encoding: str | None = None, legacy: str | None = None
+        self,
+        path: Path,
+        name: str,
+        encoding: str | None = None,
+        legacy: str | None = None,
+        version: int = ENCODING_VERSION,
     ) -> None:
         self.path, self.name = path, name
         self.notices: list[str] = []
-        self._encoding = encoding
+        self.has_returns = False
+        """If set, some line that `blocks` has read ended in CR or CRLF."""
+        self._encoding, self._version = encoding, version
         self._legacy = legacy if legacy and not legacy.startswith("utf") else None
 
     def head(self) -> bytes:
@@ -72,7 +80,25 @@ class TextFile:
                 if not all(map(str.isascii, pieces)):
                     encoding = reader.encoding
                 line += count(block, "\n")
+                self.has_returns |= reader.newlines not in (None, "\n")
+                # Only a block's last line can be longer than the block's nominal size.
+                last = len(block) - 1 - block.rfind(b"\n", 0, -1)
+                self.check_row(last, line - block.endswith(b"\n"))
                 yield block if block.endswith(b"\n") else block + b"\n", file.tell() / total
+
+    def check_row(self, size: int, line: int) -> None:
+        if size > MAX_ROW_BYTES and self._version > 1:
+            raise DataError(
+                f"{self.name}, line {line} starts a row of over {MAX_ROW_BYTES >> 20} MiB, which "
+                "is the limit. Shorten it, or save the table as Parquet."
+            )
+
+    def line_endings(self) -> Iterator[str]:
+        """Yield each line's ending as the file spells it."""
+        with self.path.open("rb") as file, self._decompressed(file) as stream:
+            encoding = self._encoding or _wide_encoding(stream.peek(200)[:200]) or "latin-1"
+            for line in io.TextIOWrapper(stream, encoding, "replace", newline=""):
+                yield line[len(line.rstrip("\r\n")) :]
 
     def _read_lines(self, reader: io.TextIOWrapper, size: int) -> list[str]:
         """Read `size` characters and the rest of that line, in pieces that fit the CPU's cache."""
@@ -96,7 +122,7 @@ class TextFile:
         if (nul := text.find("\0")) >= 0:
             raise DataError(
                 f"{self._at(line, text, nul)} holds a NUL byte, so the file is damaged or is no "
-                "text. Give a CSV, Parquet, JSON Lines, Arrow or xlsx file, or set "
+                "text. Give a CSV, Parquet, JSON Lines, Arrow, ARFF or xlsx file, or set "
                 "data.read.encoding."
             )
         beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))

@@ -12,7 +12,7 @@ import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
-from feedline.encoding.reading.header import Header, find_header
+from feedline.encoding.reading.header import Header, find_header, first_data_row
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError, suggest
 
@@ -76,14 +76,20 @@ class SheetPart:
                 "columns. List one name for each."
             )
         where = f"{name}, row {skipped}"
-        self._header = Header.of(read.names or rows[index], rows[index + 1 :], where)
+        if read.names or (first := first_data_row(rows, read, wanted)) is None:
+            self._header = Header.of(
+                read.names or rows[index], rows[index + 1 :], where, listed=True
+            )
+        else:
+            index, skipped = first, numbers[first] - 1
+            self._header = Header.numbering(rows[first:], name)
         frame = _cells(book, sheet, skipped, len(rows[0]))
         location = SourceLocation(name, "row", range(skipped + 1, skipped + 1 + len(frame)))
         self._chunk = Chunk(frame, location, 1.0)
         self.columns = self._header.columns
         self.notices = self._header.notices
         if index > 0:
-            self.notices.append(f"Skipped {skipped - 1} row(s) above the header.")
+            self.notices.append(f"Skipped {numbers[index] - 1} row(s) above the header.")
         if len(samples) > 1:
             self.notices.append(f"Read only the sheet {sheet!r}. data.read.sheet names another.")
 

@@ -10,6 +10,7 @@ import polars as pl
 from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings, whole_numbers
 from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
+from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import ReadSpec
 from feedline.encoding.staging.column import StagedColumn, text_of
 from feedline.encoding.staging.spool import Piece
@@ -24,6 +25,8 @@ class ParseHints:
     widths: dict[str, int] = field(default_factory=dict)
     separator: str = ""
     """The marks are those of the file, or of its first part, which has this separator."""
+    numbered: int = field(default=0, metadata=OPTIONAL)
+    """A file without a header has this many columns."""
 
 
 def parse_number_columns(

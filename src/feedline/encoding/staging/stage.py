@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import polars as pl
 
 from feedline.encoding.cells.spelling import as_text, missing_spellings, without
+from feedline.encoding.cells.typed import as_seconds, unwrapped
 from feedline.encoding.reading.chunk import Chunk, SourceLocations
 from feedline.encoding.reading.header import tidy_name
 from feedline.encoding.reading.source import SourceReader
@@ -83,12 +85,16 @@ class Stage:
             for name, keep in keeps.items()
         }
         stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
+        carried = {tidy_name(name) for name, keep in keeps.items() if keep is Keep.ALL}
+        verbatim = dict.fromkeys(carried if self.read.version > 1 else (), pl.String())
 
         def likely(separator: str) -> dict[str, pl.DataType]:
             types = ((name, column.likely.get(separator)) for name, column in columns.items())
-            return {tidy_name(name): dtype for name, dtype in types if dtype}
+            return {tidy_name(name): dtype for name, dtype in types if dtype} | verbatim
 
         for chunk in _read_ahead(self.reader.chunks(stored, likely)):
+            if self.read.version > 1:
+                chunk = _in_plain_types(chunk, carried)
             labelled = self._labelled(chunk, columns)
             if len(labelled.frame):
                 self.locations.append(labelled.location)
@@ -124,6 +130,16 @@ class Stage:
                 self._blanks.update(dict(cells.value_counts().iter_rows()))
 
 
+def _in_plain_types(chunk: Chunk, carried: Collection[str]) -> Chunk:
+    """Convert the rarer types. A duration or time that is only `carried` along stays one."""
+    rare = pl.BaseExtension, pl.Duration, pl.Time
+    if not any(isinstance(dtype, rare) for dtype in chunk.frame.dtypes):
+        return chunk
+    columns = {cells.name: unwrapped(_nameless(cells)) for cells in chunk.frame}
+    plain = {name: c if name in carried else as_seconds(c) for name, c in columns.items()}
+    return replace(chunk, frame=pl.DataFrame(plain))
+
+
 def _nameless(cells: pl.Series) -> pl.Series:
     """polars takes a series' name for a pattern if it is like `*` or `^a$`."""
     return cells.alias("cells")
@@ -150,6 +166,11 @@ def require_columns(reader: SourceReader, wanted: Mapping[str, str]) -> None:
         )
         if others:
             message += f" It also lacks {others}{' and more' if len(lacking) > 6 else ''}."
-        if numbers:
+        if reader.numbered:
+            message += (
+                " A file without a header has its columns numbered from 1: give a number, or list "
+                "the names in data.read.names. If a line names them, set data.read.header_line."
+            )
+        elif numbers:
             message += " If the header is missing, list the names in data.read.names."
         raise DataError(message)
