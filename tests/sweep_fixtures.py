@@ -100,6 +100,10 @@ def project(tmp_path, monkeypatch):
     return Project(tmp_path)
 
 
+class Killed(BaseException):
+    """It passes through an inline worker, which would take a SystemExit for the trial's own."""
+
+
 class Foreground:
     """Runs sweeps on the inline backend, which spares a test of the search a worker's start."""
 
@@ -115,9 +119,14 @@ class Foreground:
         from feedline.search.engines.inline import open_inline
         from feedline.search.sweep import Sweep
 
+        @contextmanager
         def open_pool(options, workload, observer):
             resources = workload.settings.resources.model_copy(update={"gpus": 0})
-            return open_inline(workload.runner, resources, self.jobs)
+            try:
+                with open_inline(workload.runner, resources, self.jobs) as pool:
+                    yield pool
+            except Killed:
+                raise SystemExit from None
 
         def report(sweep, job, events, report=Sweep.report):
             if job not in self.history:
@@ -127,7 +136,7 @@ class Foreground:
                 self.reports_left -= 1
                 if not self.reports_left:
                     self.reports_left = None
-                    raise SystemExit
+                    raise Killed
             return pruned
 
         with pytest.MonkeyPatch.context() as patch:

@@ -12,8 +12,10 @@ from feedline.errors import FeedlineError, StateMismatch
 if TYPE_CHECKING:
     from feedline import samplers
     from feedline.api.run import Run
+    from feedline.api.sweep import sweep
     from feedline.api.tune import tune
     from feedline.encoding.api import encode
+    from feedline.functions.trial import Trial
     from feedline.integrations.ray_tune.trainable import trainable
     from feedline.loading import Loader, all_gather, topology
     from feedline.order import Blocks, Bucketed, Grouped, Weighted
@@ -32,6 +34,7 @@ __all__ = [
     "Run",
     "StateMismatch",
     "Table",
+    "Trial",
     "Weighted",
     "all_gather",
     "encode",
@@ -39,6 +42,7 @@ __all__ = [
     "lazy",
     "samplers",
     "share",
+    "sweep",
     "topology",
     "trainable",
     "tune",
@@ -52,12 +56,14 @@ _HOMES = {
     "Loader": "loading",
     "Run": "api.run",
     "Table": "table",
+    "Trial": "functions.trial",
     "Weighted": "order",
     "all_gather": "loading",
     "encode": "encoding.api",
     "explain": "training.diagnosis",
     "lazy": "sharing",
     "share": "sharing",
+    "sweep": "api.sweep",
     "topology": "loading",
     "trainable": "integrations.ray_tune.trainable",
     "tune": "api.tune",

@@ -8,7 +8,8 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -72,13 +73,7 @@ class Code:
     def sources(self, reference: str) -> dict[str, bytes]:
         """Return the file and the local files that it imports, by their paths from its home."""
         path, home = self.path(reference), self.home(reference)
-        found: dict[Path, bytes] = {}
-        waiting = [path]
-        while waiting:
-            if (file := waiting.pop()) not in found:
-                found[file] = file.read_bytes()
-                waiting.extend(_imported_files(file, found[file], path.parent, home))
-        return {file.relative_to(home).as_posix(): found[file] for file in sorted(found)}
+        return _with_imports([path], path.parent, home)
 
     def load(self, reference: str) -> Any:
         """Return the object that `reference` names. Its file runs once, and after each edit."""
@@ -172,3 +167,47 @@ def is_installed(file: str) -> bool:
     """Whether `file` belongs to Python or to an installed package, and not to the user."""
     folders = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     return "site-packages" in Path(file).parts or any(map(Path(file).is_relative_to, folders))
+
+
+@contextmanager
+def pickled_by_value(modules: Iterable[str]) -> Iterator[None]:
+    """Have cloudpickle send the code of these modules, unless they are installed."""
+    import cloudpickle
+
+    names = set(modules) - cloudpickle.list_registry_pickle_by_value()
+    loaded = [sys.modules[name] for name in names if name in sys.modules]
+    own = [module for module in loaded if not is_installed(getattr(module, "__file__", "") or "")]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def own_path() -> list[Path]:
+    """The entries of `sys.path` that hold the user's modules."""
+    folders = [Path(entry).absolute() for entry in sys.path]
+    return [folder for folder in folders if folder.is_dir() and not is_installed(str(folder))]
+
+
+def module_sources(name: str) -> dict[str, bytes]:
+    """The files of a module of the user's and all that it imports from there, by import path."""
+    if name.partition(".")[0] in ("feedline", "__main__", ""):
+        return {}
+    for folder in own_path():
+        stem = folder.joinpath(*name.split("."))
+        if Path(f"{stem}.py").is_file() or (stem / "__init__.py").is_file():
+            files = _imported_files(folder, f"import {name}".encode(), folder, folder)
+            return _with_imports(list(files), folder, folder)
+    return {}
+
+
+def _with_imports(waiting: list[Path], folder: Path, home: Path) -> dict[str, bytes]:
+    found: dict[Path, bytes] = {}
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found[file] = file.read_bytes()
+            waiting.extend(_imported_files(file, found[file], folder, home))
+    return {file.relative_to(home).as_posix(): found[file] for file in sorted(found)}

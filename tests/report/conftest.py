@@ -11,7 +11,7 @@ from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
 from feedline.encoding.staging.parsing import ParseHints
 from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
 from feedline.experiment.settings import parse
 from feedline.search.folder import RunFolder
 from feedline.training.metrics import category_metrics, number_metrics
@@ -128,7 +128,7 @@ class MadeRun:
 
     @property
     def results(self):
-        return Results.read(self.folder)
+        return TableResults.read(self.folder)
 
 
 def _label(name, classes):

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from feedline.api.workloads import read_results, replay_trial, table_results
 from feedline.errors import ArgumentError
-from feedline.experiment.results import Results
 from feedline.search.folder import RunFolder
 from feedline.search.formatting import counted, short
 from feedline.search.observer import Observer
@@ -23,14 +23,17 @@ if TYPE_CHECKING:
 class Run:
     """A sweep as it stood when it was opened, whether finished or not.
 
-    `model` is the class of a run that was tuned with one from a notebook or a script. Opening runs
-    none of the folder's code; `model`, `models`, `encoders`, `predict` and `replay` do.
+    `model` is the class of a run that was tuned with one from a notebook or a script, and
+    `function` such a function, for `replay`. Opening runs none of the folder's code; `model`,
+    `models`, `encoders`, `predict` and `replay` do.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, model: Any = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, model: Any = None, function: Any = None
+    ) -> None:
         self._folder = RunFolder(Path(path))
-        self._results = Results.read(self._folder)
-        self._class = model
+        self._results = read_results(self._folder)
+        self._class, self._function = model, function
 
     @property
     def path(self) -> Path:
@@ -40,7 +43,7 @@ class Run:
     def best(self) -> dict[str, Any] | None:
         """The best trial as `show --json` gives it, or None while no trial is complete."""
         best = self._results.study.best
-        return copy.deepcopy(best.to_dict(with_test=True)) if best else None
+        return copy.deepcopy(self._results.trial(best)) if best else None
 
     @property
     def baseline(self) -> dict[str, float | None]:
@@ -49,12 +52,20 @@ class Run:
 
     @property
     def trials(self) -> "pl.DataFrame":
-        """One row for each trial: its state, its parameters and its best epoch's metrics."""
+        """One row for each trial: its state, its parameters and its best report's metrics."""
         return self._results.frame()
 
     def to_dict(self) -> dict[str, Any]:
         """What `show --json` prints."""
         return copy.deepcopy(self._results.to_dict())
+
+    def state(self, name: str) -> Any:
+        """The state of what a function's best trial tracked as `name`, at its best report."""
+        from feedline.functions.results import FunctionResults
+
+        if not isinstance(self._results, FunctionResults):
+            raise ArgumentError(f"{self._folder.path} tuned a table. Use run.model.state_dict().")
+        return self._results.state(name)
 
     @property
     def models(self) -> "list[nn.Module]":
@@ -79,22 +90,26 @@ class Run:
 
     def replay(self, trial: int, *, data: Any = None) -> dict[str, Any]:
         """Train a trial again in this process, and return it. An error in the model is raised."""
-        from feedline.experiment.replay import replay_trial
-
         if not isinstance(trial, int):
             raise ArgumentError(f"trial is {trial!r}. Give a trial's number.")
         observer = Observer(quiet=True)
         record = replay_trial(
-            self._results, trial, observer, data=data, model=self._class, catch=False
+            self._results,
+            trial,
+            observer,
+            data=data,
+            model=self._class,
+            function=self._function,
+            catch=False,
         )
-        return record.to_dict()
+        return self._results.trial(record)
 
     @cached_property
     def _predictor(self) -> "Predictor":
         from feedline.experiment.predictor import Predictor
         from feedline.loading.ranks import CPU
 
-        return Predictor(self._results, self._class, CPU)
+        return Predictor(table_results(self._results), self._class, CPU)
 
     def __repr__(self) -> str:
         study = self._results.study

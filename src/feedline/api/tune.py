@@ -1,20 +1,20 @@
 """`fl.tune`: the command of the same name, from Python."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
 from feedline.api.run import Run
-from feedline.experiment.request import Request, Source
-from feedline.experiment.workload import TableWorkload
+from feedline.api.workloads import open_workload
 from feedline.search.driver import run_sweep
 from feedline.search.engines import EngineOptions
 from feedline.search.observer import Observer
 
 
 def tune(
-    experiment: Source,
+    experiment: str | os.PathLike[str] | Mapping[str, Any],
     *,
     data: Any = None,
     model: Any = None,
@@ -22,6 +22,11 @@ def tune(
     trials: int | None = None,
     epochs: int | None = None,
     seed: int | None = None,
+    time: str | float | timedelta | None = None,
+    trial_timeout: str | float | timedelta | None = None,
+    start_with: Sequence[Mapping[str, Any]] | None = None,
+    lag: int | None = None,
+    accept_changes: bool = False,
     jobs: int | None = None,
     engine: Literal["local", "ray"] | None = None,
     address: str | None = None,
@@ -38,21 +43,31 @@ def tune(
         trials: In place of `search.trials`. More than before extend a finished sweep.
         epochs: In place of `train.epochs`.
         seed: In place of `seed`.
+        time: Such as "2h". Then trials take a checkpoint, and the same call goes on later.
+        trial_timeout: A trial that reports nothing for this long fails.
+        start_with: Points to try first, each with some searched values by name.
+        lag: A trial goes by those at least this many before it alone, so that the sweep repeats.
+        accept_changes: Resume the sweep of a function although its code or data has changed.
         jobs: How many trials run at once. Default: as many as the cores and GPUs allow.
         engine: Where they run. Default: `local`, or `ray` if there is an `address`.
         address: A Ray cluster's. Default: a private instance on this machine.
-        callbacks: Ray Tune's, for the `ray` engine.
+        callbacks: Functions of `(trial, metrics)`, or for the `ray` engine Ray Tune's.
         quiet: Write only warnings to standard error.
 
     It needs no `__main__` guard. An interruption takes a checkpoint, then raises KeyboardInterrupt.
     """
-    request = Request.of(experiment, data=data, model=model)
-    request = request.with_overrides(trials=trials, epochs=epochs, seed=seed)
-    path = request.default_out if out is None else Path(out)
-    run_sweep(
-        TableWorkload(request),
-        path,
-        EngineOptions(engine, jobs, address, callbacks),
-        Observer(quiet=quiet),
-    )
+    with open_workload(
+        experiment,
+        {"data": data, "model": model, "epochs": epochs},
+        accept_changes=accept_changes,
+        seed=seed,
+        trials=trials,
+        time=time,
+        trial_timeout=trial_timeout,
+        start_with=start_with,
+        lag=lag,
+    ) as (workload, default_out):
+        path = default_out if out is None else Path(out)
+        options = EngineOptions(engine, jobs, address)
+        run_sweep(workload, path, options, Observer(quiet=quiet), callbacks)
     return Run(path, model=model)

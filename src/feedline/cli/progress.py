@@ -17,7 +17,7 @@ from rich.table import Column
 from rich.text import Text
 
 from feedline.search.formatting import printable, short
-from feedline.search.observer import Observer, title_of
+from feedline.search.observer import Observer, position_of, title_of
 from feedline.search.study import Study, TrialRecord
 
 _TRIALS_SHOWN = 8
@@ -69,10 +69,10 @@ class LiveObserver(Observer):
         self._ended = study.finished
         self._draw_sweep(study)
 
-    def advanced(self, record: TrialRecord, steps: int) -> None:
+    def advanced(self, record: TrialRecord, steps: int | None) -> None:
         if title_of(record) in self._bars or len(self._bars) <= _TRIALS_SHOWN:
-            status = f"epoch {len(record.history)} of {steps}"
-            if record.history:
+            status = position_of(record, steps)
+            if record.history and record.metric in record.history[-1]:
                 status += f", {record.metric} {short(record.history[-1][record.metric])}"
             self._draw(title_of(record), len(record.history), steps, status)
 

@@ -19,7 +19,7 @@ from feedline.errors import ArgumentError
 from feedline.search.formatting import counted
 
 if TYPE_CHECKING:
-    from feedline.experiment.results import Results
+    from feedline.search.results import Results
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -64,9 +64,10 @@ def predict(
     debug: Debug = False,
 ) -> None:
     """Apply the best model to new rows. This runs the folder's copy of model.py."""
+    from feedline.api.workloads import table_results
     from feedline.cli.progress import watching
 
-    results = _results(run)
+    results = table_results(_results(run))
     if out.exists() and data.exists() and out.samefile(data):
         raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
 
@@ -94,16 +95,17 @@ def replay(
         bool, Option("--debug", help="Let an error in the model rise, for a debugger.")
     ] = False,
 ) -> None:
-    """Train one trial again in the foreground. This runs the folder's copy of model.py."""
+    """Train one trial again in the foreground. This runs the folder's copy of the code."""
+    from feedline.api.workloads import replay_trial
     from feedline.cli.summary import print_trial
-    from feedline.experiment.replay import replay_trial
     from feedline.search.observer import Observer
 
+    results = _results(run)
     # Plain lines and the real standard output, which a debugger's prompt needs.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        record = replay_trial(_results(run), trial, Observer(), data=data, catch=not debug)
+        record = replay_trial(results, trial, Observer(), data=data, catch=not debug)
     if as_json:
-        print(json.dumps(record.to_dict()))
+        print(json.dumps(results.trial(record)))
     else:
         print_trial(record)
     if record.state == "failed":
@@ -127,10 +129,10 @@ def report(
 
 
 def _results(run: Path) -> "Results":
-    from feedline.experiment.results import Results
+    from feedline.api.workloads import read_results
     from feedline.search.folder import RunFolder
 
-    return Results.read(RunFolder(run))
+    return read_results(RunFolder(run))
 
 
 def _print_csv(results: "Results", *, raw: bool) -> None:
@@ -157,7 +159,7 @@ def _write_study(results: "Results", path: Path) -> None:
     # Optuna would add to a journal that is already there.
     with tempfile.TemporaryDirectory() as folder, writing_to(path):
         fresh = Path(folder, "study.log")
-        export_study(results.study, results.manifest.experiment.space, fresh)
+        export_study(results.study, results.settings.space, fresh)
         with atomic.output(path) as file:
             file.write(fresh.read_bytes())
     say_written(path, f"Wrote {path}. To open it: optuna-dashboard {shlex.quote(str(path))}")

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 from feedline.cli.terminal import print_table, say
 from feedline.encoding.schema import Input, Label, Schema
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
+from feedline.functions.results import FunctionResults
 from feedline.search.events import Metrics
 from feedline.search.formatting import brief_names, counted, short
+from feedline.search.results import Results
 from feedline.search.study import TrialRecord
 from feedline.training.findings import Probe, TensorSpec
 
 _LEADERS = 20
+_MOST_METRICS = 8
 
 
 def print_leaderboard(results: Results, *, every: bool) -> None:
@@ -20,7 +23,7 @@ def print_leaderboard(results: Results, *, every: bool) -> None:
     shown = records if every else records[:_LEADERS]
     names = brief_names(list(dict.fromkeys(name for record in shown for name in record.params)))
     print_table(
-        ["trial", "state", "epochs", results.study.metric, *names.values()],
+        ["trial", "state", f"{results.study.unit}s", results.study.metric, *names.values()],
         (
             [
                 str(record.number),
@@ -49,19 +52,26 @@ def print_summary(results: Results) -> None:
     if best is None:
         say(f"No trial is complete{f' ({tally})' if tally else ''}.")
     else:
-        epoch = f"epoch {(best.best_index or 0) + 1} of {len(best.history)}"
+        epoch = f"{best.unit} {(best.best_index or 0) + 1} of {len(best.history)}"
         trials = counted(len(results.study.trials), "trial")
         say(f"Best by {best.metric}: trial {best.number}, {epoch}. {trials}: {tally}.", "bold")
         _print_params(best)
         say()
-        _print_metrics(results, best)
+        if isinstance(results, TableResults):
+            _print_metrics(results, best)
+        else:
+            metrics = best.history[best.best_index or 0].items()
+            print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))
     say()
-    if results.pending:
+    if results.pending and isinstance(results, FunctionResults) and not results.has_file:
+        say(f"{results.pending} to go. If the sweep has stopped, call fl.sweep as before.")
+    elif results.pending:
         say(f"{results.pending} to go. If the sweep has stopped, resume it:")
         say(f"  feedline tune {run}")
     elif best is not None:
         say("Next:")
-        say(f"  feedline predict {run} DATA --out predictions.csv")
+        if isinstance(results, TableResults):
+            say(f"  feedline predict {run} DATA --out predictions.csv")
         say(f"  feedline report {run}")
 
 
@@ -70,11 +80,13 @@ def print_trial(record: TrialRecord) -> None:
     _print_params(record)
     if record.history:
         say()
-        names = list(dict.fromkeys(["train_loss", "val_loss", record.metric]))
+        reported = list(dict.fromkeys(name for metrics in record.history for name in metrics))
+        losses = [name for name in ("train_loss", "val_loss") if name in reported]
+        names = list(dict.fromkeys([*(losses or reported[:_MOST_METRICS]), record.metric]))
         print_table(
-            ["epoch", *names],
+            [record.unit, *names],
             (
-                [str(epoch), *(short(metrics[name]) for name in names)]
+                [str(epoch), *(short(metrics.get(name)) for name in names)]
                 for epoch, metrics in enumerate(record.history, 1)
             ),
         )

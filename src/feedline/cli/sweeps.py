@@ -3,15 +3,12 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from feedline.cli.terminal import print_file
+from feedline.cli.terminal import print_file, say
 from feedline.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from feedline.experiment.request import Request
 
 Target = Annotated[
     Path,
@@ -51,6 +48,12 @@ def tune(
     epochs: Annotated[int | None, _count("The most epochs of a trial.")] = None,
     jobs: Annotated[int | None, _count("Trials at once. Default: by the cores and GPUs.")] = None,
     seed: Annotated[int | None, _count("Decides the split, the order and the weights.", 0)] = None,
+    time: Annotated[
+        str | None, Option(metavar="DURATION", help="Such as 2h. The same command goes on later.")
+    ] = None,
+    accept_changes: Annotated[
+        bool, Option("--accept-changes", help="Resume a function whose code or data has changed.")
+    ] = False,
     engine: Annotated[EngineName | None, Option(help="Where trials run. Default: local.")] = None,
     address: Annotated[
         str | None, Option(help="A Ray cluster's. Default: a private instance on this machine.")
@@ -58,22 +61,24 @@ def tune(
     debug: Debug = False,
 ) -> None:
     """Search for the best model. The same command resumes a sweep that was stopped."""
+    from feedline.api.workloads import open_workload, read_results
     from feedline.cli.progress import watching
-    from feedline.experiment.results import Results
-    from feedline.experiment.workload import TableWorkload
     from feedline.search.driver import run_sweep
     from feedline.search.engines import EngineOptions
     from feedline.search.folder import RunFolder
 
-    request = _request(target, labels, meta).with_overrides(trials=trials, epochs=epochs, seed=seed)
-    out = out or request.default_out
+    experiment, table = _experiment(target, labels, meta), {"epochs": epochs}
+    overrides = {"trials": trials, "seed": seed, "time": time}
     options = EngineOptions(engine and engine.value, jobs, address)
-    with watching() as observer:
-        run_sweep(TableWorkload(request), out, options, observer)
+    opened = open_workload(experiment, table, accept_changes=accept_changes, **overrides)
+    with opened as (workload, default_out):
+        out = out or default_out
+        with watching() as observer:
+            run_sweep(workload, out, options, observer)
 
     from feedline.cli.summary import print_summary
 
-    print_summary(Results.read(RunFolder(out)))
+    print_summary(read_results(RunFolder(out)))
 
 
 def init(
@@ -85,11 +90,12 @@ def init(
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
     from feedline.encoding.survey import infer
+    from feedline.experiment.request import Request
     from feedline.experiment.settings import dump
 
     if not labels:
         raise ArgumentError(f"Name the column to predict: feedline init {data} --label COLUMN")
-    request = _request(data, labels, meta)
+    request = Request.of(_experiment(data, labels, meta))
     spec, notices = infer(request.experiment.data, source=request.source, code=request.code)
     with watching() as observer:
         for notice in notices:
@@ -99,13 +105,20 @@ def init(
 
 def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug = False) -> None:
     """Find what would break the sweep, in seconds."""
+    from feedline.api.workloads import function_request
     from feedline.cli.progress import watching
     from feedline.cli.summary import print_columns, print_verdict
     from feedline.experiment.check import check_corners, describe_data, fusing_advice
+    from feedline.experiment.request import Request
     from feedline.experiment.workload import TableWorkload
     from feedline.search.engines.inline import open_inline
 
-    request = _request(target, labels, meta)
+    experiment = _experiment(target, labels, meta)
+    if (found := function_request(experiment)) is not None:
+        found[0].load()
+        say(f"The settings are valid, and {found[0].experiment.function} takes a trial.", "green")
+        return
+    request = Request.of(experiment)
     with watching() as observer:
         prepared = request.prepare(observer.progress)
         describe_data(request, prepared, observer)
@@ -119,20 +132,27 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
     print_verdict(findings.probes, fusing_advice(request, prepared.folds))
 
 
-def schema() -> None:
+def schema(
+    function: Annotated[
+        bool, Option("--function", help="For a file that names a function.")
+    ] = False,
+) -> None:
     """Print the experiment file's JSON Schema, for editors."""
-    from feedline.experiment.settings import json_schema
+    if function:
+        from feedline.functions.settings import json_schema
+    else:
+        from feedline.experiment.settings import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 
 
-def _request(target: Path, labels: list[str] | None, meta: list[str] | None) -> "Request":
-    from feedline.experiment.request import Request
+def _experiment(target: Path, labels: list[str] | None, meta: list[str] | None) -> Any:
+    """The experiment that the arguments stand for, as `fl.tune` takes it."""
     from feedline.search.folder import RunFolder
 
     is_experiment = target.suffix.lower() in (".yaml", ".yml") or RunFolder(target).exists()
     if labels and not is_experiment:
-        return Request.of({"data": {"path": str(target), "labels": labels, "meta": meta or []}})
+        return {"data": {"path": str(target), "labels": labels, "meta": meta or []}}
     if not is_experiment and target.suffix.lower() != ".json":
         if not target.exists() and not any(sign in str(target) for sign in "*?["):
             raise ArgumentError(
@@ -147,4 +167,4 @@ def _request(target: Path, labels: list[str] | None, meta: list[str] | None) -> 
             f"--label and --meta go with a table, but {target} has its own data.labels and "
             "data.meta. Leave them out."
         )
-    return Request.of(target)
+    return target

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from feedline.errors import RunError
 from feedline.experiment.settings import Experiment, parse
 from feedline.search.events import Metrics
 from feedline.search.folder import RunFolder
@@ -37,10 +38,15 @@ class Manifest:
     @classmethod
     def read(cls, folder: RunFolder) -> "Manifest":
         def from_values(values: dict[str, Any]) -> Manifest:
+            if values.get("workload", "table") != "table":
+                raise RunError(
+                    f"{folder.path} holds a sweep of a function. Give another --out for a table."
+                )
             values["experiment"] = parse(values["experiment"])
             return cls(**{field.name: values[field.name] for field in fields(cls)})
 
         return folder.metadata(from_values)
 
     def write(self, folder: RunFolder) -> None:
-        folder.write_metadata(asdict(self) | {"experiment": self.experiment.to_dict()})
+        values = asdict(self) | {"experiment": self.experiment.to_dict()}
+        folder.write_metadata({"workload": "table", **values})

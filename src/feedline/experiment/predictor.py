@@ -12,7 +12,7 @@ from feedline.encoding.encoders import Encoders
 from feedline.encoding.predictions import predict_frames
 from feedline.errors import RunError
 from feedline.experiment.request import stored_code
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
 from feedline.experiment.trials import config_of
 from feedline.loading.distributed import DistributedContext
 from feedline.search.observer import Observer
@@ -25,7 +25,7 @@ _VALUES_AT_ONCE = 2**22
 class Predictor:
     """It runs the folder's copy of the user's code, and unpickles nothing."""
 
-    def __init__(self, results: Results, model: Any, device: torch.device) -> None:
+    def __init__(self, results: TableResults, model: Any, device: torch.device) -> None:
         folder, manifest, best = results.folder, results.manifest, results.study.best
         if best is None and not results.remaining:
             raise RunError(

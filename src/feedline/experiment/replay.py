@@ -6,7 +6,7 @@ from feedline.errors import DataError, RunError
 from feedline.experiment.jobs import TableJob
 from feedline.experiment.queue import is_fused
 from feedline.experiment.request import Request
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
 from feedline.experiment.trials import config_of
 from feedline.experiment.workload import TableWorkload
 from feedline.search.engines.inline import open_inline
@@ -15,8 +15,8 @@ from feedline.search.replay import replay, trial_to_replay
 from feedline.search.study import TrialRecord
 
 
-def replay_trial(
-    results: Results,
+def replay_table(
+    results: TableResults,
     number: int,
     observer: Observer,
     *,

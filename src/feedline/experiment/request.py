@@ -1,7 +1,6 @@
 """What the user asked for, from a file, a mapping or a run folder, with its paths resolved."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import ArgumentError, ExperimentError, FeedlineError, RunError
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment, load, parse
-from feedline.search.folder import RunFolder
+from feedline.search.folder import RunFolder, default_folder
 from feedline.search.snapshot import NO_FILE, reference_to
 from feedline.usercode import Code, file_of
 
@@ -46,7 +45,7 @@ class Request:
             settings = parse(experiment, model=reference)
             source = _source(data, settings.data.path, Path.cwd())
             stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
-            out = _folder_named("-".join([*stem, *settings.data.labels]))
+            out = default_folder("-".join([*stem, *settings.data.labels]))
             return cls(settings, source, Code(Path.cwd(), objects=objects), out)
 
         path = Path(experiment)
@@ -56,7 +55,7 @@ class Request:
         base = loaded.path.parent
         source = _source(data, loaded.experiment.data.path, base)
         code = Code(base, objects=objects)
-        return cls(loaded.experiment, source, code, _folder_named(path.stem), path, loaded.line_of)
+        return cls(loaded.experiment, source, code, default_folder(path.stem), path, loaded.line_of)
 
     @classmethod
     def stored(cls, folder: RunFolder, *, data: Any = None, model: Any = None) -> "Request":
@@ -68,7 +67,7 @@ class Request:
         code = stored_code(folder, manifest, model)
         return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
-    def with_overrides(self, **overrides: int | None) -> "Request":
+    def with_overrides(self, **overrides: Any) -> "Request":
         return replace(self, experiment=self.experiment.with_overrides(**overrides))
 
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
@@ -115,7 +114,3 @@ def _source(data: Any, written: str | None, base: Path) -> Any:
     if written is None:
         raise ExperimentError("data.path is missing. Name the table there, or pass it as data=.")
     return base / Path(written).expanduser()
-
-
-def _folder_named(name: str) -> Path:
-    return Path("runs", re.sub(r"[^\w.-]+", "_", name).strip("._-")[:80] or "run")

@@ -13,6 +13,7 @@ from feedline.encoding.schema import Fold
 from feedline.errors import FeedlineError
 from feedline.experiment.jobs import Checked, TableJob, Tested
 from feedline.loading.distributed import DistributedContext
+from feedline.search.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.search.events import Failed
 from feedline.search.timer import CheckpointTimer
 from feedline.search.workload import Job, WorkerContext
@@ -50,9 +51,12 @@ class TableRunner:
                     Checked(probe(config, fold, self._code, device=device, workers=workers))
                 )
             except FeedlineError as error:
+                note_failure(error)
                 trace = "".join(traceback.format_exception(error))
                 # A copy, which does not keep the model alive through its frames.
                 results.append(Checked(None, copy.copy(error), trace, self._missed(error)))
+                if why_unfit(device) == DEVICE_FAILED:  # The other corners would all fail for it.
+                    break
             else:
                 if seconds is not None and time.monotonic() - began > seconds:
                     break

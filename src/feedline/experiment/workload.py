@@ -12,6 +12,7 @@ from feedline.experiment.jobs import TableJob, Tested
 from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
 from feedline.experiment.queue import TableQueue, is_fused
 from feedline.experiment.request import Request
+from feedline.experiment.results import TableResults
 from feedline.experiment.settings import Experiment, differences
 from feedline.experiment.trials import config_for, config_of, derived_settings
 from feedline.search.engines.pool import WorkerDied, WorkerPool
@@ -51,7 +52,7 @@ class TableWorkload:
         if self._stored and (changes := self._changes(self._stored)):
             raise folder.refusal(changes)
 
-    def prepare(self, pool: WorkerPool, observer: Observer) -> Study:
+    def prepare(self, pool: WorkerPool, observer: Observer) -> TableResults:
         prepared = self._request.prepare(observer.progress)
         describe_data(self._request, prepared, observer)
         self._folds = prepared.folds
@@ -64,7 +65,7 @@ class TableWorkload:
         self.settings = self._manifest.experiment
         if self._manifest != self._stored:
             self._manifest.write(self._folder)
-        return study
+        return TableResults(study, self.settings, self._manifest)
 
     def queue(self, study: Study, jobs: int, observer: Observer) -> TableQueue:
         if obstacle := fusing_obstacle(self.settings, self._manifest.derived):

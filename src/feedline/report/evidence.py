@@ -12,7 +12,7 @@ from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
 from feedline.errors import RunError
 from feedline.experiment.manifest import TEST_PREDICTIONS
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
 from feedline.order import derive_seed
 from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.search.events import Metrics, Mode
@@ -60,7 +60,7 @@ class Evidence:
     predictions: Predictions | None
 
 
-def evidence_of(results: Results) -> list[Evidence]:
+def evidence_of(results: TableResults) -> list[Evidence]:
     """Collect each label's evidence, the searched label first. The first few get predictions."""
     folder, best = results.folder, results.study.best
     if best is None:
@@ -86,7 +86,7 @@ def _searched(best: TrialRecord, schema: Schema, label: Label) -> str | None:
 
 
 def _evidence(
-    results: Results, best: TrialRecord, schema: Schema, label: Label, *, detailed: bool
+    results: TableResults, best: TrialRecord, schema: Schema, label: Label, *, detailed: bool
 ) -> Evidence:
     val, test = _names("val", schema, label), _names("test", schema, label)
     tested = {name: (best.test or {}).get(test[name]) for name in test}

@@ -17,9 +17,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 from optuna.trial import create_trial
 
-from feedline.experiment.results import Results
 from feedline.report.parameters import Parameter, parameters_of
 from feedline.search.optuna_bridge import new_study
+from feedline.search.results import Results
 from feedline.search.study import TrialRecord
 
 _FEWEST = 4
@@ -60,7 +60,7 @@ class Importance:
 
 def importance_of(results: Results) -> Importance:
     records = [record for record in results.study.trials.values() if record.state != "unfinished"]
-    parameters = parameters_of(records, results.manifest.experiment)
+    parameters = parameters_of(records, results.settings.space)
     wanted = max(_ENOUGH, _ENOUGH_PER_PARAMETER * len(parameters))
     keys = [math.inf if r.state == "failed" else results.study.rank(r)[0] for r in records]
     if not parameters or len(records) < _FEWEST or len(set(keys)) == 1:

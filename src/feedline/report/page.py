@@ -12,8 +12,9 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
 from feedline.experiment.settings import dump
+from feedline.functions.results import FunctionResults
 from feedline.report import figures, search_plots, text
 from feedline.report.evidence import DETAILED_LABELS, evidence_of
 from feedline.report.importance import importance_of
@@ -22,38 +23,58 @@ from feedline.report.prediction_plots import prediction_plots
 from feedline.report.timing import timing_of
 from feedline.report.verdict import judge
 from feedline.search.formatting import counted, printable
+from feedline.search.results import Results
+from feedline.search.settings.comparing import inline
 
 
 def render(results: Results) -> str:
     """Return the report as HTML that loads nothing else. The same results give the same text."""
-    study, manifest = results.study, results.manifest
-    evidence, leaderboard = evidence_of(results), study.leaderboard()
+    study, leaderboard = results.study, results.study.leaderboard()
     failures = defaultdict(list)
     for record in study.trials.values():
         if record.state == "failed":
             failures[record.error or ""].append(record.number)
-    page = _environment().get_template("page.html")
+    if isinstance(results, FunctionResults):
+        template, own = "function.html", _of_function(results)
+    else:
+        assert isinstance(results, TableResults)
+        template, own = "table.html", _of_table(results)
+    page = _environment().get_template(template)
     return page.render(
+        manifest=results.manifest,
+        experiment=results.settings,
         results=results,
         study=study,
-        manifest=manifest,
-        experiment=manifest.experiment,
-        source=Path(manifest.source).name if manifest.source else "a data frame",
         run=shlex.quote(str(results.folder.path)),
-        settings=dump(manifest.experiment),
-        maximised=study.mode == "max",
         states=sorted(Counter(record.state for record in leaderboard).items()),
         leaderboard=leaderboard,
         names=short_names(leaderboard),
         failures=sorted(failures.items(), key=lambda pair: -len(pair[1])),
-        verdict=judge(results, evidence),
-        evidence=evidence,
-        detailed=[(item, prediction_plots(item)) for item in evidence[:DETAILED_LABELS]],
-        curves=search_plots.learning_curves(results),
         timing=timing_of(study),
+        **own,
         **_search(results),
         **_assets(),
     )
+
+
+def _of_table(results: TableResults) -> dict[str, Any]:
+    manifest, evidence = results.manifest, evidence_of(results)
+    return {
+        "source": Path(manifest.source).name if manifest.source else "a data frame",
+        "settings": dump(manifest.experiment),
+        "verdict": judge(results, evidence),
+        "evidence": evidence,
+        "detailed": [(item, prediction_plots(item)) for item in evidence[:DETAILED_LABELS]],
+        "curves": search_plots.learning_curves(results),
+    }
+
+
+def _of_function(results: FunctionResults) -> dict[str, Any]:
+    settings = results.manifest.experiment.to_dict()
+    return {
+        "settings": "".join(f"{key}: {inline(value)}\n" for key, value in settings.items()),
+        "curves": search_plots.metric_curves(results),
+    }
 
 
 def _search(results: Results) -> dict[str, Any]:

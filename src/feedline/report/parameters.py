@@ -8,9 +8,9 @@ from typing import Any
 
 from optuna.distributions import FloatDistribution
 
-from feedline.experiment.settings import Experiment
 from feedline.search.formatting import brief_names, short
 from feedline.search.optuna_bridge import distributions_of
+from feedline.search.spaces import SearchSpace
 from feedline.search.study import TrialRecord
 
 MOST_LEVELS = 12
@@ -49,23 +49,23 @@ def short_names(records: Sequence[TrialRecord]) -> dict[str, str]:
     }
 
 
-def parameters_of(records: Sequence[TrialRecord], experiment: Experiment) -> list[Parameter]:
+def parameters_of(records: Sequence[TrialRecord], space: SearchSpace) -> list[Parameter]:
     """Return the parameters that vary among `records`."""
     found: list[Parameter] = []
     for name, brief in short_names(records).items():
         values = {record: record.params[name] for record in records if name in record.params}
-        found += _views(brief, values, _range_of(values, experiment))
+        found += _views(brief, values, _range_of(values, space))
     return [parameter for parameter in found if len(set(parameter.values.values())) > 1]
 
 
-def _range_of(values: dict[TrialRecord, Any], experiment: Experiment) -> FloatDistribution | None:
+def _range_of(values: dict[TrialRecord, Any], space: SearchSpace) -> FloatDistribution | None:
     """Find the continuous range that the values come from. A pick's key may not be their name."""
     record = next((record for record in values if isinstance(values[record], float)), None)
     if record is None:
         return None
     ranges = (
         distribution
-        for key, distribution in distributions_of(record, experiment.space).items()
+        for key, distribution in distributions_of(record, space).items()
         if isinstance(distribution, FloatDistribution) and record.picks[key] == values[record]
     )
     return next(ranges, None)

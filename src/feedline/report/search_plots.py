@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from feedline.experiment.results import Results
 from feedline.report.figures import (
     BLUE,
     FAINT,
@@ -27,11 +26,13 @@ from feedline.report.parameters import MOST_LEVELS, Parameter
 from feedline.report.text import inert, number
 from feedline.search.events import Mode, cost
 from feedline.search.formatting import counted
+from feedline.search.results import Results
 from feedline.search.study import TrialRecord
 
 MOST_POINTS = 400
 MOST_PARAMETERS = 18
 _MOST_BARS = 8
+_MOST_METRICS = 11
 _MOST_CURVES = 50
 _MOST_EPOCHS = 100
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -229,27 +230,53 @@ def learning_curves(results: Results) -> list[Figure]:
     return [_of_trials(results, records, role), _of_leader(records[0], role)]
 
 
-def _epochs(record: TrialRecord) -> list[int]:
-    """Choose the indices into the trial's history to draw. The best epoch is among them."""
-    return sorted({*thinned(range(len(record.history)), _MOST_EPOCHS), record.best_index or 0})
+def metric_curves(results: Results) -> list[Figure]:
+    """Plot all trials' course in the sweep's metric, and then in each other that they report."""
+    records = [record for record in results.study.leaderboard() if record.value is not None]
+    if not records:
+        return []
+    role = "best" if records[0] is results.study.best else "leading"
+    names = dict.fromkeys(name for row in records[0].history for name in row)
+    others = [name for name in names if name != results.study.metric]
+    figures = [replace(_of_trials(results, records, role), title=results.study.metric)]
+    for name in others[:_MOST_METRICS]:
+        curves = _curves(thinned(records, _MOST_CURVES), name, role)
+        longest = max(len(record.history) for record in records)
+        layout = {"xaxis": _counting_axis(results.study.unit, longest), "yaxis": axis(name)}
+        figures.append(Figure(name, curves, layout | {"showlegend": False}))
+    if rest := len(others[_MOST_METRICS:]):
+        figures[-1] = replace(figures[-1], note=f"show --json has {counted(rest, 'more metric')}.")
+    return figures
+
+
+def _epochs(record: TrialRecord, metric: str) -> list[int]:
+    """Choose the indices into the trial's history to draw. The best is among them."""
+    reported = [index for index, row in enumerate(record.history) if metric in row]
+    return sorted(
+        {*thinned(reported, _MOST_EPOCHS), *{record.best_index or 0}.intersection(reported)}
+    )
 
 
 def _curve(name: str, record: TrialRecord, metric: str, colour: str, width: float = 2) -> Trace:
-    epochs = _epochs(record)
-    values = [record.history[epoch].get(metric) for epoch in epochs]
+    epochs = _epochs(record, metric)
+    values = [record.history[epoch][metric] for epoch in epochs]
     curve = line(name, [epoch + 1 for epoch in epochs], values, colour, width)
     return curve | ({"mode": "markers", "marker": {"color": colour}} if len(epochs) == 1 else {})
 
 
+def _curves(records: Sequence[TrialRecord], metric: str, role: str) -> list[Trace]:
+    """Draw the first trial in colour, over the others."""
+    leader, *others = records
+    faint = [_curve(f"trial {each.number}", each, metric, FAINT, 1) for each in others]
+    own = _curve(f"trial {leader.number} ({role})", leader, metric, ORANGE, 2.5)
+    return [*(curve | {"showlegend": False} for curve in faint), own]
+
+
 def _of_trials(results: Results, records: Sequence[TrialRecord], role: str) -> Figure:
     metric, control = results.study.metric, results.study.control
-    leader, *others = shown = thinned(records, _MOST_CURVES)
-    data: list[Trace] = [
-        _curve(f"trial {record.number}", record, metric, FAINT, 1) | {"showlegend": False}
-        for record in others
-    ]
-    values = [value for curve in data for value in curve["y"] if value is not None]
-    data.append(_curve(f"trial {leader.number} ({role})", leader, metric, ORANGE, 2.5))
+    shown = thinned(records, _MOST_CURVES)
+    data, others = _curves(shown, metric, role), len(shown) - 1
+    values = [value for curve in data[:others] for value in curve["y"] if value is not None]
     if control is not None and control.value is not None:
         data.append(_curve("control", control, metric, INK, 1.5))
     longest = max(len(record.history) for record in shown)
@@ -257,13 +284,13 @@ def _of_trials(results: Results, records: Sequence[TrialRecord], role: str) -> F
         data.append(guide("baseline", [1, max(longest, 2)], [baseline, baseline]))
 
     # The axis leaves out wild trials, but none of the lines that have a name.
-    named = [value for curve in data[len(others) :] for value in curve["y"] if value is not None]
+    named = [value for curve in data[others:] for value in curve["y"] if value is not None]
     values += named
     best = max(values) if results.study.mode == "max" else min(values)
     ends = [best, worst_shown(values, results.study.mode, baseline), *named]
     margin = 0.04 * (max(ends) - min(ends))
     layout = {
-        "xaxis": _counting_axis("epoch", longest),
+        "xaxis": _counting_axis(results.study.unit, longest),
         "yaxis": axis(metric, range=[min(ends) - margin, max(ends) + margin]),
         "showlegend": True,
     }
@@ -294,7 +321,7 @@ def _of_leader(record: TrialRecord, role: str) -> Figure:
 def _band(record: TrialRecord, metric: str) -> list[Trace]:
     edges = [
         (epoch + 1, mean - deviation, mean + deviation)
-        for epoch in _epochs(record)
+        for epoch in _epochs(record, metric)
         if (mean := record.history[epoch].get(metric)) is not None
         and (deviation := record.spreads[epoch].get(metric)) is not None
     ]

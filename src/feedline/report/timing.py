@@ -18,13 +18,14 @@ class Timing:
 
 
 def timing_of(study: Study) -> Timing | None:
-    kinds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_ACTIVITIES, 0.0))
+    kinds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for record in [*study.leaderboard(), *study.controls.values()]:
         for epoch in record.seconds:
             spent = kinds["control" if record.control else f"{record.state} trials"]
-            for activity in _ACTIVITIES:
-                spent[activity] += epoch[activity]
-    seconds = {name: sum(spent[name] for spent in kinds.values()) for name in _ACTIVITIES}
+            for activity, value in epoch.items():
+                spent[activity] += value
+    timed = [name for name in _ACTIVITIES if any(name in spent for spent in kinds.values())]
+    seconds = {name: sum(spent[name] for spent in kinds.values()) for name in timed}
     if not (total := sum(seconds.values())):
         return None
     size, unit = (1, "seconds") if total < 600 else (60, "minutes")
@@ -36,11 +37,11 @@ def timing_of(study: Study) -> Timing | None:
             "x": rounded(spent[activity] / size for spent in kinds.values()),
             "y": list(range(len(kinds))),
             "width": 0.55,
-            "marker": {"color": colour},
+            "marker": {"color": _ACTIVITIES[activity]},
             "hovertext": [duration(spent[activity]) for spent in kinds.values()],
             "hoverinfo": "text+name",
         }
-        for activity, colour in _ACTIVITIES.items()
+        for activity in timed
     ]
     layout = {
         "barmode": "stack",

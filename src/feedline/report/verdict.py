@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from feedline.experiment.results import Results
+from feedline.experiment.results import TableResults
 from feedline.report.evidence import DETAILED_LABELS, Evidence, Score
 from feedline.report.text import clipped, metric_title, number
 from feedline.search.formatting import counted
@@ -26,7 +26,7 @@ class Verdict:
     checks: list[Check]
 
 
-def judge(results: Results, evidence: list[Evidence]) -> Verdict:
+def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
     if not evidence:
         answer = "No trial is complete" if results.study.trials else "No trial has begun"
         return Verdict("open", f"{answer}.", _circumstances(results))
@@ -71,7 +71,7 @@ def _lead(score: Score, value: float, other: float) -> float:
     return value - other if score.mode == "max" else other - value
 
 
-def _against_baseline(results: Results, score: Score, subject: str) -> Check:
+def _against_baseline(results: TableResults, score: Score, subject: str) -> Check:
     if score.test is None or score.test_baseline is None:
         return _untested(results, score, subject)
     detail = (
@@ -87,7 +87,7 @@ def _against_baseline(results: Results, score: Score, subject: str) -> Check:
     return Check("doubt", "Not clearly beyond the baseline", f"{detail}, inside the 95% interval.")
 
 
-def _untested(results: Results, score: Score, subject: str) -> Check:
+def _untested(results: TableResults, score: Score, subject: str) -> Check:
     best = results.study.best
     if not results.manifest.summary["rows"]["test"]:
         title = "There are no test rows"
@@ -102,7 +102,7 @@ def _untested(results: Results, score: Score, subject: str) -> Check:
     return Check("open", title, detail)
 
 
-def _against_validation(results: Results, score: Score, subject: str) -> Check | None:
+def _against_validation(results: TableResults, score: Score, subject: str) -> Check | None:
     if score.validation is None or score.test is None or score.interval is None:
         return None
     summary = results.manifest.summary
@@ -120,7 +120,7 @@ def _against_validation(results: Results, score: Score, subject: str) -> Check |
     return Check("pass", "Test and validation agree", f"{detail}: the same within chance.")
 
 
-def _against_control(results: Results, score: Score, subject: str) -> Check | None:
+def _against_control(results: TableResults, score: Score, subject: str) -> Check | None:
     control = results.study.control
     if not results.manifest.experiment.search.control:
         return Check("open", "No control", "search.control: true also trains on shuffled labels.")
@@ -139,7 +139,7 @@ def _against_control(results: Results, score: Score, subject: str) -> Check | No
     )
 
 
-def _over_folds(results: Results, score: Score, subject: str) -> Check | None:
+def _over_folds(results: TableResults, score: Score, subject: str) -> Check | None:
     if score.spread is None or score.validation is None or score.baseline is None:
         return None
     search = results.manifest.experiment.search
@@ -152,7 +152,7 @@ def _over_folds(results: Results, score: Score, subject: str) -> Check | None:
     return Check("doubt", f"Unsteady over {over}", detail)
 
 
-def _circumstances(results: Results) -> list[Check]:
+def _circumstances(results: TableResults) -> list[Check]:
     checks = []
     if warnings := results.manifest.warnings:
         title = f"{counted(len(warnings), 'warning')} about the data"

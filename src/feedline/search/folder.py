@@ -7,6 +7,7 @@ it stands for, so what the journal knows of is there. Nothing needs a database o
 import json
 import os
 import platform
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ from feedline.errors import RunError, WorkFailed, is_out_of_room
 if TYPE_CHECKING:
     from feedline.search.study import TrialRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.safetensors"
 TRACEBACK = "traceback.txt"
 _SIGNS_OF_A_RUN = ("journal.jsonl", ".lock")
@@ -98,13 +99,23 @@ class RunFolder:
                 "A run folder must be copied whole."
             ) from error
 
-    def refusal(self, changes: Sequence[str]) -> RunError:
+    def refusal(self, changes: Sequence[str], advice: str = "") -> RunError:
         """The error for a sweep that would go on with this run, but for these changes."""
         listing = "".join(f"\n  {change}" for change in changes)
         return RunError(
             f"{self.path} holds a sweep that began with other settings. What changed:{listing}\n"
-            "Nothing was overwritten. Undo the change, or give another --out for a new sweep."
+            "Nothing was overwritten. Undo the change, or give another --out for a new sweep. "
+            f"{advice}".rstrip()
         )
+
+    def clear(self) -> None:
+        """Remove the run. Its metadata goes last, so that a kill leaves a folder that opens."""
+        with self.writing():
+            self._journal.unlink(missing_ok=True)
+            for name in ("trials", "tune", self.code.name):
+                shutil.rmtree(self.root / name, ignore_errors=True)
+            (self.root / "report.html").unlink(missing_ok=True)
+            self._metadata.unlink()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -204,6 +215,10 @@ def run_that_needs(path: Path) -> Path | None:
             if is_stored or part in ("run.json", *_SIGNS_OF_A_RUN):
                 return root
     return None
+
+
+def default_folder(name: str) -> Path:
+    return Path("runs", re.sub(r"[^\w.-]+", "_", name).strip("._-")[:80] or "run")
 
 
 def provenance() -> dict[str, Any]:

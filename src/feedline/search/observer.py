@@ -43,9 +43,9 @@ class Observer:
     def begin(self, study: Study, trials: int) -> None:
         """The sweep starts, and goes on until the study has this many trials."""
 
-    def advanced(self, record: TrialRecord, steps: int) -> None:
+    def advanced(self, record: TrialRecord, steps: int | None) -> None:
         if self._silent_for_long():
-            self.note(f"{title_of(record)}: epoch {len(record.history)} of {steps}")
+            self.note(f"{title_of(record)}: {position_of(record, steps)}")
 
     def ended(self, record: TrialRecord, study: Study) -> None:
         if record.state == "failed":
@@ -54,7 +54,7 @@ class Observer:
             return
         mark = " (best so far)" if record is study.best else ""
         self.note(
-            f"{title_of(record)} {record.state} after {counted(len(record.history), 'epoch')}: "
+            f"{title_of(record)} {record.state} after {counted(len(record.history), record.unit)}: "
             f"{study.metric} {short(record.value)}{mark}"
             f"  {listed(record.params)}".rstrip(),
             "green" if record is study.best else "dim" if record.state == "pruned" else "",
@@ -66,3 +66,7 @@ class Observer:
 
 def title_of(record: TrialRecord) -> str:
     return "Control" if record.control else f"Trial {record.number}"
+
+
+def position_of(record: TrialRecord, steps: int | None) -> str:
+    return f"{record.unit} {len(record.history)}" + (f" of {steps}" if steps else "")

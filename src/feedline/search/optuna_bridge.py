@@ -30,6 +30,12 @@ STATES = {
 }
 
 
+def lagged_window(number: int, lag: int) -> range:
+    """The trials that trial `number` goes by under `search.lag`. They depend on nothing else."""
+    end = max(number - lag + 1, 0)
+    return range(max(end // WINDOW - 1, 0) * WINDOW, end)
+
+
 def new_study(mode: Mode, **options: Any) -> optuna.Study:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -61,7 +67,7 @@ def distributions_of(record: TrialRecord, space: SearchSpace) -> dict[str, BaseD
 def frozen(
     record: TrialRecord, params: dict[str, Any], distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
-    values = (metrics[record.metric] for metrics in record.history)
+    values = (metrics.get(record.metric) for metrics in record.history)
     return optuna.trial.create_trial(
         state=STATES[record.state],
         value=record.value if record.state in ("complete", "pruned") else None,

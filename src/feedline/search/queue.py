@@ -15,6 +15,7 @@ class TrialQueue:
     def __init__(self, settings: SweepSettings, study: Study) -> None:
         self.study, self.trial_count = study, settings.trial_count
         self.waiting = deque(r for r in study.trials.values() if r.state == "unfinished")
+        self._space, self._search = settings.space, settings.search
         self._sample = _sampler(settings, study)
 
     def take(self, running_jobs: int) -> list[TrialRecord]:
@@ -24,10 +25,16 @@ class TrialQueue:
         return [self.waiting.popleft()] if self.waiting else []
 
     def propose(self, count: int) -> None:
-        """Add this many new trials to those that wait, or all that are left."""
-        begun = len(self.study.trials)
+        """Add this many new trials to those that wait, or all that may start by now."""
+        begun, lag, first = len(self.study.trials), self._search.lag, self._search.start_with
         for number in range(begun, min(begun + count, self.trial_count)):
-            point = self._sample(number)
+            awaited = self.study.trials.get(number - lag) if lag else None
+            if awaited is not None and awaited.state == "unfinished":
+                return
+            if number < len(first):
+                point = self._space.point_with(first[number], number)
+            else:
+                point = self._sample(number)
             entry = {"trial": number, "picks": point.picks, "params": point.params}
             self.waiting += self.study.log([{"event": "start", **entry}])
 
@@ -46,4 +53,4 @@ def _sampler(settings: SweepSettings, study: Study) -> Callable[[int], Point]:
         return settings.space.random_point
     from feedline.search.tpe import Tpe  # Optuna is slow to import, and not always needed.
 
-    return Tpe(settings.space, study).propose
+    return Tpe(settings.space, study, settings.search.lag).propose

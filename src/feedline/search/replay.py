@@ -1,11 +1,12 @@
 """Running one trial of a sweep again, in this process."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from feedline.errors import ArgumentError
 from feedline.search.engines.pool import WorkerPool
-from feedline.search.events import Completed, Event, Failed, Reported, Restarted
+from feedline.search.events import Completed, Event, Failed, Notice, Reported, Restarted
 from feedline.search.formatting import short
 from feedline.search.observer import Observer
 from feedline.search.study import Study, TrialRecord
@@ -28,8 +29,8 @@ def replay(
     steps = enumerate(zip(original.history, scheduler.record.history, strict=False), 1)
     if differing := [step for step, (before, now) in steps if before != now]:
         observer.warn(
-            f"The history differs from the sweep's from epoch {differing[0]} on. Rounding differs "
-            "with the processor, torch's version, resources, and a fused trial's company."
+            f"The history differs from the sweep's from {original.unit} {differing[0]} on. "
+            "Rounding differs with the processor, torch's version, resources and fusing."
         )
     return scheduler.record
 
@@ -41,9 +42,12 @@ class _Replay:
 
     def __init__(self, original: TrialRecord, job: Job, observer: Observer) -> None:
         self._original, self._jobs, self._observer = original, [job], observer
-        self.record = TrialRecord(
-            original.number, original.metric, original.mode, original.picks, original.params
+        self.record = replace(
+            original, state="unfinished", history=[], spreads=[], seconds=[], error=None, attrs={}
         )
+
+    def overdue(self) -> list[Job]:
+        return []
 
     def wind_down(self) -> float:
         return 0
@@ -56,8 +60,10 @@ class _Replay:
         for event in events:
             if isinstance(event, Reported):
                 record.note_epoch(event.step, event.metrics, event.spread, event.seconds)
-                value = short(event.metrics[record.metric])
-                self._observer.note(f"Epoch {event.step}: {record.metric} {value}")
+                value = short(event.metrics.get(record.metric))
+                self._observer.note(f"{record.unit.title()} {event.step}: {record.metric} {value}")
+            elif isinstance(event, Notice):
+                self._observer.warn_once(event.text)
             elif isinstance(event, Completed):
                 record.state = "complete"
             elif isinstance(event, Failed | Restarted):

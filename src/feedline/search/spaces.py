@@ -5,13 +5,14 @@ know nothing of nesting, and a dimension under a choice is asked for only when i
 Everything here takes values that have passed `settings.validation`.
 """
 
+import copy
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeGuard
 
-from feedline.errors import ArgumentError, ExperimentError
+from feedline.errors import ArgumentError, ExperimentError, suggest
 from feedline.order import derive_seed
 from feedline.search.settings.mistakes import KeyPath, shown
 
@@ -130,12 +131,18 @@ class Point:
 
 
 class SearchSpace:
-    """Sections of settings by dotted name, in which any value may be a range or a choice."""
+    """Sections of settings by dotted name, in which any value may be a range or a choice.
+
+    The values of a space's only section go by their own names, without the section's.
+    """
 
     def __init__(self, sections: Mapping[str, dict[str, Any]], seed: int) -> None:
-        self.seed = seed
+        self.seed, self._is_bare = seed, len(sections) == 1
         # A section itself is no space, whatever its keys are called.
-        parts: list[Tree] = [_parts(section, name, name) for name, section in sections.items()]
+        parts: list[Tree] = [
+            _parts(section, name, "" if self._is_bare else name)
+            for name, section in sections.items()
+        ]
         self._tree = _Parts(dict(sections), parts)
 
     def resolve(self, pick: Pick) -> Point:
@@ -155,9 +162,42 @@ class SearchSpace:
 
     def random_point(self, number: int) -> Point:
         """Each value depends on the seed, `number` and its own key alone."""
-        return self.resolve(
-            lambda key, dimension: drawn(dimension, derive_seed(self.seed, "pick", number, key))
-        )
+        return self.resolve(lambda key, dimension: self._draw(number, key, dimension))
+
+    def point_with(self, values: Mapping[str, Any], number: int) -> Point:
+        """The point with these values, by dotted name or its last parts. The rest is random."""
+        names = list(dict.fromkeys(name for p in self.corner_points() for name in p.params))
+        wanted: dict[str, Any] = {}
+        picks: Picks | None = {}
+        for given, value in sorted(values.items(), key=lambda pair: len(pair[0])):
+            found = [name for name in names if f".{name}".endswith(f".{given}")]
+            if not self._enter(wanted, found[0] if len(found) == 1 else given, value):
+                raise ArgumentError(f"{given!r} is not searched. {suggest(given, names)}")
+            if (picks := self._tree.match(wanted)) is None:
+                raise ArgumentError(
+                    f"The search space holds no point with {given}: {shown(value)}. "
+                    "Widen the space, or give a value within it."
+                )
+        chosen = picks or {}
+        return self.resolve(lambda key, dim: chosen.get(key, self._draw(number, key, dim)))
+
+    def _enter(self, wanted: dict[str, Any], name: str, value: Any) -> bool:
+        """Put `value` at its dotted `name` in the nested `wanted`, if the name has a section."""
+        for section, written in self._tree.written.items():
+            rest = name.removeprefix(f"{section}.")
+            if rest == name and not self._is_bare:
+                continue
+            *steps, last = [rest] if rest in written else rest.split(".")
+            if [*steps, last][0] in written:
+                holder = wanted.setdefault(section, {})
+                for step in steps:
+                    holder = holder.setdefault(step, {})
+                holder[last] = copy.deepcopy(value)
+                return True
+        return False
+
+    def _draw(self, number: int, key: str, dimension: Dimension) -> float:
+        return drawn(dimension, derive_seed(self.seed, "pick", number, key))
 
     def grid_size(self) -> int:
         """The number of points in the grid. The space must hold no continuous range."""
@@ -207,6 +247,9 @@ class Tree(Protocol):
     def corners(self) -> Iterator[Picks]:
         """The picks that reach each option and each end of a range, leaving the others open."""
 
+    def match(self, value: Any) -> Picks | None:
+        """The picks that give `value`, of which a mapping may leave parts open, or else None."""
+
 
 @dataclass(frozen=True)
 class _Range:
@@ -227,6 +270,11 @@ class _Range:
     def corners(self) -> Iterator[Picks]:
         yield {self.key: self.dimension.low}
         yield {self.key: self.dimension.high}
+
+    def match(self, value: Any) -> Picks | None:
+        types = (int,) if isinstance(self.dimension, Int) else (int, float)
+        fits = type(value) in types and self.dimension.low <= value <= self.dimension.high
+        return {self.key: value} if fits else None
 
 
 @dataclass(frozen=True)
@@ -256,6 +304,20 @@ class _Parts:
         for part in self.parts:
             yield from part.corners()
 
+    def match(self, value: Any) -> Picks | None:
+        if not self.parts:
+            return {} if value == self.written else None
+        if isinstance(value, list) and len(value) != len(self.parts):
+            return None
+        steps = self.written if isinstance(self.written, dict) else range(len(self.parts))
+        parts = dict(zip(map(str, steps), self.parts, strict=True))
+        picks: Picks = {}
+        for step, item in entries(value):
+            if str(step) not in parts or (found := parts[str(step)].match(item)) is None:
+                return None
+            picks |= found
+        return picks if isinstance(value, dict | list) else None
+
 
 @dataclass(frozen=True)
 class _Alternatives:
@@ -283,6 +345,12 @@ class _Alternatives:
         for index, option in enumerate(self.options):
             yield {self.key: index}
             yield from ({self.key: index} | corner for corner in option.corners())
+
+    def match(self, value: Any) -> Picks | None:
+        for index, option in enumerate(self.options):
+            if (picks := option.match(value)) is not None:
+                return {self.key: index} | picks
+        return None
 
 
 def _fixed_part(written: Any, value: Any) -> Any:
@@ -330,6 +398,12 @@ class _Layers:
         depth, deepest = max(self._depths(), key=lambda pair: pair[0])
         yield from (deepest | corner for corner in self._stack(depth).corners())
 
+    def match(self, value: Any) -> Picks | None:
+        if not isinstance(value, list) or (depth := self.depth.match(len(value))) is None:
+            return None
+        widths = self._stack(len(value)).match(value)
+        return None if widths is None else depth | widths
+
     def _stack(self, depth: int) -> _Parts:
         return _Parts([], [_grow(self.width, f"{self.key}.width.{i}", "") for i in range(depth)])
 
@@ -347,7 +421,7 @@ def _parts(value: Any, key: str, name: str) -> _Parts:
     for step, item in entries(value):
         # Without quotes, the key "a.b" would be taken for "b" under "a".
         part = json.dumps(step) if set(str(step)) & set('.["') else step
-        parts.append(_grow(item, f"{key}.{part}", f"{name}.{step}"))
+        parts.append(_grow(item, f"{key}.{part}", f"{name}.{step}" if name else str(step)))
     return _Parts(value, parts)
 
 

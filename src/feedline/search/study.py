@@ -20,13 +20,15 @@ class TrialRecord:
     picks: dict[str, Any]
     params: dict[str, Any]
     control: bool = False
+    unit: str = "epoch"
+    """What its reports are called."""
     state: State = "unfinished"
     history: list[Metrics] = field(default_factory=list)
     spreads: list[Metrics] = field(default_factory=list)
     seconds: list[dict[str, float]] = field(default_factory=list)
     error: str | None = None
     attrs: dict[str, Entry] = field(default_factory=dict)
-    """The last of each kind of entry that the workload has logged for the trial."""
+    """The entry of its end, and the last of each kind that the workload has logged for it."""
 
     @property
     def test(self) -> Metrics | None:
@@ -39,7 +41,7 @@ class TrialRecord:
 
     @property
     def value(self) -> float | None:
-        """The sweep's metric in the best epoch."""
+        """The sweep's metric in the best report."""
         return None if (index := self.best_index) is None else self.history[index][self.metric]
 
     def note_epoch(self, epoch: int, metrics: Metrics, spread: Metrics, seconds: Any) -> None:
@@ -57,7 +59,7 @@ class TrialRecord:
             "state": self.state,
             "params": self.params,
             "metrics": metrics | ((self.test or {}) if with_test else {}),
-            "history": [{"epoch": epoch, **row} for epoch, row in enumerate(self.history, 1)],
+            "history": [{self.unit: step, **row} for step, row in enumerate(self.history, 1)],
         }
         if index is not None and self.spreads[index]:
             trial["spread"] = self.spreads[index]
@@ -69,8 +71,8 @@ class TrialRecord:
 class Study:
     """The trials of a run folder, as far as its journal went when this was made or last logged."""
 
-    def __init__(self, folder: RunFolder, metric: str, mode: Mode) -> None:
-        self.folder, self.metric, self.mode = folder, metric, mode
+    def __init__(self, folder: RunFolder, metric: str, mode: Mode, unit: str = "epoch") -> None:
+        self.folder, self.metric, self.mode, self.unit = folder, metric, mode, unit
         self.trials: dict[int, TrialRecord] = {}
         self.controls: dict[int, TrialRecord] = {}
         self.best: TrialRecord | None = None
@@ -114,7 +116,7 @@ class Study:
         records = self.controls if control else self.trials
         if entry["event"] == "start":
             records[number] = TrialRecord(
-                number, self.metric, self.mode, entry["picks"], entry["params"], control
+                number, self.metric, self.mode, entry["picks"], entry["params"], control, self.unit
             )
         record = records[number]
         match entry["event"]:
@@ -124,6 +126,7 @@ class Study:
                 )
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
+                record.attrs["end"] = entry
                 if record.state == "complete" and not control:
                     self.best = min(self.best or record, record, key=self.rank)
             case event if event != "start":

@@ -1,5 +1,6 @@
 """The search itself: which trial comes next, and what becomes of its results."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -16,11 +17,12 @@ from feedline.search.events import (
 )
 from feedline.search.folder import CHECKPOINT, TRACEBACK, Entry
 from feedline.search.observer import Observer, title_of
+from feedline.search.settings.sections import seconds_of
 from feedline.search.study import Study, TrialRecord, entry_for
 from feedline.search.workload import Job, Workload
 
 if TYPE_CHECKING:
-    from feedline.search.pruning import Pruner
+    from feedline.search.pruning import LaggedPruner, Pruner
 
 ATTEMPTS = 3
 """How often a trial may lose its worker before it counts as failed."""
@@ -29,7 +31,7 @@ _SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTER
 
 
 class Listener(Protocol):
-    def advanced(self, record: TrialRecord, steps: int) -> None:
+    def advanced(self, record: TrialRecord, steps: int | None) -> None:
         """A trial of at most `steps` reports has started, or has made one."""
 
     def ended(self, record: TrialRecord, study: Study) -> None:
@@ -47,28 +49,41 @@ class Sweep:
         observer: Observer,
         listeners: Sequence[Listener] = (),
     ) -> None:
-        self.stopping = False
         self._workload, self._study, self._folder = workload, study, study.folder
         self._observer, self._listeners = observer, [observer, *listeners]
         self._queue = workload.queue(study, jobs, observer)
         self._running: dict[Job, dict[int, TrialRecord]] = {}
-        self._steps: dict[TrialRecord, int] = {}
+        self._steps: dict[TrialRecord, int | None] = {}
         self._losses: Counter[TrialRecord] = Counter()
-        self._pruner: Pruner | None = None
-        if (pruner := workload.settings.search.pruner) != "none":
-            from feedline.search import pruning  # Optuna is slow to import.
-
-            self._pruner = pruning.Pruner(pruner, workload.steps(), study)
+        self._pruner = _pruner_for(workload, study)
+        self._search = workload.settings.search
+        self._timeout = seconds_of(self._search.trial_timeout)
+        self._silent_since: dict[Job, float] = {}
+        self._signalled, self._end = False, math.inf
 
     def stop(self) -> None:
-        self.stopping = True
+        self._signalled = True
+
+    @property
+    def stopping(self) -> bool:
+        return self._signalled or time.monotonic() >= self._end
 
     def wind_down(self) -> float:
+        why = "Stopping" if self._signalled else f"The time of {self._search.time} is up"
         self._observer.note(
-            f"Stopping. Trials have {_SECONDS_TO_CHECKPOINT} s to take a checkpoint, "
-            "or until the next Ctrl-C."
+            f"{why}. Trials have {_SECONDS_TO_CHECKPOINT} s to take a checkpoint"
+            + (", or until the next Ctrl-C." if self._signalled else ".")
         )
         return time.monotonic() + _SECONDS_TO_CHECKPOINT
+
+    def overdue(self) -> list[Job]:
+        now = time.monotonic()
+        jobs = [job for job, since in self._silent_since.items() if now - since > self._timeout]
+        reason = f"it reported nothing within search.trial_timeout, {self._search.trial_timeout}"
+        for job in jobs:
+            for record in self._running[job].values():
+                self.report(job, [self._queue.give_up(record, reason)])
+        return jobs
 
     def next_job(self) -> Job | None:
         records = [] if self.stopping else self._queue.take(len(self._running))
@@ -81,6 +96,9 @@ class Sweep:
             prunable=self._pruner is not None and not records[0].control,
         )
         self._running[job] = {record.number: record for record in records}
+        self._silent_since[job] = now = time.monotonic()
+        # The time counts from the first job, so that a slow start cannot use it all up.
+        self._end = min(self._end, now + seconds_of(self._search.time))
         for record in records:
             self._steps[record] = self._workload.steps(record)
             self._announce(record)
@@ -99,13 +117,16 @@ class Sweep:
                 case Checkpointed():
                     folder.write({folder.of(record) / CHECKPOINT: event.content})
                 case Reported():
+                    self._silent_since[job] = time.monotonic()
                     entries.append(_report_entry(record, event))
                     if self._prunes(job, event):
                         pruned.add(event.trial)
                         entries.append(entry_for(record, "end", state="pruned"))
                 case Completed():
                     folder.write_weights(record, event.weights)
-                    entries.append(entry_for(record, "end", state="complete"))
+                    entries.append(
+                        entry_for(record, "end", state="complete", files=len(event.weights))
+                    )
                 case Failed():
                     if event.traceback:
                         trace = event.traceback.encode(errors="backslashreplace")
@@ -121,6 +142,7 @@ class Sweep:
 
     def ended(self, job: Job) -> None:
         """Trials that the job left unfinished are handed out again."""
+        del self._silent_since[job]
         records = self._running.pop(job).values()
         self._queue.waiting += (record for record in records if record.state == "unfinished")
 
@@ -139,7 +161,7 @@ class Sweep:
         self.ended(job)
 
     def _prunes(self, job: Job, event: Reported) -> bool:
-        if not job.prunable or self._pruner is None:
+        if not job.prunable or self._pruner is None or self._study.metric not in event.metrics:
             return False
         value = event.metrics[self._study.metric]
         return self._pruner.prunes(event.trial, event.step, value) and not event.last
@@ -155,6 +177,17 @@ class Sweep:
             self._pruner.ended(record)
         for listener in self._listeners:
             listener.ended(record, self._study)
+
+
+def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | None":
+    search = workload.settings.search
+    if search.pruner == "none" or (steps := workload.steps()) is None:
+        return None
+    from feedline.search.pruning import LaggedPruner, Pruner  # Optuna is slow to import.
+
+    if search.lag:
+        return LaggedPruner(search.pruner, steps, study, search.lag)
+    return Pruner(search.pruner, steps, study)
 
 
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:

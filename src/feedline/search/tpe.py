@@ -5,7 +5,7 @@ from typing import Any
 import optuna
 
 from feedline.order import derive_seed
-from feedline.search.optuna_bridge import WINDOW, distributions_of, frozen, new_study
+from feedline.search.optuna_bridge import WINDOW, distributions_of, frozen, lagged_window, new_study
 from feedline.search.spaces import Choice, Dimension, Int, Point, SearchSpace
 from feedline.search.study import Study
 
@@ -17,8 +17,9 @@ _BEST_KEPT = 25
 class Tpe:
     """It follows the study, and so has no state of its own to save."""
 
-    def __init__(self, space: SearchSpace, study: Study) -> None:
-        self._space, self._study = space, study
+    def __init__(self, space: SearchSpace, study: Study, lag: int | None) -> None:
+        self._space, self._study, self._lag = space, study, lag
+        self._window = range(-1, -1)
         self._rebuild()
 
     def _rebuild(self) -> None:
@@ -28,6 +29,17 @@ class Tpe:
         running = {number for number in records if records[number].state == "unfinished"}
         best = {record.number for record in self._study.leaderboard()[:_BEST_KEPT]}
         self._awaited = running | best | set(list(records)[_BEST_KEPT - WINDOW :])
+        self._known = len(records)
+
+    def _move_window(self, window: range) -> None:
+        """Await the trials of `window`, and the best of those before it, but no others."""
+        if window.start != self._window.start:
+            self._optuna, self._results = new_study(self._study.mode), 0
+            earlier = [r for r in self._study.leaderboard() if r.number < window.start]
+            self._awaited = {record.number for record in earlier[:_BEST_KEPT]} | set(window)
+        else:
+            self._awaited.update(range(self._window.stop, window.stop))
+        self._window = window
 
     def _catch_up(self) -> None:
         for number in sorted(self._awaited):
@@ -44,10 +56,14 @@ class Tpe:
             self._results += 1
 
     def propose(self, number: int) -> Point:
-        if self._results >= 2 * WINDOW:
+        if self._lag:
+            self._move_window(lagged_window(number, self._lag))
+        elif self._results >= 2 * WINDOW:
             self._rebuild()
+        else:
+            self._awaited.update(range(self._known, number))
+        self._known = number
         self._catch_up()
-        self._awaited.add(number)
         if self._results < _RESULTS_BEFORE_LEARNING:
             return self._space.random_point(number)
         seed = derive_seed(self._space.seed, "tpe", number) % 2**32

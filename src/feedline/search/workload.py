@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from feedline.search.folder import RunFolder
     from feedline.search.observer import Observer
     from feedline.search.queue import TrialQueue
+    from feedline.search.results import Results
     from feedline.search.settings.sections import ResourcesSpec, SearchSpec
     from feedline.search.spaces import SearchSpace
     from feedline.search.study import Study, TrialRecord
@@ -52,14 +53,14 @@ class Workload(Protocol):
     def open(self, folder: "RunFolder") -> None:
         """Take an empty folder, or one with a run of the same settings. Refuse any other."""
 
-    def prepare(self, pool: "WorkerPool", observer: "Observer") -> "Study":
+    def prepare(self, pool: "WorkerPool", observer: "Observer") -> "Results":
         """Provide the workers with the data, check what can be checked, and write the metadata."""
 
     def queue(self, study: "Study", jobs: int, observer: "Observer") -> "TrialQueue":
         """The queue that forms the jobs, of which `jobs` run at once."""
 
-    def steps(self, record: "TrialRecord | None" = None) -> int:
-        """The most reports that this trial will make, or that a typical one will."""
+    def steps(self, record: "TrialRecord | None" = None) -> int | None:
+        """The most reports that this trial will make, or that a typical one will, if known."""
 
     def payload(self, records: Sequence["TrialRecord"]) -> Any:
         """What the runner needs to know in order to train these trials."""

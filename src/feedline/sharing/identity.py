@@ -21,6 +21,9 @@ from feedline.sharing.parameters import Bound
 from feedline.table import Table
 from feedline.usercode import is_installed
 
+CODE = "the code of "
+"""The names of functions' and classes' parts begin with this. Those vary with Python's version."""
+
 _PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
 _FEEDLINE = Path(__file__).parents[1]
 
@@ -154,7 +157,7 @@ class Digests:
         if is_users(code):
             self.modules.add(code.__module__)
             tokens = self._class(code) if isinstance(code, type) else self._function(code)
-            self._add(f"the code of {code.__qualname__}", tokens)
+            self._add(CODE + code.__qualname__, tokens)
         elif isinstance(wrapped := vars(code).get("__wrapped__"), FunctionType):
             self._add_code(wrapped)
 

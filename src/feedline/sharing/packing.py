@@ -5,6 +5,7 @@ writes to becomes that reader's own.
 """
 
 import io
+import marshal
 import mmap
 import pickle
 import struct
@@ -13,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, BinaryIO, Literal
 
 import cloudpickle
@@ -78,6 +79,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, np.ndarray):
             return _reduce_array(obj)
+        if isinstance(obj, CodeType):  # cloudpickle would drop the file's name from tracebacks.
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, TableFile):
             return self._reduce_table(obj)
         if isinstance(obj, Lazy | Resource):

@@ -39,7 +39,7 @@ def pack(tree: Any) -> bytes:
         if isinstance(node, np.generic):
             return node.item()
         raise ModelError(
-            f"The model's state holds a {type(node).__name__} at {path!r}, which cannot be saved "
+            f"The state holds a {type(node).__name__} at {path!r}, which cannot be saved "
             "without pickling. Keep tensors, numbers, text, lists and dicts there."
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from feedline.encoding.schema import Fold
 from feedline.errors import RunError
 from feedline.loading.distributed import DistributedContext
+from feedline.search.engines.health import note_failure
 from feedline.search.events import EventStream, Failed, Notice, Restarted
 from feedline.search.timer import CheckpointTimer
 from feedline.training.config import TrialConfig
@@ -59,6 +60,7 @@ def run_trials(
         except Diverged as error:
             yield [diverged(config.number, error)]
         except Exception as error:
+            note_failure(error)
             # The other ranks may be waiting for this one, and only their engine can end them.
             if not catch or dist.world_size > 1:
                 raise

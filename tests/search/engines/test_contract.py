@@ -69,6 +69,9 @@ class Script:
     def wind_down(self):
         return time.monotonic() + 60
 
+    def overdue(self):
+        return []
+
     def next_job(self):
         return self.jobs.pop(0) if self.jobs else None
 

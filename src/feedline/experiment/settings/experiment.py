@@ -23,8 +23,8 @@ from feedline.search.settings.document import Document, from_file, from_python
 from feedline.search.settings.mistakes import KeyPath
 from feedline.search.settings.schema import schema_of
 from feedline.search.settings.searchable import Searchable
-from feedline.search.settings.sections import ResourcesSpec, Settings
-from feedline.search.settings.validation import VERSION, given, mapping_at, validate
+from feedline.search.settings.sections import FREE_TO_CHANGE, ResourcesSpec, Settings
+from feedline.search.settings.validation import VERSION, given, mapping_at, overridden, validate
 from feedline.search.spaces import SearchSpace, entries, options_of
 from feedline.training.config import TrainConfig
 from feedline.training.metrics import metric_modes
@@ -62,10 +62,7 @@ class Experiment(Settings):
 
     @property
     def trial_count(self) -> int:
-        """The number of trials is `search.trials`, or the grid's size if that is smaller."""
-        if self.search.sampler == "grid":
-            return min(self.search.trials, self.space.grid_size())
-        return self.search.trials
+        return self.search.trial_count(self.space)
 
     def optimizer_names(self) -> list[str]:
         """List every optimizer that a trial might use."""
@@ -86,18 +83,10 @@ class Experiment(Settings):
         return self.model_dump(mode="json", by_alias=True)
 
     def with_overrides(
-        self, *, trials: int | None = None, epochs: int | None = None, seed: int | None = None
+        self, *, epochs: int | None = None, seed: int | None = None, **search: Any
     ) -> "Experiment":
-        """Return a checked copy with these values. None leaves a value as it is."""
-        settings = self.to_dict()
-        for section, key, value in (
-            (settings["search"], "trials", trials),
-            (settings["train"], "epochs", epochs),
-            (settings, "seed", seed),
-        ):
-            if value is not None:
-                section[key] = value
-        return parse(settings)
+        """Return a checked copy with these values, the rest under `search`. None is no change."""
+        return parse(overridden(self.to_dict(), seed, search=search, train={"epochs": epochs}))
 
 
 def _references_in(value: object) -> Iterator[str]:
@@ -142,7 +131,7 @@ def json_schema() -> dict[str, Any]:
 
 def differences(before: Experiment, now: Experiment) -> list[str]:
     """Return one line per change that a run's results depend on."""
-    free = {("data", "path"), ("search", "trials"), ("resources",), ("version",)}
+    free = FREE_TO_CHANGE | {("data", "path")}
     columns = {("data", "inputs"), ("data", "labels")}
     found = changes(before.to_dict(), now.to_dict(), free=free, ordered=columns)
     if not found and before.search.sampler == "grid":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ConfigDict, Field, create_model, field_validator
+from pydantic import ConfigDict, Field, ValidationInfo, create_model, field_validator
 
 from feedline.errors import suggest
 from feedline.search.settings.mistakes import Mistake, shown
@@ -67,6 +67,13 @@ class TableSearchSpec(SearchSpec):
     """Also train the best parameters on shuffled labels."""
     fuse: bool = False
     """Train trials of one shape together, as one vectorised model."""
+
+    @field_validator("fuse")
+    @classmethod
+    def _check_fuse(cls, fuse: bool, info: ValidationInfo) -> bool:
+        if fuse and info.data.get("lag"):
+            raise ValueError("Fused trials start together, which search.lag rules out. Drop one.")
+        return fuse
 
 
 def metric_mistakes(

@@ -4,10 +4,9 @@ On the driver, `pool` hands jobs to workers and their events to the sweep. Each 
 in `worker`. Between them lies a `backend`: `inline`, `local` processes, or `ray` actors.
 """
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from feedline.errors import ArgumentError, suggest
 
@@ -22,14 +21,17 @@ class EngineOptions:
     name: str | None = None
     jobs: int | None = None
     address: str | None = None
-    callbacks: Sequence[Any] = ()
+
+    @property
+    def engine(self) -> str:
+        return self.name or ("ray" if self.address else "local")
 
 
 def open_pool(
     options: EngineOptions, workload: "Workload", observer: "Observer"
 ) -> AbstractContextManager["WorkerPool"]:
     """A pool whose workers start up while the caller prepares the data."""
-    name = options.name or ("ray" if options.address else "local")
+    name = options.engine
     if name not in ("local", "ray"):
         raise ArgumentError(f"There is no engine {name!r}. {suggest(name, ['local', 'ray'])}")
     if options.jobs is not None and (not isinstance(options.jobs, int) or options.jobs < 1):
@@ -39,9 +41,8 @@ def open_pool(
 
         return open_ray(options, workload, observer)
 
-    if options.address or options.callbacks:
-        what = "An address" if options.address else "A Tune callback"
-        raise ArgumentError(f"{what} needs the ray engine. Add --engine ray.")
+    if options.address:
+        raise ArgumentError("An address needs the ray engine. Add --engine ray.")
     from feedline.search.engines.local import open_local
 
     return open_local(options.jobs, workload)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from feedline.loading.generators import borrowed_generators
-from feedline.search.engines.backend import Command, Deliver, Message, Stop
+from feedline.search.engines.backend import Command, Deliver, Idle, Message, Stop
+from feedline.search.engines.health import forget_failures
 from feedline.search.engines.parcel import Parcel
 from feedline.search.engines.plan import WorkerPlan
 from feedline.search.engines.pool import WorkerPool
@@ -63,6 +64,7 @@ class InlineBackend:
                 group.worker.start("localhost")
             while group.commands:
                 group.worker.handle(group.receive())
+                group.send(Idle())
 
     def stop(self, group: _InlineGroup) -> None:
         self._groups.remove(group)
@@ -83,6 +85,7 @@ def in_foreground(resources: "ResourcesSpec") -> Iterator[torch.device]:
             yield device
     finally:
         torch.set_num_threads(threads)
+        forget_failures()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import ModelError
-from feedline.usercode import Code, is_installed
+from feedline.usercode import Code, pickled_by_value
 
 _VARIABLES = ("FEEDLINE_CHECKPOINT_SECONDS",)
 
@@ -65,19 +64,11 @@ def _pickled(objects: Mapping[str, Any]) -> bytes:
     """The objects by value, unless they are installed."""
     import cloudpickle
 
-    names = {value.__module__ for value in objects.values()}
-    names -= cloudpickle.list_registry_pickle_by_value()
-    modules = [sys.modules[name] for name in names if name in sys.modules]
-    own = [module for module in modules if not is_installed(getattr(module, "__file__", "") or "")]
-    for module in own:
-        cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(dict(objects)))
+        with pickled_by_value({value.__module__ for value in objects.values()}):
+            return bytes(cloudpickle.dumps(dict(objects)))
     except Exception as error:
         raise ModelError(
             f"The model class cannot be sent to the workers: {error}. It must not refer to an "
             "open file, a lock or the like. Create such things inside its constructor."
         ) from error
-    finally:
-        for module in own:
-            cloudpickle.unregister_pickle_by_value(module)

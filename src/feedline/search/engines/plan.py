@@ -64,7 +64,7 @@ def plan_for(settings: "SweepSettings", jobs: int | None, nodes: Sequence[Node])
         )
     plan = WorkerPlan(1, resources.workers, resources.cpus, gpus)
     jobs = jobs or max(plan.room_on(nodes) // plan.workers, 1)
-    return replace(plan, jobs=min(jobs, settings.trial_count))
+    return replace(plan, jobs=min(jobs, settings.trial_count, settings.search.lag or jobs))
 
 
 def this_machine(settings: "SweepSettings") -> dict[str, int]:

@@ -43,6 +43,9 @@ class Scheduler(Protocol):
     def wind_down(self) -> float:
         """Until when, by `time.monotonic`, the pool may wait for jobs that it has told to stop."""
 
+    def overdue(self) -> Collection[Job]:
+        """The running jobs that it has given up on. Their workers are replaced."""
+
     def next_job(self) -> Job | None:
         """None while there is nothing to start. The work is done if no job runs either."""
 
@@ -71,7 +74,7 @@ class WorkerPool:
         self._groups: dict[Any, _GroupState] = {}
         self._failed_starts = 0
         self._scheduler: Scheduler
-        self._result: Any = None
+        self._results: list[Any] = []
         self._deadline = math.inf
 
     def __enter__(self) -> Self:
@@ -98,7 +101,7 @@ class WorkerPool:
         self._assign(group, Task(method, arguments))
         while group in self._groups and self._groups[group].work is not None:
             self.backend.poll(self._receive)
-        result, self._result = self._result, None
+        result, self._results = self._results[0], []  # A worker may retire after it has answered.
         if isinstance(result, FeedlineError):
             raise result
         return result
@@ -117,6 +120,13 @@ class WorkerPool:
                 return
             self._stop_if_asked()
             self.backend.poll(self._receive)
+            self._end(scheduler.overdue(), "it was overdue")
+        self._end([self._groups[group].work for group in self._working()], "it did not stop")
+
+    def _end(self, jobs: Collection[Any], reason: str) -> None:
+        for group in self._working():
+            if self._groups[group].work in jobs:
+                self._replace(group, reason)
 
     def _start(self, slot: int) -> None:
         self._groups[self.backend.start(slot)] = _GroupState(slot, self.plan.workers)
@@ -150,7 +160,7 @@ class WorkerPool:
                 if awaits_decision:
                     self.backend.send(group, PruneDecision(pruned))
             case Result(value), _:
-                self._result = value
+                self._results.append(value)
             case Idle(), _:
                 self._count_idle_rank(state)
             case Died(reason), _:
@@ -172,7 +182,7 @@ class WorkerPool:
         if isinstance(state.work, Job):
             self._scheduler.lost(state.work, reason)
         elif state.work is not None:
-            self._result = WorkerDied(reason)
+            self._results.append(WorkerDied(reason))
         elif not state.has_started:
             self._failed_starts += 1
         if self._failed_starts >= _FAILED_STARTS * self.plan.jobs:

@@ -58,12 +58,17 @@ def serve(
         with _without_collecting():
             import torch
 
+            from feedline.search.engines.health import why_unfit
+
             worker = Worker(channel, spec, assigned := torch.device(device()))
         if assigned.type == "cuda":
             torch.cuda.set_device(assigned)
         worker.start(host)
         while True:
             worker.handle(channel.receive())
+            if reason := why_unfit(assigned):
+                raise _Retire(reason)
+            channel.send(Idle())
     except SystemExit as error:
         channel.send(Died(f"exit status {error.code or 0}"))
     except _Retire as error:
@@ -107,7 +112,6 @@ class Worker:
             self._run(command)
         elif isinstance(command, Task) and self._dist.rank == 0:
             self._channel.send(Result(self._call(command)))
-        self._channel.send(Idle())
 
     def _listen(self, host: str) -> tuple[str, int]:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]

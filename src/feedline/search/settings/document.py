@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -272,6 +273,8 @@ def from_python(mapping: object, keeps_spelling: KeepsSpelling = lambda _: False
             return copied
         if isinstance(value, list | tuple | range):
             return [copy(item, (*path, index)) for index, item in enumerate(value)]
+        if isinstance(value, timedelta) and path[:1] == ("search",):
+            return value.total_seconds()
         if isinstance(value, PathLike):
             return fspath(value)
         if value is None or isinstance(value, str | int | float):

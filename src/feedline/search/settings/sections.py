@@ -1,5 +1,7 @@
 """The `search` and `resources` settings, which every sweep has, and the base of all settings."""
 
+import math
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -8,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    PlainValidator,
     Tag,
     ValidationInfo,
     WithJsonSchema,
@@ -16,6 +19,7 @@ from pydantic import (
 
 from feedline.errors import suggest
 from feedline.search.settings.mistakes import shown
+from feedline.search.spaces import SearchSpace
 
 MAX_TRIALS = 100_000
 
@@ -29,6 +33,40 @@ ScalarOr = Annotated[
     Discriminator(lambda value: "<many>" if isinstance(value, dict | list) else "<one>"),
 ]
 """A scalar, or else a list or mapping. Only the one that is written is checked."""
+
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) ?(s(?:ec)?|m(?:in)?|h|d) ?")
+
+
+def seconds_of(duration: str | float | None) -> float:
+    """Return a duration in seconds, which are endless for None.
+
+    >>> seconds_of("1h30m"), seconds_of("0.5 min"), seconds_of(20)
+    (5400.0, 30.0, 20.0)
+    """
+    if duration is None:
+        return math.inf
+    text = str(duration).strip().lower()
+    text = f"{text}s" if text[-1:].isdigit() and not _SPAN.search(text) else text
+    seconds = sum(float(count) * _UNITS[unit[0]] for count, unit in _SPAN.findall(text))
+    if _SPAN.sub("", text) or not seconds:
+        raise ValueError(
+            f"Expected a duration such as 90s, 10m, 1h30m or 2d, but found {shown(duration)}."
+        )
+    return seconds
+
+
+def _checked_duration(duration: Any) -> Any:
+    seconds_of(duration)
+    return duration
+
+
+Duration = Annotated[
+    str | int | float,
+    PlainValidator(_checked_duration),
+    WithJsonSchema({"type": ["string", "number"]}),
+]
 
 
 def name_of(role: str) -> tuple[AfterValidator, WithJsonSchema]:
@@ -62,6 +100,18 @@ class SearchSpec(Settings):
     """tpe learns from finished trials; random and grid do not depend on them."""
     pruner: Literal["asha", "median", "none"] = "asha"
     """What stops unpromising trials early."""
+    time: Duration | None = None
+    """Such as 2h or 90m. Then running trials take a checkpoint, and the sweep ends for now."""
+    trial_timeout: Duration | None = None
+    """A trial that reports nothing for this long fails."""
+    start_with: list[dict[str, Any]] = Field(default_factory=list)
+    """Points to try first, each with the values of some searched settings by name."""
+    lag: Count | None = None
+    """A trial goes by those at least this many before it alone, so that the sweep repeats."""
+
+    def trial_count(self, space: SearchSpace) -> int:
+        """Return `trials`, or the grid's size if that is smaller."""
+        return min(self.trials, space.grid_size()) if self.sampler == "grid" else self.trials
 
 
 _GPUS_SCHEMA = {"anyOf": [{"const": "auto"}, {"type": "number", "minimum": 0}]}
@@ -89,3 +139,13 @@ class ResourcesSpec(Settings):
         raise ValueError(
             f"Expected auto, a whole number or a fraction of one GPU, but found {shown(gpus)}."
         )
+
+
+FREE_TO_CHANGE = frozenset(
+    [
+        ("version",),
+        ("resources",),
+        *(("search", key) for key in ("trials", "time", "trial_timeout")),
+    ]
+)
+"""These settings decide no trial's result, so a run may be resumed with others."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from feedline.errors import ArgumentError
 from feedline.search.settings.document import Document
 from feedline.search.settings.messages import reworded
 from feedline.search.settings.mistakes import MOST_SOUGHT, KeyPath, Mistake, dotted, refusal, shown
@@ -46,6 +47,14 @@ def mapping_at(settings: Any, *path: str | int) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
+def overridden(settings: dict[str, Any], seed: int | None, **sections: Any) -> dict[str, Any]:
+    """Return `settings` with a seed and with values by section, except those that are None."""
+    result = dict(settings) if seed is None else settings | {"seed": seed}
+    for name, values in sections.items():
+        result[name] = settings[name] | {k: v for k, v in values.items() if v is not None}
+    return result
+
+
 def validate(
     document: Document,
     model: type[_SettingsT],
@@ -84,10 +93,13 @@ def validate(
     every = chain(document.mistakes, searched_mistakes(), mistakes, continuous, refused)
     if found := list(islice(every, MOST_SOUGHT)):
         raise refusal(found, document.source, document.lines)
+    space = SearchSpace({dotted(path): section for path, section in sections.items()}, seed=0)
+    points = mapping_at(settings, "search").get("start_with", [])
+    if found := list(_start_mistakes(points, space, grid=grid)):
+        raise refusal(found, document.source, document.lines)
     if not grid:
         return checked
 
-    space = SearchSpace({dotted(path): section for path, section in sections.items()}, seed=0)
     if (size := space.grid_size()) > MAX_TRIALS:
         count = f"{size:,}" if size < 10**15 else "over 10^15"
         text = (
@@ -96,6 +108,20 @@ def validate(
         )
         raise refusal([Mistake(("search", "sampler"), text)], document.source, document.lines)
     return model.model_validate(settings | {"search": {"trials": size, **settings["search"]}})
+
+
+def _start_mistakes(
+    points: Sequence[Mapping[str, Any]], space: SearchSpace, *, grid: bool
+) -> Iterator[Mistake]:
+    if points and grid:
+        text = "A grid runs each of its points in turn. Leave this out, or use another sampler."
+        yield Mistake(("search", "start_with"), text)
+        return
+    for index, values in enumerate(points):
+        try:
+            space.point_with(values, index)
+        except ArgumentError as error:
+            yield Mistake(("search", "start_with", index), str(error))
 
 
 def _continuous_mistakes(sections: Mapping[KeyPath, dict[str, Any]]) -> Iterator[Mistake]:

@@ -14,6 +14,7 @@ from feedline.encoding.schema import Fold, Schema
 from feedline.errors import ExperimentError, FeedlineError, ModelError
 from feedline.loading.distributed import DistributedContext
 from feedline.loading.generators import borrowed_generators, seed_generators
+from feedline.search.engines.health import is_out_of_memory
 from feedline.table import Table
 from feedline.training.batches import Batch, TrainingBatches
 from feedline.training.config import TrialConfig
@@ -75,7 +76,7 @@ def explain_failure(
     line = line_of(error)
     if isinstance(error, FeedlineError):
         return located(" ".join(str(error).split()), line)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+    if is_out_of_memory(error):
         problem = f"Memory ran out on {device} at a batch size of {config.batch_size}."
         fix = "Use a smaller batch or model, or fewer --jobs."
         return located(f"{problem} {fix} {quote(error)}", line)

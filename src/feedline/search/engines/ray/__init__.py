@@ -23,7 +23,7 @@ def open_ray(
     options: "EngineOptions", workload: "Workload", observer: "Observer"
 ) -> Iterator["WorkerPool"]:
     advice = "Or leave out --engine ray: on one machine, the local engine gives the same trials."
-    require_ray("The ray engine", advice, tune=bool(options.callbacks))
+    require_ray("The ray engine", advice, tune=False)
     from feedline.search.engines.pool import WorkerPool
     from feedline.search.engines.ray.backend import RayBackend
     from feedline.search.engines.ray.cluster import connected

@@ -10,20 +10,8 @@ from ray.tune import Callback
 from ray.tune.callback import CallbackList
 from ray.tune.experiment import Trial
 
-from feedline.errors import ArgumentError
 from feedline.search.events import Metrics
 from feedline.search.study import Study, TrialRecord
-
-
-def _checked(callbacks: Any) -> list[Callback]:
-    given = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
-    for callback in given:
-        if not isinstance(callback, Callback):
-            raise ArgumentError(
-                f"callbacks holds {callback!r}. Give instances of ray.tune.Callback, as in "
-                "callbacks=[TBXLoggerCallback()]."
-            )
-    return given
 
 
 class _ShownTrial(Trial):
@@ -63,8 +51,8 @@ class _ShownTrial(Trial):
 class TuneCallbacks:
     """A listener that follows the records, so an epoch that a retry repeats is shown once."""
 
-    def __init__(self, callbacks: Any, run: Path) -> None:
-        self._callbacks, self._run = CallbackList(_checked(callbacks)), run
+    def __init__(self, callbacks: Sequence[Callback], run: Path) -> None:
+        self._callbacks, self._run = CallbackList(list(callbacks)), run
         self._open: dict[TrialRecord, _ShownTrial] = {}
         self._trials: list[Trial] = []
         self._calls = 0
@@ -76,7 +64,7 @@ class TuneCallbacks:
     def __exit__(self, *exception: object) -> None:
         self._callbacks.on_experiment_end(trials=self._trials)
 
-    def advanced(self, record: TrialRecord, steps: int) -> None:
+    def advanced(self, record: TrialRecord, steps: int | None) -> None:
         if record not in self._open:
             self._open[record] = trial = _ShownTrial(record, self._run)
             self._trials.append(trial)
@@ -108,16 +96,16 @@ class TuneCallbacks:
         return {"iteration": self._calls, "trials": self._trials, "trial": trial}
 
 
-def tune_metrics(metrics: Metrics, epoch: int) -> dict[str, Any]:
+def tune_metrics(metrics: Metrics, epoch: int, unit: str = "epoch") -> dict[str, Any]:
     """Tune's schedulers and loggers know NaN for an undefined metric, but not None."""
-    return {name: math.nan if v is None else v for name, v in metrics.items()} | {"epoch": epoch}
+    return {name: math.nan if v is None else v for name, v in metrics.items()} | {unit: epoch}
 
 
 def _result(record: TrialRecord, trial: _ShownTrial) -> dict[str, Any]:
     epoch = trial.epochs_shown
     seconds = [sum(activities.values()) for activities in record.seconds[:epoch]]
     return {
-        **tune_metrics(record.history[epoch - 1], epoch),
+        **tune_metrics(record.history[epoch - 1], epoch, record.unit),
         "training_iteration": epoch,
         "done": record.state != "unfinished" and epoch == len(record.history),
         "trial_id": trial.trial_id,

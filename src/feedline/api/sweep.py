@@ -1,0 +1,84 @@
+"""`fl.sweep`: a search over the parameters of the user's own training function."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from feedline.api.run import Run
+from feedline.functions.request import FunctionRequest, reference_for, require_function_of_a_trial
+from feedline.functions.settings import parse
+from feedline.functions.workload import FunctionWorkload
+from feedline.search.driver import run_sweep
+from feedline.search.engines import EngineOptions
+from feedline.search.observer import Observer
+from feedline.usercode import Code
+
+if TYPE_CHECKING:
+    from feedline.functions.trial import Trial
+
+
+def sweep(
+    function: "Callable[[Trial], Any]",
+    space: Mapping[str, Any],
+    *,
+    metric: str,
+    mode: Literal["min", "max"],
+    out: str | os.PathLike[str],
+    steps: int | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    sampler: Literal["tpe", "random", "grid"] = "tpe",
+    pruner: Literal["asha", "median", "none"] | None = None,
+    time: str | float | timedelta | None = None,
+    trial_timeout: str | float | timedelta | None = None,
+    start_with: Sequence[Mapping[str, Any]] = (),
+    lag: int | None = None,
+    callbacks: Sequence[Any] = (),
+    accept_changes: bool = False,
+    jobs: int | None = None,
+    resources: Mapping[str, Any] | None = None,
+    engine: Literal["local", "ray"] | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Call `function` with one trial after another, or resume the sweep in `out`.
+
+    Args:
+        function: Any callable of one `fl.Trial`. Large arrays that it captures, or that
+            `fl.with_parameters` binds, are held once per machine.
+        space: What a trial gets as `params`. Spaces are written as in an experiment file.
+        metric: The name under which the function reports the value to compare trials by.
+        mode: Whether a lower or a higher value is the better one.
+        out: The run folder.
+        steps: How many reports a trial makes. A pruner needs this.
+        trials: Default: 16, or a grid's size. More than before extend a finished sweep.
+        seed: Decides the random parameters, and each trial's seed.
+        pruner: Default: `asha` if `steps` is given.
+        accept_changes: Resume although the function's code or data has changed.
+        resources: Each worker's `cpus` and `gpus`, and a trial's number of `workers`.
+
+    The other arguments are those of `fl.tune`. It needs no `__main__` guard. An interruption takes
+    a checkpoint, then raises KeyboardInterrupt.
+    """
+    require_function_of_a_trial(function)
+    search = {
+        "metric": metric,
+        "mode": mode,
+        "steps": steps,
+        "trials": trials,
+        "sampler": sampler,
+        "pruner": pruner,
+        "time": time,
+        "trial_timeout": trial_timeout,
+        "start_with": start_with,
+        "lag": lag,
+    }
+    settings = {"seed": seed, "params": space, "search": search, "resources": resources}
+    experiment = parse({"function": reference_for(function), **settings}, "The sweep")
+    request = FunctionRequest(experiment, Code(), function)
+    options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
+    with FunctionWorkload(request, accept_changes=accept_changes) as workload:
+        run_sweep(workload, Path(out), options, observer, callbacks)
+    return Run(out, function=function)

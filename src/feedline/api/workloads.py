@@ -1,0 +1,122 @@
+"""Telling an experiment of a table from one of a function, in a file or in a run folder."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import ArgumentError, ExperimentError
+from feedline.search.folder import RunFolder, default_folder
+from feedline.search.observer import Observer
+from feedline.search.results import Results
+from feedline.search.settings.document import from_file
+from feedline.search.study import TrialRecord
+from feedline.search.workload import Workload
+from feedline.usercode import Code
+
+if TYPE_CHECKING:
+    from feedline.experiment.results import TableResults
+    from feedline.functions.request import FunctionRequest
+
+
+def read_results(folder: RunFolder) -> Results:
+    if _holds_a_function(folder):
+        from feedline.functions.results import FunctionManifest, FunctionResults
+
+        return FunctionResults.of(folder, FunctionManifest.read(folder))
+    from feedline.experiment.results import TableResults
+
+    return TableResults.read(folder)
+
+
+def table_results(results: Results) -> "TableResults":
+    """The results, for something that needs a table's model."""
+    from feedline.experiment.results import TableResults
+
+    if not isinstance(results, TableResults):
+        raise ArgumentError(
+            f"{results.folder.path} swept a function, so feedline cannot build its model. Build it "
+            "from run.best['params'], and load run.state('model')."
+        )
+    return results
+
+
+def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
+    """The request and its default run folder, if the experiment names a function."""
+    path = Path(experiment) if isinstance(experiment, str | os.PathLike) else None
+    if path is not None and (folder := RunFolder(path)).exists():
+        names_function = _holds_a_function(folder)
+    else:
+        written = experiment
+        with suppress(ExperimentError):  # The table's reader reports it.
+            written = from_file(path).value if path else experiment
+        names_function = isinstance(written, Mapping) and "function" in written
+    if not names_function:
+        return None
+    from feedline.functions import results, settings
+    from feedline.functions.request import FunctionRequest
+
+    if path is None:
+        parsed = settings.parse(experiment)
+        return FunctionRequest(parsed, Code()), default_folder(parsed.function.rpartition(":")[2])
+    if folder.exists():
+        stored = results.FunctionResults.of(folder, results.FunctionManifest.read(folder))
+        return FunctionRequest.stored(stored, None), path
+    request = FunctionRequest(settings.checked(from_file(path)), Code(path.absolute().parent))
+    return request, default_folder(path.stem)
+
+
+@contextmanager
+def open_workload(
+    experiment: Any, table: Mapping[str, Any], *, accept_changes: bool, **overrides: Any
+) -> Iterator[tuple[Workload, Path]]:
+    """The workload and its default run folder. `table` has what only a table's sweep takes."""
+    if (found := function_request(experiment)) is not None:
+        from feedline.functions.workload import FunctionWorkload
+
+        _require_none(table, "This experiment sweeps a function")
+        request = found[0].with_overrides(**overrides)
+        with FunctionWorkload(request, accept_changes=accept_changes) as workload:
+            yield workload, found[1]
+        return
+    from feedline.experiment.request import Request
+    from feedline.experiment.workload import TableWorkload
+
+    if accept_changes:
+        raise ArgumentError("Only a sweep of a function can accept changes. Give another --out.")
+    asked = Request.of(experiment, data=table.get("data"), model=table.get("model"))
+    asked = asked.with_overrides(epochs=table.get("epochs"), **overrides)
+    yield TableWorkload(asked), asked.default_out
+
+
+def replay_trial(
+    results: Results,
+    number: int,
+    observer: Observer,
+    *,
+    catch: bool,
+    function: Any = None,
+    **table: Any,
+) -> TrialRecord:
+    """Train one trial again in this process. `table` has `data` and `model`."""
+    from feedline.functions.results import FunctionResults
+
+    if isinstance(results, FunctionResults):
+        from feedline.functions.workload import replay_function
+
+        _require_none(table, f"{results.folder.path} swept a function")
+        return replay_function(results, number, observer, function, catch=catch)
+    from feedline.experiment.replay import replay_table
+
+    return replay_table(table_results(results), number, observer, catch=catch, **table)
+
+
+def _holds_a_function(folder: RunFolder) -> bool:
+    return folder.metadata(lambda values: bool(values.get("workload") == "function"))
+
+
+def _require_none(table: Mapping[str, Any], why: str) -> None:
+    for name, value in table.items():
+        if value is not None:
+            raise ArgumentError(f"{why}, and {name} is for a table. Leave it out.")
