@@ -40,6 +40,22 @@ def test_different_widths_need_a_pad_value():
     assert loader.gather(outputs, pad_value=-1)[1].tolist() == [1, 1, 0, -1, -1, -1, -1]
 
 
+def test_each_key_may_have_a_pad_value_of_its_own():
+    loader = fl.Loader(TABLE, 3)
+    outputs = [
+        {"a": b["tokens"], "pair": (b["tokens"], b["tokens"]), "id": b["id"]} for b in loader
+    ]
+    found = loader.gather(outputs, pad_value={"a": -100, "pair": {0: 5, 1: 6}})
+    assert [part[0, -1] for part in (found["a"], *found["pair"])] == [-100, 5, 6]
+    for pads, message in [
+        ({"a": 0}, r"\['pair'\]\[0\] have rows"),
+        ({"par": 0}, "Did you mean 'pair'"),
+        ({"a": {"b": 0}}, "Pass one number"),
+    ]:
+        with pytest.raises(fl.FeedlineError, match=message):
+            loader.gather(outputs, pad_value=pads)
+
+
 @pytest.mark.parametrize(
     ("options", "outputs", "message"),
     [

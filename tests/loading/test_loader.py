@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import feedline as fl
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:This loader repeats")
 
 
 def make(**options):
@@ -46,11 +46,15 @@ def test_a_pass_left_early_stays_open_until_another_begins(epochs):
     assert (loader.current.epoch, loader.current.step, loader.epoch) == (1, 5, 2)
 
 
-def test_a_pass_cannot_go_on_after_another_has_begun():
-    old = iter(loader := make())
-    next(old), list(loader)
-    with pytest.raises(fl.FeedlineError, match="epoch 0 cannot go on"):
-        next(old)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_an_older_pass_runs_on_and_the_newest_owns_the_position(epochs, options):
+    loader, outer, inner = make(**options), [], []
+    for batch in loader:
+        assert (loader.current.epoch, loader.current.rows.tolist()) == (0, batch.tolist())
+        outer.append(batch)
+        inner.append(rows(loader))
+    assert [rows(outer), *inner] == epochs
+    assert (loader.epoch, loader.gather(outer).tolist()) == (4, list(range(10)))
 
 
 def test_peek_shows_the_next_batch_and_moves_nothing(epochs):
@@ -169,10 +173,13 @@ print({"torch._dynamo", "ray", "polars"} & set(sys.modules))
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 2, "global_batch_size": 4}, "batch_size=2 contradicts global_batch_size=4"),
+        ({"count": len, "even": False}, "count= contradicts even=False"),
+        ({"count": 3}, "count must be a function"),
+        ({"count": lambda batch: -1}, "count returned -1 at step 0"),
         ({"batch_size": 0}, "batch_size must be.*not 0"),
         ({"global_batch_size": 2.5}, "not 2.5"),
-        ({"seed": None}, "seed must be.*not None"),
+        ({"seed": 0.5}, "seed must be.*not 0.5"),
+        ({"seed": None, "rank": 0, "world_size": 2}, "agree on a seed.*init_process_group"),
         ({"shuffle": "yes"}, "shuffle must be True or False, not 'yes'"),
         ({"shuffle": True, "sampler": [0]}, "sampler=<list> contradicts shuffle=True"),
         ({"order": fl.Blocks(2), "sampler": [0]}, "order=<Blocks>"),
@@ -187,7 +194,8 @@ print({"torch._dynamo", "ray", "polars"} & set(sys.modules))
         ({"world_size": 2}, "world_size=2.*has 1 ranks"),
         ({"sharded": True, "global_batch_size": 5, "rank": 0, "world_size": 2}, "=5.*size of 2"),
         ({"sharded": False, "sampler": DistributedSampler(range(3), 2, 0)}, "sharded=False"),
-        ({"generator": torch.Generator()}, "seed="),
+        ({"generator": torch.Generator(), "seed": 1}, "seed=1 contradicts generator="),
+        ({"generator": 7}, "generator must be a torch.Generator, not 7"),
         ({"in_order": False}, "in_order=False"),
         ({"persistent_workers": True}, "persistent_workers=True.*num_workers=0"),
         ({"num_workers": -1}, "not -1"),

@@ -2,13 +2,15 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import feedline as fl
 from feedline.loading.ranks import ray_device
@@ -149,6 +151,41 @@ def train(wrap):
     return torch.cat([parameter.flatten() for parameter in model.parameters()]).tolist()
 
 
+def token_gradients(wrap=None, **options):
+    """Return each global batch's gradient of a loss that is a mean over tokens."""
+    tokens = [[(row * place) % 7 + 1 for place in range(1 + row**2 % 13)] for row in range(23)]
+    loader = fl.Loader(
+        fl.Table({"x": tokens}), global_batch_size=11, shuffle=True, seed=1, **options
+    )
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(8, 1)
+    wrapped, found = wrap(model) if wrap else model, []
+    for batch in loader:
+        with wrapped.no_sync() if wrap and not loader.current.sync else nullcontext():
+            loss = wrapped(batch["x"])[batch["x"] > 0].square().mean()
+            (loss * loader.current.weight).backward()
+        if loader.current.sync:
+            found += model.weight.grad.flatten().tolist()
+            model.zero_grad()
+    return found
+
+
+def tokens_of(batch):
+    return batch["x_lengths"].sum()
+
+
+def steps_that_work():
+    loader = fl.Loader(range(18), 1, global_batch_size=6, count=lambda b: 1 / (b.item() != 8))
+    batches, found = iter(loader), []
+    for _ in range(5):
+        try:
+            next(batches)
+            found.append(loader.current.step)
+        except (ZeroDivisionError, fl.FeedlineError) as error:
+            found.append(type(error).__name__)
+    return found
+
+
 def gathered(loader):
     return loader.gather(list(loader)).tolist()
 
@@ -161,7 +198,7 @@ def run_rank(rank, store):
     own = range(10 * rank, 11 * rank + 1)
     found = {
         "topology": fl.all_gather((fl.topology().rank, fl.topology().device.type, len(early))),
-        "weights": train(torch.nn.parallel.DistributedDataParallel),
+        "weights": train(DistributedDataParallel),
         "gathered": {
             (rows, even): gathered(
                 fl.Loader(range(rows), None, True, global_batch_size=16, even=even)
@@ -169,12 +206,18 @@ def run_rank(rank, store):
             for rows in (2, 31, 32, 33)
             for even in (True, False)
         },
+        "tokens": token_gradients(DistributedDataParallel, batch_size=3, count=tokens_of),
+        "failed count": steps_that_work(),
+        "micro-batches": gathered(fl.Loader(range(23), 2, True, global_batch_size=7)),
+        "drawn seed": fl.Loader([0], generator=torch.Generator().manual_seed(rank)).state_dict(),
         "own rows": gathered(fl.Loader(own, 2, shuffle=True, sharded=True)),
         "iterable": gathered(fl.Loader(iter(range(7)), 2)),
     }
     if rank != 1:
         loader = fl.Loader(range(5), 3, group=pair)
         found["pair"] = loader.peek().tolist(), gathered(loader)
+        wrap = partial(DistributedDataParallel, process_group=pair)
+        found["tokens of 2"] = token_gradients(wrap, batch_size=5, count=tokens_of, group=pair)
     try:
         early.gather(list(early)[rank == 1 :])
     except fl.FeedlineError as error:
@@ -208,6 +251,28 @@ def test_3_ranks_reach_the_weights_of_1(ranks):
 @pytest.mark.parametrize("even", [True, False])
 def test_every_rank_gathers_each_row_once_in_order(ranks, rows, even):
     assert [found["gathered"][rows, even] for found in ranks] == [list(range(rows))] * 3
+
+
+def test_a_mean_over_tokens_has_one_gradient_on_1_2_and_3_ranks(ranks):
+    expected = pytest.approx(token_gradients(), abs=1e-6)
+    assert token_gradients(batch_size=4) != expected
+    assert token_gradients(batch_size=4, count=tokens_of) == expected
+    assert [ranks[rank]["tokens of 2"] for rank in (0, 2)] == [expected] * 2
+    assert [found["tokens"] for found in ranks] == [expected] * 3
+
+
+def test_all_ranks_leave_out_a_step_that_one_cannot_count(ranks):
+    errors = ["DataError", "ZeroDivisionError", "DataError"]
+    assert [found["failed count"] for found in ranks] == [[0, 0, error, 2, 2] for error in errors]
+
+
+def test_micro_batches_are_gathered(ranks):
+    assert [found["micro-batches"] for found in ranks] == [list(range(23))] * 3
+
+
+def test_ranks_agree_on_the_seed_that_rank_0_drew(ranks):
+    seed = fl.Loader([0], generator=torch.Generator().manual_seed(0)).state_dict()["seed"]
+    assert [found["drawn seed"]["seed"] for found in ranks] == [seed] * 3
 
 
 def test_shards_and_iterables_are_gathered_too(ranks):

@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,15 @@ def test_a_state_of_version_1_still_resumes():
     assert loader.state_dict() == SAMPLE
     assert [batch["row"].tolist() for batch in loader] == [[8, 4, 0, 6], [2, 1]]
     assert (loader.current.epoch, loader.current.step) == (1, 5)
+
+
+def test_a_loader_pickled_by_the_first_release_goes_on():
+    loader = pickle.loads((Path(__file__).parent / "samples/loader-0.1.0.pickle").read_bytes())
+    assert (loader.state_dict()["offset"], loader.num_workers) == (4, 0)
+    copied = pickle.loads(pickle.dumps(loader))
+    list(expected := fl.Loader(range(10), 4, shuffle=True, seed=5))
+    assert torch.equal(torch.cat(list(copied)), torch.cat(list(expected)))
+    assert copied.current.sync
 
 
 def test_a_state_holds_plain_values_whatever_the_arguments_were():
@@ -76,7 +86,8 @@ def test_formed_batches_change_their_size_only_between_epochs():
     [
         (None, "not the state of a feedline Loader: None"),
         ({"_num_yielded": 3}, "_num_yielded"),
-        (SAMPLE | {"version": 2}, "version 2.*Upgrade"),
+        (SAMPLE | {"version": 3}, "version 3.*Upgrade"),
+        (SAMPLE | {"version": 2, "dataset": {"cursors": 1}}, "'dataset' is {'cursors': 1}"),
         (SAMPLE | {"offset": -1}, "'offset' is -1"),
         (SAMPLE | {"offset": 10}, "offset is 10.*ends at 10"),
         (SAMPLE | {"epoch": "1"}, "'epoch' is '1'"),

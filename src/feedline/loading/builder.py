@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from feedline.datasets.rows import RowSeeds, read_rows, wants_seeds
 from feedline.errors import ArgumentError, DataError, suggest
 from feedline.loading.devices import upload
-from feedline.loading.generators import seed_data_generators, seeded_generators
+from feedline.loading.generators import may_seed, seed_data_generators, seeded_generators
 from feedline.loading.nested import like, map_leaves
 from feedline.loading.rng import Rng
 from feedline.order import derive_seed
@@ -30,7 +30,8 @@ _FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, O
 class BatchBuilder:
     """A builder loads, collates and transforms a step's rows, alike here and in a worker.
 
-    `key` is the seed, mixed with the rank if the ranks have rows of their own.
+    `key` is the seed, mixed with the rank if the ranks have rows of their own. Unless it is
+    `batched`, a step has one row, and its sample takes the place of a batch.
     """
 
     key: int
@@ -40,6 +41,7 @@ class BatchBuilder:
     lengths: bool
     transform: Transform | None
     seed_rows: bool
+    batched: bool = True
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))
@@ -48,8 +50,9 @@ class BatchBuilder:
         """Load a step's batch from a map-style dataset."""
         rows = step.rows.tolist()
         with self.seeded(step):
-            if not (self.seed_rows or wants_seeds(dataset)):
-                return self.build(read_rows(dataset, rows), step)
+            if not (may_seed() and (self.seed_rows or wants_seeds(dataset))):
+                samples = read_rows(dataset, rows) if self.batched else [dataset[rows[0]]]
+                return self.build(samples, step)
             values = step.row_keys(derive_seed(self.key, "rows")).tolist()
             seeds = RowSeeds(values, (step.epoch, step.place), seed_data_generators)
             samples = read_rows(dataset, rows, seeds)
@@ -58,7 +61,10 @@ class BatchBuilder:
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""
-        batch = self.collate_fn(samples) if self.collate_fn else collate(samples, step.rows)
+        if not self.batched:
+            batch = (self.collate_fn or default_convert)(samples[0])
+        else:
+            batch = self.collate_fn(samples) if self.collate_fn else collate(samples, step.rows)
         batch = cast(batch, self.dtypes)
         return batch if self.transform is None else self.transform(batch, self._rng(step, None))
 
@@ -84,6 +90,15 @@ def collate(samples: list[Any], rows: Rows) -> Any:
         return _stacked(samples)
     except _FAILURES as error:
         found = _mismatch(samples, rows.tolist(), "") if isinstance(samples, list) else None
+        if found is None and isinstance(error, RuntimeError):  # Memory, most likely.
+            advice = (
+                " A worker stacks in shared memory. If that is full, enlarge /dev/shm (in Docker, "
+                "with --shm-size), or lower num_workers or prefetch_factor."
+            )
+            raise DataError(
+                f"torch failed to stack samples of one shape: {error}"
+                + (advice if get_worker_info() else "")
+            ) from error
         raise DataError(
             f"The samples cannot be stacked into a batch: {found or error}. Pass a collate_fn "
             "that pads or lists them, or load from a Table, which pads ragged columns."

@@ -100,6 +100,30 @@ def recognise(dataset: Any) -> DataSource:
     )
 
 
+class Contents:
+    """What a dataset's columns were taken from, so that a later change of it can be noticed."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._objects: list[Any] = []
+        self._values: list[Any] = []
+        while reads_like(dataset, Subset):
+            indices, dataset = dataset.indices, dataset.dataset
+            self._objects.append(dataset)
+            if isinstance(indices, np.ndarray | torch.Tensor):
+                self._values.append(np.asarray(indices).tobytes())
+            else:
+                self._values.append(indices if isinstance(indices, range) else list(indices))
+        if isinstance(dataset, TensorDataset):
+            self._objects.extend(dataset.tensors)
+        elif isinstance(dataset, dict):
+            self._values.append(list(dataset))
+            self._objects.extend(dataset.values())
+
+    def same_as(self, other: "Contents") -> bool:
+        ids = [list(map(id, contents._objects)) for contents in (self, other)]
+        return ids[0] == ids[1] and self._values == other._values
+
+
 def _table(table: Table) -> DataSource:
     return DataSource("map", table, len(table), *storage(table))
 

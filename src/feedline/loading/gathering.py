@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, suggest
 from feedline.loading.nested import like, map_leaves
 from feedline.loading.ranks import exchange
 from feedline.order.permutation import Rows
@@ -95,10 +95,15 @@ def _joined(parts: Sequence[Any], pad_value: Any, path: str) -> Any:
                 f"The entries{path} differ between steps: {_form(first)}, and {_form(part)}."
             )
     if isinstance(first, dict):
-        return {k: _joined([p[k] for p in parts], pad_value, f"{path}[{k!r}]") for k in first}
+        return _joined_by_key(parts, list(first), pad_value, path)
     if isinstance(first, tuple):
-        columns = enumerate(zip(*parts, strict=True))
-        return like(first, [_joined(column, pad_value, f"{path}[{i}]") for i, column in columns])
+        joined = _joined_by_key(parts, range(len(first)), pad_value, path)
+        return like(first, list(joined.values()))
+    if isinstance(pad_value, Mapping):
+        raise ArgumentError(
+            f"pad_value has the keys {list(pad_value)}, but the entries{path} are each "
+            f"{_form(first)}. Pass one number for them."
+        )
     if isinstance(first, list):
         return [item for part in parts for item in part]
     if len(widths := sorted({tuple(part.shape[1:]) for part in parts})) > 1:
@@ -110,6 +115,18 @@ def _joined(parts: Sequence[Any], pad_value: Any, path: str) -> Any:
         widest = tuple(map(max, zip(*widths, strict=True)))
         parts = [_padded(part, widest, pad_value) for part in parts]
     return torch.cat(list(parts)) if isinstance(first, torch.Tensor) else np.concatenate(parts)
+
+
+def _joined_by_key(
+    parts: Sequence[Any], keys: Sequence[Any], pad_value: Any, path: str
+) -> dict[Any, Any]:
+    pads = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(keys, pad_value)
+    for key in pads:
+        if key not in keys:
+            raise ArgumentError(
+                f"pad_value names {key!r}, which the entries{path} lack. {suggest(key, keys)}"
+            )
+    return {k: _joined([p[k] for p in parts], pads.get(k), f"{path}[{k!r}]") for k in keys}
 
 
 def _form(part: Any) -> str:

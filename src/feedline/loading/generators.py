@@ -4,8 +4,11 @@ The two ways of seeding decide stored results, so neither may ever change.
 """
 
 import ctypes
+import pickle
 import random
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +18,65 @@ import torch
 _CPU = torch.device("cpu")
 _BLANK_TWISTER = {"key": [0] * 624, "pos": 0}
 _TWISTER_BYTES = 4 * 625
+
+
+class _ThisThread(threading.local):
+    may_seed = True
+    watch: "DrawWatch | None" = None
+
+
+_thread = _ThisThread()
+
+
+def may_seed() -> bool:
+    """Tell whether the user's data code runs under seeded generators in this thread."""
+    return _thread.may_seed
+
+
+def allow_seeding() -> None:
+    """Begin a worker process, which is free to seed whatever thread it was forked from."""
+    _thread.may_seed, _thread.watch = True, None
+
+
+@contextmanager
+def unseeded() -> Iterator[None]:
+    """Within the block, this thread neither seeds nor restores the generators for data code."""
+    before, _thread.may_seed = _thread.may_seed, False
+    try:
+        yield
+    finally:
+        _thread.may_seed = before
+
+
+class DrawWatch:
+    """Tells whether the user's data code `drew` from a loader's seed within a block."""
+
+    def __enter__(self) -> "DrawWatch":
+        self.drew = False
+        self._seeded: bytes | None = None
+        self._outer, _thread.watch = _thread.watch, self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.watch = self._outer
+
+    def start(self) -> None:
+        self._seeded = None if self.drew else self._states()
+
+    def stop(self) -> None:
+        if self._seeded is not None and self._seeded != self._states():
+            self.drew = True
+        self._seeded = None
+
+    def _states(self) -> bytes:
+        numpy_state = np.random.get_state(legacy=False)
+        return pickle.dumps((random.getstate(), numpy_state, torch.get_rng_state().numpy()))
+
+
+def note_draw() -> None:
+    """Report a draw that moves none of this process's global generators."""
+    if _thread.watch is not None:
+        _thread.watch.drew = True
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -29,11 +91,17 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 def seed_data_generators(seed: int) -> None:
     """Seed the CPU's generators for a dataset, a sampler, a `collate_fn` or a transform."""
+    if not _thread.may_seed:
+        return
+    if (watch := _thread.watch) is not None:
+        watch.stop()
     # All three are Mersenne twisters, and the last two read only 32 bits. Equal seeds would give
     # them the same stream.
     random.seed(seed)
     np.random.seed(seed >> 31 & 0xFFFFFFFF)
     torch.default_generator.manual_seed(seed)
+    if watch is not None:
+        watch.start()
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -81,8 +149,15 @@ class seeded_generators(borrowed_generators):
         self._seed = seed
 
     def __enter__(self) -> None:
-        super().__enter__()
-        seed_data_generators(self._seed)
+        if _thread.may_seed:
+            super().__enter__()
+            seed_data_generators(self._seed)
+
+    def __exit__(self, *exception: object) -> None:
+        if _thread.may_seed:
+            if _thread.watch is not None:
+                _thread.watch.stop()
+            super().__exit__()
 
 
 def _borrow_numpy() -> Callable[[], None]:

@@ -1,23 +1,33 @@
 """Datasets that can only be read from start to end. Offsets count the rows read."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, graph_settings
 
+from feedline.loading.bookmarks import Bookmark, Cursor, Stream, StreamStep
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.devices import BatchStream
-from feedline.loading.generators import seed_data_generators, seeded_generators
-from feedline.loading.workers import PickledBatch, Workers, one_pass
+from feedline.loading.failures import Failed
+from feedline.loading.generators import (
+    DrawWatch,
+    note_draw,
+    seed_data_generators,
+    seeded_generators,
+)
+from feedline.loading.workers import PickledBatch, WorkerPool, Workers
 from feedline.order import derive_seed
 from feedline.order.plans import nothing_to_repeat
-from feedline.order.steps import Position, RankShare, Span, Step
+from feedline.order.steps import Position, RankShare, Span
 
-ReadEpoch = Callable[[int, int], BatchStream]
+Parts = list[tuple[StreamStep, Any]]
+"""This rank's part of one global batch: a step and a batch for each micro-batch."""
+
+ReadEpoch = Callable[[int, int, Bookmark | None], Iterator[Parts]]
 """A function that yields an epoch from an offset, with fillers. Its last batch may run on."""
 
 
@@ -33,100 +43,150 @@ class StreamBatcher:
     fills: bool
     share: RankShare
 
-    def step(self, spans: Sequence[Span]) -> Step | None:
-        """Return the step for the rows at `spans`, or None if they are too few."""
+    def steps(self, spans: Sequence[Span], *, short: bool = False) -> list[StreamStep]:
+        """Return the steps for the rows at `spans`, if they are enough or may be `short`."""
         count = sum(span.stop - span.start for span in spans)
-        if count < (self.batch_size if self.drop_last or self.fills else 1):
-            return None
+        if count < (self.batch_size if (self.drop_last or self.fills) and not short else 1):
+            return []
         pieces = [np.arange(span.start, span.stop, dtype=np.int64) for span in spans]
-        step = Step(spans[0].epoch, 0, np.concatenate(pieces), spans[0].start, spans[-1].stop)
+        step = StreamStep(spans[0].epoch, 0, np.concatenate(pieces), spans[0].start, spans[-1].stop)
         step.spans = tuple(spans) if len(spans) > 1 else ()
-        return self.share.narrow(step)
+        return self.share.split(step)
 
 
-def numbered(read: ReadEpoch, start: Position, *, repeat: bool, even: bool) -> BatchStream:
+def numbered(
+    read: ReadEpoch, start: Position, bookmark: Bookmark | None, *, repeat: bool, even: bool
+) -> BatchStream:
     """Number the steps of one pass. It reads a batch ahead, to recognise an epoch's last."""
     position = start
     while True:
-        feed = read(position.epoch, position.offset)
+        feed, bookmark = read(position.epoch, position.offset, bookmark), None
         if (ahead := next(feed, None)) is None:
             if repeat and not position.offset:
                 raise nothing_to_repeat()
             position = Position(position.epoch + 1, 0, position.step)
         while ahead is not None:
-            (step, batch), ahead = ahead, next(feed, None)
-            step.step = position.step
-            step.last = ahead is None or ahead[0].epoch > step.after().epoch
+            parts, ahead = ahead, next(feed, None)
+            last = ahead is None or ahead[0][0].epoch > parts[0][0].after().epoch
+            for step, batch in parts:
+                step.step, step.last = position.step, last
+                if even or step.weight:
+                    yield step, batch
             position = step.after()
-            if even or step.weight:
-                yield step, batch
         if not repeat:
             return
 
 
 def read_samples(
-    dataset: Any, batcher: StreamBatcher, builder: BatchBuilder, epoch: int, offset: int
-) -> BatchStream:
+    dataset: Any,
+    batcher: StreamBatcher,
+    builder: BatchBuilder,
+    epoch: int,
+    offset: int,
+    bookmark: Bookmark | None,
+) -> Iterator[Parts]:
     """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
-    size, samples, place = batcher.batch_size, None, 0
+    size, stream = batcher.batch_size, None
+    cursor = bookmark.cursors[0] if bookmark else None
+    place = offset if cursor else 0
     held: list[Any] = []
     spans: list[Span] = []
+    parts: Parts = []
+    failed = None
     while True:
         # Rows are skipped in the pieces in which they were read, since each piece has a seed.
-        count = ((offset - place) % size or size) if place < offset else size - len(held)
+        skipping = place < offset
+        count = ((offset - place) % size or size) if skipping else size - len(held)
         with seeded_generators(derive_seed(builder.key, "stream", epoch, place)):
-            if samples is None:
-                samples = _begin(dataset, builder, epoch)
-            pulled = list(islice(samples, count))
-            if pulled and place >= offset:
+            if stream is None:
+                stream = Stream(dataset, epoch, cursor, midway=place > 0)
+                samples = _seeded_rows(stream.samples, builder, epoch, place)
+            pulled, failed = _pull(samples, count, failed)
+            ended, place = len(pulled) < count, place + len(pulled)
+            if pulled and not skipping:
                 held += pulled
-                spans.append(Span(epoch, place, place + len(pulled)))
-            if (step := batcher.step(spans)) is not None:
-                if batcher.share.world_size > 1:
-                    seed_data_generators(builder.batch_seed(step))
-                batch = builder.build(held[step.skipped :][: len(step.rows)], step)
-        if step is not None:
-            held, spans = [], []
-            yield step, batch
-        place += len(pulled)
-        if len(pulled) < count:
-            if not (batcher.fills and place):
-                return
-            epoch, offset, samples, place = epoch + 1, 0, None, 0
-
-
-def _begin(dataset: Any, builder: BatchBuilder, epoch: int) -> Iterator[Any]:
-    if hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
-    samples, place, end = iter(dataset), 0, object()
-    if not builder.seed_rows:
-        yield from samples
-        return
-    while True:
-        seed_data_generators(derive_seed(builder.key, "stream row", epoch, place))
-        if (sample := next(samples, end)) is end:
+                spans.append(Span(epoch, place - len(pulled), place))
+            if steps := batcher.steps(spans, short=failed is not None):
+                parts = [(step, failed or _build(held, step, batcher, builder)) for step in steps]
+            # Rows that are dropped at an epoch's end are behind its last batch too.
+            if steps or (parts and ended and not batcher.fills):
+                parts[-1][0].bookmark = stream.bookmark(place, ended=ended)
+        if failed is not None and skipping and ended:
+            failed.reraise()  # It did not fail there before, or the position would not lie beyond.
+        if steps:
+            yield parts
+        if steps or place == offset:
+            held, spans, failed = [], [], None
+        if ended and cursor and not place:
+            cursor = stream = None  # The state was that of an epoch's end, which is now passed.
+        elif ended and batcher.fills and place:
+            epoch, offset, place, cursor, stream = epoch + 1, 0, 0, None, None
+        elif ended:
             return
-        yield sample
-        place += 1
+
+
+def _seeded_rows(
+    samples: Iterator[Any], builder: BatchBuilder, epoch: int, start: int
+) -> Iterator[Any]:
+    def read(place: int) -> Any:
+        seed_data_generators(derive_seed(builder.key, "stream row", epoch, place))
+        return next(samples)
+
+    # Unlike a generator, a map goes on after an error.
+    return map(read, itertools.count(start)) if builder.seed_rows else samples
+
+
+def _pull(
+    samples: Iterator[Any], count: int, failed: Failed | None
+) -> tuple[list[Any], Failed | None]:
+    """Return up to `count` samples and the first failure, which takes the place of a row."""
+    pulled: list[Any] = []
+    while True:
+        try:
+            pulled.extend(itertools.islice(samples, count - len(pulled)))
+        except Exception as error:
+            pulled.append(None)
+            failed = failed or Failed(error)
+        else:
+            return pulled, failed
+
+
+def _build(held: list[Any], step: StreamStep, batcher: StreamBatcher, builder: BatchBuilder) -> Any:
+    if not batcher.share.is_whole:
+        seed_data_generators(builder.batch_seed(step))
+    try:
+        return builder.build(held[step.skipped :][: len(step.rows)], step)
+    except Exception as error:
+        return Failed(error)
 
 
 class StreamPool:
     """Workers that each batch their own copy of an iterable dataset, and take turns."""
 
     def __init__(self, workers: Workers, stream: "StreamDataset", seed: int, pin: bool) -> None:
-        self._stream = stream
-        self._loader = workers.loader(stream, stream.dataset, seed, pin)
+        self._stream, self._size = stream, workers.num_workers
+        self._pool = WorkerPool(workers, stream, stream.dataset, seed, pin)
 
-    def __call__(self, epoch: int, offset: int) -> BatchStream:
-        self._stream.epoch[0] = epoch
-        place = 0
-        for step, batch in one_pass(self._loader):
-            # Each worker has counted its own rows only.
-            shift = place - step.place
-            step.rows, step.place, step.end = step.rows + shift, place, step.end + shift
-            place = step.end
-            if step.place >= offset:
-                yield step, batch
+    def __call__(self, epoch: int, offset: int, bookmark: Bookmark | None) -> Iterator[Parts]:
+        # A worker's copy is new at the start of an epoch, so no state leads from one to the next.
+        bookmark = bookmark if offset else None
+        cursors = list(bookmark.cursors) if bookmark else [None] * self._size
+        place = offset if bookmark else 0
+        self._stream.epoch[0], self._stream.bookmark = epoch, bookmark
+        for worker, drew, parts in self._pool.one_pass(fresh=bookmark is not None):
+            if drew:
+                note_draw()
+            for step, _ in parts:
+                # Each worker has counted its own rows only.
+                shift = place - step.place
+                step.rows, step.place, step.end = step.rows + shift, place, step.end + shift
+                if step.bookmark is not None:
+                    cursors[worker] = step.bookmark.cursors[0]
+                    step.bookmark = Bookmark(tuple(cursors), (worker + 1) % self._size)
+            if parts:
+                place = step.end
+                if step.place >= offset:
+                    yield parts
 
 
 class StreamDataset(IterableDataset[Any]):
@@ -136,17 +196,49 @@ class StreamDataset(IterableDataset[Any]):
         self.dataset, self._batcher, self._builder = dataset, batcher, builder
         # Shared memory, so that persistent workers see each new epoch.
         self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
+        self.bookmark: Bookmark | None = None
 
     def __iter__(self) -> Iterator[PickledBatch]:
-        builder, info = self._builder, get_worker_info()
-        if info is not None and info.id:
-            builder = replace(builder, key=derive_seed(builder.key, "worker", info.id))
-        epoch = int(self.epoch)
-        for step, batch in read_samples(self.dataset, self._batcher, builder, epoch, 0):
-            if step.epoch > epoch:
+        info: Any = get_worker_info()
+        bookmark, self.bookmark = self.bookmark, None
+        if bookmark is not None and info.id < bookmark.turn:
+            yield PickledBatch((info.id, False, []))  # torch begins with worker 0, so this passes.
+        feed = self._read(info.id, bookmark.cursors[info.id] if bookmark else None)
+        with DrawWatch() as watch:
+            parts = next(feed, None)
+        while parts is not None:
+            yield _pickled(info.id, watch.drew, parts)
+            parts = next(feed, None)
+
+    def _read(self, worker: int, cursor: Cursor | None) -> Iterator[Parts]:
+        if cursor is not None and cursor.ended:
+            return
+        builder, epoch = self._builder, int(self.epoch)
+        if isinstance(self.dataset, IterDataPipe):
+            # The workers shard a pipe after it shuffles, so they must shuffle it alike.
+            shared = torch.Generator().manual_seed(derive_seed(builder.key, "pipe", epoch))
+            graph_settings.apply_random_seed(self.dataset, shared)
+        if worker:
+            builder = replace(builder, key=derive_seed(builder.key, "worker", worker))
+        offset, own = (cursor.rows, Bookmark((cursor,))) if cursor else (0, None)
+        for parts in read_samples(self.dataset, self._batcher, builder, epoch, offset, own):
+            if parts[0][0].epoch > epoch:
                 return
             # No position could say how far each worker has read into the next epoch to fill its
             # last batch, so that epoch starts afresh.
-            if step.spans:
-                step.end, step.spans = step.spans[0].stop, ()
-            yield PickledBatch((step, batch))
+            for step, _ in parts:
+                if step.spans:
+                    step.end, step.spans = step.spans[0].stop, ()
+                    step.bookmark = step.bookmark and Bookmark(
+                        (Cursor(step.end, True, None, None),)
+                    )
+            yield parts
+
+
+def _pickled(worker: int, drew: bool, parts: Parts) -> PickledBatch:
+    parts = [(step, b.sent_from(worker) if isinstance(b, Failed) else b) for step, b in parts]
+    try:
+        return PickledBatch((worker, drew, parts))
+    except Exception as error:
+        failed = Failed.in_worker(worker, error)
+        return PickledBatch((worker, drew, [(step, failed) for step, _ in parts]))

@@ -1,28 +1,36 @@
 """The Loader: a thin shell that holds a position in a pure order."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import chain, islice
+from types import GenericAlias
 from typing import Any, Protocol
 
 import torch
 
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, StateMismatch
 from feedline.loading import gathering, state
+from feedline.loading.attributes import SamplerView, attributes_of, with_attributes
 from feedline.loading.builder import Collate, Transform, parse_dtypes
-from feedline.loading.datasets import length_of, recognise
+from feedline.loading.counting import counted
+from feedline.loading.datasets import Contents, length_of, recognise
 from feedline.loading.devices import BatchStream, parse_device
+from feedline.loading.failures import Failed
 from feedline.loading.options import Options, Order
 from feedline.loading.ordering import RankLayout, choose_ordering, identify, lay_out
-from feedline.loading.passes import Lookahead, Pass, visited
+from feedline.loading.passes import LoaderIterator, Lookahead, Pass, visited
 from feedline.loading.progress import Current, Progress
 from feedline.loading.ranks import detect_device
 from feedline.loading.reading import BatchReader, check_source
-from feedline.loading.workers import Workers, require_reproducible
+from feedline.loading.seeds import Default, choose_seed, default_streams, shared_seed
+from feedline.loading.threads import HomeThread, thread_warning
+from feedline.loading.workers import Workers
 from feedline.order.inputs import whole
+from feedline.order.plans import RowPlan
 from feedline.order.steps import Position
+from feedline.table import Table
 
 
 class NoLength(ArgumentError, TypeError):
@@ -31,13 +39,6 @@ class NoLength(ArgumentError, TypeError):
 
 class NoBatchYet(ArgumentError, AttributeError):
     """No batch was delivered yet. Tools that inspect a loader pass over an AttributeError."""
-
-
-@dataclass(frozen=True)
-class EpochSetter:
-    """The `loader.sampler` on which frameworks call `set_epoch`."""
-
-    set_epoch: Callable[[int], None]
 
 
 class Watcher(Protocol):
@@ -52,24 +53,53 @@ class Watcher(Protocol):
 class Loader:
     """Batches that are the same on any number of ranks, from a position that can be saved.
 
-    `batch_size` counts one rank's rows, and `global_batch_size` those of all ranks. An epoch's
-    order depends on `seed`, the epoch and the data alone, and each pass is the next epoch. The
-    rank and the device are looked up on use. docs/loader.md describes every argument.
+    `batch_size` counts one rank's rows, and `global_batch_size` those of all ranks. With both,
+    each global batch comes as micro-batches. An epoch's order depends on `seed`, the epoch and the
+    data alone, and each pass is the next epoch. The rank and the device are looked up on use.
+    docs/loader.md describes every argument.
 
     >>> loader = Loader({"x": [0, 1, 2, 3, 4]}, global_batch_size=4, rank=1, world_size=2)
     >>> [(batch["x"].tolist(), loader.current.weight) for batch in loader]
     [([2, 3], 1.0), ([4], 0.0)]
     """
 
+    # As on a DataLoader, these can be read, and set between passes.
+    collate_fn: Collate
+    drop_last: bool
+    pin_memory: bool
+    pin_memory_device: str
+    num_workers: int
+    worker_init_fn: Callable[[int], None] | None
+    timeout: float
+    multiprocessing_context: Any
+    prefetch_factor: int | None
+    persistent_workers: bool
+
+    generator: torch.Generator | None = None
+    in_order = True
+
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)
+
     def __init__(
         self,
         dataset: Any,
-        batch_size: int | None = None,
-        shuffle: bool = False,
+        batch_size: int | Default | None = Default.OMITTED,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Collate | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
         *,
         global_batch_size: int | None = None,
-        seed: int = 0,
-        drop_last: bool = False,
+        count: Callable[[Any], Any] | None = None,
+        seed: int | Default | None = Default.OMITTED,
         order: Order | None = None,
         repeat: bool = False,
         even: bool = True,
@@ -84,21 +114,24 @@ class Loader:
         group: Any = None,
         sharded: bool | None = None,
         seed_rows: bool = False,
-        sampler: Iterable[Any] | None = None,
-        batch_sampler: Iterable[Iterable[Any]] | None = None,
-        collate_fn: Collate | None = None,
-        num_workers: int = 0,
-        worker_init_fn: Callable[[int], None] | None = None,
-        pin_memory: bool = False,
         pin_memory_device: str = "",
-        timeout: float = 0,
-        multiprocessing_context: Any = None,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
         in_order: bool = True,
-        generator: None = None,
     ) -> None:
-        require_reproducible(generator, in_order)
+        if not in_order:
+            raise ArgumentError(
+                "in_order=False would let the workers' speed decide the order. Leave it out, and "
+                "raise prefetch_factor to ride out slow batches."
+            )
+        batching = (batch_size, global_batch_size, batch_sampler, order)
+        batched = any(given is not None for given in batching) or isinstance(
+            recognise(dataset).samples, Table
+        )
+        # torch's default of 1 is what code passes on that does not know of the batch sampler.
+        if isinstance(batch_size, Default) or (batch_sampler is not None and batch_size == 1):
+            batch_size = None
+        chosen, drawn = choose_seed(seed, generator, batch_sampler if sampler is None else sampler)
         workers = Workers(
             num_workers,
             worker_init_fn,
@@ -111,8 +144,8 @@ class Loader:
         options = Options(
             batch_size=batch_size,
             global_batch_size=global_batch_size,
-            shuffle=shuffle,
-            seed=seed,
+            shuffle=shuffle or False,
+            seed=chosen,
             drop_last=drop_last,
             order=order,
             repeat=repeat,
@@ -133,19 +166,31 @@ class Loader:
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             workers=workers,
+            count=count,
+            batched=batched,
+            seed_is_drawn=drawn,
+            seed_is_shared=not drawn,
         )
         self.__setstate__((dataset, options, Progress(endless=options.repeat)))
+        self.generator = generator
+        self._home.claim()
+        self._may_repeat = isinstance(seed, Default) and not drawn
 
     def __getstate__(self) -> tuple[Any, Options, Progress]:
+        self._adopt_attributes()
         return self._dataset, self._options, self._progress
 
     def __setstate__(self, parts: tuple[Any, Options, Progress]) -> None:
         self._dataset, self._options, self._progress = parts
         self._examine()
+        self._show_attributes()
         self._reader: BatchReader | None = None
-        self._pass: Pass | None = None
         self._ahead: Lookahead | None = None
+        self._pass: Pass | None = None  # The one that delivered last.
+        self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
+        self._home = HomeThread()
+        self._may_repeat = False
 
     @property
     def dataset(self) -> Any:
@@ -153,19 +198,20 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        """The number of this rank's rows in a full batch, or None if the order decides that."""
-        if self._options.batch_size is not None:
+        """The number of this rank's rows in a full batch, or None if no size decides that."""
+        if self._options.batch_size is not None or not self._options.batched:
             return self._options.batch_size
         layout = self._layout()
         return layout.batch_size and layout.share.count(layout.batch_size)
 
     @property
-    def sampler(self) -> EpochSetter:
-        return EpochSetter(self.set_epoch)
+    def sampler(self) -> SamplerView:
+        return SamplerView(self.set_epoch, self._count_rows, self._rows, self._options.sampler)
 
     @property
-    def batch_sampler(self) -> None:
-        """It is None, since the loader forms its own batches. Lightning reads it to validate."""
+    def batch_sampler(self) -> Any:
+        """The one that was given. Without one, the loader forms its batches itself."""
+        return self._options.batch_sampler
 
     @property
     def device(self) -> torch.device:
@@ -185,13 +231,14 @@ class Loader:
         """The batch last delivered."""
         if self._pass is None or (step := self._pass.delivered) is None:
             raise NoBatchYet("No batch has been delivered yet. Read current inside the loop.")
-        return Current(step.epoch, step.step, step.real_rows.copy(), step.weight)
+        weight = step.weight if self._pass.weight is None else self._pass.weight
+        return Current(step.epoch, step.step, step.real_rows.copy(), weight, step.sync)
 
     def __len__(self) -> int:
-        """The number of steps that this rank takes in an epoch."""
+        """The number of batches that this rank gets in an epoch."""
         if self._options.repeat:
             raise NoLength("A loader with repeat=True never ends, so it has no length.")
-        layout = self._measured_layout()
+        layout = self._announced_layout()
         if (length := layout.plan.length(layout.share)) is None:
             raise NoLength("The loader has no length: its dataset or sampler does not tell one.")
         return length
@@ -200,48 +247,70 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        layout, progress = self._measured_layout(), self._progress
+        self._home.claim()
+        return LoaderIterator(self._deliver(), self.__len__)
+
+    def _deliver(self) -> Generator[Any, None, None]:
+        layout, progress = self._fresh_layout(), self._progress
         if layout.world_size > 1 and progress.skips and self._pass and self._pass.left_after_one:
             warnings.warn(
                 f"A pass was left after one batch, so rank {layout.rank} goes on with the next "
                 "epoch. If only some ranks did that, they are now out of step. "
                 "To look at a batch, use loader.peek().",
-                stacklevel=2,
+                stacklevel=3,
             )
         this = Pass(layout, layout.numbered(progress.next_start()))
         if progress.nothing_left:
             progress.begin(this.start)
             return
-        feed = self._open(this)
-        # Until the first batch is there, nothing has moved: a failure leaves the position alone.
-        first = list(islice(feed, 1))
-        progress.begin(this.start)
-        self._pass = this
-        for step, batch in chain(_drained(first), feed):
-            if self._watcher is not None:
-                self._watcher.before_batch()
-            this.delivered = progress.delivered = step
-            yield batch
+        for step, batch in self._open(this):
+            if type(batch) is Failed:  # It moves nothing, so even a first batch can be tried again.
+                if step.sync and self._newest is this:
+                    progress.within = 0
+                yield batch
+                continue
             if self._pass is not this:
-                raise ArgumentError(
-                    f"The pass over epoch {step.epoch} cannot go on, since another has begun. "
-                    "Use a second Loader for a loop inside a loop, or peek() to see a batch."
-                )
+                self._turn_to(this)
+            if self._newest is this:
+                if self._watcher is not None and not progress.within:
+                    self._watcher.before_batch()
+                if step.sync:
+                    progress.delivered, progress.within = step, 0
+                else:
+                    progress.within += 1
+            this.delivered = step
+            yield batch
+        self._turn_to(this)
         this.ended = True
-        progress.finish(this.start.epoch)
+        if self._newest is this:
+            progress.finish(this.start.epoch)
+
+    def _turn_to(self, this: Pass) -> None:
+        if this.delivered is None:
+            self._progress.begin(this.start)
+            self._newest = this
+        self._pass = this
 
     def peek(self) -> Any:
         """Return the next batch without moving the position."""
-        start = self._layout().numbered(self._progress.position)
+        start, within = (
+            self._fresh_layout().numbered(self._progress.position),
+            self._progress.within,
+        )
+        if within and self._ordering.looks_ahead:
+            raise ArgumentError(
+                "Data that is read only once cannot be peeked at between the micro-batches of a "
+                "global batch. Call peek() where current.sync is true."
+            )
         for position in (start, Position(start.epoch + 1, 0, start.step)):
             if self._ordering.looks_ahead:
-                found = self._lookahead(position).show()
+                found = next(self._guarded(iter(self._lookahead(position).show, None)), None)
             else:
                 sampled = self._ordering.sampled
                 with sampled.untouched() if sampled else nullcontext():
-                    found = next(self._read().peek(position), None)
+                    found = next(self._guarded(self._read().peek(position, within)), None)
             if found is not None:
-                return found[1]
+                return found[1].reraise() if isinstance(found[1], Failed) else found[1]
         raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
 
     def seek(self, step: int) -> None:
@@ -256,29 +325,52 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`, or at a restored position in it."""
-        self._progress.set_epoch(whole("epoch", epoch, 0))
+        self._progress.set_epoch(epoch := whole("epoch", epoch, 0))
+        sized_stream = self._source.kind == "iterable" and self._length is not None
+        if sized_stream and hasattr(self._dataset, "set_epoch"):  # Its length may depend on that.
+            self._dataset.set_epoch(epoch)
+            self._ahead = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the batch last delivered, as a few JSON values."""
-        layout = self._layout()
-        return state.dump(self._identity(layout), layout.numbered(self._progress.position))
+        """Return the position after the global batch last delivered, as a few JSON values.
+
+        They include the state of an iterable dataset that has a `state_dict` of its own.
+        """
+        layout, progress = self._layout(), self._progress
+        position = layout.numbered(progress.position)
+        return state.dump(self._identity(layout), position, progress.bookmark, layout.shard)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start the next pass at the first row that the saved loader had not delivered."""
-        layout = self._layout()
-        position = state.load(
-            state_dict,
-            self._identity(layout),
-            extent=layout.plan.extent if layout.shards == 1 and self._ordering.pure else None,
-            needs_batch_size=self._ordering.needs_batch_size,
-        )
-        self._progress.restore(position)
+        before = self._options
+        try:
+            if before.seed_is_drawn:
+                self._adopt_seed(state.seed_of(state_dict))
+            layout = self._layout()
+            identity = self._identity(layout)
+            position = state.load(
+                state_dict,
+                identity,
+                extent=layout.plan.extent if layout.shards == 1 and self._ordering.pure else None,
+                needs_batch_size=self._ordering.needs_batch_size,
+            )
+            bookmark = state.bookmark_of(state_dict, identity, layout.shard)
+        except StateMismatch:
+            if self._options is not before:
+                self._options = before
+                self._examine()
+            raise
+        self._progress.restore(position, bookmark)
+        self._may_repeat = False
+        if bookmark is not None:
+            self._ahead = None
 
     def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
-        """Join an entry for each step of a pass into one result per row, in the dataset's order.
+        """Join an entry for each batch of a pass into one result per row, in the dataset's order.
 
         An entry is a tensor, a list with an item for each row, or a dict or tuple of those. All
-        ranks must make this call, and all get the whole result, on the CPU.
+        ranks must make this call, and all get the whole result, on the CPU. `pad_value` is one
+        number, or a dict of them by key.
         """
         options, ordering, is_map = self._options, self._ordering, self._source.kind == "map"
         outputs = list(outputs)
@@ -294,14 +386,61 @@ class Loader:
         )
 
     def _examine(self) -> None:
-        self._source = recognise(self._dataset)
-        check_source(self._source, self._options)
+        self._recognise()
         self._ordering = choose_ordering(self._source, self._options)
         self._length = None if self._source.size is None else length_of(self._dataset)
         self._laid_out: RankLayout | None = None
 
+    def _recognise(self) -> None:
+        source = recognise(self._dataset)
+        self._contents = None if source.columns is None else Contents(self._dataset)
+        if not self._options.batched:
+            source = replace(source, columns=None, selection=None)
+        check_source(source, self._options)
+        self._source, self._reader, self._ahead = source, None, None
+
+    def _show_attributes(self) -> None:
+        self._shown = attributes_of(self._options)
+        vars(self).update(self._shown)
+
+    def _adopt_attributes(self) -> None:
+        own = vars(self)
+        if changed := {name: own[name] for name, v in self._shown.items() if own[name] != v}:
+            options = with_attributes(self._options, changed)
+            check_source(self._source, options)
+            self._options = options
+            self._show_attributes()
+            # Examining a sampler anew would forget how many passes it has made.
+            if self._ordering.sampled is None or "drop_last" in changed:
+                self._examine()
+            else:
+                self._recognise()
+
+    def _adopt_seed(self, seed: int) -> None:
+        self._options = replace(self._options, seed=seed, seed_is_shared=True)
+        self._examine()
+
+    def _fresh_layout(self) -> RankLayout:
+        """Return the layout for a new pass, which sees whatever has changed since the last."""
+        self._measured_layout()
+        if self._contents is not None and not self._contents.same_as(Contents(self._dataset)):
+            if self._ordering.sampled is None:
+                self._examine()
+            else:
+                self._recognise()
+        return self._layout()
+
+    def _announced_layout(self) -> RankLayout:
+        """Return the layout, with the length that an epoch chosen for the next pass will have."""
+        chosen, sampled = self._progress.chosen, self._ordering.sampled
+        layout = self._measured_layout()
+        if chosen is None or sampled is None:
+            return layout
+        return replace(layout, plan=replace(layout.plan, extent=sampled.extent_in(chosen.epoch)))
+
     def _measured_layout(self) -> RankLayout:
         """Return the layout, made anew if the dataset or the sampler has changed its length."""
+        self._adopt_attributes()
         layout, sampled = self._laid_out, self._ordering.sampled
         if self._length is not None and length_of(self._dataset) != self._length:
             self._examine()
@@ -310,13 +449,34 @@ class Loader:
         return self._layout()
 
     def _layout(self) -> RankLayout:
-        layout, ranks = self._laid_out, self._options.ranks()
+        ranks = self._options.ranks()
+        if ranks[1] > 1 and not self._options.seed_is_shared:
+            self._adopt_seed(shared_seed(self._options.seed, ranks[1], self._options.group))
+        layout = self._laid_out
         if layout is None or (layout.rank, layout.world_size) != ranks:
             layout = self._laid_out = lay_out(self._ordering, self._options, *ranks)
             # A step lies elsewhere once more ranks make the global batch larger.
             if (sought := self._progress.sought) is not None:
                 self.seek(sought)
         return layout
+
+    def _rows(self) -> Iterator[Any]:
+        if self._source.kind != "map":
+            raise NoLength("An iterable dataset has no sampler to list its rows.")
+        layout, sampled = self._fresh_layout(), self._ordering.sampled
+        with sampled.untouched() if sampled else nullcontext():
+            rows = layout.rows(self._progress.position.epoch)
+            first = list(islice(rows, 1))
+        return chain(first, rows)
+
+    def _count_rows(self) -> int:
+        layout = self._announced_layout()
+        if (extent := layout.plan.extent) is None:
+            raise NoLength("The sampler has no length: the dataset or sampler does not tell one.")
+        if not isinstance(layout.plan, RowPlan):
+            return sum(1 for _ in self._rows())
+        full, rest = divmod(extent, layout.plan.batch_size)
+        return full * layout.share.count(layout.plan.batch_size) + layout.share.count(rest)
 
     def _read(self) -> BatchReader:
         reader, layout, device = self._reader, self._layout(), self.device
@@ -325,18 +485,36 @@ class Loader:
         return reader
 
     def _open(self, this: Pass) -> BatchStream:
-        is_map, start = self._source.kind == "map", this.start
-        feed = self._lookahead(start) if self._ordering.looks_ahead else self._read().feed(start)
-        if self._ordering.pure or self._options.repeat:
+        options, ordering, start = self._options, self._ordering, this.start
+        feed = self._guarded(
+            self._lookahead(start) if ordering.looks_ahead else self._read().feed(start, None)
+        )
+        if self._may_repeat:
+            self._may_repeat, sampled = False, ordering.sampled
+            shuffled = options.shuffle or options.order or (sampled and sampled.shuffles)
+            stream = ordering.name, self._source.size, this.layout.rank, start.epoch, start.offset
+            feed = default_streams.noting(feed, stream, shuffled=bool(shuffled))
+        if not (ordering.pure or options.repeat):
+            is_map = self._source.kind == "map"
+            feed = this.tracing(feed, consecutive=not is_map, limit=self._source.size)
+        return feed if options.count is None else counted(feed, this, options.count, options.group)
+
+    def _guarded(self, feed: BatchStream) -> BatchStream:
+        options, sampled = self._options, self._ordering.sampled
+        seeds = self._source.columns is None or options.transform or options.collate_fn
+        if not (seeds or sampled):
             return feed
-        return this.tracing(feed, consecutive=not is_map, limit=self._source.size)
+        warning = thread_warning(
+            data=bool(seeds) and not options.workers.num_workers,
+            sampler=sampled is not None and sampled.is_custom,
+        )
+        return self._home.guarding(feed, warning)
 
     def _lookahead(self, start: Position) -> Lookahead:
         ahead, layout = self._ahead, self._layout()
         if ahead is None or ahead.layout is not layout or not ahead.stands_at(start):
-            ahead = self._ahead = Lookahead(
-                self._read().feed(start), layout, start, self._options.repeat
-            )
+            feed = self._read().feed(start, self._progress.bookmark_at(start))
+            ahead = self._ahead = Lookahead(feed, layout, start, self._options.repeat)
         return ahead
 
     def _identity(self, layout: RankLayout) -> state.Identity:
@@ -345,9 +523,3 @@ class Loader:
 
 def watch(loader: Loader, watcher: Watcher | None) -> None:
     loader._watcher = watcher
-
-
-def _drained(items: list[Any]) -> Iterator[Any]:
-    """Give the items away, so that the first batch is not kept for a whole pass."""
-    while items:
-        yield items.pop()

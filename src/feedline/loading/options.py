@@ -1,6 +1,6 @@
 """A loader's arguments, and the checks that need no look at the data."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,6 @@ Order = Weighted | Grouped | Bucketed | Blocks
 _NUMBERS = {"batch_size": 1, "global_batch_size": 1, "rank": 0, "world_size": 1}
 _FLAGS = ("shuffle", "drop_last", "repeat", "even", "lengths", "seed_rows", "resident")
 _CONTRADICTIONS = {
-    ("batch_size", "global_batch_size"): "the first counts one rank's rows, the second all ranks'",
     ("sampler", "shuffle"): "a sampler sets the order itself",
     ("sampler", "order"): "a sampler sets the order itself",
     **{
@@ -36,7 +35,10 @@ _CONTRADICTIONS = {
 
 @dataclass(frozen=True)
 class Options:
-    """The checked arguments of a `Loader`. `device` is None if the launcher chooses it."""
+    """The checked arguments of a `Loader`. `device` is None if the launcher chooses it.
+
+    The fields with defaults are missing from the pickles of earlier releases.
+    """
 
     batch_size: int | None
     global_batch_size: int | None
@@ -62,6 +64,10 @@ class Options:
     collate_fn: Collate | None
     pin_memory: bool
     workers: Workers
+    count: Callable[[Any], Any] | None = None
+    batched: bool = True
+    seed_is_drawn: bool = False
+    seed_is_shared: bool = True
 
     def __post_init__(self) -> None:
         # NumPy's integers become Python's, since they end up in a state of JSON values.
@@ -76,6 +82,11 @@ class Options:
                 raise ArgumentError(
                     f"{self.show(one)} contradicts {self.show(other)}: {reason}. Leave one out."
                 )
+        if self.count is not None and not self.even:
+            raise ArgumentError(
+                "count= contradicts even=False: the counts are summed over all ranks, so each "
+                "must take every step. Leave one out."
+            )
         if self.rank is not None and self.world_size is not None:
             self.ranks()
 
@@ -83,6 +94,10 @@ class Options:
     def fills(self) -> bool:
         """Whether an iterable dataset's last batch of an epoch is filled up from the next."""
         return self.repeat and not self.drop_last
+
+    @property
+    def micro_batch_size(self) -> int | None:
+        return None if self.global_batch_size is None else self.batch_size
 
     def given(self) -> dict[str, Any]:
         """Return the arguments that are neither None nor False."""
@@ -120,7 +135,7 @@ class Options:
             object.__setattr__(self, name, bool(flag))
         if self.sharded not in (True, False, None):
             raise ArgumentError(f"sharded must be True, False or None, not {self.sharded!r:.80}.")
-        for name in ("transform", "collate_fn"):
+        for name in ("transform", "collate_fn", "count"):
             if (function := getattr(self, name)) is not None and not callable(function):
                 raise ArgumentError(f"{name} must be a function, not {function!r:.80}.")
         if self.transform is not None:

@@ -1,7 +1,8 @@
 """Choosing a loader's order from its arguments, and laying it out on one rank."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from feedline.errors import ArgumentError
 from feedline.loading.datasets import DataSource
@@ -53,6 +54,10 @@ class RankLayout:
     share: RankShare
     key: int
 
+    @property
+    def shard(self) -> int:
+        return self.rank if self.shards > 1 else 0
+
     def numbered(self, position: Position) -> Position:
         """Return `position` with its step number for `seek`, where the plan can work that out."""
         step = self.plan.step_at(position.epoch, position.offset)
@@ -60,6 +65,13 @@ class RankLayout:
 
     def steps(self, start: Position) -> Iterator[Step]:
         return self.share.of(self.plan.walk(start))
+
+    def rows(self, epoch: int) -> Iterator[Any]:
+        """Yield this rank's rows in an epoch, as a sampler would: before any is dropped."""
+        plan = replace(self.plan, repeat=False)
+        plan = replace(plan, drop_last=False) if isinstance(plan, RowPlan) else plan
+        for step in self.share.of(plan.walk(Position(epoch))):
+            yield from step.real_rows.tolist()
 
 
 def choose_ordering(source: DataSource, options: Options) -> Ordering:
@@ -95,11 +107,13 @@ def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) ->
             "must when each rank has rows of its own. Choose a multiple, or pass batch_size=."
         )
     size = size and size // shards
+    micro = options.micro_batch_size
     if shards > 1:
-        share, key = RankShare(), derive_seed(options.seed, "shard", rank)
+        share, key = RankShare(micro_batch_size=micro), derive_seed(options.seed, "shard", rank)
     else:
         # An endless pass has no end to reach early: without fillers, a rank might wait for ever.
-        share, key = RankShare(rank, world_size, options.even or options.repeat), options.seed
+        even = options.even or options.repeat
+        share, key = RankShare(rank, world_size, even, micro), options.seed
     return RankLayout(rank, world_size, shards, size, ordering.plan(size), share, key)
 
 

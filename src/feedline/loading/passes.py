@@ -1,7 +1,7 @@
 """One pass over the data, and what `gather` and `peek` need to know of it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.loading.devices import BatchStream
+from feedline.loading.failures import Failed
 from feedline.loading.nested import map_leaves
 from feedline.loading.options import Options
 from feedline.loading.ordering import RankLayout
@@ -16,20 +17,54 @@ from feedline.order.permutation import Rows
 from feedline.order.steps import Position, Step
 
 
+class LoaderIterator(Iterator[Any]):
+    """The iterator of one pass. After a batch's error it goes on with the next, as torch's does."""
+
+    __slots__ = ("_batches", "_length")
+
+    def __init__(self, batches: Generator[Any, None, None], length: Callable[[], int]) -> None:
+        self._batches, self._length = batches, length
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        if type(batch) is Failed:
+            del self  # Or the traceback would keep the workers running.
+            batch.reraise()
+        return batch
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._batches.close()
+
+
 @dataclass(eq=False, slots=True)
 class Pass:
-    """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits."""
+    """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits.
+
+    `weight` stands in for that of the step `delivered`, if the loader has a `count`.
+    """
 
     layout: RankLayout
     start: Position
     delivered: Step | None = None
+    weight: float | None = None
     ended: bool = False
     trail: list[Rows | range] | None = field(default=None, repr=False)
 
     @property
     def left_after_one(self) -> bool:
         last = self.delivered
-        return last is not None and last.step == self.start.step and not (last.last or self.ended)
+        return last is not None and last.step == self.start.step and not self.is_whole
+
+    @property
+    def is_whole(self) -> bool:
+        last = self.delivered
+        return self.ended or (last is not None and last.last and last.sync)
 
     def tracing(self, feed: BatchStream, *, consecutive: bool, limit: int | None) -> BatchStream:
         """Note each step's rows, but no more than `limit`: a sampler may be endless."""
@@ -63,7 +98,7 @@ def visited(last: Pass | None, options: Options, *, pure: bool, is_map: bool) ->
             f"gather needs a whole pass, but this one began at step {last.start.step}, in the "
             f"middle of epoch {last.start.epoch}. Evaluate from the start of an epoch."
         )
-    if not (last.ended or (last.delivered is not None and last.delivered.last)):
+    if not last.is_whole:
         count = last.delivered.step - last.start.step + 1 if last.delivered else 0
         raise ArgumentError(
             f"gather needs a whole pass, but this one is partial: it stopped after {count} "
@@ -94,7 +129,8 @@ class Lookahead(BatchStream):
         if (item := self._fetch()) is None:
             raise StopIteration
         step, self._held = item[0], None
-        self._position = step.after() if self._endless or not step.last else None
+        goes_on = step.sync and (self._endless or not step.last)
+        self._position = step.after() if goes_on else None
         return item
 
     def stands_at(self, position: Position) -> bool:
@@ -103,7 +139,9 @@ class Lookahead(BatchStream):
     def show(self) -> tuple[Step, Any] | None:
         """Return the next step with a copy of its batch, or None at the end."""
         item = self._fetch()
-        return item and (item[0], map_leaves(item[1], _copied))
+        if item is None or isinstance(item[1], Failed):
+            return item
+        return (item[0], map_leaves(item[1], _copied))
 
     def _fetch(self) -> tuple[Step, Any] | None:
         if self._held is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from feedline.loading.bookmarks import Bookmark, StreamStep
 from feedline.order.permutation import Rows
 from feedline.order.steps import Position, Step
 
@@ -12,17 +13,27 @@ class Current:
 
     `step` counts from the start of training, as `seek` does. `rows` are indices into the dataset,
     and empty for a filler. `weight` is the number of those times the world size, over the number
-    of rows in the global batch.
+    of rows in the global batch; with `count=`, it goes by those counts instead. `sync` tells the
+    last micro-batch of a global batch, after which the optimizer steps.
     """
 
     epoch: int
     step: int
     rows: Rows
     weight: float
+    sync: bool = True
 
 
 class Progress:
-    """A loader's position, which only a delivered batch or an explicit move changes."""
+    """A loader's position, which only a delivered batch or an explicit move changes.
+
+    `delivered` is the last step of a whole global batch, and `within` counts the micro-batches
+    that have followed it.
+    """
+
+    # These are missing from the pickles of earlier releases.
+    within = 0
+    _bookmark: Bookmark | None = None
 
     def __init__(self, *, endless: bool) -> None:
         self._endless = endless
@@ -38,9 +49,22 @@ class Progress:
         return self._position if self.delivered is None else self.delivered.after()
 
     @property
+    def bookmark(self) -> Bookmark | None:
+        """An iterable dataset's own state at the position, if it has one."""
+        if self.delivered is None:
+            return self._bookmark
+        return self.delivered.bookmark if isinstance(self.delivered, StreamStep) else None
+
+    @property
+    def chosen(self) -> Position | None:
+        """The position at which the next pass was told to start."""
+        return self._chosen
+
+    @property
     def skips(self) -> bool:
         """Whether the next pass leaves out the rest of an epoch, without having been told to."""
-        return self._chosen is None and not self._endless and self.position.offset > 0
+        begun = self.position.offset > 0 or self.within > 0
+        return self._chosen is None and not self._endless and begun
 
     def next_start(self) -> Position:
         if self._chosen is not None:
@@ -48,14 +72,24 @@ class Progress:
         here = self.position
         return Position(here.epoch + 1, 0, here.step) if self.skips else here
 
+    def bookmark_at(self, start: Position) -> Bookmark | None:
+        """Return the state to load before reading from `start`.
+
+        A dataset that has itself come to the end of the epoch before needs none.
+        """
+        if start[:2] != self.position[:2] or not (start.offset or self._restored):
+            return None
+        return self.bookmark
+
     def seek(self, position: Position) -> None:
         self._restored = None
         self._move(position)
         self.sought = position.step
 
-    def restore(self, position: Position) -> None:
+    def restore(self, position: Position, bookmark: Bookmark | None) -> None:
         self._restored = position
         self._move(position)
+        self._bookmark = bookmark
 
     def set_epoch(self, epoch: int) -> None:
         restored = self._restored
@@ -77,8 +111,12 @@ class Progress:
     def finish(self, epoch: int) -> None:
         """End the pass over `epoch`, whose last batch this rank may not have had."""
         end = Position(epoch + 1, 0, self.position.step, arrived=True)
-        self._position, self.delivered = self._chosen or end, None
+        self._go(self._chosen or end)
 
     def _move(self, position: Position) -> None:
-        self._position = self._chosen = position
-        self.delivered, self.sought, self.nothing_left = None, None, False
+        self._go(position)
+        self._chosen, self.sought, self.nothing_left = position, None, False
+
+    def _go(self, position: Position) -> None:
+        self._bookmark = self.bookmark if position[:2] == self.position[:2] else None
+        self._position, self.delivered, self.within = position, None, 0

@@ -135,7 +135,7 @@ def detect_device() -> torch.device:
         from ray.train.torch import get_device
 
         return get_device()
-    if _in_tune_trial():
+    if in_tune_trial():
         return ray_device()
     if _has_group() and _gloo_only():
         return CPU
@@ -191,7 +191,7 @@ def _ray_train_context() -> Any:
         return None
 
 
-def _in_tune_trial() -> bool:
+def in_tune_trial() -> bool:
     """Tell whether this Ray worker has loaded Ray Tune. A class trainable has no surer sign."""
     if "ray.tune" not in sys.modules or not (ray := sys.modules["ray"]).is_initialized():
         return False

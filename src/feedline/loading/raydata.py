@@ -1,5 +1,7 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
+import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from feedline.loading.bookmarks import Bookmark
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import Gatherer, gatherer
 from feedline.loading.datasets import recognise
-from feedline.loading.devices import BatchStream
-from feedline.loading.iterables import StreamBatcher
-from feedline.order.steps import Span
+from feedline.loading.failures import Failed
+from feedline.loading.iterables import Parts, StreamBatcher
+from feedline.order.steps import Span, Step
 from feedline.table import Table
 from feedline.table.columns import Dense, Ragged
 from feedline.table.sources import ray_batches
@@ -20,25 +23,39 @@ from feedline.table.sources import ray_batches
 # Ray types each block by itself, so a small one says little about which columns are ragged.
 # Blocks are joined until they reach one of these sizes.
 _JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
+_PATIENCE_SECONDS = 10.0
 
 
 def read_ray(
-    data: Any, batcher: StreamBatcher, builder: BatchBuilder, epoch: int, offset: int
-) -> BatchStream:
+    data: Any,
+    batcher: StreamBatcher,
+    builder: BatchBuilder,
+    epoch: int,
+    offset: int,
+    _: Bookmark | None,
+) -> Iterator[Parts]:
     size, epochs = batcher.batch_size, _Epochs(epoch, offset)
+    by_row = builder.collate_fn is not None or not builder.batched
     for frame in _frames(epochs.groups(data, batcher.fills), size, offset):
         table = Table.from_frame(frame)
-        gather = None if builder.collate_fn else _block_gatherer(table, builder)
+        gather = None if by_row else _block_gatherer(table, builder)
         for start in range(0, len(table), size):
-            if (step := batcher.step(epochs.advance(min(size, len(table) - start)))) is None:
+            if not (steps := batcher.steps(epochs.advance(min(size, len(table) - start)))):
                 break
-            rows = np.arange(len(step.rows), dtype=np.int64) + start + step.skipped
-            if gather is not None:
-                yield step, builder.finish(gather.read(rows), step)
-                continue
-            with builder.seeded(step):
-                batch = builder.build(table.__getitems__(rows.tolist()), step)
-            yield step, batch
+            yield [(step, _batch(table, gather, builder, start, step)) for step in steps]
+
+
+def _batch(
+    table: Table, gather: Gatherer | None, builder: BatchBuilder, start: int, step: Step
+) -> Any:
+    rows = np.arange(len(step.rows), dtype=np.int64) + start + step.skipped
+    try:
+        if gather is not None:
+            return builder.finish(gather.read(rows), step)
+        with builder.seeded(step):
+            return builder.build(table.__getitems__(rows.tolist()), step)
+    except Exception as error:
+        return Failed(error)
 
 
 def _block_gatherer(table: Table, builder: BatchBuilder) -> Gatherer:
@@ -100,7 +117,7 @@ def _frames(groups: Iterator[list[Any]], batch_size: int, skip: int) -> Iterator
 def _groups(data: Any) -> Iterator[list[Any]]:
     blocks, rows, size = [], 0, 0
     # Whole blocks, since Ray's cost is for each piece that it hands over.
-    for block in filter(len, ray_batches(data, None)):
+    for block in filter(len, _blocks(data)):
         blocks.append(block)
         rows, size = rows + len(block), size + block.nbytes
         if rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
@@ -108,6 +125,32 @@ def _groups(data: Any) -> Iterator[list[Any]]:
             blocks, rows, size = [], 0, 0
     if blocks:
         yield blocks
+
+
+def _blocks(data: Any) -> Iterator[Any]:
+    """Yield the blocks. Ray waits for a free CPU without a word, so a long wait is explained."""
+    timer = threading.Timer(_PATIENCE_SECONDS, _warn_if_starved)
+    timer.daemon = True
+    timer.start()
+    try:
+        for block in ray_batches(data, None):
+            timer.cancel()
+            yield block
+    finally:
+        timer.cancel()
+
+
+def _warn_if_starved() -> None:
+    import ray
+
+    if ray.is_initialized() and ray.available_resources().get("CPU", 0) < 1:
+        warnings.warn(
+            f"The Ray dataset has given no rows for {_PATIENCE_SECONDS:g} s, and Ray has no free "
+            "CPU. If trials or workers hold them all, the dataset's tasks will never run. Run "
+            "fewer at once (max_concurrent_trials), or read the data before they start, with "
+            "dataset.materialize() or Table.from_frame(dataset).",
+            stacklevel=1,
+        )
 
 
 def _joined(blocks: list[Any]) -> Any:

@@ -1,6 +1,6 @@
 """The batches of a pass, from whatever kind of dataset, on their device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,10 +10,12 @@ import torch
 
 from feedline.errors import ArgumentError
 from feedline.loading import devices, iterables
+from feedline.loading.bookmarks import Bookmark
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import gatherer
 from feedline.loading.datasets import DataSource, recognise
 from feedline.loading.devices import BatchStream, resident_columns
+from feedline.loading.failures import Failed
 from feedline.loading.iterables import ReadEpoch, StreamBatcher, StreamDataset, StreamPool
 from feedline.loading.options import Options
 from feedline.loading.ordering import RankLayout
@@ -69,34 +71,35 @@ class BatchReader:
         self._pool: StepPool | None = None
         self._read: ReadEpoch | None = None
 
-    def feed(self, start: Position) -> BatchStream:
+    def feed(self, start: Position, bookmark: Bookmark | None) -> BatchStream:
         """Return the batches of one pass from `start`."""
         options = self._options
         if self._source.kind != "map":
             self._read = self._read or self._stream()
             even = self.layout.share.even
             return self._placed(
-                iterables.numbered(self._read, start, repeat=options.repeat, even=even)
+                iterables.numbered(self._read, start, bookmark, repeat=options.repeat, even=even)
             )
         if options.workers.num_workers and self._pool is None:
             self._pool = self._new_pool()
         return self._placed(self._batches(self.layout.steps(start), self._pool))
 
-    def peek(self, start: Position) -> BatchStream:
+    def peek(self, start: Position, skip: int) -> BatchStream:
         """Read one batch of a map-style dataset, without using the workers of a running pass."""
         pool = self._new_pool() if self._options.workers.num_workers else None
-        return self._placed(self._batches(islice(self.layout.steps(start), 1), pool))
+        return self._placed(self._batches(islice(self.layout.steps(start), skip, skip + 1), pool))
 
     def _batches(self, steps: Iterator[Step], pool: StepPool | None) -> BatchStream:
         builder, samples = self._builder, self._source.samples
         if pool is not None:
             return pool.feed(steps)
         if self._gatherer is None:
-            return ((step, builder.load(samples, step)) for step in steps)
+            return ((step, _attempt(builder.load, samples, step)) for step in steps)
         feed = self._gatherer.feed(steps)
         if builder.transform is None:
             return feed
-        return ((step, builder.finish(batch, step, self._resident_on)) for step, batch in feed)
+        device = self._resident_on
+        return ((step, _attempt(builder.finish, batch, step, device)) for step, batch in feed)
 
     def _new_pool(self) -> StepPool:
         samples, builder = self._source.samples, self._builder
@@ -148,6 +151,13 @@ class _ColumnLoad:
         return self._builder.finish(self._gatherer.read(step.rows), step)
 
 
+def _attempt(make: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return make(*arguments)
+    except Exception as error:
+        return Failed(error)
+
+
 def _builder(options: Options, key: int) -> BatchBuilder:
     """Take only the options that shape a batch, since the others may not pickle."""
     return BatchBuilder(
@@ -158,4 +168,5 @@ def _builder(options: Options, key: int) -> BatchBuilder:
         lengths=options.lengths,
         transform=options.transform,
         seed_rows=options.seed_rows,
+        batched=options.batched,
     )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError
 from feedline.loading.devices import upload
+from feedline.loading.generators import note_draw
 from feedline.order.counter import Bits, bits_at
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
@@ -70,6 +71,7 @@ class Rng:
                 f"Draws belong to rows, so begin the shape with {count}."
             )
         if self._row_keys is None:
+            note_draw()
             self._row_keys = self._step.row_keys(self._key)
         self._calls += 1
         call_keys = bits_at(self._row_keys, np.array([self._calls]))

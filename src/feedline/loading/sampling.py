@@ -10,12 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from feedline import samplers
 from feedline.errors import DataError
 from feedline.loading.datasets import length_of
-from feedline.loading.generators import seeded_generators
+from feedline.loading.generators import may_seed, seeded_generators
 from feedline.order import derive_seed
 from feedline.order.inputs import digest
 from feedline.order.permutation import Rows
@@ -24,9 +29,11 @@ from feedline.order.permutation import Rows
 _ROWS_PER_PULL = 1024
 _BATCHES_PER_PULL = 16
 
+_KNOWN = ("torch.", "numpy", "builtins", "feedline.")
 _CHANGEABLE = (list, dict, np.ndarray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
+_DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _SEEDED = (
     DistributedSampler,
     samplers.ReproducibleShuffleSampler,
@@ -54,6 +61,10 @@ class SamplerOrder:
         self.name = f"{kind}({', '.join(names)})"
         self.is_sharded = any(isinstance(link, _SHARDING) for link in self._chain)
         self.is_one_shot = any(isinstance(link, Iterator) for link in self._chain)
+        self.shuffles = own_generator(sampler) is not None or any(
+            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in self._chain
+        )
+        self.is_custom = not all(type(link).__module__.startswith(_KNOWN) for link in self._chain)
         sizes = (getattr(link, "batch_size", None) for link in self._chain if batched)
         self.batch_size: int | None = next((size for size in sizes if type(size) is int), None)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
@@ -76,6 +87,16 @@ class SamplerOrder:
     @property
     def extent(self) -> int | None:
         return length_of(self._sampler)
+
+    def extent_in(self, epoch: int) -> int | None:
+        """Return the length that the sampler will have once it is told the `epoch`."""
+        if not (self.is_custom and any(hasattr(link, "set_epoch") for link in self._chain)):
+            return self.extent
+        # A copy is told, since being told twice may change a sampler's order.
+        sampler = _snapshot(self._sampler)
+        with seeded_generators(derive_seed("sampler", self._seed, epoch, 0)):
+            _set_epoch(sampler, epoch)
+            return length_of(sampler)
 
     def chunks(self, epoch: int, offset: int) -> Iterator[Rows]:
         for pulled in self._replayed(epoch):
@@ -113,11 +134,9 @@ class SamplerOrder:
         items = None
         for number in count():
             seed = derive_seed("sampler", self._seed, epoch, number)
-            with seeded_generators(seed), _drawing_from(generator, links):
+            with seeded_generators(seed), _drawing_from(generator, links, seed):
                 if items is None:
-                    for link in links:
-                        if hasattr(link, "set_epoch"):
-                            link.set_epoch(epoch)
+                    _set_epoch(sampler, epoch)
                     items = iter(sampler)
                     items = map(_listed, items) if self._batched else items
                 pulled = list(islice(items, self._per_pull))
@@ -140,6 +159,17 @@ class SamplerOrder:
         if len(outside := rows[(rows < -limit) | (rows >= limit)]):
             raise DataError(f"The sampler yields row {outside[0]}, but the data has {limit} rows.")
         return rows % limit
+
+
+def own_generator(sampler: Any) -> torch.Generator | None:
+    found = (getattr(link, "generator", None) for link in _chain(sampler))
+    return next((own for own in found if isinstance(own, torch.Generator)), None)
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    for link in _chain(sampler):
+        if hasattr(link, "set_epoch"):
+            link.set_epoch(epoch)
 
 
 def _listed(batch: Any) -> list[Any]:
@@ -184,17 +214,29 @@ def _chain(sampler: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _drawing_from(generator: torch.Generator, links: list[Any]) -> Iterator[None]:
+def _drawing_from(generator: torch.Generator, links: list[Any], seed: int) -> Iterator[None]:
     """Stand in for the generators of torch's samplers, which no saved position could restore."""
-    found = [(link, getattr(link, "generator", None)) for link in links]
-    owners = [(link, own) for link, own in found if isinstance(own, torch.Generator)]
+    swapped: list[tuple[Any, Any, torch.Generator]] = []
+    for link in links:
+        if isinstance(own := getattr(link, "generator", None), torch.Generator):
+            swapped.append((link, own, generator))
+        elif not may_seed() and isinstance(link, _DRAWING):
+            swapped.append((link, own, _as_if_seeded(link, seed)))
     try:
-        for link, _ in owners:
-            link.generator = generator
+        for link, _, stand_in in swapped:
+            link.generator = stand_in
         yield
     finally:
-        for link, own in owners:
+        for link, own, _ in swapped:
             link.generator = own
+
+
+def _as_if_seeded(sampler: Any, seed: int) -> torch.Generator:
+    """Return a generator that gives the order which seeding torch's global one would."""
+    generator = torch.Generator().manual_seed(seed)
+    if isinstance(sampler, RandomSampler):  # It draws only a seed from the global generator.
+        generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=generator)))
+    return generator
 
 
 def _snapshot(sampler: Any) -> Any:

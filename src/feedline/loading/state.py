@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from types import NoneType
 from typing import Any
 
 from feedline.errors import StateMismatch
+from feedline.loading.bookmarks import Bookmark, Cursor
 from feedline.order.steps import Position
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds the key "dataset". A state that does not need it is written as version 1."""
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "version": (int,),
@@ -42,8 +44,39 @@ class Identity:
     readers: int
 
 
-def dump(identity: Identity, position: Position) -> dict[str, Any]:
-    return {"version": VERSION, **asdict(identity), **position._asdict()}
+def dump(
+    identity: Identity, position: Position, bookmark: Bookmark | None, shard: int
+) -> dict[str, Any]:
+    """Write a state. `shard` is the rank if the ranks have rows of their own, and else 0."""
+    state = {"version": 1, **asdict(identity), **position._asdict()}
+    if bookmark is None:
+        return state
+    cursors = [cursor and asdict(cursor) for cursor in bookmark.cursors]
+    dataset = {"shard": shard, "turn": bookmark.turn, "cursors": cursors}
+    return state | {"version": 2, "dataset": dataset}
+
+
+def seed_of(state: Any) -> int:
+    _check_form(state)
+    return int(state["seed"])
+
+
+def bookmark_of(state: Mapping[str, Any], own: Identity, shard: int) -> Bookmark | None:
+    """Return the dataset's own state, unless it is that of another rank or of other workers."""
+    if state["version"] < 2:
+        return None
+    try:
+        saved = state["dataset"]
+        cursors = [c and Cursor(*(c[f.name] for f in fields(Cursor))) for c in saved["cursors"]]
+        numbers = [saved["shard"], saved["turn"], *(cursor.rows for cursor in cursors if cursor)]
+        sound = len(cursors) == state["readers"] and all(type(n) is int and n >= 0 for n in numbers)
+    except (KeyError, TypeError):
+        sound = False
+    if not sound:
+        raise _damaged(f"its 'dataset' is {state.get('dataset')!r:.200}")
+    if (saved["shard"], state["shards"], state["readers"]) != (shard, own.shards, own.readers):
+        return None
+    return Bookmark(tuple(cursors), saved["turn"])
 
 
 def load(state: Any, own: Identity, *, extent: int | None, needs_batch_size: bool) -> Position:

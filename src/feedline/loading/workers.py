@@ -14,10 +14,12 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info, graph_settings
 
 from feedline.errors import ArgumentError, suggest
 from feedline.loading.devices import BatchStream
+from feedline.loading.failures import Failed
+from feedline.loading.generators import DrawWatch, allow_seeding, note_draw
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
 
@@ -78,18 +80,32 @@ class Workers:
         )
 
 
-def require_reproducible(generator: Any, in_order: bool) -> None:
-    """Refuse the two arguments of DataLoader whose order no saved position could describe."""
-    if generator is not None:
-        raise ArgumentError(
-            "generator= is not supported, since the order must not depend on a generator's "
-            "state. Pass seed= instead."
-        )
-    if not in_order:
-        raise ArgumentError(
-            "in_order=False would let the workers' speed decide the order. Leave it out, and "
-            "raise prefetch_factor to ride out slow batches."
-        )
+class WorkerPool:
+    """A DataLoader for each running pass. A later pass takes over persistent workers that rest."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        wrapper: Dataset[Any],
+        dataset: Any,
+        seed: int,
+        pin: bool,
+        sampler: Any = None,
+    ) -> None:
+        self._new = partial(workers.loader, wrapper, dataset, seed, pin, sampler)
+        self._resting: DataLoader[Any] | None = None
+
+    def one_pass(self, *, fresh: bool = False) -> Iterator[Any]:
+        """Yield a pass, then end its workers, which an error's traceback would keep running."""
+        loader = self._new() if self._resting is None or fresh else self._resting
+        self._resting = None
+        batches: Any = iter(loader)
+        try:
+            yield from batches
+        finally:
+            self._resting = loader
+            if not loader.persistent_workers:
+                batches._shutdown_workers()  # torch has no public way.
 
 
 class StepPool:
@@ -99,7 +115,7 @@ class StepPool:
         self, workers: Workers, load: Callable[[Step], Any], dataset: Any, seed: int, pin: bool
     ) -> None:
         self._sampler = _StepSampler()
-        self._loader = workers.loader(_StepDataset(load), dataset, seed, pin, self._sampler)
+        self._pool = WorkerPool(workers, _StepDataset(load), dataset, seed, pin, self._sampler)
 
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         sent: deque[Step] = deque()
@@ -110,18 +126,10 @@ class StepPool:
                 yield _fields_of(step)
 
         self._sampler.steps = send()
-        for batch in one_pass(self._loader):
+        for batch, drew in self._pool.one_pass():
+            if drew:
+                note_draw()
             yield sent.popleft(), batch
-
-
-def one_pass(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Yield a pass, then end its workers, which the traceback of an error would keep running."""
-    batches: Any = iter(loader)
-    try:
-        yield from batches
-    finally:
-        if not loader.persistent_workers:
-            batches._shutdown_workers()  # torch has no public way.
 
 
 class _StepSampler:
@@ -138,7 +146,16 @@ class _StepDataset(Dataset[Any]):
         self._load = load
 
     def __getitem__(self, values: tuple[Any, ...]) -> Any:
-        return PickledBatch(self._load(Step(*values)))
+        step = Step(*values)
+        try:
+            if step.place:
+                return PickledBatch((self._load(step), False))
+            with DrawWatch() as watch:
+                batch = self._load(step)
+            return PickledBatch((batch, watch.drew))
+        except Exception as error:
+            info: Any = get_worker_info()
+            return Failed.in_worker(info.id, error), False
 
 
 def _same(batch: Any) -> Any:
@@ -147,7 +164,11 @@ def _same(batch: Any) -> Any:
 
 def _start_worker(dataset: Any, init: Callable[[int], None] | None, worker: int) -> None:
     # User code reaches its dataset through `get_worker_info().dataset`, to open files or to shard.
-    object.__setattr__(get_worker_info(), "dataset", dataset)
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", dataset)
+    allow_seeding()
+    if isinstance(dataset, IterDataPipe):
+        graph_settings.apply_sharding(dataset, info.num_workers, worker)
     if init is not None:
         init(worker)
 

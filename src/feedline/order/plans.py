@@ -33,13 +33,12 @@ class RowPlan:
     regular: bool = True
 
     def length(self, share: RankShare) -> int | None:
-        """Return the number of steps that a rank takes in an epoch."""
+        """Return the number of batches that a rank gets in an epoch."""
         if self.extent is None:
             return None
         full, rest = divmod(self.extent, self.batch_size)
         rest = 0 if self.drop_last else rest
-        fewest = 0 if share.even else share.rank
-        return (full if self.batch_size > fewest else 0) + (1 if rest > fewest else 0)
+        return full * share.pieces(self.batch_size) + share.pieces(rest)
 
     def step_at(self, epoch: int, offset: int) -> int | None:
         """Return the number of the step that begins at this position."""
@@ -132,9 +131,12 @@ class BatchPlan:
     sizes: Rows | None = None
 
     def length(self, share: RankShare) -> int | None:
-        if share.even or share.rank == 0:
+        if share.micro_batch_size is None and (share.even or share.rank == 0):
             return self.extent
-        return None if self.sizes is None else int((self.sizes > share.rank).sum())
+        if self.sizes is None:
+            return None
+        sizes, counts = np.unique(self.sizes, return_counts=True)
+        return int(counts @ np.array([share.pieces(size) for size in sizes.tolist()], np.int64))
 
     def step_at(self, epoch: int, offset: int) -> int | None:
         return None if self.extent is None else epoch * self.extent + offset

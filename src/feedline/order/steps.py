@@ -1,8 +1,8 @@
 """A place in training, a step, and a rank's share of a step."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,7 +38,8 @@ class Step:
 
     The global batch begins at `place` in the epoch's order and leaves the position at offset `end`,
     or at the next epoch if it is the `last`. One that runs on into later epochs lists its `spans`.
-    `rows` begin `skipped` rows into it. A step of weight 0 holds a filler.
+    `rows` begin `skipped` rows into it. A step of weight 0 holds a filler. Of the micro-batches
+    that share a global batch, only the last has `sync`.
     """
 
     epoch: int
@@ -50,6 +51,7 @@ class Step:
     spans: tuple[Span, ...] = ()
     skipped: int = 0
     weight: float = 1.0
+    sync: bool = True
 
     @property
     def real_rows(self) -> Rows:
@@ -70,19 +72,36 @@ class Step:
         return np.concatenate(keys)[first:stop]
 
 
+S = TypeVar("S", bound=Step)
+
+
 @dataclass(frozen=True)
 class RankShare:
-    """One rank's part of every global batch. The lower ranks take the rows that do not divide."""
+    """One rank's part of every global batch. The lower ranks take the rows that do not divide.
+
+    With a `micro_batch_size`, that part comes in nearly equal pieces of at most so many rows.
+    """
 
     rank: int = 0
     world_size: int = 1
     even: bool = True
+    micro_batch_size: int | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.world_size == 1 and self.micro_batch_size is None
 
     def count(self, total: int) -> int:
         """Return the number of this rank's rows in a global batch of `total` rows."""
         return (total + self.world_size - 1 - self.rank) // self.world_size
 
-    def narrow(self, step: Step) -> Step:
+    def pieces(self, total: int) -> int:
+        """Return the number of batches that this rank gets of a global batch of `total` rows."""
+        most = -(-total // self.world_size)
+        pieces = -(-most // (self.micro_batch_size or most or 1))
+        return pieces if self.even else min(pieces, self.count(total))
+
+    def narrow(self, step: S) -> S:
         """Cut a global batch down to this rank's rows, or to a filler row if it gets none."""
         total = len(step.rows)
         each, extra = divmod(total, self.world_size)
@@ -92,7 +111,27 @@ class RankShare:
         step.weight = count * self.world_size / total
         return step
 
+    def split(self, step: S) -> list[S]:
+        """Cut a global batch into this rank's micro-batches. Fillers make up their number."""
+        total, own = len(step.rows), self.narrow(step)
+        if self.micro_batch_size is None or (pieces := self.pieces(total)) < 2:
+            return [own]
+        each, extra = divmod(self.count(total), pieces)
+        parts = []
+        for piece in range(pieces):
+            count = each + (piece < extra)
+            first = piece * each + min(piece, extra) if count else 0
+            part = replace(own, rows=own.rows[first : first + max(count, 1)])
+            part.skipped, part.weight = own.skipped + first, count * self.world_size / total
+            part.sync = piece == pieces - 1
+            parts.append(part)
+        return parts
+
     def of(self, steps: Iterable[Step]) -> Iterator[Step]:
-        if self.world_size == 1:
+        if self.is_whole:
             return iter(steps)
-        return (step for step in map(self.narrow, steps) if self.even or step.weight)
+        if self.micro_batch_size is None:
+            parts: Iterable[Step] = map(self.narrow, steps)
+        else:
+            parts = (part for step in steps for part in self.split(step))
+        return (part for part in parts if self.even or part.weight)

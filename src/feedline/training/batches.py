@@ -155,7 +155,7 @@ class EvaluationBatches:
 
     def __init__(self, pipeline: BatchPipeline, config: TrialConfig, table: Table) -> None:
         rows = evaluated_rows(pipeline.schema, config)
-        self.loader = pipeline.loader(table, rows, training=False)
+        self.loader = pipeline.loader(table, rows, training=False, seed=0)
         self._wiring = pipeline.wiring
 
     def __iter__(self) -> Iterator[Batch]:

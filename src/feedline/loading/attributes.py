@@ -1,0 +1,64 @@
+"""The attributes that code written for torch's DataLoader reads and sets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from torch.utils.data import default_collate, default_convert
+
+from feedline.loading.options import Options
+from feedline.loading.workers import Workers
+
+_OF_WORKERS = tuple(field.name for field in fields(Workers))
+
+
+def attributes_of(options: Options) -> dict[str, Any]:
+    """Return the attributes that may be set between passes, with torch's defaults filled in."""
+    workers = options.workers
+    return {name: getattr(workers, name) for name in _OF_WORKERS} | {
+        "prefetch_factor": workers.prefetch_factor or (2 if workers.num_workers else None),
+        "collate_fn": options.collate_fn
+        or (default_collate if options.batched else default_convert),
+        "drop_last": options.drop_last,
+        "pin_memory": options.pin_memory,
+    }
+
+
+def with_attributes(options: Options, changed: dict[str, Any]) -> Options:
+    """Return the options with the `changed` attributes, checked as the arguments are."""
+    workers = options.workers
+    if changed.get("num_workers") == 0:
+        workers = Workers()
+    else:
+        workers = replace(workers, **{k: v for k, v in changed.items() if k in _OF_WORKERS})
+    others = {name: value for name, value in changed.items() if name not in _OF_WORKERS}
+    if others.get("collate_fn") is default_collate and options.batched:
+        others["collate_fn"] = None
+    return replace(options, workers=workers, **others)
+
+
+@dataclass(frozen=True)
+class SamplerView:
+    """The `loader.sampler`: this rank's rows in an epoch, and the `set_epoch` of the loader.
+
+    Any other attribute is that of the sampler which the loader was given.
+    """
+
+    set_epoch: Callable[[int], None]
+    _count: Callable[[], int]
+    _rows: Callable[[], Iterator[Any]]
+    _given: Any
+
+    def __len__(self) -> int:
+        return self._count()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rows()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._given is None:
+            raise AttributeError(f"The loader's sampler has no attribute {name!r}.")
+        return getattr(self._given, name)

@@ -1,0 +1,84 @@
+"""An iterable dataset's own state, with which a resume reads nothing twice."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.order.steps import Step
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """One reader's place: the rows behind it, and the states of its dataset and its iterator."""
+
+    rows: int
+    ended: bool
+    dataset: Any
+    iterator: Any
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """Each reader's cursor, or None if it has delivered nothing, and the reader that comes next."""
+
+    cursors: tuple[Cursor | None, ...]
+    turn: int = 0
+
+
+@dataclass(slots=True)
+class StreamStep(Step):
+    """A step of an iterable dataset. Its `bookmark` belongs to the position after it."""
+
+    bookmark: Bookmark | None = None
+
+
+class Stream:
+    """One epoch's iterator over a dataset, which begins at a `cursor` if it is given one."""
+
+    def __init__(self, dataset: Any, epoch: int, cursor: Cursor | None, *, midway: bool) -> None:
+        self._dataset = dataset if _is_stateful(dataset) and not _loses_rows(dataset) else None
+        # Within an epoch, the state must outlast `set_epoch`. Between two, the epoch must win.
+        if cursor is not None and not midway:
+            _load(dataset, cursor.dataset)
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        if cursor is not None and midway:
+            _load(dataset, cursor.dataset)
+        self.samples: Iterator[Any] = iter(dataset)
+        self._iterator: Any = self.samples if _is_stateful(self.samples) else None
+        if cursor is not None and midway:
+            _load(self.samples, cursor.iterator)
+
+    def bookmark(self, rows: int, *, ended: bool) -> Bookmark | None:
+        if self._dataset is None and self._iterator is None:
+            return None
+        return Bookmark((Cursor(rows, ended, _saved(self._dataset), _saved(self._iterator)),))
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _saved(value: Any) -> Any:
+    # The loader reads ahead, and a state may be the very object that the dataset goes on changing.
+    return None if value is None else copy.deepcopy(value.state_dict())
+
+
+def _load(value: Any, state: Any) -> None:
+    if state is not None:
+        value.load_state_dict(copy.deepcopy(state))
+
+
+def _loses_rows(dataset: Any) -> bool:
+    """Tell whether it is a Hugging Face stream with a shuffle buffer, which its state omits."""
+    streams = sys.modules.get("datasets.iterable_dataset")
+    if streams is None or not isinstance(dataset, streams.IterableDataset):
+        return False
+    stages = [dataset._ex_iterable]
+    for stage in stages:
+        stages.extend(getattr(stage, "ex_iterables", ()))
+        if hasattr(stage, "ex_iterable"):
+            stages.append(stage.ex_iterable)
+    return any(isinstance(stage, streams.BufferShuffledExamplesIterable) for stage in stages)

@@ -1,0 +1,29 @@
+"""An error that takes its batch's place, so that it is raised in turn and the pass can go on."""
+
+from typing import NoReturn
+
+from torch._utils import ExceptionWrapper
+
+
+class Failed:
+    """A batch that could not be made. A worker's error comes wrapped, with its traceback."""
+
+    def __init__(self, error: Exception | ExceptionWrapper) -> None:
+        self._error = error
+
+    @classmethod
+    def in_worker(cls, worker: int, error: Exception) -> "Failed":
+        where = f"in DataLoader worker process {worker}"
+        return cls(ExceptionWrapper((type(error), error, error.__traceback__), where))  # type: ignore[no-untyped-call]
+
+    def sent_from(self, worker: int) -> "Failed":
+        return self.in_worker(worker, self._error) if isinstance(self._error, Exception) else self
+
+    def reraise(self) -> NoReturn:
+        try:
+            if isinstance(self._error, ExceptionWrapper):
+                self._error.reraise()  # type: ignore[no-untyped-call]
+            raise self._error  # type: ignore[misc]
+        except StopIteration as error:
+            # It would end the caller's loop without a word.
+            raise RuntimeError("Loading a batch raised StopIteration.") from error

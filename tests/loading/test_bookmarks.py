@@ -1,0 +1,135 @@
+import json
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from torch.utils.data import IterableDataset, get_worker_info
+
+import feedline as fl
+
+SAMPLE = json.loads((Path(__file__).parent / "samples/state-version-2.json").read_text())
+
+
+class Resumable(IterableDataset):
+    """Its rows depend on how often it was read to the end, which only its state can tell."""
+
+    def __init__(self, first=0):
+        self.first, self.state, self.read = first, {"laps": 0, "next": 0}, []
+
+    def __iter__(self):
+        info = get_worker_info()
+        own = range(info.id, 11, info.num_workers) if info else range(11)
+        for row in own[self.state["next"] :]:
+            self.state["next"] += 1
+            self.read.append(row)
+            yield self.first + 100 * self.state["laps"] + row
+        self.state.update(laps=self.state["laps"] + 1, next=0)
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Counter:
+    def __init__(self):
+        self.count = self.made = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.count == 11:
+            raise StopIteration
+        self.count, self.made = self.count + 1, self.made + 1
+        return self.count - self.made
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, count):
+        self.count = count
+
+
+def rows(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def take(loader, count):
+    """Return the next batches, across epochs, each with the state after it."""
+    found = []
+    while len(found) < count:
+        for batch in islice(loader, count - len(found)):
+            found.append((batch.tolist(), json.loads(json.dumps(loader.state_dict()))))
+    return found
+
+
+def test_a_state_of_version_2_resumes_without_reading_again():
+    loader = fl.Loader(data := Resumable(), 4)
+    loader.load_state_dict(SAMPLE)
+    assert loader.state_dict() == SAMPLE
+    assert (rows(loader), data.read) == ([[104, 105, 106, 107], [108, 109, 110]], [*range(4, 11)])
+    assert take(fl.Loader(Resumable(), 4), 4)[-1][1] == SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, range(1, 8)),
+        ({"drop_last": True}, range(1, 8)),
+        ({"repeat": True}, range(1, 8)),
+        ({"repeat": True, "batch_size": 11}, range(1, 8)),
+        ({"batch_size": 11}, range(1, 8)),
+        ({"batch_size": 2, "global_batch_size": 4}, [2, 4, 6]),
+        ({"num_workers": 2}, [1, 3]),
+        ({"num_workers": 2, "persistent_workers": True, "repeat": True}, [3]),
+    ],
+)
+def test_a_resume_gives_what_the_first_loader_would(options, steps):
+    options = {"batch_size": 4} | options
+    count = 4 if options.get("persistent_workers") else 8
+    expected = take(fl.Loader(Resumable(), **options), count)
+    for step in steps:
+        loader = fl.Loader(Resumable(), **options)
+        loader.load_state_dict(expected[step - 1][1])
+        loader.peek()
+        assert [rows for rows, _ in take(loader, count - step)] == [r for r, _ in expected[step:]]
+
+
+def test_an_iterators_state_is_used_too():
+    class Fresh:
+        def __iter__(self):
+            return Counter()
+
+    first, second = fl.Loader(Fresh(), 4), fl.Loader(Fresh(), 4)
+    second.load_state_dict(take(first, 2)[-1][1])
+    assert (rows(second), rows(second)[0]) == ([[8, 8, 8]], [0, 0, 0, 0])
+
+
+def test_a_rank_with_rows_of_its_own_takes_no_other_ranks_state():
+    def rank(number):
+        return fl.Loader(Resumable(20 * number), 8, sharded=True, rank=number, world_size=2)
+
+    state = take(rank(0), 1)[0][1]
+    for number, read in [(0, 3), (1, 11)]:
+        (loader := rank(number)).load_state_dict(state)
+        assert rows(loader) == [[20 * number + row for row in (8, 9, 10)]]
+        assert len(loader.dataset.read) == read
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("buffered", "version"), [(False, 2), (True, 1)])
+def test_a_hugging_face_stream_resumes_exactly(buffered, version):
+    import datasets
+
+    def make():
+        stream = datasets.Dataset.from_dict({"x": range(23)}).to_iterable_dataset(num_shards=3)
+        stream = stream.shuffle(seed=1, buffer_size=6) if buffered else stream
+        return fl.Loader(stream.map(dict), 4, transform=lambda batch, _: batch["x"])
+
+    expected = take(make(), 12)
+    for step in (2, 6):
+        (loader := make()).load_state_dict(state := expected[step - 1][1])
+        assert [rows for rows, _ in take(loader, 12 - step)] == [r for r, _ in expected[step:]]
+        assert state["version"] == version

@@ -1,0 +1,216 @@
+"""The loader beside torch's DataLoader, on the same arguments."""
+
+import re
+import resource
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    TensorDataset,
+)
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+import feedline as fl
+
+TENSORS = TensorDataset(torch.arange(24).view(8, 3))
+
+
+def rows(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def test_the_example_of_the_page_runs(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/dataloader.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert (names["loader"].epoch, names["x"].shape) == (2, (4, 3))
+
+
+class Chunks(IterableDataset):
+    def __iter__(self):
+        return (np.full((8, 3), n) for n in range(3))
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (Chunks(), {}),
+        (Chunks(), {"num_workers": 1, "collate_fn": np.sum}),
+        (list(Chunks()), {}),
+        (TENSORS, {}),
+        (Subset(TENSORS, [3, 1]), {"num_workers": 1}),
+        (TENSORS, {"sampler": BatchSampler(range(8), 3, False)}),
+        (TENSORS, {"batch_sampler": [[0, 1], [2]]}),
+    ],
+)
+def test_batch_size_none_turns_batching_off(data, options):
+    ours = fl.Loader(data, None, **options)
+    theirs = DataLoader(data, 1 if "batch_sampler" in options else None, **options)
+    torch.testing.assert_close(list(ours), list(theirs))
+    assert ours.batch_size is theirs.batch_size is None
+
+
+def test_tables_and_other_sizes_are_batched_whatever_batch_size_is():
+    assert fl.Loader({"x": [1, 2]}, None).peek()["x"].shape == (1,)
+    assert fl.Loader(range(4), None, global_batch_size=2).peek().shape == (2,)
+    assert fl.Loader(range(4)).peek().shape == (1,)
+
+
+class Flaky:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, row):
+        return row // (row not in (1, 5))
+
+
+class FlakyStream(IterableDataset):
+    def __iter__(self):
+        return map(Flaky().__getitem__, range(8))
+
+
+class DyingStream(IterableDataset):
+    def __iter__(self):
+        return (Flaky()[row] for row in (2, 3, 5, 6))
+
+
+def outcomes(loader):
+    batches, found = iter(loader), []
+    for _ in range(9):
+        try:
+            found.append(next(batches).tolist())
+        except ZeroDivisionError:
+            found.append("failed")
+        except StopIteration:
+            break
+    return found
+
+
+@pytest.mark.parametrize(("kind", "workers"), [*product([Flaky, FlakyStream, DyingStream], [0, 1])])
+def test_next_goes_on_after_an_error(kind, workers):
+    loader = fl.Loader(kind(), 2, num_workers=workers, drop_last=True)
+    expected = outcomes(DataLoader(kind(), 2, drop_last=True))
+    assert "failed" in expected
+    assert (outcomes(loader), loader.epoch) == (expected, 1)
+
+
+def test_next_goes_on_after_an_error_in_a_transform():
+    def transform(batch, rng):
+        return batch["x"] + 1 // (3 not in batch["x"]) - 1
+
+    assert outcomes(fl.Loader({"x": range(6)}, 2, transform=transform)) == [
+        [0, 1],
+        "failed",
+        [4, 5],
+    ]
+
+
+def test_an_error_that_cuts_a_resume_short_is_raised():
+    loader = fl.Loader(DyingStream(), 2)
+    loader.load_state_dict(loader.state_dict() | {"offset": 4})
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+
+
+def test_a_stray_stop_iteration_does_not_end_the_epoch():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(fl.Loader(range(3), collate_fn=lambda _: next(iter(()))))
+
+
+@pytest.mark.parametrize("options", [{}, {"sampler": [1, 0]}])
+def test_changes_between_passes_are_seen(options):
+    inner = TensorDataset(torch.arange(8))
+    subset = Subset(inner, [0, 1])
+    loaders = fl.Loader(subset, 2, **options), DataLoader(subset, 2, **options)
+    changes = [
+        lambda _: None,
+        lambda _: setattr(subset, "indices", [4, 5]),
+        lambda _: subset.indices.__setitem__(0, 7),
+        lambda _: setattr(subset, "indices", torch.tensor([2, 3])),
+        lambda _: subset.indices.fill_(6),
+        lambda _: setattr(inner, "tensors", (-torch.arange(8),)),
+        lambda loader: setattr(loader, "collate_fn", len),
+        lambda loader: vars(loader).update(num_workers=1, prefetch_factor=2),
+    ]
+    for change in changes:
+        for loader in loaders:
+            change(loader)
+        torch.testing.assert_close(*map(list, loaders))
+
+
+def test_a_replaced_array_is_seen_and_a_bad_attribute_is_named():
+    loader = fl.Loader(data := {"x": np.zeros(2)}, 2)
+    list(loader)
+    data["x"] = np.ones(2)
+    assert loader.peek()["x"].tolist() == [1, 1]
+    loader.num_workers = -1
+    with pytest.raises(fl.FeedlineError, match=r"num_workers.*not -1"):
+        list(loader)
+
+
+class Growing:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.epoch + 1
+
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
+def test_len_follows_set_epoch():
+    for loader in (fl.Loader(range(9), sampler=Growing()), fl.Loader(Growing())):
+        for epoch in (2, 3, 0):
+            loader.set_epoch(epoch)
+            assert len(loader) == len(loader.sampler) == epoch + 1
+            assert [len(loader) for _ in loader] == [epoch + 1] * (epoch + 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"drop_last": True, "num_workers": 2, "pin_memory": True, "collate_fn": list, "timeout": 3},
+        {"sampler": DistributedSampler(range(8), 2, 1)},
+        {"batch_size": 1, "batch_sampler": [[0, 1, 2], [3, 4, 5, 6, 7]]},
+    ],
+)
+def test_it_has_the_attributes_of_a_dataloader(options):
+    options = {"batch_size": 3} | options
+    ours, theirs = fl.Loader[int](range(8), **options), DataLoader(range(8), **options)
+    for name in vars(theirs).keys() - {"sampler", "batch_sampler"}:
+        assert name.startswith("_") or getattr(ours, name) == getattr(theirs, name)
+    assert (len(iter(ours)), len(ours.sampler)) == (len(theirs), len(theirs.sampler))
+    assert list(ours.sampler) == list(theirs.sampler)
+
+
+def test_the_sampler_lists_this_ranks_rows():
+    loader = fl.Loader(range(9), 2, False, RandomSampler(range(9)), rank=1, world_size=2)
+    listed = list(loader.sampler)
+    assert listed == [row for _ in loader for row in loader.current.rows]
+    assert (len(loader.sampler), loader.sampler.num_samples) == (4, 9)
+
+
+def test_workers_shard_a_shuffled_datapipe():
+    loader = fl.Loader(IterableWrapper(range(9)).shuffle().sharding_filter(), 2, num_workers=2)
+    assert sorted(torch.cat(list(loader)).tolist()) == list(range(9))
+
+
+def test_a_lack_of_shared_memory_is_not_blamed_on_the_rows():
+    def leave_no_room(worker):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+
+    loader = fl.Loader([torch.zeros(1 << 16)] * 2, 2, num_workers=1, worker_init_fn=leave_no_room)
+    with pytest.raises(fl.FeedlineError, match="enlarge /dev/shm") as raised:
+        list(loader)
+    assert "ragged" not in str(raised.value)
