@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -28,3 +29,18 @@ def test_an_object_is_refused_instead_of_pickled():
 def test_anything_else_is_called_damaged(content):
     with pytest.raises(RunError, match="cut short or damaged"):
         unpack(content)
+
+
+SAMPLE = (Path(__file__).with_name("samples") / "checkpoint-2.safetensors").read_bytes()
+
+
+def test_a_stored_file_of_format_2_opens():
+    tree = unpack(SAMPLE)
+    assert (tree["weight"].tolist(), tree["place"]) == ([0, 1, 2], (1, [None, "x"]))
+
+
+def test_a_change_to_any_byte_is_noticed():
+    for index, byte in enumerate(SAMPLE):
+        for other in {0, byte ^ 1, byte ^ 3} - {byte}:
+            with pytest.raises(RunError):
+                unpack(SAMPLE[:index] + bytes([other]) + SAMPLE[index + 1 :])

@@ -14,6 +14,7 @@ from feedline.errors import FeedlineError
 from feedline.experiment.jobs import Checked, TableJob, Tested
 from feedline.loading.distributed import DistributedContext
 from feedline.search.engines.health import DEVICE_FAILED, note_failure, why_unfit
+from feedline.search import checksums
 from feedline.search.events import Failed
 from feedline.search.timer import CheckpointTimer
 from feedline.search.workload import Job, WorkerContext
@@ -33,7 +34,14 @@ class TableRunner:
         work: TableJob = job.payload
         shared = self._folds, self._code, self._dist, CheckpointTimer(self._context.stopping)
         self._context.relay(
-            run_trials(work.configs, job.checkpoints, *shared, fuse=work.fused, catch=work.catch)
+            run_trials(
+                work.configs,
+                job.checkpoints,
+                *shared,
+                fuse=work.fused,
+                catch=work.catch,
+                histories=job.histories,
+            )
         )
 
     def failure(self, error: Exception, job: Job) -> Failed:
@@ -84,4 +92,5 @@ class TableRunner:
             predicted = evaluation.predictions[name][present]
             arrays[f"predicted/{name}"] = np.ascontiguousarray(predicted)
         metrics = score("test", schema, table, evaluation.predictions, evaluation.losses)
-        return Tested(metrics, safetensors.numpy.save(arrays))
+        content = safetensors.numpy.save(arrays, metadata=checksums.metadata())
+        return Tested(metrics, checksums.sealed(content))

@@ -1,13 +1,14 @@
 """A sweep of an experiment, on the driver: encode, check, search, test."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from feedline.errors import ExperimentError, WorkFailed
 from feedline.experiment.check import Findings, check_corners, describe_data
-from feedline.experiment.fusing import fusing_obstacle
+from feedline.experiment.fusing import fusing_obstacle, models_per_trial
 from feedline.experiment.jobs import TableJob, Tested
 from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
 from feedline.experiment.queue import TableQueue, is_fused
@@ -15,6 +16,7 @@ from feedline.experiment.request import Request
 from feedline.experiment.results import TableResults
 from feedline.experiment.settings import Experiment, differences
 from feedline.experiment.trials import config_for, config_of, derived_settings
+from feedline.search.checksums import Damaged
 from feedline.search.engines.pool import WorkerDied, WorkerPool
 from feedline.search.events import Metrics
 from feedline.search.folder import RunFolder, provenance
@@ -62,6 +64,7 @@ class TableWorkload:
             self._manifest = self._begin(prepared, self._check(pool, observer))
         else:
             self._manifest = self._resume(self._stored, prepared, study)
+            self._retrain_if_damaged(study, observer)
         self.settings = self._manifest.experiment
         if self._manifest != self._stored:
             self._manifest.write(self._folder)
@@ -84,8 +87,12 @@ class TableWorkload:
 
     def finish(self, study: Study, pool: WorkerPool) -> None:
         best, folder = study.best, self._folder
-        if best is None or best.test is not None or not len(self._folds[0].test):
+        if best is None or not len(self._folds[0].test):
             return
+        if best.test is not None:
+            with suppress(Damaged):
+                folder.intact(folder.of(best) / TEST_PREDICTIONS)
+                return
         config = config_of(best, self._manifest)
         weights = folder.weights(best, len(config.members(len(self._folds))))
         try:
@@ -165,6 +172,15 @@ class TableWorkload:
         trials, source = max(self.settings.search.trials, len(study.trials)), self._request.source
         resumed = replace(stored, experiment=self.settings.with_overrides(trials=trials))
         return replace(resumed, source=str(source)) if isinstance(source, Path) else resumed
+
+    def _retrain_if_damaged(self, study: Study, observer: Observer) -> None:
+        if (best := study.best) is None:
+            return
+        try:
+            self._folder.weights(best, models_per_trial(self.settings))
+        except Damaged:
+            observer.warn(f"The weights of trial {best.number} are damaged, so it trains again.")
+            study.log([entry_for(best, "retrain")])
 
     def _baseline(self, split: str, with_loss: bool) -> Metrics:
         return summarise([score_baseline(split, fold, with_loss) for fold in self._folds])[0]

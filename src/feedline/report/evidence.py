@@ -1,16 +1,14 @@
 """The best trial's scores and test predictions, label by label."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
-from feedline.errors import RunError
 from feedline.experiment.manifest import TEST_PREDICTIONS
 from feedline.experiment.results import TableResults
 from feedline.order import derive_seed
@@ -92,7 +90,9 @@ def _evidence(
     tested = {name: (best.test or {}).get(test[name]) for name in test}
     predictions, bounds = None, {}
     if detailed and best.test is not None:
-        predictions = _read(results.folder.of(best) / TEST_PREDICTIONS, label)
+        predictions = _read(
+            results.folder.intact(results.folder.of(best) / TEST_PREDICTIONS), label
+        )
     if predictions is not None:
         seed = derive_seed(results.manifest.experiment.seed, "bootstrap", label.name)
         bounds = _intervals(label, predictions, tested, seed)
@@ -132,17 +132,10 @@ def _headline(label: Label, scores: dict[str, Score], searched: str | None) -> S
     )
 
 
-def _read(path: Path, label: Label) -> Predictions | None:
+def _read(content: bytes, label: Label) -> Predictions | None:
     """Read the test predictions. Return None if no row has the label, or one is not finite."""
-    try:
-        with safe_open(path, "numpy") as file:
-            truth = file.get_tensor(f"truth/{label.name}")
-            predicted = file.get_tensor(f"predicted/{label.name}")
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Cannot read the test predictions in {path} ({error}). "
-            "Restore the file from a copy of the run folder."
-        ) from error
+    arrays = safetensors.numpy.load(content)
+    truth, predicted = arrays[f"truth/{label.name}"], arrays[f"predicted/{label.name}"]
     if not len(truth) or not np.isfinite(predicted).all():
         return None
     cost = label.size if label.form == "category" else _COST_OF_RANKS

@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from filelock import FileLock, Timeout
 
 from feedline import __version__, atomic
 from feedline.errors import RunError, WorkFailed, is_out_of_room
+from feedline.search.checksums import Damaged, verified
 
 if TYPE_CHECKING:
     from feedline.search.study import TrialRecord
@@ -43,6 +45,9 @@ class RunFolder:
         self._metadata = self.root / "run.json"
         self._journal = self.root / "journal.jsonl"
         self._lock = self.root / ".lock"
+        self._held: os.stat_result | None = None
+        """The lock file that this sweep holds. While it is open, no other file gets its inode."""
+        self._has_begun = False
 
     def exists(self) -> bool:
         return self._metadata.is_file()
@@ -84,11 +89,48 @@ class RunFolder:
                 ) from error
 
     def weights(self, record: "TrialRecord", models: int) -> list[bytes]:
-        return [self.read(self.of(record) / _weights_name(index)) for index in range(models)]
+        return [self.intact(self.of(record) / _weights_name(index)) for index in range(models)]
+
+    def intact(self, path: Path) -> bytes:
+        """The content of one of the best trial's safetensors files, if it is as it was written."""
+        where = self.path / path.relative_to(self.root)
+        fix = (
+            "Restore it from a copy, or make it again from the training data: "
+            f"feedline tune {shlex.quote(str(self.path))}"
+        )
+        if not path.exists():
+            raise Damaged(f"{where} is missing. {fix}")
+        content = self.read(path)
+        try:
+            verified(content)
+        except Damaged as error:
+            raise Damaged(f"{where} cannot be used: {error}. {fix}") from error
+        except RunError as error:
+            raise RunError(f"{where} cannot be used: {error}. Upgrade feedline.") from error
+        return content
 
     def checkpoint(self, record: "TrialRecord") -> bytes | None:
         path = self.of(record) / CHECKPOINT
         return self.read(path) if path.exists() else None
+
+    def write_checkpoint(self, record: "TrialRecord", content: bytes) -> None:
+        # A checkpoint that outlasts its journal entries in a power cut would be of no use.
+        with self.writing(), self._journal.open("ab") as journal:
+            os.fsync(journal.fileno())
+        self.write({self.of(record) / CHECKPOINT: content})
+
+    def remove_checkpoint(self, record: "TrialRecord") -> None:
+        with self.writing():
+            (self.of(record) / CHECKPOINT).unlink(missing_ok=True)
+
+    def keep_checkpoints(self, records: Sequence["TrialRecord"]) -> None:
+        """Remove all others: those of trials that have ended, or that the journal has lost."""
+        kept = {self.of(record) for record in records}
+        with self.writing():
+            for kind in ("trials", "controls"):
+                for path in self.root.glob(f"{kind}/*/{CHECKPOINT}"):
+                    if path.parent not in kept:
+                        path.unlink()
 
     def read(self, path: Path) -> bytes:
         try:
@@ -131,6 +173,7 @@ class RunFolder:
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             lock.acquire()
+            self._held, self._has_begun = self._lock.stat(), self.exists()
         except Timeout:
             raise RunError(
                 f"{self.path} is in use by another sweep. Wait for it, or give another --out. "
@@ -143,14 +186,37 @@ class RunFolder:
         try:
             self._clear_leftovers()
             yield
+            self._require_ours()
         finally:
-            if not self.exists():
+            is_ours = self._is_ours()
+            if is_ours and not self.exists():
                 self._clear_leftovers()
                 self._lock.unlink(missing_ok=True)
+            self._held = None
             lock.release()
-            if is_new:
+            if is_ours and is_new:
                 with suppress(OSError):
                     self.root.rmdir()
+
+    def _is_ours(self) -> bool:
+        """Whether the path still leads to the run that was locked, and not to a later one."""
+        if self._held is None:
+            return self.root.exists()
+        try:
+            is_same = os.path.samestat(self._held, self._lock.stat())
+            return is_same and (self.exists() or not self._has_begun)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # The write itself will say what is wrong.
+            return True
+
+    def _require_ours(self) -> None:
+        if not self._is_ours():
+            raise WorkFailed(
+                f"{self.path} was moved or deleted while its sweep ran, so the sweep stops and "
+                "leaves what is there now alone. If it was moved, resume it in its new place: "
+                "feedline tune RUN"
+            )
 
     def _holds_only_a_beginning(self) -> bool:
         """Whether it is empty, or was left by a sweep that was killed before its first trial."""
@@ -171,14 +237,11 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        self._require_ours()
         try:
             yield
         except OSError as error:
-            if not self.root.exists():
-                raise WorkFailed(
-                    f"{self.path} was moved or deleted while its sweep ran. "
-                    "If it was moved, resume it in its new place: feedline tune RUN"
-                ) from error
+            self._require_ours()
             fix = "Make room" if is_out_of_room(error) else "Make it writable"
             raise WorkFailed(
                 f"Cannot write to {self.path}: {error.strerror or error}. All finished work is "
@@ -187,7 +250,6 @@ class RunFolder:
 
     def write(self, files: Mapping[Path, bytes]) -> None:
         with self.writing():
-            self.root.stat()  # A folder that has been moved must not be made anew.
             for path, content in files.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 atomic.write(path, content)
@@ -195,6 +257,7 @@ class RunFolder:
     def write_metadata(self, values: Mapping[str, Any]) -> None:
         content = json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"
         self.write({self._metadata: content.encode()})
+        self._has_begun = True
 
     def write_weights(self, record: "TrialRecord", weights: Sequence[bytes]) -> None:
         self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})

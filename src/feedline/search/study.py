@@ -129,6 +129,11 @@ class Study:
                 record.attrs["end"] = entry
                 if record.state == "complete" and not control:
                     self.best = min(self.best or record, record, key=self.rank)
+            case "retrain":
+                record.state = "unfinished"
+                record.attrs.pop("test", None)
+                complete = [other for other in self.trials.values() if other.state == "complete"]
+                self.best = min(complete, key=self.rank, default=None)
             case event if event != "start":
                 record.attrs[event] = entry
         return record

@@ -15,7 +15,7 @@ from feedline.search.events import (
     Reported,
     Restarted,
 )
-from feedline.search.folder import CHECKPOINT, TRACEBACK, Entry
+from feedline.search.folder import TRACEBACK, Entry
 from feedline.search.observer import Observer, title_of
 from feedline.search.settings.sections import seconds_of
 from feedline.search.study import Study, TrialRecord, entry_for
@@ -51,6 +51,8 @@ class Sweep:
     ) -> None:
         self._workload, self._study, self._folder = workload, study, study.folder
         self._observer, self._listeners = observer, [observer, *listeners]
+        records = [*study.trials.values(), *study.controls.values()]
+        self._folder.keep_checkpoints([r for r in records if r.state == "unfinished"])
         self._queue = workload.queue(study, jobs, observer)
         self._running: dict[Job, dict[int, TrialRecord]] = {}
         self._steps: dict[TrialRecord, int | None] = {}
@@ -94,6 +96,7 @@ class Sweep:
             self._workload.payload(records),
             {number: content for number, content in checkpoints.items() if content is not None},
             prunable=self._pruner is not None and not records[0].control,
+            histories={record.number: list(record.history) for record in records},
         )
         self._running[job] = {record.number: record for record in records}
         self._silent_since[job] = now = time.monotonic()
@@ -115,7 +118,7 @@ class Sweep:
                 continue  # Each of a trial's ranks may report its failure.
             match event:
                 case Checkpointed():
-                    folder.write({folder.of(record) / CHECKPOINT: event.content})
+                    folder.write_checkpoint(record, event.content)
                 case Reported():
                     self._silent_since[job] = time.monotonic()
                     entries.append(_report_entry(record, event))
@@ -133,7 +136,7 @@ class Sweep:
                         folder.write({folder.of(record) / TRACEBACK: trace})
                     entries.append(entry_for(record, "end", state="failed", error=event.reason))
                 case Restarted():
-                    (folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
+                    folder.remove_checkpoint(record)
                     self._queue.restart(record, event.reason)
         # In one write, so that a kill cannot part a report from the pruner's decision on it.
         for record in dict.fromkeys(self._study.log(entries)):
@@ -172,7 +175,7 @@ class Sweep:
                 listener.advanced(record, self._steps[record])
             return
         del self._steps[record]
-        (self._folder.of(record) / CHECKPOINT).unlink(missing_ok=True)
+        self._folder.remove_checkpoint(record)
         if self._pruner is not None and not record.control:
             self._pruner.ended(record)
         for listener in self._listeners:

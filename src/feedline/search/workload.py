@@ -5,7 +5,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from feedline.search.events import Event, EventStream, Failed, Mode, Reported
+from feedline.errors import RunError
+from feedline.search.events import Event, EventStream, Failed, Metrics, Mode, Reported
 
 if TYPE_CHECKING:
     from feedline.loading.distributed import DistributedContext
@@ -76,10 +77,22 @@ class Job:
     payload: Any
     checkpoints: Mapping[int, bytes] = field(default_factory=dict)
     prunable: bool = False
+    histories: Mapping[int, Sequence[Metrics]] = field(default_factory=dict)
+    """The reports that the journal has of each trial. See `require_journalled`."""
 
     def awaits_decision(self, events: Sequence[Event]) -> bool:
         """Whether the worker must hear from the pruner before it goes on."""
         return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
+
+
+def require_journalled(saved: Sequence[Metrics], history: Sequence[Metrics]) -> None:
+    """Refuse a checkpoint whose reports the journal lacks, which would never be made again."""
+    if len(saved) > len(history):
+        raise RunError(
+            f"it is ahead of the journal, which has {len(history)} of its {len(saved)} reports"
+        )
+    if list(saved) != list(history[: len(saved)]):
+        raise RunError("its metrics are not those in the journal")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ The nesting is JSON in the file's metadata. Tensors are named by their path, whi
 `state_dict` an ordinary safetensors file that any reader opens.
 """
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +13,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from feedline.errors import ModelError, RunError
-
-FORMAT_VERSION = 1
+from feedline.errors import ModelError
+from feedline.search import checksums
 
 
 def pack(tree: Any) -> bytes:
@@ -43,8 +41,8 @@ def pack(tree: Any) -> bytes:
             "without pickling. Keep tensors, numbers, text, lists and dicts there."
         )
 
-    layout = {"version": FORMAT_VERSION, "tree": describe(tree, "")}
-    return safetensors.torch.save(tensors, metadata={"feedline": json.dumps(layout)})
+    metadata = checksums.metadata(tree=describe(tree, ""))
+    return checksums.sealed(safetensors.torch.save(tensors, metadata=metadata))
 
 
 def unpack(content: bytes) -> Any:
@@ -64,14 +62,9 @@ def unpack(content: bytes) -> Any:
                 return list(map(build, node))
         return node
 
+    stored = checksums.verified(content)
     try:
         tensors = safetensors.torch.load(content)
-        # safetensors reads metadata from files only. Its header is JSON, behind its length.
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        layout = json.loads(header["__metadata__"]["feedline"])
-        version = layout["version"]
-        if version <= FORMAT_VERSION:
-            return build(layout["tree"])
+        return build(stored["tree"])
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise RunError(f"it is cut short or damaged ({error})") from error
-    raise RunError(f"it has format {version}, and this feedline reads up to {FORMAT_VERSION}")
+        raise checksums.Damaged(f"it is cut short or damaged ({error})") from error

@@ -7,8 +7,9 @@ from feedline.encoding.schema import Fold
 from feedline.errors import RunError
 from feedline.loading.distributed import DistributedContext
 from feedline.search.engines.health import note_failure
-from feedline.search.events import EventStream, Failed, Notice, Restarted
+from feedline.search.events import EventStream, Failed, Metrics, Notice, Restarted
 from feedline.search.timer import CheckpointTimer
+from feedline.search.workload import require_journalled
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.probe import explain_failure
 from feedline.training.fused.group import FusedTrials
@@ -29,17 +30,24 @@ def run_trials(
     *,
     fuse: bool = False,
     catch: bool = True,
+    histories: Mapping[int, Sequence[Metrics]] | None = None,
 ) -> EventStream:
     """Train until every trial has ended, or until the timer stops them with a checkpoint.
 
     A trial that raises ends as `Failed`, or as `Restarted` if it was fused, unless `catch` is off.
+    A checkpoint is used only if its reports begin the trial's entry in `histories`, the journal's.
     """
     groups: dict[object, list[TrialState]] = {}
     for config in configs:
         trial = TrialState(config)
         if config.number in checkpoints:
             try:
-                trial = TrialState.restore(config, checkpoints[config.number])
+                saved = TrialState.restore(config, checkpoints[config.number])
+                if histories is not None:
+                    require_journalled(saved.history, histories[config.number])
+                if FusedTrials.wrote(saved.restored) != fuse:
+                    raise RunError("it and the journal disagree on whether the trial is fused")
+                trial = saved
             except RunError as error:
                 problem = f"The checkpoint of trial {config.number} cannot be used: {error}."
                 yield [Notice(f"{problem} The trial starts over, and comes to the same result.")]

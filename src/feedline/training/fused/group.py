@@ -60,6 +60,11 @@ class FusedTrials:
             restore_generators(states[0]["generators"], dist.device)
 
     @staticmethod
+    def wrote(state: Any) -> bool:
+        """Whether `state` is that of a fused trial."""
+        return "stacks" in state
+
+    @staticmethod
     def position(state: Any) -> str:
         """Return a key that is equal for the states of trials that can resume together."""
         return str(state and [stack["position"] for stack in state["stacks"]])
