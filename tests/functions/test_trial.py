@@ -239,3 +239,41 @@ def test_a_checkpoint_that_no_longer_fits_starts_the_trial_over(
     run = sweep(fl.with_parameters(function, width=2), accept_changes=True)
     assert [row["loss"] for row in run.best["history"]] == [2, 2, 2]
     assert "it does not fit model" in capsys.readouterr().err
+
+
+def counting(trial):
+    state = {"total": 0}
+    trial.track(state=state)
+    for _ in range(trial.step, 6):
+        state["total"] += 1
+        trial.report(loss=1 / state["total"])
+        trial.checkpoint()
+
+
+@pytest.mark.parametrize(
+    ("damage", "warning"),
+    [
+        (lambda text: "".join(text.splitlines(True)[:2]), "ahead of the journal"),
+        (lambda text: text.replace('"loss": 0.5', '"loss": 0.4'), "not those in the journal"),
+    ],
+)
+def test_a_checkpoint_must_agree_with_the_journal(
+    sweep, foreground, constantly, capfd, damage, warning
+):
+    foreground.reports_left = 8
+    with pytest.raises(SystemExit):
+        sweep(counting)
+    journal = Path("run/journal.jsonl")
+    journal.write_text(damage(journal.read_text()))
+    history = sweep(counting).to_dict()["best"]["history"]
+    assert [row["loss"] for row in history] == [1 / total for total in range(1, 7)]
+    assert warning in capfd.readouterr().err
+
+
+def test_a_resume_makes_the_best_trials_damaged_state_again(sweep):
+    run, path = sweep(counting), Path("run/trials/0/weights-0.safetensors")
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b", 6]", b", 5]"))
+    with pytest.raises(fl.FeedlineError, match=r"checksum.*resume the sweep"):
+        run.state("state")
+    assert sweep(counting).state("state") == {"total": 6}

@@ -13,8 +13,8 @@ from feedline.encoding.schema import Fold
 from feedline.errors import FeedlineError
 from feedline.experiment.jobs import Checked, TableJob, Tested
 from feedline.loading.distributed import DistributedContext
-from feedline.search.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.search import checksums
+from feedline.search.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.search.events import Failed
 from feedline.search.timer import CheckpointTimer
 from feedline.search.workload import Job, WorkerContext

@@ -23,6 +23,7 @@ from feedline.search.folder import RunFolder, provenance
 from feedline.search.observer import Observer
 from feedline.search.snapshot import class_digest, edits, take_snapshot
 from feedline.search.study import Study, TrialRecord, entry_for
+from feedline.search.sweep import retrain_if_damaged
 from feedline.training.scores import score_baseline, summarise
 from feedline.usercode import Code
 
@@ -64,7 +65,7 @@ class TableWorkload:
             self._manifest = self._begin(prepared, self._check(pool, observer))
         else:
             self._manifest = self._resume(self._stored, prepared, study)
-            self._retrain_if_damaged(study, observer)
+            retrain_if_damaged(study, models_per_trial(self.settings), observer)
         self.settings = self._manifest.experiment
         if self._manifest != self._stored:
             self._manifest.write(self._folder)
@@ -172,15 +173,6 @@ class TableWorkload:
         trials, source = max(self.settings.search.trials, len(study.trials)), self._request.source
         resumed = replace(stored, experiment=self.settings.with_overrides(trials=trials))
         return replace(resumed, source=str(source)) if isinstance(source, Path) else resumed
-
-    def _retrain_if_damaged(self, study: Study, observer: Observer) -> None:
-        if (best := study.best) is None:
-            return
-        try:
-            self._folder.weights(best, models_per_trial(self.settings))
-        except Damaged:
-            observer.warn(f"The weights of trial {best.number} are damaged, so it trains again.")
-            study.log([entry_for(best, "retrain")])
 
     def _baseline(self, split: str, with_loss: bool) -> Metrics:
         return summarise([score_baseline(split, fold, with_loss) for fold in self._folds])[0]

@@ -72,13 +72,7 @@ class FunctionResults(Results):
         if (best := self.study.best) is None:
             raise RunError(f"{self.folder.path} has no complete trial, and so no state.")
         files = self.folder.weights(best, best.attrs["end"]["files"])
-        try:
-            states = unpack(files[0]) if files else {}
-        except RunError as error:
-            raise RunError(
-                f"The state of trial {best.number} cannot be used: {error}. "
-                "Restore it from a copy of the run folder."
-            ) from error
+        states = unpack(files[0]) if files else {}
         if name not in states:
             fix = suggest(name, states) or f"Call trial.track({name}=...) before it reports."
             raise ArgumentError(f"Trial {best.number} tracked nothing as {name!r}. {fix}")

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import closing
 
 import torch
@@ -14,7 +15,7 @@ from feedline.functions.trial import Trial, TrialEnded, TrialRun
 from feedline.loading.generators import seed_generators
 from feedline.loading.ranks import assigned
 from feedline.search.engines.health import note_failure
-from feedline.search.events import Failed
+from feedline.search.events import Failed, Metrics
 from feedline.search.workload import Job, WorkerContext
 
 
@@ -40,7 +41,7 @@ class FunctionRunner:
     def run(self, job: Job) -> None:
         work: FunctionJob = job.payload
         try:
-            self._call(work, job.checkpoints.get(work.number))
+            self._call(work, job.checkpoints.get(work.number), job.histories.get(work.number, []))
         except Exception as error:
             note_failure(error)
             # The other ranks may be waiting for this one, and only the worker loop can end them.
@@ -52,7 +53,7 @@ class FunctionRunner:
         trace = "".join(traceback.format_exception(error))
         return Failed(job.payload.number, reason_for(error, self._context.dist.device), trace)
 
-    def _call(self, job: FunctionJob, checkpoint: bytes | None) -> None:
+    def _call(self, job: FunctionJob, checkpoint: bytes | None, history: Sequence[Metrics]) -> None:
         function, device = self._function.get(), self._context.dist.device
         run = TrialRun(job, self._context, self._ranks)
         self._ranks.begin()
@@ -60,7 +61,7 @@ class FunctionRunner:
         try:
             with closing(run), assigned(device), torch.enable_grad():
                 if checkpoint is not None:
-                    run.resume(checkpoint)
+                    run.resume(checkpoint, history)
                 seed_generators(job.seed, device)
                 run.finish(function(Trial(run)))
         except (Exception, SystemExit, TrialEnded) as error:

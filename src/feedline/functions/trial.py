@@ -4,7 +4,7 @@ import math
 import numbers
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -30,7 +30,7 @@ from feedline.search.events import (
     cost,
 )
 from feedline.search.timer import CheckpointTimer
-from feedline.search.workload import WorkerContext
+from feedline.search.workload import WorkerContext, digest_of, require_journalled
 from feedline.training.checkpoint import pack, unpack
 
 _OVER = "It starts over."
@@ -87,7 +87,7 @@ class TrialRun:
     def __init__(self, job: FunctionJob, context: WorkerContext, ranks: Ranks) -> None:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
-        self.step = 0
+        self.step = self._digest = 0
         self.knows_position = False
         self.has_ended = False
         self.error: FeedlineError | None = None
@@ -104,9 +104,11 @@ class TrialRun:
         self._resumes_at = BATCH
         self._is_catching_up = self._ignored_a_report = False
 
-    def resume(self, checkpoint: bytes) -> None:
+    def resume(self, checkpoint: bytes, history: Sequence[Metrics]) -> None:
         try:
             saved = unpack(checkpoint)
+            if saved is not None:
+                require_journalled(saved["step"], saved.get("digest"), history)
         except RunError as error:
             self._warn(
                 f"The checkpoint of trial {self.job.number} cannot be used: {error}. {_OVER}"
@@ -120,6 +122,7 @@ class TrialRun:
             )
             return
         self.step, self._resumes_at, self._names = saved["step"], saved["at"], saved["names"]
+        self._digest = digest_of(history[: self.step])
         if saved["best"] is not None:
             self._best = saved["best"], saved["best_state"].tobytes()
         self._checkpoint, self._is_catching_up, self.knows_position = checkpoint, True, True
@@ -242,7 +245,7 @@ class TrialRun:
             own = cost(value, self.job.mode)
             if self._best is None or own < self._best[0]:
                 self._best = own, tracking.packed(self.objects) if self.objects else None
-        self.step += 1
+        self.step, self._digest = self.step + 1, digest_of([values], self._digest)
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
         return Reported(self.job.number, self.step, values, seconds=seconds, last=last)
@@ -282,6 +285,7 @@ class TrialRun:
             best, best_state = self._best or (None, None)
             saved = {
                 "step": self.step,
+                "digest": self._digest,
                 "at": at,
                 "names": self._names,
                 "best": best,

@@ -21,6 +21,7 @@ from feedline.search.queue import TrialQueue
 from feedline.search.replay import replay, trial_to_replay
 from feedline.search.snapshot import Snapshot, edits, take_snapshot
 from feedline.search.study import Study, TrialRecord
+from feedline.search.sweep import retrain_if_damaged
 from feedline.sharing.handle import share_named
 from feedline.sharing.identity import CODE, Digests
 from feedline.usercode import Code, module_sources, own_path, pickled_by_value
@@ -76,6 +77,8 @@ class FunctionWorkload(ExitStack):
         self.settings = manifest.experiment
         self._space = self.settings.space
         self._results = FunctionResults.of(folder, manifest)
+        if best := self._results.study.best:
+            retrain_if_damaged(self._results.study, best.attrs["end"]["files"], observer)
         return self._results
 
     def queue(self, study: Study, jobs: int, observer: Observer) -> TrialQueue:

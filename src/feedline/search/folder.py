@@ -95,8 +95,8 @@ class RunFolder:
         """The content of one of the best trial's safetensors files, if it is as it was written."""
         where = self.path / path.relative_to(self.root)
         fix = (
-            "Restore it from a copy, or make it again from the training data: "
-            f"feedline tune {shlex.quote(str(self.path))}"
+            "Restore it from a copy, or resume the sweep, which makes it again. "
+            f"Repeat the call that began it, or run: feedline tune {shlex.quote(str(self.path))}"
         )
         if not path.exists():
             raise Damaged(f"{where} is missing. {fix}")
@@ -158,6 +158,7 @@ class RunFolder:
                 shutil.rmtree(self.root / name, ignore_errors=True)
             (self.root / "report.html").unlink(missing_ok=True)
             self._metadata.unlink()
+            self._has_begun = False
 
     @contextmanager
     def locked(self) -> Iterator[None]:

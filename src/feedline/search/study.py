@@ -130,7 +130,7 @@ class Study:
                 if record.state == "complete" and not control:
                     self.best = min(self.best or record, record, key=self.rank)
             case "retrain":
-                record.state = "unfinished"
+                record.state, record.attrs["retrain"] = "unfinished", entry
                 record.attrs.pop("test", None)
                 complete = [other for other in self.trials.values() if other.state == "complete"]
                 self.best = min(complete, key=self.rank, default=None)

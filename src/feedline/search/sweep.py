@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from feedline.search.checksums import Damaged
 from feedline.search.events import (
     Checkpointed,
     Completed,
@@ -95,7 +96,7 @@ class Sweep:
         job = Job(
             self._workload.payload(records),
             {number: content for number, content in checkpoints.items() if content is not None},
-            prunable=self._pruner is not None and not records[0].control,
+            prunable=self._pruner is not None and _may_be_pruned(records[0]),
             histories={record.number: list(record.history) for record in records},
         )
         self._running[job] = {record.number: record for record in records}
@@ -180,6 +181,21 @@ class Sweep:
             self._pruner.ended(record)
         for listener in self._listeners:
             listener.ended(record, self._study)
+
+
+def retrain_if_damaged(study: Study, files: int, observer: Observer) -> None:
+    """Have the best trial run again, unless its `files` weights files are intact."""
+    if (best := study.best) is None:
+        return
+    try:
+        study.folder.weights(best, files)
+    except Damaged:
+        observer.warn(f"The weights of trial {best.number} are damaged, so it trains again.")
+        study.log([entry_for(best, "retrain")])
+
+
+def _may_be_pruned(record: TrialRecord) -> bool:
+    return not record.control and "retrain" not in record.attrs
 
 
 def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | None":

@@ -1,5 +1,7 @@
 """What a sweep trains, as the search sees it: a `Workload` on the driver, a `Runner` in workers."""
 
+import json
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -85,13 +87,18 @@ class Job:
         return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
 
 
-def require_journalled(saved: Sequence[Metrics], history: Sequence[Metrics]) -> None:
-    """Refuse a checkpoint whose reports the journal lacks, which would never be made again."""
-    if len(saved) > len(history):
+def digest_of(reports: Sequence[Metrics], earlier: int = 0) -> int:
+    """Return a checksum of a trial's reports, which follow those with the digest `earlier`."""
+    return zlib.crc32("".join(map(json.dumps, reports)).encode(), earlier)
+
+
+def require_journalled(reports: int, digest: int | None, history: Sequence[Metrics]) -> None:
+    """Refuse a checkpoint whose reports the journal lacks, since they would never be made again."""
+    if reports > len(history):
         raise RunError(
-            f"it is ahead of the journal, which has {len(history)} of its {len(saved)} reports"
+            f"it is ahead of the journal, which has {len(history)} of its {reports} reports"
         )
-    if list(saved) != list(history[: len(saved)]):
+    if digest not in (None, digest_of(history[:reports])):
         raise RunError("its metrics are not those in the journal")
 
 

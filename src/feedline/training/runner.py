@@ -9,7 +9,7 @@ from feedline.loading.distributed import DistributedContext
 from feedline.search.engines.health import note_failure
 from feedline.search.events import EventStream, Failed, Metrics, Notice, Restarted
 from feedline.search.timer import CheckpointTimer
-from feedline.search.workload import require_journalled
+from feedline.search.workload import digest_of, require_journalled
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.probe import explain_failure
 from feedline.training.fused.group import FusedTrials
@@ -44,7 +44,8 @@ def run_trials(
             try:
                 saved = TrialState.restore(config, checkpoints[config.number])
                 if histories is not None:
-                    require_journalled(saved.history, histories[config.number])
+                    reports, digest = len(saved.history), digest_of(saved.history)
+                    require_journalled(reports, digest, histories[config.number])
                 if FusedTrials.wrote(saved.restored) != fuse:
                     raise RunError("it and the journal disagree on whether the trial is fused")
                 trial = saved
