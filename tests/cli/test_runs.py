@@ -125,3 +125,20 @@ def test_cache_lists_and_clears_what_a_sweep_encoded(command, project, monkeypat
     assert "data.csv" in command("cache").stdout
     assert "Removed 1 table" in command("cache", "clear").stdout
     assert "0 tables" in command("cache", "list").stdout
+
+
+def test_a_sweep_of_one_epoch_prunes_and_counts_validations(command, project):
+    train = {"epochs": 1, "batch_size": 5, "accumulate": 2, "validate_every": 4}
+    train |= {"schedule": "linear", "warmup": {"uniform": [0, 0.2]}}
+    experiment = project.experiment(train=train, search={"trials": 6, "pruner": "asha"})
+    tuned = command("tune", experiment, "--out", "run")
+    assert "complete after 6 validations" in tuned.stderr
+    trials = json.loads(command("show", "run", "--json").stdout)["trials"]
+    pruned = next(trial for trial in trials if trial["state"] == "pruned")
+    assert [row["validation"] for row in pruned["history"]] == [1, 2]
+    replayed = command("replay", "run", "--trial", pruned["number"], "--json")
+    assert json.loads(replayed.stdout)["history"] == pruned["history"]
+    shown = command("show", "run").stdout + command("show", "run", "--csv").stdout
+    assert "epoch" not in tuned.output + replayed.output + shown
+    command("report", "run")
+    assert "its best validation" in Path("run/report.html").read_text()

@@ -17,7 +17,8 @@ class TableResults(Results):
     def read(cls, folder: RunFolder) -> "TableResults":
         manifest = Manifest.read(folder)
         experiment = manifest.experiment
-        return cls(Study(folder, experiment.search.metric, experiment.mode), experiment, manifest)
+        study = Study(folder, experiment.search.metric, experiment.mode, experiment.unit)
+        return cls(study, experiment, manifest)
 
     @property
     def pending(self) -> str | None:

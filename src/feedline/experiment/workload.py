@@ -60,7 +60,9 @@ class TableWorkload:
         describe_data(self._request, prepared, observer)
         self._folds = prepared.folds
         pool.provide(prepared.folds, self._code)
-        study = Study(self._folder, self.settings.search.metric, self.settings.mode)
+        study = Study(
+            self._folder, self.settings.search.metric, self.settings.mode, self.settings.unit
+        )
         if self._stored is None:
             self._manifest = self._begin(prepared, self._check(pool, observer))
         else:

@@ -308,11 +308,11 @@ def _of_leader(record: TrialRecord, role: str) -> Figure:
     kept = (record.best_index or 0) + 1
     mark = {"type": "line", "x0": kept, "x1": kept, "y0": 0, "y1": 1, "yref": "paper"}
     layout = {
-        "xaxis": _counting_axis("epoch", len(record.history)),
+        "xaxis": _counting_axis(record.unit, len(record.history)),
         "yaxis": axis("loss"),
         "shapes": [mark | {"line": {"color": FAINT, "width": 1, "dash": "dot"}}],
     }
-    note = f"The dotted line marks its best epoch, {kept}."
+    note = f"The dotted line marks its best {record.unit}, {kept}."
     if len(data) > 2:
         note += " The band is one standard deviation over folds and seeds."
     return Figure(f"The {role} trial's loss", data, layout, note)

@@ -61,6 +61,11 @@ class Experiment(Settings):
         return metric_modes(self.data.labels)[self.search.metric]
 
     @property
+    def unit(self) -> str:
+        """What one row of a trial's history stands for."""
+        return "epoch" if self.train.validate_every is None else "validation"
+
+    @property
     def trial_count(self) -> int:
         return self.search.trial_count(self.space)
 

@@ -22,7 +22,7 @@ def trainable(
     seed: int | None = None,
     quiet: bool = False,
 ) -> Any:
-    """A class for `ray.tune.Tuner` that trains an epoch per step, with checkpoints.
+    """A class for `ray.tune.Tuner` whose step ends at the next validation, with checkpoints.
 
     The arguments are those of `fl.tune`. The data is encoded now, and held once per node until the
     class's `close()` or the end of this process. Its `search_space()` gives the experiment's

@@ -57,6 +57,7 @@ class TuneTrial(tune.Trainable):
         derived = derived_settings(self.experiment, len(self._folds[0].train))
         point = experiment.space.corner_points()[0]
         self._state = TrialState(config_for(experiment, derived, point, config.get(TRIAL, 0)))
+        self._unit = experiment.unit
         self._group: Any = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -91,7 +92,7 @@ class TuneTrial(tune.Trainable):
         assert isinstance(ended, Reported)
         if outcome and isinstance(outcome[0], Failed):
             raise WorkFailed(outcome[0].reason)
-        return tune_metrics(ended.metrics, ended.step) | {"done": ended.last}
+        return tune_metrics(ended.metrics, ended.step, self._unit) | {"done": ended.last}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         from feedline.training.checkpoint import pack
