@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -22,6 +23,11 @@ def data():
 def moment(*name):
     """Kill the sweep's whole process group if KILL_AT names this moment."""
     if os.environ.get("KILL_AT") == " ".join(map(str, name)):
+        # A worker may be ahead of the driver, which writes its checkpoints.
+        while (
+            name[1] != "step" and not Path(f"run/trials/{name[0]}/checkpoint.safetensors").exists()
+        ):
+            time.sleep(0.01)
         os.killpg(0, signal.SIGKILL)
 
 
@@ -58,7 +64,7 @@ def train(trial, data):
 def bowl(trial):
     """A quick function whose trials differ in how long they take."""
     for step in range(trial.step, 5):
-        __import__("time").sleep(trial.seed % 7 / 1000)
+        time.sleep(trial.seed % 7 / 1000)
         moment(trial.number, "step", step)
         trial.report(loss=(trial.params["x"] - 2) ** 2 + 1 / (step + 1))
 
@@ -67,7 +73,7 @@ def stubborn(trial):
     """Its deed is to hang, to exhaust its process, or to do neither."""
     deed, spoiled = trial.params["deed"], Path(f"spoiled-{os.getpid()}")
     if deed == "hang":
-        __import__("time").sleep(600)
+        time.sleep(600)
     if deed in ("assert", "memory"):
         spoiled.touch()
     if deed == "memory":

@@ -45,10 +45,14 @@ class _Process:
             )
         self.connection: Connection[Any, Any] = Connection(ours.detach())
 
+    def has_ended(self) -> bool:
+        return self.popen.poll() is not None
+
     def receive(self) -> Message:
         with suppress(EOFError, OSError):
-            message: Message = self.connection.recv()
-            return message
+            if self.connection.poll():
+                message: Message = self.connection.recv()
+                return message
         with suppress(subprocess.TimeoutExpired):
             self.popen.wait(5)
         self.popen.kill()
@@ -85,9 +89,10 @@ class LocalBackend:
 
     def poll(self, deliver: Deliver) -> None:
         senders = {each.connection: (group, each) for group in self._groups for each in group}
-        for connection in wait(senders, timeout=0.1):
-            group, process = senders[connection]  # type: ignore[index]
-            if group in self._groups:
+        readable = wait(senders, timeout=0.1)
+        for connection, (group, process) in senders.items():
+            # A child that a dead worker has forked keeps its end of the connection open.
+            if group in self._groups and (connection in readable or process.has_ended()):
                 deliver(group, process.receive())
 
     def stop(self, group: _LocalGroup) -> None:
