@@ -3,6 +3,10 @@
     python benchmarks/encoding.py small             70,000 rows of 14 numbers, imports included
     python benchmarks/encoding.py large [--gb 2]    a large CSV against polars' parse, and a tenth
     python benchmarks/encoding.py dna               against OneHotEncoder called for each row
+    python benchmarks/encoding.py wide [--columns 5000 20000 40000]
+                                                    300 rows of number columns against one vector
+    python benchmarks/encoding.py classes [--rows 50000 200000]
+                                                    the memory of `predict` with 1,000 classes
 
 Each encoding runs in a new process with an empty cache. The files lie in a temporary folder.
 """
@@ -33,6 +37,24 @@ print(json.dumps([imported - began, time.perf_counter() - imported]))
 ENCODE = _TIMED.format(
     imports="from feedline import encode", work="encode(sys.argv[1], labels='label')"
 )
+# This one prints the seconds of the trial's epochs.
+TRIAL = """
+import json, sys, tempfile
+from pathlib import Path
+from feedline import tune
+from feedline.experiment.results import Results
+from feedline.search.folder import RunFolder
+experiment = {"data": {"path": sys.argv[1], "labels": "label"}, "search": {"pruner": "none"}}
+with tempfile.TemporaryDirectory() as folder:
+    run = tune(experiment, out=Path(folder, "run"), trials=1, epochs=20, jobs=1, quiet=True)
+    (trial,) = Results.read(RunFolder(run.path)).study.trials
+    print(json.dumps([0, sum(sum(epoch.values()) for epoch in trial.seconds)]))
+"""
+PREDICT = _TIMED.format(
+    imports="import contextlib; from feedline.cli import main",
+    work="sys.argv[1:] = ['predict', *sys.argv[2:4], '--out', sys.argv[1]]\n"
+    "with contextlib.suppress(SystemExit), contextlib.redirect_stdout(sys.stderr): main()",
+)
 PARSE = _TIMED.format(imports="import polars", work="polars.read_csv(sys.argv[1])")
 
 
@@ -43,10 +65,10 @@ class Measure:
     private_mib: float
 
 
-def measure(script: str, path: Path, cache: Path | None = None) -> Measure:
+def measure(script: str, path: Path, cache: Path | None = None, *more: Path) -> Measure:
     with tempfile.TemporaryDirectory(dir=path.parent) as empty:
         environment = os.environ | {"FEEDLINE_CACHE": str(cache or empty)}
-        command = [sys.executable, "-W", "ignore", "-c", script, str(path)]
+        command = [sys.executable, "-W", "ignore", "-c", script, *map(str, [path, *more])]
         child = psutil.Popen(command, stdout=subprocess.PIPE, env=environment)
         peak = 0
         while child.poll() is None:
@@ -125,14 +147,68 @@ def dna(folder: Path) -> None:
     )
 
 
+def wide(folder: Path, widths: list[int]) -> None:
+    rng, rows = np.random.default_rng(0), 300
+    for width in widths:
+        values, label = rng.normal(size=(rows, width)).round(4), rng.integers(0, 2, rows)
+        columns = pl.DataFrame(values).with_columns(label=label)
+        vector = pl.DataFrame({"x": values, "label": label})
+        spelled = "[" + pl.col("x").cast(pl.List(pl.String)).list.join(", ") + "]"
+        columns.write_csv(folder / "columns.csv")
+        vector.with_columns(x=spelled).write_csv(folder / "vector.csv")
+        columns.write_parquet(folder / "columns.parquet")
+        vector.write_parquet(folder / "vector.parquet")
+        cache = folder / f"cache-{width}"
+        for step, script, ending in (
+            ("CSV", ENCODE, "csv"),
+            ("Parquet", ENCODE, "parquet"),
+            ("a trial of 20 epochs", TRIAL, "parquet"),
+        ):
+            many, one = (
+                measure(script, folder / f"{name}.{ending}", cache).seconds
+                for name in ("columns", "vector")
+            )
+            print(
+                f"{width:,} numbers, {step}: {many:.2f} s as columns, {one:.2f} s as a vector "
+                f"({many / one:.1f} times as long)",
+                flush=True,
+            )
+
+
+def classes(folder: Path, sizes: list[int]) -> None:
+    from feedline import tune
+
+    os.environ["FEEDLINE_CACHE"] = str(folder / "cache")
+    rng, run, new = np.random.default_rng(0), folder / "run", folder / "new.csv"
+    training = numbers(10_000, 2, rng).with_columns(label=np.arange(10_000) % 1000)
+    experiment = {"data": {"labels": {"label": "category"}}}
+    tune(experiment, data=training, out=run, trials=1, epochs=1, jobs=1, quiet=True)
+    for rows in sizes:
+        numbers(rows, 2, rng).write_csv(new)
+        for out in (folder / "out.csv", folder / "out.parquet", folder / "out.arrow"):
+            found = measure(PREDICT, out, None, run, new)
+            print(
+                f"{rows:,} rows to {out.stat().st_size / 1e9:.1f} GB of {out.suffix[1:]}: "
+                f"{found.seconds:.1f} s and {found.private_mib:,.0f} MiB",
+                flush=True,
+            )
+            out.unlink()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("case", choices=["small", "large", "dna"])
+    parser.add_argument("case", choices=["small", "large", "dna", "wide", "classes"])
     parser.add_argument("--gb", type=float, default=2.0, help="the size of the large file")
+    parser.add_argument("--columns", type=int, nargs="+", default=[5_000, 20_000, 40_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 200_000])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.case == "large":
             large(Path(folder), options.gb)
+        elif options.case == "wide":
+            wide(Path(folder), options.columns)
+        elif options.case == "classes":
+            classes(Path(folder), options.rows)
         else:
             {"small": small, "dna": dna}[options.case](Path(folder))
 

@@ -31,6 +31,7 @@ from feedline.table import Table, TableWriter
 from feedline.table.columns import Column
 from feedline.usercode import Code
 
+_MANY_COLUMNS = 1000
 _MOST_WARNINGS = 5
 """At most this many warnings of one kind are given."""
 
@@ -183,7 +184,9 @@ def _write(
     chunks = encoders.chunks(stage, unknown, meta)
     with ExitStack() as stack:
         writers = [stack.enter_context(TableWriter(path)) for path in parts]
-        threads = stack.enter_context(ThreadPoolExecutor(len(parts)))
+        # The short pieces of a wide table would only make threads wait for each other.
+        wide = len(stage.columns) > _MANY_COLUMNS
+        threads = stack.enter_context(ThreadPoolExecutor(1 if wide else len(parts)))
         writing: Iterable[None] = ()
         for start, chunk in zip(stage.locations.starts, chunks, strict=True):
             list(writing)  # The chunk before this one was written while this one was encoded.

@@ -13,6 +13,7 @@ from feedline.order.permutation import Permutation, Rows
 _SAMPLE_ROWS = 2000
 _FEWEST_ROWS = 30
 _NEARLY_ALL = 0.98
+_BELOW = np.array([-np.inf])
 
 
 def repeated_rows(hashes: Bits, split: Split) -> list[str]:
@@ -72,7 +73,8 @@ def _guess(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
     """Return for each row, the label of the other row that is nearest in value."""
     values = values[:, 0] if values.ndim > 1 else values
     order = values.argsort(kind="stable")
-    gaps = np.diff(values[order].astype(np.float64), prepend=-np.inf, append=np.inf)
+    ordered = np.concatenate([_BELOW, values[order], -_BELOW])
+    gaps = ordered[1:] - ordered[:-1]
     guess = np.empty_like(truth)
     guess[order] = truth[order[np.arange(len(order)) + np.where(gaps[:-1] <= gaps[1:], -1, 1)]]
     return guess

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class Schema:
     def __getitem__(self, name: str) -> Input | Label:
         return self.inputs[name] if name in self.inputs else self.labels[name]
 
-    @property
+    @cached_property
     def in_features(self) -> int:
         return sum(column.width for column in self.inputs.values())
 

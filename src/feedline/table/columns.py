@@ -208,5 +208,5 @@ def offsets_of(lengths: Sequence[int] | Array) -> Rows:
 
 def read_only(array: Array) -> Array:
     view = np.asarray(array).view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view

@@ -6,7 +6,7 @@ into chunks. So equal content has one fingerprint, however it was made.
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
@@ -54,7 +54,8 @@ class ColumnStreams:
 
     def __init__(self, column_type: StoredType) -> None:
         self.type = column_type
-        self._hashes = [xxh3_128() for _ in range(1 if column_type.kind == "dense" else 2)]
+        self.streams = 1 if column_type.kind == "dense" else 2
+        self._hashes = [xxh3_128() for _ in range(self.streams)]
         self._end: int | None = None
 
     def feed(self, column: Column, rows: Rows | None = None) -> Iterator[tuple[int, Array]]:
@@ -70,7 +71,8 @@ class ColumnStreams:
 
     def _arrays(self, column: Column, rows: Rows | None) -> Iterator[tuple[int, Array]]:
         if isinstance(column, Dense):
-            yield from ((0, chunk.values) for chunk in _chunks(column, rows))
+            for dense in _chunks(column, rows):
+                yield 0, dense.values
             return
         if self._end is None:
             self._end = 0
@@ -84,6 +86,9 @@ class ColumnStreams:
 
 def _chunks(column: Dense | Ragged, rows: Rows | None) -> Iterator[Dense | Ragged]:
     count = len(column if rows is None else rows)
+    if rows is None and count and column.nbytes <= CHUNK_BYTES:
+        yield column
+        return
     step = max(1, CHUNK_BYTES * len(column) // max(1, column.nbytes))
     for start in range(0, count, step):
         stop = start + step
@@ -100,6 +105,7 @@ def hashed(column: Column, rows: Rows | None = None) -> ColumnStreams:
 def fingerprint(length: int, columns: Mapping[str, ColumnStreams]) -> str:
     """Hash a table. Saved tables and loader states hold the value, so it can never change."""
     parts = [
-        [name, *astuple(columns[name].type), columns[name].hashes()] for name in sorted(columns)
+        [name, *vars(columns[name].type).values(), columns[name].hashes()]
+        for name in sorted(columns)
     ]
     return xxh3_128(json.dumps([length, parts]).encode()).hexdigest()

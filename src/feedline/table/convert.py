@@ -13,6 +13,9 @@ from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text, of
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
+_USUAL = np.dtype(np.float32), np.dtype(bool)
+"""Most columns of a wide table have these dtypes, which need no second look."""
+
 
 def as_columns(given: Mapping[str, Any], *, copy: bool) -> dict[str, Column]:
     """Check and convert the columns. With `copy`, the caller's later writes cannot reach them."""
@@ -40,6 +43,8 @@ def as_columns(given: Mapping[str, Any], *, copy: bool) -> dict[str, Column]:
 def as_column(name: str, values: Any, *, copy: bool) -> Column:
     """Convert one column. A list of lists is dense if its rows have one shape, or else ragged."""
     if isinstance(values, Dense):
+        if not copy and values.values.dtype in _USUAL and values.values.flags.c_contiguous:
+            return values
         values = values.values
     if isinstance(values, Text):
         return type(values)(_ragged(name, values.utf8, copy))

@@ -150,14 +150,15 @@ def write_streams(
     """Write a table's file, in which `pieces(name, number)` make up each stream of each column."""
     prepare_path(path)
     with atomic.replacing(path) as file:
-        file.write(bytes(HEADER.size))
+        position = file.write(bytes(HEADER.size))
         entries = []
         for name, column in columns.items():
             starts = []
-            for stream in range(len(column.hashes())):
-                file.write(bytes(-file.tell() % ALIGNMENT))
-                starts.append(file.tell())
-                file.writelines(piece.data for piece in pieces(name, stream))
+            for stream in range(column.streams):
+                position += file.write(bytes(-position % ALIGNMENT))
+                starts.append(position)
+                for piece in pieces(name, stream):
+                    position += file.write(piece.data)
             entry = {"name": name, **vars(column.type), "starts": starts, "hashes": column.hashes()}
             entries.append(entry)
         index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}

@@ -67,7 +67,8 @@ class TableWriter:
             )
         elif count == 0:
             return
-        columns = {name: self._conforming(name, column) for name, column in columns.items()}
+        else:
+            columns = {name: self._conforming(name, column) for name, column in columns.items()}
         try:
             position = self._spool.tell()
             for name, column in columns.items():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from feedline.table.table import without
 from feedline.training.augment import Augmentation, StoredBatch
 from feedline.training.config import TrialConfig
 from feedline.training.model import Wiring
+from feedline.training.packing import packed
 
 # Rows are gathered, augmented and made one-hot many batches at a time, up to about this many
 # values: enough to spread the cost of each operation, few enough to stay in the CPU's cache.
@@ -61,6 +62,17 @@ class BatchPipeline:
     wiring: Wiring
     dist: DistributedContext
 
+    def packing(self, table: Table) -> tuple["BatchPipeline", Table]:
+        """Return a quicker pair for a wide table, unless something asks for columns by name."""
+        if (
+            self.wiring.by_name
+            or self.augmentation.steps
+            or not (found := packed(table, self.schema))
+        ):
+            return self, table
+        table, schema = found
+        return replace(self, schema=schema, wiring=replace(self.wiring, schema=schema)), table
+
     def loader(self, table: Table, rows: int, *, training: bool, **order: Any) -> Loader:
         def transform(batch: StoredBatch, rng: Rng) -> StoredBatch:
             batch = _padded(batch, self.schema)
@@ -89,6 +101,7 @@ class TrainingBatches:
     def __init__(
         self, pipeline: BatchPipeline, config: TrialConfig, table: Table, repeat: int = 0
     ) -> None:
+        pipeline, table = pipeline.packing(table)
         schema, dist = pipeline.schema, pipeline.dist
         self._wiring, self._size = pipeline.wiring, config.batch_size * config.accumulate
         self._seconds = 0.0
@@ -154,6 +167,7 @@ class EvaluationBatches:
     """Yields a table's rows in order, each on one rank. The table need not hold the labels."""
 
     def __init__(self, pipeline: BatchPipeline, config: TrialConfig, table: Table) -> None:
+        pipeline, table = pipeline.packing(table)
         rows = evaluated_rows(pipeline.schema, config)
         self.loader = pipeline.loader(table, rows, training=False, seed=0)
         self._wiring = pipeline.wiring

@@ -19,6 +19,14 @@ verbatim, with its line breaks as the file spells them.
 """
 
 
+def chunk_bytes(columns: int, version: int) -> int:
+    """Each column of each chunk has a fixed cost, so a wide table's chunks grow with its width.
+
+    A prediction's last bits depend on where chunks end, so those of version 1 do not.
+    """
+    return CHUNK_BYTES * (min(-(-columns // 2048), 16) if version > 1 else 1)
+
+
 class Omission(str):
     """A notice of this type says that rows or columns were left out. `fl.encode` warns of it."""
 

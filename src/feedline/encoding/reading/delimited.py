@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
+from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation, chunk_bytes
 from feedline.encoding.reading.dialect import OpenQuote, Record, detect
 from feedline.encoding.reading.header import Header, find_header, first_data_row, usual_width
 from feedline.encoding.reading.text import MAX_ROW_BYTES, TextFile, count
@@ -68,6 +68,7 @@ class DelimitedPart:
                 self._titles = [f"Skipped {sample[index].line} line(s) above the header."]
         self.columns = self._header.columns
         self._width = len(self._header.names)
+        self._chunk_bytes = chunk_bytes(self._width, read.version)
         self._schema = {str(index): pl.String for index in range(self._width)}
         # A separator after the header's last name, which the rows do not have.
         self._least = self._width
@@ -81,10 +82,12 @@ class DelimitedPart:
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         line, pending = self._skipped + 1, b""
         endings = enumerate(self._file.line_endings(), 1)
-        for block, done in chain(self._blocks_after(self._skipped), [(b"", 1.0)]):
+        for block, done in chain(
+            self._blocks_after(self._skipped, self._chunk_bytes), [(b"", 1.0)]
+        ):
+            if pending and len(pending) + len(block) > MAX_ROW_BYTES:
+                self._check_first_row((pending + block).decode(), line)
             pending += block
-            if len(pending) > MAX_ROW_BYTES:
-                self._check_first_row(pending.decode(), line)
             while pending:
                 types = likely(self._dialect.separator)
                 parsed = self._regular(pending, line, types)
@@ -128,8 +131,8 @@ class DelimitedPart:
                     spelled[i][row] = cell
         return parsed.frame.with_columns(pl.Series(str(i), spelled[i], pl.String) for i in verbatim)
 
-    def _blocks_after(self, lines: int) -> Iterator[tuple[bytes, float]]:
-        for block, done in self._file.blocks():
+    def _blocks_after(self, lines: int, size: int = 0) -> Iterator[tuple[bytes, float]]:
+        for block, done in self._file.blocks(size):
             start = 0
             while lines and start < len(block):
                 start, lines = block.index(b"\n", start) + 1, lines - 1

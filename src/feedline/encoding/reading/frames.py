@@ -9,8 +9,7 @@ import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.cells.typed import unwrapped
-from feedline.encoding.reading import chunk
-from feedline.encoding.reading.chunk import Chunk, Likely, Omission, SourceLocation
+from feedline.encoding.reading.chunk import Chunk, Likely, Omission, SourceLocation, chunk_bytes
 from feedline.encoding.reading.header import checked_names
 from feedline.errors import ArgumentError, DataError
 
@@ -24,8 +23,8 @@ class FramePart:
 
     notices: Sequence[str] = ()
 
-    def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str) -> None:
-        self._frame, self._name = frame, name
+    def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str, version: int) -> None:
+        self._frame, self._name, self._version = frame, name, version
         stored = frame.collect_schema().names()
         self._stored = dict(zip(checked_names(stored, name), stored, strict=True))
         self._stored.pop("", None)
@@ -34,12 +33,16 @@ class FramePart:
         self.columns = list(self._stored)
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
-        # By position, since polars takes names such as `^a$` and `*` for patterns.
+        stored = [self._stored[name] for name in columns]
         positions = {name: i for i, name in enumerate(self._frame.collect_schema().names())}
-        frame = self._frame.lazy().select(pl.nth([positions[self._stored[c]] for c in columns]))
+        frame = self._frame.lazy()
         total = frame.select(pl.len()).collect().item()
+        if len(stored) < len(positions):
+            # By position, since polars takes names such as `^a$` and `*` for patterns.
+            frame = frame.select(pl.nth([positions[name] for name in stored]))
         probe = frame.head(_PROBE_ROWS).collect()
-        size = max(int(chunk.CHUNK_BYTES * len(probe) // max(probe.estimated_size(), 1)), 1)
+        budget = chunk_bytes(len(columns), self._version)
+        size = max(int(budget * len(probe) // max(probe.estimated_size(), 1)), 1)
         pieces = (
             frame.collect().iter_slices(size)
             if isinstance(self._frame, pl.DataFrame) or total <= size
@@ -47,17 +50,17 @@ class FramePart:
         )
         done = 0
         for piece in pieces:
-            piece.columns = list(columns)
+            piece = pl.DataFrame(dict(zip(columns, map(piece.get_column, stored), strict=True)))
             location = SourceLocation(self._name, "row", range(done + 1, done + len(piece) + 1))
             done += len(piece)
             yield Chunk(piece, location, done / max(total, 1))
 
 
-def open_arrow(path: Path, name: str) -> FramePart:
+def open_arrow(path: Path, name: str, version: int) -> FramePart:
     with path.open("rb") as file:
         if file.read(6) != b"ARROW1":
-            return FramePart(pl.read_ipc_stream(path.read_bytes()), name)
-    return FramePart(pl.scan_ipc(path, glob=False, hive_partitioning=False), name)
+            return FramePart(pl.read_ipc_stream(path.read_bytes()), name, version)
+    return FramePart(pl.scan_ipc(path, glob=False, hive_partitioning=False), name, version)
 
 
 def as_frame(data: Any) -> pl.DataFrame:

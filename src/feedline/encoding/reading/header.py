@@ -39,10 +39,11 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple
 
     It is the first row with most of those names that is not, like a title, mostly empty.
     """
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    filled = [sum(map(bool, map(str.strip, row))) for row in rows]
     usual = sorted(filled)[len(filled) // 2]
     names = {tidy_name(name) for name in wanted}
-    found = [len(names.intersection(map(tidy_name, row))) for row in rows]
+    tidied = (map(str.strip if "".join(row).isascii() else tidy_name, row) for row in rows)
+    found = [len(names.intersection(row)) for row in tidied]
     best = max(range(len(rows)), key=lambda i: (found[i], filled[i] > usual / 2, -i))
     return best, found[best]
 
@@ -56,10 +57,11 @@ def first_data_row(
     """
     if read.version < 2 or read.header_line:
         return None
-    (index, found), first = find_header(rows, wanted), find_header(rows, ())[0]
+    index, found = find_header(rows, wanted)
     missing = {*missing_spellings(read), *NO_NUMBER}
     if found and _likeness(rows[index], rows, missing) is None:
         return None
+    first = find_header(rows, ())[0]
     likeness = _likeness(rows[first], rows, missing)
     if likeness is None:
         return None

@@ -89,7 +89,7 @@ def open_reader(
 ) -> SourceReader:
     """Open a path or a data frame. The `wanted` column names help to find the header."""
     if not isinstance(source, str | os.PathLike):
-        part = frames.FramePart(frames.as_frame(source), frames.FRAME_NAME)
+        part = frames.FramePart(frames.as_frame(source), frames.FRAME_NAME, read.version)
         return SourceReader(frames.FRAME_NAME, [(part, File(Path(), frames.FRAME_NAME, {}))])
     parts = []
     files, skipped = _list(Path(source), read)
@@ -121,9 +121,9 @@ def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | Non
     kind = read.format or signed
     if kind == "parquet":
         scan = pl.scan_parquet(file.path, glob=False, hive_partitioning=False)
-        return frames.FramePart(scan, file.name)
+        return frames.FramePart(scan, file.name, read.version)
     if kind == "arrow":
-        return frames.open_arrow(file.path, file.name)
+        return frames.open_arrow(file.path, file.name, read.version)
     if kind == "xlsx":
         return SheetPart(file.path, file.name, read, wanted)
     text = TextFile(file.path, file.name, read.encoding, legacy, read.version)

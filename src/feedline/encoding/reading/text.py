@@ -79,11 +79,11 @@ class TextFile:
                     return
                 if not all(map(str.isascii, pieces)):
                     encoding = reader.encoding
+                if len(block) > MAX_ROW_BYTES:
+                    for number, row in enumerate(io.BytesIO(block), line):
+                        self.check_row(len(row) - 1, number)
                 line += count(block, "\n")
                 self.has_returns |= reader.newlines not in (None, "\n")
-                # Only a block's last line can be longer than the block's nominal size.
-                last = len(block) - 1 - block.rfind(b"\n", 0, -1)
-                self.check_row(last, line - block.endswith(b"\n"))
                 yield block if block.endswith(b"\n") else block + b"\n", file.tell() / total
 
     def check_row(self, size: int, line: int) -> None:
