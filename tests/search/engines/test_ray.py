@@ -229,6 +229,18 @@ def test_a_restored_trainable_follows_its_own_config_and_not_the_checkpoints(in_
         next_loss({"model.params.width": 9})
 
 
+def test_a_trainable_steps_from_validation_to_validation(in_process, tmp_path):
+    train = {"epochs": 1, "batch_size": 15, "accumulate": 2, "validate_every": 3, "warmup": 2}
+    trainable = in_process(train=train)
+    first, second = trainable({}), trainable({})
+    results = [first.train()]
+    first.save(str(tmp_path / "saved"))
+    results += [first.train(), first.train()]
+    assert [(r["validation"], r["done"]) for r in results] == [(1, False), (2, False), (3, True)]
+    second.restore(str(tmp_path / "saved"))
+    assert [second.train()["val_loss"] for _ in range(2)] == [r["val_loss"] for r in results[1:]]
+
+
 def test_a_trainables_trial_that_diverges_says_so(in_process):
     trial = in_process(train={"optimizer": {"name": "SGD", "lr": 1e30}})({})
     with pytest.raises(WorkFailed, match="diverged"):
