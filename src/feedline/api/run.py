@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,16 +25,21 @@ class Run:
     """A sweep as it stood when it was opened, whether finished or not.
 
     `model` is the class of a run that was tuned with one from a notebook or a script, and
-    `function` such a function, for `replay`. Opening runs none of the folder's code; `model`,
-    `models`, `encoders`, `predict` and `replay` do.
+    `function` such a function, for `replay`. `encoders` lists such classes of encoders. Opening
+    runs none of the folder's code; `model`, `models`, `encoders`, `predict` and `replay` do.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, model: Any = None, function: Any = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        model: Any = None,
+        function: Any = None,
+        encoders: Sequence[type] = (),
     ) -> None:
         self._folder = RunFolder(Path(path))
         self._results = read_results(self._folder)
-        self._class, self._function = model, function
+        self._class, self._function, self._encoders = model, function, encoders
 
     @property
     def path(self) -> Path:
@@ -100,6 +106,7 @@ class Run:
             data=data,
             model=self._class,
             function=self._function,
+            encoders=self._encoders,
             catch=False,
         )
         return self._results.trial(record)
@@ -109,7 +116,7 @@ class Run:
         from feedline.experiment.predictor import Predictor
         from feedline.loading.ranks import CPU
 
-        return Predictor(table_results(self._results), self._class, CPU)
+        return Predictor(table_results(self._results), self._class, CPU, self._encoders)
 
     def __repr__(self) -> str:
         study = self._results.study

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from feedline.api.run import Run
 from feedline.api.workloads import open_workload
+from feedline.encoding.encoder_classes import with_named_encoders
 from feedline.search.driver import run_sweep
 from feedline.search.engines import EngineOptions
 from feedline.search.observer import Observer
@@ -36,7 +37,8 @@ def tune(
     """Run a sweep, or resume the one in `out`, and return it when it is finished.
 
     Args:
-        experiment: An experiment file, a dict of the same form, or a run folder to go on with.
+        experiment: An experiment file, a dict of the same form, a folder of images with a
+            sub-folder for each class, or a run folder to go on with.
         data: A data frame or a path, in place of `data.path`.
         model: A `torch.nn.Module` class, in place of `model.class`.
         out: The run folder. Default: one under `runs`, named after the experiment or the data.
@@ -70,4 +72,5 @@ def tune(
         path = default_out if out is None else Path(out)
         options = EngineOptions(engine, jobs, address)
         run_sweep(workload, path, options, Observer(quiet=quiet), callbacks)
-    return Run(path, model=model)
+    _, encoders = with_named_encoders(experiment)
+    return Run(path, model=model, encoders=list(encoders.values()))

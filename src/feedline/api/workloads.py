@@ -1,7 +1,7 @@
 """Telling an experiment of a table from one of a function, in a file or in a run folder."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,6 +97,7 @@ def replay_trial(
     *,
     catch: bool,
     function: Any = None,
+    encoders: Sequence[type] = (),
     **table: Any,
 ) -> TrialRecord:
     """Train one trial again in this process. `table` has `data` and `model`."""
@@ -109,7 +110,9 @@ def replay_trial(
         return replay_function(results, number, observer, function, catch=catch)
     from feedline.experiment.replay import replay_table
 
-    return replay_table(table_results(results), number, observer, catch=catch, **table)
+    return replay_table(
+        table_results(results), number, observer, encoders=encoders, catch=catch, **table
+    )
 
 
 def _holds_a_function(folder: RunFolder) -> bool:

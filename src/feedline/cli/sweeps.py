@@ -14,7 +14,7 @@ Target = Annotated[
     Path,
     Argument(
         metavar="DATA|EXPERIMENT|RUN",
-        help="A table with --label, an experiment file, or a run folder.",
+        help="A table with --label, images in class folders, an experiment file, or a run folder.",
     ),
 ]
 Labels = Annotated[
@@ -89,11 +89,12 @@ def init(
 ) -> None:
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
+    from feedline.encoding.reading.image_folder import ImageFolder
     from feedline.encoding.survey import infer
     from feedline.experiment.request import Request
     from feedline.experiment.settings import dump
 
-    if not labels:
+    if not labels and not ImageFolder.at(data):
         raise ArgumentError(f"Name the column to predict: feedline init {data} --label COLUMN")
     request = Request.of(_experiment(data, labels, meta))
     spec, notices = infer(request.experiment.data, source=request.source, code=request.code)
@@ -148,8 +149,11 @@ def schema(
 
 def _experiment(target: Path, labels: list[str] | None, meta: list[str] | None) -> Any:
     """The experiment that the arguments stand for, as `fl.tune` takes it."""
+    from feedline.encoding.reading.image_folder import LABEL, ImageFolder
     from feedline.search.folder import RunFolder
 
+    if not labels and ImageFolder.at(target):
+        labels = [LABEL]
     is_experiment = target.suffix.lower() in (".yaml", ".yml") or RunFolder(target).exists()
     if labels and not is_experiment:
         return {"data": {"path": str(target), "labels": labels, "meta": meta or []}}

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from feedline.encoding.cache import prepare
+from feedline.encoding.encoder_classes import name_classes
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.schema import Schema
 from feedline.encoding.spec import DataSpec
@@ -62,6 +63,7 @@ def encode(
     """
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise ArgumentError(f"seed is {seed!r}. Give a whole number.")
+    inputs, objects = name_classes(inputs)
     settings = {"labels": labels, "inputs": inputs, "meta": meta, "split": split, "read": read}
     try:
         spec = DataSpec.model_validate(settings)
@@ -70,7 +72,7 @@ def encode(
         where = f"{dotted(mistake.path)}: " if mistake.path else ""
         raise ArgumentError(where + mistake.text) from None
     source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
-    prepared = prepare(spec, source=source, code=Code(), seed=int(seed), meta=True)
+    prepared = prepare(spec, source=source, code=Code(objects=objects), seed=int(seed), meta=True)
     for text in (*prepared.omissions, *prepared.warnings):
         warnings.warn(text, stacklevel=2)
     (fold,), (encoders,) = prepared.folds, prepared.encoders

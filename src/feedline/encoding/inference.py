@@ -15,7 +15,8 @@ from feedline.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
 from feedline.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
-from feedline.encoding.spec import InputSpec
+from feedline.encoding.reading.image_folder import DEFAULT_MODEL, IMAGE_NAME
+from feedline.encoding.spec import EMBEDDED_TEXT, InputSpec
 from feedline.encoding.staging.column import StagedColumn, absent, is_date, is_text, text_of
 from feedline.encoding.staging.spool import Piece
 from feedline.encoding.staging.stage import Stage
@@ -57,7 +58,13 @@ def infer_input(
     if any(map(is_date, column.dtypes)):
         return InputSpec(type="date")
     if any(map(holds_vectors, column.dtypes)):
-        return _vectors(column, listed)
+        spec = _vectors(column, listed)
+        if len(shape := getattr(next(iter(column.dtypes)), "shape", ())) > 1:
+            notice(
+                f"{name!r} is flattened. For the model to get it in its shape, list it under "
+                f"data.inputs as {{type: vector, shape: {list(shape)}}}."
+            )
+        return spec
     remarks: list[str] = []
     categorical = any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes)
     if not categorical and holds_numbers(column, remarks.append, truths=True):
@@ -187,6 +194,10 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
     scattered = _is_scattered(distinct, cells)
     if (scattered or counts is None) and _have_unit(sample):
         raise LeftOut(f"numbers with a unit, such as {sample[0][:30]!r}, which must be removed")
+    if scattered and _mostly(sample.str.contains(IMAGE_NAME)):
+        raise LeftOut(f"paths of images, which {{type: image, embed: {DEFAULT_MODEL}}} would use")
+    if scattered and _mostly(sample.str.contains(r"\p{L}\W*\s\W*\p{L}|\p{Lo}{3}")):
+        raise LeftOut(f"free text, which {EMBEDDED_TEXT} would use")
     if scattered:
         raise LeftOut("an id or free text, since most values occur once")
     if counts is None:

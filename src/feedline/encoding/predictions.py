@@ -60,11 +60,15 @@ def predict_frames(
     with Spool() as spool:
         stage = stage_new_rows(first.saved, source, spool, report, labels=False)
         meta = [stage[name] for name in first.saved.meta if name in stage.columns]
+        # An image's path tells which row an answer is for. Embedding replaces the staged cells.
+        inputs = first.schema.inputs.values()
+        paths = {c.name: list(stage[c.name].texts()) for c in inputs if c.type == "image"}
         folds = [e.chunks(stage, counts) for e, counts in zip(encoders, unknown, strict=True)]
         done = 0
         for index, chunks in enumerate(zip(*folds, strict=True)):
             tables = [Table(chunk, copy=False) for chunk in chunks]
             carried = {column.name: _carried(column, index) for column in meta}
+            carried |= {name: pieces[index] for name, pieces in paths.items()}
             for start in range(0, len(tables[0]), rows):
                 part = slice(start, start + rows)
                 answers = model([table.select(part) for table in tables])

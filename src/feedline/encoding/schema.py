@@ -16,6 +16,8 @@ FIRST_CLASS_CODE = 2
 Form = Literal["number", "vector", "category", "sequence"]
 OPTIONAL = {"optional": True}
 """A field with this metadata is left out of `encoders.json` while it has its default."""
+UNSAVED = {"saved": False}
+"""A field with this metadata is always left out."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Input:
     """The table holds an input under `name`, in a way that depends on `form`:
 
     - `number`: float32 `[N]`.
-    - `vector`: float32 `[N, *shape]`, or uint8 that the model gets as float32 from 0 to 1.
+    - `vector`: float32 `[N, *shape]`, or uint8 that the model gets as float32 from 0 to 1,
+      as for an image. The token ids of a text are an `integer` and `ragged` vector.
     - `category`: int32 `[N]`, with `classes[i]` as `FIRST_CLASS_CODE + i`.
     - `sequence`: uint8, with `alphabet[i]` as `i + 1` and an unknown letter as 0. It is
       `[N, length]` if every row has that length, and ragged otherwise.
@@ -45,6 +48,8 @@ class Input:
     """If set, a number or a vector is stored as any integers, and the model gets them as int64."""
     ragged: bool = field(default=False, metadata=OPTIONAL)
     """If set, a vector's rows may be shorter than `shape[0]`."""
+    vocab_size: int = field(default=0, metadata=OPTIONAL)
+    """A text's token ids are below this number."""
 
     @property
     def dtype(self) -> str:

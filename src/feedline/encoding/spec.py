@@ -14,6 +14,8 @@ from pydantic import (
     JsonValue,
     PlainValidator,
     SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
     field_validator,
     model_serializer,
@@ -23,7 +25,7 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
 from feedline.errors import suggest
-from feedline.search.settings.sections import Settings
+from feedline.search.settings.sections import Count, Settings
 from feedline.usercode import is_reference
 
 ENCODING_VERSION = 2
@@ -32,6 +34,7 @@ ENCODING_VERSION = 2
 A run keeps the version that it began with. So raise it with any change to what an accepted source
 is encoded as, and make that change only where `ReadSpec.version` is high enough.
 """
+EMBEDDED_TEXT = "{type: text, embed: sentence-transformers/all-MiniLM-L6-v2}"
 _DEFAULT_FRACTION = 0.15
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
@@ -72,10 +75,12 @@ INPUT_TYPES = {
     "category": RegisteredType(f"{_TYPES}.category:CategoryColumn", {"max_categories"}),
     "rank": RegisteredType(f"{_TYPES}.rank:RankColumn"),
     "date": RegisteredType(f"{_TYPES}.date:DateColumn", {"format"}),
-    "vector": RegisteredType(f"{_TYPES}.vector:VectorColumn", {"standardize"}),
+    "vector": RegisteredType(f"{_TYPES}.vector:VectorColumn", {"standardize", "shape"}),
     "sequence": RegisteredType(
         f"{_TYPES}.sequence:SequenceColumn", {"alphabet", "length", "truncate"}
     ),
+    "image": RegisteredType(f"{_TYPES}.image:ImageColumn", {"size", "embed"}),
+    "text": RegisteredType(f"{_TYPES}.text:TextColumn", {"tokenizer", "length", "embed"}),
 }
 _CUSTOM = RegisteredType(f"{_TYPES}.custom:CustomColumn", {"params"})
 _LABEL_SETTINGS = {"number": {"standardize"}, "category": {"positive", "max_categories"}}
@@ -160,13 +165,29 @@ class InputSpec(_ColumnSpec):
     alphabet: ScalarText | None = None
     """sequence: its letters, such as ACGT. Default: inferred."""
     length: int | None = Field(default=None, ge=1)
-    """sequence: the letters that the model gets. Default: the longest."""
+    """sequence: the letters that the model gets. Default: the longest. text: the most tokens."""
     truncate: bool = False
     """sequence: cut the end off a longer one instead of refusing it."""
     format: str | None = None
     """date: its strftime format, such as '%d.%m.%Y'. Default: inferred."""
+    shape: list[Count] | None = Field(default=None, min_length=1)
+    """vector: the shape in which the model gets a row, such as [3, 32, 32]. Default: flat."""
+    size: Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    """image: the pixels of a square's side, or [height, width]. Default: 64."""
+    tokenizer: str | None = Field(default=None, min_length=1)
+    """text: the model whose token ids yours gets, by its name on the hub or its folder."""
+    embed: str | None = Field(default=None, min_length=1)
+    """image, text: a frozen model that makes a vector of it, by name on the hub or by folder."""
     params: dict[str, JsonValue] = Field(default={})
     """file.py:Encoder: the arguments of its constructor."""
+
+    @field_validator("size", mode="wrap")
+    @classmethod
+    def _check_size(cls, size: object, check: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(size)
+        except ValidationError:
+            raise ValueError("Give a whole number of pixels from 1, or [height, width].") from None
 
     @field_validator("alphabet")
     @classmethod
@@ -185,6 +206,9 @@ class InputSpec(_ColumnSpec):
         if self.type and is_reference(self.type):
             types[self.type] = _CUSTOM.settings
         self._check_settings(types)
+        if self.embed and (self.size or self.tokenizer):
+            other = "size" if self.size else "tokenizer"
+            raise ValueError(f"The model under 'embed' has its own {other}. Give one of the two.")
         return self
 
 
@@ -367,7 +391,7 @@ class DataSpec(Settings):
     """
 
     path: str | None = None
-    """A file, or a folder or glob of parts, relative to the experiment file."""
+    """A file, a folder or glob of parts, or class folders, relative to the experiment file."""
     inputs: dict[ScalarText, InputSpec] | None = _columns_field(
         "The model's inputs and their types. Default: every other column, inferred.", default=None
     )
@@ -415,6 +439,12 @@ class DataSpec(Settings):
                     where = "twice" if roles[name] == role else f"and under {roles[name]}"
                     raise ValueError(f"The column {name!r} is under {role} {where}. Keep one.")
                 roles[name] = role
+        for name, column in (self.inputs or {}).items():
+            if column.type == "text" and not (column.embed or column.tokenizer):
+                raise ValueError(
+                    f"The text {name!r} needs 'embed', as in {EMBEDDED_TEXT}, or 'tokenizer' for "
+                    "a model of your own."
+                )
         return self
 
     def under(self, version: int) -> Self:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from feedline.encoding.column_types import column_type, keep_for, parse_columns
+from feedline.encoding.column_types import chunk_rows, column_type, keep_for, parse_columns
 from feedline.encoding.inference import LeftOut, infer_input, infer_label
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.reading.header import tidy_name
+from feedline.encoding.reading.image_folder import with_folder_defaults
 from feedline.encoding.reading.source import open_reader
 from feedline.encoding.spec import DataSpec, InputSpec, LabelSpec
 from feedline.encoding.staging.column import Keep
@@ -36,13 +37,14 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
     """Return the section with all inputs listed and every type given, and the notices."""
     for reference in spec.references():
         code.load(reference)
+    spec, notices = with_folder_defaults(spec, source)
     with Spool() as spool:
         found = survey(spec, source, spool, silent)
-    return found.spec, list(map(str, found.notices))
+    return found.spec, [*notices, *map(str, found.notices)]
 
 
 def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback) -> Survey:
-    named = _named(spec)
+    named = named_columns(spec)
     reader = open_reader(source, spec.read, named)
     require_columns(reader, named)
     taken, untyped = set(map(tidy_name, named)), InputSpec()
@@ -51,7 +53,9 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     keeps |= {name: keep_for(column) for name, column in (asked | spec.labels).items()}
     # A label's spelling is that of the predictions, so it must outlast the choice of its type.
     keeps |= {name: Keep.TEXT for name, label in spec.labels.items() if label.type is None}
-    stage = Stage(reader, keeps, spec.read, spool, progress, spec.labels)
+    stage = Stage(
+        reader, keeps, spec.read, spool, progress, spec.labels, chunk_rows(asked.values())
+    )
 
     notices = reader.notices
     if stage.unlabelled:
@@ -79,7 +83,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     return Survey(complete, stage, hints, left_out, notices + reasons)
 
 
-def _named(spec: DataSpec) -> dict[str, str]:
+def named_columns(spec: DataSpec) -> dict[str, str]:
+    """Return each column that the settings name, with the setting that does."""
     settings = {
         "data.labels": spec.labels,
         "data.inputs": spec.inputs or (),

@@ -1,7 +1,7 @@
 """The best trial of a run folder, applied to new rows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ _VALUES_AT_ONCE = 2**22
 class Predictor:
     """It runs the folder's copy of the user's code, and unpickles nothing."""
 
-    def __init__(self, results: TableResults, model: Any, device: torch.device) -> None:
+    def __init__(
+        self, results: TableResults, model: Any, device: torch.device, encoders: Sequence[type] = ()
+    ) -> None:
         folder, manifest, best = results.folder, results.manifest, results.study.best
         if best is None and not results.remaining:
             raise RunError(
@@ -37,7 +39,8 @@ class Predictor:
                 f"{folder.path} has no complete trial yet, and so no model. "
                 f"To go on with it: feedline tune {folder.path}"
             )
-        code, folds = stored_code(folder, manifest, model), manifest.experiment.search.folds
+        code = stored_code(folder, manifest, model, encoders)
+        folds = manifest.experiment.search.folds
         self.encoders = [Encoders.load(folder.encoders / str(fold), code) for fold in range(folds)]
         config = config_of(best, manifest)
         weights = folder.weights(best, len(config.members(folds)))

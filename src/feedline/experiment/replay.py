@@ -1,5 +1,6 @@
 """Running one trial of an experiment again."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from feedline.errors import DataError, RunError
@@ -22,11 +23,12 @@ def replay_table(
     *,
     data: Any = None,
     model: Any = None,
+    encoders: Sequence[type] = (),
     catch: bool = True,
 ) -> TrialRecord:
     folder, manifest = results.folder, results.manifest
     original = trial_to_replay(results.study, number)
-    request = Request.stored(folder, data=data, model=model)
+    request = Request.stored(folder, data=data, model=model, encoders=encoders)
     hint = "A replay needs the training data. If it has moved, give it with --data."
     try:
         prepared = request.prepare(observer.progress)

@@ -1,11 +1,13 @@
 """What the user asked for, from a file, a mapping or a run folder, with its paths resolved."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from feedline.encoding.encoder_classes import by_reference, with_named_encoders
+from feedline.encoding.reading.image_folder import LABEL, ImageFolder
 from feedline.errors import ArgumentError, ExperimentError, FeedlineError, RunError
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment, load, parse
@@ -41,8 +43,12 @@ class Request:
             )
         reference = None if model is None else reference_to(model)
         objects = {reference: model} if reference and file_of(reference) == NO_FILE else {}
+        if ImageFolder.at(experiment):
+            experiment = {"data": {"path": experiment, "labels": [LABEL]}}
         if isinstance(experiment, Mapping):
-            settings = parse(experiment, model=reference)
+            named, encoders = with_named_encoders(experiment)
+            objects |= encoders
+            settings = parse(named, model=reference)
             source = _source(data, settings.data.path, Path.cwd())
             stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
             out = default_folder("-".join([*stem, *settings.data.labels]))
@@ -58,13 +64,20 @@ class Request:
         return cls(loaded.experiment, source, code, default_folder(path.stem), path, loaded.line_of)
 
     @classmethod
-    def stored(cls, folder: RunFolder, *, data: Any = None, model: Any = None) -> "Request":
+    def stored(
+        cls,
+        folder: RunFolder,
+        *,
+        data: Any = None,
+        model: Any = None,
+        encoders: Sequence[type] = (),
+    ) -> "Request":
         """The request that began a run, with the folder's copy of the code."""
         manifest = Manifest.read(folder)
         if data is None and manifest.source is None:
             raise RunError(f"{folder.path} was tuned on a data frame. Pass it again, as data=.")
         source = _source(data, manifest.source, Path.cwd())
-        code = stored_code(folder, manifest, model)
+        code = stored_code(folder, manifest, model, encoders)
         return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
     def with_overrides(self, **overrides: Any) -> "Request":
@@ -92,7 +105,9 @@ class Request:
         return f"{self.file}, line {line}: {error}" if line else str(error)
 
 
-def stored_code(folder: RunFolder, manifest: Manifest, model: Any) -> Code:
+def stored_code(
+    folder: RunFolder, manifest: Manifest, model: Any, encoders: Sequence[type] = ()
+) -> Code:
     reference = manifest.experiment.model.reference
     if model is None and manifest.class_digest is not None:
         name = str(reference).rpartition(":")[2]
@@ -103,6 +118,15 @@ def stored_code(folder: RunFolder, manifest: Manifest, model: Any) -> Code:
     if model is not None and reference is None:
         raise ArgumentError(f"{folder.path} was tuned with the built-in mlp. Leave model= out.")
     objects = {reference: model} if reference and model is not None else {}
+    objects |= by_reference(encoders)
+    needed = [ref for ref in manifest.experiment.data.references() if file_of(ref) == NO_FILE]
+    if set(needed) - objects.keys():
+        names = ", ".join(ref.rpartition(":")[2] for ref in needed)
+        raise RunError(
+            f"{folder.path} encodes with {names} from a notebook or a script, which a run folder "
+            f"cannot hold. Open it in Python, as fl.Run(path, encoders=[{names}]), or resume it "
+            "with the call that began it."
+        )
     return Code(folder.code, manifest.places, objects)
 
 

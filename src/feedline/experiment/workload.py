@@ -139,10 +139,12 @@ class TableWorkload:
         return findings
 
     def _begin(self, prepared: "Prepared", findings: Findings) -> Manifest:
+        from feedline.encoding.encoders.fitted import save_folds
+
         with self._folder.writing():
-            for index, encoders in enumerate(prepared.encoders):
-                (self._folder.encoders / str(index)).mkdir(parents=True)
-                encoders.save(self._folder.encoders / str(index))
+            models = save_folds(prepared.encoders, self._folder.encoders)
+        # A resume or a replay from the run folder takes these copies, and needs no hub.
+        copies = {m.place_key: f"../{self._folder.encoders.name}/{m.copy_path}" for m in models}
         train, source = self.settings.train, self._request.source
         own_loss = any(probe.own_loss for probe in findings.probes)
         default_loss = not (train.loss or train.loss_weights or own_loss)
@@ -155,7 +157,7 @@ class TableWorkload:
             summary=prepared.summary,
             notices=prepared.notices,
             warnings=prepared.warnings,
-            places=dict(self._code.places),
+            places={**self._code.places, **copies},
             class_digest=self._class_digest(),
             baseline=self._baseline("val", default_loss),
             default_loss=default_loss,

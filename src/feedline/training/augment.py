@@ -38,7 +38,7 @@ class Augmentation:
     """
 
     schema: Schema
-    """The columns as the model sees them: `crop` shortens a sequence."""
+    """The columns as the model sees them: `crop` makes a sequence or an image smaller."""
     rowwise: bool
     """Whether a row's result depends on its own draws alone. A user's function may mix rows."""
 
@@ -88,7 +88,9 @@ def _build(settings: Mapping[str, Any], column: Input, code: Code) -> _ColumnTra
         raise ExperimentError(
             f"{found}. {suggest(name, _BUILT_IN)} Name a function of your own as 'file.py:name'."
         )
-    build = _BUILT_IN[name]
+    # A sequence is cropped to a length, and an image to a size.
+    crops_image = name == "crop" and (_is_image(column) or column.type == "image")
+    build = _crop_image if crops_image else _BUILT_IN[name]
     _check_names(name, list(signature_of(build).parameters.values())[1:], parameters)
     return build(column, **parameters)
 
@@ -189,11 +191,59 @@ def _crop(column: Input, length: int, std: float = 0.0) -> _ColumnTransform:
     return _ColumnTransform(replace(column, shape=(length, *column.shape[1:])), train, cut)
 
 
+def _crop_image(column: Input, size: int | Sequence[int]) -> _ColumnTransform:
+    _check_is_image("crop", column)
+    channels, *whole = column.shape
+    sides: list[Any] = list(size) if isinstance(size, list | tuple) else [size, size]
+    pairs = zip(sides, whole, strict=False)
+    if len(sides) != 2 or not all(type(side) is int and 1 <= side <= most for side, most in pairs):
+        raise ExperimentError(
+            f"crop's size must be a whole number or [height, width], from 1 to {whole}, the size "
+            f"of {column.name!r}, but is {size!r}."
+        )
+    (height, width), slack = sides, (whole[0] - sides[0], whole[1] - sides[1])
+
+    def train(batch: StoredBatch, rng: Rng) -> StoredBatch:
+        images = batch[column.name]
+        top, left = (rng.integers(0, most + 1, len(images)).to(images.device) for most in slack)
+        windows = images.unfold(2, height, 1).unfold(3, width, 1)
+        rows = torch.arange(len(images), device=images.device)
+        return {column.name: windows[rows, :, top, left].contiguous()}
+
+    def evaluate(batch: StoredBatch) -> StoredBatch:
+        centre = batch[column.name].narrow(2, slack[0] // 2, height).narrow(3, slack[1] // 2, width)
+        return {column.name: centre.contiguous()}
+
+    return _ColumnTransform(replace(column, shape=(channels, height, width)), train, evaluate)
+
+
+def _flip(
+    column: Input, probability: float = 0.5, direction: str = "horizontal"
+) -> _ColumnTransform:
+    _check_is_image("flip", column)
+    _check_range("flip", "probability", probability, most=1)
+    if direction not in ("horizontal", "vertical"):
+        raise ExperimentError(f"flip's direction is {direction!r}. Give horizontal or vertical.")
+
+    def train(batch: StoredBatch, rng: Rng) -> StoredBatch:
+        images = batch[column.name]
+        chosen = (rng.uniform((len(images),)) < probability).to(images.device)
+        flipped = images.flip(3 if direction == "horizontal" else 2)
+        return {column.name: torch.where(_by_row(chosen, images), flipped, images)}
+
+    return _ColumnTransform(column, train)
+
+
+def _is_image(column: Input) -> bool:
+    return len(column.shape) == 3 and not column.ragged
+
+
 _BUILT_IN: dict[str, Callable[..., _ColumnTransform]] = {
     "noise": _noise,
     "mask": _mask,
     "reverse_complement": _reverse_complement,
     "crop": _crop,
+    "flip": _flip,
 }
 
 
@@ -248,7 +298,8 @@ def _is_absent(column: Input, batch: StoredBatch) -> Tensor:
     """Return which of the column's entries are padding or lie in a row without a value."""
     values = batch[column.name]
     if column.has_lengths:
-        return _positions(values) >= batch[f"{column.name}_lengths"][:, None]
+        padding = _positions(values) >= batch[f"{column.name}_lengths"][:, None]
+        return padding.view(*padding.shape, *[1] * (values.ndim - 2))
     return _by_row(batch[column.missing], values)
 
 
@@ -277,6 +328,14 @@ def _check_range(name: str, key: str, value: Any, most: float = math.inf) -> Non
     if not (is_number and math.isfinite(value) and 0 <= value <= most):
         span = "of at least 0" if most == math.inf else f"from 0 to {most}"
         raise ExperimentError(f"{name}'s {key} must be a number {span}, but is {value!r}.")
+
+
+def _check_is_image(name: str, column: Input) -> None:
+    if not _is_image(column):
+        raise ExperimentError(
+            f"{name} works on the pixels of images, but {column.name!r} is a {column.form}. Give "
+            "it 'type: image' and no embed, or a shape of [channels, height, width]."
+        )
 
 
 def _check_is_sequence(name: str, column: Input) -> None:

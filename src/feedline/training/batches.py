@@ -112,8 +112,10 @@ class TrainingBatches:
                 f"data has {len(table)} training rows. Use more rows or fewer resources.workers."
             )
         # The order and the draws do not depend on the loader's batch size, so slices of a large
-        # batch are the small batches. Not so for a rank's share, or for the user's own transform.
-        sliced = dist.world_size == 1 and pipeline.augmentation.rowwise
+        # batch are the small batches. Not so for a rank's share, for the user's own transform, or
+        # for rows that are padded to their batch's longest.
+        ragged = any(column.ragged for column in schema.inputs.values())
+        sliced = dist.world_size == 1 and pipeline.augmentation.rowwise and not ragged
         at_once = min(_VALUES_AT_ONCE // schema.in_features, _ROWS_AT_ONCE)
         self._per_load = max(at_once // self._size, 1) if sliced else 1
 
@@ -207,18 +209,19 @@ def _shuffled_labels(table: Table, schema: Schema, seed: int) -> dict[str, Any]:
 
 
 def _padded(batch: dict[str, Tensor], schema: Schema) -> dict[str, Tensor]:
-    """Scale bytes to floats, and pad ragged rows to their column's length, beside their own."""
+    """Scale bytes to floats, and pad sequences to their column's length, beside their own."""
     for name, column in schema.inputs.items():
         if column.form == "vector" and not column.integer and batch[name].dtype == torch.uint8:
             batch[name] = batch[name] / 255
         if column.has_lengths:
-            rows, width = batch[name].shape
+            rows, width = batch[name].shape[:2]
             lengths = batch.get(f"{name}_lengths")
             if lengths is None:
                 lengths = torch.full((rows,), width, device=batch[name].device)
             batch[f"{name}_lengths"] = lengths.long()
-            if width < column.shape[0]:
-                batch[name] = torch.nn.functional.pad(batch[name], (0, column.shape[0] - width))
+            if (lacking := (1 if column.ragged else column.shape[0]) - width) > 0:
+                inner = (0, 0) * (batch[name].ndim - 2)
+                batch[name] = torch.nn.functional.pad(batch[name], (*inner, 0, lacking))
     return batch
 
 

@@ -42,9 +42,18 @@ def load_isolated(code: Code, reference: str) -> Any:
             torch.set_num_threads(threads)
 
 
+def _factory(config: TrialConfig, code: Code) -> Any:
+    return load_isolated(code, config.model) if config.model else MLP
+
+
+def takes_in_features(config: TrialConfig, code: Code) -> bool:
+    """Return whether the model is built for the input matrix, as the built-in one is."""
+    return "in_features" in signature_of(_factory(config, code)).parameters
+
+
 def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
     """Build a new model, whose initial weights come from torch's global generator."""
-    factory: Any = load_isolated(code, config.model) if config.model else MLP
+    factory = _factory(config, code)
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
         raise ModelError(
@@ -87,9 +96,12 @@ class Wiring:
     by_name: bool
     names: tuple[str, ...]
     """The names of the arguments. Unless `by_name`, there is one, for the input matrix."""
+    shaped: bool = False
+    """If set, that one argument is the only input instead, in its own shape."""
 
     @classmethod
-    def of(cls, model: nn.Module, schema: Schema) -> "Wiring":
+    def of(cls, model: nn.Module, schema: Schema, *, flat: bool = False) -> "Wiring":
+        """With `flat`, a lone argument is the matrix, even of an image."""
         title = f"{type(model).__name__}.forward"
         if type(model).forward is nn.Module.forward:
             raise ModelError(f"{type(model).__name__} has no forward method. Add one.")
@@ -105,7 +117,11 @@ class Wiring:
             # A wrapper's `(x, **kwargs)` or `(*args, **kwargs)` asks for no column.
             positional = parameters[0].kind is not inspect.Parameter.VAR_KEYWORD
             if not takes_all or (positional and not offered.keys() & names):
-                return cls(schema, by_name=False, names=(parameters[0].name,))
+                first, *others = schema.inputs.values()
+                shaped = not (flat or others) and _needs_its_shape(first)
+                if not shaped:
+                    _refuse_tokens(schema)
+                return cls(schema, by_name=False, names=(parameters[0].name,), shaped=shaped)
         for name in names:
             if name not in offered:
                 raise ModelError(
@@ -118,6 +134,9 @@ class Wiring:
 
     def arguments(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Expand a batch whose sequences are padded to their column's length."""
+        if self.shaped:
+            (column,) = self.schema.inputs.values()
+            return {self.names[0]: _expanded(batch[column.name], column)}
         if not self.by_name:
             return {self.names[0]: _matrix(batch, self.schema)}
         stored, inputs = _offered(self.schema), self.schema.inputs
@@ -136,6 +155,21 @@ class Wiring:
 
     def call(self, model: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
         return model(**arguments) if self.by_name else model(*arguments.values())
+
+
+def _needs_its_shape(column: Input) -> bool:
+    is_array = column.type in ("image", "vector") and len(column.shape) > 1
+    return is_array or column.integer or column.ragged
+
+
+def _refuse_tokens(schema: Schema) -> None:
+    for name, column in schema.inputs.items():
+        if column.vocab_size:
+            raise ExperimentError.at(
+                f"data.inputs.{name}",
+                "token ids mean nothing as numbers in the input matrix. Give 'embed' in place of "
+                f"'tokenizer', or a model of your own whose forward names {name!r}.",
+            )
 
 
 def _offered(schema: Schema) -> dict[str, str]:
@@ -174,7 +208,8 @@ def _matrix(batch: Mapping[str, Tensor], schema: Schema) -> Tensor:
         elif column.form == "category":
             hot.append(batch[name] + start)
         else:
-            matrix[:, start:end] = _expanded(batch[name], column).flatten(1)
+            values = _expanded(batch[name], column).flatten(1)
+            matrix[:, start : start + values.shape[1]] = values  # Ragged rows may be shorter.
         if column.flagged:
             matrix[:, end] = batch[column.missing]
         start += column.width

@@ -17,7 +17,7 @@ from feedline.table import Table
 from feedline.training.augment import Augmentation
 from feedline.training.batches import Batch, BatchPipeline, EvaluationBatches
 from feedline.training.config import TrialConfig
-from feedline.training.model import Wiring, build_model
+from feedline.training.model import Wiring, build_model, takes_in_features
 from feedline.training.objective import Objective
 from feedline.usercode import Code
 
@@ -51,7 +51,8 @@ class Network:
         self.config, self.schema, self.dist = config, schema, dist
         augmentation = Augmentation(config.augment, schema, code)
         self.model = build_model(config, augmentation.schema, code).to(dist.device)
-        self.wiring = Wiring.of(self.model, augmentation.schema)
+        flat = takes_in_features(config, code)
+        self.wiring = Wiring.of(self.model, augmentation.schema, flat=flat)
         self.pipeline = BatchPipeline(schema, augmentation, self.wiring, dist)
         self.objective = Objective(config, schema.labels, self.model, dist.device)
 

@@ -1,9 +1,12 @@
 import pickle
 
+import numpy as np
 import pytest
+import torch
 
+import feedline as fl
 from feedline.encoding.encoders import Encoders
-from feedline.errors import DataError, ModelError
+from feedline.errors import DataError, ModelError, RunError
 from feedline.usercode import Code
 
 SOURCE = """
@@ -59,6 +62,31 @@ class Failing:
 class Undefined:
     def transform(self, values):
         return [np.nan if value == "zoo" else 0 for value in values]
+
+
+class Ids:
+    def transform(self, values):
+        return np.array([2**24 + len(value) for value in values], np.int32)
+
+
+class KeptIds(Ids):
+    keep_dtype = True
+
+
+class Uneven:
+    def transform(self, values):
+        return [[ord(letter) for letter in value if letter != "b"] for value in values]
+
+
+class Letters(Uneven):
+    keep_dtype = ragged = True
+
+
+class Content:
+    reads_files = True
+
+    def transform(self, values):
+        return [float(np.loadtxt(path)) for path in values]
 """
 CELLS = ["aa", "b", "aa", "", "zoo", "b"]
 
@@ -99,6 +127,7 @@ def test_an_edit_to_its_source_makes_a_new_cache_entry(in_order, source):
         ("Forgetful", ModelError, "cannot hold the attribute 'function'"),
         ("Short", ModelError, r"got 3 values and gave the shape \(1,\)"),
         ("Failing", ModelError, "transform failed with ValueError"),
+        ("Uneven", ModelError, "or set ragged = True"),
         ("Counter", ModelError, "is no encoder"),
         ("Undefined", DataError, "line 6, column 'x': 'zoo' becomes NaN"),
     ],
@@ -106,3 +135,81 @@ def test_an_edit_to_its_source_makes_a_new_cache_entry(in_order, source):
 def test_a_class_that_breaks_the_contract_is_refused(in_order, name, error, message):
     with pytest.raises(error, match=message):
         in_order(CELLS, f"mine.py:{name}")
+
+
+def test_integers_stay_integers_only_if_the_class_asks(in_order):
+    prepared, values = in_order(CELLS, "mine.py:KeptIds")
+    (fold,) = prepared.folds
+    assert (fold.train["x"].dtype, fold.schema["x"].dtype) == (np.int32, "int64")
+    assert values[:4] == [2**24 + 2, 2**24 + 1, 2**24 + 2, 0]
+    assert in_order(CELLS, "mine.py:Ids")[0].folds[0].train["x"].dtype == np.float32
+
+
+def test_rows_may_be_ragged(in_order, streaming):
+    streaming(chunk_bytes=16)
+    prepared, values = in_order(CELLS, "mine.py:Letters")
+    assert values == [[97, 97], [], [97, 97], [], [122, 111, 111], []]
+    assert prepared.folds[0].schema["x"].shape == (3,)
+    with pytest.warns(UserWarning, match="1 row.* cut to 3 values"):
+        table = prepared.encoders[0].transform({"x": ["aaaac", "c"]})
+    assert [row.tolist() for row in table["x"]] == [[97, 97, 97], [99]]
+
+
+def test_the_cache_notices_the_files_that_a_class_reads(in_order, write):
+    cells = ["in/a.txt", "", "in/a.txt", "in/a.txt", "in/a.txt"]
+    with pytest.raises(DataError, match=r"line 2, column 'x': 'in/a\.txt' names no file"):
+        in_order(cells, "mine.py:Content")
+    for number in (1, 2):
+        write(str(number), "in/a.txt")
+        assert in_order(cells, "mine.py:Content")[1][:2] == [number, 0]
+    assert in_order(cells, "mine.py:Content")[0].cached
+
+
+def letters_in(vocabulary):
+    class Letters:
+        keep_dtype = ragged = True
+
+        def transform(self, values):
+            return [[vocabulary[letter] for letter in value] for value in values]
+
+    return Letters
+
+
+def test_a_class_from_python_is_known_by_its_code_and_the_values_that_it_uses(labelled, tmp_path):
+    columns = labelled(x=["a" * n for n in range(1, 21)])
+    for code in (1, 2, 1):
+        data = fl.encode(columns, "y", inputs={"x": letters_in({"a": code})})
+        assert data.train["x"][0][0] == code
+    assert len(list(tmp_path.glob("cache/encoded/*/"))) == 2
+
+    data.encoders.save(tmp_path / "saved")
+    with pytest.raises(ModelError, match=r"encoders=\[Letters\]"):
+        Encoders.load(tmp_path / "saved")
+    loaded = Encoders.load(tmp_path / "saved", encoders=[letters_in({"a": 1})])
+    assert loaded.transform({"x": ["a"]})["x"][0].tolist() == [1]
+
+
+def test_a_class_from_python_feeds_a_model_ragged_integers(labelled, tmp_path, foreground):
+    seen = []
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.letters = torch.nn.Embedding(3, 2)
+
+        def forward(self, x, x_lengths):
+            seen.append((x.dtype, x.shape[1] - int(x_lengths.max())))
+            return self.letters(x).sum(1)
+
+    columns, encoder = labelled(x=["a" * n for n in range(1, 21)]), letters_in({"a": 1})
+    experiment = {
+        "data": {"labels": "y", "inputs": {"x": {"type": encoder}}},
+        "train": {"batch_size": 4, "epochs": 1},
+    }
+    run = fl.tune(experiment, data=columns, model=Net, out=tmp_path / "run", trials=1, quiet=True)
+    assert set(seen) == {(torch.int64, 0)}
+    with pytest.raises(RunError, match=r"fl\.Run\(path, encoders=\[Letters\]\)"):
+        fl.Run(run.path, model=Net).predict(columns)
+    again = fl.Run(run.path, model=Net, encoders=[encoder])
+    assert again.predict(columns).equals(run.predict(columns))
+    assert again.replay(0, data=columns)["state"] == "complete"

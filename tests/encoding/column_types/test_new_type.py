@@ -80,7 +80,7 @@ def test_a_new_type_is_encoded_saved_loaded_and_given_to_a_model(inputs, tmp_pat
     batch = _padded(next(iter(fl.Loader(table, 2, device="cpu"))), encoders.schema)
     arguments = Wiring.of(Net(), encoders.schema).arguments(batch)
     assert {name: (values.dtype, values.tolist()) for name, values in arguments.items()} == {
-        "note": (torch.int64, [[3, 1, 0, 0], [2, 0, 0, 0]]),
+        "note": (torch.int64, [[3, 1], [2, 0]]),
         "note_lengths": (torch.int64, [2, 1]),
         "tint": (torch.float32, [[1, 0, 0], [0, 0, 1]]),
     }
@@ -96,5 +96,7 @@ def test_a_new_type_is_described(inputs, prepare, capsys):
 
 
 def test_a_new_type_takes_only_its_own_settings(inputs):
-    with pytest.raises(ArgumentError, match="'length' is a setting of type sequence or words"):
+    with pytest.raises(
+        ArgumentError, match="'length' is a setting of type sequence or text or words"
+    ):
         fl.encode(ROWS, "y", inputs={"tint": {"type": "colour", "length": 3}})

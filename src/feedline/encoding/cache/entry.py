@@ -13,6 +13,7 @@ from xxhash import xxh3_128_hexdigest
 from feedline import atomic
 from feedline.encoding.building import BuiltData, table_path
 from feedline.encoding.encoders import Encoders
+from feedline.encoding.encoders.fitted import save_folds
 from feedline.encoding.encoders.saved import FILE_NAME
 from feedline.encoding.schema import Fold
 from feedline.encoding.spec import DataSpec
@@ -40,8 +41,7 @@ def fingerprint_of(folds: list[Fold]) -> str:
 
 
 def commit(folder: Path, built: BuiltData, source: str) -> None:
-    for fold, encoders in enumerate(built.encoders):
-        encoders.save(folder / str(fold))
+    save_folds(built.encoders, folder)
     content = {
         "source": source,
         "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),

@@ -6,6 +6,7 @@ import shutil
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from xxhash import xxh3_128_hexdigest
 
 from feedline.encoding.building import build
 from feedline.encoding.cache import entry
+from feedline.encoding.cache.dependencies import code_digests, file_columns, source_digest
 from feedline.encoding.cache.entry import Prepared
 from feedline.encoding.cache.locks import Lease, gate
 from feedline.encoding.cache.upkeep import location
 from feedline.encoding.reading.frames import as_frame
-from feedline.encoding.reading.source import content_digest
+from feedline.encoding.reading.image_folder import with_folder_defaults
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import SPLITS
 from feedline.encoding.staging.stage import ProgressCallback, silent
@@ -41,8 +43,9 @@ def prepare(
     """
     report = progress or silent
     source = Path(source) if isinstance(source, str | os.PathLike) else as_frame(source)
-    digest, meta = content_digest(source, spec.read), meta and bool(spec.meta)
-    folder = location() / _key(digest, spec, code, seed, folds, meta)
+    spec, notices = with_folder_defaults(spec, source)
+    digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)
+    folder = location() / _key(digest, spec, code_digests(spec, code, report), seed, folds, meta)
     with _writing(folder), gate(folder, lambda: report("Waiting for another process", 0, None)):
         built = entry.restore(folder, spec.path, code)
         cached = built is not None
@@ -58,22 +61,21 @@ def prepare(
                     meta=meta,
                     progress=report,
                 )
-                if isinstance(source, Path) and content_digest(source, spec.read) != digest:
-                    raise DataError(f"{source} changed while it was read. Try again.")
-                entry.commit(folder, built, str(source) if isinstance(source, Path) else "a frame")
+                origin = str(source) if isinstance(source, Path) else "a frame"
+                on_disk = isinstance(source, Path) or file_columns(spec, code)
+                if on_disk and source_digest(spec, source, code, report) != digest:
+                    raise DataError(f"The data of {origin} changed while it was read. Try again.")
+                entry.commit(folder, built, origin)
         folder.touch()
         lease = Lease(folder)
     for table in (getattr(fold, split) for fold in built.folds for split in SPLITS):
         weakref.finalize(table, id, lease)  # Holds on to the lease until the table is gone.
     fingerprint = entry.fingerprint_of(built.folds)
+    built = replace(built, notices=[*notices, *built.notices])
     return Prepared(**vars(built), source_digest=digest, fingerprint=fingerprint, cached=cached)
 
 
-def _key(digest: str, spec: DataSpec, code: Code, seed: int, folds: int, meta: bool) -> str:
-    sources = [
-        {name: xxh3_128_hexdigest(text) for name, text in code.sources(reference).items()}
-        for reference in spec.references()
-    ]
+def _key(digest: str, spec: DataSpec, sources: list[Any], seed: int, folds: int, meta: bool) -> str:
     settings = spec.model_dump(mode="json", exclude={"path"})
     parts = [entry.FORMAT_VERSION, spec.read.version, digest, settings, sources, seed, folds, meta]
     return xxh3_128_hexdigest(json.dumps(parts).encode())

@@ -1,7 +1,7 @@
 """Each module holds one type of input column. This one finds them by name, and parses with them."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
@@ -10,7 +10,15 @@ from feedline.encoding.staging.column import Keep
 from feedline.encoding.staging.parsing import ParseHints, parse_class_codes, parse_number_columns
 from feedline.encoding.staging.stage import Stage
 
-__all__ = ["ColumnType", "Encoded", "InputLayout", "column_type", "keep_for", "parse_columns"]
+__all__ = [
+    "ColumnType",
+    "Encoded",
+    "InputLayout",
+    "chunk_rows",
+    "column_type",
+    "keep_for",
+    "parse_columns",
+]
 
 _imported = cache(pkgutil.resolve_name)
 
@@ -25,6 +33,12 @@ def column_type(name: str | None) -> type[ColumnType]:
 def keep_for(spec: InputSpec | LabelSpec) -> Keep:
     """Return what must be staged of a column. One without a type may turn out to be numbers."""
     return column_type(spec.type).keep if spec.type else Keep.VALUE
+
+
+def chunk_rows(specs: Iterable[InputSpec | LabelSpec]) -> int | None:
+    """Return the most rows that these columns can take in a chunk, if any has such a limit."""
+    limits = (column_type(spec.type).chunk_rows for spec in specs if spec.type)
+    return min(filter(None, limits), default=None)
 
 
 def parse_columns(

@@ -1,10 +1,12 @@
 """`ColumnType` is all that the rest of feedline knows of a type of input column."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.pretrained import Pretrained
 from feedline.encoding.schema import Form, Input
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging.column import Keep, StagedColumn
@@ -22,6 +24,7 @@ class InputLayout(NamedTuple):
     alphabet: str = ""
     integer: bool = False
     ragged: bool = False
+    vocab_size: int = 0
 
 
 class Encoded(NamedTuple):
@@ -40,6 +43,18 @@ class ColumnType(ABC):
 
     keep: ClassVar[Keep] = Keep.TEXT
     """The column's pieces are staged in this form."""
+    chunk_rows: ClassVar[int | None] = None
+    """A piece has at most this many rows, if they are large or slow to encode."""
+
+    @classmethod
+    def reads_files(cls, spec: InputSpec, code: Code) -> bool:
+        """Return whether the cells are paths of files, whose content the cache must then cover."""
+        return False
+
+    @classmethod
+    def locate(cls, spec: InputSpec, code: Code) -> Pretrained | None:
+        """Return the pretrained model that the settings name, which the cache must cover too."""
+        return None
 
     @classmethod
     def complete(cls, column: StagedColumn, spec: InputSpec) -> InputSpec:
@@ -63,6 +78,14 @@ class ColumnType(ABC):
 
     def bind(self, code: Code) -> Self:
         """Return the encoder with what it needs and does not save, such as the user's class."""
+        return self
+
+    def needs(self) -> list[Pretrained]:
+        """Return the models that must be copied to wherever the encoder is saved."""
+        return []
+
+    def with_copies(self, folders: Sequence[Path]) -> Self:
+        """Return a loaded encoder with the copies of those models that these folders hold."""
         return self
 
     @property

@@ -1,24 +1,30 @@
 """The type `file.py:Encoder` runs the user's own class, and keeps its state as JSON."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
+from feedline.encoding.cells.paths import existing_files
 from feedline.encoding.cells.spelling import Mask, refuse
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
-from feedline.encoding.schema import OPTIONAL
+from feedline.encoding.schema import OPTIONAL, Form
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging.column import StagedColumn, absent
 from feedline.errors import DataError, FeedlineError, ModelError
-from feedline.table.columns import Dense
-from feedline.usercode import Code
+from feedline.search.snapshot import NO_FILE
+from feedline.table.columns import Dense, Ragged, offsets_of
+from feedline.usercode import Code, file_of
 
 _PROBE_ROWS = 32
+_OR_RAGGED = ", or set ragged = True in the class"
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -28,30 +34,45 @@ class CustomColumn(ColumnType):
     params: dict[str, Any]
     state: Any
     shape: tuple[int, ...]
+    """The shape of one row. Of ragged rows, it is the longest in the training file."""
+    dtype: str = field(default="float32", metadata=OPTIONAL)
+    ragged: bool = field(default=False, metadata=OPTIONAL)
     instance: Any = field(default=None, metadata=OPTIONAL)
     """Only the copy that `bind` returns has the user's object, and that copy is never saved."""
 
     @classmethod
+    def reads_files(cls, spec: InputSpec, code: Code) -> bool:
+        return _declares(code.load(str(spec.type)), "reads_files")
+
+    @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         name, reference = column.name, str(spec.type)
-        values = [cell for piece in column.among(training) for cell in piece.drop_nulls()]
+        instance = _build(reference, spec.params, code)
+        values: list[str] = []
+        for start, piece in column.placed():
+            with column.blamed(start):
+                cells = _cells(instance, piece, column.folder)
+            values += compress(cells, training[start : start + len(piece)][~absent(piece)])
         if not values:
             raise DataError(
                 f"No training row has a value in {name!r}. Leave it out of data.inputs."
             )
         probe = values[:_PROBE_ROWS]
-        instance = _build(reference, spec.params, code)
         if hasattr(instance, "fit"):
             with _running(reference, "fit"):
                 instance.fit(values)
         state, lost = _state_of(instance, reference)
         expected = _transform(instance, reference, probe)
-        encoder = cls(reference, spec.params, state, expected.shape[1:])
+        if isinstance(expected, Ragged):
+            shape, dtype = _measure(instance, reference, column)
+        else:
+            shape, dtype = expected.values.shape[1:], expected.values.dtype.name
+        encoder = cls(reference, spec.params, state, shape, dtype, isinstance(expected, Ragged))
 
         # Predictions come from the saved state, so a state that is not whole must show now.
         with suppress(ModelError):
             restored = _transform(encoder.bind(code).instance, reference, probe)
-            if np.array_equal(restored, expected, equal_nan=True):
+            if np.array_equal(restored.values, expected.values, equal_nan=True):
                 return encoder
         raise ModelError(
             f"{reference} encodes differently once it is restored from its saved state"
@@ -72,27 +93,86 @@ class CustomColumn(ColumnType):
 
     @property
     def layout(self) -> InputLayout:
-        return InputLayout("vector" if self.shape else "number", self.shape)
+        integer = self.dtype != "float32"
+        form: Form = "vector" if self.shape else "number"
+        return InputLayout(form, self.shape, integer=integer, ragged=self.ragged)
 
-    def transform(self, piece: pl.Series) -> Encoded:
-        reference, shape = self.reference, self.shape
-        missing, values = absent(piece), np.zeros((len(piece), *shape), np.float32)
-        if not missing.all():
-            found = _transform(self.instance, reference, piece.drop_nulls().to_list())
-            if found.shape[1:] != shape:
-                raise ModelError(
-                    f"{reference}: transform gave rows of shape {shape} at first, and now of "
-                    f"{found.shape[1:]}. Give every row one shape, which fit may choose."
-                )
-            values[~missing] = found
+    def transform_for(self, column: StagedColumn) -> Callable[[Any], Encoded]:
+        return partial(self.transform, folder=column.folder)
+
+    def transform(self, piece: pl.Series, folder: Path = Path()) -> Encoded:
+        missing, cells = absent(piece), _cells(self.instance, piece, folder)
+        inner = self.shape[1:] if self.ragged else self.shape
+        found = _transform(self.instance, self.reference, cells) if cells else None
+        values = np.zeros((0, *inner), self.dtype)
+        if found is not None and len(found.values):
+            values = self._conforming(found.values, inner)
+        lengths = np.zeros(len(piece), np.int64)
+        lengths[~missing] = found.lengths() if isinstance(found, Ragged) else 1
+        finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+        owners = np.repeat(np.arange(len(piece)), lengths)
         refuse(
-            ~np.isfinite(values).reshape(len(piece), -1).all(axis=1),
-            f"becomes NaN or infinite in {reference}. Make its transform give finite numbers.",
+            np.isin(np.arange(len(piece)), owners[~finite]),
+            f"becomes NaN or infinite in {self.reference}. Make its transform give finite numbers.",
         )
-        return Encoded(Dense(values), missing)
+        if not self.ragged:
+            rows = np.zeros((len(piece), *inner), self.dtype)
+            rows[~missing] = values
+            return Encoded(Dense(rows), missing)
+        longest = self.shape[0]
+        kept = np.arange(len(values)) - offsets_of(lengths)[owners] < longest
+        cut = Ragged(values[kept], offsets_of(lengths.clip(max=longest)))
+        return Encoded(cut, missing, int(np.count_nonzero(lengths > longest)))
+
+    def describe_unknown(self) -> str:
+        return f"row(s) longer than any in training, which are cut to {self.shape[0]:,} values"
+
+    def _conforming(self, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        if values.shape[1:] != shape:
+            raise ModelError(
+                f"{self.reference}: transform gave rows of shape {shape} at first, and now of "
+                f"{values.shape[1:]}. Give every row one shape, which fit may choose{_OR_RAGGED}."
+            )
+        if self.dtype != "float32" and not np.can_cast(values.dtype, self.dtype):
+            raise ModelError(
+                f"{self.reference}: transform gave {self.dtype} at first, and now {values.dtype}. "
+                "With keep_dtype, give one dtype throughout."
+            )
+        return values.astype(self.dtype, copy=False)
+
+
+def _declares(encoder: Any, name: str) -> bool:
+    """Only True counts, so that an attribute which happens to have the name changes nothing."""
+    return getattr(encoder if isinstance(encoder, type) else type(encoder), name, None) is True
+
+
+def _cells(instance: Any, piece: pl.Series, folder: Path) -> list[str]:
+    if _declares(instance, "reads_files"):
+        return list(existing_files(piece, folder).values())
+    return piece.drop_nulls().to_list()
+
+
+def _measure(instance: Any, reference: str, column: StagedColumn) -> tuple[tuple[int, ...], str]:
+    """Return the shape of the longest among the ragged rows of all splits, and their dtype."""
+    longest = None
+    for piece in column:
+        if cells := _cells(instance, piece, column.folder):
+            rows = _transform(instance, reference, cells)
+            assert isinstance(rows, Ragged)
+            row = rows.row(int(rows.lengths().argmax()))
+            longest = row if longest is None or len(row) > len(longest) else longest
+    if longest is None or not longest.size:
+        raise ModelError(f"{reference}: transform gave only empty rows for {column.name!r}.")
+    return longest.shape, longest.dtype.name
 
 
 def _build(reference: str, params: dict[str, Any], code: Code) -> Any:
+    if file_of(reference) == NO_FILE and reference not in code.objects:
+        name = reference.rpartition(":")[2]
+        raise ModelError(
+            f"The encoder {name} is a class from a notebook or a script, which is not saved. Give "
+            f"it again, as in Encoders.load(folder, encoders=[{name}])."
+        )
     factory = code.load(reference)
     if not hasattr(factory, "transform"):
         raise ModelError(
@@ -125,21 +205,43 @@ def _state_of(instance: Any, reference: str) -> tuple[Any, list[str]]:
     return to_data(kept), lost
 
 
-def _transform(instance: Any, reference: str, cells: list[str]) -> np.ndarray:
+def _transform(instance: Any, reference: str, cells: list[str]) -> Dense | Ragged:
     with _running(reference, "transform"):
         result = instance.transform(list(cells))
+    ragged, keep = _declares(instance, "ragged"), _declares(instance, "keep_dtype")
     try:
-        values = np.asarray(result, np.float32)
+        if ragged:
+            rows = [np.asarray(row) for row in result]
+            # An empty list has no dtype or inner shape of its own.
+            filled = [row for row in rows if len(row)]
+            values = _numbers(np.concatenate(filled) if filled else [], keep)
+        else:
+            values = _numbers(result, keep)
     except (TypeError, ValueError) as error:
+        form = "a list for each row" if ragged else f"one shape for all rows{_OR_RAGGED}"
         raise ModelError(
-            f"{reference}: transform must give numbers, in one shape for all rows ({error})."
+            f"{reference}: transform must give numbers, in {form} ({error})."
         ) from error
+    if ragged:
+        if len(rows) != len(cells):
+            raise ModelError(
+                f"{reference}: transform got {len(cells)} values and gave {len(rows)} rows. "
+                "Give one for each."
+            )
+        return Ragged(values, offsets_of(list(map(len, rows))))
     if values.shape[:1] != (len(cells),) or not values.size:
         raise ModelError(
             f"{reference}: transform got {len(cells)} values and gave the shape {values.shape}. "
             f"Give ({len(cells)},) or ({len(cells)}, k)."
         )
-    return values
+    return Dense(values)
+
+
+def _numbers(result: Any, keep_dtype: bool) -> np.ndarray:
+    if not keep_dtype or (values := np.asarray(result)).dtype.kind not in "iu":
+        return np.asarray(result, np.float32)
+    # torch can do little with the wider unsigned types.
+    return values.astype(np.int64) if values.dtype.kind == "u" and values.itemsize > 1 else values
 
 
 @contextmanager

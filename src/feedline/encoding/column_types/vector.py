@@ -1,6 +1,7 @@
 """The type `vector` holds lists of numbers of one length, such as embeddings."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Self
 
 import polars as pl
@@ -10,11 +11,13 @@ from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
 from feedline.encoding.column_types.base import Encoded, InputLayout
 from feedline.encoding.column_types.number import Bounded, moments
+from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import InputSpec
 from feedline.encoding.staging.column import Keep, StagedColumn, text_of
 from feedline.encoding.staging.parsing import ParseHints
 from feedline.encoding.staging.spool import Piece
 from feedline.errors import DataError
+from feedline.table.columns import Dense
 from feedline.usercode import Code
 
 
@@ -26,6 +29,8 @@ class VectorColumn(Bounded):
     mean: tuple[float, ...]
     scale: tuple[float, ...]
     fill: tuple[float, ...]
+    shape: tuple[int, ...] = field(default=(), metadata=OPTIONAL)
+    """The model gets a row in this shape, or else flat."""
 
     @classmethod
     def parse(
@@ -46,19 +51,24 @@ class VectorColumn(Bounded):
             raise DataError(
                 f"The column {column.name!r} holds no vector. Leave it out of data.inputs."
             )
+        if spec.shape and math.prod(spec.shape) != width:
+            raise DataError(
+                f"The shape {spec.shape} of {column.name!r} holds {math.prod(spec.shape):,} "
+                f"numbers, but its vectors have {width:,}. Correct the shape."
+            )
         found.widths[column.name] = size = width
         column.convert(lambda piece: finite(as_matrix(lists(piece), size), column.read.infinity))
 
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         mean, scale = moments(column.among(training))
-        unscaled = (0.0,) * len(mean), (1.0,) * len(mean)
-        encoder = cls(mean, scale, mean) if spec.standardize else cls(*unscaled, mean)
-        return encoder.with_bounds(column, training, scale)
+        scaling = (mean, scale) if spec.standardize else ((0.0,) * len(mean), (1.0,) * len(mean))
+        return cls(*scaling, mean, tuple(spec.shape or ())).with_bounds(column, training, scale)
 
     @property
     def layout(self) -> InputLayout:
-        return InputLayout("vector", (len(self.mean),))
+        return InputLayout("vector", self.shape or (len(self.mean),))
 
     def transform(self, piece: Floats) -> Encoded:
-        return self.encode(piece, self.mean, self.scale, self.fill)
+        rows, missing, bounded = self.encode(piece, self.mean, self.scale, self.fill)
+        return Encoded(Dense(rows.values.reshape(len(piece), *self.layout.shape)), missing, bounded)

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from feedline import atomic
-from feedline.encoding.column_types import ColumnType, Encoded, keep_for, parse_columns
+from feedline.encoding.column_types import ColumnType, Encoded, chunk_rows, keep_for, parse_columns
 from feedline.encoding.column_types.number import Bounded
+from feedline.encoding.encoder_classes import by_reference
 from feedline.encoding.encoders.labels import encode_label
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
+from feedline.encoding.pretrained import Pretrained
 from feedline.encoding.reading.header import tidy_name
 from feedline.encoding.reading.source import SourceReader, open_reader
 from feedline.encoding.schema import Schema
@@ -48,14 +51,28 @@ class Encoders:
         return f"<Encoders of {len(self.schema.inputs)} input(s) for {list(self.schema.labels)}>"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `encoders.json` into the folder."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        atomic.write(Path(folder, FILE_NAME), self.saved.to_json())
+        """Write `encoders.json` into the folder, and a copy of any pretrained model."""
+        for pretrained in _models_of(self.saved):
+            pretrained.copy_to(Path(folder))
+        _write(self.saved, Path(folder))
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], code: Code | None = None) -> Self:
-        """The user's own encoder classes are looked for in `code`, or the working directory."""
-        return cls(Saved.load(Path(folder)), code or Code())
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        code: Code | None = None,
+        *,
+        encoders: Sequence[type] = (),
+    ) -> Self:
+        """The user's own encoder classes are looked for in `code`, or the working directory.
+
+        `encoders` gives those from a notebook or a script, which have no file of their own.
+        """
+        saved, code = Saved.load(Path(folder)), code or Code()
+        places = Path(folder).absolute(), Path(folder).resolve().parent  # Folds share their copies.
+        found = {name: encoder.with_copies(places) for name, encoder in saved.encoders.items()}
+        objects = {**code.objects, **by_reference(encoders)}
+        return cls(replace(saved, encoders=found), replace(code, objects=objects))
 
     def transform(self, data: Any) -> Table:
         """Encode a file or a data frame in memory, with the labels and meta columns that it has."""
@@ -119,6 +136,25 @@ class Encoders:
         ]
 
 
+def save_folds(folds: Sequence[Encoders], root: Path) -> list[Pretrained]:
+    """Save each fold's encoders under its number, and return the models that they share."""
+    models = _models_of(folds[0].saved)
+    for pretrained in models:
+        pretrained.copy_to(root)
+    for number, encoders in enumerate(folds):
+        _write(encoders.saved, root / str(number))
+    return models
+
+
+def _models_of(saved: Saved) -> list[Pretrained]:
+    return list(dict.fromkeys(model for each in saved.encoders.values() for model in each.needs()))
+
+
+def _write(saved: Saved, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    atomic.write(folder / FILE_NAME, saved.to_json())
+
+
 def stage_new_rows(
     saved: Saved, source: Any, spool: Spool, progress: ProgressCallback, *, labels: bool
 ) -> Stage:
@@ -143,7 +179,7 @@ def stage_new_rows(
             specs[name] = LabelSpec(type=label.form)
     keeps = {name: keep_for(spec) for name, spec in specs.items()}
     keeps |= {name: Keep.ALL for name in saved.meta if tidy_name(name) in present}
-    stage = Stage(reader, keeps, read, spool, progress)
+    stage = Stage(reader, keeps, read, spool, progress, chunk_rows=chunk_rows(specs.values()))
     parse_columns(stage, specs, saved.habits)
     return stage
 

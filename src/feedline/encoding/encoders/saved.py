@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from feedline.encoding.column_types import column_type
-from feedline.encoding.schema import OPTIONAL, Input, Label
+from feedline.encoding.schema import OPTIONAL, UNSAVED, Input, Label
 from feedline.encoding.spec import ENCODING_VERSION, ReadSpec
 from feedline.encoding.staging.parsing import ParseHints
 from feedline.errors import DataError
@@ -84,6 +84,7 @@ def _fields(item: Any) -> dict[str, Any]:
     return {
         name: getattr(item, name)
         for name, field in item.__dataclass_fields__.items()
+        if field.metadata != UNSAVED
         if not (field.metadata == OPTIONAL and getattr(item, name) == field.default)
     }
 

@@ -84,6 +84,13 @@ class Chunk:
         empty = pl.select(pl.all_horizontal(map(is_blank, self.frame))).to_series()
         return replace(self.only(~empty), empty=int(empty.sum()))
 
+    def slices(self, most: int | None) -> Iterator["Chunk"]:
+        """Yield the rows in chunks of at most this many."""
+        size = most or len(self.frame) or 1
+        for start in range(0, len(self.frame), size):
+            location = replace(self.location, numbers=self.location.numbers[start : start + size])
+            yield Chunk(self.frame.slice(start, size), location, self.done)
+
     def only(self, kept: pl.Series) -> "Chunk":
         numbers = np.asarray(self.location.numbers, np.int64)[kept.to_numpy()]
         return Chunk(self.frame.filter(kept), replace(self.location, numbers=numbers), self.done)

@@ -66,6 +66,10 @@ def list_files(path: Path, version: int) -> Listing:
     return Listing([File(root / name, str(name), _keys(name)) for name in names], skipped)
 
 
+def is_table_name(name: str) -> bool:
+    return bool(_TABLE_NAME.search(name) or _PART_NAME.fullmatch(name))
+
+
 def _matches(path: Path) -> tuple[Path, list[Path]]:
     # The folders that exist are no pattern, whatever brackets their names hold.
     root = next(folder for folder in path.absolute().parents if folder.is_dir())
@@ -86,7 +90,7 @@ def _sift(root: Path, matched: list[Path] | None) -> tuple[list[Path], list[str]
         name, listed = file.relative_to(root), shards(file.parent)
         if _BOOKKEEPING.fullmatch(file.name):
             continue
-        table = matched or _TABLE_NAME.search(file.name) or _PART_NAME.fullmatch(file.name)
+        table = matched or is_table_name(file.name)
         stale = file.name not in listed if listed else _CACHE_NAME.fullmatch(file.name)
         if table and not stale and not _hidden(name) and file.is_file() and file.stat().st_size:
             parts.append(file)

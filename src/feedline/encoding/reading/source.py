@@ -15,6 +15,7 @@ from feedline.encoding.reading import frames
 from feedline.encoding.reading.arff import ArffPart, is_arff
 from feedline.encoding.reading.chunk import Chunk, Likely, Omission, Part
 from feedline.encoding.reading.delimited import DelimitedPart
+from feedline.encoding.reading.image_folder import ImageFolder
 from feedline.encoding.reading.jsonlines import JsonPart
 from feedline.encoding.reading.listing import File, Listing, list_files
 from feedline.encoding.reading.text import TextFile
@@ -35,9 +36,15 @@ class SourceReader:
     """The reader gives the rows of all parts in order. Each part may order its columns freely."""
 
     def __init__(
-        self, name: str, parts: Sequence[tuple[Part, File]], skipped: Sequence[str] = ()
+        self,
+        name: str,
+        folder: Path,
+        parts: Sequence[tuple[Part, File]],
+        skipped: Sequence[str] = (),
     ) -> None:
         self.name, self._parts, self._skipped = name, parts, skipped
+        self.folder = folder.absolute()
+        """A path in a cell is relative to this: the table's folder, or the working directory."""
         self.empty_rows = 0
         """The last pass over the chunks skipped this many empty rows."""
         names = [list(dict.fromkeys([*part.columns, *file.keys])) for part, file in parts]
@@ -89,14 +96,24 @@ def open_reader(
 ) -> SourceReader:
     """Open a path or a data frame. The `wanted` column names help to find the header."""
     if not isinstance(source, str | os.PathLike):
-        part = frames.FramePart(frames.as_frame(source), frames.FRAME_NAME, read.version)
-        return SourceReader(frames.FRAME_NAME, [(part, File(Path(), frames.FRAME_NAME, {}))])
+        return _frame_reader(frames.as_frame(source), frames.FRAME_NAME, Path(), read)
+    if images := ImageFolder.at(source):
+        frame, skipped = pl.DataFrame(images.columns()), list(map(repr, images.skipped))
+        return _frame_reader(frame, images.root.name, images.root, read, skipped)
     parts = []
     files, skipped = _list(Path(source), read)
     for file in files:
         with _reading(file.name):
             parts.append((_open(file, read, wanted, legacy_encoding), file))
-    return SourceReader(Path(source).name or str(source), parts, skipped)
+    root = files[0].path.parents[len(Path(files[0].name).parts) - 1]
+    return SourceReader(Path(source).name or str(source), root, parts, skipped)
+
+
+def _frame_reader(
+    frame: pl.DataFrame, name: str, folder: Path, read: ReadSpec, skipped: Sequence[str] = ()
+) -> SourceReader:
+    part = frames.FramePart(frame, name, read.version)
+    return SourceReader(name, folder, [(part, File(Path(), name, {}))], skipped)
 
 
 def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
@@ -105,6 +122,8 @@ def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
     if isinstance(source, pl.DataFrame):
         frames.feed_frame(source, digest.update)
         return digest.hexdigest()
+    if images := ImageFolder.at(source):
+        return xxhash.xxh3_128_hexdigest(ascii([images.images, images.skipped]).encode())
     files, skipped = _list(source, read)
     digest.update("".join(skipped).encode())  # The cached notices name them.
     for file in files:

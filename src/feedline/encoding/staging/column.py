@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -31,6 +32,9 @@ _SAMPLE = 1000
 _MANY_ROWS = 1000
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
+ProgressCallback = Callable[[str, int, int | None], None]
+"""The callback gets a step's name, how much of it is done, and its total if that is known."""
+
 
 class Keep(Enum):
     """This says what must be kept of a column's cells."""
@@ -51,9 +55,17 @@ class StagedColumn:
     """The column has a piece for each chunk of the source."""
 
     def __init__(
-        self, name: str, keep: Keep, read: ReadSpec, locations: SourceLocations, spool: Spool
+        self,
+        name: str,
+        keep: Keep,
+        read: ReadSpec,
+        locations: SourceLocations,
+        spool: Spool,
+        folder: Path,
+        progress: ProgressCallback,
     ) -> None:
         self.name, self.keep, self.read = name, keep, read
+        self.folder, self.progress = folder, progress
         self.evidence: defaultdict[str, MarkEvidence] = defaultdict(MarkEvidence)
         """The evidence is kept apart for each separator that the source's parts have."""
         self.dtypes: set[pl.DataType] = set()

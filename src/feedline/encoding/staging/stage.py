@@ -1,7 +1,7 @@
 """This module reads a source's columns into the spool."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,14 +13,13 @@ from feedline.encoding.reading.chunk import Chunk, SourceLocations
 from feedline.encoding.reading.header import tidy_name
 from feedline.encoding.reading.source import SourceReader
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging.column import Keep, StagedColumn, is_text, text_of
+from feedline.encoding.staging.column import Keep, ProgressCallback, StagedColumn, is_text, text_of
 from feedline.encoding.staging.spool import Spool
 from feedline.errors import DataError, suggest
 
-_STEPS = 1000
+__all__ = ["ProgressCallback", "Stage", "require_columns", "silent"]
 
-ProgressCallback = Callable[[str, int, int | None], None]
-"""The callback gets a step's name, how much of it is done, and its total if that is known."""
+_STEPS = 1000
 
 
 def silent(step: str, done: int, total: int | None) -> None:
@@ -38,8 +37,9 @@ class Stage:
         spool: Spool,
         progress: ProgressCallback,
         labels: Collection[str] = (),
+        chunk_rows: int | None = None,
     ) -> None:
-        self.name, self.read = reader.name, read
+        self.name, self.read, self._chunk_rows = reader.name, read, chunk_rows
         self.reader, self._spool, self._progress, self._labels = reader, spool, progress, labels
         self.columns: dict[str, StagedColumn] = {}
         self._load(keeps)
@@ -81,7 +81,15 @@ class Stage:
         self.locations, self.unlabelled = SourceLocations(), 0
         self._blanks: Counter[str] = Counter()
         columns = {
-            name: StagedColumn(name, keep, self.read, self.locations, self._spool)
+            name: StagedColumn(
+                name,
+                keep,
+                self.read,
+                self.locations,
+                self._spool,
+                self.reader.folder,
+                self._progress,
+            )
             for name, keep in keeps.items()
         }
         stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
@@ -95,8 +103,7 @@ class Stage:
         for chunk in _read_ahead(self.reader.chunks(stored, likely)):
             if self.read.version > 1:
                 chunk = _in_plain_types(chunk, carried)
-            labelled = self._labelled(chunk, columns)
-            if len(labelled.frame):
+            for labelled in self._labelled(chunk, columns).slices(self._chunk_rows):
                 self.locations.append(labelled.location)
                 cells = dict(zip(stored, labelled.frame, strict=True))
                 for name, column in columns.items():

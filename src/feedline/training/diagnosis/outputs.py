@@ -75,7 +75,7 @@ def mixing_warnings(
             return [
                 f"A row's output for the label {name!r} depends on the other rows of its batch. "
                 "Look for an LSTM, GRU or attention without batch_first=True, a reduction over "
-                "dimension 0, or a view that mixes rows."
+                "dimension 0, a view that mixes rows, or padding that is not masked."
             ]
     return []
 

@@ -81,7 +81,8 @@ class StackedLearner:
         if len(batches) == 1:
             return self._stack.map(partial(self._loss, batches[0]))
         rows = batches[0].rows
-        if self._lanes_stack and all(batch.rows == rows for batch in batches):
+        shapes = {tuple(x.shape for x in batch.arguments.values()) for batch in batches}
+        if self._lanes_stack and len(shapes) == 1:
             parts = [[batch.arguments, batch.labels, batch.present] for batch in batches]
             data = combine_rows(lambda tensors: torch.stack(tensors * len(self._configs)), parts)
             buffers = {name: buffer.clone() for name, buffer in self._stack.buffers.items()}
