@@ -57,6 +57,12 @@ def test_an_older_pass_runs_on_and_the_newest_owns_the_position(epochs, options)
     assert (loader.epoch, loader.gather(outer).tolist()) == (4, list(range(10)))
 
 
+def test_a_closed_pass_ends_and_keeps_its_position():
+    batches = iter(loader := make())
+    next(batches), batches.close()
+    assert (list(batches), loader.state_dict()["offset"]) == ([], 4)
+
+
 def test_peek_shows_the_next_batch_and_moves_nothing(epochs):
     loader = make()
     peeked, seen = [loader.peek()], []

@@ -1,6 +1,9 @@
 """The loader and the Table inside real Ray Train workers and Tune trials, and on Ray Data."""
 
 import json
+import os
+import threading
+import warnings
 from itertools import islice
 
 import numpy as np
@@ -120,6 +123,42 @@ def test_a_ray_dataset_without_rows_keeps_its_columns():
     empty = ray.data.from_arrow(pa.table({"n": [1], "text": ["a"]})[:0])
     assert list(fl.Loader(empty, 2)) == []
     assert repr(fl.Table.from_ray(empty)) == "Table(0 rows; n: int64, text: str)"
+
+
+def test_a_dataset_that_waits_for_a_cpu_says_so(monkeypatch):
+    monkeypatch.setattr(raydata, "_PATIENCE_SECONDS", 1.0)
+    taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert taken.wait(60)
+    messages, rescue = [], threading.Timer(60, ray.util.remove_placement_group, [taken])
+
+    def show(message, *_):
+        if "no free CPU" in str(message):
+            messages.append(str(message))
+            ray.util.remove_placement_group(taken)
+
+    rescue.start()
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = show
+        rows = [batch["id"].item() for batch in fl.Loader(ray.data.range(2))]
+    rescue.cancel()
+    assert rows == [0, 1]
+    assert ["materialize()" in message for message in messages] == [True]
+
+
+def test_tune_trials_in_one_actor_are_seeded_and_not_warned(tmp_path):
+    def trial(config):
+        with warnings.catch_warnings(action="error"):
+            loader = fl.Loader(range(3), shuffle=True, collate_fn=lambda _: torch.rand(()).item())
+            draws = sum(loader)
+        tune.report({"draws": draws, "pid": os.getpid()})
+
+    results = tune.Tuner(
+        trial,
+        tune_config=tune.TuneConfig(num_samples=2, max_concurrent_trials=1, reuse_actors=True),
+        run_config=tune.RunConfig(storage_path=tmp_path, verbose=0),
+    ).fit()
+    first, second = ((result.metrics["draws"], result.metrics["pid"]) for result in results)
+    assert first == second
 
 
 def test_a_tune_trial_is_one_rank_on_the_device_that_it_was_given(tmp_path):

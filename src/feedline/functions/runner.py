@@ -14,6 +14,7 @@ from feedline.functions.ranks import Ranks
 from feedline.functions.trial import Trial, TrialEnded, TrialRun
 from feedline.loading.generators import seed_generators
 from feedline.loading.ranks import assigned
+from feedline.loading.seeds import forget_loaders
 from feedline.search.engines.health import note_failure
 from feedline.search.events import Failed, Metrics
 from feedline.search.workload import Job, WorkerContext
@@ -63,6 +64,7 @@ class FunctionRunner:
                 if checkpoint is not None:
                     run.resume(checkpoint, history)
                 seed_generators(job.seed, device)
+                forget_loaders()
                 run.finish(function(Trial(run)))
         except (Exception, SystemExit, TrialEnded) as error:
             if run.error is not None:  # This traceback has the user's line, and its own has not.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from feedline.loading.generators import may_seed, seed_data_generators, seeded_g
 from feedline.loading.nested import like, map_leaves
 from feedline.loading.rng import Rng
 from feedline.order import derive_seed
+from feedline.order.counter import derive_seeds
 from feedline.order.permutation import Rows
 from feedline.order.steps import Step
 
@@ -50,7 +52,7 @@ class BatchBuilder:
         """Load a step's batch from a map-style dataset."""
         rows = step.rows.tolist()
         with self.seeded(step):
-            if not (may_seed() and (self.seed_rows or wants_seeds(dataset))):
+            if not ((self.seed_rows or wants_seeds(dataset)) and may_seed()):
                 samples = read_rows(dataset, rows) if self.batched else [dataset[rows[0]]]
                 return self.build(samples, step)
             values = step.row_keys(derive_seed(self.key, "rows")).tolist()
@@ -78,10 +80,18 @@ class BatchBuilder:
             return self.transform(batch, self._rng(step, device))
 
     def batch_seed(self, step: Step) -> int:
-        return derive_seed(self.key, "batch", step.epoch, step.place + step.skipped)
+        return self._batch_seeds(step.epoch, step.place + step.skipped)
+
+    @cached_property
+    def _batch_seeds(self) -> Callable[[int, int], int]:
+        return derive_seeds(self.key, "batch")
 
     def _rng(self, step: Step, device: torch.device | None) -> Rng:
-        return Rng(derive_seed(self.key, "rng"), step, device)
+        return Rng(self._rng_key, step, device)
+
+    @cached_property
+    def _rng_key(self) -> int:
+        return derive_seed(self.key, "rng")
 
 
 def collate(samples: list[Any], rows: Rows) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, islice, pairwise, repeat
+from itertools import accumulate, chain, islice, pairwise, repeat
 from operator import methodcaller
 from typing import Any
 
@@ -81,10 +81,13 @@ class Gatherer:
         return next(self._batches([rows]))
 
     def feed(self, steps: Iterator[Step]) -> BatchStream:
+        return chain.from_iterable(self._groups(steps))
+
+    def _groups(self, steps: Iterator[Step]) -> Iterator[BatchStream]:
         # The groups start small, so that the first batch does not wait for hundreds of others.
         count, most_rows = 8, min(_GROUP_ROWS, _GROUP_BYTES // max(1, sum(self.narrow)))
         while group := list(islice(steps, count)):
-            yield from zip(group, self._batches([step.rows for step in group]), strict=True)
+            yield zip(group, self._batches([step.rows for step in group]), strict=True)
             count = max(1, min(4 * count, 1024, most_rows // len(group[0].rows)))
 
     def _batches(self, batches: list[Rows]) -> Iterator[Any]:

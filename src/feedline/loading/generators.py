@@ -9,7 +9,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -129,35 +129,45 @@ class borrowed_generators:
         self._gpu = device if device.type == "cuda" else None
 
     def __enter__(self) -> None:
-        cuda = torch.cuda.get_rng_state(self._gpu) if self._gpu else None
-        self._saved = random.getstate(), torch.default_generator.get_state(), cuda, _borrow_numpy()
+        self._cuda = torch.cuda.get_rng_state(self._gpu) if self._gpu else None
+        self._restore = _borrow()
 
     def __exit__(self, *exception: object) -> None:
-        python_state, torch_state, cuda_state, restore_numpy = self._saved
-        random.setstate(python_state)
-        torch.default_generator.set_state(torch_state)
-        if self._gpu and cuda_state is not None:
-            torch.cuda.set_rng_state(cuda_state, self._gpu)
-        restore_numpy()
+        self._restore()
+        if self._gpu and self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda, self._gpu)
 
 
-class seeded_generators(borrowed_generators):
+class seeded_generators:
     """Runs the user's data code under `seed`, and then puts the caller's generators back."""
 
+    __slots__ = ("_restore", "_seed")
+
     def __init__(self, seed: int) -> None:
-        super().__init__()
         self._seed = seed
 
     def __enter__(self) -> None:
-        if _thread.may_seed:
-            super().__enter__()
-            seed_data_generators(self._seed)
+        self._restore = _borrow() if _thread.may_seed else None
+        seed_data_generators(self._seed)
 
     def __exit__(self, *exception: object) -> None:
-        if _thread.may_seed:
+        if self._restore is not None:
             if _thread.watch is not None:
                 _thread.watch.stop()
-            super().__exit__()
+            self._restore()
+
+
+def _borrow() -> Callable[[], None]:
+    """Save the CPU's generators, and return the function that restores them."""
+    python_state, torch_state = random.getstate(), torch.default_generator.get_state()
+    restore_numpy = _borrow_numpy()
+
+    def restore() -> None:
+        random.setstate(python_state)
+        torch.default_generator.set_state(torch_state)
+        restore_numpy()
+
+    return restore
 
 
 def _borrow_numpy() -> Callable[[], None]:
@@ -172,11 +182,14 @@ def _borrow_numpy() -> Callable[[], None]:
     # Normal values are made in pairs. One that comes without a draw was waiting as the spare.
     normal = np.random.standard_normal()
     has_spare = _twister_bytes(generator) == twister
-    spare = {"has_gauss": int(has_spare), "gauss": normal if has_spare else 0.0}
 
     def restore() -> None:
-        np.random.set_state({"bit_generator": "MT19937", "state": _BLANK_TWISTER, **spare})
-        ctypes.memmove(generator.ctypes.state_address, twister, _TWISTER_BYTES)
+        if has_spare:
+            spare = {"has_gauss": 1, "gauss": normal}
+            np.random.set_state({"bit_generator": "MT19937", "state": _BLANK_TWISTER, **spare})
+        else:  # This drops any spare, many times faster.
+            np.random.set_bit_generator(generator)  # type: ignore[attr-defined]
+        ctypes.memmove(_twister_memory(generator), twister, _TWISTER_BYTES)
 
     return restore
 
@@ -191,4 +204,9 @@ def _twister_layout_is_known() -> bool:
 
 
 def _twister_bytes(generator: np.random.MT19937) -> bytes:
-    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    return _twister_memory(generator).raw
+
+
+@lru_cache(maxsize=1)
+def _twister_memory(generator: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)

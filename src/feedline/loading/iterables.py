@@ -21,6 +21,7 @@ from feedline.loading.generators import (
 )
 from feedline.loading.workers import PickledBatch, WorkerPool, Workers
 from feedline.order import derive_seed
+from feedline.order.counter import derive_seeds
 from feedline.order.plans import nothing_to_repeat
 from feedline.order.steps import Position, RankShare, Span
 
@@ -49,9 +50,10 @@ class StreamBatcher:
         if count < (self.batch_size if (self.drop_last or self.fills) and not short else 1):
             return []
         pieces = [np.arange(span.start, span.stop, dtype=np.int64) for span in spans]
-        step = StreamStep(spans[0].epoch, 0, np.concatenate(pieces), spans[0].start, spans[-1].stop)
+        rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        step = StreamStep(spans[0].epoch, 0, rows, spans[0].start, spans[-1].stop)
         step.spans = tuple(spans) if len(spans) > 1 else ()
-        return self.share.split(step)
+        return [step] if self.share.is_whole else self.share.split(step)
 
 
 def numbered(
@@ -86,7 +88,7 @@ def read_samples(
     bookmark: Bookmark | None,
 ) -> Iterator[Parts]:
     """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
-    size, stream = batcher.batch_size, None
+    size, stream, seed_at = batcher.batch_size, None, derive_seeds(builder.key, "stream")
     cursor = bookmark.cursors[0] if bookmark else None
     place = offset if cursor else 0
     held: list[Any] = []
@@ -97,7 +99,7 @@ def read_samples(
         # Rows are skipped in the pieces in which they were read, since each piece has a seed.
         skipping = place < offset
         count = ((offset - place) % size or size) if skipping else size - len(held)
-        with seeded_generators(derive_seed(builder.key, "stream", epoch, place)):
+        with seeded_generators(seed_at(epoch, place)):
             if stream is None:
                 stream = Stream(dataset, epoch, cursor, midway=place > 0)
                 samples = _seeded_rows(stream.samples, builder, epoch, place)

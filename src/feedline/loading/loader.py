@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from types import GenericAlias
@@ -248,27 +248,39 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._home.claim()
-        return LoaderIterator(self._deliver(), self.__len__)
+        return LoaderIterator.over(self._runs(), self.__len__)
 
-    def _deliver(self) -> Generator[Any, None, None]:
+    def _runs(self) -> Generator[Iterator[Any], None, None]:
+        """Yield one pass as runs of batches, and between two of them a run that raises."""
         layout, progress = self._fresh_layout(), self._progress
         if layout.world_size > 1 and progress.skips and self._pass and self._pass.left_after_one:
             warnings.warn(
                 f"A pass was left after one batch, so rank {layout.rank} goes on with the next "
                 "epoch. If only some ranks did that, they are now out of step. "
                 "To look at a batch, use loader.peek().",
-                stacklevel=3,
+                stacklevel=2,
             )
         this = Pass(layout, layout.numbered(progress.next_start()))
         if progress.nothing_left:
             progress.begin(this.start)
             return
-        for step, batch in self._open(this):
+        feed = self._open(this)
+        while True:
+            with closing(self._deliver(this, feed)) as run:
+                yield run
+            failed, this.failed = this.failed, None
+            if failed is None:
+                return
+            yield map(Failed.reraise, [failed])
+
+    def _deliver(self, this: Pass, feed: BatchStream) -> Generator[Any, None, None]:
+        progress = self._progress
+        for step, batch in feed:
             if type(batch) is Failed:  # It moves nothing, so even a first batch can be tried again.
                 if step.sync and self._newest is this:
                     progress.within = 0
-                yield batch
-                continue
+                this.failed = batch
+                return
             if self._pass is not this:
                 self._turn_to(this)
             if self._newest is this:

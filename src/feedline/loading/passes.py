@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -17,20 +18,21 @@ from feedline.order.permutation import Rows
 from feedline.order.steps import Position, Step
 
 
-class LoaderIterator(Iterator[Any]):
-    """The iterator of one pass. After a batch's error it goes on with the next, as torch's does."""
+class LoaderIterator(chain[Any]):
+    """The iterator of one pass, which is a chain of runs of batches.
 
-    __slots__ = ("_batches", "_length")
+    A generator ends at its first error. A chain goes on with its next run, as torch's iterator
+    does with its next batch, and adds no Python call to a batch.
+    """
 
-    def __init__(self, batches: Generator[Any, None, None], length: Callable[[], int]) -> None:
-        self._batches, self._length = batches, length
+    _runs: Generator[Iterator[Any], None, None]
+    _length: Callable[[], int]
 
-    def __next__(self) -> Any:
-        batch = next(self._batches)
-        if type(batch) is Failed:
-            del self  # Or the traceback would keep the workers running.
-            batch.reraise()
-        return batch
+    @classmethod
+    def over(cls, runs: Generator[Iterator[Any], None, None], length: Callable[[], int]) -> Self:
+        iterator = cast(Self, cls.from_iterable(runs))
+        iterator._runs, iterator._length = runs, length
+        return iterator
 
     def __len__(self) -> int:
         return self._length()
@@ -39,20 +41,22 @@ class LoaderIterator(Iterator[Any]):
         return True
 
     def close(self) -> None:
-        self._batches.close()
+        self._runs.close()
 
 
 @dataclass(eq=False, slots=True)
 class Pass:
     """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits.
 
-    `weight` stands in for that of the step `delivered`, if the loader has a `count`.
+    `weight` stands in for that of the step `delivered`, if the loader has a `count`. `failed` is
+    the batch whose error is raised next.
     """
 
     layout: RankLayout
     start: Position
     delivered: Step | None = None
     weight: float | None = None
+    failed: Failed | None = None
     ended: bool = False
     trail: list[Rows | range] | None = field(default=None, repr=False)
 

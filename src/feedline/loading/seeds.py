@@ -72,7 +72,7 @@ class _DefaultStreams:
                     "both have the default seed. Pass seed=None for fresh ones, as in DataLoader, "
                     "or seed=0 if that is intended. A loader that is built anew for each epoch "
                     "can also be told the epoch with loader.set_epoch(epoch).",
-                    stacklevel=4,
+                    stacklevel=3,
                 )
             self._begun.add(stream)
         while first:  # The batch is given away, and not kept for the whole pass.

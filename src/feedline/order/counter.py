@@ -1,5 +1,7 @@
 """Counter-based randomness: the value at any place of a stream, without the ones before it."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from hashlib import blake2b
 from operator import index
 from typing import Any, SupportsIndex
@@ -26,9 +28,29 @@ def derive_seed(*parts: SupportsIndex | str) -> int:
     >>> derive_seed(0, "trial", 3) == derive_seed(0, "trial", 3) != derive_seed(3, "trial", 0)
     True
     """
+    return _hashed(_encoded(parts))
+
+
+def derive_seeds(*first: SupportsIndex | str) -> Callable[[int, int], int]:
+    """Return `derive_seed` for two more numbers after the `first` parts, which are encoded once.
+
+    >>> derive_seeds(0, "batch")(2, 64) == derive_seed(0, "batch", 2, 64)
+    True
+    """
+    return partial(_with_two_more, _encoded(first))
+
+
+def _with_two_more(first: bytes, one: int, other: int) -> int:
+    return _hashed(b"%b%d;%d;" % (first, one, other))
+
+
+def _encoded(parts: Iterable[SupportsIndex | str]) -> bytes:
     text = "".join([f"{len(p)}:{p}" if isinstance(p, str) else f"{index(p)};" for p in parts])
-    digest = blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _hashed(encoded: bytes) -> int:
+    return int.from_bytes(blake2b(encoded, digest_size=8).digest(), "little") >> 1
 
 
 def bits_at(key: int | Bits, places: NDArray[np.integer[Any]]) -> Bits:
