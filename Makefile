@@ -4,7 +4,7 @@ PYTHON ?= python3
 OLDEST ?= build/oldest
 BIN := .venv/bin
 GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/loading/test_devices.py \
-	tests/training/test_trial.py tests/training/fused
+	tests/training/test_trial.py tests/training/fused tests/integrations/test_lightning_callbacks.py
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-fast test-gpu test-oldest lint bench clean

@@ -30,7 +30,7 @@ ENVIRONMENT = {
 
 
 def command(script, ranks):
-    if script.startswith("lightning"):
+    if script.startswith(("lightning", "fabric")):
         return [EXAMPLES / script, f"--devices={ranks}"]
     if script.startswith("accelerate") and ranks == 1:
         return [EXAMPLES / script]
@@ -86,6 +86,7 @@ def uninterrupted():
         ("torchrun_ddp.py", (2, 3, 1)),
         ("accelerate_resume.py", (1, 2, 1)),
         ("lightning_resume.py", (1, 2, 1)),
+        ("fabric_resume.py", (1, 2, 1)),
     ],
 )
 @pytest.mark.parametrize("gpus", ["", pytest.param("0", marks=pytest.mark.gpu)], ids=["CPU", "GPU"])

@@ -134,7 +134,7 @@ class DryRun:
                 self._backward(loss)
                 warnings += self._check_gradients(batch)
                 self._check_batch_size()
-                warnings += self._evaluate(rows)
+                warnings += self._evaluate(rows) + _lightning_warnings(self._network.model)
             self._step(optimizer, parameters, loss.detach())
         own_loss = self._network.objective.custom is not None
         return Probe(inputs, labels, sum(p.numel() for p in parameters), own_loss, tuple(warnings))
@@ -311,6 +311,16 @@ class DryRun:
             raise ExperimentError.at(
                 "train.optimizer", f"{name} cannot take a step with this model. {quote(error)}"
             ) from error
+
+
+def _lightning_warnings(model: torch.nn.Module) -> list[str]:
+    if not any(base.__name__ == "LightningModule" for base in type(model).__mro__):
+        return []
+    return [
+        f"{type(model).__name__} is a LightningModule, but a sweep of a table calls only its "
+        "forward: training_step and configure_optimizers are ignored. To train it with Lightning, "
+        "use fl.sweep with feedline.integrations.lightning.ReportCallback."
+    ]
 
 
 def _specs(tensors: dict[str, Tensor]) -> tuple[TensorSpec, ...]:
