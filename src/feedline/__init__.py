@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from feedline.api.run import Run
     from feedline.api.sweep import sweep
     from feedline.api.tune import tune
+    from feedline.datasets.cache import cached
     from feedline.encoding.api import encode
     from feedline.functions.trial import Trial
     from feedline.integrations.ray_tune.trainable import trainable
@@ -37,6 +38,7 @@ __all__ = [
     "Trial",
     "Weighted",
     "all_gather",
+    "cached",
     "encode",
     "explain",
     "lazy",
@@ -59,6 +61,7 @@ _HOMES = {
     "Trial": "functions.trial",
     "Weighted": "order",
     "all_gather": "loading",
+    "cached": "datasets.cache",
     "encode": "encoding.api",
     "explain": "training.diagnosis",
     "lazy": "sharing",

@@ -12,7 +12,7 @@ from feedline.functions.failures import reason_for
 from feedline.functions.jobs import FunctionJob, SharedFunction
 from feedline.functions.ranks import Ranks
 from feedline.functions.trial import Trial, TrialEnded, TrialRun
-from feedline.loading.generators import seed_generators
+from feedline.generators import seed_generators
 from feedline.loading.ranks import assigned
 from feedline.loading.seeds import forget_loaders
 from feedline.search.engines.health import note_failure

@@ -16,7 +16,7 @@ from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.functions import tracking
 from feedline.functions.jobs import FunctionJob
 from feedline.functions.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
-from feedline.loading.generators import generator_states, restore_generators
+from feedline.generators import generator_states, restore_generators
 from feedline.loading.loader import Loader, watch
 from feedline.search.events import (
     Checkpointed,

@@ -12,8 +12,8 @@ from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from feedline.datasets.rows import RowSeeds, read_rows, wants_seeds
 from feedline.errors import ArgumentError, DataError, suggest
+from feedline.generators import may_seed, seed_data_generators, seeded_generators
 from feedline.loading.devices import upload
-from feedline.loading.generators import may_seed, seed_data_generators, seeded_generators
 from feedline.loading.nested import like, map_leaves
 from feedline.loading.rng import Rng
 from feedline.order import derive_seed

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
+from feedline.datasets.cache import Cached
 from feedline.datasets.rows import reads_like
 from feedline.errors import ArgumentError, DataError, suggest
 from feedline.order.inputs import DatasetView
@@ -130,6 +131,8 @@ def _table(table: Table) -> DataSource:
 
 def _unwrapped(dataset: Any) -> DataSource | None:
     """Find the columns behind a Table or a TensorDataset, under any number of Subsets."""
+    if isinstance(dataset, Cached):  # Columns have nothing to compute.
+        return _unwrapped(dataset.dataset)
     if reads_like(dataset, Table):
         return _table(dataset)
     if reads_like(dataset, TensorDataset) and dataset.tensors:

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, graph_settings
 
-from feedline.loading.bookmarks import Bookmark, Cursor, Stream, StreamStep
-from feedline.loading.builder import BatchBuilder
-from feedline.loading.devices import BatchStream
-from feedline.loading.failures import Failed
-from feedline.loading.generators import (
+from feedline.generators import (
     DrawWatch,
     note_draw,
     seed_data_generators,
     seeded_generators,
 )
+from feedline.loading.bookmarks import Bookmark, Cursor, Stream, StreamStep
+from feedline.loading.builder import BatchBuilder
+from feedline.loading.devices import BatchStream
+from feedline.loading.failures import Failed
 from feedline.loading.workers import PickledBatch, WorkerPool, Workers
 from feedline.order import derive_seed
 from feedline.order.counter import derive_seeds

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.errors import ArgumentError
+from feedline.generators import note_draw
 from feedline.loading.devices import upload
-from feedline.loading.generators import note_draw
 from feedline.order.counter import Bits, bits_at
 from feedline.order.inputs import whole
 from feedline.order.steps import Step

@@ -19,8 +19,8 @@ from torch.utils.data import (
 
 from feedline import samplers
 from feedline.errors import DataError
+from feedline.generators import may_seed, seeded_generators
 from feedline.loading.datasets import length_of
-from feedline.loading.generators import may_seed, seeded_generators
 from feedline.order import derive_seed
 from feedline.order.inputs import digest
 from feedline.order.permutation import Rows

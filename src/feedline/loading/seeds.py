@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from feedline.errors import ArgumentError
+from feedline.generators import DrawWatch
 from feedline.loading.devices import BatchStream
-from feedline.loading.generators import DrawWatch
 from feedline.loading.ranks import exchange, in_tune_trial
 from feedline.loading.sampling import own_generator
 

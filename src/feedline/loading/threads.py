@@ -3,8 +3,8 @@
 import threading
 import warnings
 
+from feedline.generators import unseeded
 from feedline.loading.devices import BatchStream
-from feedline.loading.generators import unseeded
 
 
 class HomeThread:

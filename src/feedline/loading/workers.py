@@ -17,9 +17,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info, graph_settings
 
 from feedline.errors import ArgumentError, suggest
+from feedline.generators import DrawWatch, allow_seeding, note_draw
 from feedline.loading.devices import BatchStream
 from feedline.loading.failures import Failed
-from feedline.loading.generators import DrawWatch, allow_seeding, note_draw
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
 

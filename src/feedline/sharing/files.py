@@ -1,7 +1,7 @@
 """The files that hold shared objects: where they go, who owns them, and sweeping them up.
 
 An owner keeps its file locked. The system drops the lock however the owner ends, so a file that
-is not locked is garbage.
+is not locked is garbage, and so are the scratch files whose names begin with its name.
 """
 
 import fcntl
@@ -15,6 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 from feedline.errors import SharingError
 
@@ -78,9 +80,27 @@ def store(size: int, write: Callable[[BinaryIO], None], *, named: bool) -> Binar
     )
 
 
+def reserve(size: int, *, named: bool) -> BinaryIO:
+    """Create an empty file where there is room for `size` bytes, or else about the most room."""
+    rooms = [0]
+    for root in roots():
+        with suppress(OSError):
+            rooms.append(room(root))
+    return store(min(size, max(rooms) * 9 // 10), lambda file: None, named=named)
+
+
+def room(place: Path | int) -> int:
+    """Return how many more bytes may be written beside a path or an open file."""
+    disk = os.statvfs(place)
+    free = disk.f_bavail * disk.f_frsize
+    if _MEMORY.is_dir() and os.stat(place).st_dev == _MEMORY.stat().st_dev:  # noqa: PTH116
+        return min(free, psutil.virtual_memory().available) // 2
+    return free
+
+
 def remove(file: BinaryIO) -> None:
     if isinstance(file.name, str):
-        Path(file.name).unlink(missing_ok=True)
+        _unlink(Path(file.name))
     with suppress(OSError):  # Closing tries once more to write what did not fit.
         file.close()
 
@@ -145,4 +165,10 @@ def _sweep(folder: Path) -> None:
     for path in folder.glob(f"*{_SUFFIX}"):
         with suppress(OSError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            path.unlink()
+            _unlink(path)
+
+
+def _unlink(path: Path) -> None:
+    for scratch in path.parent.glob(f"{path.name}.*"):
+        scratch.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)

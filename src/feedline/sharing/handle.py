@@ -113,11 +113,16 @@ def share_named(obj: T, named: Mapping[str, Any]) -> Shared[T]:
         SharedTable(str(table.path), table.fingerprint, files.OpenFile.of(opened))
         for table, opened in zip(packed.tables, held, strict=True)
     )
-    handle: Shared[T] = Shared(Ticket(Machine.here(), file.name, tables))
-    _owned[file.name] = [file, *held]
+    return own(Ticket(Machine.here(), file.name, tables), [file, *held], packed.resources)
+
+
+def own(ticket: Ticket, held: list[BinaryIO], resources: list[object]) -> Shared[Any]:
+    """Return the handle that keeps the ticket's file, the first of `held`, until it is closed."""
+    handle: Shared[Any] = Shared(ticket)
+    _owned[ticket.path] = held
     # Unlike weakref.finalize, this never runs in a forked child, and does run when a pool's worker
     # exits. At a negative priority it waits for this process's children, which may need the file.
-    handle._release = Finalize(handle, _release, (file.name, packed.resources), exitpriority=-1)
+    handle._release = Finalize(handle, _release, (ticket.path, resources), exitpriority=-1)
     return handle
 
 
@@ -142,7 +147,7 @@ os.register_at_fork(after_in_child=_disown)
 def _locator(ticket: Ticket) -> Callable[[str | None], Path]:
     """Return a function that finds this machine's file for a table, or for the object itself."""
     on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if (ticket.machine == Machine.here() or not on_ray) and ticket.is_live():
+    if ticket.is_local() if on_ray else ticket.is_live():
         return ticket.locate
     if not on_ray:
         raise ticket.gone()

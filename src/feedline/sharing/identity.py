@@ -1,10 +1,13 @@
 """Digests of an object's code and values, which are the same in every process."""
 
 import argparse
+import copyreg
 import dataclasses
 import dis
 import enum
 import functools
+import math
+import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -25,6 +28,7 @@ CODE = "the code of "
 """The names of functions' and classes' parts begin with this. Those vary with Python's version."""
 
 _PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
+_SMALL_BYTES, _SMALL_ITEMS, _SAMPLE = 1 << 24, 100_000, 512
 _FEEDLINE = Path(__file__).parents[1]
 
 
@@ -203,6 +207,62 @@ class Digests:
             self._add_all({f"{module.__name__}.{name}": value for name, value in found.items()})
             for value in found.values():
                 self._add_attributes(value, names, visited | {id(module)})
+
+
+class DatasetDigests(Digests):
+    """Digests of all that a dataset's rows may depend on, quick enough to take at each pass.
+
+    Any object counts with the state that it would pickle, a library's transform too. Of a large
+    array or container, only the size and a sample count.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.objects: list[Any] = []
+        """The instances that were met, the dataset first."""
+        self._numbers: dict[int, int] = {}
+        super().__init__(dataset=dataset)
+        self.digest = xxhash.xxh3_128_hexdigest(ascii(sorted(self.parts.values())).encode())
+
+    def _compound(self, value: Any) -> Iterator[Any]:
+        # A class that was pickled by value has lost its qualified name, and if it is a dataclass,
+        # its `__repr__` no longer looks like a library's.
+        if isinstance(value, FunctionType | type):
+            yield value.__name__
+            if value.__name__ != "__repr__":
+                self._add_code(value)
+            return
+        torch = sys.modules.get("torch")
+        if isinstance(value, bytearray | pickle.PickleBuffer):
+            value = np.frombuffer(pickle.PickleBuffer(value).raw(), np.uint8)
+        is_tensor = torch and isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if (is_tensor or isinstance(value, np.ndarray)) and value.nbytes > _SMALL_BYTES:
+            yield tuple(value.shape)
+            flat = value.reshape(-1) if is_tensor else value.flat
+            value = flat[:: math.prod(value.shape) // _SAMPLE | 1]
+        elif isinstance(value, dict | list | tuple) and len(value) > _SAMPLE:
+            items = [*value, *value.values()] if isinstance(value, dict) else value
+            yield len(items)
+            if len(items) <= _SMALL_ITEMS and {int, float, str}.issuperset(map(type, items)):
+                yield items
+                return
+            value = items[:: len(items) // _SAMPLE + 1]
+        yield from super()._compound(value)
+
+    def _state(self, value: Any) -> Any:
+        if id(value) in self._numbers:
+            return self._numbers[id(value)]
+        self._numbers[id(value)] = len(self.objects)
+        self.objects.append(value)
+        if hasattr(type(value), "__wrapped__"):
+            return value.__wrapped__
+        if not isinstance(value, Shared | Lazy | MethodType | functools.cached_property):
+            reduce = copyreg.dispatch_table.get(type(value))
+            with suppress(Exception):  # It cannot be pickled, like a lock or an open file.
+                parts = reduce(value) if reduce else value.__reduce_ex__(5)
+                if isinstance(parts, str):
+                    return parts, super()._state(value)
+                return parts[:3], [list(items or ()) for items in parts[3:5]]
+        return super()._state(value)
 
 
 def is_users(code: FunctionType | type | ModuleType) -> bool:

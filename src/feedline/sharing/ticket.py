@@ -40,9 +40,13 @@ class SharedTable:
 
 @dataclass(frozen=True)
 class Ticket:
+    """Where the owner's file is. `scratch` names files beside it that no other machine copies."""
+
     machine: Machine
     path: str
     tables: tuple[SharedTable, ...]
+    scratch: tuple[str, ...] = ()
+    scratch_size: int = 0
 
     @property
     def name(self) -> str:
@@ -52,13 +56,18 @@ class Ticket:
         """Tell whether this process sees the owner's file, and the owner still has it."""
         return files.is_owned(Path(self.path))
 
+    def is_local(self) -> bool:
+        return self.machine == Machine.here() and self.is_live()
+
     def table(self, fingerprint: str) -> SharedTable:
         return next(table for table in self.tables if table.fingerprint == fingerprint)
 
     def locate(self, fingerprint: str | None) -> Path:
-        """Return the owner's file for a table, or for the object if `fingerprint` is None."""
+        """Return the owner's file for a table or a scratch name, or for the object if None."""
         if fingerprint is None:
             return Path(self.path)
+        if fingerprint in self.scratch:
+            return Path(f"{self.path}.{fingerprint}")
         table = self.table(fingerprint)
         if held := table.held.path():
             return held

@@ -36,10 +36,19 @@ _remote: Any = cache(ray.remote)
 
 def locate(ticket: Ticket, fingerprint: str | None) -> Path:
     """Return this node's copy of a table's file, or of the object's if `fingerprint` is None."""
+    if path := held(ticket, fingerprint).path():
+        return path
+    raise ticket.gone()
+
+
+def held(ticket: Ticket, fingerprint: str | None) -> files.OpenFile:
+    """Return that copy, or a scratch file, in a form that processes outside Ray can open too."""
     node = ray.get_runtime_context().get_node_id()
     for tries_left in (2, 1, 0):
         try:
-            held = ray.get(_actor(Mirror, ticket, node).locate.remote(fingerprint))
+            file: files.OpenFile | None = ray.get(
+                _actor(Mirror, ticket, node).locate.remote(fingerprint)
+            )
         except (RayTaskError, RayActorError) as error:
             if isinstance(error, RayTaskError) and isinstance(error.cause, SharingError):
                 raise error.cause from None
@@ -47,10 +56,10 @@ def locate(ticket: Ticket, fingerprint: str | None) -> Path:
             if not tries_left:
                 raise _failed(ticket, error) from error
         else:
-            if held is None:
+            if file is None:
                 break
-            if path := held.path():
-                return Path(path)
+            if file.path():
+                return file
     raise ticket.gone()
 
 
@@ -75,6 +84,7 @@ class Mirror:
     """The actor that holds a node's copies. Its calls run in turn, so a file is fetched once."""
 
     def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
         self._files: dict[str | None, BinaryIO] = {}
         hosts = [
             node["NodeID"]
@@ -91,7 +101,9 @@ class Mirror:
         """Return the copy, or None if the owner has closed the object."""
         if not _is_live(self._server):
             return None
-        if fingerprint not in self._files:
+        if fingerprint not in self._files and fingerprint in self._ticket.scratch:
+            self._files[fingerprint] = files.reserve(self._ticket.scratch_size, named=False)
+        elif fingerprint not in self._files:
             size = ray.get(self._server.size.remote(fingerprint))
             self._files[fingerprint] = files.store(
                 size, lambda file: self._fetch(fingerprint, size, file), named=False

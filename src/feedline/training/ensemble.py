@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline.encoding.schema import Schema
 from feedline.errors import FeedlineError, ModelError, RunError, WorkFailed
+from feedline.generators import borrowed_generators, seed_generators
 from feedline.loading.distributed import DistributedContext
-from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.checkpoint import unpack

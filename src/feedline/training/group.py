@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from feedline.encoding.schema import Fold
+from feedline.generators import generator_states, restore_generators, seed_generators
 from feedline.loading import all_gather
 from feedline.loading.distributed import DistributedContext
-from feedline.loading.generators import generator_states, restore_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.search.events import Metrics
 from feedline.training.batches import TrainingBatches

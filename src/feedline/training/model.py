@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from feedline.encoding.schema import Input, Label, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
-from feedline.loading.generators import borrowed_generators, seed_generators
+from feedline.generators import borrowed_generators, seed_generators
 from feedline.training.config import TrialConfig
 from feedline.training.mlp import MLP
 from feedline.usercode import Code, signature_of

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from feedline.encoding.schema import Schema
+from feedline.generators import seed_generators
 from feedline.loading.distributed import DistributedContext
-from feedline.loading.generators import seed_generators
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.augment import Augmentation

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from feedline.loading.generators import borrowed_generators
+from feedline.generators import borrowed_generators
 from feedline.search.engines.backend import Command, Deliver, Idle, Message, Stop
 from feedline.search.engines.health import forget_failures
 from feedline.search.engines.parcel import Parcel

@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from feedline.encoding.schema import Fold, Schema
 from feedline.errors import ExperimentError, FeedlineError, ModelError
+from feedline.generators import borrowed_generators, seed_generators
 from feedline.loading.distributed import DistributedContext
-from feedline.loading.generators import borrowed_generators, seed_generators
 from feedline.search.engines.health import is_out_of_memory
 from feedline.table import Table
 from feedline.training.batches import Batch, TrainingBatches

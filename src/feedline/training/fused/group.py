@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from feedline.encoding.schema import Fold
+from feedline.generators import generator_states, restore_generators, seed_generators
 from feedline.loading.distributed import DistributedContext
-from feedline.loading.generators import generator_states, restore_generators, seed_generators
 from feedline.order import derive_seed
 from feedline.search.events import Metrics
 from feedline.training.config import TrainConfig, TrialConfig

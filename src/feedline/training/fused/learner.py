@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from feedline.loading.generators import borrowed_generators
+from feedline.generators import borrowed_generators
 from feedline.search.events import Metrics
 from feedline.training.batches import Batch
 from feedline.training.fused.optimizer import RowOptimizer

@@ -4,7 +4,6 @@ The two ways of seeding decide stored results, so neither may ever change.
 """
 
 import ctypes
-import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ _TWISTER_BYTES = 4 * 625
 
 class _ThisThread(threading.local):
     may_seed = True
+    borrows = 0
     watch: "DrawWatch | None" = None
 
 
@@ -53,7 +53,7 @@ class DrawWatch:
 
     def __enter__(self) -> "DrawWatch":
         self.drew = False
-        self._seeded: bytes | None = None
+        self._seeded: tuple[Any, ...] | None = None
         self._outer, _thread.watch = _thread.watch, self
         return self
 
@@ -61,16 +61,12 @@ class DrawWatch:
         _thread.watch = self._outer
 
     def start(self) -> None:
-        self._seeded = None if self.drew else self._states()
+        self._seeded = None if self.drew else _marks()
 
     def stop(self) -> None:
-        if self._seeded is not None and self._seeded != self._states():
+        if self._seeded is not None and self._seeded != _marks():
             self.drew = True
         self._seeded = None
-
-    def _states(self) -> bytes:
-        numpy_state = np.random.get_state(legacy=False)
-        return pickle.dumps((random.getstate(), numpy_state, torch.get_rng_state().numpy()))
 
 
 def note_draw() -> None:
@@ -161,8 +157,10 @@ def _borrow() -> Callable[[], None]:
     """Save the CPU's generators, and return the function that restores them."""
     python_state, torch_state = random.getstate(), torch.default_generator.get_state()
     restore_numpy = _borrow_numpy()
+    _thread.borrows += 1
 
     def restore() -> None:
+        _thread.borrows -= 1
         random.setstate(python_state)
         torch.default_generator.set_state(torch_state)
         restore_numpy()
@@ -194,6 +192,29 @@ def _borrow_numpy() -> Callable[[], None]:
     return restore
 
 
+@contextmanager
+def watched_generators() -> Iterator[Callable[[], bool]]:
+    """Undo a block's draws, and give it a function that tells whether it has made any.
+
+    A background thread does neither, since it would take back the draws of the one that trains.
+    """
+    is_foreground = _thread.borrows or threading.current_thread() is threading.main_thread()
+    if not (is_foreground and _thread.may_seed):
+        yield lambda: False
+        return
+    with borrowed_generators():
+        before = _marks()
+        yield lambda: _marks() != before
+
+
+def _marks() -> tuple[Any, ...]:
+    """Return a value that changes with a draw from any of the generators."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_twister = type(generator) is np.random.MT19937 and _twister_layout_is_known()
+    numpy_state = _twister_bytes(generator) if is_twister else repr(generator.state)
+    return random.getstate(), numpy_state, torch.default_generator.get_state().numpy().tobytes()
+
+
 @cache
 def _twister_layout_is_known() -> bool:
     """Return whether an MT19937 lies in memory as its 624 words, followed by its position."""
@@ -203,10 +224,10 @@ def _twister_layout_is_known() -> bool:
     return _twister_bytes(generator) == np.array([*state["key"], state["pos"]], np.uint32).tobytes()
 
 
-def _twister_bytes(generator: np.random.MT19937) -> bytes:
+def _twister_bytes(generator: np.random.BitGenerator) -> bytes:
     return _twister_memory(generator).raw
 
 
 @lru_cache(maxsize=1)
-def _twister_memory(generator: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
+def _twister_memory(generator: np.random.BitGenerator) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from feedline.loading import generators
-from feedline.loading.generators import borrowed_generators, seed_generators
+from feedline import generators
+from feedline.generators import borrowed_generators, seed_generators
 
 CPU = torch.device("cpu")
 
