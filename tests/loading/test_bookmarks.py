@@ -107,6 +107,23 @@ def test_an_iterators_state_is_used_too():
     assert (rows(second), rows(second)[0]) == ([[8, 8, 8]], [0, 0, 0, 0])
 
 
+def unfinished(self):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize("method", [unfinished, lambda self, rows_seen: {}])
+def test_a_state_dict_of_another_kind_is_left_alone(method):
+    kind = type("Other", (Resumable,), {"state_dict": method})
+    (loader := fl.Loader(kind(), 8)).load_state_dict(take(fl.Loader(kind(), 8), 1)[0][1])
+    assert (rows(loader), len(loader.dataset.read)) == ([[8, 9, 10]], 11)
+
+
+def test_a_dataset_that_cannot_take_the_state_is_named():
+    (loader := fl.Loader(iter(range(11)), 4)).load_state_dict(SAMPLE)
+    with pytest.raises(fl.StateMismatch, match="range_iterator has no load_state_dict"):
+        list(loader)
+
+
 def test_a_rank_with_rows_of_its_own_takes_no_other_ranks_state():
     def rank(number):
         return fl.Loader(Resumable(20 * number), 8, sharded=True, rank=number, world_size=2)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.errors import StateMismatch
 from feedline.order.steps import Step
+from feedline.usercode import signature_of
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,21 @@ class Stream:
     def bookmark(self, rows: int, *, ended: bool) -> Bookmark | None:
         if self._dataset is None and self._iterator is None:
             return None
-        return Bookmark((Cursor(rows, ended, _saved(self._dataset), _saved(self._iterator)),))
+        try:
+            return Bookmark((Cursor(rows, ended, _saved(self._dataset), _saved(self._iterator)),))
+        except NotImplementedError:
+            return None
 
 
 def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    """Tell whether it has torch's pair of methods. Some libraries' own take further arguments."""
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        return False
+    try:
+        signature_of(value.state_dict).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _saved(value: Any) -> Any:
@@ -67,8 +79,14 @@ def _saved(value: Any) -> Any:
 
 
 def _load(value: Any, state: Any) -> None:
-    if state is not None:
-        value.load_state_dict(copy.deepcopy(state))
+    if state is None:
+        return
+    if not hasattr(value, "load_state_dict"):
+        raise StateMismatch(
+            f"The saved state holds that of the dataset or its iterator, but a "
+            f"{type(value).__name__} has no load_state_dict. Build the dataset as it was."
+        )
+    value.load_state_dict(copy.deepcopy(state))
 
 
 def _loses_rows(dataset: Any) -> bool:
