@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 import feedline as fl
+from feedline.datasets.rows import SeededDataset
 from feedline.loading.seeds import forget_loaders
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
@@ -124,6 +125,16 @@ def test_with_a_worker_another_thread_gets_the_same_batches(sampler):
         return [(batch.tolist(), loader.current.rows.tolist()) for batch in loader]
 
     assert in_thread(read, make()) == read(make())
+
+
+def test_another_thread_gives_a_cache_no_seeds_to_store_rows_under():
+    class Storing(Noisy, SeededDataset):
+        def read_seeded(self, rows, seeds):
+            return ["stored"] * len(rows)
+
+    loader = fl.Loader(Storing(lambda: "read through"))
+    with pytest.warns(UserWarning, match="num_workers=1"):
+        assert (loader.peek(), in_thread(loader.peek)) == (["stored"], ["read through"])
 
 
 def test_a_loader_is_at_home_in_any_thread_that_built_it_or_inherited_it():
