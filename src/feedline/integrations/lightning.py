@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.data import sized_len
 
 from feedline.errors import ArgumentError
 from feedline.functions.trial import Trial
@@ -105,7 +104,7 @@ class _TrainerState:
         self.between_epochs = self.was_loaded = False
 
     def _parts(self) -> dict[str, Any]:
-        trainer = self._trainer
+        trainer: Any = self._trainer  # Its type lacks the attributes that its connectors set.
         loop = trainer.fit_loop.epoch_loop
         parts = {
             "epochs": trainer.fit_loop.epoch_progress,
@@ -213,4 +212,7 @@ def _flattened(loaders: Any) -> list[Any]:
 
 def _keeps_step(loader: Any) -> bool:
     """Tell whether this is a Loader with a length. Lightning reads ahead of one without."""
-    return isinstance(loader, Loader) and sized_len(loader) is not None
+    try:
+        return isinstance(loader, Loader) and len(loader) > 0
+    except TypeError:
+        return False

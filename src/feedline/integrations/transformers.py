@@ -49,7 +49,7 @@ class FeedlinePosition(TrainerCallback, ExportableState):
     def read(cls, checkpoint: str | Path | None) -> "FeedlinePosition":
         if not checkpoint or not (path := Path(checkpoint, TRAINER_STATE_NAME)).exists():
             return cls()
-        saved = TrainerState.load_from_json(path).stateful_callbacks.get(cls.__name__)
+        saved = TrainerState.load_from_json(str(path)).stateful_callbacks.get(cls.__name__)
         return cls(**saved["args"]) if saved else cls()
 
 
@@ -77,7 +77,7 @@ class LoaderMixin(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
-            checkpoint = get_last_checkpoint(self.args.output_dir)
+            checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         self.__resumed = FeedlinePosition.read(checkpoint)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -105,8 +105,9 @@ class LoaderMixin(Trainer):
         )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        data = self.eval_dataset if eval_dataset is None else eval_dataset
-        data = self.eval_dataset[data] if isinstance(data, str) else data
+        own: Any = self.eval_dataset
+        data = own if eval_dataset is None else eval_dataset
+        data = own[data] if isinstance(data, str) else data
         return self.__evaluation_loader(data, super().get_eval_dataloader)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -176,7 +177,7 @@ class LoaderMixin(Trainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | None]:
         """Read an optimizer step's batches, and weight each by its share of the step's items."""
-        loader = self.callback_handler.train_dataloader
+        loader: Any = self.callback_handler.train_dataloader
         batches, counts, items = [], [], []
         for batch in islice(epoch_iterator, num_batches):
             if not loader.current.sync:
@@ -206,6 +207,7 @@ class LoaderMixin(Trainer):
             _, count = super().get_batch_samples(iter([batch]), 1, device)
         if count is None:
             return None, torch.tensor(float(rows), device=device)
+        count = torch.as_tensor(count, device=device)
         return count.clamp(min=1), count.sum().float() * bool(rows)
 
     def __counting_locally(self) -> AbstractContextManager[Any]:
@@ -249,8 +251,8 @@ class LoaderMixin(Trainer):
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         rows, loss = evaluation.totals()
-        if (name := f"{metric_key_prefix}_loss") in output.metrics and loss is not None:
-            output.metrics[name] = loss
+        if output.metrics is not None and loss is not None:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
         return output._replace(num_samples=rows)
 
 
