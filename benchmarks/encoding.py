@@ -42,12 +42,10 @@ TRIAL = """
 import json, sys, tempfile
 from pathlib import Path
 from feedline import tune
-from feedline.experiment.results import Results
-from feedline.search.folder import RunFolder
 experiment = {"data": {"path": sys.argv[1], "labels": "label"}, "search": {"pruner": "none"}}
 with tempfile.TemporaryDirectory() as folder:
     run = tune(experiment, out=Path(folder, "run"), trials=1, epochs=20, jobs=1, quiet=True)
-    (trial,) = Results.read(RunFolder(run.path)).study.trials
+    (trial,) = run._results.study.trials
     print(json.dumps([0, sum(sum(epoch.values()) for epoch in trial.seconds)]))
 """
 PREDICT = _TIMED.format(

@@ -34,6 +34,8 @@ PredictFunction = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
 _BINARY = (".parquet", ".arrow")
 _TYPED = (*_BINARY, ".jsonl")
+_GROUP_CELLS = 1 << 23
+"""A row group is held in memory, and may have a column for each of thousands of classes."""
 _FORMULA = r"^\s*[=+@-]"
 _HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
 
@@ -207,9 +209,13 @@ def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
                 ) from error
             rows += len(frame)
         whole = pl.scan_ipc(parts, glob=False)
+        group = max(_GROUP_CELLS // len(whole.collect_schema()), 1)
         sink: Any = _Sink(file)
         try:
-            (whole.sink_parquet if ending == ".parquet" else whole.sink_ipc)(sink)
+            if ending == ".parquet":
+                whole.sink_parquet(sink, row_group_size=group)
+            else:
+                whole.sink_ipc(sink, record_batch_size=group)
         finally:
             if sink.error:
                 raise sink.error

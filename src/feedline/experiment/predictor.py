@@ -19,7 +19,7 @@ from feedline.search.observer import Observer
 from feedline.training.batches import evaluated_rows
 from feedline.training.ensemble import Ensemble
 
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 2**21
 
 
 class Predictor:

@@ -126,6 +126,22 @@ def test_a_header_may_hold_numbers(prepare, header):
     assert list(prepared.spec.inputs) == list(map(str, header[:-1]))
 
 
+def test_a_label_that_is_a_word_found_nowhere_else_marks_the_header(prepare):
+    prepared = prepare(lines([["sex", 2.5, 4], *ROWS]), labels="sex")
+    assert list(prepared.spec.inputs) == ["2.5", "4"]
+
+
+def test_a_time_after_a_space_is_no_reason_to_see_row_names(prepare):
+    frame = WORDS.assign(a=range(30), b=pd.date_range("2024", periods=30, freq="h"))
+    with pytest.raises(DataError, match=r"line 2 has 4 cell.*Put quotes around"):
+        prepare(frame.to_string(index=False))
+
+
+def test_a_mistyped_label_is_told_the_names_of_an_aligned_table(prepare):
+    with pytest.raises(DataError, match="Choose from 'a', 'b', 'y'"):
+        prepare(FILES["spaces, tabs and quotes"][1], labels="z")
+
+
 def test_new_rows_without_a_header_must_have_the_training_columns(prepare, write):
     (last,), (middle,) = (prepare(lines(ROWS), labels=label).encoders for label in "32")
     assert len(last.transform(write("M,0.5\n"))) == len(middle.transform(write("M,,4\n"))) == 1

@@ -135,11 +135,8 @@ def detect(text: str, read: ReadSpec, wanted: Collection[str]) -> Dialect:
         better = fit(spaced)[1] >= max(regular, 1) and numbers(spaced) >= 2 * numbers(best)
         return spaced if better and (numbers(spaced) or not regular) else best
     named, even = fit(spaced)
-    return (
-        spaced
-        if named >= found + bool(found or regular) and even > len(rows_of(spaced)) / 2
-        else best
-    )
+    better = named > found or (named == found == 0 and even > regular)
+    return spaced if better and even > len(rows_of(spaced)) / 2 else best
 
 
 def _quote_of(text: str, separator: str) -> str:

@@ -16,6 +16,7 @@ from feedline.errors import DataError
 
 MAX_COLUMNS = 100_000
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,3})?")
+_CUT_TIME = re.compile(r"[0-9][-/.][0-9]+\t[0-9]{1,2}:[0-9]{2}")
 _RENAME = "in the file, or list all names in data.read.names, with data.read.header_line"
 
 
@@ -59,13 +60,15 @@ def first_data_row(
         return None
     index, found = find_header(rows, wanted)
     missing = {*missing_spellings(read), *NO_NUMBER}
-    if found and _likeness(rows[index], rows, missing) is None:
+    names = set(map(tidy_name, wanted))
+    if found and (
+        _likeness(rows[index], rows, missing) is None or _has_own_word(rows[index], rows, names)
+    ):
         return None
     first = find_header(rows, ())[0]
     likeness = _likeness(rows[first], rows, missing)
     if likeness is None:
         return None
-    names = set(map(tidy_name, wanted))
     if names <= set(map(tidy_name, rows[first])):
         return first if likeness > 0 and not _is_axis(rows[first], rows) else None
     by_position = names <= set(_positions(len(rows[first])))
@@ -94,6 +97,12 @@ def _likeness(row: Sequence[str], rows: Sequence[Sequence[str]], missing: set[st
         elif len(set(column)) <= len(column) / 2:
             likeness -= 1
     return likeness
+
+
+def _has_own_word(row: Sequence[str], rows: Sequence[Sequence[str]], names: set[str]) -> bool:
+    """Return whether this row alone has one of the `names` that is no number."""
+    words = {name for name in names.intersection(map(tidy_name, row)) if as_number(name) is None}
+    return bool(words.difference(*(map(str.strip, other) for other in rows if other != row)))
 
 
 def _is_axis(row: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
@@ -152,8 +161,8 @@ class Header:
         if not any(cell.strip() for row in rows for cell in row[len(names) :]):
             # Some programs end each row with a separator, but not the header.
             names += [""] * (usual_width(rows) - len(names))
-        elif not listed and {*map(len, rows)} == {len(names) + 1} and _name_rows(rows, 1):
-            names.insert(0, "")  # R's write.table has no cell above the row names.
+        elif not listed and _have_row_names(rows, len(names)):
+            names.insert(0, "")
         unnamed = next((index for index, name in enumerate(names) if name), 0)
         return cls(names, where, unnamed if _name_rows(rows, unnamed) else 0)
 
@@ -192,6 +201,12 @@ class Header:
                 )
         named = dict(zip(self.names, cells, strict=True))
         return replace(chunk, frame=pl.DataFrame({name: named[name] for name in columns}))
+
+
+def _have_row_names(rows: Sequence[Sequence[str]], width: int) -> bool:
+    """R writes no header cell above row names. A time that a space cut off is a cell more too."""
+    longer = all(len(row) == width + 1 for row in rows)
+    return longer and _name_rows(rows, 1) and not _CUT_TIME.search("\t".join(rows[0]))
 
 
 def _name_rows(rows: Sequence[Sequence[str]], width: int) -> bool:

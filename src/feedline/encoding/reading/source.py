@@ -168,6 +168,7 @@ def _reading(name: str) -> Iterator[None]:
         raise DataError(f"Cannot read {name}: {error.strerror or error}.") from error
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         reason = str(error).partition("\n")[0]
-        raise DataError(
-            f"Cannot read {name}: {reason}. Save it again, or set data.read.format."
-        ) from error
+        fix = "Save it again, or set data.read.format."
+        if isinstance(error, pl.exceptions.PanicException):
+            fix += " Calendar intervals, 256-bit decimals and run-end encoding cannot be read."
+        raise DataError(f"Cannot read {name}: {reason}. {fix}") from error
