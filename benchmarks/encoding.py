@@ -45,7 +45,7 @@ from feedline import tune
 experiment = {"data": {"path": sys.argv[1], "labels": "label"}, "search": {"pruner": "none"}}
 with tempfile.TemporaryDirectory() as folder:
     run = tune(experiment, out=Path(folder, "run"), trials=1, epochs=20, jobs=1, quiet=True)
-    (trial,) = run._results.study.trials
+    (trial,) = run._results.study.trials.values()
     print(json.dumps([0, sum(sum(epoch.values()) for epoch in trial.seconds)]))
 """
 PREDICT = _TIMED.format(
