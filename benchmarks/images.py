@@ -23,9 +23,9 @@ EPOCHS = 3
 SWEEPS = {
     "optuna": "Optuna on two processes",
     "ray": "Ray Tune with reused actors",
-    "tensorsocket": "TensorSocket, 16 trials at once",
     "feedline": "fl.sweep with fl.cached",
     "feedline-static": "The same, a static cache inside",
+    "tensorsocket": "TensorSocket, 16 trials at once",
 }
 
 

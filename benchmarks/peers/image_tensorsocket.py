@@ -1,7 +1,9 @@
 """The image sweep on TensorSocket: one producer, and all trials at once as its consumers."""
 
 import multiprocessing
+import signal
 import socket
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -38,6 +40,9 @@ def counted(batches, notes):
 
 
 def main(options):
+    # A trial that misses a heartbeat is dropped, and would wait for its batches for ever.
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("TensorSocket did not end in 5 minutes."))
+    signal.alarm(300)
     workload.learner(0.1, 1)  # Its imports are then made once, before the forks.
     ports, fork = free_ports(), multiprocessing.get_context("fork")
     trials = [
