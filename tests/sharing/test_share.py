@@ -366,3 +366,8 @@ def test_a_pools_tasks_get_fresh_views_and_one_lazy_object(method):
         assert list(pool.map(bound, [1, 2])) == [(2, [1]), (3, [1, 2])]
         trainer = fl.with_parameters(Trainer, data=2)
         assert pool.submit(fl.with_parameters(lambda kind: kind().setup(1)), trainer).result() == 3
+
+
+def test_a_function_may_name_torchs_backends():
+    with fl.share(lambda: torch.backends.cudnn) as handle:
+        assert handle.get()() is torch.backends.cudnn

@@ -4,6 +4,7 @@ Loading maps the file copy-on-write. All readers share its pages, and a page tha
 writes to becomes that reader's own.
 """
 
+import importlib
 import io
 import marshal
 import mmap
@@ -14,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO, Literal
 
 import cloudpickle
@@ -81,6 +82,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_array(obj)
         if isinstance(obj, CodeType):  # cloudpickle would drop the file's name from tracebacks.
             return marshal.loads, (marshal.dumps(obj),)
+        # cloudpickle refuses a module that has a class of its own, such as torch.backends.cudnn.
+        is_module = isinstance(obj, ModuleType) and obj.__name__ in sys.modules
+        if is_module and type(obj) is not ModuleType:
+            return importlib.import_module, (obj.__name__,)
         if isinstance(obj, TableFile):
             return self._reduce_table(obj)
         if isinstance(obj, Lazy | Resource):
