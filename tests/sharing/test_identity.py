@@ -1,10 +1,15 @@
+import datetime
 import subprocess
 import sys
 import threading
 from textwrap import dedent
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+import scipy.sparse
 import torch
 from torch.utils.data import Subset, TensorDataset
 
@@ -66,6 +71,16 @@ def test_another_process_finds_the_same_digests():
         (lambda n: {"x": [torch.full((3,), n, dtype=torch.bfloat16)]}, True),
         (lambda n: fl.Table({"x": [n, 2]}), True),
         (lambda n: fl.Loader({"x": [n, 2]}), True),
+        (lambda n: pd.DataFrame({"x": [0.5], "text": ["a" * n]}), True),
+        (lambda n: pd.Series([0], index=[n]), True),
+        (lambda n: pl.DataFrame({"x": [[n, None]], "text": [None]}), True),
+        (lambda n: pa.table({"x": [str(n)]}), True),
+        (lambda n: scipy.sparse.coo_array([[0, n]]), True),
+        (lambda n: [torch.relu, torch.tanh][n - 1], True),
+        (lambda n: [torch.float16, torch.bfloat16][n - 1], True),
+        (lambda n: datetime.date(2000, 1, n), True),
+        (lambda n: torch.nn.Sequential(torch.nn.Dropout(1 / n)), True),
+        (lambda n: torch.nn.Dropout().train(n == 1), False),
         (lambda n: fl.lazy(pytest.fail, n), True),
         (lambda n: TensorDataset(torch.zeros(n)), True),
         (lambda n: Subset(TensorDataset(torch.zeros(9) + n), [0]), False),
@@ -79,3 +94,27 @@ def test_bound_values_count_by_content_and_other_datasets_by_length(make, counts
 
     assert changed(parts(1), parts(1)) == []
     assert changed(parts(1), parts(2)) == (["data"] if counts else [])
+
+
+def test_any_tensor_has_a_digest():
+    grid = torch.arange(4.0).reshape(2, 2)
+    odd = [grid[:1, 1], torch.tensor([1j]).conj(), torch.zeros(0, 2), torch.nn.LazyLinear(2)]
+    plain = [torch.ones(1), torch.tensor([1j]).conj().resolve_conj(), *odd[2:]]
+    assert Digests(value=odd).parts == Digests(value=plain).parts
+
+
+def test_a_class_that_is_looked_up_by_name_counts():
+    def parts(answer):
+        models = type(sys)("models")
+        exec(f"class Net:\n    _WIDTH = {answer}", vars(models))
+        return Digests(function=lambda name: getattr(models, name)).parts
+
+    assert changed(parts(1), parts(2)) == ["the code of Net"]
+
+
+def test_imports_within_a_function_are_named_in_full():
+    variables = {"__name__": "project.train", "__package__": "project"}
+    exec("def train():\n    from . import nets\n    from other import losses", variables)
+    assert Digests(f=variables["train"]).imports == {
+        *("project", "project.nets", "other", "other.losses")
+    }

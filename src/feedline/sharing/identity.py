@@ -3,16 +3,26 @@
 import argparse
 import copyreg
 import dataclasses
+import datetime
 import dis
 import enum
 import functools
+import importlib.util
 import math
 import pickle
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -29,6 +39,8 @@ CODE = "the code of "
 
 _PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
 _SMALL_BYTES, _SMALL_ITEMS, _SAMPLE = 1 << 24, 100_000, 512
+_SETTINGS = (*_PLAIN, tuple, FunctionType, BuiltinFunctionType)
+_KNOWN_BY_REPR = (datetime.date, datetime.time, datetime.timedelta, slice, np.ufunc)
 _FEEDLINE = Path(__file__).parents[1]
 
 
@@ -36,8 +48,8 @@ class Digests:
     """A digest for each named part of some objects: a function, a class, or a variable they use.
 
     The user's code is known by its bytecode, so comments and the rest of its file do not count, and
-    a library's by its name. Arrays, Tables and plain values are known by their content, and other
-    datasets by their class and their length.
+    a library's by its name. Arrays, data frames, Tables and plain values are known by their
+    content, and other datasets by their class and their length.
 
     >>> two, three = (Digests(f=functools.partial(pow, exp=n)).parts for n in (2, 3))
     >>> [name for name in two if two[name] != three[name]]
@@ -50,6 +62,8 @@ class Digests:
         """The modules of the user's that the objects need."""
         self.imports: set[str] = set()
         """The modules that their functions import when they run. Those are not looked into."""
+        self.globals: set[tuple[str, str]] = set()
+        """What they use from the top level of those modules, each as the module and a name."""
         self._seen: dict[int, Any] = {}
         self._ancestors: set[int] = set()
         self._variables: set[tuple[str, int]] = set()
@@ -91,10 +105,7 @@ class Digests:
         elif isinstance(value, np.ndarray):
             yield from self._array(value)
         elif torch and isinstance(value, torch.Tensor):
-            yield str(value.dtype), tuple(value.shape)
-            if not value.is_meta:
-                flat = value.detach().cpu().to_dense().contiguous().reshape(-1)
-                yield flat.view(torch.uint8).numpy().data
+            yield from self._tensor(value)
         elif isinstance(value, Table):
             yield value.fingerprint
         elif isinstance(value, set | frozenset):
@@ -105,6 +116,17 @@ class Digests:
                 yield from self._tokens(item)
         else:
             yield from self._tokens([type(value), self._state(value)])
+
+    def _tensor(self, tensor: Any) -> Iterator[Any]:
+        import torch
+
+        if torch.nn.parameter.is_lazy(tensor):
+            return
+        yield str(tensor.dtype), tuple(tensor.shape)
+        if not tensor.is_meta:
+            dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+            # A single element counts as contiguous with any stride, which `view` refuses.
+            yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
     def _array(self, array: np.ndarray) -> Iterator[Any]:
         yield array.dtype, array.shape
@@ -127,7 +149,15 @@ class Digests:
         if isinstance(value, functools.cached_property):
             return value.func
         if torch and isinstance(value, torch.nn.Module):
-            return value.state_dict(), [type(module) for module in value.modules()]
+            return value.state_dict(), [(type(each), _settings(each)) for each in value.modules()]
+        if isinstance(value, _KNOWN_BY_REPR) or (torch and isinstance(value, torch.dtype)):
+            return repr(value)
+        if isinstance(value, BuiltinFunctionType):
+            return value.__qualname__
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
+        if (arrays := _arrays_in(value)) is not None:
+            return arrays
         if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
             if isinstance(value, Mapping):
                 return dict(value)
@@ -160,6 +190,7 @@ class Digests:
         self._seen[id(code)] = code
         if is_users(code):
             self.modules.add(code.__module__)
+            self.globals.add((code.__module__, code.__qualname__.partition(".")[0]))
             tokens = self._class(code) if isinstance(code, type) else self._function(code)
             self._add(CODE + code.__qualname__, tokens)
         elif isinstance(wrapped := vars(code).get("__wrapped__"), FunctionType):
@@ -171,6 +202,7 @@ class Digests:
             for name, member in sorted(vars(kind).items())
             if isinstance(member, FunctionType | property | classmethod | staticmethod)
             or not name.startswith("_")
+            or (name.isupper() and isinstance(member, _SETTINGS))
         }
         yield from self._tokens([kind.__bases__, members])
 
@@ -187,12 +219,10 @@ class Digests:
             yield code.co_code
             yield from self._tokens([code.co_names, code.co_varnames, constants])
             attributes.update(code.co_names)
-            for step in dis.get_instructions(code):
-                if step.opname == "IMPORT_NAME":
-                    self.imports.add(step.argval)
-                elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith(
-                    "__"
-                ):
+            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+            self.imports.update(_imported(steps, function.__globals__.get("__package__")))
+            for step in steps:
+                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
                     used.setdefault(step.argval, function.__globals__.get(step.argval))
         yield from self._tokens([function.__defaults__, function.__kwdefaults__])
         self._add_all(used)
@@ -204,6 +234,10 @@ class Digests:
         if isinstance(module, ModuleType) and is_users(module) and id(module) not in visited:
             self.modules.add(module.__name__)
             found = {name: vars(module)[name] for name in names if name in vars(module)}
+            if {"getattr", "vars", "__dict__"}.intersection(names):  # As in getattr(models, name).
+                members = sorted(vars(module).items())
+                found |= {name: v for name, v in members if isinstance(v, FunctionType | type)}
+            self.globals.update((module.__name__, name) for name in found)
             self._add_all({f"{module.__name__}.{name}": value for name, value in found.items()})
             for value in found.values():
                 self._add_attributes(value, names, visited | {id(module)})
@@ -263,6 +297,56 @@ class DatasetDigests(Digests):
                     return parts, super()._state(value)
                 return parts[:3], [list(items or ()) for items in parts[3:5]]
         return super()._state(value)
+
+
+def digests_of_globals(names: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The parts of some of `Digests.globals`, as this process has or imports them."""
+    found = {
+        f"{module}.{name}": getattr(importlib.import_module(module), name, None)
+        for module, name in names
+    }
+    return Digests(**found).parts
+
+
+def _settings(module: object) -> dict[str, Any]:
+    """What a torch module holds beside its state, such as a dropout's `p`."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, _SETTINGS) and name != "training" and not name.startswith("_")
+    }
+
+
+def _arrays_in(value: Any) -> Any:
+    """The content of a data frame, of its column or of a sparse matrix. None for anything else."""
+    pandas, polars, arrow, sparse = map(
+        sys.modules.get, ("pandas", "polars", "pyarrow", "scipy.sparse")
+    )
+    if pandas and isinstance(value, pandas.DataFrame):
+        return value.index, [(name, column.to_numpy()) for name, column in value.items()]
+    if pandas and isinstance(value, pandas.Series):
+        return value.index, value.to_numpy()
+    if polars and isinstance(value, polars.DataFrame):
+        return value.to_dict()
+    if (pandas and isinstance(value, pandas.Index)) or (
+        polars and isinstance(value, polars.Series)
+    ):
+        return value.to_numpy()
+    if arrow and isinstance(value, arrow.Table):
+        return value.column_names, [column.to_numpy() for column in value.columns]
+    if sparse and sparse.issparse(value):
+        rows = value.tocsr()
+        return rows.shape, rows.indptr, rows.indices, rows.data
+    return None
+
+
+def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[str]:
+    """The names that import statements give, in full. Those after `from` may be modules too."""
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):  # It is relative, and outside any package.
+                name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from [name, *(f"{name}.{member}" for member in members.argval or ())]
 
 
 def is_users(code: FunctionType | type | ModuleType) -> bool:
