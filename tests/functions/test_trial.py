@@ -4,6 +4,7 @@ import math
 import random
 import sys
 import warnings
+from itertools import islice
 from pathlib import Path
 
 import loops
@@ -14,6 +15,7 @@ from torch import nn
 
 import feedline as fl
 from feedline.errors import ArgumentError, WorkFailed
+from feedline.search.queue import TrialQueue
 
 TRAIN = {"space": loops.SPACE, "trials": 3, "start_with": loops.EACH_ORDER, "sampler": "random"}
 
@@ -172,6 +174,20 @@ def test_failures_that_one_value_may_explain_do_not_stop_the_sweep(sweep):
     assert run.trials["state"].to_list() == ["failed"] * 6 + ["complete"] * 6
 
 
+def test_quick_failures_do_not_stop_the_sweep_while_an_earlier_trial_runs(sweep, monkeypatch):
+    held = []
+
+    def take(queue, running_jobs, take=TrialQueue.take):
+        """Trial 0 has begun, but says nothing until six others have failed."""
+        if not queue.study.trials:
+            held.extend(take(queue, running_jobs))
+        return [held.pop()] if held and queue.study.finished == 6 else take(queue, running_jobs)
+
+    monkeypatch.setattr(TrialQueue, "take", take)
+    run = sweep(lambda trial: [0.5][trial.number], trials=8, sampler="random")
+    assert run.trials["state"].to_list() == ["complete"] + ["failed"] * 7
+
+
 def in_pieces(sweep, foreground, function, events, **options):
     """Sweep with a checkpoint at each safe point, ending like a killed driver after `events`."""
     for _ in range(200):
@@ -198,6 +214,70 @@ def test_a_resume_from_any_batch_changes_no_bit(sweep, foreground, constantly, o
     assert sum(bool(job.checkpoints) for job in foreground.history) > 6
 
 
+def habitual(trial):
+    habit, schedulers = trial.params["habit"], torch.optim.lr_scheduler
+    weight, seen, zero = nn.Parameter(torch.ones(())), [], torch.zeros(())
+    optimizer = torch.optim.SGD([weight], 0.1)
+    phases = [schedulers.LinearLR(optimizer), schedulers.MultiStepLR(optimizer, [1])]
+    scheduler = schedulers.SequentialLR(optimizer, phases, [2])
+    loader = fl.Loader(torch.arange(3.0), 1, shuffle=True, repeat=habit == "endless")
+    state = {"held": [weight, seen], ("replaced", 0): zero, "same": zero}
+    trial.track(optimizer=optimizer, scheduler=scheduler, loader=loader, state=state)
+    target, batches = torch.rand(()), iter(loader)
+    for _ in range(trial.step, 4):
+        for x in islice(batches, 2) if habit == "endless" else loader:
+            optimizer.zero_grad()
+            (weight * x - target).square().sum().backward()
+            optimizer.step()
+            seen.append(x.item())
+            state["replaced", 0] = state["replaced", 0] + x
+        second = torch.cat(list(loader))[0] if habit == "second pass" else 0
+        trial.report(loss=weight + second, seen=len(seen), total=state["replaced", 0] + zero)
+        scheduler.step()
+
+
+@pytest.mark.parametrize("habit", ["plain", "endless", "second pass"])
+def test_a_resume_keeps_what_the_function_holds_and_comes_back_to_its_place(
+    sweep, foreground, constantly, capsys, habit
+):
+    options = {"space": {"habit": habit}, "sampler": "random"}
+    whole = sweep(habitual, **options)
+    pieces = in_pieces(sweep, foreground, habitual, 6 if habit == "second pass" else 3, **options)
+    assert pieces.to_dict() == whole.to_dict()
+    assert pieces.state("state")["replaced", 0] == whole.state("state")["replaced", 0]
+    assert any(job.checkpoints for job in foreground.history)
+    warnings = capsys.readouterr().err
+    assert "starts over" not in warnings
+    assert ("does not report once for each pass" in warnings) == (habit == "second pass")
+
+
+@pytest.mark.parametrize("by_epoch", [False, True])
+def test_several_reports_in_an_epoch_need_the_loaders_epoch(sweep, capsys, by_epoch):
+    def function(trial):
+        trial.track(loader=(loader := fl.Loader(torch.arange(2.0), 1)))
+        for _ in range(loader.epoch if by_epoch else trial.step, 2):
+            for x in loader:
+                trial.report(loss=x)
+
+    sweep(function, sampler="random")
+    assert ("while loader.epoch < epochs" in capsys.readouterr().err) != by_epoch
+
+
+@pytest.mark.slow
+def test_each_trial_compiles_its_model(sweep):
+    def backend(graph, inputs):
+        Path("graphs").open("a").write(".")  # noqa: SIM115
+        return graph
+
+    def function(trial):
+        model = nn.Sequential(*(nn.Tanh() for _ in range(trial.number + 1)))
+        with torch._dynamo.config.patch(recompile_limit=1):
+            return torch.compile(model, backend=backend)(torch.zeros(()))
+
+    sweep(function, trials=2, sampler="random")
+    assert Path("graphs").read_text() == ".."
+
+
 def test_explicit_checkpoints_resume_and_an_early_report_is_not_doubled(
     sweep, foreground, constantly
 ):
@@ -213,6 +293,20 @@ def test_explicit_checkpoints_resume_and_an_early_report_is_not_doubled(
     whole = sweep(function).to_dict()
     assert in_pieces(sweep, foreground, function, 3, trials=1).to_dict() == whole
     assert len(Path("epochs").read_text()) < 4 + 8
+
+
+def test_a_resume_that_never_comes_to_its_batch_starts_over(sweep, foreground, constantly, capsys):
+    def function(trial):
+        trial.track(loader=(loader := fl.Loader([1.0, 2.0], 1)), state=(state := {"epoch": 0}))
+        while state["epoch"] < 2:
+            state["epoch"] += 1  # In the last epoch, the restored count already ends the loop.
+            trial.report(loss=sum(loader) / state["epoch"])
+
+    foreground.reports_left = 4
+    with pytest.raises(SystemExit):
+        sweep(function)
+    assert [row["loss"] for row in sweep(function).best["history"]] == [3, 1.5]
+    assert "did not come back" in capsys.readouterr().err
 
 
 def unaware(trial):

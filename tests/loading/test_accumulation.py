@@ -101,7 +101,7 @@ def test_counts_replace_rows_in_the_weight():
 
 def test_a_watcher_hears_of_each_global_batch_once():
     class Offsets(list):
-        def before_batch(self):
+        def before_batch(self, **where):
             self.append(loader.state_dict()["offset"])
 
     watch(loader := fl.Loader(range(13), 2, global_batch_size=5), heard := Offsets())

@@ -18,6 +18,7 @@ from feedline.loading.seeds import forget_loaders
 from feedline.search.engines.health import note_failure
 from feedline.search.events import Failed, Metrics
 from feedline.search.workload import Job, WorkerContext
+from feedline.sharing.identity import digests_of_globals
 
 
 class FunctionRunner:
@@ -27,10 +28,11 @@ class FunctionRunner:
         if self._function.path:  # A node that lacks those folders has the run's copy of the code.
             sys.path[:] = dict.fromkeys([*self._function.path, *sys.path, str(context.code.root)])
 
-    def check(self) -> None:
-        """Refuse a function that cannot be loaded in a worker."""
+    def check(self, imported: Sequence[tuple[str, str]]) -> dict[str, str]:
+        """Refuse a function that cannot be loaded here. Return the digests of what it imports."""
         try:
             self._function.get()
+            return digests_of_globals(imported)
         except FeedlineError:
             raise
         except Exception as error:
@@ -58,6 +60,8 @@ class FunctionRunner:
         function, device = self._function.get(), self._context.dist.device
         run = TrialRun(job, self._context, self._ranks)
         self._ranks.begin()
+        if "torch._dynamo" in sys.modules:  # After a few trials' models, it would stop compiling.
+            torch.compiler.reset()
         dtype = torch.get_default_dtype()
         try:
             with closing(run), assigned(device), torch.enable_grad():

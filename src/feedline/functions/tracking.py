@@ -1,13 +1,17 @@
 """The objects that a trial tracks: what can be tracked, and their state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from feedline.errors import ModelError
 from feedline.training.checkpoint import pack
+
+Parts = Mapping[tuple[Any, ...], Any]
+"""The containers, tensors and arrays in a plain dict, by the keys that lead to each."""
 
 
 def require_trackable(name: str, obj: object) -> None:
@@ -38,8 +42,22 @@ def packed(objects: Mapping[str, Any]) -> bytes:
     return pack({name: state_of(obj) for name, obj in objects.items()})
 
 
-def own_state(obj: Any) -> Any:
-    """What each rank keeps for itself in a checkpoint, beside rank 0's `state_of`."""
+def parts_of(obj: object) -> Parts:
+    def walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        if isinstance(node, dict | list | Tensor | np.ndarray):
+            yield path, node
+        if isinstance(node, dict | list | tuple):
+            for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from walk(item, (*path, key))
+
+    return dict(walk(obj, ())) if is_plain(obj) else {}
+
+
+def own_state(obj: Any, tracked: Parts) -> Any:
+    """What each rank keeps for itself in a checkpoint, beside rank 0's `state_of`.
+
+    `tracked` has the parts that `obj` had when it was tracked.
+    """
     if isinstance(obj, nn.Module):
         return {
             "training": [module.training for module in obj.modules()],
@@ -47,16 +65,17 @@ def own_state(obj: Any) -> Any:
             "grads": [parameter.grad for parameter in obj.parameters()],
         }
     if is_plain(obj):
-        moved = [k for k, value in obj.items() if isinstance(value, Tensor) and not value.is_cpu]
-        return {"items": obj, "on_device": moved}
+        parts = parts_of(obj).items()
+        moved = [path for path, part in parts if isinstance(part, Tensor) and not part.is_cpu]
+        kept = [path for path, part in parts if tracked.get(path) is part]
+        return {"items": obj, "on_device": moved, "kept": kept}
     return None
 
 
-def restore(obj: Any, state: Any, own: Any, device: torch.device) -> None:
+def restore(obj: Any, state: Any, own: Any, tracked: Parts, device: torch.device) -> None:
     if is_plain(obj):
-        obj.clear()
-        obj.update(own["items"])
-        obj.update({key: obj[key].to(device) for key in own["on_device"]})
+        kept = {path: tracked[path] for path in own.get("kept", [()]) if path in tracked}
+        _restore_dict(own["items"], kept, set(own["on_device"]), device)
         return
     obj.load_state_dict(state)
     if isinstance(obj, nn.Module):
@@ -66,3 +85,28 @@ def restore(obj: Any, state: Any, own: Any, device: torch.device) -> None:
         for parameter, requires_grad, grad in saved:
             parameter.requires_grad_(requires_grad)
             parameter.grad = None if grad is None else grad.to(parameter.device)
+
+
+def _restore_dict(items: Any, kept: Parts, on_device: set[Any], device: torch.device) -> None:
+    """The parts that the function never replaced are filled in place, since it may hold them."""
+
+    def restored(saved: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(saved, dict):
+            for key in saved:
+                saved[key] = restored(saved[key], (*path, key))
+        elif isinstance(saved, list | tuple):
+            saved = type(saved)(restored(item, (*path, i)) for i, item in enumerate(saved))
+        if (part := kept.get(path)) is None:
+            return saved.to(device) if path in on_device else saved
+        if isinstance(part, dict):
+            part.clear()
+            part.update(saved)
+        elif isinstance(part, Tensor):
+            part.detach().copy_(saved)
+        elif isinstance(part, list):
+            part[:] = saved
+        elif part.flags.writeable:
+            part[...] = saved
+        return part
+
+    restored(items, ())

@@ -15,6 +15,7 @@ import torch
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.functions import tracking
 from feedline.functions.jobs import FunctionJob
+from feedline.functions.position import LoopPosition
 from feedline.functions.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
 from feedline.generators import generator_states, restore_generators
 from feedline.loading.loader import Loader, watch
@@ -54,7 +55,7 @@ class Trial:
     @property
     def step(self) -> int:
         """The number of reports so far, those before a resume included."""
-        self._run.knows_position = True
+        self._run.position.reads_step = True
         return self._run.step
 
     def track(self, /, **objects: Any) -> None:
@@ -88,11 +89,12 @@ class TrialRun:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
         self.step = self._digest = 0
-        self.knows_position = False
+        self.position = LoopPosition()
         self.has_ended = False
         self.error: FeedlineError | None = None
         """The misuse that has ended the trial."""
         self.objects: dict[str, Any] = {}
+        self._parts: dict[str, tracking.Parts] = {}
         self._loader: Loader | None = None
         self._names: dict[str, None] = {}
         self._best: tuple[float, bytes | None] | None = None
@@ -102,7 +104,7 @@ class TrialRun:
         self._checkpoint: bytes | None = None
         """The one to resume from, until the function is back where it was taken."""
         self._resumes_at = BATCH
-        self._is_catching_up = self._ignored_a_report = False
+        self._is_catching_up = False
 
     def resume(self, checkpoint: bytes, history: Sequence[Metrics]) -> None:
         try:
@@ -125,13 +127,14 @@ class TrialRun:
         self._digest = digest_of(history[: self.step])
         if saved["best"] is not None:
             self._best = saved["best"], saved["best_state"].tobytes()
-        self._checkpoint, self._is_catching_up, self.knows_position = checkpoint, True, True
+        self._checkpoint, self._is_catching_up, self.position.has_resumed = checkpoint, True, True
 
     def track(self, objects: Mapping[str, Any]) -> None:
         with self._guarded():
             for name, obj in objects.items():
                 tracking.require_trackable(name, obj)
-                self.knows_position |= tracking.is_plain(obj)
+                self.position.tracks_dict |= tracking.is_plain(obj)
+                self._parts[name] = tracking.parts_of(obj)
         self.objects.update(objects)
         if self._loader is not None:
             watch(self._loader, None)
@@ -139,8 +142,9 @@ class TrialRun:
         if self._loader is not None:
             watch(self._loader, self)
         if self._checkpoint is not None:
-            self._restore(self._checkpoint, objects)
+            # If the generators can wait for the batch, the rest of the set-up draws as it once did.
             self._is_catching_up = self._resumes_at == BATCH
+            self._restore(self._checkpoint, objects, generators=not self._is_catching_up)
 
     def report(self, metrics: Mapping[str, Any], unnamed: tuple[Any, ...]) -> None:
         job = self.job
@@ -151,12 +155,12 @@ class TrialRun:
                     "Pass a dict as trial.report(**metrics)."
                 )
             if self._is_catching_up:
-                self._ignored_a_report = True
                 return
             self._checkpoint = None
             [stopping] = self._ranks.meet(REPORT, self._context.stopping())
             last = job.steps is not None and self.step + 1 >= job.steps
             event = self._note(metrics, last=last)
+            self.position.reported()
         if job.number in self._context.emit([*self._advice(event.metrics), event]):
             self._end()
         # Without safe points there is nothing to wait for. A trial's end is worth waiting for.
@@ -164,13 +168,18 @@ class TrialRun:
             self._end()
 
     def epoch_read(self) -> None:
-        self.knows_position = True
+        self.position.reads_epoch = True
 
-    def before_batch(self) -> None:
-        if threading.get_ident() == self._thread:  # Another thread would be reading ahead.
-            self.safe_point(BATCH)
+    def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
+        if threading.get_ident() != self._thread:  # Another thread would be reading ahead.
+            return
+        can_resume = self.position.before_batch(begins_pass=begins_pass, endless=endless)
+        if (advice := self.position.advice) is not None:
+            self.position.advice = None
+            self._warn(advice)
+        self.safe_point(BATCH, can_resume=can_resume)
 
-    def safe_point(self, at: int) -> None:
+    def safe_point(self, at: int, *, can_resume: bool = True) -> None:
         if self.has_ended:
             self._end()
         self._had_safe_point = True
@@ -178,14 +187,15 @@ class TrialRun:
             if at == BATCH and self._is_catching_up:
                 # This undoes what the top of the epoch has now done for a second time.
                 others = {name: o for name, o in self.objects.items() if o is not self._loader}
-                self._restore(self._checkpoint, others)
+                self._restore(self._checkpoint, others, generators=True)
             elif self._is_catching_up:
                 return
             self._checkpoint, self._is_catching_up = None, False
         if self._ranks.size == 1 and not self._timer.due():
             return
         with self._guarded():
-            due, stopping = self._ranks.meet(at, self._timer.due(), self._context.stopping())
+            flags = (self._timer.due(), self._context.stopping()) if can_resume else (False, False)
+            due, stopping = self._ranks.meet(at, *flags)
             if due or stopping:
                 self._save(at)
         if stopping:
@@ -194,7 +204,7 @@ class TrialRun:
     def finish(self, returned: Any) -> None:
         """Emit the trial's end, now that the function has returned."""
         number, metric = self.job.number, self.job.metric
-        if self._is_catching_up and self._ignored_a_report and not self.has_ended:
+        if self._is_catching_up and not self.has_ended:
             self._start_over("its function did not come back to where it was taken")
         with self._guarded():
             self._ranks.meet(RETURN)
@@ -279,7 +289,7 @@ class TrialRun:
         began = time.perf_counter()
         if not self.objects:
             return  # There is nothing to go on from.
-        own = {name: tracking.own_state(obj) for name, obj in self.objects.items()}
+        own = {name: tracking.own_state(o, self._parts[name]) for name, o in self.objects.items()}
         ranks = self._ranks.gather(pack({"generators": generator_states(self.device), "own": own}))
         if self._ranks.rank == 0:
             best, best_state = self._best or (None, None)
@@ -293,22 +303,22 @@ class TrialRun:
                 "objects": {name: tracking.state_of(obj) for name, obj in self.objects.items()},
                 "ranks": list(map(_array, ranks)),
             }
-            content = pack(saved if self.knows_position else None)
+            content = pack(saved if self.position.is_known else None)
             self._context.emit([Checkpointed(self.job.number, content)])
         self._timer.restart(cost=time.perf_counter() - began)
 
-    def _restore(self, checkpoint: bytes, objects: Mapping[str, Any]) -> None:
+    def _restore(self, checkpoint: bytes, objects: Mapping[str, Any], *, generators: bool) -> None:
         saved = unpack(checkpoint)  # Each time anew, since an optimizer keeps the tensors it gets.
         is_known_rank = self._ranks.rank < len(saved["ranks"])
         own = unpack(saved["ranks"][self._ranks.rank if is_known_rank else 0].tobytes())
         for name in filter(saved["objects"].__contains__, objects):
             try:
-                tracking.restore(
-                    objects[name], saved["objects"][name], own["own"][name], self.device
-                )
+                states = saved["objects"][name], own["own"][name]
+                tracking.restore(objects[name], *states, self._parts[name], self.device)
             except Exception as error:
                 self._start_over(f"it does not fit {name} ({' '.join(str(error).split())[:300]})")
-        restore_generators(own["generators"], self.device)
+        if generators:
+            restore_generators(own["generators"], self.device)
 
 
 def _array(content: bytes) -> np.ndarray:

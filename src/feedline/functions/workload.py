@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import xxhash
@@ -23,7 +24,7 @@ from feedline.search.snapshot import Snapshot, edits, take_snapshot
 from feedline.search.study import Study, TrialRecord
 from feedline.search.sweep import retrain_if_damaged
 from feedline.sharing.handle import share_named
-from feedline.sharing.identity import CODE, Digests
+from feedline.sharing.identity import CODE, Digests, digests_of_globals
 from feedline.usercode import Code, module_sources, own_path, pickled_by_value
 
 _FAILURES_THAT_STOP = 5
@@ -55,7 +56,8 @@ class FunctionWorkload(ExitStack):
         sources = {name: module_sources(name) for name in digests.modules | digests.imports}
         # Workers import the user's other modules. The function's own may be a script that sweeps.
         by_value = {name for name in digests.modules if not sources[name]}
-        with pickled_by_value({*by_value, getattr(innermost(function), "__module__", "")}):
+        by_value.add(getattr(innermost(function), "__module__", ""))
+        with pickled_by_value(by_value):
             shared = self.enter_context(share_named(function, {name_of(function): function}))
 
         manifest = FunctionManifest(self.settings, digests.parts, snapshot.places, **provenance())
@@ -71,7 +73,8 @@ class FunctionWorkload(ExitStack):
             }
         )
         pool.provide(SharedFunction(shared.get, list(map(str, own_path()))), Code(folder.code))
-        pool.call("check")
+        imported = {key for key in digests.globals if key[0] not in by_value}
+        _check_workers(pool, sorted(imported), observer)
         if self._stored is None or manifest != self._stored.manifest:
             manifest.write(folder)
         self.settings = manifest.experiment
@@ -146,7 +149,8 @@ class _FunctionQueue(TrialQueue):
         return super().take(running_jobs)
 
     def _require_hope(self, records: list[TrialRecord]) -> None:
-        failed = [record for record in records if record.state == "failed"]
+        # Failures come quickly. A trial that began before them and still runs may well be sound.
+        failed = list(takewhile(lambda record: record.state == "failed", records))
         causes = {re.sub(r"[\d.]+", "", str(record.error)) for record in failed}
         scored = any(self.study.metric in row for record in records for row in record.history)
         self._is_sound = scored or len(causes) > 1
@@ -191,6 +195,17 @@ def _digests_of(function: Any) -> Digests:
         for name, source in module_sources(module).items():
             digests.parts[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
     return digests
+
+
+def _check_workers(pool: WorkerPool, imported: list[tuple[str, str]], observer: Observer) -> None:
+    """Have a worker load the function, and warn if what it imports is not what the user has."""
+    theirs = pool.call("check", imported)
+    if changes := _changed(digests_of_globals(imported), theirs):
+        observer.warn(
+            f"The workers import your modules anew, and there {', '.join(changes)} is not as it is "
+            "here. Pass what the script sets through fl.with_parameters, and reload a module that "
+            "you have edited."
+        )
 
 
 def _changed(before: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -46,7 +46,7 @@ class Watcher(Protocol):
 
     def epoch_read(self) -> None: ...
 
-    def before_batch(self) -> None:
+    def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         """A global batch is about to be delivered, and the loader's state still points at it."""
 
 
@@ -285,7 +285,9 @@ class Loader:
                 self._turn_to(this)
             if self._newest is this:
                 if self._watcher is not None and not progress.within:
-                    self._watcher.before_batch()
+                    self._watcher.before_batch(
+                        begins_pass=this.delivered is None, endless=self._options.repeat
+                    )
                 if step.sync:
                     progress.delivered, progress.within = step, 0
                 else:

@@ -4,6 +4,7 @@ The nesting is JSON in the file's metadata. Tensors are named by their path, whi
 `state_dict` an ordinary safetensors file that any reader opens.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,9 @@ def pack(tree: Any) -> bytes:
             return {"tensor" if isinstance(node, Tensor) else "array": path}
         prefix = f"{path}/" if path else ""
         if isinstance(node, Mapping):
-            return {"dict": [[key, describe(node[key], f"{prefix}{key}")] for key in node]}
+            pairs = [[describe(key, path), describe(node[key], f"{prefix}{key}")] for key in node]
+            # MultiStepLR needs its milestones back as a Counter.
+            return {"dict": pairs} | ({"counter": True} if isinstance(node, Counter) else {})
         if isinstance(node, list | tuple):
             items = [describe(item, f"{prefix}{index}") for index, item in enumerate(node)]
             return items if isinstance(node, list) else {"tuple": items}
@@ -55,7 +58,8 @@ def unpack(content: bytes) -> Any:
             case {"array": path}:
                 return tensors[path].numpy()
             case {"dict": items}:
-                return {key: build(item) for key, item in items}
+                built = {build(key): build(item) for key, item in items}
+                return Counter(built) if "counter" in node else built
             case {"tuple": items}:
                 return tuple(map(build, items))
             case list():
