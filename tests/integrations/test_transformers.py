@@ -110,9 +110,9 @@ def run_rank(rank, world_size, folder):
     for kind in KINDS:
         # Each world goes on from the one before. The size per device suits 2 ranks, but not 3.
         before = folder / kind / str(world_size - 1) / f"checkpoint-{2 * world_size - 3}"
-        for count in (41, 43):
-            found[kind, count] = predicted(trainer_for(kind, folder), rows_for(kind, count))
         trainer = trainer_for(kind, folder / kind / str(world_size), per_device_train_batch_size=3)
+        for count in (41, 43):  # A plain Trainer that has predicted goes on to train without DDP.
+            found[kind, count] = predicted(trainer, rows_for(kind, count))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             found[kind] = trained(trainer, before)

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from accelerate.data_loader import IterableDatasetShard
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
@@ -79,7 +80,19 @@ class LoaderMixin(Trainer):
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         self.__resumed = FeedlinePosition.read(checkpoint)
+        self.__unprepare_model()
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def __unprepare_model(self) -> None:
+        """Undo an earlier evaluation's preparation, after which Accelerate would leave out DDP."""
+        model: Any = self.model
+        wrapped: Any = self.model_wrapped
+        if self.args.world_size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return
+        has_ddp = any(isinstance(module, DistributedDataParallel) for module in wrapped.modules())
+        if getattr(model, "_is_accelerate_prepared", False) and not has_ddp:
+            self.model_wrapped = self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+            model._is_accelerate_prepared = False  # Accelerate has no public way.
 
     def get_train_dataloader(self) -> Any:
         args = self.args
