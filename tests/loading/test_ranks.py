@@ -102,6 +102,13 @@ def test_a_spawned_rank_uses_its_current_gpu(monkeypatch, four_gpus, inherited):
     assert fl.topology().device == torch.device("cuda:2")
 
 
+def test_a_spawned_rank_uses_the_gpu_that_its_group_is_bound_to(monkeypatch, four_gpus):
+    launch(monkeypatch)
+    world = SimpleNamespace(bound_device_id=torch.device("cuda:1"))
+    monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=world))
+    assert (fl.topology().device, fl.all_gather(None)) == (torch.device("cuda:1"), [1] * 8)
+
+
 def test_a_lone_task_of_a_scheduler_stays_on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     launch(monkeypatch, SLURM_PROCID=0, SLURM_LOCALID=0)

@@ -146,7 +146,8 @@ def detect_device() -> torch.device:
     if accelerator is None or accelerator.type == "mps":
         return CPU
     if local_rank is None:  # As under mp.spawn, where the program sets its own device.
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+        bound: torch.device | None = getattr(dist.group.WORLD, "bound_device_id", None)
+        return bound or torch.device(accelerator.type, torch.accelerator.current_device_index())
     # A scheduler may show each rank only its own device.
     return torch.device(accelerator.type, local_rank % torch.accelerator.device_count())
 
