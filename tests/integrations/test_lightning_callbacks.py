@@ -28,13 +28,11 @@ QUIET = {
 def test_the_prediction_writer_gets_each_batchs_rows():
     import lightning  # Not at the top, since every collection of the tests would wait for it.
 
-    from feedline.integrations.lightning import PredictionWriter
-
     class Echo(lightning.LightningModule):
         def predict_step(self, batch, batch_idx, dataloader_idx=0):
             return batch
 
-    class Writer(PredictionWriter):
+    class Writer(lightning.pytorch.callbacks.BasePredictionWriter):
         def write_on_batch_end(self, trainer, module, prediction, batch_indices, *_):
             by_batch.append((prediction.tolist(), batch_indices))
 
@@ -46,6 +44,17 @@ def test_the_prediction_writer_gets_each_batchs_rows():
     lightning.Trainer(callbacks=Writer("batch_and_epoch"), **QUIET).predict(Echo(), loaders)
     assert by_batch == [([2, 3], [2, 3]), ([4], []), ([0, 1], [0, 1]), ([2], [2])]
     assert by_epoch == [[[2, 3], []], [[0, 1], [2]]]
+
+    assert not loaders[0].batch_sampler
+    with pytest.raises(TypeError, match="forms its batches itself"):
+        list(DataLoader(range(5), batch_sampler=loaders[0].batch_sampler))
+    with pytest.raises(AttributeError):
+        loaders[0].batch_sampler.batch_size = 4
+    by_batch.clear()
+    trainer = lightning.Trainer(callbacks=Writer("batch"), **QUIET)
+    with pytest.warns(UserWarning, match="without a length gives no batch_indices"):
+        trainer.predict(Echo(), fl.Loader(iter(range(3)), 2))
+    assert by_batch == [([0, 1], []), ([2], [])]
 
 
 EPOCHS = 5

@@ -2,6 +2,7 @@
 
 import re
 import resource
+import warnings
 from itertools import product
 
 import numpy as np
@@ -145,6 +146,14 @@ def test_changes_between_passes_are_seen(options):
         torch.testing.assert_close(*map(list, loaders))
 
 
+def test_a_change_behind_a_cache_of_columns_is_seen():
+    subset = Subset(TensorDataset(torch.arange(8)), [0, 1])
+    loader = fl.Loader(fl.cached(subset), 2)
+    list(loader)
+    subset.indices = [4, 5]
+    assert loader.peek()[0].tolist() == [4, 5]
+
+
 def test_a_replaced_array_is_seen_and_a_bad_attribute_is_named():
     loader = fl.Loader(data := {"x": np.zeros(2)}, 2)
     list(loader)
@@ -192,6 +201,27 @@ def test_it_has_the_attributes_of_a_dataloader(options):
         assert name.startswith("_") or getattr(ours, name) == getattr(theirs, name)
     assert (len(iter(ours)), len(ours.sampler)) == (len(theirs), len(theirs.sampler))
     assert list(ours.sampler) == list(theirs.sampler)
+
+
+def test_a_worker_init_fn_outlasts_a_pass_without_workers():
+    loader = fl.Loader(range(2), num_workers=1, worker_init_fn=print, persistent_workers=True)
+    loader.num_workers = 0
+    assert (len(list(loader)), loader.worker_init_fn) == (2, print)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(("own_epochs", "count"), [([0, 1, 2], 0), ([None] * 3, 0), ([5, 6], 1)])
+def test_an_epoch_that_the_loader_overrides_is_warned_of_once(is_stream, own_epochs, count):
+    part = Growing() if is_stream else DistributedSampler(range(4), 1, 0)
+    loader = fl.Loader(part, seed=1) if is_stream else fl.Loader(range(4), sampler=part, seed=1)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for epoch in own_epochs:
+            if epoch is not None:
+                part.set_epoch(epoch)
+            list(loader)
+        loader.set_epoch(0)
+        list(loader), list(loader)
+    assert ["Call loader.set_epoch(5)" in str(w.message) for w in caught] == [True] * count
 
 
 def test_the_sampler_lists_this_ranks_rows():

@@ -1,21 +1,18 @@
-"""Callbacks for Lightning."""
+"""A callback for Lightning."""
 
 import signal
-import warnings
-from collections import defaultdict
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
 
 from feedline.errors import ArgumentError
 from feedline.functions.trial import Trial
-from feedline.loading import Loader, topology
+from feedline.loading import topology
 
-__all__ = ["PredictionWriter", "ReportCallback"]
+__all__ = ["ReportCallback"]
 
 _fitted: WeakSet[Trial] = WeakSet()
 
@@ -169,50 +166,5 @@ class _TrainerState:
         }
 
 
-class PredictionWriter(BasePredictionWriter):
-    """A `BasePredictionWriter` that gets `batch_indices` from an `fl.Loader` too.
-
-    They are empty for a rank's filler, whose prediction belongs to no row.
-    """
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        warnings.filterwarnings("ignore", "Couldn't infer the batch indices .* `Loader`")
-        self.__loaders = _flattened(trainer.predict_dataloaders)
-        self.__indices: dict[int, list[list[int]]] = defaultdict(list)
-
-    def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        loader, step = self.__loaders[dataloader_idx], (batch, batch_idx, dataloader_idx)
-        if not _keeps_step(loader):
-            super().on_predict_batch_end(trainer, pl_module, outputs, *step)
-            return
-        rows = loader.current.rows.tolist()
-        if self.interval.on_epoch:
-            self.__indices[dataloader_idx].append(rows)
-        if self.interval.on_batch:
-            self.write_on_batch_end(trainer, pl_module, outputs, rows, *step)
-
-    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.interval.on_epoch:
-            loop = trainer.predict_loop
-            indices = [self.__indices.get(i, own) for i, own in enumerate(loop.epoch_batch_indices)]
-            self.write_on_epoch_end(trainer, pl_module, loop.predictions, indices)
-
-
 def _flattened(loaders: Any) -> list[Any]:
     return list(CombinedLoader(loaders).flattened)
-
-
-def _keeps_step(loader: Any) -> bool:
-    """Tell whether this is a Loader with a length. Lightning reads ahead of one without."""
-    try:
-        return isinstance(loader, Loader) and len(loader) > 0
-    except TypeError:
-        return False

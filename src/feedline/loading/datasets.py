@@ -107,7 +107,10 @@ class Contents:
     def __init__(self, dataset: Any) -> None:
         self._objects: list[Any] = []
         self._values: list[Any] = []
-        while reads_like(dataset, Subset):
+        while isinstance(dataset, Cached) or reads_like(dataset, Subset):
+            if isinstance(dataset, Cached):
+                dataset = dataset.dataset
+                continue
             indices, dataset = dataset.indices, dataset.dataset
             self._objects.append(dataset)
             if isinstance(indices, np.ndarray | torch.Tensor):

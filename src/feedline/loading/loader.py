@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
+from numbers import Integral
 from types import GenericAlias
 from typing import Any, Protocol
 
@@ -12,7 +13,12 @@ import torch
 
 from feedline.errors import ArgumentError, StateMismatch
 from feedline.loading import gathering, state
-from feedline.loading.attributes import SamplerView, attributes_of, with_attributes
+from feedline.loading.attributes import (
+    SamplerView,
+    attributes_of,
+    batch_indices_for_lightning,
+    with_attributes,
+)
 from feedline.loading.builder import Collate, Transform, parse_dtypes
 from feedline.loading.counting import counted
 from feedline.loading.datasets import Contents, length_of, recognise
@@ -190,7 +196,7 @@ class Loader:
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
         self._home = HomeThread()
-        self._may_repeat = False
+        self._may_repeat = self._warned_of_epoch = False
 
     @property
     def dataset(self) -> Any:
@@ -211,7 +217,8 @@ class Loader:
     @property
     def batch_sampler(self) -> Any:
         """The one that was given. Without one, the loader forms its batches itself."""
-        return self._options.batch_sampler
+        given = self._options.batch_sampler
+        return batch_indices_for_lightning(self) if given is None else given
 
     @property
     def device(self) -> torch.device:
@@ -264,6 +271,7 @@ class Loader:
         if progress.nothing_left:
             progress.begin(this.start)
             return
+        self._check_own_epoch(this.start.epoch)
         feed = self._open(this)
         while True:
             with closing(self._deliver(this, feed)) as run:
@@ -272,6 +280,26 @@ class Loader:
             if failed is None:
                 return
             yield map(Failed.reraise, [failed])
+
+    def _check_own_epoch(self, epoch: int) -> None:
+        """Warn once if the sampler or stream was told another epoch than this pass will tell it."""
+        read_ahead = self._options.repeat and (self._pass or self._ahead)
+        if self._warned_of_epoch or self._progress.chosen is not None or read_ahead:
+            return
+        sampled, is_stream = self._ordering.sampled, self._source.kind == "iterable"
+        for part in sampled.chain if sampled else [self._dataset] if is_stream else []:
+            own = getattr(part, "epoch", None) if hasattr(part, "set_epoch") else None
+            # The last pass has left a sampler one epoch behind. Workers tell only their copies.
+            if isinstance(own, Integral) and (
+                int(own) > epoch or (sampled and 0 < int(own) < epoch - 1)
+            ):
+                self._warned_of_epoch = True
+                warnings.warn(
+                    f"The {type(part).__name__} is set to epoch {own}, but the loader begins epoch "
+                    f"{epoch} and sets it to that. Call loader.set_epoch({own}) instead.",
+                    stacklevel=3,
+                )
+                return
 
     def _deliver(self, this: Pass, feed: BatchStream) -> Generator[Any, None, None]:
         progress = self._progress

@@ -54,24 +54,24 @@ class SamplerOrder:
         self._sampler, self._seed, self._limit = sampler, seed, limit
         self._batched = batched
         self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
-        self._chain = list(_chain(sampler))
+        self.chain = list(_chain(sampler))
         self._passes, self._peeking = 0, False
         kind = "batch_sampler" if batched else "sampler"
-        names = (_name(link) + (_detail(link) if alike else "") for link in self._chain)
+        names = (_name(link) + (_detail(link) if alike else "") for link in self.chain)
         self.name = f"{kind}({', '.join(names)})"
-        self.is_sharded = any(isinstance(link, _SHARDING) for link in self._chain)
-        self.is_one_shot = any(isinstance(link, Iterator) for link in self._chain)
+        self.is_sharded = any(isinstance(link, _SHARDING) for link in self.chain)
+        self.is_one_shot = any(isinstance(link, Iterator) for link in self.chain)
         self.shuffles = own_generator(sampler) is not None or any(
-            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in self._chain
+            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in self.chain
         )
-        self.is_custom = not all(type(link).__module__.startswith(_KNOWN) for link in self._chain)
-        sizes = (getattr(link, "batch_size", None) for link in self._chain if batched)
+        self.is_custom = not all(type(link).__module__.startswith(_KNOWN) for link in self.chain)
+        sizes = (getattr(link, "batch_size", None) for link in self.chain if batched)
         self.batch_size: int | None = next((size for size in sizes if type(size) is int), None)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
         self._stateful = not all(
             hasattr(link, "set_epoch")
             or type(link).__module__.startswith(("torch", "numpy", "builtins"))
-            for link in self._chain
+            for link in self.chain
         )
         self._unused = _snapshot(sampler) if self._stateful else None
 
@@ -90,7 +90,7 @@ class SamplerOrder:
 
     def extent_in(self, epoch: int) -> int | None:
         """Return the length that the sampler will have once it is told the `epoch`."""
-        if not (self.is_custom and any(hasattr(link, "set_epoch") for link in self._chain)):
+        if not (self.is_custom and any(hasattr(link, "set_epoch") for link in self.chain)):
             return self.extent
         # A copy is told, since being told twice may change a sampler's order.
         sampler = _snapshot(self._sampler)

@@ -23,6 +23,8 @@ from feedline.loading.failures import Failed
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
 
+NEED_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+
 # A tuple pickles several times faster than a dataclass.
 _fields_of = attrgetter(*(field.name for field in fields(Step)))
 _INLINE_BYTES = 1 << 18
@@ -55,7 +57,7 @@ class Workers:
             whole("prefetch_factor", self.prefetch_factor, 1)
         if whole("num_workers", self.num_workers, 0):
             return
-        for name in ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers"):
+        for name in NEED_WORKERS:
             if value := getattr(self, name):
                 raise ArgumentError(
                     f"{name}={value!r} needs workers, but num_workers=0. Set one or drop the other."
