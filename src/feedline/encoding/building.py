@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from feedline.encoding import leaks
 from feedline.encoding.cells.spelling import Mask
-from feedline.encoding.column_types import column_type
+from feedline.encoding.column_types import ColumnType, column_type
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.labels import LabelValues
 from feedline.encoding.encoders.saved import Saved
@@ -130,10 +131,16 @@ def _fit(
     spec, stage = survey.spec, survey.stage
     marks = _missing_names([*survey.inputs, *targets], spec.meta)
     flagged = {name for name in gapped if any(absent(p).any() for p in stage[name].among(training))}
-    learned, inputs = {}, {}
+    learned: dict[str, ColumnType] = {}
+    for kind, group in groupby(survey.inputs, lambda name: survey.inputs[name].type):
+        names = list(group)
+        columns, specs = [stage[name] for name in names], [survey.inputs[name] for name in names]
+        learned |= zip(
+            names, column_type(kind).fit_each(columns, specs, training, code), strict=True
+        )
+    inputs = {}
     for name, column in survey.inputs.items():
-        learned[name] = encoder = column_type(column.type).fit(stage[name], column, training, code)
-        layout = encoder.layout
+        layout = learned[name].layout
         inputs[name] = Input(
             name,
             str(column.type),

@@ -1,5 +1,6 @@
 """This module looks for signs that a validation score will be better than the model is."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from feedline.order.permutation import Permutation, Rows
 _SAMPLE_ROWS = 2000
 _FEWEST_ROWS = 30
 _NEARLY_ALL = 0.98
-_BELOW = np.array([-np.inf])
+_INPUTS_AT_ONCE = 64
 
 
 def repeated_rows(hashes: Bits, split: Split) -> list[str]:
@@ -42,18 +43,21 @@ def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
     `hashes` are those of the training rows.
     """
     rows = _sample(hashes)
+    inputs = [c.name for c in fold.schema.inputs.values() if not c.shape or c.type == "date"]
     warnings = []
     for name, label in fold.schema.labels.items():
         labelled = rows[~fold.train[label.missing][rows]]
         truth = fold.train[name][labelled]
         if len(truth) < _FEWEST_ROWS or truth.min() == truth.max():
             continue
-        telling = [
-            repr(column.name)
-            for column in fold.schema.inputs.values()
-            if not column.shape or column.type == "date"
-            if _score(label, truth, _guess(fold.train[column.name][labelled], truth)) >= _NEARLY_ALL
-        ]
+        telling: list[str] = []
+        for start in range(0, len(inputs), _INPUTS_AT_ONCE):
+            batch = inputs[start : start + _INPUTS_AT_ONCE]
+            values = np.array(
+                [_first(fold.train[column][labelled]) for column in batch], np.float64
+            )
+            scores = _scores(label, truth, _guesses(values, truth))
+            telling += map(repr, compress(batch, scores >= _NEARLY_ALL))
         if telling:
             warnings.append(
                 f"The input {' and also '.join(telling[:5])} alone gives the label {name!r} away. "
@@ -69,23 +73,28 @@ def _sample(hashes: Bits) -> Rows:
     return distinct if len(distinct) >= _FEWEST_ROWS else rows
 
 
-def _guess(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
-    """Return for each row, the label of the other row that is nearest in value."""
-    values = values[:, 0] if values.ndim > 1 else values
+def _first(values: NDArray[Any]) -> NDArray[Any]:
+    return values[:, 0] if values.ndim > 1 else values
+
+
+def _guesses(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
+    """Return for each input and row, the label of the other row that is nearest in value."""
     order = values.argsort(kind="stable")
-    ordered = np.concatenate([_BELOW, values[order], -_BELOW])
-    gaps = ordered[1:] - ordered[:-1]
-    guess = np.empty_like(truth)
-    guess[order] = truth[order[np.arange(len(order)) + np.where(gaps[:-1] <= gaps[1:], -1, 1)]]
-    return guess
+    gaps = np.diff(np.take_along_axis(values, order, 1), prepend=-np.inf, append=np.inf)
+    nearest = np.arange(len(truth)) + np.where(gaps[:, :-1] <= gaps[:, 1:], -1, 1)
+    guesses = np.empty(values.shape, truth.dtype)
+    np.put_along_axis(guesses, order, truth[np.take_along_axis(order, nearest, 1)], 1)
+    return guesses
 
 
-def _score(label: Label, truth: NDArray[Any], guess: NDArray[Any]) -> float:
-    """Return R², or the classes' mean recall, which a frequent class cannot make high alone."""
+def _scores(label: Label, truth: NDArray[Any], guesses: NDArray[Any]) -> NDArray[Any]:
+    """Return each input's R², or its mean recall, which a frequent class cannot make high alone."""
     if label.form == "number":
         truth = truth.astype(np.float64)
-        return float(1 - np.mean((truth - guess) ** 2) / truth.var())
-    sizes = np.bincount(truth)
+        return np.asarray(1 - np.mean((truth - guesses) ** 2, axis=1) / truth.var())
+    sizes = np.unique(truth, return_counts=True)[1]
     if np.count_nonzero(sizes > 1) < 2:
-        return 0.0
-    return float(np.mean(np.bincount(truth, guess == truth)[sizes > 1] / sizes[sizes > 1]))
+        return np.zeros(len(guesses))
+    by_class = (guesses == truth)[:, truth.argsort()]
+    hits = np.add.reduceat(by_class, sizes.cumsum() - sizes, axis=1, dtype=np.int64)
+    return np.asarray((hits / sizes).compress(sizes > 1, axis=1).mean(axis=1))

@@ -7,7 +7,7 @@ into chunks. So equal content has one fingerprint, however it was made.
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -32,7 +32,7 @@ class StoredType:
         if isinstance(column, Text):
             return cls("bytes" if isinstance(column, Bytes) else "text", "uint8", ())
         dtype, shape = column.values.dtype, column.values.shape[1:]
-        return cls("dense" if isinstance(column, Dense) else "ragged", _name(dtype), shape)
+        return _numeric("dense" if isinstance(column, Dense) else "ragged", dtype, shape)
 
     def __str__(self) -> str:
         if self.kind in ("text", "bytes"):
@@ -41,9 +41,16 @@ class StoredType:
         return f"{self.dtype}[{', '.join(map(str, sizes))}]" if sizes else self.dtype
 
 
-@cache  # NumPy works out `name` anew each time, which shows with thousands of columns.
-def _name(dtype: np.dtype) -> str:
-    return dtype.name
+@lru_cache  # Thousands of columns share a few types, and NumPy is slow to work out `name`.
+def _numeric(
+    kind: Literal["dense", "ragged"], dtype: np.dtype, shape: tuple[int, ...]
+) -> StoredType:
+    return StoredType(kind, dtype.name, shape)
+
+
+@lru_cache
+def little_endian(dtype: np.dtype | str) -> np.dtype:
+    return np.dtype(dtype).newbyteorder("<")
 
 
 class ColumnStreams:
@@ -58,12 +65,12 @@ class ColumnStreams:
         self._hashes = [xxh3_128() for _ in range(self.streams)]
         self._end: int | None = None
 
-    def feed(self, column: Column, rows: Rows | None = None) -> Iterator[tuple[int, Array]]:
+    def feed(self, column: Column, rows: Rows | None = None) -> Iterator[tuple[int, memoryview]]:
         """Yield the bytes that `rows` of `column` add, each piece with its stream's number."""
         for stream, array in self._arrays(column, rows):
-            little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-            piece = little.reshape(-1).view(np.uint8)
-            self._hashes[stream].update(piece.data)
+            little = np.ascontiguousarray(array, little_endian(array.dtype))
+            piece = little.ravel().view(np.uint8).data
+            self._hashes[stream].update(piece)
             yield stream, piece
 
     def hashes(self) -> list[str]:

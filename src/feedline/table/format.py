@@ -26,7 +26,7 @@ from feedline import atomic
 from feedline.errors import ArgumentError, DataError
 from feedline.order.permutation import Rows
 from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text
-from feedline.table.content import ColumnStreams, StoredType, fingerprint
+from feedline.table.content import ColumnStreams, StoredType, fingerprint, little_endian
 
 MAGIC = b"\x89FEEDTBL"
 VERSION = 2
@@ -114,18 +114,19 @@ def damaged(path: Path, reason: str) -> DataError:
 
 
 def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
-    def stream(number: int, dtype: str, *shape: int) -> Array:
-        little = np.dtype(dtype).newbyteorder("<")
-        array = np.frombuffer(content, little, math.prod(shape), entry["starts"][number])
-        return array.astype(dtype, copy=False).view(dtype).reshape(shape)
-
+    dtype, shape, starts = entry["dtype"], entry["shape"], entry["starts"]
     if entry["kind"] == "dense":
-        return Dense(stream(0, entry["dtype"], rows, *entry["shape"]))
-    offsets = stream(1, "int64", rows + 1)
-    ragged = Ragged(stream(0, entry["dtype"], int(offsets[-1]), *entry["shape"]), offsets)
+        return Dense(_stream(content, starts[0], dtype, (rows, *shape)))
+    offsets = _stream(content, starts[1], "int64", (rows + 1,))
+    ragged = Ragged(_stream(content, starts[0], dtype, (int(offsets[-1]), *shape)), offsets)
     if entry["kind"] == "ragged":
         return ragged
     return Bytes(ragged) if entry["kind"] == "bytes" else Text(ragged)
+
+
+def _stream(content: Array, start: int, dtype: str, shape: tuple[int, ...]) -> Array:
+    array = np.frombuffer(content, little_endian(dtype), math.prod(shape), start)
+    return array.astype(dtype, copy=False).view(dtype).reshape(shape)
 
 
 def prepare_path(path: Path) -> None:
@@ -145,7 +146,7 @@ def write_streams(
     path: Path,
     length: int,
     columns: Mapping[str, ColumnStreams],
-    pieces: Callable[[str, int], Iterable[Array]],
+    pieces: Callable[[str, int], Iterable[bytes | memoryview]],
 ) -> None:
     """Write a table's file, in which `pieces(name, number)` make up each stream of each column."""
     prepare_path(path)
@@ -158,7 +159,7 @@ def write_streams(
                 position += file.write(bytes(-position % ALIGNMENT))
                 starts.append(position)
                 for piece in pieces(name, stream):
-                    position += file.write(piece.data)
+                    position += file.write(piece)
             entry = {"name": name, **vars(column.type), "starts": starts, "hashes": column.hashes()}
             entries.append(entry)
         index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}
@@ -171,9 +172,9 @@ def write_streams(
 
 def write_file(path: Path, length: int, columns: Mapping[str, Column], rows: Rows | None) -> None:
     streams = {name: ColumnStreams(StoredType.of(column)) for name, column in columns.items()}
-    offsets: dict[str, list[Array]] = {name: [] for name in columns}
+    offsets: dict[str, list[memoryview]] = {name: [] for name in columns}
 
-    def pieces(name: str, stream: int) -> Iterator[Array]:
+    def pieces(name: str, stream: int) -> Iterator[memoryview]:
         """Read a column once: its offsets wait until its values are written."""
         if stream == 1:
             yield from offsets.pop(name)

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.table.columns import Array, Column, Dense, Ragged
+from feedline.table.columns import Column, Dense, Ragged
 from feedline.table.content import ColumnStreams, StoredType
 from feedline.table.convert import as_columns
 from feedline.table.format import prepare_path, write_streams
@@ -74,7 +74,7 @@ class TableWriter:
             for name, column in columns.items():
                 for stream, piece in self._columns[name].feed(column):
                     self._places[name, stream].extend((position, len(piece)))
-                    position += self._spool.write(piece.data)
+                    position += self._spool.write(piece)
         except BaseException:
             self.discard()  # Some columns have the chunk and some do not.
             raise
@@ -119,8 +119,8 @@ class TableWriter:
             )
         return column
 
-    def _pieces(self, name: str, stream: int) -> Iterator[Array]:
+    def _pieces(self, name: str, stream: int) -> Iterator[bytes]:
         places = self._places[name, stream]
-        for start, size in zip(places[::2], places[1::2], strict=True):
-            self._spool.seek(start)
-            yield np.frombuffer(self._spool.read(size), np.uint8)
+        for index in range(0, len(places), 2):
+            self._spool.seek(places[index])
+            yield self._spool.read(places[index + 1])

@@ -20,13 +20,12 @@ __all__ = [
     "parse_columns",
 ]
 
-_imported = cache(pkgutil.resolve_name)
 
-
+@cache
 def column_type(name: str | None) -> type[ColumnType]:
     """Import a type's class on first use, so that a type may depend on a heavy extra."""
     assert name is not None
-    found: type[ColumnType] = _imported(registered_type(name).path)
+    found: type[ColumnType] = pkgutil.resolve_name(registered_type(name).path)
     return found
 
 

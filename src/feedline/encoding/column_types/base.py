@@ -1,7 +1,7 @@
 """`ColumnType` is all that the rest of feedline knows of a type of input column."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -75,6 +75,14 @@ class ColumnType(ABC):
     @abstractmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         """Learn from the `training` rows."""
+
+    @classmethod
+    def fit_each(
+        cls, columns: Sequence[StagedColumn], specs: Sequence[InputSpec], training: Mask, code: Code
+    ) -> Iterator[Self]:
+        """Yield what `fit` gives for each column. A type may share the work between them."""
+        for column, spec in zip(columns, specs, strict=True):
+            yield cls.fit(column, spec, training, code)
 
     def bind(self, code: Code) -> Self:
         """Return the encoder with what it needs and does not save, such as the user's class."""

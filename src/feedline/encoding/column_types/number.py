@@ -1,9 +1,9 @@
 """This module holds the type `number`, and the scaling that other types share with it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _BLOCK_VALUES = 1 << 16
 _MARGIN = 2
 """The bounds lie this many standard deviations beyond the training rows' range."""
 
+_PerColumn: TypeAlias = tuple[float, ...]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Bounded(ColumnType):
@@ -35,17 +37,8 @@ class Bounded(ColumnType):
     def with_bounds(self, column: StagedColumn, training: Mask, deviation: Any) -> Self:
         if column.read.version < 2:
             return self
-        low: Any = np.nan
-        high: Any = np.nan
-        for piece in filter(len, column.among(training)):
-            rows = piece.reshape(len(piece), -1)
-            low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
-        empty = np.isnan(low)
-        low[empty] = high[empty] = 0
-        # A constant gets no margin: its weights have learned nothing.
-        margin = np.minimum(np.multiply(deviation, _MARGIN), high - low)
-        low, high = low - margin, high + margin
-        return replace(self, low=tuple(low.tolist()), high=tuple(high.tolist()))
+        low, high = _bounds(column.among(training), deviation)
+        return replace(self, low=low, high=high)
 
     def encode(self, piece: Floats, mean: Any, scale: Any, fill: Any) -> Encoded:
         outside = 0
@@ -67,9 +60,26 @@ class NumberColumn(Bounded):
 
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
-        scaling = cls.of(column.among(training), standardize=True)
-        encoder = scaling if spec.standardize else cls(0.0, 1.0, scaling.fill)
-        return encoder.with_bounds(column, training, scaling.scale)
+        return next(cls.fit_each([column], [spec], training, code))
+
+    @classmethod
+    def fit_each(
+        cls, columns: Sequence[StagedColumn], specs: Sequence[InputSpec], training: Mask, code: Code
+    ) -> Iterator[Self]:
+        """Fit as many columns at once as fill one block, so that each has the sums it has alone."""
+        step = max(_BLOCK_VALUES // len(training), 1)
+        for start in range(0, len(columns), step):
+            batch = columns[start : start + step]
+            means, scales = moments(_side_by_side(batch, training), order="F")
+            lows: _PerColumn = ()
+            highs: _PerColumn = ()
+            if batch[0].read.version > 1:
+                lows, highs = _bounds(_side_by_side(batch, training), scales)
+            for index, (mean, scale) in enumerate(zip(means, scales, strict=True)):
+                scaling = (mean, scale) if specs[start + index].standardize else (0.0, 1.0)
+                yield cls(
+                    *scaling, mean, low=lows[index : index + 1], high=highs[index : index + 1]
+                )
 
     @classmethod
     def of(cls, pieces: Iterable[Floats], standardize: bool) -> Self:
@@ -84,17 +94,42 @@ class NumberColumn(Bounded):
         return self.encode(piece, self.mean, self.scale, self.fill)
 
 
-def moments(pieces: Iterable[Floats]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _side_by_side(columns: Sequence[StagedColumn], rows: Mask) -> Iterator[Floats]:
+    """Yield a matrix for each chunk, with these rows of these columns."""
+    for index, (start, first) in enumerate(columns[0].placed()):
+        others = [column[index] for column in columns[1:]]
+        pieces = np.array([first, *others]) if others else first[None]
+        yield pieces.compress(rows[start : start + len(first)], 1).T
+
+
+def _bounds(pieces: Iterable[Floats], deviation: Any) -> tuple[_PerColumn, _PerColumn]:
+    low: Any = np.nan
+    high: Any = np.nan
+    for piece in filter(len, pieces):
+        rows = piece.reshape(len(piece), -1)
+        low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+    empty = np.isnan(low)
+    low[empty] = high[empty] = 0
+    # A constant gets no margin: its weights have learned nothing.
+    margin = np.minimum(np.multiply(deviation, _MARGIN), high - low)
+    return tuple((low - margin).tolist()), tuple((high + margin).tolist())
+
+
+def moments(
+    pieces: Iterable[Floats], order: Literal["K", "F"] = "K"
+) -> tuple[_PerColumn, _PerColumn]:
     """Return the mean and the standard deviation of each column of these matrices, NaN aside.
 
     A column that does not vary has deviation 1. Both are rounded, far below what float32 shows, so
-    that a machine's order of summation seldom reaches them.
+    that a machine's order of summation seldom reaches them. In the `order` "F", a column is summed
+    exactly as if it had no neighbours.
     """
     count: Any = 0
     mean: Any = 0.0
     squares: Any = 0.0
     origin: Any = 0.0
-    for piece in _blocks(pieces):
+    for block in _blocks(pieces):
+        piece = np.asarray(block, order=order)
         # Measured from a value of the column, a large offset costs no precision.
         if not np.all(count):
             origin = np.where(count, origin, np.nan_to_num(np.fmin.reduce(piece)))
