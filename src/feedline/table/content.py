@@ -57,12 +57,13 @@ class ColumnStreams:
     """An encoder that turns a column's chunks into streams of bytes, and hashes them on the way.
 
     Stream 0 is the values. A ragged or text column also has stream 1, its offsets from 0.
+    What is kept for each column is in tuples, which the garbage collector soon stops visiting.
     """
 
     def __init__(self, column_type: StoredType) -> None:
         self.type = column_type
         self.streams = 1 if column_type.kind == "dense" else 2
-        self._hashes = [xxh3_128() for _ in range(self.streams)]
+        self._hashes = (xxh3_128(),) if self.streams == 1 else (xxh3_128(), xxh3_128())
         self._end: int | None = None
 
     def feed(self, column: Column, rows: Rows | None = None) -> Iterator[tuple[int, memoryview]]:
@@ -73,8 +74,8 @@ class ColumnStreams:
             self._hashes[stream].update(piece)
             yield stream, piece
 
-    def hashes(self) -> list[str]:
-        return [state.hexdigest() for state in self._hashes]
+    def hashes(self) -> tuple[str, ...]:
+        return tuple(map(xxh3_128.hexdigest, self._hashes))
 
     def _arrays(self, column: Column, rows: Rows | None) -> Iterator[tuple[int, Array]]:
         if isinstance(column, Dense):
@@ -112,7 +113,7 @@ def hashed(column: Column, rows: Rows | None = None) -> ColumnStreams:
 def fingerprint(length: int, columns: Mapping[str, ColumnStreams]) -> str:
     """Hash a table. Saved tables and loader states hold the value, so it can never change."""
     parts = [
-        [name, *vars(columns[name].type).values(), columns[name].hashes()]
+        (name, *vars(columns[name].type).values(), columns[name].hashes())
         for name in sorted(columns)
     ]
     return xxh3_128(json.dumps([length, parts]).encode()).hexdigest()

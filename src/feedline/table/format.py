@@ -45,7 +45,7 @@ class TableFile:
     content: Array
     fingerprint: str
     columns: Mapping[str, Column]
-    hashes: Mapping[str, list[str]]
+    hashes: Mapping[str, tuple[str, ...]]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen, (str(self.path), self.fingerprint)
@@ -103,7 +103,7 @@ def parse(content: Array, path: Path) -> TableFile:
         index = json.loads(text)
         entries = index["columns"]
         columns = {entry["name"]: _column(content, entry, index["rows"]) for entry in entries}
-        hashes = {entry["name"]: entry["hashes"] for entry in entries}
+        hashes = {entry["name"]: tuple(entry["hashes"]) for entry in entries}
         return TableFile(path, content, index["fingerprint"], columns, hashes)
     except (ValueError, TypeError, LookupError) as error:
         raise damaged(path, f"its index does not describe it ({error})") from error
@@ -154,10 +154,10 @@ def write_streams(
         position = file.write(bytes(HEADER.size))
         entries = []
         for name, column in columns.items():
-            starts = []
+            starts: tuple[int, ...] = ()
             for stream in range(column.streams):
                 position += file.write(bytes(-position % ALIGNMENT))
-                starts.append(position)
+                starts += (position,)
                 for piece in pieces(name, stream):
                     position += file.write(piece)
             entry = {"name": name, **vars(column.type), "starts": starts, "hashes": column.hashes()}

@@ -91,6 +91,8 @@ class TableWriter:
         with self._spool:
             self._spool.flush()
             write_streams(self._path, self._length, self._columns, self._pieces)
+        self._columns.clear()
+        self._places.clear()
         return Table.open(self._path)
 
     def discard(self) -> None:
