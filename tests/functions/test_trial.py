@@ -251,6 +251,22 @@ def test_a_resume_keeps_what_the_function_holds_and_comes_back_to_its_place(
     assert ("does not report once for each pass" in warnings) == (habit == "second pass")
 
 
+@pytest.mark.parametrize("habit", ["islice", "next", "current", "peek"])
+def test_a_pass_that_is_left_by_a_local_count_gets_a_warning(sweep, capsys, habit):
+    def function(trial):
+        trial.track(loader=(loader := fl.Loader(torch.arange(4.0), 1)))
+        if habit in ("next", "peek"):
+            next(iter(loader)) if habit == "next" else loader.peek()
+        for _ in range(trial.step, 2):
+            for _ in islice(loader, 2 if habit == "islice" else None):
+                if habit == "current" and loader.current.step == 1:
+                    break
+            trial.report(loss=0)
+
+    sweep(function)
+    assert ("leaves a pass" in capsys.readouterr().err) == (habit in ("islice", "next"))
+
+
 @pytest.mark.parametrize("by_epoch", [False, True])
 def test_several_reports_in_an_epoch_need_the_loaders_epoch(sweep, capsys, by_epoch):
     def function(trial):

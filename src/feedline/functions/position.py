@@ -5,6 +5,11 @@ _MISCOUNTED = (
     "its loader. If it loops with `range(trial.step, epochs)`, a resume will skip or repeat "
     "epochs. Loop with `while loader.epoch < epochs`."
 )
+_LEFT_EARLY = (
+    "A trial leaves a pass over its tracked loader before the end. A resume goes on in the middle "
+    "of a pass, where enumerate and islice count from 0 again, so its batches may differ. Break by "
+    "`loader.current.step`, and look at a first batch with `loader.peek()`."
+)
 
 
 class LoopPosition:
@@ -17,6 +22,7 @@ class LoopPosition:
 
     def __init__(self) -> None:
         self.reads_step = self.reads_epoch = self.tracks_dict = self.has_resumed = False
+        self.reads_current = self.is_in_pass = False
         self.advice: str | None = None
         """A warning that the user has yet to get."""
         self._follows_report, self._in_first_pass = True, False
@@ -36,7 +42,10 @@ class LoopPosition:
         goes_by_step = self.reads_step and not self.reads_epoch
         follows_report, self._follows_report = self._follows_report, False
         if begins_pass:
-            if goes_by_step and self._reports_in_pass not in (None, 1):
+            if self.is_in_pass and not self.reads_current:
+                self.advice = _LEFT_EARLY
+            elif goes_by_step and self._reports_in_pass not in (None, 1):
                 self.advice = _MISCOUNTED
+            self.is_in_pass = not endless
             self._in_first_pass, self._reports_in_pass = follows_report and not endless, 0
         return follows_report or self._in_first_pass or not goes_by_step

@@ -170,6 +170,12 @@ class TrialRun:
     def epoch_read(self) -> None:
         self.position.reads_epoch = True
 
+    def current_read(self) -> None:
+        self.position.reads_current = True
+
+    def pass_ended(self) -> None:
+        self.position.is_in_pass = False
+
     def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         if threading.get_ident() != self._thread:  # Another thread would be reading ahead.
             return

@@ -52,6 +52,10 @@ class Watcher(Protocol):
 
     def epoch_read(self) -> None: ...
 
+    def current_read(self) -> None: ...
+
+    def pass_ended(self) -> None: ...
+
     def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         """A global batch is about to be delivered, and the loader's state still points at it."""
 
@@ -238,6 +242,8 @@ class Loader:
         """The batch last delivered."""
         if self._pass is None or (step := self._pass.delivered) is None:
             raise NoBatchYet("No batch has been delivered yet. Read current inside the loop.")
+        if self._watcher is not None:
+            self._watcher.current_read()
         weight = step.weight if self._pass.weight is None else self._pass.weight
         return Current(step.epoch, step.step, step.real_rows.copy(), weight, step.sync)
 
@@ -326,6 +332,8 @@ class Loader:
         this.ended = True
         if self._newest is this:
             progress.finish(this.start.epoch)
+            if self._watcher is not None:
+                self._watcher.pass_ended()
 
     def _turn_to(self, this: Pass) -> None:
         if this.delivered is None:
