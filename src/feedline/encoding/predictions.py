@@ -19,7 +19,6 @@ from feedline import atomic
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.encoders.fitted import stage_new_rows
 from feedline.encoding.encoders.labels import spell_answers
-from feedline.encoding.parquet import GROUP_CELLS, write_parquet
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Schema
 from feedline.encoding.staging.column import StagedColumn, text_of
@@ -35,6 +34,8 @@ PredictFunction = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
 _BINARY = (".parquet", ".arrow")
 _TYPED = (*_BINARY, ".jsonl")
+_GROUP_CELLS = 1 << 23
+"""A row group is held in memory, and may have a column for each of thousands of classes."""
 _FORMULA = r"^\s*[=+@-]"
 _HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
 
@@ -166,10 +167,8 @@ def _carried(column: StagedColumn, index: int) -> pl.Series:
 
 
 def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) -> Written:
-    if ending == ".parquet":
-        return Written(write_parquet(frames, file), 0)
-    if ending == ".arrow":
-        return Written(_write_arrow(frames, file), 0)
+    if ending in _BINARY:
+        return Written(_write_typed(frames, file, ending), 0)
     rows = escaped = 0
     for frame in frames:
         if ending == ".jsonl":
@@ -194,8 +193,8 @@ def _flat(cells: pl.Series) -> pl.Series:
     return text_of(cells) if odd else cells
 
 
-def _write_arrow(frames: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
-    """polars cannot append to this format, but it can stream parts into one file."""
+def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> int:
+    """polars cannot append to these formats, but it can stream parts into one file."""
     with tempfile.TemporaryDirectory() as folder:
         parts: list[Path] = []
         rows = 0
@@ -210,10 +209,13 @@ def _write_arrow(frames: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
                 ) from error
             rows += len(frame)
         whole = pl.scan_ipc(parts, glob=False)
-        group = max(GROUP_CELLS // len(whole.collect_schema()), 1)
+        group = max(_GROUP_CELLS // len(whole.collect_schema()), 1)
         sink: Any = _Sink(file)
         try:
-            whole.sink_ipc(sink, record_batch_size=group)
+            if ending == ".parquet":
+                whole.sink_parquet(sink, row_group_size=group)
+            else:
+                whole.sink_ipc(sink, record_batch_size=group)
         finally:
             if sink.error:
                 raise sink.error
