@@ -75,8 +75,18 @@ def test_a_full_disk_gets_a_message_in_every_format(command, name):
     assert message in command(*PREDICT, name, status=1).stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_leaves_the_old_file_and_nothing_else(command, monkeypatch, number):
+@pytest.mark.parametrize(
+    ("number", "default"),
+    [(signal.SIGTERM, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler)],
+    ids=["SIGTERM", "SIGINT"],
+)
+def test_a_signal_leaves_the_old_file_and_nothing_else(
+    command, monkeypatch, request, number, default
+):
+    # As in a new process. Ray leaves a handler behind, and a background job ignores SIGINT.
+    earlier = signal.signal(number, default)
+    request.addfinalizer(lambda: signal.signal(number, earlier))
+
     def frames_then_signal(frames, *rest, write=predictions._write):
         def interrupted():
             yield from frames

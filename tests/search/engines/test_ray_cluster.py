@@ -134,7 +134,7 @@ if self.training and "RAY_JOB_ID" in os.environ:
 
 
 def test_trials_run_on_both_nodes_and_removing_one_loses_none(
-    project, ray_cluster, tune_here, outcome, monkeypatch, capfd
+    project, ray_cluster, ray_folder, tune_here, outcome, monkeypatch, capfd
 ):
     Path("sibling.py").write_text("")
     experiment = project.experiment(forward=PLACED, resources={"cpus": 2})
@@ -161,7 +161,14 @@ def test_trials_run_on_both_nodes_and_removing_one_loses_none(
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
     monkeypatch.setattr(Request, "prepare", lambda *args: encodings.append(1) or prepare(*args))
     monkeypatch.setattr(RayBackend, "pack", pack_and_hide)
-    fl.tune(experiment, out="run", engine="ray", callbacks=[Saboteur()])
+    try:
+        fl.tune(experiment, out="run", engine="ray", callbacks=[Saboteur()])
+    finally:
+        if not ray_cluster.worker_nodes:  # Other tests share the cluster.
+            monkeypatch.delenv("FEEDLINE_CACHE")
+            monkeypatch.delenv("FEEDLINE_CHECKPOINT_SECONDS")
+            monkeypatch.setenv("FEEDLINE_SHARED_DIR", f"{ray_folder}/far")
+            ray_cluster.add_node(num_cpus=2, resources={"far": 100})
 
     assert outcome("run") == expected
     assert "lost its worker (its node left the cluster)" in capfd.readouterr().err
