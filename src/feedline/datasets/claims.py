@@ -38,6 +38,7 @@ class Claims(Generic[T]):
         self._descriptor = descriptor
         self._slowest: float | None = None
         self._made = 0
+        self._is_alone = False
 
     def obtain(self, work: Work[T], meanwhile: Callable[[], bool]) -> list[T]:
         """Return all results, leaving those that others have claimed for last.
@@ -46,9 +47,10 @@ class Claims(Generic[T]):
         """
         results = [work.find(place) for place in range(len(work.keys))]
         if missing := [place for place, result in enumerate(results) if result is None]:
-            run, self._made = self._run_length(), 0
+            run, self._made = self._run_length(len(missing)), 0
             made = self.attempt(work, missing, run)
             made |= self._wait(work, [place for place in missing if place not in made], meanwhile)
+            self._is_alone = self._made == len(missing)
             for place, result in made.items():
                 results[place] = result
         return cast(list[T], results)
@@ -67,12 +69,14 @@ class Claims(Generic[T]):
                     self._lock(work.keys[place], fcntl.LOCK_UN)
         return results
 
-    def _run_length(self) -> int:
-        """Return how many claims to take at once: a quarter of this process's last share.
+    def _run_length(self, missing: int) -> int:
+        """Return how many claims to take at once: one, unless nobody helped the last time.
 
         Storing several results in a row is far cheaper, since making one empties the CPU's caches.
+        But others would idle until such a run ends.
         """
-        return max(min(self._made // 4, int(_LONGEST_RUN / (self._slowest or 1))), 1)
+        longest = int(_LONGEST_RUN / (self._slowest or 1)) if self._is_alone else 1
+        return max(min(missing // 4, longest), 1)
 
     def _claimed(self, work: Work[T], places: Iterator[int]) -> Iterator[int]:
         return (at for at in places if self._lock(work.keys[at], fcntl.LOCK_EX | fcntl.LOCK_NB))
