@@ -5,6 +5,9 @@ OLDEST ?= build/oldest
 BIN := .venv/bin
 GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/loading/test_devices.py \
 	tests/training/test_trial.py tests/training/fused tests/integrations/test_lightning_callbacks.py
+# transformers needs a later safetensors than the oldest that feedline takes.
+TRANSFORMERS_TESTS := tests/integrations/test_transformers.py \
+	tests/encoding/column_types/test_pretrained.py
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-fast test-gpu test-oldest lint bench clean
@@ -31,8 +34,9 @@ test-gpu:  ## Run the CUDA tests and the loader's GPU benchmark, with PYTHON's o
 test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml
 	$< pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
 		--extra demo --extra ray --extra xlsx pyproject.toml >$(OLDEST)/floors.txt
-	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[dev]'
-	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadgroup -m "not slow or oldest"
+	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[test]'
+	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadgroup -m "not slow or oldest" \
+		$(addprefix --ignore=,$(TRANSFORMERS_TESTS))
 
 lint: .venv/.dev  ## Check style, types and layers
 	$(BIN)/ruff check .

@@ -90,7 +90,7 @@ def test_resuming_twice_on_other_world_sizes_continues_the_stream(order, rows, s
         seen += islice(job.until(3), data.draw(st.integers(0, len(expected) - len(seen))))
         state = job.state()
     job = Job(rows, order, sizes[2], state, **options)
-    seen += islice(job.until(99 if options["repeat"] else 3), most - len(seen))
+    seen += islice(job.until(12 * 9 if options["repeat"] else 3), most - len(seen))
     assert seen == expected
 
 
