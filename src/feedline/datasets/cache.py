@@ -138,7 +138,7 @@ class _RowCache:
         self.static = static
         self._dataset, self._limit, self._home = dataset, limit, home
         self._store: Store | None = None
-        self._identity: _Identity | None = None
+        self._identity: _Keys | None = None
         self._position = (-1, -1)
         self._classes: records.Classes = {}
         self._has_warned = False
@@ -186,7 +186,7 @@ class _RowCache:
         identity, before = self._identify(store), self._computed
         values = [None] * len(indices) if seeds is None else seeds.values
         keys = list(map(identity.key, names, values))
-        batch = _Batch(keys, indices, seeds, store, self)
+        batch = _Lookup(keys, indices, seeds, store, self)
         if store.is_full:  # Waiting for a row that will not be kept would only put readers in line.
             found = [batch.find(place) or batch.make([place])[0] for place in range(len(keys))]
         else:
@@ -197,7 +197,7 @@ class _RowCache:
             identity.accept_changes()
         return samples
 
-    def compute(self, batch: "_Batch", places: list[int]) -> list[bytearray]:
+    def compute(self, batch: "_Lookup", places: list[int]) -> list[bytearray]:
         self._computed += len(places)
         batch.made.update(places)
         if batch.seeds is None:
@@ -227,16 +227,16 @@ class _RowCache:
                 store.put(self._identity.key(_CHECKED), bytearray(1))
         return record
 
-    def _decoded(self, batch: "_Batch", place: int, record: bytearray) -> Any:
+    def _decoded(self, batch: "_Lookup", place: int, record: bytearray) -> Any:
         try:
             return records.decode(record, self._classes)
         except records.UnknownClass:
             return records.decode(self.compute(batch, [place])[0], self._classes)
 
-    def _identify(self, store: Store) -> "_Identity":
+    def _identify(self, store: Store) -> "_Keys":
         identity = self._identity
         if identity is None or identity.has_changed():
-            identity = self._identity = _Identity(self._dataset)
+            identity = self._identity = _Keys(self._dataset)
             if self.static:
                 length = _length(self._dataset) or 0
                 self._spare_rows = _from_anywhere(length)
@@ -245,18 +245,18 @@ class _RowCache:
                 self._checks_left = 0 if is_checked else min(max(length // 40, 2), _MOST_CHECKS)
         return identity
 
-    def _work_ahead(self, store: Store, identity: "_Identity") -> bool:
+    def _work_ahead(self, store: Store, identity: "_Keys") -> bool:
         """Compute some other static row. Readers that ask for one at a time split the work so."""
         if store.is_full or (index := next(self._spare_rows, None)) is None:
             return False
-        batch = _Batch([identity.key(_name(index))], [index], None, store, self)
+        batch = _Lookup([identity.key(_name(index))], [index], None, store, self)
         with suppress(Exception):  # It is raised when a reader asks for that row.
             store.claims.attempt(batch, [0])
         return True
 
 
 @dataclass(slots=True)
-class _Batch:
+class _Lookup:
     """The rows of one call, as work that can be claimed. `made` are those computed here."""
 
     keys: Sequence[bytes]
@@ -276,7 +276,7 @@ class _Batch:
         return computed
 
 
-class _Identity:
+class _Keys:
     """A dataset's digest, and a quick test of whether an attribute has been assigned since."""
 
     def __init__(self, dataset: Any) -> None:

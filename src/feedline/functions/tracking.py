@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from feedline.errors import ModelError
 from feedline.training.checkpoint import pack
 
-Parts = Mapping[tuple[Any, ...], Any]
+DictParts = Mapping[tuple[Any, ...], Any]
 """The containers, tensors and arrays in a plain dict, by the keys that lead to each."""
 
 
@@ -42,7 +42,7 @@ def packed(objects: Mapping[str, Any]) -> bytes:
     return pack({name: state_of(obj) for name, obj in objects.items()})
 
 
-def parts_of(obj: object) -> Parts:
+def parts_of(obj: object) -> DictParts:
     def walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
         if isinstance(node, dict | list | Tensor | np.ndarray):
             yield path, node
@@ -53,7 +53,7 @@ def parts_of(obj: object) -> Parts:
     return dict(walk(obj, ())) if is_plain(obj) else {}
 
 
-def own_state(obj: Any, tracked: Parts) -> Any:
+def own_state(obj: Any, tracked: DictParts) -> Any:
     """What each rank keeps for itself in a checkpoint, beside rank 0's `state_of`.
 
     `tracked` has the parts that `obj` had when it was tracked.
@@ -72,7 +72,7 @@ def own_state(obj: Any, tracked: Parts) -> Any:
     return None
 
 
-def restore(obj: Any, state: Any, own: Any, tracked: Parts, device: torch.device) -> None:
+def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.device) -> None:
     if is_plain(obj):
         kept = {path: tracked[path] for path in own.get("kept", [()]) if path in tracked}
         _restore_dict(own["items"], kept, set(own["on_device"]), device)
@@ -87,7 +87,7 @@ def restore(obj: Any, state: Any, own: Any, tracked: Parts, device: torch.device
             parameter.grad = None if grad is None else grad.to(parameter.device)
 
 
-def _restore_dict(items: Any, kept: Parts, on_device: set[Any], device: torch.device) -> None:
+def _restore_dict(items: Any, kept: DictParts, on_device: set[Any], device: torch.device) -> None:
     """The parts that the function never replaced are filled in place, since it may hold them."""
 
     def restored(saved: Any, path: tuple[Any, ...]) -> Any:

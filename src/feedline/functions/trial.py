@@ -94,7 +94,7 @@ class TrialRun:
         self.error: FeedlineError | None = None
         """The misuse that has ended the trial."""
         self.objects: dict[str, Any] = {}
-        self._parts: dict[str, tracking.Parts] = {}
+        self._parts: dict[str, tracking.DictParts] = {}
         self._loader: Loader | None = None
         self._names: dict[str, None] = {}
         self._best: tuple[float, bytes | None] | None = None

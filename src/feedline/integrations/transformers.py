@@ -249,7 +249,7 @@ class LoaderMixin(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        evaluation = _Evaluation(dataloader, self.accelerator)
+        evaluation = _Gathering(dataloader, self.accelerator)
         self.gather_function = partial(map_leaves, change=evaluation.gather)
         prediction_step = self.prediction_step
 
@@ -269,7 +269,7 @@ class LoaderMixin(Trainer):
         return output._replace(num_samples=rows)
 
 
-class _Evaluation:
+class _Gathering:
     """Joins the ranks' unequal shares of each batch, and leaves their fillers out."""
 
     def __init__(self, loader: Loader, accelerator: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.errors import ArgumentError, DataError
 from feedline.loading.devices import BatchStream
-from feedline.loading.failures import Failed
+from feedline.loading.failures import FailedBatch
 from feedline.loading.passes import Pass
 from feedline.loading.ranks import exchange
 from feedline.order.steps import Step
@@ -19,16 +19,16 @@ def counted(feed: BatchStream, this: Pass, count: Callable[[Any], Any], group: A
     """
     world_size = this.layout.world_size
     for parts in _global_batches(feed):
-        failed = next((batch for _, batch in parts if isinstance(batch, Failed)), None)
+        failed = next((batch for _, batch in parts if isinstance(batch, FailedBatch)), None)
         try:
             counts = [] if failed else [_count(count, *part) for part in parts]
         except Exception as error:
-            failed = Failed(error)
+            failed = FailedBatch(error)
         totals = exchange(math.nan if failed else math.fsum(counts), world_size, group)
         if math.isnan(total := math.fsum(totals)):
             step, rank = parts[-1][0], list(map(math.isnan, totals)).index(True)
             elsewhere = f"Rank {rank} failed at step {step.step}, so all ranks leave that step out."
-            yield step, failed or Failed(DataError(elsewhere))
+            yield step, failed or FailedBatch(DataError(elsewhere))
             continue
         for own in counts:
             this.weight = own * world_size / total if total else 0.0

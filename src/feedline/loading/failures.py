@@ -5,18 +5,18 @@ from typing import NoReturn
 from torch._utils import ExceptionWrapper
 
 
-class Failed:
+class FailedBatch:
     """A batch that could not be made. A worker's error comes wrapped, with its traceback."""
 
     def __init__(self, error: Exception | ExceptionWrapper) -> None:
         self._error = error
 
     @classmethod
-    def in_worker(cls, worker: int, error: Exception) -> "Failed":
+    def in_worker(cls, worker: int, error: Exception) -> "FailedBatch":
         where = f"in DataLoader worker process {worker}"
         return cls(ExceptionWrapper((type(error), error, error.__traceback__), where))  # type: ignore[no-untyped-call]
 
-    def sent_from(self, worker: int) -> "Failed":
+    def sent_from(self, worker: int) -> "FailedBatch":
         return self.in_worker(worker, self._error) if isinstance(self._error, Exception) else self
 
     def reraise(self) -> NoReturn:

@@ -18,8 +18,8 @@ from feedline.generators import (
 from feedline.loading.bookmarks import Bookmark, Cursor, Stream, StreamStep
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.devices import BatchStream
-from feedline.loading.failures import Failed
-from feedline.loading.workers import PickledBatch, WorkerPool, Workers
+from feedline.loading.failures import FailedBatch
+from feedline.loading.workers import PickledBatch, WorkerProcesses, Workers
 from feedline.order import derive_seed
 from feedline.order.counter import derive_seeds
 from feedline.order.plans import nothing_to_repeat
@@ -139,8 +139,8 @@ def _seeded_rows(
 
 
 def _pull(
-    samples: Iterator[Any], count: int, failed: Failed | None
-) -> tuple[list[Any], Failed | None]:
+    samples: Iterator[Any], count: int, failed: FailedBatch | None
+) -> tuple[list[Any], FailedBatch | None]:
     """Return up to `count` samples and the first failure, which takes the place of a row."""
     pulled: list[Any] = []
     while True:
@@ -148,7 +148,7 @@ def _pull(
             pulled.extend(itertools.islice(samples, count - len(pulled)))
         except Exception as error:
             pulled.append(None)
-            failed = failed or Failed(error)
+            failed = failed or FailedBatch(error)
         else:
             return pulled, failed
 
@@ -159,7 +159,7 @@ def _build(held: list[Any], step: StreamStep, batcher: StreamBatcher, builder: B
     try:
         return builder.build(held[step.skipped :][: len(step.rows)], step)
     except Exception as error:
-        return Failed(error)
+        return FailedBatch(error)
 
 
 class StreamPool:
@@ -167,7 +167,7 @@ class StreamPool:
 
     def __init__(self, workers: Workers, stream: "StreamDataset", seed: int, pin: bool) -> None:
         self._stream, self._size = stream, workers.num_workers
-        self._pool = WorkerPool(workers, stream, stream.dataset, seed, pin)
+        self._pool = WorkerProcesses(workers, stream, stream.dataset, seed, pin)
 
     def __call__(self, epoch: int, offset: int, bookmark: Bookmark | None) -> Iterator[Parts]:
         # A worker's copy is new at the start of an epoch, so no state leads from one to the next.
@@ -238,9 +238,9 @@ class StreamDataset(IterableDataset[Any]):
 
 
 def _pickled(worker: int, drew: bool, parts: Parts) -> PickledBatch:
-    parts = [(step, b.sent_from(worker) if isinstance(b, Failed) else b) for step, b in parts]
+    parts = [(step, b.sent_from(worker) if isinstance(b, FailedBatch) else b) for step, b in parts]
     try:
         return PickledBatch((worker, drew, parts))
     except Exception as error:
-        failed = Failed.in_worker(worker, error)
+        failed = FailedBatch.in_worker(worker, error)
         return PickledBatch((worker, drew, [(step, failed) for step, _ in parts]))

@@ -23,7 +23,7 @@ from feedline.loading.builder import Collate, Transform, parse_dtypes
 from feedline.loading.counting import counted
 from feedline.loading.datasets import Contents, length_of, recognise
 from feedline.loading.devices import BatchStream, parse_device
-from feedline.loading.failures import Failed
+from feedline.loading.failures import FailedBatch
 from feedline.loading.options import Options, Order
 from feedline.loading.ordering import RankLayout, choose_ordering, identify, lay_out
 from feedline.loading.passes import LoaderIterator, Lookahead, Pass, visited
@@ -285,7 +285,7 @@ class Loader:
             failed, this.failed = this.failed, None
             if failed is None:
                 return
-            yield map(Failed.reraise, [failed])
+            yield map(FailedBatch.reraise, [failed])
 
     def _check_own_epoch(self, epoch: int) -> None:
         """Warn once if the sampler or stream was told another epoch than this pass will tell it."""
@@ -310,7 +310,9 @@ class Loader:
     def _deliver(self, this: Pass, feed: BatchStream) -> Generator[Any, None, None]:
         progress = self._progress
         for step, batch in feed:
-            if type(batch) is Failed:  # It moves nothing, so even a first batch can be tried again.
+            if (
+                type(batch) is FailedBatch
+            ):  # It moves nothing, so even a first batch can be tried again.
                 if step.sync and self._newest is this:
                     progress.within = 0
                 this.failed = batch
@@ -360,7 +362,7 @@ class Loader:
                 with sampled.untouched() if sampled else nullcontext():
                     found = next(self._guarded(self._read().peek(position, within)), None)
             if found is not None:
-                return found[1].reraise() if isinstance(found[1], Failed) else found[1]
+                return found[1].reraise() if isinstance(found[1], FailedBatch) else found[1]
         raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
 
     def seek(self, step: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.loading.devices import BatchStream
-from feedline.loading.failures import Failed
+from feedline.loading.failures import FailedBatch
 from feedline.loading.nested import map_leaves
 from feedline.loading.options import Options
 from feedline.loading.ordering import RankLayout
@@ -56,7 +56,7 @@ class Pass:
     start: Position
     delivered: Step | None = None
     weight: float | None = None
-    failed: Failed | None = None
+    failed: FailedBatch | None = None
     ended: bool = False
     trail: list[Rows | range] | None = field(default=None, repr=False)
 
@@ -143,7 +143,7 @@ class Lookahead(BatchStream):
     def show(self) -> tuple[Step, Any] | None:
         """Return the next step with a copy of its batch, or None at the end."""
         item = self._fetch()
-        if item is None or isinstance(item[1], Failed):
+        if item is None or isinstance(item[1], FailedBatch):
             return item
         return (item[0], map_leaves(item[1], _copied))
 

@@ -13,7 +13,7 @@ from feedline.loading.bookmarks import Bookmark
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import Gatherer, gatherer
 from feedline.loading.datasets import recognise
-from feedline.loading.failures import Failed
+from feedline.loading.failures import FailedBatch
 from feedline.loading.iterables import Parts, StreamBatcher
 from feedline.order.steps import Span, Step
 from feedline.table import Table
@@ -55,7 +55,7 @@ def _batch(
         with builder.seeded(step):
             return builder.build(table.__getitems__(rows.tolist()), step)
     except Exception as error:
-        return Failed(error)
+        return FailedBatch(error)
 
 
 def _block_gatherer(table: Table, builder: BatchBuilder) -> Gatherer:

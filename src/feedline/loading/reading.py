@@ -15,7 +15,7 @@ from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import gatherer
 from feedline.loading.datasets import DataSource, recognise
 from feedline.loading.devices import BatchStream, resident_columns
-from feedline.loading.failures import Failed
+from feedline.loading.failures import FailedBatch
 from feedline.loading.iterables import ReadEpoch, StreamBatcher, StreamDataset, StreamPool
 from feedline.loading.options import Options
 from feedline.loading.ordering import RankLayout
@@ -155,7 +155,7 @@ def _attempt(make: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return make(*arguments)
     except Exception as error:
-        return Failed(error)
+        return FailedBatch(error)
 
 
 def _builder(options: Options, key: int) -> BatchBuilder:

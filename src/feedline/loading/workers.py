@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info,
 from feedline.errors import ArgumentError, suggest
 from feedline.generators import DrawWatch, allow_seeding, note_draw
 from feedline.loading.devices import BatchStream
-from feedline.loading.failures import Failed
+from feedline.loading.failures import FailedBatch
 from feedline.order.inputs import whole
 from feedline.order.steps import Step
 
@@ -82,7 +82,7 @@ class Workers:
         )
 
 
-class WorkerPool:
+class WorkerProcesses:
     """A DataLoader for each running pass. A later pass takes over persistent workers that rest."""
 
     def __init__(
@@ -117,7 +117,7 @@ class StepPool:
         self, workers: Workers, load: Callable[[Step], Any], dataset: Any, seed: int, pin: bool
     ) -> None:
         self._sampler = _StepSampler()
-        self._pool = WorkerPool(workers, _StepDataset(load), dataset, seed, pin, self._sampler)
+        self._pool = WorkerProcesses(workers, _StepDataset(load), dataset, seed, pin, self._sampler)
 
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         sent: deque[Step] = deque()
@@ -157,7 +157,7 @@ class _StepDataset(Dataset[Any]):
             return PickledBatch((batch, watch.drew))
         except Exception as error:
             info: Any = get_worker_info()
-            return Failed.in_worker(info.id, error), False
+            return FailedBatch.in_worker(info.id, error), False
 
 
 def _same(batch: Any) -> Any:

@@ -18,7 +18,7 @@ from feedline.training.batches import Batch, TrainingBatches
 from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
 from feedline.training.optimizers import build_optimizer, optimizer_step
-from feedline.training.position import Position
+from feedline.training.position import StepCounter
 from feedline.training.scores import score
 from feedline.usercode import Code
 
@@ -59,7 +59,7 @@ class Learner:
             )
             self._unsynchronised = self._module.no_sync
         fewest = config.fewest_steps(folds, dist.world_size)
-        self.position = Position(config, self.batches.steps, fewest)
+        self.position = StepCounter(config, self.batches.steps, fewest)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=dist.device)
 
     def train(self, pause: Callable[[], bool]) -> bool:
@@ -164,7 +164,7 @@ def checked_loss(loss: float, epoch: int, network: Network) -> float:
 
 
 def validation_metrics(
-    fold: Fold, evaluation: Evaluation, training_loss: float, position: Position
+    fold: Fold, evaluation: Evaluation, training_loss: float, position: StepCounter
 ) -> Metrics:
     outcomes: list[Any] = [*evaluation.predictions.values(), list(evaluation.losses.values())]
     if not all(np.isfinite(values).all() for values in outcomes):

@@ -9,7 +9,7 @@ from feedline.training.optimizers import scheduled_rate
 
 
 @dataclass
-class Position:
+class StepCounter:
     """Counts a model's optimizer steps."""
 
     config: TrialConfig
