@@ -46,7 +46,6 @@ def commands(folder, rows):
         options = [f"--{name}={value}" for name, value in settings.items()]
         return {label: [PEERS / f"image_{peer}.py", folder, f"--notes={folder / label}", *options]}
 
-    alone = partial(command, peer="feedline", trials=1, epochs=1)
     heavy = partial(command, rows=max(rows // 16, 1), trials=4, epochs=1, width=512)
     return {
         "optuna": command("optuna", "optuna"),
@@ -54,7 +53,7 @@ def commands(folder, rows):
         "tensorsocket": command("tensorsocket", "tensorsocket"),
         "feedline": command("feedline", "feedline"),
         "feedline-static": command("feedline-static", "feedline", cache="both"),
-        "alone": alone("alone-bare", cache="none") | alone("alone-cached"),
+        "alone": command("alone", "feedline", trials=1, epochs=1),
         "heavy": heavy("heavy-optuna", "optuna") | heavy("heavy-feedline", "feedline"),
     }
 
@@ -73,8 +72,8 @@ def show(seconds, folder, options):
         if name == "tensorsocket":
             line += f", and delivered {statistics.mean(noted(name)) / options.rows:.1%} of the rows"
         print(line)
-    if "alone-bare" in seconds:
-        bare, cached = (statistics.median(noted(f"alone-{kind}")) for kind in ("bare", "cached"))
+    if "alone" in seconds:
+        bare, cached = (statistics.mean(noted("alone")[way::2]) for way in (0, 1))
         print(
             f"One trial's loop: {bare:.2f} s without a cache, and {cached:.2f} s on a cold store "
             f"({cached / bare - 1:+.1%})"

@@ -42,13 +42,24 @@ def sweep(options):
 
 
 def alone(options):
-    model, optimizer = workload.learner(1e-3, options.width)
-    began = time.perf_counter()
-    loader = fl.Loader(dataset(options), min(workload.BATCH_SIZES), shuffle=True, device="cpu")
-    for _ in range(options.epochs):
-        workload.epoch(model, optimizer, loader)
+    """Train with and without a cache, a batch of each in turn, so that noise hits both alike."""
+    ways, seconds = [], [0.0, 0.0]
+    for seed, cache in enumerate(["none", "epoch"]):
+        options.cache = cache
+        learner = workload.learner(1e-3, options.width)
+        began = time.perf_counter()
+        loader = fl.Loader(
+            dataset(options), min(workload.BATCH_SIZES), True, seed=seed, device="cpu"
+        )
+        ways.append((learner, iter(loader)))
+        seconds[seed] += time.perf_counter() - began
+    for _ in range(len(loader)):
+        for way, (learner, batches) in enumerate(ways):
+            began = time.perf_counter()
+            workload.epoch(*learner, [next(batches)])
+            seconds[way] += time.perf_counter() - began
     with Path(options.notes).open("a") as file:
-        print(time.perf_counter() - began, file=file)
+        print(*seconds, file=file)
 
 
 if __name__ == "__main__":
