@@ -13,7 +13,7 @@ import polars as pl
 import pytest
 
 from feedline.cli.terminal import print_file
-from feedline.encoding import predictions
+from feedline.encoding import output
 
 PREDICT = ["predict", "run", "data.csv", "--out"]
 WRITERS = [PREDICT, ["report", "run", "--out"], ["show", "run", "--study"]]
@@ -87,7 +87,7 @@ def test_a_signal_leaves_the_old_file_and_nothing_else(
     earlier = signal.signal(number, default)
     request.addfinalizer(lambda: signal.signal(number, earlier))
 
-    def frames_then_signal(frames, *rest, write=predictions._write):
+    def frames_then_signal(frames, *rest, write=output._write):
         def interrupted():
             yield from frames
             signal.raise_signal(number)
@@ -96,7 +96,7 @@ def test_a_signal_leaves_the_old_file_and_nothing_else(
 
     Path("out").mkdir()
     Path("out/p.arrow").write_text("old")
-    monkeypatch.setattr(predictions, "_write", frames_then_signal)
+    monkeypatch.setattr(output, "_write", frames_then_signal)
     monkeypatch.setattr(tempfile, "tempdir", str(Path("out").absolute()))
     stderr = command(*PREDICT, "out/p.arrow", status=128 + number).stderr
     assert stderr.endswith(f"Stopped by {number.name}.\n")
@@ -105,7 +105,7 @@ def test_a_signal_leaves_the_old_file_and_nothing_else(
 
 def test_a_terminal_gets_no_escape_codes():
     screen, terminal = pty.openpty()
-    predictions.write_predictions([pl.DataFrame({"a": ["\x1b[2J"]})], os.ttyname(terminal))
+    output.write_predictions([pl.DataFrame({"a": ["\x1b[2J"]})], os.ttyname(terminal))
     with os.fdopen(terminal, "w") as stream, redirect_stdout(stream):
         print_file("b\x1b[31m\n")
         sys.stdout.flush()

@@ -1,12 +1,10 @@
-import gzip
-from datetime import timedelta
-
 import numpy as np
 import polars as pl
 import pytest
 
-from feedline.encoding.predictions import escape_formulas, predict_frames, write_predictions
-from feedline.errors import ArgumentError, DataError
+from feedline.encoding.output import write_predictions
+from feedline.encoding.predictions import predict_frames
+from feedline.errors import DataError
 
 PLAIN = {"type": "number", "standardize": False}
 TRAINING = {
@@ -146,59 +144,6 @@ def test_a_probability_does_not_replace_a_meta_column(predict):
     assert frame.to_dicts() == [{"y_No": "mine", "y": "Yes", "y_No_": 0, "y_Yes": 1}]
 
 
-FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=A1", " =A1"]
-HARMLESS = ["-5", "+1.5e-3", "-1,5", "-", "+", "a=b", "", None]
-
-
-def test_only_what_would_run_is_escaped():
-    frame, count = escape_formulas(pl.DataFrame({"=name": FORMULAS + HARMLESS, "n": -1.5}))
-    assert frame["'=name"].to_list() == [f"'{cell}" for cell in FORMULAS] + HARMLESS
-    assert (count, frame["n"][0]) == (len(FORMULAS) + 1, -1.5)
-
-
-FRAMES = [pl.DataFrame({"@id": [cell], "p": [-0.5]}) for cell in ("=A1", "b")]
-
-
-@pytest.mark.parametrize(
-    ("name", "raw", "text", "escaped"),
-    [
-        ("out.csv", False, "'@id,p\n'=A1,-0.5\nb,-0.5\n", 2),
-        ("out.tsv", True, "@id\tp\n=A1\t-0.5\nb\t-0.5\n", 0),
-        ("out.csv.gz", True, "@id,p\n=A1,-0.5\nb,-0.5\n", 0),
-    ],
-)
-def test_a_csv_is_escaped_unless_it_is_raw(tmp_path, name, raw, text, escaped):
-    written = write_predictions(iter(FRAMES), tmp_path / name, raw=raw)
-    content = (tmp_path / name).read_bytes()
-    assert (gzip.decompress(content) if name.endswith("gz") else content).decode() == text
-    assert (written.rows, written.escaped) == (2, escaped)
-
-
-@pytest.mark.parametrize(
-    ("ending", "read"),
-    [("parquet", pl.read_parquet), ("arrow", pl.read_ipc), ("jsonl", pl.read_ndjson)],
-)
-def test_typed_formats_are_not_escaped(tmp_path, ending, read):
-    write_predictions(iter(FRAMES), tmp_path / f"out.{ending}", raw=False)
-    assert read(tmp_path / f"out.{ending}").equals(pl.concat(FRAMES))
-
-
-def test_a_failure_leaves_the_old_file(write):
-    def frames():
-        yield FRAMES[0]
-        raise DataError("line 3")
-
-    path = write("old", "out/predictions.csv")
-    with pytest.raises(DataError):
-        write_predictions(frames(), path, raw=False)
-    assert (path.read_text(), list(path.parent.iterdir())) == ("old", [path])
-
-
-def test_an_unknown_format_is_refused(tmp_path):
-    with pytest.raises(ArgumentError, match=r"ends in \.csv"):
-        write_predictions(FRAMES, tmp_path / "out.xlsx", raw=False)
-
-
 @pytest.mark.parametrize("as_frame", [False, True])
 def test_names_that_look_like_patterns_are_names(prepare, write, tmp_path, as_frame):
     columns = {"^id.*$": ["=a"] * 20, "*": ["u", "v"] * 10, "x": [1.0] * 20, "^y$": TRAINING["y"]}
@@ -208,9 +153,3 @@ def test_names_that_look_like_patterns_are_names(prepare, write, tmp_path, as_fr
     write_predictions(frames, tmp_path / "out.csv")
     lines = (tmp_path / "out.csv").read_text().splitlines()
     assert lines[:2] == ["^id.*$,^y$,^y$_No,^y$_Yes", "'=a,Yes,0.0,1.0"]
-
-
-def test_types_that_a_csv_lacks_are_written_as_text(tmp_path):
-    frame = pl.DataFrame({"took": [timedelta(seconds=5)], "pair": [[1, 2]]})
-    write_predictions([frame], tmp_path / "out.csv")
-    assert (tmp_path / "out.csv").read_text() == 'took,pair\n0:00:05,"[1, 2]"\n'

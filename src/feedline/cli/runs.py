@@ -71,7 +71,7 @@ def predict(
     if out.exists() and data.exists() and out.samefile(data):
         raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
 
-    from feedline.encoding.predictions import write_predictions
+    from feedline.encoding.output import write_predictions
     from feedline.experiment.predictor import Predictor
     from feedline.search.engines.inline import in_foreground
 
@@ -136,7 +136,7 @@ def _results(run: Path) -> "Results":
 
 
 def _print_csv(results: "Results", *, raw: bool) -> None:
-    from feedline.encoding.predictions import escape_formulas
+    from feedline.encoding.output import escape_formulas
 
     frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
     print_file(frame.write_csv())

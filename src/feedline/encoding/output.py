@@ -1,0 +1,159 @@
+"""This module writes predictions to a file, in the format that its name asks for."""
+
+import gzip
+import io
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+
+from feedline import atomic
+from feedline.encoding.staging.column import text_of
+from feedline.errors import ArgumentError, WorkFailed
+from feedline.search.formatting import printable
+
+_SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
+_BINARY = (".parquet", ".arrow")
+_TYPED = (*_BINARY, ".jsonl")
+_GROUP_CELLS = 1 << 23
+"""A row group is held in memory, and may have a column for each of thousands of classes."""
+_FORMULA = r"^\s*[=+@-]"
+_HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
+
+
+@dataclass(frozen=True)
+class Written:
+    rows: int
+    escaped: int
+    """This counts the cells that a spreadsheet would have run as formulas."""
+
+
+def write_predictions(
+    frames: Iterable[pl.DataFrame], path: str | os.PathLike[str], *, raw: bool = False
+) -> Written:
+    """Write the format that the path's ending names. The file appears whole or not at all.
+
+    Unless `raw` is set, text in a CSV or TSV that would run as a formula gets a leading `'`.
+    """
+    path = Path(path)
+    name = path.name.lower()
+    ending = Path(name.removesuffix(".gz")).suffix
+    if path.is_dir() or ending not in (*_SEPARATORS, *_TYPED):
+        raise ArgumentError(
+            f"Cannot write predictions to {path}. Name a file that ends in .csv, .tsv, .jsonl, "
+            ".parquet or .arrow."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.output(path) as file:
+        if file.isatty() and (name.endswith(".gz") or ending in _BINARY):
+            raise ArgumentError(
+                f"{path} is a terminal, which cannot show this format. Name a file."
+            )
+        if not name.endswith(".gz"):
+            return _write(frames, file, ending, raw)
+        with gzip.open(file, "wb") as packed:
+            return _write(frames, packed, ending, raw)
+
+
+def escape_formulas(frame: pl.DataFrame, *, header: bool = True) -> tuple[pl.DataFrame, int]:
+    """Put `'` before each cell and name that a spreadsheet would run, and count them.
+
+    Numbers and a lone sign, as for a strand of DNA, stay as they are.
+
+    >>> frame, count = escape_formulas(pl.DataFrame({"id": ["=1+1", "-5", "-"]}))
+    >>> frame["id"].to_list(), count
+    (["'=1+1", '-5', '-'], 1)
+    """
+    names, count = _escaped(pl.Series(frame.columns, dtype=pl.String))
+    if not header:
+        count = 0
+    columns: dict[str, pl.Series] = {}
+    for name, cells in zip(names, frame, strict=True):
+        if cells.dtype in (pl.String, pl.Categorical, pl.Enum):
+            cells, found = _escaped(cells.alias("cells").cast(pl.String))
+            count += found
+        while name in columns:
+            name = f"'{name}"
+        columns[name] = cells
+    return pl.DataFrame(columns), count
+
+
+def _escaped(cells: pl.Series) -> tuple[pl.Series, int]:
+    runs = (cells.str.contains(_FORMULA) & ~cells.str.contains(_HARMLESS)).fill_null(False)
+    count = int(runs.sum())
+    return ("'" + cells).zip_with(runs, cells) if count else cells, count
+
+
+def _write(frames: Iterable[pl.DataFrame], file: Any, ending: str, raw: bool) -> Written:
+    if ending in _BINARY:
+        return Written(_write_typed(frames, file, ending), 0)
+    rows = escaped = 0
+    for frame in frames:
+        if ending == ".jsonl":
+            frame = pl.DataFrame({c.name: text_of(c) if c.dtype == pl.Binary else c for c in frame})
+            text = frame.write_ndjson()
+        else:
+            frame = pl.DataFrame({cells.name: _flat(cells.alias("cells")) for cells in frame})
+            if not raw:
+                frame, count = escape_formulas(frame, header=not rows)
+                escaped += count
+            text = frame.write_csv(include_header=not rows, separator=_SEPARATORS[ending])
+        if file.isatty():
+            text = "\t".join(printable(cells, lines=True) for cells in text.split("\t"))
+        file.write(text.encode())
+        rows += len(frame)
+    return Written(rows, escaped)
+
+
+def _flat(cells: pl.Series) -> pl.Series:
+    """Return text in place of the types that a CSV cannot hold."""
+    odd = cells.dtype.is_nested() or cells.dtype in (pl.Duration, pl.Binary)
+    return text_of(cells) if odd else cells
+
+
+def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> int:
+    """polars cannot append to these formats, but it can stream parts into one file."""
+    with tempfile.TemporaryDirectory() as folder:
+        parts: list[Path] = []
+        rows = 0
+        for frame in frames:
+            parts.append(Path(folder, f"{len(parts)}.arrow"))
+            try:
+                parts[-1].write_bytes(frame.write_ipc(None).getbuffer())
+            except OSError as error:
+                raise WorkFailed(
+                    f"Cannot write to the temporary folder {Path(folder).parent}: "
+                    f"{error.strerror}. Make room, or set TMPDIR to another folder."
+                ) from error
+            rows += len(frame)
+        whole = pl.scan_ipc(parts, glob=False)
+        group = max(_GROUP_CELLS // len(whole.collect_schema()), 1)
+        sink: Any = _Sink(file)
+        try:
+            if ending == ".parquet":
+                whole.sink_parquet(sink, row_group_size=group)
+            else:
+                whole.sink_ipc(sink, record_batch_size=group)
+        finally:
+            if sink.error:
+                raise sink.error
+    return rows
+
+
+class _Sink(io.RawIOBase):
+    """Keeps the system's error in writing to a file, of which polars passes on only the words."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        try:
+            return self._file.write(content)
+        except OSError as error:
+            self.error = error
+            raise
