@@ -76,7 +76,7 @@ class Run:
     @property
     def models(self) -> "list[nn.Module]":
         """The best trial's models on the CPU, ready to evaluate: one per fold and repeat."""
-        return [network.model for network in self._predictor.ensemble.networks]
+        return [member.network.model for member in self._predictor.ensemble.members]
 
     @property
     def model(self) -> "nn.Module":

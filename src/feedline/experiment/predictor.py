@@ -17,7 +17,7 @@ from feedline.experiment.trials import config_of
 from feedline.loading.distributed import DistributedContext
 from feedline.search.observer import Observer
 from feedline.training.batches import evaluated_rows
-from feedline.training.ensemble import Ensemble
+from feedline.training.ensemble import Ensemble, load_members
 
 _VALUES_AT_ONCE = 2**21
 
@@ -45,7 +45,8 @@ class Predictor:
         config = config_of(best, manifest)
         weights = folder.weights(best, len(config.members(folds)))
         schemas = [encoders.schema for encoders in self.encoders]
-        self.ensemble = Ensemble(config, schemas, weights, code, DistributedContext(device))
+        dist = DistributedContext(device)
+        self.ensemble = Ensemble(load_members(config, schemas, weights, code, dist))
         # Whole batches, since a row's last bits may depend on the batch that it is in.
         batch = evaluated_rows(schemas[0], config)
         self._rows = batch * max(

@@ -20,7 +20,7 @@ from feedline.search.timer import CheckpointTimer
 from feedline.search.workload import Job, WorkerContext
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.probe import probe
-from feedline.training.ensemble import Ensemble
+from feedline.training.ensemble import Ensemble, load_members
 from feedline.training.runner import failure, run_trials
 from feedline.training.scores import score, truth_of
 
@@ -83,7 +83,7 @@ class TableRunner:
             [fold.schema for fold in self._folds],
             DistributedContext(self._dist.device),
         )
-        ensemble = Ensemble(config, schemas, weights, self._code, alone)
+        ensemble = Ensemble(load_members(config, schemas, weights, self._code, alone))
         evaluation = ensemble.evaluate([fold.test for fold in self._folds])
         schema, table = schemas[0], self._folds[0].test
         arrays = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,43 +19,59 @@ from feedline.training.network import Evaluation, Network
 from feedline.usercode import Code
 
 
-class Ensemble:
-    def __init__(
-        self,
-        config: TrialConfig,
-        schemas: Sequence[Schema],
-        weights: Sequence[bytes],
-        code: Code,
-        dist: DistributedContext,
-    ) -> None:
-        members = config.members(len(schemas))
-        self._folds, self._device = [fold for fold, _ in members], dist.device
-        self._seed = derive_seed(config.seed, "prediction")
+@dataclass(frozen=True)
+class Member:
+    """A trained network, the fold whose encoders feed it, and its share of the prediction."""
+
+    network: Network
+    fold: int
+    weight: float
+
+
+def load_members(
+    config: TrialConfig,
+    schemas: Sequence[Schema],
+    weights: Sequence[bytes],
+    code: Code,
+    dist: DistributedContext,
+    share: float = 1.0,
+) -> list[Member]:
+    """Return a finished trial's models, one for each fold and repeat, which split `share`."""
+    members = []
+    for member, content in zip(config.members(len(schemas)), weights, strict=True):
         # The weights lack what a constructor draws into a plain attribute, so it must draw again.
         with borrowed_generators(dist.device), _explained():
-            self.networks = [
-                Network(config, schemas[member[0]], code, dist, member) for member in members
-            ]
-        for network, content in zip(self.networks, weights, strict=True):
-            try:
-                network.model.eval().load_state_dict(unpack(content))
-            except RunError as error:
-                raise RunError(
-                    f"A weights file of trial {config.number} cannot be used: {error}. "
-                    "Restore it from a copy of the run folder, or run the sweep again."
-                ) from error
-            except RuntimeError as error:
-                raise ModelError(
-                    f"{type(network.model).__name__} is not the model that was tuned. {error}"
-                ) from error
+            network = Network(config, schemas[member[0]], code, dist, member)
+        try:
+            network.model.eval().load_state_dict(unpack(content))
+        except RunError as error:
+            raise RunError(
+                f"A weights file of trial {config.number} cannot be used: {error}. "
+                "Restore it from a copy of the run folder, or run the sweep again."
+            ) from error
+        except RuntimeError as error:
+            raise ModelError(
+                f"{type(network.model).__name__} is not the model that was tuned. {error}"
+            ) from error
+        members.append(Member(network, member[0], share / len(weights)))
+    return members
+
+
+class Ensemble:
+    """Predicts the weighted mean of its members' predictions. Their weights sum to 1."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members = list(members)
+        first = members[0].network
+        self._seed, self._device = derive_seed(first.config.seed, "prediction"), first.dist.device
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
         """Return the mean predictions and losses. `tables` has the rows as each fold encodes."""
         with borrowed_generators(self._device), _explained():
             seed_generators(self._seed, self._device)  # For a model that draws in evaluation too.
             results = [
-                network.evaluate(network.batches(tables[fold]))
-                for network, fold in zip(self.networks, self._folds, strict=True)
+                member.network.evaluate(member.network.batches(tables[member.fold]))
+                for member in self.members
             ]
         return Evaluation(
             {
