@@ -52,6 +52,11 @@ class Run:
         return copy.deepcopy(self._results.trial(best)) if best else None
 
     @property
+    def ensemble(self) -> dict[str, Any] | None:
+        """The ensemble as `show --json` gives it, or None if there is none, or none yet."""
+        return self.to_dict().get("ensemble")
+
+    @property
     def baseline(self) -> dict[str, float | None]:
         """The metrics of always answering with the training rows' class shares, or their mean."""
         return self._results.baseline()
@@ -76,7 +81,7 @@ class Run:
     @property
     def models(self) -> "list[nn.Module]":
         """The best trial's models on the CPU, ready to evaluate: one per fold and repeat."""
-        return [member.network.model for member in self._predictor.ensemble.members]
+        return [member.network.model for member in self._predictor.best]
 
     @property
     def model(self) -> "nn.Module":

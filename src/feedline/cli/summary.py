@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from feedline.cli.terminal import print_table, say
 from feedline.encoding.schema import Input, Label, Schema
+from feedline.experiment.ensembling import EnsembleRecord
 from feedline.experiment.results import TableResults
 from feedline.functions.results import FunctionResults
 from feedline.search.events import Metrics
@@ -59,6 +60,8 @@ def print_summary(results: Results) -> None:
         say()
         if isinstance(results, TableResults):
             _print_metrics(results, best)
+            if results.ensemble:
+                _print_ensemble(results.ensemble)
         else:
             metrics = best.history[best.best_index or 0].items()
             print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))
@@ -128,12 +131,32 @@ def _print_metrics(results: Results, best: TrialRecord) -> None:
         say("  ± is the standard deviation over folds and repeats.", "dim")
 
 
+def _print_ensemble(ensemble: EnsembleRecord) -> None:
+    metrics, weights = ensemble.metrics, ensemble.weights
+    members = ", ".join(f"trial {number} ({weight:.0%})" for number, weight in weights.items())
+    say()
+    say(f"Ensemble, which predict uses: {members}.", "bold")
+    names = [name.removeprefix("val_") for name in metrics if name.startswith("val_")]
+    columns = [
+        ["metric", *names],
+        ["validation", *(_with_spread(metrics, ensemble.spread, f"val_{name}") for name in names)],
+    ]
+    if "test_loss" in metrics:
+        columns.append(["test", *(short(metrics[f"test_{name}"]) for name in names)])
+    header, *rows = zip(*columns, strict=True)
+    print_table(header, rows)
+
+
 def _validation(record: TrialRecord, metric: str) -> str:
     """A metric in the trial's best epoch, with its spread if the trial has several models."""
     if (index := record.best_index) is None:
         return short(None)
-    spread = record.spreads[index].get(metric)
-    return short(record.history[index][metric]) + ("" if spread is None else f" ± {spread:.2g}")
+    return _with_spread(record.history[index], record.spreads[index], metric)
+
+
+def _with_spread(metrics: Metrics, spreads: Metrics, metric: str) -> str:
+    spread = spreads.get(metric)
+    return short(metrics[metric]) + ("" if spread is None else f" ± {spread:.2g}")
 
 
 def print_columns(schema: Schema) -> None:

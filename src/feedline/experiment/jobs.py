@@ -29,6 +29,16 @@ class Checked:
 
 
 @dataclass(frozen=True)
+class Chosen:
+    """An ensemble, with its validation metrics."""
+
+    weights: list[float]
+    """Each candidate has one, and they sum to 1."""
+    metrics: Metrics
+    spread: Metrics
+
+
+@dataclass(frozen=True)
 class Tested:
     metrics: Metrics
     predictions: bytes

@@ -1,4 +1,4 @@
-"""The best trial of a run folder, applied to new rows."""
+"""A run folder's ensemble, or else its best trial, applied to new rows."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,12 @@ import torch
 from feedline.encoding.encoders import Encoders
 from feedline.encoding.predictions import predict_frames
 from feedline.errors import RunError
+from feedline.experiment.ensembling import trained
 from feedline.experiment.request import stored_code
 from feedline.experiment.results import TableResults
-from feedline.experiment.trials import config_of
-from feedline.loading.distributed import DistributedContext
 from feedline.search.observer import Observer
 from feedline.training.batches import evaluated_rows
-from feedline.training.ensemble import Ensemble, load_members
+from feedline.training.ensemble import load_ensemble
 
 _VALUES_AT_ONCE = 2**21
 
@@ -42,19 +41,27 @@ class Predictor:
         code = stored_code(folder, manifest, model, encoders)
         folds = manifest.experiment.search.folds
         self.encoders = [Encoders.load(folder.encoders / str(fold), code) for fold in range(folds)]
-        config = config_of(best, manifest)
-        weights = folder.weights(best, len(config.members(folds)))
+        shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
+        trials = [trained(results.study, manifest, *member) for member in shares.items()]
         schemas = [encoders.schema for encoders in self.encoders]
-        dist = DistributedContext(device)
-        self.ensemble = Ensemble(load_members(config, schemas, weights, code, dist))
-        # Whole batches, since a row's last bits may depend on the batch that it is in.
-        batch = evaluated_rows(schemas[0], config)
-        self._rows = batch * max(
-            _VALUES_AT_ONCE // (batch * len(weights) * schemas[0].out_features), 1
+        self.ensemble = load_ensemble(trials, schemas, code, device)
+        self.best = self.ensemble.members[: len(trials[0].weights)]
+        """The best trial's members, which every ensemble begins with."""
+        self._lack = (
+            f"The ensemble of {folder.path} has yet to be chosen, so trial {best.number} predicts "
+            f"alone. To finish the sweep: feedline tune {folder.path}"
+            if results.lacks_ensemble
+            else None
         )
+        # Whole batches, since a row's last bits may depend on the batch that it is in.
+        batch = evaluated_rows(schemas[0], trials[0].config)
+        values = batch * len(self.ensemble.members) * schemas[0].out_features
+        self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
 
     def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
         """The predictions for a file or a data frame, a chunk at a time."""
+        if self._lack:
+            observer.warn(self._lack)
         return predict_frames(
             self.encoders,
             Path(data).expanduser() if isinstance(data, str | os.PathLike) else data,

@@ -1,7 +1,9 @@
 """The results of a run that tuned a model on a table."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from feedline.experiment.ensembling import EnsembleRecord
 from feedline.experiment.manifest import Manifest
 from feedline.search.events import Metrics
 from feedline.search.folder import RunFolder
@@ -29,8 +31,24 @@ class TableResults(Results):
             control is None or control.state == "unfinished"
         ):
             return "The control"
-        untested = best.test is None and self.manifest.summary["rows"]["test"]
-        return "The test of the best trial" if untested else None
+        if best.test is None and self.manifest.summary["rows"]["test"]:
+            return "The test of the best trial"
+        return "The ensemble" if self.lacks_ensemble else None
+
+    @property
+    def ensemble(self) -> EnsembleRecord | None:
+        return EnsembleRecord.of(self.study)
+
+    @property
+    def lacks_ensemble(self) -> bool:
+        """Whether `search.ensemble` is on, and none has been chosen of today's complete trials."""
+        return self.manifest.experiment.search.ensemble and self.ensemble is None
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        if self.manifest.experiment.search.ensemble:
+            values["ensemble"] = self.ensemble and self.ensemble.to_dict()
+        return values
 
     def baseline(self) -> Metrics:
         best = self.study.best

@@ -1,9 +1,11 @@
-"""What a worker does for an experiment: it trains trials, checks a model, and tests the best."""
+"""What a worker does for an experiment: it trains trials, checks a model, and tests the result."""
 
 import copy
+import statistics
 import time
 import traceback
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,7 @@ import safetensors.numpy
 
 from feedline.encoding.schema import Fold
 from feedline.errors import FeedlineError
-from feedline.experiment.jobs import Checked, TableJob, Tested
-from feedline.loading.distributed import DistributedContext
+from feedline.experiment.jobs import Checked, Chosen, TableJob, Tested
 from feedline.search import checksums
 from feedline.search.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.search.events import Failed
@@ -20,9 +21,13 @@ from feedline.search.timer import CheckpointTimer
 from feedline.search.workload import Job, WorkerContext
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.probe import probe
-from feedline.training.ensemble import Ensemble, load_members
+from feedline.training.ensemble import Answers, Ensemble, load_ensemble
+from feedline.training.greedy import Mixer, mean_costs, select
+from feedline.training.network import Evaluation
+from feedline.training.rescoring import Rescorer
 from feedline.training.runner import failure, run_trials
-from feedline.training.scores import score, truth_of
+from feedline.training.scores import score, summarise, truth_of
+from feedline.training.trained import TrainedTrial
 
 
 class TableRunner:
@@ -77,15 +82,46 @@ class TableRunner:
             return False
         return Path(error.filename).resolve().is_relative_to(self._code.root.resolve())
 
-    def test(self, config: TrialConfig, weights: Sequence[bytes]) -> Tested:
-        """Run a finished trial's models on the test rows."""
-        schemas, alone = (
-            [fold.schema for fold in self._folds],
-            DistributedContext(self._dist.device),
-        )
-        ensemble = Ensemble(load_members(config, schemas, weights, self._code, alone))
-        evaluation = ensemble.evaluate([fold.test for fold in self._folds])
-        schema, table = schemas[0], self._folds[0].test
+    def test(self, trial: TrainedTrial) -> Tested:
+        """Run a finished trial's models on the test rows. The losses are the means of theirs."""
+        return self._tested(self._ensemble([trial]).evaluate([fold.test for fold in self._folds]))
+
+    def validate(self, trial: TrainedTrial) -> list[Answers]:
+        """Return what each of a finished trial's models predicts for its own validation rows."""
+        tables = [fold.validation for fold in self._folds]
+        return [each.predictions for each in self._ensemble([trial]).evaluate_each(tables)]
+
+    def choose(self, best: TrainedTrial, predictions: Sequence[Sequence[Answers]]) -> Chosen:
+        """Choose an ensemble from what `validate` gave for each candidate, the `best` first."""
+        ensemble = self._ensemble([best])
+        with ensemble.running():
+            mixers = [
+                Mixer(member.network, self._folds[member.fold].validation, answers)
+                for member, *answers in zip(ensemble.members, *predictions, strict=True)
+            ]
+            weights = select(len(predictions), partial(mean_costs, mixers))
+            metrics, spread = summarise([mixer.metrics(weights) for mixer in mixers])
+        return Chosen(weights.tolist(), metrics, spread)
+
+    def test_ensemble(self, trials: Sequence[TrainedTrial]) -> Tested:
+        """Score the trials' mean prediction for the test rows, by the loss of the first."""
+        ensemble, tables = self._ensemble(trials), [fold.test for fold in self._folds]
+        predictions = ensemble.evaluate(tables).predictions
+        with ensemble.running():
+            # Each fold has its own scale of a number, and each model may have its own loss.
+            losses = [
+                Rescorer(member.network, tables[member.fold]).losses(predictions)
+                for member in ensemble.members[: len(trials[0].weights)]
+            ]
+        means = {name: statistics.fmean(each[name] for each in losses) for name in losses[0]}
+        return self._tested(Evaluation(predictions, means))
+
+    def _ensemble(self, trials: Sequence[TrainedTrial]) -> Ensemble:
+        schemas = [fold.schema for fold in self._folds]
+        return load_ensemble(trials, schemas, self._code, self._dist.device)
+
+    def _tested(self, evaluation: Evaluation) -> Tested:
+        schema, table = self._folds[0].schema, self._folds[0].test
         arrays = {}
         for name, label in schema.labels.items():
             present, arrays[f"truth/{name}"] = truth_of(table, label)

@@ -1,13 +1,20 @@
 """A sweep of an experiment, on the driver: encode, check, search, test."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from feedline.errors import ExperimentError, WorkFailed
 from feedline.experiment.check import Findings, check_corners, describe_data
+from feedline.experiment.ensembling import (
+    ENSEMBLE_PREDICTIONS,
+    EnsembleRecord,
+    candidates,
+    choose_ensemble,
+    trained,
+)
 from feedline.experiment.fusing import fusing_obstacle, models_per_trial
 from feedline.experiment.jobs import TableJob, Tested
 from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
@@ -67,7 +74,8 @@ class TableWorkload:
             self._manifest = self._begin(prepared, self._check(pool, observer))
         else:
             self._manifest = self._resume(self._stored, prepared, study)
-            retrain_if_damaged(study, models_per_trial(self.settings), observer)
+            needed = candidates(study, self._manifest)
+            retrain_if_damaged(study, models_per_trial(self.settings), observer, needed)
         self.settings = self._manifest.experiment
         if self._manifest != self._stored:
             self._manifest.write(self._folder)
@@ -89,25 +97,44 @@ class TableWorkload:
         return TableJob(configs, bool(is_fused(records[0])))
 
     def finish(self, study: Study, pool: WorkerPool) -> None:
-        best, folder = study.best, self._folder
-        if best is None or not len(self._folds[0].test):
+        if (best := study.best) is None:
             return
-        if best.test is not None:
-            with suppress(Damaged):
-                folder.intact(folder.of(best) / TEST_PREDICTIONS)
-                return
-        config = config_of(best, self._manifest)
-        weights = folder.weights(best, len(config.members(len(self._folds))))
-        try:
-            tested: Tested = pool.call("test", config, weights)
-        except WorkerDied as death:
-            raise WorkFailed(
-                f"A worker died while it tested the best trial ({death}). "
-                "All trials are kept: run the same command again."
-            ) from death
-        folder.write({folder.of(best) / TEST_PREDICTIONS: tested.predictions})
+        with _surviving("tested the best trial"):
+            self._test(best, study, pool)
+        if self.settings.search.ensemble:
+            with _surviving("made the ensemble"):
+                self._ensemble(best, study, pool)
+
+    def _test(self, best: TrialRecord, study: Study, pool: WorkerPool) -> None:
+        path = self._folder.of(best) / TEST_PREDICTIONS
+        if not len(self._folds[0].test) or (best.test is not None and self._is_intact(path)):
+            return
+        tested: Tested = pool.call("test", trained(study, self._manifest, best.number))
+        self._folder.write({path: tested.predictions})
         baseline = self._baseline("test", self._manifest.default_loss)
         study.log([entry_for(best, "test", metrics=tested.metrics, baseline=baseline)])
+
+    def _ensemble(self, best: TrialRecord, study: Study, pool: WorkerPool) -> None:
+        path, has_test = self._folder.of(best) / ENSEMBLE_PREDICTIONS, len(self._folds[0].test)
+        ensemble = EnsembleRecord.of(study)
+        if ensemble and (not has_test or self._is_intact(path)):
+            return
+        ensemble = ensemble or choose_ensemble(study, self._manifest, pool)
+        metrics = ensemble.metrics
+        if has_test:
+            trials = [trained(study, self._manifest, *each) for each in ensemble.weights.items()]
+            tested: Tested = pool.call("test_ensemble", trials)
+            self._folder.write({path: tested.predictions})
+            metrics = metrics | tested.metrics
+        values = {"members": ensemble.members(), "metrics": metrics, "spread": ensemble.spread}
+        study.log([entry_for(best, "ensemble", **values)])
+
+    def _is_intact(self, path: Path) -> bool:
+        try:
+            self._folder.intact(path)
+        except Damaged:
+            return False
+        return True
 
     def _changes(self, stored: Manifest) -> list[str]:
         if changes := differences(stored.experiment, self.settings):
@@ -180,3 +207,14 @@ class TableWorkload:
 
     def _baseline(self, split: str, with_loss: bool) -> Metrics:
         return summarise([score_baseline(split, fold, with_loss) for fold in self._folds])[0]
+
+
+@contextmanager
+def _surviving(task: str) -> Iterator[None]:
+    try:
+        yield
+    except WorkerDied as death:
+        raise WorkFailed(
+            f"A worker died while it {task} ({death}). "
+            "All trials are kept: run the same command again."
+        ) from death

@@ -1,4 +1,4 @@
-"""The best trial's scores and test predictions, label by label."""
+"""The scores and test predictions of the ensemble, or else the best trial, label by label."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.encoding.schema import Label, Schema
+from feedline.experiment.ensembling import ENSEMBLE_PREDICTIONS
 from feedline.experiment.manifest import TEST_PREDICTIONS
 from feedline.experiment.results import TableResults
 from feedline.order import derive_seed
@@ -38,6 +39,8 @@ class Score:
     test: float | None
     interval: tuple[float, float] | None
     test_baseline: float | None
+    test_of_best: float | None
+    """The best trial's own `test`, which differs from an ensemble's."""
 
 
 @dataclass(frozen=True)
@@ -87,29 +90,33 @@ def _evidence(
     results: TableResults, best: TrialRecord, schema: Schema, label: Label, *, detailed: bool
 ) -> Evidence:
     val, test = _names("val", schema, label), _names("test", schema, label)
-    tested = {name: (best.test or {}).get(test[name]) for name in test}
+    if ensemble := results.ensemble:
+        metrics, spread, file = ensemble.metrics, ensemble.spread, ENSEMBLE_PREDICTIONS
+    else:
+        own = results.trial(best)
+        metrics, spread, file = own["metrics"], own.get("spread", {}), TEST_PREDICTIONS
+    tested = {name: metrics.get(test[name]) for name in test}
     predictions, bounds = None, {}
     if detailed and best.test is not None:
-        predictions = _read(
-            results.folder.intact(results.folder.of(best) / TEST_PREDICTIONS), label
-        )
+        predictions = _read(results.folder.intact(results.folder.of(best) / file), label)
     if predictions is not None:
         seed = derive_seed(results.manifest.experiment.seed, "bootstrap", label.name)
         bounds = _intervals(label, predictions, tested, seed)
 
-    epoch, baseline, control = best.best_index or 0, results.baseline(), results.study.control
+    baseline, control = results.baseline(), results.study.control
     shuffled = control.to_dict()["metrics"] if control and control.state == "complete" else {}
     scores = {
         name: Score(
             name,
             MODES[name],
-            validation=best.history[epoch].get(val[name]),
-            spread=best.spreads[epoch].get(val[name]),
+            validation=metrics.get(val[name]),
+            spread=spread.get(val[name]),
             control=shuffled.get(val[name]),
             baseline=baseline.get(val[name]),
             test=tested[name],
             interval=bounds.get(name),
             test_baseline=baseline.get(test[name]),
+            test_of_best=(best.test or {}).get(test[name]),
         )
         for name in val
     }

@@ -164,4 +164,7 @@ def _circumstances(results: TableResults) -> list[Check]:
     if results.remaining:
         title = f"{counted(results.remaining, 'trial')} to go"
         checks.append(Check("open", title, "The sweep is unfinished, so all of this may change."))
+    elif results.lacks_ensemble and results.study.best:
+        title = "The ensemble has yet to be chosen"
+        checks.append(Check("open", title, "These scores are the best trial's alone."))
     return checks

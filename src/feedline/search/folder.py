@@ -92,7 +92,7 @@ class RunFolder:
         return [self.intact(self.of(record) / _weights_name(index)) for index in range(models)]
 
     def intact(self, path: Path) -> bytes:
-        """The content of one of the best trial's safetensors files, if it is as it was written."""
+        """The content of one of a trial's safetensors files, if it is as it was written."""
         where = self.path / path.relative_to(self.root)
         fix = (
             "Restore it from a copy, or resume the sweep, which makes it again. "

@@ -77,6 +77,8 @@ class Study:
         self.controls: dict[int, TrialRecord] = {}
         self.best: TrialRecord | None = None
         """The best complete trial; of equal ones, the first."""
+        self.ensemble: Entry | None = None
+        """The last `ensemble` entry, unless the complete trials have changed since."""
         folder.read_journal(self._apply)
 
     @property
@@ -129,7 +131,11 @@ class Study:
                 record.attrs["end"] = entry
                 if record.state == "complete" and not control:
                     self.best = min(self.best or record, record, key=self.rank)
+                    self.ensemble = None
+            case "ensemble":
+                self.ensemble = entry
             case "retrain":
+                self.ensemble = None
                 record.state, record.attrs["retrain"] = "unfinished", entry
                 record.attrs.pop("test", None)
                 complete = [other for other in self.trials.values() if other.state == "complete"]

@@ -183,15 +183,16 @@ class Sweep:
             listener.ended(record, self._study)
 
 
-def retrain_if_damaged(study: Study, files: int, observer: Observer) -> None:
-    """Have the best trial run again, unless its `files` weights files are intact."""
-    if (best := study.best) is None:
-        return
-    try:
-        study.folder.weights(best, files)
-    except Damaged:
-        observer.warn(f"The weights of trial {best.number} are damaged, so it trains again.")
-        study.log([entry_for(best, "retrain")])
+def retrain_if_damaged(
+    study: Study, files: int, observer: Observer, records: Sequence[TrialRecord] = ()
+) -> None:
+    """Have `records`, or else the best trial, run again unless their `files` weights are intact."""
+    for record in records or filter(None, [study.best]):
+        try:
+            study.folder.weights(record, files)
+        except Damaged:
+            observer.warn(f"The weights of trial {record.number} are damaged, so it trains again.")
+            study.log([entry_for(record, "retrain")])
 
 
 def _may_be_pruned(record: TrialRecord) -> bool:

@@ -1,10 +1,13 @@
-"""The mean prediction of a finished trial's models, one for each fold and repeat."""
+"""The weighted mean prediction of finished trials' models, one for each fold and repeat."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from feedline.encoding.schema import Schema
 from feedline.errors import FeedlineError, ModelError, RunError, WorkFailed
@@ -13,10 +16,13 @@ from feedline.loading.distributed import DistributedContext
 from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.checkpoint import unpack
-from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.report import report
 from feedline.training.network import Evaluation, Network
+from feedline.training.trained import TrainedTrial
 from feedline.usercode import Code
+
+Answers = dict[str, NDArray[Any]]
+"""Each label has probabilities `[N, classes]`, or values `[N]` in its own units."""
 
 
 @dataclass(frozen=True)
@@ -28,35 +34,6 @@ class Member:
     weight: float
 
 
-def load_members(
-    config: TrialConfig,
-    schemas: Sequence[Schema],
-    weights: Sequence[bytes],
-    code: Code,
-    dist: DistributedContext,
-    share: float = 1.0,
-) -> list[Member]:
-    """Return a finished trial's models, one for each fold and repeat, which split `share`."""
-    members = []
-    for member, content in zip(config.members(len(schemas)), weights, strict=True):
-        # The weights lack what a constructor draws into a plain attribute, so it must draw again.
-        with borrowed_generators(dist.device), _explained():
-            network = Network(config, schemas[member[0]], code, dist, member)
-        try:
-            network.model.eval().load_state_dict(unpack(content))
-        except RunError as error:
-            raise RunError(
-                f"A weights file of trial {config.number} cannot be used: {error}. "
-                "Restore it from a copy of the run folder, or run the sweep again."
-            ) from error
-        except RuntimeError as error:
-            raise ModelError(
-                f"{type(network.model).__name__} is not the model that was tuned. {error}"
-            ) from error
-        members.append(Member(network, member[0], share / len(weights)))
-    return members
-
-
 class Ensemble:
     """Predicts the weighted mean of its members' predictions. Their weights sum to 1."""
 
@@ -64,25 +41,70 @@ class Ensemble:
         self.members = list(members)
         first = members[0].network
         self._seed, self._device = derive_seed(first.config.seed, "prediction"), first.dist.device
+        # Equal weights become ones, which leave a plain mean's rounding as it is.
+        self._weights = np.array([member.weight for member in members])
+        self._weights /= self._weights.max()
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
-        """Return the mean predictions and losses. `tables` has the rows as each fold encodes."""
-        with borrowed_generators(self._device), _explained():
-            seed_generators(self._seed, self._device)  # For a model that draws in evaluation too.
-            results = [
-                member.network.evaluate(member.network.batches(tables[member.fold]))
-                for member in self.members
-            ]
+        """Return the mean predictions, and the means of the members' own losses."""
+        results = self.evaluate_each(tables)
         return Evaluation(
             {
-                name: np.mean([result.predictions[name] for result in results], axis=0)
+                name: self._mean([result.predictions[name] for result in results])
                 for name in results[0].predictions
             },
             {
-                name: float(np.mean([result.losses[name] for result in results]))
+                name: float(self._mean([result.losses[name] for result in results]))
                 for name in results[0].losses
             },
         )
+
+    def evaluate_each(self, tables: Sequence[Table]) -> list[Evaluation]:
+        """Evaluate each member on the table of its fold."""
+        with self.running():
+            return [
+                member.network.evaluate(member.network.batches(tables[member.fold]))
+                for member in self.members
+            ]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Within the block, the models draw the same every time, and their errors are explained."""
+        with borrowed_generators(self._device), _explained():
+            seed_generators(self._seed, self._device)
+            yield
+
+    def _mean(self, values: Sequence[Any]) -> NDArray[Any]:
+        return np.asarray(np.average(values, axis=0, weights=self._weights))
+
+
+def load_ensemble(
+    trials: Sequence[TrainedTrial], schemas: Sequence[Schema], code: Code, device: torch.device
+) -> Ensemble:
+    """Build the trials' models, one for each fold and repeat, which split their trial's share."""
+    members, dist = [], DistributedContext(device)
+    for trial in trials:
+        for member, content in zip(trial.config.members(len(schemas)), trial.weights, strict=True):
+            # The weights lack what a constructor draws into a plain attribute, so it draws again.
+            with borrowed_generators(device), _explained():
+                network = Network(trial.config, schemas[member[0]], code, dist, member)
+            _load(network, content)
+            members.append(Member(network, member[0], trial.share / len(trial.weights)))
+    return Ensemble(members)
+
+
+def _load(network: Network, content: bytes) -> None:
+    try:
+        network.model.eval().load_state_dict(unpack(content))
+    except RunError as error:
+        raise RunError(
+            f"A weights file of trial {network.config.number} cannot be used: {error}. "
+            "Restore it from a copy of the run folder, or run the sweep again."
+        ) from error
+    except RuntimeError as error:
+        raise ModelError(
+            f"{type(network.model).__name__} is not the model that was tuned. {error}"
+        ) from error
 
 
 @contextmanager

@@ -63,6 +63,8 @@ class TableSearchSpec(SearchSpec):
     """Cross-validation: a trial's metrics are means over this many folds."""
     repeats: int = Field(default=1, ge=1, le=100)
     """A trial's metrics are also means over this many seeds."""
+    ensemble: bool = False
+    """Predict with a weighted mean of complete trials, chosen greedily on the validation rows."""
     control: bool = False
     """Also train the best parameters on shuffled labels."""
     fuse: bool = False

@@ -1,0 +1,14 @@
+"""The examples of docs/predict.md, run as they stand there."""
+
+import re
+from pathlib import Path
+
+PAGE = (Path(__file__).parents[2] / "docs" / "predict.md").read_text()
+
+
+def test_the_examples_run(project, foreground):
+    variables = {}
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", PAGE)), variables)
+    run = variables["run"]
+    assert run.predict("data.csv").columns == ["kind", "kind_no", "kind_Yes"]
+    assert run.ensemble["metrics"]["test_roc_auc"] > 0.9
