@@ -37,8 +37,10 @@ def loaders(x, device):
         f"DataLoader, {WORKERS} workers": DataLoader(
             dataset, BATCH, num_workers=WORKERS, persistent_workers=True, **pinned
         ),
-        "feedline": fl.Loader(dataset, BATCH, shuffle=True, device=device),
-        "feedline, resident": fl.Loader(table, BATCH, shuffle=True, device=device, resident=True),
+        "feedline": fl.Loader(dataset, BATCH, shuffle=True, seed=0, device=device),
+        "feedline, resident": fl.Loader(
+            table, BATCH, shuffle=True, seed=0, device=device, resident=True
+        ),
     }
 
 

@@ -20,12 +20,12 @@ STEPS = -(-ROWS // BATCH)
 
 
 def by_feedline(path, epochs):
-    saved = fl.Loader(fl.Table.open(path), BATCH, shuffle=True)
+    saved = fl.Loader(fl.Table.open(path), BATCH, shuffle=True, seed=0)
     saved.seek(int(epochs * STEPS))
     state = saved.state_dict()
 
     def resume():
-        loader = fl.Loader(fl.Table.open(path), BATCH, shuffle=True)
+        loader = fl.Loader(fl.Table.open(path), BATCH, shuffle=True, seed=0)
         loader.load_state_dict(state)
         return loader
 

@@ -52,7 +52,7 @@ def peers(columns, slow):
     table = fl.Table(columns, copy=False)
     rows, rng = len(table), np.random.default_rng(0)
     tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
-    loader = fl.Loader(table, BATCH, shuffle=True)
+    loader = fl.Loader(table, BATCH, shuffle=True, seed=0)
     yield "feedline", rows, lambda: loader
     yield "by hand", rows, lambda: by_hand(columns, rows, rng)
     if slow:
