@@ -23,8 +23,6 @@ class LoopPosition:
     def __init__(self) -> None:
         self.reads_step = self.reads_epoch = self.tracks_dict = self.has_resumed = False
         self.reads_current = self.is_in_pass = False
-        self.advice: str | None = None
-        """A warning that the user has yet to get."""
         self._follows_report, self._in_first_pass = True, False
         self._reports_in_pass: int | None = None
 
@@ -37,15 +35,16 @@ class LoopPosition:
         if self._reports_in_pass is not None:
             self._reports_in_pass += 1
 
-    def before_batch(self, *, begins_pass: bool, endless: bool) -> bool:
-        """Return whether the function can resume at this batch."""
+    def before_batch(self, *, begins_pass: bool, endless: bool) -> tuple[bool, str | None]:
+        """Return whether the function can resume at this batch, and any warning for the user."""
+        advice = None
         goes_by_step = self.reads_step and not self.reads_epoch
         follows_report, self._follows_report = self._follows_report, False
         if begins_pass:
             if self.is_in_pass and not self.reads_current:
-                self.advice = _LEFT_EARLY
+                advice = _LEFT_EARLY
             elif goes_by_step and self._reports_in_pass not in (None, 1):
-                self.advice = _MISCOUNTED
+                advice = _MISCOUNTED
             self.is_in_pass = not endless
             self._in_first_pass, self._reports_in_pass = follows_report and not endless, 0
-        return follows_report or self._in_first_pass or not goes_by_step
+        return follows_report or self._in_first_pass or not goes_by_step, advice

@@ -179,9 +179,8 @@ class TrialRun:
     def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         if threading.get_ident() != self._thread:  # Another thread would be reading ahead.
             return
-        can_resume = self.position.before_batch(begins_pass=begins_pass, endless=endless)
-        if (advice := self.position.advice) is not None:
-            self.position.advice = None
+        can_resume, advice = self.position.before_batch(begins_pass=begins_pass, endless=endless)
+        if advice is not None:
             self._warn(advice)
         self.safe_point(BATCH, can_resume=can_resume)
 

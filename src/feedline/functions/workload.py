@@ -44,11 +44,13 @@ class FunctionWorkload(ExitStack):
 
     def open(self, folder: RunFolder) -> None:
         self._folder, self._stored = folder, None
+        self._has_other_settings = False
         if folder.exists():
             self._stored = FunctionResults.of(folder, FunctionManifest.read(folder))
             changes = self._stored.manifest.experiment.differences(self.settings)
             if changes and not _has_only_failed(self._stored.study):
                 raise folder.refusal(changes)
+            self._has_other_settings = bool(changes)
 
     def prepare(self, pool: WorkerPool, observer: Observer) -> FunctionResults:
         folder, function = self._folder, self._request.load()
@@ -62,7 +64,7 @@ class FunctionWorkload(ExitStack):
 
         manifest = FunctionManifest(self.settings, digests.parts, snapshot.places, **provenance())
         if self._stored is not None:
-            manifest = self._resumed(self._stored, manifest, observer)
+            manifest = self._resumed(self._stored, manifest, snapshot, observer)
         files = {name: source for each in sources.values() for name, source in each.items()}
         files |= snapshot.files
         folder.write(
@@ -101,7 +103,7 @@ class FunctionWorkload(ExitStack):
         return take_snapshot(code, self._request.references())
 
     def _resumed(
-        self, stored: FunctionResults, now: FunctionManifest, observer: Observer
+        self, stored: FunctionResults, now: FunctionManifest, snapshot: Snapshot, observer: Observer
     ) -> FunctionManifest:
         before, study = stored.manifest, stored.study
         changes = _changed(before.digests, now.digests)
@@ -109,8 +111,8 @@ class FunctionWorkload(ExitStack):
             kept = self._snapshot(Code(self._folder.code, before.places))
             # Files tell more than bytecode does, and stay the same under another Python.
             data = [change for change in changes if not change.startswith(CODE)]
-            changes = edits(kept, self._snapshot(self._request.code)) or data
-        if _has_only_failed(study) and (changes or before.experiment.differences(now.experiment)):
+            changes = edits(kept, snapshot) or data
+        if _has_only_failed(study) and (changes or self._has_other_settings):
             observer.note(f"{self._folder.path} held only failed trials, so the sweep starts anew.")
             self._folder.clear()
             self._stored = None
