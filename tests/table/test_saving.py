@@ -113,19 +113,36 @@ def test_a_missing_foreign_or_newer_file_is_refused(path, tmp_path):
     with pytest.raises(DataError, match="not a saved table"):
         Table.open(__file__)
     saved = path.read_bytes()
-    path.write_bytes(saved[:8] + struct.pack("<Q", 3) + saved[16:])
-    with pytest.raises(DataError, match=r"version 3.*Upgrade"):
+    path.write_bytes(saved[:8] + struct.pack("<Q", 4) + saved[16:])
+    with pytest.raises(DataError, match=r"version 4.*Upgrade"):
         Table.open(path)
 
 
 def test_saving_replaces_nothing_but_a_table(table, tmp_path):
     (tmp_path / "data.csv").write_text("a,b\n")
+    os.mkfifo(tmp_path / "pipe")
     for save in (table.save, TableWriter):
+        with pytest.raises(ArgumentError, match="is a pipe"):
+            save(tmp_path / "pipe")
         with pytest.raises(ArgumentError, match="not a saved table"):
             save(tmp_path / "data.csv")
         with pytest.raises(ArgumentError, match="is a folder"):
             save(tmp_path)
     assert (tmp_path / "data.csv").read_text() == "a,b\n"
+
+
+def test_saving_writes_through_a_link_and_keeps_the_permissions(tmp_path):
+    link, target = tmp_path / "link", tmp_path / "elsewhere" / "table"
+    link.symlink_to(target)
+    Table({"x": [1]}).save(link)
+    target.chmod(0o600)
+    Table({"x": [2]}).save(link)
+    assert Table.open(target)["x"].tolist() == [2]
+    with TableWriter(link) as writer:
+        writer.append({"x": [3]})
+        writer.finish()
+    assert Table.open(target)["x"].tolist() == [3]
+    assert (link.readlink(), target.stat().st_mode & 0o777) == (target, 0o600)
 
 
 def test_a_save_that_fails_leaves_the_old_table(table, path):

@@ -5,13 +5,15 @@ into chunks. So equal content has one fingerprint, however it was made.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from itertools import repeat
+from operator import itemgetter
+from typing import Any, Literal
 
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from feedline.order.permutation import Rows
 from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text
@@ -92,6 +94,29 @@ class ColumnStreams:
             self._end += len(chunk.flat)
 
 
+class BlockStream:
+    """An encoder that turns a block into its columns' streams, end to end, and hashes each.
+
+    `slabs` are the block's `[columns, N]` array, cut between columns.
+    """
+
+    def __init__(self, names: Sequence[str], dtype: np.dtype, slabs: Iterable[Array]) -> None:
+        self.names, self.type, self._slabs = names, _numeric("dense", dtype, ()), slabs
+        self.hashes: list[str] = []
+
+    def __iter__(self) -> Iterator[memoryview]:
+        for slab in self._slabs:
+            little = np.ascontiguousarray(slab, little_endian(slab.dtype))
+            self.hashes += block_hashes(little)
+            yield little.ravel().view(np.uint8).data
+
+
+def block_hashes(values: Array) -> list[str]:
+    """Return the hash that each column of a block has on its own."""
+    little: Iterable[Any] = np.ascontiguousarray(values, little_endian(values.dtype))
+    return list(map(xxh3_128_hexdigest, little))
+
+
 def _chunks(column: Dense | Ragged, rows: Rows | None) -> Iterator[Dense | Ragged]:
     count = len(column if rows is None else rows)
     if rows is None and count and column.nbytes <= CHUNK_BYTES:
@@ -110,10 +135,13 @@ def hashed(column: Column, rows: Rows | None = None) -> ColumnStreams:
     return streams
 
 
-def fingerprint(length: int, columns: Mapping[str, ColumnStreams]) -> str:
+def fingerprint(
+    length: int, columns: Mapping[str, ColumnStreams], blocks: Sequence[BlockStream] = ()
+) -> str:
     """Hash a table. Saved tables and loader states hold the value, so it can never change."""
-    parts = [
-        (name, *vars(columns[name].type).values(), columns[name].hashes())
-        for name in sorted(columns)
-    ]
-    return xxh3_128(json.dumps([length, parts]).encode()).hexdigest()
+    parts = [(name, *vars(each.type).values(), each.hashes()) for name, each in columns.items()]
+    for block in blocks:
+        fields = map(repeat, vars(block.type).values())
+        parts += zip(block.names, *fields, zip(block.hashes), strict=False)
+    parts.sort(key=itemgetter(0))
+    return xxh3_128_hexdigest(json.dumps([length, parts], check_circular=False).encode())

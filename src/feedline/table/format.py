@@ -6,7 +6,8 @@ A table is one file, so replacing it is atomic and any number of columns needs o
 - the columns' streams, little-endian, each aligned to 64 bytes;
 - the index, in JSON: the row count, the fingerprint, and each column's type and streams.
 
-Version 2 adds columns of bytes. A table without one is still written as version 1.
+Version 2 adds columns of bytes. Version 3 adds blocks, in which the streams of like columns lie end
+to end under one entry of the index. A table gets the lowest version that holds it.
 """
 
 import json
@@ -14,7 +15,7 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,20 @@ from xxhash import xxh3_64_intdigest
 from feedline import atomic
 from feedline.errors import ArgumentError, DataError
 from feedline.order.permutation import Rows
+from feedline.table.blocks import Block, BlockedColumns
 from feedline.table.columns import Array, Bytes, Column, Dense, Ragged, Text
-from feedline.table.content import ColumnStreams, StoredType, fingerprint, little_endian
+from feedline.table.content import (
+    BlockStream,
+    ColumnStreams,
+    StoredType,
+    block_hashes,
+    fingerprint,
+    hashed,
+    little_endian,
+)
 
 MAGIC = b"\x89FEEDTBL"
-VERSION = 2
+VERSION = 3
 ALIGNMENT = 64
 HEADER = struct.Struct("<8sQQQQ")
 
@@ -46,12 +56,28 @@ class TableFile:
     fingerprint: str
     columns: Mapping[str, Column]
     hashes: Mapping[str, tuple[str, ...]]
+    """Each column outside a block has a hash for each of its streams."""
+    blocks: Sequence[tuple[Block, Sequence[str]]] = ()
+    """Each block comes with a hash for each of its columns."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen, (str(self.path), self.fingerprint)
 
     def __deepcopy__(self, memo: object) -> "TableFile":
         return self
+
+    def verify(self) -> None:
+        """Read all values, and compare them with the hashes that were saved."""
+        changed = [
+            name
+            for name, saved in self.hashes.items()
+            if hashed(self.columns[name]).hashes() != saved
+        ]
+        for block, hashes in self.blocks:
+            compared = zip(block.names, hashes, block_hashes(block.values), strict=True)
+            changed += (name for name, saved, found in compared if saved != found)
+        if changed:
+            raise damaged(self.path, f"the values of column {changed[0]!r} have changed")
 
 
 def open_file(path: Path) -> TableFile:
@@ -101,10 +127,13 @@ def parse(content: Array, path: Path) -> TableFile:
         raise damaged(path, "its index has changed")
     try:
         index = json.loads(text)
-        entries = index["columns"]
-        columns = {entry["name"]: _column(content, entry, index["rows"]) for entry in entries}
+        entries, rows = index["columns"], index["rows"]
+        columns: Mapping[str, Column] = {e["name"]: _column(content, e, rows) for e in entries}
         hashes = {entry["name"]: tuple(entry["hashes"]) for entry in entries}
-        return TableFile(path, content, index["fingerprint"], columns, hashes)
+        blocks = [(_block(content, e, rows), e["hashes"]) for e in index.get("blocks", ())]
+        if blocks:
+            columns = BlockedColumns(index["order"], [block for block, _ in blocks], columns)
+        return TableFile(path, content, index["fingerprint"], columns, hashes, blocks)
     except (ValueError, TypeError, LookupError) as error:
         raise damaged(path, f"its index does not describe it ({error})") from error
 
@@ -124,6 +153,11 @@ def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
     return Bytes(ragged) if entry["kind"] == "bytes" else Text(ragged)
 
 
+def _block(content: Array, entry: Mapping[str, Any], rows: int) -> Block:
+    names = entry["names"]
+    return Block(names, _stream(content, entry["start"], entry["dtype"], (len(names), rows)))
+
+
 def _stream(content: Array, start: int, dtype: str, shape: tuple[int, ...]) -> Array:
     array = np.frombuffer(content, little_endian(dtype), math.prod(shape), start)
     return array.astype(dtype, copy=False).view(dtype).reshape(shape)
@@ -134,6 +168,10 @@ def prepare_path(path: Path) -> None:
     if path.is_dir():
         raise ArgumentError(f"{path} is a folder, and a table is saved as one file. Name a file.")
     if path.exists():
+        if not path.is_file():
+            raise ArgumentError(
+                f"{path} is a pipe or a device, which cannot be mapped. Name a file."
+            )
         with path.open("rb") as file:
             if not MAGIC.startswith(file.read(len(MAGIC))):
                 raise ArgumentError(
@@ -147,8 +185,14 @@ def write_streams(
     length: int,
     columns: Mapping[str, ColumnStreams],
     pieces: Callable[[str, int], Iterable[bytes | memoryview]],
+    *,
+    blocks: Sequence[BlockStream] = (),
+    order: Sequence[str] = (),
 ) -> None:
-    """Write a table's file, in which `pieces(name, number)` make up each stream of each column."""
+    """Write a table's file, in which `pieces(name, number)` make up each stream of each column.
+
+    With `blocks` of further columns, `order` has the names of all.
+    """
     prepare_path(path)
     with atomic.replacing(path) as file:
         position = file.write(bytes(HEADER.size))
@@ -162,10 +206,19 @@ def write_streams(
                     position += file.write(piece)
             entry = {"name": name, **vars(column.type), "starts": starts, "hashes": column.hashes()}
             entries.append(entry)
-        index = {"rows": length, "fingerprint": fingerprint(length, columns), "columns": entries}
+        grouped = []
+        for block in blocks:
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            entry = {"names": block.names, "dtype": block.type.dtype, "start": file.tell()}
+            file.writelines(block)
+            grouped.append(entry | {"hashes": block.hashes})
+        whole = fingerprint(length, columns, blocks)
+        index = {"rows": length, "fingerprint": whole, "columns": entries}
+        version = 2 if any(column.type.kind == "bytes" for column in columns.values()) else 1
+        if blocks:
+            index, version = index | {"blocks": grouped, "order": order}, 3
         text, start = json.dumps(index, separators=(",", ":")).encode(), file.tell()
         file.write(text)
-        version = 2 if any(column.type.kind == "bytes" for column in columns.values()) else 1
         file.seek(0)
         file.write(HEADER.pack(MAGIC, version, start, len(text), xxh3_64_intdigest(text)))
 

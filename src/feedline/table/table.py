@@ -12,7 +12,7 @@ from feedline.order.permutation import Rows
 from feedline.table import content, sources
 from feedline.table.columns import Column, Dense, Text, read_only
 from feedline.table.convert import as_columns
-from feedline.table.format import TableFile, damaged, open_file, write_file
+from feedline.table.format import TableFile, open_file, write_file
 from feedline.table.selection import Selection, as_rows, narrow, out_of_range
 
 
@@ -74,9 +74,8 @@ class Table:
         `verify=True` also reads them all, and compares them with the hashes that were saved.
         """
         file = open_file(Path(path).resolve())
-        for name, column in file.columns.items():
-            if verify and content.hashed(column).hashes() != file.hashes[name]:
-                raise damaged(file.path, f"the values of column {name!r} have changed")
+        if verify:
+            file.verify()
         return cls._over(file, None, file.fingerprint)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -4,15 +4,16 @@ import os
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.table.columns import Column, Dense, Ragged
-from feedline.table.content import ColumnStreams, StoredType
+from feedline.table.blocks import Block, BlockedColumns
+from feedline.table.columns import Array, Column, Dense, Ragged
+from feedline.table.content import CHUNK_BYTES, BlockStream, ColumnStreams, StoredType
 from feedline.table.convert import as_columns
 from feedline.table.format import prepare_path, write_streams
 from feedline.table.table import Table
@@ -39,6 +40,8 @@ class TableWriter:
         self._columns: dict[str, ColumnStreams] = {}
         # For each stream, where its pieces lie in the spool: start, size, start, size, ...
         self._places: dict[tuple[str, int], array[int]] = defaultdict(lambda: array("q"))
+        self._blocks: list[_SpooledBlock] = []
+        self._order: Sequence[str] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -52,9 +55,13 @@ class TableWriter:
         A chunk that is refused adds nothing, and the writer stays usable.
         """
         self._check_open()
+        blocks: Sequence[Block] = ()
+        if isinstance(chunk, BlockedColumns):
+            self._order, blocks, chunk = chunk.names, chunk.blocks, chunk.others
         columns = as_columns(chunk, copy=False)
         count = len(next(iter(columns.values())))
         if not self._columns:
+            self._blocks = [_SpooledBlock(block, self._spool) for block in blocks]
             self._columns = {
                 name: ColumnStreams(StoredType.of(data)) for name, data in columns.items()
             }
@@ -75,6 +82,8 @@ class TableWriter:
                 for stream, piece in self._columns[name].feed(column):
                     self._places[name, stream].extend((position, len(piece)))
                     position += self._spool.write(piece)
+            for spooled, block in zip(self._blocks, blocks, strict=True):
+                spooled.append(block)
         except BaseException:
             self.discard()  # Some columns have the chunk and some do not.
             raise
@@ -90,7 +99,14 @@ class TableWriter:
             )
         with self._spool:
             self._spool.flush()
-            write_streams(self._path, self._length, self._columns, self._pieces)
+            write_streams(
+                self._path,
+                self._length,
+                self._columns,
+                self._pieces,
+                blocks=[block.stream() for block in self._blocks],
+                order=self._order,
+            )
         self._columns.clear()
         self._places.clear()
         return Table.open(self._path)
@@ -126,3 +142,32 @@ class TableWriter:
         for index in range(0, len(places), 2):
             self._spool.seek(places[index])
             yield self._spool.read(places[index + 1])
+
+
+class _SpooledBlock:
+    """A block's chunks wait in the spool, and come back as whole columns."""
+
+    def __init__(self, first: Block, spool: IO[bytes]) -> None:
+        self._names, self._dtype, self._spool = first.names, first.values.dtype, spool
+        self._chunks: list[tuple[int, int]] = []
+        """Each chunk has its start in the spool, and its number of rows."""
+
+    def append(self, block: Block) -> None:
+        assert (block.names, block.values.dtype) == (self._names, self._dtype)
+        self._chunks.append((self._spool.tell(), block.values.shape[1]))
+        self._spool.write(block.values.ravel().data)
+
+    def stream(self) -> BlockStream:
+        width, size = len(self._names), sum(rows for _, rows in self._chunks) * self._dtype.itemsize
+        step = max(CHUNK_BYTES // max(size, 1), 1)
+        slabs = (self._slab(first, min(step, width - first)) for first in range(0, width, step))
+        return BlockStream(self._names, self._dtype, slabs)
+
+    def _slab(self, first: int, count: int) -> Array:
+        parts = []
+        for start, rows in self._chunks:
+            size = rows * self._dtype.itemsize
+            self._spool.seek(start + first * size)
+            content = self._spool.read(count * size)
+            parts.append(np.frombuffer(content, self._dtype).reshape(count, rows))
+        return np.concatenate(parts, axis=1)
