@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline.encoding import leaks
+from feedline.encoding.blocks import encoded_chunks
 from feedline.encoding.cells.spelling import Mask
 from feedline.encoding.column_types import ColumnType, column_type
 from feedline.encoding.encoders import Encoders
@@ -23,16 +24,15 @@ from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Fold, Input
 from feedline.encoding.spec import DataSpec
 from feedline.encoding.splits import split_rows
-from feedline.encoding.staging.column import absent
+from feedline.encoding.staging.column import MANY_COLUMNS, absent
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, Stage
 from feedline.encoding.survey import Survey, survey
 from feedline.errors import DataError
 from feedline.table import Table, TableWriter
-from feedline.table.columns import Column
+from feedline.table.blocks import BlockedColumns
 from feedline.usercode import Code
 
-_MANY_COLUMNS = 1000
 _MOST_WARNINGS = 5
 """At most this many warnings of one kind are given."""
 
@@ -86,11 +86,11 @@ def build(
             rows = split.rows(fold)
             encoders = _fit(found, targets, rows["train"], split.used, gapped, code)
             stage_name = f"Encoding fold {fold + 1} of {folds}" if folds > 1 else "Encoding"
-            tables, unknown = _write(
+            unknown: Counter[str] = Counter()
+            tables = _write(
                 {table_path(folder, fold, name): mask for name, mask in rows.items()},
                 stage,
-                encoders,
-                spec.meta if meta else (),
+                encoded_chunks(encoders, code, stage, unknown, spec.meta if meta else ()),
                 partial(progress, stage_name),
             )
             if not fold:
@@ -182,17 +182,14 @@ def _require_free_names(inputs: Mapping[str, Input], names: set[str]) -> None:
 def _write(
     parts: Mapping[Path, Mask],
     stage: Stage,
-    encoders: Encoders,
-    meta: Sequence[str],
+    chunks: Iterable[BlockedColumns],
     advance: Callable[[int, int], None],
-) -> tuple[list[Table], Counter[str]]:
-    """Write a table for each part's rows, and count what the encoders do not know."""
-    unknown: Counter[str] = Counter()
-    chunks = encoders.chunks(stage, unknown, meta)
+) -> list[Table]:
+    """Write a table for each part's rows."""
     with ExitStack() as stack:
         writers = [stack.enter_context(TableWriter(path)) for path in parts]
-        # The short pieces of a wide table would only make threads wait for each other.
-        wide = len(stage.columns) > _MANY_COLUMNS
+        # The short pieces of many single columns would only make threads wait for each other.
+        wide = sum(not column.ready for column in stage.columns.values()) > MANY_COLUMNS
         threads = stack.enter_context(ThreadPoolExecutor(1 if wide else len(parts)))
         writing: Iterable[None] = ()
         for start, chunk in zip(stage.locations.starts, chunks, strict=True):
@@ -202,12 +199,12 @@ def _write(
         list(writing)
         tables = list(threads.map(TableWriter.finish, writers))
     advance(len(stage), len(stage))
-    return tables, unknown
+    return tables
 
 
-def _append(chunk: Mapping[str, Column], start: int, writer: TableWriter, part: Mask) -> None:
-    rows = np.flatnonzero(part[start : start + len(next(iter(chunk.values())))])
-    writer.append({name: column.take(rows) for name, column in chunk.items()})
+def _append(chunk: BlockedColumns, start: int, writer: TableWriter, part: Mask) -> None:
+    rows = np.flatnonzero(part[start : start + len(next(iter(chunk.others.values())))])
+    writer.append(chunk.take(rows))
 
 
 def _unlearnable(folds: Sequence[Fold]) -> list[str]:

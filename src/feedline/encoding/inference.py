@@ -55,9 +55,9 @@ def infer_input(
     column = stage[name]
     if not listed and stage.read.version > 1 and (reason := _why_no_input(column)):
         raise LeftOut(reason)
-    if any(map(is_date, column.dtypes)):
+    if not column.ready and any(map(is_date, column.dtypes)):
         return InputSpec(type="date")
-    if any(map(holds_vectors, column.dtypes)):
+    if not column.ready and any(map(holds_vectors, column.dtypes)):
         spec = _vectors(column, listed)
         if len(shape := getattr(next(iter(column.dtypes)), "shape", ())) > 1:
             notice(
@@ -66,9 +66,8 @@ def infer_input(
             )
         return spec
     remarks: list[str] = []
-    categorical = any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes)
-    if not categorical and holds_numbers(column, remarks.append, truths=True):
-        if listed:
+    if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
+        if listed or _starts_with_fraction(column):
             return _NUMBER
         if all(absent(piece).all() for piece in column):
             raise LeftOut("no values")
@@ -84,6 +83,15 @@ def infer_input(
     for remark in remarks:
         notice(remark)
     return spec
+
+
+def _is_categorical(column: StagedColumn) -> bool:
+    return any(isinstance(dtype, (pl.Categorical, pl.Enum)) for dtype in column.dtypes)
+
+
+def _starts_with_fraction(column: StagedColumn) -> bool:
+    """If so, the column is neither empty nor an id, and a wide table is spared the other checks."""
+    return column.ready and float(column[0][0]) % 1 > 0
 
 
 def _why_no_input(column: StagedColumn) -> str | None:
@@ -153,7 +161,9 @@ def _numbers_rows(column: StagedColumn, left_out: int) -> bool:
     """Return whether it counts from 0 or 1, with no more gaps than rows were left out."""
     first = last = -1.0
     # A glance at the first rows spares most columns a pass over a whole piece.
-    if (start := _whole(column[0][:_FEWEST_COUNTED])) is None or not (np.diff(start) > 0).all():
+    start = column[0][:_FEWEST_COUNTED]
+    start = start if isinstance(start, np.ndarray) else _whole(start)
+    if start is None or not all(a < b for a, b in pairwise(start.tolist())):
         return False
     for numbers in map(_whole, column):
         if numbers is None or not (np.diff(numbers, prepend=last) > 0).all():
@@ -232,7 +242,7 @@ def _is_scattered(distinct: int, cells: int) -> bool:
 
 
 def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
-    if any(dtype in (pl.Categorical, pl.Enum) for dtype in column.dtypes):
+    if _is_categorical(column):
         return "category"
     if not holds_numbers(column, notice, truths=False):
         if remark := _combinations(column):

@@ -12,10 +12,16 @@ from feedline.encoding.cells.categories import (
     count_spellings,
     lookalikes,
 )
-from feedline.encoding.cells.spelling import Mask
+from feedline.encoding.cells.spelling import Floats, Mask
 from feedline.encoding.column_types import column_type
 from feedline.encoding.schema import Input, Schema
-from feedline.encoding.staging.column import StagedColumn, absent, text_of
+from feedline.encoding.staging.column import (
+    MANY_COLUMNS,
+    StagedColumn,
+    absent,
+    side_by_side,
+    text_of,
+)
 from feedline.encoding.staging.spool import Piece
 from feedline.encoding.staging.stage import Stage
 from feedline.encoding.survey import Survey
@@ -38,8 +44,10 @@ class Extent:
 def profile(survey: Survey) -> tuple[dict[str, Extent], Bits]:
     """Return each column's extent, and hashes that are equal for equal inputs and labels."""
     hashes = np.zeros(len(survey.stage), np.uint64)
-    names = [*survey.inputs, *survey.spec.labels]
-    return {name: _scan(survey.stage[name], hashes) for name in names}, hashes
+    numbers = [name for name, spec in survey.inputs.items() if spec.type == "number"]
+    extents = _scan_numbers(survey.stage, numbers, hashes) if len(numbers) > MANY_COLUMNS else {}
+    others = [name for name in (*survey.inputs, *survey.spec.labels) if name not in extents]
+    return extents | {name: _scan(survey.stage[name], hashes) for name in others}, hashes
 
 
 def summarise(
@@ -120,11 +128,30 @@ def _scan(column: StagedColumn, hashes: Bits) -> Extent:
     return Extent(missing, float(low), float(high))
 
 
+def _scan_numbers(stage: Stage, names: list[str], hashes: Bits) -> dict[str, Extent]:
+    """Do what `_scan` does, for many columns of numbers at a time."""
+    columns, weights = [stage[name] for name in names], _weights(len(names))
+    missing, (low, high) = np.zeros(len(names), int), np.full((2, len(names)), np.nan)
+    for index, start in enumerate(stage.locations.starts):
+        for part, piece in side_by_side(columns, index):
+            missing[part] += np.count_nonzero(np.isnan(piece), axis=1)
+            low[part] = np.fmin(low[part], np.fmin.reduce(piece, axis=1))
+            high[part] = np.fmax(high[part], np.fmax.reduce(piece, axis=1))
+            # A sum does not depend on how many columns a chunk's blocks have.
+            hashes[start : start + piece.shape[1]] += _row_bits(piece.T, weights[part])
+    return dict(zip(names, map(Extent, missing.tolist(), low.tolist(), high.tolist()), strict=True))
+
+
 def _bits(piece: Piece) -> Bits:
     if isinstance(piece, pl.Series):
         return piece.hash().to_numpy()
-    bits = piece.view(np.uint64)
-    if bits.ndim == 1:
-        return bits
-    weights = bits_between(0, 0, bits.shape[1]) | np.uint64(1)
+    return piece.view(np.uint64) if piece.ndim == 1 else _row_bits(piece, _weights(piece.shape[1]))
+
+
+def _weights(count: int) -> Bits:
+    return bits_between(0, 0, count) | np.uint64(1)
+
+
+def _row_bits(rows: Floats, weights: Bits) -> Bits:
+    bits = rows.view(np.uint64)
     return np.asarray((bits ^ bits >> _HALF) @ weights)

@@ -26,6 +26,7 @@ class FramePart:
     def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str, version: int) -> None:
         self._frame, self._name, self._version = frame, name, version
         stored = frame.collect_schema().names()
+        self._positions = {name: position for position, name in enumerate(stored)}
         self._stored = dict(zip(checked_names(stored, name), stored, strict=True))
         self._stored.pop("", None)
         if len(self._stored) < len(stored):
@@ -34,23 +35,26 @@ class FramePart:
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         stored = [self._stored[name] for name in columns]
-        positions = {name: i for i, name in enumerate(self._frame.collect_schema().names())}
         frame = self._frame.lazy()
         total = frame.select(pl.len()).collect().item()
-        if len(stored) < len(positions):
+        if len(stored) < len(self._positions):
             # By position, since polars takes names such as `^a$` and `*` for patterns.
-            frame = frame.select(pl.nth([positions[name] for name in stored]))
-        probe = frame.head(_PROBE_ROWS).collect()
+            frame = frame.select(pl.nth([self._positions[name] for name in stored]))
+        # A short file is read once, since the probe would read most of it.
+        held = isinstance(self._frame, pl.DataFrame) or total <= 2 * _PROBE_ROWS
+        whole = frame.collect() if held else None
+        probe = frame.head(_PROBE_ROWS).collect() if whole is None else whole.head(_PROBE_ROWS)
         budget = chunk_bytes(len(columns), self._version)
         size = max(int(budget * len(probe) // max(probe.estimated_size(), 1)), 1)
+        if whole is None and total <= size:
+            whole = frame.collect()
         pieces = (
-            frame.collect().iter_slices(size)
-            if isinstance(self._frame, pl.DataFrame) or total <= size
-            else frame.collect_batches(chunk_size=size)
+            frame.collect_batches(chunk_size=size) if whole is None else whole.iter_slices(size)
         )
         done = 0
         for piece in pieces:
-            piece = pl.DataFrame(dict(zip(columns, map(piece.get_column, stored), strict=True)))
+            piece = piece[stored]
+            piece.columns = list(columns)
             location = SourceLocation(self._name, "row", range(done + 1, done + len(piece) + 1))
             done += len(piece)
             yield Chunk(piece, location, done / max(total, 1))

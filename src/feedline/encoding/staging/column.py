@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
@@ -14,6 +14,7 @@ import polars as pl
 from feedline.encoding.cells.numbers import LARGEST, MarkEvidence
 from feedline.encoding.cells.spelling import (
     BadCell,
+    Floats,
     Mask,
     as_text,
     missing_spellings,
@@ -27,6 +28,9 @@ from feedline.encoding.staging.spool import Piece, PieceHandle, Spool
 from feedline.errors import DataError
 
 MAX_CELL_LENGTH = 10_000_000
+MANY_COLUMNS = 1000
+"""With more columns than this, the fixed cost of each counts, so numbers are handled in blocks."""
+_BLOCK_VALUES = 1 << 16
 _GLANCE = 32
 _SAMPLE = 1000
 _MANY_ROWS = 1000
@@ -93,11 +97,18 @@ class StagedColumn:
     def append(self, cells: pl.Series) -> None:
         """Add the cells of the next chunk that `locations` has."""
         start = self._locations.starts[len(self._handles)]
-        self.dtypes.add(cells.dtype)
-        piece = self._kept(cells, start, self._locations.separators[len(self._handles)])
+        self.dtypes.add(dtype := cells.dtype)
+        piece: Piece
+        if dtype.is_numeric() and self.keep in (Keep.VALUE, Keep.NUMBER):
+            self.spelled = False
+            piece = (cells if isinstance(dtype, pl.Float64) else cells.cast(pl.Float64)).to_numpy()
+        else:
+            piece = self._kept(
+                nameless(cells), start, self._locations.separators[len(self._handles)]
+            )
         self._handles.append(self._spool.put(piece))
-        self.ready &= isinstance(piece, np.ndarray) and not (np.abs(piece) > LARGEST).any()
-        if is_text(piece):
+        self.ready &= isinstance(piece, np.ndarray) and not np.count_nonzero(abs(piece) > LARGEST)
+        if not self.ready and is_text(piece):
             with self.blamed(start):
                 refuse(
                     text_of(piece).str.len_bytes() > MAX_CELL_LENGTH,
@@ -157,9 +168,7 @@ class StagedColumn:
         if is_date(cells.dtype) or holds_vectors(cells.dtype):
             return cells
         evidence = self.evidence[separator]
-        if cells.dtype.is_numeric():
-            numbers = cells.cast(pl.Float64)
-        elif (plain := _plain(cells, start, evidence)) is not None:
+        if (plain := _plain(cells, start, evidence)) is not None:
             numbers = plain
             if self.likely.get(separator, True):
                 self.likely[separator] = _narrowest(cells, evidence)
@@ -170,6 +179,14 @@ class StagedColumn:
             numbers = plain
         self.spelled = False
         return numbers.to_numpy()
+
+
+def side_by_side(columns: Sequence[StagedColumn], index: int) -> Iterator[tuple[slice, Floats]]:
+    """Yield one chunk of number columns as arrays `[columns, rows]`, each after its columns."""
+    step = max(_BLOCK_VALUES // len(columns[0][index]), 1)
+    for start in range(0, len(columns), step):
+        part = slice(start, start + step)
+        yield part, np.array([column[index] for column in columns[part]])
 
 
 def _narrowest(cells: pl.Series, evidence: MarkEvidence) -> pl.DataType | None:
@@ -222,8 +239,13 @@ def cleaned(cells: pl.Series, read: ReadSpec) -> pl.Series:
     return cells.cast(pl.Enum(distinct))
 
 
+def nameless(cells: pl.Series) -> pl.Series:
+    """polars takes a series' name for a pattern if it is like `*` or `^a$`."""
+    return cells.alias("cells")
+
+
 def is_date(dtype: pl.DataType) -> bool:
-    return dtype in (pl.Date, pl.Datetime)
+    return isinstance(dtype, (pl.Date, pl.Datetime))
 
 
 def is_text(piece: Piece) -> TypeGuard[pl.Series]:

@@ -36,6 +36,8 @@ def parse_number_columns(
     for column in columns:
         if not column.ready:
             _gather_evidence(column, separators)
+    # Typed numbers have no spelling to go by, and mostly need nothing.
+    columns = [c for c in columns if c.evidence or not c.ready or c.read.missing]
     for separator in dict.fromkeys(separators):
         proven = {mark for column in columns for mark in column.evidence[separator].proof}
         for column in columns:

@@ -13,7 +13,14 @@ from feedline.encoding.reading.chunk import Chunk, SourceLocations
 from feedline.encoding.reading.header import tidy_name
 from feedline.encoding.reading.source import SourceReader
 from feedline.encoding.spec import ReadSpec
-from feedline.encoding.staging.column import Keep, ProgressCallback, StagedColumn, is_text, text_of
+from feedline.encoding.staging.column import (
+    Keep,
+    ProgressCallback,
+    StagedColumn,
+    is_text,
+    nameless,
+    text_of,
+)
 from feedline.encoding.staging.spool import Spool
 from feedline.errors import DataError, suggest
 
@@ -107,14 +114,14 @@ class Stage:
                 self.locations.append(labelled.location)
                 cells = dict(zip(stored, labelled.frame, strict=True))
                 for name, column in columns.items():
-                    column.append(_nameless(cells[tidy_name(name)]))
+                    column.append(cells[tidy_name(name)])
             self._progress("Reading", int(chunk.done * _STEPS), _STEPS)
         self.columns |= columns
 
     def _labelled(self, chunk: Chunk, columns: Mapping[str, StagedColumn]) -> Chunk:
         kept: pl.Series | None = None
         for name in self._labels:
-            cells = _nameless(chunk.frame.get_column(tidy_name(name)))
+            cells = nameless(chunk.frame.get_column(tidy_name(name)))
             if not cells.dtype.is_numeric():
                 cells = without(as_text(cells), missing_spellings(self.read))
             present = (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_not_null()
@@ -127,7 +134,7 @@ class Stage:
     def _note_unlabelled(self, rows: pl.DataFrame, columns: Mapping[str, StagedColumn]) -> None:
         self.unlabelled += len(rows)
         for name, column in columns.items():
-            cells = _nameless(rows.get_column(tidy_name(name)))
+            cells = nameless(rows.get_column(tidy_name(name)))
             if cells.dtype not in (pl.String, pl.Categorical, pl.Enum) or not column.spelled:
                 continue
             cells = as_text(cells).fill_null("")
@@ -140,16 +147,11 @@ class Stage:
 def _in_plain_types(chunk: Chunk, carried: Collection[str]) -> Chunk:
     """Convert the rarer types. A duration or time that is only `carried` along stays one."""
     rare = pl.BaseExtension, pl.Duration, pl.Time
-    if not any(isinstance(dtype, rare) for dtype in chunk.frame.dtypes):
+    if not any(issubclass(kind, rare) for kind in set(map(type, chunk.frame.dtypes))):
         return chunk
-    columns = {cells.name: unwrapped(_nameless(cells)) for cells in chunk.frame}
+    columns = {cells.name: unwrapped(nameless(cells)) for cells in chunk.frame}
     plain = {name: c if name in carried else as_seconds(c) for name, c in columns.items()}
     return replace(chunk, frame=pl.DataFrame(plain))
-
-
-def _nameless(cells: pl.Series) -> pl.Series:
-    """polars takes a series' name for a pattern if it is like `*` or `^a$`."""
-    return cells.alias("cells")
 
 
 def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
