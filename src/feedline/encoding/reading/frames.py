@@ -11,6 +11,7 @@ from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.cells.typed import unwrapped
 from feedline.encoding.reading.chunk import Chunk, Likely, Omission, SourceLocation, chunk_bytes
 from feedline.encoding.reading.header import checked_names
+from feedline.encoding.reading.records import records_frame
 from feedline.errors import ArgumentError, DataError
 
 FRAME_NAME = "the data frame"
@@ -68,17 +69,19 @@ def open_arrow(path: Path, name: str, version: int) -> FramePart:
 
 
 def as_frame(data: Any) -> pl.DataFrame:
-    """Return a polars frame from one of polars, pandas or Arrow, or from a dict of columns."""
+    """Return a polars frame from one of polars, pandas or Arrow, a dict of columns, or records."""
     if isinstance(data, pl.DataFrame):
         return data
     if isinstance(data, pl.LazyFrame):
         return data.collect()
+    if isinstance(data, list | tuple):
+        return records_frame(data)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return _from_pandas(data)
     if not isinstance(data, dict) and not hasattr(data, "__arrow_c_stream__"):
         raise ArgumentError(
             f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
-            "or a data frame of polars, pandas or Arrow."
+            "a list of dicts, or a data frame of polars, pandas or Arrow."
         )
     try:
         return pl.DataFrame(data, strict=False)
