@@ -79,7 +79,9 @@ def _first(values: NDArray[Any]) -> NDArray[Any]:
 
 def _guesses(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
     """Return for each input and row, the label of the other row that is nearest in value."""
-    order = values.argsort(kind="stable")
+    # A stable sort takes six times as long. The row's number breaks ties instead, in the low bits
+    # that float32 leaves empty, so that the order is the same on every machine.
+    order = (values.view(np.int64) | np.arange(len(truth))).view(np.float64).argsort()
     gaps = np.diff(np.take_along_axis(values, order, 1), prepend=-np.inf, append=np.inf)
     nearest = np.arange(len(truth)) + np.where(gaps[:, :-1] <= gaps[:, 1:], -1, 1)
     guesses = np.empty(values.shape, truth.dtype)

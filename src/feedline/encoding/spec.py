@@ -124,6 +124,8 @@ class _ColumnSpec(Settings):
         return schema
 
     def _settings(self) -> list[str]:
+        if self.model_fields_set <= {"type"}:  # A wide table has thousands of these.
+            return []
         return [
             name
             for name, field in type(self).model_fields.items()

@@ -1,5 +1,6 @@
 """This module finds a data set in the cache, or encodes it once for all who ask."""
 
+import gc
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,8 @@ from feedline.encoding.splits import SPLITS
 from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
 from feedline.usercode import Code
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def prepare(
@@ -46,7 +50,8 @@ def prepare(
     spec, notices = with_folder_defaults(spec, source)
     digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)
     folder = location() / _key(digest, spec, code_digests(spec, code, report), seed, folds, meta)
-    with _writing(folder), gate(folder, lambda: report("Waiting for another process", 0, None)):
+    waiting = partial(report, "Waiting for another process", 0, None)
+    with _writing(folder), gate(folder, waiting), _collecting_seldom():
         built = entry.restore(folder, spec.path, code)
         cached = built is not None
         if built is None:
@@ -91,6 +96,18 @@ def _fresh(folder: Path) -> Iterator[None]:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Each column makes objects that last. Looking among them for cycles is a fifth of the work."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and _OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        if thresholds[0] != _OBJECTS_BETWEEN_COLLECTIONS:  # Or else another thread restores them.
+            gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The file `encoders.json` holds one fold's schema and encoders as plain data."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -58,12 +58,12 @@ class Saved:
             if (version := values["format"]) <= ENCODING_VERSION:
                 saved: Saved = _adapter(Saved).validate_python(values)
                 ReadSpec.model_validate(saved.read).under(version)
-                kinds = {name: fields["kind"] for name, fields in saved.encoders.items()}
+                kinds = {name: each["kind"] for name, each in saved.encoders.items()}
                 if kinds != {name: _kind(column) for name, column in saved.inputs.items()}:
                     raise ValueError("the inputs and the encoders differ")
                 encoders = {
-                    name: _adapter(column_type(saved.inputs[name].type)).validate_python(fields)
-                    for name, fields in saved.encoders.items()
+                    name: _adapter(column_type(saved.inputs[name].type)).validate_python(each)
+                    for name, each in saved.encoders.items()
                 }
                 return replace(saved, encoders=encoders)
         except (KeyError, TypeError, ValueError) as error:
@@ -83,10 +83,15 @@ def _fields(item: Any) -> dict[str, Any]:
     """Unlike `dataclasses.asdict`, this copies nothing, which shows with thousands of columns."""
     return {
         name: getattr(item, name)
-        for name, field in item.__dataclass_fields__.items()
-        if field.metadata != UNSAVED
-        if not (field.metadata == OPTIONAL and getattr(item, name) == field.default)
+        for name, optional, default in _saved_fields(item.__class__)
+        if not (optional and getattr(item, name) == default)
     }
+
+
+@cache
+def _saved_fields(kind: Any) -> list[tuple[str, bool, Any]]:
+    saved = [field for field in fields(kind) if field.metadata != UNSAVED]
+    return [(field.name, field.metadata == OPTIONAL, field.default) for field in saved]
 
 
 _adapter: Any = cache(TypeAdapter)
