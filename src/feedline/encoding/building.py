@@ -23,7 +23,7 @@ from feedline.encoding.profile import long_sequences, misspelled, profile, summa
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Fold, Input
 from feedline.encoding.spec import DataSpec
-from feedline.encoding.splits import split_rows
+from feedline.encoding.splits import Folds, split_rows
 from feedline.encoding.staging.column import MANY_COLUMNS, absent
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, Stage
@@ -62,7 +62,7 @@ def build(
     source: Any,
     code: Code,
     seed: int,
-    folds: int,
+    folds: Folds,
     meta: bool,
     progress: ProgressCallback,
 ) -> BuiltData:
@@ -77,7 +77,7 @@ def build(
         split = split_rows(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
-        extents, hashes = profiling.result()
+        folds, (extents, hashes) = split.folds, profiling.result()
         gapped = [name for name in found.inputs if extents[name].missing]
 
         encoded, fitted = [], []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -19,7 +20,10 @@ from feedline.errors import DataError, suggest
 from feedline.order import derive_seed
 
 SPLITS = ("train", "validation", "test")
+Folds = int | Literal["auto"]
 
+_AUTO_FOLDS = 5
+_MOST_ROWS_FOR_AUTO_FOLDS = 50_000
 _UNUSED, _TEST, _TRAIN, _VALIDATION = -3, -2, -1, 0
 _SPELLINGS = {
     **dict.fromkeys(("train", "training", "0"), _TRAIN),
@@ -51,7 +55,7 @@ def split_rows(
     targets: Mapping[str, LabelValues],
     *,
     seed: int,
-    folds: int,
+    folds: Folds,
     notice: Callable[[str], None],
 ) -> Split:
     """The test rows are drawn first, so they are the same for any number of folds."""
@@ -68,15 +72,26 @@ def split_rows(
 
     validation, test = spec.fractions()
     rows = np.count_nonzero(sides > _UNUSED)
-    for side, share in ((_TEST, test), (_VALIDATION, validation if folds == 1 else 0)):
+
+    def hold_out(side: int, share: float) -> None:
         if share and (pool := sides == _TRAIN).any():
             within = min(share * rows / np.count_nonzero(pool), 0.99)
             sides[pool] = np.where(sampler.hold_out(pool, within, side), side, _TRAIN)
-    if folds > 1:
+
+    hold_out(_TEST, test)
+    if folds == "auto":
+        suits = spec == SplitSpec() and rows <= _MOST_ROWS_FOR_AUTO_FOLDS
+        folds = (
+            1 if not suits or _lack_of_rows(targets, sides > _TEST, _AUTO_FOLDS) else _AUTO_FOLDS
+        )
+    if folds == 1:
+        hold_out(_VALIDATION, validation)
+    else:
         if spec.column and (sides == _VALIDATION).any():
             notice(f"The folds are drawn from the training and validation rows of {spec.column!r}.")
         pool = sides > _TEST
-        _require_rows_for_folds(targets, pool, folds)
+        if lack := _lack_of_rows(targets, pool, folds):
+            raise DataError(lack)
         sides[pool] = sampler.assign_folds(pool, folds)
     split = Split(sides, folds)
     _require_both_sides(split, stage, spec)
@@ -185,9 +200,10 @@ def _require_whole_groups(column: StagedColumn, groups: Codes, sides: Codes) -> 
         )
 
 
-def _require_rows_for_folds(targets: Mapping[str, LabelValues], pool: Mask, folds: int) -> None:
+def _lack_of_rows(targets: Mapping[str, LabelValues], pool: Mask, folds: int) -> str | None:
+    """Return why the rows do not allow that many folds, if they do not."""
     if (rows := np.count_nonzero(pool)) < folds:
-        raise DataError(
+        return (
             f"search.folds is {folds}, but there are only {rows} row(s) outside the test rows. "
             "Use fewer folds."
         )
@@ -197,11 +213,12 @@ def _require_rows_for_folds(targets: Mapping[str, LabelValues], pool: Mask, fold
                 target.indices[pool & target.present], minlength=len(target.classes)
             )
             if sizes.min() < folds:
-                raise DataError(
+                return (
                     f"search.folds is {folds}, but the class {target.classes[sizes.argmin()]!r} of "
                     f"{name!r} has only {sizes.min()} row(s) outside the test rows, and each fold "
                     "needs one. Use fewer folds, or merge or remove the class."
                 )
+    return None
 
 
 def _require_both_sides(split: Split, stage: Stage, spec: SplitSpec) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from feedline.encoding.schema import Fold
 from feedline.errors import ExperimentError, FeedlineError, suggest
-from feedline.experiment.fusing import fusing_obstacle, largest_group, models_per_trial
+from feedline.experiment.fusing import fusing_obstacle, largest_group
 from feedline.experiment.jobs import Checked
 from feedline.experiment.request import Request
 from feedline.experiment.trials import config_for, derived_settings
@@ -126,14 +126,17 @@ def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     from feedline.loading.distributed import DistributedContext
     from feedline.search.engines.inline import in_foreground
     from feedline.training.fused.gain import gain
+    from feedline.training.fused.group import batches_its_folds
     from feedline.training.fused.stack import why_not_fusable
 
     experiment, fuse = request.experiment, request.experiment.search.fuse
     derived = derived_settings(experiment, len(folds[0].train))
-    config, trials = largest_group(experiment, derived)
-    models = trials * models_per_trial(experiment)
+    config, trials = largest_group(experiment, derived, len(folds))
+    models = trials * len(folds) * experiment.search.repeats
+    if trials == 1 and batches_its_folds(config, len(folds), experiment.resources.workers):
+        return None
     if models == 1 or experiment.resources.workers > 1:
-        return fusing_obstacle(experiment, derived)
+        return fusing_obstacle(experiment, derived, len(folds))
     with in_foreground(experiment.resources) as device:
         try:
             times = gain(config, models, folds[0], request.code, DistributedContext(device))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from feedline.experiment.fusing import models_per_trial
 from feedline.experiment.jobs import Chosen
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.trials import config_of
@@ -54,7 +53,7 @@ def candidates(study: Study, manifest: Manifest) -> list[TrialRecord]:
 def trained(study: Study, manifest: Manifest, number: int, share: float = 1.0) -> TrainedTrial:
     """Read a complete trial's weights from the run folder."""
     record = study.trials[number]
-    weights = study.folder.weights(record, models_per_trial(manifest.experiment))
+    weights = study.folder.weights(record, manifest.models_per_trial)
     return TrainedTrial(config_of(record, manifest), weights, share)
 
 

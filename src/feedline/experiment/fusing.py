@@ -20,25 +20,24 @@ def kind_of(config: TrialConfig) -> str:
     return repr(config.model_copy(update={"number": 0, "optimizer": shared}))
 
 
-def models_per_trial(experiment: Experiment) -> int:
-    return experiment.search.folds * experiment.search.repeats
-
-
-def lookahead(experiment: Experiment, jobs: int) -> int:
+def lookahead(experiment: Experiment, folds: int, jobs: int) -> int:
     """How many trials to propose before they run, so as to find those of one kind."""
     if experiment.search.sampler != "tpe":
         return _MOST_PROPOSALS
     # TPE learns only from trials that have ended, so it gets two rounds at least.
-    return min(math.ceil(experiment.trial_count / (2 * jobs)), group_size(experiment, math.inf, 1))
+    most = group_size(experiment, folds, math.inf, 1)
+    return min(math.ceil(experiment.trial_count / (2 * jobs)), most)
 
 
-def group_size(experiment: Experiment, waiting: float, idle_workers: int) -> int:
+def group_size(experiment: Experiment, folds: int, waiting: float, idle_workers: int) -> int:
     """The trials of the next job, such that no worker is left without."""
-    most = max(MOST_MODELS // models_per_trial(experiment), 1)
+    most = max(MOST_MODELS // (folds * experiment.search.repeats), 1)
     return math.ceil(min(waiting / max(idle_workers, 1), most))
 
 
-def largest_group(experiment: Experiment, derived: Mapping[str, int]) -> tuple[TrialConfig, int]:
+def largest_group(
+    experiment: Experiment, derived: Mapping[str, int], folds: int
+) -> tuple[TrialConfig, int]:
     """A typical trial of the commonest kind, and how many of those a job would hold."""
     space = experiment.space
     draw = space.grid_point if experiment.search.sampler == "grid" else space.random_point
@@ -46,16 +45,16 @@ def largest_group(experiment: Experiment, derived: Mapping[str, int]) -> tuple[T
     configs = [config_for(experiment, derived, draw(number), number) for number in numbers]
     kinds = [kind_of(config) for config in configs]
     kind, count = Counter(kinds).most_common(1)[0]
-    return configs[kinds.index(kind)], group_size(experiment, count, 1)
+    return configs[kinds.index(kind)], group_size(experiment, folds, count, 1)
 
 
-def fusing_obstacle(experiment: Experiment, derived: Mapping[str, int]) -> str | None:
+def fusing_obstacle(experiment: Experiment, derived: Mapping[str, int], folds: int) -> str | None:
     """Why `search.fuse` will have no effect, as far as the experiment shows it."""
     if not experiment.search.fuse:
         return None
     if experiment.resources.workers > 1:
         return "search.fuse: the trials run unfused, since each has several resources.workers."
-    if largest_group(experiment, derived)[1] * models_per_trial(experiment) == 1:
+    if largest_group(experiment, derived, folds)[1] * folds * experiment.search.repeats == 1:
         return (
             "search.fuse: the trials run unfused, since no two differ in lr and weight_decay "
             "alone. Make the other ranges constants or choices."

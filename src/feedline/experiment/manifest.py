@@ -35,6 +35,14 @@ class Manifest:
     versions: dict[str, str]
     created: str
 
+    @property
+    def folds(self) -> int:
+        return int(self.summary["folds"])
+
+    @property
+    def models_per_trial(self) -> int:
+        return self.folds * self.experiment.search.repeats
+
     @classmethod
     def read(cls, folder: RunFolder) -> "Manifest":
         def from_values(values: dict[str, Any]) -> Manifest:

@@ -39,7 +39,7 @@ class Predictor:
                 f"To go on with it: feedline tune {folder.path}"
             )
         code = stored_code(folder, manifest, model, encoders)
-        folds = manifest.experiment.search.folds
+        folds = manifest.folds
         self.encoders = [Encoders.load(folder.encoders / str(fold), code) for fold in range(folds)]
         shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
         trials = [trained(results.study, manifest, *member) for member in shares.items()]

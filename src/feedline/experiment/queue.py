@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from feedline.experiment.fusing import group_size, kind_of, lookahead, models_per_trial
+from feedline.experiment.fusing import group_size, kind_of, lookahead
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.trials import config_of
 from feedline.search.events import Event, Restarted
@@ -44,7 +44,8 @@ class TableQueue(TrialQueue):
         # TPE's round was proposed for one worker. The others get rounds of their own.
         unproposed = len(self.study.trials) < self.trial_count
         idle = 1 if unproposed else self._jobs - running_jobs
-        group = [first, *alike][: group_size(self._experiment, 1 + len(alike), idle)]
+        size = group_size(self._experiment, self._manifest.folds, 1 + len(alike), idle)
+        group = [first, *alike][:size]
         if not is_fused(first) and self._is_alone(first):
             self._decide(group, fused=False)
             return group
@@ -70,7 +71,8 @@ class TableQueue(TrialQueue):
     def _refill(self, running_jobs: int) -> None:
         search = self._experiment.search
         one_by_one = not self._fuse or (self._unfusable and search.sampler == "tpe")
-        self.propose(1 if one_by_one else lookahead(self._experiment, self._jobs))
+        ahead = lookahead(self._experiment, self._manifest.folds, self._jobs)
+        self.propose(1 if one_by_one else ahead)
         if self._fuse:
             self._kind_sizes.update(map(self._kind, self.waiting))
         best, control = self.study.best, self.study.control
@@ -89,7 +91,7 @@ class TableQueue(TrialQueue):
 
     def _is_alone(self, record: TrialRecord) -> bool:
         """Whether it has nothing to fuse with. Fusing changes dropout, so `jobs` has no say."""
-        if models_per_trial(self._experiment) > 1:
+        if self._manifest.models_per_trial > 1:
             return False
         return record.control or self._kind_sizes[self._kind(record)] == 1
 

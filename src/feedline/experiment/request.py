@@ -13,7 +13,7 @@ from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment, load, parse
 from feedline.search.folder import RunFolder, default_folder
 from feedline.search.snapshot import NO_FILE, reference_to
-from feedline.usercode import Code, file_of
+from feedline.usercode import Code, file_of, is_reference
 
 if TYPE_CHECKING:
     from feedline.encoding.cache import Prepared
@@ -32,6 +32,8 @@ class Request:
     line_of: Callable[[str], int | None] = lambda key: None
     resumes: RunFolder | None = None
     """The run that has begun, whose data is encoded by the rules that it began with."""
+    as_version_1: Experiment | None = None
+    """The experiment as version 1 reads it, which differs if it states little but its data."""
 
     @classmethod
     def of(cls, experiment: Source, *, data: Any = None, model: Any = None) -> "Request":
@@ -52,7 +54,8 @@ class Request:
             source = _source(data, settings.data.path, Path.cwd())
             stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
             out = default_folder("-".join([*stem, *settings.data.labels]))
-            return cls(settings, source, Code(Path.cwd(), objects=objects), out)
+            older = parse(named, model=reference, bare=1)
+            return cls(settings, source, Code(Path.cwd(), objects=objects), out, as_version_1=older)
 
         path = Path(experiment)
         if (folder := RunFolder(path)).exists():
@@ -61,7 +64,8 @@ class Request:
         base = loaded.path.parent
         source = _source(data, loaded.experiment.data.path, base)
         code = Code(base, objects=objects)
-        return cls(loaded.experiment, source, code, default_folder(path.stem), path, loaded.line_of)
+        out, older = default_folder(path.stem), load(path, model=reference, bare=1).experiment
+        return cls(loaded.experiment, source, code, out, path, loaded.line_of, as_version_1=older)
 
     @classmethod
     def stored(
@@ -81,7 +85,14 @@ class Request:
         return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
     def with_overrides(self, **overrides: Any) -> "Request":
-        return replace(self, experiment=self.experiment.with_overrides(**overrides))
+        older = self.as_version_1 and self.as_version_1.with_overrides(**overrides)
+        experiment = self.experiment.with_overrides(**overrides)
+        return replace(self, experiment=experiment, as_version_1=older)
+
+    def with_defaults_of(self, version: int) -> "Request":
+        """Return the request as it was meant when a run of that version began."""
+        older = self.as_version_1
+        return replace(self, experiment=older) if older and version == 1 else self
 
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
         """Encode the data, or find it in the cache."""
@@ -115,8 +126,9 @@ def stored_code(
             f"The model of {folder.path} is the class {name} from a notebook or a script, which "
             f"a run folder cannot hold. Open it in Python: fl.Run(path, model={name})."
         )
-    if model is not None and reference is None:
-        raise ArgumentError(f"{folder.path} was tuned with the built-in mlp. Leave model= out.")
+    if model is not None and not is_reference(reference):
+        name = reference or "mlp"
+        raise ArgumentError(f"{folder.path} was tuned with the built-in {name}. Leave model= out.")
     objects = {reference: model} if reference and model is not None else {}
     objects |= by_reference(encoders)
     needed = [ref for ref in manifest.experiment.data.references() if file_of(ref) == NO_FILE]

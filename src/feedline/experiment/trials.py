@@ -6,21 +6,18 @@ from typing import Any
 
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment
+from feedline.experiment.settings.defaults import default_batch_size, default_epochs
 from feedline.search.spaces import Point
 from feedline.search.study import TrialRecord
 from feedline.training.config import TrialConfig
 
 
 def derived_settings(experiment: Experiment, training_rows: int) -> dict[str, int]:
-    """Choose the batch size and the epochs for an experiment that gives none.
-
-    An epoch gets about a hundred steps and a trial a few thousand, which is what a small model
-    needs whether the table has hundreds of rows or millions.
-    """
-    batch_size = min(max(2 ** round(math.log2(training_rows / 100)), 32), 512)
-    train = experiment.space.corner_points()[0].values["train"]
+    """Choose the batch size and the epochs for an experiment that gives none."""
+    model, train = experiment.model.reference, experiment.space.corner_points()[0].values["train"]
+    batch_size = default_batch_size(model, training_rows)
     typical = (train["batch_size"] or batch_size) * train["accumulate"]
-    epochs = min(max(math.ceil(2000 / math.ceil(training_rows / typical)), 5), 40)
+    epochs = default_epochs(model, math.ceil(training_rows / typical))
     return {"batch_size": batch_size, "epochs": epochs}
 
 

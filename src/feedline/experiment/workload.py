@@ -15,7 +15,7 @@ from feedline.experiment.ensembling import (
     choose_ensemble,
     trained,
 )
-from feedline.experiment.fusing import fusing_obstacle, models_per_trial
+from feedline.experiment.fusing import fusing_obstacle
 from feedline.experiment.jobs import TableJob, Tested
 from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
 from feedline.experiment.queue import TableQueue, is_fused
@@ -55,7 +55,8 @@ class TableWorkload:
             snapshot = take_snapshot(self._request.code, self.settings.references())
             folder.write({folder.code / name: source for name, source in snapshot.files.items()})
         else:
-            self._request = replace(self._request, resumes=folder)
+            request = self._request.with_defaults_of(self._stored.experiment.version)
+            self._request, self.settings = replace(request, resumes=folder), request.experiment
         places = self._stored.places if self._stored else snapshot.places
         # Workers run the folder's copy of the code, which no edit during the sweep changes.
         self._code = Code(folder.code, places, self._request.code.objects)
@@ -75,14 +76,14 @@ class TableWorkload:
         else:
             self._manifest = self._resume(self._stored, prepared, study)
             needed = candidates(study, self._manifest)
-            retrain_if_damaged(study, models_per_trial(self.settings), observer, needed)
+            retrain_if_damaged(study, self._manifest.models_per_trial, observer, needed)
         self.settings = self._manifest.experiment
         if self._manifest != self._stored:
             self._manifest.write(self._folder)
         return TableResults(study, self.settings, self._manifest)
 
     def queue(self, study: Study, jobs: int, observer: Observer) -> TableQueue:
-        if obstacle := fusing_obstacle(self.settings, self._manifest.derived):
+        if obstacle := fusing_obstacle(self.settings, self._manifest.derived, len(self._folds)):
             observer.warn(obstacle)
         return TableQueue(self._manifest, study, jobs, observer)
 

@@ -19,7 +19,7 @@ from feedline.search.settings.sections import (
     SearchSpec,
     Settings,
 )
-from feedline.search.settings.validation import VERSION, given, mapping_at, overridden, validate
+from feedline.search.settings.validation import given, mapping_at, overridden, validate
 from feedline.search.spaces import SearchSpace
 from feedline.usercode import is_reference
 
@@ -42,7 +42,7 @@ class FunctionSearchSpec(SearchSpec):
 class FunctionExperiment(Settings):
     """A sweep of your own training function."""
 
-    version: int = Field(VERSION, ge=1, le=VERSION, strict=True)
+    version: int = Field(1, ge=1, le=Settings.newest_version, strict=True)
     """The version of this file's format."""
     seed: int = Field(0, ge=0, lt=2**63, strict=True)
     """Decides the random parameters, and each trial's seed."""

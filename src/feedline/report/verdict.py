@@ -142,8 +142,7 @@ def _against_control(results: TableResults, score: Score, subject: str) -> Check
 def _over_folds(results: TableResults, score: Score, subject: str) -> Check | None:
     if score.spread is None or score.validation is None or score.baseline is None:
         return None
-    search = results.manifest.experiment.search
-    counts = {"fold": search.folds, "seed": search.repeats}
+    counts = {"fold": results.manifest.folds, "seed": results.manifest.experiment.search.repeats}
     over = " and ".join(counted(count, noun) for noun, count in counts.items() if count > 1)
     detail = f"Validation {subject} has a standard deviation of {number(score.spread)}"
     if _lead(score, score.validation, score.baseline) > 2 * score.spread:

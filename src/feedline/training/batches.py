@@ -179,6 +179,15 @@ class EvaluationBatches:
             yield _batch(stored, self._wiring, self.loader.current.weight)
 
 
+def sampled_matrix(pipeline: BatchPipeline, table: Table) -> Tensor:
+    """Return the input matrix of some random rows, on the CPU and the same on every rank."""
+    alone = replace(pipeline, dist=DistributedContext(torch.device("cpu")))
+    rows = max(min(_ROWS_AT_ONCE, 8 * _VALUES_AT_ONCE // pipeline.schema.in_features), 256)
+    stored = next(iter(alone.loader(table, rows, training=True, seed=0)))
+    (matrix,) = pipeline.wiring.arguments(stored).values()
+    return matrix
+
+
 def _resident(table: Table, dist: DistributedContext) -> bool:
     """Keep the table on the GPU, if the tables of all folds leave most of it to the model."""
     if dist.device.type != "cuda":

@@ -16,6 +16,9 @@ from feedline.search.settings.sections import Count, ScalarOr, Settings, name_of
 if TYPE_CHECKING:
     from feedline.encoding.schema import Fold
 
+TABULAR = "tabular"
+"""The name of the default model."""
+
 _Amount = Annotated[float, Field(ge=0)]
 _NonEmpty = Annotated[str, Field(min_length=1)]
 _LabelKey = Annotated[str, *name_of("label")]
@@ -101,7 +104,7 @@ class TrialConfig(TrainConfig):
     number: int = 0
     seed: int = 0
     model: str | None = None
-    """The model's `file.py:Class`, or None for the built-in mlp."""
+    """The model's `file.py:Class`, `TABULAR`, or None for the built-in mlp."""
     params: Mapping[str, Any] = {}
     metric: str = "val_loss"
     mode: Mode = "min"
@@ -110,8 +113,13 @@ class TrialConfig(TrainConfig):
     """The control trains on labels that belong to other rows."""
 
     def steps_per_epoch(self, rows: int, workers: int) -> int:
-        """The steps over `rows`. A last one that leaves a worker under two rows is skipped."""
+        """The steps over `rows`. A last one that leaves a worker under two rows is skipped.
+
+        The default model skips any short one, so that the batches of all its folds are alike.
+        """
         full, rest = divmod(rows, self.batch_size * self.accumulate)
+        if full and self.model == TABULAR:
+            return full
         return full + 1 if rest >= 2 * workers else full
 
     def fewest_steps(self, folds: Sequence["Fold"], workers: int) -> int:

@@ -87,7 +87,7 @@ def load_ensemble(
         for member, content in zip(trial.config.members(len(schemas)), trial.weights, strict=True):
             # The weights lack what a constructor draws into a plain attribute, so it draws again.
             with borrowed_generators(device), _explained():
-                network = Network(trial.config, schemas[member[0]], code, dist, member)
+                network = Network(trial.config, schemas[member[0]], code, dist, member, schemas)
             _load(network, content)
             members.append(Member(network, member[0], trial.share / len(trial.weights)))
     return Ensemble(members)

@@ -14,12 +14,13 @@ from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Metrics
 from feedline.training.accumulation import micro_batches, partial_terms
-from feedline.training.batches import Batch, TrainingBatches
+from feedline.training.batches import Batch, TrainingBatches, sampled_matrix
 from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
 from feedline.training.optimizers import build_optimizer, optimizer_step
 from feedline.training.position import StepCounter
 from feedline.training.scores import score
+from feedline.training.tabular import Tabular
 from feedline.usercode import Code
 
 _STEPS_BETWEEN_DIVERGENCE_CHECKS = 256
@@ -42,7 +43,10 @@ class Learner:
     ) -> None:
         fold = folds[member[0]]
         self.config, self.fold, self.dist = config, fold, dist
-        self.network = network = Network(config, fold.schema, code, dist, member)
+        schemas = [each.schema for each in folds]
+        self.network = network = Network(config, fold.schema, code, dist, member, schemas)
+        if isinstance(network.model, Tabular) and network.model.numbers:
+            network.model.fit(sampled_matrix(network.pipeline, fold.train))
         self.batches = TrainingBatches(network.pipeline, config, fold.train, repeat=member[1])
         self.validation = network.batches(fold.validation)
         if any(map(nn.parameter.is_lazy, network.model.state_dict(keep_vars=True).values())):

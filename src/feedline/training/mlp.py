@@ -1,4 +1,4 @@
-"""The built-in model."""
+"""The plain built-in model, and the parts that the default one shares with it."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ class MLP(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        sizes = [in_features, *_hidden_sizes(width, depth)]
+        sizes = [in_features, *hidden_sizes(width, depth)]
         self.hidden = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         self.output = nn.Linear(sizes[-1], out_features)
         self.dropout = dropout
@@ -34,26 +34,30 @@ class MLP(nn.Module):
         for layer in self.hidden:
             features = layer(features).relu_()
             if self.dropout and self.training:
-                features = _dropout(features, self.dropout)
+                features = apply_dropout(features, self.dropout)
         logits: Tensor = self.output(features)
         return logits
 
 
-def _dropout(values: Tensor, probability: float) -> Tensor:
+def apply_dropout(values: Tensor, probability: float, stacked: bool = False) -> Tensor:
     """Apply dropout, making four decisions of each random draw.
 
     On a CPU, torch's own draws a double for each value, which can cost more than the layer.
+    If `stacked`, the first dimension holds members, which all get the same draws.
     """
+    shape = values.shape[-2:] if stacked else values.shape
     if values.device.type != "cpu":
+        if stacked:
+            return values * nn.functional.dropout(values.new_ones(shape), probability)
         return nn.functional.dropout(values, probability)
-    count, dropped = values.numel(), min(round(probability * 2**16), 2**16 - 1)
+    count, dropped = shape.numel(), min(round(probability * 2**16), 2**16 - 1)
     words = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None)
     kept = words.numpy().view(np.uint16)[:count] >= dropped
     factors = torch.from_numpy(kept * np.float32(2**16 / (2**16 - dropped)))
-    return values * factors.view(values.shape)
+    return values * factors.view(shape)
 
 
-def _hidden_sizes(width: int | Sequence[int], depth: int | None) -> list[int]:
+def hidden_sizes(width: int | Sequence[int], depth: int | None) -> list[int]:
     if not isinstance(width, list | tuple):
         sizes = [width] * (2 if depth is None else depth)
     elif depth is None or depth == len(width):

@@ -1,7 +1,7 @@
 """The model contract: how a model is built, what its `forward` gets, and what it must return."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from feedline.encoding.schema import Input, Label, Schema
 from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.generators import borrowed_generators, seed_generators
-from feedline.training.config import TrialConfig
+from feedline.training.config import TABULAR, TrialConfig
 from feedline.training.mlp import MLP
+from feedline.training.tabular import Tabular
 from feedline.usercode import Code, signature_of
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -43,17 +44,24 @@ def load_isolated(code: Code, reference: str) -> Any:
 
 
 def _factory(config: TrialConfig, code: Code) -> Any:
+    if config.model == TABULAR:
+        return Tabular
     return load_isolated(code, config.model) if config.model else MLP
 
 
 def takes_in_features(config: TrialConfig, code: Code) -> bool:
-    """Return whether the model is built for the input matrix, as the built-in one is."""
-    return "in_features" in signature_of(_factory(config, code)).parameters
+    """Return whether the model is built for the input matrix, as the built-in ones are."""
+    factory = _factory(config, code)
+    return factory is Tabular or "in_features" in signature_of(factory).parameters
 
 
-def build_model(config: TrialConfig, schema: Schema, code: Code) -> nn.Module:
+def build_model(
+    config: TrialConfig, schema: Schema, code: Code, folds: Sequence[Schema] = ()
+) -> nn.Module:
     """Build a new model, whose initial weights come from torch's global generator."""
     factory = _factory(config, code)
+    if factory is Tabular:
+        return Tabular(schema, folds, **config.params)
     name = "the built-in mlp" if factory is MLP else getattr(factory, "__name__", repr(factory))
     if isinstance(factory, nn.Module) or not callable(factory):
         raise ModelError(

@@ -1,7 +1,8 @@
 """A model together with all that is needed to feed it and to read its outputs."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,10 @@ class Evaluation:
 
 
 class Network:
-    """Builds a model. For one `member`, a fold and repeat, it makes the same draws every time."""
+    """Builds a model. For one `member`, a fold and repeat, it makes the same draws every time.
+
+    `folds` has the schemas of all folds, for which the default model takes the same shapes.
+    """
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class Network:
         code: Code,
         dist: DistributedContext,
         member: tuple[int, int] | None = None,
+        folds: Sequence[Schema] = (),
     ) -> None:
         if member is not None:
             seed_generators(
@@ -50,7 +55,9 @@ class Network:
             )
         self.config, self.schema, self.dist = config, schema, dist
         augmentation = Augmentation(config.augment, schema, code)
-        self.model = build_model(config, augmentation.schema, code).to(dist.device)
+        if augmentation.steps:
+            folds = [Augmentation(config.augment, each, code).schema for each in folds]
+        self.model = build_model(config, augmentation.schema, code, folds).to(dist.device)
         flat = takes_in_features(config, code)
         self.wiring = Wiring.of(self.model, augmentation.schema, flat=flat)
         self.pipeline = BatchPipeline(schema, augmentation, self.wiring, dist)
@@ -61,17 +68,25 @@ class Network:
         model = self.model if model is None else model
         if self.config.precision == "float32":
             return self.wiring.call(model, batch.arguments)
-        with torch.autocast(self.dist.device.type, torch.bfloat16):
+        with self.precision():
             output = self.wiring.call(model, batch.arguments)
         if isinstance(output, dict):
             return {key: _widened(value) for key, value in output.items()}
         return _widened(output)
 
+    def precision(self) -> AbstractContextManager[Any]:
+        """Return the context in which the model runs at the trial's precision."""
+        if self.config.precision == "float32":
+            return nullcontext()
+        return torch.autocast(self.dist.device.type, torch.bfloat16)
+
     def batches(self, table: Table) -> EvaluationBatches:
         return EvaluationBatches(self.pipeline, self.config, table)
 
     def assess(self, batch: Batch) -> Assessment:
-        output = self.forward(batch)
+        return self.assess_output(self.forward(batch), batch)
+
+    def assess_output(self, output: Any, batch: Batch) -> Assessment:
         terms = self.objective.terms(output, batch) if batch.labels else {}
         return self.objective.predictions(output, batch.rows), terms
 

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from feedline.encoding.schema import Fold
 from feedline.errors import RunError
@@ -12,7 +13,7 @@ from feedline.search.timer import CheckpointTimer
 from feedline.search.workload import digest_of, require_journalled
 from feedline.training.config import TrialConfig
 from feedline.training.diagnosis.probe import explain_failure
-from feedline.training.fused.group import FusedTrials
+from feedline.training.fused.group import FusedTrials, batches_its_folds
 from feedline.training.fused.stack import why_not_fusable
 from feedline.training.group import SingleTrial, TrialGroup
 from feedline.training.learner import Diverged
@@ -46,7 +47,8 @@ def run_trials(
                 if histories is not None:
                     reports, digest = len(saved.history), digest_of(saved.history)
                     require_journalled(reports, digest, histories[config.number])
-                if FusedTrials.wrote(saved.restored) != fuse:
+                stacked = fuse or batches_its_folds(config, len(folds), dist.world_size)
+                if FusedTrials.wrote(saved.restored) != stacked:
                     raise RunError("it and the journal disagree on whether the trial is fused")
                 trial = saved
             except RunError as error:
@@ -64,7 +66,7 @@ def run_trials(
                 states = [trial.restored for trial in trials] if state else []
                 group = FusedTrials([trial.config for trial in trials], folds, code, dist, states)
             else:
-                group = SingleTrial(config, folds, code, dist, state)
+                group = group_of_one(config, folds, code, dist, state)
             yield from advance(group, trials, dist, timer)
         except Diverged as error:
             yield [diverged(config.number, error)]
@@ -79,6 +81,14 @@ def run_trials(
                 yield [failure(error, config, folds[0], code, dist)]
         if dist.any(timer.stopping()):
             return
+
+
+def group_of_one(
+    config: TrialConfig, folds: Sequence[Fold], code: Code, dist: DistributedContext, state: Any
+) -> TrialGroup:
+    if batches_its_folds(config, len(folds), dist.world_size):
+        return FusedTrials([config], folds, code, dist, [state] if state else [])
+    return SingleTrial(config, folds, code, dist, state)
 
 
 def failure(

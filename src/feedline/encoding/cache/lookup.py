@@ -23,7 +23,7 @@ from feedline.encoding.cache.upkeep import location
 from feedline.encoding.reading.frames import as_frame
 from feedline.encoding.reading.image_folder import with_folder_defaults
 from feedline.encoding.spec import DataSpec
-from feedline.encoding.splits import SPLITS
+from feedline.encoding.splits import SPLITS, Folds
 from feedline.encoding.staging.stage import ProgressCallback, silent
 from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
 from feedline.usercode import Code
@@ -37,7 +37,7 @@ def prepare(
     source: Any,
     code: Code,
     seed: int = 0,
-    folds: int = 1,
+    folds: Folds = 1,
     progress: ProgressCallback | None = None,
     meta: bool = False,
 ) -> Prepared:
@@ -80,7 +80,9 @@ def prepare(
     return Prepared(**vars(built), source_digest=digest, fingerprint=fingerprint, cached=cached)
 
 
-def _key(digest: str, spec: DataSpec, sources: list[Any], seed: int, folds: int, meta: bool) -> str:
+def _key(
+    digest: str, spec: DataSpec, sources: list[Any], seed: int, folds: Folds, meta: bool
+) -> str:
     settings = spec.model_dump(mode="json", exclude={"path"})
     parts = [entry.FORMAT_VERSION, spec.read.version, digest, settings, sources, seed, folds, meta]
     return xxh3_128_hexdigest(json.dumps(parts).encode())

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, ValidationError
 
 from feedline.encoding.spec import DataSpec
+from feedline.experiment.settings.defaults import is_bare, section_defaults
 from feedline.experiment.settings.sections import (
-    MlpParams,
+    BUILT_IN_PARAMS,
     ModelSpec,
     TableSearchSpec,
+    TabularParams,
     TrainSection,
     metric_mistakes,
 )
@@ -24,23 +26,24 @@ from feedline.search.settings.mistakes import KeyPath
 from feedline.search.settings.schema import schema_of
 from feedline.search.settings.searchable import Searchable
 from feedline.search.settings.sections import FREE_TO_CHANGE, ResourcesSpec, Settings
-from feedline.search.settings.validation import VERSION, given, mapping_at, overridden, validate
+from feedline.search.settings.validation import given, mapping_at, overridden, validate
 from feedline.search.spaces import SearchSpace, entries, options_of
-from feedline.training.config import TrainConfig
+from feedline.training.config import TABULAR, TrainConfig
 from feedline.training.metrics import metric_modes
 from feedline.usercode import is_reference
 
 _PARAMS = Searchable(("model", "params"), passed_to="the model")
 _TRAIN = Searchable(("train",), TrainConfig)
-_HOMES = dict.fromkeys(MlpParams.model_fields, "model.params")
+_HOMES = dict.fromkeys(TabularParams.model_fields, "model.params")
 _HOMES |= dict.fromkeys(["lr", "weight_decay"], "train.optimizer")
 
 
 class Experiment(Settings):
     """A feedline experiment: the data, the model, how it trains and what is searched."""
 
-    version: int = Field(VERSION, ge=1, le=VERSION, strict=True)
-    """The version of this file's format."""
+    newest_version: ClassVar[int] = 2
+    version: int = Field(1, ge=1, le=newest_version, strict=True)
+    """The version of this file's format. The default model is mlp in 1, and tabular in 2."""
     seed: int = Field(0, ge=0, lt=2**63, strict=True)
     """Decides the split, the order of rows, the initial weights and the random parameters."""
     data: DataSpec
@@ -85,7 +88,10 @@ class Experiment(Settings):
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON values that `parse` takes back, with the defaults, lest they drift."""
-        return self.model_dump(mode="json", by_alias=True)
+        values = self.model_dump(mode="json", by_alias=True)
+        if self.version > 1:
+            values["model"]["class"] = self.model.reference or "mlp"
+        return values
 
     def with_overrides(
         self, *, epochs: int | None = None, seed: int | None = None, **search: Any
@@ -101,13 +107,14 @@ def _references_in(value: object) -> Iterator[str]:
         yield from _references_in(item)
 
 
-def parse(mapping: Mapping[str, Any], *, model: str | None = None) -> Experiment:
+def parse(mapping: Mapping[str, Any], *, model: str | None = None, bare: int = 2) -> Experiment:
     """Return the experiment that `mapping` describes. One ExperimentError lists all its mistakes.
 
     `model`, a `file.py:name`, takes the place of `model.class`. Give it for a class that comes
-    from Python, whose parameters would otherwise be taken for the built-in mlp's.
+    from Python, whose parameters would otherwise be taken for a built-in model's. `bare` is the
+    version of an experiment with nothing but data, a seed and a trial count.
     """
-    return _checked(from_python(mapping, _keeps_spelling), model)
+    return _checked(from_python(mapping, _keeps_spelling), model, bare)
 
 
 @dataclass(frozen=True)
@@ -119,14 +126,14 @@ class Loaded:
     """Gives the line of a dotted key, as `Document.line_of` does."""
 
 
-def load(path: str | PathLike[str], *, model: str | None = None) -> Loaded:
+def load(path: str | PathLike[str], *, model: str | None = None, bare: int = 2) -> Loaded:
     """Read a YAML or JSON experiment. One ExperimentError lists all its mistakes, with their lines.
 
-    `model` is as for `parse`.
+    `model` and `bare` are as for `parse`.
     """
     advice = "If it holds the data, name it under data.path."
     document = from_file(Path(path), _keeps_spelling, if_too_large=advice)
-    return Loaded(_checked(document, model), Path(path).absolute(), document.line_of)
+    return Loaded(_checked(document, model, bare), Path(path).absolute(), document.line_of)
 
 
 def json_schema() -> dict[str, Any]:
@@ -138,7 +145,8 @@ def differences(before: Experiment, now: Experiment) -> list[str]:
     """Return one line per change that a run's results depend on."""
     free = FREE_TO_CHANGE | {("data", "path")}
     columns = {("data", "inputs"), ("data", "labels")}
-    found = changes(before.to_dict(), now.to_dict(), free=free, ordered=columns)
+    was, current = (each.model_dump(mode="json", by_alias=True) for each in (before, now))
+    found = changes(was, current, free=free, ordered=columns)
     if not found and before.search.sampler == "grid":
         return grid_changes(before.space, now.space)
     return found
@@ -154,15 +162,22 @@ def _keeps_spelling(path: KeyPath) -> bool:
     return path[:1] == ("data",)
 
 
-def _checked(document: Document, reference: str | None) -> Experiment:
+def _checked(document: Document, reference: str | None, bare: int) -> Experiment:
     settings = given(document, Experiment)
     model, train, search = (mapping_at(settings, name) for name in ("model", "train", "search"))
     if reference is not None:
         model["class"] = reference
-    mlp, grid = model.get("class") in (None, "mlp"), search.get("sampler") == "grid"
-    if mlp and model.get("params", {}) == {}:
-        model["params"] = _default_mlp_params(grid=grid)
-    optimizer = train.setdefault("optimizer", _default_optimizer(grid=grid))
+    if is_bare(settings):
+        settings["version"] = bare
+    if settings.get("version") == 2:
+        model.setdefault("class", TABULAR)
+    kind = None if model.get("class") in (None, "mlp") else str(model["class"])
+    if model.get("params") == {}:
+        del model["params"]
+    for name, defaults in section_defaults(kind, grid=search.get("sampler") == "grid").items():
+        section = mapping_at(settings, name)
+        section |= defaults | section
+    optimizer = train.get("optimizer")
     if isinstance(optimizer, dict) and _lacks_only_a_name(optimizer):
         train["optimizer"] = {"name": "AdamW", **optimizer}
 
@@ -173,8 +188,8 @@ def _checked(document: Document, reference: str | None) -> Experiment:
     names: dict[str, Any] = {"label": types} if types else {}
     if whole and whole.inputs is not None:
         names["input"] = whole.inputs
-    # Beside an unknown key, which may be a misspelt "class", the params need not be the mlp's.
-    params = MlpParams if mlp and model.keys() <= {"class", "params"} else None
+    # Beside an unknown key, which may be a misspelt "class", the params may be any model's.
+    params = BUILT_IN_PARAMS.get(kind) if model.keys() <= {"class", "params"} else None
     metric = search.get("metric", "val_loss")
     return validate(
         replace(document, value=settings),
@@ -196,23 +211,3 @@ def _lacks_only_a_name(optimizer: dict[str, Any]) -> bool:
     """This holds for `{lr: 0.1}`, but not where a name or a space may be misspelt."""
     keywords = optimizer.keys() & {"lr", "weight_decay"}
     return bool(keywords) and not get_close_matches("name", optimizer)
-
-
-def _default_mlp_params(*, grid: bool) -> dict[str, Any]:
-    if grid:
-        return {"width": {"choice": [64, 256]}, "depth": {"int": [1, 2]}, "dropout": 0.1}
-    return {
-        "width": {"choice": [64, 128, 256]},
-        "depth": {"int": [1, 3]},
-        "dropout": {"uniform": [0.0, 0.3]},
-    }
-
-
-def _default_optimizer(*, grid: bool) -> dict[str, Any]:
-    if grid:
-        return {"name": "AdamW", "lr": {"choice": [1e-3, 1e-2]}, "weight_decay": 0.01}
-    return {
-        "name": "AdamW",
-        "lr": {"loguniform": [3e-4, 2e-2]},
-        "weight_decay": {"loguniform": [1e-4, 1e-1]},
-    }

@@ -1,15 +1,23 @@
 """The sections of an experiment that trains on a table, other than `data` and `resources`."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, ValidationInfo, create_model, field_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    create_model,
+    field_validator,
+)
 
 from feedline.errors import suggest
 from feedline.search.settings.mistakes import Mistake, shown
 from feedline.search.settings.sections import Count, Depth, ScalarOr, SearchSpec, Settings
 from feedline.search.spaces import spaces_in
-from feedline.training.config import TrainConfig
+from feedline.training.config import TABULAR, TrainConfig
 from feedline.training.metrics import CATEGORY_METRICS, NUMBER_METRICS
 from feedline.usercode import is_reference
 
@@ -33,25 +41,50 @@ class MlpParams(Settings):
     dropout: float = Field(default=0, ge=0, lt=1)
 
 
+class TabularParams(MlpParams):
+    """The default model accepts these."""
+
+    bins: int = Field(default=1, ge=1, le=1000)
+    frequency: float = Field(default=0, ge=0)
+
+
+BUILT_IN_PARAMS: dict[str | None, type[Settings]] = {None: MlpParams, TABULAR: TabularParams}
+
+
 class ModelSpec(Settings):
     """The model to train."""
 
     reference: str | None = Field(default=None, alias="class", strict=True)
-    """Your torch.nn.Module, as file.py:Name. Default: the built-in mlp."""
+    """Your torch.nn.Module, as file.py:Name, or the built-in tabular or mlp."""
     params: dict[str, Any] = {}
-    """Its constructor's arguments; each may be a search space. The mlp's: width, depth, dropout."""
+    """Its constructor's arguments; each may be a search space. Built in: width, depth, dropout."""
 
     @field_validator("reference")
     @classmethod
     def _check_reference(cls, reference: str | None) -> str | None:
         if reference in (None, "mlp"):
             return None
-        if not is_reference(reference):
+        if reference != TABULAR and not is_reference(reference):
             raise ValueError(
                 f"{shown(reference)} does not name a class. Write it as 'model.py:Net', "
-                "or leave it out for the built-in mlp."
+                "or name a built-in model: tabular or mlp."
             )
         return reference
+
+
+def _checked_folds(folds: Any) -> Any:
+    if folds == "auto" or (type(folds) is int and 1 <= folds <= 100):
+        return folds
+    raise ValueError(f"Expected auto or a whole number from 1 to 100, but found {shown(folds)}.")
+
+
+_Folds = Annotated[
+    int | Literal["auto"],
+    PlainValidator(_checked_folds),
+    WithJsonSchema(
+        {"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1, "maximum": 100}]}
+    ),
+]
 
 
 class TableSearchSpec(SearchSpec):
@@ -59,8 +92,8 @@ class TableSearchSpec(SearchSpec):
 
     metric: str = "val_loss"
     """val_<metric>, or val_<label>_<metric> with several labels."""
-    folds: int = Field(default=1, ge=1, le=100)
-    """Cross-validation: a trial's metrics are means over this many folds."""
+    folds: _Folds = 1
+    """Cross-validation: a trial's metrics are means over this many folds. auto: by the data."""
     repeats: int = Field(default=1, ge=1, le=100)
     """A trial's metrics are also means over this many seeds."""
     ensemble: bool = False

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.encoding.spec import INPUT_TYPES
+from feedline.experiment.settings.defaults import section_defaults
 from feedline.experiment.settings.experiment import Experiment
 from feedline.search.settings.comparing import LONGEST_KEY, inline
 from feedline.search.settings.mistakes import KeyPath, dotted
@@ -21,14 +22,15 @@ _COMMENTS = {
     "data.labels": "number or category",
     "data.meta": "carried along, never shown to the model",
     "data.split": "add group: COLUMN to keep groups together",
-    "model.class": "the built-in mlp, or your own as model.py:Net",
+    "model.class": "tabular, mlp, or your own as model.py:Net",
     "train.epochs": "null: by the number of rows",
     "train.batch_size": "null: by the number of rows",
     "train.optimizer": "any of torch.optim",
     "train.schedule": "none, cosine or one_cycle",
     "search.sampler": "tpe, random or grid",
     "search.pruner": "asha, median or none",
-    "search.folds": "above 1: cross-validation",
+    "search.folds": "above 1: cross-validation; auto: on a small table",
+    "search.ensemble": "predict with a weighted mean of the best trials",
     "search.control": "true: also train the best parameters on shuffled labels",
     "resources": "per worker",
 }
@@ -36,7 +38,7 @@ _COMMENTS = {
 _ALWAYS_SHOWN = {
     "model": ["class", "params"],
     "train": ["epochs", "batch_size", "optimizer", "schedule"],
-    "search": ["trials", "sampler", "pruner", "metric", "folds", "control"],
+    "search": ["trials", "sampler", "pruner", "metric", "folds", "ensemble", "control"],
     "resources": ["cpus", "gpus", "workers"],
 }
 _ONE_PER_LINE = {"data", "data.inputs", "model", "model.params", "train", "search"}
@@ -46,9 +48,10 @@ def dump(experiment: Experiment) -> str:
     """Return YAML that loads back as an equal experiment. Seldom used defaults are left out."""
     whole = experiment.to_dict()
     changed = experiment.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    defaults = section_defaults(experiment.model.reference, grid=False)
     settings = {"version": whole["version"], "seed": whole["seed"], "data": changed["data"]}
     for name, always in _ALWAYS_SHOWN.items():
-        keys = {*always, *changed.get(name, ())}
+        keys = {*always, *changed.get(name, ()), *defaults.get(name, ())}
         settings[name] = {key: value for key, value in whole[name].items() if key in keys}
     settings["model"]["class"] = experiment.model.reference or "mlp"
     return _HEADER + "".join(f"{line}\n" for line in _block(settings, ()))

@@ -65,10 +65,10 @@ class TuneTrial(tune.Trainable):
 
     def _started(self) -> Any:
         """The trial's models. They are built on first use, since a checkpoint may come before."""
-        from feedline.training.group import SingleTrial
+        from feedline.training.runner import group_of_one
 
         if self._group is None:
-            self._group = SingleTrial(
+            self._group = group_of_one(
                 self._state.config, self._folds, self._code, self._dist, self._state.restored
             )
         return self._group
@@ -83,6 +83,8 @@ class TuneTrial(tune.Trainable):
         try:
             group.train(pause=lambda: False)
             members = group.validate()[config.number]
+            if isinstance(members, Diverged):
+                raise members
         except Diverged as error:
             raise WorkFailed(f"The trial {diverged(config.number, error).reason}") from None
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -87,6 +87,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
     )
+    newest_version: ClassVar[int] = 1
+    """The latest format, if these settings are a whole file's."""
 
 
 class SearchSpec(Settings):

@@ -14,8 +14,6 @@ from feedline.search.settings.searchable import Searchable
 from feedline.search.settings.sections import MAX_TRIALS, Settings
 from feedline.search.spaces import SearchSpace, spaces_in
 
-VERSION = 1
-
 _SettingsT = TypeVar("_SettingsT", bound=Settings)
 
 
@@ -29,8 +27,9 @@ def given(document: Document, model: type[Settings]) -> dict[str, Any]:
         first = next((name for name, f in model.model_fields.items() if f.is_required()), "search")
         text = f"Expected sections such as '{first}:', but found {found}."
         raise refusal([Mistake((), text)], document.source, document.lines)
-    if type(version := document.value.get("version")) is int and version > VERSION:
-        text = f"It is {version}, but this feedline reads up to {VERSION}. Upgrade feedline."
+    newest = model.newest_version
+    if type(version := document.value.get("version")) is int and version > newest:
+        text = f"It is {version}, but this feedline reads up to {newest}. Upgrade feedline."
         raise refusal([Mistake(("version",), text)], document.source, document.lines)
     settings = {key: value for key, value in document.value.items() if value is not None}
     for name, field in model.model_fields.items():

@@ -8,8 +8,9 @@ from feedline.generators import generator_states, restore_generators, seed_gener
 from feedline.loading.distributed import DistributedContext
 from feedline.order import derive_seed
 from feedline.search.events import Metrics
-from feedline.training.config import TrainConfig, TrialConfig
+from feedline.training.config import TABULAR, TrainConfig, TrialConfig
 from feedline.training.fused.learner import StackedLearner
+from feedline.training.fused.optimizer import require_fusable
 from feedline.training.fused.stack import NotFusable, layout
 from feedline.training.learner import Diverged, Learner
 from feedline.usercode import Code
@@ -46,6 +47,8 @@ class FusedTrials:
             widths = [
                 (column.width, column.shape) for column in learner.fold.schema.inputs.values()
             ]
+            if learner.config.model == TABULAR:
+                widths = []
             key = repr([learner.batches.steps, layout(learner.network.model), widths])
             alike.setdefault(key, []).append(lane)
         self._lanes = [lane for lanes in alike.values() for lane in lanes]
@@ -105,8 +108,20 @@ class FusedTrials:
             stack.keep(kept)
 
 
+def batches_its_folds(config: TrialConfig, folds: int, workers: int) -> bool:
+    """Whether a trial trains as a fused group of one. The answer depends on no other trial."""
+    if config.model != TABULAR or workers > 1 or len(config.members(folds)) == 1:
+        return False
+    try:
+        _require_supported(config)
+    except NotFusable:
+        return False
+    return True
+
+
 def _require_supported(config: TrialConfig) -> None:
     for name, field in TrainConfig.model_fields.items():
         default = field.get_default(call_default_factory=True)
         if name not in SUPPORTED_SETTINGS and getattr(config, name) != default:
             raise NotFusable(f"fusing does not support train.{name}")
+    require_fusable(config)

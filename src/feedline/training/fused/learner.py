@@ -6,14 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
 
 from feedline.generators import borrowed_generators
 from feedline.search.events import Metrics
 from feedline.training.batches import Batch
 from feedline.training.fused.optimizer import RowOptimizer
-from feedline.training.fused.stack import NotFusable, Stack, combine_rows, plain_attributes
+from feedline.training.fused.stack import (
+    EVERY_ROW,
+    NotFusable,
+    Stack,
+    combine_rows,
+    plain_attributes,
+)
 from feedline.training.learner import Diverged, Learner, checked_loss, validation_metrics
 from feedline.training.network import Assessment
+from feedline.training.tabular import Tabular
 
 
 class StackedLearner:
@@ -27,7 +36,7 @@ class StackedLearner:
         self._configs = [trial[0].config for trial in learners]
         self._network = self.lanes[0].network
         models = [learner.network.model for trial in learners for learner in trial]
-        self._stack = Stack(models)
+        self._stack, self._stackable = Stack(models), isinstance(models[0], Tabular)
         self.position = self.lanes[0].position
         self._loss_sums = self._stack.weights.new_zeros(len(self._stack.weights)).double()
         self._optimizer = self._new_optimizer()
@@ -78,6 +87,13 @@ class StackedLearner:
         return plain_attributes(self._network.model, int | float) if len(self.lanes) > 1 else {}
 
     def _losses(self, batches: Sequence[Batch]) -> Tensor:
+        if self._stackable:
+            # Folds that are smaller than one batch may differ by a row.
+            rows = min(batch.rows for batch in batches)
+            batches = [batch.head(rows) if batch.rows > rows else batch for batch in batches]
+            objective, batches = self._network.objective, batches * len(self._configs)
+            terms = map(objective.terms, self._outputs(batches), batches)
+            return torch.stack([objective.total(each) for each in terms])
         if len(batches) == 1:
             return self._stack.map(partial(self._loss, batches[0]))
         rows = batches[0].rows
@@ -97,6 +113,12 @@ class StackedLearner:
         ]
         return torch.stack(by_lane, dim=1).flatten()
 
+    def _outputs(self, batches: Sequence[Batch], rows: slice = EVERY_ROW) -> Tensor:
+        """Return what each of `rows` of a stackable model gives for its own batch."""
+        columns = [matrix.T for batch in batches for matrix in batch.arguments.values()]
+        with self._network.precision():
+            return self._stack.forward(pad_sequence(columns, batch_first=True).mT, rows).float()
+
     def _loss(self, batch: Batch, _: None = None) -> Tensor:
         objective = self._network.objective
         loss: Tensor = objective.total(objective.terms(self._network.forward(batch), batch))
@@ -106,7 +128,12 @@ class StackedLearner:
         return slice(lane, None, len(self.lanes))
 
     def _assess(self, lane: int, batch: Batch) -> Assessment:
-        return self._stack.map(lambda _: self._network.assess(batch), rows=self._rows_of(lane))
+        network, rows = self._network, self._rows_of(lane)
+        if not self._stackable:
+            return self._stack.map(lambda _: network.assess(batch), rows=rows)
+        outputs = self._outputs([batch] * len(self._configs), rows)
+        predictions, terms = default_collate([network.assess_output(o, batch) for o in outputs])
+        return predictions, terms
 
     def validate(self) -> list[list[Metrics | Diverged]]:
         """Validate, and return the metrics by trial and lane."""

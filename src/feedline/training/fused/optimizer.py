@@ -13,15 +13,19 @@ from feedline.training.optimizers import build_optimizer, optimizer_defaults, op
 _FUSABLE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
 
 
+def require_fusable(config: TrialConfig) -> None:
+    name = config.optimizer["name"]
+    if name not in _FUSABLE:
+        raise NotFusable(f"{name} cannot keep the members apart")
+    if config.optimizer.get("maximize"):
+        raise NotFusable("the optimizer maximizes")
+
+
 class RowOptimizer:
     """torch's optimizer moves a matrix of zeros at rate 1. Each row then scales its move."""
 
     def __init__(self, configs: Sequence[TrialConfig], weights: Tensor) -> None:
         name, keywords = optimizer_settings(configs[0])
-        if name not in _FUSABLE:
-            raise NotFusable(f"{name} cannot keep the members apart")
-        if keywords.get("maximize"):
-            raise NotFusable("the optimizer maximizes")
         rows = [optimizer_defaults(name) | optimizer_settings(config)[1] for config in configs]
         rates, decays = (
             torch.tensor([[row[key]] for row in rows]).to(weights) for key in ("lr", "weight_decay")

@@ -114,6 +114,17 @@ class Stack:
             self.buffers[name][rows] = buffer
         return result
 
+    def forward(self, matrices: Tensor, rows: slice = EVERY_ROW) -> Tensor:
+        """Return the outputs of a `stackable` model, which needs no vmap, as each of `rows`."""
+        tensors = self._leaves | self.buffers
+        if rows != EVERY_ROW:
+            tensors = {name: tensor[rows] for name, tensor in tensors.items()}
+        arguments = self._host.model, matrices
+        outputs: Tensor = torch.func.functional_call(
+            self._host, tensors, arguments, tie_weights=False
+        )
+        return outputs
+
     def _map(self, function: Callable[[Any], T], data: Any, tensors: dict[str, Tensor]) -> T:
         def call(data: Any, *values: Tensor) -> Any:
             member = dict(zip(tensors, values, strict=True))
