@@ -26,7 +26,8 @@ class Run:
 
     `model` is the class of a run that was tuned with one from a notebook or a script, and
     `function` such a function, for `replay`. `encoders` lists such classes of encoders. Opening
-    runs none of the folder's code; `model`, `models`, `encoders`, `predict` and `replay` do.
+    runs none of the folder's code; `model`, `models`, `encoders`, `inputs`, `predict` and `replay`
+    do.
     """
 
     def __init__(
@@ -93,8 +94,12 @@ class Run:
         """The fitted encoders of each fold."""
         return list(self._predictor.encoders)
 
+    def inputs(self, data: Any, fold: int = 0) -> Any:
+        """What `models[fold]` takes for these rows: a tensor, or a dict if it names its columns."""
+        return self._predictor.inputs(data, fold)
+
     def predict(self, data: Any) -> "pl.DataFrame":
-        """One row of predictions for each row of a file or a data frame, in order."""
+        """One row of predictions for each row of a file, a frame or a list of dicts, in order."""
         import polars as pl
 
         return pl.concat(self._predictor.frames(data, Observer(quiet=True)))

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,9 +10,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.encoding.encoders import Encoders
+from feedline.encoding.encoders.direct import EncodedRows
 from feedline.encoding.encoders.fitted import stage_new_rows
 from feedline.encoding.encoders.labels import spell_answers
 from feedline.encoding.reading.chunk import Omission
+from feedline.encoding.reading.frames import FRAME_NAME
 from feedline.encoding.schema import Schema
 from feedline.encoding.staging.column import StagedColumn, text_of
 from feedline.encoding.staging.spool import Spool
@@ -59,13 +61,31 @@ def predict_frames(
                 notice(text)
         if empty := stage.reader.empty_rows:
             notice(f"Skipped {empty:,} row(s) of {stage.name} in which all cells are empty.")
-        for name in first.saved.meta:
-            if name not in stage.columns:
-                notice(f"{stage.name} has no meta column {name!r} to carry along.")
-        for text in first.unknown_notices(unknown[0]):
+        for text in _notices(first, stage.name, stage.columns, unknown):
             notice(text)
-        for text in first.outlier_warnings(reduce(operator.or_, unknown)):
-            notice(text)
+
+
+def predict_encoded(
+    encoders: Encoders,
+    rows: EncodedRows,
+    model: Callable[[NDArray[Any]], Mapping[str, NDArray[Any]]],
+    notice: Callable[[str], None],
+) -> pl.DataFrame:
+    """Return what `predict_frames` yields, for a `model` that takes the folds' input matrices."""
+    frame = _frame(encoders.schema, dict(rows.meta), model(rows.matrices))
+    for text in _notices(encoders, FRAME_NAME, rows.meta, rows.unknown):
+        notice(text)
+    return frame
+
+
+def _notices(
+    encoders: Encoders, source: str, columns: Container[str], unknown: Sequence[Counter[str]]
+) -> Iterator[str]:
+    for name in encoders.saved.meta:
+        if name not in columns:
+            yield f"{source} has no meta column {name!r} to carry along."
+    yield from encoders.unknown_notices(unknown[0])
+    yield from encoders.outlier_warnings(reduce(operator.or_, unknown))
 
 
 def _frame(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import polars as pl
 import torch
 
 from feedline.encoding.encoders import Encoders
-from feedline.encoding.predictions import predict_frames
-from feedline.errors import RunError
+from feedline.encoding.encoders.direct import DirectEncoder
+from feedline.encoding.predictions import predict_encoded, predict_frames
+from feedline.encoding.reading.frames import as_frame
+from feedline.errors import ArgumentError, RunError
 from feedline.experiment.ensembling import trained
 from feedline.experiment.request import stored_code
 from feedline.experiment.results import TableResults
+from feedline.search.formatting import counted
 from feedline.search.observer import Observer
 from feedline.training.batches import evaluated_rows
 from feedline.training.ensemble import load_ensemble
@@ -59,14 +63,38 @@ class Predictor:
         self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
 
     def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
-        """The predictions for a file or a data frame, a chunk at a time."""
+        """The predictions for a file, a data frame or records, a chunk at a time."""
         if self._lack:
             observer.warn(self._lack)
+        source = _source(data)
+        is_few = isinstance(source, pl.DataFrame) and len(source) <= self.ensemble.few_rows
+        if is_few and (rows := self._direct.encode(source)):
+            model = self.ensemble.predict_matrices
+            return iter([predict_encoded(self.encoders[0], rows, model, observer.warn)])
         return predict_frames(
             self.encoders,
-            Path(data).expanduser() if isinstance(data, str | os.PathLike) else data,
-            lambda tables: self.ensemble.evaluate(tables).predictions,
+            source,
+            self.ensemble.predict,
             rows=self._rows,
             progress=observer.progress,
             notice=observer.warn,
         )
+
+    def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:
+        """What the best trial's model of a fold takes for these rows."""
+        folds = len(self.encoders)
+        if fold not in range(folds):
+            raise ArgumentError(
+                f"fold is {fold!r}, but the run has {counted(folds, 'fold')}, numbered from 0."
+            )
+        network = self.best[fold].network
+        arguments = network.arguments(self.encoders[fold].transform(_source(data), labels=False))
+        return arguments if network.wiring.by_name else arguments[network.wiring.names[0]]
+
+    @cached_property
+    def _direct(self) -> DirectEncoder:
+        return DirectEncoder([encoders.saved for encoders in self.encoders])
+
+
+def _source(data: Any) -> Any:
+    return Path(data).expanduser() if isinstance(data, str | os.PathLike) else as_frame(data)

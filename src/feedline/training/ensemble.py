@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from feedline.order import derive_seed
 from feedline.table import Table
 from feedline.training.checkpoint import unpack
 from feedline.training.diagnosis.report import report
+from feedline.training.few_rows import FewRows, most_rows
 from feedline.training.network import Evaluation, Network
 from feedline.training.trained import TrainedTrial
 from feedline.usercode import Code
@@ -39,11 +41,25 @@ class Ensemble:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
+        self.few_rows = most_rows([member.network for member in members])
+        """So many rows need no loader."""
         first = members[0].network
         self._seed, self._device = derive_seed(first.config.seed, "prediction"), first.dist.device
         # Equal weights become ones, which leave a plain mean's rounding as it is.
         self._weights = np.array([member.weight for member in members])
         self._weights /= self._weights.max()
+
+    def predict(self, tables: Sequence[Table]) -> Answers:
+        """Return the mean predictions for the same rows, as each fold encodes them."""
+        if len(tables[0]) > self.few_rows:
+            return self.evaluate(tables).predictions
+        return self.predict_matrices(self._few.matrices(tables))
+
+    def predict_matrices(self, matrices: NDArray[Any] | torch.Tensor) -> Answers:
+        """Return them for up to `few_rows` rows, as input matrices `[folds, rows, features]`."""
+        with self.running():
+            each = self._few.predict_each(torch.as_tensor(matrices))
+        return {name: self._mean(values) for name, values in each.items()}
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
         """Return the mean predictions, and the means of the members' own losses."""
@@ -74,7 +90,11 @@ class Ensemble:
             seed_generators(self._seed, self._device)
             yield
 
-    def _mean(self, values: Sequence[Any]) -> NDArray[Any]:
+    @cached_property
+    def _few(self) -> FewRows:
+        return FewRows([m.network for m in self.members], [m.fold for m in self.members])
+
+    def _mean(self, values: Any) -> NDArray[Any]:
         return np.asarray(np.average(values, axis=0, weights=self._weights))
 
 

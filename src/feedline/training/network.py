@@ -83,6 +83,12 @@ class Network:
     def batches(self, table: Table) -> EvaluationBatches:
         return EvaluationBatches(self.pipeline, self.config, table)
 
+    def arguments(self, table: Table) -> dict[str, Tensor]:
+        """Return what the model gets for all of a table's rows, as one batch to evaluate."""
+        config = self.config.model_copy(update={"batch_size": len(table)})
+        (batch,) = EvaluationBatches(self.pipeline, config, table)
+        return batch.arguments
+
     def assess(self, batch: Batch) -> Assessment:
         return self.assess_output(self.forward(batch), batch)
 

@@ -1,5 +1,6 @@
 """This module parses numbers with either decimal mark, and with thousands set apart."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -137,6 +138,14 @@ def parse_numbers(cells: pl.Series, mark: Mark | None) -> Floats:
         refuse(odd & truths.is_null() if binary else odd, NOT_A_NUMBER)
         numbers = truths.zip_with(odd, numbers)
     return np.asarray(numbers.to_numpy() / np.where(percent, 100.0, 1.0))
+
+
+def without_codes(numbers: Floats, missing: Sequence[str]) -> Floats:
+    """Put NaN for the `missing` numbers. -999 stands for -999.0 too, and for a typed number."""
+    if not missing:
+        return numbers
+    codes = pl.Series(missing).cast(pl.Float64, strict=False).to_numpy()
+    return np.where(np.isin(numbers, codes), np.nan, numbers)
 
 
 def finite(numbers: Floats, infinity: str) -> Floats:

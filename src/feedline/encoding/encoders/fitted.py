@@ -74,11 +74,11 @@ class Encoders:
         objects = {**code.objects, **by_reference(encoders)}
         return cls(replace(saved, encoders=found), replace(code, objects=objects))
 
-    def transform(self, data: Any) -> Table:
-        """Encode a file or a data frame in memory, with the labels and meta columns that it has."""
+    def transform(self, data: Any, *, labels: bool = True) -> Table:
+        """Encode a file or a data frame in memory, with the meta columns and `labels` it has."""
         unknown: Counter[str] = Counter()
         with Spool() as spool:
-            stage = stage_new_rows(self.saved, data, spool, silent, labels=True)
+            stage = stage_new_rows(self.saved, data, spool, silent, labels=labels)
             meta = [name for name in self.saved.meta if name in stage.columns]
             chunks = list(self.chunks(stage, unknown, meta))
         for text in (*self.unknown_notices(unknown), *self.outlier_warnings(unknown)):
@@ -162,14 +162,11 @@ def stage_new_rows(
     read = ReadSpec.model_validate(saved.read).under(saved.format)
     reader = _open(saved, source, read)
     present, width = set(reader.columns), saved.habits.numbered
-    if width and reader.numbered:
-        # Any other gap or addition may have moved the inputs.
-        differing = present ^ {str(number + 1) for number in range(width)}
-        if not differing <= {*saved.labels, *saved.meta}:
-            raise DataError(
-                f"{reader.name} has {reader.numbered} columns and no header, but the training file "
-                f"has {width}. Give it the same columns; those of the labels may be empty."
-            )
+    if reader.numbered and saved.is_shifted(present):
+        raise DataError(
+            f"{reader.name} has {reader.numbered} columns and no header, but the training file "
+            f"has {width}. Give it the same columns; those of the labels may be empty."
+        )
     specs: dict[str, InputSpec | LabelSpec] = {
         name: InputSpec(type=column.type, format=saved.date_formats.get(name))
         for name, column in saved.inputs.items()

@@ -1,6 +1,7 @@
 """The file `encoders.json` holds one fold's schema and encoders as plain data."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,11 @@ class Saved:
     habits: ParseHints
     format: int = ENCODING_VERSION
     """New rows are read by the rules of this version, as the training rows were."""
+
+    def is_shifted(self, columns: Iterable[str]) -> bool:
+        """Return whether a gap or an addition may have moved a headerless file's inputs."""
+        differing = {str(number + 1) for number in range(self.habits.numbered)} ^ set(columns)
+        return bool(self.habits.numbered) and not differing <= {*self.labels, *self.meta}
 
     def to_json(self) -> bytes:
         encoders = {

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import polars as pl
 
 from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings, whole_numbers
-from feedline.encoding.cells.numbers import Mark, finite, parse_numbers
+from feedline.encoding.cells.numbers import Mark, finite, parse_numbers, without_codes
 from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
 from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import ReadSpec
@@ -83,11 +82,7 @@ def _decimal_mark(
 
 def _numbers(piece: Piece, mark: Mark | None, read: ReadSpec) -> Floats:
     numbers = parse_numbers(text_of(piece), mark) if isinstance(piece, pl.Series) else piece
-    if read.missing:
-        # -999 stands for -999.0 too, and for the number in a typed file.
-        codes = pl.Series(read.missing).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
-        numbers = np.where(np.isin(numbers, codes), np.nan, numbers)
-    return finite(numbers, read.infinity)
+    return finite(without_codes(numbers, read.missing), read.infinity)
 
 
 def parse_class_codes(column: StagedColumn) -> None:

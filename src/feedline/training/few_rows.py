@@ -1,0 +1,104 @@
+"""Predictions for a few rows, which take less time than a loader for each model needs to start.
+
+A trial's models run as one batched product if their class is `stackable`: once all its tensors are
+stacked, its `forward` takes `[models, rows, features]`, and pads a matrix that is too narrow.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from feedline.table import Table
+from feedline.training.batches import Batch, evaluated_rows
+from feedline.training.network import Network
+
+_MOST_ROWS = 64
+
+
+class _Call(NamedTuple):
+    """One `forward`, of a network's own model or of the `stacked` ones of its trial."""
+
+    network: Network
+    folds: list[int]
+    stacked: nn.Module | None = None
+
+
+class FewRows:
+    """Runs each of the `networks` on the input matrix of its fold."""
+
+    def __init__(self, networks: Sequence[Network], folds: Sequence[int]) -> None:
+        self._networks, self._by_fold = networks, dict(zip(folds, networks, strict=True))
+        self._calls: list[_Call] = []
+        for _, trial in groupby(zip(networks, folds, strict=True), lambda n: n[0].config.number):
+            own, own_folds = map(list, zip(*trial, strict=True))
+            # A subclass may have a `forward` of its own, and so must say it again.
+            if len(own) > 1 and vars(type(own[0].model)).get("stackable") is True:
+                self._calls.append(_Call(own[0], own_folds, _stacked([n.model for n in own])))
+            else:
+                self._calls += [_Call(n, [f]) for n, f in zip(own, own_folds, strict=True)]
+        self._units = {
+            name: np.array(
+                [(n.schema.labels[name].scale, n.schema.labels[name].mean) for n in networks]
+            ).T[..., None]
+            for name, label in networks[0].schema.labels.items()
+            if label.form == "number"
+        }
+
+    def matrices(self, tables: Sequence[Table]) -> Tensor:
+        """Return `[folds, rows, features]` for the same rows, as each fold encodes them."""
+        own = [self._by_fold[fold].arguments(table) for fold, table in enumerate(tables)]
+        columns = [matrix.T for arguments in own for matrix in arguments.values()]
+        return nn.utils.rnn.pad_sequence(columns).permute(1, 2, 0)
+
+    @torch.no_grad()
+    def predict_each(self, matrices: Tensor) -> dict[str, NDArray[Any]]:
+        """Return each label's probabilities or own units, as `[networks, rows, ...]`."""
+        rows, parts = matrices.shape[1], []
+        matrices = matrices.to(self._networks[0].dist.device).contiguous()
+        for network, folds, stacked in self._calls:
+            # Each gets a copy, since a model may write into its argument, as in `x += bias`.
+            if stacked is None:
+                matrix = matrices[folds[0], :, : network.schema.in_features].clone()
+                if network.model.training:
+                    network.model.eval()
+            else:
+                matrix = matrices[folds]
+            output = network.forward(Batch(rows, {"matrix": matrix}, {}, {}), stacked)
+            output = output if stacked is None else output.flatten(0, 1)
+            parts.append(network.objective.predictions(output, len(folds) * rows))
+        answers = {}
+        for name in parts[0]:
+            joined = torch.unflatten(torch.cat([part[name] for part in parts]), 0, (-1, rows))
+            answers[name] = joined.double().numpy(force=True)
+        for name, (scale, mean) in self._units.items():
+            answers[name] = answers[name] * scale + mean
+        return answers
+
+
+def most_rows(networks: Sequence[Network]) -> int:
+    """Return how many rows are few, or 0 unless all these networks take the whole input matrix."""
+    for network in networks:
+        steps = chain.from_iterable(network.config.augment.values())
+        if (
+            network.wiring.by_name
+            or network.wiring.shaped
+            or any(s["name"] == "crop" for s in steps)
+        ):
+            return 0
+    return min(_MOST_ROWS, *(evaluated_rows(n.schema, n.config) for n in networks))
+
+
+def _stacked(models: Sequence[nn.Module]) -> nn.Module:
+    def tensors(model: nn.Module) -> Iterator[Tensor]:
+        return chain(model.parameters(), model.buffers())
+
+    stacked = copy.deepcopy(models[0]).eval()
+    for own, *parts in zip(tensors(stacked), *map(tensors, models), strict=True):
+        own.data = torch.stack(parts).detach()
+    return stacked
