@@ -2,8 +2,10 @@ import gzip
 from datetime import timedelta
 
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 
+from feedline.encoding import output
 from feedline.encoding.output import escape_formulas, write_predictions
 from feedline.errors import ArgumentError, DataError
 
@@ -42,6 +44,34 @@ def test_a_csv_is_escaped_unless_it_is_raw(tmp_path, name, raw, text, escaped):
 def test_typed_formats_are_not_escaped(tmp_path, ending, read):
     write_predictions(iter(FRAMES), tmp_path / f"out.{ending}", raw=False)
     assert read(tmp_path / f"out.{ending}").equals(pl.concat(FRAMES))
+
+
+@pytest.mark.parametrize("ending", ["parquet", "arrow", "parquet.gz"])
+def test_typed_formats_keep_the_types_of_meta_columns(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(output, "_ROW_GROUP_BYTES", 1)
+    types = {"^kind$": pl.Categorical, "level": pl.Enum(["b", "a"]), "huge": pl.List(pl.Int128)}
+    frames = [
+        pl.DataFrame(
+            {"^kind$": [word], "level": [word], "huge": [[2**100]], "took": [timedelta(1)]},
+            schema_overrides=types,
+        )
+        for word in "ab"
+    ]
+    write_predictions(frames, path := tmp_path / f"out.{ending}")
+    content = gzip.decompress(path.read_bytes()) if ending.endswith("gz") else path.read_bytes()
+    found = pl.read_ipc(content) if ending == "arrow" else pl.read_parquet(content)
+    assert found.rows() == [(word, word, [str(2**100)], timedelta(1)) for word in "ab"]
+    kind = pl.String if ending == "arrow" else pl.Categorical
+    assert found.dtypes == [kind, types["level"], pl.List(pl.String), pl.Duration]
+
+
+def test_parquet_gathers_frames_into_row_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "_ROW_GROUP_BYTES", 3 * 8)
+    frames = (pl.DataFrame({"p": [float(row)]}) for row in range(7))
+    assert write_predictions(frames, tmp_path / "out.parquet").rows == 7
+    file = pq.ParquetFile(tmp_path / "out.parquet")
+    groups = [file.read_row_group(i)["p"].to_pylist() for i in range(file.num_row_groups)]
+    assert groups == [[0, 1, 2], [3, 4, 5], [6]]
 
 
 def test_a_failure_leaves_the_old_file(write):

@@ -1,10 +1,9 @@
 """This module writes predictions to a file, in the format that its name asks for."""
 
 import gzip
-import io
 import os
-import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -13,14 +12,14 @@ import polars as pl
 
 from feedline import atomic
 from feedline.encoding.staging.column import text_of
-from feedline.errors import ArgumentError, WorkFailed
+from feedline.errors import ArgumentError
 from feedline.search.formatting import printable
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t", "": ","}
 _BINARY = (".parquet", ".arrow")
 _TYPED = (*_BINARY, ".jsonl")
-_GROUP_CELLS = 1 << 23
-"""A row group is held in memory, and may have a column for each of thousands of classes."""
+_ROW_GROUP_BYTES = 128 << 20
+"""A row group is held in memory, and so is the index, at 1 kB for each column of each group."""
 _FORMULA = r"^\s*[=+@-]"
 _HARMLESS = r"^\s*([+-]|[+-]([0-9][0-9.,]*|[.,][0-9]+)([eE][+-]?[0-9]+)?%?)\s*$"
 
@@ -116,44 +115,47 @@ def _flat(cells: pl.Series) -> pl.Series:
 
 
 def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> int:
-    """polars cannot append to these formats, but it can stream parts into one file."""
-    with tempfile.TemporaryDirectory() as folder:
-        parts: list[Path] = []
-        rows = 0
+    """polars cannot append to these formats, and pyarrow can."""
+    import pyarrow as pa
+
+    parquet = ending == ".parquet"
+    # Only polars has 128-bit integers, and all batches of an Arrow file must share a dictionary.
+    lacking = (pl.Int128, pl.UInt128) if parquet else (pl.Int128, pl.UInt128, pl.Categorical)
+    writer, held, size, rows = None, [], 0.0, 0
+    with ExitStack() as stack:
         for frame in frames:
-            parts.append(Path(folder, f"{len(parts)}.arrow"))
-            try:
-                parts[-1].write_bytes(frame.write_ipc(None).getbuffer())
-            except OSError as error:
-                raise WorkFailed(
-                    f"Cannot write to the temporary folder {Path(folder).parent}: "
-                    f"{error.strerror}. Make room, or set TMPDIR to another folder."
-                ) from error
-            rows += len(frame)
-        whole = pl.scan_ipc(parts, glob=False)
-        group = max(_GROUP_CELLS // len(whole.collect_schema()), 1)
-        sink: Any = _Sink(file)
-        try:
-            if ending == ".parquet":
-                whole.sink_parquet(sink, row_group_size=group)
-            else:
-                whole.sink_ipc(sink, record_batch_size=group)
-        finally:
-            if sink.error:
-                raise sink.error
+            held.append(pl.DataFrame([_storable(cells, lacking) for cells in frame]).to_arrow())
+            if writer is None:
+                schema = held[0].schema
+                opened = _parquet_writer(file, schema) if parquet else pa.ipc.new_file(file, schema)
+                writer = stack.enter_context(opened)
+            size, rows = size + frame.estimated_size(), rows + len(frame)
+            if size >= (_ROW_GROUP_BYTES if parquet else 0):
+                writer.write_table(pa.concat_tables(held))
+                held, size = [], 0
+        if writer is not None and held:
+            writer.write_table(pa.concat_tables(held))
     return rows
 
 
-class _Sink(io.RawIOBase):
-    """Keeps the system's error in writing to a file, of which polars passes on only the words."""
+def _storable(cells: pl.Series, lacking: tuple[type, ...]) -> pl.Series:
+    """Return the cells with text in place of the `lacking` types, also within lists and structs."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.error: OSError | None = None
+    def replaced(dtype: Any) -> Any:
+        if isinstance(dtype, pl.Struct):
+            return pl.Struct({field.name: replaced(field.dtype) for field in dtype.fields})
+        if isinstance(dtype, pl.Array):
+            return pl.Array(replaced(dtype.inner), dtype.size)
+        if isinstance(dtype, pl.List):
+            return pl.List(replaced(dtype.inner))
+        return pl.String if isinstance(dtype, lacking) else dtype
 
-    def write(self, content: Any) -> int:
-        try:
-            return self._file.write(content)
-        except OSError as error:
-            self.error = error
-            raise
+    return cells if (dtype := replaced(cells.dtype)) == cells.dtype else cells.cast(dtype)
+
+
+def _parquet_writer(file: IO[bytes], schema: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    repetitive = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    return pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=repetitive)

@@ -32,7 +32,6 @@ class SheetPart:
     def __init__(self, path: Path, name: str, read: ReadSpec, wanted: Collection[str]) -> None:
         try:
             import fastexcel
-            import pyarrow  # noqa: F401  # fastexcel needs it to tell the error cells.
         except ImportError:
             raise DataError(
                 f"Reading the workbook {name} needs an extra: pip install 'feedline[xlsx]'."
