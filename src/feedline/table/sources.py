@@ -153,6 +153,13 @@ def _missing(name: str, row: int) -> DataError:
     )
 
 
+def _no_tensor(name: str, dtype: object) -> DataError:
+    return DataError(
+        f"Column {name!r} holds {dtype}, which no tensor can. "
+        "Cast the column to numbers or strings, or drop it."
+    )
+
+
 def _from_pandas(name: str, series: Any) -> Column:
     if hasattr(series.dtype, "pyarrow_dtype"):
         return _from_arrow(name, series.array.__arrow_array__())
@@ -168,6 +175,10 @@ def _from_arrow(name: str, data: Any) -> Column:
     import polars as pl
     import pyarrow as pa
 
+    from feedline.table.arrow import is_rare
+
+    if is_rare(data.type):
+        raise _no_tensor(name, data.type)
     if not isinstance(data.type, pa.BaseExtensionType):
         return _from_polars(name, pl.Series(data))
     # Tensors are extension types: Arrow's own, and Ray's of fixed and of varying shape.
@@ -236,8 +247,5 @@ def _block(name: str, series: "pl.Series") -> Array:
         pl.Int128,
         pl.UInt128,
     ):
-        raise DataError(
-            f"Column {name!r} holds {dtype}, which no tensor can. "
-            "Cast the column to numbers or strings, or drop it."
-        )
+        raise _no_tensor(name, dtype)
     return series.to_numpy()

@@ -1,8 +1,7 @@
-"""This module reads data frames, and the files that hold one with its types: Parquet and Arrow."""
+"""This module reads data frames, which are in memory or scan a file."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -61,13 +60,6 @@ class FramePart:
             yield Chunk(piece, location, done / max(total, 1))
 
 
-def open_arrow(path: Path, name: str, version: int) -> FramePart:
-    with path.open("rb") as file:
-        if file.read(6) != b"ARROW1":
-            return FramePart(pl.read_ipc_stream(path.read_bytes()), name, version)
-    return FramePart(pl.scan_ipc(path, glob=False, hive_partitioning=False), name, version)
-
-
 def as_frame(data: Any) -> pl.DataFrame:
     """Return a polars frame from one of polars, pandas or Arrow, a dict of columns, or records."""
     if isinstance(data, pl.DataFrame):
@@ -84,8 +76,12 @@ def as_frame(data: Any) -> pl.DataFrame:
             "a list of dicts, or a data frame of polars, pandas or Arrow."
         )
     try:
+        if not isinstance(data, dict) and not hasattr(data, "dtype"):  # A series is no table.
+            from feedline.encoding.reading.arrow import from_stream
+
+            return from_stream(data)
         return pl.DataFrame(data, strict=False)
-    except (*_POLARS_ERRORS, TypeError, ValueError) as error:
+    except (*_POLARS_ERRORS, TypeError, ValueError, NotImplementedError) as error:
         raise DataError(f"The data does not form a table: {error}") from error
 
 
@@ -94,11 +90,16 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
     frame = frame.reset_index(named) if named else frame
     names = checked_names([str(name) for name in frame.columns], FRAME_NAME)
     return pl.DataFrame(
-        [_pandas_column(frame.iloc[:, index]).alias(name) for index, name in enumerate(names)]
+        [_pandas_column(name, frame.iloc[:, index]).alias(name) for index, name in enumerate(names)]
     )
 
 
-def _pandas_column(column: Any) -> pl.Series:
+def _pandas_column(name: str, column: Any) -> pl.Series:
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        from feedline.table.arrow import in_common_type, is_rare
+
+        if is_rare(column.dtype.pyarrow_dtype):
+            return pl.Series(in_common_type(name, column.array.__arrow_array__()))
     try:
         cells = pl.Series(column).alias("cells")
         # polars keeps a pandas category only if its values are text.
@@ -107,13 +108,12 @@ def _pandas_column(column: Any) -> pl.Series:
         )
     except (
         *_POLARS_ERRORS,
-        ImportError,
         TypeError,
         ValueError,
         OverflowError,
         NotImplementedError,
     ):
-        # Objects of mixed types, or a type that needs pyarrow: read them as a file would have them.
+        # Objects of mixed types are read as a file would have them.
         pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
         return pl.Series(
             [None if absent else _spelled(cell) for cell, absent in pairs], dtype=pl.String

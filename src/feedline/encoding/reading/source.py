@@ -138,11 +138,11 @@ def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | Non
         start = stream.read(8)
     signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
     kind = read.format or signed
-    if kind == "parquet":
-        scan = pl.scan_parquet(file.path, glob=False, hive_partitioning=False)
-        return frames.FramePart(scan, file.name, read.version)
-    if kind == "arrow":
-        return frames.open_arrow(file.path, file.name, read.version)
+    if kind in ("parquet", "arrow"):
+        from feedline.encoding.reading.arrow import open_arrow, open_parquet
+
+        frame = open_parquet(file.path) if kind == "parquet" else open_arrow(file.path)
+        return frames.FramePart(frame, file.name, read.version)
     if kind == "xlsx":
         return SheetPart(file.path, file.name, read, wanted)
     text = TextFile(file.path, file.name, read.encoding, legacy, read.version)
@@ -169,6 +169,4 @@ def _reading(name: str) -> Iterator[None]:
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         reason = str(error).partition("\n")[0]
         fix = "Save it again, or set data.read.format."
-        if isinstance(error, pl.exceptions.PanicException):
-            fix += " Calendar intervals, 256-bit decimals and run-end encoding cannot be read."
         raise DataError(f"Cannot read {name}: {reason}. {fix}") from error
