@@ -9,6 +9,7 @@ from feedline.sharing.private_ray import private_ray, private_settings
 
 # A call to Ray without a connection would start an instance with Ray's open defaults.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 RAY_FIXTURES = ("ray_instance", "ray_cluster")
 SLOW_FIXTURES = {"ranks", "seen"}  # These start a process group, and a private Ray.

@@ -104,6 +104,13 @@ class Run:
 
         return pl.concat(self._predictor.frames(data, Observer(quiet=True)))
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write what `predict` does as one ONNX file, which takes the raw columns."""
+        from feedline.export.file import export_run
+
+        results, observer = table_results(self._results), Observer(quiet=True)
+        export_run(results, self._predictor, Path(path).expanduser(), observer)
+
     def replay(self, trial: int, *, data: Any = None) -> dict[str, Any]:
         """Train a trial again in this process, and return it. An error in the model is raised."""
         if not isinstance(trial, int):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from feedline import __version__
-from feedline.cli import cache, runs, sweeps
+from feedline.cli import cache, export, runs, sweeps
 from feedline.cli.failures import explained
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     sweeps.check,
     runs.show,
     runs.predict,
+    export.export,
     runs.replay,
     runs.report,
     sweeps.schema,

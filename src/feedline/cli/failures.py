@@ -6,12 +6,11 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import typer
 
-from feedline.errors import ArgumentError, FeedlineError, WorkFailed, is_out_of_room
+from feedline.errors import FeedlineError, WorkFailed, is_out_of_room
 from feedline.search.formatting import printable
 from feedline.search.signals import Interrupted
 from feedline.search.streams import SafeStream
@@ -86,29 +85,6 @@ def _printing() -> Iterator[None]:
         raise WorkFailed(f"Cannot write {what}: {error.strerror or error}. Make room.") from error
     finally:
         SafeStream(sys.stdout).flush()
-
-
-@contextmanager
-def writing_to(path: Path) -> Iterator[None]:
-    """Make the folder of an output file, and explain a failure to write there."""
-    from feedline.search.folder import run_that_needs
-
-    try:
-        if path.is_dir():
-            raise ArgumentError(f"{path} is a folder. Give the name of a file to write.")
-        if run := run_that_needs(path):
-            raise ArgumentError(
-                f"{path} is one of the run's own files in {run}. Give another path."
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        reason = error.strerror or error
-        if is_out_of_room(error):
-            raise WorkFailed(f"Cannot write {path}: {reason}. Make room.") from error
-        raise ArgumentError(f"Cannot write {path}: {reason}. Give another path.") from error
 
 
 def _tell(text: str) -> None:

@@ -12,11 +12,12 @@ import typer
 from typer import Argument, Option
 
 from feedline import atomic
-from feedline.cli.failures import WORK_FAILED, writing_to
+from feedline.cli.failures import WORK_FAILED
 from feedline.cli.sweeps import Debug
 from feedline.cli.terminal import print_file, say_written
 from feedline.errors import ArgumentError
 from feedline.search.formatting import counted
+from feedline.search.outputs import writing_to
 
 if TYPE_CHECKING:
     from feedline.search.results import Results

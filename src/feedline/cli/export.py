@@ -1,0 +1,49 @@
+"""The command that writes a run as an ONNX file."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from feedline.cli.runs import RunPath
+from feedline.cli.sweeps import Debug
+from feedline.cli.terminal import say_written
+from feedline.errors import abridged
+
+if TYPE_CHECKING:
+    from feedline.export.graph import Port
+
+
+def export(
+    run: RunPath,
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write, such as model.onnx.")],
+    debug: Debug = False,
+) -> None:
+    """Write what predict does as one ONNX file. This runs the folder's copy of model.py."""
+    from feedline.api.workloads import read_results, table_results
+    from feedline.search.folder import RunFolder
+    from feedline.search.observer import Observer
+
+    results = table_results(read_results(RunFolder(run)))
+
+    from feedline.experiment.predictor import Predictor
+    from feedline.export.file import export_run
+    from feedline.loading.ranks import CPU
+
+    with redirect_stdout(sys.stderr):
+        graph = export_run(results, Predictor(results, None, CPU), out, Observer())
+    lines = [f"Wrote {out}", "Inputs:", *_listed(graph.inputs), "Outputs:"]
+    lines.append(f"  {abridged([port.name for port in graph.outputs])}")
+    say_written(out, "\n".join(lines))
+
+
+def _listed(ports: Iterable["Port"]) -> list[str]:
+    """Return a line for each group of inputs that are fed alike."""
+    groups = defaultdict(list)
+    for port in ports:
+        groups[f"{port.signature}. {port.description}"].append(port.name)
+    return [f"  {abridged(names)}: {how}" for how, names in groups.items()]
