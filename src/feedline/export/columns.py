@@ -162,8 +162,9 @@ class FoldColumns:
         if not column.ragged:
             port = Port(name, column.name, column.dtype, column.shape, f"{source}.", raw=False)
             return Encoded(Value(port), missing)
-        shape, longest = (f"{name}_length", *column.shape[1:]), column.shape[0]
+        longest, *others = column.shape
         what = f"{source}. Pad the rows with zeros to the longest."
+        shape: tuple[int | str, ...] = (f"{name}_length", *others)
         values = Port(name, column.name, column.dtype, shape, what, raw=False)
         what = f"The length of each row of {name}, without its padding."
         lengths = Port(f"{name}_lengths", column.name, "int64", (), what, raw=False)

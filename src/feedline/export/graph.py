@@ -173,7 +173,8 @@ class Graph:
         operator, attributes = value.operator, value.attributes
         if isinstance(operator, onnx.FunctionProto):
             self._functions[operator.name] = operator
-            operator, attributes = operator.name, {"domain": operator.domain}
+            attributes = {"domain": operator.domain}
+            operator = operator.name
         node = helper.make_node(
             str(operator), list(map(self._name, value.operands)), [], **attributes
         )

@@ -140,7 +140,7 @@ def _operations(module: _Predictions) -> Hashable:
     """Return all that a trace depends on. Unlike a model's attributes, it has no unused setting."""
     arguments = _examples(module.wiring, _TRACED_ROWS)
     known = {("argument", index): each for index, each in enumerate(arguments)}
-    with _Recorder({**known, **module.weights()}) as recorder:  # type: ignore[dict-item]
+    with _Recorder({**known, **module.weights()}) as recorder:
         module(arguments)
     return tuple(recorder.calls)
 
