@@ -8,6 +8,9 @@ import torch
 import feedline as fl
 from feedline.encoding.encoders.direct import DirectEncoder
 from feedline.errors import ArgumentError, DataError
+from feedline.experiment.results import TableResults
+from feedline.search.folder import RunFolder
+from feedline.search.study import entry_for
 
 pytestmark = pytest.mark.usefixtures("foreground")
 
@@ -81,12 +84,27 @@ def test_a_few_records_get_what_a_file_of_them_gets(tuned, model, monkeypatch):
     assert found.equals(run.predict(few.to_dicts()))
 
 
-def test_a_record_needs_no_stage_and_one_call_for_each_stackable_trial(tuned, monkeypatch):
+def test_a_record_needs_no_stage_and_one_call_for_all_stackable_models(tuned, monkeypatch):
     run = tuned("Stackable")
     monkeypatch.delattr("feedline.encoding.predictions.stage_new_rows")
     run.model.shapes.clear()
     run.predict([{"id": "x", "a": 1, "b": "0.5", "colour": "red"}])
-    assert run.model.shapes == [(2, 1, 6)] * len(run.ensemble["members"])
+    assert run.model.shapes == [(2 * len(run.ensemble["members"]), 1, 6)]
+
+
+def test_the_default_models_of_all_trials_and_unlike_folds_run_in_stacks(project):
+    rare = pl.when(pl.int_range(pl.len()) < 6).then("id").otherwise("colour")
+    rows().with_columns(colour=rare).write_csv("data.csv")
+    data = {"path": "data.csv", "labels": ["kind", "price"], "inputs": ["a", "b", "colour"]}
+    run = fl.tune({"data": data}, trials=5, epochs=1, out="run", quiet=True)
+    study = TableResults.read(RunFolder(run.path)).study
+    members = [{"trial": number, "weight": (number + 1) / 15} for number in (0, 2, 4, 1, 3)]
+    study.log([entry_for(study.best, "ensemble", members=members, metrics={}, spread={})])
+    run = fl.Run("run")
+    assert len({encoders.schema.in_features for encoders in run.encoders}) > 1
+    few, many = run.predict(rows().head(8).to_dicts()), run.predict(rows()).head(8)
+    for name in ("kind_Yes", "price"):
+        assert few[name].to_numpy() == pytest.approx(many[name].to_numpy(), rel=1e-5)
 
 
 def test_a_record_gets_the_warnings_and_errors_of_a_frame(tuned, capsys):

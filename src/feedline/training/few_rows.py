@@ -1,12 +1,13 @@
 """Predictions for a few rows, which take less time than a loader for each model needs to start.
 
-A trial's models run as one batched product if their class is `stackable`: once all its tensors are
-stacked, its `forward` takes `[models, rows, features]`, and pads a matrix that is too narrow.
+Models of one shape run as one batched product if their class is `stackable`: once all its tensors
+are stacked, its `forward` takes `[models, rows, features]`, with narrower matrices padded on the
+right. In evaluation, such models may differ in nothing but their tensors' values.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,10 @@ _MOST_ROWS = 64
 
 
 class _Call(NamedTuple):
-    """One `forward`, of a network's own model or of the `stacked` ones of its trial."""
+    """One `forward`, of a network's own model or of the `stacked` ones that are like it."""
 
     network: Network
-    folds: list[int]
+    folds: Tensor
     stacked: nn.Module | None = None
 
 
@@ -34,14 +35,18 @@ class FewRows:
 
     def __init__(self, networks: Sequence[Network], folds: Sequence[int]) -> None:
         self._networks, self._by_fold = networks, dict(zip(folds, networks, strict=True))
-        self._calls: list[_Call] = []
-        for _, trial in groupby(zip(networks, folds, strict=True), lambda n: n[0].config.number):
-            own, own_folds = map(list, zip(*trial, strict=True))
-            # A subclass may have a `forward` of its own, and so must say it again.
-            if len(own) > 1 and vars(type(own[0].model)).get("stackable") is True:
-                self._calls.append(_Call(own[0], own_folds, _stacked([n.model for n in own])))
-            else:
-                self._calls += [_Call(n, [f]) for n, f in zip(own, own_folds, strict=True)]
+        groups: dict[Hashable, list[int]] = {}
+        for index, network in enumerate(networks):
+            groups.setdefault(_likeness(network), []).append(index)
+        self._calls = [
+            _Call(
+                networks[group[0]],
+                torch.tensor([folds[index] for index in group]),
+                _stacked([networks[index].model for index in group]) if group[1:] else None,
+            )
+            for group in groups.values()
+        ]
+        self._order = np.argsort([*chain(*groups.values())])
         self._units = {
             name: np.array(
                 [(n.schema.labels[name].scale, n.schema.labels[name].mean) for n in networks]
@@ -75,7 +80,7 @@ class FewRows:
         answers = {}
         for name in parts[0]:
             joined = torch.unflatten(torch.cat([part[name] for part in parts]), 0, (-1, rows))
-            answers[name] = joined.double().numpy(force=True)
+            answers[name] = joined.double().numpy(force=True)[self._order]
         for name, (scale, mean) in self._units.items():
             answers[name] = answers[name] * scale + mean
         return answers
@@ -94,11 +99,22 @@ def most_rows(networks: Sequence[Network]) -> int:
     return min(_MOST_ROWS, *(evaluated_rows(n.schema, n.config) for n in networks))
 
 
-def _stacked(models: Sequence[nn.Module]) -> nn.Module:
-    def tensors(model: nn.Module) -> Iterator[Tensor]:
-        return chain(model.parameters(), model.buffers())
+def _likeness(network: Network) -> Hashable:
+    """Return a key that networks share if they can run as one."""
+    model, config = network.model, network.config
+    # A subclass may have a `forward` of its own, and so must say it again.
+    if vars(type(model)).get("stackable") is not True:
+        return network
+    shapes = tuple(tensor.shape for tensor in _tensors(model))
+    return repr((model, config.loss)), shapes, config.precision
 
-    stacked = copy.deepcopy(models[0]).eval()
-    for own, *parts in zip(tensors(stacked), *map(tensors, models), strict=True):
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    return chain(model.parameters(), model.buffers())
+
+
+def _stacked(models: Sequence[nn.Module]) -> nn.Module:
+    stacked = copy.deepcopy(models[0]).eval().requires_grad_(False)
+    for own, *parts in zip(_tensors(stacked), *map(_tensors, models), strict=True):
         own.data = torch.stack(parts).detach()
     return stacked

@@ -23,6 +23,7 @@ INPUTS = {
     "^colour$": "category",
     "code": "category",
     "day": "date",
+    "us": "date",
     "stamp": {"type": "date", "format": "%Y%m%d"},
     "vector": "vector",
     "dna": "sequence",
@@ -46,7 +47,9 @@ PLAIN = {
         st.dates().map(str),
         st.builds("{}{}".format, MOMENTS, st.sampled_from(["", "Z", "+05:30", "-08:00"])),
         MOMENTS.map(lambda moment: moment.isoformat(timespec="minutes")),
+        st.builds(format, MOMENTS, st.sampled_from(["%d %b %y", "%a, %B %d, %Y %I:%M:%S,%f %p"])),
     ],
+    "us": [st.builds(format, MOMENTS, st.sampled_from(["%m/%d/%Y", "%m.%d.%y %H:%M", "%Y-%m-%d"]))],
     "stamp": [st.sampled_from(["20240229", 19991231, "NA"])],
     "vector": [st.lists(st.floats(-9, 9) | st.integers(0, 3) | st.none(), min_size=2, max_size=2)],
     "dna": [st.text("ACGTacgtN\xe9", max_size=4)],
@@ -87,6 +90,7 @@ def folds(request, prepare, labelled):
         rank=random.normal(0, 20, 60),
         code=[0, 1, 2, None] * 15,
         day=[date(2020, 1 + row % 12, 1) if row % 7 else None for row in range(60)],
+        us=["1/31/2020", "2/1/2020"] * 30,
         stamp=["20240101", "20230615"] * 30,
         vector=[None, *random.normal(size=(59, 2)).tolist()],
         dna=["ACGT", "GG", None] * 20,
@@ -132,6 +136,25 @@ def test_it_gives_exactly_what_staging_gives_or_nothing(folds, odd, data):
     frame = as_frame(data.draw(records(odd)))
     direct = DirectEncoder([encoders.saved for encoders in folds]).encode(frame)
     assert direct or odd
+    if direct:
+        assert_same_as_staged(folds, frame, direct)
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "taken"),
+    [
+        ("us", ["1/2/2020", None], True),
+        ("us", ["1/2/2020", "13/2/2020"], False),  # These rows settle their own order.
+        ("us", ["2/30/2020"], False),
+        ("day", ["1/2/2020"], False),
+        ("day", ["2020-13-01"], False),
+        ("day", ["2020-01-01 24:00:60 GMT-0130"], True),
+    ],
+)
+def test_a_date_is_taken_if_the_training_file_settles_it(folds, column, cells, taken):
+    frame = as_frame([dict.fromkeys(INPUTS) | {column: cell} for cell in cells])
+    direct = DirectEncoder([encoders.saved for encoders in folds]).encode(frame)
+    assert bool(direct) == taken
     if direct:
         assert_same_as_staged(folds, frame, direct)
 

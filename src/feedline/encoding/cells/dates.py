@@ -1,6 +1,8 @@
 """This module parses dates and times to seconds since 1970. Zones are converted to UTC."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -19,6 +21,13 @@ _MONTHS = {
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for spelling in (name, name[:3], name[:4], str(number), f"{number:02}")
 }
+_NUMBERS = {
+    "year": {f"{year % 100:02}": str(year) for year in range(1969, 2069)},
+    "month": {spelling: str(number) for spelling, number in _MONTHS.items()},
+    "half": {"am": "1", "pm": "2"},
+    "sign": {"+": "1", "-": "-1"},
+}
+"""These spellings of a date's fields stand for other numbers."""
 _NAMED = "|".join(spelling for spelling in _MONTHS if spelling.isalpha())
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _TIME = (
@@ -39,6 +48,7 @@ _FORMS = [
     )
 ]
 _OPEN_FORM = _FORMS[1]
+_MONTH_FIRST = {"day": "month", "month": "day"}
 _VERSION = r"^([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}$"
 
 
@@ -86,13 +96,34 @@ def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:
         if len(rows := lowered.str.contains(form).arg_true()):
             fields = lowered.gather(rows).str.extract_groups(form).struct.unnest()
             if form == _OPEN_FORM and day_first is False:
-                fields = fields.rename({"day": "month", "month": "day"})
-            seconds[rows.to_numpy()] = _seconds(fields)
+                fields = fields.rename(_MONTH_FIRST)
+            seconds[rows.to_numpy()] = _seconds(partial(_field_of_frame, fields))
     if not len(distinct):
         return np.full(len(cells), np.nan)
     parsed = cells.replace_strict(distinct, pl.Series(seconds), default=None)
     refuse(parsed.is_nan(), _NOT_A_DATE)
     return parsed.to_numpy()
+
+
+def parse_few_dates(texts: Sequence[str], day_first: bool | None) -> Floats:
+    """Parse texts without the fixed cost of polars. NaN marks one that needs `parse_dates`.
+
+    >>> parse_few_dates(["2 Jan 1970", "1/2/70 0:01", "13/1/70"], day_first=False).tolist()
+    [86400.0, 86460.0, nan]
+    """
+
+    def fields_of(text: str) -> dict[str, str]:
+        if text.isascii() and text.isprintable():  # Elsewhere, the two regex engines differ.
+            for form in _FORMS:
+                if not (match := re.match(form, text.lower())):
+                    continue
+                if form != _OPEN_FORM or day_first:
+                    return match.groupdict()
+                if day_first is False:
+                    return {_MONTH_FIRST.get(k, k): v for k, v in match.groupdict().items()}
+        return {}
+
+    return _seconds(partial(_field_of_rows, list(map(fields_of, texts))))
 
 
 def parse_formatted(cells: pl.Series, spelling: str) -> Floats:
@@ -112,20 +143,24 @@ def typed_seconds(cells: pl.Series) -> Floats:
     return (whole.cast(pl.Float64) + rest / 1e6).to_numpy()
 
 
-def _seconds(fields: pl.DataFrame) -> Floats:
-    def field(name: str) -> Floats:
-        return fields[name].str.replace(",", ".").cast(pl.Float64).fill_null(0).to_numpy()
+def _field_of_frame(fields: pl.DataFrame, name: str) -> Floats:
+    texts = fields[name].replace(_NUMBERS[name]) if name in _NUMBERS else fields[name]
+    return texts.str.replace(",", ".").cast(pl.Float64).fill_null(0).to_numpy()
 
-    year, day, hour = field("year"), field("day"), field("hour")
-    short = (fields["year"].str.len_bytes() == 2).to_numpy()
-    year = year + short * np.where(year < 69, 2000, 1900)
-    month = fields["month"].replace_strict(_MONTHS, default=0).to_numpy()
-    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
+
+def _field_of_rows(rows: Sequence[dict[str, str]], name: str) -> Floats:
+    numbers, texts = _NUMBERS.get(name, {}), (row.get(name) or "0" for row in rows)
+    return np.array([float(numbers.get(text, text).replace(",", ".")) for text in texts])
+
+
+def _seconds(field: Callable[[str], Floats]) -> Floats:
+    """Return seconds, or NaN for no date. `field` gives one field of all dates, or 0 if absent."""
+    month, day, hour, half = map(field, ("month", "day", "hour", "half"))
+    months = ((field("year") - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
     first, following = (m.astype("datetime64[D]").astype(np.int64) for m in (months, months + 1))
-    valid = (month > 0) & (day >= 1) & (day <= following - first) & (hour <= 24)
+    valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
 
-    half = fields["half"].replace_strict({"am": 0, "pm": 12}, default=-1).to_numpy()
-    hour = np.where(half < 0, hour, hour % 12 + half)
-    sign = fields["sign"].replace_strict({"-": -1}, default=1).to_numpy()
-    minutes = hour * 60 + field("minute") - sign * (field("east") * 60 + field("east_minute"))
+    hour = np.where(half, hour % 12 + 12 * (half - 1), hour)
+    east = field("sign") * (field("east") * 60 + field("east_minute"))
+    minutes = hour * 60 + field("minute") - east
     return np.where(valid, (first + day - 1) * 86400 + minutes * 60 + field("second"), np.nan)

@@ -7,7 +7,6 @@ cells that can mean one thing. It leaves the rest to the stage, and so raises no
 import re
 from collections import Counter
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.encoding.cells.categories import ABSENT, UNKNOWN, Vocabulary
-from feedline.encoding.cells.dates import parse_formatted, typed_seconds
+from feedline.encoding.cells.dates import parse_few_dates, parse_formatted, typed_seconds
 from feedline.encoding.cells.numbers import finite, without_codes
 from feedline.encoding.cells.spelling import (
     NO_NUMBER,
@@ -38,10 +37,6 @@ from feedline.table.columns import Ragged
 _TYPES = {"number", "category", "rank", "date", "vector", "sequence"}
 _WORDS = pl.String, pl.Boolean, pl.Categorical, pl.Enum, pl.Null
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
-_ISO_DATE = re.compile(
-    r"([0-9]{4}-[0-9]{2}-[0-9]{2})"
-    r"(?:([T ][0-9]{2}:[0-9]{2})(?::([0-5][0-9](?:\.[0-9]+)?))?(Z|[+-][0-9]{2}:[0-9]{2})?)?"
-)
 _UNBOUNDED = -np.inf, np.inf
 
 
@@ -166,9 +161,14 @@ class DirectEncoder:
             return pl.Series(self._texts(cells), dtype=pl.String)
         if is_date(cells.dtype):
             return typed_seconds(cells.alias("cells"))
+        texts = self._texts(cells)
         if spelling := self._saved.date_formats.get(column.name):
-            return parse_formatted(pl.Series(self._texts(cells), dtype=pl.String), spelling)
-        return np.array([_seconds(text) for text in self._texts(cells)])
+            return parse_formatted(pl.Series(texts, dtype=pl.String), spelling)
+        day_first = self._saved.habits.day_first.get(column.name, self._read.day_first)
+        seconds = parse_few_dates([text or "" for text in texts], day_first)
+        if np.isnan(seconds).sum() > texts.count(None):
+            raise _NotPlain
+        return seconds
 
     def _finite(self, values: list[Any]) -> Floats:
         numbers = without_codes(np.array(values, np.float64), self._read.missing)
@@ -207,19 +207,6 @@ def _carried(cells: pl.Series) -> pl.Series:
 
 def _index(vocabulary: Vocabulary, text: str | None) -> int:
     return ABSENT if text is None else vocabulary.find(text)
-
-
-def _seconds(text: str | None) -> float:
-    if text is None:
-        return np.nan
-    if not (match := _ISO_DATE.fullmatch(text)):
-        raise _NotPlain
-    day, clock, seconds, zone = match.groups()
-    try:
-        minute = datetime.fromisoformat(day + (clock or "T00:00") + (zone or "Z"))
-    except ValueError:
-        raise _NotPlain from None
-    return minute.timestamp() + float(seconds or 0)
 
 
 def _vectors(cells: pl.Series, width: int) -> Floats:
