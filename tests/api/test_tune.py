@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("foreground")
 
 
 def test_the_defaults_learn_from_a_few_hundred_rows(project):
-    run = fl.tune({"data": {"path": "data.csv", "labels": ["kind"]}}, trials=3, quiet=True)
+    run = fl.tune({"data": {"path": "data.csv", "labels": ["kind"]}}, trials=1, quiet=True)
     assert run.path == project.folder / "runs" / "data-kind"
     assert run.best["metrics"]["test_roc_auc"] > 0.97
     assert run.baseline["test_roc_auc"] == 0.5
@@ -24,7 +24,7 @@ def test_the_defaults_learn_from_a_few_hundred_rows(project):
 
 def test_a_number_comes_back_in_its_own_units_from_a_data_frame(project):
     frame = pd.read_csv("data.csv")[["a", "b", "price"]]
-    run = fl.tune({"data": {"labels": ["price"]}}, data=frame, trials=2, out="run")
+    run = fl.tune({"data": {"labels": ["price"]}}, data=frame, trials=2, epochs=8, out="run")
     predicted = run.predict(frame[["b", "a"]])
     assert np.abs(predicted["price"].to_numpy() - frame["price"]).mean() < 15
     assert 1 < run.best["metrics"]["test_mae"] < 15

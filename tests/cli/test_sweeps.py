@@ -20,7 +20,7 @@ def test_tune_ends_with_the_best_parameters_a_baseline_and_the_next_command(comm
     assert f"Best by val_loss: trial {best['number']}" in result.stdout
     assert all(name in result.stdout for name in best["params"])
     scores = (f"{best['metrics'][name]:.4g}" for name in ("val_roc_auc", "test_roc_auc"))
-    assert re.search(r"roc_auc +{} +0.5 +{} +0.5\n".format(*scores), result.stdout)
+    assert re.search(r"roc_auc +{} ± \S+ +0.5 +{} +0.5\n".format(*scores), result.stdout)
     assert "feedline predict 'my run' DATA" in result.stdout
     assert re.findall(r"^Trial (\d)", result.stderr, re.MULTILINE) == ["0", "1"]
     assert "\x1b" not in result.output

@@ -32,8 +32,8 @@ class Request:
     line_of: Callable[[str], int | None] = lambda key: None
     resumes: RunFolder | None = None
     """The run that has begun, whose data is encoded by the rules that it began with."""
-    as_version_1: Experiment | None = None
-    """The experiment as version 1 reads it, which differs if it states little but its data."""
+    read_as: Callable[[int], Experiment] | None = None
+    """Reads the experiment again, as a file of that version unless it states its own."""
 
     @classmethod
     def of(cls, experiment: Source, *, data: Any = None, model: Any = None) -> "Request":
@@ -54,8 +54,8 @@ class Request:
             source = _source(data, settings.data.path, Path.cwd())
             stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
             out = default_folder("-".join([*stem, *settings.data.labels]))
-            older = parse(named, model=reference, bare=1)
-            return cls(settings, source, Code(Path.cwd(), objects=objects), out, as_version_1=older)
+            request = cls(settings, source, Code(Path.cwd(), objects=objects), out)
+            return replace(request, read_as=lambda v: parse(named, model=reference, version=v))
 
         path = Path(experiment)
         if (folder := RunFolder(path)).exists():
@@ -64,8 +64,10 @@ class Request:
         base = loaded.path.parent
         source = _source(data, loaded.experiment.data.path, base)
         code = Code(base, objects=objects)
-        out, older = default_folder(path.stem), load(path, model=reference, bare=1).experiment
-        return cls(loaded.experiment, source, code, out, path, loaded.line_of, as_version_1=older)
+        request = cls(
+            loaded.experiment, source, code, default_folder(path.stem), path, loaded.line_of
+        )
+        return replace(request, read_as=lambda v: load(path, model=reference, version=v).experiment)
 
     @classmethod
     def stored(
@@ -85,14 +87,18 @@ class Request:
         return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
     def with_overrides(self, **overrides: Any) -> "Request":
-        older = self.as_version_1 and self.as_version_1.with_overrides(**overrides)
-        experiment = self.experiment.with_overrides(**overrides)
-        return replace(self, experiment=experiment, as_version_1=older)
+        def read_as(version: int) -> Experiment:
+            return self.with_defaults_of(version).experiment.with_overrides(**overrides)
+
+        return replace(
+            self, experiment=self.experiment.with_overrides(**overrides), read_as=read_as
+        )
 
     def with_defaults_of(self, version: int) -> "Request":
         """Return the request as it was meant when a run of that version began."""
-        older = self.as_version_1
-        return replace(self, experiment=older) if older and version == 1 else self
+        if self.read_as is None or version == self.experiment.version:
+            return self
+        return replace(self, experiment=self.read_as(version))
 
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
         """Encode the data, or find it in the cache."""

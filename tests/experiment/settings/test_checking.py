@@ -48,7 +48,7 @@ def test_all_mistakes_come_together_in_the_order_of_the_file(mistakes):
         ("data: {path: d.csv}", "data.labels: This key is required"),
         ("data: {labels: y, read: {format: cvs}}", "Did you mean 'csv'?"),
         ("data: {labels: [{y: {positve: a}}]}", "Did you mean 'positive'?"),
-        ("version: 2\nnew_thing: 1", "this feedline reads up to 1. Upgrade"),
+        ("version: 3\nnew_thing: 1", "this feedline reads up to 2. Upgrade"),
         ("epochs: 3", "It belongs under train."),
         ("seed: -1", "seed: Expected a value greater than or equal to 0"),
         ("train: 3", "train: Expected a mapping, but found 3"),

@@ -18,8 +18,32 @@ def test_the_first_version_of_the_format_still_loads(sample):
     assert experiment.train.optimizer == {"name": "AdamW", "lr": {"loguniform": [1e-4, 0.1]}}
 
 
-def test_by_default_the_mlp_and_its_optimizer_are_searched(read):
-    experiment = read("model:\ntrain:\n  optimizer:").experiment
+@pytest.mark.parametrize(
+    ("sections", "model"),
+    [
+        ({}, "tabular"),
+        ({"seed": 3, "search": {"trials": 5}}, "tabular"),
+        ({"version": 2, "train": {"epochs": 3}}, "tabular"),
+        ({"model": {"class": "tabular"}}, "tabular"),
+        ({"version": 1}, None),
+        ({"version": 2, "model": {"class": "mlp"}}, None),
+        ({"train": {"epochs": 3}}, None),
+        ({"model": {"params": {"width": 8}}}, None),
+        ({"search": {"trials": 5, "pruner": "none"}}, None),
+        ({"resources": {"cpus": 2}}, None),
+    ],
+)
+def test_the_default_model_is_for_bare_experiments_and_version_2(sections, model):
+    experiment = parse(MINIMAL | sections)
+    assert experiment.model.reference == model
+    search, schedule = experiment.search, experiment.train.schedule
+    defaults = ("auto", True, "cosine") if model else (1, False, "none")
+    assert (search.folds, search.ensemble, schedule) == defaults
+    assert parse(experiment.to_dict()) == experiment
+
+
+def test_in_version_1_the_mlp_and_its_optimizer_are_searched(read):
+    experiment = read("version: 1\nmodel:\ntrain:\n  optimizer:").experiment
     point = experiment.space.random_point(0)
     assert experiment.model.reference is None
     assert {"model.params.width", "train.optimizer.lr"} <= point.params.keys()
@@ -49,11 +73,9 @@ def test_a_trials_optimizer_always_has_a_name(make, written, resolved):
 def test_saved_settings_keep_their_meaning_when_defaults_change(monkeypatch):
     experiment = parse(MINIMAL)
     saved = json.dumps(experiment.to_dict())
+    changed = {"model": {"params": {"width": 1}}, "train": {"optimizer": "SGD"}}
     monkeypatch.setattr(
-        "feedline.experiment.settings.experiment._default_mlp_params", lambda grid: {"width": 1}
-    )
-    monkeypatch.setattr(
-        "feedline.experiment.settings.experiment._default_optimizer", lambda grid: "SGD"
+        "feedline.experiment.settings.experiment.section_defaults", lambda *_, grid: changed
     )
     assert parse(json.loads(saved)) == experiment != parse(MINIMAL)
 
@@ -101,7 +123,8 @@ def test_references_are_found_in_every_section(read):
 
 def test_differences_pass_over_what_a_resumed_run_may_change():
     moved = {"data": {"path": "e.csv", "labels": "y"}, "resources": {"cpus": 2}}
-    assert differences(parse(MINIMAL), parse({**moved, "search": {"trials": 99}})) == []
+    now = parse({**moved, "search": {"trials": 99}}, version=2)
+    assert differences(parse(MINIMAL), now) == []
 
 
 def test_differences_show_whole_spaces_and_keys_that_came_or_went(make):

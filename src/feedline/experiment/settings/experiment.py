@@ -107,14 +107,17 @@ def _references_in(value: object) -> Iterator[str]:
         yield from _references_in(item)
 
 
-def parse(mapping: Mapping[str, Any], *, model: str | None = None, bare: int = 2) -> Experiment:
+def parse(
+    mapping: Mapping[str, Any], *, model: str | None = None, version: int | None = None
+) -> Experiment:
     """Return the experiment that `mapping` describes. One ExperimentError lists all its mistakes.
 
     `model`, a `file.py:name`, takes the place of `model.class`. Give it for a class that comes
-    from Python, whose parameters would otherwise be taken for a built-in model's. `bare` is the
-    version of an experiment with nothing but data, a seed and a trial count.
+    from Python, whose parameters would otherwise be taken for a built-in model's. `version` is
+    for an experiment that states none. By default that is 2 if it has nothing but data, a seed and
+    a trial count, and else 1.
     """
-    return _checked(from_python(mapping, _keeps_spelling), model, bare)
+    return _checked(from_python(mapping, _keeps_spelling), model, version)
 
 
 @dataclass(frozen=True)
@@ -126,14 +129,16 @@ class Loaded:
     """Gives the line of a dotted key, as `Document.line_of` does."""
 
 
-def load(path: str | PathLike[str], *, model: str | None = None, bare: int = 2) -> Loaded:
+def load(
+    path: str | PathLike[str], *, model: str | None = None, version: int | None = None
+) -> Loaded:
     """Read a YAML or JSON experiment. One ExperimentError lists all its mistakes, with their lines.
 
-    `model` and `bare` are as for `parse`.
+    `model` and `version` are as for `parse`.
     """
     advice = "If it holds the data, name it under data.path."
     document = from_file(Path(path), _keeps_spelling, if_too_large=advice)
-    return Loaded(_checked(document, model, bare), Path(path).absolute(), document.line_of)
+    return Loaded(_checked(document, model, version), Path(path).absolute(), document.line_of)
 
 
 def json_schema() -> dict[str, Any]:
@@ -162,14 +167,12 @@ def _keeps_spelling(path: KeyPath) -> bool:
     return path[:1] == ("data",)
 
 
-def _checked(document: Document, reference: str | None, bare: int) -> Experiment:
+def _checked(document: Document, reference: str | None, version: int | None) -> Experiment:
     settings = given(document, Experiment)
     model, train, search = (mapping_at(settings, name) for name in ("model", "train", "search"))
     if reference is not None:
         model["class"] = reference
-    if is_bare(settings):
-        settings["version"] = bare
-    if settings.get("version") == 2:
+    if settings.setdefault("version", version or (2 if is_bare(settings) else 1)) == 2:
         model.setdefault("class", TABULAR)
     kind = None if model.get("class") in (None, "mlp") else str(model["class"])
     if model.get("params") == {}:
