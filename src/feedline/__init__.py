@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from feedline.api.sweep import sweep
     from feedline.api.tune import tune
     from feedline.datasets.cache import cached
+    from feedline.datasets.mix import Mix
+    from feedline.datasets.pack import Pack
+    from feedline.datasets.shards.dataset import Shards
     from feedline.encoding.api import encode
     from feedline.functions.trial import Trial
     from feedline.integrations.ray_tune.trainable import trainable
@@ -32,7 +35,10 @@ __all__ = [
     "FeedlineError",
     "Grouped",
     "Loader",
+    "Mix",
+    "Pack",
     "Run",
+    "Shards",
     "StateMismatch",
     "Table",
     "Trial",
@@ -56,7 +62,10 @@ _HOMES = {
     "Bucketed": "order",
     "Grouped": "order",
     "Loader": "loading",
+    "Mix": "datasets.mix",
+    "Pack": "datasets.pack",
     "Run": "api.run",
+    "Shards": "datasets.shards.dataset",
     "Table": "table",
     "Trial": "functions.trial",
     "Weighted": "order",

@@ -1,1 +1,1 @@
-"""Map-style datasets that wrap others, and how a loader reads rows through them."""
+"""Map-style datasets that wrap others or read shards, and how a loader reads rows through them."""

@@ -22,6 +22,7 @@ from feedline.datasets.store import FILES, Store
 from feedline.errors import ArgumentError, DataError, SharingError, is_out_of_room
 from feedline.generators import may_seed, seeded_generators, watched_generators
 from feedline.order import derive_seed
+from feedline.order.inputs import parse_size
 from feedline.sharing.identity import DatasetDigests
 from feedline.sharing.scratch import Scratch
 
@@ -53,7 +54,7 @@ def cached(
     _check_dataset(dataset)
     if not isinstance(static, bool):
         raise ArgumentError(f"static must be True or False, not {static!r:.80}.")
-    most = None if limit is None else _parse_limit(limit)
+    most = None if limit is None else parse_size("limit", limit)
     home = _temporary(most) if folder is None else _lasting(folder, dataset, static)
     return Cached(dataset, static, most, home)
 
@@ -343,19 +344,6 @@ def _check_dataset(dataset: Any) -> None:
             "fl.cached takes a dataset whose __getitem__ computes a row from its index, but got "
             f"a {type(dataset).__name__}. Give that to fl.Loader as it is."
         )
-
-
-def _parse_limit(limit: int | str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        if not isinstance(limit, bool):
-            return int(TypeAdapter(ByteSize).validate_python(limit))
-    except ValidationError:
-        pass
-    raise ArgumentError(
-        f'limit must be a number of bytes or a size like "20GB", not {limit!r:.80}.'
-    )
 
 
 def _temporary(limit: int | None) -> Scratch | None:

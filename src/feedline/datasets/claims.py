@@ -7,7 +7,7 @@ long as the work should take, and then does the work itself: the holder may be s
 import fcntl
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Generic, Protocol, TypeVar, cast
 
@@ -39,6 +39,26 @@ class Claims(Generic[T]):
         self._slowest: float | None = None
         self._made = 0
         self._is_alone = False
+        self._holders: dict[bytes, object] = {}
+
+    @contextmanager
+    def hold(self, key: bytes, patience: float) -> Iterator[bool]:
+        """Claim `key` against other threads too, and tell if that succeeded within `patience`."""
+        me, deadline, pause = object(), time.monotonic() + patience, _FIRST_PAUSE
+
+        def take() -> bool:
+            is_mine = self._holders.setdefault(key, me) is me
+            return is_mine and self._lock(key, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+        try:
+            while not (is_held := take()) and time.monotonic() < deadline:
+                time.sleep(pause)
+                pause = min(1.5 * pause, _LONGEST_PAUSE)
+            yield is_held
+        finally:
+            if self._holders.get(key) is me:
+                self._lock(key, fcntl.LOCK_UN)
+                del self._holders[key]
 
     def obtain(self, work: Work[T], meanwhile: Callable[[], bool]) -> list[T]:
         """Return all results, leaving those that others have claimed for last.

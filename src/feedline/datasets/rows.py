@@ -49,10 +49,13 @@ def read_rows(dataset: Any, rows: Sequence[Any], seeds: RowSeeds | None = None) 
         return samples
     if isinstance(dataset, Subset):
         return read_rows(dataset.dataset, [dataset.indices[row] for row in rows], seeds)
-    return _read_concatenated(dataset, rows, seeds)
+    return read_concatenated(dataset, rows, seeds)
 
 
-def _read_concatenated(dataset: ConcatDataset[Any], rows: Sequence[Any], seeds: RowSeeds) -> Any:
+def read_concatenated(
+    dataset: ConcatDataset[Any], rows: Sequence[Any], seeds: RowSeeds | None
+) -> list[Any]:
+    """Read the rows of each part in one call."""
     starts, size = [0, *dataset.cumulative_sizes], len(dataset)
     wanted: dict[int, dict[int, int]] = {}  # For each part, its row for each place in the batch.
     for place, row in enumerate(rows):
@@ -62,7 +65,7 @@ def _read_concatenated(dataset: ConcatDataset[Any], rows: Sequence[Any], seeds: 
         wanted.setdefault(part, {})[place] = row % size - starts[part]
     samples: dict[int, Any] = {}
     for part, own in wanted.items():
-        own_seeds = replace(seeds, values=[seeds.values[place] for place in own])
+        own_seeds = seeds and replace(seeds, values=[seeds.values[place] for place in own])
         found = read_rows(dataset.datasets[part], list(own.values()), own_seeds)
         samples.update(zip(own, found, strict=True))
     return [samples[place] for place in range(len(rows))]

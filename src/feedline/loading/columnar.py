@@ -78,7 +78,7 @@ class Gatherer:
     narrow: Sequence[int]
 
     def read(self, rows: Rows) -> Any:
-        return next(self._batches([rows]))
+        return next(self.batches([rows]))
 
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         return chain.from_iterable(self._groups(steps))
@@ -87,10 +87,10 @@ class Gatherer:
         # The groups start small, so that the first batch does not wait for hundreds of others.
         count, most_rows = 8, min(_GROUP_ROWS, _GROUP_BYTES // max(1, sum(self.narrow)))
         while group := list(islice(steps, count)):
-            yield zip(group, self._batches([step.rows for step in group]), strict=True)
+            yield zip(group, self.batches([step.rows for step in group]), strict=True)
             count = max(1, min(4 * count, 1024, most_rows // len(group[0].rows)))
 
-    def _batches(self, batches: list[Rows]) -> Iterator[Any]:
+    def batches(self, batches: list[Rows]) -> Iterator[Any]:
         group = BatchGroup(batches, self.selection, sort=len(self.narrow) >= _SORT_FROM_COLUMNS)
         entries = zip(*[field(group) for field in self.fields], strict=True)
         if self.names is None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from feedline.datasets.cache import Cached
+from feedline.datasets.corpus import Corpus, is_corpus, no_rows
+from feedline.datasets.mix import Mix
 from feedline.datasets.rows import reads_like
 from feedline.errors import ArgumentError, DataError, suggest
 from feedline.order.inputs import DatasetView
@@ -26,7 +28,8 @@ class DataSource:
     """A dataset, and the way in which it is read. `size` is None if it has no length.
 
     Rows come from `samples` one by one. If there are `columns`, whole batches can be gathered from
-    those instead, through `selection` if there is one.
+    those instead, through `selection` if there is one. The `columns` of a `corpus` have no rows,
+    and only show its types. The `samples` of a `mix` are those of its sources, end to end.
     """
 
     kind: Literal["map", "iterable", "ray dataset", "ray shard"]
@@ -34,6 +37,8 @@ class DataSource:
     size: int | None
     columns: Mapping[Any, Column | torch.Tensor] | None = None
     selection: Rows | None = None
+    corpus: Corpus | None = None
+    mix: Mix | None = None
 
     def for_orders(self) -> DatasetView:
         if self.size is None:
@@ -54,6 +59,11 @@ class DataSource:
             # As objects, one long string does not widen all the others.
             is_text = self.columns is not None and isinstance(self.columns[name], Text)
             return np.array(values, object) if is_text else values
+        if self.corpus is not None:
+            raise ArgumentError(
+                f"The order names the column {name!r}, but a {type(self.corpus).__name__} gives no "
+                "whole column. Use shuffle=True, or pass the values themselves."
+            )
         if name in getattr(self.samples, "column_names", ()):  # A Hugging Face dataset.
             return list(self.samples[name][:])
         raise ArgumentError(
@@ -62,7 +72,7 @@ class DataSource:
         )
 
     def _lengths(self, name: str) -> ArrayLike:
-        column = (self.columns or {}).get(name)
+        column = None if self.corpus else (self.columns or {}).get(name)
         if column is not None and not isinstance(column, Dense | torch.Tensor):
             return (column.utf8 if isinstance(column, Text) else column).lengths(self.selection)
         values: Any = self._values(name)
@@ -72,6 +82,8 @@ class DataSource:
 def recognise(dataset: Any) -> DataSource:
     if type(dataset) is Table:
         return _table(dataset)
+    if isinstance(dataset, Mix):
+        return replace(recognise(dataset._rows), mix=dataset)
     if (ray_data := sys.modules.get("ray.data")) is not None:
         if isinstance(dataset, ray_data.Dataset):
             return DataSource("ray dataset", dataset, None)
@@ -85,7 +97,8 @@ def recognise(dataset: Any) -> DataSource:
     if isinstance(dataset, str | bytes) or hasattr(dataset, "__fspath__"):
         raise ArgumentError(
             f"The dataset is the text or path {dataset!r:.80}. "
-            "Open a saved table with Table.open, or read a file with feedline.encode."
+            "Open a saved table with Table.open or Parquet files with feedline.Shards, or read a "
+            "file with feedline.encode."
         )
     if hasattr(dataset, "__arrow_c_stream__"):
         raise ArgumentError(
@@ -133,11 +146,13 @@ def _table(table: Table) -> DataSource:
 
 
 def _unwrapped(dataset: Any) -> DataSource | None:
-    """Find the columns behind a Table or a TensorDataset, under any number of Subsets."""
+    """Find the columns behind a Table, a corpus or a TensorDataset, under any number of Subsets."""
     if isinstance(dataset, Cached):  # Columns have nothing to compute.
         return _unwrapped(dataset.dataset)
     if reads_like(dataset, Table):
         return _table(dataset)
+    if is_corpus(dataset):
+        return DataSource("map", dataset, len(dataset), no_rows(dataset._types), corpus=dataset)
     if reads_like(dataset, TensorDataset) and dataset.tensors:
         if len(sizes := {len(tensor) for tensor in dataset.tensors}) > 1:
             raise DataError(f"The TensorDataset's tensors differ in length: {sorted(sizes)}.")
@@ -152,7 +167,7 @@ def _unwrapped(dataset: Any) -> DataSource | None:
         return _table(inner.samples.select(dataset.indices))
     within = range(len(dataset.dataset)) if inner.selection is None else inner.selection
     rows = as_rows(narrow(within, dataset.indices))
-    return DataSource("map", dataset, len(rows), inner.columns, rows)
+    return DataSource("map", dataset, len(rows), inner.columns, rows, inner.corpus)
 
 
 def _column(tensor: torch.Tensor) -> Dense | torch.Tensor:

@@ -1,6 +1,7 @@
 """An error that takes its batch's place, so that it is raised in turn and the pass can go on."""
 
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from torch._utils import ExceptionWrapper
 
@@ -27,3 +28,11 @@ class FailedBatch:
         except StopIteration as error:
             # It would end the caller's loop without a word.
             raise RuntimeError("Loading a batch raised StopIteration.") from error
+
+
+def attempt(make: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the batch that `make` gives, or a failed one. One that has already failed stays so."""
+    try:
+        return arguments[0] if type(arguments[0]) is FailedBatch else make(*arguments)
+    except Exception as error:
+        return FailedBatch(error)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
+from feedline.datasets.corpus import Corpus
 from feedline.errors import ArgumentError, StateMismatch
 from feedline.loading import gathering, state
 from feedline.loading.attributes import (
@@ -136,7 +137,7 @@ class Loader:
             )
         batching = (batch_size, global_batch_size, batch_sampler, order)
         batched = any(given is not None for given in batching) or isinstance(
-            recognise(dataset).samples, Table
+            recognise(dataset).samples, Table | Corpus
         )
         # torch's default of 1 is what code passes on that does not know of the batch sampler.
         if isinstance(batch_size, Default) or (batch_sampler is not None and batch_size == 1):
@@ -245,7 +246,9 @@ class Loader:
         if self._watcher is not None:
             self._watcher.current_read()
         weight = step.weight if self._pass.weight is None else self._pass.weight
-        return Current(step.epoch, step.step, step.real_rows.copy(), weight, step.sync)
+        mixed, rows = self._ordering.mixed, step.real_rows
+        sources, rows = (None, rows.copy()) if mixed is None else mixed.locate(rows)
+        return Current(step.epoch, step.step, rows, weight, step.sync, sources)
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in an epoch."""
@@ -368,6 +371,11 @@ class Loader:
     def seek(self, step: int) -> None:
         """Start the next pass at `step`, counted from the start of training."""
         step = whole("step", step, 0)
+        if (change := self._progress.weight_change) is not None:
+            raise ArgumentError(
+                f"Cannot seek to step {step}: the Mix's weights changed at row {change.place}, so "
+                "a step's number no longer tells its rows. Load a saved state instead."
+            )
         if (position := self._layout().plan.locate(step) if step else Position()) is None:
             raise ArgumentError(
                 f"Cannot seek to step {step}, since the length of an epoch is unknown. "
@@ -390,7 +398,8 @@ class Loader:
         """
         layout, progress = self._layout(), self._progress
         position = layout.numbered(progress.position)
-        return state.dump(self._identity(layout), position, progress.bookmark, layout.shard)
+        mix = self._ordering.mixed.dump(position) if self._ordering.mixed else None
+        return state.dump(self._identity(layout), position, progress.bookmark, layout.shard, mix)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start the next pass at the first row that the saved loader had not delivered."""
@@ -407,6 +416,8 @@ class Loader:
                 needs_batch_size=self._ordering.needs_batch_size,
             )
             bookmark = state.bookmark_of(state_dict, identity, layout.shard)
+            mixed = self._ordering.mixed
+            change = mixed.change_in(state_dict.get("mix"), position) if mixed else None
         except StateMismatch:
             if self._options is not before:
                 self._options = before
@@ -414,6 +425,9 @@ class Loader:
             raise
         self._progress.restore(position, bookmark)
         self._may_repeat = False
+        if change != self._progress.weight_change:
+            self._progress.weight_change, self._newest = change, None
+            self._examine()
         if bookmark is not None:
             self._ahead = None
 
@@ -439,7 +453,7 @@ class Loader:
 
     def _examine(self) -> None:
         self._recognise()
-        self._ordering = choose_ordering(self._source, self._options)
+        self._ordering = choose_ordering(self._source, self._options, self._progress.weight_change)
         self._length = None if self._source.size is None else length_of(self._dataset)
         self._laid_out: RankLayout | None = None
 
@@ -447,7 +461,7 @@ class Loader:
         source = recognise(self._dataset)
         self._contents = None if source.columns is None else Contents(self._dataset)
         if not self._options.batched:
-            source = replace(source, columns=None, selection=None)
+            source = replace(source, columns=None, selection=None, corpus=None)
         check_source(source, self._options)
         self._source, self._reader, self._ahead = source, None, None
 
@@ -515,6 +529,8 @@ class Loader:
     def _rows(self) -> Iterator[Any]:
         if self._source.kind != "map":
             raise NoLength("An iterable dataset has no sampler to list its rows.")
+        if self._source.mix is not None:
+            raise NoLength("A Mix never ends, so it has no sampler to list its rows.")
         layout, sampled = self._fresh_layout(), self._ordering.sampled
         with sampled.untouched() if sampled else nullcontext():
             rows = layout.rows(self._progress.position.epoch)

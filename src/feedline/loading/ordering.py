@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from feedline.datasets.corpus import identity_of
 from feedline.errors import ArgumentError
+from feedline.loading.corpora import Prefetch, own_order, prefetch_of
 from feedline.loading.datasets import DataSource
+from feedline.loading.mixing import MixOrder
 from feedline.loading.options import Options
 from feedline.loading.sampling import SamplerOrder
 from feedline.loading.state import Identity
 from feedline.order import Blocks, Weighted, derive_seed
+from feedline.order.mixture import WeightChange
 from feedline.order.plans import BatchPlan, RowPlan
 from feedline.order.steps import Position, RankShare, Step
-from feedline.order.streams import sequential, shuffled
-from feedline.table import Table
+from feedline.order.streams import sequential
 
 EpochPlan = RowPlan | BatchPlan
 
@@ -36,6 +39,8 @@ class Ordering:
     readers: int = 1
     looks_ahead: bool = False
     sampled: SamplerOrder | None = None
+    mixed: MixOrder | None = None
+    prefetch: Prefetch | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class RankLayout:
     plan: EpochPlan
     share: RankShare
     key: int
+    prefetch: Prefetch | None
 
     @property
     def shard(self) -> int:
@@ -74,15 +80,19 @@ class RankLayout:
             yield from step.real_rows.tolist()
 
 
-def choose_ordering(source: DataSource, options: Options) -> Ordering:
+def choose_ordering(source: DataSource, options: Options, change: WeightChange | None) -> Ordering:
+    if source.mix is not None:
+        mixed, sharded = MixOrder(source.mix, options, change), bool(options.sharded)
+        return Ordering(mixed.name, mixed.plan, sharded, mixed=mixed, prefetch=mixed.prefetch)
     if source.kind != "map":
         return _iterable_ordering(source, options)
     if options.sampler is not None or options.batch_sampler is not None:
         return _sampled(source, options)
     data, order, sharded = source.for_orders(), options.order, bool(options.sharded)
-    drop_last, repeat = options.drop_last, options.repeat
+    drop_last, repeat, itinerary = options.drop_last, options.repeat, None
     if order is None:
-        stream = shuffled(data.size, options.seed) if options.shuffle else sequential(data.size)
+        seed = options.seed if options.shuffle else None
+        stream, itinerary = own_order(source.samples, data.size, seed)
     elif isinstance(order, Weighted | Blocks):
         stream = order._apply(data, options.seed)
     else:
@@ -92,6 +102,7 @@ def choose_ordering(source: DataSource, options: Options) -> Ordering:
         stream.name,
         lambda size: RowPlan(stream.chunks, stream.size, size or 1, drop_last, repeat),
         sharded,
+        prefetch=prefetch_of(itinerary, repeat) if itinerary else None,
     )
 
 
@@ -114,7 +125,8 @@ def lay_out(ordering: Ordering, options: Options, rank: int, world_size: int) ->
         # An endless pass has no end to reach early: without fillers, a rank might wait for ever.
         even = options.even or options.repeat
         share, key = RankShare(rank, world_size, even, micro), options.seed
-    return RankLayout(rank, world_size, shards, size, ordering.plan(size), share, key)
+    plan = ordering.plan(size)
+    return RankLayout(rank, world_size, shards, size, plan, share, key, ordering.prefetch)
 
 
 def identify(
@@ -122,8 +134,8 @@ def identify(
 ) -> Identity:
     # Ranks that each have a dataset of their own must still agree on the state.
     data: str | int | None = None
-    if layout.shards == 1 or ordering.sampled is not None:
-        data = dataset.fingerprint if isinstance(dataset, Table) else source.size
+    if source.mix is None and (layout.shards == 1 or ordering.sampled is not None):
+        data = identity_of(dataset) or source.size
     formed = ordering.sampled.batch_size if ordering.sampled else None
     size = formed or layout.batch_size
     size = size and size * layout.shards

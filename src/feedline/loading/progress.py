@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from feedline.loading.bookmarks import Bookmark, StreamStep
+from feedline.order.mixture import WeightChange
 from feedline.order.permutation import Rows
 from feedline.order.steps import Position, Step
 
@@ -14,7 +15,8 @@ class Current:
     `step` counts from the start of training, as `seek` does. `rows` are indices into the dataset,
     and empty for a filler. `weight` is the number of those times the world size, over the number
     of rows in the global batch; with `count=`, it goes by those counts instead. `sync` tells the
-    last micro-batch of a global batch, after which the optimizer steps.
+    last micro-batch of a global batch, after which the optimizer steps. Of a Mix, `sources` names
+    each row's source, and `rows` are indices into those.
     """
 
     epoch: int
@@ -22,17 +24,19 @@ class Current:
     rows: Rows
     weight: float
     sync: bool = True
+    sources: list[str] | None = None
 
 
 class Progress:
     """A loader's position, which only a delivered batch or an explicit move changes.
 
     `delivered` is the last step of a whole global batch, and `within` counts the micro-batches
-    that have followed it.
+    that have followed it. `weight_change` tells where a resume changed the weights of a Mix.
     """
 
     # These are missing from the pickles of earlier releases.
     within = 0
+    weight_change: WeightChange | None = None
     _bookmark: Bookmark | None = None
 
     def __init__(self, *, endless: bool) -> None:

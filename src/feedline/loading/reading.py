@@ -1,6 +1,6 @@
 """The batches of a pass, from whatever kind of dataset, on their device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
+from feedline.datasets.corpus import Corpus
 from feedline.errors import ArgumentError
 from feedline.loading import devices, iterables
 from feedline.loading.bookmarks import Bookmark
 from feedline.loading.builder import BatchBuilder
 from feedline.loading.columnar import gatherer
+from feedline.loading.corpora import any_gatherer
 from feedline.loading.datasets import DataSource, recognise
 from feedline.loading.devices import BatchStream, resident_columns
-from feedline.loading.failures import FailedBatch
+from feedline.loading.failures import attempt
 from feedline.loading.iterables import ReadEpoch, StreamBatcher, StreamDataset, StreamPool
 from feedline.loading.options import Options
 from feedline.loading.ordering import RankLayout
@@ -64,9 +66,10 @@ class BatchReader:
             source = replace(
                 source, columns=resident_columns(source.samples, device), selection=None
             )
-        self._gatherer = None
+        self._gatherer, prefetch = None, layout.prefetch
         if source.columns is not None and options.collate_fn is None:
-            self._gatherer = gatherer(source, self._builder)
+            most_rows = prefetch.stride // layout.share.world_size if prefetch else None
+            self._gatherer = any_gatherer(source, self._builder, most_rows)
         self._pins = bool(options.pin_memory) and devices.can_pin()
         self._pool: StepPool | None = None
         self._read: ReadEpoch | None = None
@@ -82,7 +85,9 @@ class BatchReader:
             )
         if options.workers.num_workers and self._pool is None:
             self._pool = self._new_pool()
-        return self._placed(self._batches(self.layout.steps(start), self._pool))
+        read, steps = partial(self._batches, pool=self._pool), self.layout.steps(start)
+        prefetch = self.layout.prefetch
+        return self._placed(read(steps) if prefetch is None else prefetch.around(read, steps))
 
     def peek(self, start: Position, skip: int) -> BatchStream:
         """Read one batch of a map-style dataset, without using the workers of a running pass."""
@@ -94,12 +99,12 @@ class BatchReader:
         if pool is not None:
             return pool.feed(steps)
         if self._gatherer is None:
-            return ((step, _attempt(builder.load, samples, step)) for step in steps)
+            return ((step, attempt(builder.load, samples, step)) for step in steps)
         feed = self._gatherer.feed(steps)
         if builder.transform is None:
             return feed
         device = self._resident_on
-        return ((step, _attempt(builder.finish, batch, step, device)) for step, batch in feed)
+        return ((step, attempt(builder.finish, batch, step, device)) for step, batch in feed)
 
     def _new_pool(self) -> StepPool:
         samples, builder = self._source.samples, self._builder
@@ -131,7 +136,7 @@ class BatchReader:
         # The CPU by default leaves a batch wherever the user's code put it.
         if options.device is None:
             return feed
-        is_there = isinstance(source.samples, Table) and not (
+        is_there = isinstance(source.samples, Table | Corpus) and not (
             options.transform or options.collate_fn
         )
         return feed if is_there else devices.on_device(feed, self.device)
@@ -142,20 +147,13 @@ class _ColumnLoad:
 
     def __init__(self, dataset: Any, builder: BatchBuilder) -> None:
         self._dataset, self._builder = dataset, builder
-        self._gatherer = gatherer(recognise(dataset), builder)
+        self._gatherer = any_gatherer(recognise(dataset), builder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ColumnLoad, (self._dataset, self._builder)
 
     def __call__(self, step: Step) -> Any:
         return self._builder.finish(self._gatherer.read(step.rows), step)
-
-
-def _attempt(make: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return make(*arguments)
-    except Exception as error:
-        return FailedBatch(error)
 
 
 def _builder(options: Options, key: int) -> BatchBuilder:

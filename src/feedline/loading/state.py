@@ -10,8 +10,8 @@ from feedline.errors import StateMismatch
 from feedline.loading.bookmarks import Bookmark, Cursor
 from feedline.order.steps import Position
 
-VERSION = 2
-"""Version 2 adds the key "dataset". A state that does not need it is written as version 1."""
+VERSION = 3
+"""Version 2 adds the key "dataset", and 3 has "mix". A state gets the lowest that holds it."""
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "version": (int,),
@@ -45,10 +45,16 @@ class Identity:
 
 
 def dump(
-    identity: Identity, position: Position, bookmark: Bookmark | None, shard: int
+    identity: Identity,
+    position: Position,
+    bookmark: Bookmark | None,
+    shard: int,
+    mix: dict[str, Any] | None,
 ) -> dict[str, Any]:
     """Write a state. `shard` is the rank if the ranks have rows of their own, and else 0."""
     state = {"version": 1, **asdict(identity), **position._asdict()}
+    if mix is not None:
+        return state | {"version": 3, "mix": mix}
     if bookmark is None:
         return state
     cursors = [cursor and asdict(cursor) for cursor in bookmark.cursors]
@@ -63,7 +69,7 @@ def seed_of(state: Any) -> int:
 
 def bookmark_of(state: Mapping[str, Any], own: Identity, shard: int) -> Bookmark | None:
     """Return the dataset's own state, unless it is that of another rank or of other workers."""
-    if state["version"] < 2:
+    if state["version"] != 2:
         return None
     try:
         saved = state["dataset"]
@@ -73,7 +79,7 @@ def bookmark_of(state: Mapping[str, Any], own: Identity, shard: int) -> Bookmark
     except (KeyError, TypeError):
         sound = False
     if not sound:
-        raise _damaged(f"its 'dataset' is {state.get('dataset')!r:.200}")
+        raise damaged(f"its 'dataset' is {state.get('dataset')!r:.200}")
     if (saved["shard"], state["shards"], state["readers"]) != (shard, own.shards, own.readers):
         return None
     return Bookmark(tuple(cursors), saved["turn"])
@@ -84,17 +90,21 @@ def load(state: Any, own: Identity, *, extent: int | None, needs_batch_size: boo
     _check_form(state)
     position = Position(*(state[key] for key in Position._fields))
     if position.offset:
-        _same(state, "shards", own.shards, "number of ranks with rows of their own (world size)")
-        _same(state, "readers", own.readers, "number of workers on its iterable dataset")
-    _same(state, "seed", own.seed, "seed")
-    _same(state, "order", own.order, "order")
+        check_same(
+            state, "shards", own.shards, "number of ranks with rows of their own (world size)"
+        )
+        check_same(state, "readers", own.readers, "number of workers on its iterable dataset")
+    check_same(state, "seed", own.seed, "seed")
+    check_same(state, "order", own.order, "order")
     if state["shards"] == own.shards:
-        _same(state, "data", own.data, "data (a Table's fingerprint, or else the length)")
+        check_same(
+            state, "data", own.data, "data (a fingerprint of its content, or else the length)"
+        )
     if position.offset and needs_batch_size:
         what = "global batch size, on which this order depends,"
-        _same(state, "global_batch_size", own.global_batch_size, what)
+        check_same(state, "global_batch_size", own.global_batch_size, what)
     if position.offset and extent is not None and position.offset >= extent:
-        raise _damaged(f"its offset is {position.offset}, but an epoch ends at {extent}")
+        raise damaged(f"its offset is {position.offset}, but an epoch ends at {extent}")
     if state["global_batch_size"] != own.global_batch_size:
         warnings.warn(
             f"The state was saved at a global batch size of {state['global_batch_size']}, and this "
@@ -118,20 +128,20 @@ def _check_form(state: Any) -> None:
         )
     for key, types in _TYPES.items():
         if key not in state:
-            raise _damaged(f"it has no {key!r}, only {', '.join(map(repr, state))}")
+            raise damaged(f"it has no {key!r}, only {', '.join(map(repr, state))}")
         value = state[key]
         if type(value) not in types or (type(value) is int and value < 0 and key != "seed"):
-            raise _damaged(f"its {key!r} is {value!r:.80}")
+            raise damaged(f"its {key!r} is {value!r:.80}")
     if state["version"] < 1:
-        raise _damaged(f"its 'version' is {state['version']}")
+        raise damaged(f"its 'version' is {state['version']}")
     if state["arrived"] and (state["offset"] or not state["epoch"]):
-        raise _damaged(
+        raise damaged(
             f"it claims to follow an epoch's end, at offset {state['offset']} "
             f"of epoch {state['epoch']}"
         )
 
 
-def _same(state: Mapping[str, Any], key: str, own: object, what: str) -> None:
+def check_same(state: Mapping[str, Any], key: str, own: object, what: str) -> None:
     if state[key] != own:
         raise StateMismatch(
             f"The {what} is {state[key]!r} in the saved state, but {own!r} in this loader. Build "
@@ -139,5 +149,5 @@ def _same(state: Mapping[str, Any], key: str, own: object, what: str) -> None:
         )
 
 
-def _damaged(problem: str) -> StateMismatch:
+def damaged(problem: str) -> StateMismatch:
     return StateMismatch(f"The loader state is damaged: {problem}. Use an earlier checkpoint.")

@@ -1,4 +1,4 @@
-"""Checking what an order is given: whole numbers, and one value for each row."""
+"""Checking what an order is given: whole numbers, sizes, and one value for each row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +44,20 @@ def whole(name: str, value: Any, least: int | None = None) -> int:
         limit = "" if least is None else f" of {least} or more"
         raise ArgumentError(f"{name} must be a whole number{limit}, not {value!r}.")
     return number
+
+
+def parse_size(name: str, size: int | str) -> int:
+    """Return a size such as "20GB" in bytes."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        if not isinstance(size, bool):
+            return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        pass
+    raise ArgumentError(
+        f'{name} must be a number of bytes or a size like "20GB", not {size!r:.80}.'
+    )
 
 
 def vector(values: ArrayLike, what: str) -> NDArray[Any]:

@@ -33,6 +33,17 @@ class RowOrder:
             count = min(4 * count, _LARGEST_CHUNK)
 
 
+def spread(starts: Rows, lengths: Rows) -> Rows:
+    """Return `lengths[i]` consecutive numbers from each `starts[i]`, end to end.
+
+    >>> spread(np.array([5, 0]), np.array([2, 3])).tolist()
+    [5, 6, 0, 1, 2]
+    """
+    numbers = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
 def sequential(size: int) -> RowOrder:
     return RowOrder("sequential", size, lambda epoch: partial(np.arange, dtype=np.int64))
 

@@ -133,6 +133,15 @@ def roots() -> Iterator[Path]:
         yield from filter(Path.is_dir, usual)
 
 
+def lasting_root() -> Path:
+    """Return the folder for caches that outlast a process: `FEEDLINE_CACHE`, or else the user's."""
+    if root := os.environ.get("FEEDLINE_CACHE"):
+        return Path(root).expanduser().resolve()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("feedline")
+
+
 def _folder_name() -> str:
     return f"feedline-{os.getuid()}"
 

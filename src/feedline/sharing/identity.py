@@ -12,6 +12,7 @@ import math
 import pickle
 import re
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -42,6 +43,13 @@ _SMALL_BYTES, _SMALL_ITEMS, _SAMPLE = 1 << 24, 100_000, 512
 _SETTINGS = (*_PLAIN, tuple, FunctionType, BuiltinFunctionType)
 _KNOWN_BY_REPR = (datetime.date, datetime.time, datetime.timedelta, slice, np.ufunc)
 _FEEDLINE = Path(__file__).parents[1]
+
+
+class Identified(ABC):
+    """A dataset that tells what it holds, since neither its length nor its attributes do."""
+
+    @abstractmethod
+    def _identity(self) -> object: ...
 
 
 class Digests:
@@ -108,6 +116,8 @@ class Digests:
             yield from self._tensor(value)
         elif isinstance(value, Table):
             yield value.fingerprint
+        elif isinstance(value, Identified):
+            yield from self._tokens(value._identity())
         elif isinstance(value, set | frozenset):
             yield sorted(_digest(self._tokens(item)) for item in value)
         elif isinstance(value, dict | list | tuple):

@@ -1,6 +1,5 @@
 """This module locates, lists and empties the cache."""
 
-import os
 import re
 import shutil
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 from feedline.encoding.cache.entry import read_index
 from feedline.encoding.cache.locks import LEASE, gate, is_leased
 from feedline.errors import WorkFailed
+from feedline.sharing.files import lasting_root
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -38,11 +38,7 @@ class Cleared:
 
 def location() -> Path:
     """Return the entries' folder, within `FEEDLINE_CACHE` or else the user's cache folder."""
-    if root := os.environ.get("FEEDLINE_CACHE"):
-        return Path(root).expanduser().resolve() / "encoded"
-    from platformdirs import user_cache_path
-
-    return user_cache_path("feedline") / "encoded"
+    return lasting_root() / "encoded"
 
 
 def entries() -> list[CacheEntry]:
