@@ -4,12 +4,15 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import polars as pl
 import pytest
 
 import feedline as fl
 from feedline.encoding.encoders import Encoders
 from feedline.errors import DataError
+from feedline.experiment.ensembling import EnsembleRecord
+from feedline.experiment.results import TableResults
 from feedline.export.columns import FoldColumns
 from feedline.export.graph import Graph, Port
 from feedline.usercode import Code
@@ -34,6 +37,7 @@ ODD = {
     "size": [None, -5.0, 1e9, 3.0, 3.25],
     "site": [None, "", "unseen", " north ", "NA", "rare"],
     "store": [None, 99],
+    "postcode": [None, "unseen"],
     "day": [None, "01/02/2020", "2020-05-06", "3 May 2021 4:05 pm"],
     "stamp": [None, datetime.datetime(2019, 1, 1, 6)],
     "pair": [None, [None, 1.0], [1e9, -1e9]],
@@ -101,6 +105,7 @@ def table(project):
             "size": random.integers(40, size=ROWS) / 2,
             "site": ["rare", None, *random.choice(["north", "south"], ROWS - 2).tolist()],
             "store": random.integers(3, size=ROWS),
+            "postcode": [f"N{row % 80}" for row in range(ROWS)],
             "day": [None, *(time.strftime("%d/%m/%Y") for time in times[1:])],
             "stamp": times,
             "pair": random.normal(size=(ROWS, 2)).tolist(),
@@ -120,11 +125,22 @@ def with_odd_rows(table):
     return pl.concat([table, pl.DataFrame(rows, schema=table.schema)])
 
 
-def test_every_type_agrees_with_predict_on_odd_cells_and_at_any_size(table, tuned, exported):
+def test_the_default_model_agrees_with_predict_on_odd_cells_of_every_type(
+    table, tuned, exported, monkeypatch
+):
+    monkeypatch.setattr(TableResults, "ensemble", EnsembleRecord({0: 0.75, 1: 0.25}, {}, {}))
     labels = {"kind": None, "price": None, "grade": "category", "healed": "category"}
-    run = tuned(table, labels, inputs=INPUTS, read={"missing": ["-999"]}, search={"folds": 3})
+    run = tuned(
+        table,
+        labels,
+        inputs=INPUTS | {"postcode": "category"},
+        read={"missing": ["-999"]},
+        model={"class": "tabular", "params": {"width": 8, "dropout": {"uniform": [0, 0.3]}}},
+        search={"trials": 2, "folds": 3},
+    )
     assert len({encoders.schema.in_features for encoders in run.encoders}) > 1
     model, rows = exported(run), with_odd_rows(table)
+    assert len(onnx.load(model.path).functions) == 1
     for part in (
         rows,
         rows.head(1),

@@ -13,8 +13,12 @@ PAGE = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
 ALONE = "import sys; sys.modules.update(dict.fromkeys(['feedline', 'torch', 'polars', 'onnx']))\n"
 
 
+@pytest.mark.slow
 def test_the_docs_example_runs_with_neither_feedline_nor_torch(command, project):
-    command("tune", project.experiment(), "--trials", 1, "--out", "run")
+    columns = ("--label", "kind", "--meta", "id", "--meta", "price")
+    command("tune", "data.csv", *columns, "--trials", 2, "--epochs", 2, "--out", "run")
+    assert fl.Run("run").ensemble
+    assert len(fl.Run("run").encoders) > 1
     assert command("export", "run", "--out", "model.onnx").stdout.splitlines() == [
         "Wrote model.onnx",
         "Inputs:",

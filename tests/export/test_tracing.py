@@ -101,6 +101,13 @@ def test_the_loss_decides_what_an_output_means(table, tuned, exported):
     exported(tuned(table, labels, train={"loss": loss})).assert_agrees(table)
 
 
+def test_folds_of_unequal_width_each_get_their_own_matrix(table, tuned, exported):
+    table = table.with_columns(table["colour"].scatter([1, 2, 3], "rare").scatter(4, "rarer"))
+    run = tuned(table.drop("kind"), "price", search={"folds": 2})
+    assert len({encoders.schema.in_features for encoders in run.encoders}) == 2
+    exported(run).assert_agrees(table)
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [

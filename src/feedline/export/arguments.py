@@ -8,6 +8,7 @@ from feedline.encoding.schema import Input, Schema
 from feedline.export.columns import Encoded, FoldColumns
 from feedline.export.graph import Value, concat, op, pick
 from feedline.training.network import Network
+from feedline.training.tabular import Tabular
 
 
 def arguments_of(network: Network, fold: FoldColumns) -> list[Value]:
@@ -17,13 +18,19 @@ def arguments_of(network: Network, fold: FoldColumns) -> list[Value]:
         (column,) = wiring.schema.inputs.values()
         return [_expanded(columns[column.name].values, column)]
     if not wiring.by_name:
-        return [_matrix(wiring.schema, columns, fold)]
+        return [_matrix(wiring.schema, columns, fold).fit(matrix_width(network), np.float32(0))]
     offered = {f"{name}_missing": column.missing for name, column in columns.items()}
     offered |= {f"{name}_lengths": c.lengths for name, c in columns.items() if c.lengths}
     offered |= {
         name: _expanded(columns[name].values, c) for name, c in wiring.schema.inputs.items()
     }
     return [offered[name] for name in wiring.names]
+
+
+def matrix_width(network: Network) -> int:
+    """The default model takes the widest fold's matrix, so one trace serves all of its folds."""
+    model = network.model
+    return model.in_features if isinstance(model, Tabular) else network.wiring.schema.in_features
 
 
 def _cropped(network: Network, fold: FoldColumns) -> dict[str, Encoded]:

@@ -11,7 +11,7 @@ import polars as pl
 from feedline.encoding.cells.categories import Vocabulary
 from feedline.encoding.cells.numbers import LARGEST
 from feedline.encoding.cells.spelling import NO_NUMBER, missing_spellings
-from feedline.encoding.column_types.date import _PERIODS
+from feedline.encoding.column_types.date import PERIODS
 from feedline.encoding.encoders.saved import Saved
 from feedline.encoding.schema import FIRST_CLASS_CODE, Input
 from feedline.encoding.spec import ReadSpec
@@ -105,8 +105,8 @@ class FoldColumns:
         seconds = seconds_of(cells, day_first, any_form, problem)
         missing = op("IsNaN", seconds)
         time = where(missing, 0.0, seconds).unsqueeze()
-        phases = op("Mod", time, _PERIODS, fmod=1)
-        angles = where(phases < 0.0, phases + _PERIODS, phases) / _PERIODS * math.tau
+        phases = op("Mod", time, PERIODS, fmod=1)
+        angles = where(phases < 0.0, phases + PERIODS, phases) / PERIODS * math.tau
         features = [(time - encoder.mean) / encoder.scale, op("Sin", angles), op("Cos", angles)]
         return Encoded(where(missing.unsqueeze(), 0.0, concat(features)).cast("float32"), missing)
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from feedline.encoding.cells.dates import _FORMS, _MONTHS
+from feedline.encoding.cells.dates import FORMS, MONTHS
 from feedline.export.graph import Value, op, pick, where
 from feedline.export.text import as_numbers, find, find_all, in_any_case, look_up, matches
 
-_YEAR_FIRST, _OPEN, _DAY_FIRST, _MONTH_FIRST = (f"(?i){form}" for form in _FORMS)
-_NAMES = [spelling for spelling in _MONTHS if spelling.isalpha() and len(spelling) == 3]
+_YEAR_FIRST, _OPEN, _DAY_FIRST, _MONTH_FIRST = (f"(?i){form}" for form in FORMS)
+_NAMES = [spelling for spelling in MONTHS if spelling.isalpha() and len(spelling) == 3]
 _DAYS_FROM_MARCH_OF_0_TO_1970 = 719_468
 
 
@@ -49,8 +49,8 @@ def _year(cells: Value) -> Value:
 
 
 def _month(cells: Value) -> Value:
-    numbers = {spelling: number for spelling, number in _MONTHS.items() if spelling.isdecimal()}
-    names = {spelling: _MONTHS[name] for name in _NAMES for spelling in in_any_case(name)}
+    numbers = {spelling: number for spelling, number in MONTHS.items() if spelling.isdecimal()}
+    names = {spelling: MONTHS[name] for name in _NAMES for spelling in in_any_case(name)}
     return look_up(cells, numbers | names, 0)
 
 

@@ -25,9 +25,9 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from feedline.errors import ModelError
+from feedline.export.arguments import matrix_width
 from feedline.export.graph import OPSET, Value
 from feedline.training.diagnosis.lines import line_of, located
-from feedline.training.model import Wiring
 from feedline.training.network import Network
 
 _TRACED_ROWS = 13
@@ -43,6 +43,7 @@ class _Predictions(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.model, self.wiring, self.objective = network.model, network.wiring, network.objective
+        self.width = matrix_width(network)
         self.eval()
 
     def forward(self, arguments: list[Tensor]) -> Tensor:
@@ -83,13 +84,13 @@ class Architectures:
         return Value(traced.function, [*arguments, *weights])
 
 
-def _examples(wiring: Wiring, rows: int, *, shorter: bool = False) -> list[Tensor]:
+def _examples(module: _Predictions, rows: int, *, shorter: bool = False) -> list[Tensor]:
     """Make up arguments for a model. With `shorter`, ragged rows lack their last value."""
-    random, schema = torch.Generator().manual_seed(0), wiring.schema
+    random, wiring = torch.Generator().manual_seed(0), module.wiring
     if not wiring.by_name and not wiring.shaped:
-        return [torch.rand(rows, schema.in_features, generator=random)]
+        return [torch.rand(rows, module.width, generator=random)]
     batch = {}
-    for name, column in schema.inputs.items():
+    for name, column in wiring.schema.inputs.items():
         shape = [rows, *column.shape]
         if column.ragged and shorter:
             shape[1] = max(shape[1] - 1, 1)
@@ -138,7 +139,7 @@ class _Recorder(TorchFunctionMode):
 
 def _operations(module: _Predictions) -> Hashable:
     """Return all that a trace depends on. Unlike a model's attributes, it has no unused setting."""
-    arguments = _examples(module.wiring, _TRACED_ROWS)
+    arguments = _examples(module, _TRACED_ROWS)
     known = {("argument", index): each for index, each in enumerate(arguments)}
     with _Recorder({**known, **module.weights()}) as recorder:
         module(arguments)
@@ -175,7 +176,7 @@ def _program(module: _Predictions) -> ExportedProgram:
     for name in inputs if wiring.shaped else wiring.names:
         ragged = (wiring.by_name or wiring.shaped) and name in inputs and inputs[name].ragged
         shapes.append({0: Dim.DYNAMIC, 1: Dim.AUTO} if ragged else {0: Dim.DYNAMIC})
-    arguments = (_examples(wiring, _TRACED_ROWS),)
+    arguments = (_examples(module, _TRACED_ROWS),)
     try:
         return torch.export.export(module, arguments, dynamic_shapes=(shapes,), strict=False)
     except Exception as error:
@@ -214,7 +215,7 @@ def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
 
 def _check(module: _Predictions, traced: _Architecture, weights: list[np.ndarray]) -> None:
     for rows in _CHECKED_ROWS:
-        arguments = _examples(module.wiring, rows, shorter=rows > 1)
+        arguments = _examples(module, rows, shorter=rows > 1)
         values = [*(each.numpy() for each in arguments), *weights]
         (found,) = traced.session.run(None, dict(zip(traced.function.input, values, strict=True)))
         expected = module(arguments).numpy()

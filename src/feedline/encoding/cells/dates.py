@@ -16,19 +16,19 @@ _NOT_A_DATE = (
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
-_MONTHS = {
+MONTHS = {
     spelling: number
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for spelling in (name, name[:3], name[:4], str(number), f"{number:02}")
 }
 _NUMBERS = {
     "year": {f"{year % 100:02}": str(year) for year in range(1969, 2069)},
-    "month": {spelling: str(number) for spelling, number in _MONTHS.items()},
+    "month": {spelling: str(number) for spelling, number in MONTHS.items()},
     "half": {"am": "1", "pm": "2"},
     "sign": {"+": "1", "-": "-1"},
 }
 """These spellings of a date's fields stand for other numbers."""
-_NAMED = "|".join(spelling for spelling in _MONTHS if spelling.isalpha())
+_NAMED = "|".join(spelling for spelling in MONTHS if spelling.isalpha())
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _TIME = (
     r"(?:(?:t|,? +)(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
@@ -38,7 +38,7 @@ _TIME = (
 _DAY, _YEAR = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?", r"(?P<year>[0-9]{4}|[0-9]{2})"
 # Read as day first; which it is depends on the whole column.
 _OPEN = rf"(?P<day>[0-9]{{1,2}})[-/.] ?(?P<month>[0-9]{{1,2}})[-/.] ?{_YEAR}"
-_FORMS = [
+FORMS = [
     rf"^{_WEEKDAY}{form}{_TIME}$"
     for form in (
         rf"(?P<year>[0-9]{{4}})[-/.](?P<month>[0-9]{{1,2}}|{_NAMED})[-/.]{_DAY}",
@@ -47,7 +47,7 @@ _FORMS = [
         rf"(?P<month>{_NAMED})\.?[- /]{_DAY},?[- /]{_YEAR}",
     )
 ]
-_OPEN_FORM = _FORMS[1]
+_OPEN_FORM = FORMS[1]
 _MONTH_FIRST = {"day": "month", "month": "day"}
 _VERSION = r"^([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}$"
 
@@ -56,7 +56,7 @@ def are_dates(cells: pl.Series) -> pl.Series:
     """Return which text cells look like a date; null where missing. `1.2.10` does not."""
     cells = without(cells).str.to_lowercase()
     found = ~cells.str.contains(_VERSION)
-    return found & pl.select(pl.any_horizontal(map(cells.str.contains, _FORMS))).to_series()
+    return found & pl.select(pl.any_horizontal(map(cells.str.contains, FORMS))).to_series()
 
 
 def is_day_first(pieces: Iterable[tuple[int, pl.Series]], given: bool | None) -> bool | None:
@@ -92,7 +92,7 @@ def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:
     distinct = cells.drop_nulls().unique()
     lowered = distinct.str.to_lowercase()
     seconds = np.full(len(distinct), np.nan)
-    for form in _FORMS:
+    for form in FORMS:
         if len(rows := lowered.str.contains(form).arg_true()):
             fields = lowered.gather(rows).str.extract_groups(form).struct.unnest()
             if form == _OPEN_FORM and day_first is False:
@@ -114,7 +114,7 @@ def parse_few_dates(texts: Sequence[str], day_first: bool | None) -> Floats:
 
     def fields_of(text: str) -> dict[str, str]:
         if text.isascii() and text.isprintable():  # Elsewhere, the two regex engines differ.
-            for form in _FORMS:
+            for form in FORMS:
                 if not (match := re.match(form, text.lower())):
                     continue
                 if form != _OPEN_FORM or day_first:

@@ -19,7 +19,7 @@ from feedline.encoding.staging.spool import Piece
 from feedline.usercode import Code
 
 _DAY = 86_400
-_PERIODS = np.array([365.2425 * _DAY, 7 * _DAY, _DAY])
+PERIODS = np.array([365.2425 * _DAY, 7 * _DAY, _DAY])
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ class DateColumn(ColumnType):
 
     @property
     def layout(self) -> InputLayout:
-        return InputLayout("vector", (1 + 2 * len(_PERIODS),))
+        return InputLayout("vector", (1 + 2 * len(PERIODS),))
 
     def transform(self, piece: Floats) -> Encoded:
-        angles = piece[:, None] % _PERIODS / _PERIODS * math.tau
+        angles = piece[:, None] % PERIODS / PERIODS * math.tau
         features = np.column_stack(
             [(piece - self.mean) / self.scale, np.sin(angles), np.cos(angles)]
         )
