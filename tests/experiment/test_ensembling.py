@@ -134,6 +134,14 @@ def test_one_trial_without_test_rows_is_its_own_ensemble(project, command):
     command("report", "run")
 
 
+@pytest.mark.parametrize("room", [0, 2])
+def test_only_the_best_trials_whose_predictions_fit_are_candidates(noisy, monkeypatch, room):
+    monkeypatch.setattr("feedline.experiment.ensembling._MOST_VALUES", room * 60 * 2)
+    run = fl.tune(noisy(), out="run")
+    leaders = run.trials.sort("val_loss")["number"].to_list()[: room or 1]
+    assert [member["trial"] for member in run.ensemble["members"]] == leaders
+
+
 def test_an_extended_sweep_chooses_anew_and_never_uses_the_old_one(noisy, tune_here, capsys):
     whole = tune_here(noisy(), "whole")
     assert tune_here(noisy(), "run", trials=2)[0]["ensemble"] != whole[0]["ensemble"]

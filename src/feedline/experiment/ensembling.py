@@ -1,6 +1,8 @@
 """`search.ensemble`, on the driver: which trials may take part, and what the journal keeps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from feedline.experiment.jobs import Chosen
@@ -12,11 +14,14 @@ from feedline.training.trained import TrainedTrial
 
 if TYPE_CHECKING:
     from feedline.search.engines.pool import WorkerPool
+    from feedline.training.ensemble import Answers
 
 ENSEMBLE_PREDICTIONS = "ensemble.safetensors"
 """The file of the best trial that holds the ensemble's `Tested.predictions`."""
 
 _MOST_CANDIDATES = 25
+_MOST_VALUES = 2**26
+"""The candidates' predictions are all in memory at once. So many take 512 MiB."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,11 @@ def choose_ensemble(study: Study, manifest: Manifest, pool: "WorkerPool") -> Ens
     """Choose by the validation rows. It is the best trial alone unless that can be beaten."""
     records = candidates(study, manifest)
     best, index = records[0], records[0].best_index or 0
-    if len(records) > 1:
-        # One trial at a time, since the weights of all may not fit into memory.
-        predictions = [pool.call("validate", trained(study, manifest, r.number)) for r in records]
+    # One trial at a time, since the weights of all may not fit into memory.
+    answers = (pool.call("validate", trained(study, manifest, r.number)) for r in records)
+    if len(records) > 1 and len(predictions := _within_memory(answers)) > 1:
         chosen: Chosen = pool.call("choose", trained(study, manifest, best.number), predictions)
-        weights = {r.number: w for r, w in zip(records, chosen.weights, strict=True) if w}
+        weights = {r.number: w for r, w in zip(records, chosen.weights, strict=False) if w}
         value = chosen.metrics[study.metric]
         if len(weights) > 1 and value is not None and cost(value, study.mode) < study.rank(best)[0]:
             return EnsembleRecord(weights, chosen.metrics, chosen.spread)
@@ -74,3 +79,10 @@ def choose_ensemble(study: Study, manifest: Manifest, pool: "WorkerPool") -> Ens
         for values in (best.history[index], best.spreads[index])
     )
     return EnsembleRecord({best.number: 1.0}, metrics, spread)
+
+
+def _within_memory(answers: "Iterator[list[Answers]]") -> "list[list[Answers]]":
+    """Return the first candidates' answers, as many as `_MOST_VALUES` allows."""
+    first = next(answers)
+    size = sum(values.size for model in first for values in model.values())
+    return [first, *islice(answers, max(_MOST_VALUES // size - 1, 0))]

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 import torch
 
@@ -83,7 +84,7 @@ class Predictor:
     def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:
         """What the best trial's model of a fold takes for these rows."""
         folds = len(self.encoders)
-        if fold not in range(folds):
+        if not isinstance(fold, int | np.integer) or not 0 <= fold < folds:
             raise ArgumentError(
                 f"fold is {fold!r}, but the run has {counted(folds, 'fold')}, numbered from 0."
             )

@@ -64,7 +64,7 @@ def wait_until_all_is_free():
 def test_fused_folds_and_the_control_are_as_without_ray_and_callbacks_see_each_trial(
     project, tune_here, outcome
 ):
-    search = {"folds": 2, "control": True, "fuse": True}
+    search = {"folds": 2, "control": True, "fuse": True, "ensemble": True}
     experiment = project.experiment(search=search, resources=ON_CPU)
     recorder = Recorder()
     callbacks = [recorder, TBXLoggerCallback(), CSVLoggerCallback()]
