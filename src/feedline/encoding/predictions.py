@@ -98,7 +98,7 @@ def _frame(
                 name += "_"
             taken.add(name)
             columns[name] = values
-    return pl.DataFrame(columns)
+    return pl.DataFrame([values.alias(name) for name, values in columns.items()])
 
 
 def _carried(column: StagedColumn, index: int) -> pl.Series:

@@ -113,7 +113,7 @@ def spell_answers(label: Label, answers: NDArray[Any]) -> Mapping[str, pl.Series
     shares = {
         f"{label.name}_{name}": pl.Series(answers[:, i]) for i, name in enumerate(label.classes)
     }
-    return {label.name: classes.gather(answers.argmax(axis=1)), **shares}
+    return {label.name: classes[answers.argmax(axis=1)], **shares}
 
 
 def _require_variety(column: StagedColumn) -> None:

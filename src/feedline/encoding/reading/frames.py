@@ -89,9 +89,8 @@ def _from_pandas(frame: Any) -> pl.DataFrame:
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     names = checked_names([str(name) for name in frame.columns], FRAME_NAME)
-    return pl.DataFrame(
-        [_pandas_column(name, frame.iloc[:, index]).alias(name) for index, name in enumerate(names)]
-    )
+    columns = zip(names, frame.items(), strict=True)
+    return pl.DataFrame([_pandas_column(name, cells).alias(name) for name, (_, cells) in columns])
 
 
 def _pandas_column(name: str, column: Any) -> pl.Series:
