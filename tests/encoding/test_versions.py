@@ -3,6 +3,7 @@
 import json
 from datetime import timedelta
 
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -55,6 +56,18 @@ def test_version_1_encodes_as_the_first_release_did_and_version_2_does_not(tmp_p
     new, old = (cache.prepare(spec.under(v), source=source, code=Code(), folds=3) for v in (2, 1))
     assert old.fingerprint[:8] == released != new.fingerprint[:8]
     assert (old.encoders[0].saved.format, new.encoders[0].saved.format) == (1, 2)
+
+
+def test_version_2_takes_a_row_for_the_header_and_pandas_categories_for_numbers(tmp_path):
+    def inputs(source, label):
+        prepared = cache.prepare(DataSpec(labels=label).under(2), source=source, code=Code())
+        return {name: column.type for name, column in prepared.spec.inputs.items()}
+
+    source, label = headerless(tmp_path)
+    source.write_text("sex,length,rings\n" + source.read_text())
+    assert inputs(source, label) == {"F": "category", "0.875": "number"}
+    pd.DataFrame({"x": pd.Categorical([3, 5] * 20), "y": PLAIN["x"]}).to_parquet(source)
+    assert inputs(source, "y") == {"x": "number"}
 
 
 def test_a_run_of_version_1_resumes_replays_and_predicts_by_its_rules(

@@ -28,7 +28,7 @@ from feedline.errors import suggest
 from feedline.search.settings.sections import Count, Settings
 from feedline.usercode import is_reference
 
-ENCODING_VERSION = 2
+ENCODING_VERSION = 3
 """This is the encoders' format. It also names the rules for reading, inference and fitting.
 
 A run keeps the version that it began with. So raise it with any change to what an accepted source
@@ -285,11 +285,15 @@ class ReadSpec(Settings):
 
     def under(self, version: int) -> "ReadSpec":
         """Return the same settings, to be applied by the rules of that encoding version."""
-        return {1: _ReadSpec1, ENCODING_VERSION: ReadSpec}[version](**dict(self))
+        return {1: _ReadSpec1, 2: _ReadSpec2, ENCODING_VERSION: ReadSpec}[version](**dict(self))
 
 
 class _ReadSpec1(ReadSpec):
     version: ClassVar[int] = 1
+
+
+class _ReadSpec2(ReadSpec):
+    version: ClassVar[int] = 2
 
 
 def _as_share(value: object) -> float | list[str]:

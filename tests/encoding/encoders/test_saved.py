@@ -46,7 +46,7 @@ def test_the_sample_of_format_2_bounds_what_that_of_format_1_lets_through():
     assert (new["dose"], *new["pair"]) == (3, 2, -3)
 
 
-@pytest.mark.parametrize("source", [SAMPLE, SAMPLE.with_name("encoders-2")])
+@pytest.mark.parametrize("source", sorted(SAMPLE.parent.glob("encoders-*")))
 def test_saving_what_was_loaded_gives_the_same_file(tmp_path, source):
     Encoders.load(source, Code(source)).save(tmp_path)
     written, sample = ((folder / "encoders.json").read_text() for folder in (tmp_path, source))
@@ -56,7 +56,7 @@ def test_saving_what_was_loaded_gives_the_same_file(tmp_path, source):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 3'), "has format 3.*Upgrade"),
+        (lambda text: text.replace('"format": 1', '"format": 4'), "has format 4.*Upgrade"),
         (lambda text: text[:100], "is damaged"),
         (lambda text: text.replace('"kind": "rank"', '"kind": "pickle"'), "is damaged"),
     ],

@@ -93,3 +93,21 @@ def test_a_type_that_only_polars_has_is_read(tmp_path, write):
     write(pl.DataFrame({"n": pl.Series([5], dtype=pl.Int128)}), tmp_path / "data")
     (chunk,) = open_reader(tmp_path / "data", ReadSpec(), ()).chunks(["n"], lambda separator: {})
     assert chunk.frame.item() == 5
+
+
+@pytest.mark.parametrize("save", [pd.DataFrame.to_parquet, pd.DataFrame.to_feather])
+def test_a_pandas_category_of_numbers_is_one_in_a_file_too(prepare, tmp_path, save):
+    codes = pd.Categorical([10115, 80331, None, 20095] * 5)
+    frame = pd.DataFrame({"zip": codes, "x": [0.5, 2.5] * 10, "y": [1.5, 2, 3, 4, 5] * 4})
+    save(frame, tmp_path / "data")
+    inputs = prepare(tmp_path / "data").folds[0].schema.inputs
+    assert (inputs["zip"].classes, inputs["x"].type) == (("10115", "20095", "80331"), "number")
+
+
+@pytest.mark.parametrize("write", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_pandas_category_may_have_missing_values(tmp_path, write):
+    table = pa.table(pd.DataFrame({"x": pd.Categorical(["b", None, "a"])}))
+    with write(tmp_path / "data", table.schema) as writer:
+        writer.write_table(table)
+    (chunk,) = open_reader(tmp_path / "data", ReadSpec(), ()).chunks(["x"], lambda _: {})
+    assert chunk.frame["x"].to_list() == ["b", None, "a"]

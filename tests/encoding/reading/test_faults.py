@@ -91,6 +91,8 @@ FAULTS = {
     "a cut gzip file": (gzip.compress(table().encode())[:-12], ["decompressed"]),
     "a cut parquet file": (b"PAR1\x15\x00\x00", ["Cannot read data.csv"]),
     "a broken json line": ('{"x": 1, "y": "a"}\n{"x": 2\n', ["line 2", "JSON object"]),
+    "a comment above json lines": ('// rows\n{"x": 1, "y": "a"}\n', ["line 1", "JSON object"]),
+    "json in a code fence": ('```json\n[{"x": 1, "y": "a"}]\n```\n', ["not valid JSON", "line 1"]),
     "no content": ("", ["is empty"]),
     "no rows": ("x,y\n\n", ["is empty", "no rows"]),
     "no labelled row": ("x,y\n1,\n2,NA\n", ["No row", "'y'"]),

@@ -120,6 +120,22 @@ def test_a_cell_is_no_name(prepare, label):
         prepare(lines(ROWS), labels=label)
 
 
+@pytest.mark.parametrize("label", ["M", "7", "10"])
+@pytest.mark.parametrize("workbook", [False, True])
+def test_a_cell_below_a_header_is_no_name(prepare, tmp_path, label, workbook):
+    source = lines([header := ["sex", "length", "rings"], *ROWS])
+    if workbook:
+        pl.DataFrame(ROWS, header, orient="row").write_excel(source := tmp_path / "a.xlsx")
+    with pytest.raises(DataError, match=f"no column '{label}'.*Choose from 'sex', 'length'"):
+        prepare(source, labels=label)
+
+
+@pytest.mark.parametrize("header", [[0, 1, 2], ["sex", 2019, 2020], ["sex", "length", "rings"]])
+def test_the_label_tells_which_of_two_rows_of_names_is_the_header(prepare, header):
+    prepared = prepare(lines([["kind", "size", "age"], header, *ROWS]), labels=str(header[-1]))
+    assert list(prepared.spec.inputs) == list(map(str, header[:-1]))
+
+
 @pytest.mark.parametrize("header", [[0, 1, 2], ["sex", 2019, 2020], ["sex", 400.5, 7]])
 def test_a_header_may_hold_numbers(prepare, header):
     prepared = prepare(lines([header, *ROWS]), labels=header[-1])

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation, chunk_bytes
 from feedline.encoding.reading.dialect import OpenQuote, Record, detect
-from feedline.encoding.reading.header import Header, find_header, first_data_row, usual_width
+from feedline.encoding.reading.header import Header, first_data_row, header_row, usual_width
 from feedline.encoding.reading.text import MAX_ROW_BYTES, TextFile, count
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError
@@ -59,7 +59,7 @@ class DelimitedPart:
             if first:
                 self._titles = [f"Skipped {self._skipped} line(s) above the rows."]
         else:
-            index = 0 if read.header_line else find_header(rows, wanted)[0]
+            index = header_row(rows, read, wanted)
             self._skipped = above + text.count("\n", 0, sample[index].end)
             where = f"{file.name}, line {above + sample[index].line + 1}"
             cells, below = read.names or rows[index], rows[index + 1 :]

@@ -49,6 +49,19 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple
     return best, found[best]
 
 
+def header_row(rows: Sequence[Sequence[str]], read: ReadSpec, wanted: Collection[str]) -> int:
+    """Return the header of a table that has one. A `wanted` name does not make data a header."""
+    if read.header_line:
+        return 0
+    index, first = find_header(rows, wanted)[0], find_header(rows, ())[0]
+    if read.version < 3 or index <= first:
+        return index
+    row, names = rows[index], set(map(tidy_name, wanted))
+    if _has_own_word(row, rows, names) or _is_axis(row, rows):
+        return index
+    return first if (_likeness(row, rows, read) or 0) > 0 else index
+
+
 def first_data_row(
     rows: Sequence[Sequence[str]], read: ReadSpec, wanted: Collection[str]
 ) -> int | None:
@@ -59,14 +72,13 @@ def first_data_row(
     if read.version < 2 or read.header_line:
         return None
     index, found = find_header(rows, wanted)
-    missing = {*missing_spellings(read), *NO_NUMBER}
     names = set(map(tidy_name, wanted))
     if found and (
-        _likeness(rows[index], rows, missing) is None or _has_own_word(rows[index], rows, names)
+        _likeness(rows[index], rows, read) is None or _has_own_word(rows[index], rows, names)
     ):
         return None
     first = find_header(rows, ())[0]
-    likeness = _likeness(rows[first], rows, missing)
+    likeness = _likeness(rows[first], rows, read)
     if likeness is None:
         return None
     if names <= set(map(tidy_name, rows[first])):
@@ -75,13 +87,13 @@ def first_data_row(
     return first if likeness > 0 or (likeness == 0 and by_position) else None
 
 
-def _likeness(row: Sequence[str], rows: Sequence[Sequence[str]], missing: set[str]) -> int | None:
+def _likeness(row: Sequence[str], rows: Sequence[Sequence[str]], read: ReadSpec) -> int | None:
     """Count the row's cells that are like their column's others, less those that are not.
 
     The result is None if the row has a word above numbers, as only a header has.
     """
     others = [other for other in rows if len(other) >= len(row) and other != row]
-    likeness = 0
+    likeness, missing = 0, {*missing_spellings(read), *NO_NUMBER}
     for index, cell in enumerate(map(str.strip, row)):
         column = [text for other in others if (text := other[index].strip()) not in missing]
         if cell in missing or not column:

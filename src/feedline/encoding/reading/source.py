@@ -30,6 +30,8 @@ _SIGNATURES = {
     b"PK\x03\x04": "xlsx",
     b"\xd0\xcf\x11\xe0": "xlsx",
 }
+_JSON = re.compile(rb'\s*((//|#|```).*\n\s*)*+((?P<array>\[\s*[{\]])|\{\s*["}])')
+"""JSON below a comment is still taken for JSON, so that its reader can name that line."""
 
 
 class SourceReader:
@@ -141,15 +143,15 @@ def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | Non
     if kind in ("parquet", "arrow"):
         from feedline.encoding.reading.arrow import open_arrow, open_parquet
 
-        frame = open_parquet(file.path) if kind == "parquet" else open_arrow(file.path)
+        frame = (open_parquet if kind == "parquet" else open_arrow)(file.path, read.version)
         return frames.FramePart(frame, file.name, read.version)
     if kind == "xlsx":
         return SheetPart(file.path, file.name, read, wanted)
     text = TextFile(file.path, file.name, read.encoding, legacy, read.version)
     head = text.head()
-    array = re.match(rb"\s*\[\s*[{\]]", head) is not None
-    if kind == "jsonl" or (kind is None and (array or re.match(rb'\s*\{\s*["}]', head))):
-        return JsonPart(text, array=array)
+    opening = _JSON.match(head)
+    if kind == "jsonl" or (kind is None and opening):
+        return JsonPart(text, array=bool(opening and opening["array"]))
     if kind is None and read.version > 1 and not read.names and is_arff(head):
         return ArffPart(text)
     return DelimitedPart(text, head, read, wanted)

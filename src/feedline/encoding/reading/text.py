@@ -97,8 +97,8 @@ class TextFile:
         """Yield each line's ending as the file spells it."""
         with self.path.open("rb") as file, self._decompressed(file) as stream:
             encoding = self._encoding or _wide_encoding(stream.peek(200)[:200]) or "latin-1"
-            for line in io.TextIOWrapper(stream, encoding, "replace", newline=""):
-                yield line[len(line.rstrip("\r\n")) :]
+            with io.TextIOWrapper(stream, encoding, "replace", newline="") as lines:
+                yield from (line[len(line.rstrip("\r\n")) :] for line in lines)
 
     def _read_lines(self, reader: io.TextIOWrapper, size: int) -> list[str]:
         """Read `size` characters and the rest of that line, in pieces that fit the CPU's cache."""

@@ -12,7 +12,7 @@ import polars as pl
 
 from feedline.encoding.cells.spelling import as_text
 from feedline.encoding.reading.chunk import Chunk, Likely, SourceLocation
-from feedline.encoding.reading.header import Header, find_header, first_data_row
+from feedline.encoding.reading.header import Header, find_header, first_data_row, header_row
 from feedline.encoding.spec import ReadSpec
 from feedline.errors import DataError, suggest
 
@@ -61,11 +61,10 @@ class SheetPart:
         }
         if not samples:
             raise DataError(f"{name} is empty. It needs a header and rows.")
-        headers = {s: find_header(list(rows.values()), wanted) for s, rows in samples.items()}
-        sheet = max(headers, key=lambda sheet: headers[sheet][1])
+        sheet = max(samples, key=lambda s: find_header(list(samples[s].values()), wanted)[1])
         numbers, rows = list(samples[sheet]), list(samples[sheet].values())
 
-        index = 0 if read.header_line else headers[sheet][0]
+        index = header_row(rows, read, wanted)
         skipped = numbers[index]
         if read.names and not read.header_line:
             index, skipped = -1, 0
