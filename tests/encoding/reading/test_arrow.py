@@ -111,3 +111,13 @@ def test_a_pandas_category_may_have_missing_values(tmp_path, write):
         writer.write_table(table)
     (chunk,) = open_reader(tmp_path / "data", ReadSpec(), ()).chunks(["x"], lambda _: {})
     assert chunk.frame["x"].to_list() == ["b", None, "a"]
+
+
+def test_bins_that_leave_values_out_are_a_category(prepare, tmp_path, request):
+    values = [0.5, 1.5, 2.5, 7.5] * 5
+    pd.DataFrame({"x": pd.cut(values, [0, 1, 3]), "y": values}).to_feather(tmp_path / "data")
+    # pandas has now registered this type, which the command's process would not know.
+    interval = pa.array(pd.interval_range(0, 1).array).type
+    pa.unregister_extension_type(interval.extension_name)
+    request.addfinalizer(lambda: pa.register_extension_type(interval))
+    assert prepare(tmp_path / "data").folds[0].schema.inputs["x"].classes == ("(0, 1]", "(1, 3]")

@@ -96,5 +96,7 @@ def _converted(read: Callable[[], Any]) -> pl.DataFrame:
         table = read()
     except pa.ArrowException as error:
         raise OSError(str(error)) from error
-    names = table.column_names
-    return pl.DataFrame(pa.table(list(map(in_common_type, names, table.columns)), names))
+    columns = list(map(in_common_type, table.column_names, table.columns))
+    # A field's metadata names its extension type, such as pandas' interval.
+    fields = [f.with_type(c.type) for f, c in zip(table.schema, columns, strict=True)]
+    return pl.DataFrame(pa.table(columns, schema=pa.schema(fields)))
