@@ -30,6 +30,8 @@ INPUTS = {
     "pair": "vector",
     "dna": {"type": "sequence", "alphabet": "ACGT"},
     "flat": "number",
+    "smoker": "number",
+    "insured": "number",
 }
 ODD = {
     "dose": [None, 1e30, -1e30, -999.0],
@@ -43,6 +45,8 @@ ODD = {
     "pair": [None, [None, 1.0], [1e9, -1e9]],
     "dna": [None, "", "acgt", "ANé", "A"],
     "flat": [7.0, None],
+    "smoker": [None, "", "TRUE", " n ", "1", "0.0", "None"],
+    "insured": [None],
 }
 MODELS = """
 import torch
@@ -111,6 +115,8 @@ def table(project):
             "pair": random.normal(size=(ROWS, 2)).tolist(),
             "dna": ["".join(random.choice(list("ACGT"), 2 + row % 7)) for row in range(ROWS)],
             "flat": np.ones(ROWS),
+            "smoker": np.where(dose > 6, "Yes", "no"),
+            "insured": dose < 4,
             "kind": np.array(["low", "Mid dle", "hoch ü"])[np.digitize(dose, [4, 6])],
             "grade": random.choice([-1, 10], ROWS),
             "healed": dose > 5,
@@ -154,6 +160,7 @@ def test_the_default_model_agrees_with_predict_on_odd_cells_of_every_type(
         ("dose", float("inf"), "number column has a value that is infinite"),
         ("size", 1e300, "'size' has a value that is infinite, or too large"),
         ("pair", [0.0, float("-inf")], "'pair' has a value that is infinite"),
+        ("smoker", "maybe", "'smoker' has a value that is neither yes nor no"),
         ("day", "soon", "'day' has a value that is not a date such as 31/03/2024"),
         ("dna", "A" * 9, "'dna' has a sequence of more than 8 letters"),
     ]:

@@ -17,7 +17,7 @@ from feedline.encoding.schema import FIRST_CLASS_CODE, Input
 from feedline.encoding.spec import ReadSpec
 from feedline.export.dates import seconds_of
 from feedline.export.graph import Port, Value, concat, op, pick, where
-from feedline.export.text import class_indices, cleaned, letters, look_up
+from feedline.export.text import as_truths, class_indices, cleaned, letters, look_up
 
 _PADDING = -1
 _ASCII = list(map(chr, range(128)))
@@ -183,7 +183,12 @@ class FoldColumns:
         return Value(Port(column.missing, column.name, "bool", (), what, raw=False))
 
     def _number_input(self, name: str) -> Value:
-        return self._input(name, "float64", (), "The number, or NaN if it is missing.")
+        if name not in self._saved.habits.truths:
+            return self._input(name, "float64", (), "The number, or NaN if it is missing.")
+        cells = self._cells(name, "Yes or no as text, such as true, N or 1", NO_NUMBER)
+        values = as_truths(cells)
+        unread = op("IsNaN", values) & ~cells.equals("")
+        return values.refusing(unread, f"{name!r} has a value that is neither yes nor no")
 
     def _cells(self, name: str, what: str, also_missing: Sequence[str]) -> Value:
         cells = self._input(name, "str", (), f'{what}, or "" if it is missing.')

@@ -71,6 +71,13 @@ def as_numbers(cells: Value, default: float) -> Value:
     return where(valid, where(parts.take(1).equals(""), cells, pointed).cast("float64"), default)
 
 
+def as_truths(cells: Value) -> Value:
+    """Return 1 for yes and its like, and 0 for no. A number stays, and other cells give NaN."""
+    words = {spelling: int(TRUTH[word]) for word in TRUTH for spelling in in_any_case(word)}
+    truths = look_up(cells, words, -1)
+    return where(truths < 0, as_numbers(cells, np.nan), truths.cast("float64"))
+
+
 def class_indices(cells: Value, vocabulary: Vocabulary) -> Value:
     """Return what `Vocabulary.indices` gives for cleaned cells."""
     decomposed = (unicodedata.normalize("NFD", name) for name in vocabulary.classes)

@@ -7,7 +7,12 @@ from functools import cache
 from feedline.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.encoding.spec import InputSpec, LabelSpec, registered_type
 from feedline.encoding.staging.column import Keep
-from feedline.encoding.staging.parsing import ParseHints, parse_class_codes, parse_number_columns
+from feedline.encoding.staging.parsing import (
+    ParseHints,
+    parse_class_codes,
+    parse_number_columns,
+    spells_truths,
+)
 from feedline.encoding.staging.stage import Stage
 
 __all__ = [
@@ -44,9 +49,11 @@ def parse_columns(
     stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: ParseHints | None = None
 ) -> ParseHints:
     """Parse each column as its type, and return how the source writes them."""
-    found, known = ParseHints(separator=stage.locations.separators[0]), known or ParseHints()
     stage.spell(name for name, spec in specs.items() if keep_for(spec) is Keep.TEXT)
     numbers = [stage[name] for name, spec in specs.items() if keep_for(spec) is Keep.NUMBER]
+    truths = tuple(column.name for column in numbers if spells_truths(column))
+    found = ParseHints(separator=stage.locations.separators[0], truths=truths)
+    known = known or ParseHints()
     parse_number_columns(numbers, stage.locations.separators, known, found)
     for name, spec in specs.items():
         if isinstance(spec, InputSpec):

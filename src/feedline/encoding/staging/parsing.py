@@ -8,7 +8,7 @@ import polars as pl
 
 from feedline.encoding.cells.categories import CATEGORIES_UNASKED, count_spellings, whole_numbers
 from feedline.encoding.cells.numbers import Mark, finite, parse_numbers, without_codes
-from feedline.encoding.cells.spelling import NO_NUMBER, Floats, without
+from feedline.encoding.cells.spelling import NO_NUMBER, TRUTH, Floats, without
 from feedline.encoding.schema import OPTIONAL
 from feedline.encoding.spec import ReadSpec
 from feedline.encoding.staging.column import StagedColumn, text_of
@@ -26,6 +26,15 @@ class ParseHints:
     """The marks are those of the file, or of its first part, which has this separator."""
     numbered: int = field(default=0, metadata=OPTIONAL)
     """A file without a header has this many columns."""
+    truths: tuple[str, ...] = field(default=(), metadata=OPTIONAL)
+    """These columns of numbers are written as words, such as yes and no."""
+
+
+def spells_truths(column: StagedColumn) -> bool:
+    """Return whether a column of numbers, not yet parsed, has text such as yes or false."""
+    if column.ready or pl.Boolean() in column.dtypes:
+        return False
+    return column.sample().str.to_lowercase().is_in(list(TRUTH)).any()
 
 
 def parse_number_columns(
