@@ -17,7 +17,7 @@ def tabular(train, make_folds):
     """Trains the default model on three folds of slightly different sizes."""
 
     def tabular(*variants, labels=("kind",), sizes=(130, 129, 131), **settings):
-        settings = {"params": {"width": 16}, "optimizer": ADAM, "epochs": 2} | settings
+        settings = {"params": {"width": 16}, "optimizer": ADAM, "epochs": 2, "ema": 0.9} | settings
         variants = [{"model": "tabular"} | variant for variant in variants or [{}]]
         return train(*variants, folds=make_folds(labels, sizes), **settings)
 

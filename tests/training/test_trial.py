@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from feedline.training.checkpoint import unpack
+
 ADAM = {"name": "Adam", "lr": 0.02}
 
 
@@ -72,7 +74,7 @@ def test_a_last_batch_of_one_row_is_skipped(train, make_folds, rows, sizes):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"optimizer": ADAM, "schedule": "one_cycle", "clip": 0.5},
+        {"optimizer": ADAM, "schedule": "one_cycle", "clip": 0.5, "ema": 0.9},
         {"optimizer": {"name": "SGD", "lr": 0.1, "momentum": 0.9}, "balance": True},
         {"repeats": 2, "augment": {"dna": [{"name": "mask", "probability": 0.3}]}},
         {"accumulate": 2, "batch_size": 12, "validate_every": 2, "warmup": 3, "schedule": "linear"},
@@ -89,6 +91,18 @@ def test_a_trial_goes_on_from_any_step_bit_for_bit(train, make_folds, settings):
         resumed = train(**settings, resume={0: checkpoint})
         assert resumed.history == whole.history[-len(resumed.history) :]
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_the_moving_average_is_validated_and_kept_and_leaves_the_training_alone(train):
+    settings = {"optimizer": ADAM, "epochs": 1, "batch_size": 10}
+    plain, averaged = train(**settings), train(**settings, ema=0.7, checkpoint=True)
+    steps = [unpack(content)["cohort"]["learners"][0]["model"] for content in averaged.checkpoints]
+    expected = steps[0]["output.weight"]
+    for taken, weights in enumerate([*steps[1:], *plain.weights], 2):
+        expected = expected.lerp(weights["output.weight"], max(0.3, 4 / (taken + 3)))
+    torch.testing.assert_close(averaged.weights[0]["output.weight"], expected)
+    assert averaged.history[0]["train_loss"] == plain.history[0]["train_loss"]
+    assert averaged.history[0]["val_loss"] != plain.history[0]["val_loss"]
 
 
 def test_a_truncated_checkpoint_is_explained_and_costs_only_time(train):

@@ -70,6 +70,8 @@ class TrainConfig(Settings):
     """The steps over which the learning rate first rises. Below 1, a share of all steps."""
     clip: Annotated[float, Field(gt=0)] | None = None
     """The largest norm of the gradient."""
+    ema: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Validate and keep a moving average of the weights, with this decay for each step."""
     validate_every: Count | None = None
     """Validate after this many steps, and after the last. Default: after each epoch."""
     patience: Count | None = None

@@ -1,10 +1,7 @@
 """The models that one worker trains together."""
 
-import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
-
-from torch import Tensor
 
 from feedline.encoding.schema import Fold
 from feedline.generators import generator_states, restore_generators, seed_generators
@@ -82,13 +79,7 @@ class SingleTrial:
         return {self._number: [learner.validate() for learner in self._learners]}
 
     def weights(self, trial: int) -> list[dict[str, Any]]:
-        return [
-            {
-                key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-                for key, value in learner.network.model.state_dict().items()
-            }
-            for learner in self._learners
-        ]
+        return [learner.weights() for learner in self._learners]
 
     def state(self, trial: int) -> Any:
         generators = generator_states(self._dist.device)

@@ -1,5 +1,6 @@
 """One model, learning from one fold."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,7 @@ from feedline.encoding.schema import Fold
 from feedline.loading.distributed import DistributedContext
 from feedline.search.events import Metrics
 from feedline.training.accumulation import micro_batches, partial_terms
+from feedline.training.averaging import WeightAverage
 from feedline.training.batches import Batch, TrainingBatches, sampled_matrix
 from feedline.training.config import TrialConfig
 from feedline.training.network import Evaluation, Network
@@ -62,6 +64,7 @@ class Learner:
                 network.model, find_unused_parameters=True
             )
             self._unsynchronised = self._module.no_sync
+        self._average = WeightAverage(self.parameters, config.ema)
         fewest = config.fewest_steps(folds, dist.world_size)
         self.position = StepCounter(config, self.batches.steps, fewest)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=dist.device)
@@ -76,6 +79,7 @@ class Learner:
                 self.config, self.optimizer, self.parameters, backward, position.rate
             )
             position.advance()
+            self._average.update(position.taken)
             if position.unvalidated % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0:
                 self._training_loss()
             if not position.validation_due and pause():
@@ -131,11 +135,20 @@ class Learner:
         if self.dist.world_size > 1:  # Each rank's BatchNorm has seen other rows.
             for buffer in self.network.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
-        evaluation = self.network.evaluate(self.validation)
+        with self._average.applied():
+            evaluation = self.network.evaluate(self.validation)
         metrics = validation_metrics(self.fold, evaluation, training_loss, self.position)
         self.position.validated()
         self._loss_sum.zero_()
         return metrics
+
+    def weights(self) -> dict[str, Any]:
+        """Return a copy of the `state_dict` of the model as it is validated."""
+        with self._average.applied():
+            return {
+                key: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+                for key, value in self.network.model.state_dict().items()
+            }
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -145,6 +158,7 @@ class Learner:
             "step": self.position.step,
             "unvalidated": self.position.unvalidated,
             "loss_sum": self._loss_sum,
+            "average": self._average.values,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,6 +166,7 @@ class Learner:
         self.optimizer.load_state_dict(state["optimizer"])
         self.position.restore(state["epoch"], state["step"], state.get("unvalidated"))
         self._loss_sum.copy_(state["loss_sum"])
+        self._average = WeightAverage(self.parameters, self.config.ema, state.get("average", ()))
 
 
 def checked_loss(loss: float, epoch: int, network: Network) -> float:

@@ -23,10 +23,10 @@ class StepCounter:
     """The steps taken since the last validation."""
 
     def __str__(self) -> str:
-        return f"step {self._taken}" if self.config.validate_every else f"epoch {self.epoch + 1}"
+        return f"step {self.taken}" if self.config.validate_every else f"epoch {self.epoch + 1}"
 
     @property
-    def _taken(self) -> int:
+    def taken(self) -> int:
         return self.epoch * self.steps_per_epoch + self.step
 
     @property
@@ -36,7 +36,7 @@ class StepCounter:
     @property
     def rate(self) -> float:
         """The next step's learning rate, as a share of the optimizer's `lr`."""
-        return scheduled_rate(self.config.schedule, self._taken, self._total, self.config.warmup)
+        return scheduled_rate(self.config.schedule, self.taken, self._total, self.config.warmup)
 
     @property
     def validation_due(self) -> bool:
@@ -45,11 +45,11 @@ class StepCounter:
         if self.config.validate_every is None:
             return self.step >= self.steps_per_epoch
         is_time = self.unvalidated >= self.config.validate_every
-        return (is_time and self._taken < self.fewest_steps) or self.finished
+        return (is_time and self.taken < self.fewest_steps) or self.finished
 
     @property
     def finished(self) -> bool:
-        return self._taken >= self._total
+        return self.taken >= self._total
 
     def batches(self, *sources: TrainingBatches) -> Iterator[tuple[Batch, ...]]:
         """Yield each source's batch for the steps until the next validation. Call `advance`."""

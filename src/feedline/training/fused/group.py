@@ -19,6 +19,7 @@ from feedline.usercode import Code
 SUPPORTED_SETTINGS = {
     *("epochs", "batch_size", "optimizer", "loss", "loss_weights", "schedule", "warmup"),
     *("clip", "validate_every", "patience", "balance", "precision", "blocks", "augment"),
+    "ema",
 }
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from feedline.generators import borrowed_generators
 from feedline.search.events import Metrics
+from feedline.training.averaging import WeightAverage
 from feedline.training.batches import Batch
 from feedline.training.fused.optimizer import RowOptimizer
 from feedline.training.fused.stack import (
@@ -40,6 +41,7 @@ class StackedLearner:
         self.position = self.lanes[0].position
         self._loss_sums = self._stack.weights.new_zeros(len(self._stack.weights)).double()
         self._optimizer = self._new_optimizer()
+        self._average = WeightAverage([self._stack.weights], self._configs[0].ema)
         _require_same_tensors(models)
         for model in models:
             model.eval()
@@ -76,6 +78,7 @@ class StackedLearner:
             self._optimizer.step(self._stack.gradients(losses), position.rate)
             self._loss_sums += losses.detach()
             position.advance()
+            self._average.update(position.taken)
             if not position.validation_due and pause():
                 break
         if changed := self._counters().items() - counters.items():
@@ -142,8 +145,12 @@ class StackedLearner:
         losses = (self._loss_sums / position.unvalidated).view(-1, len(self.lanes)).tolist()
         self._loss_sums.zero_()
         outcomes: list[list[Metrics | Diverged]] = [[] for _ in self._configs]
-        for index, lane in enumerate(self.lanes):
-            evaluations = lane.network.evaluate_each(lane.validation, partial(self._assess, index))
+        with self._average.applied():
+            by_lane = [
+                lane.network.evaluate_each(lane.validation, partial(self._assess, index))
+                for index, lane in enumerate(self.lanes)
+            ]
+        for index, (lane, evaluations) in enumerate(zip(self.lanes, by_lane, strict=True)):
             for trial, evaluation in enumerate(evaluations):
                 try:
                     loss = checked_loss(losses[trial][index], position.epoch + 1, lane.network)
@@ -156,7 +163,8 @@ class StackedLearner:
 
     def weights(self, trial: int) -> list[dict[str, Tensor]]:
         first = trial * len(self.lanes)
-        return [self._stack.state_dict(first + lane) for lane in range(len(self.lanes))]
+        with self._average.applied():
+            return [self._stack.state_dict(first + lane) for lane in range(len(self.lanes))]
 
     def state(self, trials: Sequence[int]) -> Any:
         """Return what the trials at these positions need to resume at this step."""
@@ -168,6 +176,7 @@ class StackedLearner:
             "buffers": self._stack.buffers,
             "optimizer": self._optimizer.inner.state_dict(),
             "loss_sums": self._loss_sums,
+            "average": self._average.values,
             "position": [self.position.epoch, self.position.step, self.position.unvalidated],
         }
         return combine_rows(lambda tensors: tensors[0][rows], [whole])
@@ -180,6 +189,8 @@ class StackedLearner:
         self._optimizer = self._new_optimizer()
         self._optimizer.inner.load_state_dict(state["optimizer"])
         self._loss_sums = state["loss_sums"]
+        decay, saved = self._configs[0].ema, state.get("average", ())
+        self._average = WeightAverage([self._stack.weights], decay, saved)
         self.position.restore(*state["position"])
 
     def keep(self, trials: Sequence[int]) -> None:
