@@ -13,7 +13,8 @@ def default(context: typer.Context) -> None:
 
 
 def list_entries() -> None:
-    """List the encoded tables. FEEDLINE_CACHE names their folder."""
+    """List the encoded tables, and what shards have cached. FEEDLINE_CACHE names their folder."""
+    from feedline.datasets.shards import folder as shards
     from feedline.encoding import cache
 
     entries = cache.entries()
@@ -35,10 +36,14 @@ def list_entries() -> None:
                 for entry in entries
             ),
         )
+    groups, taken = shards.usage()
+    if taken:
+        say(f"{shards.location()} holds {counted(groups, 'row group')}, {decimal(taken)}.")
 
 
 def clear() -> None:
-    """Delete the encoded tables, except those that a running sweep uses."""
+    """Delete the cached row groups, and the encoded tables that no running sweep uses."""
+    from feedline.datasets.shards import folder as shards
     from feedline.encoding import cache
 
     cleared = cache.clear()
@@ -46,3 +51,6 @@ def clear() -> None:
     say(f"Removed {counted(len(cleared.removed), 'table')}, {size}.")
     if cleared.kept:
         say(f"Kept {counted(len(cleared.kept), 'table')} in use.")
+    groups, taken = shards.usage(clear=True)
+    if taken:
+        say(f"Removed {counted(groups, 'row group')} of shards, {decimal(taken)}.")

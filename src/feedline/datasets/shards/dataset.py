@@ -18,7 +18,6 @@ from feedline.errors import ArgumentError, DataError
 from feedline.order.inputs import parse_size, whole
 from feedline.order.permutation import Rows
 from feedline.order.windows import Windows
-from feedline.sharing.files import lasting_root
 from feedline.table.columns import offsets_of
 
 if TYPE_CHECKING:
@@ -83,10 +82,10 @@ class Shards(Corpus):
     def _groups(self) -> "RowGroups":
         """This machine's cache. A copy from another machine reads the footers anew."""
         from feedline.datasets.shards.catalog import Catalog, read_footers
-        from feedline.datasets.shards.folder import CacheFolder
+        from feedline.datasets.shards.folder import CacheFolder, location
         from feedline.datasets.shards.groups import RowGroups
 
-        folder = CacheFolder(lasting_root() / "shards" / self._key, self._version, self._limit)
+        folder = CacheFolder(location() / self._key, self._version, self._limit)
         read = partial(read_footers, self._systems, self._shards, self._wanted)
         catalog = Catalog(self._systems, self._shards, folder.index("footers", read))
         if self._digest not in (None, catalog.digest):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 from tenacity import Retrying, retry_if_exception_type, stop_before_delay, wait_exponential
 
 from feedline.errors import ArgumentError, DataError, FeedlineError, WorkFailed
@@ -56,10 +57,11 @@ class FileSystems:
     def find(self, url: str, patient: bool) -> list[Shard]:
         """Return the file at `url`, or by name those that it matches or holds."""
         system, path = self._locate(url)
+        is_local = isinstance(system, LocalFileSystem)
 
         def look() -> dict[str, Any]:
             system.invalidate_cache()
-            is_literal = system.local_file and system.exists(path)
+            is_literal = is_local and system.exists(path)
             if not is_literal and re.search(r"[*\[]" if "://" in path else r"[*\[?]", path):
                 return dict(system.glob(path, detail=True))
             if (info := system.info(path))["type"] != "directory":
@@ -73,7 +75,7 @@ class FileSystems:
                 if info.get("size") is None or info.get("islink"):  # A listing tells too little.
                     info = system.info(name)
                 if info["type"] != "directory":
-                    shards.append(Shard(url, name, info["size"], _stamp(info), system.local_file))
+                    shards.append(Shard(url, name, info["size"], _stamp(info), is_local))
             return shards
 
         seconds = LISTING_RETRY_SECONDS if patient else 0

@@ -26,6 +26,7 @@ from feedline.datasets.corpus import Columns
 from feedline.datasets.itinerary import Forecast
 from feedline.errors import DataError, WorkFailed
 from feedline.order.permutation import Rows
+from feedline.sharing.files import lasting_root
 from feedline.table import Table, TableWriter
 from feedline.table.table import storage
 
@@ -198,6 +199,25 @@ class CacheFolder:
             f"The cache folder {self._path} cannot be used: {error.strerror}. Set FEEDLINE_CACHE "
             "to a folder with room on a local disk."
         )
+
+
+def location() -> Path:
+    """Return the folder that holds the folders of all sets of shards."""
+    return lasting_root() / "shards"
+
+
+def usage(*, clear: bool = False) -> tuple[int, int]:
+    """Return the number of all cached row groups, and their bytes with those of the indices.
+
+    With `clear` they are deleted. A running pass fetches again what it needs.
+    """
+    groups, size = list(location().glob("*/groups/*")), 0
+    for path in (*groups, *location().glob("*/*.index")):
+        with suppress(FileNotFoundError):
+            size += path.stat().st_size
+            if clear:
+                path.unlink()
+    return len(groups), size
 
 
 def padded_size(size: Any, columns: Mapping[str, Any]) -> Any:

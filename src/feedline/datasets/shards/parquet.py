@@ -85,6 +85,9 @@ class _Fetched(io.RawIOBase):
         self._size, self._place = size, 0
         self._spans = list(zip(starts, contents, strict=True))
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._place = offset + (0, self._place, self._size)[whence]
         return self._place

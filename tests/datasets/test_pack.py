@@ -1,0 +1,93 @@
+import tempfile
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from corpus_fixtures import as_table, global_batches, plain, write_shards
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import feedline as fl
+
+
+def by_hand(documents, length, separator):
+    ending = [] if separator is None else [separator]
+    pairs = [pair for tokens in documents for pair in enumerate(tokens + ending)]
+    rows = [pairs[start : start + length] for start in range(0, len(pairs) - length + 1, length)]
+    return {
+        "tokens": [[token for _, token in row] for row in rows],
+        "tokens_positions": [[min(n, at) for n, (at, _) in enumerate(row)] for row in rows],
+    }
+
+
+@settings(deadline=None, max_examples=60, derandomize=True)
+@given(
+    lengths=st.lists(st.sampled_from([0, 0, 1, 2, 3, 7, 130]), min_size=1, max_size=25),
+    length=st.sampled_from([1, 2, 5, 16, 100]),
+    separator=st.sampled_from([None, 0]),
+    group=st.integers(1, 6),
+    statistics=st.booleans(),
+)
+def test_rows_are_the_documents_joined_and_cut(lengths, length, separator, group, statistics):
+    tokens = np.split(np.arange(sum(lengths)) + 1, np.cumsum(lengths)[:-1])
+    expected = by_hand([each.tolist() for each in tokens], length, separator)
+    assume(expected["tokens"])
+    column = pa.table({"tokens": pa.array(tokens, pa.list_(pa.int64()))})
+    backwards = fl.Table({"tokens": tokens[::-1]}).select(np.arange(len(tokens))[::-1])
+    with tempfile.NamedTemporaryFile() as file:
+        pq.write_table(column, file.name, row_group_size=group, write_statistics=statistics)
+        for data in (fl.Table({"tokens": tokens}), backwards, fl.Shards(file.name, window=2)):
+            pack = fl.Pack(data, "tokens", length, separator=separator)
+            assert plain(pack[:]) == expected
+            rows = []
+            for batch in (loader := fl.Loader(pack, 7, shuffle=True, seed=0)):
+                rows += (own := loader.current.rows.tolist())
+                assert plain(batch) == {k: [v[row] for row in own] for k, v in expected.items()}
+            assert sorted(rows) == list(range(len(pack)))
+
+
+def test_a_column_of_one_length_and_a_slice_of_a_table():
+    table = fl.Table({"tokens": np.arange(12).reshape(4, 3)})
+    assert plain(fl.Pack(table, "tokens", 5)[:]) == by_hand(table["tokens"].tolist(), 5, None)
+    documents = [tokens.tolist() for tokens in as_table(20)["tokens"][5:]]
+    pack = fl.Pack(as_table(20).select(range(5, 20)), "tokens", 4)
+    assert plain(pack[:]) == by_hand(documents, 4, None)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_batches_are_the_same_on_any_ranks_and_workers_and_after_a_resume(tmp_path, on_disk):
+    data = fl.Shards(write_shards(tmp_path), window=3) if on_disk else as_table(206)
+    pack = fl.Pack(data, "tokens", 8, separator=0)
+    expected, _ = global_batches(pack, 1, column="tokens")
+    assert sorted(chain(*expected)) == sorted(pack[:]["tokens"].tolist())
+    assert global_batches(pack, 1, column="tokens", num_workers=2)[0] == expected
+    for step in range(len(expected)):
+        first, state = global_batches(pack, 4, step, column="tokens")
+        assert first + global_batches(pack, 3, None, state, column="tokens")[0] == expected
+
+
+def test_a_state_of_another_packing_is_refused():
+    _, state = global_batches(
+        fl.Pack(as_table(50), "tokens", 8, separator=0), 1, 1, column="tokens"
+    )
+    with pytest.raises(fl.StateMismatch, match="separator=0.*separator=1"):
+        global_batches(fl.Pack(as_table(50), "tokens", 8, separator=1), 1, 1, state)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": [[1, 2]]}, "takes a Table or Shards, not a list"),
+        ({"column": "token"}, "no column 'token'. Did you mean 'tokens'"),
+        ({"column": "id"}, "'id' holds int64, and fl.Pack needs a list of numbers"),
+        ({"length": 0}, "length must be"),
+        ({"length": 1000}, "45 tokens in all, too few for one row of 1,000"),
+        ({"separator": 2**31}, "holds int32, which cannot hold separator=2147483648"),
+        ({"separator": "</s>"}, "separator must be"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        fl.Pack(**{"data": as_table(10), "column": "tokens", "length": 4} | arguments)
