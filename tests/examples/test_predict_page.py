@@ -12,3 +12,4 @@ def test_the_examples_run(project, foreground):
     run = variables["run"]
     assert run.predict("data.csv").columns == ["kind", "kind_no", "kind_Yes"]
     assert run.ensemble["metrics"]["test_roc_auc"] > 0.9
+    assert variables["logits"].shape == (1, 2)

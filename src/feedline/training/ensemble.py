@@ -57,7 +57,7 @@ class Ensemble:
 
     def predict_matrices(self, matrices: NDArray[Any] | torch.Tensor) -> Answers:
         """Return them for up to `few_rows` rows, as input matrices `[folds, rows, features]`."""
-        with self.running():
+        with _explained() if self._few.is_pure else self.running():
             each = self._few.predict_each(torch.as_tensor(matrices))
         return {name: self._mean(values) for name, values in each.items()}
 

@@ -2,7 +2,7 @@
 
 Models of one shape run as one batched product if their class is `stackable`: once all its tensors
 are stacked, its `forward` takes `[models, rows, features]`, with narrower matrices padded on the
-right. In evaluation, such models may differ in nothing but their tensors' values.
+right. In evaluation, such a model's output depends on its input and its tensors alone.
 """
 
 import copy
@@ -35,13 +35,15 @@ class FewRows:
 
     def __init__(self, networks: Sequence[Network], folds: Sequence[int]) -> None:
         self._networks, self._by_fold = networks, dict(zip(folds, networks, strict=True))
+        self.is_pure = all(_is_stackable(network.model) for network in networks)
+        """No model draws a random number, or keeps a tensor that it makes."""
         groups: dict[Hashable, list[int]] = {}
         for index, network in enumerate(networks):
             groups.setdefault(_likeness(network), []).append(index)
         self._calls = [
             _Call(
                 networks[group[0]],
-                torch.tensor([folds[index] for index in group]),
+                torch.tensor([folds[index] for index in group], device=networks[0].dist.device),
                 _stacked([networks[index].model for index in group]) if group[1:] else None,
             )
             for group in groups.values()
@@ -61,9 +63,12 @@ class FewRows:
         columns = [matrix.T for arguments in own for matrix in arguments.values()]
         return nn.utils.rnn.pad_sequence(columns).permute(1, 2, 0)
 
-    @torch.no_grad()
     def predict_each(self, matrices: Tensor) -> dict[str, NDArray[Any]]:
         """Return each label's probabilities or own units, as `[networks, rows, ...]`."""
+        with torch.inference_mode() if self.is_pure else torch.no_grad():
+            return self._predict_each(matrices)
+
+    def _predict_each(self, matrices: Tensor) -> dict[str, NDArray[Any]]:
         rows, parts = matrices.shape[1], []
         matrices = matrices.to(self._networks[0].dist.device).contiguous()
         for network, folds, stacked in self._calls:
@@ -73,7 +78,7 @@ class FewRows:
                 if network.model.training:
                     network.model.eval()
             else:
-                matrix = matrices[folds]
+                matrix = matrices.index_select(0, folds)
             output = network.forward(Batch(rows, {"matrix": matrix}, {}, {}), stacked)
             output = output if stacked is None else output.flatten(0, 1)
             parts.append(network.objective.predictions(output, len(folds) * rows))
@@ -102,11 +107,15 @@ def most_rows(networks: Sequence[Network]) -> int:
 def _likeness(network: Network) -> Hashable:
     """Return a key that networks share if they can run as one."""
     model, config = network.model, network.config
-    # A subclass may have a `forward` of its own, and so must say it again.
-    if vars(type(model)).get("stackable") is not True:
+    if not _is_stackable(model):
         return network
     shapes = tuple(tensor.shape for tensor in _tensors(model))
     return repr((model, config.loss)), shapes, config.precision
+
+
+def _is_stackable(model: nn.Module) -> bool:
+    # A subclass may have a `forward` of its own, and so must say it again.
+    return vars(type(model)).get("stackable") is True
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

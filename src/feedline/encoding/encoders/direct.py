@@ -176,8 +176,8 @@ class DirectEncoder:
 
     def _values(self, cells: pl.Series) -> list[Any]:
         """Return a number, a truth or None for each cell."""
-        if cells.dtype.is_numeric():
-            return cells.cast(pl.Float64).to_list()
+        if (dtype := cells.dtype).is_numeric():
+            return (cells.cast(pl.Float64) if dtype.is_decimal() else cells).to_list()
         texts = [None if text in NO_NUMBER else text for text in self._texts(cells)]
         present = list(filter(None, texts))
         if all(text.lower() in TRUTH for text in present):
@@ -191,7 +191,7 @@ class DirectEncoder:
         """Return what `cleaned` does."""
         if not (isinstance(dtype := cells.dtype, _WORDS) or dtype.is_numeric()):
             raise _NotPlain
-        texts = cells.cast(pl.String).to_list()
+        texts = (cells if isinstance(dtype, pl.String) else cells.cast(pl.String)).to_list()
         if dtype.is_float() or any(text != text.strip() for text in texts if text):
             texts = as_text(cells.alias("cells")).to_list()
         if any(4 * len(text) > MAX_CELL_LENGTH for text in texts if text):
