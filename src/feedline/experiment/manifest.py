@@ -16,7 +16,7 @@ TEST_PREDICTIONS = "test.safetensors"
 class Manifest:
     experiment: Experiment
     derived: dict[str, int]
-    """The epochs and the batch size, for an experiment that leaves them open."""
+    """The `train` settings that follow from the rows, if the experiment leaves them open."""
     source: str | None
     """Where the data lay. None for a data frame."""
     source_digest: str

@@ -1,24 +1,20 @@
 """Turning a point of the search space into the config of a trial."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment
-from feedline.experiment.settings.defaults import default_batch_size, default_epochs
+from feedline.experiment.settings.defaults import default_length
 from feedline.search.spaces import Point
 from feedline.search.study import TrialRecord
 from feedline.training.config import TrialConfig
 
 
 def derived_settings(experiment: Experiment, training_rows: int) -> dict[str, int]:
-    """Choose the batch size and the epochs for an experiment that gives none."""
+    """Choose the batch size, the epochs and the patience for an experiment that gives none."""
     model, train = experiment.model.reference, experiment.space.corner_points()[0].values["train"]
-    batch_size = default_batch_size(model, training_rows)
-    typical = (train["batch_size"] or batch_size) * train["accumulate"]
-    epochs = default_epochs(model, math.ceil(training_rows / typical))
-    return {"batch_size": batch_size, "epochs": epochs}
+    return default_length(model, training_rows, train)
 
 
 def config_for(

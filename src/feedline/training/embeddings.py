@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 _SIZE = 6
-_COSINES = 4
+_COSINES = 6
+_FREQUENCY_RANGE = 50
+"""A number's cosines span this factor: slow ones follow bends, and fast ones single out values."""
 _FULL_SIZE_UP_TO = 24
 """Beyond this many numbers, their embeddings get smaller, so that the cost grows slowly."""
 
@@ -30,26 +32,25 @@ class NumberEmbeddings(nn.Module):
 
     def __init__(self, count: int, bins: int, frequency: float) -> None:
         super().__init__()
-        shrink = min(math.sqrt(_FULL_SIZE_UP_TO / count), 1)
-        size, cosines, bins = (max(round(n * shrink**2), 1) for n in (_SIZE, _COSINES, bins))
+        shrink = min(_FULL_SIZE_UP_TO / count, 1)
+        size, cosines, bins = (max(round(n * shrink), 1) for n in (_SIZE, _COSINES, bins))
         self.out_features = count * (1 + size)
         self.register_buffer("centres", torch.zeros(count, 1))
         self.register_buffer("spreads", torch.ones(count, 1))
         self.register_buffer("bin_slopes", torch.ones(count, bins, 1))
         self.register_buffer("bin_offsets", torch.zeros(count, bins, 1))
-        self.frequencies = nn.Parameter(torch.randn(count, cosines, 1) * frequency)
+        spaced = (torch.arange(cosines)[:, None] + torch.rand(count, cosines, 1)) / cosines
+        self.frequencies = nn.Parameter(frequency / _FREQUENCY_RANGE**spaced)
         self.phases = nn.Parameter(torch.rand(count, cosines, 1))
         self.of_bins = nn.Parameter(torch.zeros(count, size, bins))
-        self.of_cosines = nn.Parameter(torch.randn(count, size, cosines) / math.sqrt(cosines))
+        self.of_cosines = nn.Parameter(torch.randn(count, size, cosines) * 0.4 / math.sqrt(cosines))
 
     @torch.no_grad()
     def fit(self, numbers: Tensor) -> None:
         """Take the scales and the bins from a sample on the CPU."""
         values = np.sort(numbers.numpy(), axis=1)
-        low, first, median, third, high = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], axis=1)
-        spreads = np.where(third > first, third - first, np.where(high > low, (high - low) / 2, 1))
-        self.centres.copy_(torch.from_numpy(median[:, None]))
-        self.spreads.copy_(torch.from_numpy(spreads[:, None]))
+        self.centres.copy_(torch.from_numpy(np.median(values, axis=1, keepdims=True)))
+        self.spreads.copy_(torch.tensor([[_spread(column)] for column in values]))
         squashed = self._squashed(torch.from_numpy(values).to(self.centres)).cpu().numpy()
         slopes, offsets = np.zeros((2, *self.bin_slopes.shape[:2]))
         for index, column in enumerate(squashed):
@@ -71,6 +72,15 @@ class NumberEmbeddings(nn.Module):
         bins = torch.addcmul(self.bin_offsets, self.bin_slopes, each).clamp_(-0.5, 0.5)
         cosines = torch.addcmul(self.phases * math.tau, self.frequencies * math.tau, each).cos()
         return [squashed, (self.of_bins @ bins + self.of_cosines @ cosines).flatten(-3, -2)]
+
+
+def _spread(values: np.ndarray) -> float:
+    """Return the quartile range of sorted values, or of the distinct ones if most are equal."""
+    for some in (values, np.unique(values)):
+        low, high = np.interp([0.25, 0.75], np.linspace(0, 1, len(some)), some)
+        if high > low:
+            return float(high - low)
+    return 1.0
 
 
 def _bin_edges(values: np.ndarray, bins: int) -> np.ndarray:

@@ -22,7 +22,7 @@ _SCALE_RATE = 5
 
 
 class Tabular(nn.Module):
-    """Embeds the input matrix's columns, scales them, and passes them through SiLU layers.
+    """Embeds the input matrix's columns, scales them, and passes them through ReLU layers.
 
     Run folders hold its weights by name, so its tensors' names and shapes are a stored format.
     Between the layers, rows are the last dimension, so that each operation runs along a batch.
@@ -41,7 +41,7 @@ class Tabular(nn.Module):
         depth: int | None = None,
         dropout: float = 0.1,
         bins: int = 24,
-        frequency: float = 0.3,
+        frequency: float = 8.0,
     ) -> None:
         super().__init__()
         self.in_features = max(each.in_features for each in (schema, *folds))
@@ -80,7 +80,7 @@ class Tabular(nn.Module):
             if index == 0:
                 weight = weight * (1 + _SCALE_RATE * self.scale)[..., None, :]
             else:
-                values = nn.functional.silu(values)
+                values = values.relu_()
                 if self.dropout and self.training:
                     values = apply_dropout(values, self.dropout, stacked=values.ndim == 3)
             product = torch.baddbmm if values.ndim == 3 else torch.addmm

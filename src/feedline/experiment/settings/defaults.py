@@ -9,7 +9,8 @@ from typing import Any
 
 from feedline.training.config import TABULAR
 
-_LEARNING = {"name": "AdamW", "betas": [0.9, 0.99]}
+_ADAMW = {"name": "AdamW", "betas": [0.9, 0.99]}
+_COURSE = {"schedule": "cosine", "warmup": 0.05, "ema": 0.99}
 
 
 def is_bare(settings: Mapping[str, Any]) -> bool:
@@ -50,30 +51,39 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
     }
     if grid:
         params = {"width": 128, "depth": {"int": [2, 3]}, "dropout": {"choice": [0.0, 0.2]}}
-        rates = {"lr": {"choice": [3e-3, 1e-2]}, "weight_decay": 0.01}
+        rates = {"lr": {"choice": [5e-3, 2e-2]}, "weight_decay": 0.1}
     else:
-        search["trials"] = 8
+        search["trials"] = 6
         params = {
             "width": 128,
             "depth": {"int": [2, 3]},
-            "dropout": {"uniform": [0.0, 0.3]},
-            "frequency": {"loguniform": [0.1, 1.0]},
+            "dropout": {"uniform": [0.0, 0.25]},
+            "frequency": {"loguniform": [1.0, 30.0]},
         }
-        rates = {"lr": {"loguniform": [2e-3, 1e-2]}, "weight_decay": {"loguniform": [1e-2, 0.3]}}
+        rates = {"lr": {"loguniform": [5e-3, 2.5e-2]}, "weight_decay": {"loguniform": [2e-2, 0.5]}}
     return {
         "model": {"params": params},
-        "train": {"optimizer": _LEARNING | rates, "schedule": "cosine", "warmup": 0.05},
+        "train": {"optimizer": _ADAMW | rates, **_COURSE},
         "search": search,
     }
 
 
-def default_batch_size(model: str | None, rows: int) -> int:
-    """An epoch gets about a hundred steps, or a quarter of that for the default model."""
-    steps, most = (24, 256) if model == TABULAR else (100, 512)
-    return int(min(max(2 ** round(math.log2(rows / steps)), 32), most))
+def default_length(model: str | None, rows: int, train: Mapping[str, Any]) -> dict[str, int]:
+    """Return the `train` settings that follow from the number of training rows.
+
+    The default model's go with its square root, and patience ends most trials earlier unless
+    `train` states their length. Others get about a hundred steps an epoch, and 2,000 in all.
+    """
+    if model == TABULAR:
+        root = math.sqrt(rows)
+        epochs = min(max(round(3000 / root), 10), 150)
+        length = {"batch_size": _power_of_two(2.5 * root, 16, 256), "epochs": epochs}
+        is_stated = train["epochs"] or train["validate_every"]
+        return length if is_stated else length | {"patience": epochs // 3}
+    size = _power_of_two(rows / 100, 32, 512)
+    steps = math.ceil(rows / ((train["batch_size"] or size) * train["accumulate"]))
+    return {"batch_size": size, "epochs": min(max(math.ceil(2000 / steps), 5), 40)}
 
 
-def default_epochs(model: str | None, steps_per_epoch: int) -> int:
-    """A trial gets a thousand steps or two, which is what a small model needs for any table."""
-    steps, fewest, most = (1200, 12, 60) if model == TABULAR else (2000, 5, 40)
-    return min(max(math.ceil(steps / steps_per_epoch), fewest), most)
+def _power_of_two(near: float, least: int, most: int) -> int:
+    return int(min(max(2 ** round(math.log2(near)), least), most))
