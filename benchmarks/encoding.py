@@ -183,7 +183,7 @@ def classes(folder: Path, sizes: list[int]) -> None:
     tune(experiment, data=training, out=run, trials=1, epochs=1, jobs=1, quiet=True)
     for rows in sizes:
         numbers(rows, 2, rng).write_csv(new)
-        for out in (folder / "out.csv", folder / "out.parquet", folder / "out.arrow"):
+        for out in (folder / f"out.{ending}" for ending in ("csv", "jsonl", "arrow", "parquet")):
             found = measure(PREDICT, out, None, run, new)
             print(
                 f"{rows:,} rows to {out.stat().st_size / 1e9:.1f} GB of {out.suffix[1:]}: "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count
 
 from feedline.order.permutation import Rows
 from feedline.table.columns import Array, Column, Dense
@@ -40,11 +41,16 @@ class BlockedColumns(Mapping[str, Column]):
         return iter(self.names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.others or name in self._values
+        return name in self.others or name in self._positions
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._made:
-            self._made[name] = Dense(self._values[name])
+            row = self._positions[name]
+            for block in self.blocks:
+                if row < len(block.names):
+                    self._made[name] = Dense(block.values[row])
+                    break
+                row -= len(block.names)
         return self._made[name]
 
     def take(self, rows: Rows) -> "BlockedColumns":
@@ -58,8 +64,6 @@ class BlockedColumns(Mapping[str, Column]):
         return dict(self.others)
 
     @cached_property
-    def _values(self) -> dict[str, Array]:
-        values: dict[str, Array] = {}
-        for block in self.blocks:
-            values.update(zip(block.names, block.values, strict=True))
-        return values
+    def _positions(self) -> dict[str, int]:
+        """The columns are counted through all blocks."""
+        return dict(zip(chain.from_iterable(block.names for block in self.blocks), count()))
