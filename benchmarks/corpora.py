@@ -41,12 +41,15 @@ OFFLINE = {
     "AWS_SECRET_ACCESS_KEY": "benchmark",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ALLOW_HTTP": "true",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
     "no_proxy": "127.0.0.1",
 }
+CERTIFY = [
+    *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"),
+    *("-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"),
+]
 
 
 def write_shards(folder, rows, shard_rows=SHARD_ROWS):
@@ -77,8 +80,13 @@ def s3_copy(root, names):
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+    # LitData's client takes only HTTPS, so the server gets a certificate that the readers trust.
+    key, certificate = str(root / "key.pem"), str(root / "certificate.pem")
+    subprocess.run([*CERTIFY, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    os.environ.update(AWS_CA_BUNDLE=certificate, SSL_CERT_FILE=certificate)
+    os.environ["AWS_ENDPOINT_URL"] = f"https://127.0.0.1:{port}"
     command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    command += [f"--ssl-cert={certificate}", f"--ssl-key={key}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:

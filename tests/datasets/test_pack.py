@@ -72,7 +72,7 @@ def test_a_state_of_another_packing_is_refused():
     _, state = global_batches(
         fl.Pack(as_table(50), "tokens", 8, separator=0), 1, 1, column="tokens"
     )
-    with pytest.raises(fl.StateMismatch, match="separator=0.*separator=1"):
+    with pytest.raises(fl.StateMismatch, match=r"separator=0.*separator=1"):
         global_batches(fl.Pack(as_table(50), "tokens", 8, separator=1), 1, 1, state)
 
 

@@ -3,16 +3,18 @@
 import json
 import os
 import re
+import runpy
 import signal
 import socket
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import mse_loss
+from torch.nn.functional import cross_entropy, mse_loss
 
 import feedline as fl
 
@@ -111,3 +113,35 @@ def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
     assert float(re.search(r"^loss (.*)$", output, re.MULTILINE)[1]) == pytest.approx(
         expected_loss, abs=1e-5
     )
+
+
+def test_the_language_model_resumes_on_other_ranks_to_the_weights_of_a_plain_loop(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = "torchrun_language_model.py"
+    output = run([*command(script, 2), "run", "--stop-at=7"], tmp_path)
+    output += run([*command(script, 3), "run"], tmp_path)
+
+    # One process, which takes each global batch whole.
+    example, folder = runpy.run_path(EXAMPLES / script), tmp_path / "run"
+    corpora = {"web": fl.Shards(folder / "web"), "code": fl.Table.open(folder / "code.table")}
+    packs = {name: fl.Pack(data, "tokens", 24, separator=0) for name, data in corpora.items()}
+    options = {"shuffle": True, "seed": 0, "repeat": True, "transform": example["with_labels"]}
+    loader = fl.Loader(fl.Mix(packs, {"web": 7, "code": 3}), 20, device="cpu", **options)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = example["LanguageModel"]()
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01), []
+    for batch in islice(loader, 30):
+        logits = model(batch["tokens"], batch["tokens_positions"])
+        losses.append(cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+
+    printed = list(map(float, re.findall(r"^step \d+ loss (.*)$", output, re.MULTILINE)))
+    assert printed == pytest.approx([loss.item() for loss in losses], abs=1e-4)
+    assert printed[-1] < printed[0] / 2
+    saved = torch.load(folder / "last.pt")["model"]
+    torch.testing.assert_close(saved, model.state_dict(), atol=1e-3, rtol=0)

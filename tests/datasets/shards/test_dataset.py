@@ -204,7 +204,7 @@ def test_a_changed_shard_is_read_anew_and_refuses_the_old_state(folder):
     _, state = global_batches(fl.Shards(folder), 1)
     replace_rows(folder / "002.parquet")
     assert fl.Shards(folder)[-1]["id"] == ROWS
-    with pytest.raises(fl.StateMismatch, match="data .* is '206 rows in 3 shards"):
+    with pytest.raises(fl.StateMismatch, match=r"data .* is '206 rows in 3 shards"):
         global_batches(fl.Shards(folder), 1, state=state)
 
 

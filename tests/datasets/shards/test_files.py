@@ -1,5 +1,6 @@
 """Shards on an S3 server: what is fetched, what faults do, and where credentials stay."""
 
+import gc
 import json
 import random
 import subprocess
@@ -140,7 +141,7 @@ def test_forked_workers_leave_the_connections_of_their_parent_alone(bucket, fold
     monkeypatch.setattr(files, "RETRY_SECONDS", 0)
     url = bucket.upload(folder)
     data = bucket.shards(url, window=2)
-    collecting = {"num_workers": 2, "worker_init_fn": lambda _: __import__("gc").collect()}
+    collecting = {"num_workers": 2, "worker_init_fn": lambda _: gc.collect()}
     assert global_batches(data, 1, **collecting) == global_batches(fl.Shards(folder, window=2), 1)
     connections = len(bucket.proxy.connections)
     assert len(bucket.shards(f"{url}/002.parquet")) == 3
@@ -172,7 +173,7 @@ def test_retries_end_and_the_pass_goes_on_from_its_state(bucket, folder, monkeyp
     monkeypatch.setattr(files, "RETRY_SECONDS", 0.5)
     loader = fl.Loader(bucket.shards(bucket.upload(folder)), 10)
     bucket.proxy.stop()
-    with pytest.raises(fl.FeedlineError, match="000.parquet, and trying again did not help"):
+    with pytest.raises(fl.FeedlineError, match=r"000.parquet, and trying again did not help"):
         list(loader)
     bucket.proxy.start()
     loader.load_state_dict(loader.state_dict())

@@ -98,7 +98,7 @@ def test_on_a_full_disk_row_groups_are_held_in_memory(folder, new_machine, monke
 def test_a_cache_folder_that_cannot_be_made_is_named(folder, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", str(folder / "000.parquet"))
     with pytest.raises(
-        fl.FeedlineError, match="cannot be used: Not a directory. Set FEEDLINE_CACHE"
+        fl.FeedlineError, match=r"cannot be used: Not a directory. Set FEEDLINE_CACHE"
     ):
         fl.Shards(folder)
 

@@ -27,6 +27,9 @@ _QUEUED = 512
 _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
 _SECRET_IN_URL = re.compile(r"(?<=://)([^/\s]+)(?=@)|(?<=\?)([^\s'\"]*=[^\s'\"]*)")
 
+# fsspec drops its file systems in a forked child, where they would close the parent's connections.
+_connected: dict[int, Any] = {}
+
 
 @dataclass(frozen=True, repr=False)
 class Shard:
@@ -128,6 +131,7 @@ class FileSystems:
                 once = {"retries": {"total_max_attempts": 1}}
                 options = options | {"config_kwargs": once | given}
             system, path = fsspec.url_to_fs(url, **options)
+            _connected[id(system)] = system
             return system, path
         except ImportError as error:
             hint = " Run: pip install 'feedline[s3]'." if is_s3 else ""
