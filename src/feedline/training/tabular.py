@@ -17,6 +17,8 @@ _LONGEST_EMBEDDED_VECTOR = 16
 """The parts of a date count as numbers. The pixels of an image do not."""
 _MOST_ONE_HOT_CODES = 48
 _CATEGORY_EMBEDDING = 12
+_REDUNDANT_FROM = 32
+"""So many values in a row, as in a sequence, can stand in for each other, and so get dropout."""
 _SCALE_RATE = 5
 """The inputs' scales learn this many times as fast as other weights."""
 
@@ -60,6 +62,9 @@ class Tabular(nn.Module):
         sizes = [features, *hidden_sizes(width, depth), schema.out_features]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.dropout = dropout
+        self._drops_inputs = (
+            bool(plain) and _values_in_a_row(next(iter(folds), schema)) - numbers >= _REDUNDANT_FROM
+        )
         with torch.no_grad():
             self.get_parameter(f"layers.{len(sizes) - 2}.bias").copy_(_prior_outputs(schema))
 
@@ -74,18 +79,29 @@ class Tabular(nn.Module):
         numbers, plain, *categories = torch.split(gathered, self._group_sizes, -2)
         parts = self.numbers(numbers) if self.numbers else []
         parts += [table @ hot for table, hot in zip(self.categories, categories, strict=True)]
-        values = torch.cat([*parts, plain], -2)
+        values = torch.cat([*parts, self._dropped(plain) if self._drops_inputs else plain], -2)
         for index, layer in enumerate(self.layers):
             weight: Tensor = layer.weight  # type: ignore[assignment]
             if index == 0:
                 weight = weight * (1 + _SCALE_RATE * self.scale)[..., None, :]
             else:
-                values = values.relu_()
-                if self.dropout and self.training:
-                    values = apply_dropout(values, self.dropout, stacked=values.ndim == 3)
+                values = self._dropped(values.relu_())
             product = torch.baddbmm if values.ndim == 3 else torch.addmm
             values = product(layer.bias[..., None], weight, values)  # type: ignore[index]
         return values.mT
+
+    def _dropped(self, values: Tensor) -> Tensor:
+        if not (self.dropout and self.training):
+            return values
+        return apply_dropout(values, self.dropout, stacked=values.ndim == 3)
+
+
+def _values_in_a_row(schema: Schema) -> int:
+    """Count a row's values, with a category or a letter as one."""
+    return sum(
+        1 if column.form == "category" else column.size // max(len(column.alphabet), 1)
+        for column in schema.inputs.values()
+    )
 
 
 def _column_groups(schema: Schema, folds: Sequence[Schema]) -> list[list[int]]:

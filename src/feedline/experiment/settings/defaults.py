@@ -60,7 +60,7 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
             "dropout": {"uniform": [0.0, 0.25]},
             "frequency": {"loguniform": [1.0, 30.0]},
         }
-        rates = {"lr": {"loguniform": [5e-3, 2.5e-2]}, "weight_decay": {"loguniform": [2e-2, 0.5]}}
+        rates = {"lr": {"loguniform": [6e-3, 3e-2]}, "weight_decay": {"loguniform": [1e-2, 0.3]}}
     return {
         "model": {"params": params},
         "train": {"optimizer": _ADAMW | rates, **_COURSE},
