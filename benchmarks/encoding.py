@@ -5,7 +5,7 @@
     python benchmarks/encoding.py dna               against OneHotEncoder called for each row
     python benchmarks/encoding.py wide [--columns 5000 20000 40000]
                                                     300 rows of number columns against one vector
-    python benchmarks/encoding.py classes [--rows 50000 200000]
+    python benchmarks/encoding.py classes [--rows 50000 200000] [--formats csv parquet]
                                                     the memory of `predict` with 1,000 classes
 
 Each encoding runs in a new process with an empty cache. The files lie in a temporary folder.
@@ -173,7 +173,7 @@ def wide(folder: Path, widths: list[int]) -> None:
             )
 
 
-def classes(folder: Path, sizes: list[int]) -> None:
+def classes(folder: Path, sizes: list[int], formats: list[str]) -> None:
     from feedline import tune
 
     os.environ["FEEDLINE_CACHE"] = str(folder / "cache")
@@ -183,7 +183,7 @@ def classes(folder: Path, sizes: list[int]) -> None:
     tune(experiment, data=training, out=run, trials=1, epochs=1, jobs=1, quiet=True)
     for rows in sizes:
         numbers(rows, 2, rng).write_csv(new)
-        for out in (folder / f"out.{ending}" for ending in ("csv", "jsonl", "arrow", "parquet")):
+        for out in (folder / f"out.{ending}" for ending in formats):
             found = measure(PREDICT, out, None, run, new)
             print(
                 f"{rows:,} rows to {out.stat().st_size / 1e9:.1f} GB of {out.suffix[1:]}: "
@@ -199,6 +199,7 @@ def main() -> None:
     parser.add_argument("--gb", type=float, default=2.0, help="the size of the large file")
     parser.add_argument("--columns", type=int, nargs="+", default=[5_000, 20_000, 40_000])
     parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 200_000])
+    parser.add_argument("--formats", nargs="+", default=["csv", "jsonl", "arrow", "parquet"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.case == "large":
@@ -206,7 +207,7 @@ def main() -> None:
         elif options.case == "wide":
             wide(Path(folder), options.columns)
         elif options.case == "classes":
-            classes(Path(folder), options.rows)
+            classes(Path(folder), options.rows, options.formats)
         else:
             {"small": small, "dna": dna}[options.case](Path(folder))
 
