@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import feedline as fl
+from feedline.experiment.settings import parse
+from feedline.experiment.settings.defaults import default_length
 
 DATA = {"path": "data.csv", "labels": ["kind"], "meta": ["id", "price"]}
 TABLE = ["data.csv", "--label", "kind", "--meta", "id", "--meta", "price"]
@@ -64,3 +66,17 @@ def test_two_workers_train_each_fold_together(project):
     sections = {"search": {"folds": 2}, "resources": {"workers": 2}}
     run = fl.tune({"version": 2, "data": DATA, **sections}, trials=1, epochs=4, quiet=True)
     assert run.best["metrics"]["test_roc_auc"] > 0.9
+
+
+def test_a_table_of_few_but_long_rows_gets_no_folds(project, foreground, monkeypatch):
+    monkeypatch.setattr("feedline.encoding.building._MOST_COST_FOR_AUTO_FOLDS", 500)
+    frame = pl.read_csv("data.csv").select("kind", a=pl.concat_list(["a", "b"] * 256))
+    run = fl.tune({"data": {"labels": ["kind"]}}, data=frame, out="run", **BRIEF)
+    assert len(run.encoders) == 1
+    assert run.best["metrics"]["test_roc_auc"] > 0.9
+
+
+@pytest.mark.parametrize(("train", "patience"), [({}, 50), ({"epochs": 200}, None)])
+def test_stated_epochs_are_not_cut_short_by_a_default_patience(train, patience):
+    experiment = parse({"version": 2, "data": DATA, "train": train})
+    assert default_length("tabular", 300, 1, dict(experiment.train)).get("patience") == patience

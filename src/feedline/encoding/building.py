@@ -23,7 +23,7 @@ from feedline.encoding.profile import long_sequences, misspelled, profile, summa
 from feedline.encoding.reading.chunk import Omission
 from feedline.encoding.schema import Fold, Input
 from feedline.encoding.spec import DataSpec
-from feedline.encoding.splits import Folds, split_rows
+from feedline.encoding.splits import Folds, Split, split_rows
 from feedline.encoding.staging.column import MANY_COLUMNS, absent
 from feedline.encoding.staging.spool import Spool
 from feedline.encoding.staging.stage import ProgressCallback, Stage
@@ -33,6 +33,8 @@ from feedline.table import Table, TableWriter
 from feedline.table.blocks import BlockedColumns
 from feedline.usercode import Code
 
+_MOST_COST_FOR_AUTO_FOLDS = 200_000
+"""A table of few but long rows, such as images, is not small. Each fold would store it again."""
 _MOST_WARNINGS = 5
 """At most this many warnings of one kind are given."""
 
@@ -77,14 +79,26 @@ def build(
         split = split_rows(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
-        folds, (extents, hashes) = split.folds, profiling.result()
+        extents, hashes = profiling.result()
         gapped = [name for name in found.inputs if extents[name].missing]
+
+        def fit(split: Split, fold: int) -> Encoders:
+            return _fit(found, targets, split.rows(fold)["train"], split.used, gapped, code)
+
+        encoders = fit(split, 0)
+        cost = len(stage) * encoders.schema.row_cost
+        if folds == "auto" and split.folds > 1 and cost > _MOST_COST_FOR_AUTO_FOLDS:
+            split = split_rows(
+                stage, spec.split, targets, seed=seed, folds=1, notice=lambda _: None
+            )
+            encoders = fit(split, 0)
+        folds = split.folds
 
         encoded, fitted = [], []
         outliers: Counter[str] = Counter()
         for fold in range(folds):
             rows = split.rows(fold)
-            encoders = _fit(found, targets, rows["train"], split.used, gapped, code)
+            encoders = fit(split, fold) if fold else encoders
             stage_name = f"Encoding fold {fold + 1} of {folds}" if folds > 1 else "Encoding"
             unknown: Counter[str] = Counter()
             tables = _write(

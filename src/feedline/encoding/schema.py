@@ -117,6 +117,11 @@ class Schema:
         return sum(column.width for column in self.inputs.values())
 
     @property
+    def row_cost(self) -> float:
+        """The work to learn from a row, as a multiple of that for an ordinary table's."""
+        return max(self.in_features / 256, 1)
+
+    @property
     def out_features(self) -> int:
         return sum(label.size for label in self.labels.values())
 

@@ -61,7 +61,7 @@ def check_corners(
         found = f"these labels have no {metric!r}. {suggest(metric, metrics)}"
         raise ExperimentError(request.located(ExperimentError.at("search.metric", found)))
 
-    derived = derived_settings(experiment, len(folds[0].train))
+    derived = derived_settings(experiment, folds[0])
     points = experiment.space.corner_points()
     configs = [config_for(experiment, derived, point, 0) for point in points]
     results: list[Checked] = pool.call("check", configs, experiment.resources.workers, seconds)
@@ -130,7 +130,7 @@ def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     from feedline.training.fused.stack import why_not_fusable
 
     experiment, fuse = request.experiment, request.experiment.search.fuse
-    derived = derived_settings(experiment, len(folds[0].train))
+    derived = derived_settings(experiment, folds[0])
     config, trials = largest_group(experiment, derived, len(folds))
     models = trials * len(folds) * experiment.search.repeats
     if trials == 1 and batches_its_folds(config, len(folds), experiment.resources.workers):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.encoding.schema import Fold
 from feedline.experiment.manifest import Manifest
 from feedline.experiment.settings import Experiment
 from feedline.experiment.settings.defaults import default_length
@@ -11,10 +12,10 @@ from feedline.search.study import TrialRecord
 from feedline.training.config import TrialConfig
 
 
-def derived_settings(experiment: Experiment, training_rows: int) -> dict[str, int]:
+def derived_settings(experiment: Experiment, fold: Fold) -> dict[str, int]:
     """Choose the batch size, the epochs and the patience for an experiment that gives none."""
     model, train = experiment.model.reference, experiment.space.corner_points()[0].values["train"]
-    return default_length(model, training_rows, train)
+    return default_length(model, len(fold.train), fold.schema.row_cost, train)
 
 
 def config_for(

@@ -178,7 +178,7 @@ class TableWorkload:
         default_loss = not (train.loss or train.loss_weights or own_loss)
         return Manifest(
             experiment=self.settings,
-            derived=derived_settings(self.settings, len(prepared.folds[0].train)),
+            derived=derived_settings(self.settings, prepared.folds[0]),
             source=str(source) if isinstance(source, Path) else None,
             source_digest=prepared.source_digest,
             fingerprint=prepared.fingerprint,

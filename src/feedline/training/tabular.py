@@ -19,6 +19,8 @@ _MOST_ONE_HOT_CODES = 48
 _CATEGORY_EMBEDDING = 12
 _REDUNDANT_FROM = 32
 """So many values in a row, as in a sequence, can stand in for each other, and so get dropout."""
+_FULL_RATE_UP_TO = 256
+"""Adam moves a unit in proportion to its number of inputs, so more than these are scaled down."""
 _SCALE_RATE = 5
 """The inputs' scales learn this many times as fast as other weights."""
 
@@ -26,7 +28,7 @@ _SCALE_RATE = 5
 class Tabular(nn.Module):
     """Embeds the input matrix's columns, scales them, and passes them through ReLU layers.
 
-    Run folders hold its weights by name, so its tensors' names and shapes are a stored format.
+    Run folders hold its weights by name, so what it computes from them is a stored format.
     Between the layers, rows are the last dimension, so that each operation runs along a batch.
     """
 
@@ -62,10 +64,11 @@ class Tabular(nn.Module):
         sizes = [features, *hidden_sizes(width, depth), schema.out_features]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.dropout = dropout
-        self._drops_inputs = (
-            bool(plain) and _values_in_a_row(next(iter(folds), schema)) - numbers >= _REDUNDANT_FROM
-        )
+        unembedded = _values_in_a_row(next(iter(folds), schema)) - numbers
+        self._drops_inputs = unembedded >= _REDUNDANT_FROM
+        self._gain = _FULL_RATE_UP_TO / max(unembedded, _FULL_RATE_UP_TO)
         with torch.no_grad():
+            self.get_parameter("layers.0.weight").div_(self._gain)
             self.get_parameter(f"layers.{len(sizes) - 2}.bias").copy_(_prior_outputs(schema))
 
     def fit(self, matrix: Tensor) -> None:
@@ -83,7 +86,7 @@ class Tabular(nn.Module):
         for index, layer in enumerate(self.layers):
             weight: Tensor = layer.weight  # type: ignore[assignment]
             if index == 0:
-                weight = weight * (1 + _SCALE_RATE * self.scale)[..., None, :]
+                weight = weight * (self._gain * (1 + _SCALE_RATE * self.scale))[..., None, :]
             else:
                 values = self._dropped(values.relu_())
             product = torch.baddbmm if values.ndim == 3 else torch.addmm

@@ -68,16 +68,17 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
     }
 
 
-def default_length(model: str | None, rows: int, train: Mapping[str, Any]) -> dict[str, int]:
+def default_length(
+    model: str | None, rows: int, row_cost: float, train: Mapping[str, Any]
+) -> dict[str, int]:
     """Return the `train` settings that follow from the number of training rows.
 
     The default model's go with its square root, and patience ends most trials earlier unless
     `train` states their length. Others get about a hundred steps an epoch, and 2,000 in all.
     """
     if model == TABULAR:
-        root = math.sqrt(rows)
-        epochs = min(max(round(3000 / root), 10), 150)
-        length = {"batch_size": _power_of_two(2.5 * root, 16, 256), "epochs": epochs}
+        epochs = min(max(round(3000 / math.sqrt(rows * row_cost)), 10), 150)
+        length = {"batch_size": _power_of_two(2.5 * math.sqrt(rows), 16, 256), "epochs": epochs}
         is_stated = train["epochs"] or train["validate_every"]
         return length if is_stated else length | {"patience": epochs // 3}
     size = _power_of_two(rows / 100, 32, 512)

@@ -54,7 +54,7 @@ class TuneTrial(tune.Trainable):
         torch.set_num_threads(self.experiment.resources.cpus)
         experiment = configured(self.experiment, config)
         # From the experiment as it was written, so that they are the same for all configs.
-        derived = derived_settings(self.experiment, len(self._folds[0].train))
+        derived = derived_settings(self.experiment, self._folds[0])
         point = experiment.space.corner_points()[0]
         self._state = TrialState(config_for(experiment, derived, point, config.get(TRIAL, 0)))
         self._unit = experiment.unit
