@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -83,20 +84,23 @@ class Tabular(nn.Module):
         parts = self.numbers(numbers) if self.numbers else []
         parts += [table @ hot for table, hot in zip(self.categories, categories, strict=True)]
         values = torch.cat([*parts, self._dropped(plain) if self._drops_inputs else plain], -2)
+        values = values * (self._gain * (1 + _SCALE_RATE * self.scale))[..., None]
         for index, layer in enumerate(self.layers):
-            weight: Tensor = layer.weight  # type: ignore[assignment]
-            if index == 0:
-                weight = weight * (self._gain * (1 + _SCALE_RATE * self.scale))[..., None, :]
-            else:
-                values = self._dropped(values.relu_())
-            product = torch.baddbmm if values.ndim == 3 else torch.addmm
-            values = product(layer.bias[..., None], weight, values)  # type: ignore[index]
+            values = _linear(layer, self._dropped(values.relu_()) if index else values)
         return values.mT
 
     def _dropped(self, values: Tensor) -> Tensor:
         if not (self.dropout and self.training):
             return values
         return apply_dropout(values, self.dropout, stacked=values.ndim == 3)
+
+
+def _linear(layer: Any, values: Tensor) -> Tensor:
+    if values.ndim == 2:
+        return torch.addmm(layer.bias[:, None], layer.weight, values)
+    if values.shape[-1] < 16:  # MKL takes up to 8 times as long unless each row is in one piece.
+        values = values.mT.clone(memory_format=torch.contiguous_format).mT
+    return torch.baddbmm(layer.bias[..., None], layer.weight, values)
 
 
 def _values_in_a_row(schema: Schema) -> int:
