@@ -180,7 +180,7 @@ def classes(folder: Path, sizes: list[int], formats: list[str]) -> None:
     rng, run, new = np.random.default_rng(0), folder / "run", folder / "new.csv"
     training = numbers(10_000, 2, rng).with_columns(label=np.arange(10_000) % 1000)
     experiment = {"data": {"labels": {"label": "category"}}}
-    tune(experiment, data=training, out=run, trials=1, epochs=1, jobs=1, quiet=True)
+    tune(experiment, data=training, out=run, trials=2, epochs=1, jobs=1, quiet=True)
     for rows in sizes:
         numbers(rows, 2, rng).write_csv(new)
         for out in (folder / f"out.{ending}" for ending in formats):

@@ -60,7 +60,7 @@ class Predictor:
         )
         # Whole batches, since a row's last bits may depend on the batch that it is in.
         batch = evaluated_rows(schemas[0], trials[0].config)
-        values = batch * len(self.ensemble.members) * schemas[0].out_features
+        values = batch * max(schemas[0].out_features, 16)
         self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
 
     def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:

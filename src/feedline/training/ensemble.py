@@ -35,6 +35,10 @@ class Member:
     fold: int
     weight: float
 
+    def evaluate(self, tables: Sequence[Table]) -> Evaluation:
+        """Evaluate the network on the table of its fold."""
+        return self.network.evaluate(self.network.batches(tables[self.fold]))
+
 
 class Ensemble:
     """Predicts the weighted mean of its members' predictions. Their weights sum to 1."""
@@ -63,25 +67,23 @@ class Ensemble:
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
         """Return the mean predictions, and the means of the members' own losses."""
-        results = self.evaluate_each(tables)
+        sums: dict[str, Any] = {}
+        losses = []
+        with self.running():
+            # A running sum, since many members' predictions of many classes would fill the memory.
+            for member, weight in zip(self.members, self._weights, strict=True):
+                result = member.evaluate(tables)
+                losses.append(result.losses)
+                for name, values in result.predictions.items():
+                    sums[name] = sums.get(name, 0) + weight * values
         return Evaluation(
-            {
-                name: self._mean([result.predictions[name] for result in results])
-                for name in results[0].predictions
-            },
-            {
-                name: float(self._mean([result.losses[name] for result in results]))
-                for name in results[0].losses
-            },
+            {name: total / self._weights.sum() for name, total in sums.items()},
+            {name: float(self._mean([each[name] for each in losses])) for name in losses[0]},
         )
 
     def evaluate_each(self, tables: Sequence[Table]) -> list[Evaluation]:
-        """Evaluate each member on the table of its fold."""
         with self.running():
-            return [
-                member.network.evaluate(member.network.batches(tables[member.fold]))
-                for member in self.members
-            ]
+            return [member.evaluate(tables) for member in self.members]
 
     @contextmanager
     def running(self) -> Iterator[None]:
