@@ -58,7 +58,7 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
             "width": 128,
             "depth": {"int": [2, 3]},
             "dropout": {"uniform": [0.0, 0.25]},
-            "frequency": {"loguniform": [1.0, 30.0]},
+            "frequency": {"loguniform": [0.3, 30.0]},
         }
         rates = {"lr": {"loguniform": [6e-3, 3e-2]}, "weight_decay": {"loguniform": [1e-2, 0.3]}}
     return {
