@@ -29,7 +29,6 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import feedline as fl
@@ -112,7 +111,11 @@ def alone(function, *arguments):
 
 
 def padded(rows):
-    return {"tokens": pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)}
+    rows = list(rows)
+    tokens = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for target, row in zip(tokens, rows, strict=True):
+        target[: len(row)] = row
+    return {"tokens": torch.from_numpy(tokens)}
 
 
 def table(location):
@@ -127,16 +130,23 @@ def packed(location):
     return fl.Loader(fl.Pack(fl.Shards(location), "tokens", 2048, separator=0), 32, shuffle=True)
 
 
-def hugging_face(location, form="numpy"):
+def shuffled_stream(location):
     from datasets import load_dataset
 
     stream = load_dataset("parquet", data_files=f"{location}/*", split="train", streaming=True)
-    stream = stream.shuffle(seed=0, buffer_size=8 * GROUP_ROWS).with_format(form)
+    return stream.shuffle(seed=0, buffer_size=8 * GROUP_ROWS)
+
+
+def hugging_face(location):
+    """Under a DataLoader. Rows as lists are faster there than `with_format` makes them."""
+    stream = shuffled_stream(location)
     return DataLoader(stream, BATCH, collate_fn=lambda rows: padded(r["tokens"] for r in rows))
 
 
-def hugging_face_lists(location):
-    return hugging_face(location, None)
+def hugging_face_iter(location):
+    """Its fastest way: whole batches from Arrow, without a DataLoader."""
+    batches = shuffled_stream(location).with_format("numpy").iter(BATCH)
+    return (padded(batch["tokens"]) for batch in batches)
 
 
 def litdata(location):
@@ -153,7 +163,7 @@ READERS = {
     shards: ("feedline.datasets.shards.groups", "parquet"),
     packed: ("feedline.datasets.shards.groups", "parquet"),
     hugging_face: ("datasets", "parquet"),
-    hugging_face_lists: ("datasets", "parquet"),
+    hugging_face_iter: ("datasets", "parquet"),
     litdata: ("litdata", "chunks"),
 }
 

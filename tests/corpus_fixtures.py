@@ -84,6 +84,19 @@ def new_machine(tmp_path_factory, monkeypatch):
     return move
 
 
+@pytest.fixture
+def settle():
+    """A function that waits for the last fetches of the passes that this test has left."""
+    earlier = set(threading.enumerate())
+
+    def wait():
+        for thread in set(threading.enumerate()) - earlier:
+            if thread.name.startswith("feedline-shards"):
+                thread.join()
+
+    return wait
+
+
 class Fetch(NamedTuple):
     name: str
     start: int
@@ -200,6 +213,8 @@ class Bucket:
 @pytest.fixture
 def bucket(s3_server, new_machine, tmp_path, monkeypatch):
     """An empty bucket. No client reads the user's settings, or asks any other host."""
+    import fsspec
+
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
         monkeypatch.delenv(name, raising=False)
     settings = {
@@ -217,3 +232,4 @@ def bucket(s3_server, new_machine, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", made.endpoint)
     yield made
     made.proxy.stop()
+    fsspec.get_filesystem_class("s3").clear_instance_cache()

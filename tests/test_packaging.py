@@ -81,6 +81,6 @@ def test_each_dependency_has_a_floor_and_admits_the_tested_version():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pins = (line.split("==") for line in lines if not line.startswith("#"))
     tested = {canonicalize_name(name): version for name, version in pins}
-    for name, allowed in requirements("demo", "onnx", "ray", "xlsx").items():
+    for name, allowed in requirements("demo", "onnx", "ray", "shards", "xlsx").items():
         assert ">=" in {bound.operator for bound in allowed}, name
         assert tested[name] in allowed, name

@@ -12,10 +12,11 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path`, flushed to disk, if the block succeeds.
 
-    It gets the permissions and the group of the file that it replaces.
+    It gets the permissions and the group of the file that it replaces. One that is not `durable`
+    is not waited for, so a power cut may damage it.
     """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
@@ -26,7 +27,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 os.fchown(file.fileno(), -1, before.st_gid)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from corpus_fixtures import as_table, write_shards
 
 import feedline as fl
 from feedline.order import derive_seed
@@ -73,3 +74,21 @@ def test_the_seeds_of_the_global_generators_never_change():
 
 def test_derived_seeds_never_change():
     assert derive_seed(0, "trial", 3) == 1678101048739807907
+
+
+def test_the_orders_of_corpora_never_change(tmp_path):
+    shards = fl.Shards(write_shards(tmp_path, [203, 0, 97], group=5))
+    pack = fl.Pack(shards, "tokens", 4, separator=0)
+    mix = fl.Mix({"a": pack, "b": fl.Pack(as_table(20), "tokens", 4)}, {"a": 0.6, "b": 0.4})
+    rows = []
+    for data in (shards, pack, mix):
+        loader = fl.Loader(data, 6, shuffle=True, seed=5, repeat=True)
+        loader.seek(100)
+        next(iter(loader))
+        rows.append(loader.current.rows.tolist())
+    assert rows == [
+        [120, 122, 102, 96, 117, 98],
+        [133, 353, 359, 357, 126, 50],
+        [178, 3, 77, 280, 21, 282],
+    ]
+    assert "".join(loader.current.sources) == "ababaa"

@@ -169,8 +169,8 @@ class _RowCache:
             self._has_warned = True
             warnings.warn(
                 f"fl.cached({type(self._dataset).__name__}) is read without its rows' seeds, so "
-                "they are not cached. Give it to fl.Loader, alone or in a Subset or ConcatDataset. "
-                "If no row is random, pass static=True.",
+                "they are not cached. Give it to fl.Loader, alone or in a Subset, ConcatDataset or "
+                "Mix. If no row is random, pass static=True.",
                 stacklevel=4,
             )
 

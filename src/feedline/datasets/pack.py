@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from feedline.table.table import storage
 
 _RUN = 16
 """So many neighbouring row groups are read in their order. One in each run is fetched twice."""
+
+# The documents' bounds in each column that is at hand, without and with a separator.
+_bounds: list[WeakKeyDictionary[Ragged, Rows]] = [WeakKeyDictionary(), WeakKeyDictionary()]
 
 
 class _Documents(NamedTuple):
@@ -133,10 +137,14 @@ class Pack(Corpus):
         column = columns[self._column]
         column = Ragged.from_dense(column.values) if isinstance(column, Dense) else column
         assert isinstance(column, Ragged)
-        if rows is None and not (self._gap or column.offsets[0]):
+        if rows is not None:
+            bounds = offsets_of(column.lengths(rows) + self._gap)
+            return _Documents(column.values, column.offsets[rows], bounds)
+        if not (self._gap or column.offsets[0]):
             return _Documents(column.values, column.offsets, column.offsets)
-        firsts = column.offsets if rows is None else column.offsets[rows]
-        return _Documents(column.values, firsts, offsets_of(column.lengths(rows) + self._gap))
+        if (known := _bounds[self._gap].get(column)) is None:
+            known = _bounds[self._gap][column] = offsets_of(column.lengths() + self._gap)
+        return _Documents(column.values, column.offsets, known)
 
 
 def _split(stretches: _Stretches, bounds: Rows) -> tuple[Rows, _Stretches]:

@@ -94,6 +94,8 @@ def recognise(dataset: Any) -> DataSource:
     size = length_of(dataset)
     if isinstance(dataset, IterableDataset):
         return DataSource("iterable", dataset, size)
+    if isinstance(dataset, str) and "://" in dataset:  # It may hold a credential.
+        raise ArgumentError("The dataset is a URL. Open it with feedline.Shards.")
     if isinstance(dataset, str | bytes) or hasattr(dataset, "__fspath__"):
         raise ArgumentError(
             f"The dataset is the text or path {dataset!r:.80}. "

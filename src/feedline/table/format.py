@@ -188,13 +188,14 @@ def write_streams(
     *,
     blocks: Sequence[BlockStream] = (),
     order: Sequence[str] = (),
+    durable: bool = True,
 ) -> None:
     """Write a table's file, in which `pieces(name, number)` make up each stream of each column.
 
     With `blocks` of further columns, `order` has the names of all.
     """
     prepare_path(path)
-    with atomic.replacing(path) as file:
+    with atomic.replacing(path, durable=durable) as file:
         position = file.write(bytes(HEADER.size))
         entries = []
         for name, column in columns.items():
@@ -223,7 +224,14 @@ def write_streams(
         file.write(HEADER.pack(MAGIC, version, start, len(text), xxh3_64_intdigest(text)))
 
 
-def write_file(path: Path, length: int, columns: Mapping[str, Column], rows: Rows | None) -> None:
+def write_file(
+    path: Path,
+    length: int,
+    columns: Mapping[str, Column],
+    rows: Rows | None,
+    *,
+    durable: bool = True,
+) -> None:
     streams = {name: ColumnStreams(StoredType.of(column)) for name, column in columns.items()}
     offsets: dict[str, list[memoryview]] = {name: [] for name in columns}
 
@@ -238,4 +246,4 @@ def write_file(path: Path, length: int, columns: Mapping[str, Column], rows: Row
             else:
                 offsets[name].append(piece)
 
-    write_streams(path, length, streams, pieces)
+    write_streams(path, length, streams, pieces, durable=durable)

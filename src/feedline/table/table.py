@@ -73,6 +73,8 @@ class Table:
         A missing, truncated or foreign file raises `DataError` without the values being read.
         `verify=True` also reads them all, and compares them with the hashes that were saved.
         """
+        if "://" in os.fspath(path):
+            raise ArgumentError("Table.open maps a local file. Open a URL with feedline.Shards.")
         file = open_file(Path(path).resolve())
         if verify:
             file.verify()

@@ -4,9 +4,12 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 from itertools import chain, islice
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -67,10 +70,40 @@ def test_each_kind_of_location(folder, monkeypatch):
     write_shards(folder / "_temporary", [5])
     monkeypatch.chdir(folder.parent)
     paths = sorted(folder.glob("*.parquet"))
-    for location in ("web", "web/", "./web/*.parquet", f"file://{folder}/00?.parquet", paths):
+    for location in (
+        "web",
+        "web/",
+        "web/*",
+        "./web/*.parquet",
+        f"file://{folder}/00?.parquet",
+        paths,
+    ):
         assert fl.Shards(location)[:]["id"].tolist() == list(range(ROWS))
     assert fl.Shards(paths[::-1])[0]["id"] == 203
     assert len(fl.Shards(paths[2].rename(folder / "[odd] name"))) == 3
+
+
+def test_links_are_followed_and_no_folder_is_read_twice(folder, tmp_path):
+    top = write_shards(tmp_path / "top" / "b", [5]).parent
+    (top / "a").symlink_to(folder)
+    (top / "b" / "link.parquet").symlink_to(folder / "002.parquet")
+    (top / "b" / "loop").symlink_to(top)
+    for location in (top, top / "*" / "*.parquet", top / "**" / "*.parquet"):
+        assert fl.Shards(location)[:]["id"].tolist() == [*range(ROWS), *range(5), 203, 204, 205]
+
+
+def test_any_file_system_of_fsspec(folder, tmp_path):
+    archive = shutil.make_archive(tmp_path / "archive", "zip", folder)
+    fsspec.filesystem("memory").put(str(folder), str(folder), recursive=True)
+    for location in (f"zip://*.parquet::{archive}", f"memory://{folder}"):
+        assert batches(fl.Shards(location)) == batches(as_table(ROWS))
+
+
+def test_a_url_is_not_taken_for_a_path():
+    for action in (fl.Table.open, fl.Loader):
+        with pytest.raises(fl.FeedlineError, match=r"feedline\.Shards") as caught:
+            action("s3://key:secret@bucket/code.table")
+        assert "secret" not in str(caught.value)
 
 
 @pytest.mark.parametrize("writer", [pq.write_table, lambda t, p: pl.DataFrame(t).write_parquet(p)])
@@ -265,3 +298,20 @@ def test_what_needs_a_whole_column_is_refused(folder):
         fl.Shards(folder)["id"]
     with pytest.raises(fl.FeedlineError, match="Shards gives no whole column"):
         fl.Loader(fl.Shards(folder), 4, order=fl.Bucketed("tokens"))
+
+
+@pytest.mark.slow
+def test_the_fetching_threads_import_nothing_and_an_open_pass_ends_quietly(folder):
+    """A worker that is forked during an import in a thread could wait for that for ever."""
+    script = """if True:
+        import sys, threading, feedline as fl
+        def note(event, arguments):
+            if event == "import" and threading.current_thread().name.startswith("feedline"):
+                print(arguments[0])
+        sys.addaudithook(note)
+        loader = fl.Loader(fl.Shards(sys.argv[1]), 8, shuffle=True)
+        list(loader)
+        next(stream := iter(loader))
+    """
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

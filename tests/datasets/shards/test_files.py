@@ -3,9 +3,11 @@
 import gc
 import json
 import random
+import re
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from contextlib import ExitStack
 from itertools import chain, cycle, islice, repeat
@@ -76,7 +78,7 @@ def test_a_machine_reads_only_footers_to_open_and_only_once(bucket, tmp_path):
     assert sum(fetch.size for fetch in fetches) < folder_size(folder) / 20
 
 
-def test_a_resume_at_any_step_fetches_only_its_own_window(bucket, tmp_path, new_machine):
+def test_a_resume_at_any_step_fetches_only_its_own_window(bucket, tmp_path, new_machine, settle):
     folder = write_shards(tmp_path / "web", [90, 30])
     url, numbers, options = bucket.upload(folder), group_starts(folder), {"global_batch_size": 10}
     local = fl.Shards(folder, window=3)
@@ -87,9 +89,7 @@ def test_a_resume_at_any_step_fetches_only_its_own_window(bucket, tmp_path, new_
         data = bucket.shards(url, window=3)
         bucket.proxy.fetches.clear()
         assert global_batches(data, 2, 1, state, **options)[0] == [expected[step]]
-        for thread in threading.enumerate():
-            if thread.name.startswith("feedline-shards"):
-                thread.join()
+        settle()
         window = {row // 10 for rows in expected[step // 3 * 3 :][:3] for row in rows}
         fetched = sorted(numbers[name, start] for name, start, _ in bucket.proxy.fetches)
         assert set(fetched) <= window
@@ -99,11 +99,10 @@ def test_a_resume_at_any_step_fetches_only_its_own_window(bucket, tmp_path, new_
 def test_the_next_window_is_fetched_while_the_loop_works(bucket, tmp_path):
     data = bucket.shards(bucket.upload(write_shards(tmp_path / "web", [400], 40)), window=2)
     bucket.proxy.fetches.clear()
-    stream, never = iter(fl.Loader(data, 8, shuffle=True, seed=0)), threading.Event()
+    stream, deadline = iter(fl.Loader(data, 8, shuffle=True, seed=0)), time.monotonic() + 60
     list(islice(stream, 2))
-    for _ in range(3000):
-        if len(bucket.proxy.fetches) >= 4 or never.wait(0.01):
-            break
+    while len(bucket.proxy.fetches) < 4 and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert len(bucket.proxy.fetches) == 4
 
 
@@ -253,3 +252,15 @@ def test_no_credential_reaches_a_state_the_cache_or_a_run(bucket, folder, new_ma
     written = [path for top in (cache, run.path) for path in top.rglob("*") if path.is_file()]
     everything = repr([states, data, mix, written, [path.read_bytes() for path in written]])
     assert (KEY in everything, SECRET in everything) == (False, False)
+
+
+def test_the_examples_in_the_docs_run(bucket, tmp_path, monkeypatch, pytestconfig):
+    page = (pytestconfig.rootpath / "docs" / "corpora.md").read_text()
+    bucket.upload(write_shards(tmp_path / "web", [300, 100], 100, longest=400))
+    as_table(100, 400).save(tmp_path / "code.table")
+    monkeypatch.chdir(tmp_path)
+    source, variables = "".join(re.findall(r"(?s)```python\n(.*?)```", page)), {}
+    exec(source.replace("s3://bucket", bucket.url), variables)
+    loader = variables["loader"]
+    assert next(iter(loader))["tokens_positions"].shape == (512, 2048)
+    assert (loader.current.step, loader.current.sources.count("code")) == (3, 256)

@@ -20,11 +20,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def fetched(monkeypatch):
+def fetched(monkeypatch, settle):
     """How often this process has fetched each row group."""
     calls, fetch = [], Catalog.fetch
     monkeypatch.setattr(Catalog, "fetch", lambda *args: calls.append(args[1]) or fetch(*args))
-    return lambda: Counter(calls)
+    return lambda: settle() or Counter(calls)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -42,6 +42,25 @@ def test_five_times_the_limit_is_read_within_it(folder, new_machine, fetched, sh
     assert GROUPS <= fetched().total() <= 1.1 * GROUPS
 
 
+def test_a_mix_stays_within_the_limit_and_resumes_at_its_sources_windows(
+    folder, new_machine, fetched
+):
+    def mixed():
+        web = fl.Pack(fl.Shards(folder, cache_limit=limit, window=4), "tokens", 200)
+        return fl.Mix(
+            {"web": web, "code": fl.Pack(as_table(90), "tokens", 200)}, {"web": 7, "code": 3}
+        )
+
+    cache, limit = new_machine(), as_table(ROWS, LONGEST).nbytes // 5
+    options = {"column": "tokens_positions", "global_batch_size": 20, "repeat": True}
+    _, state = global_batches(mixed(), 4, 250, **options)  # An epoch and a half of "web".
+    assert folder_size(cache) <= limit
+    assert fetched().total() <= 1.1 * 1.5 * GROUPS
+    before, _ = fetched().total(), new_machine()
+    global_batches(mixed(), 3, 1, state, **options)
+    assert 0 < fetched().total() - before <= 3 * 4
+
+
 def test_what_fits_is_fetched_once_for_all_epochs_and_readers(folder, new_machine, fetched):
     for seed in range(2):
         global_batches(fl.Shards(folder), 2, global_batch_size=100, seed=seed)
@@ -50,10 +69,10 @@ def test_what_fits_is_fetched_once_for_all_epochs_and_readers(folder, new_machin
 
 def test_readers_far_apart_in_a_cache_for_one_get_their_batches(folder, new_machine):
     data = fl.Shards(folder, cache_limit=150_000, window=4)
-    loaders = [fl.Loader(data, 50, shuffle=True, seed=seed) for seed in range(3)]
+    loaders = [fl.Loader(data, 200, shuffle=True, seed=seed) for seed in range(3)]
     together = [[batch["id"].tolist() for batch in step] for step in zip(*loaders, strict=True)]
     for seed, seen in enumerate(zip(*together, strict=True)):
-        assert list(seen) == global_batches(data, 1, global_batch_size=50, seed=seed)[0]
+        assert list(seen) == global_batches(data, 1, global_batch_size=200, seed=seed)[0]
 
 
 def flip_a_byte(cache):

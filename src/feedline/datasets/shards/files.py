@@ -1,10 +1,13 @@
 """Listing and reading shards through fsspec, with retries, and without showing a credential."""
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
 from typing import Any, TypeVar
 
 import fsspec
@@ -33,12 +36,12 @@ _connected: dict[int, Any] = {}
 
 @dataclass(frozen=True, repr=False)
 class Shard:
-    """A file that `url` led to. Its `stamp`, such as an ETag, changes when the file does."""
+    """A file that `url` led to. The value of its `stamp`, such as an ETag, changes when it does."""
 
     url: str
     path: str
     size: int
-    stamp: str
+    stamp: tuple[str, str] | None
     is_local: bool
 
     def __repr__(self) -> str:
@@ -62,23 +65,30 @@ class FileSystems:
         system, path = self._locate(url)
         is_local = isinstance(system, LocalFileSystem)
 
+        def matches(pattern: str) -> dict[str, Any]:
+            return _local_matches(pattern) if is_local else system.glob(pattern, detail=True)
+
         def look() -> dict[str, Any]:
             system.invalidate_cache()
             is_literal = is_local and system.exists(path)
             if not is_literal and re.search(r"[*\[]" if "://" in path else r"[*\[?]", path):
-                return dict(system.glob(path, detail=True))
+                found = matches(path).items()
+                return {n: i for n, i in found if _is_hidden(path) or not _is_hidden(n)}
             if (info := system.info(path))["type"] != "directory":
                 return {path: info}
-            inside = system.find(path, detail=True).items()
-            return {name: info for name, info in inside if _is_shard(name.removeprefix(path))}
+            inside = (
+                matches(f"{glob.escape(path)}/**") if is_local else system.find(path, detail=True)
+            )
+            return {n: i for n, i in inside.items() if _is_shard(n.removeprefix(path))}
 
         def described() -> list[Shard]:
             shards = []
             for name, info in sorted(look().items()):
-                if info.get("size") is None or info.get("islink"):  # A listing tells too little.
+                if info.get("size") is None:  # The listing tells too little.
                     info = system.info(name)
                 if info["type"] != "directory":
-                    shards.append(Shard(url, name, info["size"], _stamp(info), is_local))
+                    stamp = next(iter(_stamps(info).items()), None)
+                    shards.append(Shard(url, name, info["size"], stamp, is_local))
             return shards
 
         seconds = LISTING_RETRY_SECONDS if patient else 0
@@ -98,9 +108,11 @@ class FileSystems:
         def check() -> None:
             system.invalidate_cache(shard.path)
             info = system.info(shard.path)
-            if (info["size"], _stamp(info)) != (shard.size, shard.stamp):
-                sizes = f", from {shard.size:,} to {info['size']:,} bytes"
-                raise changed(shard, sizes if info["size"] != shard.size else "")
+            if info["size"] != shard.size:
+                raise _changed(shard, f", from {shard.size:,} to {info['size']:,} bytes")
+            # A listing may have given another kind of stamp than this request does.
+            if shard.stamp and _stamps(info).get(shard.stamp[0]) not in (None, shard.stamp[1]):
+                raise _changed(shard)
 
         def span(start: int, stop: int) -> bytes:
             if start == stop:  # HTTP has no empty range.
@@ -189,7 +201,7 @@ class FileSystems:
         return masked(text)
 
 
-def changed(shard: Shard, how: str = "") -> DataError:
+def _changed(shard: Shard, how: str = "") -> DataError:
     return DataError(
         f"The shard {shard} has changed since it was opened{how}. Put the old file back, or open "
         "the shards again and start a new epoch."
@@ -219,8 +231,25 @@ def _is_shard(relative: str) -> bool:
     return relative.endswith(_SUFFIXES) and not re.search(r"(^|/)[._]", relative)
 
 
-def _stamp(info: Mapping[str, Any]) -> str:
-    return str(next((info[key] for key in _STAMPS if info.get(key)), "")).strip('"')
+def _is_hidden(path: str) -> bool:
+    return path.rpartition("/")[2].startswith(("_", "."))
+
+
+def _local_matches(pattern: str) -> dict[str, Any]:
+    """Follow links to folders, which fsspec passes over, but enter each folder only once."""
+    real_folder = cache(os.path.realpath)
+    names: dict[tuple[str, str], str] = {}
+    for name in sorted(glob.glob(pattern, recursive=True), key=lambda n: (len(n), n)):  # noqa: PTH207
+        folder, _, file = name.rpartition("/")
+        names.setdefault((real_folder(folder), file), name)
+    return {name: {} for name in names.values()}
+
+
+def _stamps(info: Mapping[str, Any]) -> dict[str, str]:
+    found = {key: info[key] for key in _STAMPS if info.get(key)}
+    return {
+        k: str(v.timestamp() if isinstance(v, datetime) else v).strip('"') for k, v in found.items()
+    }
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -28,6 +28,7 @@ from feedline.errors import DataError, WorkFailed
 from feedline.order.permutation import Rows
 from feedline.sharing.files import lasting_root
 from feedline.table import Table, TableWriter
+from feedline.table.format import write_file
 from feedline.table.table import storage
 
 # The seconds after which the holder of a claim is taken to be suspended.
@@ -93,7 +94,7 @@ class CacheFolder:
                 used = self._evict(group, size, is_awaited)
             if used + size <= self._budget(used):
                 self._note_used(used + size)  # First, so that a kill leaves it too high.
-                table.save(path)
+                write_file(path, len(table), columns, None, durable=False)
                 self._note_used(used + path.stat().st_size)
 
     def admits(self, group: int, sizes: Rows) -> bool:

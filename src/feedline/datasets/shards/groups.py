@@ -1,10 +1,13 @@
 """One process's access to row groups: mapping them, fetching them, and fetching them ahead."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+
+import numpy.ma  # noqa: F401  NumPy would import it in a thread, which can hang a forked worker.
 
 from feedline.datasets.corpus import Columns
 from feedline.datasets.itinerary import Forecast
@@ -75,8 +78,10 @@ class GroupPrefetcher:
     """Threads that fetch what one pass is about to read. They leave all errors to that read."""
 
     def __init__(self, groups: RowGroups) -> None:
-        self._groups, self._stack = groups, ExitStack()
-        self._publish = self._stack.enter_context(groups.folder.reader())
+        self._groups, stack = groups, ExitStack()
+        self._publish = stack.enter_context(groups.folder.reader())
+        # A pass that is left open ends at exit, before the interpreter takes its modules apart.
+        self._leave = weakref.finalize(self, stack.close)
         self._pool = ThreadPoolExecutor(_THREADS, "feedline-shards")
         self._expected: tuple[Forecast, bool] | None = None
         self._queue: deque[int] = deque()
@@ -98,7 +103,7 @@ class GroupPrefetcher:
     def close(self) -> None:
         self._queue.clear()
         self._pool.shutdown(wait=False)
-        self._stack.close()
+        self._leave()
 
     def _fetch_next(self, queue: deque[int]) -> None:
         """Each task submits the next, so that an exit waits only for fetches that have begun."""

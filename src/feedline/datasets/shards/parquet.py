@@ -199,7 +199,7 @@ def _shaped(kind: Any) -> tuple[Any, tuple[int, ...]]:
 def _column(name: str, chunks: Any, kind: Any) -> Column:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     if _is_list(kind):
-        lengths = pc.list_value_length(chunks).fill_null(0).to_numpy()
+        lengths = _to_numpy(pc.list_value_length(chunks), missing=0)
         return Ragged(_numbers(name, pc.list_flatten(chunks)), offsets_of(lengths))
     if not (kind in _TEXT or kind in _BINARY or pa.types.is_fixed_size_binary(kind)):
         return Dense(_numbers(name, chunks.cast(kind)))
@@ -223,8 +223,19 @@ def _numbers(name: str, chunks: Any) -> Array:
         chunks = chunks.cast(chunks.type.storage_type) if is_tensor else pc.list_flatten(chunks)
     if chunks.null_count and not pa.types.is_floating(kind):
         raise _Missing(name)
-    values: Array = chunks.to_numpy()
-    return values.reshape(count, *shape)
+    return _to_numpy(chunks, missing=math.nan).reshape(count, *shape)
+
+
+def _to_numpy(chunks: Any, missing: float) -> Array:
+    """Arrow's own conversion imports pandas, and an import in a thread can hang a forked worker."""
+    if chunks.type == pa.bool_():
+        return _to_numpy(chunks.cast(pa.uint8()), missing).view(bool)
+    array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+    content, dtype = array.buffers()[1] or b"", array.type.to_pandas_dtype()
+    values: Array = np.frombuffer(content, dtype, array.offset + len(array))[array.offset :]
+    if array.null_count:
+        return np.where(_to_numpy(chunks.is_null(), 0), missing, values)
+    return values
 
 
 def _missing(shard: Shard, number: int, name: str) -> DataError:
