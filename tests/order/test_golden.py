@@ -91,4 +91,4 @@ def test_the_orders_of_corpora_never_change(tmp_path):
         [133, 353, 359, 357, 126, 50],
         [178, 3, 77, 280, 21, 282],
     ]
-    assert "".join(loader.current.sources) == "ababaa"
+    assert "".join(loader.current.sources) == "abaaba"

@@ -58,7 +58,8 @@ def test_a_mix_stays_within_the_limit_and_resumes_at_its_sources_windows(
     assert fetched().total() <= 1.1 * 1.5 * GROUPS
     before, _ = fetched().total(), new_machine()
     global_batches(mixed(), 3, 1, state, **options)
-    assert 0 < fetched().total() - before <= 3 * 4
+    # The batch lies in two windows, and each of their groups reaches into a neighbour.
+    assert 0 < fetched().total() - before <= 2 * 4 * 2
 
 
 def test_what_fits_is_fetched_once_for_all_epochs_and_readers(folder, new_machine, fetched):
