@@ -1,8 +1,8 @@
 """Shuffled epochs over Parquet shards of 64 to 512 tokens a row, from a disk and from S3.
 
-    python benchmarks/corpora.py speed [--rows 400000] [--rounds 3] [--only NAME ...]
-    python benchmarks/corpora.py opening
-    python benchmarks/corpora.py bounded [--rows 400000]
+    python benchmarks/corpora.py speed [--s3] [--rows 200000] [--rounds 3] [--only NAME ...]
+    python benchmarks/corpora.py opening [--s3]
+    python benchmarks/corpora.py bounded [--s3] [--rows 200000]
 
 Each reader is a process of its own with an empty cache and no workers, and gives padded batches of
 256 rows. Its first epoch includes opening the data. The S3 server is moto, on the loopback. LitData
@@ -73,8 +73,12 @@ def write_litdata(source, folder):
 
 
 @contextmanager
-def s3_copy(root, names):
-    """Start a server, and put each of the named folders into a bucket of its name."""
+def served(root, names, s3):
+    """Give the location of each name in `root`. With `s3`, a folder is copied to a server."""
+    locations = {name: str(root / name) for name in names}
+    if not s3:
+        yield locations
+        return
     import boto3
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -93,11 +97,12 @@ def s3_copy(root, names):
                     break
                 time.sleep(0.1)
             client = boto3.client("s3")
-            for name in names:
+            for name in [name for name in names if (root / name).is_dir()]:
+                locations[name] = f"s3://{name}/data"
                 client.create_bucket(Bucket=name)
                 for path in (root / name).iterdir():
                     client.put_object(Bucket=name, Key=f"data/{path.name}", Body=path.read_bytes())
-            yield
+            yield locations
         finally:
             server.kill()
 
@@ -188,22 +193,18 @@ def speed(root, options):
     readers = [r for r in READERS if r.__name__ in options.only and find_spec(READERS[r][0])]
     if litdata in readers:
         alone(write_litdata, root / "parquet", root / "chunks")
-    cases = [(reader, str(root / READERS[reader][1])) for reader in readers]
-    remote = [reader for reader in readers if reader is not table and not options.local]
-    cases += [(reader, f"s3://{READERS[reader][1]}/data") for reader in remote]
-    runs = {case: [] for case in cases}
-    with s3_copy(root, {READERS[reader][1] for reader in remote}):
-        for _ in range(options.rounds):
-            for reader, location in cases:
-                count = 1 if READERS[reader][0] == "datasets" else 2  # It keeps nothing.
-                results = alone(epochs, reader, location, count)
-                assert all(0 <= tokens - seen < 2048 for _, seen in results), (tokens, results)
-                runs[reader, location].append([options.rows / 1e3 / s for s, _ in results])
+    runs = {reader: [] for reader in readers}
+    with served(root, {READERS[reader][1] for reader in readers}, options.s3) as locations:
+        for reader in readers * options.rounds:
+            module, name = READERS[reader]
+            count = 1 if module == "datasets" else 2  # A stream keeps nothing for a later epoch.
+            results = alone(epochs, reader, locations[name], count)
+            assert all(0 <= tokens - seen < 2048 for _, seen in results), (tokens, results)
+            runs[reader].append([options.rows / 1e3 / seconds for seconds, _ in results])
     print(f"{'Thousand documents a second':30}{'first':>8}{'later':>8}")
-    for (reader, location), rates in runs.items():
-        label = f"{reader.__name__}, {'S3' if '://' in location else 'local'}"
+    for reader, rates in runs.items():
         medians = map(statistics.median, zip(*rates, strict=True))
-        print(f"{label:30}" + "".join(f"{rate:8.1f}" for rate in medians))
+        print(f"{reader.__name__:30}" + "".join(f"{rate:8.1f}" for rate in medians))
 
 
 def open_twice(location):
@@ -222,18 +223,17 @@ def opening(root, options):
     for name, count in counts.items():
         write_shards(root / name, 4 * count, 4)
     print("Seconds to open, as the first process of a machine and as a later one")
-    with s3_copy(root, () if options.local else counts):
-        for name, count in counts.items():
-            for location in [str(root / name), f"s3://{name}/data"][: 2 - options.local]:
-                first, later = alone(open_twice, location)
-                place = "S3" if "://" in location else "local"
-                print(f"{count:6} shards, {place:6}{first:8.2f}{later:8.2f}", flush=True)
+    with served(root, counts, options.s3) as locations:
+        for name, location in locations.items():
+            first, later = alone(open_twice, location)
+            print(f"{name:14}{first:8.2f}{later:8.2f}", flush=True)
 
 
 def peaks(location, limit):
     """Return how far the process's memory grows in an epoch, and the cache's largest size."""
     loader = fl.Loader(fl.Shards(location, cache_limit=limit), BATCH, shuffle=True)
-    process, memory, disk = psutil.Process(), [], []
+    process = psutil.Process()
+    memory, disk = [process.memory_info().rss], []
     for _ in loader:
         memory.append(process.memory_info().rss)
         with suppress(FileNotFoundError):
@@ -244,11 +244,14 @@ def peaks(location, limit):
 
 def bounded(root, options):
     decoded = options.rows * (288 * 4 + 8)
-    print(f"With a cache limit of {decoded / 5e6:.0f} MB")
-    for times in (5, 15):
-        write_shards(folder := root / str(times), options.rows * times // 5)
-        memory, disk = alone(peaks, str(folder), decoded // 5)
-        print(f"{times} times that: {memory / 1e6:.0f} MB more memory, {disk / 1e6:.1f} MB of disk")
+    sizes = {f"limit-times-{times}": options.rows * times // 5 for times in (5, 15)}
+    for name, rows in sizes.items():
+        write_shards(root / name, rows)
+    print(f"With a cache limit of {decoded / 5e6:.1f} MB")
+    with served(root, sizes, options.s3) as locations:
+        for name, location in locations.items():
+            memory, disk = alone(peaks, location, decoded // 5)
+            print(f"{name}: {memory / 1e6:.0f} MB more memory, {disk / 1e6:.1f} MB of disk")
 
 
 if __name__ == "__main__":
@@ -256,10 +259,10 @@ if __name__ == "__main__":
     names = [reader.__name__ for reader in READERS]
     parser = argparse.ArgumentParser()
     parser.add_argument("case", choices=cases)
-    parser.add_argument("--rows", type=int, default=400_000, help=f"a multiple of {SHARD_ROWS}")
+    parser.add_argument("--rows", type=int, default=200_000, help=f"a multiple of {SHARD_ROWS}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--local", action="store_true", help="leave out S3")
+    parser.add_argument("--s3", action="store_true", help="read from the server, not the disk")
     arguments = parser.parse_args()
     os.environ.update(OFFLINE)
     with tempfile.TemporaryDirectory() as temporary:
