@@ -69,8 +69,9 @@ class NumberEmbeddings(nn.Module):
         """Return the squashed numbers and their embeddings: `out_features` rows in all."""
         squashed = self._squashed(numbers)
         each = squashed[..., None, :]
-        bins = torch.addcmul(self.bin_offsets, self.bin_slopes, each).clamp_(-0.5, 0.5)
-        cosines = torch.addcmul(self.phases * math.tau, self.frequencies * math.tau, each).cos()
+        # Not addcmul, which is not vectorised when two of its operands are broadcast.
+        bins = (each * self.bin_slopes).add_(self.bin_offsets).clamp_(-0.5, 0.5)
+        cosines = (each * (self.frequencies * math.tau)).add_(self.phases * math.tau).cos()
         return [squashed, (self.of_bins @ bins + self.of_cosines @ cosines).flatten(-3, -2)]
 
 

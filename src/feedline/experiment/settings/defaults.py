@@ -73,11 +73,11 @@ def default_length(
 ) -> dict[str, int]:
     """Return the `train` settings that follow from the number of training rows.
 
-    The default model's go with its square root, and patience ends most trials earlier unless
+    The default model's go with about its square root, and patience ends most trials earlier unless
     `train` states their length. Others get about a hundred steps an epoch, and 2,000 in all.
     """
     if model == TABULAR:
-        epochs = min(max(round(3000 / math.sqrt(rows * row_cost)), 10), 150)
+        epochs = min(max(round(150 * (400 / (rows * row_cost)) ** 0.57), 10), 150)
         length = {"batch_size": _power_of_two(2.5 * math.sqrt(rows), 16, 256), "epochs": epochs}
         is_stated = train["epochs"] or train["validate_every"]
         return length if is_stated else length | {"patience": epochs // 3}
