@@ -18,6 +18,12 @@ def test_the_first_version_of_the_format_still_loads(sample):
     assert experiment.train.optimizer == {"name": "AdamW", "lr": {"loguniform": [1e-4, 0.1]}}
 
 
+def test_the_second_version_of_the_format_still_loads(sample):
+    experiment = load(sample.with_name("version_2.yaml")).experiment
+    assert (experiment.model.reference, experiment.search.folds) == ("tabular", "auto")
+    assert (experiment.train.ema, experiment.model.params["bins"]) == (0.995, {"choice": [16, 48]})
+
+
 @pytest.mark.parametrize(
     ("sections", "model"),
     [
