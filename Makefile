@@ -33,7 +33,8 @@ test-gpu:  ## Run the CUDA tests and the loader's GPU benchmark, with PYTHON's o
 
 test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml
 	$< pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
-		--extra demo --extra onnx --extra ray --extra xlsx pyproject.toml >$(OLDEST)/floors.txt
+		--extra demo --extra onnx --extra ray --extra shards --extra xlsx pyproject.toml \
+		>$(OLDEST)/floors.txt
 	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[test]'
 	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadgroup -m "not slow or oldest" \
 		$(addprefix --ignore=,$(TRANSFORMERS_TESTS))

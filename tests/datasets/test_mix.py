@@ -179,6 +179,14 @@ def test_a_cache_passes_through(shared_files):
         assert (web.stats()["misses"], web.stats()["hits"]) == (40, 40)
 
 
+def test_long_rows_of_several_types_and_dimensions_are_copied_whole():
+    rows = [np.arange(2 * length).reshape(length, 2) for length in (70, 300)]
+    sources = {kind: {"x": [row.astype(kind) for row in rows]} for kind in ("int16", "int32")}
+    batch = fl.Loader(fl.Mix(sources, dict.fromkeys(sources, 1)), 4, repeat=True).peek()
+    unpadded = [x[:n].tolist() for x, n in zip(batch["x"], batch["x_lengths"], strict=True)]
+    assert unpadded == [rows[n].tolist() for n in (0, 0, 1, 1)]
+
+
 def test_integers_of_several_widths_are_mixed_in_the_widest():
     sources = {"a": {"x": np.array([65_535], np.uint16)}, "b": {"x": np.array([-1], np.int32)}}
     batch = fl.Loader(fl.Mix(sources, {"a": 1, "b": 1}), 2, repeat=True).peek()

@@ -133,10 +133,16 @@ def copy_runs(source: Array, starts: Rows, target: Array, places: Rows, lengths:
     if lengths.sum() < _SLICE_FROM * len(lengths):
         target[spread(places, lengths)] = source.take(spread(starts, lengths), 0)
         return
-    for start, place, length in zip(
-        starts.tolist(), places.tolist(), lengths.tolist(), strict=True
-    ):
-        target[place : place + length] = source[start : start + length]
+    into: Any = target
+    out_of: Any = source
+    width = 1
+    if source.dtype == target.dtype and source.flags.c_contiguous:
+        # Python's own buffers are sliced in half the time that arrays take.
+        into, out_of = (array.reshape(-1).view(np.uint8).data for array in (target, source))
+        width = target[:1].nbytes
+    spans = np.stack([places, places + lengths, starts, starts + lengths]) * width
+    for place, end, start, stop in zip(*spans.tolist(), strict=True):
+        into[place:end] = out_of[start:stop]
 
 
 def by_value(numbers: Rows) -> dict[int, Rows]:

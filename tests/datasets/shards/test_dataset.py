@@ -51,6 +51,11 @@ def test_its_batches_are_a_tables(folder, options):
     assert batches(fl.Shards(folder), **options) == batches(as_table(ROWS), **options)
 
 
+def test_long_rows_are_a_tables_too(tmp_path):
+    data = fl.Shards(write_shards(tmp_path, [70, 30], longest=400))
+    assert batches(data, 32) == batches(as_table(100, 400), 32)
+
+
 def test_rows_can_be_read_as_from_a_table(folder):
     data, table = fl.Shards(folder, window=1), as_table(ROWS)
     assert (len(data), data.columns) == (ROWS, ("id", "tokens"))
