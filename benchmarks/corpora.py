@@ -14,7 +14,6 @@ import logging
 import multiprocessing
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -173,16 +172,20 @@ READERS = {
 }
 
 
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def epochs(reader, location, count):
-    """Return the seconds and the tokens of each epoch."""
+    """Return each epoch's tokens, and its seconds on the clock and on the CPU."""
     for module in (READERS[reader][0], "feedline.loading", "s3fs", "boto3"):
         __import__(module)
-    began, results = time.perf_counter(), []
+    began, results = clocks(), []
     loader = reader(location)
     for _ in range(count):
         tokens = sum(np.count_nonzero(batch["tokens"].numpy()) for batch in loader)
-        results.append((time.perf_counter() - began, tokens))
-        began = time.perf_counter()
+        results.append((tokens, clocks() - began))
+        began = clocks()
     return results
 
 
@@ -199,12 +202,13 @@ def speed(root, options):
             module, name = READERS[reader]
             count = 1 if module == "datasets" else 2  # A stream keeps nothing for a later epoch.
             results = alone(epochs, reader, locations[name], count)
-            assert all(0 <= tokens - seen < 2048 for _, seen in results), (tokens, results)
-            runs[reader].append([options.rows / 1e3 / seconds for seconds, _ in results])
-    print(f"{'Thousand documents a second':30}{'first':>8}{'later':>8}")
+            assert all(0 <= tokens - seen < 2048 for seen, _ in results), (tokens, results)
+            runs[reader].append([options.rows / 1e3 / seconds for _, seconds in results])
+    print("Thousand documents a second, and in brackets a second of the reader's CPU time")
+    print(f"{'':20}{'first epoch':>16}{'later':>16}")
     for reader, rates in runs.items():
-        medians = map(statistics.median, zip(*rates, strict=True))
-        print(f"{reader.__name__:30}" + "".join(f"{rate:8.1f}" for rate in medians))
+        cells = (f"{wall:.1f} ({cpu:.1f})" for wall, cpu in np.median(rates, 0))
+        print(f"{reader.__name__:20}" + "".join(f"{cell:>16}" for cell in cells))
 
 
 def open_twice(location):

@@ -120,8 +120,11 @@ class Ragged:
 
     def padded(self, rows: Rows, pad_value: Any = 0, dtype: Any = None) -> tuple[Array, Rows]:
         """Return the rows, padded on the right to `[B, longest, ...]`, and their lengths."""
-        values, offsets = self._packed(rows)
-        lengths = np.diff(offsets)
+        lengths = self.lengths(rows)
+        if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+            values = self.slice(rows[0], rows[-1] + 1).flat  # They lie end to end already.
+        else:
+            values = self._packed(rows)[0]
         longest = int(lengths.max(initial=0))
         shape = (len(rows), longest, *values.shape[1:])
         padded = np.full(shape, pad_value, values.dtype if dtype is None else dtype)
