@@ -55,6 +55,19 @@ def test_the_first_command_of_a_run_with_the_mlp_goes_on_with_the_mlp(command, f
     assert run.to_dict().get("ensemble") is None
 
 
+@pytest.mark.parametrize(
+    ("stated", "point", "model"),
+    [({}, {"width": 64, "lr": 0.001}, "MLP"), ({"version": 2}, {"lr": 0.01}, "Tabular")],
+)
+def test_points_to_start_with_are_the_mlps_unless_a_version_is_stated(
+    project, foreground, stated, point, model
+):
+    for _ in ("begun", "repeated"):
+        run = fl.tune({"data": DATA, **stated}, start_with=[point], out="run", **BRIEF)
+        assert type(run.model).__name__ == model
+        assert run.trials["train.optimizer.lr"][0] == point["lr"]
+
+
 @pytest.mark.slow
 def test_the_results_are_the_same_for_any_number_of_jobs(project):
     one, two = (fl.tune({"data": DATA}, out=f"run{jobs}", jobs=jobs, **BRIEF) for jobs in (1, 2))

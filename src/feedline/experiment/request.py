@@ -87,12 +87,13 @@ class Request:
         return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
     def with_overrides(self, **overrides: Any) -> "Request":
+        """As in a file, `start_with` names points of the mlp's space unless a version is stated."""
+
         def read_as(version: int) -> Experiment:
             return self.with_defaults_of(version).experiment.with_overrides(**overrides)
 
-        return replace(
-            self, experiment=self.experiment.with_overrides(**overrides), read_as=read_as
-        )
+        version = 1 if overrides.get("start_with") else self.experiment.version
+        return replace(self, experiment=read_as(version), read_as=read_as)
 
     def with_defaults_of(self, version: int) -> "Request":
         """Return the request as it was meant when a run of that version began."""
