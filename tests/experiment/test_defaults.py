@@ -68,6 +68,14 @@ def test_points_to_start_with_are_the_mlps_unless_a_version_is_stated(
         assert run.trials["train.optimizer.lr"][0] == point["lr"]
 
 
+def test_the_gain_of_fusing_leaves_out_that_of_batching_the_folds(command, project, monkeypatch):
+    monkeypatch.setattr("feedline.training.fused.gain._seconds_per_step", lambda group, dist: 1)
+    experiment = {"version": 2, "data": DATA, "search": {"sampler": "grid"}}
+    Path("grid.json").write_text(json.dumps(experiment))
+    said = " ".join(command("check", "grid.json").stdout.split())
+    assert "10 fused models take a step 2.0 times as fast" in said
+
+
 @pytest.mark.slow
 def test_the_results_are_the_same_for_any_number_of_jobs(project):
     one, two = (fl.tune({"data": DATA}, out=f"run{jobs}", jobs=jobs, **BRIEF) for jobs in (1, 2))

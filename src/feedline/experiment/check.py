@@ -133,13 +133,15 @@ def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     derived = derived_settings(experiment, folds[0])
     config, trials = largest_group(experiment, derived, len(folds))
     models = trials * len(folds) * experiment.search.repeats
-    if trials == 1 and batches_its_folds(config, len(folds), experiment.resources.workers):
+    is_batched = batches_its_folds(config, len(folds), experiment.resources.workers)
+    if is_batched and trials == 1:
         return None
     if models == 1 or experiment.resources.workers > 1:
         return fusing_obstacle(experiment, derived, len(folds))
     with in_foreground(experiment.resources) as device:
         try:
-            times = gain(config, models, folds[0], request.code, DistributedContext(device))
+            dist, batched = DistributedContext(device), models // trials if is_batched else 1
+            times = gain(config, models, folds[0], request.code, dist, batched)
         except Exception as error:
             return (
                 f"search.fuse: the trials run unfused: {why_not_fusable(error)}." if fuse else None

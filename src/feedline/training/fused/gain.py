@@ -15,14 +15,24 @@ _SECONDS = 1
 
 
 def gain(
-    config: TrialConfig, models: int, fold: Fold, code: Code, dist: DistributedContext
+    config: TrialConfig,
+    models: int,
+    fold: Fold,
+    code: Code,
+    dist: DistributedContext,
+    batched: int = 1,
 ) -> float:
-    """Return how many times as fast this many models train fused as one after another."""
+    """Return how many times as fast this many models train fused as `batched` at a time."""
     configs = [
         config.model_copy(update={"number": number, "repeats": 1}) for number in range(models)
     ]
-    alone = _seconds_per_step(SingleTrial(configs[0], [fold], code, dist), dist)
-    return models * alone / _seconds_per_step(FusedTrials(configs, [fold], code, dist), dist)
+    part: TrialGroup = (
+        FusedTrials(configs[:batched], [fold], code, dist)
+        if batched > 1
+        else SingleTrial(configs[0], [fold], code, dist)
+    )
+    in_turn = models / batched * _seconds_per_step(part, dist)
+    return in_turn / _seconds_per_step(FusedTrials(configs, [fold], code, dist), dist)
 
 
 def _seconds_per_step(group: TrialGroup, dist: DistributedContext) -> float:
