@@ -20,7 +20,8 @@ def test_a_small_table_gets_folds_an_ensemble_and_test_rows_of_its_own(project, 
     run = fl.tune({"data": DATA}, out="run", **BRIEF)
     assert len(run.encoders) == 5
     stored = json.loads(Path("run/run.json").read_text())
-    assert {"width", "depth", "dropout"} <= stored["experiment"]["model"]["params"].keys()
+    kept = {f"model.params.{name}" for name in ("width", "depth", "dropout")}
+    assert kept <= run.best["params"].keys() & set(run.trials.columns)
     assert run.to_dict()["ensemble"]["metrics"]["test_roc_auc"] > 0.9
     assert stored["summary"]["rows"]["test"] == 45
     assert run.model(run.inputs("data.csv")).shape == (300, 2)

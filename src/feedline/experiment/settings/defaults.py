@@ -55,7 +55,7 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
     else:
         search["trials"] = 6
         params = {
-            "width": 128,
+            "width": {"choice": [128]},  # Programs read it from `params`, which has only spaces.
             "depth": {"int": [2, 3]},
             "dropout": {"uniform": [0.0, 0.25]},
             "frequency": {"loguniform": [0.3, 30.0]},
