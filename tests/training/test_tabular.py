@@ -97,6 +97,13 @@ def test_folds_with_other_categories_and_flags_have_one_shape_and_read_their_own
         assert torch.equal(model(matrix), model(matrix[:, : schema.in_features]))
 
 
+def test_it_takes_one_row_or_several_batch_dimensions():
+    model = Tabular(schema_of(3)).eval()
+    matrix = torch.randn(6, model.in_features)
+    torch.testing.assert_close(model(matrix[0]), model(matrix)[0])
+    torch.testing.assert_close(model(matrix.view(2, 3, -1)), model(matrix).view(2, 3, 2))
+
+
 def test_it_starts_from_the_shares_of_the_classes():
     model = Tabular(schema_of(3))
     assert model.layers[-1].bias.softmax(0).tolist() == pytest.approx([0.9, 0.1])

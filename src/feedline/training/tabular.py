@@ -78,6 +78,9 @@ class Tabular(nn.Module):
             self.numbers.fit(matrix.T[self.columns[: self._group_sizes[0]].cpu()])
 
     def forward(self, features: Tensor) -> Tensor:
+        if features.ndim != self.columns.ndim + 1:  # Like nn.Linear, it takes any batch shape.
+            outputs = self.forward(features.reshape(-1, features.shape[-1]))
+            return outputs.reshape(*features.shape[:-1], -1)
         columns = self.columns[..., None].expand(*self.columns.shape, features.shape[-2])
         gathered = features.mT.gather(-2, columns)
         numbers, plain, *categories = torch.split(gathered, self._group_sizes, -2)
