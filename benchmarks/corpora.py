@@ -72,7 +72,7 @@ def write_litdata(source, folder):
 
 
 @contextmanager
-def served(root, names, s3):
+def served(root, names, s3, secure=False):
     """Give the location of each name in `root`. With `s3`, a folder is copied to a server."""
     locations = {name: str(root / name) for name in names}
     if not s3:
@@ -82,13 +82,14 @@ def served(root, names, s3):
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    # LitData's client takes only HTTPS, so the server gets a certificate that the readers trust.
-    key, certificate = str(root / "key.pem"), str(root / "certificate.pem")
-    subprocess.run([*CERTIFY, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    os.environ.update(AWS_CA_BUNDLE=certificate, SSL_CERT_FILE=certificate)
-    os.environ["AWS_ENDPOINT_URL"] = f"https://127.0.0.1:{port}"
     command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
-    command += [f"--ssl-cert={certificate}", f"--ssl-key={key}"]
+    if secure:
+        key, certificate = str(root / "key.pem"), str(root / "certificate.pem")
+        files = ["-keyout", key, "-out", certificate]
+        subprocess.run([*CERTIFY, *files], check=True, capture_output=True)
+        os.environ.update(AWS_CA_BUNDLE=certificate, SSL_CERT_FILE=certificate)
+        command += [f"--ssl-cert={certificate}", f"--ssl-key={key}"]
+    os.environ["AWS_ENDPOINT_URL"] = f"{'https' if secure else 'http'}://127.0.0.1:{port}"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
@@ -197,7 +198,9 @@ def speed(root, options):
     if litdata in readers:
         alone(write_litdata, root / "parquet", root / "chunks")
     runs = {reader: [] for reader in readers}
-    with served(root, {READERS[reader][1] for reader in readers}, options.s3) as locations:
+    names = {READERS[reader][1] for reader in readers}
+    # LitData's client takes only HTTPS.
+    with served(root, names, options.s3, secure=True) as locations:
         for reader in readers * options.rounds:
             module, name = READERS[reader]
             count = 1 if module == "datasets" else 2  # A stream keeps nothing for a later epoch.

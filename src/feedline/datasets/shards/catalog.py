@@ -21,7 +21,7 @@ from feedline.table.columns import Ragged, offsets_of
 from feedline.table.content import StoredType
 from feedline.table.format import HEADER, MAGIC
 
-_LONGEST_TAIL = 1 << 16
+_SHORTEST_TAIL, _LONGEST_TAIL = 1 << 11, 1 << 16
 _CHUNK = 256
 
 
@@ -88,7 +88,7 @@ def _read_footer(
         raise damaged(shard, f"it has only {shard.size} bytes")
     read = partial(systems.read, shard, patient=patient)
     # One request often brings the whole footer, and little else.
-    length = min(max(shard.size // 64, parquet.TRAILER), _LONGEST_TAIL)
+    length = min(max(shard.size // 64, _SHORTEST_TAIL), _LONGEST_TAIL, shard.size)
     [tail] = read([(shard.size - length, shard.size)])
     if tail.endswith(parquet.MAGIC):
         return parquet.read_footer(shard, tail, read, wanted)
