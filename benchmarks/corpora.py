@@ -136,16 +136,24 @@ def packed(location):
 
 
 def shuffled_stream(location):
-    from datasets import load_dataset
+    from datasets import config, load_dataset
 
+    config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # Its 5 s after a pass would swamp a short epoch.
     stream = load_dataset("parquet", data_files=f"{location}/*", split="train", streaming=True)
     return stream.shuffle(seed=0, buffer_size=8 * GROUP_ROWS)
 
 
-def hugging_face(location):
-    """Under a DataLoader. Rows as lists are faster there than `with_format` makes them."""
-    stream = shuffled_stream(location)
+def row_by_row(stream):
     return DataLoader(stream, BATCH, collate_fn=lambda rows: padded(r["tokens"] for r in rows))
+
+
+def hugging_face(location):
+    """As usually written: tensors under a DataLoader."""
+    return row_by_row(shuffled_stream(location).with_format("torch"))
+
+
+def hugging_face_lists(location):
+    return row_by_row(shuffled_stream(location))
 
 
 def hugging_face_iter(location):
@@ -168,6 +176,7 @@ READERS = {
     shards: ("feedline.datasets.shards.groups", "parquet"),
     packed: ("feedline.datasets.shards.groups", "parquet"),
     hugging_face: ("datasets", "parquet"),
+    hugging_face_lists: ("datasets", "parquet"),
     hugging_face_iter: ("datasets", "parquet"),
     litdata: ("litdata", "chunks"),
 }
