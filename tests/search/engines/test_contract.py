@@ -87,7 +87,7 @@ class Script:
                 self.seen[event.trial].append(len(event.weights[0]))
             case Checkpointed():
                 self.seen[event.trial].append(event.content)
-            case Failed() if event.reason not in self.seen[event.trial]:
+            case Failed():
                 self.seen[event.trial].append(event.reason)
         return set()
 

@@ -158,7 +158,9 @@ class Worker:
             if self._plan.workers == 1 or _lost_a_peer(error):
                 raise
             together = self._all_ranks_raised(error)
-            self._channel.send(Events([self._runner.failure(error, job)]))
+            # Another rank's failure could overtake the reports that rank 0 has sent.
+            if self._dist.rank == 0 or not together:
+                self._channel.send(Events([self._runner.failure(error, job)]))
             if not together:  # The others may be waiting for this rank in a collective.
                 raise _Retire("one of its ranks failed") from error
         self._channel.stopping.clear()
