@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 
 import torch
+import torch.distributed.nn  # Left to DDP, this import keeps gloo alive, which can abort the exit.
 from accelerate import Accelerator
 from torch.nn.functional import mse_loss
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Left to DDP, this import keeps gloo alive, which can abort the exit.
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 

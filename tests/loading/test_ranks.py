@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Left to DDP, this import keeps gloo alive, which can abort the exit.
 from torch.nn.parallel import DistributedDataParallel
 
 import feedline as fl
