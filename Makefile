@@ -3,11 +3,12 @@
 PYTHON ?= python3
 OLDEST ?= build/oldest
 BIN := .venv/bin
-GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/loading/test_devices.py \
-	tests/training/test_trial.py tests/training/fused tests/integrations/test_lightning_callbacks.py
+GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/data/loader/test_devices.py \
+	tests/tabular/training/test_trial.py tests/tabular/training/fused \
+	tests/integrations/test_lightning_callbacks.py
 # transformers needs a later safetensors than the oldest that feedline takes.
 TRANSFORMERS_TESTS := tests/integrations/test_transformers.py \
-	tests/encoding/column_types/test_pretrained.py
+	tests/tabular/encoding/column_types/test_pretrained.py
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-fast test-gpu test-oldest lint bench clean

@@ -172,9 +172,9 @@ def litdata(location):
 
 # The module to import before the clock starts, and the copy of the data that each reads.
 READERS = {
-    table: ("feedline.loading", "corpus.table"),
-    shards: ("feedline.datasets.shards.groups", "parquet"),
-    packed: ("feedline.datasets.shards.groups", "parquet"),
+    table: ("feedline.data.loader", "corpus.table"),
+    shards: ("feedline.data.corpus.shards.groups", "parquet"),
+    packed: ("feedline.data.corpus.shards.groups", "parquet"),
     hugging_face: ("datasets", "parquet"),
     hugging_face_lists: ("datasets", "parquet"),
     hugging_face_iter: ("datasets", "parquet"),
@@ -188,7 +188,7 @@ def clocks():
 
 def epochs(reader, location, count):
     """Return each epoch's tokens, and its seconds on the clock and on the CPU."""
-    for module in (READERS[reader][0], "feedline.loading", "s3fs", "boto3"):
+    for module in (READERS[reader][0], "feedline.data.loader", "s3fs", "boto3"):
         __import__(module)
     began, results = clocks(), []
     loader = reader(location)
@@ -224,7 +224,7 @@ def speed(root, options):
 
 
 def open_twice(location):
-    for module in ("feedline.datasets.shards.groups", "feedline.loading", "s3fs"):
+    for module in ("feedline.data.corpus.shards.groups", "feedline.data.loader", "s3fs"):
         __import__(module)
     seconds = []
     for _ in range(2):

@@ -19,9 +19,9 @@ import polars as pl
 import torch
 
 import feedline as fl
-from feedline.experiment.results import TableResults
-from feedline.search.folder import RunFolder
-from feedline.search.study import entry_for
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.study import entry_for
+from feedline.tabular.experiment.results import TableResults
 
 ROWS = 2000
 CALLS = 300

@@ -23,10 +23,10 @@ import polars as pl
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
-from feedline.encoding.reading.source import open_reader
-from feedline.encoding.spec import DataSpec
-from feedline.encoding.survey import infer
-from feedline.usercode import Code
+from feedline.common.usercode import Code
+from feedline.tabular.encoding.reading.source import open_reader
+from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.survey import infer
 
 TABLES = {
     "adult.csv": "class",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from feedline.sharing.private_ray import private_ray, private_settings
+from feedline.data.sharing.private_ray import private_ray, private_settings
 
 # A call to Ray without a connection would start an instance with Ray's open defaults.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"

@@ -116,8 +116,8 @@ class Foreground:
 
     @contextmanager
     def installed(self):
-        from feedline.search.engines.inline import open_inline
-        from feedline.search.sweep import Sweep
+        from feedline.sweeps.engines.inline import open_inline
+        from feedline.sweeps.search.sweep import Sweep
 
         @contextmanager
         def open_pool(options, workload, observer):
@@ -140,7 +140,7 @@ class Foreground:
             return pruned
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("feedline.search.driver.open_pool", open_pool)
+            patch.setattr("feedline.sweeps.search.driver.open_pool", open_pool)
             patch.setattr(Sweep, "report", report)
             yield self
 

@@ -6,7 +6,7 @@ import time
 import torch
 
 from feedline.errors import ModelError
-from feedline.search.events import Checkpointed, Completed, Failed, Reported
+from feedline.sweeps.events import Checkpointed, Completed, Failed, Reported
 
 
 class ToyRunner:

@@ -7,6 +7,7 @@ so `import feedline` loads neither torch nor Ray.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from feedline import moved
 from feedline.errors import FeedlineError, StateMismatch
 
 if TYPE_CHECKING:
@@ -14,18 +15,18 @@ if TYPE_CHECKING:
     from feedline.api.run import Run
     from feedline.api.sweep import sweep
     from feedline.api.tune import tune
-    from feedline.datasets.cache import cached
-    from feedline.datasets.mix import Mix
-    from feedline.datasets.pack import Pack
-    from feedline.datasets.shards.dataset import Shards
-    from feedline.encoding.api import encode
-    from feedline.functions.trial import Trial
+    from feedline.data.cache.dataset import cached
+    from feedline.data.corpus.mix import Mix
+    from feedline.data.corpus.pack import Pack
+    from feedline.data.corpus.shards.dataset import Shards
+    from feedline.data.loader import Loader, all_gather, topology
+    from feedline.data.order import Blocks, Bucketed, Grouped, Weighted
+    from feedline.data.sharing import lazy, share, with_parameters
+    from feedline.data.table import Table
+    from feedline.diagnosis import explain
     from feedline.integrations.ray_tune.trainable import trainable
-    from feedline.loading import Loader, all_gather, topology
-    from feedline.order import Blocks, Bucketed, Grouped, Weighted
-    from feedline.sharing import lazy, share, with_parameters
-    from feedline.table import Table
-    from feedline.training.diagnosis import explain
+    from feedline.sweeps.function.trial import Trial
+    from feedline.tabular.encoding.api import encode
 
 __version__ = "0.1.0"
 
@@ -58,29 +59,31 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Blocks": "order",
-    "Bucketed": "order",
-    "Grouped": "order",
-    "Loader": "loading",
-    "Mix": "datasets.mix",
-    "Pack": "datasets.pack",
+    "Blocks": "data.order",
+    "Bucketed": "data.order",
+    "Grouped": "data.order",
+    "Loader": "data.loader",
+    "Mix": "data.corpus.mix",
+    "Pack": "data.corpus.pack",
     "Run": "api.run",
-    "Shards": "datasets.shards.dataset",
-    "Table": "table",
-    "Trial": "functions.trial",
-    "Weighted": "order",
-    "all_gather": "loading",
-    "cached": "datasets.cache",
-    "encode": "encoding.api",
-    "explain": "training.diagnosis",
-    "lazy": "sharing",
-    "share": "sharing",
+    "Shards": "data.corpus.shards.dataset",
+    "Table": "data.table",
+    "Trial": "sweeps.function.trial",
+    "Weighted": "data.order",
+    "all_gather": "data.loader",
+    "cached": "data.cache.dataset",
+    "encode": "tabular.encoding.api",
+    "explain": "diagnosis",
+    "lazy": "data.sharing",
+    "share": "data.sharing",
     "sweep": "api.sweep",
-    "topology": "loading",
+    "topology": "data.loader",
     "trainable": "integrations.ray_tune.trainable",
     "tune": "api.tune",
-    "with_parameters": "sharing",
+    "with_parameters": "data.sharing",
 }
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

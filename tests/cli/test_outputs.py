@@ -11,9 +11,10 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from places import TESTS
 
 from feedline.cli.terminal import print_file
-from feedline.encoding import output
+from feedline.tabular.encoding import output
 
 PREDICT = ["predict", "run", "data.csv", "--out"]
 WRITERS = [PREDICT, ["report", "run", "--out"], ["show", "run", "--study"]]
@@ -21,7 +22,7 @@ WRITERS = [PREDICT, ["report", "run", "--out"], ["show", "run", "--study"]]
 
 @pytest.fixture(autouse=True)
 def run(project):
-    samples = Path(__file__).parents[1] / "search" / "samples"
+    samples = TESTS / "tabular/experiment/samples"
     shutil.copytree(samples / "run-1", "run")
     shutil.copy(samples / "data.csv", "data.csv")
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from places import DOCS
 
 import feedline as fl
 
@@ -93,7 +94,7 @@ def test_check_refuses_what_does_not_fit_the_data(command, project, sections, me
 
 
 def test_check_suggests_blocks_for_a_table_that_will_not_fit(command, project, monkeypatch):
-    monkeypatch.setattr("feedline.experiment.check.usable_memory", lambda: 100)
+    monkeypatch.setattr("feedline.tabular.experiment.check.usable_memory", lambda: 100)
     assert "Set train.blocks" in command("check", project.experiment()).stderr
     assert "blocks" not in command("check", project.experiment(train={"blocks": 64})).stderr
 
@@ -111,7 +112,7 @@ def test_a_sweep_whose_trials_all_fail_exits_with_1(command, project):
 
 
 def test_schema_is_the_published_one(command):
-    published = Path(__file__).parents[2] / "docs" / "experiment.schema.json"
+    published = DOCS / "experiment.schema.json"
     assert json.loads(command("schema").stdout) == json.loads(published.read_text())
 
 

@@ -2,16 +2,14 @@
 
 import collections
 import re
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
 import yaml
+from places import DOCS
 
 import feedline as fl
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def examples(page, language):

@@ -3,11 +3,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from places import EXAMPLES
 
 import feedline as fl
-from feedline.experiment.settings import load
+from feedline.tabular.experiment.settings import load
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "dna"
+EXAMPLE = EXAMPLES / "dna"
 
 
 @pytest.fixture

@@ -9,18 +9,17 @@ import socket
 import subprocess
 import sys
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from places import EXAMPLES
 from torch.nn.functional import cross_entropy, mse_loss
 
 import feedline as fl
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS, STEPS_PER_EPOCH = 97, 7
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 ENVIRONMENT = {

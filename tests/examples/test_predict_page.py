@@ -1,9 +1,10 @@
 """The examples of docs/predict.md, run as they stand there."""
 
 import re
-from pathlib import Path
 
-PAGE = (Path(__file__).parents[2] / "docs" / "predict.md").read_text()
+from places import DOCS
+
+PAGE = (DOCS / "predict.md").read_text()
 
 
 def test_the_examples_run(project, foreground):

@@ -3,15 +3,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from places import EXAMPLES
 from torch.nn.functional import mse_loss
 
 import feedline as fl
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 pytestmark = [pytest.mark.usefixtures("ray_folder"), pytest.mark.slow]
 

@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
+from places import DOCS
 from tensorboardX.proto.event_pb2 import Event
 
 import feedline as fl
 
-PAGE = (Path(__file__).parents[2] / "docs" / "sweep.md").read_text()
+PAGE = (DOCS / "sweep.md").read_text()
 LOOP, TENSORBOARD, MLFLOW = re.findall(r"(?s)```python\n(.*?)```", PAGE)
 [FILE] = re.findall(r"(?s)```yaml\n(.*?)```", PAGE)
 

@@ -1,9 +1,10 @@
 """The example of docs/tabular.md, run as it stands there."""
 
 import re
-from pathlib import Path
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tabular.md").read_text()
+from places import DOCS
+
+PAGE = (DOCS / "tabular.md").read_text()
 
 
 def test_the_example_runs(project, foreground, capsys):

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import feedline as fl
-from feedline.loading.ranks import gather_objects
+from feedline.data.loader.ranks import gather_objects
 
 pytestmark = pytest.mark.gpu
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from places import DOCS
 from torch.utils.data import DataLoader, TensorDataset
 
 import feedline as fl
@@ -134,7 +135,7 @@ def fit(trial):
 def sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
-    monkeypatch.setattr("feedline.search.timer.CheckpointTimer._WORK_PER_CHECKPOINT", 0)
+    monkeypatch.setattr("feedline.sweeps.runs.timer.CheckpointTimer._WORK_PER_CHECKPOINT", 0)
 
     def sweep(space, out="run", function=fit, **options):
         defaults = {"metric": "val_loss", "mode": "min", "trials": 1, "pruner": "none"}
@@ -215,7 +216,7 @@ def test_what_it_cannot_follow_is_refused_with_the_fix(sweep, foreground, monkey
 
 
 def test_the_example_in_the_docs_runs(sweep, foreground):
-    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
+    page = (DOCS / "frameworks.md").read_text()
     (code,) = re.findall(r"```python\n(import lightning.*?)```", page, re.DOTALL)
     names = {"Net": net, "training": DATA, "validation": DATA, "__name__": "example"}
     exec(code, names)

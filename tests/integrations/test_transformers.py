@@ -8,12 +8,12 @@ import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from places import DOCS
 
 import feedline as fl
 
@@ -250,7 +250,7 @@ def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
     import datasets
 
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
+    page = (DOCS / "frameworks.md").read_text()
     (code,) = re.findall(r"```python\n(from transformers.*?)```", page, re.DOTALL)
     data = datasets.Dataset.from_list(rows_for("language", ROWS))
     names = {"model": model_for("language"), "collator": collate, "train": data, "test": data}

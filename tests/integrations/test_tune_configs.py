@@ -5,8 +5,8 @@ import pytest
 from ray.tune.search.variant_generator import generate_variants
 
 from feedline.errors import ArgumentError, ExperimentError
-from feedline.experiment.settings import parse
 from feedline.integrations.ray_tune.trial import configured, search_space
+from feedline.tabular.experiment.settings import parse
 
 
 def experiment(**sections):

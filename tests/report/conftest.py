@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from feedline.encoding.encoders.saved import FILE_NAME, Saved
-from feedline.encoding.schema import Label, Schema
-from feedline.encoding.staging.parsing import ParseHints
-from feedline.experiment.manifest import TEST_PREDICTIONS, Manifest
-from feedline.experiment.results import TableResults
-from feedline.experiment.settings import parse
-from feedline.search.folder import RunFolder
-from feedline.training.metrics import category_metrics, number_metrics
-from feedline.training.scores import metric_name
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
+from feedline.tabular.encoding.schema import Label, Schema
+from feedline.tabular.encoding.staging.parsing import ParseHints
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, Manifest
+from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.settings import parse
+from feedline.tabular.training.metrics import category_metrics, number_metrics
+from feedline.tabular.training.scores import metric_name
 
 SECONDS = {"loading": 1.0, "compute": 6.0, "validation": 3.0}
 

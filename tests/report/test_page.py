@@ -5,8 +5,8 @@ import safetensors.numpy
 from plotly.offline import get_plotlyjs
 
 from feedline.errors import RunError
-from feedline.experiment.manifest import TEST_PREDICTIONS
 from feedline.report import render
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS
 
 
 def by_rate(params):

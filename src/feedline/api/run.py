@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from feedline.api.workloads import read_results, replay_trial, table_results
+from feedline.common.formatting import counted, short
 from feedline.errors import ArgumentError
-from feedline.search.folder import RunFolder
-from feedline.search.formatting import counted, short
-from feedline.search.observer import Observer
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.observer import Observer
 
 if TYPE_CHECKING:
     import polars as pl
     from torch import nn
 
-    from feedline.encoding.encoders import Encoders
-    from feedline.experiment.predictor import Predictor
+    from feedline.tabular.encoding.encoders import Encoders
+    from feedline.tabular.experiment.predictor import Predictor
 
 
 class Run:
@@ -73,7 +73,7 @@ class Run:
 
     def state(self, name: str) -> Any:
         """The state of what a function's best trial tracked as `name`, at its best report."""
-        from feedline.functions.results import FunctionResults
+        from feedline.sweeps.function.results import FunctionResults
 
         if not isinstance(self._results, FunctionResults):
             raise ArgumentError(f"{self._folder.path} tuned a table. Use run.model.state_dict().")
@@ -106,7 +106,7 @@ class Run:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write what `predict` does as one ONNX file, which takes the raw columns."""
-        from feedline.export.file import export_run
+        from feedline.tabular.export.file import export_run
 
         results, observer = table_results(self._results), Observer(quiet=True)
         export_run(results, self._predictor, Path(path).expanduser(), observer)
@@ -130,8 +130,8 @@ class Run:
 
     @cached_property
     def _predictor(self) -> "Predictor":
-        from feedline.experiment.predictor import Predictor
-        from feedline.loading.ranks import CPU
+        from feedline.data.loader.ranks import CPU
+        from feedline.tabular.experiment.predictor import Predictor
 
         return Predictor(table_results(self._results), self._class, CPU, self._encoders)
 

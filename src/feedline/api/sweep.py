@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from feedline.api.run import Run
-from feedline.functions.request import FunctionRequest, reference_for, require_function_of_a_trial
-from feedline.functions.settings import parse
-from feedline.functions.workload import FunctionWorkload
-from feedline.search.driver import run_sweep
-from feedline.search.engines import EngineOptions
-from feedline.search.observer import Observer
-from feedline.usercode import Code
+from feedline.common.usercode import Code
+from feedline.sweeps.engines.options import EngineOptions
+from feedline.sweeps.function.request import (
+    FunctionRequest,
+    reference_for,
+    require_function_of_a_trial,
+)
+from feedline.sweeps.function.settings import parse
+from feedline.sweeps.function.workload import FunctionWorkload
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.search.driver import run_sweep
 
 if TYPE_CHECKING:
-    from feedline.functions.trial import Trial
+    from feedline.sweeps.function.trial import Trial
 
 
 def sweep(

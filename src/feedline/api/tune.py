@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from feedline.api.run import Run
 from feedline.api.workloads import open_workload
-from feedline.encoding.encoder_classes import with_named_encoders
-from feedline.search.driver import run_sweep
-from feedline.search.engines import EngineOptions
-from feedline.search.observer import Observer
+from feedline.sweeps.engines.options import EngineOptions
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.search.driver import run_sweep
+from feedline.tabular.encoding.encoder_classes import with_named_encoders
 
 
 def tune(

@@ -6,33 +6,33 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from feedline.common.usercode import Code
 from feedline.errors import ArgumentError, ExperimentError
-from feedline.search.folder import RunFolder, default_folder
-from feedline.search.observer import Observer
-from feedline.search.results import Results
-from feedline.search.settings.document import from_file
-from feedline.search.study import TrialRecord
-from feedline.search.workload import Workload
-from feedline.usercode import Code
+from feedline.sweeps.runs.folder import RunFolder, default_folder
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.search.workload import Workload
+from feedline.sweeps.settings.document import from_file
 
 if TYPE_CHECKING:
-    from feedline.experiment.results import TableResults
-    from feedline.functions.request import FunctionRequest
+    from feedline.sweeps.function.request import FunctionRequest
+    from feedline.tabular.experiment.results import TableResults
 
 
 def read_results(folder: RunFolder) -> Results:
     if _holds_a_function(folder):
-        from feedline.functions.results import FunctionManifest, FunctionResults
+        from feedline.sweeps.function.results import FunctionManifest, FunctionResults
 
         return FunctionResults.of(folder, FunctionManifest.read(folder))
-    from feedline.experiment.results import TableResults
+    from feedline.tabular.experiment.results import TableResults
 
     return TableResults.read(folder)
 
 
 def table_results(results: Results) -> "TableResults":
     """The results, for something that needs a table's model."""
-    from feedline.experiment.results import TableResults
+    from feedline.tabular.experiment.results import TableResults
 
     if not isinstance(results, TableResults):
         raise ArgumentError(
@@ -54,8 +54,8 @@ def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
         names_function = isinstance(written, Mapping) and "function" in written
     if not names_function:
         return None
-    from feedline.functions import results, settings
-    from feedline.functions.request import FunctionRequest
+    from feedline.sweeps.function import results, settings
+    from feedline.sweeps.function.request import FunctionRequest
 
     if path is None:
         parsed = settings.parse(experiment)
@@ -73,15 +73,15 @@ def open_workload(
 ) -> Iterator[tuple[Workload, Path]]:
     """The workload and its default run folder. `table` has what only a table's sweep takes."""
     if (found := function_request(experiment)) is not None:
-        from feedline.functions.workload import FunctionWorkload
+        from feedline.sweeps.function.workload import FunctionWorkload
 
         _require_none(table, "This experiment sweeps a function")
         request = found[0].with_overrides(**overrides)
         with FunctionWorkload(request, accept_changes=accept_changes) as workload:
             yield workload, found[1]
         return
-    from feedline.experiment.request import Request
-    from feedline.experiment.workload import TableWorkload
+    from feedline.tabular.experiment.request import Request
+    from feedline.tabular.experiment.workload import TableWorkload
 
     if accept_changes:
         raise ArgumentError("Only a sweep of a function can accept changes. Give another --out.")
@@ -101,14 +101,14 @@ def replay_trial(
     **table: Any,
 ) -> TrialRecord:
     """Train one trial again in this process. `table` has `data` and `model`."""
-    from feedline.functions.results import FunctionResults
+    from feedline.sweeps.function.results import FunctionResults
 
     if isinstance(results, FunctionResults):
-        from feedline.functions.workload import replay_function
+        from feedline.sweeps.function.workload import replay_function
 
         _require_none(table, f"{results.folder.path} swept a function")
         return replay_function(results, number, observer, function, catch=catch)
-    from feedline.experiment.replay import replay_table
+    from feedline.tabular.experiment.replay import replay_table
 
     return replay_table(
         table_results(results), number, observer, encoders=encoders, catch=catch, **table

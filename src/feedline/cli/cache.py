@@ -4,7 +4,7 @@ import typer
 from rich.filesize import decimal
 
 from feedline.cli.terminal import print_table, say
-from feedline.search.formatting import counted
+from feedline.common.formatting import counted
 
 
 def default(context: typer.Context) -> None:
@@ -14,8 +14,8 @@ def default(context: typer.Context) -> None:
 
 def list_entries() -> None:
     """List the encoded tables, and what shards have cached. FEEDLINE_CACHE names their folder."""
-    from feedline.datasets.shards import folder as shards
-    from feedline.encoding import cache
+    from feedline.data.corpus.shards import folder as shards
+    from feedline.tabular.encoding import cache
 
     entries = cache.entries()
     size = decimal(sum(entry.size for entry in entries))
@@ -43,8 +43,8 @@ def list_entries() -> None:
 
 def clear() -> None:
     """Delete the cached row groups, and the encoded tables that no running sweep uses."""
-    from feedline.datasets.shards import folder as shards
-    from feedline.encoding import cache
+    from feedline.data.corpus.shards import folder as shards
+    from feedline.tabular.encoding import cache
 
     cleared = cache.clear()
     size = decimal(sum(entry.size for entry in cleared.removed))

@@ -15,7 +15,7 @@ from feedline.cli.terminal import say_written
 from feedline.errors import abridged
 
 if TYPE_CHECKING:
-    from feedline.export.graph import Port
+    from feedline.tabular.export.graph import Port
 
 
 def export(
@@ -25,14 +25,14 @@ def export(
 ) -> None:
     """Write what predict does as one ONNX file. This runs the folder's copy of model.py."""
     from feedline.api.workloads import read_results, table_results
-    from feedline.search.folder import RunFolder
-    from feedline.search.observer import Observer
+    from feedline.sweeps.runs.folder import RunFolder
+    from feedline.sweeps.runs.observer import Observer
 
     results = table_results(read_results(RunFolder(run)))
 
-    from feedline.experiment.predictor import Predictor
-    from feedline.export.file import export_run
-    from feedline.loading.ranks import CPU
+    from feedline.data.loader.ranks import CPU
+    from feedline.tabular.experiment.predictor import Predictor
+    from feedline.tabular.export.file import export_run
 
     with redirect_stdout(sys.stderr):
         graph = export_run(results, Predictor(results, None, CPU), out, Observer())

@@ -10,10 +10,10 @@ from typing import Any
 
 import typer
 
+from feedline.common.formatting import printable
+from feedline.common.streams import SafeStream
 from feedline.errors import FeedlineError, WorkFailed, is_out_of_room
-from feedline.search.formatting import printable
-from feedline.search.signals import Interrupted
-from feedline.search.streams import SafeStream
+from feedline.sweeps.search.signals import Interrupted
 
 WORK_FAILED = 1
 BAD_INPUT = 2

@@ -16,9 +16,9 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from feedline.search.formatting import printable, short
-from feedline.search.observer import Observer, position_of, title_of
-from feedline.search.study import Study, TrialRecord
+from feedline.common.formatting import printable, short
+from feedline.sweeps.runs.observer import Observer, position_of, title_of
+from feedline.sweeps.runs.study import Study, TrialRecord
 
 _TRIALS_SHOWN = 8
 

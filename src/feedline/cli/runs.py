@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from feedline import atomic
 from feedline.cli.failures import WORK_FAILED
 from feedline.cli.sweeps import Debug
 from feedline.cli.terminal import print_file, say_written
+from feedline.common import atomic
+from feedline.common.formatting import counted
 from feedline.errors import ArgumentError
-from feedline.search.formatting import counted
-from feedline.search.outputs import writing_to
+from feedline.sweeps.runs.outputs import writing_to
 
 if TYPE_CHECKING:
-    from feedline.search.results import Results
+    from feedline.sweeps.runs.results import Results
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -72,9 +72,9 @@ def predict(
     if out.exists() and data.exists() and out.samefile(data):
         raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
 
-    from feedline.encoding.output import write_predictions
-    from feedline.experiment.predictor import Predictor
-    from feedline.search.engines.inline import in_foreground
+    from feedline.sweeps.engines.inline import in_foreground
+    from feedline.tabular.encoding.output import write_predictions
+    from feedline.tabular.experiment.predictor import Predictor
 
     resources = results.manifest.experiment.resources
     with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as device:
@@ -99,7 +99,7 @@ def replay(
     """Train one trial again in the foreground. This runs the folder's copy of the code."""
     from feedline.api.workloads import replay_trial
     from feedline.cli.summary import print_trial
-    from feedline.search.observer import Observer
+    from feedline.sweeps.runs.observer import Observer
 
     results = _results(run)
     # Plain lines and the real standard output, which a debugger's prompt needs.
@@ -131,13 +131,13 @@ def report(
 
 def _results(run: Path) -> "Results":
     from feedline.api.workloads import read_results
-    from feedline.search.folder import RunFolder
+    from feedline.sweeps.runs.folder import RunFolder
 
     return read_results(RunFolder(run))
 
 
 def _print_csv(results: "Results", *, raw: bool) -> None:
-    from feedline.encoding.output import escape_formulas
+    from feedline.tabular.encoding.output import escape_formulas
 
     frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
     print_file(frame.write_csv())
@@ -145,7 +145,7 @@ def _print_csv(results: "Results", *, raw: bool) -> None:
 
 
 def _tell_of_escapes(cells: int) -> None:
-    from feedline.search.observer import Observer
+    from feedline.sweeps.runs.observer import Observer
 
     if cells:
         Observer().note(
@@ -155,7 +155,7 @@ def _tell_of_escapes(cells: int) -> None:
 
 
 def _write_study(results: "Results", path: Path) -> None:
-    from feedline.search.optuna_bridge import export_study
+    from feedline.sweeps.search.optuna_bridge import export_study
 
     # Optuna would add to a journal that is already there.
     with tempfile.TemporaryDirectory() as folder, writing_to(path):

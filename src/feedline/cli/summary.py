@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from feedline.cli.terminal import print_table, say
-from feedline.encoding.schema import Input, Label, Schema
-from feedline.experiment.ensembling import EnsembleRecord
-from feedline.experiment.results import TableResults
-from feedline.functions.results import FunctionResults
-from feedline.search.events import Metrics
-from feedline.search.formatting import brief_names, counted, short
-from feedline.search.results import Results
-from feedline.search.study import TrialRecord
-from feedline.training.findings import Probe, TensorSpec
+from feedline.common.formatting import brief_names, counted, short
+from feedline.sweeps.events import Metrics
+from feedline.sweeps.function.results import FunctionResults
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.tabular.encoding.schema import Input, Label, Schema
+from feedline.tabular.experiment.ensembling import EnsembleRecord
+from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.training.findings import Probe, TensorSpec
 
 _LEADERS = 20
 _MOST_METRICS = 8

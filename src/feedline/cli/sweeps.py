@@ -63,9 +63,9 @@ def tune(
     """Search for the best model. The same command resumes a sweep that was stopped."""
     from feedline.api.workloads import open_workload, read_results
     from feedline.cli.progress import watching
-    from feedline.search.driver import run_sweep
-    from feedline.search.engines import EngineOptions
-    from feedline.search.folder import RunFolder
+    from feedline.sweeps.engines.options import EngineOptions
+    from feedline.sweeps.runs.folder import RunFolder
+    from feedline.sweeps.search.driver import run_sweep
 
     experiment, table = _experiment(target, labels, meta), {"epochs": epochs}
     overrides = {"trials": trials, "seed": seed, "time": time}
@@ -89,10 +89,10 @@ def init(
 ) -> None:
     """Print the experiment file that is inferred from a table, ready to edit."""
     from feedline.cli.progress import watching
-    from feedline.encoding.reading.image_folder import ImageFolder
-    from feedline.encoding.survey import infer
-    from feedline.experiment.request import Request
-    from feedline.experiment.settings import dump
+    from feedline.tabular.encoding.reading.image_folder import ImageFolder
+    from feedline.tabular.encoding.survey import infer
+    from feedline.tabular.experiment.request import Request
+    from feedline.tabular.experiment.settings import dump
 
     if not labels and not ImageFolder.at(data):
         raise ArgumentError(f"Name the column to predict: feedline init {data} --label COLUMN")
@@ -109,10 +109,10 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
     from feedline.api.workloads import function_request
     from feedline.cli.progress import watching
     from feedline.cli.summary import print_columns, print_verdict
-    from feedline.experiment.check import check_corners, describe_data, fusing_advice
-    from feedline.experiment.request import Request
-    from feedline.experiment.workload import TableWorkload
-    from feedline.search.engines.inline import open_inline
+    from feedline.sweeps.engines.inline import open_inline
+    from feedline.tabular.experiment.check import check_corners, describe_data, fusing_advice
+    from feedline.tabular.experiment.request import Request
+    from feedline.tabular.experiment.workload import TableWorkload
 
     experiment = _experiment(target, labels, meta)
     if (found := function_request(experiment)) is not None:
@@ -140,17 +140,17 @@ def schema(
 ) -> None:
     """Print the experiment file's JSON Schema, for editors."""
     if function:
-        from feedline.functions.settings import json_schema
+        from feedline.sweeps.function.settings import json_schema
     else:
-        from feedline.experiment.settings import json_schema
+        from feedline.tabular.experiment.settings import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 
 
 def _experiment(target: Path, labels: list[str] | None, meta: list[str] | None) -> Any:
     """The experiment that the arguments stand for, as `fl.tune` takes it."""
-    from feedline.encoding.reading.image_folder import LABEL, ImageFolder
-    from feedline.search.folder import RunFolder
+    from feedline.sweeps.runs.folder import RunFolder
+    from feedline.tabular.encoding.reading.image_folder import LABEL, ImageFolder
 
     if not labels and ImageFolder.at(target):
         labels = [LABEL]

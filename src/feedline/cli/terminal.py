@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
-from feedline import atomic
-from feedline.search.formatting import printable
+from feedline.common import atomic
+from feedline.common.formatting import printable
 
 
 def say(text: str = "", style: str = "") -> None:

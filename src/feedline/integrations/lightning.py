@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
+from feedline.data.loader import topology
 from feedline.errors import ArgumentError
-from feedline.functions.trial import Trial
-from feedline.loading import topology
+from feedline.sweeps.function.trial import Trial
 
 __all__ = ["ReportCallback"]
 

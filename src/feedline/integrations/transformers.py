@@ -20,9 +20,9 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
+from feedline.data.loader import Loader, all_gather
+from feedline.data.loader.nested import map_leaves
 from feedline.errors import ArgumentError, StateMismatch
-from feedline.loading import Loader, all_gather
-from feedline.loading.nested import map_leaves
 
 __all__ = ["LoaderMixin"]
 

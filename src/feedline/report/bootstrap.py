@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.search.events import Metrics
+from feedline.sweeps.events import Metrics
 
 _FEWEST_ROWS = 10
 _DEFINED_SHARE = 0.9

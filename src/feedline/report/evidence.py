@@ -7,17 +7,17 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from feedline.encoding.encoders.saved import FILE_NAME, Saved
-from feedline.encoding.schema import Label, Schema
-from feedline.experiment.ensembling import ENSEMBLE_PREDICTIONS
-from feedline.experiment.manifest import TEST_PREDICTIONS
-from feedline.experiment.results import TableResults
-from feedline.order import derive_seed
+from feedline.data.order import derive_seed
 from feedline.report.bootstrap import BootstrapPlan, intervals
-from feedline.search.events import Metrics, Mode
-from feedline.search.study import TrialRecord
-from feedline.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
-from feedline.training.scores import label_metrics, metric_name
+from feedline.sweeps.events import Metrics, Mode
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
+from feedline.tabular.encoding.schema import Label, Schema
+from feedline.tabular.experiment.ensembling import ENSEMBLE_PREDICTIONS
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS
+from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
+from feedline.tabular.training.scores import label_metrics, metric_name
 
 DETAILED_LABELS = 8
 _CLASSES_WITH_ALL_INTERVALS = 200

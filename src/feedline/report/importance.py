@@ -18,9 +18,9 @@ from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 from optuna.trial import create_trial
 
 from feedline.report.parameters import Parameter, parameters_of
-from feedline.search.optuna_bridge import new_study
-from feedline.search.results import Results
-from feedline.search.study import TrialRecord
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.search.optuna_bridge import new_study
 
 _FEWEST = 4
 _ENOUGH, _ENOUGH_PER_PARAMETER = 20, 5

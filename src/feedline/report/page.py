@@ -12,9 +12,7 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from feedline.experiment.results import TableResults
-from feedline.experiment.settings import dump
-from feedline.functions.results import FunctionResults
+from feedline.common.formatting import counted, printable
 from feedline.report import figures, search_plots, text
 from feedline.report.evidence import DETAILED_LABELS, evidence_of
 from feedline.report.importance import importance_of
@@ -22,9 +20,11 @@ from feedline.report.parameters import short_names, spell
 from feedline.report.prediction_plots import prediction_plots
 from feedline.report.timing import timing_of
 from feedline.report.verdict import judge
-from feedline.search.formatting import counted, printable
-from feedline.search.results import Results
-from feedline.search.settings.comparing import inline
+from feedline.sweeps.function.results import FunctionResults
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.settings.comparing import inline
+from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.settings import dump
 
 
 def render(results: Results) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 
 from optuna.distributions import FloatDistribution
 
-from feedline.search.formatting import brief_names, short
-from feedline.search.optuna_bridge import distributions_of
-from feedline.search.spaces import SearchSpace
-from feedline.search.study import TrialRecord
+from feedline.common.formatting import brief_names, short
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.search.optuna_bridge import distributions_of
+from feedline.sweeps.settings.spaces import SearchSpace
 
 MOST_LEVELS = 12
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.encoding.schema import Label
 from feedline.report.evidence import Evidence
 from feedline.report.figures import (
     BLUE,
@@ -20,6 +19,7 @@ from feedline.report.figures import (
     ticks,
 )
 from feedline.report.text import clipped, inert
+from feedline.tabular.encoding.schema import Label
 
 NumpyArray = NDArray[Any]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
+from feedline.common.formatting import counted
 from feedline.report.figures import (
     BLUE,
     FAINT,
@@ -24,10 +25,9 @@ from feedline.report.figures import (
 from feedline.report.importance import Importance
 from feedline.report.parameters import MOST_LEVELS, Parameter
 from feedline.report.text import inert, number
-from feedline.search.events import Mode, cost
-from feedline.search.formatting import counted
-from feedline.search.results import Results
-from feedline.search.study import TrialRecord
+from feedline.sweeps.events import Mode, cost
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.study import TrialRecord
 
 MOST_POINTS = 400
 MOST_PARAMETERS = 18

@@ -2,7 +2,7 @@
 
 import html
 
-from feedline.search.formatting import printable
+from feedline.common.formatting import printable
 
 _TITLES = {
     "f1": "F1",

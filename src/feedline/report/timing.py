@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from feedline.report.figures import BLUE, FAINT, ORANGE, Figure, axis, rounded, ticks
 from feedline.report.text import duration
-from feedline.search.study import Study
+from feedline.sweeps.runs.study import Study
 
 _ACTIVITIES = {"loading": ORANGE, "compute": BLUE, "validation": FAINT}
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from feedline.experiment.results import TableResults
+from feedline.common.formatting import counted
 from feedline.report.evidence import DETAILED_LABELS, Evidence, Score
 from feedline.report.text import clipped, metric_title, number
-from feedline.search.formatting import counted
+from feedline.tabular.experiment.results import TableResults
 
 Status = Literal["pass", "doubt", "fail", "open"]
 

@@ -1,6 +1,5 @@
-"""Immutable columns of equal length, in memory or mapped from disk."""
+"""The public path of `Table` and `TableWriter`."""
 
-from feedline.table.table import Table
-from feedline.table.writer import TableWriter
+from feedline.data.table import Table, TableWriter
 
 __all__ = ["Table", "TableWriter"]

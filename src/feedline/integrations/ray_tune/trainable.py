@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from feedline.common.usercode import Code
+from feedline.data.sharing import with_parameters
 from feedline.errors import ExperimentError
-from feedline.experiment.check import describe_data
-from feedline.experiment.request import Request, Source
-from feedline.search.engines.parcel import Parcel, PortableParcel
-from feedline.search.engines.ray import require_ray
-from feedline.search.observer import Observer
-from feedline.search.snapshot import take_snapshot
-from feedline.sharing import with_parameters
-from feedline.usercode import Code
+from feedline.sweeps.engines.parcel import Parcel, PortableParcel
+from feedline.sweeps.engines.ray import require_ray
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.snapshot import take_snapshot
+from feedline.tabular.experiment.check import describe_data
+from feedline.tabular.experiment.request import Request, Source
 
 
 def trainable(

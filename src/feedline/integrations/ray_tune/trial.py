@@ -8,14 +8,14 @@ from typing import Any
 from ray import tune
 
 from feedline.errors import ArgumentError, WorkFailed, suggest
-from feedline.experiment.settings import Experiment, parse
-from feedline.experiment.trials import config_for, derived_settings
-from feedline.search.engines.parcel import PortableParcel
-from feedline.search.engines.plan import plan_for
-from feedline.search.engines.ray.callbacks import tune_metrics
-from feedline.search.engines.ray.cluster import bundle_of, live_nodes
-from feedline.search.events import Failed, Reported
-from feedline.search.spaces import entries, is_space, options_of
+from feedline.sweeps.engines.parcel import PortableParcel
+from feedline.sweeps.engines.plan import plan_for
+from feedline.sweeps.engines.ray.callbacks import tune_metrics
+from feedline.sweeps.engines.ray.cluster import bundle_of, live_nodes
+from feedline.sweeps.events import Failed, Reported
+from feedline.sweeps.settings.spaces import entries, is_space, options_of
+from feedline.tabular.experiment.settings import Experiment, parse
+from feedline.tabular.experiment.trials import config_for, derived_settings
 
 TRIAL = "trial"
 """The key of a config that stands for a trial's number."""
@@ -44,9 +44,9 @@ class TuneTrial(tune.Trainable):
     def setup(self, config: dict[str, Any], parcel: PortableParcel) -> None:  # type: ignore[override]
         import torch
 
-        from feedline.loading import topology
-        from feedline.loading.distributed import DistributedContext
-        from feedline.training.trial import TrialState
+        from feedline.data.loader import topology
+        from feedline.data.loader.distributed import DistributedContext
+        from feedline.tabular.training.trial import TrialState
 
         opened = parcel.open(Path(self.logdir))
         self._folds, self._code = opened.data, opened.code
@@ -65,7 +65,7 @@ class TuneTrial(tune.Trainable):
 
     def _started(self) -> Any:
         """The trial's models. They are built on first use, since a checkpoint may come before."""
-        from feedline.training.runner import group_of_one
+        from feedline.tabular.training.runner import group_of_one
 
         if self._group is None:
             self._group = group_of_one(
@@ -74,9 +74,9 @@ class TuneTrial(tune.Trainable):
         return self._group
 
     def step(self) -> dict[str, Any]:
-        from feedline.training.learner import Diverged
-        from feedline.training.runner import failure
-        from feedline.training.trial import diverged
+        from feedline.tabular.training.learner import Diverged
+        from feedline.tabular.training.runner import failure
+        from feedline.tabular.training.trial import diverged
 
         config = self._state.config
         group = self._started()
@@ -97,14 +97,14 @@ class TuneTrial(tune.Trainable):
         return tune_metrics(ended.metrics, ended.step, self._unit) | {"done": ended.last}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        from feedline.training.checkpoint import pack
+        from feedline.sweeps.runs.checkpoint import pack
 
         Path(checkpoint_dir, CHECKPOINT).write_bytes(self._state.checkpoint(self._started()))
         for index, weights in enumerate(self._state.best_weights):
             Path(checkpoint_dir, f"weights-{index}.safetensors").write_bytes(pack(weights))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        from feedline.training.trial import TrialState
+        from feedline.tabular.training.trial import TrialState
 
         content = Path(checkpoint, CHECKPOINT).read_bytes()
         self._state, self._group = TrialState.restore(self._state.config, content), None

@@ -1,0 +1,187 @@
+"""Datasets whose columns are not at hand as a whole, but can be copied out for any rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from feedline.data.corpus.itinerary import Itinerary
+from feedline.data.order.permutation import Rows
+from feedline.data.order.streams import spread
+from feedline.data.sharing.identity import Identified
+from feedline.data.table import Table
+from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
+from feedline.data.table.content import StoredType
+from feedline.data.table.selection import as_rows, narrow
+from feedline.errors import ArgumentError
+
+Columns: TypeAlias = Mapping[str, Column]
+Types: TypeAlias = Mapping[str, StoredType]
+
+# From this many values in a row, one copy for each row beats one index for each value.
+_SLICE_FROM = 48
+_ITERATED_ROWS = 256
+
+
+class Corpus(Identified, ABC):
+    """The base of `Shards` and `Pack`. Rows and batches are those of a Table with these columns."""
+
+    _types: Types
+
+    @abstractmethod
+    def _identity(self) -> str:
+        """Return the text by which a loader's state or a sweep recognises the data."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _take(self, rows: Rows) -> Columns:
+        """Copy the rows into new columns."""
+
+    def _itinerary(self, seed: int | None) -> Itinerary | None:
+        """Return the order for a shuffle's `seed`, or for none, if rows have to be fetched."""
+        return None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the columns."""
+        return tuple(self._types)
+
+    def __getitem__(self, key: Any) -> Any:
+        """One row or several, as from a Table."""
+        if isinstance(key, str):
+            raise ArgumentError(
+                f"A {type(self).__name__} does not give the whole column {key!r}, which it would "
+                f"have to fetch. Choose rows first, as in data[:100][{key!r}]."
+            )
+        if hasattr(key, "__index__") and not getattr(key, "ndim", 0):
+            return self._table([key])[0]
+        return self._table(key)[:]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        if not is_corpus(self):
+            return [self[row] for row in rows]
+        return self._table(rows).__getitems__(range(len(rows)))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self), _ITERATED_ROWS):
+            yield from self._table(slice(start, start + _ITERATED_ROWS))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} rows; {describe(self._types)})"
+
+    def _table(self, rows: Any) -> Table:
+        chosen = as_rows(narrow(range(len(self)), rows))
+        return Table(self._take(chosen) if len(chosen) else no_rows(self._types), copy=False)
+
+
+class Part(NamedTuple):
+    """Some `rows` of `columns`, and the `places` that they get among the rows of other parts."""
+
+    columns: Columns
+    rows: Rows
+    places: Rows
+
+
+def is_corpus(dataset: Any) -> bool:
+    """Tell whether the dataset is a corpus, and no subclass that makes its rows in its own way."""
+    return isinstance(dataset, Corpus) and type(dataset).__getitem__ is Corpus.__getitem__
+
+
+def identity_of(dataset: Any) -> str | None:
+    """Return what a loader's state holds of a dataset whose content is known."""
+    if isinstance(dataset, Table):
+        return dataset.fingerprint
+    return dataset._identity() if isinstance(dataset, Corpus) else None
+
+
+def merge(parts: Sequence[Part], types: Types) -> Columns:
+    """Copy the parts' rows into new columns of these `types`."""
+    count = sum(len(part.rows) for part in parts)
+    merged: dict[str, Column] = {}
+    for name, kind in types.items():
+        columns: list[Any] = [part.columns[name] for part in parts]
+        if kind.kind == "dense":
+            values = np.empty((count, *kind.shape), kind.dtype)
+            for column, part in zip(columns, parts, strict=True):
+                values[part.places] = column.gather(part.rows)
+            merged[name] = Dense(values)
+            continue
+        columns = [column.utf8 if isinstance(column, Text) else column for column in columns]
+        lengths = np.empty(count, np.int64)
+        for column, part in zip(columns, parts, strict=True):
+            lengths[part.places] = column.lengths(part.rows)
+        offsets = offsets_of(lengths)
+        values = np.empty((offsets[-1], *kind.shape), kind.dtype)
+        for column, (_, rows, places) in zip(columns, parts, strict=True):
+            copy_runs(column.values, column.offsets[rows], values, offsets[places], lengths[places])
+        merged[name] = typed(Ragged(values, offsets), kind)
+    return merged
+
+
+def typed(ragged: Ragged, kind: StoredType) -> Column:
+    """Return the column of this `kind` that a ragged one holds."""
+    if kind.kind == "ragged":
+        return ragged
+    return Text(ragged) if kind.kind == "text" else Bytes(ragged)
+
+
+def copy_runs(source: Array, starts: Rows, target: Array, places: Rows, lengths: Rows) -> None:
+    """Copy `lengths[i]` values from `source[starts[i]:]` to `target[places[i]:]`, for each `i`."""
+    if lengths.sum() < _SLICE_FROM * len(lengths):
+        target[spread(places, lengths)] = source.take(spread(starts, lengths), 0)
+        return
+    into: Any = target
+    out_of: Any = source
+    width = 1
+    if source.dtype == target.dtype and source.flags.c_contiguous:
+        # Python's own buffers are sliced in half the time that arrays take.
+        into, out_of = (array.reshape(-1).view(np.uint8).data for array in (target, source))
+        width = target[:1].nbytes
+    spans = np.stack([places, places + lengths, starts, starts + lengths]) * width
+    for place, end, start, stop in zip(*spans.tolist(), strict=True):
+        into[place:end] = out_of[start:stop]
+
+
+def by_value(numbers: Rows) -> dict[int, Rows]:
+    """Return the places of each distinct number, from the lowest number up.
+
+    >>> by_value(np.array([5, 2, 5]))
+    {2: array([1]), 5: array([0, 2])}
+    """
+    order = numbers.argsort(kind="stable")
+    ascending = numbers[order]
+    firsts = [0, *(np.flatnonzero(ascending[1:] != ascending[:-1]) + 1).tolist()]
+    spans = zip(ascending[firsts].tolist(), firsts, [*firsts[1:], None], strict=True)
+    return {number: order[start:stop] for number, start, stop in spans}
+
+
+def no_rows(types: Types) -> Columns:
+    return merge([], types)
+
+
+def types_of(columns: Columns) -> dict[str, StoredType]:
+    return {name: StoredType.of(column) for name, column in columns.items()}
+
+
+def describe(types: Types) -> str:
+    shown = [f"{name}: {kind}" for name, kind in list(types.items())[:8]]
+    return ", ".join(shown) + (f" and {len(types) - 8} more" if len(types) > 8 else "")
+
+
+def difference(one: Types, other: Types) -> tuple[str, str] | None:
+    """Say what each side has of the first column in which they differ.
+
+    >>> difference({"x": StoredType("text", "uint8", ())}, {})
+    ("the column 'x' as str", "no column 'x'")
+    """
+    name = next((name for name in {**one, **other} if one.get(name) != other.get(name)), None)
+    if name is None:
+        return None
+    first, second = (
+        f"the column {name!r} as {types[name]}" if name in types else f"no column {name!r}"
+        for types in (one, other)
+    )
+    return first, second

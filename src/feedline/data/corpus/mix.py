@@ -1,0 +1,228 @@
+"""Mix: several datasets in one endless stream, and reading its rows from them."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
+from fractions import Fraction
+from numbers import Real
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, IterableDataset
+
+from feedline.data.corpus.base import (
+    Columns,
+    Corpus,
+    Part,
+    Types,
+    by_value,
+    difference,
+    identity_of,
+    is_corpus,
+    merge,
+    types_of,
+)
+from feedline.data.order.interleave import SMALLEST_SHARE, whole_parts
+from feedline.data.order.permutation import Rows
+from feedline.data.rows import (
+    RowSeeds,
+    SeededDataset,
+    read_concatenated,
+    reads_like,
+    wants_seeds,
+)
+from feedline.data.sharing.identity import Identified
+from feedline.data.table import Table
+from feedline.data.table.columns import offsets_of
+from feedline.data.table.table import storage
+from feedline.errors import ArgumentError, DataError, suggest
+
+
+class Mix(Identified):
+    """Named datasets that take turns in proportion to their `weights`, for `Loader(repeat=True)`.
+
+    Any stretch of the stream holds each source's share to within two rows, and each source runs
+    through its own epochs without replacement. A resume may change the weights.
+
+    >>> import feedline as fl
+    >>> mix = Mix({"a": Table({"x": [1, 2]}), "b": Table({"x": [7, 8, 9]})}, {"a": 2, "b": 1})
+    >>> loader = fl.Loader(mix, 6, repeat=True)
+    >>> next(iter(loader))["x"].tolist(), loader.current.sources
+    ([1, 2, 7, 1, 2, 8], ['a', 'a', 'b', 'a', 'a', 'b'])
+    """
+
+    def __init__(self, sources: Mapping[str, Any], weights: Mapping[str, float]) -> None:
+        for name, given in {"sources": sources, "weights": weights}.items():
+            if not (isinstance(given, Mapping) and given and all(type(k) is str for k in given)):
+                raise ArgumentError(
+                    f"{name} must be a dict with an entry for each source's name, since a saved "
+                    f"state knows them by name. This {type(given).__name__} is not."
+                )
+        # In the order of their names, so that the order in which they are written changes nothing.
+        self._sources = {name: _as_source(name, sources[name]) for name in sorted(sources)}
+        self._parts = _parts(list(self._sources), weights)
+        self._weights = dict(weights)
+        types = {name: _types(source) for name, source in self._sources.items()}
+        common = _common_types({name: kinds for name, kinds in types.items() if kinds})
+        self._rows: Any
+        """The sources' rows, one source after another."""
+        if all(types.values()):
+            self._rows = _JoinedColumns(list(self._sources.values()), common)
+        elif any(map(wants_seeds, self._sources.values())):
+            self._rows = _JoinedSeededRows(self._sources)
+        else:
+            self._rows = _JoinedRows(self._sources)
+
+    @property
+    def sources(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._sources)
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return MappingProxyType(self._weights)
+
+    def __repr__(self) -> str:
+        return f"Mix({', '.join(f'{name!r}: {w}' for name, w in self._weights.items())})"
+
+    def _identity(self) -> object:
+        return self._sources, self._parts
+
+
+class _JoinedColumns(Corpus):
+    """Tables, Shards and Packs, end to end."""
+
+    def __init__(self, sources: Sequence[Table | Corpus], types: Types) -> None:
+        self._sources, self._types = sources, types
+        self._starts = offsets_of(list(map(len, sources)))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _identity(self) -> str:
+        return str(list(map(identity_of, self._sources)))
+
+    def _take(self, rows: Rows) -> Columns:
+        parts = []
+        for number, places in by_value(self._starts.searchsorted(rows, "right") - 1).items():
+            source, own = self._sources[number], rows[places] - self._starts[number]
+            if isinstance(source, Corpus):
+                parts.append(Part(source._take(own), np.arange(len(own)), places))
+            else:
+                columns, selection = storage(source)
+                parts.append(Part(columns, own if selection is None else selection[own], places))
+        return merge(parts, self._types)
+
+
+class _JoinedRows:
+    """Any datasets, end to end. The forms of their samples are compared as those are read."""
+
+    def __init__(self, sources: Mapping[str, Any]) -> None:
+        self._names = list(sources)
+        self._joined: ConcatDataset[Any] = ConcatDataset(list(sources.values()))
+        self._forms: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._joined)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        return self.read_seeded(rows, None)
+
+    def read_seeded(self, rows: Sequence[int], seeds: RowSeeds | None) -> list[Any]:
+        samples = read_concatenated(self._joined, rows, seeds)
+        if len(self._forms) < len(self._names):
+            for row, sample in zip(rows, samples, strict=True):
+                if (source := bisect_right(self._joined.cumulative_sizes, row)) not in self._forms:
+                    self._note(source, _form(sample))
+        return samples
+
+    def _note(self, source: int, form: str) -> None:
+        for other, known in self._forms.items():
+            if known != form:
+                raise _unlike(self._names[other], known, self._names[source], form)
+        self._forms[source] = form
+
+
+class _JoinedSeededRows(_JoinedRows, SeededDataset):
+    """The same, where a source is cached by its rows' seeds."""
+
+
+def _form(sample: Any) -> str:
+    if isinstance(sample, Mapping):
+        return f"the columns {sorted(sample, key=repr)}"
+    return f"tuples of {len(sample)}" if isinstance(sample, tuple) else "single values"
+
+
+def _as_source(name: str, source: Any) -> Any:
+    if isinstance(source, Mapping) and all(isinstance(key, str) for key in source):
+        source = Table(source, copy=False)
+    has_rows = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    is_frame = hasattr(source, "__arrow_c_stream__")
+    if not has_rows or is_frame or isinstance(source, IterableDataset | str | bytes):
+        raise ArgumentError(
+            f"The source {name!r} is a {type(source).__name__}. A Mix takes Tables, Shards, Packs "
+            "and other datasets that have __len__ and give a row from __getitem__."
+        )
+    if not len(source):
+        raise DataError(f"The source {name!r} has no rows. Leave it out.")
+    return source
+
+
+def _parts(names: list[str], weights: Mapping[str, Any]) -> list[int]:
+    for name, weight in weights.items():
+        if name not in names:
+            raise ArgumentError(
+                f"weights names {name!r}, which is no source. {suggest(name, names)}"
+            )
+        if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+            raise ArgumentError(
+                f"The weight of {name!r} must be a finite number of 0 or more, not {weight!r:.80}."
+            )
+    if lacking := [name for name in names if name not in weights]:
+        raise ArgumentError(f"The source {lacking[0]!r} has no weight. Give it one, if only 0.")
+    # As they are written, 0.7 and 0.3 are in the ratio of 7 to 3.
+    exact = [Fraction(repr(float(weights[name]))) for name in names]
+    if not (total := sum(exact)):
+        raise ArgumentError("All the weights are 0. Give at least one source a weight above that.")
+    for name, weight in zip(names, exact, strict=True):
+        if 0 < weight < SMALLEST_SHARE * total:
+            raise ArgumentError(
+                f"The weight of {name!r} is less than {SMALLEST_SHARE} of the sum of all. "
+                "Raise it, or make it 0."
+            )
+    return whole_parts(exact)
+
+
+def _types(source: Any) -> Types | None:
+    if is_corpus(source):
+        types: Types = source._types
+        return types
+    return types_of(storage(source).columns) if reads_like(source, Table) else None
+
+
+def _common_types(types: Mapping[str, Types]) -> Types:
+    """Return the sources' columns. Integers of several widths take one that holds them all."""
+    first = next(iter(types), "")
+    common = dict(types.get(first, {}))
+    for name, given in types.items():
+        own = dict(given)
+        for column in own.keys() & common.keys():
+            dtypes = [np.dtype(kinds[column].dtype) for kinds in (common, own)]
+            widest = np.result_type(*dtypes)
+            alike = replace(own[column], dtype=common[column].dtype) == common[column]
+            if alike and all(dtype.kind in "iu" for dtype in (*dtypes, widest)):
+                common[column] = own[column] = replace(own[column], dtype=widest.name)
+        if found := difference(common, own):
+            raise _unlike(first, found[0], name, found[1])
+    return common
+
+
+def _unlike(name: str, form: str, other: str, other_form: str) -> DataError:
+    return DataError(
+        f"The sources' columns differ: {name!r} has {form}, but {other!r} has {other_form}. "
+        "Give all sources of a Mix the same columns."
+    )

@@ -1,0 +1,108 @@
+"""Saved Tables as shards. Each is cut into row groups, which are read as ranges of its streams."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from feedline.data.corpus.base import Columns, typed
+from feedline.data.corpus.shards.files import Shard
+from feedline.data.corpus.shards.footer import Footer, Read, RowGroup, choose, damaged
+from feedline.data.table.columns import Array, Column, Dense, Ragged
+from feedline.data.table.content import StoredType, little_endian
+from feedline.data.table.format import HEADER, VERSION
+from feedline.errors import DataError
+
+_GROUP_BYTES = 1 << 24
+"""The order of the rows depends on this, so it can never change."""
+
+_OFFSET = StoredType("dense", "int64", ())
+
+
+def read_footer(shard: Shard, header: bytes, read: Read, wanted: Sequence[str] | None) -> Footer:
+    """Read the index that the `header` points to, and the offsets at which row groups begin."""
+    _, version, start, size, checksum = HEADER.unpack(header)
+    if version > VERSION:
+        raise DataError(
+            f"The shard {shard} has format version {version}, and this feedline reads up to "
+            f"version {VERSION}. Upgrade feedline."
+        )
+    if shard.size != start + size:
+        raise damaged(shard, f"it has {shard.size:,} bytes instead of {start + size:,}")
+    [content] = read([(start, start + size)])
+    if xxh3_64_intdigest(content) != checksum:
+        raise damaged(shard, "its index has changed")
+    bounds, streams = _parse(content, shard.size)
+    if not bounds[-1]:
+        return Footer(content, {}, [])
+    types = {name: streams[name][0] for name in choose(shard, streams, wanted)}
+    rows, items = np.diff(bounds), {}
+    sizes = np.zeros_like(rows)
+    for name, kind in types.items():
+        if kind.kind == "dense":
+            sizes += rows * _width(kind)
+            continue
+        spans = [_span(streams[name][1][1], _OFFSET, row, row + 1) for row in bounds[1:]]
+        counts = np.diff(_values(b"".join(read(spans)), _OFFSET, len(spans)), prepend=0)
+        sizes += counts * _width(kind) + (rows + 1) * _width(_OFFSET)
+        if kind.kind == "ragged":
+            items[name] = counts.tolist()
+    groups = [
+        RowGroup(number, int(rows[number]), size, {name: items[name][number] for name in items})
+        for number, size in enumerate(sizes.tolist())
+    ]
+    return Footer(content, types, groups)
+
+
+def read_group(shard: Shard, footer: bytes, number: int, names: list[str], read: Read) -> Columns:
+    """Fetch the named columns of one row group."""
+    bounds, streams = _parse(footer, shard.size)
+    first, stop = bounds[number : number + 2]
+
+    def values(start: int, kind: StoredType, low: int, high: int) -> Array:
+        return _values(read([_span(start, kind, low, high)])[0], kind, high - low)
+
+    columns: dict[str, Column] = {}
+    for name in names:
+        kind, starts = streams[name]
+        if kind.kind == "dense":
+            columns[name] = Dense(values(starts[0], kind, first, stop))
+            continue
+        offsets = values(starts[1], _OFFSET, first, stop + 1)
+        if offsets[0] < 0 or (np.diff(offsets) < 0).any():
+            raise damaged(shard, f"the offsets of the column {name!r} are out of order")
+        flat = values(starts[0], kind, int(offsets[0]), int(offsets[-1]))
+        columns[name] = typed(Ragged(flat, offsets - offsets[0]), kind)
+    return columns
+
+
+def _parse(content: bytes, size: int) -> tuple[list[int], dict[str, tuple[StoredType, Any]]]:
+    """Return the rows at which groups begin, and each column's type and where it is stored."""
+    index = json.loads(content)
+    rows, streams = index["rows"], {}
+    for entry in index["columns"]:
+        kind = StoredType(entry["kind"], entry["dtype"], tuple(entry["shape"]))
+        streams[entry["name"]] = kind, entry["starts"]
+    for block in index.get("blocks", ()):
+        kind = StoredType("dense", block["dtype"], ())
+        for number, name in enumerate(block["names"]):
+            streams[name] = kind, [block["start"] + number * rows * _width(kind)]
+    count = max(min(-(-size // _GROUP_BYTES), rows), 1)
+    bounds = [number * rows // count for number in range(count + 1)]
+    return bounds, {name: streams[name] for name in index.get("order", streams)}
+
+
+def _width(kind: StoredType) -> int:
+    return np.dtype(kind.dtype).itemsize * math.prod(kind.shape)
+
+
+def _span(start: int, kind: StoredType, low: int, high: int) -> tuple[int, int]:
+    return start + low * _width(kind), start + high * _width(kind)
+
+
+def _values(content: bytes, kind: StoredType, count: int) -> Array:
+    values = np.frombuffer(content, little_endian(kind.dtype))
+    return values.astype(kind.dtype, copy=False).reshape(count, *kind.shape)

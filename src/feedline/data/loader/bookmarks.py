@@ -1,0 +1,102 @@
+"""An iterable dataset's own state, with which a resume reads nothing twice."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.common.usercode import signature_of
+from feedline.data.order.steps import Step
+from feedline.errors import StateMismatch
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """One reader's place: the rows behind it, and the states of its dataset and its iterator."""
+
+    rows: int
+    ended: bool
+    dataset: Any
+    iterator: Any
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """Each reader's cursor, or None if it has delivered nothing, and the reader that comes next."""
+
+    cursors: tuple[Cursor | None, ...]
+    turn: int = 0
+
+
+@dataclass(slots=True)
+class StreamStep(Step):
+    """A step of an iterable dataset. Its `bookmark` belongs to the position after it."""
+
+    bookmark: Bookmark | None = None
+
+
+class Stream:
+    """One epoch's iterator over a dataset, which begins at a `cursor` if it is given one."""
+
+    def __init__(self, dataset: Any, epoch: int, cursor: Cursor | None, *, midway: bool) -> None:
+        self._dataset = dataset if _is_stateful(dataset) and not _loses_rows(dataset) else None
+        # Within an epoch, the state must outlast `set_epoch`. Between two, the epoch must win.
+        if cursor is not None and not midway:
+            _load(dataset, cursor.dataset)
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        if cursor is not None and midway:
+            _load(dataset, cursor.dataset)
+        self.samples: Iterator[Any] = iter(dataset)
+        self._iterator: Any = self.samples if _is_stateful(self.samples) else None
+        if cursor is not None and midway:
+            _load(self.samples, cursor.iterator)
+
+    def bookmark(self, rows: int, *, ended: bool) -> Bookmark | None:
+        if self._dataset is None and self._iterator is None:
+            return None
+        try:
+            return Bookmark((Cursor(rows, ended, _saved(self._dataset), _saved(self._iterator)),))
+        except NotImplementedError:
+            return None
+
+
+def _is_stateful(value: Any) -> bool:
+    """Tell whether it has torch's pair of methods. Some libraries' own take further arguments."""
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        return False
+    try:
+        signature_of(value.state_dict).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _saved(value: Any) -> Any:
+    # The loader reads ahead, and a state may be the very object that the dataset goes on changing.
+    return None if value is None else copy.deepcopy(value.state_dict())
+
+
+def _load(value: Any, state: Any) -> None:
+    if state is None:
+        return
+    if not hasattr(value, "load_state_dict"):
+        raise StateMismatch(
+            f"The saved state holds that of the dataset or its iterator, but a "
+            f"{type(value).__name__} has no load_state_dict. Build the dataset as it was."
+        )
+    value.load_state_dict(copy.deepcopy(state))
+
+
+def _loses_rows(dataset: Any) -> bool:
+    """Tell whether it is a Hugging Face stream with a shuffle buffer, which its state omits."""
+    streams = sys.modules.get("datasets.iterable_dataset")
+    if streams is None or not isinstance(dataset, streams.IterableDataset):
+        return False
+    stages = [dataset._ex_iterable]
+    for stage in stages:
+        stages.extend(getattr(stage, "ex_iterables", ()))
+        if hasattr(stage, "ex_iterable"):
+            stages.append(stage.ex_iterable)
+    return any(isinstance(stage, streams.BufferShuffledExamplesIterable) for stage in stages)

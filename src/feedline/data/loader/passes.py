@@ -1,0 +1,161 @@
+"""One pass over the data, and what `gather` and `peek` need to know of it."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Self, cast
+
+import numpy as np
+
+from feedline.data.loader.devices import BatchStream
+from feedline.data.loader.failures import FailedBatch
+from feedline.data.loader.nested import map_leaves
+from feedline.data.loader.options import Options
+from feedline.data.loader.ordering import RankLayout
+from feedline.data.order.permutation import Rows
+from feedline.data.order.steps import Position, Step
+from feedline.errors import ArgumentError
+
+
+class LoaderIterator(chain[Any]):
+    """The iterator of one pass, which is a chain of runs of batches.
+
+    A generator ends at its first error. A chain goes on with its next run, as torch's iterator
+    does with its next batch, and adds no Python call to a batch.
+    """
+
+    _runs: Generator[Iterator[Any], None, None]
+    _length: Callable[[], int]
+
+    @classmethod
+    def over(cls, runs: Generator[Iterator[Any], None, None], length: Callable[[], int]) -> Self:
+        iterator = cast(Self, cls.from_iterable(runs))
+        iterator._runs, iterator._length = runs, length
+        return iterator
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._runs.close()
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits.
+
+    `weight` stands in for that of the step `delivered`, if the loader has a `count`. `failed` is
+    the batch whose error is raised next.
+    """
+
+    layout: RankLayout
+    start: Position
+    delivered: Step | None = None
+    weight: float | None = None
+    failed: FailedBatch | None = None
+    ended: bool = False
+    trail: list[Rows | range] | None = field(default=None, repr=False)
+
+    @property
+    def left_after_one(self) -> bool:
+        last = self.delivered
+        return last is not None and last.step == self.start.step and not self.is_whole
+
+    @property
+    def is_whole(self) -> bool:
+        last = self.delivered
+        return self.ended or (last is not None and last.last and last.sync)
+
+    def tracing(self, feed: BatchStream, *, consecutive: bool, limit: int | None) -> BatchStream:
+        """Note each step's rows, but no more than `limit`: a sampler may be endless."""
+        self.trail, seen = [], 0
+        for step, batch in feed:
+            rows = step.real_rows
+            if consecutive:
+                self.trail.append(range(step.rows[0], step.rows[0] + len(rows)))
+            elif limit is None or seen <= limit:
+                self.trail.append(rows)
+            else:
+                self.trail = None
+                yield step, batch
+                yield from feed
+                return
+            seen += len(rows)
+            yield step, batch
+
+
+def visited(last: Pass | None, options: Options, *, pure: bool, is_map: bool) -> Sequence[Rows]:
+    """Return the rows of each step on this rank, or raise why they cannot be gathered."""
+    if last is None or options.repeat:
+        raise ArgumentError(
+            "gather needs a whole pass, and none has ended. Run a loop over a loader "
+            "without repeat=True first."
+        )
+    if options.drop_last and not is_map:
+        raise ArgumentError("gather needs every row. Evaluate without drop_last=True.")
+    if last.start.offset:
+        raise ArgumentError(
+            f"gather needs a whole pass, but this one began at step {last.start.step}, in the "
+            f"middle of epoch {last.start.epoch}. Evaluate from the start of an epoch."
+        )
+    if not last.is_whole:
+        count = last.delivered.step - last.start.step + 1 if last.delivered else 0
+        raise ArgumentError(
+            f"gather needs a whole pass, but this one is partial: it stopped after {count} "
+            "steps. Run the loop to its end."
+        )
+    if pure:
+        return [step.real_rows for step in last.layout.steps(last.start)]
+    if last.trail is None:
+        raise ArgumentError(
+            "gather needs each row once, but the sampler repeated rows: it gave more than "
+            "the dataset has. Evaluate with a loader that has no such sampler."
+        )
+    return [np.array(rows, np.int64) if isinstance(rows, range) else rows for rows in last.trail]
+
+
+class Lookahead(BatchStream):
+    """A feed whose next batch can be seen without being taken, for data that is read only once."""
+
+    def __init__(
+        self, feed: BatchStream, layout: RankLayout, start: Position, endless: bool
+    ) -> None:
+        self.layout = layout
+        self._feed, self._endless = feed, endless
+        self._position: Position | None = start
+        self._held: tuple[Step, Any] | None = None
+
+    def __next__(self) -> tuple[Step, Any]:
+        if (item := self._fetch()) is None:
+            raise StopIteration
+        step, self._held = item[0], None
+        goes_on = step.sync and (self._endless or not step.last)
+        self._position = step.after() if goes_on else None
+        return item
+
+    def stands_at(self, position: Position) -> bool:
+        return self._position is not None and self._position[:2] == position[:2]
+
+    def show(self) -> tuple[Step, Any] | None:
+        """Return the next step with a copy of its batch, or None at the end."""
+        item = self._fetch()
+        if item is None or isinstance(item[1], FailedBatch):
+            return item
+        return (item[0], map_leaves(item[1], _copied))
+
+    def _fetch(self) -> tuple[Step, Any] | None:
+        if self._held is None:
+            # A feed that has ended or failed stands nowhere.
+            position, self._position = self._position, None
+            self._held = next(self._feed, None)
+            self._position = position if self._held else None
+        return self._held
+
+
+def _copied(leaf: Any) -> Any:
+    # A tensor that has a gradient function refuses to be deep-copied.
+    return leaf.clone() if hasattr(leaf, "grad_fn") else copy.deepcopy(leaf)

@@ -1,0 +1,261 @@
+"""The order that a user's `sampler` or `batch_sampler` describes."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, count, islice
+from operator import index
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from feedline import samplers
+from feedline.common.generators import may_seed, seeded_generators
+from feedline.data.loader.datasets import length_of
+from feedline.data.order import derive_seed
+from feedline.data.order.inputs import digest
+from feedline.data.order.permutation import Rows
+from feedline.errors import DataError
+
+# The generators are seeded anew for each pull, so these two are part of the order for ever.
+_ROWS_PER_PULL = 1024
+_BATCHES_PER_PULL = 16
+
+_KNOWN = ("torch.", "numpy", "builtins", "feedline.")
+_CHANGEABLE = (list, dict, np.ndarray)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
+_DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_SEEDED = (
+    DistributedSampler,
+    samplers.ReproducibleShuffleSampler,
+    samplers.ReproducibleShuffleBatchSampler,
+)
+
+
+class SamplerOrder:
+    """A sampler's order, in which an epoch has the same indices on every rank and after a resume.
+
+    With a `limit`, the indices must be rows below it. Without, they may be keys of any kind.
+    If all ranks have samplers that are `alike`, the `name` also tells their seeds and lists apart.
+    """
+
+    def __init__(
+        self, sampler: Any, *, batched: bool, seed: int, limit: int | None, alike: bool
+    ) -> None:
+        self._sampler, self._seed, self._limit = sampler, seed, limit
+        self._batched = batched
+        self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
+        self.chain = list(_chain(sampler))
+        self._passes, self._peeking = 0, False
+        kind = "batch_sampler" if batched else "sampler"
+        names = (_name(link) + (_detail(link) if alike else "") for link in self.chain)
+        self.name = f"{kind}({', '.join(names)})"
+        self.is_sharded = any(isinstance(link, _SHARDING) for link in self.chain)
+        self.is_one_shot = any(isinstance(link, Iterator) for link in self.chain)
+        self.shuffles = own_generator(sampler) is not None or any(
+            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in self.chain
+        )
+        self.is_custom = not all(type(link).__module__.startswith(_KNOWN) for link in self.chain)
+        sizes = (getattr(link, "batch_size", None) for link in self.chain if batched)
+        self.batch_size: int | None = next((size for size in sizes if type(size) is int), None)
+        # A sampler that is not told the epoch may count its passes, or keep a generator going.
+        self._stateful = not all(
+            hasattr(link, "set_epoch")
+            or type(link).__module__.startswith(("torch", "numpy", "builtins"))
+            for link in self.chain
+        )
+        self._unused = _snapshot(sampler) if self._stateful else None
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Within the block, a sampler that remembers its passes does not learn of them."""
+        self._peeking = True
+        try:
+            yield
+        finally:
+            self._peeking = False
+
+    @property
+    def extent(self) -> int | None:
+        return length_of(self._sampler)
+
+    def extent_in(self, epoch: int) -> int | None:
+        """Return the length that the sampler will have once it is told the `epoch`."""
+        if not (self.is_custom and any(hasattr(link, "set_epoch") for link in self.chain)):
+            return self.extent
+        # A copy is told, since being told twice may change a sampler's order.
+        sampler = _snapshot(self._sampler)
+        with seeded_generators(derive_seed("sampler", self._seed, epoch, 0)):
+            _set_epoch(sampler, epoch)
+            return length_of(sampler)
+
+    def chunks(self, epoch: int, offset: int) -> Iterator[Rows]:
+        for pulled in self._replayed(epoch):
+            if offset < len(pulled):
+                yield self._rows(pulled[offset:])
+            offset = max(0, offset - len(pulled))
+
+    def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
+        place = 0
+        for number, batch in enumerate(chain.from_iterable(self._replayed(epoch))):
+            if not batch:
+                raise DataError(f"Batch {number} of the batch_sampler has no rows. Leave it out.")
+            if number >= offset:
+                yield place, self._rows(batch)
+            place += len(batch)
+
+    def _replayed(self, epoch: int) -> Iterator[list[Any]]:
+        sampler, passes = self._sampler, self._passes
+        if not self._stateful:
+            passes = epoch
+        elif self._peeking or epoch < passes:
+            sampler, passes = _snapshot(self._unused), 0
+        else:
+            self._passes = epoch + 1
+        # A sampler may be endless whatever its length says, so it is not run until it stops.
+        most = (self.extent or 0) // self._per_pull + 1
+        for missed in range(passes, epoch):
+            for _ in islice(self._pulls(sampler, missed), most):
+                pass
+        return self._pulls(sampler, epoch)
+
+    def _pulls(self, sampler: Any, epoch: int) -> Iterator[list[Any]]:
+        links = list(_chain(sampler))
+        generator = torch.Generator().manual_seed(derive_seed("sampler", self._seed, epoch))
+        items = None
+        for number in count():
+            seed = derive_seed("sampler", self._seed, epoch, number)
+            with seeded_generators(seed), _drawing_from(generator, links, seed):
+                if items is None:
+                    _set_epoch(sampler, epoch)
+                    items = iter(sampler)
+                    items = map(_listed, items) if self._batched else items
+                pulled = list(islice(items, self._per_pull))
+            yield pulled
+            if len(pulled) < self._per_pull:
+                return
+
+    def _rows(self, indices: list[Any]) -> Rows:
+        try:
+            rows = np.fromiter(map(index, indices), np.int64, len(indices))
+        except (TypeError, OverflowError):
+            if self._limit is None:
+                return np.fromiter(indices, object, len(indices))
+            raise DataError(
+                f"The sampler yields {indices[:3]!r:.80}, but this dataset takes row numbers. "
+                "If each is a batch, pass it as batch_sampler."
+            ) from None
+        if (limit := self._limit) is None:
+            return rows
+        if len(outside := rows[(rows < -limit) | (rows >= limit)]):
+            raise DataError(f"The sampler yields row {outside[0]}, but the data has {limit} rows.")
+        return rows % limit
+
+
+def own_generator(sampler: Any) -> torch.Generator | None:
+    found = (getattr(link, "generator", None) for link in _chain(sampler))
+    return next((own for own in found if isinstance(own, torch.Generator)), None)
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    for link in _chain(sampler):
+        if hasattr(link, "set_epoch"):
+            link.set_epoch(epoch)
+
+
+def _listed(batch: Any) -> list[Any]:
+    """Copy a batch, since a batch sampler may fill one list again and again."""
+    try:
+        return list(batch)
+    except TypeError:
+        raise DataError(
+            f"The batch_sampler yields {batch!r:.80}, not a list of rows. Pass it as sampler=."
+        ) from None
+
+
+def _name(link: Any) -> str:
+    if not isinstance(link, _SHARDING):
+        return type(link).__name__
+    world_size = link.num_replicas if isinstance(link, DistributedSampler) else link.num_workers
+    return f"{type(link).__name__} for a world size of {world_size}"
+
+
+def _detail(link: Any) -> str:
+    """Describe what besides its class is known to decide a sampler's order."""
+    if isinstance(link, _SEEDED):
+        return f" with the seed {link.seed}" if getattr(link, "shuffle", True) else ""
+    if isinstance(link, range):
+        return f" from {link.start} to {link.stop} by {link.step}"
+    if isinstance(link, list | tuple | np.ndarray | torch.Tensor):
+        with suppress(TypeError, ValueError, OverflowError):  # Keys that are no row numbers.
+            # Each batch's length goes before the rows, since the cuts are part of the order.
+            parts = [list(map(len, link)), *link] if len(link) and np.ndim(link[0]) else [link]
+            return f" {digest(np.concatenate([np.asarray(part, np.int64) for part in parts]))}"
+    return ""
+
+
+def _chain(sampler: Any) -> Iterator[Any]:
+    """Yield the sampler and those that it wraps."""
+    seen = set()
+    while sampler is not None and id(sampler) not in seen:
+        seen.add(id(sampler))
+        yield sampler
+        inner = getattr(sampler, "batch_sampler", None)
+        sampler = getattr(sampler, "sampler", None) if inner is None else inner
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator, links: list[Any], seed: int) -> Iterator[None]:
+    """Stand in for the generators of torch's samplers, which no saved position could restore."""
+    swapped: list[tuple[Any, Any, torch.Generator]] = []
+    for link in links:
+        if isinstance(own := getattr(link, "generator", None), torch.Generator):
+            swapped.append((link, own, generator))
+        elif not may_seed() and isinstance(link, _DRAWING):
+            swapped.append((link, own, _as_if_seeded(link, seed)))
+    try:
+        for link, _, stand_in in swapped:
+            link.generator = stand_in
+        yield
+    finally:
+        for link, own, _ in swapped:
+            link.generator = own
+
+
+def _as_if_seeded(sampler: Any, seed: int) -> torch.Generator:
+    """Return a generator that gives the order which seeding torch's global one would."""
+    generator = torch.Generator().manual_seed(seed)
+    if isinstance(sampler, RandomSampler):  # It draws only a seed from the global generator.
+        generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=generator)))
+    return generator
+
+
+def _snapshot(sampler: Any) -> Any:
+    """Copy a chain of samplers, and what a pass may change in it. Its data stays shared."""
+    copies = {id(link): _shallow(link) for link in _chain(sampler)}
+    for link in _chain(sampler):
+        attributes = {} if copies[id(link)] is link else getattr(copies[id(link)], "__dict__", {})
+        for name, value in attributes.items():
+            if id(value) in copies:
+                attributes[name] = copies[id(value)]
+            elif isinstance(value, _GENERATORS):
+                attributes[name] = copy.deepcopy(value)
+            elif type(value) in _CHANGEABLE and getattr(value, "ndim", 1) == 1:
+                attributes[name] = copy.copy(value)
+    return copies[id(sampler)]
+
+
+def _shallow(link: Any) -> Any:
+    try:
+        return copy.copy(link)
+    except TypeError:  # A generator, for one.
+        return link

@@ -1,0 +1,201 @@
+"""Loading in worker processes, on torch's own DataLoader."""
+
+import io
+import multiprocessing
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import partial
+from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
+from numbers import Real
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info, graph_settings
+
+from feedline.common.generators import DrawWatch, allow_seeding, note_draw
+from feedline.data.loader.devices import BatchStream
+from feedline.data.loader.failures import FailedBatch
+from feedline.data.order.inputs import whole
+from feedline.data.order.steps import Step
+from feedline.errors import ArgumentError, suggest
+
+NEED_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+
+# A tuple pickles several times faster than a dataclass.
+_fields_of = attrgetter(*(field.name for field in fields(Step)))
+_INLINE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The arguments that go to torch's DataLoader, with their meaning there."""
+
+    num_workers: int = 0
+    worker_init_fn: Callable[[int], None] | None = None
+    timeout: float = 0
+    multiprocessing_context: Any = None
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+    pin_memory_device: str = ""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.timeout, Real) and self.timeout >= 0):
+            raise ArgumentError(f"timeout must be 0 or more seconds, not {self.timeout!r}.")
+        if (init := self.worker_init_fn) is not None and not callable(init):
+            raise ArgumentError(f"worker_init_fn must be a function, not {init!r:.80}.")
+        context, methods = self.multiprocessing_context, multiprocessing.get_all_start_methods()
+        if not (context is None or isinstance(context, BaseContext) or context in methods):
+            raise ArgumentError(
+                f"multiprocessing_context={context!r:.80} is neither a context nor a start "
+                f"method. {suggest(context, methods)}"
+            )
+        if self.prefetch_factor is not None:
+            whole("prefetch_factor", self.prefetch_factor, 1)
+        if whole("num_workers", self.num_workers, 0):
+            return
+        for name in NEED_WORKERS:
+            if value := getattr(self, name):
+                raise ArgumentError(
+                    f"{name}={value!r} needs workers, but num_workers=0. Set one or drop the other."
+                )
+
+    def loader(
+        self, wrapper: Dataset[Any], dataset: Any, seed: int, pin: bool, sampler: Any = None
+    ) -> DataLoader[Any]:
+        """Make a DataLoader that passes on `wrapper`'s items, and shows `dataset` to user code."""
+        options = {field.name: getattr(self, field.name) for field in fields(self)}
+        options["worker_init_fn"] = partial(_start_worker, dataset, self.worker_init_fn)
+        # Without a generator of its own, each pass would draw from the caller's.
+        generator = torch.Generator().manual_seed(seed)
+        return DataLoader(
+            wrapper,
+            None,
+            sampler=sampler,
+            collate_fn=_same,
+            pin_memory=pin,
+            generator=generator,
+            **options,
+        )
+
+
+class WorkerProcesses:
+    """A DataLoader for each running pass. A later pass takes over persistent workers that rest."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        wrapper: Dataset[Any],
+        dataset: Any,
+        seed: int,
+        pin: bool,
+        sampler: Any = None,
+    ) -> None:
+        self._new = partial(workers.loader, wrapper, dataset, seed, pin, sampler)
+        self._resting: DataLoader[Any] | None = None
+
+    def one_pass(self, *, fresh: bool = False) -> Iterator[Any]:
+        """Yield a pass, then end its workers, which an error's traceback would keep running."""
+        loader = self._new() if self._resting is None or fresh else self._resting
+        self._resting = None
+        batches: Any = iter(loader)
+        try:
+            yield from batches
+        finally:
+            self._resting = loader
+            if not loader.persistent_workers:
+                batches._shutdown_workers()  # torch has no public way.
+
+
+class StepPool:
+    """Workers that each load whole steps. They last for a pass, unless they are persistent."""
+
+    def __init__(
+        self, workers: Workers, load: Callable[[Step], Any], dataset: Any, seed: int, pin: bool
+    ) -> None:
+        self._sampler = _StepSampler()
+        self._pool = WorkerProcesses(workers, _StepDataset(load), dataset, seed, pin, self._sampler)
+
+    def feed(self, steps: Iterator[Step]) -> BatchStream:
+        sent: deque[Step] = deque()
+
+        def send() -> Iterator[tuple[Any, ...]]:
+            for step in steps:
+                sent.append(step)
+                yield _fields_of(step)
+
+        self._sampler.steps = send()
+        for batch, drew in self._pool.one_pass():
+            if drew:
+                note_draw()
+            yield sent.popleft(), batch
+
+
+class _StepSampler:
+    """The sampler of a DataLoader that outlives a pass."""
+
+    steps: Iterator[tuple[Any, ...]]
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return self.steps
+
+
+class _StepDataset(Dataset[Any]):
+    def __init__(self, load: Callable[[Step], Any]) -> None:
+        self._load = load
+
+    def __getitem__(self, values: tuple[Any, ...]) -> Any:
+        step = Step(*values)
+        try:
+            if step.place:
+                return PickledBatch((self._load(step), False))
+            with DrawWatch() as watch:
+                batch = self._load(step)
+            return PickledBatch((batch, watch.drew))
+        except Exception as error:
+            info: Any = get_worker_info()
+            return FailedBatch.in_worker(info.id, error), False
+
+
+def _same(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(dataset: Any, init: Callable[[int], None] | None, worker: int) -> None:
+    # User code reaches its dataset through `get_worker_info().dataset`, to open files or to shard.
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", dataset)
+    allow_seeding()
+    if isinstance(dataset, IterDataPipe):
+        graph_settings.apply_sharding(dataset, info.num_workers, worker)
+    if init is not None:
+        init(worker)
+
+
+class PickledBatch:
+    """A batch that is pickled at once, where torch reports a failure, and unpickles as itself.
+
+    Small tensors travel as bytes, which is several times cheaper than torch's shared memory.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(batch)
+        self._bytes = buffer.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+class _Pickler(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not vars(value)
+        if not is_plain or value.is_nested or value.nbytes > _INLINE_BYTES:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.numpy(),)
+        except (TypeError, RuntimeError):  # NumPy lacks the dtype, or it has a gradient.
+            return NotImplemented

@@ -1,5 +1,0 @@
-"""Encoders are fitted on training rows, applied to any rows, and saved as data."""
-
-from feedline.encoding.encoders.fitted import Encoders
-
-__all__ = ["Encoders"]

@@ -1,0 +1,115 @@
+"""What the driver and its workers say to each other, and the transport that carries it."""
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from feedline.sweeps.engines.job import Job
+from feedline.sweeps.engines.parcel import Parcel
+from feedline.sweeps.events import Event
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A new worker's first command. `open_parcel` is what `Backend.pack` returned."""
+
+    open_parcel: Callable[[], Parcel]
+    rendezvous: tuple[str, int] | None
+
+
+@dataclass(frozen=True)
+class Task:
+    """Rank 0 is to call a method of its runner, and to send the `Result`."""
+
+    method: str
+    arguments: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class PruneDecision:
+    """These trials are to end now."""
+
+    pruned: Collection[int]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The job is to take a checkpoint and end. This command overtakes the others."""
+
+
+Command = Setup | Job | Task | PruneDecision | Stop
+
+
+@dataclass(frozen=True)
+class Started:
+    """Rank 0 runs. Any other ranks will find it at `rendezvous`."""
+
+    rendezvous: tuple[str, int] | None
+
+
+@dataclass(frozen=True)
+class Idle:
+    """A worker has carried out a `Setup`, a `Job` or a `Task`."""
+
+
+@dataclass(frozen=True)
+class Events:
+    events: Sequence[Event]
+    awaits_decision: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """A call returned `value`, or raised it if it is a FeedlineError."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Died:
+    """A worker is gone, or can do no more work."""
+
+    reason: str
+
+
+Message = Started | Idle | Events | Result | Died
+Deliver = Callable[[Any, Message], None]
+"""It is given each message, with the worker group that sent it."""
+
+
+class Channel(Protocol):
+    """A worker's end of the transport."""
+
+    stopping: threading.Event
+    """It is set when a `Stop` arrives."""
+
+    def send(self, message: Message) -> None: ...
+
+    def receive(self) -> Command:
+        """Wait for the next command other than `Stop`."""
+
+
+class Backend(Protocol):
+    """Where workers run. It carries commands and messages in order, and decides nothing.
+
+    A worker group is the one or several ranks that run a job together.
+    """
+
+    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
+        """A function that gives the parcel in any worker, for as long as the backend is open."""
+
+    def start(self, slot: int) -> Hashable:
+        """Start the group for one of the plan's jobs, without waiting for it."""
+
+    def send(self, group: Any, command: Command) -> None:
+        """Send to all of the group's ranks. If one is dead, `poll` will say so."""
+
+    def poll(self, deliver: Deliver) -> None:
+        """Deliver the messages that have come, after waiting a tenth of a second at most."""
+
+    def stop(self, group: Any) -> None:
+        """End the group's workers at once, and free their resources."""
+
+    def close(self) -> None:
+        """Stop all groups."""

@@ -1,0 +1,91 @@
+"""What an engine runs: jobs, and the `Runner` that trains them in a worker."""
+
+import json
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from feedline.errors import RunError
+from feedline.sweeps.events import Event, EventStream, Failed, Metrics, Reported
+
+if TYPE_CHECKING:
+    from feedline.common.usercode import Code
+    from feedline.data.loader.distributed import DistributedContext
+    from feedline.sweeps.settings.sections import SweepSettings
+
+
+class Work(Protocol):
+    """What an engine needs to know of a workload in order to start its workers."""
+
+    runner: str
+    """Its `Runner` as `module:Class`, which only the workers import."""
+    slow_imports: Sequence[str]
+    """Modules that the driver needs, which an engine may import while it waits."""
+
+    @property
+    def settings(self) -> "SweepSettings": ...
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Trials for one worker group to train."""
+
+    payload: Any
+    checkpoints: Mapping[int, bytes] = field(default_factory=dict)
+    prunable: bool = False
+    histories: Mapping[int, Sequence[Metrics]] = field(default_factory=dict)
+    """The reports that the journal has of each trial. See `require_journalled`."""
+
+    def awaits_decision(self, events: Sequence[Event]) -> bool:
+        """Whether the worker must hear from the pruner before it goes on."""
+        return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
+
+
+def digest_of(reports: Sequence[Metrics], earlier: int = 0) -> int:
+    """Return a checksum of a trial's reports, which follow those with the digest `earlier`."""
+    return zlib.crc32("".join(map(json.dumps, reports)).encode(), earlier)
+
+
+def require_journalled(reports: int, digest: int | None, history: Sequence[Metrics]) -> None:
+    """Refuse a checkpoint whose reports the journal lacks, since they would never be made again."""
+    if reports > len(history):
+        raise RunError(
+            f"it is ahead of the journal, which has {len(history)} of its {reports} reports"
+        )
+    if digest not in (None, digest_of(history[:reports])):
+        raise RunError("its metrics are not those in the journal")
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """What a runner is built from, once in each worker."""
+
+    data: Any
+    """What the workload gave to `WorkerPool.provide`."""
+    code: "Code"
+    dist: "DistributedContext"
+    emit: Callable[[Sequence[Event]], Collection[int]]
+    """It tells the sweep of events, and returns the trials that the pruner has ended."""
+    stopping: Callable[[], bool]
+    """It says whether the job should take a checkpoint and return."""
+
+    def relay(self, stream: EventStream) -> None:
+        """Emit all that `stream` yields, and send it the pruner's decisions."""
+        with closing(stream), suppress(StopIteration):
+            events = next(stream)
+            while True:
+                events = stream.send(self.emit(events))
+
+
+class Runner(Protocol):
+    """A worker's side of what a sweep trains. `WorkerPool.call` reaches its other methods."""
+
+    def __init__(self, context: WorkerContext) -> None: ...
+
+    def run(self, job: Job) -> None:
+        """Emit the job's events, until its trials have ended or the sweep is stopping."""
+
+    def failure(self, error: Exception, job: Job) -> Failed:
+        """Explain what `run` raised on one of several ranks."""

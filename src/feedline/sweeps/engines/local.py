@@ -1,0 +1,134 @@
+"""The default backend: reused processes on this machine, which all map the same tables."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from feedline.errors import RunError
+from feedline.sweeps.engines.backend import Command, Deliver, Died, Message, Stop
+from feedline.sweeps.engines.job import Work
+from feedline.sweeps.engines.parcel import Parcel
+from feedline.sweeps.engines.plan import WorkerPlan, plan_for, this_machine
+from feedline.sweeps.engines.pool import WorkerPool
+from feedline.sweeps.engines.worker import WorkerSpec
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class _Process:
+    """It runs `local_worker`. Unlike multiprocessing's processes, it never imports `__main__`."""
+
+    def __init__(self, spec: WorkerSpec, device: str) -> None:
+        ours, theirs = socket.socketpair()
+        environment = {
+            "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
+            "OPENBLAS_NUM_THREADS": "1",
+            **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(spec.plan.cpus)),
+            **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _LOOPBACK),
+        }
+        arguments = [str(theirs.fileno()), device, json.dumps(asdict(spec))]
+        with theirs:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", "feedline.sweeps.engines.local_worker", *arguments],
+                env=os.environ | environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,  # The worker ends when this closes, however we end.
+                stdout=2,  # What a model prints must not mix with the results.
+            )
+        self.connection: Connection[Any, Any] = Connection(ours.detach())
+
+    def has_ended(self) -> bool:
+        return self.popen.poll() is not None
+
+    def receive(self) -> Message:
+        with suppress(EOFError, OSError):
+            if self.connection.poll():
+                message: Message = self.connection.recv()
+                return message
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(5)
+        self.popen.kill()
+        if (status := self.popen.wait()) >= 0:
+            return Died(f"exit status {status}")
+        hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
+        return Died(f"killed by {signal.Signals(-status).name}{hint}")
+
+
+_LocalGroup = tuple[_Process, ...]
+
+
+class LocalBackend:
+    def __init__(self, spec: WorkerSpec, gpus: int) -> None:
+        self._spec, self._devices = spec, assign_devices(spec.plan, gpus)
+        self._groups: list[_LocalGroup] = []
+
+    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
+        return parcel.pickled()
+
+    def start(self, slot: int) -> _LocalGroup:
+        ranks = enumerate(self._devices[slot])
+        group = tuple(_Process(replace(self._spec, rank=rank), device) for rank, device in ranks)
+        self._groups.append(group)
+        return group
+
+    def send(self, group: _LocalGroup, command: Command) -> None:
+        for process in group:
+            if isinstance(command, Stop):
+                process.popen.terminate()
+            else:
+                with suppress(ConnectionError):
+                    process.connection.send(command)
+
+    def poll(self, deliver: Deliver) -> None:
+        senders = {each.connection: (group, each) for group in self._groups for each in group}
+        readable = wait(senders, timeout=0.1)
+        for connection, (group, process) in senders.items():
+            # A child that a dead worker has forked keeps its end of the connection open.
+            if group in self._groups and (connection in readable or process.has_ended()):
+                deliver(group, process.receive())
+
+    def stop(self, group: _LocalGroup) -> None:
+        self._groups.remove(group)
+        _kill(group)
+
+    def close(self) -> None:
+        _kill(sum(self._groups, ()))
+        self._groups.clear()
+
+
+def _kill(processes: tuple[_Process, ...]) -> None:
+    for process in processes:
+        process.popen.kill()
+    for process in processes:
+        process.connection.close()
+        process.popen.communicate()
+
+
+def assign_devices(plan: WorkerPlan, gpus: int) -> list[list[str]]:
+    """The device of each rank of each job, on a machine with this many GPUs."""
+    if plan.gpus and not gpus:
+        raise RunError(
+            f"resources.gpus is {plan.gpus}, but torch finds 0 GPUs here. Set it to auto or 0."
+        )
+    if plan.gpus == 1 and plan.workers > gpus:
+        raise RunError(
+            f"Each of a trial's {plan.workers} workers needs a GPU, but torch finds {gpus} here. "
+            "Lower resources.workers, or set resources.gpus to a fraction, to share them, or to 0."
+        )
+    workers = range(plan.jobs * plan.workers)
+    devices = [f"cuda:{index % gpus}" if plan.gpus else "cpu" for index in workers]
+    return [devices[first : first + plan.workers] for first in workers[:: plan.workers]]
+
+
+def open_local(jobs: int | None, workload: Work) -> WorkerPool:
+    machine = this_machine(workload.settings)
+    plan = plan_for(workload.settings, jobs, [machine])
+    return WorkerPool(LocalBackend(WorkerSpec(workload.runner, plan), machine["GPU"]), plan)

@@ -1,0 +1,74 @@
+"""What all of a sweep's workers need: its data and its code. It reaches each of them once."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feedline.common.usercode import Code, pickled_by_value
+from feedline.errors import ModelError
+
+_VARIABLES = ("FEEDLINE_CHECKPOINT_SECONDS",)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    data: Any
+    code: Code
+
+    def pickled(self) -> Callable[[], "Parcel"]:
+        """A function that gives this parcel in a process that cannot import the code's objects."""
+        objects = _pickled(self.code.objects) if self.code.objects else pickle.dumps({})
+        return partial(_unpickled, self.data, replace(self.code, objects={}), objects)
+
+
+def _unpickled(data: Any, code: Code, objects: bytes) -> Parcel:
+    return Parcel(data, replace(code, objects=pickle.loads(objects)))
+
+
+@dataclass(frozen=True)
+class PortableParcel:
+    """A parcel for another machine, which has none of the driver's files or variables."""
+
+    parcel: Callable[[], Parcel]
+    files: Mapping[str, bytes]
+    """The content of the code's folder."""
+    directory: Path = field(default_factory=Path.cwd)
+    variables: Mapping[str, str] = field(
+        default_factory=lambda: {
+            name: os.environ[name] for name in _VARIABLES if name in os.environ
+        }
+    )
+
+    def open(self, scratch: Path) -> Parcel:
+        """Write the code to a new folder in `scratch`, and make this process like the driver's."""
+        scratch.mkdir(parents=True, exist_ok=True)
+        root = Path(tempfile.mkdtemp(prefix="code-", dir=scratch))
+        for name, source in self.files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(source)
+        os.environ.update(self.variables)
+        # Where a node has this folder, a model's relative paths mean what they do without Ray.
+        with suppress(OSError):
+            os.chdir(self.directory)
+        parcel = self.parcel()
+        return replace(parcel, code=replace(parcel.code, root=root))
+
+
+def _pickled(objects: Mapping[str, Any]) -> bytes:
+    """The objects by value, unless they are installed."""
+    import cloudpickle
+
+    try:
+        with pickled_by_value({value.__module__ for value in objects.values()}):
+            return bytes(cloudpickle.dumps(dict(objects)))
+    except Exception as error:
+        raise ModelError(
+            f"The model class cannot be sent to the workers: {error}. It must not refer to an "
+            "open file, a lock or the like. Create such things inside its constructor."
+        ) from error

@@ -1,0 +1,195 @@
+"""The worker loop: it carries out the driver's commands, alone or as one of a trial's ranks."""
+
+import gc
+import os
+import pkgutil
+import socket
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from feedline.errors import FeedlineError, WorkFailed
+from feedline.sweeps.engines.backend import (
+    Channel,
+    Command,
+    Died,
+    Events,
+    Idle,
+    PruneDecision,
+    Result,
+    Setup,
+    Started,
+    Task,
+)
+from feedline.sweeps.engines.job import Job, Runner, WorkerContext
+from feedline.sweeps.engines.plan import WorkerPlan
+from feedline.sweeps.events import Event
+
+if TYPE_CHECKING:
+    import torch
+
+_SECONDS_TO_AGREE = 5
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What a worker must know when it starts, which is before the data is ready."""
+
+    runner: str
+    plan: WorkerPlan
+    rank: int = 0
+
+
+class _Retire(Exception):
+    """The worker must be replaced. The argument says why."""
+
+
+def serve(
+    channel: Channel, spec: WorkerSpec, device: Callable[[], "str | torch.device"], host: str
+) -> None:
+    """Be a worker for the rest of this process's life. Other ranks reach it at `host`."""
+    # A launcher of the driver may have set these. They say nothing about a trial.
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+        os.environ.pop(name, None)
+    try:
+        with _without_collecting():
+            import torch
+
+            from feedline.sweeps.engines.health import why_unfit
+
+            worker = Worker(channel, spec, assigned := torch.device(device()))
+        if assigned.type == "cuda":
+            torch.cuda.set_device(assigned)
+        worker.start(host)
+        while True:
+            worker.handle(channel.receive())
+            if reason := why_unfit(assigned):
+                raise _Retire(reason)
+            channel.send(Idle())
+    except SystemExit as error:
+        channel.send(Died(f"exit status {error.code or 0}"))
+    except _Retire as error:
+        channel.send(Died(str(error)))
+    except Exception as error:
+        channel.send(Died(traceback.format_exception_only(error)[0].strip()))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing torch makes millions of objects that live for good. Collecting there is waste."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class Worker:
+    def __init__(self, channel: Channel, spec: WorkerSpec, device: "torch.device") -> None:
+        from feedline.data.loader.distributed import DistributedContext
+
+        self._channel, self._plan = channel, spec.plan
+        self._runner_class: type[Runner] = pkgutil.resolve_name(spec.runner)
+        self._dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
+        self._store: Any = None
+        self._jobs = 0
+
+    def start(self, host: str) -> None:
+        if self._dist.rank == 0:
+            self._channel.send(Started(self._listen(host) if self._plan.workers > 1 else None))
+
+    def handle(self, command: Command) -> None:
+        import torch
+
+        torch.set_num_threads(self._plan.cpus)
+        if isinstance(command, Setup):
+            self._set_up(command)
+        elif isinstance(command, Job):
+            self._run(command)
+        elif isinstance(command, Task) and self._dist.rank == 0:
+            self._channel.send(Result(self._call(command)))
+
+    def _listen(self, host: str) -> tuple[str, int]:
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        # Given no socket, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        server = socket.create_server((host, 0), family=family)
+        port = server.getsockname()[1]
+        self._store = TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        return host, port
+
+    def _set_up(self, setup: Setup) -> None:
+        from torch import distributed
+
+        dist = self._dist
+        if setup.rendezvous is not None:
+            self._store = self._store or distributed.TCPStore(*setup.rendezvous)  # type: ignore[attr-defined]
+            backend = "nccl" if self._plan.gpus == 1 else "gloo"  # NCCL's ranks share no GPU.
+            distributed.init_process_group(
+                backend, store=self._store, rank=dist.rank, world_size=dist.world_size
+            )
+        parcel, stopping = setup.open_parcel(), self._channel.stopping.is_set
+        context = WorkerContext(parcel.data, parcel.code, dist, self._emit, stopping)
+        self._runner = self._runner_class(context)
+
+    def _call(self, call: Task) -> Any:
+        try:
+            return getattr(self._runner, call.method)(*call.arguments)
+        except FeedlineError as error:
+            return error
+        except Exception as error:
+            failure = WorkFailed(f"A worker raised {type(error).__name__}: {error}")
+            failure.add_note(traceback.format_exc())
+            return failure
+
+    def _run(self, job: Job) -> None:
+        self._job = job
+        self._jobs += 1
+        try:
+            self._runner.run(job)
+        except Exception as error:
+            if self._plan.workers == 1 or _lost_a_peer(error):
+                raise
+            together = self._all_ranks_raised(error)
+            # Another rank's failure could overtake the reports that rank 0 has sent.
+            if self._dist.rank == 0 or not together:
+                self._channel.send(Events([self._runner.failure(error, job)]))
+            if not together:  # The others may be waiting for this rank in a collective.
+                raise _Retire("one of its ranks failed") from error
+        self._channel.stopping.clear()
+
+    def _emit(self, events: Sequence[Event]) -> Collection[int]:
+        awaits_decision = self._job.awaits_decision(events)
+        if self._dist.rank == 0:  # It speaks for all, and all hear the decision.
+            self._channel.send(Events(events, awaits_decision))
+        if not awaits_decision:
+            return ()
+        decision = self._channel.receive()
+        assert isinstance(decision, PruneDecision)
+        return decision.pruned
+
+    def _all_ranks_raised(self, error: Exception) -> bool:
+        """Whether all ranks fail at the same line within seconds, and so are still in step."""
+        frames = traceback.extract_tb(error.__traceback__)
+        key = f"raised/{self._jobs}/{[(frame.name, frame.lineno) for frame in frames]}"
+        deadline = time.monotonic() + _SECONDS_TO_AGREE
+        self._store.add(key, 1)
+        while self._store.add(key, 0) < self._plan.workers:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
+
+
+def _lost_a_peer(error: Exception) -> bool:
+    from torch.distributed import DistError
+
+    # gloo raises a plain RuntimeError, which only the path of its source file identifies.
+    return isinstance(error, DistError) or (type(error) is RuntimeError and "gloo/" in str(error))

@@ -1,0 +1,106 @@
+"""What the user asked to sweep: a function from Python, from a file or from a run folder."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+from feedline.common.usercode import Code, file_of, signature_of
+from feedline.errors import ArgumentError, FeedlineError, ModelError, RunError
+from feedline.sweeps.function.results import FunctionResults
+from feedline.sweeps.function.settings import FunctionExperiment
+from feedline.sweeps.runs.snapshot import NO_FILE, reference_to
+
+Function = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class FunctionRequest:
+    experiment: FunctionExperiment
+    code: Code
+    function: Function | None = None
+    """The function if it came from Python. Otherwise the experiment names it."""
+
+    @classmethod
+    def stored(cls, results: FunctionResults, function: Function | None) -> "FunctionRequest":
+        """The request that began a run, with the folder's copy of the code."""
+        if function is None and not results.has_file:
+            path = str(results.folder.path)
+            raise RunError(
+                f"{path} swept a function of a script or a notebook, which a run folder cannot "
+                "hold. To go on, call fl.sweep as before. To replay a trial, open the run in "
+                f"Python: fl.Run({path!r}, function=...)."
+            )
+        manifest = results.manifest
+        return cls(manifest.experiment, Code(results.folder.code, manifest.places), function)
+
+    def with_overrides(self, **overrides: Any) -> "FunctionRequest":
+        return replace(self, experiment=self.experiment.with_overrides(**overrides))
+
+    def references(self) -> list[str]:
+        named = [self.experiment.function, self.experiment.setup]
+        return [name for name in named if name and file_of(name) != NO_FILE]
+
+    def load(self) -> Function:
+        """Return the function of one trial. For one from a file, this runs `setup`."""
+        function = self.function or self.code.load(self.experiment.function)
+        if self.function is None and self.experiment.setup is not None:
+            function = functools.partial(function, **self._set_up(self.experiment.setup))
+        require_function_of_a_trial(function)
+        return function
+
+    def _set_up(self, reference: str) -> Mapping[str, Any]:
+        try:
+            keywords = self.code.load(reference)()
+        except FeedlineError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"{reference} failed with {type(error).__name__}: {error}. --debug shows where."
+            ) from error
+        if not isinstance(keywords, Mapping) or not all(isinstance(k, str) for k in keywords):
+            raise ModelError(
+                f"{reference} returned a {type(keywords).__name__}. Return a dict of the "
+                "function's keywords, such as {'data': data}."
+            )
+        return keywords
+
+
+def innermost(function: Any) -> Any:
+    """The function inside any partials."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(innermost(function), "__name__", type(innermost(function)).__name__))
+
+
+def reference_for(function: Any) -> str:
+    """`file.py:name` for a plain function at the top of a module, which a run folder can hold."""
+    is_plain = isinstance(function, FunctionType)
+    return reference_to(function) if is_plain else f"{NO_FILE}:{name_of(function)}"
+
+
+def require_function_of_a_trial(function: Any) -> None:
+    if not callable(function):
+        raise ArgumentError(
+            f"The function to sweep is a {type(function).__name__}. Give one that takes a trial, "
+            "as in fl.sweep(train, ...), without calling it."
+        )
+    name = name_of(function)
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise ArgumentError(
+            f"{name} is a generator or a coroutine. Make it a plain function that calls "
+            "trial.report(...)."
+        )
+    try:
+        signature_of(function).bind(None)
+    except TypeError as error:
+        raise ArgumentError(
+            f"{name} cannot be called with a trial alone: {error}. The trial comes first. Bind "
+            f"the rest with fl.with_parameters({name}, ...), or return it from the file's setup."
+        ) from None

@@ -1,0 +1,83 @@
+"""What a worker does for a function: it calls it with a trial, and says how that ended."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import closing
+
+import torch
+
+from feedline.common.generators import seed_generators
+from feedline.data.loader.ranks import assigned
+from feedline.data.loader.seeds import forget_loaders
+from feedline.data.sharing.identity import digests_of_globals
+from feedline.errors import FeedlineError, ModelError
+from feedline.sweeps.engines.health import note_failure
+from feedline.sweeps.engines.job import Job, WorkerContext
+from feedline.sweeps.events import Failed, Metrics
+from feedline.sweeps.function.failures import reason_for
+from feedline.sweeps.function.jobs import FunctionJob, SharedFunction
+from feedline.sweeps.function.ranks import Ranks
+from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
+
+
+class FunctionRunner:
+    def __init__(self, context: WorkerContext) -> None:
+        self._context, self._ranks = context, Ranks(context.dist)
+        self._function: SharedFunction = context.data
+        if self._function.path:  # A node that lacks those folders has the run's copy of the code.
+            sys.path[:] = dict.fromkeys([*self._function.path, *sys.path, str(context.code.root)])
+
+    def check(self, imported: Sequence[tuple[str, str]]) -> dict[str, str]:
+        """Refuse a function that cannot be loaded here. Return the digests of what it imports."""
+        try:
+            self._function.get()
+            return digests_of_globals(imported)
+        except FeedlineError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"A worker cannot load the function: {type(error).__name__}: {error}. Move what "
+                "it names into a module that the script imports, or into the function itself."
+            ) from error
+
+    def run(self, job: Job) -> None:
+        work: FunctionJob = job.payload
+        try:
+            self._call(work, job.checkpoints.get(work.number), job.histories.get(work.number, []))
+        except Exception as error:
+            note_failure(error)
+            # The other ranks may be waiting for this one, and only the worker loop can end them.
+            if not work.catch or self._ranks.size > 1:
+                raise
+            self._context.emit([self.failure(error, job)])
+
+    def failure(self, error: Exception, job: Job) -> Failed:
+        trace = "".join(traceback.format_exception(error))
+        return Failed(job.payload.number, reason_for(error, self._context.dist.device), trace)
+
+    def _call(self, job: FunctionJob, checkpoint: bytes | None, history: Sequence[Metrics]) -> None:
+        function, device = self._function.get(), self._context.dist.device
+        run = TrialRun(job, self._context, self._ranks)
+        self._ranks.begin()
+        if "torch._dynamo" in sys.modules:  # After a few trials' models, it would stop compiling.
+            torch.compiler.reset()
+        dtype = torch.get_default_dtype()
+        try:
+            with closing(run), assigned(device), torch.enable_grad():
+                if checkpoint is not None:
+                    run.resume(checkpoint, history)
+                seed_generators(job.seed, device)
+                forget_loaders()
+                run.finish(function(Trial(run)))
+        except (Exception, SystemExit, TrialEnded) as error:
+            if run.error is not None:  # This traceback has the user's line, and its own has not.
+                raise run.error.with_traceback(error.__traceback__) from None
+            if run.has_ended:  # It was pruned or stopped, whatever the user's handlers made of it.
+                return
+            if isinstance(error, SystemExit):
+                problem = f"the function ended the program with {error!r}. Return from it instead."
+                raise ModelError(problem).with_traceback(error.__traceback__) from None
+            raise
+        finally:
+            torch.set_default_dtype(dtype)

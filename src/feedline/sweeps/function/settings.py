@@ -1,0 +1,111 @@
+"""The experiment of a function: its name, its space and its search."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from feedline.common.usercode import is_reference
+from feedline.sweeps.events import Mode
+from feedline.sweeps.settings.comparing import changes, grid_changes
+from feedline.sweeps.settings.document import Document, from_python
+from feedline.sweeps.settings.mistakes import Mistake, shown
+from feedline.sweeps.settings.schema import schema_of
+from feedline.sweeps.settings.searchable import Searchable
+from feedline.sweeps.settings.sections import (
+    FREE_TO_CHANGE,
+    Count,
+    ResourcesSpec,
+    SearchSpec,
+    Settings,
+)
+from feedline.sweeps.settings.spaces import SearchSpace
+from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
+
+_PARAMS = Searchable(("params",), passed_to="the function")
+
+
+class FunctionSearchSpec(SearchSpec):
+    """How trials are proposed, compared and stopped."""
+
+    metric: str = Field(min_length=1)
+    """The name under which the function reports the value that trials are compared by."""
+    mode: Mode
+    """Whether a lower or a higher value is the better one."""
+    steps: Count | None = None
+    """How many reports a trial makes. A pruner needs this."""
+    pruner: Literal["asha", "median", "none"] = "none"
+    """What stops unpromising trials early. Default: asha, if steps is given."""
+
+
+class FunctionExperiment(Settings):
+    """A sweep of your own training function."""
+
+    version: int = Field(1, ge=1, le=Settings.newest_version, strict=True)
+    """The version of this file's format."""
+    seed: int = Field(0, ge=0, lt=2**63, strict=True)
+    """Decides the random parameters, and each trial's seed."""
+    function: str
+    """The function of one trial, as file.py:name."""
+    setup: str | None = None
+    """A function that is called once, as file.py:name. Its dict becomes the other's keywords."""
+    params: dict[str, Any] = Field(default_factory=dict)
+    """What the function gets as trial.params. Any value may be a search space."""
+    search: FunctionSearchSpec
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
+
+    @field_validator("function", "setup")
+    @classmethod
+    def _check_reference(cls, reference: str | None) -> str | None:
+        if reference is not None and not is_reference(reference):
+            raise ValueError(f"{shown(reference)} names no function. Write it as 'train.py:train'.")
+        return reference
+
+    @property
+    def space(self) -> SearchSpace:
+        return SearchSpace({"params": self.params}, self.seed)
+
+    @property
+    def mode(self) -> Mode:
+        return self.search.mode
+
+    @property
+    def trial_count(self) -> int:
+        return self.search.trial_count(self.space)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def with_overrides(self, *, seed: int | None = None, **search: Any) -> "FunctionExperiment":
+        """Return a checked copy with these values, the rest under `search`. None is no change."""
+        return parse(overridden(self.to_dict(), seed, search=search))
+
+    def differences(self, now: "FunctionExperiment") -> list[str]:
+        """Return a line for each change that results depend on. Code is compared by its content."""
+        free = FREE_TO_CHANGE | {("function",), ("setup",)}
+        found = changes(self.to_dict(), now.to_dict(), free=free)
+        if not found and self.search.sampler == "grid":
+            return grid_changes(self.space, now.space)
+        return found
+
+
+def parse(mapping: Mapping[str, Any], source: str = "The experiment") -> FunctionExperiment:
+    return checked(replace(from_python(mapping), source=source))
+
+
+def checked(document: Document) -> FunctionExperiment:
+    """Return the document's experiment. One ExperimentError lists all its mistakes."""
+    settings = given(document, FunctionExperiment)
+    search, mistakes = mapping_at(settings, "search"), []
+    if "steps" in search:
+        search.setdefault("pruner", "asha")
+    elif search.get("pruner") in ("asha", "median"):
+        text = "A pruner needs to know how many reports a trial makes. Give that as steps."
+        mistakes.append(Mistake(("search", "pruner"), text))
+    document = replace(document, value=settings)
+    return validate(document, FunctionExperiment, [_PARAMS], mistakes=mistakes)
+
+
+def json_schema() -> dict[str, Any]:
+    return schema_of(FunctionExperiment, [_PARAMS])

@@ -1,0 +1,112 @@
+"""The objects that a trial tracks: what can be tracked, and their state."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feedline.errors import ModelError
+from feedline.sweeps.runs.checkpoint import pack
+
+DictParts = Mapping[tuple[Any, ...], Any]
+"""The containers, tensors and arrays in a plain dict, by the keys that lead to each."""
+
+
+def require_trackable(name: str, obj: object) -> None:
+    methods = ("state_dict", "load_state_dict")
+    has_state = not isinstance(obj, type) and all(callable(getattr(obj, m, None)) for m in methods)
+    if not has_state and not isinstance(obj, dict):
+        is_loader = isinstance(obj, torch.utils.data.DataLoader)
+        raise ModelError(
+            f"trial.track got {name} of type {type(obj).__name__}, which has no state_dict and "
+            "load_state_dict. "
+            + (
+                "Use fl.Loader in its place, or leave it out and call trial.checkpoint()."
+                if is_loader
+                else f"Keep numbers and tensors in a dict, and track that: state={{{name!r}: ...}}."
+            )
+        )
+
+
+def is_plain(obj: object) -> bool:
+    return isinstance(obj, dict) and not hasattr(obj, "state_dict")
+
+
+def state_of(obj: Any) -> Any:
+    return obj if is_plain(obj) else obj.state_dict()
+
+
+def packed(objects: Mapping[str, Any]) -> bytes:
+    return pack({name: state_of(obj) for name, obj in objects.items()})
+
+
+def parts_of(obj: object) -> DictParts:
+    def walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        if isinstance(node, dict | list | Tensor | np.ndarray):
+            yield path, node
+        if isinstance(node, dict | list | tuple):
+            for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from walk(item, (*path, key))
+
+    return dict(walk(obj, ())) if is_plain(obj) else {}
+
+
+def own_state(obj: Any, tracked: DictParts) -> Any:
+    """What each rank keeps for itself in a checkpoint, beside rank 0's `state_of`.
+
+    `tracked` has the parts that `obj` had when it was tracked.
+    """
+    if isinstance(obj, nn.Module):
+        return {
+            "training": [module.training for module in obj.modules()],
+            "requires_grad": [parameter.requires_grad for parameter in obj.parameters()],
+            "grads": [parameter.grad for parameter in obj.parameters()],
+        }
+    if is_plain(obj):
+        parts = parts_of(obj).items()
+        moved = [path for path, part in parts if isinstance(part, Tensor) and not part.is_cpu]
+        kept = [path for path, part in parts if tracked.get(path) is part]
+        return {"items": obj, "on_device": moved, "kept": kept}
+    return None
+
+
+def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.device) -> None:
+    if is_plain(obj):
+        kept = {path: tracked[path] for path in own.get("kept", [()]) if path in tracked}
+        _restore_dict(own["items"], kept, set(own["on_device"]), device)
+        return
+    obj.load_state_dict(state)
+    if isinstance(obj, nn.Module):
+        for module, training in zip(obj.modules(), own["training"], strict=True):
+            module.training = training
+        saved = zip(obj.parameters(), own["requires_grad"], own["grads"], strict=True)
+        for parameter, requires_grad, grad in saved:
+            parameter.requires_grad_(requires_grad)
+            parameter.grad = None if grad is None else grad.to(parameter.device)
+
+
+def _restore_dict(items: Any, kept: DictParts, on_device: set[Any], device: torch.device) -> None:
+    """The parts that the function never replaced are filled in place, since it may hold them."""
+
+    def restored(saved: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(saved, dict):
+            for key in saved:
+                saved[key] = restored(saved[key], (*path, key))
+        elif isinstance(saved, list | tuple):
+            saved = type(saved)(restored(item, (*path, i)) for i, item in enumerate(saved))
+        if (part := kept.get(path)) is None:
+            return saved.to(device) if path in on_device else saved
+        if isinstance(part, dict):
+            part.clear()
+            part.update(saved)
+        elif isinstance(part, Tensor):
+            part.detach().copy_(saved)
+        elif isinstance(part, list):
+            part[:] = saved
+        elif part.flags.writeable:
+            part[...] = saved
+        return part
+
+    restored(items, ())

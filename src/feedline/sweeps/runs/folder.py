@@ -1,0 +1,308 @@
+"""The run folder. Only the sweep's driver writes it, and a kill at any moment leaves it whole.
+
+Files are replaced atomically, and the journal only grows. An entry is added after the files that
+it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
+"""
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from filelock import FileLock, Timeout
+
+from feedline import __version__
+from feedline.common import atomic
+from feedline.errors import RunError, WorkFailed, is_out_of_room
+from feedline.sweeps.runs.checksums import Damaged, verified
+
+FORMAT_VERSION = 2
+CHECKPOINT = "checkpoint.safetensors"
+TRACEBACK = "traceback.txt"
+_SIGNS_OF_A_RUN = ("journal.jsonl", ".lock")
+
+T = TypeVar("T")
+Entry = dict[str, Any]
+"""One line of the journal."""
+
+
+class TrialKey(Protocol):
+    """What tells a trial's files from those of the others."""
+
+    number: int
+    control: bool
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        """The path as the user wrote it, for messages."""
+        self.root = path.absolute()
+        self.code = self.root / "code"
+        self.encoders = self.root / "encoders"
+        self._metadata = self.root / "run.json"
+        self._journal = self.root / "journal.jsonl"
+        self._lock = self.root / ".lock"
+        self._held: os.stat_result | None = None
+        """The lock file that this sweep holds. While it is open, no other file gets its inode."""
+        self._has_begun = False
+
+    def exists(self) -> bool:
+        return self._metadata.is_file()
+
+    def of(self, record: TrialKey) -> Path:
+        """The folder for a trial's own files."""
+        return self.root / ("controls" if record.control else "trials") / str(record.number)
+
+    def metadata(self, parse: Callable[[dict[str, Any]], T]) -> T:
+        """The workload's account of the run, as `parse` makes it of the values in run.json."""
+        if not self.exists():
+            found = "has no run.json" if self.root.exists() else "does not exist"
+            raise RunError(
+                f"{self.path} {found}, so it is no run folder. "
+                "Give the folder that `feedline tune` named."
+            )
+        where = self.path / self._metadata.name
+        try:
+            values = json.loads(self.read(self._metadata))
+            if values["format"] > FORMAT_VERSION:
+                raise RunError(
+                    f"{where} has format {values['format']}, and this feedline reads up to "
+                    f"{FORMAT_VERSION}. Upgrade feedline."
+                )
+            return parse(values)
+        except (KeyError, TypeError, ValueError) as error:
+            raise RunError(f"{where} is damaged ({error!r}). Restore it from a copy.") from error
+
+    def read_journal(self, apply: Callable[[Entry], object]) -> None:
+        content = self.read(self._journal) if self._journal.exists() else b""
+        # What follows the last line break is an entry that was never finished.
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            try:
+                apply(json.loads(line))
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise RunError(
+                    f"{self.path / self._journal.name} is damaged at line {number}. Restore it "
+                    "from a copy, or delete it from that line on to run those trials again."
+                ) from error
+
+    def weights(self, record: TrialKey, models: int) -> list[bytes]:
+        return [self.intact(self.of(record) / _weights_name(index)) for index in range(models)]
+
+    def intact(self, path: Path) -> bytes:
+        """The content of one of a trial's safetensors files, if it is as it was written."""
+        where = self.path / path.relative_to(self.root)
+        fix = (
+            "Restore it from a copy, or resume the sweep, which makes it again. "
+            f"Repeat the call that began it, or run: feedline tune {shlex.quote(str(self.path))}"
+        )
+        if not path.exists():
+            raise Damaged(f"{where} is missing. {fix}")
+        content = self.read(path)
+        try:
+            verified(content)
+        except Damaged as error:
+            raise Damaged(f"{where} cannot be used: {error}. {fix}") from error
+        except RunError as error:
+            raise RunError(f"{where} cannot be used: {error}. Upgrade feedline.") from error
+        return content
+
+    def checkpoint(self, record: TrialKey) -> bytes | None:
+        path = self.of(record) / CHECKPOINT
+        return self.read(path) if path.exists() else None
+
+    def write_checkpoint(self, record: TrialKey, content: bytes) -> None:
+        # A checkpoint that outlasts its journal entries in a power cut would be of no use.
+        with self.writing(), self._journal.open("ab") as journal:
+            os.fsync(journal.fileno())
+        self.write({self.of(record) / CHECKPOINT: content})
+
+    def remove_checkpoint(self, record: TrialKey) -> None:
+        with self.writing():
+            (self.of(record) / CHECKPOINT).unlink(missing_ok=True)
+
+    def keep_checkpoints(self, records: Sequence[TrialKey]) -> None:
+        """Remove all others: those of trials that have ended, or that the journal has lost."""
+        kept = {self.of(record) for record in records}
+        with self.writing():
+            for kind in ("trials", "controls"):
+                for path in self.root.glob(f"{kind}/*/{CHECKPOINT}"):
+                    if path.parent not in kept:
+                        path.unlink()
+
+    def read(self, path: Path) -> bytes:
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise RunError(
+                f"Cannot read {self.path / path.relative_to(self.root)}: {error.strerror}. "
+                "A run folder must be copied whole."
+            ) from error
+
+    def refusal(self, changes: Sequence[str], advice: str = "") -> RunError:
+        """The error for a sweep that would go on with this run, but for these changes."""
+        listing = "".join(f"\n  {change}" for change in changes)
+        return RunError(
+            f"{self.path} holds a sweep that began with other settings. What changed:{listing}\n"
+            "Nothing was overwritten. Undo the change, or give another --out for a new sweep. "
+            f"{advice}".rstrip()
+        )
+
+    def clear(self) -> None:
+        """Remove the run. Its metadata goes last, so that a kill leaves a folder that opens."""
+        with self.writing():
+            self._journal.unlink(missing_ok=True)
+            for name in ("trials", "tune", self.code.name):
+                shutil.rmtree(self.root / name, ignore_errors=True)
+            (self.root / "report.html").unlink(missing_ok=True)
+            self._metadata.unlink()
+            self._has_begun = False
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for one sweep. If that writes no metadata, nothing is left behind."""
+        is_new = not self.root.exists()
+        if not is_new and not self.exists() and not self._holds_only_a_beginning():
+            raise RunError(
+                f"{self.path} exists and is no run folder. Give another --out, so that "
+                "nothing in it is overwritten."
+            )
+        # The system frees the lock when its process ends, however that happens.
+        lock = FileLock(self._lock, blocking=False)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+            self._held, self._has_begun = self._lock.stat(), self.exists()
+        except Timeout:
+            raise RunError(
+                f"{self.path} is in use by another sweep. Wait for it, or give another --out. "
+                "`feedline show` works meanwhile."
+            ) from None
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --out."
+            ) from error
+        try:
+            self._clear_leftovers()
+            yield
+            self._require_ours()
+        finally:
+            is_ours = self._is_ours()
+            if is_ours and not self.exists():
+                self._clear_leftovers()
+                self._lock.unlink(missing_ok=True)
+            self._held = None
+            lock.release()
+            if is_ours and is_new:
+                with suppress(OSError):
+                    self.root.rmdir()
+
+    def _is_ours(self) -> bool:
+        """Whether the path still leads to the run that was locked, and not to a later one."""
+        if self._held is None:
+            return self.root.exists()
+        try:
+            is_same = os.path.samestat(self._held, self._lock.stat())
+            return is_same and (self.exists() or not self._has_begun)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # The write itself will say what is wrong.
+            return True
+
+    def _require_ours(self) -> None:
+        if not self._is_ours():
+            raise WorkFailed(
+                f"{self.path} was moved or deleted while its sweep ran, so the sweep stops and "
+                "leaves what is there now alone. If it was moved, resume it in its new place: "
+                "feedline tune RUN"
+            )
+
+    def _holds_only_a_beginning(self) -> bool:
+        """Whether it is empty, or was left by a sweep that was killed before its first trial."""
+        if not self.root.is_dir():
+            return False
+        found = {path for path in self.root.iterdir() if path.suffix != atomic.PARTIAL_SUFFIX}
+        ours = {self._lock, self.code, self.encoders}
+        return not found or (self._lock in found and found <= ours)
+
+    def _clear_leftovers(self) -> None:
+        for partial in self.root.rglob(f".*{atomic.PARTIAL_SUFFIX}"):
+            partial.unlink()
+        if not self.exists():
+            shutil.rmtree(self.code, ignore_errors=True)
+            shutil.rmtree(self.encoders, ignore_errors=True)
+        elif self._journal.exists():
+            os.truncate(self._journal, self.read(self._journal).rfind(b"\n") + 1)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        self._require_ours()
+        try:
+            yield
+        except OSError as error:
+            self._require_ours()
+            fix = "Make room" if is_out_of_room(error) else "Make it writable"
+            raise WorkFailed(
+                f"Cannot write to {self.path}: {error.strerror or error}. All finished work is "
+                f"kept. {fix}, then run the same command again to resume."
+            ) from error
+
+    def write(self, files: Mapping[Path, bytes]) -> None:
+        with self.writing():
+            for path, content in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                atomic.write(path, content)
+
+    def write_metadata(self, values: Mapping[str, Any]) -> None:
+        content = json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"
+        self.write({self._metadata: content.encode()})
+        self._has_begun = True
+
+    def write_weights(self, record: TrialKey, weights: Sequence[bytes]) -> None:
+        self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        lines = "".join(json.dumps(entry, allow_nan=False) + "\n" for entry in entries)
+        with self.writing(), self._journal.open("ab") as journal:
+            journal.write(lines.encode())
+
+
+def run_that_needs(path: Path) -> Path | None:
+    """The run folder that writing to `path` would damage, if there is one."""
+    path = Path(os.path.realpath(path))
+    for root in path.parents:
+        if (root / "run.json").is_file() and any((root / n).exists() for n in _SIGNS_OF_A_RUN):
+            part = path.relative_to(root).parts[0]
+            is_stored = part in ("code", "encoders", "trials", "controls") and path.is_file()
+            if is_stored or part in ("run.json", *_SIGNS_OF_A_RUN):
+                return root
+    return None
+
+
+def default_folder(name: str) -> Path:
+    return Path("runs", re.sub(r"[^\w.-]+", "_", name).strip("._-")[:80] or "run")
+
+
+def provenance() -> dict[str, Any]:
+    """The metadata that says when and with what a run began."""
+    from importlib.metadata import version
+
+    versions = {
+        "feedline": __version__,
+        "torch": version("torch"),
+        "numpy": version("numpy"),
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+    return {"versions": versions, "created": datetime.now(UTC).isoformat(timespec="seconds")}
+
+
+def _weights_name(index: int) -> str:
+    return f"weights-{index}.safetensors"

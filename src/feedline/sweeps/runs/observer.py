@@ -1,0 +1,72 @@
+"""Telling the user how a sweep is going, in plain lines on standard error."""
+
+import sys
+import time
+
+from feedline.common.formatting import counted, listed, printable, short
+from feedline.common.streams import SafeStream
+from feedline.sweeps.runs.study import Study, TrialRecord
+
+_SECONDS_OF_SILENCE = 30
+
+
+class Observer:
+    """It writes a line for each trial that ends, and a sign of life when there is none for long."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._warned: set[str] = set()
+        self._last_line = time.monotonic()
+
+    def write(self, text: str, style: str = "") -> None:
+        """Show printable `text`. `style` is for a display that has colours."""
+        print(text, file=SafeStream(sys.stderr), flush=True)
+
+    def note(self, text: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        if not self._quiet:
+            self.write(printable(text, lines=True), style)
+
+    def warn(self, text: str) -> None:
+        self.write(f"Warning: {printable(text, lines=True)}", "yellow")
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
+
+    def progress(self, stage: str, done: int, total: int | None) -> None:
+        """How far the reading or encoding of a file has come."""
+        if self._silent_for_long():
+            self.note(f"{stage}: {f'{done / total:.0%}' if total else f'{done:,}'}")
+
+    def begin(self, study: Study, trials: int) -> None:
+        """The sweep starts, and goes on until the study has this many trials."""
+
+    def advanced(self, record: TrialRecord, steps: int | None) -> None:
+        if self._silent_for_long():
+            self.note(f"{title_of(record)}: {position_of(record, steps)}")
+
+    def ended(self, record: TrialRecord, study: Study) -> None:
+        if record.state == "failed":
+            params = f" ({listed(record.params)})" if record.params else ""
+            self.note(f"{title_of(record)} failed{params}: {record.error}", "red")
+            return
+        mark = " (best so far)" if record is study.best else ""
+        self.note(
+            f"{title_of(record)} {record.state} after {counted(len(record.history), record.unit)}: "
+            f"{study.metric} {short(record.value)}{mark}"
+            f"  {listed(record.params)}".rstrip(),
+            "green" if record is study.best else "dim" if record.state == "pruned" else "",
+        )
+
+    def _silent_for_long(self) -> bool:
+        return time.monotonic() - self._last_line > _SECONDS_OF_SILENCE
+
+
+def title_of(record: TrialRecord) -> str:
+    return "Control" if record.control else f"Trial {record.number}"
+
+
+def position_of(record: TrialRecord, steps: int | None) -> str:
+    return f"{record.unit} {len(record.history)}" + (f" of {steps}" if steps else "")

@@ -1,0 +1,87 @@
+"""A run folder's results at one moment, in the forms that are shown and exported."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from feedline.common.formatting import counted
+from feedline.sweeps.events import Metrics
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.study import Study, TrialRecord
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from feedline.sweeps.settings.sections import SweepSettings
+
+
+@dataclass(frozen=True)
+class Results:
+    """What any sweep has. Each workload extends it with its own metadata."""
+
+    study: Study
+    settings: "SweepSettings"
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.study.folder
+
+    @property
+    def remaining(self) -> int:
+        """The trials that have yet to end."""
+        return self.settings.trial_count - self.study.finished
+
+    @property
+    def pending(self) -> str | None:
+        """What is still to be done, if the sweep is not finished."""
+        return counted(self.remaining, "trial") if self.remaining else None
+
+    def baseline(self) -> Metrics:
+        """The metrics of a model that learns nothing, if the workload knows of one."""
+        return {}
+
+    def how_to_replay(self, number: int) -> str:
+        return f"feedline replay {shlex.quote(str(self.folder.path))} --trial {number} --debug"
+
+    def trial(self, record: TrialRecord) -> dict[str, Any]:
+        return record.to_dict(with_test=record is self.study.best)
+
+    def to_dict(self) -> dict[str, Any]:
+        study = self.study
+        return {
+            "best": study.best and self.trial(study.best),
+            "trials": [self.trial(record) for record in study.trials.values()],
+        } | ({"control": self.trial(study.control)} if study.control else {})
+
+    def frame(self) -> "pl.DataFrame":
+        import polars as pl
+
+        records, unit = list(self.study.trials.values()), self.study.unit
+        trials = [self.trial(record) | {"params": record.params} for record in records]
+        indices = [record.best_index for record in records]
+        columns = {
+            "number": pl.Series([record.number for record in records], dtype=pl.Int64),
+            "state": pl.Series([record.state for record in records], dtype=pl.String),
+            f"{unit}s": pl.Series([len(record.history) for record in records], dtype=pl.Int64),
+            f"best_{unit}": pl.Series([i if i is None else i + 1 for i in indices], dtype=pl.Int64),
+        }
+        for part, suffix in (("params", ""), ("metrics", ""), ("spread", "_std")):
+            rows = [trial.get(part, {}) for trial in trials]
+            for name in dict.fromkeys(name for row in rows for name in row):
+                values = _of_one_type([row.get(name) for row in rows])
+                title = name + suffix
+                while title in columns or title == "error":
+                    title = f"{part}.{title}"
+                dtype = None if part == "params" else pl.Float64
+                columns[title] = pl.Series(values, dtype=dtype, strict=False)
+        columns["error"] = pl.Series([record.error for record in records], dtype=pl.String)
+        return pl.DataFrame(columns)
+
+
+def _of_one_type(values: list[Any]) -> list[Any]:
+    """The values as they are, or as JSON if they are lists, mappings or of mixed types."""
+    types = {type(value) for value in values if value is not None}
+    if types <= {int, float} or types in ({bool}, {str}):
+        return values
+    return [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]

@@ -1,0 +1,95 @@
+"""The user's code as a run folder keeps it."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+from feedline.common.usercode import Code, file_of, is_installed
+from feedline.errors import ModelError
+
+NO_FILE = "<python>.py"
+"""It stands in the reference to a class that has no file of its own, as in a notebook."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    places: dict[str, str]
+    """For each file that the experiment names, its path among `files`."""
+    files: dict[str, bytes]
+
+
+def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
+    """The files of the references, and all of the user's that they import."""
+    prefixes = {code.root.resolve(): ""}
+    places: dict[str, str] = {}
+    files: dict[str, bytes] = {}
+    for reference in references:
+        if reference not in code.objects:
+            path, home = code.path(reference), code.home(reference)
+            prefix = prefixes.setdefault(home, f"_{len(prefixes)}/")
+            places[file_of(reference)] = prefix + path.relative_to(home).as_posix()
+            files |= {prefix + name: source for name, source in code.sources(reference).items()}
+    return Snapshot(places, files)
+
+
+def edits(before: Snapshot, now: Snapshot) -> list[str]:
+    """A phrase for each file that differs."""
+
+    def by_name(snapshot: Snapshot) -> set[tuple[str, bytes]]:
+        # The folders of copies are numbered, and the same file may get another number.
+        return {(path.rpartition("/")[2], source) for path, source in snapshot.files.items()}
+
+    return [f"the code in {name}" for name in sorted(dict(by_name(before) ^ by_name(now)))]
+
+
+def reference_to(model: Any) -> str:
+    """`file.py:Name` for a class at the top of a plain module, which a run folder can then hold."""
+    if not isinstance(model, type | FunctionType):
+        raise ModelError(
+            f"model is an instance of {type(model).__name__}. Give its class instead, since each "
+            "trial builds a model of its own, and its arguments under model.params."
+        )
+    module = sys.modules.get(model.__module__)
+    file = getattr(module, "__file__", None) or ""
+    has_file = (
+        file.endswith(".py")
+        and model.__module__ not in ("__main__", "__mp_main__")
+        and getattr(module, model.__name__, None) is model
+        and not Path(file).with_name("__init__.py").exists()
+        and not is_installed(file)
+    )
+    return f"{Path(file).absolute() if has_file else NO_FILE}:{model.__name__}"
+
+
+def class_digest(model: Any) -> str:
+    """A hash of a class's code, and of what that uses from its module. Its source may be gone."""
+    return hashlib.sha256(repr(list(_parts(model, model.__module__, set()))).encode()).hexdigest()
+
+
+def _parts(value: Any, module: str, seen: set[int]) -> Iterator[object]:
+    value = getattr(value, "__func__", getattr(value, "fget", value))
+    if value is None or isinstance(value, int | float | str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _parts(item, module, seen)
+    elif isinstance(value, CodeType):
+        yield value.co_code, value.co_names, value.co_varnames
+        yield from _parts(value.co_consts, module, seen)
+    elif isinstance(value, type | FunctionType) and value.__module__ == module:
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, type):
+            members = vars(value).items()
+            used = [item for name, item in members if callable(item) or not name.startswith("_")]
+            yield from _parts([*value.__bases__, *used], module, seen)
+        else:
+            found = inspect.getclosurevars(value)
+            used = [*found.nonlocals.values(), *dict(sorted(found.globals.items())).values()]
+            yield from _parts([value.__code__, value.__defaults__, *used], module, seen)

@@ -1,0 +1,73 @@
+"""A sweep from start to end: prepare, search, finish."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from feedline.common.formatting import counted
+from feedline.errors import ArgumentError, WorkFailed
+from feedline.sweeps.engines import open_pool
+from feedline.sweeps.engines.options import EngineOptions
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.study import Study
+from feedline.sweeps.runs.timer import checkpoint_seconds
+from feedline.sweeps.search.callbacks import FunctionCallbacks, sorted_callbacks
+from feedline.sweeps.search.signals import stopped_by_signals
+from feedline.sweeps.search.sweep import Listener, Sweep
+from feedline.sweeps.search.workload import Workload
+
+
+def run_sweep(
+    workload: Workload, out: Path, options: EngineOptions, observer: Observer, callbacks: Any = ()
+) -> None:
+    """Begin the sweep in `out`, or go on with it, until it is finished or its time is up."""
+    folder = RunFolder(out)
+    functions, tunes = sorted_callbacks(callbacks)
+    if tunes and options.engine != "ray":
+        raise ArgumentError("A Tune callback needs the ray engine. Add --engine ray.")
+    checkpoint_seconds()  # A bad value is refused here, and not by every worker's death.
+    with stopped_by_signals(), folder.locked(), ExitStack() as stack:
+        workload.open(folder)
+        pool = stack.enter_context(open_pool(options, workload, observer))
+        results = workload.prepare(pool, observer)
+        study, plain = results.study, FunctionCallbacks(functions, results)
+        listeners: list[Listener] = [plain] if functions else []
+        if tunes:
+            from feedline.sweeps.engines.ray.callbacks import TuneCallbacks
+
+            listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
+        _announce(study, workload.settings.trial_count, pool.plan.jobs, observer)
+        sweep = Sweep(workload, study, pool.plan.jobs, observer, listeners)
+        with stopped_by_signals(sweep.stop):
+            pool.run(sweep)
+        if (best := study.best) is not None:
+            was_tested = best.test is not None
+            workload.finish(study, pool)
+            if best.test is not None and not was_tested:
+                plain.call(best, best.test)
+        elif not results.remaining:
+            raise _no_trial_completed(results)
+        if results.pending:
+            observer.note(f"{results.pending} to go. The same command goes on with the sweep.")
+
+
+def _announce(study: Study, trials: int, jobs: int, observer: Observer) -> None:
+    path, all_trials = study.folder.path, counted(trials, "trial")
+    if study.trials:
+        observer.note(f"Resuming {path}: {study.finished:,} of {all_trials} finished")
+    else:
+        observer.note(f"Running {all_trials}, {jobs} at once, in {path}")
+    observer.begin(study, trials)
+
+
+def _no_trial_completed(results: Results) -> WorkFailed:
+    records = list(results.study.trials.values())
+    cause = next((record for record in records if record.state == "failed"), None)
+    if cause is None:
+        return WorkFailed("No trial completed: all were pruned. Run more, or use no pruner.")
+    return WorkFailed(
+        f"No trial completed. Trial {cause.number} failed: {cause.error}\n"
+        f"To look into it: {results.how_to_replay(cause.number)}"
+    )

@@ -1,0 +1,110 @@
+"""Ending unpromising trials early, with Optuna's pruners."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import optuna
+
+from feedline.sweeps.events import Mode
+from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.search.optuna_bridge import STATES, WINDOW, lagged_window, new_study
+
+
+class _Comparison:
+    """Trials that one of Optuna's pruners compares with each other."""
+
+    def __init__(self, name: str, steps: int, mode: Mode) -> None:
+        # The first epochs favour a high learning rate more than a good one.
+        grace = math.ceil(steps / 5)
+        pruner = (
+            optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=3)
+            if name == "asha"
+            else optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=grace)
+        )
+        self.optuna = new_study(mode, pruner=pruner, sampler=optuna.samplers.RandomSampler(0))
+        self.ended: list[int] = []
+        self._worst = -math.inf if mode == "max" else math.inf
+        self._running: dict[int, tuple[optuna.Trial, int]] = {}
+
+    def prunes(self, number: int, step: int, value: float | None) -> bool:
+        trial, seen = self._running.get(number) or (self.optuna.ask(), 0)
+        self._running[number] = trial, max(step, seen)
+        if step <= seen:
+            return False
+        trial.report(self._worst if value is None else value, step)
+        return trial.should_prune()
+
+    def add(self, record: TrialRecord) -> None:
+        """Take in a trial's history. One that failed is no yardstick: it could prune sound ones."""
+        if record.state == "failed":
+            return
+        for step, metrics in enumerate(record.history, 1):
+            if record.metric in metrics:
+                self.prunes(record.number, step, metrics[record.metric])
+        if record.state != "unfinished":
+            self.close(record)
+
+    def close(self, record: TrialRecord) -> None:
+        if record.number in self._running:
+            trial, _ = self._running.pop(record.number)
+            value = record.value if record.state == "complete" else None
+            self.optuna.tell(trial, value, STATES[record.state])
+            self.ended.append(record.number)
+
+
+class Pruner:
+    """It is told the study's histories when it is made, and so remembers across a resume."""
+
+    def __init__(self, name: str, steps: int, study: Study) -> None:
+        self._study = study
+        self._new: Callable[[], _Comparison] = partial(_Comparison, name, steps, study.mode)
+        self._rebuild()
+
+    def prunes(self, number: int, step: int, value: float | None) -> bool:
+        """Whether to end the trial after `step`. A step that it once passed, it passes again."""
+        return self._all.prunes(number, step, value)
+
+    def ended(self, record: TrialRecord) -> None:
+        """Take note of a trial that the study shows as ended."""
+        if len(self._all.ended) >= 2 * WINDOW or (record.state == "failed" and record.history):
+            self._rebuild()
+        else:
+            self._all.close(record)
+
+    def _rebuild(self) -> None:
+        self._all = self._new()
+        records = [record for record in self._study.trials.values() if record.state != "failed"]
+        for index, record in enumerate(records):
+            if index >= len(records) - WINDOW or record.state == "unfinished":
+                self._all.add(record)
+
+
+class LaggedPruner:
+    """It compares each trial with the ended trials of its own window, taken in their order."""
+
+    def __init__(self, name: str, steps: int, study: Study, lag: int) -> None:
+        self._study, self._lag = study, lag
+        self._new: Callable[[], _Comparison] = partial(_Comparison, name, steps, study.mode)
+        self._own: dict[int, _Comparison] = {}
+        self._earlier, self._window = self._new(), range(0)
+
+    def prunes(self, number: int, step: int, value: float | None) -> bool:
+        if number not in self._own:
+            self._own[number] = own = self._new()
+            own.optuna.add_trials(self._trials_of(lagged_window(number, self._lag)))
+            own.add(self._study.trials[number])
+        return self._own[number].prunes(number, step, value)
+
+    def ended(self, record: TrialRecord) -> None:
+        self._own.pop(record.number, None)
+
+    def _trials_of(self, window: range) -> list[optuna.trial.FrozenTrial]:
+        # A later trial does not change an earlier one, so windows of one start share their work.
+        if window.start != self._window.start:
+            self._earlier, self._window = self._new(), range(window.start, window.start)
+        for number in range(self._window.stop, window.stop):
+            self._earlier.add(self._study.trials[number])
+        self._window = range(window.start, max(window.stop, self._window.stop))
+        trials = zip(self._earlier.ended, self._earlier.optuna.get_trials(False), strict=True)
+        return [trial for number, trial in trials if number in window]

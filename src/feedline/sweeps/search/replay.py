@@ -1,0 +1,80 @@
+"""Running one trial of a sweep again, in this process."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from feedline.common.formatting import short
+from feedline.errors import ArgumentError
+from feedline.sweeps.engines.job import Job
+from feedline.sweeps.engines.pool import WorkerPool
+from feedline.sweeps.events import Completed, Event, Failed, Notice, Reported, Restarted
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.study import Study, TrialRecord
+
+
+def trial_to_replay(study: Study, number: int) -> TrialRecord:
+    if number not in study.trials:
+        has = f"trials 0 to {len(study.trials) - 1}" if study.trials else "no trial yet"
+        raise ArgumentError(f"There is no trial {number}: {study.folder.path} has {has}.")
+    return study.trials[number]
+
+
+def replay(
+    original: TrialRecord, payload: Any, pool: WorkerPool, observer: Observer
+) -> TrialRecord:
+    """Train the trial anew, as far as it got in the sweep. Nothing is written."""
+    scheduler = _Replay(original, Job(payload, prunable=original.state == "pruned"), observer)
+    pool.run(scheduler)
+    steps = enumerate(zip(original.history, scheduler.record.history, strict=False), 1)
+    if differing := [step for step, (before, now) in steps if before != now]:
+        observer.warn(
+            f"The history differs from the sweep's from {original.unit} {differing[0]} on. "
+            "Rounding differs with the processor, torch's version, resources and fusing."
+        )
+    return scheduler.record
+
+
+class _Replay:
+    """The scheduler of a single job, which it prunes where the sweep did."""
+
+    stopping = False
+
+    def __init__(self, original: TrialRecord, job: Job, observer: Observer) -> None:
+        self._original, self._jobs, self._observer = original, [job], observer
+        self.record = replace(
+            original, state="unfinished", history=[], spreads=[], seconds=[], error=None, attrs={}
+        )
+
+    def overdue(self) -> list[Job]:
+        return []
+
+    def wind_down(self) -> float:
+        return 0
+
+    def next_job(self) -> Job | None:
+        return self._jobs.pop() if self._jobs else None
+
+    def report(self, job: Job, events: Sequence[Event]) -> set[int]:
+        record = self.record
+        for event in events:
+            if isinstance(event, Reported):
+                record.note_epoch(event.step, event.metrics, event.spread, event.seconds)
+                value = short(event.metrics.get(record.metric))
+                self._observer.note(f"{record.unit.title()} {event.step}: {record.metric} {value}")
+            elif isinstance(event, Notice):
+                self._observer.warn_once(event.text)
+            elif isinstance(event, Completed):
+                record.state = "complete"
+            elif isinstance(event, Failed | Restarted):
+                record.state, record.error = "failed", event.reason
+        if job.prunable and len(record.history) == len(self._original.history):
+            record.state = "pruned"
+            return {record.number}
+        return set()
+
+    def ended(self, job: Job) -> None:
+        """The record is complete."""
+
+    def lost(self, job: Job, reason: str) -> None:
+        self.record.state, self.record.error = "failed", reason

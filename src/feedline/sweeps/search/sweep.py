@@ -1,0 +1,217 @@
+"""The search itself: which trial comes next, and what becomes of its results."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from feedline.sweeps.engines.job import Job
+from feedline.sweeps.events import (
+    Checkpointed,
+    Completed,
+    Event,
+    Failed,
+    Notice,
+    Reported,
+    Restarted,
+)
+from feedline.sweeps.runs.checksums import Damaged
+from feedline.sweeps.runs.folder import TRACEBACK, Entry
+from feedline.sweeps.runs.observer import Observer, title_of
+from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
+from feedline.sweeps.search.workload import Workload
+from feedline.sweeps.settings.sections import seconds_of
+
+if TYPE_CHECKING:
+    from feedline.sweeps.search.pruning import LaggedPruner, Pruner
+
+ATTEMPTS = 3
+"""How often a trial may lose its worker before it counts as failed."""
+
+_SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTERM.
+
+
+class Listener(Protocol):
+    def advanced(self, record: TrialRecord, steps: int | None) -> None:
+        """A trial of at most `steps` reports has started, or has made one."""
+
+    def ended(self, record: TrialRecord, study: Study) -> None:
+        """A trial has ended, perhaps with a report that `advanced` has not shown."""
+
+
+class Sweep:
+    """It is the worker pool's scheduler, and the same on all engines."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        study: Study,
+        jobs: int,
+        observer: Observer,
+        listeners: Sequence[Listener] = (),
+    ) -> None:
+        self._workload, self._study, self._folder = workload, study, study.folder
+        self._observer, self._listeners = observer, [observer, *listeners]
+        records = [*study.trials.values(), *study.controls.values()]
+        self._folder.keep_checkpoints([r for r in records if r.state == "unfinished"])
+        self._queue = workload.queue(study, jobs, observer)
+        self._running: dict[Job, dict[int, TrialRecord]] = {}
+        self._steps: dict[TrialRecord, int | None] = {}
+        self._losses: Counter[TrialRecord] = Counter()
+        self._pruner = _pruner_for(workload, study)
+        self._search = workload.settings.search
+        self._timeout = seconds_of(self._search.trial_timeout)
+        self._silent_since: dict[Job, float] = {}
+        self._signalled, self._end = False, math.inf
+
+    def stop(self) -> None:
+        self._signalled = True
+
+    @property
+    def stopping(self) -> bool:
+        return self._signalled or time.monotonic() >= self._end
+
+    def wind_down(self) -> float:
+        why = "Stopping" if self._signalled else f"The time of {self._search.time} is up"
+        self._observer.note(
+            f"{why}. Trials have {_SECONDS_TO_CHECKPOINT} s to take a checkpoint"
+            + (", or until the next Ctrl-C." if self._signalled else ".")
+        )
+        return time.monotonic() + _SECONDS_TO_CHECKPOINT
+
+    def overdue(self) -> list[Job]:
+        now = time.monotonic()
+        jobs = [job for job, since in self._silent_since.items() if now - since > self._timeout]
+        reason = f"it reported nothing within search.trial_timeout, {self._search.trial_timeout}"
+        for job in jobs:
+            for record in self._running[job].values():
+                self.report(job, [self._queue.give_up(record, reason)])
+        return jobs
+
+    def next_job(self) -> Job | None:
+        records = [] if self.stopping else self._queue.take(len(self._running))
+        if not records:
+            return None
+        checkpoints = {record.number: self._folder.checkpoint(record) for record in records}
+        job = Job(
+            self._workload.payload(records),
+            {number: content for number, content in checkpoints.items() if content is not None},
+            prunable=self._pruner is not None and _may_be_pruned(records[0]),
+            histories={record.number: list(record.history) for record in records},
+        )
+        self._running[job] = {record.number: record for record in records}
+        self._silent_since[job] = now = time.monotonic()
+        # The time counts from the first job, so that a slow start cannot use it all up.
+        self._end = min(self._end, now + seconds_of(self._search.time))
+        for record in records:
+            self._steps[record] = self._workload.steps(record)
+            self._announce(record)
+        return job
+
+    def report(self, job: Job, events: Sequence[Event]) -> set[int]:
+        folder, entries, pruned = self._folder, list[Entry](), set[int]()
+        for event in events:
+            if isinstance(event, Notice):
+                self._observer.warn_once(event.text)
+                continue
+            record = self._running[job][event.trial]
+            if record.state != "unfinished":
+                continue  # Each of a trial's ranks may report its failure.
+            match event:
+                case Checkpointed():
+                    folder.write_checkpoint(record, event.content)
+                case Reported():
+                    self._silent_since[job] = time.monotonic()
+                    entries.append(_report_entry(record, event))
+                    if self._prunes(job, event):
+                        pruned.add(event.trial)
+                        entries.append(entry_for(record, "end", state="pruned"))
+                case Completed():
+                    folder.write_weights(record, event.weights)
+                    entries.append(
+                        entry_for(record, "end", state="complete", files=len(event.weights))
+                    )
+                case Failed():
+                    if event.traceback:
+                        trace = event.traceback.encode(errors="backslashreplace")
+                        folder.write({folder.of(record) / TRACEBACK: trace})
+                    entries.append(entry_for(record, "end", state="failed", error=event.reason))
+                case Restarted():
+                    folder.remove_checkpoint(record)
+                    self._queue.restart(record, event.reason)
+        # In one write, so that a kill cannot part a report from the pruner's decision on it.
+        for record in dict.fromkeys(self._study.log(entries)):
+            self._announce(record)
+        return pruned
+
+    def ended(self, job: Job) -> None:
+        """Trials that the job left unfinished are handed out again."""
+        del self._silent_since[job]
+        records = self._running.pop(job).values()
+        self._queue.waiting += (record for record in records if record.state == "unfinished")
+
+    def lost(self, job: Job, reason: str) -> None:
+        """The job's trials go on from their checkpoints, a few times."""
+        for record in self._running[job].values():
+            if record.state != "unfinished" or self.stopping:
+                continue
+            self._losses[record] += 1
+            if self._losses[record] < ATTEMPTS:
+                self._observer.warn(f"{title_of(record)} lost its worker ({reason}). Retrying.")
+            else:
+                del self._losses[record]
+                cause = f"its worker died {ATTEMPTS} times ({reason})"
+                self.report(job, [self._queue.give_up(record, cause)])
+        self.ended(job)
+
+    def _prunes(self, job: Job, event: Reported) -> bool:
+        if not job.prunable or self._pruner is None or self._study.metric not in event.metrics:
+            return False
+        value = event.metrics[self._study.metric]
+        return self._pruner.prunes(event.trial, event.step, value) and not event.last
+
+    def _announce(self, record: TrialRecord) -> None:
+        if record.state == "unfinished":
+            for listener in self._listeners:
+                listener.advanced(record, self._steps[record])
+            return
+        del self._steps[record]
+        self._folder.remove_checkpoint(record)
+        if self._pruner is not None and not record.control:
+            self._pruner.ended(record)
+        for listener in self._listeners:
+            listener.ended(record, self._study)
+
+
+def retrain_if_damaged(
+    study: Study, files: int, observer: Observer, records: Sequence[TrialRecord] = ()
+) -> None:
+    """Have `records`, or else the best trial, run again unless their `files` weights are intact."""
+    for record in records or filter(None, [study.best]):
+        try:
+            study.folder.weights(record, files)
+        except Damaged:
+            observer.warn(f"The weights of trial {record.number} are damaged, so it trains again.")
+            study.log([entry_for(record, "retrain")])
+
+
+def _may_be_pruned(record: TrialRecord) -> bool:
+    return not record.control and "retrain" not in record.attrs
+
+
+def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | None":
+    search = workload.settings.search
+    if search.pruner == "none" or (steps := workload.steps()) is None:
+        return None
+    from feedline.sweeps.search.pruning import LaggedPruner, Pruner  # Optuna is slow to import.
+
+    if search.lag:
+        return LaggedPruner(search.pruner, steps, study, search.lag)
+    return Pruner(search.pruner, steps, study)
+
+
+def _report_entry(record: TrialRecord, event: Reported) -> Entry:
+    seconds = {activity: round(value, 6) for activity, value in event.seconds.items()}
+    values = {"metrics": event.metrics, "spread": event.spread, "seconds": seconds}
+    return entry_for(record, "epoch", epoch=event.step, **values)

@@ -1,0 +1,173 @@
+"""The `search` and `resources` settings, which every sweep has, and the base of all settings."""
+
+import math
+import re
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PlainValidator,
+    Tag,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
+
+from feedline.errors import suggest
+from feedline.sweeps.events import Mode
+from feedline.sweeps.settings.mistakes import shown
+from feedline.sweeps.settings.spaces import SearchSpace
+
+MAX_TRIALS = 100_000
+
+Count = Annotated[int, Field(ge=1)]
+Depth = Annotated[int, Field(ge=0, le=100)]
+
+_One = TypeVar("_One")
+_Many = TypeVar("_Many")
+ScalarOr = Annotated[
+    Annotated[_One, Tag("<one>")] | Annotated[_Many, Tag("<many>")],
+    Discriminator(lambda value: "<many>" if isinstance(value, dict | list) else "<one>"),
+]
+"""A scalar, or else a list or mapping. Only the one that is written is checked."""
+
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) ?(s(?:ec)?|m(?:in)?|h|d) ?")
+
+
+def seconds_of(duration: str | float | None) -> float:
+    """Return a duration in seconds, which are endless for None.
+
+    >>> seconds_of("1h30m"), seconds_of("0.5 min"), seconds_of(20)
+    (5400.0, 30.0, 20.0)
+    """
+    if duration is None:
+        return math.inf
+    text = str(duration).strip().lower()
+    text = f"{text}s" if text[-1:].isdigit() and not _SPAN.search(text) else text
+    seconds = sum(float(count) * _UNITS[unit[0]] for count, unit in _SPAN.findall(text))
+    if _SPAN.sub("", text) or not seconds:
+        raise ValueError(
+            f"Expected a duration such as 90s, 10m, 1h30m or 2d, but found {shown(duration)}."
+        )
+    return seconds
+
+
+def _checked_duration(duration: Any) -> Any:
+    seconds_of(duration)
+    return duration
+
+
+Duration = Annotated[
+    str | int | float,
+    PlainValidator(_checked_duration),
+    WithJsonSchema({"type": ["string", "number"]}),
+]
+
+
+def name_of(role: str) -> tuple[AfterValidator, WithJsonSchema]:
+    """Annotate a key that must be among the names that the context lists for `role`."""
+
+    def check(name: str, info: ValidationInfo) -> str:
+        known = (info.context or {}).get(role)
+        if known is not None and name not in known:
+            raise ValueError(f"There is no such {role}. {suggest(name, known)}")
+        return name
+
+    return AfterValidator(check), WithJsonSchema({"type": "string", "description": role})
+
+
+class Settings(BaseModel):
+    """Fields' docstrings go into the JSON Schema. Parsing them is slow, so some models opt out."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+    newest_version: ClassVar[int] = 1
+    """The latest format, if these settings are a whole file's."""
+
+
+class SearchSpec(Settings):
+    """How trials are proposed, compared and stopped."""
+
+    model_config = ConfigDict(strict=True)
+
+    trials: int = Field(default=16, ge=1, le=MAX_TRIALS)
+    """How many to run. With the grid sampler, the default and the most is the grid's size."""
+    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    """tpe learns from finished trials; random and grid do not depend on them."""
+    pruner: Literal["asha", "median", "none"] = "asha"
+    """What stops unpromising trials early."""
+    time: Duration | None = None
+    """Such as 2h or 90m. Then running trials take a checkpoint, and the sweep ends for now."""
+    trial_timeout: Duration | None = None
+    """A trial that reports nothing for this long fails."""
+    start_with: list[dict[str, Any]] = Field(default_factory=list)
+    """Points to try first, each with the values of some searched settings by name."""
+    lag: Count | None = None
+    """A trial goes by those at least this many before it alone, so that the sweep repeats."""
+
+    def trial_count(self, space: SearchSpace) -> int:
+        """Return `trials`, or the grid's size if that is smaller."""
+        return min(self.trials, space.grid_size()) if self.sampler == "grid" else self.trials
+
+
+_GPUS_SCHEMA = {"anyOf": [{"const": "auto"}, {"type": "number", "minimum": 0}]}
+
+
+class ResourcesSpec(Settings):
+    """What each worker of a trial gets."""
+
+    model_config = ConfigDict(strict=True)
+
+    cpus: Count = 1
+    """Cores, and so threads, per worker."""
+    gpus: Annotated[Literal["auto"] | int | float, WithJsonSchema(_GPUS_SCHEMA)] = "auto"
+    """GPUs per worker. A fraction lets trials share one."""
+    workers: Count = 1
+    """More than one makes each trial data-parallel."""
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _check_gpus(cls, gpus: Any) -> Any:
+        if gpus == "auto" or (
+            type(gpus) in (int, float) and (0 <= gpus <= 1 or gpus % 1 == 0 < gpus)
+        ):
+            return gpus
+        raise ValueError(
+            f"Expected auto, a whole number or a fraction of one GPU, but found {shown(gpus)}."
+        )
+
+
+FREE_TO_CHANGE = frozenset(
+    [
+        ("version",),
+        ("resources",),
+        *(("search", key) for key in ("trials", "time", "trial_timeout")),
+    ]
+)
+"""These settings decide no trial's result, so a run may be resumed with others."""
+
+
+class SweepSettings(Protocol):
+    """The part of a workload's settings that the search reads."""
+
+    @property
+    def space(self) -> SearchSpace: ...
+
+    @property
+    def search(self) -> SearchSpec: ...
+
+    @property
+    def resources(self) -> ResourcesSpec: ...
+
+    @property
+    def mode(self) -> Mode: ...
+
+    @property
+    def trial_count(self) -> int: ...

@@ -1,0 +1,1 @@
+"""From a table to a tuned model: encoding, training, the experiment and its export."""

@@ -1,0 +1,250 @@
+"""This module encodes a source into a folder, with three tables for each fold."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.common.usercode import Code
+from feedline.data.table import Table, TableWriter
+from feedline.data.table.blocks import BlockedColumns
+from feedline.errors import DataError
+from feedline.tabular.encoding import leaks
+from feedline.tabular.encoding.blocks import encoded_chunks
+from feedline.tabular.encoding.cells.spelling import Mask
+from feedline.tabular.encoding.column_types import ColumnType, column_type
+from feedline.tabular.encoding.encoders import Encoders
+from feedline.tabular.encoding.encoders.labels import LabelValues
+from feedline.tabular.encoding.encoders.saved import Saved
+from feedline.tabular.encoding.profile import long_sequences, misspelled, profile, summarise
+from feedline.tabular.encoding.reading.chunk import Omission
+from feedline.tabular.encoding.schema import Fold, Input
+from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.splits import Folds, Split, split_rows
+from feedline.tabular.encoding.staging.column import MANY_COLUMNS, absent
+from feedline.tabular.encoding.staging.spool import Spool
+from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage
+from feedline.tabular.encoding.survey import Survey, survey
+
+_MOST_COST_FOR_AUTO_FOLDS = 200_000
+"""A table of few but long rows, such as images, is not small. Each fold would store it again."""
+_MOST_WARNINGS = 5
+"""At most this many warnings of one kind are given."""
+
+
+@dataclass(frozen=True)
+class BuiltData:
+    folds: list[Fold]
+    encoders: list[Encoders]
+    """Each fold has its own encoders."""
+    spec: DataSpec
+    """The spec lists all inputs, and gives every type."""
+    notices: list[str]
+    omissions: list[str]
+    """These are the notices that tell of rows or columns that were left out."""
+    warnings: list[str]
+    summary: dict[str, Any]
+
+
+def table_path(folder: Path, fold: int, split: str) -> Path:
+    return folder / str(fold) / f"{split}.table"
+
+
+def build(
+    folder: Path,
+    spec: DataSpec,
+    *,
+    source: Any,
+    code: Code,
+    seed: int,
+    folds: Folds,
+    meta: bool,
+    progress: ProgressCallback,
+) -> BuiltData:
+    with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
+        found = survey(spec, source, spool, progress)
+        stage, notices = found.stage, found.notices
+        profiling = thread.submit(profile, found)
+        labels, advice = found.spec.labels, stage.missing_label_advice()
+        targets = {
+            name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
+        }
+        split = split_rows(
+            stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
+        )
+        extents, hashes = profiling.result()
+        gapped = [name for name in found.inputs if extents[name].missing]
+
+        def fit(split: Split, fold: int) -> Encoders:
+            return _fit(found, targets, split.rows(fold)["train"], split.used, gapped, code)
+
+        encoders = fit(split, 0)
+        cost = len(stage) * encoders.schema.row_cost
+        if folds == "auto" and split.folds > 1 and cost > _MOST_COST_FOR_AUTO_FOLDS:
+            split = split_rows(
+                stage, spec.split, targets, seed=seed, folds=1, notice=lambda _: None
+            )
+            encoders = fit(split, 0)
+        folds = split.folds
+
+        encoded, fitted = [], []
+        outliers: Counter[str] = Counter()
+        for fold in range(folds):
+            rows = split.rows(fold)
+            encoders = fit(split, fold) if fold else encoders
+            stage_name = f"Encoding fold {fold + 1} of {folds}" if folds > 1 else "Encoding"
+            unknown: Counter[str] = Counter()
+            tables = _write(
+                {table_path(folder, fold, name): mask for name, mask in rows.items()},
+                stage,
+                encoded_chunks(encoders, code, stage, unknown, spec.meta if meta else ()),
+                partial(progress, stage_name),
+            )
+            if not fold:
+                notices += encoders.unknown_notices(unknown)
+            outliers |= unknown
+            encoded.append(Fold(encoders.schema, *tables))
+            fitted.append(encoders)
+        oddities = [
+            *misspelled(stage, encoded[0].schema)[:_MOST_WARNINGS],
+            *long_sequences(stage, encoded[0].schema),
+            *fitted[0].outlier_warnings(outliers),
+        ]
+
+    first = split.rows(0)
+    warnings = [
+        *oddities,
+        *_unlearnable(encoded),
+        *_unmeasurable(targets, first),
+        *leaks.repeated_rows(hashes, split),
+        *leaks.telling_inputs(encoded[0], hashes[first["train"]]),
+    ]
+    summary = summarise(found, extents, encoded[0].schema, first, folds)
+    omissions = [str(notice) for notice in notices if isinstance(notice, Omission)]
+    return BuiltData(
+        encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary
+    )
+
+
+def _fit(
+    survey: Survey,
+    targets: Mapping[str, LabelValues],
+    training: Mask,
+    used: Mask,
+    gapped: Iterable[str],
+    code: Code,
+) -> Encoders:
+    """Fit on the `training` rows. `used` marks all splits' rows, and `gapped` inputs have gaps."""
+    spec, stage = survey.spec, survey.stage
+    marks = _missing_names([*survey.inputs, *targets], spec.meta)
+    flagged = {name for name in gapped if any(absent(p).any() for p in stage[name].among(training))}
+    learned: dict[str, ColumnType] = {}
+    for kind, group in groupby(survey.inputs, lambda name: survey.inputs[name].type):
+        names = list(group)
+        columns, specs = [stage[name] for name in names], [survey.inputs[name] for name in names]
+        learned |= zip(
+            names, column_type(kind).fit_each(columns, specs, training, code), strict=True
+        )
+    inputs = {}
+    for name, column in survey.inputs.items():
+        layout = learned[name].layout
+        inputs[name] = Input(
+            name,
+            str(column.type),
+            missing=marks[name],
+            flagged=name in flagged and layout.form != "category",
+            **layout._asdict(),
+        )
+    _require_free_names(inputs, {*inputs, *targets, *spec.meta})
+    labels = {name: target.fit(training, used, marks[name]) for name, target in targets.items()}
+    formats = {name: column.format for name, column in survey.inputs.items() if column.format}
+    read = spec.read.model_dump(mode="json", exclude_defaults=True)
+    saved = Saved(
+        inputs, labels, learned, spec.meta, read, formats, survey.hints, spec.read.version
+    )
+    return Encoders(saved, code)
+
+
+def _missing_names(names: list[str], others: list[str]) -> dict[str, str]:
+    """Name the mark of `age` `age_missing`, with more underscores while that name is taken."""
+    taken, marks = {*names, *others}, {}
+    for name in names:
+        mark = f"{name}_missing"
+        while mark in taken:
+            mark += "_"
+        taken.add(mark)
+        marks[name] = mark
+    return marks
+
+
+def _require_free_names(inputs: Mapping[str, Input], names: set[str]) -> None:
+    for name, column in inputs.items():
+        if column.has_lengths and f"{name}_lengths" in names:
+            raise DataError(
+                f"The column '{name}_lengths' has the name under which batches hold the lengths "
+                f"of the {column.type} {name!r}. Rename it, or leave it out."
+            )
+
+
+def _write(
+    parts: Mapping[Path, Mask],
+    stage: Stage,
+    chunks: Iterable[BlockedColumns],
+    advance: Callable[[int, int], None],
+) -> list[Table]:
+    """Write a table for each part's rows."""
+    with ExitStack() as stack:
+        writers = [stack.enter_context(TableWriter(path)) for path in parts]
+        # The short pieces of many single columns would only make threads wait for each other.
+        wide = sum(not column.ready for column in stage.columns.values()) > MANY_COLUMNS
+        threads = stack.enter_context(ThreadPoolExecutor(1 if wide else len(parts)))
+        writing: Iterable[None] = ()
+        for start, chunk in zip(stage.locations.starts, chunks, strict=True):
+            list(writing)  # The chunk before this one was written while this one was encoded.
+            advance(start, len(stage))
+            writing = threads.map(partial(_append, chunk, start), writers, parts.values())
+        list(writing)
+        tables = list(threads.map(TableWriter.finish, writers))
+    advance(len(stage), len(stage))
+    return tables
+
+
+def _append(chunk: BlockedColumns, start: int, writer: TableWriter, part: Mask) -> None:
+    rows = np.flatnonzero(part[start : start + len(next(iter(chunk.others.values())))])
+    writer.append(chunk.take(rows))
+
+
+def _unlearnable(folds: Sequence[Fold]) -> list[str]:
+    lacking = dict.fromkeys(
+        (name, label.classes[index])
+        for fold in folds
+        for name, label in fold.schema.labels.items()
+        for index, count in enumerate(label.counts)
+        if not count
+    )
+    return [
+        f"No training row has the class {value!r} of {name!r}, so the model cannot learn it."
+        for name, value in list(lacking)[:_MOST_WARNINGS]
+    ]
+
+
+def _unmeasurable(targets: Mapping[str, LabelValues], rows: Mapping[str, Mask]) -> list[str]:
+    warnings = []
+    for name, target in targets.items():
+        if target.indices is None:
+            continue
+        for split in ("validation", "test"):
+            found = target.indices[rows[split] & target.present]
+            if len(found) and found.min() == found.max():
+                warnings.append(
+                    f"All {split} rows have one class of {name!r}, {target.classes[found[0]]!r}, "
+                    "so their metrics say little. Change data.split, or add rows of other classes."
+                )
+    return warnings[:_MOST_WARNINGS]

@@ -1,0 +1,98 @@
+"""This module hashes what an encoding reads besides the table: files, models and classes."""
+
+import hashlib
+import io
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import xxhash
+
+from feedline.common.usercode import Code
+from feedline.sweeps.engines.machine import usable_cpus
+from feedline.sweeps.runs.snapshot import class_digest
+from feedline.tabular.encoding.column_types import column_type
+from feedline.tabular.encoding.reading.source import content_digest, open_reader
+from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.staging.column import Keep
+from feedline.tabular.encoding.staging.spool import Spool
+from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
+from feedline.tabular.encoding.survey import named_columns
+
+_CHUNK_ROWS = 1024
+
+
+def file_columns(spec: DataSpec, code: Code) -> list[str]:
+    inputs = (spec.inputs or {}).items()
+    return [name for name, c in inputs if c.type and column_type(c.type).reads_files(c, code)]
+
+
+def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCallback) -> str:
+    """Hash the source's content, with that of the files which its inputs name."""
+    if not (names := file_columns(spec, code)):
+        return content_digest(source, spec.read)
+    digest = xxhash.xxh3_128(content_digest(source, spec.read).encode())
+    reader = open_reader(source, spec.read, named := named_columns(spec))
+    require_columns(reader, named)
+    with Spool() as spool, ThreadPoolExecutor(usable_cpus()) as threads:
+        keeps = dict.fromkeys(names, Keep.TEXT)
+        stage = Stage(reader, keeps, spec.read, spool, silent, spec.labels, _CHUNK_ROWS)
+        for name in names:
+            for start, piece in stage[name].placed():
+                progress(f"Checking the files of {name!r}", start, len(stage))
+                paths = (reader.folder / cell for cell in piece.drop_nulls())
+                digest.update(b"".join(threads.map(_file_digest, paths)))
+    return digest.hexdigest()
+
+
+def code_digests(spec: DataSpec, code: Code, progress: ProgressCallback) -> list[Any]:
+    """Return JSON that changes with the user's encoders and with the pretrained models."""
+    digests: list[Any] = [
+        _object_digest(code.objects[reference])
+        if reference in code.objects
+        else {name: xxhash.xxh3_128_hexdigest(t) for name, t in code.sources(reference).items()}
+        for reference in spec.references()
+    ]
+    for column in (spec.inputs or {}).values():
+        if name := column.embed or column.tokenizer:
+            progress(f"Fetching {name}", 0, None)
+        if column.type and (pretrained := column_type(column.type).locate(column, code)):
+            digests.append(pretrained.digest)
+    return digests
+
+
+def _file_digest(path: Path) -> bytes:
+    """A file that cannot be read has a digest too, since the encoding reports it with its row."""
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, xxhash.xxh3_128).digest()
+    except OSError:
+        pass
+    return bytes(16)
+
+
+def _object_digest(encoder: Any) -> str:
+    """Hash a class that has no file, with the values that it uses, such as a global vocabulary.
+
+    A pickle, unlike `Digests`, also sees into a library's objects, such as a fitted vectorizer.
+    """
+    lineage = getattr(encoder, "__mro__", ())
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> str | None:
+            # A pickled class holds a random id, with which no later process would find the entry.
+            return value.__name__ if any(value is base for base in lineage) else None
+
+    members = [
+        {name: value for name, value in vars(base).items() if not name.startswith("_abc")}
+        for base in lineage
+        if base.__module__ == encoder.__module__
+    ]
+    try:
+        Pickler(buffer := io.BytesIO()).dump(members or encoder)
+    except Exception:  # What cannot be hashed must not be found again.
+        return secrets.token_hex()
+    return class_digest(encoder) + xxhash.xxh3_128_hexdigest(buffer.getbuffer())

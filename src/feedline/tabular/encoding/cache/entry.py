@@ -1,0 +1,97 @@
+"""An entry is a folder with the tables and encoders of each fold, and `entry.json`.
+
+That file is written last and holds the hashes of all the others, so an entry is whole or unused.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from feedline.common import atomic
+from feedline.common.usercode import Code
+from feedline.data.table import Table
+from feedline.errors import DataError
+from feedline.tabular.encoding.building import BuiltData, table_path
+from feedline.tabular.encoding.encoders import Encoders
+from feedline.tabular.encoding.encoders.fitted import save_folds
+from feedline.tabular.encoding.encoders.saved import FILE_NAME
+from feedline.tabular.encoding.schema import Fold
+from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.splits import SPLITS
+
+FORMAT_VERSION = 1
+"""This is the format of the entry. `ENCODING_VERSION` covers what a source is encoded as."""
+INDEX = "entry.json"
+
+
+@dataclass(frozen=True)
+class Prepared(BuiltData):
+    source_digest: str
+    fingerprint: str
+    """The fingerprint covers the encoded tables."""
+    cached: bool
+
+
+def fingerprint_of(folds: list[Fold]) -> str:
+    tables = [getattr(fold, split).fingerprint for fold in folds for split in SPLITS]
+    return xxh3_128_hexdigest(" ".join(tables).encode())
+
+
+def commit(folder: Path, built: BuiltData, source: str) -> None:
+    save_folds(built.encoders, folder)
+    content = {
+        "source": source,
+        "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),
+        "notices": built.notices,
+        "omissions": built.omissions,
+        "warnings": built.warnings,
+        "summary": built.summary,
+        "fingerprint": fingerprint_of(built.folds),
+        "encoders": [_encoders_hash(folder, fold) for fold in range(len(built.folds))],
+    }
+    index = {"format": FORMAT_VERSION, "hash": _hash(content), "content": content}
+    atomic.write(folder / INDEX, json.dumps(index).encode())
+
+
+def read_index(folder: Path) -> dict[str, Any] | None:
+    """Return None for an entry that is unfinished, damaged or of another format."""
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        whole = index["format"] == FORMAT_VERSION and index["hash"] == _hash(index["content"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return dict(index["content"]) if whole else None
+
+
+def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
+    """Return the entry once every byte of it is checked, or None if it has to be built."""
+    if (content := read_index(folder)) is None:
+        return None
+    if content["notices"] and "omissions" not in content:
+        return None  # The first release did not record which notices are omissions.
+    folds, fitted = [], []
+    try:
+        for fold, expected in enumerate(content["encoders"]):
+            if _encoders_hash(folder, fold) != expected:
+                return None
+            fitted.append(Encoders.load(folder / str(fold), code))
+            tables = [Table.open(table_path(folder, fold, split), verify=True) for split in SPLITS]
+            folds.append(Fold(fitted[-1].schema, *tables))
+    except (OSError, DataError):
+        return None
+    if fingerprint_of(folds) != content["fingerprint"]:
+        return None
+    spec = DataSpec.model_validate({**content["spec"], "path": path})
+    texts = content["notices"], content.get("omissions", []), content["warnings"]
+    return BuiltData(folds, fitted, spec, *texts, content["summary"])
+
+
+def _encoders_hash(folder: Path, fold: int) -> str:
+    return xxh3_128_hexdigest((folder / str(fold) / FILE_NAME).read_bytes())
+
+
+def _hash(content: object) -> str:
+    return xxh3_128_hexdigest(json.dumps(content).encode())

@@ -1,0 +1,147 @@
+"""This module encodes labels for a loss, and turns a model's answers back into the file's terms."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from feedline.data.table.columns import Dense
+from feedline.errors import DataError, suggest
+from feedline.tabular.encoding.cells.categories import (
+    CATEGORIES_UNASKED,
+    MAX_CATEGORIES,
+    UNKNOWN,
+    Vocabulary,
+    count_spellings,
+)
+from feedline.tabular.encoding.cells.spelling import Mask
+from feedline.tabular.encoding.column_types import Encoded
+from feedline.tabular.encoding.column_types.number import NumberColumn
+from feedline.tabular.encoding.schema import Label
+from feedline.tabular.encoding.spec import LabelSpec
+from feedline.tabular.encoding.staging.column import StagedColumn, absent
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_vocabulary = lru_cache(maxsize=64)(Vocabulary)
+
+
+@dataclass(frozen=True)
+class LabelValues:
+    """This describes a label over the whole file, and so is the same in every fold."""
+
+    column: StagedColumn
+    spec: LabelSpec
+    present: Mask
+    classes: tuple[str, ...] = ()
+    indices: NDArray[np.int32] | None = None
+    """Each row has its class here, or a negative code if it has none."""
+
+    @classmethod
+    def of(cls, column: StagedColumn, spec: LabelSpec, advice: str) -> "LabelValues":
+        """`advice` ends the error for a label of one class."""
+        present = ~np.concatenate([absent(piece) for piece in column])
+        if not present.any():
+            raise DataError(
+                f"The label {column.name!r} has no values. Leave it out of data.labels."
+            )
+        if spec.type == "number":
+            _require_variety(column)
+            return cls(column, spec, present)
+        vocabulary = _classes(column, spec, advice)
+        indices = np.concatenate([vocabulary.indices(piece) for piece in column])
+        return cls(column, spec, present, vocabulary.classes, indices)
+
+    def fit(self, training: Mask, used: Mask, missing: str) -> Label:
+        name, complete = self.column.name, bool(self.present[used].all())
+        if not (rows := training & self.present).any():
+            raise DataError(f"No training row has the label {name!r}. Change data.split.")
+        if self.indices is None:
+            number = NumberColumn.of(self.column.among(rows), self.spec.standardize)
+            return Label(name, "number", missing, complete, mean=number.mean, scale=number.scale)
+        counts = np.bincount(self.indices[rows], minlength=len(self.classes))
+        if np.count_nonzero(counts) < 2:
+            raise DataError(
+                f"All training rows have one class of {name!r}, {self.classes[counts.argmax()]!r}. "
+                "Change data.split, or add rows of the other classes."
+            )
+        sizes = tuple(counts.tolist())
+        return Label(name, "category", missing, complete, self.classes, sizes, self._positive())
+
+    def _positive(self) -> int | None:
+        name, wanted = self.column.name, self.spec.positive
+        if len(self.classes) != 2:
+            if wanted is not None:
+                raise DataError(
+                    f"data.labels.{name}.positive is for two classes, but the label has "
+                    f"{len(self.classes)}. Remove it: the metrics are means over the classes."
+                )
+            return None
+        if wanted is None:
+            first, second = (np.count_nonzero(self.indices == index) for index in (0, 1))
+            return int(second <= first)
+        if (index := _vocabulary(self.classes).find(wanted)) == UNKNOWN:
+            raise DataError(
+                f"data.labels.{name}.positive is {wanted!r}, which is no class of the label. "
+                f"{suggest(wanted, self.classes)}"
+            )
+        return index
+
+
+def encode_label(label: Label, piece: Any) -> Encoded:
+    """A class that the label does not have counts as missing."""
+    if label.form == "number":
+        return NumberColumn(label.mean, label.scale, fill=label.mean).transform(piece)
+    indices = _vocabulary(label.classes).indices(piece)
+    unknown = int(np.count_nonzero(indices == UNKNOWN))
+    return Encoded(Dense(indices.clip(min=0).astype(np.int64)), indices < 0, unknown)
+
+
+def spell_answers(label: Label, answers: NDArray[Any]) -> Mapping[str, pl.Series]:
+    """Return the columns for a number in its own units, or for probabilities `[N, classes]`."""
+    if label.form == "number":
+        return {label.name: pl.Series(answers.reshape(-1))}
+    classes = pl.Series(label.classes)
+    if all(map(_INTEGER.fullmatch, label.classes)):
+        classes = classes.cast(pl.Int64)
+    elif label.classes == ("false", "true"):
+        classes = pl.Series([False, True])
+    shares = {
+        f"{label.name}_{name}": pl.Series(answers[:, i]) for i, name in enumerate(label.classes)
+    }
+    return {label.name: classes[answers.argmax(axis=1)], **shares}
+
+
+def _require_variety(column: StagedColumn) -> None:
+    ends = [end.reduce(piece) for piece in column for end in (np.fmin, np.fmax)]
+    if np.nanmin(ends) == np.nanmax(ends):
+        raise DataError(
+            f"The label {column.name!r} has only one value, {np.nanmin(ends):g}, so there is "
+            "nothing to learn. Name another label, or add rows with other values."
+        )
+
+
+def _classes(column: StagedColumn, spec: LabelSpec, advice: str) -> Vocabulary:
+    name, most = column.name, min(spec.max_categories or CATEGORIES_UNASKED, MAX_CATEGORIES)
+    counts = count_spellings(column, MAX_CATEGORIES if spec.max_categories else 2 * most)
+    vocabulary = Vocabulary.of(counts) if counts else None
+    if vocabulary is None or len(vocabulary.classes) > most:
+        raise DataError(
+            f"The label {name!r} has over {most:,} classes. If it is a quantity, give it the type "
+            f"number. If they are all meant, raise its max_categories, up to {MAX_CATEGORIES:,}."
+        )
+    if len(vocabulary.classes) == 1:
+        raise DataError(
+            f"The label {name!r} has only one class, {vocabulary.classes[0][:60]!r}, so there is "
+            f"nothing to learn. Name another label, or add rows of other classes.{advice}"
+        )
+    if counts and len(vocabulary.classes) == counts.total() > 2:
+        raise DataError(
+            f"The label {name!r} has another class in every row, as an id or free text has. "
+            "Name another label, or give it the type number if it is a quantity."
+        )
+    return vocabulary

@@ -1,0 +1,103 @@
+"""The file `encoders.json` holds one fold's schema and encoders as plain data."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from feedline.common.usercode import is_reference
+from feedline.errors import DataError
+from feedline.tabular.encoding.column_types import column_type
+from feedline.tabular.encoding.schema import OPTIONAL, UNSAVED, Input, Label
+from feedline.tabular.encoding.spec import ENCODING_VERSION, ReadSpec
+from feedline.tabular.encoding.staging.parsing import ParseHints
+
+FILE_NAME = "encoders.json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    inputs: dict[str, Input]
+    labels: dict[str, Label]
+    encoders: dict[str, Any]
+    """Each input has an instance of its `ColumnType`."""
+    meta: list[str]
+    read: dict[str, Any]
+    """This is the training run's `data.read`."""
+    date_formats: dict[str, str]
+    habits: ParseHints
+    format: int = ENCODING_VERSION
+    """New rows are read by the rules of this version, as the training rows were."""
+
+    def is_shifted(self, columns: Iterable[str]) -> bool:
+        """Return whether a gap or an addition may have moved a headerless file's inputs."""
+        differing = {str(number + 1) for number in range(self.habits.numbered)} ^ set(columns)
+        return bool(self.habits.numbered) and not differing <= {*self.labels, *self.meta}
+
+    def to_json(self) -> bytes:
+        encoders = {
+            name: {**_fields(encoder), "kind": _kind(self.inputs[name])}
+            for name, encoder in self.encoders.items()
+        }
+        content = {"format": self.format, **vars(self), "encoders": encoders}
+        return json.dumps(content, default=_fields).encode() + b"\n"
+
+    @staticmethod
+    def load(folder: Path) -> "Saved":
+        path = folder / FILE_NAME
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise DataError(
+                f"Cannot read {path}: {error.strerror}. Give a folder that Encoders.save wrote."
+            ) from error
+        return Saved.from_json(content, path)
+
+    @staticmethod
+    def from_json(content: bytes, where: object) -> "Saved":
+        try:
+            values = json.loads(content)
+            if (version := values["format"]) <= ENCODING_VERSION:
+                saved: Saved = _adapter(Saved).validate_python(values)
+                ReadSpec.model_validate(saved.read).under(version)
+                kinds = {name: each["kind"] for name, each in saved.encoders.items()}
+                if kinds != {name: _kind(column) for name, column in saved.inputs.items()}:
+                    raise ValueError("the inputs and the encoders differ")
+                encoders = {
+                    name: _adapter(column_type(saved.inputs[name].type)).validate_python(each)
+                    for name, each in saved.encoders.items()
+                }
+                return replace(saved, encoders=encoders)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise DataError(f"{where} is damaged ({reason}). Restore it from a copy.") from error
+        raise DataError(
+            f"{where} has format {version}, and this feedline reads up to {ENCODING_VERSION}. "
+            "Upgrade feedline."
+        )
+
+
+def _kind(column: Input) -> str:
+    return "custom" if is_reference(column.type) else column.type
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    """Unlike `dataclasses.asdict`, this copies nothing, which shows with thousands of columns."""
+    return {
+        name: getattr(item, name)
+        for name, optional, default in _saved_fields(item.__class__)
+        if not (optional and getattr(item, name) == default)
+    }
+
+
+@cache
+def _saved_fields(kind: Any) -> list[tuple[str, bool, Any]]:
+    saved = [field for field in fields(kind) if field.metadata != UNSAVED]
+    return [(field.name, field.metadata == OPTIONAL, field.default) for field in saved]
+
+
+_adapter: Any = cache(TypeAdapter)

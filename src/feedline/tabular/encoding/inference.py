@@ -1,0 +1,357 @@
+"""This module infers the type of an input or a label that has none in the experiment."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from feedline.errors import DataError
+from feedline.tabular.encoding.cells.categories import (
+    CATEGORIES_UNASKED,
+    count_spellings,
+    whole_numbers,
+)
+from feedline.tabular.encoding.cells.dates import are_dates
+from feedline.tabular.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
+from feedline.tabular.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
+from feedline.tabular.encoding.cells.vectors import are_vectors, holds_vectors
+from feedline.tabular.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
+from feedline.tabular.encoding.reading.image_folder import DEFAULT_MODEL, IMAGE_NAME
+from feedline.tabular.encoding.spec import EMBEDDED_TEXT, InputSpec
+from feedline.tabular.encoding.staging.column import StagedColumn, absent, is_date, is_text, text_of
+from feedline.tabular.encoding.staging.spool import Piece
+from feedline.tabular.encoding.staging.stage import Stage
+
+_MOST_CODES = 100
+_MOST_UNEVEN_CODES = 20
+_MANY_NUMBERS = 30
+_FEW_WORDS = 5
+_ENOUGH = 64
+"""Distinct spellings beyond this many change no decision."""
+_FEWEST_IDS = 10
+"""Fewer distinct values say nothing about whether they name the rows."""
+_FEWEST_COUNTED = 20
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^id[\W_]|^(index|unnamed: 0)$)|[a-z]I[dD]$")
+_SCALE_NAME = re.compile(
+    r"^[xt]$|(?i:(^|[\W_])(time|second|minute|hour|day|week|month|year|age|dose|pos|position)s?$)"
+)
+"""Such a column measures something, even if it counts up. X is R's name for the row numbers."""
+_WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
+_WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_SPLIT_NAME = re.compile(r"(?i)(data[\W_]?)?split")
+_SPLIT_WORD = re.compile(r"(?i)train(ing)?|val(id(ation)?)?|dev|test(ing)?|holdout")
+_NUMBER, _CATEGORY = InputSpec(type="number"), InputSpec(type="category")
+
+
+class LeftOut(Exception):
+    """The argument says why a column that nobody asked for is no input."""
+
+
+def infer_input(
+    stage: Stage, name: str, notice: Callable[[str], None], *, listed: bool
+) -> InputSpec:
+    """A column that the user has `listed` is never left out."""
+    column = stage[name]
+    if not listed and stage.read.version > 1 and (reason := _why_no_input(column)):
+        raise LeftOut(reason)
+    if not column.ready and any(map(is_date, column.dtypes)):
+        return InputSpec(type="date")
+    if not column.ready and any(map(holds_vectors, column.dtypes)):
+        spec = _vectors(column, listed)
+        if len(shape := getattr(next(iter(column.dtypes)), "shape", ())) > 1:
+            notice(
+                f"{name!r} is flattened. For the model to get it in its shape, list it under "
+                f"data.inputs as {{type: vector, shape: {list(shape)}}}."
+            )
+        return spec
+    remarks: list[str] = []
+    if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
+        if listed or _starts_with_fraction(column):
+            return _NUMBER
+        if all(absent(piece).all() for piece in column):
+            raise LeftOut("no values")
+        if _numbers_rows(column, stage.unlabelled) and not _SCALE_NAME.search(name):
+            raise LeftOut("an id that numbers the rows")
+        if not _ID_NAME.search(name) or any(_whole(piece) is None for piece in column):
+            return _NUMBER
+        remarks.append(f"{name!r} is taken as a category, since its name says that it is an id.")
+    stage.spell([name])
+    spec = _text_type(stage[name], listed)
+    if spec.type == "category":
+        remarks += filter(None, [_combinations(stage[name])])
+    for remark in remarks:
+        notice(remark)
+    return spec
+
+
+def _is_categorical(column: StagedColumn) -> bool:
+    return any(isinstance(dtype, (pl.Categorical, pl.Enum)) for dtype in column.dtypes)
+
+
+def _starts_with_fraction(column: StagedColumn) -> bool:
+    """If so, the column is neither empty nor an id, and a wide table is spared the other checks."""
+    return column.ready and float(column[0][0]) % 1 > 0
+
+
+def _why_no_input(column: StagedColumn) -> str | None:
+    if _PANDAS_INDEX.fullmatch(column.name):
+        return "the index that pandas saved"
+    for dtype in column.dtypes:
+        if dtype.is_nested() and not holds_vectors(dtype) and not _holds_words(dtype):
+            return f"values of the type {dtype}, which need an encoder of your own"
+    if not any(map(holds_vectors, column.dtypes)) and _holds_splits(column):
+        return "the rows' splits, which are used if data.split.column names the column"
+    return None
+
+
+def _holds_words(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.List | pl.Array) and dtype.inner in (
+        pl.String,
+        pl.Categorical,
+        pl.Enum,
+    )
+
+
+def _holds_splits(column: StagedColumn) -> bool:
+    named = _SPLIT_NAME.fullmatch(column.name)
+    if not named and (
+        column.ready or not all(map(_SPLIT_WORD.fullmatch, column.sample().unique()))
+    ):
+        return False
+    values = count_spellings(column.texts(), 3) or ()
+    if named and set(values) <= {"0", "1", "2"}:
+        return len(values) > 1
+    training = any(value.lower().startswith("train") for value in values)
+    return training and len(values) > 1 and all(map(_SPLIT_WORD.fullmatch, values))
+
+
+def _combinations(column: StagedColumn) -> str | None:
+    """Return a notice if the cells are sets of a few tags, as in `red|big` or `['a', 'b']`."""
+    cells = column.sample().unique(maintain_order=True)
+    tags = cells.str.extract_all(r"""[^\s|;,'"\[\]{}]([^|;,'"\[\]{}]*[^\s|;,'"\[\]{}])?""")
+    several, alone = (tags.filter(test) for test in (tags.list.len() > 1, tags.list.len() == 1))
+    if not any(map(_holds_words, column.dtypes)):
+        if not len(several) or cells.str.contains(r"^[(\[][0-9-]|^[0-9.,]+$").all():
+            return None
+        # Tags recur, in several places of a cell or on their own. Paris, France is no set.
+        first, last = set(several.list.first()), set(several.list.last())
+        if not first & last and not (first | last) & set(alone.list.first()):
+            return None
+    example = cells[tags.list.len().arg_max() or 0]
+    return (
+        f"{column.name!r} holds sets such as {example[:60]!r}, and each combination is a class of "
+        "its own. To learn from each tag, give each a column of true and false."
+    )
+
+
+def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
+    lengths: Counter[int] = Counter()
+    for piece in column:
+        if isinstance(piece, pl.Series) and isinstance(piece.dtype, pl.List):
+            lengths.update(dict(piece.list.len().drop_nulls().alias("").value_counts().iter_rows()))
+    del lengths[0]
+    # A few odd lengths are mistakes, which reading the vectors reports with their lines.
+    if not listed and lengths and max(lengths.values()) < 0.9 * lengths.total():
+        raise LeftOut("lists of different lengths")
+    return InputSpec(type="vector")
+
+
+def _numbers_rows(column: StagedColumn, left_out: int) -> bool:
+    """Return whether it counts from 0 or 1, with no more gaps than rows were left out."""
+    first = last = -1.0
+    # A glance at the first rows spares most columns a pass over a whole piece.
+    start = column[0][:_FEWEST_COUNTED]
+    start = start if isinstance(start, np.ndarray) else _whole(start)
+    if start is None or not all(a < b for a, b in pairwise(start.tolist())):
+        return False
+    for numbers in map(_whole, column):
+        if numbers is None or not (np.diff(numbers, prepend=last) > 0).all():
+            return False
+        first, last = numbers[0] if first < 0 else first, numbers[-1]
+    rows = len(column) + left_out
+    return len(column) >= _FEWEST_COUNTED and last <= rows - (first == 0)
+
+
+def _whole(piece: Piece) -> Floats | None:
+    """Return the piece's numbers, if they are whole, with or without a mark between thousands."""
+    if isinstance(piece, np.ndarray):
+        return None if (np.floor(piece) < piece).any() else piece
+    cells = without(text_of(piece))
+    if not cells.str.contains(_WHOLE).all():
+        return None
+    digits = cells.str.replace_all(r"[.,]00?$|[^0-9-]", "")
+    return digits.cast(pl.Float64).to_numpy()
+
+
+def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
+    sample = column.sample()
+    if not len(sample):
+        if listed:
+            raise DataError(f"The column {column.name!r} is empty. Leave it out of data.inputs.")
+        raise LeftOut("no values")
+    digits = sample.str.contains("[0-9]").any()
+    if digits and _mostly(are_dates(sample)):
+        return InputSpec(type="date")
+    if digits and _mostly(are_vectors(sample)):
+        return InputSpec(type="vector")
+    if (alphabet := known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
+        return InputSpec(type="sequence", alphabet=alphabet)
+    if listed:
+        return _CATEGORY
+    counts = count_spellings(column, CATEGORIES_UNASKED)
+    distinct, cells = (len(counts), counts.total()) if counts else (sample.n_unique(), len(sample))
+    scattered = _is_scattered(distinct, cells)
+    if (scattered or counts is None) and _have_unit(sample):
+        raise LeftOut(f"numbers with a unit, such as {sample[0][:30]!r}, which must be removed")
+    if scattered and _mostly(sample.str.contains(IMAGE_NAME)):
+        raise LeftOut(f"paths of images, which {{type: image, embed: {DEFAULT_MODEL}}} would use")
+    if scattered and _mostly(sample.str.contains(r"\p{L}\W*\s\W*\p{L}|\p{Lo}{3}")):
+        raise LeftOut(f"free text, which {EMBEDDED_TEXT} would use")
+    if scattered:
+        raise LeftOut("an id or free text, since most values occur once")
+    if counts is None:
+        raise LeftOut(
+            f"over {CATEGORIES_UNASKED:,} categories; max_categories keeps the most frequent"
+        )
+    return _CATEGORY
+
+
+def _have_unit(sample: pl.Series) -> bool:
+    """A unit recurs, unlike the letters of an id such as 7590-VHVEG."""
+    units = sample.str.extract(_WITH_UNIT).drop_nulls()
+    return len(units) > len(sample) / 2 and units.n_unique() <= min(_FEW_WORDS, len(units) / 2)
+
+
+def _mostly(fits: pl.Series) -> bool:
+    return bool(fits.sum() > fits.count() / 2)
+
+
+def _reads_as_sequence(sample: pl.Series, alphabet: str) -> bool:
+    """Genotypes such as AG are categories, and words such as PRIVATE are no proteins."""
+    length, distinct = np.median(sample.str.len_bytes().to_numpy()), sample.n_unique()
+    scattered = _is_scattered(distinct, len(sample))
+    if alphabet == AMINO_ACIDS:
+        letters = _mostly(sample.str.contains("^([A-Z*-]+|[a-z*-]{20,})$"))
+        return bool(length >= 8 and letters and (distinct > 20 or scattered))
+    return bool(length >= 8 or (length >= 4 and distinct > 20) or (length >= 3 and scattered))
+
+
+def _is_scattered(distinct: int, cells: int) -> bool:
+    return distinct >= _FEWEST_IDS and distinct > cells / 2
+
+
+def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
+    if _is_categorical(column):
+        return "category"
+    if not holds_numbers(column, notice, truths=False):
+        if remark := _combinations(column):
+            notice(remark)
+        return "category"
+    spellings = count_spellings(column, 2 * _MOST_CODES)
+    if spellings is None or not (values := whole_numbers(spellings.keys() - NO_NUMBER)):
+        return "number"
+    counts: Counter[int] = Counter()
+    for spelling, value in values.items():
+        counts[value] += spellings[spelling]
+    if len(counts) <= 2:
+        return "category"
+    taken, other = ("category", "number") if are_class_codes(counts) else ("number", "category")
+    if taken == "category" or len(counts) <= _MOST_UNEVEN_CODES:
+        notice(
+            f"The label {column.name!r} has {len(counts)} whole values from {min(counts)} to "
+            f"{max(counts)}, and is taken as a {taken}. If it is a {other}, say so under "
+            "data.labels."
+        )
+    return taken
+
+
+def are_class_codes(counts: Mapping[int, int]) -> bool:
+    """Return whether whole numbers with these counts name classes, and do not measure something.
+
+    Codes start at 0 or 1 and leave few gaps. A score or a count has one peak and thin tails.
+
+    >>> are_class_codes(dict.fromkeys(range(10), 180))
+    True
+    >>> are_class_codes({1: 20, 2: 163, 3: 1457, 4: 880, 5: 175})
+    False
+    """
+    values = sorted(counts)
+    sizes = [counts[value] for value in values]
+    span = values[-1] - values[0] + 1
+    if values[0] not in (-1, 0, 1) or span > 1.5 * len(values) or sum(sizes) < 3 * len(values):
+        return False
+    if len(values) > _MOST_UNEVEN_CODES:
+        return span == len(values) <= _MOST_CODES and max(sizes) <= 1.5 * min(sizes)
+    return len(values) < 5 or max(sizes) < 5 * min(sizes) or not _has_one_peak(sizes)
+
+
+def _has_one_peak(sizes: list[int]) -> bool:
+    peak = sizes.index(max(sizes))
+    steps = [*pairwise(sizes[peak:]), *pairwise(sizes[peak::-1])]
+    # A count varies by about its square root by chance alone.
+    return all(outer <= inner + 2 * (inner + outer) ** 0.5 for inner, outer in steps)
+
+
+@dataclass
+class _Census:
+    numbers: int = 0
+    words: int = 0
+    distinct_numbers: set[str] = field(default_factory=set)
+    distinct_words: set[str] = field(default_factory=set)
+    first_word: tuple[int, str] = 0, ""
+
+    def add(self, cells: pl.Series, start: int) -> None:
+        distinct, counts = cells.alias("cell").value_counts()
+        distinct = text_of(distinct)
+        numeric = are_numbers(distinct)
+        words = distinct.filter(~numeric)
+        if len(words) and not self.words:
+            row = text_of(cells).is_in(words.implode()).arg_true()[0]
+            self.first_word = start + row, cells[row]
+        self.words += int(counts.filter(~numeric).sum())
+        self.numbers += int(counts.filter(numeric).sum())
+        self.distinct_numbers.update(distinct.filter(numeric).head(_ENOUGH))
+        self.distinct_words.update(words.head(_ENOUGH))
+
+    def strays(self) -> bool:
+        """Return whether the words are mistakes among numbers, and not values like 3+ or X."""
+        cells = self.numbers + self.words
+        if self.words >= self.numbers:
+            return False
+        if self.words <= max(1, cells // 50):
+            return True
+        varied = len(self.distinct_numbers) > min(_MANY_NUMBERS, self.numbers // 2)
+        return varied and (self.words <= cells // 10 or len(self.distinct_words) <= _FEW_WORDS)
+
+
+def holds_numbers(column: StagedColumn, notice: Callable[[str], None], *, truths: bool) -> bool:
+    """Stray text among numbers is refused. With `truths`, true and false count as 1 and 0."""
+    if column.ready:
+        return True
+    census = _Census()
+    for start, piece in column.placed():
+        if isinstance(piece, np.ndarray):
+            present = piece[~np.isnan(piece)]
+            census.numbers += len(present)
+            if len(census.distinct_numbers) <= _MANY_NUMBERS:
+                census.distinct_numbers.update(map("{:g}".format, np.unique(present)[:_ENOUGH]))
+        else:
+            census.add(piece if is_text(piece) else text_of(piece), start)
+        if census.words > len(column) / 2 and not are_truths(census.distinct_words):
+            break
+    if not census.words:
+        return census.numbers > 0
+    if are_truths(census.distinct_words) and census.distinct_numbers <= {"0", "1"}:
+        return truths
+    row, word = census.first_word
+    if census.strays():
+        with column.blamed():
+            raise BadCell(row, NOT_A_NUMBER)
+    if census.numbers > census.words:
+        notice(f"{column.name!r} is read as text: it has numbers, but also {word[:60]!r}.")
+    return False

@@ -1,0 +1,102 @@
+"""This module looks for signs that a validation score will be better than the model is."""
+
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.order.counter import Bits
+from feedline.data.order.permutation import Permutation, Rows
+from feedline.tabular.encoding.schema import Fold, Label
+from feedline.tabular.encoding.splits import Split
+
+_SAMPLE_ROWS = 2000
+_FEWEST_ROWS = 30
+_NEARLY_ALL = 0.98
+_INPUTS_AT_ONCE = 64
+
+
+def repeated_rows(hashes: Bits, split: Split) -> list[str]:
+    """Return a warning if a fold's validation rows also occur among its training rows."""
+    repeated = total = 0
+    for fold in range(split.folds):
+        rows = split.rows(fold)
+        training, validation = hashes[rows["train"]], hashes[rows["validation"]]
+        training.sort()
+        validation.sort()
+        nearest = training.take(training.searchsorted(validation), mode="clip")
+        repeated += int(np.count_nonzero(nearest == validation))
+        total += len(validation)
+    if not repeated:
+        return []
+    return [
+        f"{repeated:,} of {total:,} validation rows ({repeated / total:.1%}) are identical to a "
+        "training row in all inputs and labels. If they are duplicates, the scores are too good: "
+        "remove them, or keep them together with data.split.group."
+    ]
+
+
+def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
+    """Return a warning for each label that one number or category alone all but determines.
+
+    `hashes` are those of the training rows.
+    """
+    rows = _sample(hashes)
+    inputs = [c.name for c in fold.schema.inputs.values() if not c.shape or c.type == "date"]
+    warnings = []
+    for name, label in fold.schema.labels.items():
+        labelled = rows[~fold.train[label.missing][rows]]
+        truth = fold.train[name][labelled]
+        if len(truth) < _FEWEST_ROWS or truth.min() == truth.max():
+            continue
+        telling: list[str] = []
+        for start in range(0, len(inputs), _INPUTS_AT_ONCE):
+            batch = inputs[start : start + _INPUTS_AT_ONCE]
+            values = np.array(
+                [_first(fold.train[column][labelled]) for column in batch], np.float64
+            )
+            scores = _scores(label, truth, _guesses(values, truth))
+            telling += map(repr, compress(batch, scores >= _NEARLY_ALL))
+        if telling:
+            warnings.append(
+                f"The input {' and also '.join(telling[:5])} alone gives the label {name!r} away. "
+                "If it is not known when predicting, that is a leak: move it to data.meta."
+            )
+    return warnings
+
+
+def _sample(hashes: Bits) -> Rows:
+    """Draw rows at random. A row's own copy would be its neighbour, so copies are left out."""
+    rows = Permutation(len(hashes), key=0).between(0, min(len(hashes), _SAMPLE_ROWS))
+    distinct = rows[np.sort(np.unique(hashes[rows], return_index=True)[1])]
+    return distinct if len(distinct) >= _FEWEST_ROWS else rows
+
+
+def _first(values: NDArray[Any]) -> NDArray[Any]:
+    return values[:, 0] if values.ndim > 1 else values
+
+
+def _guesses(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
+    """Return for each input and row, the label of the other row that is nearest in value."""
+    # A stable sort takes six times as long. The row's number breaks ties instead, in the low bits
+    # that float32 leaves empty, so that the order is the same on every machine.
+    order = (values.view(np.int64) | np.arange(len(truth))).view(np.float64).argsort()
+    gaps = np.diff(np.take_along_axis(values, order, 1), prepend=-np.inf, append=np.inf)
+    nearest = np.arange(len(truth)) + np.where(gaps[:, :-1] <= gaps[:, 1:], -1, 1)
+    guesses = np.empty(values.shape, truth.dtype)
+    np.put_along_axis(guesses, order, truth[np.take_along_axis(order, nearest, 1)], 1)
+    return guesses
+
+
+def _scores(label: Label, truth: NDArray[Any], guesses: NDArray[Any]) -> NDArray[Any]:
+    """Return each input's R², or its mean recall, which a frequent class cannot make high alone."""
+    if label.form == "number":
+        truth = truth.astype(np.float64)
+        return np.asarray(1 - np.mean((truth - guesses) ** 2, axis=1) / truth.var())
+    sizes = np.unique(truth, return_counts=True)[1]
+    if np.count_nonzero(sizes > 1) < 2:
+        return np.zeros(len(guesses))
+    by_class = (guesses == truth)[:, truth.argsort()]
+    hits = np.add.reduceat(by_class, sizes.cumsum() - sizes, axis=1, dtype=np.int64)
+    return np.asarray((hits / sizes).compress(sizes > 1, axis=1).mean(axis=1))

@@ -1,0 +1,151 @@
+"""This module reads data frames, which are in memory or scan a file."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import polars as pl
+
+from feedline.errors import ArgumentError, DataError
+from feedline.tabular.encoding.cells.spelling import as_text
+from feedline.tabular.encoding.cells.typed import unwrapped
+from feedline.tabular.encoding.reading.chunk import (
+    Chunk,
+    Likely,
+    Omission,
+    SourceLocation,
+    chunk_bytes,
+)
+from feedline.tabular.encoding.reading.header import checked_names
+from feedline.tabular.encoding.reading.records import records_frame
+
+FRAME_NAME = "the data frame"
+_PROBE_ROWS = 256
+_POLARS_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException
+
+
+class FramePart:
+    """This part is a frame in memory, or a lazy one that is streamed."""
+
+    notices: Sequence[str] = ()
+
+    def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str, version: int) -> None:
+        self._frame, self._name, self._version = frame, name, version
+        stored = frame.collect_schema().names()
+        self._positions = {name: position for position, name in enumerate(stored)}
+        self._stored = dict(zip(checked_names(stored, name), stored, strict=True))
+        self._stored.pop("", None)
+        if len(self._stored) < len(stored):
+            self.notices = [Omission("Left out a column that has no name.")]
+        self.columns = list(self._stored)
+
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
+        stored = [self._stored[name] for name in columns]
+        frame = self._frame.lazy()
+        total = frame.select(pl.len()).collect().item()
+        if len(stored) < len(self._positions):
+            # By position, since polars takes names such as `^a$` and `*` for patterns.
+            frame = frame.select(pl.nth([self._positions[name] for name in stored]))
+        # A short file is read once, since the probe would read most of it.
+        held = isinstance(self._frame, pl.DataFrame) or total <= 2 * _PROBE_ROWS
+        whole = frame.collect() if held else None
+        probe = frame.head(_PROBE_ROWS).collect() if whole is None else whole.head(_PROBE_ROWS)
+        budget = chunk_bytes(len(columns), self._version)
+        size = max(int(budget * len(probe) // max(probe.estimated_size(), 1)), 1)
+        if whole is None and total <= size:
+            whole = frame.collect()
+        pieces = (
+            frame.collect_batches(chunk_size=size) if whole is None else whole.iter_slices(size)
+        )
+        done = 0
+        for piece in pieces:
+            piece = piece[stored]
+            piece.columns = list(columns)
+            location = SourceLocation(self._name, "row", range(done + 1, done + len(piece) + 1))
+            done += len(piece)
+            yield Chunk(piece, location, done / max(total, 1))
+
+
+def as_frame(data: Any) -> pl.DataFrame:
+    """Return a polars frame from one of polars, pandas or Arrow, a dict of columns, or records."""
+    if isinstance(data, pl.DataFrame):
+        return data
+    if isinstance(data, pl.LazyFrame):
+        return data.collect()
+    if isinstance(data, list | tuple):
+        return records_frame(data)
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return _from_pandas(data)
+    if not isinstance(data, dict) and not hasattr(data, "__arrow_c_stream__"):
+        raise ArgumentError(
+            f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
+            "a list of dicts, or a data frame of polars, pandas or Arrow."
+        )
+    try:
+        if not isinstance(data, dict) and not hasattr(data, "dtype"):  # A series is no table.
+            from feedline.tabular.encoding.reading.arrow import from_stream
+
+            return from_stream(data)
+        return pl.DataFrame(data, strict=False)
+    except (*_POLARS_ERRORS, TypeError, ValueError, NotImplementedError) as error:
+        raise DataError(f"The data does not form a table: {error}") from error
+
+
+def _from_pandas(frame: Any) -> pl.DataFrame:
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    names = checked_names([str(name) for name in frame.columns], FRAME_NAME)
+    columns = zip(names, frame.items(), strict=True)
+    return pl.DataFrame([_pandas_column(name, cells).alias(name) for name, (_, cells) in columns])
+
+
+def _pandas_column(name: str, column: Any) -> pl.Series:
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        from feedline.data.table.arrow import in_common_type, is_rare
+
+        if is_rare(column.dtype.pyarrow_dtype):
+            return pl.Series(in_common_type(name, column.array.__arrow_array__()))
+    try:
+        cells = pl.Series(column).alias("cells")
+        # polars keeps a pandas category only if its values are text.
+        return (
+            as_text(unwrapped(cells)).cast(pl.Categorical) if column.dtype == "category" else cells
+        )
+    except (
+        *_POLARS_ERRORS,
+        TypeError,
+        ValueError,
+        OverflowError,
+        NotImplementedError,
+    ):
+        # Objects of mixed types are read as a file would have them.
+        pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
+        return pl.Series(
+            [None if absent else _spelled(cell) for cell, absent in pairs], dtype=pl.String
+        )
+
+
+def _spelled(cell: Any) -> str:
+    return str(cell.tolist() if hasattr(cell, "tolist") else cell)
+
+
+def feed_frame(frame: pl.DataFrame, update: Callable[[Any], object]) -> None:
+    """Pass bytes to `update` that depend on the frame's content, not on its layout in memory."""
+    update(repr((frame.shape, list(frame.schema.items()))).encode())
+    for column in frame:
+        for piece in column.to_frame("cells").iter_slices(1 << 16):
+            cells = unwrapped(piece.to_series().alias("cells"))
+            update(cells.is_null().to_numpy().tobytes())
+            while isinstance(cells.dtype, pl.List | pl.Array):
+                cells = cells.arr.to_list() if isinstance(cells.dtype, pl.Array) else cells
+                update(cells.list.len().fill_null(0).to_numpy().tobytes())
+                cells = cells.explode()
+            if cells.dtype.is_numeric() and not cells.dtype.is_decimal():
+                update(cells.is_null().to_numpy().tobytes())
+                update(cells.fill_null(0).to_numpy().tobytes())
+            elif cells.dtype in (pl.Object, pl.Binary, pl.Null) or cells.dtype.is_nested():
+                update(repr(cells.to_list()).encode())
+            else:
+                buffer = io.BytesIO()
+                cells.to_frame().write_ndjson(buffer)
+                update(buffer.getbuffer())

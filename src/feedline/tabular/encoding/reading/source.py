@@ -1,0 +1,174 @@
+"""A source is a file, a folder or glob of parts, or a data frame."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import xxhash
+
+from feedline.errors import DataError, abridged
+from feedline.tabular.encoding.reading import frames
+from feedline.tabular.encoding.reading.arff import ArffPart, is_arff
+from feedline.tabular.encoding.reading.chunk import Chunk, Likely, Omission, Part
+from feedline.tabular.encoding.reading.delimited import DelimitedPart
+from feedline.tabular.encoding.reading.image_folder import ImageFolder
+from feedline.tabular.encoding.reading.jsonlines import JsonPart
+from feedline.tabular.encoding.reading.listing import File, Listing, list_files
+from feedline.tabular.encoding.reading.text import TextFile
+from feedline.tabular.encoding.reading.workbook import SheetPart
+from feedline.tabular.encoding.spec import ReadSpec
+
+_SIGNATURES = {
+    b"PAR1\x15": "parquet",
+    b"ARROW1\0": "arrow",
+    b"\xff\xff\xff\xff": "arrow",
+    b"PK\x03\x04": "xlsx",
+    b"\xd0\xcf\x11\xe0": "xlsx",
+}
+_JSON = re.compile(rb'\s*((//|#|```).*\n\s*)*+((?P<array>\[\s*[{\]])|\{\s*["}])')
+"""JSON below a comment is still taken for JSON, so that its reader can name that line."""
+
+
+class SourceReader:
+    """The reader gives the rows of all parts in order. Each part may order its columns freely."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        parts: Sequence[tuple[Part, File]],
+        skipped: Sequence[str] = (),
+    ) -> None:
+        self.name, self._parts, self._skipped = name, parts, skipped
+        self.folder = folder.absolute()
+        """A path in a cell is relative to this: the table's folder, or the working directory."""
+        self.empty_rows = 0
+        """The last pass over the chunks skipped this many empty rows."""
+        names = [list(dict.fromkeys([*part.columns, *file.keys])) for part, file in parts]
+        self.columns = names[0]
+        for (_, file), columns in zip(parts, names, strict=True):
+            if odd := sorted(set(columns) ^ set(self.columns)):
+                raise DataError(
+                    f"Only one of {parts[0][1].name} and {file.name} has the column {odd[0]!r}. "
+                    "All parts must have the same columns."
+                )
+
+    @property
+    def numbered(self) -> int:
+        """This counts the columns if they have only their positions for names, and is else 0."""
+        numbered = all(name == str(number) for number, name in enumerate(self.columns, 1))
+        return len(self.columns) if numbered else 0
+
+    @property
+    def notices(self) -> list[str]:
+        notices = list(dict.fromkeys(notice for part, _ in self._parts for notice in part.notices))
+        if self._skipped:
+            text = (
+                f"Skipped what is no part of the table in {self.name}: {abridged(self._skipped)}."
+            )
+            notices.append(Omission(text))
+        return notices
+
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
+        """Yield the chunks that are not empty. Each call starts from the first row."""
+        self.empty_rows = 0
+        for index, (part, file) in enumerate(self._parts):
+            stored = set(part.columns)
+            wanted = [name for name in columns if name in stored] or part.columns[:1]
+            with _reading(file.name):
+                for chunk in part.chunks(wanted, likely):
+                    self.empty_rows += chunk.empty
+                    if rows := len(chunk.frame):
+                        keys = [
+                            pl.Series(name, [file.keys[name]]).new_from_index(0, rows)
+                            for name in columns
+                            if name not in stored
+                        ]
+                        frame = chunk.frame.hstack(keys)[list(columns)] if keys else chunk.frame
+                        yield Chunk(frame, chunk.location, (index + chunk.done) / len(self._parts))
+
+
+def open_reader(
+    source: Any, read: ReadSpec, wanted: Collection[str], *, legacy_encoding: str | None = None
+) -> SourceReader:
+    """Open a path or a data frame. The `wanted` column names help to find the header."""
+    if not isinstance(source, str | os.PathLike):
+        return _frame_reader(frames.as_frame(source), frames.FRAME_NAME, Path(), read)
+    if images := ImageFolder.at(source):
+        frame, skipped = pl.DataFrame(images.columns()), list(map(repr, images.skipped))
+        return _frame_reader(frame, images.root.name, images.root, read, skipped)
+    parts = []
+    files, skipped = _list(Path(source), read)
+    for file in files:
+        with _reading(file.name):
+            parts.append((_open(file, read, wanted, legacy_encoding), file))
+    root = files[0].path.parents[len(Path(files[0].name).parts) - 1]
+    return SourceReader(Path(source).name or str(source), root, parts, skipped)
+
+
+def _frame_reader(
+    frame: pl.DataFrame, name: str, folder: Path, read: ReadSpec, skipped: Sequence[str] = ()
+) -> SourceReader:
+    part = frames.FramePart(frame, name, read.version)
+    return SourceReader(name, folder, [(part, File(Path(), name, {}))], skipped)
+
+
+def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
+    """Hash the content alone, so that a file may be moved, renamed or touched."""
+    digest = xxhash.xxh3_128()
+    if isinstance(source, pl.DataFrame):
+        frames.feed_frame(source, digest.update)
+        return digest.hexdigest()
+    if images := ImageFolder.at(source):
+        return xxhash.xxh3_128_hexdigest(ascii([images.images, images.skipped]).encode())
+    files, skipped = _list(source, read)
+    digest.update("".join(skipped).encode())  # The cached notices name them.
+    for file in files:
+        with _reading(file.name), file.path.open("rb") as stream:
+            content = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+        digest.update(repr((content, file.keys)).encode())
+    return digest.hexdigest()
+
+
+def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | None) -> Part:
+    with file.path.open("rb") as stream:
+        start = stream.read(8)
+    signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
+    kind = read.format or signed
+    if kind in ("parquet", "arrow"):
+        from feedline.tabular.encoding.reading.arrow import open_arrow, open_parquet
+
+        frame = (open_parquet if kind == "parquet" else open_arrow)(file.path, read.version)
+        return frames.FramePart(frame, file.name, read.version)
+    if kind == "xlsx":
+        return SheetPart(file.path, file.name, read, wanted)
+    text = TextFile(file.path, file.name, read.encoding, legacy, read.version)
+    head = text.head()
+    opening = _JSON.match(head)
+    if kind == "jsonl" or (kind is None and opening):
+        return JsonPart(text, array=bool(opening and opening["array"]))
+    if kind is None and read.version > 1 and not read.names and is_arff(head):
+        return ArffPart(text)
+    return DelimitedPart(text, head, read, wanted)
+
+
+def _list(path: Path, read: ReadSpec) -> Listing:
+    with _reading(str(path)):
+        return list_files(path, read.version)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot read {name}: {error.strerror or error}.") from error
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        reason = str(error).partition("\n")[0]
+        fix = "Save it again, or set data.read.format."
+        raise DataError(f"Cannot read {name}: {reason}. {fix}") from error

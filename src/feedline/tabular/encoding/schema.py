@@ -1,0 +1,139 @@
+"""A schema says what an encoded table holds: all that a model needs to know about its columns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from feedline.data.table import Table
+
+MISSING_CODE = 0
+UNSEEN_CODE = 1
+FIRST_CLASS_CODE = 2
+
+Form = Literal["number", "vector", "category", "sequence"]
+OPTIONAL = {"optional": True}
+"""A field with this metadata is left out of `encoders.json` while it has its default."""
+UNSAVED = {"saved": False}
+"""A field with this metadata is always left out."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """The table holds an input under `name`, in a way that depends on `form`:
+
+    - `number`: float32 `[N]`.
+    - `vector`: float32 `[N, *shape]`, or uint8 that the model gets as float32 from 0 to 1,
+      as for an image. The token ids of a text are an `integer` and `ragged` vector.
+    - `category`: int32 `[N]`, with `classes[i]` as `FIRST_CLASS_CODE + i`.
+    - `sequence`: uint8, with `alphabet[i]` as `i + 1` and an unknown letter as 0. It is
+      `[N, length]` if every row has that length, and ragged otherwise.
+    """
+
+    name: str
+    type: str
+    """The experiment file names the type so, such as `rank` or `file.py:Encoder`."""
+    form: Form
+    shape: tuple[int, ...]
+    """The model gets one row by name in this shape: `(length, len(alphabet))` for a sequence."""
+    missing: str
+    """This bool column of the table marks the rows without a value."""
+    flagged: bool = False
+    """If set, some training row had no value, so that mark is a column of the input matrix."""
+    classes: tuple[str, ...] = ()
+    alphabet: str = ""
+    integer: bool = field(default=False, metadata=OPTIONAL)
+    """If set, a number or a vector is stored as any integers, and the model gets them as int64."""
+    ragged: bool = field(default=False, metadata=OPTIONAL)
+    """If set, a vector's rows may be shorter than `shape[0]`."""
+    vocab_size: int = field(default=0, metadata=OPTIONAL)
+    """A text's token ids are below this number."""
+
+    @property
+    def dtype(self) -> str:
+        """The model gets the column by name with this dtype."""
+        return "int64" if self.integer or self.form == "category" else "float32"
+
+    @property
+    def has_lengths(self) -> bool:
+        """If so, batches pad the rows with zeros, and hold `<name>_lengths` beside them."""
+        return self.ragged or self.form == "sequence"
+
+    @property
+    def size(self) -> int:
+        """The size is a category's number of codes, for `nn.Embedding`, or else a row's values."""
+        if self.form == "category":
+            return FIRST_CLASS_CODE + len(self.classes)
+        return math.prod(self.shape)
+
+    @property
+    def width(self) -> int:
+        """The input takes this many columns of the input matrix."""
+        return self.size + self.flagged
+
+
+@dataclass(frozen=True)
+class Label:
+    """The table holds a label under `name`, as 0 in rows that have no value:
+
+    - `number`: float32 `[N]`, as `(value - mean) / scale`.
+    - `category`: int64 `[N]`, with `classes[i]` as `i`. The classes are the same in every fold.
+    """
+
+    name: str
+    form: Literal["number", "category"]
+    missing: str
+    """This bool column of the table marks the rows without a value."""
+    complete: bool = True
+    """If set, every row of the file that is used has a value."""
+    classes: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()
+    """Each class has this many training rows."""
+    positive: int | None = None
+    """Of two classes, binary metrics count the one with this index as positive."""
+    mean: float = 0.0
+    scale: float = 1.0
+
+    @property
+    def size(self) -> int:
+        """The model gives this many outputs for the label."""
+        return len(self.classes) if self.form == "category" else 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A schema names the inputs and labels, in the order of the input matrix and of the outputs."""
+
+    inputs: Mapping[str, Input]
+    labels: Mapping[str, Label]
+
+    def __getitem__(self, name: str) -> Input | Label:
+        return self.inputs[name] if name in self.inputs else self.labels[name]
+
+    @cached_property
+    def in_features(self) -> int:
+        return sum(column.width for column in self.inputs.values())
+
+    @property
+    def row_cost(self) -> float:
+        """The work to learn from a row, as a multiple of that for an ordinary table's."""
+        return max(self.in_features / 256, 1)
+
+    @property
+    def out_features(self) -> int:
+        return sum(label.size for label in self.labels.values())
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A fold is one split of the rows, encoded by encoders that saw only its `train` rows.
+
+    `test` holds the same rows, in the same order, in every fold. It may be empty.
+    """
+
+    schema: Schema
+    train: "Table"
+    validation: "Table"
+    test: "Table"

@@ -1,0 +1,80 @@
+"""This module draws rows, or groups of rows, at random but in proportion within each stratum."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.order import derive_seed
+from feedline.data.order.permutation import Permutation, Rows
+
+Codes: TypeAlias = NDArray[np.integer[Any]]
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+def hold_out(strata: Codes, share: float, key: int) -> NDArray[np.bool_]:
+    """Mark a share of the rows, and at least one. Each stratum keeps a row that is not marked.
+
+    >>> held = hold_out(np.array([0] * 8 + [1] * 4), 0.25, key=0)
+    >>> int(held[:8].sum()), int(held[8:].sum())
+    (2, 1)
+    """
+    sizes = np.bincount(strata)
+    # Rounding the running total keeps many small strata from all being rounded down.
+    wanted = np.diff(np.floor(sizes.cumsum() * share + 0.5), prepend=0).clip(max=sizes - 1).clip(0)
+    if not wanted.any() and sizes.max() > 1:
+        wanted[sizes.argmax()] = 1
+    held = np.zeros(len(strata), bool)
+    for stratum, rows, positions in _shuffled(strata, key):
+        held[rows] = positions < wanted[stratum]
+    return held
+
+
+def assign_folds(strata: Codes, parts: int, key: int) -> Codes:
+    """Return each row's part. Parts differ by at most one row, in all and within each stratum."""
+    sizes = np.bincount(strata)
+    before = sizes.cumsum() - sizes
+    assigned = np.empty(len(strata), np.int16)
+    for stratum, rows, positions in _shuffled(strata, key):
+        assigned[rows] = (before[stratum] + positions) % parts
+    return assigned
+
+
+def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: int) -> Codes:
+    """Return each row's part, with the rows of a group in one, and with no part empty.
+
+    Stratum by stratum, each group goes to the part that lags furthest behind its share. A group's
+    stratum is that of its first row. There must be a group for each part.
+    """
+    _, first, members, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    # In order of appearance, so that the result does not depend on what the groups are called.
+    order = first.argsort()[Permutation(len(first), key).between(0, len(first))]
+    order = order[strata[first[order]].argsort(kind="stable")]
+    held, chosen = [0.0] * len(shares), []
+    for size in sizes[order].tolist():
+        lags = [(rows + size / 2) / share for rows, share in zip(held, shares, strict=True)]
+        chosen.append(part := lags.index(min(lags)))
+        held[part] += size
+    assigned = np.empty(len(first), np.int16)
+    assigned[order] = chosen
+    for part in range(len(shares)):
+        if not held[part]:
+            spare = order[assigned[order] == np.bincount(assigned).argmax()]
+            assigned[spare[sizes[spare].argmin()]] = part
+    return assigned[members]
+
+
+def _shuffled(strata: Codes, key: int) -> Iterator[tuple[int, Rows, Rows]]:
+    """Yield stretches of each stratum's rows, with each row's position in the stratum's shuffle."""
+    order, end = strata.argsort(kind="stable"), 0
+    for stratum, size in enumerate(np.bincount(strata).tolist()):
+        rows, end = order[end : end + size], end + size
+        # Named by its first row, so that renaming the classes does not change the draw.
+        shuffle = Permutation(size, derive_seed(key, rows[0] if size else 0))
+        for start in range(0, size, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, size)
+            yield stratum, rows[start:stop], shuffle.between(start, stop)

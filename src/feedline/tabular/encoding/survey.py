@@ -1,0 +1,109 @@
+"""A survey reads a source, and decides the type of each column that is used."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline.common.usercode import Code
+from feedline.errors import DataError, abridged
+from feedline.tabular.encoding.column_types import chunk_rows, column_type, keep_for, parse_columns
+from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_label
+from feedline.tabular.encoding.reading.chunk import Omission
+from feedline.tabular.encoding.reading.header import tidy_name
+from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
+from feedline.tabular.encoding.reading.source import open_reader
+from feedline.tabular.encoding.spec import DataSpec, InputSpec, LabelSpec
+from feedline.tabular.encoding.staging.column import Keep
+from feedline.tabular.encoding.staging.parsing import ParseHints
+from feedline.tabular.encoding.staging.spool import Spool
+from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
+
+
+@dataclass(frozen=True)
+class Survey:
+    spec: DataSpec
+    """The spec lists all inputs, and gives every type."""
+    stage: Stage
+    hints: ParseHints
+    left_out: dict[str, str]
+    """Each column that was not taken as an input maps to the reason."""
+    notices: list[str]
+
+    @property
+    def inputs(self) -> dict[str, InputSpec]:
+        return self.spec.inputs or {}
+
+
+def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[str]]:
+    """Return the section with all inputs listed and every type given, and the notices."""
+    for reference in spec.references():
+        code.load(reference)
+    spec, notices = with_folder_defaults(spec, source)
+    with Spool() as spool:
+        found = survey(spec, source, spool, silent)
+    return found.spec, [*notices, *map(str, found.notices)]
+
+
+def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback) -> Survey:
+    named = named_columns(spec)
+    reader = open_reader(source, spec.read, named)
+    require_columns(reader, named)
+    taken, untyped = set(map(tidy_name, named)), InputSpec()
+    asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
+    keeps = dict.fromkeys(named, Keep.ALL)
+    keeps |= {name: keep_for(column) for name, column in (asked | spec.labels).items()}
+    # A label's spelling is that of the predictions, so it must outlast the choice of its type.
+    keeps |= {name: Keep.TEXT for name, label in spec.labels.items() if label.type is None}
+    stage = Stage(
+        reader, keeps, spec.read, spool, progress, spec.labels, chunk_rows(asked.values())
+    )
+
+    notices = reader.notices
+    if stage.unlabelled:
+        advice = stage.missing_label_advice()
+        notices.append(Omission(f"Left out {stage.unlabelled:,} row(s) without a label.{advice}"))
+    labels = {
+        name: label if label.type else LabelSpec(type=infer_label(stage[name], notices.append))
+        for name, label in spec.labels.items()
+    }
+    inputs: dict[str, InputSpec] = {}
+    left_out: dict[str, str] = {}
+    for name, column in asked.items():
+        try:
+            if column.type is None:
+                column = infer_input(stage, name, notices.append, listed=spec.inputs is not None)
+            inputs[name] = column_type(column.type).complete(stage[name], column)
+        except LeftOut as reason:
+            left_out[name] = str(reason)
+    reasons = _left_out_notices(left_out)
+    if not inputs:
+        besides = "" if left_out else f", besides {', '.join(map(repr, named))}"
+        raise DataError(" ".join([f"{stage.name} has no column to learn from{besides}.", *reasons]))
+    hints = replace(parse_columns(stage, inputs | labels), numbered=reader.numbered)
+    complete = spec.model_copy(update={"inputs": inputs, "labels": labels})
+    return Survey(complete, stage, hints, left_out, notices + reasons)
+
+
+def named_columns(spec: DataSpec) -> dict[str, str]:
+    """Return each column that the settings name, with the setting that does."""
+    settings = {
+        "data.labels": spec.labels,
+        "data.inputs": spec.inputs or (),
+        "data.meta": spec.meta,
+        "data.split.column": filter(None, [spec.split.column]),
+        "data.split.group": filter(None, [spec.split.group]),
+    }
+    named: dict[str, str] = {}
+    for setting, names in settings.items():
+        for name in names:
+            named.setdefault(name, f"{setting} names")
+    return named
+
+
+def _left_out_notices(left_out: dict[str, str]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        by_reason.setdefault(reason, []).append(repr(name))
+    notices = [f"Left out {abridged(names)}: {reason}." for reason, names in by_reason.items()]
+    if notices:
+        notices[-1] += " To use such a column, list it with its type under data.inputs."
+    return list(map(Omission, notices))

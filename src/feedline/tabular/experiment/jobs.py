@@ -1,0 +1,45 @@
+"""What the table workload and its runner say to each other. Only the runner imports torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.errors import FeedlineError
+from feedline.sweeps.events import Metrics
+from feedline.tabular.training.config import TrialConfig
+from feedline.tabular.training.findings import Probe
+
+
+@dataclass(frozen=True)
+class TableJob:
+    configs: Sequence[TrialConfig]
+    fused: bool = False
+    catch: bool = True
+    """Whether an error in the model fails its trial. Otherwise it is raised."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What came of trying one configuration on a small batch."""
+
+    probe: Probe | None = None
+    error: FeedlineError | None = None
+    traceback: str = ""
+    missed_file: bool = False
+    """Whether the model looked for a file beside its code that is not there."""
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """An ensemble, with its validation metrics."""
+
+    weights: list[float]
+    """Each candidate has one, and they sum to 1."""
+    metrics: Metrics
+    spread: Metrics
+
+
+@dataclass(frozen=True)
+class Tested:
+    metrics: Metrics
+    predictions: bytes
+    """A safetensors file of `truth/<label>` and `predicted/<label>`, for the rows that have it."""

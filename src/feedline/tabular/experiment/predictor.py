@@ -1,0 +1,101 @@
+"""A run folder's ensemble, or else its best trial, applied to new rows."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+
+from feedline.common.formatting import counted
+from feedline.errors import ArgumentError, RunError
+from feedline.sweeps.runs.observer import Observer
+from feedline.tabular.encoding.encoders import Encoders
+from feedline.tabular.encoding.encoders.direct import DirectEncoder
+from feedline.tabular.encoding.predictions import predict_encoded, predict_frames
+from feedline.tabular.encoding.reading.frames import as_frame
+from feedline.tabular.experiment.ensembling import trained
+from feedline.tabular.experiment.request import stored_code
+from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.training.batches import evaluated_rows
+from feedline.tabular.training.ensemble import load_ensemble
+
+_VALUES_AT_ONCE = 2**21
+
+
+class Predictor:
+    """It runs the folder's copy of the user's code, and unpickles nothing."""
+
+    def __init__(
+        self, results: TableResults, model: Any, device: torch.device, encoders: Sequence[type] = ()
+    ) -> None:
+        folder, manifest, best = results.folder, results.manifest, results.study.best
+        if best is None and not results.remaining:
+            raise RunError(
+                f"{folder.path} has no complete trial, and so no model. "
+                f"To see why: feedline show {folder.path}"
+            )
+        if best is None:
+            raise RunError(
+                f"{folder.path} has no complete trial yet, and so no model. "
+                f"To go on with it: feedline tune {folder.path}"
+            )
+        code = stored_code(folder, manifest, model, encoders)
+        folds = manifest.folds
+        self.encoders = [Encoders.load(folder.encoders / str(fold), code) for fold in range(folds)]
+        shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
+        trials = [trained(results.study, manifest, *member) for member in shares.items()]
+        schemas = [encoders.schema for encoders in self.encoders]
+        self.ensemble = load_ensemble(trials, schemas, code, device)
+        self.best = self.ensemble.members[: len(trials[0].weights)]
+        """The best trial's members, which every ensemble begins with."""
+        self._lack = (
+            f"The ensemble of {folder.path} has yet to be chosen, so trial {best.number} predicts "
+            f"alone. To finish the sweep: feedline tune {folder.path}"
+            if results.lacks_ensemble
+            else None
+        )
+        # Whole batches, since a row's last bits may depend on the batch that it is in.
+        batch = evaluated_rows(schemas[0], trials[0].config)
+        values = batch * max(schemas[0].out_features, 16)
+        self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
+
+    def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
+        """The predictions for a file, a data frame or records, a chunk at a time."""
+        if self._lack:
+            observer.warn(self._lack)
+        source = _source(data)
+        is_few = isinstance(source, pl.DataFrame) and len(source) <= self.ensemble.few_rows
+        if is_few and (rows := self._direct.encode(source)):
+            model = self.ensemble.predict_matrices
+            return iter([predict_encoded(self.encoders[0], rows, model, observer.warn)])
+        return predict_frames(
+            self.encoders,
+            source,
+            self.ensemble.predict,
+            rows=self._rows,
+            progress=observer.progress,
+            notice=observer.warn,
+        )
+
+    def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:
+        """What the best trial's model of a fold takes for these rows."""
+        folds = len(self.encoders)
+        if not isinstance(fold, int | np.integer) or not 0 <= fold < folds:
+            raise ArgumentError(
+                f"fold is {fold!r}, but the run has {counted(folds, 'fold')}, numbered from 0."
+            )
+        network = self.best[fold].network
+        arguments = network.arguments(self.encoders[fold].transform(_source(data), labels=False))
+        return arguments if network.wiring.by_name else arguments[network.wiring.names[0]]
+
+    @cached_property
+    def _direct(self) -> DirectEncoder:
+        return DirectEncoder([encoders.saved for encoders in self.encoders])
+
+
+def _source(data: Any) -> Any:
+    return Path(data).expanduser() if isinstance(data, str | os.PathLike) else as_frame(data)

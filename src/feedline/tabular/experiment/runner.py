@@ -1,0 +1,132 @@
+"""What a worker does for an experiment: it trains trials, checks a model, and tests the result."""
+
+import copy
+import statistics
+import time
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from feedline.errors import FeedlineError
+from feedline.sweeps.engines.health import DEVICE_FAILED, note_failure, why_unfit
+from feedline.sweeps.engines.job import Job, WorkerContext
+from feedline.sweeps.events import Failed
+from feedline.sweeps.runs import checksums
+from feedline.sweeps.runs.timer import CheckpointTimer
+from feedline.tabular.encoding.schema import Fold
+from feedline.tabular.experiment.jobs import Checked, Chosen, TableJob, Tested
+from feedline.tabular.training.config import TrialConfig
+from feedline.tabular.training.ensemble import Answers, Ensemble, load_ensemble
+from feedline.tabular.training.greedy import Mixer, mean_costs, select
+from feedline.tabular.training.network import Evaluation
+from feedline.tabular.training.probe import probe
+from feedline.tabular.training.rescoring import Rescorer
+from feedline.tabular.training.runner import failure, run_trials
+from feedline.tabular.training.scores import score, summarise, truth_of
+from feedline.tabular.training.trained import TrainedTrial
+
+
+class TableRunner:
+    def __init__(self, context: WorkerContext) -> None:
+        self._context, self._code, self._dist = context, context.code, context.dist
+        self._folds: Sequence[Fold] = context.data
+
+    def run(self, job: Job) -> None:
+        work: TableJob = job.payload
+        shared = self._folds, self._code, self._dist, CheckpointTimer(self._context.stopping)
+        self._context.relay(
+            run_trials(
+                work.configs,
+                job.checkpoints,
+                *shared,
+                fuse=work.fused,
+                catch=work.catch,
+                histories=job.histories,
+            )
+        )
+
+    def failure(self, error: Exception, job: Job) -> Failed:
+        return failure(error, job.payload.configs[0], self._folds[0], self._code, self._dist)
+
+    def check(
+        self, configs: Sequence[TrialConfig], workers: int, seconds: float | None
+    ) -> list[Checked]:
+        """Try each on a small batch. After `seconds`, once one has passed, leave out the rest."""
+        results: list[Checked] = []
+        fold, device, began = self._folds[0], self._dist.device, time.monotonic()
+        for config in configs:
+            try:
+                results.append(
+                    Checked(probe(config, fold, self._code, device=device, workers=workers))
+                )
+            except FeedlineError as error:
+                note_failure(error)
+                trace = "".join(traceback.format_exception(error))
+                # A copy, which does not keep the model alive through its frames.
+                results.append(Checked(None, copy.copy(error), trace, self._missed(error)))
+                if why_unfit(device) == DEVICE_FAILED:  # The other corners would all fail for it.
+                    break
+            else:
+                if seconds is not None and time.monotonic() - began > seconds:
+                    break
+        return results
+
+    def _missed(self, error: BaseException | None) -> bool:
+        while error is not None and not isinstance(error, FileNotFoundError):
+            error = error.__cause__
+        if error is None or not isinstance(error.filename, str | Path):
+            return False
+        return Path(error.filename).resolve().is_relative_to(self._code.root.resolve())
+
+    def test(self, trial: TrainedTrial) -> Tested:
+        """Run a finished trial's models on the test rows. The losses are the means of theirs."""
+        return self._tested(self._ensemble([trial]).evaluate([fold.test for fold in self._folds]))
+
+    def validate(self, trial: TrainedTrial) -> list[Answers]:
+        """Return what each of a finished trial's models predicts for its own validation rows."""
+        tables = [fold.validation for fold in self._folds]
+        return [each.predictions for each in self._ensemble([trial]).evaluate_each(tables)]
+
+    def choose(self, best: TrainedTrial, predictions: Sequence[Sequence[Answers]]) -> Chosen:
+        """Choose an ensemble from what `validate` gave for each candidate, the `best` first."""
+        ensemble = self._ensemble([best])
+        with ensemble.running():
+            mixers = [
+                Mixer(member.network, self._folds[member.fold].validation, answers)
+                for member, *answers in zip(ensemble.members, *predictions, strict=True)
+            ]
+            weights = select(len(predictions), partial(mean_costs, mixers))
+            metrics, spread = summarise([mixer.metrics(weights) for mixer in mixers])
+        return Chosen(weights.tolist(), metrics, spread)
+
+    def test_ensemble(self, trials: Sequence[TrainedTrial]) -> Tested:
+        """Score the trials' mean prediction for the test rows, by the loss of the first."""
+        ensemble, tables = self._ensemble(trials), [fold.test for fold in self._folds]
+        predictions = ensemble.evaluate(tables).predictions
+        with ensemble.running():
+            # Each fold has its own scale of a number, and each model may have its own loss.
+            losses = [
+                Rescorer(member.network, tables[member.fold]).losses(predictions)
+                for member in ensemble.members[: len(trials[0].weights)]
+            ]
+        means = {name: statistics.fmean(each[name] for each in losses) for name in losses[0]}
+        return self._tested(Evaluation(predictions, means))
+
+    def _ensemble(self, trials: Sequence[TrainedTrial]) -> Ensemble:
+        schemas = [fold.schema for fold in self._folds]
+        return load_ensemble(trials, schemas, self._code, self._dist.device)
+
+    def _tested(self, evaluation: Evaluation) -> Tested:
+        schema, table = self._folds[0].schema, self._folds[0].test
+        arrays = {}
+        for name, label in schema.labels.items():
+            present, arrays[f"truth/{name}"] = truth_of(table, label)
+            predicted = evaluation.predictions[name][present]
+            arrays[f"predicted/{name}"] = np.ascontiguousarray(predicted)
+        metrics = score("test", schema, table, evaluation.predictions, evaluation.losses)
+        content = safetensors.numpy.save(arrays, metadata=checksums.metadata())
+        return Tested(metrics, checksums.sealed(content))

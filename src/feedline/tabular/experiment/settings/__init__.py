@@ -1,0 +1,12 @@
+"""The experiment file: reading and checking it. This imports none of torch, polars and Optuna."""
+
+from feedline.tabular.experiment.settings.experiment import (
+    Experiment,
+    differences,
+    json_schema,
+    load,
+    parse,
+)
+from feedline.tabular.experiment.settings.writing import dump
+
+__all__ = ["Experiment", "differences", "dump", "json_schema", "load", "parse"]

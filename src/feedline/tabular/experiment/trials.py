@@ -1,0 +1,50 @@
+"""Turning a point of the search space into the config of a trial."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.settings.spaces import Point
+from feedline.tabular.encoding.schema import Fold
+from feedline.tabular.experiment.manifest import Manifest
+from feedline.tabular.experiment.settings import Experiment
+from feedline.tabular.experiment.settings.defaults import default_length
+from feedline.tabular.training.config import TrialConfig
+
+
+def derived_settings(experiment: Experiment, fold: Fold) -> dict[str, int]:
+    """Choose the batch size, the epochs and the patience for an experiment that gives none."""
+    model, train = experiment.model.reference, experiment.space.corner_points()[0].values["train"]
+    return default_length(model, len(fold.train), fold.schema.row_cost, train)
+
+
+def config_for(
+    experiment: Experiment,
+    derived: Mapping[str, int],
+    point: Point,
+    number: int,
+    *,
+    control: bool = False,
+) -> TrialConfig:
+    train = point.values["train"]
+    settled: dict[str, Any] = {key: train[key] or derived[key] for key in derived}
+    if isinstance(train["optimizer"], str):
+        settled["optimizer"] = {"name": train["optimizer"]}
+    return TrialConfig(
+        number=number,
+        seed=experiment.seed,
+        model=experiment.model.reference,
+        params=point.values["model.params"],
+        optimizer_names=tuple(experiment.optimizer_names()),
+        metric=experiment.search.metric,
+        mode=experiment.mode,
+        repeats=experiment.search.repeats,
+        shuffle_labels=control,
+        **train | settled,
+    )
+
+
+def config_of(record: TrialRecord, manifest: Manifest) -> TrialConfig:
+    experiment, number = manifest.experiment, record.number
+    point = experiment.space.point(record.picks)
+    return config_for(experiment, manifest.derived, point, number, control=record.control)

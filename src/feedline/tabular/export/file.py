@@ -1,0 +1,128 @@
+"""This module joins the encoders, the networks and the labels into one model, and describes it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import polars as pl
+
+from feedline import __version__
+from feedline.common import atomic
+from feedline.errors import ArgumentError, ModelError
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.outputs import writing_to
+from feedline.tabular.encoding.encoders.labels import spell_answers
+from feedline.tabular.encoding.encoders.saved import Saved
+from feedline.tabular.encoding.schema import Label
+from feedline.tabular.experiment.predictor import Predictor
+from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.export.arguments import arguments_of
+from feedline.tabular.export.columns import FoldColumns
+from feedline.tabular.export.graph import Graph, Port, Value, op, pick
+from feedline.tabular.export.tracing import Architectures
+from feedline.tabular.training.ensemble import Member
+
+METADATA_FORMAT = 1
+_MOST_BYTES = 2_000_000_000
+"""A protocol buffer holds under 2 GiB, of which the weights may take this much."""
+_DTYPES = {pl.String(): "str", pl.Int64(): "int64", pl.Boolean(): "bool"}
+_DESCRIPTION = (
+    "Feed each input a column of a table, with one entry for each row. The metadata under the key "
+    "'feedline' is JSON that describes every input and output."
+)
+
+
+def export_run(
+    results: TableResults, predictor: Predictor, path: Path, observer: Observer
+) -> Graph:
+    """Write what the run's predictor does as one ONNX model, and return its graph."""
+    with writing_to(path), atomic.output(path) as file:
+        if file.isatty():
+            raise ArgumentError(f"{path} is a terminal, which cannot show a model. Name a file.")
+        graph = _graph(predictor, observer)
+        file.write(_described(graph).SerializeToString())
+    if results.lacks_ensemble:
+        observer.warn(
+            f"The ensemble of {results.folder.path} has yet to be chosen, so the file holds the "
+            f"best trial alone. To finish the sweep: feedline tune {results.folder.path}"
+        )
+    for port in graph.inputs:
+        if not port.raw:
+            observer.warn(
+                f"The encoder of {port.column!r} cannot go into the graph. "
+                f"Feed {port.name!r} as {port.signature}. {port.description}"
+            )
+    return graph
+
+
+def _graph(predictor: Predictor, observer: Observer) -> Graph:
+    saved = [encoders.saved for encoders in predictor.encoders]
+    folds = [FoldColumns(saved, fold) for fold in range(len(saved))]
+    answers = _mean(predictor.ensemble.members, folds, observer)
+    graph = Graph(dict(_outputs(answers, saved[0])), folds[0].raw_ports.values())
+    if graph.weight_bytes > _MOST_BYTES:
+        raise ModelError(
+            f"The run's models have {graph.weight_bytes / 1e9:.1f} GB of weights, and an ONNX file "
+            "holds 2 GB. Tune smaller models, with fewer folds, or without search.ensemble."
+        )
+    places = {name: place for place, name in enumerate(saved[0].inputs)}
+    graph.inputs = dict.fromkeys(sorted(graph.inputs, key=lambda p: (places[p.column], p.name)))
+    return graph
+
+
+def _mean(members: Sequence[Member], folds: Sequence[FoldColumns], observer: Observer) -> Value:
+    """Return the weighted mean of the probabilities and own units, as `[rows, out_features]`."""
+    architectures, terms = Architectures(), []
+    total = sum(member.weight for member in members)
+    for done, member in enumerate(members):
+        observer.progress("Exporting", done, len(members))
+        arguments = arguments_of(member.network, folds[member.fold])
+        stored = architectures.predictions(member.network, arguments).cast("float64")
+        labels = member.network.schema.labels.values()
+        scale = [float(label.scale) for label in labels for _ in range(label.size)]
+        mean = [float(label.mean) for label in labels for _ in range(label.size)]
+        terms.append((stored * scale + mean) * (member.weight / total))
+    return op("Sum", *terms)
+
+
+def _outputs(answers: Value, saved: Saved) -> Iterator[tuple[Port, Value]]:
+    """Name the outputs as `predict` does. In a graph, the inputs' names are taken too."""
+    taken, start = {*saved.meta, *saved.inputs, *saved.labels}, 0
+    for label in saved.labels.values():
+        if label.form == "number":
+            what = "The label in its own units."
+            yield Port(label.name, label.name, "float64", (), what), answers.take(start)
+        else:
+            yield from _class_outputs(label, answers.slice(start, start + label.size), taken)
+        start += label.size
+
+
+def _class_outputs(label: Label, shares: Value, taken: set[str]) -> Iterator[tuple[Port, Value]]:
+    (_, classes), *columns = spell_answers(label, np.eye(label.size, dtype=np.uint8)).items()
+    likeliest = pick(classes.to_list(), op("ArgMax", shares, axis=1, keepdims=0))
+    yield (
+        Port(label.name, label.name, _DTYPES[classes.dtype], (), "The likeliest class."),
+        likeliest,
+    )
+    for index, (name, _) in enumerate(columns):
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        what = f"The probability of the class {label.classes[index]}."
+        yield Port(name, label.name, "float64", (), what), shares.take(index)
+
+
+def _described(graph: Graph) -> onnx.ModelProto:
+    model = graph.model()
+    model.producer_name, model.producer_version = "feedline", __version__
+    model.doc_string = _DESCRIPTION
+    metadata = {
+        "format": METADATA_FORMAT,
+        "inputs": list(map(asdict, graph.inputs)),
+        "outputs": list(map(asdict, graph.outputs)),
+    }
+    onnx.helper.set_model_props(model, {"feedline": json.dumps(metadata)})
+    return model

@@ -1,0 +1,106 @@
+"""Predictions against a table's labels, under the names that a run reports."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.table import Table
+from feedline.sweeps.events import Metrics
+from feedline.tabular.encoding.schema import Fold, Label, Schema
+from feedline.tabular.training.metrics import (
+    CATEGORY_METRICS,
+    NUMBER_METRICS,
+    category_metrics,
+    number_metrics,
+)
+
+
+def metric_name(split: str, schema: Schema, label: str | None, metric: str) -> str:
+    named = label is not None and len(schema.labels) > 1
+    return f"{split}_{label}_{metric}" if named else f"{split}_{metric}"
+
+
+def metric_names(split: str, schema: Schema) -> list[str]:
+    """Return every metric that a trial can report on `split`."""
+    names = [f"{split}_loss"]
+    for name, label in schema.labels.items():
+        metrics = CATEGORY_METRICS if label.form == "category" else NUMBER_METRICS
+        names += [metric_name(split, schema, name, metric) for metric in ("loss", *metrics)]
+    return list(dict.fromkeys(names))
+
+
+def truth_of(table: Table, label: Label) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return which rows have the label, and their class indices or unscaled values."""
+    present = ~np.asarray(table[label.missing])
+    values = np.asarray(table[label.name])[present]
+    if label.form == "number":
+        values = values.astype(np.float64) * label.scale + label.mean
+    return present, values
+
+
+def label_metrics(label: Label, truth: NDArray[Any], predicted: NDArray[Any]) -> Metrics:
+    if label.form == "category":
+        return category_metrics(truth, predicted, label.positive)
+    return number_metrics(truth, predicted)
+
+
+def score(
+    split: str,
+    schema: Schema,
+    table: Table,
+    predictions: Mapping[str, NDArray[Any]],
+    losses: Mapping[str | None, float],
+) -> Metrics:
+    scores: Metrics = {f"{split}_loss": losses.get(None)}
+    for name, label in schema.labels.items():
+        if len(schema.labels) > 1:
+            scores[metric_name(split, schema, name, "loss")] = losses.get(name)
+        present, truth = truth_of(table, label)
+        metrics = label_metrics(label, truth, predictions[name][present])
+        scores |= {metric_name(split, schema, name, key): metrics[key] for key in metrics}
+    return {
+        name: value if value is not None and math.isfinite(value) else None
+        for name, value in scores.items()
+    }
+
+
+def summarise(members: Sequence[Metrics]) -> tuple[Metrics, Metrics]:
+    """Return each metric's mean and standard deviation over the models for which it is defined."""
+    if len(members) == 1:
+        return members[0], {}
+    means: Metrics = {}
+    spread: Metrics = {}
+    for name in members[0]:
+        values = [value for member in members if (value := member[name]) is not None]
+        means[name] = statistics.fmean(values) if values else None
+        spread[name] = float(np.std(values, ddof=1)) if len(values) > 1 else None
+    return means, spread
+
+
+def score_baseline(split: str, fold: Fold, with_loss: bool) -> Metrics:
+    """Score a model that always predicts the training rows' class shares, or their mean.
+
+    `with_loss` adds the default loss, which is comparable only if the trials use it too.
+    """
+    schema, table = fold.schema, fold.test if split == "test" else fold.validation
+    predictions: dict[str, NDArray[Any]] = {}
+    losses: dict[str | None, float] = {}
+    for name, label in schema.labels.items():
+        _, truth = truth_of(table, label)
+        if label.form == "category":
+            shares = np.maximum(label.counts, 0.5) / sum(label.counts)
+            predictions[name] = np.tile(shares, (len(table), 1))
+            errors = -np.log(shares[truth])
+        else:
+            mean = truth_of(fold.train, label)[1].mean()
+            predictions[name] = np.full(len(table), mean)
+            errors = ((truth - mean) / label.scale) ** 2
+        if with_loss and len(truth):
+            losses[name] = float(errors.mean())
+    if losses:
+        losses[None] = sum(losses.values())
+    return score(split, schema, table, predictions, losses)

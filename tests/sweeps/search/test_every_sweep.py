@@ -1,0 +1,102 @@
+"""The settings that every sweep has: time, start_with, lag and callbacks."""
+
+import time
+
+import pytest
+
+import feedline as fl
+from feedline.errors import ExperimentError
+from feedline.sweeps.settings.spaces import SearchSpace
+
+pytestmark = pytest.mark.usefixtures("foreground")
+
+OPTIMIZERS = [{"name": "Adam"}, {"name": "SGD", "momentum": {"uniform": [0, 1]}}]
+SPACE = {
+    "lr": {"loguniform": [1e-4, 1]},
+    "optimizer": {"choice": OPTIMIZERS},
+    "sizes": {"layers": {"depth": {"int": [1, 3]}, "width": {"choice": [8, 16]}}},
+    "fixed": 3,
+}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"lr": 0.01, "fixed": 3}, {"lr": 0.01}),
+        ({"momentum": 0.5}, {"optimizer": {"name": "SGD", "momentum": 0.5}}),
+        (
+            {"optimizer": {"name": "Adam"}, "sizes": [16, 8]},
+            {"optimizer": OPTIMIZERS[0], "sizes": [16, 8]},
+        ),
+    ],
+)
+def test_a_first_point_has_the_given_values_and_random_others(given, expected):
+    space = SearchSpace({"params": SPACE}, seed=0)
+    random = space.random_point(4).values["params"]
+    assert space.point_with(given, 4).values["params"] == random | expected
+
+
+@pytest.mark.parametrize(
+    ("search", "message"),
+    [
+        ({"start_with": [{"lr": 5}]}, r"start_with\.0: The search space holds no point with lr: 5"),
+        ({"start_with": [{}, {"rate": 0.01}]}, r"start_with\.1: 'rate' is not searched"),
+        ({"time": "soon"}, r"search\.time: Expected a duration such as"),
+        ({"trial_timeout": 0}, r"search\.trial_timeout: Expected a duration"),
+        ({"lag": 2, "fuse": True}, r"search\.lag rules out"),
+    ],
+)
+def test_a_wrong_setting_is_named(project, search, message):
+    with pytest.raises(ExperimentError, match=message):
+        fl.tune(project.experiment(search=search))
+
+
+def test_a_table_starts_with_its_points_and_callbacks_hear_each_epoch_and_the_test(project):
+    heard = []
+    run = fl.tune(
+        project.experiment(search={"control": True}),
+        start_with=[{"lr": 0.05}, {"train.optimizer.lr": 0.02}],
+        callbacks=[lambda trial, metrics: heard.append((trial, metrics))],
+    )
+    assert run.trials["train.optimizer.lr"].to_list()[:2] == [0.05, 0.02]
+    *epochs, (best, tested) = heard
+    rows = [row for trial in run.to_dict()["trials"] for row in trial["history"]]
+    assert [{"epoch": len(trial["history"]), **metrics} for trial, metrics in epochs] == rows
+    assert (best, tested["test_loss"]) == (run.best, run.best["metrics"]["test_loss"])
+
+
+def test_when_the_time_is_up_the_best_is_tested_and_the_same_call_goes_on(project, monkeypatch):
+    experiment, clock, now = project.experiment(), [0], time.monotonic
+    whole = fl.tune(experiment, out="whole").to_dict()
+    monkeypatch.setattr(time, "monotonic", lambda: now() + clock[0])
+    callbacks = [lambda trial, metrics: clock.insert(0, clock[0] + 3600)]
+    first = fl.tune(experiment, out="run", time="3h30m", callbacks=callbacks)
+    assert first.trials.select("state", "epochs").rows() == [("complete", 3), ("unfinished", 1)]
+    assert (first.path / "trials/1/checkpoint.safetensors").exists()
+    assert "test_loss" in first.best["metrics"]
+    assert len(fl.tune(experiment, out="run", time="3h30m", callbacks=callbacks).trials) == 3
+    assert fl.tune(experiment, out="run").to_dict() == whole
+
+
+def test_time_that_is_up_before_any_trial_is_complete_is_no_error(project, command):
+    done = command("tune", project.experiment(), "--out", "run", "--time", "0.000001s")
+    assert "3 trials to go" in done.stdout
+
+
+def test_with_lag_a_long_sweep_is_the_same_for_any_jobs_and_interruptions(
+    tmp_path, foreground, monkeypatch
+):
+    def sweep(out):
+        def bowl(trial):
+            for step in range(3):
+                trial.report(loss=abs(trial.params["x"]) - step)
+
+        options = {"metric": "loss", "mode": "min", "steps": 3, "trials": 50, "lag": 4}
+        return fl.sweep(bowl, {"x": {"uniform": [-1, 1]}}, out=tmp_path / out, **options).to_dict()
+
+    monkeypatch.setattr("feedline.sweeps.search.optuna_bridge.WINDOW", 8)
+    whole = sweep("whole")
+    for foreground.jobs, foreground.reports_left in [(4, 31), (2, 22), (3, 17)]:
+        with pytest.raises(SystemExit):
+            sweep("run")
+    assert sweep("run") == whole

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+import feedline as fl
+from feedline.errors import ArgumentError
+from feedline.tabular.encoding import cache
+from feedline.tabular.encoding.cache import entry
+
+COLUMNS = {
+    "id": [f"{row:03}" for row in range(20)],
+    "x": [row * 1.5 for row in range(20)],
+    "dna": ["ACGTACGTAC", "GGGTTTAAC"] * 10,
+    "y": ["a", "a", "b", "b"] * 5,
+}
+
+
+def test_a_file_gives_the_three_tables_with_their_meta_columns(write):
+    data = fl.encode(str(write(COLUMNS)), "y", meta="id", split={"test": 0.25})
+    assert (len(data.train), len(data.validation), len(data.test)) == (12, 3, 5)
+    assert data.train["id"] == sorted(data.train["id"])
+    assert data.schema.in_features == 1 + 10 * 4
+
+
+def test_the_encoders_encode_new_rows_as_the_training_rows(streaming):
+    streaming(64)
+    data = fl.encode(COLUMNS, "y", meta="id")
+    rows = list(map(int, data.train["id"]))
+    assert data.encoders.transform(COLUMNS).select(rows).fingerprint == data.train.fingerprint
+
+
+def test_what_is_left_out_or_unseen_is_a_warning():
+    with pytest.warns(UserWarning, match="Left out 'id'"):
+        data = fl.encode(COLUMNS, "y")
+    with pytest.warns(UserWarning, match="'y' has 1 row.* unseen class"):
+        table = data.encoders.transform({"x": [1, 2], "dna": ["A", "C"], "y": ["c", "b"]})
+    assert table["y_missing"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"split": {"tset": 0.1}}, r"split\.tset: .*Did you mean 'test'"),
+        ({"inputs": {"x": "numbr"}}, r"inputs\.x: .*Did you mean 'number'"),
+        ({"meta": "y"}, "'y' is under meta and under labels"),
+        ({"seed": 0.5}, "seed is 0.5"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named(settings, message):
+    with pytest.raises(ArgumentError, match=message):
+        fl.encode(COLUMNS, "y", **settings)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_cached_entry_warns_again_even_if_it_did_not_record_its_omissions(recorded):
+    with pytest.warns(UserWarning, match="Left out 'id'"):
+        first = fl.encode(COLUMNS, "y")
+    if not recorded:
+        (path,) = cache.location().glob(f"*/{entry.INDEX}")
+        index = json.loads(path.read_bytes())
+        del index["content"]["omissions"]
+        path.write_text(json.dumps(index | {"hash": entry._hash(index["content"])}))
+    with pytest.warns(UserWarning, match="Left out 'id'"):
+        assert fl.encode(COLUMNS, "y").notices == first.notices

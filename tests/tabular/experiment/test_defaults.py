@@ -1,0 +1,106 @@
+"""Whole sweeps with the default model, from an experiment that states nothing but its data."""
+
+import json
+from pathlib import Path
+
+import polars as pl
+import pytest
+import torch
+
+import feedline as fl
+from feedline.tabular.experiment.settings import parse
+from feedline.tabular.experiment.settings.defaults import default_length
+
+DATA = {"path": "data.csv", "labels": ["kind"], "meta": ["id", "price"]}
+TABLE = ["data.csv", "--label", "kind", "--meta", "id", "--meta", "price"]
+BRIEF = {"trials": 2, "epochs": 2, "quiet": True}
+
+
+def test_a_small_table_gets_folds_an_ensemble_and_test_rows_of_its_own(project, foreground):
+    run = fl.tune({"data": DATA}, out="run", **BRIEF)
+    assert len(run.encoders) == 5
+    stored = json.loads(Path("run/run.json").read_text())
+    kept = {f"model.params.{name}" for name in ("width", "depth", "dropout")}
+    assert kept <= run.best["params"].keys() & set(run.trials.columns)
+    assert run.to_dict()["ensemble"]["metrics"]["test_roc_auc"] > 0.9
+    assert stored["summary"]["rows"]["test"] == 45
+    assert run.model(run.inputs("data.csv")).shape == (300, 2)
+    assert run.model(torch.zeros(3, run.encoders[0].schema.in_features)).shape == (3, 2)
+
+
+@pytest.mark.parametrize("split", [{"validation": 0.2}, {"group": "id"}, None])
+def test_a_stated_split_or_a_rare_class_means_no_folds(project, foreground, split):
+    frame = pl.read_csv("data.csv")
+    if split is None:
+        frame[[0, 1, 2, 3], "kind"] = "rare"
+    run = fl.tune({"data": DATA | {"split": split or {}}}, data=frame, out="run", **BRIEF)
+    assert len(run.encoders) == 1
+
+
+def test_a_killed_sweep_resumes_with_other_resources_and_replays(command, project, foreground):
+    whole = fl.tune({"data": DATA}, out="whole", **BRIEF)
+    foreground.reports_left = 3
+    with pytest.raises(SystemExit):
+        fl.tune({"data": DATA}, out="run", **BRIEF)
+    run = fl.tune({"data": DATA, "resources": {"cpus": 1}}, out="run", **BRIEF)
+    assert run.to_dict() == whole.to_dict()
+    assert run.predict("data.csv").equals(whole.predict("data.csv"))
+    command("replay", "run", "--trial", 1)
+
+
+def test_the_first_command_of_a_run_with_the_mlp_goes_on_with_the_mlp(command, foreground):
+    fl.tune({"version": 1, "data": DATA}, out="run", **BRIEF)
+    command("tune", *TABLE, "--trials", 3, "--epochs", 2, "--out", "run")
+    run = fl.Run("run")
+    assert (len(run.trials), type(run.model).__name__) == (3, "MLP")
+    assert run.to_dict().get("ensemble") is None
+
+
+@pytest.mark.parametrize(
+    ("stated", "point", "model"),
+    [({}, {"width": 64, "lr": 0.001}, "MLP"), ({"version": 2}, {"lr": 0.01}, "Tabular")],
+)
+def test_points_to_start_with_are_the_mlps_unless_a_version_is_stated(
+    project, foreground, stated, point, model
+):
+    for _ in ("begun", "repeated"):
+        run = fl.tune({"data": DATA, **stated}, start_with=[point], out="run", **BRIEF)
+        assert type(run.model).__name__ == model
+        assert run.trials["train.optimizer.lr"][0] == point["lr"]
+
+
+def test_the_gain_of_fusing_leaves_out_that_of_batching_the_folds(command, project, monkeypatch):
+    monkeypatch.setattr(
+        "feedline.tabular.training.fused.gain._seconds_per_step", lambda group, dist: 1
+    )
+    experiment = {"version": 2, "data": DATA, "search": {"sampler": "grid"}}
+    Path("grid.json").write_text(json.dumps(experiment))
+    said = " ".join(command("check", "grid.json").stdout.split())
+    assert "10 fused models take a step 2.0 times as fast" in said
+
+
+@pytest.mark.slow
+def test_the_results_are_the_same_for_any_number_of_jobs(project):
+    one, two = (fl.tune({"data": DATA}, out=f"run{jobs}", jobs=jobs, **BRIEF) for jobs in (1, 2))
+    assert one.to_dict() == two.to_dict()
+
+
+@pytest.mark.slow
+def test_two_workers_train_each_fold_together(project):
+    sections = {"search": {"folds": 2}, "resources": {"workers": 2}}
+    run = fl.tune({"version": 2, "data": DATA, **sections}, trials=1, epochs=4, quiet=True)
+    assert run.best["metrics"]["test_roc_auc"] > 0.9
+
+
+def test_a_table_of_few_but_long_rows_gets_no_folds(project, foreground, monkeypatch):
+    monkeypatch.setattr("feedline.tabular.encoding.building._MOST_COST_FOR_AUTO_FOLDS", 500)
+    frame = pl.read_csv("data.csv").select("kind", a=pl.concat_list(["a", "b"] * 256))
+    run = fl.tune({"data": {"labels": ["kind"]}}, data=frame, out="run", **BRIEF)
+    assert len(run.encoders) == 1
+    assert run.best["metrics"]["test_roc_auc"] > 0.9
+
+
+@pytest.mark.parametrize(("train", "patience"), [({}, 50), ({"epochs": 200}, None)])
+def test_stated_epochs_are_not_cut_short_by_a_default_patience(train, patience):
+    experiment = parse({"version": 2, "data": DATA, "train": train})
+    assert default_length("tabular", 300, 1, dict(experiment.train)).get("patience") == patience

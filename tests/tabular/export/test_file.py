@@ -1,0 +1,103 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+from places import DOCS
+
+import feedline as fl
+
+PAGE = (DOCS / "export.md").read_text()
+ALONE = "import sys; sys.modules.update(dict.fromkeys(['feedline', 'torch', 'polars', 'onnx']))\n"
+
+
+@pytest.mark.slow
+def test_the_docs_example_runs_with_neither_feedline_nor_torch(command, project):
+    columns = ("--label", "kind", "--meta", "id", "--meta", "price")
+    command("tune", "data.csv", *columns, "--trials", 2, "--epochs", 2, "--out", "run")
+    assert fl.Run("run").ensemble
+    assert len(fl.Run("run").encoders) > 1
+    assert command("export", "run", "--out", "model.onnx").stdout.splitlines() == [
+        "Wrote model.onnx",
+        "Inputs:",
+        "  a, b: float64 [rows]. The number, or NaN if it is missing.",
+        '  colour: str [rows]. The category as text, or "" if it is missing.',
+        "Outputs:",
+        "  kind, kind_no, kind_Yes",
+    ]
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", PAGE)
+    ending = "import json; print(json.dumps({name: a.tolist() for name, a in answers.items()}))"
+    found = json.loads(subprocess.check_output([sys.executable, "-c", ALONE + example + ending]))
+    rows = {"a": [1.3, None], "b": [0.8, -2.0], "colour": ["red", None]}
+    expected = fl.Run("run").predict(pl.DataFrame(rows))
+    assert found["kind"] == expected["kind"].to_list()
+    assert found["kind_no"] == pytest.approx(expected["kind_no"].to_list(), abs=1e-6)
+
+
+def test_the_metadata_describes_inputs_and_outputs_of_any_name(project, tuned, exported):
+    names = {"a": "kind_no", "b": "größe [cm]/2", "colour": "v0", "id": "kind_Yes"}
+    table = pl.read_csv("data.csv").drop("price").rename(names)
+    model = exported(tuned(table, "kind", meta=["kind_Yes"]))
+    metadata = json.loads(model.session.get_modelmeta().custom_metadata_map["feedline"])
+    assert metadata["format"] == 1
+    assert metadata["inputs"][1] == {
+        "name": "größe [cm]/2",
+        "column": "größe [cm]/2",
+        "dtype": "float64",
+        "shape": [],
+        "description": "The number, or NaN if it is missing.",
+        "raw": True,
+    }
+    assert [port["name"] for port in metadata["inputs"]] == ["kind_no", "größe [cm]/2", "v0"]
+    assert {port["name"]: port["description"] for port in metadata["outputs"]} == {
+        "kind": "The likeliest class.",
+        "kind_Yes_": "The probability of the class Yes.",
+        "kind_no_": "The probability of the class no.",
+    }
+    expected = model.run.predict(table)["kind_Yes_"].to_list()
+    assert model.predict(table)["kind_Yes_"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_out_is_like_that_of_the_other_commands(command, project):
+    command("tune", project.experiment(), "--trials", 1, "--out", "run")
+    assert "own files" in command("export", "run", "--out", "run/run.json", status=2).stderr
+    assert "is a folder" in command("export", "run", "--out", "run", status=2).stderr
+    with pytest.raises(fl.FeedlineError, match="own files"):
+        fl.Run("run").export("run/journal.jsonl")
+
+    Path("private.onnx").touch(0o600)
+    Path("link.onnx").symlink_to("private.onnx")
+    command("export", "run", "--out", "link.onnx")
+    assert Path("link.onnx").is_symlink()
+    assert Path("private.onnx").stat().st_mode & 0o777 == 0o600
+    fl.Run("run").export("new/folder/model.onnx")
+    assert Path("new/folder/model.onnx").read_bytes() == Path("private.onnx").read_bytes()
+
+
+def test_an_unfinished_sweep_is_exported_with_a_warning(project, tune_here, exported, capsys):
+    with pytest.raises(SystemExit):
+        tune_here(project.experiment(search={"ensemble": True}), "run", reports=8)
+    model = exported(fl.Run("run"))
+    assert "the file holds the best trial alone" in capsys.readouterr().err
+    model.assert_agrees(pl.read_csv("data.csv"))
+
+
+def test_the_extra_is_named_where_it_is_missing(command, project, monkeypatch):
+    command("tune", project.experiment(), "--trials", 1, "--out", "run")
+    for name in [name for name in sys.modules if name.startswith("feedline.tabular.export")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    message = command("export", "run", "--out", "model.onnx", status=2).stderr
+    assert "pip install 'feedline[onnx]'" in message
+
+
+def test_telemetry_is_off_before_onnxruntime_is_imported(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    code = (
+        "import os, sys, feedline.tabular.export; "
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 False\n"
