@@ -1,4 +1,4 @@
-"""The examples of docs/files.md and docs/data.md, run as they stand there."""
+"""The examples of docs/tables/files.md and docs/tables/data.md, run as they stand there."""
 
 import collections
 import re
@@ -47,19 +47,19 @@ def files(tmp_path, monkeypatch):
 
 
 def test_the_read_settings_decide_the_dates_and_the_missing_values():
-    data = encoded_by("files.md")
+    data = encoded_by("tables/files.md")
     assert [column.type for column in data.schema.inputs.values()] == ["date", "number"]
     assert sum(t["price_missing"].sum() for t in (data.train, data.validation, data.test)) == 2
 
 
 def test_the_data_section_gives_each_input_its_type():
-    types = [column.type for column in encoded_by("data.md").schema.inputs.values()]
+    types = [column.type for column in encoded_by("tables/data.md").schema.inputs.values()]
     assert types == ["number", "category", "sequence", "number"]
 
 
 def test_the_loop_and_the_encoder_run():
     variables = {"collections": collections}
-    exec("".join(examples("data.md", "python")), variables)
+    exec("".join(examples("tables/data.md", "python")), variables)
     assert len(variables["new"]) == 5
     inputs = {"site": {"type": variables["Frequency"], "params": {"power": 0.5}}, "weight": None}
     counts = fl.encode("patients.csv", "relapse", inputs=inputs).train["site"] ** 2

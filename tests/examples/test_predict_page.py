@@ -1,10 +1,10 @@
-"""The examples of docs/predict.md, run as they stand there."""
+"""The examples of docs/tables/predict.md, run as they stand there."""
 
 import re
 
 from places import DOCS
 
-PAGE = (DOCS / "predict.md").read_text()
+PAGE = (DOCS / "tables/predict.md").read_text()
 
 
 def test_the_examples_run(project, foreground):

@@ -1,4 +1,4 @@
-"""The examples of docs/sweep.md, run as they stand there."""
+"""The examples of docs/sweeps/sweep.md, run as they stand there."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import feedline as fl
 
-PAGE = (DOCS / "sweep.md").read_text()
+PAGE = (DOCS / "sweeps/sweep.md").read_text()
 LOOP, TENSORBOARD, MLFLOW = re.findall(r"(?s)```python\n(.*?)```", PAGE)
 [FILE] = re.findall(r"(?s)```yaml\n(.*?)```", PAGE)
 

@@ -1,10 +1,10 @@
-"""The example of docs/tabular.md, run as it stands there."""
+"""The example of docs/tables/tabular.md, run as it stands there."""
 
 import re
 
 from places import DOCS
 
-PAGE = (DOCS / "tabular.md").read_text()
+PAGE = (DOCS / "tables/tabular.md").read_text()
 
 
 def test_the_example_runs(project, foreground, capsys):

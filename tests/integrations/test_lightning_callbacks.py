@@ -216,7 +216,7 @@ def test_what_it_cannot_follow_is_refused_with_the_fix(sweep, foreground, monkey
 
 
 def test_the_example_in_the_docs_runs(sweep, foreground):
-    page = (DOCS / "frameworks.md").read_text()
+    page = (DOCS / "loading/frameworks.md").read_text()
     (code,) = re.findall(r"```python\n(import lightning.*?)```", page, re.DOTALL)
     names = {"Net": net, "training": DATA, "validation": DATA, "__name__": "example"}
     exec(code, names)

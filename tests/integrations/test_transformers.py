@@ -250,7 +250,7 @@ def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
     import datasets
 
     monkeypatch.chdir(tmp_path)
-    page = (DOCS / "frameworks.md").read_text()
+    page = (DOCS / "loading/frameworks.md").read_text()
     (code,) = re.findall(r"```python\n(from transformers.*?)```", page, re.DOTALL)
     data = datasets.Dataset.from_list(rows_for("language", ROWS))
     names = {"model": model_for("language"), "collator": collate, "train": data, "test": data}

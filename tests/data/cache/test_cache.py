@@ -341,6 +341,6 @@ def test_the_digest_sees_what_rows_may_depend_on():
 
 def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (DOCS / "cached.md").read_text()
+    page = (DOCS / "sweeps/cached.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": "example"})
     assert Path("decoded/cache.json").exists()

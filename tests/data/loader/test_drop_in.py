@@ -29,7 +29,7 @@ def rows(batches):
 
 
 def test_the_example_of_the_page_runs(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/dataloader.md").read_text()
+    page = (pytestconfig.rootpath / "docs/loading/dataloader.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     assert (names["loader"].epoch, names["x"].shape) == (2, (4, 3))
 

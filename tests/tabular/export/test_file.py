@@ -10,7 +10,7 @@ from places import DOCS
 
 import feedline as fl
 
-PAGE = (DOCS / "export.md").read_text()
+PAGE = (DOCS / "tables/export.md").read_text()
 ALONE = "import sys; sys.modules.update(dict.fromkeys(['feedline', 'torch', 'polars', 'onnx']))\n"
 
 

@@ -67,7 +67,7 @@ class Loader:
     `batch_size` counts one rank's rows, and `global_batch_size` those of all ranks. With both,
     each global batch comes as micro-batches. An epoch's order depends on `seed`, the epoch and the
     data alone, and each pass is the next epoch. The rank and the device are looked up on use.
-    docs/loader.md describes every argument.
+    docs/loading/loader.md describes every argument.
 
     >>> loader = Loader({"x": [0, 1, 2, 3, 4]}, global_batch_size=4, rank=1, world_size=2)
     >>> [(batch["x"].tolist(), loader.current.weight) for batch in loader]

@@ -255,7 +255,7 @@ def test_no_credential_reaches_a_state_the_cache_or_a_run(bucket, folder, new_ma
 
 
 def test_the_examples_in_the_docs_run(bucket, tmp_path, monkeypatch, pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "corpora.md").read_text()
+    page = (pytestconfig.rootpath / "docs" / "loading/corpora.md").read_text()
     bucket.upload(write_shards(tmp_path / "web", [300, 100], 100, longest=400))
     as_table(100, 400).save(tmp_path / "code.table")
     monkeypatch.chdir(tmp_path)

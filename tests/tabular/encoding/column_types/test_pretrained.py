@@ -18,7 +18,7 @@ from feedline.tabular.encoding.encoders import Encoders
 
 pytestmark = pytest.mark.slow
 
-PAGE = DOCS / "images-and-text.md"
+PAGE = DOCS / "tables/images-and-text.md"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "blue", "very", "a"]
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 TEXTS = ["very very red", "blue", "", "a very very very blue", "red", "a blue"]

@@ -62,7 +62,7 @@ def test_the_schema_accepts_the_sample_its_dump_and_its_saved_form(validator, sa
 
 
 def test_every_example_in_the_manual_is_valid(validator):
-    blocks = (DOCS / "experiment.md").read_text().split("```yaml\n")[1:]
+    blocks = (DOCS / "tables/experiment.md").read_text().split("```yaml\n")[1:]
     assert blocks
     for block in blocks:
         document = from_yaml(block.partition("```")[0], "the manual")
