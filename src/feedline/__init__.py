@@ -8,7 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from feedline import moved
-from feedline.errors import FeedlineError, StateMismatch
+from feedline.errors import (
+    DataError,
+    FeedlineError,
+    ModelError,
+    RunError,
+    SharingError,
+    StateMismatch,
+)
 
 if TYPE_CHECKING:
     from feedline import samplers
@@ -33,13 +40,17 @@ __version__ = "0.1.0"
 __all__ = [
     "Blocks",
     "Bucketed",
+    "DataError",
     "FeedlineError",
     "Grouped",
     "Loader",
     "Mix",
+    "ModelError",
     "Pack",
     "Run",
+    "RunError",
     "Shards",
+    "SharingError",
     "StateMismatch",
     "Table",
     "Trial",

@@ -1,4 +1,4 @@
-"""The errors that a user can mend. Each says what was found, where, and what to do."""
+"""The errors that a user can fix. Each says what was found, where, and what to do."""
 
 import errno
 import os
