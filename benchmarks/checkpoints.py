@@ -17,7 +17,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         experiment = {
             "data": product_data(folder, rows=9000),
-            "model": {"params": {"width": 2048, "depth": 3}},
+            "model": {"class": "mlp", "params": {"width": 2048, "depth": 3}},
             "train": {"epochs": 12, "batch_size": 128, "optimizer": {"lr": 1e-4}},
             "search": {"trials": 2, "sampler": "random", "pruner": "none"},
         }

@@ -43,6 +43,7 @@ import json, sys, tempfile
 from pathlib import Path
 from feedline import tune
 experiment = {"data": {"path": sys.argv[1], "labels": "label"}, "search": {"pruner": "none"}}
+experiment["model"] = {"class": "mlp"}
 with tempfile.TemporaryDirectory() as folder:
     run = tune(experiment, out=Path(folder, "run"), trials=1, epochs=20, jobs=1, quiet=True)
     (trial,) = run._results.study.trials.values()

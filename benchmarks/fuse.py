@@ -16,7 +16,7 @@ from stopwatch import in_turn, tune_command
 def experiment(options, fuse):
     return {
         "data": {"path": str(options.data.absolute()), "labels": {options.label: "number"}},
-        "model": {"params": {"width": options.width, "depth": 2}},
+        "model": {"class": "mlp", "params": {"width": options.width, "depth": 2}},
         "train": {
             "epochs": 30,
             "batch_size": options.batch_size,

@@ -23,7 +23,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         experiment = {
             "data": product_data(folder, rows=200),
-            "model": {"params": {"width": 8}},
+            "model": {"class": "mlp", "params": {"width": 8}},
             "train": {"epochs": 2, "batch_size": 64},
             "search": search,
         }

@@ -38,7 +38,7 @@ def commands(folder):
     write_data(data)
     experiment = {
         "data": {"path": str(data), "labels": {"label": "category"}},
-        "model": {"params": {"width": 64, "depth": 2}},
+        "model": {"class": "mlp", "params": {"width": 64, "depth": 2}},
         "train": {
             "epochs": 3,
             "batch_size": 128,

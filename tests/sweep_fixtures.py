@@ -46,7 +46,7 @@ class Project:
         """Write a small experiment. `forward` is code for a model.py to run before its layers."""
         settings = {
             "data": {"path": "data.csv", "labels": ["kind"], "meta": ["id", "price"]},
-            "model": {"params": {"width": 8}},
+            "model": {"class": "mlp", "params": {"width": 8}},
             "train": {
                 "epochs": 3,
                 "batch_size": 32,

@@ -31,9 +31,8 @@ class MadeRun:
         labels = labels or {"y": ["no", "yes"]}
         self.rows, self.skill, self.count = rows, skill, 0
         self.schema = Schema({}, {name: _label(name, labels[name]) for name in labels})
-        self.experiment = parse(
-            {"data": {"path": "t.csv", "labels": list(labels)}, **sections}, version=1
-        )
+        sections["model"] = {"class": "mlp"} | sections.get("model", {})
+        self.experiment = parse({"data": {"path": "t.csv", "labels": list(labels)}, **sections})
         self.folder = RunFolder(path)
         self._scores = self._score("val", 400, skill)[0]
         saved = Saved({}, dict(self.schema.labels), {}, [], {}, {}, ParseHints())

@@ -61,6 +61,7 @@ def tune(
     with open_workload(
         experiment,
         {"data": data, "model": model, "epochs": epochs},
+        out=None if out is None else Path(out),
         accept_changes=accept_changes,
         seed=seed,
         trials=trials,
@@ -68,8 +69,7 @@ def tune(
         trial_timeout=trial_timeout,
         start_with=start_with,
         lag=lag,
-    ) as (workload, default_out):
-        path = default_out if out is None else Path(out)
+    ) as (workload, path):
         options = EngineOptions(engine, jobs, address)
         run_sweep(workload, path, options, Observer(quiet=quiet), callbacks)
     _, encoders = with_named_encoders(experiment)

@@ -69,25 +69,31 @@ def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
 
 @contextmanager
 def open_workload(
-    experiment: Any, table: Mapping[str, Any], *, accept_changes: bool, **overrides: Any
+    experiment: Any,
+    table: Mapping[str, Any],
+    *,
+    out: Path | None,
+    accept_changes: bool,
+    **overrides: Any,
 ) -> Iterator[tuple[Workload, Path]]:
-    """The workload and its default run folder. `table` has what only a table's sweep takes."""
+    """The workload and its run folder. `table` has what only a table's sweep takes."""
     if (found := function_request(experiment)) is not None:
         from feedline.sweeps.function.workload import FunctionWorkload
 
         _require_none(table, "This experiment sweeps a function")
         request = found[0].with_overrides(**overrides)
         with FunctionWorkload(request, accept_changes=accept_changes) as workload:
-            yield workload, found[1]
+            yield workload, out or found[1]
         return
     from feedline.tabular.experiment.request import Request
     from feedline.tabular.experiment.workload import TableWorkload
 
     if accept_changes:
         raise ArgumentError("Only a sweep of a function can accept changes. Give another --out.")
-    asked = Request.of(experiment, data=table.get("data"), model=table.get("model"))
+    data, model = table.get("data"), table.get("model")
+    asked = Request.of(experiment, data=data, model=model, out=out, may_resume=True)
     asked = asked.with_overrides(epochs=table.get("epochs"), **overrides)
-    yield TableWorkload(asked), asked.default_out
+    yield TableWorkload(asked), asked.out
 
 
 def replay_trial(

@@ -70,11 +70,9 @@ def tune(
     experiment, table = _experiment(target, labels, meta), {"epochs": epochs}
     overrides = {"trials": trials, "seed": seed, "time": time}
     options = EngineOptions(engine and engine.value, jobs, address)
-    opened = open_workload(experiment, table, accept_changes=accept_changes, **overrides)
-    with opened as (workload, default_out):
-        out = out or default_out
-        with watching() as observer:
-            run_sweep(workload, out, options, observer)
+    opened = open_workload(experiment, table, out=out, accept_changes=accept_changes, **overrides)
+    with opened as (workload, out), watching() as observer:
+        run_sweep(workload, out, options, observer)
 
     from feedline.cli.summary import print_summary
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import feedline as fl
+from feedline.errors import RunError
 from feedline.tabular.experiment.settings import parse
 from feedline.tabular.experiment.settings.defaults import default_length
 
@@ -20,7 +21,7 @@ def test_a_small_table_gets_folds_an_ensemble_and_test_rows_of_its_own(project, 
     run = fl.tune({"data": DATA}, out="run", **BRIEF)
     assert len(run.encoders) == 5
     stored = json.loads(Path("run/run.json").read_text())
-    kept = {f"model.params.{name}" for name in ("width", "depth", "dropout")}
+    kept = {f"model.params.{name}" for name in ("depth", "dropout", "frequency")}
     assert kept <= run.best["params"].keys() & set(run.trials.columns)
     assert run.to_dict()["ensemble"]["metrics"]["test_roc_auc"] > 0.9
     assert stored["summary"]["rows"]["test"] == 45
@@ -48,32 +49,35 @@ def test_a_killed_sweep_resumes_with_other_resources_and_replays(command, projec
     command("replay", "run", "--trial", 1)
 
 
-def test_the_first_command_of_a_run_with_the_mlp_goes_on_with_the_mlp(command, foreground):
-    fl.tune({"version": 1, "data": DATA}, out="run", **BRIEF)
-    command("tune", *TABLE, "--trials", 3, "--epochs", 2, "--out", "run")
-    run = fl.Run("run")
+def test_a_setting_does_not_change_the_model(project, foreground):
+    experiment = {"data": DATA, "search": {"metric": "val_roc_auc"}}
+    run = fl.tune(experiment, start_with=[{"lr": 0.01}], out="run", **BRIEF)
+    assert (type(run.model).__name__, run.trials["train.optimizer.lr"][0]) == ("Tabular", 0.01)
+
+
+@pytest.mark.parametrize("out", ["run", None])
+def test_a_begun_run_keeps_the_mlp_and_its_search_space(project, foreground, out):
+    experiment = {"data": DATA, "search": {"start_with": [{"width": 64, "lr": 0.001}]}}
+    fl.tune(experiment | {"model": {"class": "mlp"}}, out=out, **BRIEF)
+    run = fl.tune(experiment, out=out, **BRIEF | {"trials": 3})
     assert (len(run.trials), type(run.model).__name__) == (3, "MLP")
     assert run.to_dict().get("ensemble") is None
+    with pytest.raises(RunError, match=r"model\.class: mlp, now tabular"):
+        fl.tune({"data": DATA, "model": {"class": "tabular"}}, out=out, **BRIEF)
 
 
-@pytest.mark.parametrize(
-    ("stated", "point", "model"),
-    [({}, {"width": 64, "lr": 0.001}, "MLP"), ({"version": 2}, {"lr": 0.01}, "Tabular")],
-)
-def test_points_to_start_with_are_the_mlps_unless_a_version_is_stated(
-    project, foreground, stated, point, model
-):
-    for _ in ("begun", "repeated"):
-        run = fl.tune({"data": DATA, **stated}, start_with=[point], out="run", **BRIEF)
-        assert type(run.model).__name__ == model
-        assert run.trials["train.optimizer.lr"][0] == point["lr"]
+def test_a_run_that_stored_the_default_width_as_a_choice_resumes(command, foreground):
+    params = parse({"data": DATA}).model.params | {"width": {"choice": [128]}}
+    fl.tune({"data": DATA, "model": {"params": params}}, out="run", **BRIEF)
+    command("tune", *TABLE, "--trials", 3, "--epochs", 2, "--out", "run")
+    assert fl.Run("run").trials["model.params.width"].to_list() == [128] * 3
 
 
 def test_the_gain_of_fusing_leaves_out_that_of_batching_the_folds(command, project, monkeypatch):
     monkeypatch.setattr(
         "feedline.tabular.training.fused.gain._seconds_per_step", lambda group, dist: 1
     )
-    experiment = {"version": 2, "data": DATA, "search": {"sampler": "grid"}}
+    experiment = {"data": DATA, "search": {"sampler": "grid"}}
     Path("grid.json").write_text(json.dumps(experiment))
     said = " ".join(command("check", "grid.json").stdout.split())
     assert "10 fused models take a step 2.0 times as fast" in said
@@ -88,7 +92,7 @@ def test_the_results_are_the_same_for_any_number_of_jobs(project):
 @pytest.mark.slow
 def test_two_workers_train_each_fold_together(project):
     sections = {"search": {"folds": 2}, "resources": {"workers": 2}}
-    run = fl.tune({"version": 2, "data": DATA, **sections}, trials=1, epochs=4, quiet=True)
+    run = fl.tune({"data": DATA, **sections}, trials=1, epochs=4, quiet=True)
     assert run.best["metrics"]["test_roc_auc"] > 0.9
 
 
@@ -102,5 +106,5 @@ def test_a_table_of_few_but_long_rows_gets_no_folds(project, foreground, monkeyp
 
 @pytest.mark.parametrize(("train", "patience"), [({}, 50), ({"epochs": 200}, None)])
 def test_stated_epochs_are_not_cut_short_by_a_default_patience(train, patience):
-    experiment = parse({"version": 2, "data": DATA, "train": train})
+    experiment = parse({"data": DATA, "train": train})
     assert default_length("tabular", 300, 1, dict(experiment.train)).get("patience") == patience

@@ -61,7 +61,7 @@ def tuned(project, foreground):
         frame.write_parquet("table.parquet")
         experiment = {
             "data": {"path": "table.parquet", "labels": labels, **data},
-            "model": model or {"params": {"width": 8, "depth": 1}},
+            "model": {"class": "mlp"} | (model or {"params": {"width": 8, "depth": 1}}),
             "train": {"epochs": 1, "optimizer": {"name": "Adam", "lr": 0.01}} | (train or {}),
             "search": {"trials": 1, "sampler": "random", "pruner": "none"} | (search or {}),
         }

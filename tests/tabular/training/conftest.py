@@ -98,7 +98,11 @@ def train(make_folds):
         config_type=TrialConfig,
         **settings,
     ):
-        settings = {"epochs": 3, "batch_size": 32, "model": model and "test.py:Net"} | settings
+        settings = {
+            "epochs": 3,
+            "batch_size": 32,
+            "model": "test.py:Net" if model else "mlp",
+        } | settings
         configs = [
             config_type(**{"number": n} | settings | v) for n, v in enumerate(variants or [{}])
         ]

@@ -22,7 +22,9 @@ def arguments(make_folds):
 
 
 def build(model, schema, **params):
-    config = TrialConfig(epochs=1, batch_size=32, model=model and "test.py:Net", params=params)
+    config = TrialConfig(
+        epochs=1, batch_size=32, model="test.py:Net" if model else "mlp", params=params
+    )
     return Network(config, schema, Code(objects={"test.py:Net": model}), DistributedContext())
 
 

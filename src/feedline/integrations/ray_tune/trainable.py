@@ -32,14 +32,12 @@ def trainable(
     experiment's ranges or not. A searched value that it leaves out takes the middle of its range.
     The key `trial` picks the initial weights, as a trial's number does in a sweep; the default is
     0. Of `search`, only `metric`, `folds` and `repeats` apply: Tune does the searching.
-
-    Without `version: 2`, the default model is always the mlp, which a restored Tuner relies on.
     """
     require_ray("fl.trainable", tune=True)
     from feedline.integrations.ray_tune.trial import trial_class
 
     request = Request.of(experiment, data=data, model=model)
-    request = request.with_overrides(epochs=epochs, seed=seed).with_defaults_of(1)
+    request = request.with_overrides(epochs=epochs, seed=seed)
     settings, observer = request.experiment, Observer(quiet=quiet)
     if settings.resources.workers > 1:
         found = (

@@ -113,7 +113,8 @@ class TuneTrial(tune.Trainable):
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentError(
                 "The checkpoint is of another model or optimizer than this config describes. Let "
-                f"the scheduler change only what keeps their shapes, such as the lr.\n{error}"
+                "the scheduler change only what keeps their shapes, such as the lr. To "
+                f"restore a Tuner that began with the mlp, set model.class to mlp.\n{error}"
             ) from error
 
 

@@ -13,7 +13,7 @@ from feedline.sweeps.runs.snapshot import NO_FILE, reference_to
 from feedline.tabular.encoding.encoder_classes import by_reference, with_named_encoders
 from feedline.tabular.encoding.reading.image_folder import LABEL, ImageFolder
 from feedline.tabular.experiment.manifest import Manifest
-from feedline.tabular.experiment.settings import Experiment, load, parse
+from feedline.tabular.experiment.settings import Experiment, load, parse, parse_data
 
 if TYPE_CHECKING:
     from feedline.tabular.encoding.cache import Prepared
@@ -27,17 +27,31 @@ class Request:
     source: Any
     """An absolute path, or a data frame."""
     code: Code
-    default_out: Path
+    out: Path
+    """The run folder."""
     file: Path | None = None
     line_of: Callable[[str], int | None] = lambda key: None
     resumes: RunFolder | None = None
     """The run that has begun, whose data is encoded by the rules that it began with."""
-    read_as: Callable[[int], Experiment] | None = None
-    """Reads the experiment again, as a file of that version unless it states its own."""
 
     @classmethod
-    def of(cls, experiment: Source, *, data: Any = None, model: Any = None) -> "Request":
-        """`data` and `model` take the place of the experiment's `data.path` and `model.class`."""
+    def of(
+        cls,
+        experiment: Source,
+        *,
+        data: Any = None,
+        model: Any = None,
+        out: Path | None = None,
+        may_resume: bool = False,
+    ) -> "Request":
+        """`data` and `model` take the place of the experiment's `data.path` and `model.class`.
+
+        With `may_resume`, a run that has begun in the run folder keeps its built-in model.
+        """
+
+        def begun(folder: RunFolder) -> Experiment | None:
+            return Manifest.read(folder).experiment if may_resume and folder.exists() else None
+
         if not isinstance(experiment, str | os.PathLike | Mapping):
             raise ArgumentError(
                 f"The experiment is a {type(experiment).__name__}. Give a path or a dict, such as "
@@ -50,24 +64,23 @@ class Request:
         if isinstance(experiment, Mapping):
             named, encoders = with_named_encoders(experiment)
             objects |= encoders
-            settings = parse(named, model=reference)
-            source = _source(data, settings.data.path, Path.cwd())
+            spec = parse_data(named, model=reference)
+            source = _source(data, spec.path, Path.cwd())
             stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
-            out = default_folder("-".join([*stem, *settings.data.labels]))
-            request = cls(settings, source, Code(Path.cwd(), objects=objects), out)
-            return replace(request, read_as=lambda v: parse(named, model=reference, version=v))
+            out = out or default_folder("-".join([*stem, *spec.labels]))
+            settings = parse(named, model=reference, begun=begun(RunFolder(out)))
+            return cls(settings, source, Code(Path.cwd(), objects=objects), out)
 
         path = Path(experiment)
         if (folder := RunFolder(path)).exists():
-            return cls.stored(folder, data=data, model=model)
-        loaded = load(path, model=reference)
+            return replace(cls.stored(folder, data=data, model=model), out=out or path)
+        out = out or default_folder(path.stem)
+        loaded = load(path, model=reference, begun=begun(RunFolder(out)))
         base = loaded.path.parent
         source = _source(data, loaded.experiment.data.path, base)
-        code = Code(base, objects=objects)
-        request = cls(
-            loaded.experiment, source, code, default_folder(path.stem), path, loaded.line_of
+        return cls(
+            loaded.experiment, source, Code(base, objects=objects), out, path, loaded.line_of
         )
-        return replace(request, read_as=lambda v: load(path, model=reference, version=v).experiment)
 
     @classmethod
     def stored(
@@ -87,19 +100,7 @@ class Request:
         return cls(manifest.experiment, source, code, folder.path, resumes=folder)
 
     def with_overrides(self, **overrides: Any) -> "Request":
-        """As in a file, `start_with` names points of the mlp's space unless a version is stated."""
-
-        def read_as(version: int) -> Experiment:
-            return self.with_defaults_of(version).experiment.with_overrides(**overrides)
-
-        version = 1 if overrides.get("start_with") else self.experiment.version
-        return replace(self, experiment=read_as(version), read_as=read_as)
-
-    def with_defaults_of(self, version: int) -> "Request":
-        """Return the request as it was meant when a run of that version began."""
-        if self.read_as is None or version == self.experiment.version:
-            return self
-        return replace(self, experiment=self.read_as(version))
+        return replace(self, experiment=self.experiment.with_overrides(**overrides))
 
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
         """Encode the data, or find it in the cache."""
@@ -130,15 +131,16 @@ def stored_code(
 ) -> Code:
     reference = manifest.experiment.model.reference
     if model is None and manifest.class_digest is not None:
-        name = str(reference).rpartition(":")[2]
+        name = reference.rpartition(":")[2]
         raise RunError(
             f"The model of {folder.path} is the class {name} from a notebook or a script, which "
             f"a run folder cannot hold. Open it in Python: fl.Run(path, model={name})."
         )
     if model is not None and not is_reference(reference):
-        name = reference or "mlp"
-        raise ArgumentError(f"{folder.path} was tuned with the built-in {name}. Leave model= out.")
-    objects = {reference: model} if reference and model is not None else {}
+        raise ArgumentError(
+            f"{folder.path} was tuned with the built-in {reference}. Leave model= out."
+        )
+    objects = {reference: model} if model is not None else {}
     objects |= by_reference(encoders)
     needed = [ref for ref in manifest.experiment.data.references() if file_of(ref) == NO_FILE]
     if set(needed) - objects.keys():

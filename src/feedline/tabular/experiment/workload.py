@@ -55,8 +55,7 @@ class TableWorkload:
             snapshot = take_snapshot(self._request.code, self.settings.references())
             folder.write({folder.code / name: source for name, source in snapshot.files.items()})
         else:
-            request = self._request.with_defaults_of(self._stored.experiment.version)
-            self._request, self.settings = replace(request, resumes=folder), request.experiment
+            self._request = replace(self._request, resumes=folder)
         places = self._stored.places if self._stored else snapshot.places
         # Workers run the folder's copy of the code, which no edit during the sweep changes.
         self._code = Code(folder.code, places, self._request.code.objects)
@@ -148,7 +147,7 @@ class TableWorkload:
         return [] if is_same else ["the code of the model class"]
 
     def _class_digest(self) -> str | None:
-        model = self._code.objects.get(self.settings.model.reference or "")
+        model = self._code.objects.get(self.settings.model.reference)
         return None if model is None else class_digest(model)
 
     def _check(self, pool: WorkerPool, observer: Observer) -> Findings:

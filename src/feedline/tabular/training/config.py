@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from feedline.tabular.encoding.schema import Fold
 
 TABULAR = "tabular"
-"""The name of the default model."""
+"""The `model.class` of the default model."""
+MLP_NAME = "mlp"
+"""The `model.class` of the other built-in model."""
 
 _Amount = Annotated[float, Field(ge=0)]
 _NonEmpty = Annotated[str, Field(min_length=1)]
@@ -105,8 +107,8 @@ class TrialConfig(TrainConfig):
     """The sweep chooses from these. A keyword that only some of them take reaches only those."""
     number: int = 0
     seed: int = 0
-    model: str | None = None
-    """The model's `file.py:Class`, `TABULAR`, or None for the built-in mlp."""
+    model: str = MLP_NAME
+    """The name of a built-in model, or the `file.py:Class` of the user's own."""
     params: Mapping[str, Any] = {}
     metric: str = "val_loss"
     mode: Mode = "min"

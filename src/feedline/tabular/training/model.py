@@ -13,10 +13,11 @@ from feedline.common.generators import borrowed_generators, seed_generators
 from feedline.common.usercode import Code, signature_of
 from feedline.errors import ExperimentError, ModelError, suggest
 from feedline.tabular.encoding.schema import Input, Label, Schema
-from feedline.tabular.training.config import TABULAR, TrialConfig
+from feedline.tabular.training.config import MLP_NAME, TABULAR, TrialConfig
 from feedline.tabular.training.mlp import MLP
 from feedline.tabular.training.tabular import Tabular
 
+_BUILT_IN = {TABULAR: Tabular, MLP_NAME: MLP}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -44,9 +45,7 @@ def load_isolated(code: Code, reference: str) -> Any:
 
 
 def _factory(config: TrialConfig, code: Code) -> Any:
-    if config.model == TABULAR:
-        return Tabular
-    return load_isolated(code, config.model) if config.model else MLP
+    return _BUILT_IN.get(config.model) or load_isolated(code, config.model)
 
 
 def takes_in_features(config: TrialConfig, code: Code) -> bool:

@@ -194,6 +194,7 @@ def convolutional(out_features):
 def test_a_model_learns_from_augmented_pixels(photos, tmp_path, foreground, model):
     experiment = {
         "data": {"path": photos, "labels": "label", "inputs": {"image": {**PIXELS, "size": 8}}},
+        "model": {"class": "mlp"},
         "train": {
             "optimizer": {"lr": 0.02},
             "augment": {"image": [{"name": "crop", "size": 6}, {"name": "flip"}]},

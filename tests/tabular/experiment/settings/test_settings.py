@@ -29,21 +29,20 @@ def test_the_second_version_of_the_format_still_loads(sample):
     [
         ({}, "tabular"),
         ({"seed": 3, "search": {"trials": 5}}, "tabular"),
-        ({"version": 2, "train": {"epochs": 3}}, "tabular"),
-        ({"model": {"class": "tabular"}}, "tabular"),
-        ({"version": 1}, None),
-        ({"version": 2, "model": {"class": "mlp"}}, None),
-        ({"train": {"epochs": 3}}, None),
-        ({"model": {"params": {"width": 8}}}, None),
-        ({"search": {"trials": 5, "pruner": "none"}}, None),
-        ({"resources": {"cpus": 2}}, None),
+        ({"train": {"epochs": 3}}, "tabular"),
+        ({"model": {"params": {"width": 8}}}, "tabular"),
+        ({"search": {"time": "1h", "pruner": "none"}}, "tabular"),
+        ({"resources": {"cpus": 2}}, "tabular"),
+        ({"version": 1, "model": {"class": "tabular"}}, "tabular"),
+        ({"model": {"class": "mlp"}}, "mlp"),
+        ({"version": 1}, "mlp"),
     ],
 )
-def test_the_default_model_is_for_bare_experiments_and_version_2(sections, model):
+def test_the_default_model_is_tabular_except_in_a_file_of_version_1(sections, model):
     experiment = parse(MINIMAL | sections)
     assert experiment.model.reference == model
     search, schedule = experiment.search, experiment.train.schedule
-    defaults = ("auto", True, "cosine") if model else (1, False, "none")
+    defaults = ("auto", True, "cosine") if model == "tabular" else (1, False, "none")
     assert (search.folds, search.ensemble, schedule) == defaults
     assert parse(experiment.to_dict()) == experiment
 
@@ -51,7 +50,7 @@ def test_the_default_model_is_for_bare_experiments_and_version_2(sections, model
 def test_in_version_1_the_mlp_and_its_optimizer_are_searched(read):
     experiment = read("version: 1\nmodel:\ntrain:\n  optimizer:").experiment
     point = experiment.space.random_point(0)
-    assert experiment.model.reference is None
+    assert experiment.model.reference == "mlp"
     assert {"model.params.width", "train.optimizer.lr"} <= point.params.keys()
     assert (point.values["train"]["epochs"], point.values["train"]["batch_size"]) == (None, None)
 
@@ -129,7 +128,7 @@ def test_references_are_found_in_every_section(read):
 
 def test_differences_pass_over_what_a_resumed_run_may_change():
     moved = {"data": {"path": "e.csv", "labels": "y"}, "resources": {"cpus": 2}}
-    now = parse({**moved, "search": {"trials": 99}}, version=2)
+    now = parse({**moved, "search": {"trials": 99}})
     assert differences(parse(MINIMAL), now) == []
 
 

@@ -60,7 +60,7 @@ def trial(table):
     def make(model, **settings):
         names = getattr(CODE.load(model), "labels", ["kind"]) if model else ["kind", "price"]
         schema = Schema(INPUTS, {name: LABELS[name] for name in names})
-        config = TrialConfig(**{"epochs": 1, "batch_size": 32, "model": model} | settings)
+        config = TrialConfig(**{"epochs": 1, "batch_size": 32, "model": model or "mlp"} | settings)
         return config, Fold(schema, table, table, table), CODE
 
     return make

@@ -6,7 +6,8 @@ from feedline.tabular.experiment.settings.experiment import (
     json_schema,
     load,
     parse,
+    parse_data,
 )
 from feedline.tabular.experiment.settings.writing import dump
 
-__all__ = ["Experiment", "differences", "dump", "json_schema", "load", "parse"]
+__all__ = ["Experiment", "differences", "dump", "json_schema", "load", "parse", "parse_data"]

@@ -1,28 +1,20 @@
 """What an experiment gets for the settings that it leaves out, which depends on its model.
 
-A run folder stores the outcome, so a change here affects new runs alone.
+A run folder stores the settings with their defaults filled in. After a change here, the command
+that began an older run would no longer match it, so such a change needs a step in `upgrade`.
 """
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.tabular.training.config import TABULAR
+from feedline.tabular.training.config import MLP_NAME, TABULAR
 
 _ADAMW = {"name": "AdamW", "betas": [0.9, 0.99]}
-_COURSE = {"schedule": "cosine", "warmup": 0.05, "ema": 0.99}
+_SCHEDULE = {"schedule": "cosine", "warmup": 0.05, "ema": 0.99}
 
 
-def is_bare(settings: Mapping[str, Any]) -> bool:
-    """Whether the sections hold nothing but `data`, a seed and a trial count."""
-    stated = {key: value for key, value in settings.items() if value != {}}
-    search = stated.pop("search", {})
-    return (
-        stated.keys() <= {"data", "seed"} and isinstance(search, dict) and {*search} <= {"trials"}
-    )
-
-
-def section_defaults(model: str | None, *, grid: bool) -> dict[str, dict[str, Any]]:
+def section_defaults(model: str, *, grid: bool) -> dict[str, dict[str, Any]]:
     """Return the defaults of `model`, `train` and `search` that differ from their fields' own."""
     if model == TABULAR:
         return _tabular(grid=grid)
@@ -37,7 +29,7 @@ def section_defaults(model: str | None, *, grid: bool) -> dict[str, dict[str, An
         }
         rates = {"lr": {"loguniform": [3e-4, 2e-2]}, "weight_decay": {"loguniform": [1e-4, 1e-1]}}
     return {
-        "model": {"params": params} if model is None else {},
+        "model": {"params": params} if model == MLP_NAME else {},
         "train": {"optimizer": {"name": "AdamW", **rates}},
     }
 
@@ -55,7 +47,7 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
     else:
         search["trials"] = 6
         params = {
-            "width": {"choice": [128]},  # Programs read it from `params`, which has only spaces.
+            "width": 128,
             "depth": {"int": [2, 3]},
             "dropout": {"uniform": [0.0, 0.25]},
             "frequency": {"loguniform": [0.3, 30.0]},
@@ -63,18 +55,19 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
         rates = {"lr": {"loguniform": [6e-3, 3e-2]}, "weight_decay": {"loguniform": [1e-2, 0.3]}}
     return {
         "model": {"params": params},
-        "train": {"optimizer": _ADAMW | rates, **_COURSE},
+        "train": {"optimizer": _ADAMW | rates, **_SCHEDULE},
         "search": search,
     }
 
 
 def default_length(
-    model: str | None, rows: int, row_cost: float, train: Mapping[str, Any]
+    model: str, rows: int, row_cost: float, train: Mapping[str, Any]
 ) -> dict[str, int]:
     """Return the `train` settings that follow from the number of training rows.
 
-    The default model's go with about its square root, and patience ends most trials earlier unless
-    `train` states their length. Others get about a hundred steps an epoch, and 2,000 in all.
+    For the default model they change with about the square root of the rows, and patience ends most
+    trials earlier unless `train` states their length. Other models get about a hundred steps in an
+    epoch, and 2,000 in all.
     """
     if model == TABULAR:
         epochs = min(max(round(150 * (400 / (rows * row_cost)) ** 0.57), 10), 150)

@@ -20,7 +20,7 @@ from feedline.sweeps.settings.sections import FREE_TO_CHANGE, ResourcesSpec, Set
 from feedline.sweeps.settings.spaces import SearchSpace, entries, options_of
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 from feedline.tabular.encoding.spec import DataSpec
-from feedline.tabular.experiment.settings.defaults import is_bare, section_defaults
+from feedline.tabular.experiment.settings.defaults import section_defaults
 from feedline.tabular.experiment.settings.sections import (
     BUILT_IN_PARAMS,
     ModelSpec,
@@ -29,6 +29,7 @@ from feedline.tabular.experiment.settings.sections import (
     TrainSection,
     metric_mistakes,
 )
+from feedline.tabular.experiment.settings.upgrade import VERSION, params_for_resuming, upgrade
 from feedline.tabular.training.config import TABULAR, TrainConfig
 from feedline.tabular.training.metrics import metric_modes
 
@@ -41,9 +42,9 @@ _HOMES |= dict.fromkeys(["lr", "weight_decay"], "train.optimizer")
 class Experiment(Settings):
     """A feedline experiment: the data, the model, how it trains and what is searched."""
 
-    newest_version: ClassVar[int] = 2
-    version: int = Field(1, ge=1, le=newest_version, strict=True)
-    """The version of this file's format. The default model is mlp in 1, and tabular in 2."""
+    newest_version: ClassVar[int] = VERSION
+    version: int = Field(VERSION, ge=1, le=VERSION, strict=True)
+    """The version of this file's format."""
     seed: int = Field(0, ge=0, lt=2**63, strict=True)
     """Decides the split, the order of rows, the initial weights and the random parameters."""
     data: DataSpec
@@ -87,11 +88,8 @@ class Experiment(Settings):
         return list(dict.fromkeys([*named, *self.data.references()]))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return JSON values that `parse` takes back, with the defaults, lest they drift."""
-        values = self.model_dump(mode="json", by_alias=True)
-        if self.version > 1:
-            values["model"]["class"] = self.model.reference or "mlp"
-        return values
+        """Return JSON values for `parse`. They include the defaults, which may change later."""
+        return self.model_dump(mode="json", by_alias=True)
 
     def with_overrides(
         self, *, epochs: int | None = None, seed: int | None = None, **search: Any
@@ -108,16 +106,21 @@ def _references_in(value: object) -> Iterator[str]:
 
 
 def parse(
-    mapping: Mapping[str, Any], *, model: str | None = None, version: int | None = None
+    mapping: Mapping[str, Any], *, model: str | None = None, begun: Experiment | None = None
 ) -> Experiment:
     """Return the experiment that `mapping` describes. One ExperimentError lists all its mistakes.
 
     `model`, a `file.py:name`, takes the place of `model.class`. Give it for a class that comes
-    from Python, whose parameters would otherwise be taken for a built-in model's. `version` is
-    for an experiment that states none. By default that is 2 if it has nothing but data, a seed and
-    a trial count, and else 1.
+    from Python, whose parameters would otherwise be taken for a built-in model's. `begun` is
+    the experiment of the run that this one resumes, whose built-in model is then the default.
     """
-    return _checked(from_python(mapping, _keeps_spelling), model, version)
+    return _checked(from_python(mapping, _keeps_spelling), model, begun)
+
+
+def parse_data(mapping: Mapping[str, Any], *, model: str | None = None) -> DataSpec:
+    """Return the `data` section alone. If it is wrong, raise the error that `parse` raises."""
+    section = mapping_at(from_python(mapping, _keeps_spelling).value, "data")
+    return _valid_data(section) or parse(mapping, model=model).data
 
 
 @dataclass(frozen=True)
@@ -130,15 +133,15 @@ class Loaded:
 
 
 def load(
-    path: str | PathLike[str], *, model: str | None = None, version: int | None = None
+    path: str | PathLike[str], *, model: str | None = None, begun: Experiment | None = None
 ) -> Loaded:
     """Read a YAML or JSON experiment. One ExperimentError lists all its mistakes, with their lines.
 
-    `model` and `version` are as for `parse`.
+    `model` and `begun` are as for `parse`.
     """
     advice = "If it holds the data, name it under data.path."
     document = from_file(Path(path), _keeps_spelling, if_too_large=advice)
-    return Loaded(_checked(document, model, version), Path(path).absolute(), document.line_of)
+    return Loaded(_checked(document, model, begun), Path(path).absolute(), document.line_of)
 
 
 def json_schema() -> dict[str, Any]:
@@ -167,22 +170,13 @@ def _keeps_spelling(path: KeyPath) -> bool:
     return path[:1] == ("data",)
 
 
-def _checked(document: Document, reference: str | None, version: int | None) -> Experiment:
+def _checked(document: Document, reference: str | None, begun: Experiment | None) -> Experiment:
     settings = given(document, Experiment)
+    upgrade(settings)
     model, train, search = (mapping_at(settings, name) for name in ("model", "train", "search"))
     if reference is not None:
         model["class"] = reference
-    if settings.setdefault("version", version or (2 if is_bare(settings) else 1)) == 2:
-        model.setdefault("class", TABULAR)
-    kind = None if model.get("class") in (None, "mlp") else str(model["class"])
-    if model.get("params") == {}:
-        del model["params"]
-    for name, defaults in section_defaults(kind, grid=search.get("sampler") == "grid").items():
-        section = mapping_at(settings, name)
-        section |= defaults | section
-    optimizer = train.get("optimizer")
-    if isinstance(optimizer, dict) and _lacks_only_a_name(optimizer):
-        train["optimizer"] = {"name": "AdamW", **optimizer}
+    kind = _fill_defaults(settings, begun)
 
     # The columns' names are known as far as the data section gives them, and is right itself.
     data = mapping_at(settings, "data")
@@ -201,6 +195,27 @@ def _checked(document: Document, reference: str | None, version: int | None) -> 
         mistakes=metric_mistakes(metric, types, train) if isinstance(metric, str) and types else (),
         homes=_HOMES,
     )
+
+
+def _fill_defaults(settings: dict[str, Any], begun: Experiment | None) -> str:
+    """Add the defaults that depend on the model, and return the model's `class`."""
+    model, train, search = (mapping_at(settings, name) for name in ("model", "train", "search"))
+    stored = begun.model if begun and begun.model.reference in BUILT_IN_PARAMS else None
+    kind = str(model.setdefault("class", stored.reference if stored else TABULAR))
+    if model.get("params") == {}:
+        del model["params"]
+    defaults = section_defaults(kind, grid=search.get("sampler") == "grid")
+    if stored and kind == TABULAR:
+        defaults["model"]["params"] = params_for_resuming(
+            defaults["model"]["params"], stored.params
+        )
+    for name, values in defaults.items():
+        section = mapping_at(settings, name)
+        section |= values | section
+    optimizer = train.get("optimizer")
+    if isinstance(optimizer, dict) and _lacks_only_a_name(optimizer):
+        train["optimizer"] = {"name": "AdamW", **optimizer}
+    return kind
 
 
 def _valid_data(data: dict[str, Any]) -> DataSpec | None:

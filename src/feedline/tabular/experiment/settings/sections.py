@@ -18,7 +18,7 @@ from feedline.errors import suggest
 from feedline.sweeps.settings.mistakes import Mistake, shown
 from feedline.sweeps.settings.sections import Count, Depth, ScalarOr, SearchSpec, Settings
 from feedline.sweeps.settings.spaces import spaces_in
-from feedline.tabular.training.config import TABULAR, TrainConfig
+from feedline.tabular.training.config import MLP_NAME, TABULAR, TrainConfig
 from feedline.tabular.training.metrics import CATEGORY_METRICS, NUMBER_METRICS
 
 _METRICS = {"category": ("loss", *CATEGORY_METRICS), "number": ("loss", *NUMBER_METRICS)}
@@ -48,23 +48,21 @@ class TabularParams(MlpParams):
     frequency: float = Field(default=0, ge=0)
 
 
-BUILT_IN_PARAMS: dict[str | None, type[Settings]] = {None: MlpParams, TABULAR: TabularParams}
+BUILT_IN_PARAMS: dict[str, type[Settings]] = {MLP_NAME: MlpParams, TABULAR: TabularParams}
 
 
 class ModelSpec(Settings):
     """The model to train."""
 
-    reference: str | None = Field(default=None, alias="class", strict=True)
+    reference: str = Field(default=TABULAR, alias="class", strict=True)
     """Your torch.nn.Module, as file.py:Name, or the built-in tabular or mlp."""
     params: dict[str, Any] = {}
     """Its constructor's arguments; each may be a search space. Built in: width, depth, dropout."""
 
     @field_validator("reference")
     @classmethod
-    def _check_reference(cls, reference: str | None) -> str | None:
-        if reference in (None, "mlp"):
-            return None
-        if reference != TABULAR and not is_reference(reference):
+    def _check_reference(cls, reference: str) -> str:
+        if reference not in BUILT_IN_PARAMS and not is_reference(reference):
             raise ValueError(
                 f"{shown(reference)} does not name a class. Write it as 'model.py:Net', "
                 "or name a built-in model: tabular or mlp."

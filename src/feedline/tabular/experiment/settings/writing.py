@@ -53,7 +53,6 @@ def dump(experiment: Experiment) -> str:
     for name, always in _ALWAYS_SHOWN.items():
         keys = {*always, *changed.get(name, ()), *defaults.get(name, ())}
         settings[name] = {key: value for key, value in whole[name].items() if key in keys}
-    settings["model"]["class"] = experiment.model.reference or "mlp"
     return _HEADER + "".join(f"{line}\n" for line in _block(settings, ()))
 
 
