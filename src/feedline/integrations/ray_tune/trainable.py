@@ -5,7 +5,7 @@ from typing import Any
 from feedline.common.usercode import Code
 from feedline.data.sharing import with_parameters
 from feedline.errors import ExperimentError
-from feedline.sweeps.engines.parcel import Parcel, PortableParcel
+from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
 from feedline.sweeps.engines.ray import require_ray
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.snapshot import take_snapshot
@@ -49,5 +49,5 @@ def trainable(
     prepared = request.prepare(observer.progress)
     describe_data(request, prepared, observer)
     code = Code(places=snapshot.places, objects=request.code.objects)
-    parcel = PortableParcel(Parcel(prepared.folds, code).pickled(), snapshot.files)
-    return with_parameters(trial_class(settings), parcel=parcel)
+    assets = PortableAssets(WorkerAssets(prepared.folds, code).pickled(), snapshot.files)
+    return with_parameters(trial_class(settings), assets=assets)

@@ -8,7 +8,7 @@ from typing import Any
 from ray import tune
 
 from feedline.errors import ArgumentError, WorkFailed, suggest
-from feedline.sweeps.engines.parcel import PortableParcel
+from feedline.sweeps.engines.assets import PortableAssets
 from feedline.sweeps.engines.plan import plan_for
 from feedline.sweeps.engines.ray.callbacks import tune_metrics
 from feedline.sweeps.engines.ray.cluster import bundle_of, live_nodes
@@ -41,14 +41,14 @@ class TuneTrial(tune.Trainable):
         plan = plan_for(cls.experiment, None, live_nodes())
         return tune.PlacementGroupFactory([bundle_of(plan)])
 
-    def setup(self, config: dict[str, Any], parcel: PortableParcel) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], assets: PortableAssets) -> None:  # type: ignore[override]
         import torch
 
         from feedline.data.loader import topology
         from feedline.data.loader.distributed import DistributedContext
         from feedline.tabular.training.trial import TrialState
 
-        opened = parcel.open(Path(self.logdir))
+        opened = assets.open(Path(self.logdir))
         self._folds, self._code = opened.data, opened.code
         self._dist = DistributedContext(topology().device)
         torch.set_num_threads(self.experiment.resources.cpus)

@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.job import Job
-from feedline.sweeps.engines.parcel import Parcel
 from feedline.sweeps.events import Event
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A new worker's first command. `open_parcel` is what `Backend.pack` returned."""
+    """A new worker's first command. `open_assets` is what `Backend.pack` returned."""
 
-    open_parcel: Callable[[], Parcel]
+    open_assets: Callable[[], WorkerAssets]
     rendezvous: tuple[str, int] | None
 
 
@@ -96,8 +96,8 @@ class Backend(Protocol):
     A worker group is the one or several ranks that run a job together.
     """
 
-    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
-        """A function that gives the parcel in any worker, for as long as the backend is open."""
+    def pack(self, assets: WorkerAssets) -> Callable[[], WorkerAssets]:
+        """Return a function that gives the assets in any worker while the backend is open."""
 
     def start(self, slot: int) -> Hashable:
         """Start the group for one of the plan's jobs, without waiting for it."""

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from feedline.common.generators import borrowed_generators
+from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Idle, Message, Stop
 from feedline.sweeps.engines.health import forget_failures
-from feedline.sweeps.engines.parcel import Parcel
 from feedline.sweeps.engines.plan import WorkerPlan
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.engines.worker import Worker, WorkerSpec
@@ -44,8 +44,8 @@ class InlineBackend:
         self._spec, self._device = spec, device
         self._groups: list[_InlineGroup] = []
 
-    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
-        return lambda: parcel
+    def pack(self, assets: WorkerAssets) -> Callable[[], WorkerAssets]:
+        return lambda: assets
 
     def start(self, slot: int) -> _InlineGroup:
         self._groups.append(_InlineGroup(self._spec, self._device))

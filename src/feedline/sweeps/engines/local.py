@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from feedline.errors import RunError
+from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Died, Message, Stop
 from feedline.sweeps.engines.job import Work
-from feedline.sweeps.engines.parcel import Parcel
 from feedline.sweeps.engines.plan import WorkerPlan, plan_for, this_machine
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.engines.worker import WorkerSpec
@@ -70,8 +70,8 @@ class LocalBackend:
         self._spec, self._devices = spec, assign_devices(spec.plan, gpus)
         self._groups: list[_LocalGroup] = []
 
-    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
-        return parcel.pickled()
+    def pack(self, assets: WorkerAssets) -> Callable[[], WorkerAssets]:
+        return assets.pickled()
 
     def start(self, slot: int) -> _LocalGroup:
         ranks = enumerate(self._devices[slot])

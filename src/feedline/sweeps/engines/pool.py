@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 
 from feedline.common.usercode import Code
 from feedline.errors import FeedlineError, WorkFailed
+from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import (
     Backend,
     Died,
@@ -22,7 +23,6 @@ from feedline.sweeps.engines.backend import (
     Task,
 )
 from feedline.sweeps.engines.job import Job
-from feedline.sweeps.engines.parcel import Parcel
 from feedline.sweeps.engines.plan import WorkerPlan
 from feedline.sweeps.events import Event
 
@@ -91,7 +91,7 @@ class WorkerPool:
 
     def provide(self, data: Any, code: Code) -> None:
         """Make the data and the code available to all workers. Call it once, before any work."""
-        self._parcel = self.backend.pack(Parcel(data, code))
+        self._assets = self.backend.pack(WorkerAssets(data, code))
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of some worker's runner. Raises its FeedlineError, or `WorkerDied`."""
@@ -153,7 +153,7 @@ class WorkerPool:
             return  # Another of its ranks has died.
         match message, state.work:
             case Started(rendezvous), _:
-                self.backend.send(group, Setup(self._parcel, rendezvous))
+                self.backend.send(group, Setup(self._assets, rendezvous))
             case Events(events, awaits_decision), Job() as job:
                 pruned = self._scheduler.report(job, events)
                 self._stop_if_asked()

@@ -135,8 +135,8 @@ class Worker:
             distributed.init_process_group(
                 backend, store=self._store, rank=dist.rank, world_size=dist.world_size
             )
-        parcel, stopping = setup.open_parcel(), self._channel.stopping.is_set
-        context = WorkerContext(parcel.data, parcel.code, dist, self._emit, stopping)
+        assets, stopping = setup.open_assets(), self._channel.stopping.is_set
+        context = WorkerContext(assets.data, assets.code, dist, self._emit, stopping)
         self._runner = self._runner_class(context)
 
     def _call(self, call: Task) -> Any:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
 from feedline.sweeps.engines.backend import Command, Message, Stop
-from feedline.sweeps.engines.parcel import Parcel, PortableParcel
 from feedline.sweeps.engines.worker import WorkerSpec, serve
 
 if TYPE_CHECKING:
@@ -85,8 +85,8 @@ def _device() -> "torch.device":
     return ray_device()
 
 
-def open_parcel(parcel: "Shared[PortableParcel]") -> Parcel:
+def open_assets(assets: "Shared[PortableAssets]") -> WorkerAssets:
     # A killed actor cannot tidy up, so its files go where Ray keeps this session's own.
     here = ray.get_runtime_context().get_node_id()
     [node] = [node for node in ray.nodes() if node["NodeID"] == here]
-    return parcel.get().open(Path(node["RayletSocketName"]).parents[1] / "feedline")
+    return assets.get().open(Path(node["RayletSocketName"]).parents[1] / "feedline")

@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from feedline.common.streams import SafeStream
 from feedline.data.sharing.handle import Shared, share
+from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Died
-from feedline.sweeps.engines.parcel import Parcel, PortableParcel
-from feedline.sweeps.engines.ray.actor import WorkerActor, open_parcel
+from feedline.sweeps.engines.ray.actor import WorkerActor, open_assets
 from feedline.sweeps.engines.ray.cluster import bundle_of
 from feedline.sweeps.engines.worker import WorkerSpec
 from feedline.sweeps.runs.observer import Observer
@@ -48,17 +48,17 @@ class RayBackend:
         self._actor_class: Any = ray.remote(WorkerActor)
         self._groups: list[_RayGroup] = []
         self._collecting: dict[Any, tuple[_RayGroup, _Rank]] = {}
-        self._shared: Shared[PortableParcel] | None = None
+        self._shared: Shared[PortableAssets] | None = None
         self._warn_at = math.inf
 
-    def pack(self, parcel: Parcel) -> Callable[[], Parcel]:
-        root = parcel.code.root
+    def pack(self, assets: WorkerAssets) -> Callable[[], WorkerAssets]:
+        root = assets.code.root
         files = {
             file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*.py")
         }
-        self._shared = share(PortableParcel(parcel.pickled(), files))
+        self._shared = share(PortableAssets(assets.pickled(), files))
         self._warn_at = time.monotonic() + _SECONDS_UNTIL_WARNING
-        return partial(open_parcel, self._shared)
+        return partial(open_assets, self._shared)
 
     def start(self, slot: int) -> _RayGroup:
         plan = self._spec.plan

@@ -1,4 +1,4 @@
-"""What all of a sweep's workers need: its data and its code. It reaches each of them once."""
+"""The data and the code that all of a sweep's workers need. Each worker receives them once."""
 
 import os
 import pickle
@@ -17,25 +17,25 @@ _VARIABLES = ("FEEDLINE_CHECKPOINT_SECONDS",)
 
 
 @dataclass(frozen=True)
-class Parcel:
+class WorkerAssets:
     data: Any
     code: Code
 
-    def pickled(self) -> Callable[[], "Parcel"]:
-        """A function that gives this parcel in a process that cannot import the code's objects."""
+    def pickled(self) -> Callable[[], "WorkerAssets"]:
+        """Return a function that rebuilds these assets, also where `code.objects` have no file."""
         objects = _pickled(self.code.objects) if self.code.objects else pickle.dumps({})
         return partial(_unpickled, self.data, replace(self.code, objects={}), objects)
 
 
-def _unpickled(data: Any, code: Code, objects: bytes) -> Parcel:
-    return Parcel(data, replace(code, objects=pickle.loads(objects)))
+def _unpickled(data: Any, code: Code, objects: bytes) -> WorkerAssets:
+    return WorkerAssets(data, replace(code, objects=pickle.loads(objects)))
 
 
 @dataclass(frozen=True)
-class PortableParcel:
-    """A parcel for another machine, which has none of the driver's files or variables."""
+class PortableAssets:
+    """The assets for another machine, which has none of the driver's files or variables."""
 
-    parcel: Callable[[], Parcel]
+    assets: Callable[[], WorkerAssets]
     files: Mapping[str, bytes]
     """The content of the code's folder."""
     directory: Path = field(default_factory=Path.cwd)
@@ -45,7 +45,7 @@ class PortableParcel:
         }
     )
 
-    def open(self, scratch: Path) -> Parcel:
+    def open(self, scratch: Path) -> WorkerAssets:
         """Write the code to a new folder in `scratch`, and make this process like the driver's."""
         scratch.mkdir(parents=True, exist_ok=True)
         root = Path(tempfile.mkdtemp(prefix="code-", dir=scratch))
@@ -53,15 +53,15 @@ class PortableParcel:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(source)
         os.environ.update(self.variables)
-        # Where a node has this folder, a model's relative paths mean what they do without Ray.
+        # Where a node has this folder, relative paths mean what they do without Ray.
         with suppress(OSError):
             os.chdir(self.directory)
-        parcel = self.parcel()
-        return replace(parcel, code=replace(parcel.code, root=root))
+        assets = self.assets()
+        return replace(assets, code=replace(assets.code, root=root))
 
 
 def _pickled(objects: Mapping[str, Any]) -> bytes:
-    """The objects by value, unless they are installed."""
+    """Pickle the objects by value, unless they belong to an installed package."""
     import cloudpickle
 
     try:
