@@ -134,8 +134,7 @@ def fit(trial):
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
-    monkeypatch.setattr("feedline.sweeps.runs.timer.CheckpointTimer._WORK_PER_CHECKPOINT", 0)
+    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
 
     def sweep(space, out="run", function=fit, **options):
         defaults = {"metric": "val_loss", "mode": "min", "trials": 1, "pruner": "none"}

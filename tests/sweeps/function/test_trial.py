@@ -201,7 +201,7 @@ def in_pieces(sweep, foreground, function, events, **options):
 
 @pytest.fixture
 def constantly(monkeypatch):
-    monkeypatch.setattr("feedline.sweeps.runs.timer.CheckpointTimer.due", lambda self: True)
+    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")

@@ -7,7 +7,6 @@ import pytest
 
 from feedline.errors import WorkFailed
 from feedline.sweeps.runs.folder import RunFolder
-from feedline.sweeps.runs.timer import CheckpointTimer
 
 
 def contents(folder):
@@ -21,7 +20,7 @@ def zero_the_end(path):
 
 @pytest.fixture
 def every_step(monkeypatch):
-    monkeypatch.setattr(CheckpointTimer, "due", lambda timer: True)
+    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
 
 
 @pytest.mark.parametrize("new_run_has_begun", [False, True])

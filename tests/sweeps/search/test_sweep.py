@@ -94,7 +94,7 @@ def test_a_fused_sweep_prunes_resumes_and_replays(project, foreground, monkeypat
     experiment = project.experiment(forward="pass", train={"epochs": 4}, search=search)
     whole = fl.tune(experiment, out="whole")
     assert "pruned" in states(whole)
-    monkeypatch.setattr("feedline.sweeps.runs.timer.CheckpointTimer.due", lambda self: True)
+    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
     foreground.reports_left = 11
     with pytest.raises(SystemExit):
         fl.tune(experiment, out="broken")

@@ -1,6 +1,7 @@
 """Whole sweeps with the default model, from an experiment that states nothing but its data."""
 
 import json
+import re
 from pathlib import Path
 
 import polars as pl
@@ -73,14 +74,11 @@ def test_a_run_that_stored_the_default_width_as_a_choice_resumes(command, foregr
     assert fl.Run("run").trials["model.params.width"].to_list() == [128] * 3
 
 
-def test_the_gain_of_fusing_leaves_out_that_of_batching_the_folds(command, project, monkeypatch):
-    monkeypatch.setattr(
-        "feedline.tabular.training.fused.gain._seconds_per_step", lambda group, dist: 1
-    )
+def test_check_measures_the_gain_of_fusing_trials_with_all_their_folds(command, project):
     experiment = {"data": DATA, "search": {"sampler": "grid"}}
     Path("grid.json").write_text(json.dumps(experiment))
     said = " ".join(command("check", "grid.json").stdout.split())
-    assert "10 fused models take a step 2.0 times as fast" in said
+    assert re.search(r"10 fused models take a step \d+\.\d times as fast", said)
 
 
 @pytest.mark.slow

@@ -77,9 +77,10 @@ class Outcome:
     unfused: str | None = None
 
 
-class EveryStep(CheckpointTimer):
-    def due(self):
-        return True
+def timer_with(seconds):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEEDLINE_CHECKPOINT_SECONDS", seconds)
+        return CheckpointTimer()
 
 
 @pytest.fixture(scope="session")
@@ -113,7 +114,7 @@ def train(make_folds):
             folds or make_folds(),
             Code(objects={"test.py:Net": model}),
             DistributedContext(torch.device(device)),
-            EveryStep() if checkpoint else CheckpointTimer(),
+            timer_with("always" if checkpoint else "inf"),
             fuse=fuse,
         )
         events = next(stream)

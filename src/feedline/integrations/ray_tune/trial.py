@@ -100,14 +100,14 @@ class TuneTrial(tune.Trainable):
         from feedline.sweeps.runs.checkpoint import pack
 
         Path(checkpoint_dir, CHECKPOINT).write_bytes(self._state.checkpoint(self._started()))
-        for index, weights in enumerate(self._state.best_weights):
+        for index, weights in enumerate(self._state.recorder.best_state):
             Path(checkpoint_dir, f"weights-{index}.safetensors").write_bytes(pack(weights))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         from feedline.tabular.training.trial import TrialState
 
         content = Path(checkpoint, CHECKPOINT).read_bytes()
-        self._state, self._group = TrialState.restore(self._state.config, content), None
+        self._state, self._group = TrialState(self._state.config, content), None
         try:
             self._started()
         except (KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -1,13 +1,10 @@
 """What an engine runs: jobs, and the `Runner` that trains them in a worker."""
 
-import json
-import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from feedline.errors import RunError
 from feedline.sweeps.events import Event, EventStream, Failed, Metrics, Reported
 
 if TYPE_CHECKING:
@@ -36,26 +33,11 @@ class Job:
     checkpoints: Mapping[int, bytes] = field(default_factory=dict)
     prunable: bool = False
     histories: Mapping[int, Sequence[Metrics]] = field(default_factory=dict)
-    """The reports that the journal has of each trial. See `require_journalled`."""
+    """The reports that the journal has of each trial. A checkpoint must match them."""
 
     def awaits_decision(self, events: Sequence[Event]) -> bool:
         """Whether the worker must hear from the pruner before it goes on."""
         return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
-
-
-def digest_of(reports: Sequence[Metrics], earlier: int = 0) -> int:
-    """Return a checksum of a trial's reports, which follow those with the digest `earlier`."""
-    return zlib.crc32("".join(map(json.dumps, reports)).encode(), earlier)
-
-
-def require_journalled(reports: int, digest: int | None, history: Sequence[Metrics]) -> None:
-    """Refuse a checkpoint whose reports the journal lacks, since they would never be made again."""
-    if reports > len(history):
-        raise RunError(
-            f"it is ahead of the journal, which has {len(history)} of its {reports} reports"
-        )
-    if digest not in (None, digest_of(history[:reports])):
-        raise RunError("its metrics are not those in the journal")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Whether a function that is called anew would find its way back to where it is now."""
+"""Whether a function that is restarted from a checkpoint would reach the same batch again."""
 
 _MISCOUNTED = (
     "A trial reads trial.step, which counts reports, but does not report once for each pass over "
@@ -6,16 +6,16 @@ _MISCOUNTED = (
     "epochs. Loop with `while loader.epoch < epochs`."
 )
 _LEFT_EARLY = (
-    "A trial leaves a pass over its tracked loader before the end. A resume goes on in the middle "
-    "of a pass, where enumerate and islice count from 0 again, so its batches may differ. Break by "
-    "`loader.current.step`, and look at a first batch with `loader.peek()`."
+    "A trial leaves a pass over its tracked loader before the end. A resume continues in the "
+    "middle of a pass, where enumerate and islice count from 0 again, so its batches may differ. "
+    "Break by `loader.current.step`, and look at a first batch with `loader.peek()`."
 )
 
 
 class LoopPosition:
     """What a function has read of its position, and where it stands between its reports.
 
-    One that goes by `trial.step` comes back to the first batch after a report. If that batch begins
+    One that loops by `trial.step` returns to the first batch after a report. If that batch begins
     an epoch, the loader can take it to any other batch of that epoch. Nothing takes it into a
     second pass before the next report, or into the middle of `for _ in range(100): next(batches)`.
     """
@@ -38,13 +38,13 @@ class LoopPosition:
     def before_batch(self, *, begins_pass: bool, endless: bool) -> tuple[bool, str | None]:
         """Return whether the function can resume at this batch, and any warning for the user."""
         advice = None
-        goes_by_step = self.reads_step and not self.reads_epoch
+        loops_by_step = self.reads_step and not self.reads_epoch
         follows_report, self._follows_report = self._follows_report, False
         if begins_pass:
             if self.is_in_pass and not self.reads_current:
                 advice = _LEFT_EARLY
-            elif goes_by_step and self._reports_in_pass not in (None, 1):
+            elif loops_by_step and self._reports_in_pass not in (None, 1):
                 advice = _MISCOUNTED
             self.is_in_pass = not endless
             self._in_first_pass, self._reports_in_pass = follows_report and not endless, 0
-        return follows_report or self._in_first_pass or not goes_by_step, advice
+        return follows_report or self._in_first_pass or not loops_by_step, advice

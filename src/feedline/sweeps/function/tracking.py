@@ -74,7 +74,7 @@ def own_state(obj: Any, tracked: DictParts) -> Any:
 
 def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.device) -> None:
     if is_plain(obj):
-        kept = {path: tracked[path] for path in own.get("kept", [()]) if path in tracked}
+        kept = {path: tracked[path] for path in own["kept"] if path in tracked}
         _restore_dict(own["items"], kept, set(own["on_device"]), device)
         return
     obj.load_state_dict(state)

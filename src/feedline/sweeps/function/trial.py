@@ -15,7 +15,7 @@ import torch
 from feedline.common.generators import generator_states, restore_generators
 from feedline.data.loader.loader import Loader, watch
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
-from feedline.sweeps.engines.job import WorkerContext, digest_of, require_journalled
+from feedline.sweeps.engines.job import WorkerContext
 from feedline.sweeps.events import (
     Checkpointed,
     Completed,
@@ -25,16 +25,14 @@ from feedline.sweeps.events import (
     Notice,
     Reported,
     Restarted,
-    cost,
 )
 from feedline.sweeps.function import tracking
 from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.function.position import LoopPosition
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
 from feedline.sweeps.runs.checkpoint import pack, unpack
+from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
-
-_OVER = "It starts over."
 
 
 class Trial:
@@ -56,7 +54,7 @@ class Trial:
     def step(self) -> int:
         """The number of reports so far, those before a resume included."""
         self._run.position.reads_step = True
-        return self._run.step
+        return self._run.recorder.step
 
     def track(self, /, **objects: Any) -> None:
         """Keep these in checkpoints and at the best report, and restore them in a resumed trial.
@@ -79,7 +77,7 @@ class Trial:
 
 
 class TrialEnded(BaseException):
-    """It unwinds the function. It is no Exception, so that `except Exception` lets it pass."""
+    """Unwinds the function. It is not an Exception, so that `except Exception` lets it pass."""
 
 
 class TrialRun:
@@ -88,7 +86,7 @@ class TrialRun:
     def __init__(self, job: FunctionJob, context: WorkerContext, ranks: Ranks) -> None:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
-        self.step = self._digest = 0
+        self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
         self.position = LoopPosition()
         self.has_ended = False
         self.error: FeedlineError | None = None
@@ -97,36 +95,30 @@ class TrialRun:
         self._parts: dict[str, tracking.DictParts] = {}
         self._loader: Loader | None = None
         self._names: dict[str, None] = {}
-        self._best: tuple[float, bytes | None] | None = None
         self._timer = CheckpointTimer(context.stopping)
         self._thread, self._since = threading.get_ident(), time.perf_counter()
         self._had_safe_point = False
         self._checkpoint: bytes | None = None
-        """The one to resume from, until the function is back where it was taken."""
+        """The checkpoint to resume from, until the function is back where it was taken."""
         self._resumes_at = BATCH
         self._is_catching_up = False
 
     def resume(self, checkpoint: bytes, history: Sequence[Metrics]) -> None:
         try:
-            saved = unpack(checkpoint)
-            if saved is not None:
-                require_journalled(saved["step"], saved.get("digest"), history)
+            saved = self._unpacked(checkpoint)
+            reports = journalled(saved["step"], saved["digest"], history) if saved else []
         except RunError as error:
-            self._warn(
-                f"The checkpoint of trial {self.job.number} cannot be used: {error}. {_OVER}"
-            )
+            self._context.emit([unusable_checkpoint(self.job.number, error)])
             return
         if saved is None:
             self._warn(
-                f"A trial cannot know where it was, since it reads neither trial.step nor "
-                f"loader.epoch, and tracks no dict. {_OVER} To resume, loop with "
+                "A trial cannot know where it was, since it reads neither trial.step nor "
+                "loader.epoch, and tracks no dict. It starts over. To resume, loop with "
                 "`for epoch in range(trial.step, epochs)`."
             )
             return
-        self.step, self._resumes_at, self._names = saved["step"], saved["at"], saved["names"]
-        self._digest = digest_of(history[: self.step])
-        if saved["best"] is not None:
-            self._best = saved["best"], saved["best_state"].tobytes()
+        self.recorder.restore(reports, saved["best_state"].tobytes())
+        self._resumes_at, self._names = saved["at"], saved["names"]
         self._checkpoint, self._is_catching_up, self.position.has_resumed = checkpoint, True, True
 
     def track(self, objects: Mapping[str, Any]) -> None:
@@ -158,8 +150,8 @@ class TrialRun:
                 return
             self._checkpoint = None
             [stopping] = self._ranks.meet(REPORT, self._context.stopping())
-            last = job.steps is not None and self.step + 1 >= job.steps
-            event = self._note(metrics, last=last)
+            last = job.steps is not None and self.recorder.step + 1 >= job.steps
+            event = self._record(metrics, last=last)
             self.position.reported()
         if job.number in self._context.emit([*self._advice(event.metrics), event]):
             self._end()
@@ -201,8 +193,9 @@ class TrialRun:
         with self._guarded():
             flags = (self._timer.due(), self._context.stopping()) if can_resume else (False, False)
             due, stopping = self._ranks.meet(at, *flags)
-            if due or stopping:
-                self._save(at)
+            if (due or stopping) and self.objects:
+                with self._timer.saving():
+                    self._save(at)
         if stopping:
             self._end()
 
@@ -215,11 +208,12 @@ class TrialRun:
             self._ranks.meet(RETURN)
             events: list[Event] = []
             if isinstance(returned, Mapping):
-                events.append(self._note(returned, last=True))
+                events.append(self._record(returned, last=True))
             elif _is_number(returned):
-                events.append(self._note({metric: returned}, last=True))
-        if self._best is not None:
-            events.append(Completed(number, [self._best[1]] if self._best[1] else []))
+                events.append(self._record({metric: returned}, last=True))
+        if self.recorder.best_cost is not None:
+            state = self.recorder.best_state
+            events.append(Completed(number, [state] if state else []))
         else:
             events.append(Failed(number, self._why_no_result(returned)))
         self._context.emit(events)
@@ -247,30 +241,27 @@ class TrialRun:
         self._context.emit([Notice(text)])
 
     def _start_over(self, why: str) -> NoReturn:
-        notice = Notice(f"The checkpoint of trial {self.job.number} cannot be used: {why}. {_OVER}")
-        self._context.emit([notice, Restarted(self.job.number, why)])
+        number = self.job.number
+        self._context.emit([unusable_checkpoint(number, why), Restarted(number, why)])
         self._end()
 
-    def _note(self, metrics: Mapping[str, Any], *, last: bool) -> Reported:
-        """Count a report, and keep the tracked objects' state if it is the best so far."""
+    def _record(self, metrics: Mapping[str, Any], *, last: bool) -> Reported:
         counted = metrics.items() if self._ranks.rank == 0 else ()
         values = {str(name): _plain(name, value) for name, value in counted}
         self._names.update(dict.fromkeys(values))
-        if (value := values.get(self.job.metric)) is not None:
-            own = cost(value, self.job.mode)
-            if self._best is None or own < self._best[0]:
-                self._best = own, tracking.packed(self.objects) if self.objects else None
-        self.step, self._digest = self.step + 1, digest_of([values], self._digest)
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
-        return Reported(self.job.number, self.step, values, seconds=seconds, last=last)
+        return self.recorder.record(values, self._tracked_state, last=last, seconds=seconds)
+
+    def _tracked_state(self) -> bytes:
+        return tracking.packed(self.objects) if self.objects else b""
 
     def _advice(self, metrics: Metrics) -> Iterator[Notice]:
         metric = self.job.metric
-        if metric not in self._names and self.step == 1:
+        if metric not in self._names and self.recorder.step == 1:
             for alike in get_close_matches(metric, metrics, n=1, cutoff=0.85):
                 yield Notice(f"The metric is {metric!r}, but the first report has {alike!r}.")
-        if self.step == 2 and self.objects and not self._had_safe_point:
+        if self.recorder.step == 2 and self.objects and not self._had_safe_point:
             yield Notice(
                 "A trial that tracks no fl.Loader and never calls trial.checkpoint() takes no "
                 "checkpoint, so it starts over when the sweep is resumed."
@@ -291,39 +282,47 @@ class TrialRun:
         )
 
     def _save(self, at: int) -> None:
-        began = time.perf_counter()
-        if not self.objects:
-            return  # There is nothing to go on from.
         own = {name: tracking.own_state(o, self._parts[name]) for name, o in self.objects.items()}
         ranks = self._ranks.gather(pack({"generators": generator_states(self.device), "own": own}))
         if self._ranks.rank == 0:
-            best, best_state = self._best or (None, None)
             saved = {
-                "step": self.step,
-                "digest": self._digest,
+                "step": self.recorder.step,
+                "digest": self.recorder.digest,
                 "at": at,
                 "names": self._names,
-                "best": best,
-                "best_state": _array(best_state or b""),
+                "best": self.recorder.best_cost,
+                "best_state": _array(self.recorder.best_state),
                 "objects": {name: tracking.state_of(obj) for name, obj in self.objects.items()},
                 "ranks": list(map(_array, ranks)),
             }
             content = pack(saved if self.position.is_known else None)
             self._context.emit([Checkpointed(self.job.number, content)])
-        self._timer.restart(cost=time.perf_counter() - began)
+
+    def _unpacked(self, checkpoint: bytes) -> Any:
+        """Return what `_save` stored, with this rank's own part, or else rank 0's, merged in."""
+        if (saved := unpack(checkpoint)) is None:
+            return None
+        rank = self._ranks.rank if self._ranks.rank < len(saved["ranks"]) else 0
+        return _upgraded(saved | unpack(saved["ranks"][rank].tobytes()))
 
     def _restore(self, checkpoint: bytes, objects: Mapping[str, Any], *, generators: bool) -> None:
-        saved = unpack(checkpoint)  # Each time anew, since an optimizer keeps the tensors it gets.
-        is_known_rank = self._ranks.rank < len(saved["ranks"])
-        own = unpack(saved["ranks"][self._ranks.rank if is_known_rank else 0].tobytes())
+        saved = self._unpacked(checkpoint)  # Anew, since an optimizer keeps the tensors it gets.
         for name in filter(saved["objects"].__contains__, objects):
             try:
-                states = saved["objects"][name], own["own"][name]
+                states = saved["objects"][name], saved["own"][name]
                 tracking.restore(objects[name], *states, self._parts[name], self.device)
             except Exception as error:
                 self._start_over(f"it does not fit {name} ({' '.join(str(error).split())[:300]})")
         if generators:
-            restore_generators(own["generators"], self.device)
+            restore_generators(saved["generators"], self.device)
+
+
+def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:
+    """Add what the earliest checkpoints lack: the reports' digest, and the kept parts of dicts."""
+    for own in saved["own"].values():
+        if own and "items" in own:
+            own.setdefault("kept", [()])
+    return {"digest": None} | saved
 
 
 def _array(content: bytes) -> np.ndarray:

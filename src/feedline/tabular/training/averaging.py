@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class WeightAverage:
-    """Follows `weights`, or goes on from `saved` values. Without a `decay` it does nothing.
+    """Follows `weights`, or continues from `saved` values. Without a `decay` it does nothing.
 
     At first the decay is smaller, so that the initial weights are soon forgotten.
     """

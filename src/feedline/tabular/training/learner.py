@@ -164,9 +164,9 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.position.restore(state["epoch"], state["step"], state.get("unvalidated"))
+        self.position.restore(state["epoch"], state["step"], state["unvalidated"])
         self._loss_sum.copy_(state["loss_sum"])
-        self._average = WeightAverage(self.parameters, self.config.ema, state.get("average", ()))
+        self._average = WeightAverage(self.parameters, self.config.ema, state["average"])
 
 
 def checked_loss(loss: float, epoch: int, network: Network) -> float:

@@ -69,10 +69,8 @@ class StepCounter:
         self.unvalidated = 0
         self._turn_epoch()
 
-    def restore(self, epoch: int, step: int, unvalidated: int | None = None) -> None:
-        """Take over saved counts. A checkpoint without the last was validated by epochs."""
-        self.epoch, self.step = epoch, step
-        self.unvalidated = step if unvalidated is None else unvalidated
+    def restore(self, epoch: int, step: int, unvalidated: int) -> None:
+        self.epoch, self.step, self.unvalidated = epoch, step, unvalidated
 
     def _turn_epoch(self) -> None:
         if self.step >= self.steps_per_epoch:

@@ -1,4 +1,4 @@
-"""Starting trials, afresh or from their checkpoints, and saying why one cannot go on."""
+"""Starting trials, afresh or from their checkpoints, and saying why one has failed."""
 
 import traceback
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from feedline.common.usercode import Code
 from feedline.data.loader.distributed import DistributedContext
 from feedline.errors import RunError
 from feedline.sweeps.engines.health import note_failure
-from feedline.sweeps.engines.job import digest_of, require_journalled
-from feedline.sweeps.events import EventStream, Failed, Metrics, Notice, Restarted
+from feedline.sweeps.events import EventStream, Failed, Metrics, Restarted
+from feedline.sweeps.runs.recorder import journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.training.config import TrialConfig
@@ -43,17 +43,15 @@ def run_trials(
         trial = TrialState(config)
         if config.number in checkpoints:
             try:
-                saved = TrialState.restore(config, checkpoints[config.number])
+                saved = TrialState(config, checkpoints[config.number])
                 if histories is not None:
-                    reports, digest = len(saved.history), digest_of(saved.history)
-                    require_journalled(reports, digest, histories[config.number])
+                    journalled(saved.recorder.step, saved.recorder.digest, histories[config.number])
                 stacked = fuse or batches_its_folds(config, len(folds), dist.world_size)
                 if FusedTrials.wrote(saved.restored) != stacked:
                     raise RunError("it and the journal disagree on whether the trial is fused")
                 trial = saved
             except RunError as error:
-                problem = f"The checkpoint of trial {config.number} cannot be used: {error}."
-                yield [Notice(f"{problem} The trial starts over, and comes to the same result.")]
+                yield [unusable_checkpoint(config.number, error)]
         # A kill between the files of one checkpoint leaves fused trials at different steps.
         key = FusedTrials.position(trial.restored) if fuse else config.number
         groups.setdefault(key, []).append(trial)

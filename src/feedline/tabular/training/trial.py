@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from feedline.data.loader.distributed import DistributedContext
@@ -13,59 +13,59 @@ from feedline.sweeps.events import (
     EventStream,
     Failed,
     Metrics,
-    Reported,
-    best_index,
 )
 from feedline.sweeps.runs.checkpoint import pack, unpack
+from feedline.sweeps.runs.recorder import Recorder
 from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.group import TrialGroup
 from feedline.tabular.training.learner import Diverged
 from feedline.tabular.training.scores import summarise
+from feedline.tabular.training.upgrade import upgraded
 
 # A guess, until the first checkpoint is timed. It holds about four tensors for each parameter.
 _MODEL_BYTES_SAVED_PER_SECOND = 60e6
 
 
-@dataclass
 class TrialState:
-    """Holds a trial's metrics so far, and the weights of its best validation."""
+    """A trial's reports and best weights. They are restored from `checkpoint`, if there is one."""
 
-    config: TrialConfig
-    history: list[Metrics] = field(default_factory=list)
-    best_weights: list[dict[str, Any]] = field(default_factory=list)
-    restored: Any = None
-    """The group's state in the checkpoint from which the trial goes on."""
-
-    @classmethod
-    def restore(cls, config: TrialConfig, checkpoint: bytes) -> "TrialState":
-        saved = unpack(checkpoint)
-        return cls(config, saved["history"], saved["best_weights"], saved["cohort"])
+    def __init__(self, config: TrialConfig, checkpoint: bytes | None = None) -> None:
+        self.config = config
+        self.recorder = Recorder[list[dict[str, Any]]](
+            config.number, config.metric, config.mode, [], config.patience
+        )
+        self._history: list[Metrics] = []
+        self.restored: Any = None
+        """The group's state in the checkpoint."""
+        if checkpoint is not None:
+            saved = unpack(checkpoint)
+            self._history, self.restored = saved["history"], upgraded(saved["cohort"])
+            self.recorder.restore(self._history, saved["best_weights"])
 
     def checkpoint(self, group: TrialGroup) -> bytes:
         state = group.state(self.config.number)  # The stored format calls the group "cohort".
-        return pack({"history": self.history, "best_weights": self.best_weights, "cohort": state})
+        weights = self.recorder.best_state
+        return pack({"history": self._history, "best_weights": weights, "cohort": state})
 
     def record(
         self, members: list[Metrics], group: TrialGroup, seconds: dict[str, float]
     ) -> list[Event]:
         """Record a validation's metrics. If it was the last, the events say how the trial ended."""
-        config, number = self.config, self.config.number
+        config, number, recorder = self.config, self.config.number, self.recorder
         metrics, spread = summarise(members)
-        self.history.append(metrics)
-        count, best = len(self.history), best_index(self.history, config.metric, config.mode)
-        if best == count - 1:
-            self.best_weights = group.weights(number)
-        stale = count - 1 - (best or 0)
-        last = group.finished or (config.patience is not None and stale >= config.patience)
-        events: list[Event] = [Reported(number, count, metrics, spread, seconds, last)]
-        if last and best is None:
-            unit = "validation" if config.validate_every else "epoch"
-            reason = f"{config.metric} is undefined in every {unit}. Choose another search.metric."
-            events.append(Failed(number, reason))
-        elif last:
-            events.append(Completed(number, [pack(weights) for weights in self.best_weights]))
-        return events
+        self._history.append(metrics)
+        weights = partial(group.weights, number)
+        report = recorder.record(
+            metrics, weights, last=group.finished, seconds=seconds, spread=spread
+        )
+        if not report.last:
+            return [report]
+        if recorder.best_cost is not None:
+            return [report, Completed(number, list(map(pack, recorder.best_state)))]
+        unit = "validation" if config.validate_every else "epoch"
+        reason = f"{config.metric} is undefined in every {unit}. Choose another search.metric."
+        return [report, Failed(number, reason)]
 
 
 def advance(
@@ -95,11 +95,11 @@ def advance(
             if ended:
                 group.drop(ended)
         if dist.any(timer.due()):
-            began, stopping = time.perf_counter(), dist.any(timer.stopping())
-            yield [Checkpointed(number, running[number].checkpoint(group)) for number in running]
+            with timer.saving():
+                stopping = dist.any(timer.stopping())
+                yield [Checkpointed(n, trial.checkpoint(group)) for n, trial in running.items()]
             if stopping:
                 return
-            timer.restart(cost=time.perf_counter() - began)
 
 
 def _validate(group: TrialGroup, running: Mapping[int, TrialState], training: float) -> list[Event]:

@@ -189,8 +189,7 @@ class StackedLearner:
         self._optimizer = self._new_optimizer()
         self._optimizer.inner.load_state_dict(state["optimizer"])
         self._loss_sums = state["loss_sums"]
-        decay, saved = self._configs[0].ema, state.get("average", ())
-        self._average = WeightAverage([self._stack.weights], decay, saved)
+        self._average = WeightAverage([self._stack.weights], self._configs[0].ema, state["average"])
         self.position.restore(*state["position"])
 
     def keep(self, trials: Sequence[int]) -> None:
