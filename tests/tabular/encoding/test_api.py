@@ -1,11 +1,7 @@
-import json
-
 import pytest
 
 import feedline as fl
 from feedline.errors import ArgumentError
-from feedline.tabular.encoding import cache
-from feedline.tabular.encoding.cache import entry
 
 COLUMNS = {
     "id": [f"{row:03}" for row in range(20)],
@@ -51,14 +47,8 @@ def test_a_mistake_in_the_arguments_is_named(settings, message):
         fl.encode(COLUMNS, "y", **settings)
 
 
-@pytest.mark.parametrize("recorded", [True, False])
-def test_a_cached_entry_warns_again_even_if_it_did_not_record_its_omissions(recorded):
+def test_a_cached_entry_warns_again():
     with pytest.warns(UserWarning, match="Left out 'id'"):
         first = fl.encode(COLUMNS, "y")
-    if not recorded:
-        (path,) = cache.location().glob(f"*/{entry.INDEX}")
-        index = json.loads(path.read_bytes())
-        del index["content"]["omissions"]
-        path.write_text(json.dumps(index | {"hash": entry._hash(index["content"])}))
     with pytest.warns(UserWarning, match="Left out 'id'"):
         assert fl.encode(COLUMNS, "y").notices == first.notices

@@ -4,7 +4,8 @@ import pytest
 
 from feedline.data.table.format import HEADER
 from feedline.tabular.encoding import blocks, profile
-from feedline.tabular.encoding.spec import ENCODING_VERSION, ReadSpec
+from feedline.tabular.encoding.rules import ENCODING_VERSION
+from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.encoding.splits import SPLITS
 from feedline.tabular.encoding.staging import column
 

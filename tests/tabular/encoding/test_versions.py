@@ -3,6 +3,7 @@
 import json
 from datetime import timedelta
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -68,6 +69,24 @@ def test_version_2_takes_a_row_for_the_header_and_pandas_categories_for_numbers(
     assert inputs(source, label) == {"F": "category", "0.875": "number"}
     pd.DataFrame({"x": pd.Categorical([3, 5] * 20), "y": PLAIN["x"]}).to_parquet(source)
     assert inputs(source, "y") == {"x": "number"}
+
+
+def test_the_default_model_learns_the_same_from_arrays_that_version_3_flattened(
+    tmp_path, foreground, monkeypatch
+):
+    columns = {"x": np.random.default_rng(0).random((ROWS, 2, 3)), "y": PLAIN["y"]}
+
+    def tune(out, trials):
+        options = {"out": tmp_path / out, "trials": trials, "epochs": 1, "quiet": True}
+        return fl.tune({"data": {"labels": "y"}}, data=columns, **options)
+
+    with monkeypatch.context() as patch:
+        prepare = cache.prepare
+        patch.setattr(cache, "prepare", lambda spec, **rest: prepare(spec.under(3), **rest))
+        tune("old", trials=1)
+    old, new = tune("old", trials=2), tune("new", trials=2)
+    assert [run.encoders[0].schema["x"].shape for run in (old, new)] == [(6,), (2, 3)]
+    assert old.predict(columns).equals(new.predict(columns))
 
 
 def test_a_run_of_version_1_resumes_replays_and_predicts_by_its_rules(

@@ -151,7 +151,7 @@ def _all(whole_numbers: Any) -> Iterator[int]:
 def configured(experiment: Experiment, config: Mapping[str, Any]) -> Experiment:
     """The experiment with the config's values in place, checked like any other."""
     settings = experiment.to_dict()
-    # `train.optimizer` before `train.optimizer.lr`, which then lies in the new value.
+    # `train.optimizer` before `train.optimizer.lr`, which is then set in the new value.
     for name in sorted(config.keys() - {TRIAL}, key=len):
         slots = _slots(settings)
         parent, _, key = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""A mistake in an experiment, where it lies, and the one error that reports them all."""
+"""A mistake in an experiment, its place, and the one error that reports them all."""
 
 import reprlib
 from collections.abc import Iterable, Mapping

@@ -110,7 +110,7 @@ class SearchSpec(Settings):
     start_with: list[dict[str, Any]] = Field(default_factory=list)
     """Points to try first, each with the values of some searched settings by name."""
     lag: Count | None = None
-    """A trial goes by those at least this many before it alone, so that the sweep repeats."""
+    """Trial n uses only the results of trials up to n - lag, so the sweep is reproducible."""
 
     def trial_count(self, space: SearchSpace) -> int:
         """Return `trials`, or the grid's size if that is smaller."""

@@ -133,14 +133,14 @@ class Point:
 class SearchSpace:
     """Sections of settings by dotted name, in which any value may be a range or a choice.
 
-    The values of a space's only section go by their own names, without the section's.
+    The values of a space's only section are named without the section's prefix.
     """
 
     def __init__(self, sections: Mapping[str, dict[str, Any]], seed: int) -> None:
-        self.seed, self._is_bare = seed, len(sections) == 1
+        self.seed, self._has_one_section = seed, len(sections) == 1
         # A section itself is no space, whatever its keys are called.
         parts: list[Tree] = [
-            _parts(section, name, "" if self._is_bare else name)
+            _parts(section, name, "" if self._has_one_section else name)
             for name, section in sections.items()
         ]
         self._tree = _Parts(dict(sections), parts)
@@ -185,7 +185,7 @@ class SearchSpace:
         """Put `value` at its dotted `name` in the nested `wanted`, if the name has a section."""
         for section, written in self._tree.written.items():
             rest = name.removeprefix(f"{section}.")
-            if rest == name and not self._is_bare:
+            if rest == name and not self._has_one_section:
                 continue
             *steps, last = [rest] if rest in written else rest.split(".")
             if [*steps, last][0] in written:

@@ -167,7 +167,7 @@ def _fit(
     formats = {name: column.format for name, column in survey.inputs.items() if column.format}
     read = spec.read.model_dump(mode="json", exclude_defaults=True)
     saved = Saved(
-        inputs, labels, learned, spec.meta, read, formats, survey.hints, spec.read.version
+        inputs, labels, learned, spec.meta, read, formats, survey.hints, spec.read.rules.version
     )
     return Encoders(saved, code)
 

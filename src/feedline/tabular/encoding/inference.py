@@ -57,18 +57,12 @@ def infer_input(
 ) -> InputSpec:
     """A column that the user has `listed` is never left out."""
     column = stage[name]
-    if not listed and stage.read.version > 1 and (reason := _why_no_input(column)):
+    if not listed and stage.read.rules.leaves_out_non_inputs and (reason := _why_no_input(column)):
         raise LeftOut(reason)
     if not column.ready and any(map(is_date, column.dtypes)):
         return InputSpec(type="date")
     if not column.ready and any(map(holds_vectors, column.dtypes)):
-        spec = _vectors(column, listed)
-        if len(shape := getattr(next(iter(column.dtypes)), "shape", ())) > 1:
-            notice(
-                f"{name!r} is flattened. For the model to get it in its shape, list it under "
-                f"data.inputs as {{type: vector, shape: {list(shape)}}}."
-            )
-        return spec
+        return _vectors(column, listed)
     remarks: list[str] = []
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
         if listed or _starts_with_fraction(column):

@@ -57,7 +57,7 @@ class Pretrained:
 
     @property
     def copy_path(self) -> str:
-        """A copy lies here, within the folder that was given to `copy_to`."""
+        """The path of a copy, within the folder that was given to `copy_to`."""
         return f"pretrained/{self.digest}"
 
     def copy_to(self, parent: Path) -> None:

@@ -5,7 +5,7 @@ import datetime
 from collections import Counter
 from collections.abc import Collection, Mapping
 from os import PathLike, fspath
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -27,13 +27,8 @@ from pydantic_core import CoreSchema
 from feedline.common.usercode import is_reference
 from feedline.errors import suggest
 from feedline.sweeps.settings.sections import Count, Settings
+from feedline.tabular.encoding.rules import Rules
 
-ENCODING_VERSION = 3
-"""This is the encoders' format. It also names the rules for reading, inference and fitting.
-
-A run keeps the version that it began with. So raise it with any change to what an accepted source
-is encoded as, and make that change only where `ReadSpec.version` is high enough.
-"""
 EMBEDDED_TEXT = "{type: text, embed: sentence-transformers/all-MiniLM-L6-v2}"
 _DEFAULT_FRACTION = 0.15
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -236,7 +231,7 @@ class LabelSpec(_ColumnSpec):
 class ReadSpec(Settings):
     """How the file is read. Each setting is detected unless it is given."""
 
-    version: ClassVar[int] = ENCODING_VERSION
+    _rules: Rules = Rules()
 
     format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx"] | None = None
     """The kind of file; csv stands for any separator."""
@@ -283,17 +278,15 @@ class ReadSpec(Settings):
                 f"There is no encoding {encoding!r}. Try utf-8, utf-16 or windows-1252."
             ) from None
 
-    def under(self, version: int) -> "ReadSpec":
+    @property
+    def rules(self) -> Rules:
+        return self._rules
+
+    def under(self, version: int) -> Self:
         """Return the same settings, to be applied by the rules of that encoding version."""
-        return {1: _ReadSpec1, 2: _ReadSpec2, ENCODING_VERSION: ReadSpec}[version](**dict(self))
-
-
-class _ReadSpec1(ReadSpec):
-    version: ClassVar[int] = 1
-
-
-class _ReadSpec2(ReadSpec):
-    version: ClassVar[int] = 2
+        spec = self.model_copy()
+        spec._rules = Rules(version)
+        return spec
 
 
 def _as_share(value: object) -> float | list[str]:

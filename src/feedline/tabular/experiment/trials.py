@@ -35,6 +35,7 @@ def config_for(
         seed=experiment.seed,
         model=experiment.model.reference,
         params=point.values["model.params"],
+        states_shapes=any(column.shape for column in (experiment.data.inputs or {}).values()),
         optimizer_names=tuple(experiment.optimizer_names()),
         metric=experiment.search.metric,
         mode=experiment.mode,

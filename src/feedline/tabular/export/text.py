@@ -85,7 +85,7 @@ def class_indices(cells: Value, vocabulary: Vocabulary) -> Value:
     spellings = {text: text for text in (*vocabulary.classes, *decomposed, *truths)}
     indices = look_up(cells, _known(spellings, vocabulary) | {"": ABSENT}, UNKNOWN)
 
-    # No class is spelled like this, so `find` goes by the number's meaning alone.
+    # No class is spelled like this, so `find` matches by the number's value alone.
     numbers = [0.0, 1.0, *filter(np.isfinite, map(_number, vocabulary.classes))]
     if meanings := _known({number: f"{number:+.14e}" for number in numbers}, vocabulary):
         by_meaning = look_up(as_numbers(cells, np.inf), meanings, UNKNOWN)

@@ -110,6 +110,8 @@ class TrialConfig(TrainConfig):
     model: str = MLP_NAME
     """The name of a built-in model, or the `file.py:Class` of the user's own."""
     params: Mapping[str, Any] = {}
+    states_shapes: bool = False
+    """Whether the experiment gives any input a `shape`."""
     metric: str = "val_loss"
     mode: Mode = "min"
     repeats: int = 1

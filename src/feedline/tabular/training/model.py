@@ -48,12 +48,6 @@ def _factory(config: TrialConfig, code: Code) -> Any:
     return _BUILT_IN.get(config.model) or load_isolated(code, config.model)
 
 
-def takes_in_features(config: TrialConfig, code: Code) -> bool:
-    """Return whether the model is built for the input matrix, as the built-in ones are."""
-    factory = _factory(config, code)
-    return factory is Tabular or "in_features" in signature_of(factory).parameters
-
-
 def build_model(
     config: TrialConfig, schema: Schema, code: Code, folds: Sequence[Schema] = ()
 ) -> nn.Module:
@@ -107,8 +101,13 @@ class Wiring:
     """If set, that one argument is the only input instead, in its own shape."""
 
     @classmethod
-    def of(cls, model: nn.Module, schema: Schema, *, flat: bool = False) -> "Wiring":
-        """With `flat`, a lone argument is the matrix, even of an image."""
+    def of(
+        cls, model: nn.Module, schema: Schema, *, flat: bool = False, any_name: bool = False
+    ) -> "Wiring":
+        """With `flat`, a lone argument is the matrix, even of an image.
+
+        With `any_name`, that also holds if the argument has the name of the only input.
+        """
         title = f"{type(model).__name__}.forward"
         if type(model).forward is nn.Module.forward:
             raise ModelError(f"{type(model).__name__} has no forward method. Add one.")
@@ -120,7 +119,7 @@ class Wiring:
 
         if not parameters:
             raise ModelError(f"{title} takes no argument. Write it as forward(self, x).")
-        if len(names) <= 1 and names != list(schema.inputs):
+        if len(names) <= 1 and (any_name or names != list(schema.inputs)):
             # A wrapper's `(x, **kwargs)` or `(*args, **kwargs)` asks for no column.
             positional = parameters[0].kind is not inspect.Parameter.VAR_KEYWORD
             if not takes_all or (positional and not offered.keys() & names):
@@ -162,6 +161,17 @@ class Wiring:
 
     def call(self, model: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
         return model(**arguments) if self.by_name else model(*arguments.values())
+
+
+def wiring_for(model: nn.Module, config: TrialConfig, schema: Schema, code: Code) -> Wiring:
+    """A model that is built for the input matrix gets it, also for an array of unstated shape."""
+    if config.model in _BUILT_IN:
+        return Wiring.of(model, schema, flat=True, any_name=True)
+    flat = "in_features" in signature_of(_factory(config, code)).parameters
+    is_array = all(each.type == "vector" and len(each.shape) > 1 for each in schema.inputs.values())
+    return Wiring.of(
+        model, schema, flat=flat, any_name=flat and is_array and not config.states_shapes
+    )
 
 
 def _needs_its_shape(column: Input) -> bool:

@@ -19,7 +19,7 @@ from feedline.tabular.encoding.schema import Schema
 from feedline.tabular.training.augment import Augmentation
 from feedline.tabular.training.batches import Batch, BatchPipeline, EvaluationBatches
 from feedline.tabular.training.config import TrialConfig
-from feedline.tabular.training.model import Wiring, build_model, takes_in_features
+from feedline.tabular.training.model import build_model, wiring_for
 from feedline.tabular.training.objective import Objective
 
 Assessment = tuple[dict[str, Tensor], dict[str | None, Tensor]]
@@ -58,8 +58,7 @@ class Network:
         if augmentation.steps:
             folds = [Augmentation(config.augment, each, code).schema for each in folds]
         self.model = build_model(config, augmentation.schema, code, folds).to(dist.device)
-        flat = takes_in_features(config, code)
-        self.wiring = Wiring.of(self.model, augmentation.schema, flat=flat)
+        self.wiring = wiring_for(self.model, config, augmentation.schema, code)
         self.pipeline = BatchPipeline(schema, augmentation, self.wiring, dist)
         self.objective = Objective(config, schema.labels, self.model, dist.device)
 

@@ -25,7 +25,7 @@ class Optimizer(Protocol):
     def step(self, backward: Callable[[], Tensor], rate: float) -> Tensor:
         """Update the parameters at `rate` times the learning rate, and return the loss.
 
-        `backward` sets the gradients anew and returns the loss. L-BFGS calls it several times.
+        `backward` recomputes the gradients and returns the loss. L-BFGS calls it several times.
         """
 
     def state_dict(self) -> Any: ...

@@ -2,7 +2,7 @@
 
 A loss takes a model's outputs, so the prediction is turned back into outputs that would give it.
 What it leaves open, such as the level of the logits or a dict's further entries, is taken from one
-trained network, which also lends its loss.
+trained network, whose loss function is used.
 """
 
 from collections import Counter

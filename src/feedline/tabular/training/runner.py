@@ -1,4 +1,4 @@
-"""Starting trials, afresh or from their checkpoints, and saying why one has failed."""
+"""Starting trials, from scratch or from their checkpoints, and saying why one has failed."""
 
 import traceback
 from collections.abc import Mapping, Sequence

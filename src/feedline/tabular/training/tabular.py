@@ -73,7 +73,7 @@ class Tabular(nn.Module):
             self.get_parameter(f"layers.{len(sizes) - 2}.bias").copy_(_prior_outputs(schema))
 
     def fit(self, matrix: Tensor) -> None:
-        """Learn where the numbers lie, from a sample of the training rows."""
+        """Fit the numbers' scaling and bins from a sample of the training rows."""
         if self.numbers:
             self.numbers.fit(matrix.T[self.columns[: self._group_sizes[0]].cpu()])
 

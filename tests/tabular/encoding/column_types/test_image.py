@@ -206,14 +206,28 @@ def test_a_model_learns_from_augmented_pixels(photos, tmp_path, foreground, mode
     assert run.predict(photos / "red" / "3.png").select("image", "label").row(0) == ("3.png", "red")
 
 
-def test_an_array_keeps_its_shape_if_asked(tmp_path, foreground):
+def linear(in_features, out_features):
+    return torch.nn.Linear(in_features, out_features)
+
+
+@pytest.mark.parametrize(("model", "column"), [(None, "features"), (linear, "input")])
+def test_a_model_of_the_input_matrix_gets_an_array_flat_even_by_its_arguments_name(
+    tmp_path, foreground, model, column
+):
+    columns = {column: np.random.default_rng(0).random((20, 3, 6)), "y": ["no", "yes"] * 10}
+    options = {"out": tmp_path / "run", "trials": 1, "epochs": 1, "quiet": True}
+    run = fl.tune({"data": {"labels": "y"}}, data=columns, model=model, **options)
+    assert len(run.predict(columns)) == 20
+
+
+def test_an_array_keeps_its_shape_unless_another_is_stated(tmp_path, foreground):
     arrays = np.random.default_rng(0).random((20, 3, 6, 6), np.float32)
     columns = {"x": arrays, "y": ["no", "yes"] * 10}
-    flat = fl.encode(columns, "y")
+    assert fl.encode(columns, "y").train[0]["x"].shape == (3, 6, 6)
+    flat = fl.encode(columns, "y", inputs={"x": {"type": "vector", "shape": [108]}})
     assert flat.schema["x"].shape == (108,)
-    assert "{type: vector, shape: [3, 6, 6]}" in flat.notices[0]
 
-    inputs = {"x": {"type": "vector", "shape": [3, 6, 6], "standardize": False}}
+    inputs = {"x": {"type": "vector", "standardize": False}}
     experiment = {"data": {"labels": "y", "inputs": inputs}}
     options = {"out": tmp_path / "run", "trials": 1, "epochs": 1, "quiet": True}
     run = fl.tune(experiment, data=columns, model=convolutional, **options)

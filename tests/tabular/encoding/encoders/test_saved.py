@@ -56,7 +56,8 @@ def test_saving_what_was_loaded_gives_the_same_file(tmp_path, source):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 4'), "has format 4.*Upgrade"),
+        (lambda text: text.replace('"format": 1', '"format": 99'), "has format 99.*Upgrade"),
+        (lambda text: text.replace('"format": 1', '"format": 0'), "is damaged"),
         (lambda text: text[:100], "is damaged"),
         (lambda text: text.replace('"kind": "rank"', '"kind": "pickle"'), "is damaged"),
     ],

@@ -2,6 +2,7 @@ import pytest
 
 from feedline.errors import DataError
 from feedline.tabular.encoding.reading.text import TextFile
+from feedline.tabular.encoding.rules import Rules
 
 PLAIN = "x,y\n" + "1,plain\n" * 40
 
@@ -9,7 +10,10 @@ PLAIN = "x,y\n" + "1,plain\n" * 40
 @pytest.fixture
 def read(write):
     def read(content):
-        return b"".join(block for block, _ in TextFile(write(content), "data.csv").blocks(64))
+        return b"".join(
+            block
+            for block, _ in TextFile(write(content), "data.csv", Rules(), None, None).blocks(64)
+        )
 
     return read
 

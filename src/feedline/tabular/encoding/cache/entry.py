@@ -70,8 +70,6 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     """Return the entry once every byte of it is checked, or None if it has to be built."""
     if (content := read_index(folder)) is None:
         return None
-    if content["notices"] and "omissions" not in content:
-        return None  # The first release did not record which notices are omissions.
     folds, fitted = [], []
     try:
         for fold, expected in enumerate(content["encoders"]):

@@ -84,7 +84,8 @@ def _key(
     digest: str, spec: DataSpec, sources: list[Any], seed: int, folds: Folds, meta: bool
 ) -> str:
     settings = spec.model_dump(mode="json", exclude={"path"})
-    parts = [entry.FORMAT_VERSION, spec.read.version, digest, settings, sources, seed, folds, meta]
+    version = spec.read.rules.version
+    parts = [entry.FORMAT_VERSION, version, digest, settings, sources, seed, folds, meta]
     return xxh3_128_hexdigest(json.dumps(parts).encode())
 
 

@@ -35,7 +35,7 @@ class Bounded(ColumnType):
     """`low` and `high` have a bound for each value of a row, in the file's units."""
 
     def with_bounds(self, column: StagedColumn, training: Mask, deviation: Any) -> Self:
-        if column.read.version < 2:
+        if not column.read.rules.bounds_outliers:
             return self
         low, high = _bounds(column.among(training), deviation)
         return replace(self, low=low, high=high)
@@ -73,7 +73,7 @@ class NumberColumn(Bounded):
             means, scales = moments(_side_by_side(batch, training), order="F")
             lows: _PerColumn = ()
             highs: _PerColumn = ()
-            if batch[0].read.version > 1:
+            if batch[0].read.rules.bounds_outliers:
                 lows, highs = _bounds(_side_by_side(batch, training), scales)
             for index, (mean, scale) in enumerate(zip(means, scales, strict=True)):
                 scaling = (mean, scale) if specs[start + index].standardize else (0.0, 1.0)

@@ -63,7 +63,8 @@ class VectorColumn(Bounded):
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         mean, scale = moments(column.among(training))
         scaling = (mean, scale) if spec.standardize else ((0.0,) * len(mean), (1.0,) * len(mean))
-        return cls(*scaling, mean, tuple(spec.shape or ())).with_bounds(column, training, scale)
+        shape = tuple(spec.shape or _array_shape(column, len(mean)))
+        return cls(*scaling, mean, shape).with_bounds(column, training, scale)
 
     @property
     def layout(self) -> InputLayout:
@@ -72,3 +73,12 @@ class VectorColumn(Bounded):
     def transform(self, piece: Floats) -> Encoded:
         rows, missing, bounded = self.encode(piece, self.mean, self.scale, self.fill)
         return Encoded(Dense(rows.values.reshape(len(piece), *self.layout.shape)), missing, bounded)
+
+
+def _array_shape(column: StagedColumn, width: int) -> tuple[int, ...]:
+    """Return the shape of a column of arrays with several dimensions, if all its parts agree."""
+    arrays = (dtype for dtype in column.dtypes if isinstance(dtype, pl.Array))
+    shapes = {
+        each.shape for each in arrays if len(each.shape) > 1 and math.prod(each.shape) == width
+    }
+    return shapes.pop() if len(shapes) == 1 and column.read.rules.keeps_array_shapes else ()

@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from feedline.common.usercode import is_reference
 from feedline.errors import DataError
 from feedline.tabular.encoding.column_types import column_type
+from feedline.tabular.encoding.rules import ENCODING_VERSION
 from feedline.tabular.encoding.schema import OPTIONAL, UNSAVED, Input, Label
-from feedline.tabular.encoding.spec import ENCODING_VERSION, ReadSpec
+from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.encoding.staging.parsing import ParseHints
 
 FILE_NAME = "encoders.json"
@@ -30,7 +31,8 @@ class Saved:
     """This is the training run's `data.read`."""
     date_formats: dict[str, str]
     habits: ParseHints
-    format: int = ENCODING_VERSION
+    """How the training file spelled its values. The names of these fields are stored."""
+    format: Annotated[int, Field(ge=1)] = ENCODING_VERSION
     """New rows are read by the rules of this version, as the training rows were."""
 
     def is_shifted(self, columns: Iterable[str]) -> bool:
@@ -63,7 +65,7 @@ class Saved:
             values = json.loads(content)
             if (version := values["format"]) <= ENCODING_VERSION:
                 saved: Saved = _adapter(Saved).validate_python(values)
-                ReadSpec.model_validate(saved.read).under(version)
+                ReadSpec.model_validate(saved.read)
                 kinds = {name: each["kind"] for name, each in saved.encoders.items()}
                 if kinds != {name: _kind(column) for name, column in saved.inputs.items()}:
                     raise ValueError("the inputs and the encoders differ")

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.data.table.arrow import in_common_type, is_rare
+from feedline.tabular.encoding.rules import Rules
 
 Frame: TypeAlias = pl.DataFrame | pl.LazyFrame
 
 
-def open_parquet(path: Path, version: int) -> Frame:
+def open_parquet(path: Path, rules: Rules) -> Frame:
     frame: Frame
     with path.open("rb") as file:
         schema = _schema(lambda: pq.read_schema(file))
@@ -21,10 +22,10 @@ def open_parquet(path: Path, version: int) -> Frame:
             frame = _converted(pq.ParquetFile(file).read)
         else:
             frame = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    return _with_categories(frame, schema, version)
+    return _with_categories(frame, schema, rules)
 
 
-def open_arrow(path: Path, version: int) -> Frame:
+def open_arrow(path: Path, rules: Rules) -> Frame:
     with path.open("rb") as file:
         is_stream = file.read(6) != b"ARROW1"
 
@@ -36,7 +37,7 @@ def open_arrow(path: Path, version: int) -> Frame:
         frame = None if _has_rare_types(schema) else _open_with_polars(path, schema, is_stream)
         if frame is None:
             frame = _converted(reader().read_all)
-    return _with_categories(frame, schema, version)
+    return _with_categories(frame, schema, rules)
 
 
 def _open_with_polars(path: Path, schema: Any, is_stream: bool) -> Frame | None:
@@ -78,9 +79,11 @@ def _has_rare_types(schema: Any) -> bool:
     return any(map(is_rare, schema.types))
 
 
-def _with_categories(frame: Frame, schema: Any, version: int) -> Frame:
+def _with_categories(frame: Frame, schema: Any, rules: Rules) -> Frame:
     """Restore pandas' categories of whole numbers, which polars reads as plain numbers."""
-    described = (schema.pandas_metadata or {}).get("columns", ()) if version > 2 else ()
+    if not rules.reads_pandas_categories:
+        return frame
+    described = (schema.pandas_metadata or {}).get("columns", ())
     names = {each.get("field_name") for each in described if each["pandas_type"] == "categorical"}
     if not names:
         return frame

@@ -9,6 +9,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from feedline.tabular.encoding.rules import Rules
+
 CHUNK_BYTES = 16 << 20
 
 Likely: TypeAlias = Callable[[str], Mapping[str, pl.DataType]]
@@ -19,12 +21,9 @@ verbatim, with its line breaks as the file spells them.
 """
 
 
-def chunk_bytes(columns: int, version: int) -> int:
-    """Each column of each chunk has a fixed cost, so a wide table's chunks grow with its width.
-
-    A prediction's last bits depend on where chunks end, so those of version 1 do not.
-    """
-    return CHUNK_BYTES * (min(-(-columns // 2048), 16) if version > 1 else 1)
+def chunk_bytes(columns: int, rules: Rules) -> int:
+    """Each column of each chunk has a fixed cost, so a wide table's chunks grow with its width."""
+    return CHUNK_BYTES * (min(-(-columns // 2048), 16) if rules.widens_chunks else 1)
 
 
 class Omission(str):
@@ -33,7 +32,7 @@ class Omission(str):
 
 @dataclass(frozen=True)
 class SourceLocation:
-    """This says where a chunk's rows lie in the user's file."""
+    """Where a chunk's rows are in the user's file."""
 
     origin: str
     unit: Literal["line", "row"]
@@ -46,7 +45,7 @@ class SourceLocation:
 
 
 class SourceLocations:
-    """This says where the rows of several chunks lie. Rows are counted through all of them."""
+    """Where the rows of several chunks are. Rows are counted through all of them."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []

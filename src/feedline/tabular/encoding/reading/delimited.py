@@ -68,7 +68,7 @@ class DelimitedPart:
                 self._titles = [f"Skipped {sample[index].line} line(s) above the header."]
         self.columns = self._header.columns
         self._width = len(self._header.names)
-        self._chunk_bytes = chunk_bytes(self._width, read.version)
+        self._chunk_bytes = chunk_bytes(self._width, read.rules)
         self._schema = {str(index): pl.String for index in range(self._width)}
         # A separator after the header's last name, which the rows do not have.
         self._least = self._width

@@ -119,7 +119,7 @@ def detect(text: str, read: ReadSpec, wanted: Collection[str]) -> Dialect:
 
     separators = read.separator or [mark for mark in _SEPARATORS if mark in text] or ","
     best = max(map(dialect, separators), key=fit)
-    if read.version < 2 or read.separator not in (None, " "):
+    if not read.rules.tries_rare_separators or read.separator not in (None, " "):
         return best
     if _HIVE_SEPARATOR in text and not read.separator:
         best = max(best, dialect(_HIVE_SEPARATOR), key=fit)

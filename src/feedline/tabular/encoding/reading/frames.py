@@ -18,6 +18,7 @@ from feedline.tabular.encoding.reading.chunk import (
 )
 from feedline.tabular.encoding.reading.header import checked_names
 from feedline.tabular.encoding.reading.records import records_frame
+from feedline.tabular.encoding.rules import Rules
 
 FRAME_NAME = "the data frame"
 _PROBE_ROWS = 256
@@ -29,8 +30,8 @@ class FramePart:
 
     notices: Sequence[str] = ()
 
-    def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str, version: int) -> None:
-        self._frame, self._name, self._version = frame, name, version
+    def __init__(self, frame: pl.DataFrame | pl.LazyFrame, name: str, rules: Rules) -> None:
+        self._frame, self._name, self._rules = frame, name, rules
         stored = frame.collect_schema().names()
         self._positions = {name: position for position, name in enumerate(stored)}
         self._stored = dict(zip(checked_names(stored, name), stored, strict=True))
@@ -50,7 +51,7 @@ class FramePart:
         held = isinstance(self._frame, pl.DataFrame) or total <= 2 * _PROBE_ROWS
         whole = frame.collect() if held else None
         probe = frame.head(_PROBE_ROWS).collect() if whole is None else whole.head(_PROBE_ROWS)
-        budget = chunk_bytes(len(columns), self._version)
+        budget = chunk_bytes(len(columns), self._rules)
         size = max(int(budget * len(probe) // max(probe.estimated_size(), 1)), 1)
         if whole is None and total <= size:
             whole = frame.collect()

@@ -54,7 +54,7 @@ def header_row(rows: Sequence[Sequence[str]], read: ReadSpec, wanted: Collection
     if read.header_line:
         return 0
     index, first = find_header(rows, wanted)[0], find_header(rows, ())[0]
-    if read.version < 3 or index <= first:
+    if not read.rules.prefers_first_header or index <= first:
         return index
     row, names = rows[index], set(map(tidy_name, wanted))
     if _has_own_word(row, rows, names) or _is_axis(row, rows):
@@ -69,7 +69,7 @@ def first_data_row(
 
     A cell that equals a `wanted` name proves nothing, and a header may consist of numbers.
     """
-    if read.version < 2 or read.header_line:
+    if not read.rules.finds_missing_header or read.header_line:
         return None
     index, found = find_header(rows, wanted)
     names = set(map(tidy_name, wanted))

@@ -46,7 +46,7 @@ class ImageFolder:
         return cls(path, sorted(images), sorted(skipped)) if images else None
 
     def columns(self) -> dict[str, list[str]]:
-        """An image that lies in no sub-folder has no label."""
+        """An image outside the sub-folders has no label."""
         for image in self.images:
             if image != image.encode(errors="replace").decode():
                 raise DataError(f"The name {image!r} in {self.root} is not UTF-8. Rename the file.")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from feedline.errors import DataError, abridged, suggest
+from feedline.tabular.encoding.rules import Rules
 
 _TABLE_NAME = re.compile(
     r"\.(csv|tsv|tab|psv|parquet|pq|jsonl|ndjson|arrow|ipc|feather|xlsx)(\.(gz|bz2|xz))?$", re.I
@@ -42,20 +43,20 @@ class Listing(NamedTuple):
     skipped: list[str]
 
 
-def list_files(path: Path, version: int) -> Listing:
-    """Return the parts in natural order, and the names of what lies among them and is not read."""
+def list_files(path: Path, rules: Rules) -> Listing:
+    """Return the parts in natural order, and the names of the files that are skipped."""
     if path.is_file():
         return Listing([File(path, path.name, {})], [])
     if path.exists() and not path.is_dir():
         raise DataError(f"{path} is not a regular file, and is read twice. Save it first.")
     root, found = (path, None) if path.is_dir() else _matches(path)
-    if version < 2:
+    if rules.sifts_folders:
+        parts, skipped = _sift(root, found)
+    else:
         if found is None:
             found = [file for file in root.rglob("*") if _TABLE_NAME.search(file.name)]
         parts = [file for file in found if file.is_file() and not _hidden(file.relative_to(root))]
-        skipped: list[str] = []
-    else:
-        parts, skipped = _sift(root, found)
+        skipped = []
     if not parts:
         raise DataError(
             f"Found no data file in {path}{f', only {abridged(skipped)}' if skipped else ''}. Give "

@@ -114,7 +114,7 @@ def open_reader(
 def _frame_reader(
     frame: pl.DataFrame, name: str, folder: Path, read: ReadSpec, skipped: Sequence[str] = ()
 ) -> SourceReader:
-    part = frames.FramePart(frame, name, read.version)
+    part = frames.FramePart(frame, name, read.rules)
     return SourceReader(name, folder, [(part, File(Path(), name, {}))], skipped)
 
 
@@ -143,23 +143,23 @@ def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | Non
     if kind in ("parquet", "arrow"):
         from feedline.tabular.encoding.reading.arrow import open_arrow, open_parquet
 
-        frame = (open_parquet if kind == "parquet" else open_arrow)(file.path, read.version)
-        return frames.FramePart(frame, file.name, read.version)
+        frame = (open_parquet if kind == "parquet" else open_arrow)(file.path, read.rules)
+        return frames.FramePart(frame, file.name, read.rules)
     if kind == "xlsx":
         return SheetPart(file.path, file.name, read, wanted)
-    text = TextFile(file.path, file.name, read.encoding, legacy, read.version)
+    text = TextFile(file.path, file.name, read.rules, read.encoding, legacy)
     head = text.head()
     opening = _JSON.match(head)
     if kind == "jsonl" or (kind is None and opening):
         return JsonPart(text, array=bool(opening and opening["array"]))
-    if kind is None and read.version > 1 and not read.names and is_arff(head):
+    if kind is None and read.rules.reads_arff and not read.names and is_arff(head):
         return ArffPart(text)
     return DelimitedPart(text, head, read, wanted)
 
 
 def _list(path: Path, read: ReadSpec) -> Listing:
     with _reading(str(path)):
-        return list_files(path, read.version)
+        return list_files(path, read.rules)
 
 
 @contextmanager

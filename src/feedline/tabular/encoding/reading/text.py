@@ -18,7 +18,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.tabular.encoding.reading import chunk
-from feedline.tabular.encoding.spec import ENCODING_VERSION
+from feedline.tabular.encoding.rules import Rules
 
 MAX_ROW_BYTES = 64 << 20
 _STEP = 1 << 16
@@ -34,18 +34,13 @@ class TextFile:
     """`encoding` is certain. `legacy` serves for a file that is not Unicode."""
 
     def __init__(
-        self,
-        path: Path,
-        name: str,
-        encoding: str | None = None,
-        legacy: str | None = None,
-        version: int = ENCODING_VERSION,
+        self, path: Path, name: str, rules: Rules, encoding: str | None, legacy: str | None
     ) -> None:
         self.path, self.name = path, name
         self.notices: list[str] = []
         self.has_returns = False
         """If set, some line that `blocks` has read ended in CR or CRLF."""
-        self._encoding, self._version = encoding, version
+        self._encoding, self._rules = encoding, rules
         self._legacy = legacy if legacy and not legacy.startswith("utf") else None
 
     def head(self) -> bytes:
@@ -87,7 +82,7 @@ class TextFile:
                 yield block if block.endswith(b"\n") else block + b"\n", file.tell() / total
 
     def check_row(self, size: int, line: int) -> None:
-        if size > MAX_ROW_BYTES and self._version > 1:
+        if size > MAX_ROW_BYTES and self._rules.limits_row_size:
             raise DataError(
                 f"{self.name}, line {line} starts a row of over {MAX_ROW_BYTES >> 20} MiB, which "
                 "is the limit. Shorten it, or save the table as Parquet."

@@ -48,7 +48,7 @@ def parse_number_columns(
     for column in columns:
         if not column.ready:
             _gather_evidence(column, separators)
-    # Typed numbers have no spelling to go by, and mostly need nothing.
+    # Typed numbers have no spelling to inspect, and mostly need no conversion.
     columns = [c for c in columns if c.evidence or not c.ready or c.read.missing]
     for separator in dict.fromkeys(separators):
         proven = {mark for column in columns for mark in column.evidence[separator].proof}

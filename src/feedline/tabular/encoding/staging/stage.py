@@ -101,14 +101,16 @@ class Stage:
         }
         stored = list(dict.fromkeys(map(tidy_name, [*keeps, *self._labels])))
         carried = {tidy_name(name) for name, keep in keeps.items() if keep is Keep.ALL}
-        verbatim = dict.fromkeys(carried if self.read.version > 1 else (), pl.String())
+        verbatim = dict.fromkeys(
+            carried if self.read.rules.keeps_meta_verbatim else (), pl.String()
+        )
 
         def likely(separator: str) -> dict[str, pl.DataType]:
             types = ((name, column.likely.get(separator)) for name, column in columns.items())
             return {tidy_name(name): dtype for name, dtype in types if dtype} | verbatim
 
         for chunk in _read_ahead(self.reader.chunks(stored, likely)):
-            if self.read.version > 1:
+            if self.read.rules.converts_rare_types:
                 chunk = _in_plain_types(chunk, carried)
             for labelled in self._labelled(chunk, columns).slices(self._chunk_rows):
                 self.locations.append(labelled.location)

@@ -1,0 +1,51 @@
+"""The rules of reading, inference and fitting that differ between versions of the encoders.
+
+A run resumes, replays and predicts by the rules that it began with. To change what an accepted
+source is encoded as, raise `ENCODING_VERSION`, add a rule here, and make the change depend on it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+ENCODING_VERSION = 4
+"""The format of `encoders.json`, which also says which rules apply."""
+
+
+def _since(version: int) -> Any:
+    return property(lambda rules: rules.version >= version)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Each attribute says whether its rule applies in this version."""
+
+    version: int = ENCODING_VERSION
+
+    sifts_folders = _since(2)
+    """Of a folder, only the parts of the table are read, and not cache or metadata files."""
+    reads_arff = _since(2)
+    """An ARFF file is recognised by its first lines."""
+    tries_rare_separators = _since(2)
+    """Spaces, or Hive's control character, may separate cells."""
+    finds_missing_header = _since(2)
+    """The first row may be data, and the columns are then numbered."""
+    limits_row_size = _since(2)
+    """A row of text that exceeds `MAX_ROW_BYTES` is an error."""
+    widens_chunks = _since(2)
+    """A wide table is read in larger chunks. A prediction's last bits depend on where they end."""
+    keeps_meta_verbatim = _since(2)
+    """A column that is carried along keeps its line breaks as the file spells them."""
+    converts_rare_types = _since(2)
+    """Durations and times become seconds, and extension types become the type that they wrap."""
+    leaves_out_non_inputs = _since(2)
+    """Pandas' index, and columns of splits or of nested values, are not inferred as inputs."""
+    bounds_outliers = _since(2)
+    """Numbers and vectors are bounded to a range around that of the training rows."""
+
+    prefers_first_header = _since(3)
+    """A row of data that happens to hold a label's name does not displace the header above it."""
+    reads_pandas_categories = _since(3)
+    """Pandas' categories of whole numbers stay categories in Parquet and Arrow files."""
+
+    keeps_array_shapes = _since(4)
+    """An array of several dimensions keeps its shape, unless the input states another."""
