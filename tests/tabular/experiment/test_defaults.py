@@ -75,7 +75,7 @@ def test_a_run_that_stored_the_default_width_as_a_choice_resumes(command, foregr
 
 
 def test_check_measures_the_gain_of_fusing_trials_with_all_their_folds(command, project):
-    experiment = {"data": DATA, "search": {"sampler": "grid"}}
+    experiment = {"data": DATA, "search": {"sampler": "grid", "fuse": True}}
     Path("grid.json").write_text(json.dumps(experiment))
     said = " ".join(command("check", "grid.json").stdout.split())
     assert re.search(r"10 fused models take a step \d+\.\d times as fast", said)
