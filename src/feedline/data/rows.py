@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,6 +69,13 @@ def read_concatenated(
         found = read_rows(dataset.datasets[part], list(own.values()), own_seeds)
         samples.update(zip(own, found, strict=True))
     return [samples[place] for place in range(len(rows))]
+
+
+def length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def reads_like(dataset: Any, kind: type) -> bool:

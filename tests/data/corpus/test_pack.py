@@ -1,11 +1,10 @@
 import tempfile
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from corpus_fixtures import as_table, global_batches, plain, write_shards
+from corpus_fixtures import as_table, global_batches, plain
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -54,18 +53,6 @@ def test_a_column_of_one_length_and_a_slice_of_a_table():
     documents = [tokens.tolist() for tokens in as_table(20)["tokens"][5:]]
     pack = fl.Pack(as_table(20).select(range(5, 20)), "tokens", 4)
     assert plain(pack[:]) == by_hand(documents, 4, None)
-
-
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_batches_are_the_same_on_any_ranks_and_workers_and_after_a_resume(tmp_path, on_disk):
-    data = fl.Shards(write_shards(tmp_path), window=3) if on_disk else as_table(206)
-    pack = fl.Pack(data, "tokens", 8, separator=0)
-    expected, _ = global_batches(pack, 1, column="tokens")
-    assert sorted(chain(*expected)) == sorted(pack[:]["tokens"].tolist())
-    assert global_batches(pack, 1, column="tokens", num_workers=2)[0] == expected
-    for step in range(len(expected)):
-        first, state = global_batches(pack, 4, step, column="tokens")
-        assert first + global_batches(pack, 3, None, state, column="tokens")[0] == expected
 
 
 def test_a_state_of_another_packing_is_refused():

@@ -17,7 +17,7 @@ from ray import tune
 from ray.train.torch import TorchConfig, TorchTrainer
 
 import feedline as fl
-from feedline.data.loader import raydata
+from feedline.data.loader.sources import ray_data
 
 pytestmark = pytest.mark.usefixtures("ray_instance", "by_value")
 
@@ -72,7 +72,7 @@ def test_a_ray_dataset_gives_the_batches_of_a_table(dataset, table, batch_size):
 
 @pytest.mark.parametrize("steps", [1, 2, 4])
 def test_read_block_by_block_it_resumes_and_ragged_stays_ragged(dataset, table, monkeypatch, steps):
-    monkeypatch.setattr(raydata, "_JOINED_ROWS", 1)
+    monkeypatch.setattr(ray_data, "_JOINED_ROWS", 1)
     first, second = (fl.Loader(dataset, 2) for _ in range(2))
     batches = list(islice(first, steps))
     second.load_state_dict(first.state_dict())
@@ -84,7 +84,7 @@ def test_read_block_by_block_it_resumes_and_ragged_stays_ragged(dataset, table, 
 
 
 def test_a_column_with_a_pad_value_is_ragged_from_the_first_block(dataset, table, monkeypatch):
-    monkeypatch.setattr(raydata, "_JOINED_ROWS", 1)
+    monkeypatch.setattr(ray_data, "_JOINED_ROWS", 1)
     found, expected = (fl.Loader(data, 2, pad_values={"frames": -1}) for data in (dataset, table))
     assert [*map(listed, found)] == [*map(listed, expected)]
 
@@ -126,7 +126,7 @@ def test_a_ray_dataset_without_rows_keeps_its_columns():
 
 
 def test_a_dataset_that_waits_for_a_cpu_says_so(monkeypatch):
-    monkeypatch.setattr(raydata, "_PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(ray_data, "_PATIENCE_SECONDS", 1.0)
     taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert taken.wait(60)
     messages, rescue = [], threading.Timer(60, ray.util.remove_placement_group, [taken])

@@ -1,20 +1,20 @@
-"""Datasets whose columns are not at hand as a whole, but can be copied out for any rows."""
+"""Datasets that never hold a whole column in memory, but can copy out any rows as columns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
-from feedline.data.corpus.itinerary import Itinerary
+from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.order.permutation import Rows
-from feedline.data.order.streams import spread
+from feedline.data.order.streams import RowOrder, sequential, shuffled, spread
 from feedline.data.sharing.identity import Identified
 from feedline.data.table import Table
 from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
 from feedline.data.table.content import StoredType
 from feedline.data.table.selection import as_rows, narrow
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, DataError
 
 Columns: TypeAlias = Mapping[str, Column]
 Types: TypeAlias = Mapping[str, StoredType]
@@ -25,7 +25,10 @@ _ITERATED_ROWS = 256
 
 
 class Corpus(Identified, ABC):
-    """The base of `Shards` and `Pack`. Rows and batches are those of a Table with these columns."""
+    """The base of `Shards` and `Pack`. Rows and batches are those of a Table with these columns.
+
+    A loader reads it through `types`, `take` and `read_plan`, which a wrapper can pass on.
+    """
 
     _types: Types
 
@@ -37,12 +40,20 @@ class Corpus(Identified, ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _take(self, rows: Rows) -> Columns:
+    def take(self, rows: Rows) -> Columns:
         """Copy the rows into new columns."""
 
-    def _itinerary(self, seed: int | None) -> Itinerary | None:
-        """Return the order for a shuffle's `seed`, or for none, if rows have to be fetched."""
+    def read_plan(self, seed: int | None) -> ReadPlan | None:
+        """Return an order that needs few row groups at a time, or None if nothing is fetched.
+
+        Without a `seed`, it is the stored order.
+        """
         return None
+
+    @property
+    def types(self) -> Types:
+        """The type of each column."""
+        return self._types
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -74,7 +85,7 @@ class Corpus(Identified, ABC):
 
     def _table(self, rows: Any) -> Table:
         chosen = as_rows(narrow(range(len(self)), rows))
-        return Table(self._take(chosen) if len(chosen) else no_rows(self._types), copy=False)
+        return Table(self.take(chosen) if len(chosen) else no_rows(self._types), copy=False)
 
 
 class Part(NamedTuple):
@@ -85,9 +96,25 @@ class Part(NamedTuple):
     places: Rows
 
 
-def is_corpus(dataset: Any) -> bool:
+def is_corpus(dataset: Any) -> TypeGuard[Corpus]:
     """Tell whether the dataset is a corpus, and no subclass that makes its rows in its own way."""
     return isinstance(dataset, Corpus) and type(dataset).__getitem__ is Corpus.__getitem__
+
+
+def own_order(dataset: Any, size: int, seed: int | None) -> tuple[RowOrder, ReadPlan | None]:
+    """Return the order of `shuffle=True` for a `seed`, or else the stored order, and its plan.
+
+    Any dataset whose class has a `read_plan` method decides its own order. So a wrapper that keeps
+    a corpus's rows in their places keeps its order too, by passing that one method on.
+    """
+    if not hasattr(type(dataset), "read_plan") or (plan := dataset.read_plan(seed)) is None:
+        return (sequential(size) if seed is None else shuffled(size, seed)), None
+    if plan.order.size != size:
+        raise DataError(
+            f"The {type(dataset).__name__} has {size} rows, but its read_plan has "
+            f"{plan.order.size}. Only a wrapper that keeps every row can pass that method on."
+        )
+    return plan.order, plan
 
 
 def identity_of(dataset: Any) -> str | None:

@@ -103,12 +103,12 @@ class _JoinedColumns(Corpus):
     def _identity(self) -> str:
         return str(list(map(identity_of, self._sources)))
 
-    def _take(self, rows: Rows) -> Columns:
+    def take(self, rows: Rows) -> Columns:
         parts = []
         for number, places in by_value(self._starts.searchsorted(rows, "right") - 1).items():
             source, own = self._sources[number], rows[places] - self._starts[number]
             if isinstance(source, Corpus):
-                parts.append(Part(source._take(own), np.arange(len(own)), places))
+                parts.append(Part(source.take(own), np.arange(len(own)), places))
             else:
                 columns, selection = storage(source)
                 parts.append(Part(columns, own if selection is None else selection[own], places))
@@ -199,8 +199,7 @@ def _parts(names: list[str], weights: Mapping[str, Any]) -> list[int]:
 
 def _types(source: Any) -> Types | None:
     if is_corpus(source):
-        types: Types = source._types
-        return types
+        return source.types
     return types_of(storage(source).columns) if reads_like(source, Table) else None
 
 

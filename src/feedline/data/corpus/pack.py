@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from feedline.data.corpus.base import Columns, Corpus, by_value, copy_runs, identity_of, types_of
-from feedline.data.corpus.itinerary import Itinerary
+from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.corpus.shards.dataset import Shards
 from feedline.data.order.inputs import whole
 from feedline.data.order.permutation import Rows
@@ -22,7 +22,7 @@ from feedline.errors import ArgumentError, DataError, suggest
 _RUN = 16
 """So many neighbouring row groups are read in their order. One in each run is fetched twice."""
 
-# The documents' bounds in each column that is at hand, without and with a separator.
+# The documents' bounds in each column that is in memory, without and with a separator.
 _bounds: list[WeakKeyDictionary[Ragged, Rows]] = [WeakKeyDictionary(), WeakKeyDictionary()]
 
 
@@ -89,15 +89,15 @@ class Pack(Corpus):
         settings = f"{self._column!r}, {self._length}, separator={self._separator}"
         return f"Pack({identity_of(self._data)}, {settings})"
 
-    def _itinerary(self, seed: int | None) -> Itinerary | None:
+    def read_plan(self, seed: int | None) -> ReadPlan | None:
         if not isinstance(self._data, Shards):
             return None
         starts = np.minimum(-(-self._bounds // self._length), len(self))
         lasts = self._bounds.searchsorted(starts[1:] * self._length - 1, "right") - 1
         reach = np.where(np.diff(starts) > 0, lasts - np.arange(len(lasts)) + 1, 0)
-        return self._data._itinerary_of(starts, reach, _RUN, seed)
+        return self._data._read_plan_of(starts, reach, _RUN, seed)
 
-    def _take(self, rows: Rows) -> Columns:
+    def take(self, rows: Rows) -> Columns:
         (name, kind), (positions_name, _) = self._types.items()
         size = len(rows) * self._length
         tokens = np.empty((size, *kind.shape[1:]), kind.dtype)
@@ -166,7 +166,7 @@ def _column_type(data: Any, column: str) -> StoredType:
             f"fl.Pack takes a Table or Shards, not a {type(data).__name__}. Make a Table with "
             "Table(columns) or Table.from_dataset."
         )
-    types = data._types if isinstance(data, Shards) else types_of(storage(data).columns)
+    types = data.types if isinstance(data, Shards) else types_of(storage(data).columns)
     if column not in list(types):
         raise ArgumentError(f"The data has no column {column!r}. {suggest(column, types)}")
     kind = types[column]

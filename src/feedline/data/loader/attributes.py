@@ -1,12 +1,10 @@
 """The attributes that code written for torch's DataLoader reads and sets."""
 
 import sys
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, make_dataclass, replace
-from functools import cache
-from typing import Any, NoReturn
+from dataclasses import dataclass, fields, replace
+from pkgutil import resolve_name
+from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
@@ -14,7 +12,11 @@ from feedline.data.loader.options import Options
 from feedline.data.loader.workers import NEED_WORKERS, Workers
 
 _OF_WORKERS = tuple(field.name for field in fields(Workers))
-_LIGHTNING = ("lightning.pytorch.overrides.distributed", "pytorch_lightning.overrides.distributed")
+# Plug-ins, named by text so that the loader depends on no framework and the user imports nothing.
+_STAND_INS = dict.fromkeys(
+    ("lightning.pytorch", "pytorch_lightning"),
+    "feedline.integrations.lightning_indices:batch_sampler",
+)
 
 
 def attributes_of(options: Options) -> dict[str, Any]:
@@ -70,41 +72,7 @@ class SamplerView:
         return getattr(self._given, name)
 
 
-@dataclass(frozen=True)
-class _BatchIndices:
-    """A stand-in for a batch sampler, which tells Lightning's prediction writer a batch's rows."""
-
-    _loader: Any
-
-    def __bool__(self) -> bool:
-        return False
-
-    def __iter__(self) -> NoReturn:
-        # A DataLoader built on it would lack the loader's transform, and leave its epoch behind.
-        raise TypeError("An fl.Loader forms its batches itself. To skip some, call loader.seek.")
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    @property
-    def seen_batch_indices(self) -> dict[int, list[Any]]:
-        """The rows of the batch last delivered, under whatever number Lightning gives it."""
-        try:
-            len(self)
-        except TypeError:  # Lightning has then read one batch ahead.
-            warnings.warn("A loader without a length gives no batch_indices.", stacklevel=2)
-            return {}
-        rows = self._loader.current.rows.tolist()
-        return defaultdict(lambda: rows, {0: rows})
-
-
-def batch_indices_for_lightning(loader: Any) -> Any:
-    """Return a batch sampler of the one class that Lightning asks, or None without Lightning."""
-    found = (getattr(sys.modules.get(m), "_IndexBatchSamplerWrapper", None) for m in _LIGHTNING)
-    bases = tuple(filter(None, found))
-    return _extended(bases)(loader) if bases else None
-
-
-@cache
-def _extended(bases: tuple[type, ...]) -> type:
-    return make_dataclass("BatchIndices", [], bases=(_BatchIndices, *bases), frozen=True)
+def stand_in_batch_sampler(loader: Any) -> Any:
+    """Return the batch sampler that an imported framework expects of every loader, or None."""
+    found = (name for framework, name in _STAND_INS.items() if framework in sys.modules)
+    return None if (name := next(found, None)) is None else resolve_name(name)(loader)

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from feedline.data.loader.builder import BatchBuilder
-from feedline.data.loader.datasets import DataSource
-from feedline.data.loader.devices import BatchStream, upload
+from feedline.data.loader.devices import BatchStream, Resident, upload
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Step
 from feedline.data.table.columns import Array, Dense, Ragged, Text
@@ -98,9 +97,10 @@ class Gatherer:
         return map(dict, map(zip, repeat(self.names), entries))
 
 
-def gatherer(source: DataSource, builder: BatchBuilder) -> Gatherer:
+def gatherer(
+    columns: Mapping[Any, Resident], selection: Rows | None, builder: BatchBuilder
+) -> Gatherer:
     """Build a gatherer for the columns. If they are numbered from 0, its batches are lists."""
-    columns, selection = source.columns or {}, source.selection
     numeric = [name for name, column in columns.items() if not isinstance(column, Text)]
     ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
     casts = _by_column("dtypes", builder.dtypes, numeric, "numeric")

@@ -1,4 +1,4 @@
-"""An error that takes its batch's place, so that it is raised in turn and the pass can go on."""
+"""An error that takes its batch's place, so that it is raised in turn and the pass continues."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -26,7 +26,7 @@ class FailedBatch:
                 self._error.reraise()  # type: ignore[no-untyped-call]
             raise self._error  # type: ignore[misc]
         except StopIteration as error:
-            # It would end the caller's loop without a word.
+            # It would end the caller's loop silently.
             raise RuntimeError("Loading a batch raised StopIteration.") from error
 
 

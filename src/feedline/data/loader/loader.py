@@ -2,54 +2,39 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
-from itertools import chain, islice
-from numbers import Integral
 from types import GenericAlias
 from typing import Any, Protocol
 
 import torch
 
-from feedline.data.corpus.base import Corpus
-from feedline.data.loader import gathering, state
-from feedline.data.loader.attributes import (
-    SamplerView,
-    attributes_of,
-    batch_indices_for_lightning,
-    with_attributes,
-)
+from feedline.data.loader import attributes, gathering, state
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.counting import counted
-from feedline.data.loader.datasets import Contents, length_of, recognise
 from feedline.data.loader.devices import BatchStream, parse_device
 from feedline.data.loader.failures import FailedBatch
-from feedline.data.loader.options import Options, Order
-from feedline.data.loader.ordering import RankLayout, choose_ordering, identify, lay_out
-from feedline.data.loader.passes import LoaderIterator, Lookahead, Pass, visited
-from feedline.data.loader.progress import Current, Progress
+from feedline.data.loader.layout import NoLength, Order, RankLayout, lay_out
+from feedline.data.loader.options import Options, OrderArgument
+from feedline.data.loader.passes import LoaderIterator, Pass, visited
+from feedline.data.loader.position import Current, PositionTracker
 from feedline.data.loader.ranks import detect_device
-from feedline.data.loader.reading import BatchReader, check_source
+from feedline.data.loader.reading import Reading
 from feedline.data.loader.seeds import Default, choose_seed, default_streams, shared_seed
-from feedline.data.loader.threads import HomeThread, thread_warning
+from feedline.data.loader.sources import open_source
+from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
-from feedline.data.order.plans import RowPlan
 from feedline.data.order.steps import Position
-from feedline.data.table import Table
 from feedline.errors import ArgumentError, StateMismatch
 
 
-class NoLength(ArgumentError, TypeError):
-    """The loader has no length. Frameworks recognise that by the TypeError."""
-
-
 class NoBatchYet(ArgumentError, AttributeError):
-    """No batch was delivered yet. Tools that inspect a loader pass over an AttributeError."""
+    """No batch was delivered yet. Tools that inspect a loader skip an AttributeError."""
 
 
 class Watcher(Protocol):
-    """What a sweep's trial hears from a loader that it tracks."""
+    """The events that a loader reports to the sweep's trial that tracks it."""
 
     def epoch_read(self) -> None: ...
 
@@ -111,7 +96,7 @@ class Loader:
         global_batch_size: int | None = None,
         count: Callable[[Any], Any] | None = None,
         seed: int | Default | None = Default.OMITTED,
-        order: Order | None = None,
+        order: OrderArgument | None = None,
         repeat: bool = False,
         even: bool = True,
         transform: Transform | None = None,
@@ -136,9 +121,8 @@ class Loader:
                 "raise prefetch_factor to ride out slow batches."
             )
         batching = (batch_size, global_batch_size, batch_sampler, order)
-        batched = any(given is not None for given in batching) or isinstance(
-            recognise(dataset).samples, Table | Corpus
-        )
+        batched = any(given is not None for given in batching)
+        batched = batched or open_source(dataset).always_batched
         # torch's default of 1 is what code passes on that does not know of the batch sampler.
         if isinstance(batch_size, Default) or (batch_sampler is not None and batch_size == 1):
             batch_size = None
@@ -182,25 +166,23 @@ class Loader:
             seed_is_drawn=drawn,
             seed_is_shared=not drawn,
         )
-        self.__setstate__((dataset, options, Progress(endless=options.repeat)))
+        self.__setstate__((dataset, options, PositionTracker(endless=options.repeat)))
         self.generator = generator
         self._home.claim()
         self._may_repeat = isinstance(seed, Default) and not drawn
 
-    def __getstate__(self) -> tuple[Any, Options, Progress]:
+    def __getstate__(self) -> tuple[Any, Options, PositionTracker]:
         self._adopt_attributes()
-        return self._dataset, self._options, self._progress
+        return self._dataset, self._options, self._tracker
 
-    def __setstate__(self, parts: tuple[Any, Options, Progress]) -> None:
-        self._dataset, self._options, self._progress = parts
-        self._examine()
+    def __setstate__(self, parts: tuple[Any, Options, PositionTracker]) -> None:
+        self._dataset, self._options, self._tracker = parts
+        self._home = HomeThread()
+        self._open_source()
         self._show_attributes()
-        self._reader: BatchReader | None = None
-        self._ahead: Lookahead | None = None
         self._pass: Pass | None = None  # The one that delivered last.
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
-        self._home = HomeThread()
         self._may_repeat = self._warned_of_epoch = False
 
     @property
@@ -216,14 +198,19 @@ class Loader:
         return layout.batch_size and layout.share.count(layout.batch_size)
 
     @property
-    def sampler(self) -> SamplerView:
-        return SamplerView(self.set_epoch, self._count_rows, self._rows, self._options.sampler)
+    def sampler(self) -> attributes.SamplerView:
+        return attributes.SamplerView(
+            self.set_epoch,
+            lambda: self._announced_layout().count_rows(self._tracker.position.epoch),
+            lambda: self._fresh_layout().rows(self._tracker.position.epoch),
+            self._options.sampler,
+        )
 
     @property
     def batch_sampler(self) -> Any:
         """The one that was given. Without one, the loader forms its batches itself."""
         given = self._options.batch_sampler
-        return batch_indices_for_lightning(self) if given is None else given
+        return attributes.stand_in_batch_sampler(self) if given is None else given
 
     @property
     def device(self) -> torch.device:
@@ -236,7 +223,7 @@ class Loader:
         self._layout()
         if self._watcher is not None:
             self._watcher.epoch_read()
-        return self._progress.position.epoch
+        return self._tracker.position.epoch
 
     @property
     def current(self) -> Current:
@@ -246,8 +233,7 @@ class Loader:
         if self._watcher is not None:
             self._watcher.current_read()
         weight = step.weight if self._pass.weight is None else self._pass.weight
-        mixed, rows = self._ordering.mixed, step.real_rows
-        sources, rows = (None, rows.copy()) if mixed is None else mixed.locate(rows)
+        sources, rows = self._order.locate(step.real_rows)
         return Current(step.epoch, step.step, rows, weight, step.sync, sources)
 
     def __len__(self) -> int:
@@ -268,17 +254,17 @@ class Loader:
 
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches, and between two of them a run that raises."""
-        layout, progress = self._fresh_layout(), self._progress
-        if layout.world_size > 1 and progress.skips and self._pass and self._pass.left_after_one:
+        layout, tracker = self._fresh_layout(), self._tracker
+        if layout.world_size > 1 and tracker.skips and self._pass and self._pass.left_after_one:
             warnings.warn(
-                f"A pass was left after one batch, so rank {layout.rank} goes on with the next "
+                f"A pass was left after one batch, so rank {layout.rank} continues with the next "
                 "epoch. If only some ranks did that, they are now out of step. "
                 "To look at a batch, use loader.peek().",
                 stacklevel=2,
             )
-        this = Pass(layout, layout.numbered(progress.next_start()))
-        if progress.nothing_left:
-            progress.begin(this.start)
+        this = Pass(layout, layout.numbered(tracker.next_start()))
+        if tracker.nothing_left:
+            tracker.begin(this.start)
             return
         self._check_own_epoch(this.start.epoch)
         feed = self._open(this)
@@ -292,144 +278,106 @@ class Loader:
 
     def _check_own_epoch(self, epoch: int) -> None:
         """Warn once if the sampler or stream was told another epoch than this pass will tell it."""
-        read_ahead = self._options.repeat and (self._pass or self._ahead)
-        if self._warned_of_epoch or self._progress.chosen is not None or read_ahead:
+        continues = self._options.repeat and (self._pass or self._reading.ahead)
+        if self._warned_of_epoch or self._tracker.chosen is not None or continues:
             return
-        sampled, is_stream = self._ordering.sampled, self._source.kind == "iterable"
-        for part in sampled.chain if sampled else [self._dataset] if is_stream else []:
-            own = getattr(part, "epoch", None) if hasattr(part, "set_epoch") else None
-            # The last pass has left a sampler one epoch behind. Workers tell only their copies.
-            if isinstance(own, Integral) and (
-                int(own) > epoch or (sampled and 0 < int(own) < epoch - 1)
-            ):
-                self._warned_of_epoch = True
-                warnings.warn(
-                    f"The {type(part).__name__} is set to epoch {own}, but the loader begins epoch "
-                    f"{epoch} and sets it to that. Call loader.set_epoch({own}) instead.",
-                    stacklevel=3,
-                )
-                return
+        if (part := self._order.set_to_another(epoch)) is not None:
+            self._warned_of_epoch = True
+            warnings.warn(
+                f"The {type(part).__name__} is set to epoch {part.epoch}, but the loader begins "
+                f"epoch {epoch} and sets it to that. Call loader.set_epoch({part.epoch}) instead.",
+                stacklevel=3,
+            )
 
     def _deliver(self, this: Pass, feed: BatchStream) -> Generator[Any, None, None]:
-        progress = self._progress
+        tracker = self._tracker
         for step, batch in feed:
-            if (
-                type(batch) is FailedBatch
-            ):  # It moves nothing, so even a first batch can be tried again.
+            # A failure moves nothing, so even a first batch can be tried again.
+            if type(batch) is FailedBatch:
                 if step.sync and self._newest is this:
-                    progress.within = 0
+                    tracker.within = 0
                 this.failed = batch
                 return
             if self._pass is not this:
                 self._turn_to(this)
             if self._newest is this:
-                if self._watcher is not None and not progress.within:
+                if self._watcher is not None and not tracker.within:
                     self._watcher.before_batch(
                         begins_pass=this.delivered is None, endless=self._options.repeat
                     )
                 if step.sync:
-                    progress.delivered, progress.within = step, 0
+                    tracker.delivered, tracker.within = step, 0
                 else:
-                    progress.within += 1
+                    tracker.within += 1
             this.delivered = step
             yield batch
         self._turn_to(this)
         this.ended = True
         if self._newest is this:
-            progress.finish(this.start.epoch)
+            tracker.finish(this.start.epoch)
             if self._watcher is not None:
                 self._watcher.pass_ended()
 
     def _turn_to(self, this: Pass) -> None:
         if this.delivered is None:
-            self._progress.begin(this.start)
+            self._tracker.begin(this.start)
             self._newest = this
         self._pass = this
 
     def peek(self) -> Any:
         """Return the next batch without moving the position."""
-        start, within = (
-            self._fresh_layout().numbered(self._progress.position),
-            self._progress.within,
-        )
-        if within and self._ordering.looks_ahead:
-            raise ArgumentError(
-                "Data that is read only once cannot be peeked at between the micro-batches of a "
-                "global batch. Call peek() where current.sync is true."
-            )
-        for position in (start, Position(start.epoch + 1, 0, start.step)):
-            if self._ordering.looks_ahead:
-                found = next(self._guarded(iter(self._lookahead(position).show, None)), None)
-            else:
-                sampled = self._ordering.sampled
-                with sampled.untouched() if sampled else nullcontext():
-                    found = next(self._guarded(self._read().peek(position, within)), None)
-            if found is not None:
-                return found[1].reraise() if isinstance(found[1], FailedBatch) else found[1]
-        raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
+        layout = self._fresh_layout()
+        return self._reading.peek(layout)
 
     def seek(self, step: int) -> None:
         """Start the next pass at `step`, counted from the start of training."""
         step = whole("step", step, 0)
-        if (change := self._progress.weight_change) is not None:
-            raise ArgumentError(
-                f"Cannot seek to step {step}: the Mix's weights changed at row {change.place}, so "
-                "a step's number no longer tells its rows. Load a saved state instead."
-            )
+        self._order.check_seek(step)
         if (position := self._layout().plan.locate(step) if step else Position()) is None:
             raise ArgumentError(
                 f"Cannot seek to step {step}, since the length of an epoch is unknown. "
                 "Use set_epoch, or load_state_dict."
             )
-        self._progress.seek(position)
+        self._tracker.seek(position)
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`, or at a restored position in it."""
-        self._progress.set_epoch(epoch := whole("epoch", epoch, 0))
-        sized_stream = self._source.kind == "iterable" and self._length is not None
-        if sized_stream and hasattr(self._dataset, "set_epoch"):  # Its length may depend on that.
-            self._dataset.set_epoch(epoch)
-            self._ahead = None
+        self._tracker.set_epoch(epoch := whole("epoch", epoch, 0))
+        if self._source.set_epoch(epoch):
+            self._reading.ahead = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the global batch last delivered, as a few JSON values.
 
         They include the state of an iterable dataset that has a `state_dict` of its own.
         """
-        layout, progress = self._layout(), self._progress
-        position = layout.numbered(progress.position)
-        mix = self._ordering.mixed.dump(position) if self._ordering.mixed else None
-        return state.dump(self._identity(layout), position, progress.bookmark, layout.shard, mix)
+        layout = self._layout()
+        position = layout.numbered(self._tracker.position)
+        own = self._source.dump_state(layout, position, self._tracker.source_state)
+        return state.dump(layout, self._source.identity, position, own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start the next pass at the first row that the saved loader had not delivered."""
-        before = self._options
+        state.check_form(state_dict)
+        before, order_state = self._options, self._tracker.source_state.order
         try:
             if before.seed_is_drawn:
-                self._adopt_seed(state.seed_of(state_dict))
+                self._adopt_seed(state_dict["seed"])
             layout = self._layout()
-            identity = self._identity(layout)
-            position = state.load(
-                state_dict,
-                identity,
-                extent=layout.plan.extent if layout.shards == 1 and self._ordering.pure else None,
-                needs_batch_size=self._ordering.needs_batch_size,
-            )
-            bookmark = state.bookmark_of(state_dict, identity, layout.shard)
-            mixed = self._ordering.mixed
-            change = mixed.change_in(state_dict.get("mix"), position) if mixed else None
+            position = state.load(state_dict, layout, self._source.identity)
+            own = self._source.load_state(layout, position, state_dict)
         except StateMismatch:
             if self._options is not before:
                 self._options = before
-                self._examine()
+                self._open_source()
             raise
-        self._progress.restore(position, bookmark)
+        self._tracker.restore(position, own)
         self._may_repeat = False
-        if change != self._progress.weight_change:
-            self._progress.weight_change, self._newest = change, None
-            self._examine()
-        if bookmark is not None:
-            self._ahead = None
+        if own.order != order_state:
+            self._newest = None
+            self._open_source()
+        if own.reader is not None:
+            self._reading.ahead = None
 
     def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
         """Join an entry for each batch of a pass into one result per row, in the dataset's order.
@@ -438,79 +386,65 @@ class Loader:
         ranks must make this call, and all get the whole result, on the CPU. `pad_value` is one
         number, or a dict of them by key.
         """
-        options, ordering, is_map = self._options, self._ordering, self._source.kind == "map"
         outputs = list(outputs)
         layout = self._pass.layout if self._pass else self._layout()
         return gathering.gather(
             outputs,
-            lambda: visited(self._pass, options, pure=ordering.pure, is_map=is_map),
-            size=self._source.size if is_map else None,
-            by_rank=layout.shards > 1 and ordering.sampled is None,
+            lambda: visited(self._pass, self._options),
+            size=self._source.size if layout.order.indexed else None,
+            by_rank=layout.has_own_dataset,
             world_size=layout.world_size,
-            group=options.group,
+            group=self._options.group,
             pad_value=pad_value,
         )
 
-    def _examine(self) -> None:
-        self._recognise()
-        self._ordering = choose_ordering(self._source, self._options, self._progress.weight_change)
-        self._length = None if self._source.size is None else length_of(self._dataset)
-        self._laid_out: RankLayout | None = None
-
-    def _recognise(self) -> None:
-        source = recognise(self._dataset)
-        self._contents = None if source.columns is None else Contents(self._dataset)
-        if not self._options.batched:
-            source = replace(source, columns=None, selection=None, corpus=None)
-        check_source(source, self._options)
-        self._source, self._reader, self._ahead = source, None, None
+    def _open_source(self, *, keep_sampler: bool = False) -> None:
+        """Look at the dataset anew. A sampler's order that is not kept forgets its passes."""
+        options, source = self._options, open_source(self._dataset)
+        source = source if options.batched else source.unbatched()
+        source.check(options)
+        if not (keep_sampler and self._order.from_sampler):
+            self._order: Order = source.order(options, self._tracker.source_state.order)
+            self._laid_out: RankLayout | None = None
+        self._source, self._reading = source, Reading(source, options, self._tracker, self._home)
 
     def _show_attributes(self) -> None:
-        self._shown = attributes_of(self._options)
+        self._shown = attributes.attributes_of(self._options)
         vars(self).update(self._shown)
 
     def _adopt_attributes(self) -> None:
         own = vars(self)
         if changed := {name: own[name] for name, v in self._shown.items() if own[name] != v}:
-            options = with_attributes(self._options, changed)
-            check_source(self._source, options)
+            options = attributes.with_attributes(self._options, changed)
+            self._source.check(options)
             self._options = options
             self._show_attributes()
-            # Examining a sampler anew would forget how many passes it has made.
-            if self._ordering.sampled is None or "drop_last" in changed:
-                self._examine()
-            else:
-                self._recognise()
+            self._open_source(keep_sampler="drop_last" not in changed)
 
     def _adopt_seed(self, seed: int) -> None:
         self._options = replace(self._options, seed=seed, seed_is_shared=True)
-        self._examine()
+        self._open_source()
 
     def _fresh_layout(self) -> RankLayout:
         """Return the layout for a new pass, which sees whatever has changed since the last."""
         self._measured_layout()
-        if self._contents is not None and not self._contents.same_as(Contents(self._dataset)):
-            if self._ordering.sampled is None:
-                self._examine()
-            else:
-                self._recognise()
+        if self._source.is_stale():
+            self._open_source(keep_sampler=True)
         return self._layout()
 
     def _announced_layout(self) -> RankLayout:
         """Return the layout, with the length that an epoch chosen for the next pass will have."""
-        chosen, sampled = self._progress.chosen, self._ordering.sampled
-        layout = self._measured_layout()
-        if chosen is None or sampled is None:
+        chosen, layout = self._tracker.chosen, self._measured_layout()
+        if chosen is None:
             return layout
-        return replace(layout, plan=replace(layout.plan, extent=sampled.extent_in(chosen.epoch)))
+        return replace(layout, plan=layout.order.measured(layout.plan, chosen.epoch))
 
     def _measured_layout(self) -> RankLayout:
         """Return the layout, made anew if the dataset or the sampler has changed its length."""
         self._adopt_attributes()
-        layout, sampled = self._laid_out, self._ordering.sampled
-        if self._length is not None and length_of(self._dataset) != self._length:
-            self._examine()
-        elif layout is not None and sampled is not None and sampled.extent != layout.plan.extent:
+        if self._source.is_resized():
+            self._open_source()
+        elif (old := self._laid_out) and self._order.measured(old.plan) is not old.plan:
             self._laid_out = None
         return self._layout()
 
@@ -520,73 +454,22 @@ class Loader:
             self._adopt_seed(shared_seed(self._options.seed, ranks[1], self._options.group))
         layout = self._laid_out
         if layout is None or (layout.rank, layout.world_size) != ranks:
-            layout = self._laid_out = lay_out(self._ordering, self._options, *ranks)
-            # A step lies elsewhere once more ranks make the global batch larger.
-            if (sought := self._progress.sought) is not None:
+            layout = self._laid_out = lay_out(self._order, self._options, *ranks)
+            # A step has other rows once more ranks make the global batch larger.
+            if (sought := self._tracker.sought) is not None:
                 self.seek(sought)
         return layout
 
-    def _rows(self) -> Iterator[Any]:
-        if self._source.kind != "map":
-            raise NoLength("An iterable dataset has no sampler to list its rows.")
-        if self._source.mix is not None:
-            raise NoLength("A Mix never ends, so it has no sampler to list its rows.")
-        layout, sampled = self._fresh_layout(), self._ordering.sampled
-        with sampled.untouched() if sampled else nullcontext():
-            rows = layout.rows(self._progress.position.epoch)
-            first = list(islice(rows, 1))
-        return chain(first, rows)
-
-    def _count_rows(self) -> int:
-        layout = self._announced_layout()
-        if (extent := layout.plan.extent) is None:
-            raise NoLength("The sampler has no length: the dataset or sampler does not tell one.")
-        if not isinstance(layout.plan, RowPlan):
-            return sum(1 for _ in self._rows())
-        full, rest = divmod(extent, layout.plan.batch_size)
-        return full * layout.share.count(layout.plan.batch_size) + layout.share.count(rest)
-
-    def _read(self) -> BatchReader:
-        reader, layout, device = self._reader, self._layout(), self.device
-        if reader is None or reader.layout is not layout or reader.device != device:
-            reader = self._reader = BatchReader(self._source, self._options, layout, device)
-        return reader
-
     def _open(self, this: Pass) -> BatchStream:
-        options, ordering, start = self._options, self._ordering, this.start
-        feed = self._guarded(
-            self._lookahead(start) if ordering.looks_ahead else self._read().feed(start, None)
-        )
+        options, order, start, size = self._options, self._order, this.start, self._source.size
+        feed = self._reading.feed(this.layout, start)
         if self._may_repeat:
-            self._may_repeat, sampled = False, ordering.sampled
-            shuffled = options.shuffle or options.order or (sampled and sampled.shuffles)
-            stream = ordering.name, self._source.size, this.layout.rank, start.epoch, start.offset
-            feed = default_streams.noting(feed, stream, shuffled=bool(shuffled))
-        if not (ordering.pure or options.repeat):
-            is_map = self._source.kind == "map"
-            feed = this.tracing(feed, consecutive=not is_map, limit=self._source.size)
+            self._may_repeat = False
+            stream = order.name, size, this.layout.rank, start.epoch, start.offset
+            feed = default_streams.noting(feed, stream, shuffled=order.shuffles)
+        if not (order.pure or options.repeat):
+            feed = this.tracing(feed, limit=size)
         return feed if options.count is None else counted(feed, this, options.count, options.group)
-
-    def _guarded(self, feed: BatchStream) -> BatchStream:
-        options, sampled = self._options, self._ordering.sampled
-        seeds = self._source.columns is None or options.transform or options.collate_fn
-        if not (seeds or sampled):
-            return feed
-        warning = thread_warning(
-            data=bool(seeds) and not options.workers.num_workers,
-            sampler=sampled is not None and sampled.is_custom,
-        )
-        return self._home.guarding(feed, warning)
-
-    def _lookahead(self, start: Position) -> Lookahead:
-        ahead, layout = self._ahead, self._layout()
-        if ahead is None or ahead.layout is not layout or not ahead.stands_at(start):
-            feed = self._read().feed(start, self._progress.bookmark_at(start))
-            ahead = self._ahead = Lookahead(feed, layout, start, self._options.repeat)
-        return ahead
-
-    def _identity(self, layout: RankLayout) -> state.Identity:
-        return identify(self._dataset, self._source, self._options, self._ordering, layout)
 
 
 def watch(loader: Loader, watcher: Watcher | None) -> None:

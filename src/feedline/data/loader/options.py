@@ -1,20 +1,20 @@
 """A loader's arguments, and the checks that need no look at the data."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 from feedline.common.usercode import signature_of
-from feedline.data.loader.builder import Collate, Dtypes, Transform
+from feedline.data.loader.builder import BatchBuilder, Collate, Dtypes, Transform
 from feedline.data.loader.ranks import detect_ranks
 from feedline.data.loader.workers import Workers
 from feedline.data.order import Blocks, Bucketed, Grouped, Weighted
 from feedline.data.order.inputs import whole
 from feedline.errors import ArgumentError
 
-Order = Weighted | Grouped | Bucketed | Blocks
+OrderArgument = Weighted | Grouped | Bucketed | Blocks
 
 _NUMBERS = {"batch_size": 1, "global_batch_size": 1, "rank": 0, "world_size": 1}
 _FLAGS = ("shuffle", "drop_last", "repeat", "even", "lengths", "seed_rows", "resident")
@@ -45,7 +45,7 @@ class Options:
     shuffle: bool
     seed: int
     drop_last: bool
-    order: Order | None
+    order: OrderArgument | None
     repeat: bool
     even: bool
     transform: Transform | None
@@ -99,6 +99,17 @@ class Options:
     def micro_batch_size(self) -> int | None:
         return None if self.global_batch_size is None else self.batch_size
 
+    def builder(self, key: int) -> BatchBuilder:
+        """Return the options that shape a batch. The others may not pickle for a worker."""
+        names = (field.name for field in fields(BatchBuilder) if field.name != "key")
+        return BatchBuilder(key, **{name: getattr(self, name) for name in names})
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Raise if one of the named arguments was given. The `reason` follows it in the message."""
+        for name in names:
+            if name in self.given():
+                raise ArgumentError(f"{self.show(name)} {reason}")
+
     def given(self) -> dict[str, Any]:
         """Return the arguments that are neither None nor False."""
         named = {name: v for name, v in vars(self).items() if v is not None and v is not False}
@@ -143,7 +154,7 @@ class Options:
         for name in ("sampler", "batch_sampler"):
             if (given := getattr(self, name)) is not None and not isinstance(given, Iterable):
                 raise ArgumentError(f"{name} must be iterable, not {given!r:.80}.")
-        if self.order is not None and not isinstance(self.order, Order):
+        if self.order is not None and not isinstance(self.order, OrderArgument):
             raise ArgumentError(
                 f"order must be a Weighted, Grouped, Bucketed or Blocks, not {self.order!r:.80}. "
                 "Pass a list of rows, or a sampler, as sampler=."

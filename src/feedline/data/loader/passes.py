@@ -1,6 +1,5 @@
-"""One pass over the data, and what `gather` and `peek` need to know of it."""
+"""One pass over the data, and what `gather` needs to know of it."""
 
-import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,9 +9,8 @@ import numpy as np
 
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
-from feedline.data.loader.nested import map_leaves
+from feedline.data.loader.layout import RankLayout
 from feedline.data.loader.options import Options
-from feedline.data.loader.ordering import RankLayout
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Position, Step
 from feedline.errors import ArgumentError
@@ -21,7 +19,7 @@ from feedline.errors import ArgumentError
 class LoaderIterator(chain[Any]):
     """The iterator of one pass, which is a chain of runs of batches.
 
-    A generator ends at its first error. A chain goes on with its next run, as torch's iterator
+    A generator ends at its first error. A chain continues with its next run, as torch's iterator
     does with its next batch, and adds no Python call to a batch.
     """
 
@@ -48,7 +46,7 @@ class LoaderIterator(chain[Any]):
 class Pass:
     """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits.
 
-    `weight` stands in for that of the step `delivered`, if the loader has a `count`. `failed` is
+    `weight` replaces that of the step `delivered`, if the loader has a `count`. `failed` is
     the batch whose error is raised next.
     """
 
@@ -70,9 +68,9 @@ class Pass:
         last = self.delivered
         return self.ended or (last is not None and last.last and last.sync)
 
-    def tracing(self, feed: BatchStream, *, consecutive: bool, limit: int | None) -> BatchStream:
+    def tracing(self, feed: BatchStream, limit: int | None) -> BatchStream:
         """Note each step's rows, but no more than `limit`: a sampler may be endless."""
-        self.trail, seen = [], 0
+        self.trail, seen, consecutive = [], 0, not self.layout.order.indexed
         for step, batch in feed:
             rows = step.real_rows
             if consecutive:
@@ -88,14 +86,14 @@ class Pass:
             yield step, batch
 
 
-def visited(last: Pass | None, options: Options, *, pure: bool, is_map: bool) -> Sequence[Rows]:
+def visited(last: Pass | None, options: Options) -> Sequence[Rows]:
     """Return the rows of each step on this rank, or raise why they cannot be gathered."""
     if last is None or options.repeat:
         raise ArgumentError(
             "gather needs a whole pass, and none has ended. Run a loop over a loader "
             "without repeat=True first."
         )
-    if options.drop_last and not is_map:
+    if options.drop_last and not last.layout.order.indexed:
         raise ArgumentError("gather needs every row. Evaluate without drop_last=True.")
     if last.start.offset:
         raise ArgumentError(
@@ -108,7 +106,7 @@ def visited(last: Pass | None, options: Options, *, pure: bool, is_map: bool) ->
             f"gather needs a whole pass, but this one is partial: it stopped after {count} "
             "steps. Run the loop to its end."
         )
-    if pure:
+    if last.layout.order.pure:
         return [step.real_rows for step in last.layout.steps(last.start)]
     if last.trail is None:
         raise ArgumentError(
@@ -116,46 +114,3 @@ def visited(last: Pass | None, options: Options, *, pure: bool, is_map: bool) ->
             "the dataset has. Evaluate with a loader that has no such sampler."
         )
     return [np.array(rows, np.int64) if isinstance(rows, range) else rows for rows in last.trail]
-
-
-class Lookahead(BatchStream):
-    """A feed whose next batch can be seen without being taken, for data that is read only once."""
-
-    def __init__(
-        self, feed: BatchStream, layout: RankLayout, start: Position, endless: bool
-    ) -> None:
-        self.layout = layout
-        self._feed, self._endless = feed, endless
-        self._position: Position | None = start
-        self._held: tuple[Step, Any] | None = None
-
-    def __next__(self) -> tuple[Step, Any]:
-        if (item := self._fetch()) is None:
-            raise StopIteration
-        step, self._held = item[0], None
-        goes_on = step.sync and (self._endless or not step.last)
-        self._position = step.after() if goes_on else None
-        return item
-
-    def stands_at(self, position: Position) -> bool:
-        return self._position is not None and self._position[:2] == position[:2]
-
-    def show(self) -> tuple[Step, Any] | None:
-        """Return the next step with a copy of its batch, or None at the end."""
-        item = self._fetch()
-        if item is None or isinstance(item[1], FailedBatch):
-            return item
-        return (item[0], map_leaves(item[1], _copied))
-
-    def _fetch(self) -> tuple[Step, Any] | None:
-        if self._held is None:
-            # A feed that has ended or failed stands nowhere.
-            position, self._position = self._position, None
-            self._held = next(self._feed, None)
-            self._position = position if self._held else None
-        return self._held
-
-
-def _copied(leaf: Any) -> Any:
-    # A tensor that has a gradient function refuses to be deep-copied.
-    return leaf.clone() if hasattr(leaf, "grad_fn") else copy.deepcopy(leaf)

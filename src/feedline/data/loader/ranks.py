@@ -113,7 +113,7 @@ def detect_ranks(group: Any = None) -> tuple[int, int]:
     if named >= world_size:
         raise ArgumentError(
             f"The environment has RANK={named} and WORLD_SIZE={world_size}, but ranks count from 0 "
-            "to below the world size. Mend the variables, or pass rank= and world_size=."
+            "to below the world size. Fix the variables, or pass rank= and world_size=."
         )
     return named, world_size
 

@@ -1,170 +1,139 @@
-"""The batches of a pass, from whatever kind of dataset, on their device."""
+"""Reading a source: keeping its reader, peeking, and placing the batches on their device."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from itertools import islice
+import copy
 from typing import Any
 
-import torch
-
-from feedline.data.corpus.base import Corpus
-from feedline.data.loader import devices, iterables
-from feedline.data.loader.bookmarks import Bookmark
-from feedline.data.loader.builder import BatchBuilder
-from feedline.data.loader.columnar import gatherer
-from feedline.data.loader.corpora import any_gatherer
-from feedline.data.loader.datasets import DataSource, recognise
-from feedline.data.loader.devices import BatchStream, resident_columns
-from feedline.data.loader.failures import attempt
-from feedline.data.loader.iterables import ReadEpoch, StreamBatcher, StreamDataset, StreamPool
+from feedline.data.loader import devices
+from feedline.data.loader.devices import BatchStream
+from feedline.data.loader.failures import FailedBatch
+from feedline.data.loader.layout import RankLayout
+from feedline.data.loader.nested import map_leaves
 from feedline.data.loader.options import Options
-from feedline.data.loader.ordering import RankLayout
-from feedline.data.loader.raydata import read_ray
-from feedline.data.loader.workers import StepPool
-from feedline.data.order import derive_seed
+from feedline.data.loader.position import PositionTracker
+from feedline.data.loader.ranks import CPU, detect_device
+from feedline.data.loader.sources.base import Reader, Source
+from feedline.data.loader.threads import HomeThread, thread_warning
 from feedline.data.order.steps import Position, Step
-from feedline.data.table import Table
 from feedline.errors import ArgumentError
 
 
-def check_source(source: DataSource, options: Options) -> None:
-    """Refuse the arguments that this kind of dataset cannot honour."""
-    kind = type(source.samples).__name__
-    is_ray = source.kind in ("ray dataset", "ray shard")
-    if options.resident and not isinstance(source.samples, Table):
-        raise ArgumentError(
-            f"resident=True needs a Table or a dict of arrays, not a {kind}. "
-            "Make one with Table.from_dataset."
-        )
-    if options.pad_values is not None and source.columns is None and not is_ray:
-        raise ArgumentError(
-            f"pad_values={options.pad_values!r} is for ragged columns, which a {kind} does not "
-            "have. Pad in a collate_fn, or make a Table with Table.from_dataset."
-        )
-    if is_ray and options.workers.num_workers:
-        raise ArgumentError(
-            f"num_workers={options.workers.num_workers} cannot read a Ray {kind}, which Ray's own "
-            "workers prepare. Leave it out."
-        )
-    if source.columns is not None and options.collate_fn is None:
-        gatherer(source, _builder(options, options.seed))
+class Reading:
+    """What a loader keeps between its passes over a source.
 
-
-class BatchReader:
-    """A reader serves one rank and one device, and keeps persistent workers between passes."""
+    That is the reader, until the layout or the device changes. For data that is read only once, it
+    is also the running feed, `ahead`, so that neither a peek nor a new loop loses a batch.
+    """
 
     def __init__(
-        self, source: DataSource, options: Options, layout: RankLayout, device: torch.device
+        self, source: Source, options: Options, tracker: PositionTracker, home: HomeThread
     ) -> None:
-        devices.check_present(device)
-        self.layout, self.device = layout, device
-        self._source, self._options = source, options
-        self._builder = _builder(options, layout.key)
-        self._resident_on = device if options.resident and device.type != "cpu" else None
-        if self._resident_on is not None:
-            source = replace(
-                source, columns=resident_columns(source.samples, device), selection=None
-            )
-        self._gatherer, prefetch = None, layout.prefetch
-        if source.columns is not None and options.collate_fn is None:
-            most_rows = prefetch.stride // layout.share.world_size if prefetch else None
-            self._gatherer = any_gatherer(source, self._builder, most_rows)
-        self._pins = bool(options.pin_memory) and devices.can_pin()
-        self._pool: StepPool | None = None
-        self._read: ReadEpoch | None = None
+        self._source, self._options, self._tracker, self._home = source, options, tracker, home
+        self._reader: Reader | None = None
+        self._device = CPU
+        self.ahead: Lookahead | None = None
 
-    def feed(self, start: Position, bookmark: Bookmark | None) -> BatchStream:
+    def feed(self, layout: RankLayout, start: Position) -> BatchStream:
         """Return the batches of one pass from `start`."""
-        options = self._options
-        if self._source.kind != "map":
-            self._read = self._read or self._stream()
-            even = self.layout.share.even
-            return self._placed(
-                iterables.numbered(self._read, start, bookmark, repeat=options.repeat, even=even)
+        reader = self._reader_for(layout)
+        if layout.order.read_once:
+            return self._guarded(reader, self._lookahead(reader, start))
+        return self._guarded(reader, self._new_feed(reader, start))
+
+    def peek(self, layout: RankLayout) -> Any:
+        """Return the batch at the loader's position, or else the first of the next epoch."""
+        start, within = layout.numbered(self._tracker.position), self._tracker.within
+        if within and layout.order.read_once:
+            raise ArgumentError(
+                "Data that is read only once cannot be peeked at between the micro-batches of a "
+                "global batch. Call peek() where current.sync is true."
             )
-        if options.workers.num_workers and self._pool is None:
-            self._pool = self._new_pool()
-        read, steps = partial(self._batches, pool=self._pool), self.layout.steps(start)
-        prefetch = self.layout.prefetch
-        return self._placed(read(steps) if prefetch is None else prefetch.around(read, steps))
+        reader = self._reader_for(layout)
+        for position in (start, Position(start.epoch + 1, 0, start.step)):
+            if layout.order.read_once:
+                shown = iter(self._lookahead(reader, position).show, None)
+                found = next(self._guarded(reader, shown), None)
+            else:
+                with layout.order.peeking():
+                    feed = self._placed(reader, reader.peek(position, within))
+                    found = next(self._guarded(reader, feed), None)
+            if found is not None:
+                return found[1].reraise() if isinstance(found[1], FailedBatch) else found[1]
+        raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
 
-    def peek(self, start: Position, skip: int) -> BatchStream:
-        """Read one batch of a map-style dataset, without using the workers of a running pass."""
-        pool = self._new_pool() if self._options.workers.num_workers else None
-        return self._placed(self._batches(islice(self.layout.steps(start), skip, skip + 1), pool))
+    def _reader_for(self, layout: RankLayout) -> Reader:
+        device = self._options.device or detect_device()
+        if self._reader is None or self._reader.layout is not layout or self._device != device:
+            devices.check_present(device)
+            self._reader, self._device = self._source.reader(self._options, layout, device), device
+        return self._reader
 
-    def _batches(self, steps: Iterator[Step], pool: StepPool | None) -> BatchStream:
-        builder, samples = self._builder, self._source.samples
-        if pool is not None:
-            return pool.feed(steps)
-        if self._gatherer is None:
-            return ((step, attempt(builder.load, samples, step)) for step in steps)
-        feed = self._gatherer.feed(steps)
-        if builder.transform is None:
-            return feed
-        device = self._resident_on
-        return ((step, attempt(builder.finish, batch, step, device)) for step, batch in feed)
+    def _new_feed(self, reader: Reader, start: Position) -> BatchStream:
+        return self._placed(reader, reader.feed(start, self._tracker.reader_state_at(start)))
 
-    def _new_pool(self) -> StepPool:
-        samples, builder = self._source.samples, self._builder
-        load: Any = partial(builder.load, samples)
-        if self._gatherer is not None:
-            load = _ColumnLoad(samples, builder)
-        return StepPool(self._options.workers, load, samples, self._worker_seed(), self._pins)
+    def _lookahead(self, reader: Reader, start: Position) -> "Lookahead":
+        ahead = self.ahead
+        if ahead is None or ahead.layout is not reader.layout or not ahead.is_at(start):
+            feed = self._new_feed(reader, start)
+            ahead = self.ahead = Lookahead(feed, reader.layout, start, self._options.repeat)
+        return ahead
 
-    def _stream(self) -> ReadEpoch:
-        options, samples, builder = self._options, self._source.samples, self._builder
-        size, share = self.layout.batch_size or 1, self.layout.share
-        batcher = StreamBatcher(size, options.drop_last, options.fills, share)
-        if self._source.kind != "iterable":
-            return partial(read_ray, samples, batcher, builder)
-        if options.workers.num_workers:
-            stream = StreamDataset(samples, batcher, builder)
-            return StreamPool(options.workers, stream, self._worker_seed(), self._pins)
-        return partial(iterables.read_samples, samples, batcher, builder)
-
-    def _worker_seed(self) -> int:
-        return derive_seed(self.layout.key, "workers", self.layout.share.rank)
-
-    def _placed(self, feed: BatchStream) -> BatchStream:
-        options, source = self._options, self._source
-        if self.device.type != "cpu":
-            return devices.on_device(feed, self.device)
-        if self._pins and not options.workers.num_workers:
+    def _placed(self, reader: Reader, feed: BatchStream) -> BatchStream:
+        options, device = self._options, self._device
+        if device.type != "cpu":
+            return devices.on_device(feed, device)
+        if reader.pins and not options.workers.num_workers:
             feed = ((step, devices.pin(batch)) for step, batch in feed)
-        # The CPU by default leaves a batch wherever the user's code put it.
-        if options.device is None:
+        # Unless the CPU was asked for, a batch stays wherever the user's code put it.
+        is_there = options.device is None or reader.stays_on_cpu
+        return feed if is_there else devices.on_device(feed, device)
+
+    def _guarded(self, reader: Reader, feed: BatchStream) -> BatchStream:
+        order = reader.layout.order
+        if order.pure and not reader.runs_user_code:
             return feed
-        is_there = isinstance(source.samples, Table | Corpus) and not (
-            options.transform or options.collate_fn
-        )
-        return feed if is_there else devices.on_device(feed, self.device)
+        in_this_process = reader.runs_user_code and not self._options.workers.num_workers
+        warning = thread_warning(data=in_this_process, sampler=order.runs_user_code)
+        return self._home.guarding(feed, warning)
 
 
-class _ColumnLoad:
-    """A worker's gatherer. It pickles as its dataset, which for a saved Table is only a path."""
+class Lookahead(BatchStream):
+    """A feed whose next batch can be seen without being taken, for data that is read only once."""
 
-    def __init__(self, dataset: Any, builder: BatchBuilder) -> None:
-        self._dataset, self._builder = dataset, builder
-        self._gatherer = any_gatherer(recognise(dataset), builder)
+    def __init__(
+        self, feed: BatchStream, layout: RankLayout, start: Position, endless: bool
+    ) -> None:
+        self.layout = layout
+        self._feed, self._endless = feed, endless
+        self._position: Position | None = start
+        self._held: tuple[Step, Any] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ColumnLoad, (self._dataset, self._builder)
+    def __next__(self) -> tuple[Step, Any]:
+        if (item := self._fetch()) is None:
+            raise StopIteration
+        step, self._held = item[0], None
+        continues = step.sync and (self._endless or not step.last)
+        self._position = step.after() if continues else None
+        return item
 
-    def __call__(self, step: Step) -> Any:
-        return self._builder.finish(self._gatherer.read(step.rows), step)
+    def is_at(self, position: Position) -> bool:
+        return self._position is not None and self._position[:2] == position[:2]
+
+    def show(self) -> tuple[Step, Any] | None:
+        """Return the next step with a copy of its batch, or None at the end."""
+        item = self._fetch()
+        if item is None or isinstance(item[1], FailedBatch):
+            return item
+        return (item[0], map_leaves(item[1], _copied))
+
+    def _fetch(self) -> tuple[Step, Any] | None:
+        if self._held is None:
+            # A feed that has ended or failed has no position.
+            position, self._position = self._position, None
+            self._held = next(self._feed, None)
+            self._position = position if self._held else None
+        return self._held
 
 
-def _builder(options: Options, key: int) -> BatchBuilder:
-    """Take only the options that shape a batch, since the others may not pickle."""
-    return BatchBuilder(
-        key=key,
-        collate_fn=options.collate_fn,
-        dtypes=options.dtypes,
-        pad_values=options.pad_values,
-        lengths=options.lengths,
-        transform=options.transform,
-        seed_rows=options.seed_rows,
-        batched=options.batched,
-    )
+def _copied(leaf: Any) -> Any:
+    # A tensor that has a gradient function refuses to be deep-copied.
+    return leaf.clone() if hasattr(leaf, "grad_fn") else copy.deepcopy(leaf)

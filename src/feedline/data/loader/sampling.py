@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import chain, count, islice
 from operator import index
 from typing import Any
@@ -19,10 +20,13 @@ from torch.utils.data import (
 
 from feedline import samplers
 from feedline.common.generators import may_seed, seeded_generators
-from feedline.data.loader.datasets import length_of
+from feedline.data.loader.layout import EpochPlan, Order, epoch_of
+from feedline.data.loader.options import Options
 from feedline.data.order import derive_seed
 from feedline.data.order.inputs import digest
 from feedline.data.order.permutation import Rows
+from feedline.data.order.plans import BatchPlan, RowPlan
+from feedline.data.rows import length_of
 from feedline.errors import DataError
 
 # The generators are seeded anew for each pull, so these two are part of the order for ever.
@@ -41,70 +45,83 @@ _SEEDED = (
 )
 
 
-class SamplerOrder:
+class SamplerOrder(Order):
     """A sampler's order, in which an epoch has the same indices on every rank and after a resume.
 
     With a `limit`, the indices must be rows below it. Without, they may be keys of any kind.
-    If all ranks have samplers that are `alike`, the `name` also tells their seeds and lists apart.
     """
 
-    def __init__(
-        self, sampler: Any, *, batched: bool, seed: int, limit: int | None, alike: bool
-    ) -> None:
-        self._sampler, self._seed, self._limit = sampler, seed, limit
-        self._batched = batched
+    pure, from_sampler = False, True
+
+    def __init__(self, options: Options, limit: int | None) -> None:
+        batched = self._batched = self.needs_batch_size = options.batch_sampler is not None
+        sampler = options.batch_sampler if batched else options.sampler
+        self._sampler, self._seed, self._limit = sampler, options.seed, limit
         self._per_pull = _BATCHES_PER_PULL if batched else _ROWS_PER_PULL
-        self.chain = list(_chain(sampler))
         self._passes, self._peeking = 0, False
-        kind = "batch_sampler" if batched else "sampler"
-        names = (_name(link) + (_detail(link) if alike else "") for link in self.chain)
-        self.name = f"{kind}({', '.join(names)})"
-        self.is_sharded = any(isinstance(link, _SHARDING) for link in self.chain)
-        self.is_one_shot = any(isinstance(link, Iterator) for link in self.chain)
-        self.shuffles = own_generator(sampler) is not None or any(
-            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in self.chain
+        links = self._links = list(_chain(sampler))
+        # With sharded=True each rank has its own seeds and lists, and must still agree on the name.
+        names = (_name(link) + ("" if options.sharded else _detail(link)) for link in links)
+        super().__init__(
+            f"{'batch_sampler' if batched else 'sampler'}({', '.join(names)})",
+            options,
+            "A DistributedSampler" if any(isinstance(link, _SHARDING) for link in links) else None,
         )
-        self.is_custom = not all(type(link).__module__.startswith(_KNOWN) for link in self.chain)
-        sizes = (getattr(link, "batch_size", None) for link in self.chain if batched)
-        self.batch_size: int | None = next((size for size in sizes if type(size) is int), None)
+        self.read_once = any(isinstance(link, Iterator) for link in links)
+        self.shuffles = own_generator(sampler) is not None or any(
+            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in links
+        )
+        self.runs_user_code = not all(type(link).__module__.startswith(_KNOWN) for link in links)
+        sizes = (getattr(link, "batch_size", None) for link in links if batched)
+        self.own_batch_size = next((size for size in sizes if type(size) is int), None)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
         self._stateful = not all(
             hasattr(link, "set_epoch")
             or type(link).__module__.startswith(("torch", "numpy", "builtins"))
-            for link in self.chain
+            for link in links
         )
         self._unused = _snapshot(sampler) if self._stateful else None
 
     @contextmanager
-    def untouched(self) -> Iterator[None]:
-        """Within the block, a sampler that remembers its passes does not learn of them."""
+    def peeking(self) -> Iterator[None]:
         self._peeking = True
         try:
             yield
         finally:
             self._peeking = False
 
-    @property
-    def extent(self) -> int | None:
-        return length_of(self._sampler)
+    def plan(self, batch_size: int | None) -> EpochPlan:
+        extent, options = length_of(self._sampler), self.options
+        if self._batched:
+            return BatchPlan(self._batches, extent, options.repeat)
+        return RowPlan(self._chunks, extent, batch_size or 1, options.drop_last, options.repeat)
 
-    def extent_in(self, epoch: int) -> int | None:
+    def measured(self, plan: EpochPlan, epoch: int | None = None) -> EpochPlan:
+        extent = length_of(self._sampler) if epoch is None else self._extent_in(epoch)
+        return plan if extent == plan.extent else replace(plan, extent=extent)
+
+    def set_to_another(self, epoch: int) -> Any:
+        # The last pass has left a sampler one epoch behind, which is as it should be.
+        expected = (0, epoch - 1, epoch)
+        return next((link for link in self._links if max(epoch_of(link), 0) not in expected), None)
+
+    def _extent_in(self, epoch: int) -> int | None:
         """Return the length that the sampler will have once it is told the `epoch`."""
-        if not (self.is_custom and any(hasattr(link, "set_epoch") for link in self.chain)):
-            return self.extent
+        if not (self.runs_user_code and any(hasattr(link, "set_epoch") for link in self._links)):
+            return length_of(self._sampler)
         # A copy is told, since being told twice may change a sampler's order.
         sampler = _snapshot(self._sampler)
         with seeded_generators(derive_seed("sampler", self._seed, epoch, 0)):
             _set_epoch(sampler, epoch)
             return length_of(sampler)
 
-    def chunks(self, epoch: int, offset: int) -> Iterator[Rows]:
+    def _chunks(self, epoch: int, offset: int) -> Iterator[Rows]:
         for pulled in self._replayed(epoch):
             if offset < len(pulled):
                 yield self._rows(pulled[offset:])
             offset = max(0, offset - len(pulled))
 
-    def batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
+    def _batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
         place = 0
         for number, batch in enumerate(chain.from_iterable(self._replayed(epoch))):
             if not batch:
@@ -122,7 +139,7 @@ class SamplerOrder:
         else:
             self._passes = epoch + 1
         # A sampler may be endless whatever its length says, so it is not run until it stops.
-        most = (self.extent or 0) // self._per_pull + 1
+        most = (length_of(self._sampler) or 0) // self._per_pull + 1
         for missed in range(passes, epoch):
             for _ in islice(self._pulls(sampler, missed), most):
                 pass

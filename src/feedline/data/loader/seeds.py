@@ -60,7 +60,7 @@ class _DefaultStreams:
         self._begun, self._warned = set(), False
 
     def noting(self, feed: BatchStream, stream: Hashable, *, shuffled: bool) -> BatchStream:
-        """Note the `stream` if it is `shuffled`, or if making its first batch draws anything."""
+        """Record the `stream` if it is random: `shuffled`, or its first batch draws numbers."""
         with DrawWatch() as watch:
             first = list(islice(feed, 1))
         if first and (shuffled or watch.drew):
@@ -75,7 +75,7 @@ class _DefaultStreams:
                     stacklevel=3,
                 )
             self._begun.add(stream)
-        while first:  # The batch is given away, and not kept for the whole pass.
+        while first:  # Popping it frees the batch before the pass ends.
             yield first.pop()
         yield from feed
 

@@ -42,7 +42,7 @@ class HomeThread:
 
 
 def thread_warning(*, data: bool, sampler: bool) -> str | None:
-    """Say what goes unseeded in another thread: the user's `data` code, or their `sampler`."""
+    """Say what is left unseeded in another thread: the user's `data` code, or their `sampler`."""
     if not (data or sampler):
         return None
     what = "dataset, collate_fn and transform" if data else "sampler"

@@ -83,7 +83,7 @@ class Workers:
 
 
 class WorkerProcesses:
-    """A DataLoader for each running pass. A later pass takes over persistent workers that rest."""
+    """A DataLoader for each running pass. A later pass takes over idle persistent workers."""
 
     def __init__(
         self,
@@ -95,17 +95,17 @@ class WorkerProcesses:
         sampler: Any = None,
     ) -> None:
         self._new = partial(workers.loader, wrapper, dataset, seed, pin, sampler)
-        self._resting: DataLoader[Any] | None = None
+        self._idle: DataLoader[Any] | None = None
 
     def one_pass(self, *, fresh: bool = False) -> Iterator[Any]:
         """Yield a pass, then end its workers, which an error's traceback would keep running."""
-        loader = self._new() if self._resting is None or fresh else self._resting
-        self._resting = None
+        loader = self._new() if self._idle is None or fresh else self._idle
+        self._idle = None
         batches: Any = iter(loader)
         try:
             yield from batches
         finally:
-            self._resting = loader
+            self._idle = loader
             if not loader.persistent_workers:
                 batches._shutdown_workers()  # torch has no public way.
 
@@ -151,10 +151,10 @@ class _StepDataset(Dataset[Any]):
         step = Step(*values)
         try:
             if step.place:
-                return PickledBatch((self._load(step), False))
+                return WorkerBatch((self._load(step), False))
             with DrawWatch() as watch:
                 batch = self._load(step)
-            return PickledBatch((batch, watch.drew))
+            return WorkerBatch((batch, watch.drew))
         except Exception as error:
             info: Any = get_worker_info()
             return FailedBatch.in_worker(info.id, error), False
@@ -175,7 +175,7 @@ def _start_worker(dataset: Any, init: Callable[[int], None] | None, worker: int)
         init(worker)
 
 
-class PickledBatch:
+class WorkerBatch:
     """A batch that is pickled at once, where torch reports a failure, and unpickles as itself.
 
     Small tensors travel as bytes, which is several times cheaper than torch's shared memory.

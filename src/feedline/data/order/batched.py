@@ -20,6 +20,7 @@ from feedline.data.order.inputs import (
 )
 from feedline.data.order.permutation import Permutation, Rows
 from feedline.data.order.plans import BatchPlan
+from feedline.data.order.streams import spread
 from feedline.errors import ArgumentError
 
 # Lengths that agree in this many leading bits, so to a sixteenth, count as equal. Without such
@@ -61,7 +62,7 @@ class Grouped:
         def plan(batch_size: int | None) -> BatchPlan:
             full = batch_size or 1
             steps = counts // full if drop_last else -(-counts // full)
-            within = _counting(steps) * full
+            within = spread(np.zeros_like(steps), steps) * full
             starts = np.repeat(np.cumsum(counts) - counts, steps) + within
             sizes = np.minimum(full, np.repeat(counts, steps) - within)
             cuts = _Cuts(starts, sizes, within)
@@ -129,7 +130,7 @@ def _within_budget(lengths: Rows, buckets: Rows, budget: int, most_rows: int) ->
     begin = 0
     for end, length in zip(ends.tolist(), longest.tolist(), strict=True):
         fits = min(most_rows, budget // max(length, 1))
-        # The last batch of the shorter buckets goes on into this one if it has room.
+        # The last batch of the shorter buckets continues into this one if it has room.
         first = starts[-1] + fits if starts and starts[-1] + fits > begin else begin
         starts.extend(range(first, end, fits))
         begin = end
@@ -152,7 +153,7 @@ def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int, repeat: 
         rows = rows[narrow[rows].argsort(kind="stable")]
         turns = Permutation(len(sizes), derive_seed(key, epoch, "batches")).between(0, len(sizes))
         counts = sizes[turns]
-        within = _counting(counts)
+        within = spread(np.zeros_like(counts), counts)
         if full:
             within %= np.repeat(distinct[turns], counts)
         rows = rows[np.repeat(starts[turns], counts) + within]
@@ -160,8 +161,3 @@ def _batches(key: int, labels: Rows, used: int, cuts: _Cuts, full: int, repeat: 
         return ((start, rows[start:stop]) for start, stop in pairwise(bounds[offset:].tolist()))
 
     return BatchPlan(batches, len(sizes), repeat, sizes)
-
-
-def _counting(counts: Rows) -> Rows:
-    """Concatenate `range(count)` for each count."""
-    return np.arange(counts.sum(), dtype=np.int64) - np.repeat(np.cumsum(counts) - counts, counts)

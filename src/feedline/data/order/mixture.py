@@ -85,7 +85,7 @@ class Mixture:
 
 
 class MixturePlan(RowPlan):
-    """The batches of a mixture. All lie in one epoch, so their numbers need no `extent`."""
+    """The batches of a mixture. All are in one epoch, so their numbers need no `extent`."""
 
     def step_at(self, epoch: int, offset: int) -> int:
         return offset // self.batch_size

@@ -13,9 +13,9 @@ from feedline.data.order.permutation import Rows
 class Position(NamedTuple):
     """A place between two batches.
 
-    `offset` counts what is behind it in the epoch: rows, or batches for an order that forms them.
-    `step` counts from the start of training. At offset 0, `arrived` tells the end of the epoch
-    before from a plain start.
+    `offset` counts the epoch's delivered rows, or its batches for an order that forms them.
+    `step` counts from the start of training. At offset 0, `arrived` is true if the loader came
+    here by finishing the epoch before.
     """
 
     epoch: int = 0
@@ -37,7 +37,7 @@ class Step:
     """A global batch, or one rank's part of it after `RankShare.narrow`.
 
     The global batch begins at `place` in the epoch's order and leaves the position at offset `end`,
-    or at the next epoch if it is the `last`. One that runs on into later epochs lists its `spans`.
+    or at the next epoch if it is the `last`. One that continues in later epochs lists its `spans`.
     `rows` begin `skipped` rows into it. A step of weight 0 holds a filler. Of the micro-batches
     that share a global batch, only the last has `sync`.
     """

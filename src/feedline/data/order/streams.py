@@ -18,7 +18,7 @@ EpochRows = Callable[[int, int], Rows]
 
 @dataclass(frozen=True)
 class RowOrder:
-    """An order applied to a dataset. `name` tells it from any other in a saved state."""
+    """An order applied to a dataset. `name` identifies it in a saved state."""
 
     name: str
     size: int

@@ -19,7 +19,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class BlockedColumns(Mapping[str, Column]):
-    """Named columns, of which all but the `others` lie in blocks. `names` gives their order.
+    """Named columns, of which all but the `others` are in blocks. `names` gives their order.
 
     A block's column becomes an object of its own only when it is asked for.
 

@@ -122,7 +122,7 @@ class Ragged:
         """Return the rows, padded on the right to `[B, longest, ...]`, and their lengths."""
         lengths = self.lengths(rows)
         if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
-            values = self.slice(rows[0], rows[-1] + 1).flat  # They lie end to end already.
+            values = self.slice(rows[0], rows[-1] + 1).flat  # They are contiguous already.
         else:
             values = self._packed(rows)[0]
         longest = int(lengths.max(initial=0))
@@ -203,7 +203,7 @@ Column: TypeAlias = Dense | Ragged | Text
 
 
 def offsets_of(lengths: Sequence[int] | Array) -> Rows:
-    """The offsets of rows that lie end to end."""
+    """The offsets of rows that are stored end to end."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     offsets[1:] = np.cumsum(lengths, dtype=np.int64)
     return offsets

@@ -6,7 +6,7 @@ A table is one file, so replacing it is atomic and any number of columns needs o
 - the columns' streams, little-endian, each aligned to 64 bytes;
 - the index, in JSON: the row count, the fingerprint, and each column's type and streams.
 
-Version 2 adds columns of bytes. Version 3 adds blocks, in which the streams of like columns lie end
+Version 2 adds columns of bytes. Version 3 adds blocks, in which the streams of like columns run end
 to end under one entry of the index. A table gets the lowest version that holds it.
 """
 

@@ -26,7 +26,7 @@ class Table:
     """Immutable, named columns of equal length: numeric, text, bytes or ragged.
 
     A column is an array, a tensor or a list. A list of str is text, and a list of rows that differ
-    in length is ragged. The values are copied, unless they lie in a file mapped read-only. With
+    in length is ragged. The values are copied, unless they are in a file mapped read-only. With
     `copy=False` contiguous arrays are used in place, and the caller must never write into them.
 
     >>> table = Table({"y": [0, 1, 1], "id": ["a", "b", "c"], "tokens": [[1], [2, 3], []]})

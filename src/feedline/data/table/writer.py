@@ -38,7 +38,7 @@ class TableWriter:
         self._spool = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
         self._length = 0
         self._columns: dict[str, ColumnStreams] = {}
-        # For each stream, where its pieces lie in the spool: start, size, start, size, ...
+        # For each stream, where its pieces are in the spool: start, size, start, size, ...
         self._places: dict[tuple[str, int], array[int]] = defaultdict(lambda: array("q"))
         self._blocks: list[_SpooledBlock] = []
         self._order: Sequence[str] = ()
@@ -133,7 +133,7 @@ class TableWriter:
             raise DataError(
                 f"Column {name!r} is {expected} in the first chunk, but {found} in the chunk at "
                 f"row {self._length}. Give it one type; if its rows differ in length, pass the "
-                "first chunk as a feedline.data.table.columns.Ragged."
+                "first chunk as a feedline.table.Ragged(values, offsets)."
             )
         return column
 

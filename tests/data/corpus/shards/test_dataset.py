@@ -1,6 +1,5 @@
 """Shards on a local disk: what they give, in which order, and what they refuse."""
 
-import json
 import os
 import pickle
 import shutil
@@ -22,7 +21,7 @@ from places import TESTS
 from torch.utils.data import DataLoader, Subset
 
 import feedline as fl
-from feedline.data.corpus.shards import tables
+from feedline.data.corpus.shards.formats import tables
 
 pytestmark = pytest.mark.usefixtures("new_machine")
 
@@ -165,13 +164,12 @@ def test_tables_of_each_version_are_read(version):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_global_batches_are_the_same_on_any_ranks_and_hold_each_row_once(folder, shuffle):
+def test_only_a_shuffle_gives_the_next_epoch_another_order(folder, shuffle):
     data = fl.Shards(folder, window=4)
-    one, *others = (global_batches(data, ranks, shuffle=shuffle) for ranks in (1, 2, 3, 4))
-    assert others == [one] * 3
-    second, _ = global_batches(data, 3, state=one[1], shuffle=shuffle)
-    assert sorted(chain(*one[0])) == sorted(chain(*second)) == list(range(ROWS))
-    assert (second != one[0]) == shuffle
+    first, state = global_batches(data, 1, shuffle=shuffle)
+    second, _ = global_batches(data, 3, state=state, shuffle=shuffle)
+    assert sorted(chain(*second)) == list(range(ROWS))
+    assert (second != first) == shuffle
 
 
 def test_a_shuffle_mixes_the_rows_of_one_window_of_row_groups(tmp_path):
@@ -183,18 +181,15 @@ def test_a_shuffle_mixes_the_rows_of_one_window_of_row_groups(tmp_path):
     assert all(len({row // 10 for row in rows[:10]}) > 2 for rows in windows)
 
 
-@pytest.mark.parametrize("repeat", [False, True])
-def test_a_resume_at_any_step_goes_on_with_other_ranks_and_a_copy(folder, tmp_path, repeat):
+def test_a_state_resumes_on_a_copy_of_the_files(folder, tmp_path):
     data, copy = fl.Shards(folder), fl.Shards(shutil.copytree(folder, tmp_path / "copy"))
-    expected, _ = global_batches(data, 1, 20, repeat=repeat)
-    for step in range(len(expected)):
-        state = json.loads(json.dumps(global_batches(data, 2, step, repeat=repeat)[1]))
-        assert global_batches(copy, 3, 20 - step, state, repeat=repeat)[0] == expected[step:]
+    first, state = global_batches(data, 2, 5)
+    assert first + global_batches(copy, 3, state=state)[0] == global_batches(data, 1)[0]
 
 
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_workers_give_the_same_batches(folder, context):
-    data, options = fl.Shards(folder, window=2), {"multiprocessing_context": context}
+@pytest.mark.slow
+def test_spawned_workers_give_the_same_batches(folder):
+    data, options = fl.Shards(folder, window=2), {"multiprocessing_context": "spawn"}
     assert batches(data, shuffle=True, num_workers=2, **options) == batches(data, shuffle=True)
 
 

@@ -1,4 +1,4 @@
-"""What the footers of all shards tell, and fetching a row group by its number among them."""
+"""The list of all shards' row groups, and fetching one by its number in that list."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,31 +11,25 @@ import numpy as np
 from xxhash import xxh3_128
 
 from feedline.data.corpus.base import Columns, Types, difference
-from feedline.data.corpus.shards import parquet, tables
 from feedline.data.corpus.shards.files import FileSystems, Shard, in_parallel
-from feedline.data.corpus.shards.footer import UNKNOWN, Footer, RowGroup, damaged
+from feedline.data.corpus.shards.formats import FORMATS, format_of
+from feedline.data.corpus.shards.formats.base import UNKNOWN, Block, ShardFile, damaged
 from feedline.data.order.permutation import Rows
 from feedline.data.table import Table
 from feedline.data.table.columns import Ragged, offsets_of
 from feedline.data.table.content import StoredType
-from feedline.data.table.format import HEADER, MAGIC
 from feedline.errors import DataError
 
-_SHORTEST_TAIL, _LONGEST_TAIL = 1 << 11, 1 << 16
 _CHUNK = 256
 
 
-def read_footers(
+def list_shards(
     systems: FileSystems, shards: Sequence[Shard], wanted: Sequence[str] | None
 ) -> Iterator[dict[str, Any]]:
     """Yield chunks of the Table that a `Catalog` is made from. It has a row for each shard."""
-    footers = in_parallel(partial(_read_footer, systems, wanted), shards)
-    while some := list(islice(footers, _CHUNK)):
-        yield {
-            "footer": [footer.content for footer in some],
-            "types": [json.dumps({n: astuple(t) for n, t in f.types.items()}) for f in some],
-            "groups": [json.dumps([list(vars(g).values()) for g in f.groups]) for f in some],
-        }
+    rows = in_parallel(partial(_describe, systems, wanted), shards)
+    while some := list(islice(rows, _CHUNK)):
+        yield {name: [row[name] for row in some] for name in some[0]}
 
 
 class Catalog:
@@ -44,19 +38,18 @@ class Catalog:
     Group `n` has the rows from `starts[n]` to `starts[n + 1]`, and about `sizes[n]` decoded bytes.
     """
 
-    def __init__(self, systems: FileSystems, shards: Sequence[Shard], footers: Table) -> None:
-        self._systems, self._shards, self._footers = systems, shards, footers
-        self.types = _common_types(shards, footers["types"])
+    def __init__(self, systems: FileSystems, shards: Sequence[Shard], listings: Table) -> None:
+        self._systems, self._shards, self._listings = systems, shards, listings
+        self.types = _common_types(shards, listings["types"])
         self._groups = [
-            (number, RowGroup(*values))
-            for number, text in enumerate(footers["groups"])
+            (number, Block(*values))
+            for number, text in enumerate(listings["blocks"])
             for values in json.loads(text)
         ]
         self.starts = offsets_of([group.rows for _, group in self._groups])
         self.sizes = np.array([group.size for _, group in self._groups], np.int64)
-        # A footer has each column chunk's size and range of values, and is the same in any copy.
         digest = xxh3_128(json.dumps(sorted(self.types)).encode())
-        for row in footers:
+        for row in listings:
             digest.update(row["footer"])
         self.digest = digest.hexdigest()
 
@@ -66,41 +59,33 @@ class Catalog:
 
     def fetch(self, number: int, patient: bool) -> Columns:
         place, group = self._groups[number]
-        shard, footer = self._shards[place], self._footers[place]["footer"]
-        read = partial(self._systems.read, shard, patient=patient, verify=True)
-        module = parquet if footer.endswith(parquet.MAGIC) else tables
-        columns: Columns = module.read_group(shard, footer, group.number, list(self.types), read)
+        shard, listed = self._shards[place], self._listings[place]
+        file = ShardFile(shard, partial(self._systems.read, shard, patient=patient, verify=True))
+        read = next(each.read_block for each in FORMATS if each.name == listed["format"])
+        columns = read(file, listed["footer"], group.number, list(self.types))
         for name, count in group.items.items():
             column = columns[name]
             if isinstance(column, Ragged) and count not in (UNKNOWN, found := len(column.flat)):
                 raise damaged(
                     shard,
                     f"row group {group.number} has {found:,} values in the column {name!r}, and "
-                    f"its footer tells of {count:,}",
+                    f"its footer claims {count:,}",
                 )
         return columns
 
 
-def _read_footer(
+def _describe(
     systems: FileSystems, wanted: Sequence[str] | None, shard: Shard, patient: bool
-) -> Footer:
-    if shard.size < HEADER.size:
-        raise damaged(shard, f"it has only {shard.size} bytes")
-    read = partial(systems.read, shard, patient=patient)
-    # One request often brings the whole footer, and little else.
-    length = min(max(shard.size // 64, _SHORTEST_TAIL), _LONGEST_TAIL, shard.size)
-    [tail] = read([(shard.size - length, shard.size)])
-    if tail.endswith(parquet.MAGIC):
-        return parquet.read_footer(shard, tail, read, wanted)
-    [header] = read([(0, HEADER.size)])
-    if header.startswith(MAGIC):
-        return tables.read_footer(shard, header, read, wanted)
-    if header.startswith(parquet.MAGIC):
-        raise damaged(shard, f"its {shard.size:,} bytes do not end in a Parquet footer")
-    raise DataError(
-        f"The shard {shard} is neither a Parquet file nor a saved Table. Choose the shards with a "
-        "pattern such as 'folder/*.parquet'."
-    )
+) -> dict[str, Any]:
+    file = ShardFile(shard, partial(systems.read, shard, patient=patient))
+    found = format_of(file)
+    listing = found.list_blocks(file, wanted)
+    return {
+        "format": found.name,
+        "footer": listing.footer,
+        "types": json.dumps({name: astuple(kind) for name, kind in listing.types.items()}),
+        "blocks": json.dumps([list(vars(block).values()) for block in listing.blocks]),
+    }
 
 
 def _common_types(shards: Sequence[Shard], texts: Sequence[str]) -> Types:

@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from feedline.data.corpus.base import Columns, Corpus, Part, by_value, merge
-from feedline.data.corpus.itinerary import Itinerary
+from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.order.inputs import parse_size, whole
 from feedline.data.order.permutation import Rows
 from feedline.data.order.windows import Windows
@@ -30,7 +30,7 @@ _CACHE_VERSION = 1
 
 
 class Shards(Corpus):
-    """Parquet files or saved Tables as one dataset, read as they lie. Its batches are a Table's.
+    """Parquet files or saved Tables as one dataset, read in place. Its batches are a Table's.
 
     `location` is a file, a folder, a pattern or a list of those, as a path or an fsspec URL. Row
     groups are decoded into a cache of at most `cache_limit`, which a machine's processes share.
@@ -49,6 +49,7 @@ class Shards(Corpus):
         if not all(map(find_spec, ("fsspec", "tenacity"))):
             raise DataError("fl.Shards needs an extra: pip install 'feedline[shards]'.")
         from feedline.data.corpus.shards.files import FileSystems, in_parallel, masked
+        from feedline.data.corpus.shards.formats import FORMATS
 
         urls = _urls(location)
         self._wanted = _names(columns)
@@ -58,7 +59,8 @@ class Shards(Corpus):
             kind = type(storage_options).__name__
             raise ArgumentError(f"storage_options must be a dict, not a {kind}.")
         self._systems = FileSystems(storage_options or {})
-        self._shards = [shard for found in in_parallel(self._systems.find, urls) for shard in found]
+        find = partial(self._systems.find, tuple(s for each in FORMATS for s in each.suffixes))
+        self._shards = [shard for found in in_parallel(find, urls) for shard in found]
         self._key = _hash([_CACHE_VERSION, list(map(masked, urls)), self._wanted])
         # If a file has neither an age nor a tag, nothing that was cached earlier is trusted.
         self._version = _hash(
@@ -80,14 +82,14 @@ class Shards(Corpus):
 
     @cached_property
     def _groups(self) -> "RowGroups":
-        """This machine's cache. A copy from another machine reads the footers anew."""
-        from feedline.data.corpus.shards.catalog import Catalog, read_footers
+        """This machine's cache. A copy from another machine lists the row groups again."""
+        from feedline.data.corpus.shards.catalog import Catalog, list_shards
         from feedline.data.corpus.shards.folder import CacheFolder, location
         from feedline.data.corpus.shards.groups import RowGroups
 
         folder = CacheFolder(location() / self._key, self._version, self._limit)
-        read = partial(read_footers, self._systems, self._shards, self._wanted)
-        catalog = Catalog(self._systems, self._shards, folder.index("footers", read))
+        read = partial(list_shards, self._systems, self._shards, self._wanted)
+        catalog = Catalog(self._systems, self._shards, folder.index("listings", read))
         if self._digest not in (None, catalog.digest):
             raise DataError(
                 f"The shards that begin with {self._shards[0]} have changed since they were "
@@ -96,7 +98,7 @@ class Shards(Corpus):
         # A Pack's window reaches into as many groups again.
         return RowGroups(catalog, folder, capacity=2 * self._window + 2)
 
-    def _take(self, rows: Rows) -> Columns:
+    def take(self, rows: Rows) -> Columns:
         groups, parts = self._groups, []
         starts = groups.catalog.starts
         wanted = by_value(starts.searchsorted(rows, "right") - 1)
@@ -107,12 +109,12 @@ class Shards(Corpus):
             parts.append(Part(columns, own, places))
         return merge(parts, self._types)
 
-    def _itinerary(self, seed: int | None) -> Itinerary:
+    def read_plan(self, seed: int | None) -> ReadPlan:
         starts = self._groups.catalog.starts
-        return self._itinerary_of(starts, np.ones(len(starts) - 1, np.int64), 1, seed)
+        return self._read_plan_of(starts, np.ones(len(starts) - 1, np.int64), 1, seed)
 
-    def _itinerary_of(self, starts: Rows, reach: Rows, run: int, seed: int | None) -> Itinerary:
-        """Order rows that are made from the row groups, as `Itinerary` and `Windows` describe."""
+    def _read_plan_of(self, starts: Rows, reach: Rows, run: int, seed: int | None) -> ReadPlan:
+        """Order rows that are made from the row groups, as `ReadPlan` and `Windows` describe."""
         from feedline.data.corpus.shards.groups import GroupPrefetcher
 
         groups, window = self._groups, 1 if seed is None else self._window
@@ -126,11 +128,11 @@ class Shards(Corpus):
                 "fewer columns= or a smaller window=."
             )
         windows = Windows(starts, self._window, run, seed)
-        return Itinerary(windows, reach, self._window, partial(GroupPrefetcher, groups))
+        return ReadPlan(windows, reach, self._window, partial(GroupPrefetcher, groups))
 
     def _items(self, column: str) -> Rows:
         """Return the number of values that each row group has in a column of lists."""
-        from feedline.data.corpus.shards.footer import UNKNOWN
+        from feedline.data.corpus.shards.formats.base import UNKNOWN
 
         groups, kind = self._groups, self._types[column]
         if kind.kind == "dense":

@@ -24,7 +24,6 @@ RETRY_SECONDS = 60.0
 # Until a listing has succeeded, a wrong address is likelier than an outage.
 LISTING_RETRY_SECONDS = 5.0
 
-_SUFFIXES = (".parquet", ".parq", ".pq", ".table")
 _STAMPS = ("ETag", "etag", "blob_id", "mtime", "LastModified", "Last-Modified", "created")
 _QUEUED = 512
 _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
@@ -60,8 +59,11 @@ class FileSystems:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
 
-    def find(self, url: str, patient: bool) -> list[Shard]:
-        """Return the file at `url`, or by name those that it matches or holds."""
+    def find(self, suffixes: tuple[str, ...], url: str, patient: bool) -> list[Shard]:
+        """Return the file at `url`, the files that it matches, or a folder's files with `suffixes`.
+
+        They are sorted by name.
+        """
         system, path = self._locate(url)
         is_local = isinstance(system, LocalFileSystem)
 
@@ -79,12 +81,12 @@ class FileSystems:
             inside = (
                 matches(f"{glob.escape(path)}/**") if is_local else system.find(path, detail=True)
             )
-            return {n: i for n, i in inside.items() if _is_shard(n.removeprefix(path))}
+            return {n: i for n, i in inside.items() if _is_shard(n.removeprefix(path), suffixes)}
 
         def described() -> list[Shard]:
             shards = []
             for name, info in sorted(look().items()):
-                if info.get("size") is None:  # The listing tells too little.
+                if info.get("size") is None:  # The listing gives no sizes.
                     info = system.info(name)
                 if info["type"] != "directory":
                     stamp = next(iter(_stamps(info).items()), None)
@@ -95,7 +97,7 @@ class FileSystems:
         if not (shards := self._retrying(described, url, masked(url), seconds)):
             raise DataError(
                 f"There are no shards at {masked(url)}. Give a file, a pattern such as "
-                f"'folder/*.parquet', or a folder with files that end in {', '.join(_SUFFIXES)}."
+                f"'folder/*.parquet', or a folder with files that end in {', '.join(suffixes)}."
             )
         return shards
 
@@ -169,7 +171,7 @@ class FileSystems:
         )(attempt)
 
     def _failure(self, error: Exception, url: str, name: str) -> Exception:
-        """Describe an error. Only a `WorkFailed` may pass with time."""
+        """Describe an error. It is a `WorkFailed` only if a retry may help."""
         if isinstance(error, FeedlineError):
             return type(error)(str(error))
         cause = self._explained(error, url)
@@ -187,7 +189,7 @@ class FileSystems:
             return ArgumentError(f"Cannot read {name}: {cause}. Check the URL and storage_options.")
         return WorkFailed(
             f"Cannot read {name}, and trying again did not help: {cause}. Check the address and "
-            "the server. A saved loader state goes on from its batch."
+            "the server. A saved loader state resumes at its batch."
         )
 
     def _explained(self, error: Exception, url: str) -> str:
@@ -226,9 +228,9 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def _is_shard(relative: str) -> bool:
+def _is_shard(relative: str, suffixes: tuple[str, ...]) -> bool:
     """Writers keep their own files, such as `_SUCCESS` and `_temporary/`, beside the data."""
-    return relative.endswith(_SUFFIXES) and not re.search(r"(^|/)[._]", relative)
+    return relative.endswith(suffixes) and not re.search(r"(^|/)[._]", relative)
 
 
 def _is_hidden(path: str) -> bool:

@@ -3,7 +3,7 @@
 - `claims` is locked byte by byte, and holds the size of `groups/`;
 - `*.index` are Tables that describe the shards;
 - `groups/` has each row group as a Table;
-- `readers/` has the forecast of each running pass, whose process holds a claim on its name.
+- `readers/` has the `Prefetch` of each running pass, whose process holds a claim on its name.
 
 All names begin with the `version` of the files that they come from. Any file may be deleted at any
 time, and each Table is checked against its hashes when it is mapped.
@@ -23,7 +23,7 @@ from xxhash import xxh3_64_digest
 
 from feedline.common.locks import Claims
 from feedline.data.corpus.base import Columns
-from feedline.data.corpus.itinerary import Forecast
+from feedline.data.corpus.read_plan import Prefetch
 from feedline.data.order.permutation import Rows
 from feedline.data.sharing.files import lasting_root
 from feedline.data.table import Table, TableWriter
@@ -78,12 +78,12 @@ class CacheFolder:
     def get(self, group: int) -> Columns | None:
         if (table := _mapped(path := self._file(group))) is None:
             return None
-        with suppress(OSError):  # Without forecasts, the least recently used is evicted.
+        with suppress(OSError):  # Of groups that no pass needs, the least recently used goes first.
             os.utime(path)
         return storage(table).columns
 
     def put(self, group: int, columns: Columns, *, is_awaited: bool) -> None:
-        """Keep the group if room can be made. Unless it `is_awaited`, only later ones give way."""
+        """Store the group if it fits. Unless it `is_awaited`, it evicts only groups due later."""
         table, path = Table(columns, copy=False), self._file(group)
         size = padded_size(table.nbytes, columns)
         with suppress(OSError), self.claim("room", _ROOM_PATIENCE) as is_held:
@@ -105,17 +105,17 @@ class CacheFolder:
         return bool(sizes[groups[waits <= own[0]]].sum() <= self._budget(self._used() or 0))
 
     def overhead(self) -> int:
-        """Return the bytes of the limit that are not for row groups. Some are for the forecasts."""
+        """Return the bytes of the limit that are kept for the indices and for `readers/`."""
         indices = sum(size for _, size, _ in _listing(self._path))
         return indices + min((self._limit or 0) // 64, 1 << 20)
 
     @contextmanager
-    def reader(self) -> Iterator[Callable[[Forecast], None]]:
-        """Give a function that shows a pass's forecast to all processes, until the pass ends."""
+    def reader(self) -> Iterator[Callable[[Prefetch], None]]:
+        """Give a function that shows a pass's `Prefetch` to all processes, until the pass ends."""
         path, pid = self._path / "readers" / f"{self._version}-{secrets.token_hex(8)}", os.getpid()
 
-        def publish(forecast: Forecast) -> None:
-            content = np.append(forecast.due, forecast.groups).astype("<u4").tobytes()
+        def publish(prefetch: Prefetch) -> None:
+            content = np.append(prefetch.due, prefetch.groups).astype("<u4").tobytes()
             with suppress(OSError), os.fdopen(os.open(path, _OVERWRITE, 0o600), "wb") as file:
                 file.write(content)  # In place, so that it is never seen empty.
                 file.truncate()

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import numpy.ma  # noqa: F401  NumPy would import it in a thread, which can hang a forked worker.
 
 from feedline.data.corpus.base import Columns
-from feedline.data.corpus.itinerary import Forecast
+from feedline.data.corpus.read_plan import Prefetch
 from feedline.data.corpus.shards.catalog import Catalog
 from feedline.data.corpus.shards.files import in_parallel
 from feedline.data.corpus.shards.folder import CacheFolder, padded_size
@@ -22,7 +22,7 @@ _ROOM_INTERVAL = 0.02
 
 
 class RowGroups:
-    """The groups of a `catalog`, of which the last `capacity` stay at hand."""
+    """The groups of a `catalog`, of which the last `capacity` stay mapped or in memory."""
 
     def __init__(self, catalog: Catalog, folder: CacheFolder, capacity: int) -> None:
         self.catalog, self.folder, self.capacity = catalog, folder, capacity
@@ -83,17 +83,17 @@ class GroupPrefetcher:
         # A pass that is left open ends at exit, before the interpreter takes its modules apart.
         self._leave = weakref.finalize(self, stack.close)
         self._pool = ThreadPoolExecutor(_THREADS, "feedline-shards")
-        self._expected: tuple[Forecast, bool] | None = None
+        self._expected: tuple[Prefetch, bool] | None = None
         self._queue: deque[int] = deque()
         self._blocked_since: float | None = None
 
-    def expect(self, forecast: Forecast, *, ahead: bool) -> None:
-        if self._expected != (forecast, ahead):
-            self._expected = forecast, ahead
-            self._publish(forecast)
+    def expect(self, prefetch: Prefetch, *, ahead: bool) -> None:
+        if self._expected != (prefetch, ahead):
+            self._expected = prefetch, ahead
+            self._publish(prefetch)
         elif (since := self._blocked_since) is None or time.monotonic() < since + _ROOM_INTERVAL:
             return
-        wanted = forecast.groups[: forecast.soon if ahead else forecast.due].tolist()
+        wanted = prefetch.groups[: prefetch.soon if ahead else prefetch.due].tolist()
         self._queue.clear()
         self._queue = deque(group for group in wanted if not self._groups.folder.has(group))
         self._blocked_since = None

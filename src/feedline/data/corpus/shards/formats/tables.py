@@ -1,4 +1,4 @@
-"""Saved Tables as shards. Each is cut into row groups, which are read as ranges of its streams."""
+"""Saved Tables as shards. Each is cut into blocks, which are read as ranges of its streams."""
 
 import json
 import math
@@ -9,11 +9,17 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from feedline.data.corpus.base import Columns, typed
-from feedline.data.corpus.shards.files import Shard
-from feedline.data.corpus.shards.footer import Footer, Read, RowGroup, choose, damaged
+from feedline.data.corpus.shards.formats.base import (
+    Block,
+    Listing,
+    ShardFile,
+    ShardFormat,
+    choose,
+    damaged,
+)
 from feedline.data.table.columns import Array, Column, Dense, Ragged
 from feedline.data.table.content import StoredType, little_endian
-from feedline.data.table.format import HEADER, VERSION
+from feedline.data.table.format import HEADER, MAGIC, VERSION
 from feedline.errors import DataError
 
 _GROUP_BYTES = 1 << 24
@@ -22,9 +28,16 @@ _GROUP_BYTES = 1 << 24
 _OFFSET = StoredType("dense", "int64", ())
 
 
-def read_footer(shard: Shard, header: bytes, read: Read, wanted: Sequence[str] | None) -> Footer:
-    """Read the index that the `header` points to, and the offsets at which row groups begin."""
-    _, version, start, size, checksum = HEADER.unpack(header)
+def _accepts(file: ShardFile) -> bool:
+    return file.head.startswith(MAGIC)
+
+
+def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
+    """Read the index that the header points to, and the offsets at which the blocks begin."""
+    shard, read = file.shard, file.read
+    if shard.size < HEADER.size:
+        raise damaged(shard, f"it has only {shard.size} bytes")
+    _, version, start, size, checksum = HEADER.unpack_from(file.head)
     if version > VERSION:
         raise DataError(
             f"The shard {shard} has format version {version}, and this feedline reads up to "
@@ -37,7 +50,7 @@ def read_footer(shard: Shard, header: bytes, read: Read, wanted: Sequence[str] |
         raise damaged(shard, "its index has changed")
     bounds, streams = _parse(content, shard.size)
     if not bounds[-1]:
-        return Footer(content, {}, [])
+        return Listing(content, {}, [])
     types = {name: streams[name][0] for name in choose(shard, streams, wanted)}
     rows, items = np.diff(bounds), {}
     sizes = np.zeros_like(rows)
@@ -51,19 +64,18 @@ def read_footer(shard: Shard, header: bytes, read: Read, wanted: Sequence[str] |
         if kind.kind == "ragged":
             items[name] = counts.tolist()
     groups = [
-        RowGroup(number, int(rows[number]), size, {name: items[name][number] for name in items})
+        Block(number, int(rows[number]), size, {name: items[name][number] for name in items})
         for number, size in enumerate(sizes.tolist())
     ]
-    return Footer(content, types, groups)
+    return Listing(content, types, groups)
 
 
-def read_group(shard: Shard, footer: bytes, number: int, names: list[str], read: Read) -> Columns:
-    """Fetch the named columns of one row group."""
-    bounds, streams = _parse(footer, shard.size)
+def _read_block(file: ShardFile, footer: bytes, number: int, names: list[str]) -> Columns:
+    bounds, streams = _parse(footer, file.shard.size)
     first, stop = bounds[number : number + 2]
 
     def values(start: int, kind: StoredType, low: int, high: int) -> Array:
-        return _values(read([_span(start, kind, low, high)])[0], kind, high - low)
+        return _values(file.read([_span(start, kind, low, high)])[0], kind, high - low)
 
     columns: dict[str, Column] = {}
     for name in names:
@@ -73,14 +85,17 @@ def read_group(shard: Shard, footer: bytes, number: int, names: list[str], read:
             continue
         offsets = values(starts[1], _OFFSET, first, stop + 1)
         if offsets[0] < 0 or (np.diff(offsets) < 0).any():
-            raise damaged(shard, f"the offsets of the column {name!r} are out of order")
+            raise damaged(file.shard, f"the offsets of the column {name!r} are out of order")
         flat = values(starts[0], kind, int(offsets[0]), int(offsets[-1]))
         columns[name] = typed(Ragged(flat, offsets - offsets[0]), kind)
     return columns
 
 
+FORMAT = ShardFormat("saved Table", (".table",), _accepts, _list_blocks, _read_block)
+
+
 def _parse(content: bytes, size: int) -> tuple[list[int], dict[str, tuple[StoredType, Any]]]:
-    """Return the rows at which groups begin, and each column's type and where it is stored."""
+    """Return the rows at which blocks begin, and each column's type and where it is stored."""
     index = json.loads(content)
     rows, streams = index["rows"], {}
     for entry in index["columns"]:

@@ -14,10 +14,10 @@ _HORIZON = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Forecast:
-    """The row `groups` that a reader will need, in that order.
+class Prefetch:
+    """The row `groups` that a reader will need, in the order in which it needs them.
 
-    The first `due` are in use now, and the first `soon` are worth fetching.
+    The first `due` of them are in use now, and the first `soon` should be fetched ahead.
     """
 
     groups: Rows
@@ -26,16 +26,16 @@ class Forecast:
 
 
 class Prefetcher(Protocol):
-    """One pass's hold on a cache of row groups."""
+    """The object through which one pass tells a cache of row groups what it needs."""
 
-    def expect(self, forecast: Forecast, *, ahead: bool) -> None:
-        """Keep the groups, and begin to fetch those that are due or, with `ahead`, soon."""
+    def expect(self, prefetch: Prefetch, *, ahead: bool) -> None:
+        """Protect the groups from eviction. Fetch those that are due, and with `ahead` the next."""
 
     def close(self) -> None: ...
 
 
-class Itinerary:
-    """An order of rows that come from row groups.
+class ReadPlan:
+    """An order of rows, together with the row groups that each part of that order needs.
 
     The rows from `starts[n]` to `starts[n + 1]` begin in group `n`, and need `reach[n]` groups.
     """
@@ -44,14 +44,14 @@ class Itinerary:
         self, windows: Windows, reach: Rows, window: int, prefetcher: Callable[[], Prefetcher]
     ) -> None:
         self._windows, self._reach, self._window = windows, reach, window
-        self._last: tuple[object, Forecast] | None = None
+        self._last: tuple[object, Prefetch] | None = None
         self.prefetcher = prefetcher
         self.order = windows.order
         self.window_rows = self.order.size * min(window, len(reach)) // len(reach)
         """The mean number of rows in a window."""
 
-    def forecast(self, start: int, stop: int, *, repeat: bool) -> Forecast:
-        """Look ahead from the places `start` to `stop`, which count through all epochs."""
+    def prefetch(self, start: int, stop: int, *, repeat: bool) -> Prefetch:
+        """List the groups for the places `start` to `stop` and beyond, counted across epochs."""
         sequence, size = self._windows.sequence, self.order.size
         (epoch, first), (final, last) = divmod(start, size), divmod(max(start, stop - 1), size)
         low = sequence(epoch).window_at(first)[0]
@@ -66,5 +66,5 @@ class Itinerary:
             groups = spread(blocks, reach)
             firsts = np.sort(np.unique(groups, return_index=True)[1])
             counts = firsts.searchsorted([reach[:due].sum(), reach[:soon].sum()])
-            self._last = key, Forecast(groups[firsts], *counts.tolist())
+            self._last = key, Prefetch(groups[firsts], *counts.tolist())
         return self._last[1]

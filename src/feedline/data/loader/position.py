@@ -1,11 +1,34 @@
 """A loader's position, and the start of its next pass."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from feedline.data.loader.bookmarks import Bookmark, StreamStep
-from feedline.data.order.mixture import WeightChange
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Position, Step
+
+
+class SourceState(NamedTuple):
+    """What a source needs besides the position, in a form that only the source understands.
+
+    The `order`'s part, such as a change of a Mix's weights, holds until another state is loaded.
+    The `reader`'s part, such as an iterable dataset's own state, holds for one position only.
+    """
+
+    order: Any = None
+    reader: Any = None
+
+
+@dataclass(slots=True)
+class StatefulStep(Step):
+    """A step that carries its reader's state at the position after it."""
+
+    reader_state: Any = None
+
+
+class ReleasedStep(StatefulStep):
+    """The same step in a loader that an earlier release pickled, where the field had this name."""
+
+    bookmark = StatefulStep.reader_state
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +37,7 @@ class Current:
 
     `step` counts from the start of training, as `seek` does. `rows` are indices into the dataset,
     and empty for a filler. `weight` is the number of those times the world size, over the number
-    of rows in the global batch; with `count=`, it goes by those counts instead. `sync` tells the
+    of rows in the global batch; with `count=`, it depends on those counts instead. `sync` marks the
     last micro-batch of a global batch, after which the optimizer steps. Of a Mix, `sources` names
     each row's source, and `rows` are indices into those.
     """
@@ -27,37 +50,38 @@ class Current:
     sources: list[str] | None = None
 
 
-class Progress:
+class PositionTracker:
     """A loader's position, which only a delivered batch or an explicit move changes.
 
     `delivered` is the last step of a whole global batch, and `within` counts the micro-batches
-    that have followed it. `weight_change` tells where a resume changed the weights of a Mix.
+    that have followed it. `sought` is the step of a `seek` that no pass has begun at yet.
     """
-
-    # These are missing from the pickles of earlier releases.
-    within = 0
-    weight_change: WeightChange | None = None
-    _bookmark: Bookmark | None = None
 
     def __init__(self, *, endless: bool) -> None:
         self._endless = endless
         self.sought: int | None = None
         self.delivered: Step | None = None
+        self.within = 0
         self._position = Position()
         self._chosen: Position | None = None
         self._restored: Position | None = None
+        self._source_state = SourceState()
         self.nothing_left = False
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """Also upgrade the pickles of earlier releases, which had fewer or other attributes."""
+        released = SourceState(saved.pop("weight_change", None), saved.pop("_bookmark", None))
+        vars(self).update({"within": 0, "_source_state": released} | saved)
 
     @property
     def position(self) -> Position:
         return self._position if self.delivered is None else self.delivered.after()
 
     @property
-    def bookmark(self) -> Bookmark | None:
-        """An iterable dataset's own state at the position, if it has one."""
+    def source_state(self) -> SourceState:
         if self.delivered is None:
-            return self._bookmark
-        return self.delivered.bookmark if isinstance(self.delivered, StreamStep) else None
+            return self._source_state
+        return self._source_state._replace(reader=getattr(self.delivered, "reader_state", None))
 
     @property
     def chosen(self) -> Position | None:
@@ -76,24 +100,24 @@ class Progress:
         here = self.position
         return Position(here.epoch + 1, 0, here.step) if self.skips else here
 
-    def bookmark_at(self, start: Position) -> Bookmark | None:
+    def reader_state_at(self, start: Position) -> Any:
         """Return the state to load before reading from `start`.
 
         A dataset that has itself come to the end of the epoch before needs none.
         """
         if start[:2] != self.position[:2] or not (start.offset or self._restored):
             return None
-        return self.bookmark
+        return self.source_state.reader
 
     def seek(self, position: Position) -> None:
         self._restored = None
         self._move(position)
         self.sought = position.step
 
-    def restore(self, position: Position, bookmark: Bookmark | None) -> None:
+    def restore(self, position: Position, source_state: SourceState) -> None:
         self._restored = position
         self._move(position)
-        self._bookmark = bookmark
+        self._source_state = source_state
 
     def set_epoch(self, epoch: int) -> None:
         restored = self._restored
@@ -122,5 +146,6 @@ class Progress:
         self._chosen, self.sought, self.nothing_left = position, None, False
 
     def _go(self, position: Position) -> None:
-        self._bookmark = self.bookmark if position[:2] == self.position[:2] else None
+        own, stays = self.source_state, position[:2] == self.position[:2]
+        self._source_state = own if stays else own._replace(reader=None)
         self._position, self.delivered, self.within = position, None, 0

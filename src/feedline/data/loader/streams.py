@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.common.usercode import signature_of
-from feedline.data.order.steps import Step
 from feedline.errors import StateMismatch
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """One reader's place: the rows behind it, and the states of its dataset and its iterator."""
+    """One reader's place: the rows that it has read, and its dataset's and iterator's states."""
 
     rows: int
     ended: bool
@@ -22,18 +21,11 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class StreamPosition:
     """Each reader's cursor, or None if it has delivered nothing, and the reader that comes next."""
 
     cursors: tuple[Cursor | None, ...]
     turn: int = 0
-
-
-@dataclass(slots=True)
-class StreamStep(Step):
-    """A step of an iterable dataset. Its `bookmark` belongs to the position after it."""
-
-    bookmark: Bookmark | None = None
 
 
 class Stream:
@@ -41,7 +33,7 @@ class Stream:
 
     def __init__(self, dataset: Any, epoch: int, cursor: Cursor | None, *, midway: bool) -> None:
         self._dataset = dataset if _is_stateful(dataset) and not _loses_rows(dataset) else None
-        # Within an epoch, the state must outlast `set_epoch`. Between two, the epoch must win.
+        # Within an epoch the state must override `set_epoch`, and between epochs the reverse.
         if cursor is not None and not midway:
             _load(dataset, cursor.dataset)
         if hasattr(dataset, "set_epoch"):
@@ -53,11 +45,13 @@ class Stream:
         if cursor is not None and midway:
             _load(self.samples, cursor.iterator)
 
-    def bookmark(self, rows: int, *, ended: bool) -> Bookmark | None:
+    def position(self, rows: int, *, ended: bool) -> StreamPosition | None:
         if self._dataset is None and self._iterator is None:
             return None
         try:
-            return Bookmark((Cursor(rows, ended, _saved(self._dataset), _saved(self._iterator)),))
+            return StreamPosition(
+                (Cursor(rows, ended, _saved(self._dataset), _saved(self._iterator)),)
+            )
         except NotImplementedError:
             return None
 
@@ -74,7 +68,7 @@ def _is_stateful(value: Any) -> bool:
 
 
 def _saved(value: Any) -> Any:
-    # The loader reads ahead, and a state may be the very object that the dataset goes on changing.
+    # The loader reads ahead, and a state may be the very object that the dataset keeps changing.
     return None if value is None else copy.deepcopy(value.state_dict())
 
 

@@ -1,24 +1,28 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
+import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
-from feedline.data.loader.bookmarks import Bookmark
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.columnar import Gatherer, gatherer
-from feedline.data.loader.datasets import recognise
 from feedline.data.loader.failures import FailedBatch
-from feedline.data.loader.iterables import Parts, StreamBatcher
+from feedline.data.loader.layout import Order, RankLayout
+from feedline.data.loader.options import Options
+from feedline.data.loader.sources.base import Reader, Source, refuse_resident
+from feedline.data.loader.sources.iterable import Parts, StreamBatcher, StreamOrder, StreamReader
 from feedline.data.order.steps import Span, Step
 from feedline.data.table import Table
 from feedline.data.table.columns import Dense, Ragged
 from feedline.data.table.sources import ray_batches
+from feedline.data.table.table import storage
 
 # Ray types each block by itself, so a small one says little about which columns are ragged.
 # Blocks are joined until they reach one of these sizes.
@@ -26,13 +30,33 @@ _JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
 _PATIENCE_SECONDS = 10.0
 
 
-def read_ray(
-    data: Any,
-    batcher: StreamBatcher,
-    builder: BatchBuilder,
-    epoch: int,
-    offset: int,
-    _: Bookmark | None,
+class RaySource(Source):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, None)
+
+    @classmethod
+    def accepts(cls, dataset: Any) -> bool:
+        data = sys.modules.get("ray.data")
+        return data is not None and isinstance(dataset, data.Dataset | data.DataIterator)
+
+    def check(self, options: Options) -> None:
+        refuse_resident(options, self.dataset)
+        kind = type(self.dataset).__name__
+        options.refuse(
+            ["num_workers"],
+            f"cannot read a Ray {kind}, which Ray's own workers prepare. Leave it out.",
+        )
+
+    def order(self, options: Options, state: Any) -> Order:
+        is_shard = isinstance(self.dataset, sys.modules["ray.data"].DataIterator)
+        return StreamOrder(self, options, "A Ray Data shard" if is_shard else None)
+
+    def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
+        return StreamReader(self.dataset, options, layout, _read)
+
+
+def _read(
+    data: Any, batcher: StreamBatcher, builder: BatchBuilder, epoch: int, offset: int, _: None
 ) -> Iterator[Parts]:
     size, epochs = batcher.batch_size, _Epochs(epoch, offset)
     by_row = builder.collate_fn is not None or not builder.batched
@@ -60,12 +84,11 @@ def _batch(
 
 def _block_gatherer(table: Table, builder: BatchBuilder) -> Gatherer:
     """Gather from a Ray block. A column that `pad_values` names is ragged, whatever its rows."""
-    source = recognise(table)
-    columns = dict(source.columns or {})
+    columns = dict(storage(table).columns)
     for name in builder.pad_values if isinstance(builder.pad_values, Mapping) else ():
         if isinstance(column := columns.get(name), Dense) and column.values.ndim > 1:
             columns[name] = Ragged.from_dense(column.values)
-    return gatherer(replace(source, columns=columns), builder)
+    return gatherer(columns, None, builder)
 
 
 @dataclass
@@ -128,7 +151,7 @@ def _groups(data: Any) -> Iterator[list[Any]]:
 
 
 def _blocks(data: Any) -> Iterator[Any]:
-    """Yield the blocks. Ray waits for a free CPU without a word, so a long wait is explained."""
+    """Yield the blocks. Ray waits for a free CPU silently, so a long wait is explained."""
     timer = threading.Timer(_PATIENCE_SECONDS, _warn_if_starved)
     timer.daemon = True
     timer.start()

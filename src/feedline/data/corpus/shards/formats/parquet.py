@@ -1,4 +1,4 @@
-"""Parquet footers, and row groups as columns. It runs in forked workers, so it avoids polars."""
+"""Parquet files, whose blocks are row groups. Forked workers run this, so it avoids polars."""
 
 import io
 import math
@@ -13,7 +13,15 @@ import pyarrow.parquet as pq
 
 from feedline.data.corpus.base import Columns
 from feedline.data.corpus.shards.files import Shard
-from feedline.data.corpus.shards.footer import UNKNOWN, Footer, Read, RowGroup, choose, damaged
+from feedline.data.corpus.shards.formats.base import (
+    UNKNOWN,
+    Block,
+    Listing,
+    ShardFile,
+    ShardFormat,
+    choose,
+    damaged,
+)
 from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
 from feedline.data.table.content import StoredType
 from feedline.errors import DataError
@@ -25,20 +33,26 @@ _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def read_footer(shard: Shard, tail: bytes, read: Read, wanted: Sequence[str] | None) -> Footer:
-    """Read the rest of the footer of which `tail` is the end."""
+def _accepts(file: ShardFile) -> bool:
+    return file.tail.endswith(MAGIC) or file.head.startswith(MAGIC)
+
+
+def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
+    shard, tail = file.shard, file.tail
+    if not tail.endswith(MAGIC):
+        raise damaged(shard, f"its {shard.size:,} bytes do not end in a Parquet footer")
     size = int.from_bytes(tail[-TRAILER : -len(MAGIC)], "little") + TRAILER
     if size + len(MAGIC) > shard.size:
         raise damaged(shard, f"it has {shard.size:,} bytes, and its footer claims {size:,}")
     if size > len(tail):
-        tail = read([(shard.size - size, shard.size - len(tail))])[0] + tail
+        tail = file.read([(shard.size - size, shard.size - len(tail))])[0] + tail
     content = tail[-size:]
     try:
         metadata, leaves = _parse(content)
     except (pa.ArrowException, OSError) as error:
         raise damaged(shard, error) from None
     if not metadata.num_rows:  # A writer without rows may know no types.
-        return Footer(content, {}, [])
+        return Listing(content, {}, [])
     names = choose(shard, (name for name in leaves if not name.startswith(_PANDAS_INDEX)), wanted)
     types = {name: _stored_type(shard, name, leaves[name][1]) for name in names}
     groups = []
@@ -48,20 +62,19 @@ def read_footer(shard: Shard, tail: bytes, read: Read, wanted: Sequence[str] | N
             if max((_span(chunk)[1] for chunk in chunks.values()), default=0) > shard.size - size:
                 raise damaged(shard, f"row group {number} reaches past the end of the data")
             groups.append(_row_group(shard, number, group.num_rows, chunks, types))
-    return Footer(content, types, groups)
+    return Listing(content, types, groups)
 
 
-def read_group(shard: Shard, footer: bytes, number: int, names: list[str], read: Read) -> Columns:
-    """Fetch and decode the named columns of one row group."""
-    metadata, leaves = _parse_recent(footer)
+def _read_block(file: ShardFile, footer: bytes, number: int, names: list[str]) -> Columns:
+    shard, (metadata, leaves) = file.shard, _parse_recent(footer)
     group = metadata.row_group(number)
     spans = _joined(_span(group.column(leaves[name][0])) for name in names)
-    source = _Fetched(shard.size, [start for start, _ in spans], read(spans))
+    source = _Fetched(shard.size, [start for start, _ in spans], file.read(spans))
     try:
-        file = pq.ParquetFile(
+        parquet = pq.ParquetFile(
             source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
         )
-        table = file.read_row_group(number, names, use_threads=False)
+        table = parquet.read_row_group(number, names, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise damaged(shard, f"row group {number} cannot be decoded ({error})") from None
     if len(table) != group.num_rows:
@@ -74,12 +87,17 @@ def read_group(shard: Shard, footer: bytes, number: int, names: list[str], read:
         raise _missing(shard, number, str(error)) from None
 
 
+FORMAT = ShardFormat(
+    "Parquet file", (".parquet", ".parq", ".pq"), _accepts, _list_blocks, _read_block
+)
+
+
 class _Missing(Exception):
     """A null in the column that the message names."""
 
 
 class _Fetched(io.RawIOBase):
-    """A file of which only some spans are at hand. The rest reads as zeros."""
+    """A file of which only some ranges were fetched. The rest reads as zeros."""
 
     def __init__(self, size: int, starts: list[int], contents: list[bytes]) -> None:
         self._size, self._place = size, 0
@@ -142,7 +160,7 @@ def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 def _row_group(
     shard: Shard, number: int, rows: int, chunks: dict[str, Any], types: dict[str, StoredType]
-) -> RowGroup:
+) -> Block:
     size, items = 0, {}
     for name, kind in types.items():
         chunk, statistics = chunks[name], chunks[name].statistics
@@ -162,7 +180,7 @@ def _row_group(
             )
         elif nulls and not is_float:
             raise _missing(shard, number, name)
-    return RowGroup(number, rows, size, items)
+    return Block(number, rows, size, items)
 
 
 def _stored_type(shard: Shard, name: str, kind: Any) -> StoredType:

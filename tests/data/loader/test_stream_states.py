@@ -118,6 +118,11 @@ def test_a_state_dict_of_another_kind_is_left_alone(method):
     assert (rows(loader), len(loader.dataset.read)) == ([[8, 9, 10]], 11)
 
 
+def test_a_damaged_state_of_the_dataset_is_refused():
+    with pytest.raises(fl.StateMismatch, match=r"'dataset' is \{'cursors': 1}"):
+        fl.Loader(Resumable(), 4).load_state_dict(SAMPLE | {"dataset": {"cursors": 1}})
+
+
 def test_a_dataset_that_cannot_take_the_state_is_named():
     (loader := fl.Loader(iter(range(11)), 4)).load_state_dict(SAMPLE)
     with pytest.raises(fl.StateMismatch, match="range_iterator has no load_state_dict"):

@@ -1,0 +1,169 @@
+"""A loader's order, and one rank's share of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from numbers import Integral
+from typing import Any
+
+from feedline.data.loader.options import Options
+from feedline.data.loader.read_ahead import ReadAhead
+from feedline.data.order import derive_seed
+from feedline.data.order.permutation import Rows
+from feedline.data.order.plans import BatchPlan, RowPlan
+from feedline.data.order.steps import Position, RankShare, Step
+from feedline.errors import ArgumentError
+
+EpochPlan = RowPlan | BatchPlan
+
+
+class NoLength(ArgumentError, TypeError):
+    """The loader has no length. Frameworks recognise that by the TypeError."""
+
+
+class Order(ABC):
+    """The sequence of a source's rows in each epoch. `name` identifies it in a saved state.
+
+    The defaults describe a pure function of the seed and the epoch, over numbered rows.
+    """
+
+    pure = True
+    """Whether an epoch can be listed again without side effects."""
+    indexed = True
+    """Whether its rows are indices into the dataset. Otherwise they are places in the pass."""
+    endless = False
+    """Whether an epoch never ends."""
+    read_once = False
+    """Whether the next batch can be seen only by consuming it."""
+    from_sampler = False
+    """Whether the user's sampler gives it. All ranks then have the same dataset."""
+    runs_user_code = False
+    needs_batch_size = False
+    """Whether another batch size gives another sequence."""
+    own_batch_size: int | None = None
+    """The size of the batches, if the order forms them without being told a size."""
+    readers = 1
+    """The number of workers that take turns, each on its own copy of the dataset."""
+    read_ahead: ReadAhead | None = None
+
+    def __init__(self, name: str, options: Options, sharded_by: str | None = None) -> None:
+        """`sharded_by` names what gives each rank rows of its own, whatever the options say."""
+        if sharded_by and options.sharded is False:
+            raise ArgumentError(
+                f"{sharded_by} gives this rank's rows only, and sharded=False would split them "
+                "again. Leave sharded= out."
+            )
+        self.name, self.options = name, options
+        self.sharded = bool(sharded_by or options.sharded)
+        self.shuffles = bool(options.shuffle or options.order)
+
+    @abstractmethod
+    def plan(self, batch_size: int | None) -> EpochPlan:
+        """Cut the sequence into global batches."""
+
+    def measured(self, plan: EpochPlan, epoch: int | None = None) -> EpochPlan:
+        """Return `plan`, or a copy with the length that an epoch has now, or will in `epoch`."""
+        return plan
+
+    def peeking(self) -> AbstractContextManager[None]:
+        """Return a context in which listing an epoch does not count as a pass."""
+        return nullcontext()
+
+    def set_to_another(self, epoch: int) -> Any:
+        """Return the user's sampler or dataset, if it was told another epoch than this one."""
+        return None
+
+    def check_seek(self, step: int) -> None:  # noqa: B027
+        """Raise if a step's number no longer decides its rows."""
+
+    def locate(self, rows: Rows) -> tuple[list[str] | None, Rows]:
+        """Return `current.sources` and `current.rows` for a step's rows."""
+        return None, rows.copy()
+
+
+def epoch_of(part: Any) -> int:
+    """Return the epoch that a sampler or dataset was told through `set_epoch`, or else 0."""
+    epoch = getattr(part, "epoch", None) if hasattr(part, "set_epoch") else None
+    return int(epoch) if isinstance(epoch, Integral) else 0
+
+
+@dataclass(frozen=True)
+class RankLayout:
+    """An order on one rank of a job.
+
+    `batch_size` counts the rows of a batch of the `plan`, of which this rank takes its `share`.
+    `shards` is the number of ranks with a plan of their own. `key` seeds the user's code.
+    """
+
+    order: Order
+    rank: int
+    world_size: int
+    shards: int
+    batch_size: int | None
+    plan: EpochPlan
+    share: RankShare
+    key: int
+
+    @property
+    def shard(self) -> int:
+        return self.rank if self.shards > 1 else 0
+
+    @property
+    def has_own_dataset(self) -> bool:
+        """Whether each rank was given another dataset."""
+        return self.shards > 1 and not self.order.from_sampler
+
+    def numbered(self, position: Position) -> Position:
+        """Return `position` with its step number for `seek`, where the plan can work that out."""
+        step = self.plan.step_at(position.epoch, position.offset)
+        return position if step is None else position._replace(step=step)
+
+    def steps(self, start: Position) -> Iterator[Step]:
+        return self.share.of(self.plan.walk(start))
+
+    def rows(self, epoch: int) -> Iterator[Any]:
+        """List this rank's rows in an epoch, as a sampler would: before any is dropped."""
+        if not self.order.indexed:
+            raise NoLength("An iterable dataset has no sampler to list its rows.")
+        if self.order.endless:
+            raise NoLength("The data never ends, so it has no sampler to list its rows.")
+        plan = replace(self.plan, repeat=False)
+        plan = replace(plan, drop_last=False) if isinstance(plan, RowPlan) else plan
+        steps = self.share.of(plan.walk(Position(epoch)))
+        rows = chain.from_iterable(step.real_rows.tolist() for step in steps)
+        with self.order.peeking():
+            first = list(islice(rows, 1))
+        return chain(first, rows)
+
+    def count_rows(self, epoch: int) -> int:
+        """Return the number of `rows(epoch)`."""
+        if (extent := self.plan.extent) is None:
+            raise NoLength("The sampler has no length: the dataset or sampler does not tell one.")
+        if not isinstance(self.plan, RowPlan):
+            return sum(1 for _ in self.rows(epoch))
+        full, rest = divmod(extent, self.plan.batch_size)
+        return full * self.share.count(self.plan.batch_size) + self.share.count(rest)
+
+
+def lay_out(order: Order, options: Options, rank: int, world_size: int) -> RankLayout:
+    shards = world_size if order.sharded else 1
+    size = options.global_batch_size
+    budgeted = getattr(options.order, "_max_tokens", None) is not None
+    if size is None and (options.batch_size or not (budgeted or options.batch_sampler is not None)):
+        size = (options.batch_size or 1) * world_size
+    if size is not None and size % shards:
+        raise ArgumentError(
+            f"global_batch_size={size} does not divide by the world size of {world_size}, as it "
+            "must when each rank has rows of its own. Choose a multiple, or pass batch_size=."
+        )
+    size = size and size // shards
+    micro = options.micro_batch_size
+    if shards > 1:
+        share, key = RankShare(micro_batch_size=micro), derive_seed(options.seed, "shard", rank)
+    else:
+        # An endless pass has no end to reach early: without fillers, a rank might wait for ever.
+        even = options.even or options.repeat
+        share, key = RankShare(rank, world_size, even, micro), options.seed
+    return RankLayout(order, rank, world_size, shards, size, order.plan(size), share, key)

@@ -1,0 +1,345 @@
+"""Datasets that can only be read from start to end. Offsets count the rows read."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, graph_settings
+
+from feedline.common.generators import (
+    DrawWatch,
+    note_draw,
+    seed_data_generators,
+    seeded_generators,
+)
+from feedline.data.loader import state
+from feedline.data.loader.builder import BatchBuilder
+from feedline.data.loader.devices import BatchStream
+from feedline.data.loader.failures import FailedBatch
+from feedline.data.loader.layout import Order, RankLayout, epoch_of
+from feedline.data.loader.options import Options
+from feedline.data.loader.position import SourceState, StatefulStep
+from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
+from feedline.data.loader.streams import Cursor, Stream, StreamPosition
+from feedline.data.loader.workers import WorkerBatch, WorkerProcesses, Workers
+from feedline.data.order import derive_seed
+from feedline.data.order.counter import derive_seeds
+from feedline.data.order.plans import RowPlan, nothing_to_repeat
+from feedline.data.order.steps import Position, RankShare, Span
+from feedline.data.order.streams import sequential
+from feedline.data.rows import length_of
+
+Parts = list[tuple[StatefulStep, Any]]
+"""This rank's part of one global batch: a step and a batch for each micro-batch."""
+
+ReadEpoch = Callable[[int, int, StreamPosition | None], Iterator[Parts]]
+"""A function that yields an epoch from an offset, with fillers. Its last batch may span epochs."""
+
+
+class IterableSource(Source):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, length_of(dataset))
+
+    @classmethod
+    def accepts(cls, dataset: Any) -> bool:
+        is_plain = isinstance(dataset, Iterable) and not is_path_or_frame(dataset)
+        return is_plain or isinstance(dataset, IterableDataset)
+
+    def order(self, options: Options, state: Any) -> Order:
+        return StreamOrder(self, options)
+
+    def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
+        return StreamReader(self.dataset, options, layout, read_samples)
+
+    def set_epoch(self, epoch: int) -> bool:
+        # Its length may depend on the epoch, so it is told before the pass begins.
+        if is_told := self.size is not None and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        return is_told
+
+    def dump_state(self, layout: RankLayout, at: Position, own: SourceState) -> dict[str, Any]:
+        if own.reader is None:
+            return {}
+        cursors = [cursor and asdict(cursor) for cursor in own.reader.cursors]
+        return {"dataset": {"shard": layout.shard, "turn": own.reader.turn, "cursors": cursors}}
+
+    def load_state(self, layout: RankLayout, at: Position, saved: Mapping[str, Any]) -> SourceState:
+        """Use the dataset's own state, unless it is that of another rank or of other workers."""
+        if "dataset" not in saved:
+            return SourceState()
+        try:
+            own = saved["dataset"]
+            cursors = [c and Cursor(*(c[f.name] for f in fields(Cursor))) for c in own["cursors"]]
+            numbers = [own["shard"], own["turn"], *(cursor.rows for cursor in cursors if cursor)]
+            is_sound = len(cursors) == saved["readers"] and all(map(state.is_count, numbers))
+        except (KeyError, TypeError):
+            is_sound = False
+        if not is_sound:
+            raise state.damaged(f"its 'dataset' is {saved['dataset']!r:.200}")
+        here = layout.shard, layout.shards, layout.order.readers
+        if (own["shard"], saved["shards"], saved["readers"]) != here:
+            return SourceState()
+        return SourceState(reader=StreamPosition(tuple(cursors), own["turn"]))
+
+
+class StreamOrder(Order):
+    """The rows as the dataset yields them."""
+
+    pure, indexed, read_once = False, False, True
+
+    def __init__(self, source: Source, options: Options, sharded_by: str | None = None) -> None:
+        options.refuse(
+            ("shuffle", "order", "sampler", "batch_sampler"),
+            f"needs a dataset with indices, but a {type(source.dataset).__name__} can only be read "
+            "from start to end. Shuffle inside the dataset, or load it into a Table.",
+        )
+        super().__init__("iterable", options, sharded_by)
+        self._source, self.readers = source, max(options.workers.num_workers, 1)
+        self.needs_batch_size = self.readers > 1
+
+    def plan(self, batch_size: int | None) -> RowPlan:
+        size, options = self._source.size, self.options
+        # A worker's last batch of an epoch is filled up, but leaves the next epoch whole.
+        runs_on = options.fills and not options.workers.num_workers
+        chunks, regular = sequential(size or 0).chunks, self.readers == 1
+        return RowPlan(chunks, size, batch_size or 1, options.drop_last, runs_on, regular)
+
+    def set_to_another(self, epoch: int) -> Any:
+        # It may be any number of epochs behind, since workers tell only their own copies.
+        return self._source.dataset if epoch_of(self._source.dataset) > epoch else None
+
+
+class StreamReader(Reader):
+    """A reader that numbers the steps of each epoch, which workers or else `read` give."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        options: Options,
+        layout: RankLayout,
+        read: Callable[..., Iterator[Parts]],
+    ) -> None:
+        super().__init__(options, layout)
+        size, workers = layout.batch_size or 1, options.workers
+        batcher = StreamBatcher(size, options.drop_last, options.fills, layout.share)
+        self._read: ReadEpoch = partial(read, dataset, batcher, self.builder)
+        if workers.num_workers:
+            stream = StreamDataset(dataset, batcher, self.builder)
+            self._read = StreamPool(workers, stream, self.worker_seed, self.pins)
+
+    def feed(self, start: Position, state: StreamPosition | None) -> BatchStream:
+        """Yield one pass. It reads one batch ahead, to recognise an epoch's last."""
+        position, repeat, even = start, self.options.repeat, self.layout.share.even
+        while True:
+            feed, state = self._read(position.epoch, position.offset, state), None
+            if (ahead := next(feed, None)) is None:
+                if repeat and not position.offset:
+                    raise nothing_to_repeat()
+                position = Position(position.epoch + 1, 0, position.step)
+            while ahead is not None:
+                parts, ahead = ahead, next(feed, None)
+                last = ahead is None or ahead[0][0].epoch > parts[0][0].after().epoch
+                for step, batch in parts:
+                    step.step, step.last = position.step, last
+                    if even or step.weight:
+                        yield step, batch
+                position = step.after()
+            if not repeat:
+                return
+
+
+@dataclass(frozen=True)
+class StreamBatcher:
+    """A batcher cuts a stream into global batches, and takes this rank's part of each.
+
+    If it `fills`, the stream continues into the next epoch, and ends only at one without rows.
+    """
+
+    batch_size: int
+    drop_last: bool
+    fills: bool
+    share: RankShare
+
+    def steps(self, spans: Sequence[Span], *, short: bool = False) -> list[StatefulStep]:
+        """Return the steps for the rows at `spans`, if they are enough or may be `short`."""
+        count = sum(span.stop - span.start for span in spans)
+        if count < (self.batch_size if (self.drop_last or self.fills) and not short else 1):
+            return []
+        pieces = [np.arange(span.start, span.stop, dtype=np.int64) for span in spans]
+        rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        step = StatefulStep(spans[0].epoch, 0, rows, spans[0].start, spans[-1].stop)
+        step.spans = tuple(spans) if len(spans) > 1 else ()
+        return [step] if self.share.is_whole else self.share.split(step)
+
+
+def read_samples(
+    dataset: Any,
+    batcher: StreamBatcher,
+    builder: BatchBuilder,
+    epoch: int,
+    offset: int,
+    resumed: StreamPosition | None,
+) -> Iterator[Parts]:
+    """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
+    size, stream, seed_at = batcher.batch_size, None, derive_seeds(builder.key, "stream")
+    cursor = resumed.cursors[0] if resumed else None
+    place = offset if cursor else 0
+    held: list[Any] = []
+    spans: list[Span] = []
+    parts: Parts = []
+    failed = None
+    while True:
+        # Rows are skipped in the pieces in which they were read, since each piece has a seed.
+        skipping = place < offset
+        count = ((offset - place) % size or size) if skipping else size - len(held)
+        with seeded_generators(seed_at(epoch, place)):
+            if stream is None:
+                stream = Stream(dataset, epoch, cursor, midway=place > 0)
+                samples = _seeded_rows(stream.samples, builder, epoch, place)
+            pulled, failed = _pull(samples, count, failed)
+            ended, place = len(pulled) < count, place + len(pulled)
+            if pulled and not skipping:
+                held += pulled
+                spans.append(Span(epoch, place - len(pulled), place))
+            if steps := batcher.steps(spans, short=failed is not None):
+                parts = [(step, failed or _build(held, step, batcher, builder)) for step in steps]
+            # Rows that are dropped at an epoch's end are behind its last batch too.
+            if steps or (parts and ended and not batcher.fills):
+                parts[-1][0].reader_state = stream.position(place, ended=ended)
+        if failed is not None and skipping and ended:
+            failed.reraise()  # It did not fail there before, or the position would not be past it.
+        if steps:
+            yield parts
+        if steps or place == offset:
+            held, spans, failed = [], [], None
+        if ended and cursor and not place:
+            cursor = stream = None  # The state was that of an epoch's end, which is now passed.
+        elif ended and batcher.fills and place:
+            epoch, offset, place, cursor, stream = epoch + 1, 0, 0, None, None
+        elif ended:
+            return
+
+
+def _seeded_rows(
+    samples: Iterator[Any], builder: BatchBuilder, epoch: int, start: int
+) -> Iterator[Any]:
+    def read(place: int) -> Any:
+        seed_data_generators(derive_seed(builder.key, "stream row", epoch, place))
+        return next(samples)
+
+    # Unlike a generator, a map continues after an error.
+    return map(read, itertools.count(start)) if builder.seed_rows else samples
+
+
+def _pull(
+    samples: Iterator[Any], count: int, failed: FailedBatch | None
+) -> tuple[list[Any], FailedBatch | None]:
+    """Return up to `count` samples and the first failure, which takes the place of a row."""
+    pulled: list[Any] = []
+    while True:
+        try:
+            pulled.extend(itertools.islice(samples, count - len(pulled)))
+        except Exception as error:
+            pulled.append(None)
+            failed = failed or FailedBatch(error)
+        else:
+            return pulled, failed
+
+
+def _build(
+    held: list[Any], step: StatefulStep, batcher: StreamBatcher, builder: BatchBuilder
+) -> Any:
+    if not batcher.share.is_whole:
+        seed_data_generators(builder.batch_seed(step))
+    try:
+        return builder.build(held[step.skipped :][: len(step.rows)], step)
+    except Exception as error:
+        return FailedBatch(error)
+
+
+class StreamPool:
+    """Workers that each batch their own copy of an iterable dataset, and take turns."""
+
+    def __init__(self, workers: Workers, stream: "StreamDataset", seed: int, pin: bool) -> None:
+        self._stream, self._size = stream, workers.num_workers
+        self._pool = WorkerProcesses(workers, stream, stream.dataset, seed, pin)
+
+    def __call__(self, epoch: int, offset: int, resumed: StreamPosition | None) -> Iterator[Parts]:
+        # A worker's copy is new at the start of an epoch, so no state leads from one to the next.
+        resumed = resumed if offset else None
+        cursors = list(resumed.cursors) if resumed else [None] * self._size
+        place = offset if resumed else 0
+        self._stream.epoch[0], self._stream.resumed = epoch, resumed
+        for worker, drew, parts in self._pool.one_pass(fresh=resumed is not None):
+            if drew:
+                note_draw()
+            for step, _ in parts:
+                # Each worker has counted its own rows only.
+                shift = place - step.place
+                step.rows, step.place, step.end = step.rows + shift, place, step.end + shift
+                if step.reader_state is not None:
+                    cursors[worker] = step.reader_state.cursors[0]
+                    step.reader_state = StreamPosition(tuple(cursors), (worker + 1) % self._size)
+            if parts:
+                place = step.end
+                if step.place >= offset:
+                    yield parts
+
+
+class StreamDataset(IterableDataset[Any]):
+    """The batches that one worker makes from its copy of an iterable dataset."""
+
+    def __init__(self, dataset: Any, batcher: StreamBatcher, builder: BatchBuilder) -> None:
+        self.dataset, self._batcher, self._builder = dataset, batcher, builder
+        # Shared memory, so that persistent workers see each new epoch.
+        self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
+        self.resumed: StreamPosition | None = None
+
+    def __iter__(self) -> Iterator[WorkerBatch]:
+        info: Any = get_worker_info()
+        resumed, self.resumed = self.resumed, None
+        if resumed is not None and info.id < resumed.turn:
+            yield WorkerBatch((info.id, False, []))  # torch begins with worker 0, so this passes.
+        feed = self._read(info.id, resumed.cursors[info.id] if resumed else None)
+        with DrawWatch() as watch:
+            parts = next(feed, None)
+        while parts is not None:
+            yield _pickled(info.id, watch.drew, parts)
+            parts = next(feed, None)
+
+    def _read(self, worker: int, cursor: Cursor | None) -> Iterator[Parts]:
+        if cursor is not None and cursor.ended:
+            return
+        builder, epoch = self._builder, int(self.epoch)
+        if isinstance(self.dataset, IterDataPipe):
+            # The workers shard a pipe after it shuffles, so they must shuffle it alike.
+            shared = torch.Generator().manual_seed(derive_seed(builder.key, "pipe", epoch))
+            graph_settings.apply_random_seed(self.dataset, shared)
+        if worker:
+            builder = replace(builder, key=derive_seed(builder.key, "worker", worker))
+        offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (0, None)
+        for parts in read_samples(self.dataset, self._batcher, builder, epoch, offset, own):
+            if parts[0][0].epoch > epoch:
+                return
+            # No position could say how far each worker has read into the next epoch to fill its
+            # last batch, so that epoch starts afresh.
+            for step, _ in parts:
+                if step.spans:
+                    step.end, step.spans = step.spans[0].stop, ()
+                    step.reader_state = step.reader_state and StreamPosition(
+                        (Cursor(step.end, True, None, None),)
+                    )
+            yield parts
+
+
+def _pickled(worker: int, drew: bool, parts: Parts) -> WorkerBatch:
+    parts = [(step, b.sent_from(worker) if isinstance(b, FailedBatch) else b) for step, b in parts]
+    try:
+        return WorkerBatch((worker, drew, parts))
+    except Exception as error:
+        failed = FailedBatch.in_worker(worker, error)
+        return WorkerBatch((worker, drew, [(step, failed) for step, _ in parts]))
