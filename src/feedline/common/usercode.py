@@ -1,6 +1,7 @@
 """The user's own code, named as `file.py:name`: importing it, and finding what it imports."""
 
 import ast
+import functools
 import importlib
 import inspect
 import itertools
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from feedline.errors import ModelError, suggest
@@ -167,6 +168,29 @@ def is_installed(file: str) -> bool:
     """Whether `file` belongs to Python or to an installed package, and not to the user."""
     folders = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     return "site-packages" in Path(file).parts or any(map(Path(file).is_relative_to, folders))
+
+
+def is_users(code: FunctionType | type | ModuleType) -> bool:
+    """Whether it comes from the user's script, notebook or file, and not from a library."""
+    if isinstance(code, FunctionType):
+        file = code.__code__.co_filename
+        if file.startswith("<"):  # It was typed at a prompt, or made by a library.
+            return not file.startswith("<frozen") and _is_users_module(code.__module__)
+        return _is_users_file(file)
+    return _is_users_module(code.__name__ if isinstance(code, ModuleType) else code.__module__)
+
+
+def _is_users_module(name: str | None) -> bool:
+    if name == "__main__" or name not in sys.modules:
+        return True
+    module = sys.modules[name]
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", [])), None)
+    return file is not None and _is_users_file(file)
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    return not (is_installed(file) or Path(file).is_relative_to(Path(__file__).parents[1]))
 
 
 @contextmanager

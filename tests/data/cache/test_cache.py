@@ -316,7 +316,7 @@ def test_bad_arguments(dataset, options, message):
 def test_the_digest_sees_what_rows_may_depend_on():
     import pandas as pd
 
-    from feedline.data.sharing.identity import DatasetDigests
+    from feedline.common.identity import identify
 
     def variants(n):
         return [
@@ -333,7 +333,7 @@ def test_the_digest_sees_what_rows_may_depend_on():
         ]
 
     def digests(n):
-        return [DatasetDigests(Shifted(value)).digest for value in variants(n)]
+        return [identify(dataset=Shifted(value)).digest for value in variants(n)]
 
     assert digests(1) == digests(1)
     assert len({*digests(1), *digests(2)}) == 2 * len(variants(1))

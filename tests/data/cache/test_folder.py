@@ -9,7 +9,12 @@ from cache_fixtures import Noisy, Plain, bare_rows, rows_of
 import feedline as fl
 from feedline.errors import DataError
 
-SAMPLE = Path(__file__).parent / "samples" / "store-1"
+SAMPLES = Path(__file__).parent / "samples"
+# A list has no code, so its digest is the same in every version of Python.
+ROWS = [
+    {"text": "é", "ids": [1, 2], "raw": (b"\0", None, 0.5)},
+    [torch.tensor([[1, 2], [3, 4]]).T, np.float32(2), np.arange(2)],
+]
 
 
 def test_a_folder_outlasts_its_dataset(tmp_path):
@@ -54,7 +59,7 @@ def test_another_dataset_is_refused(tmp_path, text, repeats, static, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("cache.json", '{"version": 2}', "has version 2"),
+        ("cache.json", '{"version": 3}', "has version 3"),
         ("cache.json", "[", "damaged"),
         ("rows", "mine", "has a file 'rows'"),
     ],
@@ -66,12 +71,20 @@ def test_other_files_are_left_alone(tmp_path, name, content, message):
     assert [path.read_text() for path in tmp_path.iterdir()] == [content]
 
 
-def test_version_1_serves_the_dataset_that_made_it(tmp_path):
-    """A list has no code, so its digest is the same in every version of Python."""
-    rows = [
-        {"text": "é", "ids": [1, 2], "raw": (b"\0", None, 0.5)},
-        [torch.tensor([[1, 2], [3, 4]]).T, np.float32(2), np.arange(2)],
-    ]
-    data = fl.cached(rows, static=True, folder=shutil.copytree(SAMPLE, tmp_path / "store"))
-    assert repr([data[0], data[1]]) == repr(rows)
-    assert (data.stats()["hits"], data.stats()["misses"]) == (2, 2)
+@pytest.mark.parametrize("sample", ["store-1", "store-2"])
+def test_a_stored_folder_serves_the_dataset_that_made_it(tmp_path, sample):
+    folder = shutil.copytree(SAMPLES / sample, tmp_path / "store")
+    with pytest.raises(DataError, match="another dataset"):
+        fl.cached(ROWS[::-1], static=True, folder=folder)
+    for hits in (2, 4):
+        data = fl.cached(ROWS, static=True, folder=folder)
+        assert repr([data[0], data[1]]) == repr(ROWS)
+        assert (data.stats()["hits"], data.stats()["misses"]) == (hits, 2)
+
+
+def test_one_corrected_label_among_many_is_another_dataset(tmp_path):
+    labels = [(row, 0) for row in range(5000)]
+    fl.cached(labels, static=True, folder=tmp_path)
+    labels[1234] = (1234, 1)
+    with pytest.raises(DataError, match="another dataset"):
+        fl.cached(labels, static=True, folder=tmp_path)

@@ -49,7 +49,7 @@ def far(ray_cluster, by_value):
 def couriers(handle):
     """The live actors that bring this object to other nodes, by the name of their kind."""
     actors = ray.util.list_named_actors(all_namespaces=True)
-    names = [actor["name"] for actor in actors if handle._ticket.name in actor["name"]]
+    names = [actor["name"] for actor in actors if handle._location.name in actor["name"]]
     return {name.split("-")[0]: ray.get_actor(name, transfer.NAMESPACE) for name in names}
 
 

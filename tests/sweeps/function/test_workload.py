@@ -50,7 +50,7 @@ def closure(data, offset=0):
         (closure(np.ones(3)), {"x": {"uniform": [0, 2]}}, r"params\.x: .*, now"),
         (closure(np.zeros(3)), SPACE, "data"),
         (closure(np.ones(3), 1), SPACE, "offset"),
-        (lambda trial: 0, SPACE, "the function"),
+        (lambda trial: 0, SPACE, "(?s:.*)the code of <lambda>"),
     ],
 )
 def test_a_change_is_refused_by_name(sweep, function, space, named):

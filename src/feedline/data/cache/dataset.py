@@ -16,13 +16,14 @@ from torch.utils.data import Dataset, IterableDataset
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
 from feedline.common.generators import may_seed, seeded_generators, watched_generators
+from feedline.common.identity import identify
+from feedline.common.released_identity import dataset_digest
 from feedline.data.cache import records
 from feedline.data.cache.folder import Description, Folder
 from feedline.data.cache.store import FILES, Store
 from feedline.data.order import derive_seed
 from feedline.data.order.inputs import parse_size
 from feedline.data.rows import RowSeeds, SeededDataset, read_rows
-from feedline.data.sharing.identity import DatasetDigests
 from feedline.data.sharing.scratch import Scratch
 from feedline.errors import ArgumentError, DataError, SharingError, is_out_of_room
 
@@ -237,7 +238,7 @@ class _RowCache:
     def _identify(self, store: Store) -> "_Keys":
         identity = self._identity
         if identity is None or identity.has_changed():
-            identity = self._identity = _Keys(self._dataset)
+            identity = self._identity = _Keys(self._dataset, self._home)
             if self.static:
                 length = _length(self._dataset) or 0
                 self._spare_rows = _from_anywhere(length)
@@ -280,11 +281,12 @@ class _Lookup:
 class _Keys:
     """A dataset's digest, and a quick test of whether an attribute has been assigned since."""
 
-    def __init__(self, dataset: Any) -> None:
-        digests = DatasetDigests(dataset)
-        self._digest = digests.digest
+    def __init__(self, dataset: Any, home: Scratch | Folder | None) -> None:
+        identity = identify(dataset=dataset)
+        digest = identity.digest
+        self._prefix = home.key_prefix(digest) if isinstance(home, Folder) else digest
         self._namespaces: list[Iterable[Any]] = []
-        for part in digests.objects:
+        for part in identity.objects:
             if isinstance(part, Cached):
                 part._cache._identity = None  # It cannot tell for itself that a pass has begun.
             elif len(self._namespaces) < _WATCHED_OBJECTS and hasattr(part, "__dict__"):
@@ -292,7 +294,7 @@ class _Keys:
         self.accept_changes()
 
     def key(self, name: str | None, seed: int | None = None) -> bytes:
-        return xxh3_128_digest(f"{self._digest} {name} {seed}".encode())
+        return xxh3_128_digest(f"{self._prefix} {name} {seed}".encode())
 
     def accept_changes(self) -> None:
         """Disregard what the dataset has changed in itself while it computed rows."""
@@ -357,13 +359,15 @@ def _temporary(limit: int | None) -> Scratch | None:
 def _lasting(path: str | os.PathLike[str], dataset: Any, static: bool) -> Folder | None:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"folder must be a path, not {path!r:.80}.")
-    length, digest = _length(dataset), DatasetDigests(dataset).digest
+    length, digest = _length(dataset), identify(dataset=dataset).digest
+    released = dataset_digest(dataset)
     probes = []
     for index in sorted({0, length // 2, length - 1}) if length else ():
         # A dataset may have keys that are no numbers.
         with suppress(KeyError), seeded_generators(derive_seed("probe", index)):
             probes.append(xxh3_64_hexdigest(records.encode(_row(dataset, index), index, {})))
-    folder = Folder(Path(path).expanduser().absolute(), Description(static, length, digest, probes))
+    description = Description(static, length, digest, probes)
+    folder = Folder(Path(path).expanduser().absolute(), description, released)
     try:
         folder.paths()
     except OSError as error:

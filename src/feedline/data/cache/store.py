@@ -20,7 +20,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
 
-from feedline.common.locks import Claims
+from feedline.common.claims import Claims
 from feedline.data.sharing import files
 
 FILES = ("index", "rows")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
+from feedline.common.identity import Identified
 from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.order.permutation import Rows
 from feedline.data.order.streams import RowOrder, sequential, shuffled, spread
-from feedline.data.sharing.identity import Identified
 from feedline.data.table import Table
 from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
 from feedline.data.table.content import StoredType

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset
 
+from feedline.common.identity import Identified
 from feedline.data.corpus.base import (
     Columns,
     Corpus,
@@ -33,7 +34,6 @@ from feedline.data.rows import (
     reads_like,
     wants_seeds,
 )
-from feedline.data.sharing.identity import Identified
 from feedline.data.table import Table
 from feedline.data.table.columns import offsets_of
 from feedline.data.table.table import storage

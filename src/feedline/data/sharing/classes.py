@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from feedline.data.sharing.handle import Shared
-from feedline.data.sharing.ticket import Ticket
+from feedline.data.sharing.location import Location
 
 # Not an attribute of the class: unpickling a class in the process that made it overwrites its
 # attributes with copies, and the copy of a handle owns nothing.
@@ -25,11 +25,11 @@ _borrowers: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary
 
 def owning_subclass(base: type, handle: Shared[dict[str, Any]]) -> type:
     """Make a subclass of `base` that keeps `handle` open until it is closed or collected."""
-    unique = f"{base.__name__}-{handle._ticket.name}"
+    unique = f"{base.__name__}-{handle._location.name}"
     namespace: dict[str, Any] = {"__module__": __name__, "__qualname__": unique}
     if not hasattr(base, "close") or getattr(base.close, "__func__", None) is _close:
         namespace["close"] = classmethod(_close)
-    borrower = _borrower(base, handle._ticket)
+    borrower = _borrower(base, handle._location)
     # Tuner.restore checks the name.
     owner: type = _metaclass(type(base))(base.__name__, (borrower,), namespace)
     _owners[owner] = handle
@@ -58,16 +58,16 @@ def _metaclass(inherited: Any) -> Any:
 def _reduce(cls: type, pack: Callable[[type], object] = lambda base: base) -> Any:
     if cls not in _owners:  # A user's own subclass.
         return cls.__qualname__
-    return _rebuild, (pack(cls.__mro__[2]), _owners[cls]._ticket)
+    return _rebuild, (pack(cls.__mro__[2]), _owners[cls]._location)
 
 
-def _rebuild(base: Callable[..., Any] | bytes, ticket: Ticket) -> type:
+def _rebuild(base: Callable[..., Any] | bytes, location: Location) -> type:
     # Ray Tune unpickles a trainable again and again, and starts from scratch for each new class.
-    return _borrowers.get(ticket.name) or _borrower(restored(base), ticket)
+    return _borrowers.get(location.name) or _borrower(restored(base), location)
 
 
-def _borrower(base: Any, ticket: Ticket) -> type:
-    handle: Shared[dict[str, Any]] = Shared(ticket)
+def _borrower(base: Any, location: Location) -> type:
+    handle: Shared[dict[str, Any]] = Shared(location)
 
     # No super(): Ray copies these methods into a subclass, whose parent a worker then rebuilds.
     class WithParameters(base):  # type: ignore[misc]
@@ -84,7 +84,7 @@ def _borrower(base: Any, ticket: Ticket) -> type:
                 return base.reset_config(self, new_config)
 
     WithParameters.__name__ = base.__name__
-    _borrowers[ticket.name] = WithParameters
+    _borrowers[location.name] = WithParameters
     return WithParameters
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from feedline.common.identity import StandIn
 from feedline.errors import ArgumentError
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ _locks: dict[int, threading.RLock] = {}
 
 
 @dataclass(frozen=True, eq=False)
-class Lazy(Generic[T]):
+class Lazy(StandIn, Generic[T]):
     """The stand-in for `factory(*args, **kwargs)` that `lazy` returns."""
 
     _token: str
@@ -29,6 +30,9 @@ class Lazy(Generic[T]):
     def get(self) -> T:
         """Return this process's object, and build it on the first call."""
         return build(self._token, self._factory, self._args, self._kwargs)
+
+    def _stands_for(self) -> Any:
+        return self._factory, self._args, self._kwargs
 
     def __repr__(self) -> str:
         return f"lazy({getattr(self._factory, '__name__', self._factory)})"

@@ -4,7 +4,6 @@ An owner keeps its file locked. The system drops the lock however the owner ends
 is not locked is garbage, and so are the scratch files whose names begin with its name.
 """
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -18,6 +17,7 @@ from typing import BinaryIO
 
 import psutil
 
+from feedline.common import locks
 from feedline.errors import SharingError
 
 FOLDER_VARIABLE = "FEEDLINE_SHARED_DIR"
@@ -107,14 +107,7 @@ def remove(file: BinaryIO) -> None:
 
 def is_owned(path: Path) -> bool:
     """Tell whether the file exists and its owner is alive."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        pass
-    return False
+    return locks.is_refused(path, shared=True)
 
 
 def sweep() -> None:
@@ -157,23 +150,12 @@ def _folder(root: Path) -> Path:
 
 
 def _create(folder: Path) -> BinaryIO:
-    while True:
-        path = folder / f"{os.getpid()}-{secrets.token_hex(8)}{_SUFFIX}"
-        file = path.open("xb")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        except OSError:
-            remove(file)
-            raise
-        if path.exists():
-            return file
-        file.close()  # A sweep came between creating and locking.
+    return locks.acquire(folder / f"{os.getpid()}-{secrets.token_hex(8)}{_SUFFIX}", wait=True)
 
 
 def _sweep(folder: Path) -> None:
     for path in folder.glob(f"*{_SUFFIX}"):
-        with suppress(OSError), path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with suppress(OSError), locks.acquire(path, shared=True, create=False):
             _unlink(path)
 
 

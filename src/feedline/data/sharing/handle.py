@@ -7,11 +7,12 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, Self, TypeVar, cast
 
+from feedline.common.identity import StandIn
 from feedline.data.sharing import files
 from feedline.data.sharing.deferred import Lazy, build
+from feedline.data.sharing.location import Location, Machine, SharedTable
 from feedline.data.sharing.packing import Packer, Resource, unpack
 from feedline.data.sharing.pickle_errors import unpicklable
-from feedline.data.sharing.ticket import Machine, SharedTable, Ticket
 from feedline.data.table.format import TableFile, open_file
 from feedline.errors import SharingError
 
@@ -21,27 +22,31 @@ T = TypeVar("T")
 _owned: dict[str, list[BinaryIO]] = {}
 
 
-class Shared(Resource, Generic[T]):
+class Shared(Resource, StandIn, Generic[T]):
     """A small, picklable handle to a shared object.
 
     The handle that `share` returned owns the storage. Those unpickled from it only borrow it.
     """
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
+    def __init__(self, location: Location) -> None:
+        self._location = location
         self._release: Callable[[], object] | None = None
 
     def get(self) -> T:
         """Return a fresh view of the object. Its writes are private, and it outlasts `close`."""
         return self._view(build)
 
+    def _stands_for(self) -> T:
+        """Return a view of the object in which `lazy` parts are not built."""
+        return self._view(Lazy)
+
     def _view(self, make_lazy: Callable[..., Any]) -> T:
-        ticket, locate = self._ticket, _locator(self._ticket)
+        location, locate = self._location, _locator(self._location)
         tables: dict[str, TableFile] = {}
 
         def table(fingerprint: str) -> TableFile:
             if fingerprint not in tables:
-                shared = ticket.table(fingerprint)
+                shared = location.table(fingerprint)
                 tables[fingerprint] = shared.in_place() or _copy_of(shared, locate(fingerprint))
             return tables[fingerprint]
 
@@ -50,7 +55,7 @@ class Shared(Resource, Generic[T]):
             return cast(T, unpack(path, table, make_lazy))
         except FileNotFoundError as error:
             if error.filename == str(path):
-                raise ticket.gone() from None
+                raise location.gone() from None
             raise
 
     def close(self) -> None:
@@ -65,7 +70,7 @@ class Shared(Resource, Generic[T]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shared, (self._ticket,)
+        return Shared, (self._location,)
 
     def __copy__(self) -> Self:
         return self
@@ -74,12 +79,7 @@ class Shared(Resource, Generic[T]):
         return self
 
     def __repr__(self) -> str:
-        return f"<shared object {self._ticket.name}>"
-
-
-def view_unbuilt(handle: Shared[T]) -> T:
-    """Return a view of the object in which `lazy` parts are still their stand-ins."""
-    return handle._view(Lazy)
+        return f"<shared object {self._location.name}>"
 
 
 def share(obj: T) -> Shared[T]:
@@ -113,16 +113,16 @@ def share_named(obj: T, named: Mapping[str, Any]) -> Shared[T]:
         SharedTable(str(table.path), table.fingerprint, files.OpenFile.of(opened))
         for table, opened in zip(packed.tables, held, strict=True)
     )
-    return own(Ticket(Machine.here(), file.name, tables), [file, *held], packed.resources)
+    return own(Location(Machine.here(), file.name, tables), [file, *held], packed.resources)
 
 
-def own(ticket: Ticket, held: list[BinaryIO], resources: list[object]) -> Shared[Any]:
-    """Return the handle that keeps the ticket's file, the first of `held`, until it is closed."""
-    handle: Shared[Any] = Shared(ticket)
-    _owned[ticket.path] = held
+def own(location: Location, held: list[BinaryIO], resources: list[object]) -> Shared[Any]:
+    """Return the handle that keeps the object's file, the first of `held`, until it is closed."""
+    handle: Shared[Any] = Shared(location)
+    _owned[location.path] = held
     # Unlike weakref.finalize, this never runs in a forked child, and does run when a pool's worker
     # exits. At a negative priority it waits for this process's children, which may need the file.
-    handle._release = Finalize(handle, _release, (ticket.path, resources), exitpriority=-1)
+    handle._release = Finalize(handle, _release, (location.path, resources), exitpriority=-1)
     return handle
 
 
@@ -144,16 +144,16 @@ def _disown() -> None:
 os.register_at_fork(after_in_child=_disown)
 
 
-def _locator(ticket: Ticket) -> Callable[[str | None], Path]:
+def _locator(location: Location) -> Callable[[str | None], Path]:
     """Return a function that finds this machine's file for a table, or for the object itself."""
     on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if ticket.is_local() if on_ray else ticket.is_live():
-        return ticket.locate
+    if location.is_local() if on_ray else location.is_live():
+        return location.locate
     if not on_ray:
-        raise ticket.gone()
+        raise location.gone()
     from feedline.data.sharing import transfer
 
-    return lambda fingerprint: transfer.locate(ticket, fingerprint)
+    return lambda fingerprint: transfer.locate(location, fingerprint)
 
 
 def _copy_of(table: SharedTable, path: Path) -> TableFile:

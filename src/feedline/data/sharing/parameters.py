@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from feedline.common.identity import StandIn
 from feedline.common.usercode import signature_of
 from feedline.data.sharing.classes import owning_subclass, portable, restored
 from feedline.data.sharing.handle import Shared, share_named
@@ -45,7 +46,7 @@ def with_parameters(trainable: Callable[..., Any], /, **parameters: Any) -> Any:
     return bound
 
 
-class Bound(functools.partial[Any], Resource):
+class Bound(functools.partial[Any], Resource, StandIn):
     """A function with shared parameters.
 
     It is a partial so that Ray sees the remaining signature, and whether it is a generator.
@@ -55,6 +56,9 @@ class Bound(functools.partial[Any], Resource):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(*self.args, *args, **(self.keywords | self._handle.get() | kwargs))
+
+    def _stands_for(self) -> dict[str, Any]:
+        return self._handle._stands_for()
 
     def close(self) -> None:
         """Free the storage now, and not when this object is collected."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from feedline.data.sharing import files
 from feedline.data.sharing.handle import Shared, own
-from feedline.data.sharing.ticket import Machine, Ticket
+from feedline.data.sharing.location import Location, Machine
 from feedline.errors import SharingError
 
 
@@ -19,22 +19,22 @@ class Scratch:
     def __init__(self, names: tuple[str, ...], size: int) -> None:
         files.sweep()
         file = files.reserve(size, named=True)
-        ticket = Ticket(Machine.here(), file.name, (), scratch=names, scratch_size=size)
-        self._handle: Shared[None] = own(ticket, [file], [])
+        location = Location(Machine.here(), file.name, (), scratch=names, scratch_size=size)
+        self._handle: Shared[None] = own(location, [file], [])
         self._mirrored: tuple[Machine, list[files.OpenFile]] | None = None
         for name in names:
-            ticket.locate(name).touch(0o600)
+            location.locate(name).touch(0o600)
 
     def paths(self) -> list[Path]:
         """Return this machine's files, or raise a `SharingError` if the owner has closed them."""
-        ticket = self._handle._ticket
+        location = self._handle._location
         if self._mirrored and self._mirrored[0] == Machine.here():
             paths = [path for file in self._mirrored[1] if (path := file.path())]
-            if len(paths) == len(ticket.scratch):
+            if len(paths) == len(location.scratch):
                 return paths
-        if not ticket.is_live():
-            raise ticket.gone()
-        return [ticket.locate(name) for name in ticket.scratch]
+        if not location.is_live():
+            raise location.gone()
+        return [location.locate(name) for name in location.scratch]
 
     def close(self) -> None:
         self._handle.close()
@@ -45,10 +45,10 @@ class Scratch:
     def __setstate__(self, state: dict[str, object]) -> None:
         """Ask Ray for another node's files now, since a loader's workers cannot ask later."""
         vars(self).update(state)
-        ticket, ray = self._handle._ticket, sys.modules.get("ray")
-        if ray and ray.is_initialized() and not ticket.is_local():
+        location, ray = self._handle._location, sys.modules.get("ray")
+        if ray and ray.is_initialized() and not location.is_local():
             from feedline.data.sharing import transfer
 
             with suppress(SharingError):  # `paths` reports it.
-                held = [transfer.held(ticket, name) for name in ticket.scratch]
+                held = [transfer.held(location, name) for name in location.scratch]
                 self._mirrored = Machine.here(), held

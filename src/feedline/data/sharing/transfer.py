@@ -23,7 +23,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from feedline.data.sharing import files
-from feedline.data.sharing.ticket import Ticket
+from feedline.data.sharing.location import Location
 from feedline.data.table.columns import Array
 from feedline.errors import SharingError
 
@@ -34,66 +34,66 @@ _POLL_SECONDS = 1.0
 _remote: Any = cache(ray.remote)
 
 
-def locate(ticket: Ticket, fingerprint: str | None) -> Path:
+def locate(location: Location, fingerprint: str | None) -> Path:
     """Return this node's copy of a table's file, or of the object's if `fingerprint` is None."""
-    if path := held(ticket, fingerprint).path():
+    if path := held(location, fingerprint).path():
         return path
-    raise ticket.gone()
+    raise location.gone()
 
 
-def held(ticket: Ticket, fingerprint: str | None) -> files.OpenFile:
+def held(location: Location, fingerprint: str | None) -> files.OpenFile:
     """Return that copy, or a scratch file, in a form that processes outside Ray can open too."""
     node = ray.get_runtime_context().get_node_id()
     for tries_left in (2, 1, 0):
         try:
             file: files.OpenFile | None = ray.get(
-                _actor(Mirror, ticket, node).locate.remote(fingerprint)
+                _actor(Mirror, location, node).locate.remote(fingerprint)
             )
         except (RayTaskError, RayActorError) as error:
             if isinstance(error, RayTaskError) and isinstance(error.cause, SharingError):
                 raise error.cause from None
             # The mirror may have been killed, and the next try starts another.
             if not tries_left:
-                raise _failed(ticket, error) from error
+                raise _failed(location, error) from error
         else:
             if file is None:
                 break
             if file.path():
                 return file
-    raise ticket.gone()
+    raise location.gone()
 
 
 class FileServer:
     """The actor that reads the owner's files for other nodes."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
-        _exit_unless(ticket.is_live)
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        _exit_unless(location.is_live)
 
     def is_live(self) -> bool:
-        return self._ticket.is_live()
+        return self._location.is_live()
 
     def size(self, fingerprint: str | None) -> int:
-        return self._ticket.locate(fingerprint).stat().st_size
+        return self._location.locate(fingerprint).stat().st_size
 
     def read(self, fingerprint: str | None, start: int) -> Array:
-        return np.fromfile(self._ticket.locate(fingerprint), np.uint8, CHUNK_BYTES, offset=start)
+        return np.fromfile(self._location.locate(fingerprint), np.uint8, CHUNK_BYTES, offset=start)
 
 
 class Mirror:
     """The actor that holds a node's copies. Its calls run in turn, so a file is fetched once."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket = ticket
+    def __init__(self, location: Location) -> None:
+        self._location = location
         self._files: dict[str | None, BinaryIO] = {}
         hosts = [
             node["NodeID"]
             for node in ray.nodes()  # type: ignore[no-untyped-call]
-            if node["Alive"] and node["NodeManagerHostname"] == ticket.machine.host
+            if node["Alive"] and node["NodeManagerHostname"] == location.machine.host
         ]
         # Several nodes may have the owner's host name, and this one is the least likely.
         hosts.sort(key=ray.get_runtime_context().get_node_id().__eq__)
-        servers = (_actor(FileServer, ticket, node) for node in hosts)
+        servers = (_actor(FileServer, location, node) for node in hosts)
         self._server: Any = next(filter(_is_live, servers), None)
         _exit_unless(lambda: _is_live(self._server))
 
@@ -101,8 +101,8 @@ class Mirror:
         """Return the copy, or None if the owner has closed the object."""
         if not _is_live(self._server):
             return None
-        if fingerprint not in self._files and fingerprint in self._ticket.scratch:
-            self._files[fingerprint] = files.reserve(self._ticket.scratch_size, named=False)
+        if fingerprint not in self._files and fingerprint in self._location.scratch:
+            self._files[fingerprint] = files.reserve(self._location.scratch_size, named=False)
         elif fingerprint not in self._files:
             size = ray.get(self._server.size.remote(fingerprint))
             self._files[fingerprint] = files.store(
@@ -120,16 +120,16 @@ class Mirror:
             file.write(ray.get(coming.popleft()))
 
 
-def _actor(kind: type, ticket: Ticket, node: str) -> Any:
+def _actor(kind: type, location: Location, node: str) -> Any:
     options = _remote(kind).options(
-        name=f"{kind.__name__}-{ticket.name}-{node}",
+        name=f"{kind.__name__}-{location.name}-{node}",
         namespace=NAMESPACE,
         get_if_exists=True,
         lifetime="detached",
         num_cpus=0,
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
     )
-    return options.remote(ticket)
+    return options.remote(location)
 
 
 def _is_live(server: Any) -> bool:
@@ -153,8 +153,9 @@ def _exit_unless(needed: Callable[[], bool]) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _failed(ticket: Ticket, error: Exception) -> SharingError:
+def _failed(location: Location, error: Exception) -> SharingError:
     return SharingError(
-        f"The shared object {ticket.name} could not be fetched from {ticket.machine.host}. Check "
-        f"that feedline is installed on every node, and that the object is still open.\n{error}"
+        f"The shared object {location.name} could not be fetched from {location.machine.host}. "
+        "Check that feedline is installed on every node, and that the object is still open."
+        f"\n{error}"
     )

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from feedline.common.identity import Identified
 from feedline.data.order.permutation import Rows
 from feedline.data.table import content, sources
 from feedline.data.table.columns import Column, Dense, Text, read_only
@@ -22,7 +23,7 @@ class ColumnError(ArgumentError, KeyError):
     __str__ = ArgumentError.__str__  # KeyError would put the message in quotes.
 
 
-class Table:
+class Table(Identified):
     """Immutable, named columns of equal length: numeric, text, bytes or ragged.
 
     A column is an array, a tensor or a list. A list of str is text, and a list of rows that differ
@@ -113,6 +114,9 @@ class Table:
             hashed = {name: content.hashed(c, stored.rows) for name, c in stored.columns.items()}
             self._fingerprint: str | None = content.fingerprint(len(self), hashed)
         return self._fingerprint
+
+    def _identity(self) -> str:
+        return self.fingerprint
 
     def __len__(self) -> int:
         return len(self._rows)

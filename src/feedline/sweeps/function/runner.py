@@ -8,9 +8,9 @@ from contextlib import closing
 import torch
 
 from feedline.common.generators import seed_generators
+from feedline.common.identity import digests_of_globals
 from feedline.data.loader.ranks import assigned
 from feedline.data.loader.seeds import forget_loaders
-from feedline.data.sharing.identity import digests_of_globals
 from feedline.errors import FeedlineError, ModelError
 from feedline.sweeps.engines.health import note_failure
 from feedline.sweeps.engines.job import Job, WorkerContext

@@ -7,12 +7,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-import xxhash
-
+from feedline.common.identity import CODE, Identity, digests_of_globals, identify
 from feedline.common.usercode import Code, module_sources, own_path, pickled_by_value
 from feedline.data.order import derive_seed
 from feedline.data.sharing.handle import share_named
-from feedline.data.sharing.identity import CODE, Digests, digests_of_globals
 from feedline.errors import WorkFailed
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.function.jobs import FunctionJob, SharedFunction
@@ -191,12 +189,8 @@ def _job_for(record: TrialRecord, experiment: FunctionExperiment, params: Any) -
     return FunctionJob(record.number, seed, params, search.metric, search.mode, search.steps)
 
 
-def _digests_of(function: Any) -> Digests:
-    digests = Digests(**{"the function": function})
-    for module in sorted(digests.imports):
-        for name, source in module_sources(module).items():
-            digests.parts[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
-    return digests
+def _digests_of(function: Any) -> Identity:
+    return identify(**{"the function": function})
 
 
 def _check_workers(pool: WorkerPool, imported: list[tuple[str, str]], observer: Observer) -> None:

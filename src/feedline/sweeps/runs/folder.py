@@ -4,6 +4,7 @@ Files are replaced atomically, and the journal only grows. An entry is added aft
 it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
 """
 
+import errno
 import json
 import os
 import platform
@@ -11,15 +12,13 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from filelock import FileLock, Timeout
-
 from feedline import __version__
-from feedline.common import atomic
+from feedline.common import atomic, locks
 from feedline.errors import RunError, WorkFailed, is_out_of_room
 from feedline.sweeps.runs.checksums import Damaged, verified
 
@@ -174,21 +173,19 @@ class RunFolder:
                 f"{self.path} exists and is no run folder. Give another --out, so that "
                 "nothing in it is overwritten."
             )
-        # The system frees the lock when its process ends, however that happens.
-        lock = FileLock(self._lock, blocking=False)
+        lock = ExitStack()
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            lock.enter_context(locks.locked(self._lock))
             self._held, self._has_begun = self._lock.stat(), self.exists()
-        except Timeout:
+        except BlockingIOError:
             raise RunError(
                 f"{self.path} is in use by another sweep. Wait for it, or give another --out. "
                 "`feedline show` works meanwhile."
             ) from None
         except OSError as error:
-            raise RunError(
-                f"Cannot write to {self.path}: {error.strerror}. Give another --out."
-            ) from error
+            cause = "it has no file locks" if error.errno == errno.ENOSYS else error.strerror
+            raise RunError(f"Cannot write to {self.path}: {cause}. Give another --out.") from error
         try:
             self._clear_leftovers()
             yield
@@ -199,7 +196,7 @@ class RunFolder:
                 self._clear_leftovers()
                 self._lock.unlink(missing_ok=True)
             self._held = None
-            lock.release()
+            lock.close()
             if is_ours and is_new:
                 with suppress(OSError):
                     self.root.rmdir()

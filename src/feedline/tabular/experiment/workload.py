@@ -13,7 +13,8 @@ from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.checksums import Damaged
 from feedline.sweeps.runs.folder import RunFolder, provenance
 from feedline.sweeps.runs.observer import Observer
-from feedline.sweeps.runs.snapshot import class_digest, edits, take_snapshot
+from feedline.sweeps.runs.released_digests import class_digest
+from feedline.sweeps.runs.snapshot import edits, take_snapshot
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.tabular.experiment.check import Findings, check_corners, describe_data

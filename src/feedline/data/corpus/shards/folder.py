@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from feedline.common.locks import Claims
+from feedline.common.claims import Claims
 from feedline.data.corpus.base import Columns
 from feedline.data.corpus.read_plan import Prefetch
 from feedline.data.order.permutation import Rows

@@ -1,18 +1,16 @@
 """This module hashes what an encoding reads besides the table: files, models and classes."""
 
 import hashlib
-import io
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import xxhash
 
+from feedline.common.identity import identify
 from feedline.common.usercode import Code
 from feedline.sweeps.engines.machine import usable_cpus
-from feedline.sweeps.runs.snapshot import class_digest
 from feedline.tabular.encoding.column_types import column_type
 from feedline.tabular.encoding.reading.source import content_digest, open_reader
 from feedline.tabular.encoding.spec import DataSpec
@@ -50,7 +48,7 @@ def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCal
 def code_digests(spec: DataSpec, code: Code, progress: ProgressCallback) -> list[Any]:
     """Return JSON that changes with the user's encoders and with the pretrained models."""
     digests: list[Any] = [
-        _object_digest(code.objects[reference])
+        _encoder_digest(code.objects[reference])
         if reference in code.objects
         else {name: xxhash.xxh3_128_hexdigest(t) for name, t in code.sources(reference).items()}
         for reference in spec.references()
@@ -74,25 +72,7 @@ def _file_digest(path: Path) -> bytes:
     return bytes(16)
 
 
-def _object_digest(encoder: Any) -> str:
-    """Hash a class that has no file, with the values that it uses, such as a global vocabulary.
-
-    A pickle, unlike `Digests`, also sees into a library's objects, such as a fitted vectorizer.
-    """
-    lineage = getattr(encoder, "__mro__", ())
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: Any) -> str | None:
-            # A pickled class holds a random id, with which no later process would find the entry.
-            return value.__name__ if any(value is base for base in lineage) else None
-
-    members = [
-        {name: value for name, value in vars(base).items() if not name.startswith("_abc")}
-        for base in lineage
-        if base.__module__ == encoder.__module__
-    ]
-    try:
-        Pickler(buffer := io.BytesIO()).dump(members or encoder)
-    except Exception:  # What cannot be hashed must not be found again.
-        return secrets.token_hex()
-    return class_digest(encoder) + xxhash.xxh3_128_hexdigest(buffer.getbuffer())
+def _encoder_digest(encoder: Any) -> str:
+    """If the encoder uses what cannot be hashed, such as a connection, no entry may match."""
+    identity = identify(encoder=encoder)
+    return identity.digest if identity.is_complete else secrets.token_hex()

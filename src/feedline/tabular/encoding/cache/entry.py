@@ -1,16 +1,21 @@
 """An entry is a folder with the tables and encoders of each fold, and `entry.json`.
 
 That file is written last and holds the hashes of all the others, so an entry is whole or unused.
+
+Whoever checks, builds or removes an entry holds its lock. All who use its tables, which other
+processes open by their paths, share its lease. A lease is taken only under the lock.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from feedline.common import atomic
+from feedline.common import atomic, locks
 from feedline.common.usercode import Code
 from feedline.data.table import Table
 from feedline.errors import DataError
@@ -25,6 +30,7 @@ from feedline.tabular.encoding.splits import SPLITS
 FORMAT_VERSION = 1
 """This is the format of the entry. `ENCODING_VERSION` covers what a source is encoded as."""
 INDEX = "entry.json"
+_LOCK, LEASE = ".gate", ".lease"
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,19 @@ class Prepared(BuiltData):
     fingerprint: str
     """The fingerprint covers the encoded tables."""
     cached: bool
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    with locks.locked(path := folder.with_suffix(_LOCK), wait=wait):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def is_leased(folder: Path) -> bool:
+    return locks.is_refused(folder.with_suffix(LEASE))
 
 
 def fingerprint_of(folds: list[Fold]) -> str:

@@ -6,21 +6,20 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
+from feedline.common import locks
 from feedline.common.usercode import Code
 from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
 from feedline.tabular.encoding.building import build
 from feedline.tabular.encoding.cache import entry
 from feedline.tabular.encoding.cache.dependencies import code_digests, file_columns, source_digest
 from feedline.tabular.encoding.cache.entry import Prepared
-from feedline.tabular.encoding.cache.locks import Lease, gate
 from feedline.tabular.encoding.cache.upkeep import location
 from feedline.tabular.encoding.reading.frames import as_frame
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
@@ -50,8 +49,7 @@ def prepare(
     spec, notices = with_folder_defaults(spec, source)
     digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)
     folder = location() / _key(digest, spec, code_digests(spec, code, report), seed, folds, meta)
-    waiting = partial(report, "Waiting for another process", 0, None)
-    with _writing(folder), gate(folder, waiting), _collecting_seldom():
+    with _writing(folder), _lock(folder, report), _collecting_seldom():
         built = entry.restore(folder, spec.path, code)
         cached = built is not None
         if built is None:
@@ -72,12 +70,30 @@ def prepare(
                     raise DataError(f"The data of {origin} changed while it was read. Try again.")
                 entry.commit(folder, built, origin)
         folder.touch()
-        lease = Lease(folder)
+        lease = _Lease(folder)
     for table in (getattr(fold, split) for fold in built.folds for split in SPLITS):
         weakref.finalize(table, id, lease)  # Holds on to the lease until the table is gone.
     fingerprint = entry.fingerprint_of(built.folds)
     built = replace(built, notices=[*notices, *built.notices])
     return Prepared(**vars(built), source_digest=digest, fingerprint=fingerprint, cached=cached)
+
+
+class _Lease:
+    """A lease is held until it is garbage-collected."""
+
+    def __init__(self, folder: Path) -> None:
+        file = locks.acquire(folder.with_suffix(entry.LEASE), shared=True, wait=True)
+        weakref.finalize(self, file.close)
+
+
+def _lock(folder: Path, report: ProgressCallback) -> ExitStack:
+    stack = ExitStack()
+    try:
+        stack.enter_context(entry.locked(folder))
+    except BlockingIOError:
+        report("Waiting for another process", 0, None)
+        stack.enter_context(entry.locked(folder, wait=True))
+    return stack
 
 
 def _key(

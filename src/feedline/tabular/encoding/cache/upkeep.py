@@ -9,8 +9,7 @@ from pathlib import Path
 
 from feedline.data.sharing.files import lasting_root
 from feedline.errors import WorkFailed
-from feedline.tabular.encoding.cache.entry import read_index
-from feedline.tabular.encoding.cache.locks import LEASE, gate, is_leased
+from feedline.tabular.encoding.cache.entry import LEASE, is_leased, locked, read_index
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -61,7 +60,7 @@ def clear() -> Cleared:
 
 def _is_busy(folder: Path) -> bool:
     try:
-        with gate(folder, waiting=None):
+        with locked(folder):
             return is_leased(folder)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -81,7 +80,7 @@ def _describe(folder: Path, in_use: bool) -> CacheEntry:
 
 def _remove(folder: Path) -> bool:
     try:
-        with gate(folder, waiting=None):
+        with locked(folder):
             if is_leased(folder):
                 return False
             if folder.exists():

@@ -1,4 +1,4 @@
-"""The ticket in a handle, by which any process finds a shared object's files."""
+"""Where a shared object's files are, so that any process can find them."""
 
 import os
 import socket
@@ -39,7 +39,7 @@ class SharedTable:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Location:
     """Where the owner's file is. `scratch` names files beside it that no other machine copies."""
 
     machine: Machine

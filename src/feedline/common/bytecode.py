@@ -1,0 +1,56 @@
+"""What a function's bytecode says that it does and uses. Its source may be gone."""
+
+import dis
+import importlib.util
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class FunctionCode:
+    """A function's code, with that of the functions and comprehensions inside it."""
+
+    blocks: list[tuple[bytes, list[Any]]]
+    """The instructions of each, with their names and constants."""
+    variables: dict[str, Any]
+    """The globals and the enclosing functions' variables that it reads."""
+    attributes: list[str]
+    """The names that it may look up on a module."""
+    imports: set[str]
+    """The names that its import statements give, in full. Those after `from` may be modules too."""
+
+    @classmethod
+    def of(cls, function: FunctionType) -> Self:
+        blocks, variables, attributes, imports = [], {}, set[str](), set[str]()
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            with suppress(ValueError):  # It has no value yet.
+                variables[name] = cell.cell_contents
+        for code in _nested(function.__code__):
+            constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+            blocks.append((code.co_code, [code.co_names, code.co_varnames, constants]))
+            attributes.update(code.co_names)
+            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+            imports.update(_imported(steps, function.__globals__.get("__package__")))
+            for step in steps:
+                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
+                    variables.setdefault(step.argval, function.__globals__.get(step.argval))
+        return cls(blocks, variables, sorted(attributes), imports)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for value in code.co_consts:
+        if isinstance(value, CodeType):
+            yield from _nested(value)
+
+
+def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[str]:
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):  # It is relative, and outside any package.
+                name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from [name, *(f"{name}.{member}" for member in members.argval or ())]

@@ -1,0 +1,333 @@
+"""The identity of functions, models and datasets: digests that are the same in every process.
+
+The user's code counts by its bytecode and the variables that it uses, so comments and the rest of
+its file do not count. A library's code counts by its name. Arrays and containers count by their
+whole content, and any other object by its class and the state that it would pickle.
+"""
+
+import copyreg
+import enum
+import functools
+import hashlib
+import mmap
+import os
+import pickle
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import chain, islice
+from pathlib import Path, PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from feedline.common.bytecode import FunctionCode
+from feedline.common.usercode import is_users, module_sources
+
+CODE = "the code of "
+"""The names of functions' and classes' parts begin with this. Those vary with Python's version."""
+
+PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
+"""Values of these types are known by their `repr`."""
+
+_LITERALS = {type(None), bool, int, float, str, bytes, type(Path())}
+_CONTAINERS = {list, tuple, dict}
+_ITEMS_AT_ONCE, _LITERAL_DEPTH = 1024, 4
+# Objects of these libraries are outputs and connections, whose state differs in every process.
+_KNOWN_BY_CLASS = ("mlflow.", "ray.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
+
+
+class Identified:
+    """An object that states its own identity, in place of its class and its attributes."""
+
+    def _identity(self) -> object:
+        raise NotImplementedError
+
+
+class StandIn:
+    """A handle that counts as the values that it stands for, wherever those are stored."""
+
+    def _stands_for(self) -> Any:
+        raise NotImplementedError
+
+
+@dataclass
+class Identity:
+    """What `identify` found."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    """A digest for each function, class and variable, by its name."""
+    files: list[Path] = field(default_factory=list)
+    """The files that arrays are mapped from."""
+    modules: set[str] = field(default_factory=set)
+    """The user's modules that the objects need."""
+    imports: set[str] = field(default_factory=set)
+    """The modules that their functions import when they run."""
+    globals: set[tuple[str, str]] = field(default_factory=set)
+    """What they use from the top level of `modules`, each as the module and a name."""
+    objects: list[Any] = field(default_factory=list)
+    """The instances that were met, outermost first."""
+    is_complete: bool = True
+    """Whether every object showed its state, which an open file or a connection does not."""
+
+    @functools.cached_property
+    def parts(self) -> dict[str, str]:
+        """Named digests for a run to store. Files count by content, so a copy is accepted."""
+        parts = dict(self.values)
+        for path in dict.fromkeys(self.files):
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+            name = f"the file {path.name}"
+            parts[name] = digest_of([parts.get(name), content])
+        return parts
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """One digest for a cache's key. Files count by size and time, so none has to be read."""
+        stats = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self.files)]
+        return digest_of([sorted(self.values.values()), stats])
+
+
+def identify(**named: Any) -> Identity:
+    """Find the identity of some objects, with all that they use.
+
+    >>> two, three = (identify(f=functools.partial(pow, exp=n)).parts for n in (2, 3))
+    >>> [name for name in two if two[name] != three[name]]
+    ['exp']
+    """
+    identity = Walker(named).identity
+    for module in sorted(identity.imports):
+        for name, source in module_sources(module).items():
+            identity.values[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
+    return identity
+
+
+def digests_of_globals(names: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Return the digests of some of `Identity.globals`, as this process has or imports them."""
+    found = {f"{home}.{name}": getattr(import_module(home), name, None) for home, name in names}
+    return Walker(found).identity.values
+
+
+def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
+    """Hash a series of buffers and of values that are known by their `repr`."""
+    digest = xxhash.xxh3_128()
+    for token in tokens:
+        digest.update(token if isinstance(token, memoryview) else ascii(token).encode())
+        digest.update(separator)
+    return digest.hexdigest()
+
+
+class Walker:
+    """Visits all that some objects refer to, and turns each value into tokens to hash."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self.identity = Identity()
+        # Each of these keeps its values alive, so that no other value gets their ids.
+        self._code: dict[int, Any] = {}
+        self._variables: dict[tuple[str, int], Any] = {}
+        self._object_digests: dict[int, str] = {}
+        self._ancestors: set[int] = set()
+        self.add_variables(named)
+
+    def add_variables(self, named: Mapping[str, Any]) -> None:
+        for name, value in named.items():
+            if (name, id(value)) not in self._variables:
+                self._variables[name, id(value)] = value
+                self.add_part(name, chain([name], self.tokens(value)))
+
+    def add_code(self, code: FunctionType | type) -> None:
+        if id(code) in self._code:
+            return
+        self._code[id(code)] = code
+        if is_users(code):
+            self.identity.modules.add(code.__module__)
+            self.identity.globals.add((code.__module__, code.__qualname__.partition(".")[0]))
+            if isinstance(code, type):
+                members = {n: m for n, m in sorted(vars(code).items()) if self.counts(n, m)}
+                tokens = self.tokens([code.__bases__, members])
+            else:
+                tokens = self._function(code)
+            self.add_part(CODE + code.__qualname__, chain([code.__name__], tokens))
+        elif isinstance(wrapped := vars(code).get("__wrapped__"), FunctionType):
+            self.add_code(wrapped)
+
+    def add_part(self, name: str, tokens: Iterator[Any]) -> None:
+        digest, parts = digest_of(tokens), self.identity.values
+        # Two variables may have one name.
+        parts[name] = digest_of([parts[name], digest]) if name in parts else digest
+
+    def counts(self, name: str, member: Any) -> bool:
+        """Whether a member of a class is the user's, and not what Python keeps there."""
+        if isinstance(member, FunctionType | property | classmethod | staticmethod):
+            return name != "__repr__"  # A dataclass's own changes when it is pickled by value.
+        return not name.startswith(("__", "_abc_"))
+
+    def tokens(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, (*PLAIN, bytes)):
+            yield value
+        elif id(value) in self._ancestors:
+            yield "cycle"
+        else:
+            self._ancestors.add(id(value))
+            yield from self.compound(value)
+            self._ancestors.remove(id(value))
+
+    def compound(self, value: Any) -> Iterator[Any]:
+        torch = sys.modules.get("torch")
+        if type(value) in _CONTAINERS:
+            yield from self._container(value)
+        elif isinstance(value, FunctionType | type):
+            # Not the qualified name, which a class loses when it is pickled by value.
+            library = None if is_users(value) else str(value.__module__).partition(".")[0]
+            yield library, value.__name__
+            self.add_code(value)
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+        elif isinstance(value, functools.partial):
+            yield from self.tokens([value.func, value.args])
+            shared = value._stands_for() if isinstance(value, StandIn) else {}
+            self.add_variables(value.keywords | shared)
+        elif isinstance(value, np.ndarray):
+            yield value.dtype, value.shape
+            yield from self.array(value)
+        elif torch and isinstance(value, torch.Tensor):
+            yield from _tensor(value)
+        elif isinstance(value, Identified):
+            yield from self.tokens(value._identity())
+        elif isinstance(value, bytearray | pickle.PickleBuffer):
+            yield from self.tokens(np.frombuffer(pickle.PickleBuffer(value).raw(), np.uint8))
+        elif isinstance(value, set | frozenset):
+            yield sorted(digest_of(self.tokens(item)) for item in value)
+        else:
+            if id(value) not in self._object_digests:
+                self.identity.objects.append(value)
+                tokens = self.tokens([type(value), self._state(value)])
+                self._object_digests[id(value)] = digest_of(tokens)
+            yield self._object_digests[id(value)]
+
+    def array(self, array: np.ndarray) -> Iterator[Any]:
+        if isinstance(array, np.ma.MaskedArray):
+            yield from self.tokens([array.data, array.mask])
+        elif mapped := _place_in_file(array):
+            self.identity.files.append(mapped[0])
+            yield mapped[1], array.strides
+        elif array.dtype.hasobject:
+            yield from self.tokens(array.tolist())
+        else:
+            yield np.asarray(array).ravel().view(np.uint8).data
+
+    def _container(self, container: Any) -> Iterator[Any]:
+        yield len(container)
+        items = iter(container.items() if isinstance(container, dict) else container)
+        while some := list(islice(items, _ITEMS_AT_ONCE)):
+            if _are_literals(some):
+                yield some
+            else:
+                for item in some:
+                    yield from self.tokens(item)
+
+    def _state(self, value: Any) -> Any:
+        """Return what counts of an object besides its class."""
+        kind = type(value)
+        if f"{kind.__module__}.".startswith(_KNOWN_BY_CLASS) or _belongs_to_the_process(value):
+            return None
+        if isinstance(value, StandIn):
+            return value._stands_for()
+        if isinstance(value, MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, property):
+            return value.fget
+        if isinstance(value, functools.cached_property):
+            return value.func
+        if hasattr(kind, "__wrapped__"):  # Such as a static method, or the result of `fl.cached`.
+            return value.__wrapped__
+        with suppress(Exception):
+            reduced = reduce(value)
+            if isinstance(reduced, str):  # It is a global of that name, as `functools.cache` gives.
+                return reduced, getattr(value, "__dict__", {}).get("__wrapped__")
+            return reduced
+        if isinstance(value, Mapping):
+            return dict(value)
+        self.identity.is_complete = False
+        with suppress(Exception):
+            return vars(value) if is_users(kind) else isinstance(value, Sized) and len(value)
+        return None
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        code = FunctionCode.of(function)
+        for instructions, names_and_constants in code.blocks:
+            yield instructions
+            yield from self.tokens(names_and_constants)
+        yield from self.tokens([function.__defaults__, function.__kwdefaults__])
+        self.identity.imports.update(code.imports)
+        self.add_variables(code.variables)
+        for value in code.variables.values():
+            self._add_attributes(value, code.attributes, set())
+
+    def _add_attributes(self, module: Any, names: Sequence[str], visited: set[int]) -> None:
+        """Add what code with these attribute names may use of one of the user's modules."""
+        if isinstance(module, ModuleType) and is_users(module) and id(module) not in visited:
+            self.identity.modules.add(module.__name__)
+            found = {name: vars(module)[name] for name in names if name in vars(module)}
+            if {"getattr", "vars", "__dict__"}.intersection(names):  # As in getattr(models, name).
+                members = sorted(vars(module).items())
+                found |= {name: v for name, v in members if isinstance(v, FunctionType | type)}
+            self.identity.globals.update((module.__name__, name) for name in found)
+            self.add_variables({f"{module.__name__}.{name}": v for name, v in found.items()})
+            for value in found.values():
+                self._add_attributes(value, names, visited | {id(module)})
+
+
+def reduce(value: Any) -> Any:
+    """Return what pickle would store of an object: a global's name, or the object's parts."""
+    special = copyreg.dispatch_table.get(type(value))
+    parts = special(value) if special else value.__reduce_ex__(5)
+    return parts if isinstance(parts, str) else (parts[:3], [list(p or ()) for p in parts[3:5]])
+
+
+def _belongs_to_the_process(value: Any) -> bool:
+    """Whether it is the environment or a global generator, as in `from random import choice`."""
+    torch = sys.modules.get("torch")
+    generators = [getattr(draw, "__self__", None) for draw in (random.random, np.random.rand)]
+    shared = [os.environ, *generators, torch and torch.default_generator]
+    return any(value is each for each in shared)
+
+
+def _are_literals(items: list[Any]) -> bool:
+    """Whether `repr` tells all about these items. That is many times as fast as visiting them."""
+    for _ in range(_LITERAL_DEPTH):
+        kinds = set(map(type, items))
+        if not kinds & _CONTAINERS or not kinds <= _LITERALS | _CONTAINERS:
+            return kinds <= _LITERALS
+        inner = [item for item in items if type(item) in _CONTAINERS]
+        items = [*chain(*inner), *chain(*(each.values() for each in inner if type(each) is dict))]
+    return False
+
+
+def _place_in_file(array: Any) -> tuple[Path, int] | None:
+    """Return the file that an array is mapped from for reading, and the offset of its start."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and whole.mode == "r":
+        path = Path(whole.filename or "")
+        if path.is_file():
+            return path, whole.offset + array.ctypes.data - whole.ctypes.data
+    return None
+
+
+def _tensor(tensor: Any) -> Iterator[Any]:
+    import torch
+
+    if torch.nn.parameter.is_lazy(tensor):
+        return
+    yield str(tensor.dtype), tuple(tensor.shape)
+    if not tensor.is_meta:
+        dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+        # A single element counts as contiguous with any stride, which `view` refuses.
+        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data

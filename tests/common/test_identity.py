@@ -1,0 +1,188 @@
+import collections
+import datetime
+import functools
+import os
+import random
+import statistics
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from textwrap import dedent
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import rich.console
+import scipy.sparse
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+import feedline as fl
+from feedline.common.identity import identify
+
+SOURCE = """
+import torch
+SCALE, UNUSED = 2, 5
+
+class Net(torch.nn.Module):
+    @torch.no_grad()
+    def forward(self, x):
+        return x * SCALE if x in {"a", "b", "c"} else 7
+
+def train(trial, rate=0.1):
+    return Net()(trial)
+"""
+
+
+def changed(before, now):
+    return sorted(name for name in before | now if before.get(name) != now.get(name))
+
+
+def parts_of(source):
+    variables = {"__name__": "__main__"}
+    exec(dedent(source), variables)
+    return identify(function=variables["train"]).parts
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("import torch", "# A comment.\n\nimport torch", []),
+        ("2, 5", "2, 6", []),
+        ("2, 5", "3, 5", ["SCALE"]),
+        ("else 7", "else 8", ["the code of Net.forward"]),
+        ("0.1", "0.2", ["the code of train"]),
+    ],
+)
+def test_an_edit_changes_the_part_that_it_is_in(old, new, named):
+    assert changed(parts_of(SOURCE), parts_of(SOURCE.replace(old, new))) == named
+
+
+def test_another_process_finds_the_same_digests():
+    source = SOURCE.replace("import torch", "").replace("torch.nn.Module", "")
+    source = source.replace("@torch.no_grad()", "")
+    script = f"{source}\nfrom feedline.common.identity import identify\n"
+    script += "print(identify(function=train).parts)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == (
+        f"{parts_of(source)}\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "counts"),
+    [
+        (lambda n: np.arange(6).reshape(2, 3).T * n, True),
+        (lambda n: {"x": [torch.full((3,), n, dtype=torch.bfloat16)]}, True),
+        (lambda n: fl.Table({"x": [n, 2]}), True),
+        (lambda n: fl.Loader({"x": [n, 2]}), True),
+        (lambda n: pd.DataFrame({"x": [0.5], "text": ["a" * n]}), True),
+        (lambda n: pd.Series([0], index=[n]), True),
+        (lambda n: pl.DataFrame({"x": [[n, None]], "text": [None]}), True),
+        (lambda n: pa.table({"x": [str(n)]}), True),
+        (lambda n: scipy.sparse.coo_array([[0, n]]), True),
+        (lambda n: [torch.relu, torch.tanh][n - 1], True),
+        (lambda n: [torch.float16, torch.bfloat16][n - 1], True),
+        (lambda n: datetime.date(2000, 1, n), True),
+        (lambda n: torch.nn.Sequential(torch.nn.Dropout(1 / n)), True),
+        (lambda n: torch.nn.Dropout().train(n == 1), True),
+        (lambda n: fl.lazy(pytest.fail, n), True),
+        (lambda n: TensorDataset(torch.zeros(n)), True),
+        (lambda n: Subset(TensorDataset(torch.zeros(9) + n), [0]), True),
+        (lambda n: Subset(TensorDataset(torch.zeros(9)), [n]), True),
+        (lambda n: [(Path(f"{row}.jpg"), n * (row == 2345)) for row in range(5000)], True),
+        (lambda n: {row: [n * (row == 2345)] for row in range(5000)}, True),
+        (lambda n: np.arange(1 << 23) == n, True),
+        (lambda n: np.ma.masked_equal([1, 2], n), True),
+        (lambda n: [[1, 23], [12, 3]][n - 1], True),
+        (lambda n: [np.mean, statistics.mean][n - 1], True),
+        (lambda n: functools.partial(dict, a=n, b=3 - n), True),
+        (lambda n: collections.defaultdict([list, set][n - 1]), True),
+        (lambda n: rich.console.Console(width=n).options, False),
+        (lambda n: fl.lazy(threading.Lock), False),
+    ],
+)
+def test_bound_values_count_by_their_whole_content(make, counts):
+    def parts(n):
+        with fl.with_parameters(lambda trial, data: None, data=make(n)) as bound:
+            return identify(function=bound).parts
+
+    assert changed(parts(1), parts(1)) == []
+    assert bool(changed(parts(1), parts(2))) == counts
+
+
+def test_any_tensor_has_a_digest():
+    grid = torch.arange(4.0).reshape(2, 2)
+    odd = [grid[:1, 1], torch.tensor([1j]).conj(), torch.zeros(0, 2), torch.nn.LazyLinear(2)]
+    plain = [torch.ones(1), torch.tensor([1j]).conj().resolve_conj(), *odd[2:]]
+    assert identify(value=odd).parts == identify(value=plain).parts
+
+
+def test_a_class_that_is_looked_up_by_name_counts():
+    def parts(answer):
+        models = type(sys)("models")
+        exec(f"class Net:\n    _WIDTH = {answer}", vars(models))
+        return identify(function=lambda name: getattr(models, name)).parts
+
+    assert changed(parts(1), parts(2)) == ["the code of Net"]
+
+
+def test_imports_within_a_function_are_named_in_full():
+    variables = {"__name__": "project.train", "__package__": "project"}
+    exec("def train():\n    from . import nets\n    from other import losses", variables)
+    assert identify(f=variables["train"]).imports == {
+        *("project", "project.nets", "other", "other.losses")
+    }
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "SIZES = {'width': N}\ndef train(): return SIZES['width']",
+        "def train(*, width=N): return width",
+        "class train:\n    _sizes = {'width': N}",
+        "class train(list):\n    def __getitem__(self, index): return N\ntrain = train()",
+        "import functools\n@functools.cache\ndef train(): return N",
+        "class train:\n    @staticmethod\n    def width(): return N",
+    ],
+)
+def test_what_code_uses_counts_wherever_it_is_kept(source):
+    one, again, two = (parts_of(source.replace("N", n)) for n in "112")
+    assert one == again != two
+
+
+def test_a_module_that_a_function_imports_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    parts = []
+    for width in (1, 2):
+        (tmp_path / "sizes.py").write_text(f"WIDTH = {width}")
+        parts.append(parts_of("def train():\n    from sizes import WIDTH"))
+    assert changed(*parts) == ["the code in sizes.py"]
+
+
+def test_the_global_generators_and_the_environment_do_not_count(monkeypatch):
+    used = [random.choice, random.random, np.random.rand, torch.default_generator, os.environ]
+    before = identify(used=used).parts
+    random.random(), np.random.rand(), torch.rand(1)
+    monkeypatch.setenv("ANOTHER_VARIABLE", "1")
+    assert identify(used=used).parts == before
+
+
+def test_an_object_that_hides_its_state_makes_the_identity_incomplete():
+    assert identify(f=parts_of, model=torch.nn.Linear(1, 1).state_dict()).is_complete
+    assert not identify(values=[threading.Lock()]).is_complete
+
+
+def test_a_mapped_array_counts_by_content_for_a_run_and_by_time_for_a_cache(tmp_path):
+    def of(folder, values, rows=slice(2)):
+        (tmp_path / folder).mkdir()
+        np.save(path := tmp_path / folder / "x.npy", values)
+        os.utime(path, (0, len(folder)))
+        return identify(x=np.load(path, mmap_mode="r")[rows])
+
+    first, copied, edited = of("a", [1, 2, 3]), of("bb", [1, 2, 3]), of("ccc", [1, 5, 3])
+    assert changed(first.parts, copied.parts) == []
+    assert changed(first.parts, edited.parts) == ["the file x.npy"]
+    assert len({first.digest, edited.digest, of("d", [1, 2, 3], slice(1, 3)).digest}) == 3
