@@ -11,7 +11,7 @@ TRANSFORMERS_TESTS := tests/integrations/test_transformers.py \
 	tests/tabular/encoding/column_types/test_pretrained.py
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-fast test-gpu test-oldest lint bench clean
+.PHONY: demo test test-fast test-gpu test-oldest lint reference bench clean
 
 demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/python examples/digits.py build/demo/digits.csv
@@ -45,6 +45,9 @@ lint: .venv/.dev  ## Check style, types and layers
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.dev  ## Generate docs/reference.md from the docstrings
+	$(BIN)/python scripts/reference.py >docs/reference.md
 
 bench: .venv/.bench  ## Install the peers that the benchmarks compare with
 
