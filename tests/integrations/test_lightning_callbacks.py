@@ -1,11 +1,9 @@
 import os
-import re
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from places import DOCS
 from torch.utils.data import DataLoader, TensorDataset
 
 import feedline as fl
@@ -212,15 +210,6 @@ def test_what_it_cannot_follow_is_refused_with_the_fix(sweep, foreground, monkey
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(fl.FeedlineError, match=r"resources\.workers is 2.*Set it to 1"):
         sweep({})
-
-
-def test_the_example_in_the_docs_runs(sweep, foreground):
-    page = (DOCS / "loading/frameworks.md").read_text()
-    (code,) = re.findall(r"```python\n(import lightning.*?)```", page, re.DOTALL)
-    names = {"Net": net, "training": DATA, "validation": DATA, "__name__": "example"}
-    exec(code, names)
-    assert len(names["run"].best["history"]) == 4
-    assert "layers.0.weight" in names["weights"]
 
 
 def test_a_lightning_module_as_a_tables_model_is_pointed_to_the_callback(project, command):

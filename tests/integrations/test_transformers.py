@@ -4,7 +4,6 @@ import gc
 import json
 import multiprocessing
 import os
-import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from places import DOCS
 
 import feedline as fl
 
@@ -244,18 +242,6 @@ def test_a_resume_that_would_lose_or_repeat_rows_is_refused(tmp_path):
 def test_an_argument_that_it_cannot_honour_is_named(argument, tmp_path):
     with pytest.raises(fl.FeedlineError, match=f"does not support {next(iter(argument))}="):
         trainer_for("language", tmp_path, **argument).train()
-
-
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
-    import datasets
-
-    monkeypatch.chdir(tmp_path)
-    page = (DOCS / "loading/frameworks.md").read_text()
-    (code,) = re.findall(r"```python\n(from transformers.*?)```", page, re.DOTALL)
-    data = datasets.Dataset.from_list(rows_for("language", ROWS))
-    names = {"model": model_for("language"), "collator": collate, "train": data, "test": data}
-    exec(code, names)
-    assert names["predictions"].label_ids.shape == (ROWS, 8)
 
 
 def test_a_loader_that_accumulates_by_itself_is_refused(tmp_path):

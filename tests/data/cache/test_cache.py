@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from cache_fixtures import Noisy, Plain, bare_rows, computed, rows_of
-from places import DOCS
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -337,10 +336,3 @@ def test_the_digest_sees_what_rows_may_depend_on():
 
     assert digests(1) == digests(1)
     assert len({*digests(1), *digests(2)}) == 2 * len(variants(1))
-
-
-def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (DOCS / "sweeps/cached.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": "example"})
-    assert Path("decoded/cache.json").exists()

@@ -1,6 +1,5 @@
 """The loader beside torch's DataLoader, on the same arguments."""
 
-import re
 import resource
 import warnings
 from itertools import product
@@ -26,12 +25,6 @@ TENSORS = TensorDataset(torch.arange(24).view(8, 3))
 
 def rows(batches):
     return [batch.tolist() for batch in batches]
-
-
-def test_the_example_of_the_page_runs(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/loading/dataloader.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert (names["loader"].epoch, names["x"].shape) == (2, (4, 3))
 
 
 class Chunks(IterableDataset):

@@ -1,21 +1,27 @@
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import polars as pl
 import pytest
-from places import DOCS
 
 import feedline as fl
 
-PAGE = (DOCS / "tables/export.md").read_text()
-ALONE = "import sys; sys.modules.update(dict.fromkeys(['feedline', 'torch', 'polars', 'onnx']))\n"
+ALONE = """
+import json, sys
+sys.modules.update(dict.fromkeys(["feedline", "torch", "polars", "onnx"]))
+import numpy as np, onnxruntime
+
+session = onnxruntime.InferenceSession("model.onnx")
+columns = {"a": [1.3, np.nan], "b": [0.8, -2.0], "colour": ["red", ""]}
+answers = session.run(None, {name: np.array(values) for name, values in columns.items()})
+print(json.dumps({port.name: a.tolist() for port, a in zip(session.get_outputs(), answers)}))
+"""
 
 
 @pytest.mark.slow
-def test_the_docs_example_runs_with_neither_feedline_nor_torch(command, project):
+def test_the_file_runs_with_neither_feedline_nor_torch(command, project):
     columns = ("--label", "kind", "--meta", "id", "--meta", "price")
     command("tune", "data.csv", *columns, "--trials", 2, "--epochs", 2, "--out", "run")
     assert fl.Run("run").ensemble
@@ -28,9 +34,7 @@ def test_the_docs_example_runs_with_neither_feedline_nor_torch(command, project)
         "Outputs:",
         "  kind, kind_no, kind_Yes",
     ]
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", PAGE)
-    ending = "import json; print(json.dumps({name: a.tolist() for name, a in answers.items()}))"
-    found = json.loads(subprocess.check_output([sys.executable, "-c", ALONE + example + ending]))
+    found = json.loads(subprocess.check_output([sys.executable, "-c", ALONE]))
     rows = {"a": [1.3, None], "b": [0.8, -2.0], "colour": ["red", None]}
     expected = fl.Run("run").predict(pl.DataFrame(rows))
     assert found["kind"] == expected["kind"].to_list()

@@ -3,7 +3,6 @@
 import gc
 import json
 import random
-import re
 import subprocess
 import sys
 import threading
@@ -252,15 +251,3 @@ def test_no_credential_reaches_a_state_the_cache_or_a_run(bucket, folder, new_ma
     written = [path for top in (cache, run.path) for path in top.rglob("*") if path.is_file()]
     everything = repr([states, data, mix, written, [path.read_bytes() for path in written]])
     assert (KEY in everything, SECRET in everything) == (False, False)
-
-
-def test_the_examples_in_the_docs_run(bucket, tmp_path, monkeypatch, pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "loading/corpora.md").read_text()
-    bucket.upload(write_shards(tmp_path / "web", [300, 100], 100, longest=400))
-    as_table(100, 400).save(tmp_path / "code.table")
-    monkeypatch.chdir(tmp_path)
-    source, variables = "".join(re.findall(r"(?s)```python\n(.*?)```", page)), {}
-    exec(source.replace("s3://bucket", bucket.url), variables)
-    loader = variables["loader"]
-    assert next(iter(loader))["tokens_positions"].shape == (512, 2048)
-    assert (loader.current.step, loader.current.sources.count("code")) == (3, 256)

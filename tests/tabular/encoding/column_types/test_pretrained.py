@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from pages import blocks
 from PIL import Image
 from places import DOCS
 
@@ -138,7 +139,7 @@ def test_the_built_in_model_refuses_token_ids(models, tmp_path, foreground, labe
 
 
 def test_the_documented_experiment_outlives_its_models(models, photos, write, command, monkeypatch):
-    experiment, model = re.findall(r"```(?:yaml|python)\n(.*?)```", PAGE.read_text(), re.S)
+    experiment, model = (block.code for block in blocks(PAGE) if block.file)
     experiment = re.sub(r"(distilbert|sentence-transformers)/[\w-]+", "models/bert", experiment)
     experiment = experiment.replace("facebook/dinov2-small", "models/vit")
     write(experiment + "search: {folds: 2, fuse: true}\n", "shop.yaml")

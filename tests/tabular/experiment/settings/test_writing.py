@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import DOCS
 
-from feedline.sweeps.settings.document import from_yaml
 from feedline.tabular.experiment.settings import dump, json_schema, load, parse
 
 NAMES = st.text(max_size=12) | st.sampled_from(
@@ -59,17 +58,6 @@ def test_the_schema_accepts_the_sample_its_dump_and_its_saved_form(validator, sa
     written = yaml.safe_load(sample.read_text().replace("1e-", "1.0e-"))
     for settings_ in (written, yaml.safe_load(dump(experiment)), experiment.to_dict()):
         validator.validate(settings_)
-
-
-def test_every_example_in_the_manual_is_valid(validator):
-    blocks = (DOCS / "tables/experiment.md").read_text().split("```yaml\n")[1:]
-    assert blocks
-    for block in blocks:
-        document = from_yaml(block.partition("```")[0], "the manual")
-        example = {"data": {"labels": ["y"]}, **document.value}
-        assert document.mistakes == []
-        assert parse(example).space.corner_points()
-        validator.validate(example)
 
 
 @pytest.mark.parametrize(
