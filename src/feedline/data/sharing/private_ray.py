@@ -23,7 +23,6 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -124,7 +123,7 @@ def without_notices() -> Iterator[None]:
     """
     with ExitStack() as undo:
         with suppress(ImportError, AttributeError):
-            undo.enter_context(patch("ray._private.worker._worker_logs_enabled", False))
+            undo.enter_context(_switched_off("ray._private.worker", "_worker_logs_enabled"))
         yield
 
 
@@ -157,8 +156,7 @@ def _in_force(settings: Mapping[str, str | None]) -> Iterator[None]:
         undo.callback(_restore, dict(os.environ), settings)
         _assign(settings)
         try:
-            # Unlike an assignment, a patch raises if the attribute has moved.
-            undo.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            undo.enter_context(_switched_off("ray._private.ray_constants", "ENABLE_RAY_CLUSTER"))
             needs_token = _reload_authentication()
         except (ImportError, AttributeError, TypeError) as error:
             raise _refusal(f"its internals have changed ({error})") from error
@@ -166,6 +164,18 @@ def _in_force(settings: Mapping[str, str | None]) -> Iterator[None]:
         if not needs_token:
             raise _refusal("it ignores RAY_AUTH_MODE=token")
         yield
+
+
+@contextmanager
+def _switched_off(module: str, flag: str) -> Iterator[None]:
+    """Turn off one of Ray's flags for the block. Raises if this Ray has no such flag."""
+    owner = import_module(module)
+    before = getattr(owner, flag)
+    setattr(owner, flag, False)
+    try:
+        yield
+    finally:
+        setattr(owner, flag, before)
 
 
 def _reload_authentication() -> bool:
