@@ -179,20 +179,24 @@ def test_the_trainable_runs_under_pbt(project, tune_here, tmp_path):
         perturbation_factors=(1.5, 1.5),
         synch=True,
     )
+    # Not `metrics_dataframe`, which can lose results: when a paused trial goes on, Tune overwrites
+    # its log with the copy that it last stored, however old that is.
+    recorder = Recorder()
     results = tune.Tuner(
         trainable,
         param_space={"train.optimizer.lr": tune.grid_search([0.03, 1e-9])},
         tune_config=tune.TuneConfig(
             "min", "val_loss", scheduler=scheduler, reuse_actors=True, max_concurrent_trials=2
         ),
-        run_config=tune.RunConfig(storage_path=str(tmp_path / "tune"), verbose=0),
+        run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0, callbacks=[recorder]),
     ).fit()
     trainable.close()
 
     assert not results.errors
     good, poor = results
     losses = [epoch["val_loss"] for epoch in leader["history"]]
-    assert list(good.metrics_dataframe["val_loss"]) == losses
+    [calls] = (calls for name, calls in recorder.calls.items() if good.metrics["trial_id"] in name)
+    assert [call for call in calls if call != "start"] == calls_for(leader)[1:]
     # It took over the leader's weights after two epochs, and went on at a rate beyond the range.
     assert poor.config["train.optimizer.lr"] == pytest.approx(0.045)
     assert poor.metrics["epoch"] == 4
