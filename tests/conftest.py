@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from preloading import Python
 
 from feedline.data.sharing.private_ray import private_ray, private_settings
 
@@ -21,6 +22,27 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def python():
+    """An interpreter that starts with torch imported. `preloading` says what it is good for."""
+    with Python() as python:
+        yield python.preload("torch._dynamo", "torch.distributed.run", "optuna", "pydantic.main")
+
+
+@pytest.fixture(scope="session")
+def frameworks_python(python):
+    """One that also starts with Lightning, Accelerate and the Hugging Face Trainer."""
+    with Python() as own:
+        yield own.preload("lightning", "accelerate", "transformers.trainer", base=python.path)
+
+
+@pytest.fixture
+def preloaded(python):
+    """The test's Python processes, a sweep's workers included, start with torch imported."""
+    with python.as_executable() as path:
+        yield path
 
 
 @pytest.fixture(scope="session")
@@ -98,40 +120,57 @@ def ray_connection():
 
 
 @pytest.fixture(scope="module")
-def ray_instance(ray_folder):
+def ray_instance(ray_folder, python):
     """Ray's context for a private instance with four CPUs and two make-believe GPUs."""
-    options = {"num_cpus": 4, "num_gpus": 2, "object_store_memory": 200 << 20}
-    # Its workers can import the tests' modules.
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    options["runtime_env"] = {"env_vars": {"PYTHONPATH": path}}
-    return connection.open("ray_instance", lambda: private_ray(**options))
+    return connection.open("ray_instance", lambda: one_node(python))
 
 
 @pytest.fixture(scope="module")
-def ray_cluster(ray_folder):
+def ray_cluster(ray_folder, python):
     """A connected `Cluster` of two nodes with two CPUs each, and the resource "head" or "far".
 
     The far node has its own folder for shared objects, so it fetches them as another machine would.
     """
-    return connection.open("ray_cluster", lambda: two_nodes(ray_folder))
+    return connection.open("ray_cluster", lambda: two_nodes(ray_folder, python))
+
+
+# Ray reads its settings at import. So each instance's workers have a server of their own, which
+# starts once the private settings are in force. Ray's daemons start before it, and are not forked.
 
 
 @contextmanager
-def two_nodes(ray_folder):
+def one_node(python):
+    options = {"num_cpus": 4, "num_gpus": 2, "object_store_memory": 200 << 20}
+    # Its workers can import the tests' modules.
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    with Python() as workers, ExitStack() as stack:
+        options["runtime_env"] = {"env_vars": {"PYTHONPATH": path}, "py_executable": workers.path}
+        with workers.as_executable():
+            context = stack.enter_context(private_ray(**options))
+        workers.preload("ray.data", "ray.train.torch", "ray.tune", base=python.path)
+        yield context
+
+
+@contextmanager
+def two_nodes(ray_folder, python):
     import ray
     from ray.cluster_utils import Cluster
 
-    with private_settings() as real_home:
+    with Python() as workers, private_settings() as real_home:
         del os.environ["RAY_ADDRESS"]
         cluster = Cluster()
         try:
-            head = cluster.add_node(num_cpus=2, resources={"head": 100}, include_dashboard=False)
-            os.environ.update(real_home)
-            with pytest.MonkeyPatch.context() as patch:
+            with workers.as_executable(), pytest.MonkeyPatch.context() as patch:
+                head = cluster.add_node(
+                    num_cpus=2, resources={"head": 100}, include_dashboard=False
+                )
+                os.environ.update(real_home)
                 patch.setenv("FEEDLINE_SHARED_DIR", f"{ray_folder}/far")
                 cluster.add_node(num_cpus=2, resources={"far": 100})
-            ray.init(address=cluster.address, runtime_env={"env_vars": real_home})
+            runtime_env = {"env_vars": real_home, "py_executable": workers.path}
+            ray.init(address=cluster.address, runtime_env=runtime_env)
             assert ray.get_runtime_context().get_node_id() == head.node_id
+            workers.preload("ray", base=python.path)
             yield cluster
         finally:
             ray.shutdown()

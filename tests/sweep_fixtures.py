@@ -3,8 +3,7 @@
 import json
 import os
 import subprocess
-import sys
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import dedent
@@ -12,10 +11,10 @@ from textwrap import dedent
 import numpy as np
 import polars as pl
 import pytest
+from preloading import FRESH_PYTHON
 
 import feedline as fl
 
-COMMAND = [sys.executable, "-m", "feedline"]
 MODEL = """
 import os, signal
 from pathlib import Path
@@ -41,6 +40,8 @@ class Project:
     """The working directory, with `data.csv`. `kind` and `price` follow from `a` and `b`."""
 
     folder: Path
+    python: Callable[[], str] = lambda: FRESH_PYTHON
+    """It gives the interpreter that runs the command."""
 
     def experiment(self, *, forward=None, name="experiment.yaml", **sections):
         """Write a small experiment. `forward` is code for a model.py to run before its layers."""
@@ -66,13 +67,13 @@ class Project:
     def start(self, *arguments, **environment):
         """The command as a real process that leads a process group of its own."""
         return subprocess.Popen(
-            [*COMMAND, *map(str, arguments)],
+            [self.python(), "-m", "feedline", *map(str, arguments)],
             cwd=self.folder,
             env=os.environ | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            start_new_session=True,
+            process_group=0,
         )
 
     def run(self, *arguments, status=0, **environment):
@@ -83,7 +84,7 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, request):
     random = np.random.default_rng(0)
     a, b = random.normal(size=(2, 300)).round(4)
     pl.DataFrame(
@@ -97,56 +98,14 @@ def project(tmp_path, monkeypatch):
         }
     ).write_csv(tmp_path / "data.csv")
     monkeypatch.chdir(tmp_path)
-    return Project(tmp_path)
-
-
-class Killed(BaseException):
-    """It passes through an inline worker, which would take a SystemExit for the trial's own."""
-
-
-class Foreground:
-    """Runs sweeps on the inline backend, which spares a test of the search a worker's start."""
-
-    def __init__(self):
-        self.jobs = 1
-        self.history = []
-        """The jobs that it ran."""
-        self.reports_left = None
-        """After this many, it ends as a killed driver would."""
-
-    @contextmanager
-    def installed(self):
-        from feedline.sweeps.engines.inline import open_inline
-        from feedline.sweeps.search.sweep import Sweep
-
-        @contextmanager
-        def open_pool(options, workload, observer):
-            resources = workload.settings.resources.model_copy(update={"gpus": 0})
-            try:
-                with open_inline(workload.runner, resources, self.jobs) as pool:
-                    yield pool
-            except Killed:
-                raise SystemExit from None
-
-        def report(sweep, job, events, report=Sweep.report):
-            if job not in self.history:
-                self.history.append(job)
-            pruned = report(sweep, job, events)
-            if self.reports_left is not None:
-                self.reports_left -= 1
-                if not self.reports_left:
-                    self.reports_left = None
-                    raise Killed
-            return pruned
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("feedline.sweeps.search.driver.open_pool", open_pool)
-            patch.setattr(Sweep, "report", report)
-            yield self
+    return Project(tmp_path, lambda: request.getfixturevalue("python").path)
 
 
 @pytest.fixture
 def foreground():
+    """The engine of the test's sweeps, which runs their trials in this process."""
+    from inline_engine import Foreground  # It imports torch, which xdist's controller never needs.
+
     with Foreground().installed() as engine:
         yield engine
 
@@ -165,6 +124,7 @@ def outcome():
 @pytest.fixture
 def tune_here(outcome):
     """`fl.tune` in this process. It ends like a killed driver after `reports`."""
+    from inline_engine import Foreground
 
     def tune(experiment, out, reports=None, **options):
         with Foreground().installed() as engine:

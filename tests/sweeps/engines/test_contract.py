@@ -49,6 +49,8 @@ def pool(request, tmp_path_factory):
     if name == "ray":
         request.getfixturevalue("ray_instance")
         request.getfixturevalue("ray_connection").stack.push(stack)  # It must not outlive Ray.
+    if name == "local":
+        stack.enter_context(request.getfixturevalue("python").as_executable())
     root = tmp_path_factory.mktemp("code")
     (root / "code.py").write_text("value = 7")
     with stack:
@@ -166,6 +168,7 @@ def test_a_dead_worker_is_replaced(pool):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_a_lone_worker_ignores_the_rank_that_it_inherits(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")

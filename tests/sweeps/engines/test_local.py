@@ -13,10 +13,11 @@ from pathlib import Path
 import polars as pl
 import psutil
 import pytest
+from preloading import FRESH_PYTHON, processes_in
 
 import feedline as fl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preloaded")]
 
 # In a worker, the model counts its training steps in a file, slowly enough to be watched.
 WATCHED = """
@@ -82,9 +83,10 @@ def test_kills_at_many_moments_change_no_bit_and_leave_no_orphan(project, undist
                 wait_until(Path(moment).exists, driver)
             else:
                 wait_until(lambda: steps() >= start + moment, driver)  # noqa: B023
-            workers = psutil.Process(driver.pid).children(recursive=True)
+            processes = processes_in(driver.pid)
             (os.kill if kill % 2 else os.killpg)(driver.pid, signal.SIGKILL)
-        assert all(map(ends, workers))
+        assert len(processes) > (moment not in files)
+        assert all(map(ends, processes))
     project.run("tune", experiment, "--out", "run", **cold)
     assert results("run") == expected
 
@@ -151,7 +153,7 @@ def test_a_worker_that_is_stuck_in_c_code_ends_with_its_driver():
     )
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", parent], **pipes) as driver:
+    with subprocess.Popen([FRESH_PYTHON, "-c", parent], **pipes) as driver:
         driver.stdout.readline()
         (stuck,) = psutil.Process(driver.pid).children()
         driver.kill()

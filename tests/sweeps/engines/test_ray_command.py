@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from sweep_fixtures import Project
 
 import feedline as fl
 from feedline.errors import RunError
@@ -40,7 +41,8 @@ def interrupt(project, experiment, send, number, **environment):
     """Send a signal in mid-trial, and wait until no process of the sweep is left."""
     arguments = ["tune", experiment, "--out", "run", "--engine", "ray", "--jobs", 1]
     start = steps()
-    with project.start(*arguments, **environment) as driver:
+    # In fresh interpreters, all of Ray's processes descend from the driver.
+    with Project(project.folder).start(*arguments, **environment) as driver:
         while steps() < start + 20:
             assert driver.poll() is None, driver.communicate()[1]
             time.sleep(0.01)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import loops
 import pytest
-from sweep_fixtures import Foreground
+from inline_engine import Foreground
 
 import feedline as fl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preloaded")]
 
 ON_CPU = {"gpus": 0}
 TRAIN = {"metric": "loss", "mode": "min", "trials": 3, "start_with": loops.EACH_ORDER}
@@ -34,7 +34,7 @@ def script(call, **environment):
     return subprocess.run(
         [sys.executable, "script.py"],
         env=os.environ | environment,
-        start_new_session=True,
+        process_group=0,
         capture_output=True,
         text=True,
     )

@@ -4,7 +4,9 @@ On the driver, `pool` hands jobs to workers and their events to the sweep. Each 
 in `worker`. Between them lies a `backend`: `inline`, `local` processes, or `ray` actors.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from feedline.errors import ArgumentError, suggest
@@ -14,6 +16,11 @@ if TYPE_CHECKING:
     from feedline.sweeps.engines.job import Work
     from feedline.sweeps.engines.pool import WorkerPool
     from feedline.sweeps.runs.observer import Observer
+
+Engine = Callable[[EngineOptions, "Work", "Observer"], AbstractContextManager["WorkerPool"]]
+
+default_engine: ContextVar[Engine | None] = ContextVar("default_engine", default=None)
+"""If it is set, it opens the pool of each sweep that names neither an engine nor an address."""
 
 
 def open_pool(
@@ -32,6 +39,9 @@ def open_pool(
 
     if options.address:
         raise ArgumentError("An address needs the ray engine. Add --engine ray.")
+    if options.name is None and (engine := default_engine.get()):
+        return engine(options, workload, observer)
+
     from feedline.sweeps.engines.local import open_local
 
     return open_local(options.jobs, workload)

@@ -89,9 +89,9 @@ def in_foreground(resources: "ResourcesSpec") -> Iterator[torch.device]:
 
 
 @contextmanager
-def open_inline(runner: str, resources: "ResourcesSpec", jobs: int = 1) -> Iterator[WorkerPool]:
+def open_inline(runner: str, resources: "ResourcesSpec") -> Iterator[WorkerPool]:
     """A pool whose trials have one rank each, whatever `resources.workers` says."""
-    plan = WorkerPlan(jobs, cpus=resources.cpus)
+    plan = WorkerPlan(cpus=resources.cpus)
     with (
         in_foreground(resources) as device,
         WorkerPool(InlineBackend(WorkerSpec(runner, plan), device), plan) as pool,
