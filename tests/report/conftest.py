@@ -11,7 +11,7 @@ from feedline.sweeps.runs.folder import RunFolder
 from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.tabular.encoding.schema import Label, Schema
 from feedline.tabular.encoding.staging.parsing import ParseHints
-from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, Manifest
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, TableManifest, encoders_in
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.experiment.settings import parse
 from feedline.tabular.training.metrics import category_metrics, number_metrics
@@ -36,7 +36,7 @@ class MadeRun:
         self.folder = RunFolder(path)
         self._scores = self._score("val", 400, skill)[0]
         saved = Saved({}, dict(self.schema.labels), {}, [], {}, {}, ParseHints())
-        self.folder.write({self.folder.encoders / "0" / FILE_NAME: saved.to_json()})
+        self.folder.write({encoders_in(self.folder) / "0" / FILE_NAME: saved.to_json()})
         summary = {
             "rows": {"train": 2000, "validation": rows or 400, "test": rows},
             "unlabelled": 0,
@@ -44,7 +44,7 @@ class MadeRun:
             "columns": [{"name": name, "role": "label", "missing": 0} for name in labels],
         }
         (
-            Manifest(
+            TableManifest(
                 experiment=self.experiment,
                 derived={"epochs": 3, "batch_size": 32},
                 source="t.csv",
@@ -54,7 +54,7 @@ class MadeRun:
                 notices=[],
                 warnings=[],
                 places={},
-                class_digest=None,
+                identity={},
                 baseline=self._score("val", 400, None)[0] | {"val_loss": 2.0},
                 default_loss=True,
                 versions={"feedline": "0.1.0"},
@@ -111,7 +111,7 @@ class MadeRun:
     def control(self, skill=0.0, state="complete"):
         best, scores = self.results.study.best, self._score("val", 400, skill)[0]
         self.folder.append(
-            list(self._course(best.number, lambda _: 2, state, scores, control=True))
+            list(self._course(best.number, lambda _: 2, state, scores, kind="control"))
         )
         return self
 
@@ -124,7 +124,7 @@ class MadeRun:
         return self
 
     def amend(self, **values):
-        replace(Manifest.read(self.folder), **values).write(self.folder)
+        replace(TableManifest.read(self.folder), **values).write(self.folder)
         return self
 
     @property

@@ -81,7 +81,7 @@ def sweep(
     }
     settings = {"seed": seed, "params": space, "search": search, "resources": resources}
     experiment = parse({"function": reference_for(function), **settings}, "The sweep")
-    request = FunctionRequest(experiment, Code(), function)
+    request = FunctionRequest(experiment, Code(objects={experiment.function: function}))
     options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
     with FunctionWorkload(request, accept_changes=accept_changes) as workload:
         run_sweep(workload, Path(out), options, observer, callbacks)

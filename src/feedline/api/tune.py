@@ -38,18 +38,19 @@ def tune(
 
     Args:
         experiment: An experiment file, a dict of the same form, a folder of images with a
-            sub-folder for each class, or a run folder to go on with.
+            sub-folder for each class, or a run folder to continue.
         data: A data frame or a path, in place of `data.path`.
         model: A `torch.nn.Module` class, in place of `model.class`.
         out: The run folder. Default: one under `runs`, named after the experiment or the data.
         trials: In place of `search.trials`. More than before extend a finished sweep.
         epochs: In place of `train.epochs`.
         seed: In place of `seed`.
-        time: Such as "2h". Then trials take a checkpoint, and the same call goes on later.
+        time: Such as "2h". Then trials take a checkpoint, and the same call continues later.
         trial_timeout: A trial that reports nothing for this long fails.
         start_with: Points to try first, each with some searched values by name.
-        lag: A trial goes by those at least this many before it alone, so that the sweep repeats.
-        accept_changes: Resume the sweep of a function although its code or data has changed.
+        lag: Trial n uses only the results of trials up to n - lag, so that a parallel sweep is
+            reproducible.
+        accept_changes: Resume although your code, or a swept function's data, has changed.
         jobs: How many trials run at once. Default: as many as the cores and GPUs allow.
         engine: Where they run. Default: `local`, or `ray` if there is an `address`.
         address: A Ray cluster's. Default: a private instance on this machine.

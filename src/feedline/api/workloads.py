@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 def read_results(folder: RunFolder) -> Results:
     if _holds_a_function(folder):
-        from feedline.sweeps.function.results import FunctionManifest, FunctionResults
+        from feedline.sweeps.function.results import FunctionResults
 
-        return FunctionResults.of(folder, FunctionManifest.read(folder))
+        return FunctionResults.read(folder)
     from feedline.tabular.experiment.results import TableResults
 
     return TableResults.read(folder)
@@ -61,8 +61,7 @@ def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
         parsed = settings.parse(experiment)
         return FunctionRequest(parsed, Code()), default_folder(parsed.function.rpartition(":")[2])
     if folder.exists():
-        stored = results.FunctionResults.of(folder, results.FunctionManifest.read(folder))
-        return FunctionRequest.stored(stored, None), path
+        return FunctionRequest.stored(results.FunctionResults.read(folder), None), path
     request = FunctionRequest(settings.checked(from_file(path)), Code(path.absolute().parent))
     return request, default_folder(path.stem)
 
@@ -88,12 +87,10 @@ def open_workload(
     from feedline.tabular.experiment.request import Request
     from feedline.tabular.experiment.workload import TableWorkload
 
-    if accept_changes:
-        raise ArgumentError("Only a sweep of a function can accept changes. Give another --out.")
     data, model = table.get("data"), table.get("model")
     asked = Request.of(experiment, data=data, model=model, out=out, may_resume=True)
     asked = asked.with_overrides(epochs=table.get("epochs"), **overrides)
-    yield TableWorkload(asked), asked.out
+    yield TableWorkload(asked, accept_changes=accept_changes), asked.out
 
 
 def replay_trial(
@@ -122,7 +119,7 @@ def replay_trial(
 
 
 def _holds_a_function(folder: RunFolder) -> bool:
-    return folder.metadata(lambda values: bool(values.get("workload") == "function"))
+    return folder.metadata(lambda values: bool(values["workload"] == "function"))
 
 
 def _require_none(table: Mapping[str, Any], why: str) -> None:

@@ -79,7 +79,7 @@ class LiveObserver(Observer):
     def ended(self, record: TrialRecord, study: Study) -> None:
         if title_of(record) in self._bars:
             self.display.remove_task(self._bars.pop(title_of(record)))
-        self._ended += not record.control
+        self._ended += record.is_ranked
         self._draw_sweep(study)
         super().ended(record, study)
 

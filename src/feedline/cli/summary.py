@@ -104,7 +104,7 @@ def _print_params(record: TrialRecord) -> None:
         print_table(["parameter", "value"], rows)
 
 
-def _print_metrics(results: Results, best: TrialRecord) -> None:
+def _print_metrics(results: TableResults, best: TrialRecord) -> None:
     baseline, control = results.baseline(), results.study.control
     names = [name.removeprefix("val_") for name in best.history[0] if name.startswith("val_")]
 
@@ -118,8 +118,8 @@ def _print_metrics(results: Results, best: TrialRecord) -> None:
     if control is not None:
         columns.append(["control", *(_validation(control, f"val_{name}") for name in names)])
     columns.append(["baseline", *column("val", baseline)])
-    if best.test is not None:
-        columns += [["test", *column("test", best.test)], ["baseline", *column("test", baseline)]]
+    if (test := results.study.test) is not None:
+        columns += [["test", *column("test", test)], ["baseline", *column("test", baseline)]]
     header, *rows = zip(*columns, strict=True)
     print_table(header, rows)
     say("  The baseline ignores the inputs.", "dim")

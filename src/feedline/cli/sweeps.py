@@ -49,10 +49,10 @@ def tune(
     jobs: Annotated[int | None, _count("Trials at once. Default: by the cores and GPUs.")] = None,
     seed: Annotated[int | None, _count("Decides the split, the order and the weights.", 0)] = None,
     time: Annotated[
-        str | None, Option(metavar="DURATION", help="Such as 2h. The same command goes on later.")
+        str | None, Option(metavar="DURATION", help="Such as 2h. The same command continues later.")
     ] = None,
     accept_changes: Annotated[
-        bool, Option("--accept-changes", help="Resume a function whose code or data has changed.")
+        bool, Option("--accept-changes", help="Resume although your code has changed.")
     ] = False,
     engine: Annotated[EngineName | None, Option(help="Where trials run. Default: local.")] = None,
     address: Annotated[

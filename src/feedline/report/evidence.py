@@ -14,7 +14,7 @@ from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.tabular.encoding.schema import Label, Schema
 from feedline.tabular.experiment.ensembling import ENSEMBLE_PREDICTIONS
-from feedline.tabular.experiment.manifest import TEST_PREDICTIONS
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, encoders_in
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
 from feedline.tabular.training.scores import label_metrics, metric_name
@@ -66,7 +66,7 @@ def evidence_of(results: TableResults) -> list[Evidence]:
     folder, best = results.folder, results.study.best
     if best is None:
         return []
-    path = folder.encoders / "0" / FILE_NAME
+    path = encoders_in(folder) / "0" / FILE_NAME
     saved = Saved.from_json(folder.read(path), path)
     schema = Schema(saved.inputs, saved.labels)
     labels = sorted(schema.labels.values(), key=lambda label: not _searched(best, schema, label))
@@ -97,7 +97,7 @@ def _evidence(
         metrics, spread, file = own["metrics"], own.get("spread", {}), TEST_PREDICTIONS
     tested = {name: metrics.get(test[name]) for name in test}
     predictions, bounds = None, {}
-    if detailed and best.test is not None:
+    if detailed and results.study.test is not None:
         predictions = _read(results.folder.intact(results.folder.of(best) / file), label)
     if predictions is not None:
         seed = derive_seed(results.manifest.experiment.seed, "bootstrap", label.name)
@@ -116,7 +116,7 @@ def _evidence(
             test=tested[name],
             interval=bounds.get(name),
             test_baseline=baseline.get(test[name]),
-            test_of_best=(best.test or {}).get(test[name]),
+            test_of_best=(results.study.test or {}).get(test[name]),
         )
         for name in val
     }

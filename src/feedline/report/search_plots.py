@@ -28,6 +28,7 @@ from feedline.report.text import inert, number
 from feedline.sweeps.events import Mode, cost
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.study import TrialRecord
+from feedline.tabular.experiment.results import TableResults
 
 MOST_POINTS = 400
 MOST_PARAMETERS = 18
@@ -222,12 +223,12 @@ def spread(results: Results) -> Figure | None:
     return Figure("The leaders' spread over folds and seeds", [points], layout, note)
 
 
-def learning_curves(results: Results) -> list[Figure]:
+def learning_curves(results: TableResults) -> list[Figure]:
     records = [record for record in results.study.leaderboard() if record.value is not None]
     if not records:
         return []
     role = "best" if records[0] is results.study.best else "leading"
-    return [_of_trials(results, records, role), _of_leader(records[0], role)]
+    return [_of_trials(results, records, role, results.study.control), _of_leader(records[0], role)]
 
 
 def metric_curves(results: Results) -> list[Figure]:
@@ -272,8 +273,10 @@ def _curves(records: Sequence[TrialRecord], metric: str, role: str) -> list[Trac
     return [*(curve | {"showlegend": False} for curve in faint), own]
 
 
-def _of_trials(results: Results, records: Sequence[TrialRecord], role: str) -> Figure:
-    metric, control = results.study.metric, results.study.control
+def _of_trials(
+    results: Results, records: Sequence[TrialRecord], role: str, control: TrialRecord | None = None
+) -> Figure:
+    metric = results.study.metric
     shown = thinned(records, _MOST_CURVES)
     data, others = _curves(shown, metric, role), len(shown) - 1
     values = [value for curve in data[:others] for value in curve["y"] if value is not None]

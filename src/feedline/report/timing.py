@@ -19,9 +19,9 @@ class Timing:
 
 def timing_of(study: Study) -> Timing | None:
     kinds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for record in [*study.leaderboard(), *study.controls.values()]:
+    for record in [*study.leaderboard(), *study.unranked.values()]:
         for epoch in record.seconds:
-            spent = kinds["control" if record.control else f"{record.state} trials"]
+            spent = kinds[f"{record.state} trials" if record.is_ranked else record.kind]
             for activity, value in epoch.items():
                 spent[activity] += value
     timed = [name for name in _ACTIVITIES if any(name in spent for spent in kinds.values())]

@@ -88,10 +88,9 @@ def _against_baseline(results: TableResults, score: Score, subject: str) -> Chec
 
 
 def _untested(results: TableResults, score: Score, subject: str) -> Check:
-    best = results.study.best
     if not results.manifest.summary["rows"]["test"]:
         title = "There are no test rows"
-    elif best is not None and best.test is None:
+    elif results.study.best is not None and results.study.test is None:
         title = "The test comes when the sweep ends"
     else:
         title = "The test gave no score"
@@ -160,6 +159,10 @@ def _circumstances(results: TableResults) -> list[Check]:
     if failed and results.study.best is None:
         title = f"{counted(len(failed), 'trial')} failed"
         checks.append(Check("fail", title, clipped(failed[0].error or "", 300)))
+    if accepted := results.manifest.accepted:
+        changes = ", ".join(dict.fromkeys(name for each in accepted for name in each["changes"]))
+        detail = f"The sweep continued despite changes to {changes}."
+        checks.append(Check("doubt", "Not all trials ran the same code", clipped(detail, 400)))
     if results.remaining:
         title = f"{counted(results.remaining, 'trial')} to go"
         checks.append(Check("open", title, "The sweep is unfinished, so all of this may change."))

@@ -50,7 +50,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Restarted:
-    """The trial cannot go on in this job, and must start over without its checkpoint."""
+    """The trial cannot continue in this job, and must start over without its checkpoint."""
 
     trial: int
     reason: str

@@ -149,10 +149,11 @@ def test_a_mistake_in_the_file_has_its_line(written, command):
     assert "line 5: search.mod: Unknown key" in command("tune", "sweep.yaml", status=2).stderr
 
 
-def test_a_stored_run_of_format_2_opens_and_resumes(command, project, foreground):
+@pytest.mark.parametrize("name", ["run-2", "run-3"])
+def test_a_stored_run_opens_and_resumes(command, project, foreground, name):
     shutil.copytree(Path(__file__).with_name("samples"), project.folder, dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
-    assert fl.Run("run-2").state("counters") == expected["state"]
-    assert "Warning" not in command("tune", "run-2").stderr
+    assert fl.Run(name).state("counters") == expected["state"]
+    assert "Warning" not in command("tune", name).stderr
     assert foreground.history[0].checkpoints
-    assert fl.Run("run-2").to_dict() == expected["resumed"]
+    assert fl.Run(name).to_dict() == expected["resumed"]

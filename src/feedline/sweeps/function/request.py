@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
-from feedline.common.usercode import Code, file_of, signature_of
+from feedline.common.usercode import Code, signature_of
 from feedline.errors import ArgumentError, FeedlineError, ModelError, RunError
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
@@ -20,8 +20,7 @@ Function = Callable[[Any], Any]
 class FunctionRequest:
     experiment: FunctionExperiment
     code: Code
-    function: Function | None = None
-    """The function if it came from Python. Otherwise the experiment names it."""
+    """Its `objects` hold the function if that was given from Python."""
 
     @classmethod
     def stored(cls, results: FunctionResults, function: Function | None) -> "FunctionRequest":
@@ -30,23 +29,20 @@ class FunctionRequest:
             path = str(results.folder.path)
             raise RunError(
                 f"{path} swept a function of a script or a notebook, which a run folder cannot "
-                "hold. To go on, call fl.sweep as before. To replay a trial, open the run in "
+                "hold. To continue, call fl.sweep as before. To replay a trial, open the run in "
                 f"Python: fl.Run({path!r}, function=...)."
             )
         manifest = results.manifest
-        return cls(manifest.experiment, Code(results.folder.code, manifest.places), function)
+        objects = {} if function is None else {manifest.experiment.function: function}
+        return cls(manifest.experiment, Code(results.folder.code, manifest.places, objects))
 
     def with_overrides(self, **overrides: Any) -> "FunctionRequest":
         return replace(self, experiment=self.experiment.with_overrides(**overrides))
 
-    def references(self) -> list[str]:
-        named = [self.experiment.function, self.experiment.setup]
-        return [name for name in named if name and file_of(name) != NO_FILE]
-
     def load(self) -> Function:
         """Return the function of one trial. For one from a file, this runs `setup`."""
-        function = self.function or self.code.load(self.experiment.function)
-        if self.function is None and self.experiment.setup is not None:
+        function: Function = self.code.load(self.experiment.function)
+        if not self.code.objects and self.experiment.setup is not None:
             function = functools.partial(function, **self._set_up(self.experiment.setup))
         require_function_of_a_trial(function)
         return function

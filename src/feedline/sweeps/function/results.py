@@ -1,54 +1,30 @@
-"""What a run of a function keeps in its `run.json`, and its results."""
+"""The manifest and the results of a run that swept a function."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any
 
 from feedline.common.usercode import file_of
 from feedline.errors import ArgumentError, RunError, suggest
 from feedline.sweeps.function.settings import FunctionExperiment, parse
-from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.manifest import Manifest
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.snapshot import NO_FILE
-from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.runs.study import TrialRecord
 
 
-@dataclass(frozen=True)
-class FunctionManifest:
+@dataclass(frozen=True, kw_only=True)
+class FunctionManifest(Manifest):
+    workload = "function"
+    parse = staticmethod(parse)
+
     experiment: FunctionExperiment
-    digests: dict[str, str]
-    """The digest of each part of the function's code and data, by name."""
-    places: dict[str, str]
-    """For each file that the experiment names, its copy in the folder `code`."""
-    versions: dict[str, str]
-    created: str
-    accepted: list[dict[str, Any]] = field(default_factory=list)
-    """The changes that resumes have let pass, each with the number of trials ended by then."""
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "FunctionManifest":
-        def from_values(values: dict[str, Any]) -> FunctionManifest:
-            if values.get("workload") != "function":
-                raise RunError(
-                    f"{folder.path} holds a sweep of a table, not of a function. Give another out."
-                )
-            values["experiment"] = parse(values["experiment"])
-            return cls(**{each.name: values[each.name] for each in fields(cls)})
-
-        return folder.metadata(from_values)
-
-    def write(self, folder: RunFolder) -> None:
-        values = asdict(self) | {"experiment": self.experiment.to_dict()}
-        folder.write_metadata({"workload": "function", **values})
 
 
 @dataclass(frozen=True)
 class FunctionResults(Results):
-    manifest: FunctionManifest
+    manifest_type = FunctionManifest
 
-    @classmethod
-    def of(cls, folder: RunFolder, manifest: FunctionManifest) -> "FunctionResults":
-        search = manifest.experiment.search
-        return cls(Study(folder, search.metric, search.mode, "step"), manifest.experiment, manifest)
+    manifest: FunctionManifest
 
     @property
     def has_file(self) -> bool:

@@ -74,6 +74,13 @@ class FunctionExperiment(Settings):
     def trial_count(self) -> int:
         return self.search.trial_count(self.space)
 
+    @property
+    def unit(self) -> str:
+        return "step"
+
+    def references(self) -> list[str]:
+        return [name for name in (self.function, self.setup) if name]
+
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 

@@ -1,4 +1,4 @@
-"""The header of a run's safetensors files: checkpoints, weights and test predictions.
+"""The header of a run's safetensors files, such as checkpoints and weights.
 
 Its `feedline` entry is JSON with the format's `version`. Since format 2 it also has `crc32`, the
 checksum of the whole file with zeros in place of these eight digits. Other readers ignore it.
@@ -37,7 +37,7 @@ def verified(content: bytes) -> dict[str, Any]:
         # safetensors reads metadata from files only. Its header is JSON, behind its length.
         start = 8 + int.from_bytes(content[:8], "little")
         header = json.loads(content[8:start])
-        # Test predictions of format 1 have no metadata.
+        # Some files of format 1 have no metadata.
         stored = header.pop("__metadata__", {"feedline": '{"version": 1}'})
         values: dict[str, Any] = json.loads(stored["feedline"])
         if (version := values["version"]) > FORMAT_VERSION:

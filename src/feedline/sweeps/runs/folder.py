@@ -7,25 +7,21 @@ it stands for, so what the journal knows of is there. Nothing needs a database o
 import errno
 import json
 import os
-import platform
 import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from feedline import __version__
 from feedline.common import atomic, locks
 from feedline.errors import RunError, WorkFailed, is_out_of_room
 from feedline.sweeps.runs.checksums import Damaged, verified
+from feedline.sweeps.runs.upgrade import FORMAT_VERSION, upgrade_entry, upgrade_manifest
 
-FORMAT_VERSION = 2
 CHECKPOINT = "checkpoint.safetensors"
 TRACEBACK = "traceback.txt"
-_SIGNS_OF_A_RUN = ("journal.jsonl", ".lock")
 
 T = TypeVar("T")
 Entry = dict[str, Any]
@@ -33,19 +29,20 @@ Entry = dict[str, Any]
 
 
 class TrialKey(Protocol):
-    """What tells a trial's files from those of the others."""
+    """What decides the folder of a trial's files."""
 
     number: int
-    control: bool
+    kind: str
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, folders: Sequence[str] = ()) -> None:
+        """A sweep that will write to the folder gives its workload's `Manifest.folders`."""
         self.path = path
         """The path as the user wrote it, for messages."""
         self.root = path.absolute()
         self.code = self.root / "code"
-        self.encoders = self.root / "encoders"
+        self._folders = [self.root / name for name in folders]
         self._metadata = self.root / "run.json"
         self._journal = self.root / "journal.jsonl"
         self._lock = self.root / ".lock"
@@ -58,10 +55,10 @@ class RunFolder:
 
     def of(self, record: TrialKey) -> Path:
         """The folder for a trial's own files."""
-        return self.root / ("controls" if record.control else "trials") / str(record.number)
+        return self.root / f"{record.kind}s" / str(record.number)
 
     def metadata(self, parse: Callable[[dict[str, Any]], T]) -> T:
-        """The workload's account of the run, as `parse` makes it of the values in run.json."""
+        """Return what `parse` makes of the values in run.json, which have today's keys."""
         if not self.exists():
             found = "has no run.json" if self.root.exists() else "does not exist"
             raise RunError(
@@ -76,7 +73,7 @@ class RunFolder:
                     f"{where} has format {values['format']}, and this feedline reads up to "
                     f"{FORMAT_VERSION}. Upgrade feedline."
                 )
-            return parse(values)
+            return parse(upgrade_manifest(values))
         except (KeyError, TypeError, ValueError) as error:
             raise RunError(f"{where} is damaged ({error!r}). Restore it from a copy.") from error
 
@@ -85,7 +82,7 @@ class RunFolder:
         # What follows the last line break is an entry that was never finished.
         for number, line in enumerate(content.split(b"\n")[:-1], 1):
             try:
-                apply(json.loads(line))
+                apply(upgrade_entry(json.loads(line)))
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise RunError(
                     f"{self.path / self._journal.name} is damaged at line {number}. Restore it "
@@ -131,8 +128,8 @@ class RunFolder:
         """Remove all others: those of trials that have ended, or that the journal has lost."""
         kept = {self.of(record) for record in records}
         with self.writing():
-            for kind in ("trials", "controls"):
-                for path in self.root.glob(f"{kind}/*/{CHECKPOINT}"):
+            for kind in (self.root / "trials", *self._folders):
+                for path in kind.glob(f"*/{CHECKPOINT}"):
                     if path.parent not in kept:
                         path.unlink()
 
@@ -144,15 +141,6 @@ class RunFolder:
                 f"Cannot read {self.path / path.relative_to(self.root)}: {error.strerror}. "
                 "A run folder must be copied whole."
             ) from error
-
-    def refusal(self, changes: Sequence[str], advice: str = "") -> RunError:
-        """The error for a sweep that would go on with this run, but for these changes."""
-        listing = "".join(f"\n  {change}" for change in changes)
-        return RunError(
-            f"{self.path} holds a sweep that began with other settings. What changed:{listing}\n"
-            "Nothing was overwritten. Undo the change, or give another --out for a new sweep. "
-            f"{advice}".rstrip()
-        )
 
     def clear(self) -> None:
         """Remove the run. Its metadata goes last, so that a kill leaves a folder that opens."""
@@ -226,15 +214,15 @@ class RunFolder:
         if not self.root.is_dir():
             return False
         found = {path for path in self.root.iterdir() if path.suffix != atomic.PARTIAL_SUFFIX}
-        ours = {self._lock, self.code, self.encoders}
+        ours = {self._lock, self.code, *self._folders}
         return not found or (self._lock in found and found <= ours)
 
     def _clear_leftovers(self) -> None:
         for partial in self.root.rglob(f".*{atomic.PARTIAL_SUFFIX}"):
             partial.unlink()
         if not self.exists():
-            shutil.rmtree(self.code, ignore_errors=True)
-            shutil.rmtree(self.encoders, ignore_errors=True)
+            for path in (self.code, *self._folders):
+                shutil.rmtree(path, ignore_errors=True)
         elif self._journal.exists():
             os.truncate(self._journal, self.read(self._journal).rfind(b"\n") + 1)
 
@@ -271,34 +259,8 @@ class RunFolder:
             journal.write(lines.encode())
 
 
-def run_that_needs(path: Path) -> Path | None:
-    """The run folder that writing to `path` would damage, if there is one."""
-    path = Path(os.path.realpath(path))
-    for root in path.parents:
-        if (root / "run.json").is_file() and any((root / n).exists() for n in _SIGNS_OF_A_RUN):
-            part = path.relative_to(root).parts[0]
-            is_stored = part in ("code", "encoders", "trials", "controls") and path.is_file()
-            if is_stored or part in ("run.json", *_SIGNS_OF_A_RUN):
-                return root
-    return None
-
-
 def default_folder(name: str) -> Path:
     return Path("runs", re.sub(r"[^\w.-]+", "_", name).strip("._-")[:80] or "run")
-
-
-def provenance() -> dict[str, Any]:
-    """The metadata that says when and with what a run began."""
-    from importlib.metadata import version
-
-    versions = {
-        "feedline": __version__,
-        "torch": version("torch"),
-        "numpy": version("numpy"),
-        "python": platform.python_version(),
-        "platform": f"{platform.system()} {platform.machine()}",
-    }
-    return {"versions": versions, "created": datetime.now(UTC).isoformat(timespec="seconds")}
 
 
 def _weights_name(index: int) -> str:

@@ -11,7 +11,7 @@ _SECONDS_OF_SILENCE = 30
 
 
 class Observer:
-    """It writes a line for each trial that ends, and a sign of life when there is none for long."""
+    """Writes a line for each trial that ends, and a progress line after a long silence."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._quiet = quiet
@@ -36,12 +36,12 @@ class Observer:
             self.warn(text)
 
     def progress(self, stage: str, done: int, total: int | None) -> None:
-        """How far the reading or encoding of a file has come."""
+        """Tell how far a stage of preparing the data has come."""
         if self._silent_for_long():
             self.note(f"{stage}: {f'{done / total:.0%}' if total else f'{done:,}'}")
 
     def begin(self, study: Study, trials: int) -> None:
-        """The sweep starts, and goes on until the study has this many trials."""
+        """The sweep starts, and continues until the study has this many trials."""
 
     def advanced(self, record: TrialRecord, steps: int | None) -> None:
         if self._silent_for_long():
@@ -65,7 +65,7 @@ class Observer:
 
 
 def title_of(record: TrialRecord) -> str:
-    return "Control" if record.control else f"Trial {record.number}"
+    return f"Trial {record.number}" if record.is_ranked else record.kind.capitalize()
 
 
 def position_of(record: TrialRecord, steps: int | None) -> str:

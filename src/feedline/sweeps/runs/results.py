@@ -3,11 +3,12 @@
 import json
 import shlex
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from feedline.common.formatting import counted
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.manifest import Manifest
 from feedline.sweeps.runs.study import Study, TrialRecord
 
 if TYPE_CHECKING:
@@ -18,10 +19,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Results:
-    """What any sweep has. Each workload extends it with its own metadata."""
+    """A run's manifest and its trials. Each workload has a subclass."""
 
+    manifest_type: ClassVar[type[Manifest]]
+    study_type: ClassVar[type[Study]] = Study
+
+    manifest: Manifest
     study: Study
-    settings: "SweepSettings"
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        manifest = cls.manifest_type.read(folder)
+        settings = manifest.experiment
+        study = cls.study_type(folder, settings.search.metric, settings.mode, settings.unit)
+        return cls(manifest, study)
+
+    @property
+    def settings(self) -> "SweepSettings":
+        return self.manifest.experiment
 
     @property
     def folder(self) -> RunFolder:
@@ -38,21 +53,21 @@ class Results:
         return counted(self.remaining, "trial") if self.remaining else None
 
     def baseline(self) -> Metrics:
-        """The metrics of a model that learns nothing, if the workload knows of one."""
+        """Return the metrics that a trial must beat to be of any use, if the workload knows any."""
         return {}
 
     def how_to_replay(self, number: int) -> str:
         return f"feedline replay {shlex.quote(str(self.folder.path))} --trial {number} --debug"
 
     def trial(self, record: TrialRecord) -> dict[str, Any]:
-        return record.to_dict(with_test=record is self.study.best)
+        return record.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
         study = self.study
         return {
             "best": study.best and self.trial(study.best),
             "trials": [self.trial(record) for record in study.trials.values()],
-        } | ({"control": self.trial(study.control)} if study.control else {})
+        }
 
     def frame(self) -> "pl.DataFrame":
         import polars as pl

@@ -1,4 +1,4 @@
-"""The user's code as a run folder keeps it."""
+"""The user's code as a run folder stores it."""
 
 import sys
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from feedline.common.usercode import Code, file_of, is_installed
 from feedline.errors import ModelError
 
 NO_FILE = "<python>.py"
-"""It stands in the reference to a class that has no file of its own, as in a notebook."""
+"""The file in the reference to an object that has no file of its own, as in a notebook."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Snapshot:
 
 
 def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
-    """The files of the references, and all of the user's that they import."""
+    """Read the files of the references, and all of the user's files that they import."""
     prefixes = {code.root.resolve(): ""}
     places: dict[str, str] = {}
     files: dict[str, bytes] = {}
@@ -36,7 +36,7 @@ def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
 
 
 def edits(before: Snapshot, now: Snapshot) -> list[str]:
-    """A phrase for each file that differs."""
+    """Name each file that differs."""
 
     def by_name(snapshot: Snapshot) -> set[tuple[str, bytes]]:
         # The folders of copies are numbered, and the same file may get another number.

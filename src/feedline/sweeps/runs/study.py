@@ -1,4 +1,4 @@
-"""What is known of a sweep's trials: the sum of the entries in its journal."""
+"""What is known of a sweep's trials, from the entries in its journal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,16 +12,17 @@ State = Literal["complete", "pruned", "failed", "unfinished"]
 
 @dataclass(eq=False)
 class TrialRecord:
-    """One trial, or a control: a run with its parameters that is neither ranked nor pruned."""
+    """One trial, or an extra training with its parameters that a workload has added."""
 
     number: int
     metric: str
     mode: Mode
     picks: dict[str, Any]
     params: dict[str, Any]
-    control: bool = False
-    unit: str = "epoch"
-    """What its reports are called."""
+    kind: str = "trial"
+    """A workload names its extra trainings. They are neither ranked nor pruned."""
+    unit: str = "step"
+    """The word for one of its reports."""
     state: State = "unfinished"
     history: list[Metrics] = field(default_factory=list)
     spreads: list[Metrics] = field(default_factory=list)
@@ -31,9 +32,8 @@ class TrialRecord:
     """The entry of its end, and the last of each kind that the workload has logged for it."""
 
     @property
-    def test(self) -> Metrics | None:
-        """The metrics that the workload has added in finishing the best trial."""
-        return self.attrs["test"]["metrics"] if "test" in self.attrs else None
+    def is_ranked(self) -> bool:
+        return self.kind == "trial"
 
     @property
     def best_index(self) -> int | None:
@@ -44,21 +44,20 @@ class TrialRecord:
         """The sweep's metric in the best report."""
         return None if (index := self.best_index) is None else self.history[index][self.metric]
 
-    def note_epoch(self, epoch: int, metrics: Metrics, spread: Metrics, seconds: Any) -> None:
-        # A resumed trial tells again of the epochs since its checkpoint.
-        self.history[epoch - 1 :] = [metrics]
-        self.spreads[epoch - 1 :] = [spread]
-        self.seconds[epoch - 1 :] = [seconds]
+    def add_report(self, step: int, metrics: Metrics, spread: Metrics, seconds: Any) -> None:
+        # A resumed trial repeats the reports since its checkpoint.
+        self.history[step - 1 :] = [metrics]
+        self.spreads[step - 1 :] = [spread]
+        self.seconds[step - 1 :] = [seconds]
 
-    def to_dict(self, *, with_test: bool = False) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The trial as `show --json` prints it."""
         index = self.best_index
-        metrics = {} if index is None else self.history[index]
         trial: dict[str, Any] = {
             "number": self.number,
             "state": self.state,
             "params": self.params,
-            "metrics": metrics | ((self.test or {}) if with_test else {}),
+            "metrics": {} if index is None else dict(self.history[index]),
             "history": [{self.unit: step, **row} for step, row in enumerate(self.history, 1)],
         }
         if index is not None and self.spreads[index]:
@@ -69,17 +68,16 @@ class TrialRecord:
 
 
 class Study:
-    """The trials of a run folder, as far as its journal went when this was made or last logged."""
+    """The trials in the journal when it was read, with those that were logged here since."""
 
-    def __init__(self, folder: RunFolder, metric: str, mode: Mode, unit: str = "epoch") -> None:
+    def __init__(self, folder: RunFolder, metric: str, mode: Mode, unit: str) -> None:
         self.folder, self.metric, self.mode, self.unit = folder, metric, mode, unit
         self.trials: dict[int, TrialRecord] = {}
-        self.controls: dict[int, TrialRecord] = {}
+        self.unranked: dict[tuple[str, int], TrialRecord] = {}
+        """The workload's extra trainings, by their kind and their trial's number."""
         self.best: TrialRecord | None = None
         """The best complete trial; of equal ones, the first."""
-        self.ensemble: Entry | None = None
-        """The last `ensemble` entry, unless the complete trials have changed since."""
-        folder.read_journal(self._apply)
+        folder.read_journal(self.apply)
 
     @property
     def finished(self) -> int:
@@ -90,11 +88,7 @@ class Study:
         """Add entries to the journal in one write, and return the record of each."""
         if entries:
             self.folder.append(entries)
-        return [self._apply(entry) for entry in entries]
-
-    @property
-    def control(self) -> TrialRecord | None:
-        return self.controls.get(self.best.number) if self.best else None
+        return [self.apply(entry) for entry in entries]
 
     def rank(self, record: TrialRecord) -> tuple[float, int]:
         """A key that sorts better trials first."""
@@ -113,31 +107,27 @@ class Study:
             ),
         )
 
-    def _apply(self, entry: Entry) -> TrialRecord:
-        control, number = entry.get("control", False), entry["trial"]
-        records = self.controls if control else self.trials
+    def apply(self, entry: Entry) -> TrialRecord:
+        """Update the entry's record, and return it. A subclass may follow events of its own."""
+        kind, number = entry.get("kind", "trial"), entry["trial"]
+        records: dict[Any, TrialRecord]
+        records, key = (self.trials, number) if kind == "trial" else (self.unranked, (kind, number))
         if entry["event"] == "start":
-            records[number] = TrialRecord(
-                number, self.metric, self.mode, entry["picks"], entry["params"], control, self.unit
+            records[key] = TrialRecord(
+                number, self.metric, self.mode, entry["picks"], entry["params"], kind, self.unit
             )
-        record = records[number]
+        record = records[key]
         match entry["event"]:
-            case "epoch":
-                record.note_epoch(
-                    entry["epoch"], entry["metrics"], entry["spread"], entry["seconds"]
-                )
+            case "epoch":  # The journal's name for a report, whatever its unit.
+                step = entry["epoch"]
+                record.add_report(step, entry["metrics"], entry["spread"], entry["seconds"])
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
                 record.attrs["end"] = entry
-                if record.state == "complete" and not control:
+                if record.state == "complete" and record.is_ranked:
                     self.best = min(self.best or record, record, key=self.rank)
-                    self.ensemble = None
-            case "ensemble":
-                self.ensemble = entry
             case "retrain":
-                self.ensemble = None
                 record.state, record.attrs["retrain"] = "unfinished", entry
-                record.attrs.pop("test", None)
                 complete = [other for other in self.trials.values() if other.state == "complete"]
                 self.best = min(complete, key=self.rank, default=None)
             case event if event != "start":
@@ -146,5 +136,5 @@ class Study:
 
 
 def entry_for(record: TrialRecord, event: str, **values: Any) -> Entry:
-    flags = {"control": True} if record.control else {}
-    return {"event": event, "trial": record.number, **flags, **values}
+    kind = {} if record.is_ranked else {"kind": record.kind}
+    return {"event": event, "trial": record.number, **kind, **values}

@@ -36,7 +36,7 @@ class FunctionCallbacks:
 
     def advanced(self, record: TrialRecord, steps: int | None) -> None:
         shown = self._shown.setdefault(record, len(record.history))
-        if len(record.history) > shown and not record.control:
+        if len(record.history) > shown and record.is_ranked:
             self._shown[record] = len(record.history)
             self.call(record, record.history[-1])
 

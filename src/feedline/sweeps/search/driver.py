@@ -22,8 +22,8 @@ from feedline.sweeps.search.workload import Workload
 def run_sweep(
     workload: Workload, out: Path, options: EngineOptions, observer: Observer, callbacks: Any = ()
 ) -> None:
-    """Begin the sweep in `out`, or go on with it, until it is finished or its time is up."""
-    folder = RunFolder(out)
+    """Begin the sweep in `out`, or continue it, until it is finished or its time is up."""
+    folder = RunFolder(out, workload.folders)
     functions, tunes = sorted_callbacks(callbacks)
     if tunes and options.engine != "ray":
         raise ArgumentError("A Tune callback needs the ray engine. Add --engine ray.")
@@ -38,19 +38,17 @@ def run_sweep(
             from feedline.sweeps.engines.ray.callbacks import TuneCallbacks
 
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
-        _announce(study, workload.settings.trial_count, pool.plan.jobs, observer)
+        _announce(study, results.settings.trial_count, pool.plan.jobs, observer)
         sweep = Sweep(workload, study, pool.plan.jobs, observer, listeners)
         with stopped_by_signals(sweep.stop):
             pool.run(sweep)
         if (best := study.best) is not None:
-            was_tested = best.test is not None
-            workload.finish(study, pool)
-            if best.test is not None and not was_tested:
-                plain.call(best, best.test)
+            if (metrics := workload.finish(pool)) is not None:
+                plain.call(best, metrics)
         elif not results.remaining:
             raise _no_trial_completed(results)
         if results.pending:
-            observer.note(f"{results.pending} to go. The same command goes on with the sweep.")
+            observer.note(f"{results.pending} to go. The same command continues the sweep.")
 
 
 def _announce(study: Study, trials: int, jobs: int, observer: Observer) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from feedline.common.formatting import short
 from feedline.errors import ArgumentError
-from feedline.sweeps.engines.job import Job
-from feedline.sweeps.engines.pool import WorkerPool
+from feedline.sweeps.engines.assets import WorkerAssets
+from feedline.sweeps.engines.job import Job, Work
 from feedline.sweeps.events import Completed, Event, Failed, Notice, Reported, Restarted
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.study import Study, TrialRecord
@@ -21,16 +21,21 @@ def trial_to_replay(study: Study, number: int) -> TrialRecord:
 
 
 def replay(
-    original: TrialRecord, payload: Any, pool: WorkerPool, observer: Observer
+    original: TrialRecord, work: Work, assets: WorkerAssets, payload: Any, observer: Observer
 ) -> TrialRecord:
     """Train the trial anew, as far as it got in the sweep. Nothing is written."""
+    from feedline.sweeps.engines.inline import open_inline
+
     scheduler = _Replay(original, Job(payload, prunable=original.state == "pruned"), observer)
-    pool.run(scheduler)
+    with open_inline(work.runner, work.settings.resources) as pool:
+        pool.provide(assets.data, assets.code)
+        pool.run(scheduler)
     steps = enumerate(zip(original.history, scheduler.record.history, strict=False), 1)
     if differing := [step for step, (before, now) in steps if before != now]:
         observer.warn(
             f"The history differs from the sweep's from {original.unit} {differing[0]} on. "
-            "Rounding differs with the processor, torch's version, resources and fusing."
+            "Rounding differs with the processor, torch's version, the resources, and whether "
+            "trials train together."
         )
     return scheduler.record
 
@@ -59,7 +64,7 @@ class _Replay:
         record = self.record
         for event in events:
             if isinstance(event, Reported):
-                record.note_epoch(event.step, event.metrics, event.spread, event.seconds)
+                record.add_report(event.step, event.metrics, event.spread, event.seconds)
                 value = short(event.metrics.get(record.metric))
                 self._observer.note(f"{record.unit.title()} {event.step}: {record.metric} {value}")
             elif isinstance(event, Notice):

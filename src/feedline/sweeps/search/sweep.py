@@ -41,7 +41,7 @@ class Listener(Protocol):
 
 
 class Sweep:
-    """It is the worker pool's scheduler, and the same on all engines."""
+    """The worker pool's scheduler, which is the same on all engines."""
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class Sweep:
     ) -> None:
         self._workload, self._study, self._folder = workload, study, study.folder
         self._observer, self._listeners = observer, [observer, *listeners]
-        records = [*study.trials.values(), *study.controls.values()]
+        records = [*study.trials.values(), *study.unranked.values()]
         self._folder.keep_checkpoints([r for r in records if r.state == "unfinished"])
-        self._queue = workload.queue(study, jobs, observer)
+        self._queue = workload.queue(jobs, observer)
         self._running: dict[Job, dict[int, TrialRecord]] = {}
         self._steps: dict[TrialRecord, int | None] = {}
         self._losses: Counter[TrialRecord] = Counter()
@@ -140,7 +140,7 @@ class Sweep:
                 case Restarted():
                     folder.remove_checkpoint(record)
                     self._queue.restart(record, event.reason)
-        # In one write, so that a kill cannot part a report from the pruner's decision on it.
+        # In one write, so that a kill cannot separate a report from the pruner's decision on it.
         for record in dict.fromkeys(self._study.log(entries)):
             self._announce(record)
         return pruned
@@ -152,7 +152,7 @@ class Sweep:
         self._queue.waiting += (record for record in records if record.state == "unfinished")
 
     def lost(self, job: Job, reason: str) -> None:
-        """The job's trials go on from their checkpoints, a few times."""
+        """The job's trials continue from their checkpoints, a few times."""
         for record in self._running[job].values():
             if record.state != "unfinished" or self.stopping:
                 continue
@@ -178,17 +178,17 @@ class Sweep:
             return
         del self._steps[record]
         self._folder.remove_checkpoint(record)
-        if self._pruner is not None and not record.control:
+        if self._pruner is not None and record.is_ranked:
             self._pruner.ended(record)
         for listener in self._listeners:
             listener.ended(record, self._study)
 
 
 def retrain_if_damaged(
-    study: Study, files: int, observer: Observer, records: Sequence[TrialRecord] = ()
+    study: Study, records: Sequence[TrialRecord], files: int, observer: Observer
 ) -> None:
-    """Have `records`, or else the best trial, run again unless their `files` weights are intact."""
-    for record in records or filter(None, [study.best]):
+    """Have each of the trials run again, unless its `files` weight files are all intact."""
+    for record in records:
         try:
             study.folder.weights(record, files)
         except Damaged:
@@ -197,7 +197,7 @@ def retrain_if_damaged(
 
 
 def _may_be_pruned(record: TrialRecord) -> bool:
-    return not record.control and "retrain" not in record.attrs
+    return record.is_ranked and "retrain" not in record.attrs
 
 
 def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | None":

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -155,7 +155,7 @@ FREE_TO_CHANGE = frozenset(
 
 
 class SweepSettings(Protocol):
-    """The part of a workload's settings that the search reads."""
+    """The part of a workload's settings that the search and the run folder use."""
 
     @property
     def space(self) -> SearchSpace: ...
@@ -171,3 +171,17 @@ class SweepSettings(Protocol):
 
     @property
     def trial_count(self) -> int: ...
+
+    @property
+    def unit(self) -> str:
+        """The word for one row of a trial's history."""
+
+    def references(self) -> list[str]:
+        """List every `file.py:name` in the settings."""
+
+    def differences(self, now: Any) -> list[str]:
+        """Return a line for each change that results depend on. `now` has the same type."""
+
+    def with_overrides(self, *, trials: int) -> Self: ...
+
+    def to_dict(self) -> dict[str, Any]: ...

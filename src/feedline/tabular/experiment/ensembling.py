@@ -6,9 +6,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from feedline.sweeps.events import Metrics, cost
-from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.experiment.jobs import Chosen
-from feedline.tabular.experiment.manifest import Manifest
+from feedline.tabular.experiment.manifest import TableManifest
+from feedline.tabular.experiment.study import TableStudy
 from feedline.tabular.experiment.trials import config_of
 from feedline.tabular.training.trained import TrainedTrial
 
@@ -27,13 +28,13 @@ _MOST_VALUES = 2**26
 @dataclass(frozen=True)
 class EnsembleRecord:
     weights: dict[int, float]
-    """The members' weights by trial number, from the best trial on. They sum to 1."""
+    """The members' weights by trial number, best trial first. They sum to 1."""
     metrics: Metrics
     """The validation metrics, and those of the test if there are test rows."""
     spread: Metrics
 
     @classmethod
-    def of(cls, study: Study) -> "EnsembleRecord | None":
+    def of(cls, study: TableStudy) -> "EnsembleRecord | None":
         """Return the ensemble of the trials that are complete now, if it has been chosen."""
         if (entry := study.ensemble) is None:
             return None
@@ -49,20 +50,24 @@ class EnsembleRecord:
         return {"members": self.members(), "metrics": self.metrics, **spread}
 
 
-def candidates(study: Study, manifest: Manifest) -> list[TrialRecord]:
-    """Return the trials whose weights the run's result rests on, from the best on."""
+def candidates(study: TableStudy, manifest: TableManifest) -> list[TrialRecord]:
+    """Return the trials whose weights the run's result depends on, best first."""
     complete = [record for record in study.leaderboard() if record.state == "complete"]
     return complete[: _MOST_CANDIDATES if manifest.experiment.search.ensemble else 1]
 
 
-def trained(study: Study, manifest: Manifest, number: int, share: float = 1.0) -> TrainedTrial:
+def trained(
+    study: TableStudy, manifest: TableManifest, number: int, share: float = 1.0
+) -> TrainedTrial:
     """Read a complete trial's weights from the run folder."""
     record = study.trials[number]
     weights = study.folder.weights(record, manifest.models_per_trial)
     return TrainedTrial(config_of(record, manifest), weights, share)
 
 
-def choose_ensemble(study: Study, manifest: Manifest, pool: "WorkerPool") -> EnsembleRecord:
+def choose_ensemble(
+    study: TableStudy, manifest: TableManifest, pool: "WorkerPool"
+) -> EnsembleRecord:
     """Choose by the validation rows. It is the best trial alone unless that can be beaten."""
     records = candidates(study, manifest)
     best, index = records[0], records[0].best_index or 0

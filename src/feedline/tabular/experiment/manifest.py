@@ -1,39 +1,40 @@
-"""An experiment's `run.json`: all that is settled before the first trial."""
+"""What a table's run stores beyond any other run: facts about its data, and files of its own."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from feedline.errors import RunError
+from feedline.common.usercode import file_of
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.manifest import Manifest
+from feedline.sweeps.runs.snapshot import NO_FILE
 from feedline.tabular.experiment.settings import Experiment, parse
 
 TEST_PREDICTIONS = "test.safetensors"
 """The file of the best trial that holds `Tested.predictions`."""
 
 
-@dataclass(frozen=True)
-class Manifest:
+@dataclass(frozen=True, kw_only=True)
+class TableManifest(Manifest):
+    workload = "table"
+    folders = ("controls", "encoders")
+    parse = staticmethod(parse)
+
     experiment: Experiment
     derived: dict[str, int]
     """The `train` settings that follow from the rows, if the experiment leaves them open."""
     source: str | None
-    """Where the data lay. None for a data frame."""
+    """The path of the data, or None for a data frame."""
     source_digest: str
     fingerprint: str
     """The digest of the encoded tables."""
     summary: dict[str, Any]
     notices: list[str]
     warnings: list[str]
-    places: dict[str, str]
-    """For each file that the experiment names, its copy in the folder `code`."""
-    class_digest: str | None
-    """The digest of a model class that has no file, and must be given again to open the run."""
     baseline: Metrics
     default_loss: bool
-    """Whether the trials use the default loss, in which alone the baseline has a score."""
-    versions: dict[str, str]
-    created: str
+    """Whether the trials use the default loss. The baseline has no score in any other loss."""
 
     @property
     def folds(self) -> int:
@@ -43,18 +44,12 @@ class Manifest:
     def models_per_trial(self) -> int:
         return self.folds * self.experiment.search.repeats
 
-    @classmethod
-    def read(cls, folder: RunFolder) -> "Manifest":
-        def from_values(values: dict[str, Any]) -> Manifest:
-            if values.get("workload", "table") != "table":
-                raise RunError(
-                    f"{folder.path} holds a sweep of a function. Give another --out for a table."
-                )
-            values["experiment"] = parse(values["experiment"])
-            return cls(**{field.name: values[field.name] for field in fields(cls)})
+    @property
+    def lacks_model_file(self) -> bool:
+        """Whether the model is a class from a script or a notebook, which must be given again."""
+        return file_of(self.experiment.model.reference) == NO_FILE
 
-        return folder.metadata(from_values)
 
-    def write(self, folder: RunFolder) -> None:
-        values = asdict(self) | {"experiment": self.experiment.to_dict()}
-        folder.write_metadata({"workload": "table", **values})
+def encoders_in(folder: RunFolder) -> Path:
+    """Return the folder of the fitted encoders, which has a numbered sub-folder for each fold."""
+    return folder.root / "encoders"

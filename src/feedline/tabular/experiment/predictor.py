@@ -18,6 +18,7 @@ from feedline.tabular.encoding.encoders.direct import DirectEncoder
 from feedline.tabular.encoding.predictions import predict_encoded, predict_frames
 from feedline.tabular.encoding.reading.frames import as_frame
 from feedline.tabular.experiment.ensembling import trained
+from feedline.tabular.experiment.manifest import encoders_in
 from feedline.tabular.experiment.request import stored_code
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.training.batches import evaluated_rows
@@ -27,7 +28,7 @@ _VALUES_AT_ONCE = 2**21
 
 
 class Predictor:
-    """It runs the folder's copy of the user's code, and unpickles nothing."""
+    """Runs the folder's copy of the user's code, and unpickles nothing."""
 
     def __init__(
         self, results: TableResults, model: Any, device: torch.device, encoders: Sequence[type] = ()
@@ -41,11 +42,11 @@ class Predictor:
         if best is None:
             raise RunError(
                 f"{folder.path} has no complete trial yet, and so no model. "
-                f"To go on with it: feedline tune {folder.path}"
+                f"To continue it: feedline tune {folder.path}"
             )
         code = stored_code(folder, manifest, model, encoders)
         folds = manifest.folds
-        self.encoders = [Encoders.load(folder.encoders / str(fold), code) for fold in range(folds)]
+        self.encoders = [Encoders.load(encoders_in(folder) / str(i), code) for i in range(folds)]
         shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
         trials = [trained(results.study, manifest, *member) for member in shares.items()]
         schemas = [encoders.schema for encoders in self.encoders]

@@ -4,10 +4,11 @@ from collections import Counter
 
 from feedline.sweeps.events import Event, Restarted
 from feedline.sweeps.runs.observer import Observer
-from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
+from feedline.sweeps.runs.study import TrialRecord, entry_for
 from feedline.sweeps.search.queue import TrialQueue
 from feedline.tabular.experiment.fusing import group_size, kind_of, lookahead
-from feedline.tabular.experiment.manifest import Manifest
+from feedline.tabular.experiment.manifest import TableManifest
+from feedline.tabular.experiment.study import CONTROL, TableStudy
 from feedline.tabular.experiment.trials import config_of
 
 
@@ -19,7 +20,11 @@ def is_fused(record: TrialRecord) -> bool | None:
 class TableQueue(TrialQueue):
     """A job's trials are all fused, or one alone. The control comes when all others have ended."""
 
-    def __init__(self, manifest: Manifest, study: Study, jobs: int, observer: Observer) -> None:
+    study: TableStudy
+
+    def __init__(
+        self, manifest: TableManifest, study: TableStudy, jobs: int, observer: Observer
+    ) -> None:
         super().__init__(manifest.experiment, study)
         self._manifest, self._experiment = manifest, manifest.experiment
         self._jobs, self._observer = jobs, observer
@@ -79,7 +84,7 @@ class TableQueue(TrialQueue):
         if self.waiting or running_jobs or best is None or not search.control:
             return
         if control is None:
-            entry = entry_for(best, "start", control=True, picks=best.picks, params=best.params)
+            entry = entry_for(best, "start", kind=CONTROL, picks=best.picks, params=best.params)
             self.waiting += self.study.log([entry])
         elif control.state == "unfinished":
             self.waiting.append(control)
@@ -93,10 +98,10 @@ class TableQueue(TrialQueue):
         """Whether it has nothing to fuse with. Fusing changes dropout, so `jobs` has no say."""
         if self._manifest.models_per_trial > 1:
             return False
-        return record.control or self._kind_sizes[self._kind(record)] == 1
+        return record.kind == CONTROL or self._kind_sizes[self._kind(record)] == 1
 
     def _kind(self, record: TrialRecord) -> str:
-        if record.control:
+        if record.kind == CONTROL:
             return "control"
         if record.number not in self._kinds:
             self._kinds[record.number] = kind_of(config_of(record, self._manifest))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.errors import DataError, RunError
-from feedline.sweeps.engines.inline import open_inline
+from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.search.replay import replay, trial_to_replay
@@ -38,6 +38,5 @@ def replay_table(
         raise RunError(f"The data is not what {folder.path} was tuned on. {hint}")
 
     payload = TableJob([config_of(original, manifest)], bool(is_fused(original)), catch)
-    with open_inline(TableWorkload.runner, manifest.experiment.resources) as pool:
-        pool.provide(prepared.folds, request.code)
-        return replay(original, payload, pool, observer)
+    assets = WorkerAssets(prepared.folds, request.code)
+    return replay(original, TableWorkload(request), assets, payload, observer)

@@ -12,7 +12,7 @@ from feedline.sweeps.runs.folder import RunFolder, default_folder
 from feedline.sweeps.runs.snapshot import NO_FILE, reference_to
 from feedline.tabular.encoding.encoder_classes import by_reference, with_named_encoders
 from feedline.tabular.encoding.reading.image_folder import LABEL, ImageFolder
-from feedline.tabular.experiment.manifest import Manifest
+from feedline.tabular.experiment.manifest import TableManifest, encoders_in
 from feedline.tabular.experiment.settings import Experiment, load, parse, parse_data
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Request:
         """
 
         def begun(folder: RunFolder) -> Experiment | None:
-            return Manifest.read(folder).experiment if may_resume and folder.exists() else None
+            return TableManifest.read(folder).experiment if may_resume and folder.exists() else None
 
         if not isinstance(experiment, str | os.PathLike | Mapping):
             raise ArgumentError(
@@ -92,7 +92,7 @@ class Request:
         encoders: Sequence[type] = (),
     ) -> "Request":
         """The request that began a run, with the folder's copy of the code."""
-        manifest = Manifest.read(folder)
+        manifest = TableManifest.read(folder)
         if data is None and manifest.source is None:
             raise RunError(f"{folder.path} was tuned on a data frame. Pass it again, as data=.")
         source = _source(data, manifest.source, Path.cwd())
@@ -111,7 +111,9 @@ class Request:
 
         data = self.experiment.data
         return prepare(
-            data.under(Saved.load(self.resumes.encoders / "0").format) if self.resumes else data,
+            data.under(Saved.load(encoders_in(self.resumes) / "0").format)
+            if self.resumes
+            else data,
             source=self.source,
             code=self.code,
             seed=self.experiment.seed,
@@ -127,10 +129,10 @@ class Request:
 
 
 def stored_code(
-    folder: RunFolder, manifest: Manifest, model: Any, encoders: Sequence[type] = ()
+    folder: RunFolder, manifest: TableManifest, model: Any, encoders: Sequence[type] = ()
 ) -> Code:
     reference = manifest.experiment.model.reference
-    if model is None and manifest.class_digest is not None:
+    if model is None and manifest.lacks_model_file:
         name = reference.rpartition(":")[2]
         raise RunError(
             f"The model of {folder.path} is the class {name} from a notebook or a script, which "

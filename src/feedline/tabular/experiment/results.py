@@ -4,23 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.sweeps.events import Metrics
-from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.results import Results
-from feedline.sweeps.runs.study import Study
+from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.experiment.ensembling import EnsembleRecord
-from feedline.tabular.experiment.manifest import Manifest
+from feedline.tabular.experiment.manifest import TableManifest
+from feedline.tabular.experiment.study import TableStudy
 
 
 @dataclass(frozen=True)
 class TableResults(Results):
-    manifest: Manifest
+    manifest_type = TableManifest
+    study_type = TableStudy
 
-    @classmethod
-    def read(cls, folder: RunFolder) -> "TableResults":
-        manifest = Manifest.read(folder)
-        experiment = manifest.experiment
-        study = Study(folder, experiment.search.metric, experiment.mode, experiment.unit)
-        return cls(study, experiment, manifest)
+    manifest: TableManifest
+    study: TableStudy
 
     @property
     def pending(self) -> str | None:
@@ -31,7 +28,7 @@ class TableResults(Results):
             control is None or control.state == "unfinished"
         ):
             return "The control"
-        if best.test is None and self.manifest.summary["rows"]["test"]:
+        if self.study.test is None and self.manifest.summary["rows"]["test"]:
             return "The test of the best trial"
         return "The ensemble" if self.lacks_ensemble else None
 
@@ -41,16 +38,25 @@ class TableResults(Results):
 
     @property
     def lacks_ensemble(self) -> bool:
-        """Whether `search.ensemble` is on, and none has been chosen of today's complete trials."""
+        """Whether `search.ensemble` is on, and none was chosen since a trial last completed."""
         return self.manifest.experiment.search.ensemble and self.ensemble is None
+
+    def trial(self, record: TrialRecord) -> dict[str, Any]:
+        """The best trial's metrics include those of its test."""
+        trial = super().trial(record)
+        if record is self.study.best:
+            trial["metrics"] |= self.study.test or {}
+        return trial
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
+        if self.study.control:
+            values["control"] = self.trial(self.study.control)
         if self.manifest.experiment.search.ensemble:
             values["ensemble"] = self.ensemble and self.ensemble.to_dict()
         return values
 
     def baseline(self) -> Metrics:
         best = self.study.best
-        tested = best.attrs["test"]["baseline"] if best and best.test is not None else {}
+        tested = best.attrs["test"]["baseline"] if best and "test" in best.attrs else {}
         return self.manifest.baseline | tested

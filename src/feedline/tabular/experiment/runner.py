@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from feedline.common.identity import identify
 from feedline.errors import FeedlineError
 from feedline.sweeps.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.sweeps.engines.job import Job, WorkerContext
@@ -22,6 +23,7 @@ from feedline.tabular.experiment.jobs import Checked, Chosen, TableJob, Tested
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.ensemble import Answers, Ensemble, load_ensemble
 from feedline.tabular.training.greedy import Mixer, mean_costs, select
+from feedline.tabular.training.model import load_isolated
 from feedline.tabular.training.network import Evaluation
 from feedline.tabular.training.probe import probe
 from feedline.tabular.training.rescoring import Rescorer
@@ -51,6 +53,10 @@ class TableRunner:
 
     def failure(self, error: Exception, job: Job) -> Failed:
         return failure(error, job.payload.configs[0], self._folds[0], self._code, self._dist)
+
+    def identify(self, name: str, reference: str) -> dict[str, str]:
+        """Return the parts of the identity of a user's object, under this name."""
+        return identify(**{name: load_isolated(self._code, reference)}).parts
 
     def check(
         self, configs: Sequence[TrialConfig], workers: int, seconds: float | None

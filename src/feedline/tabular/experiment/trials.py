@@ -6,9 +6,10 @@ from typing import Any
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.settings.spaces import Point
 from feedline.tabular.encoding.schema import Fold
-from feedline.tabular.experiment.manifest import Manifest
+from feedline.tabular.experiment.manifest import TableManifest
 from feedline.tabular.experiment.settings import Experiment
 from feedline.tabular.experiment.settings.defaults import default_length
+from feedline.tabular.experiment.study import CONTROL
 from feedline.tabular.training.config import TrialConfig
 
 
@@ -45,7 +46,7 @@ def config_for(
     )
 
 
-def config_of(record: TrialRecord, manifest: Manifest) -> TrialConfig:
+def config_of(record: TrialRecord, manifest: TableManifest) -> TrialConfig:
     experiment, number = manifest.experiment, record.number
     point = experiment.space.point(record.picks)
-    return config_for(experiment, manifest.derived, point, number, control=record.control)
+    return config_for(experiment, manifest.derived, point, number, control=record.kind == CONTROL)

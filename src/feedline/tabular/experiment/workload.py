@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from feedline.common.identity import identify
 from feedline.common.usercode import Code
-from feedline.errors import ExperimentError, WorkFailed
+from feedline.errors import ExperimentError, ModelError, WorkFailed
 from feedline.sweeps.engines.pool import WorkerDied, WorkerPool
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.checksums import Damaged
-from feedline.sweeps.runs.folder import RunFolder, provenance
+from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
-from feedline.sweeps.runs.released_digests import class_digest
-from feedline.sweeps.runs.snapshot import edits, take_snapshot
-from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
+from feedline.sweeps.runs.resuming import RunStart
+from feedline.sweeps.runs.study import TrialRecord, entry_for
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.tabular.experiment.check import Findings, check_corners, describe_data
 from feedline.tabular.experiment.ensembling import (
@@ -27,11 +27,11 @@ from feedline.tabular.experiment.ensembling import (
 )
 from feedline.tabular.experiment.fusing import fusing_obstacle
 from feedline.tabular.experiment.jobs import TableJob, Tested
-from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, Manifest
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, TableManifest, encoders_in
 from feedline.tabular.experiment.queue import TableQueue, is_fused
 from feedline.tabular.experiment.request import Request
 from feedline.tabular.experiment.results import TableResults
-from feedline.tabular.experiment.settings import Experiment, differences
+from feedline.tabular.experiment.settings import Experiment
 from feedline.tabular.experiment.trials import config_for, config_of, derived_settings
 from feedline.tabular.training.scores import score_baseline, summarise
 
@@ -44,48 +44,44 @@ _SECONDS_TO_CHECK = 2
 class TableWorkload:
     runner = "feedline.tabular.experiment.runner:TableRunner"
     slow_imports: Sequence[str] = ("feedline.tabular.encoding.cache",)
+    folders: Sequence[str] = TableManifest.folders
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, request: Request, *, accept_changes: bool = False) -> None:
+        self._request, self._accept_changes = request, accept_changes
         self.settings: Experiment = request.experiment
 
     def open(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._stored = Manifest.read(folder) if folder.exists() else None
-        if self._stored is None:
-            snapshot = take_snapshot(self._request.code, self.settings.references())
-            folder.write({folder.code / name: source for name, source in snapshot.files.items()})
-        else:
+        self._folder, code, accept = folder, self._request.code, self._accept_changes
+        self._start = RunStart(folder, TableResults, self.settings, code, accept_changes=accept)
+        if self._start.stored:
             self._request = replace(self._request, resumes=folder)
-        places = self._stored.places if self._stored else snapshot.places
-        # Workers run the folder's copy of the code, which no edit during the sweep changes.
-        self._code = Code(folder.code, places, self._request.code.objects)
-        if self._stored and (changes := self._changes(self._stored)):
-            raise folder.refusal(changes)
 
     def prepare(self, pool: WorkerPool, observer: Observer) -> TableResults:
+        start, objects, source = self._start, self._request.code.objects, self._request.source
         prepared = self._request.prepare(observer.progress)
         describe_data(self._request, prepared, observer)
-        self._folds = prepared.folds
-        pool.provide(prepared.folds, self._code)
-        study = Study(
-            self._folder, self.settings.search.metric, self.settings.mode, self.settings.unit
-        )
-        if self._stored is None:
-            self._manifest = self._begin(prepared, self._check(pool, observer))
-        else:
-            self._manifest = self._resume(self._stored, prepared, study)
-            needed = candidates(study, self._manifest)
-            retrain_if_damaged(study, self._manifest.models_per_trial, observer, needed)
-        self.settings = self._manifest.experiment
-        if self._manifest != self._stored:
-            self._manifest.write(self._folder)
-        return TableResults(study, self.settings, self._manifest)
+        if start.stored:
+            self._require_same_data(start.stored.manifest, prepared)
+        self._folds, places = prepared.folds, start.store_code()
+        pool.provide(prepared.folds, Code(self._folder.code, places, objects))
+        model = objects.get(self.settings.model.reference)
+        start.check_identity(self._identity(pool), model, observer)
 
-    def queue(self, study: Study, jobs: int, observer: Observer) -> TableQueue:
-        if obstacle := fusing_obstacle(self.settings, self._manifest.derived, len(self._folds)):
+        path = str(source) if isinstance(source, Path) else None
+        if start.stored:
+            results = start.commit(source=path or start.stored.manifest.source)
+        else:
+            own = self._begin(prepared, places, self._check(pool, observer))
+            results = start.commit(source=path, **own)
+        self._manifest, self._study = manifest, study = results.manifest, results.study
+        retrain_if_damaged(study, candidates(study, manifest), manifest.models_per_trial, observer)
+        return results
+
+    def queue(self, jobs: int, observer: Observer) -> TableQueue:
+        manifest = self._manifest
+        if obstacle := fusing_obstacle(manifest.experiment, manifest.derived, len(self._folds)):
             observer.warn(obstacle)
-        return TableQueue(self._manifest, study, jobs, observer)
+        return TableQueue(manifest, self._study, jobs, observer)
 
     def steps(self, record: TrialRecord | None = None) -> int:
         space = self.settings.space
@@ -97,27 +93,28 @@ class TableWorkload:
         configs = [config_of(record, self._manifest) for record in records]
         return TableJob(configs, bool(is_fused(records[0])))
 
-    def finish(self, study: Study, pool: WorkerPool) -> None:
-        if (best := study.best) is None:
-            return
-        with _surviving("tested the best trial"):
-            self._test(best, study, pool)
+    def finish(self, pool: WorkerPool) -> Metrics | None:
+        best, was_tested = self._study.best, self._study.test is not None
+        assert best is not None
+        with _worker_must_survive("tested the best trial"):
+            self._test(best, pool)
         if self.settings.search.ensemble:
-            with _surviving("made the ensemble"):
-                self._ensemble(best, study, pool)
+            with _worker_must_survive("made the ensemble"):
+                self._ensemble(best, pool)
+        return None if was_tested else self._study.test
 
-    def _test(self, best: TrialRecord, study: Study, pool: WorkerPool) -> None:
-        path = self._folder.of(best) / TEST_PREDICTIONS
-        if not len(self._folds[0].test) or (best.test is not None and self._is_intact(path)):
+    def _test(self, best: TrialRecord, pool: WorkerPool) -> None:
+        study, path = self._study, self._folder.of(best) / TEST_PREDICTIONS
+        if not len(self._folds[0].test) or (study.test is not None and self._is_intact(path)):
             return
         tested: Tested = pool.call("test", trained(study, self._manifest, best.number))
         self._folder.write({path: tested.predictions})
         baseline = self._baseline("test", self._manifest.default_loss)
         study.log([entry_for(best, "test", metrics=tested.metrics, baseline=baseline)])
 
-    def _ensemble(self, best: TrialRecord, study: Study, pool: WorkerPool) -> None:
-        path, has_test = self._folder.of(best) / ENSEMBLE_PREDICTIONS, len(self._folds[0].test)
-        ensemble = EnsembleRecord.of(study)
+    def _ensemble(self, best: TrialRecord, pool: WorkerPool) -> None:
+        study, path = self._study, self._folder.of(best) / ENSEMBLE_PREDICTIONS
+        ensemble, has_test = EnsembleRecord.of(study), len(self._folds[0].test)
         if ensemble and (not has_test or self._is_intact(path)):
             return
         ensemble = ensemble or choose_ensemble(study, self._manifest, pool)
@@ -137,22 +134,38 @@ class TableWorkload:
             return False
         return True
 
-    def _changes(self, stored: Manifest) -> list[str]:
-        if changes := differences(stored.experiment, self.settings):
-            return changes
-        references = self.settings.references()
-        kept, now = (take_snapshot(code, references) for code in (self._code, self._request.code))
-        if changes := edits(kept, now):
-            return changes
-        is_same = stored.class_digest in (None, self._class_digest())
-        return [] if is_same else ["the code of the model class"]
+    def _require_same_data(self, stored: TableManifest, prepared: "Prepared") -> None:
+        """Other data is never accepted, since all trials' models share the stored encoders."""
+        if prepared.fingerprint == stored.fingerprint:
+            return
+        if prepared.source_digest == stored.source_digest:
+            change = f"the encoding of the same data, since feedline {stored.versions['feedline']}"
+        else:
+            change = f"the data: it is not what {stored.source or 'the frame'} held"
+        raise self._start.refusal([change])
 
-    def _class_digest(self) -> str | None:
-        model = self._code.objects.get(self.settings.model.reference)
-        return None if model is None else class_digest(model)
+    def _identity(self, pool: WorkerPool) -> dict[str, str]:
+        """Identify the user's code that training runs, before any call can change its variables."""
+        objects, identity = self._request.code.objects, {}
+        for reference in self.settings.training_references():
+            is_model = reference == self.settings.model.reference
+            name = "the model" if is_model else "the augmentation"
+            try:
+                if reference in objects:
+                    parts = identify(**{name: objects[reference]}).parts
+                else:  # Only a worker imports the user's files.
+                    with _worker_must_survive(f"imported {reference}"):
+                        parts = pool.call("identify", name, reference)
+            except (ModelError, WorkFailed):
+                if self._start.stored:
+                    raise
+                continue  # `_check` explains the fault.
+            suffix = "" if is_model else f" in {reference}"
+            identity |= {part + suffix: digest for part, digest in parts.items()}
+        return identity
 
     def _check(self, pool: WorkerPool, observer: Observer) -> Findings:
-        """Refuse a sweep that cannot work. One that fails for some parameters only may go on."""
+        """Refuse a sweep that cannot work. One that fails for some parameters only may run."""
         try:
             findings = check_corners(self._request, self._folds, pool, _SECONDS_TO_CHECK)
         except WorkerDied as death:
@@ -166,52 +179,37 @@ class TableWorkload:
             observer.warn(warning)
         return findings
 
-    def _begin(self, prepared: "Prepared", findings: Findings) -> Manifest:
+    def _begin(
+        self, prepared: "Prepared", places: dict[str, str], findings: Findings
+    ) -> dict[str, Any]:
+        """Save the encoders, and return the fields of a new `TableManifest`."""
         from feedline.tabular.encoding.encoders.fitted import save_folds
 
+        encoders, train = encoders_in(self._folder), self.settings.train
         with self._folder.writing():
-            models = save_folds(prepared.encoders, self._folder.encoders)
+            models = save_folds(prepared.encoders, encoders)
         # A resume or a replay from the run folder takes these copies, and needs no hub.
-        copies = {m.place_key: f"../{self._folder.encoders.name}/{m.copy_path}" for m in models}
-        train, source = self.settings.train, self._request.source
+        copies = {m.place_key: f"../{encoders.name}/{m.copy_path}" for m in models}
         own_loss = any(probe.own_loss for probe in findings.probes)
         default_loss = not (train.loss or train.loss_weights or own_loss)
-        return Manifest(
-            experiment=self.settings,
-            derived=derived_settings(self.settings, prepared.folds[0]),
-            source=str(source) if isinstance(source, Path) else None,
-            source_digest=prepared.source_digest,
-            fingerprint=prepared.fingerprint,
-            summary=prepared.summary,
-            notices=prepared.notices,
-            warnings=prepared.warnings,
-            places={**self._code.places, **copies},
-            class_digest=self._class_digest(),
-            baseline=self._baseline("val", default_loss),
-            default_loss=default_loss,
-            **provenance(),
-        )
-
-    def _resume(self, stored: Manifest, prepared: "Prepared", study: Study) -> Manifest:
-        """Take over what may differ from the first time: the trials, resources and data's path."""
-        if prepared.fingerprint != stored.fingerprint:
-            if prepared.source_digest == stored.source_digest:
-                change = (
-                    f"the encoding of the same data, since feedline {stored.versions['feedline']}"
-                )
-            else:
-                change = f"the data: it is not what {stored.source or 'the frame'} held"
-            raise self._folder.refusal([change])
-        trials, source = max(self.settings.search.trials, len(study.trials)), self._request.source
-        resumed = replace(stored, experiment=self.settings.with_overrides(trials=trials))
-        return replace(resumed, source=str(source)) if isinstance(source, Path) else resumed
+        return {
+            "places": places | copies,
+            "derived": derived_settings(self.settings, prepared.folds[0]),
+            "source_digest": prepared.source_digest,
+            "fingerprint": prepared.fingerprint,
+            "summary": prepared.summary,
+            "notices": prepared.notices,
+            "warnings": prepared.warnings,
+            "baseline": self._baseline("val", default_loss),
+            "default_loss": default_loss,
+        }
 
     def _baseline(self, split: str, with_loss: bool) -> Metrics:
         return summarise([score_baseline(split, fold, with_loss) for fold in self._folds])[0]
 
 
 @contextmanager
-def _surviving(task: str) -> Iterator[None]:
+def _worker_must_survive(task: str) -> Iterator[None]:
     try:
         yield
     except WorkerDied as death:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from feedline.errors import ExperimentError
-from feedline.tabular.experiment.settings import differences, load, parse
+from feedline.tabular.experiment.settings import load, parse
 from feedline.tabular.experiment.trials import config_for
 
 MINIMAL = {"data": {"path": "d.csv", "labels": ["y"]}}
@@ -89,7 +89,7 @@ def test_saved_settings_that_lack_a_later_setting_still_resume():
     experiment = parse(MINIMAL)
     saved = experiment.to_dict()
     saved["train"] = {"optimizer": saved["train"]["optimizer"]}
-    assert differences(parse(saved), experiment) == []
+    assert parse(saved).differences(experiment) == []
 
 
 def test_values_reach_the_run_folder_and_training_as_written(make):
@@ -110,7 +110,7 @@ def test_overrides_are_checked_and_leave_the_rest(sample):
     changed = experiment.with_overrides(trials=3, epochs=20, seed=1)
     assert experiment.with_overrides() == experiment
     assert changed.trial_count == 3
-    assert differences(experiment, changed) == ["seed: 0, now 1", "train.epochs: 10, now 20"]
+    assert experiment.differences(changed) == ["seed: 0, now 1", "train.epochs: 10, now 20"]
     with pytest.raises(ExperimentError, match=r"train\.epochs: Expected a whole number"):
         experiment.with_overrides(epochs=0)
 
@@ -129,12 +129,12 @@ def test_references_are_found_in_every_section(read):
 def test_differences_pass_over_what_a_resumed_run_may_change():
     moved = {"data": {"path": "e.csv", "labels": "y"}, "resources": {"cpus": 2}}
     now = parse({**moved, "search": {"trials": 99}})
-    assert differences(parse(MINIMAL), now) == []
+    assert parse(MINIMAL).differences(now) == []
 
 
 def test_differences_show_whole_spaces_and_keys_that_came_or_went(make):
     before, now = make({"a": {"int": [1, 2]}, "b": None}), make({"a": {"choice": [1, 2]}, "c": 1})
-    assert differences(before, now) == [
+    assert before.differences(now) == [
         "model.params.a: {int: [1, 2]}, now {choice: [1, 2]}",
         "model.params.b: null, now not given",
         "model.params.c: not given, now 1",
@@ -143,12 +143,12 @@ def test_differences_show_whole_spaces_and_keys_that_came_or_went(make):
 
 def test_the_order_of_keys_is_a_difference_only_where_results_depend_on_it(make):
     ab, ba = (dict.fromkeys(keys, {"int": [1, 2]}) for keys in ("ab", "ba"))  # noqa: RUF024
-    assert differences(make(ab), make(ba)) == []
-    assert "order of the grid" in differences(make(ab, "grid"), make(ba, "grid"))[0]
+    assert make(ab).differences(make(ba)) == []
+    assert "order of the grid" in make(ab, "grid").differences(make(ba, "grid"))[0]
     nested = [make({"n": {"choice": [0, keys]}}, "grid") for keys in (ab, ba)]
-    assert "order of the grid" in differences(*nested)[0]
+    assert "order of the grid" in nested[0].differences(nested[1])[0]
     columns = [parse({"data": {"labels": "y", "inputs": list(keys)}}) for keys in (ab, ba)]
-    assert differences(*columns) == ["the order of data.inputs: [a, b], now [b, a]"]
+    assert columns[0].differences(columns[1]) == ["the order of data.inputs: [a, b], now [b, a]"]
 
 
 def test_no_heavy_library_is_imported():

@@ -18,7 +18,7 @@ class _ShownTrial(Trial):
     """Tune does not run this trial. What callbacks write for it goes into the run folder."""
 
     def __init__(self, record: TrialRecord, run: Path) -> None:
-        name = f"{'control' if record.control else 'trial'}_{record.number}"
+        name = f"{record.kind}_{record.number}"
         super().__init__(
             "feedline",
             config=dict(record.params),
@@ -28,7 +28,7 @@ class _ShownTrial(Trial):
             stub=True,
         )
         self._run = run
-        self.epochs_shown = len(record.history)
+        self.reports_shown = len(record.history)
 
     @property
     def experiment_dir_name(self) -> str:
@@ -49,7 +49,7 @@ class _ShownTrial(Trial):
 
 
 class TuneCallbacks:
-    """A listener that follows the records, so an epoch that a retry repeats is shown once."""
+    """A listener that follows the records, so a report that a retry repeats is shown once."""
 
     def __init__(self, callbacks: Sequence[Callback], run: Path) -> None:
         self._callbacks, self._run = CallbackList(list(callbacks)), run
@@ -85,8 +85,8 @@ class TuneCallbacks:
 
     def _show_results(self, record: TrialRecord) -> None:
         trial = self._open[record]
-        while trial.epochs_shown < len(record.history):
-            trial.epochs_shown += 1
+        while trial.reports_shown < len(record.history):
+            trial.reports_shown += 1
             result = _result(record, trial)
             self._callbacks.on_trial_result(**self._about(trial), result=result)
             trial.update_last_result(result)
@@ -96,18 +96,18 @@ class TuneCallbacks:
         return {"iteration": self._calls, "trials": self._trials, "trial": trial}
 
 
-def tune_metrics(metrics: Metrics, epoch: int, unit: str = "epoch") -> dict[str, Any]:
+def tune_metrics(metrics: Metrics, step: int, unit: str) -> dict[str, Any]:
     """Tune's schedulers and loggers know NaN for an undefined metric, but not None."""
-    return {name: math.nan if v is None else v for name, v in metrics.items()} | {unit: epoch}
+    return {name: math.nan if v is None else v for name, v in metrics.items()} | {unit: step}
 
 
 def _result(record: TrialRecord, trial: _ShownTrial) -> dict[str, Any]:
-    epoch = trial.epochs_shown
-    seconds = [sum(activities.values()) for activities in record.seconds[:epoch]]
+    step = trial.reports_shown
+    seconds = [sum(activities.values()) for activities in record.seconds[:step]]
     return {
-        **tune_metrics(record.history[epoch - 1], epoch, record.unit),
-        "training_iteration": epoch,
-        "done": record.state != "unfinished" and epoch == len(record.history),
+        **tune_metrics(record.history[step - 1], step, record.unit),
+        "training_iteration": step,
+        "done": record.state != "unfinished" and step == len(record.history),
         "trial_id": trial.trial_id,
         "timestamp": int(time.time()),
         "time_this_iter_s": seconds[-1],

@@ -138,7 +138,7 @@ def _answering(address: str) -> str:
 def _require_same_cluster(address: str | None) -> None:
     if ray.util.client.ray.is_connected():
         raise RunError(
-            "This program reaches Ray through a ray:// address, over which no table can travel. "
+            "This program reaches Ray through a ray:// address, over which no data can travel. "
             "Run it on a node of the cluster, for example with `ray job submit`."
         )
     current = ray.get_runtime_context().gcs_address

@@ -2,7 +2,6 @@
 
 from feedline.tabular.experiment.settings.experiment import (
     Experiment,
-    differences,
     json_schema,
     load,
     parse,
@@ -10,4 +9,4 @@ from feedline.tabular.experiment.settings.experiment import (
 )
 from feedline.tabular.experiment.settings.writing import dump
 
-__all__ = ["Experiment", "differences", "dump", "json_schema", "load", "parse", "parse_data"]
+__all__ = ["Experiment", "dump", "json_schema", "load", "parse", "parse_data"]

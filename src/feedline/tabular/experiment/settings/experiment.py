@@ -87,6 +87,19 @@ class Experiment(Settings):
         named = _references_in([self.model.reference, self.model.params, dict(self.train)])
         return list(dict.fromkeys([*named, *self.data.references()]))
 
+    def training_references(self) -> list[str]:
+        """List the `file.py:name` that training loads: the model first, then those in `train`."""
+        return list(dict.fromkeys(_references_in([self.model.reference, dict(self.train)])))
+
+    def differences(self, now: "Experiment") -> list[str]:
+        """Return one line per change that a run's results depend on."""
+        free = FREE_TO_CHANGE | {("data", "path")}
+        columns = {("data", "inputs"), ("data", "labels")}
+        found = changes(self.to_dict(), now.to_dict(), free=free, ordered=columns)
+        if not found and self.search.sampler == "grid":
+            return grid_changes(self.space, now.space)
+        return found
+
     def to_dict(self) -> dict[str, Any]:
         """Return JSON values for `parse`. They include the defaults, which may change later."""
         return self.model_dump(mode="json", by_alias=True)
@@ -147,17 +160,6 @@ def load(
 def json_schema() -> dict[str, Any]:
     """Return a schema of keys, types and ranges. It knows nothing of columns, metrics or grids."""
     return schema_of(Experiment, [_PARAMS, _TRAIN])
-
-
-def differences(before: Experiment, now: Experiment) -> list[str]:
-    """Return one line per change that a run's results depend on."""
-    free = FREE_TO_CHANGE | {("data", "path")}
-    columns = {("data", "inputs"), ("data", "labels")}
-    was, current = (each.model_dump(mode="json", by_alias=True) for each in (before, now))
-    found = changes(was, current, free=free, ordered=columns)
-    if not found and before.search.sampler == "grid":
-        return grid_changes(before.space, now.space)
-    return found
 
 
 def _keeps_spelling(path: KeyPath) -> bool:

@@ -1,0 +1,74 @@
+"""A run's `run.json`: what the run was begun with."""
+
+import platform
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from feedline import __version__
+from feedline.errors import RunError
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.upgrade import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from feedline.sweeps.settings.sections import SweepSettings
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _versions() -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {
+        "feedline": __version__,
+        "torch": version("torch"),
+        "numpy": version("numpy"),
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(ABC):
+    """What every run stores. A workload's subclass may add fields that hold JSON values."""
+
+    workload: ClassVar[str]
+    folders: ClassVar[tuple[str, ...]] = ()
+    """The sub-folders that the workload adds to the run folder."""
+
+    format: int = FORMAT_VERSION
+    """The format in which the run is stored, which tells how `identity` was computed."""
+    experiment: "SweepSettings"
+    identity: dict[str, str]
+    """A digest for each part of the user's code and for each value that it uses, by name."""
+    places: dict[str, str]
+    """For each file that the experiment names, the path of its copy in the folder `code`."""
+    accepted: list[dict[str, Any]] = field(default_factory=list)
+    """The changes that resumes have accepted, each with the number of trials ended by then."""
+    versions: dict[str, str] = field(default_factory=_versions)
+    created: str = field(default_factory=timestamp)
+
+    @staticmethod
+    @abstractmethod
+    def parse(experiment: dict[str, Any]) -> "SweepSettings":
+        """Return the settings that `experiment.to_dict()` stored."""
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        def from_values(values: dict[str, Any]) -> Self:
+            if values["workload"] != cls.workload:
+                raise RunError(
+                    f"{folder.path} holds a sweep of a {values['workload']}, not of a "
+                    f"{cls.workload}. Give another --out."
+                )
+            values["experiment"] = cls.parse(values["experiment"])
+            return cls(**{each.name: values[each.name] for each in fields(cls)})
+
+        return folder.metadata(from_values)
+
+    def write(self, folder: RunFolder) -> None:
+        values = asdict(self) | {"experiment": self.experiment.to_dict()}
+        folder.write_metadata({"workload": self.workload, "folders": self.folders, **values})

@@ -1,0 +1,144 @@
+"""Beginning a run, and the one check of whether a stored run may continue."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from feedline.common.identity import CODE
+from feedline.common.usercode import Code, file_of
+from feedline.errors import RunError
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.sweeps.runs.manifest import Manifest, timestamp
+from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.snapshot import NO_FILE, edits, take_snapshot
+from feedline.sweeps.runs.study import Study
+from feedline.sweeps.runs.upgrade import FORMAT_VERSION, comparable_identity
+from feedline.sweeps.settings.sections import SweepSettings
+
+_ResultsT = TypeVar("_ResultsT", bound=Results)
+_ACCEPT = "To continue regardless, pass accept_changes=True, or --accept-changes."
+
+
+class RunStart(Generic[_ResultsT]):
+    """Takes a locked folder for a sweep, which begins a run there or continues the stored one.
+
+    The constructor compares the settings and the user's files, and `check_identity` compares the
+    loaded code. Other settings are always refused, and other code is refused unless
+    `accept_changes` is set. With `restart_failed`, a changed run that holds nothing but failures
+    is deleted instead. A workload calls `store_code` and `check_identity`, and then `commit`.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        results: type[_ResultsT],
+        settings: SweepSettings,
+        code: Code,
+        *,
+        accept_changes: bool,
+        restart_failed: bool = False,
+    ) -> None:
+        self.folder, self._results, self._settings = folder, results, settings
+        self.stored = stored = results.read(folder) if folder.exists() else None
+        self._accept_changes = accept_changes
+        self._may_restart = bool(restart_failed and stored and _has_only_failed(stored.study))
+        self._changes = stored.settings.differences(settings) if stored else []
+        if self._changes and not self._may_restart:
+            raise self.refusal(self._changes)
+
+        files = [name for name in settings.references() if file_of(name) != NO_FILE]
+        self._snapshot = take_snapshot(replace(code, objects={}), files)
+        self._places = stored.manifest.places if stored else {}
+        # What was given from Python is compared by its identity alone, even if it has a file.
+        loaded = [name for name in files if name not in code.objects]
+        has_copies = {*map(file_of, loaded)} <= self._places.keys()
+        self._files_suffice = has_copies and not code.objects
+        if stored and has_copies:
+            kept = take_snapshot(Code(folder.code, self._places), loaded)
+            self._require_accepted(edits(kept, take_snapshot(code, loaded)))
+        self._copies_are_current = has_copies and loaded == files
+
+    def refusal(self, changes: Sequence[str], advice: str = "") -> RunError:
+        """Return the error for a run that cannot continue because of these changes."""
+        listing = "".join(f"\n  {change}" for change in changes)
+        return RunError(
+            f"{self.folder.path} holds a sweep that began with other settings. "
+            f"What changed:{listing}\nNothing was overwritten. Undo the change, or give another "
+            f"--out for a new sweep. {advice}".rstrip()
+        )
+
+    def check_identity(self, identity: dict[str, str], subject: Any, observer: Observer) -> None:
+        """Compare the parts of `identify` with the run's. `subject` is for `changes_since`."""
+        self._identity = identity
+        if self.stored is None:
+            return
+        if not self._changes:
+            changes = changes_since(self.stored.manifest, identity, subject)
+            if self._files_suffice:  # Unlike bytecode, files stay the same under another Python.
+                changes = [change for change in changes if not change.startswith(CODE)]
+            self._require_accepted(changes)
+        if self._changes and self._may_restart:
+            observer.note(f"{self.folder.path} held only failed trials, so the sweep starts anew.")
+            self.folder.clear()
+            self.stored, self._places = None, {}
+        elif self._changes:
+            observer.note(f"Continuing despite changes to {', '.join(self._changes)}.")
+
+    def store_code(self, modules: Iterable[Mapping[str, bytes]] = ()) -> dict[str, str]:
+        """Copy the user's files and those of `modules` into the folder, and return their places.
+
+        Workers run these copies, so an edit during the sweep changes no trial.
+        """
+        files = {name: source for module in modules for name, source in module.items()}
+        if self._changes or not self._copies_are_current:
+            files |= self._snapshot.files
+            self._places = self._places | self._snapshot.places
+        for name, source in files.items():
+            if not (path := self.folder.code / name).is_file() or path.read_bytes() != source:
+                self.folder.write({path: source})
+        return self._places
+
+    def commit(self, **own: Any) -> _ResultsT:
+        """Write the manifest. `own` has the workload's fields, or on a resume those that change."""
+        values = {"identity": self._identity, "places": self._places} | own
+        if self.stored is None:
+            self._results.manifest_type(experiment=self._settings, **values).write(self.folder)
+            return self._results.read(self.folder)
+        before, study = self.stored.manifest, self.stored.study
+        if self._changes:
+            accepted = {"at": timestamp(), "finished": study.finished, "changes": self._changes}
+            values["accepted"] = [*before.accepted, accepted]
+        trials = max(self._settings.search.trials, len(study.trials))
+        experiment = self._settings.with_overrides(trials=trials)
+        manifest = replace(before, format=FORMAT_VERSION, experiment=experiment, **values)
+        if manifest != before:
+            manifest.write(self.folder)
+        return replace(self.stored, manifest=manifest)
+
+    def _require_accepted(self, changes: list[str]) -> None:
+        if changes and not (self._accept_changes or self._may_restart):
+            raise self.refusal(changes, _ACCEPT)
+        self._changes += changes
+
+
+def changes_since(manifest: Manifest, identity: Mapping[str, str], subject: Any) -> list[str]:
+    """Name the parts in which `identity` differs from the run's.
+
+    `subject` is the object that the driver has identified, which a run of an older format needs.
+    """
+    stored = manifest.identity
+    now = comparable_identity(manifest.format, manifest.workload, stored, identity, subject)
+    return changed_parts(stored, now)
+
+
+def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Name the parts that differ, or if none does, the parts that only one side has."""
+    differing = [name for name in before if before[name] != now.get(name, before[name])]
+    return differing or sorted(before.keys() ^ now.keys())
+
+
+def _has_only_failed(study: Study) -> bool:
+    """Whether trials have failed and none has a result, so that nothing is worth keeping."""
+    records = study.trials.values()
+    return all(r.value is None for r in records) and any(r.state == "failed" for r in records)

@@ -1,0 +1,36 @@
+"""What a table's run adds to the journal: controls, the test of the best trial, the ensemble."""
+
+from feedline.sweeps.events import Metrics
+from feedline.sweeps.runs.folder import Entry
+from feedline.sweeps.runs.study import Study, TrialRecord
+
+CONTROL = "control"
+"""The kind of record that trains with the best trial's parameters on shuffled labels."""
+
+
+class TableStudy(Study):
+    ensemble: Entry | None = None
+    """The last `ensemble` entry, unless the complete trials have changed since."""
+
+    @property
+    def control(self) -> TrialRecord | None:
+        """The best trial's control."""
+        return self.best and self.unranked.get((CONTROL, self.best.number))
+
+    @property
+    def test(self) -> Metrics | None:
+        """The best trial's metrics on the test rows, once it has been tested."""
+        entry = self.best and self.best.attrs.get("test")
+        return entry["metrics"] if entry else None
+
+    def apply(self, entry: Entry) -> TrialRecord:
+        record = super().apply(entry)
+        match entry["event"]:
+            case "ensemble":
+                self.ensemble = entry
+            case "end" if record.is_ranked and record.state == "complete":
+                self.ensemble = None
+            case "retrain":
+                self.ensemble = None
+                record.attrs.pop("test", None)
+        return record

@@ -1,0 +1,175 @@
+"""The check of the user's code on a resume, which tables and functions share."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import feedline as fl
+from feedline.common.identity import CODE
+from feedline.errors import ModelError, RunError
+from feedline.sweeps.runs.released_digests import class_digest, function_parts
+
+pytestmark = pytest.mark.usefixtures("foreground")
+
+CONFIG = {"scale": 1.0}
+ONE_EPOCH = {"epochs": 1}
+
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * CONFIG["scale"]
+
+
+Net.__module__ = "__main__"  # A run folder cannot hold a class of a script.
+
+
+def train(trial):
+    return trial.params["x"] * CONFIG["scale"]
+
+
+@pytest.fixture(params=["table", "function"])
+def sweep(request, project):
+    """Runs a sweep in the folder `run`, of code from Python that reads `CONFIG`."""
+
+    def table(**options):
+        experiment = project.experiment(model={"params": {}}, train=ONE_EPOCH)
+        return fl.tune(experiment, model=Net, out="run", **options)
+
+    def function(**options):
+        space = {"x": {"uniform": [0, 1]}}
+        return fl.sweep(train, space, metric="loss", mode="min", out="run", **options)
+
+    return {"table": table, "function": function}[request.param]
+
+
+@pytest.fixture(autouse=True)
+def own_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+
+def manifest():
+    return json.loads(Path("run/run.json").read_text())
+
+
+def store(values):
+    Path("run/run.json").write_text(json.dumps(values))
+
+
+def store_in_format_2(scale=1.0):
+    """Rewrite the manifest as it would be if the run had begun in format 2, with this scale."""
+    values = manifest() | {"format": 2}
+    del values["identity"], values["folders"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(CONFIG, "scale", scale)
+        if values["workload"] == "function":
+            values["digests"] = function_parts(**{"the function": train})
+        else:
+            del values["accepted"]
+            values["class_digest"] = class_digest(Net if scale == 1 else torch.nn.Linear)
+    store(values)
+
+
+def test_a_changed_global_is_refused_until_it_is_accepted(sweep, command, monkeypatch):
+    sweep(trials=1)
+    before = contents()
+    monkeypatch.setitem(CONFIG, "scale", 100.0)
+    with pytest.raises(RunError, match=r"(?s)What changed:\n  CONFIG\n.*accept_changes"):
+        sweep(trials=2)
+    assert contents() == before
+
+    sweep(trials=2, accept_changes=True)
+    assert len(sweep(trials=3).trials) == 3
+    assert [(a["finished"], a["changes"]) for a in manifest()["accepted"]] == [(1, ["CONFIG"])]
+    command("report", "run")
+    assert "despite changes to CONFIG" in Path("run/report.html").read_text()
+
+
+def test_a_run_of_format_2_is_checked_by_its_old_digest_and_then_gets_the_identity(sweep):
+    sweep(trials=1)
+    current = manifest()
+    store_in_format_2()
+    sweep(trials=1)
+    assert manifest() == current
+
+    store_in_format_2(scale=2.0)
+    before = contents()
+    with pytest.raises(RunError, match=r"What changed:\n  (CONFIG|the code of the model class)\n"):
+        sweep(trials=2)
+    assert contents() == before
+
+
+def store_other_bytecode():
+    identity = manifest()["identity"]
+    other = {name: "0" for name in identity if name.startswith(CODE)}
+    store(manifest() | {"identity": identity | other})
+    return list(other)
+
+
+def test_code_from_python_is_compared_by_its_bytecode(sweep):
+    sweep(trials=1)
+    with pytest.raises(RunError, match=f"What changed:\n  {store_other_bytecode()[0]}"):
+        sweep(trials=2)
+
+
+def test_code_in_files_resumes_with_the_bytecode_of_another_python(project):
+    experiment = project.experiment(forward="pass", train=ONE_EPOCH)
+    fl.tune(experiment, out="run", trials=1)
+    assert store_other_bytecode()
+    assert len(fl.tune(experiment, out="run", trials=2).trials) == 2
+
+
+SETTING = "import os\nSCALE = float(os.environ['SCALE'])\n"
+
+
+@pytest.mark.parametrize("user", ["the model", "an augmentation"])
+def test_a_value_that_a_file_reads_when_it_is_imported_may_not_change(project, monkeypatch, user):
+    if user == "the model":
+        experiment = project.experiment(forward="x = x * SCALE", train=ONE_EPOCH)
+        Path("model.py").write_text(SETTING + Path("model.py").read_text())
+    else:
+        experiment = project.experiment(
+            train=ONE_EPOCH | {"augment": {"a": [{"name": "scale.py:scale"}]}}
+        )
+        Path("scale.py").write_text(f"{SETTING}def scale(x, rng): return x * SCALE")
+    monkeypatch.setenv("SCALE", "1")
+    fl.tune(experiment, out="run", trials=1)
+    # This process imports the files of each copy anew, as a new worker would.
+    for copy in ("same", "changed", "unset"):
+        shutil.copytree("run", copy)
+    assert len(fl.tune("same", trials=2).trials) == 2
+    monkeypatch.setenv("SCALE", "2")
+    with pytest.raises(RunError, match="What changed:\n  SCALE"):
+        fl.tune("changed", trials=2)
+    monkeypatch.delenv("SCALE")
+    with pytest.raises(ModelError, match="importing the file failed with KeyError"):
+        fl.tune("unset", trials=2)
+
+
+def test_an_accepted_edit_replaces_the_runs_copy_of_the_model(project, command):
+    experiment = project.experiment(forward="pass", train=ONE_EPOCH)
+    before = fl.tune(experiment, out="run", trials=1).predict("data.csv")
+    project.experiment(forward="open('called', 'w').close()", train=ONE_EPOCH)
+    command("tune", experiment, "--out", "run", "--trials", 1, "--accept-changes")
+    assert manifest()["accepted"][0]["changes"] == ["the code in model.py"]
+    Path("model.py").unlink()
+    assert fl.Run("run").predict("data.csv").equals(before)
+    assert Path("called").exists()
+
+
+def test_other_rows_are_never_accepted_for_a_table(project):
+    experiment = project.experiment(forward="pass", train=ONE_EPOCH)
+    fl.tune(experiment, out="run", trials=1)
+    before = contents()
+    project.experiment(forward="x = 2 * x", train=ONE_EPOCH)
+    Path("data.csv").write_text(Path("data.csv").read_text().replace("red", "green", 1))
+    with pytest.raises(RunError, match="What changed:\n  the data"):
+        fl.tune(experiment, out="run", trials=2, accept_changes=True)
+    assert contents() == before
