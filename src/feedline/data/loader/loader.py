@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from feedline.common.identity import StandIn
 from feedline.data.loader import attributes, gathering, state
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.counting import counted
@@ -46,7 +47,7 @@ class Watcher(Protocol):
         """A global batch is about to be delivered, and the loader's state still points at it."""
 
 
-class Loader:
+class Loader(StandIn):
     """Batches that are the same on any number of ranks, from a position that can be saved.
 
     `batch_size` counts one rank's rows, and `global_batch_size` those of all ranks. With both,
@@ -184,6 +185,12 @@ class Loader:
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
         self._may_repeat = self._warned_of_epoch = False
+
+    def _stands_for(self) -> Any:
+        """A loader counts as its data and its arguments, whatever its position and its device."""
+        given = self._options.given()
+        names = sorted(given.keys() - {"device", "group", "num_workers", "pin_memory", "workers"})
+        return self._dataset, {name: given[name] for name in names}
 
     @property
     def dataset(self) -> Any:
