@@ -7,6 +7,9 @@ import polars as pl
 import pytest
 from corpus_fixtures import as_table, write_shards
 
+from feedline.data.corpus.shards.formats import FORMATS
+from feedline.data.loader.sources import SOURCES
+
 ROWS = 60
 
 
@@ -60,6 +63,14 @@ def default_run(command, workplace, finished_runs, tmp_path_factory):
         command("tune", "patients.csv", "--label", "relapse")
         finished_runs.append(shutil.copytree("runs", tmp_path_factory.mktemp("tuned") / "runs"))
     shutil.copytree(finished_runs[0], "runs", dirs_exist_ok=True)
+
+
+@pytest.fixture
+def registries():
+    """The sources and shard formats that an example adds are removed again."""
+    sources, formats = list(SOURCES), list(FORMATS)
+    yield
+    SOURCES[:], FORMATS[:] = sources, formats
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ FIXTURES = {
     "runs/patients-relapse": "default_run",
     "s3://": "corpus",
     "photos": "shop",
+    "SOURCES": "registries",
     "private_ray": "ray_folder",
     "from ray": "ray_instance",
 }
