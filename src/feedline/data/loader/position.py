@@ -28,7 +28,7 @@ class StatefulStep(Step):
 class ReleasedStep(StatefulStep):
     """The same step in a loader that an earlier release pickled, where the field had this name."""
 
-    bookmark = StatefulStep.reader_state
+    bookmark = vars(StatefulStep)["reader_state"]
 
 
 @dataclass(frozen=True, eq=False)

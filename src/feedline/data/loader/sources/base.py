@@ -48,7 +48,7 @@ class Source(ABC):
     always_batched = False
     """Whether it gives batches even for `batch_size=None`."""
 
-    def __init__(self, dataset: Any, size: int | None) -> None:
+    def __init__(self, dataset: Any, size: int | None = None) -> None:
         self.dataset, self.size = dataset, size
         self._length = None if size is None else length_of(dataset)
 

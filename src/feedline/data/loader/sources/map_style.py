@@ -57,8 +57,8 @@ class MapSource(Source):
         data = DatasetView(self.size, self.values, self.lengths)
         given, seed = options.order, options.seed
         if given is None:
-            rows, read_plan = own_order(self.samples, self.size, seed if options.shuffle else None)
-            return IndexOrder(rows, options, read_plan and ReadAhead.of(read_plan, options.repeat))
+            rows, plan = own_order(self.samples, self.size, seed if options.shuffle else None)
+            return IndexOrder(rows, options, ReadAhead.of(plan, options.repeat) if plan else None)
         if isinstance(given, Weighted | Blocks):
             return IndexOrder(given._apply(data, seed), options)
         return IndexOrder(given._apply(data, seed, options.drop_last, options.repeat), options)

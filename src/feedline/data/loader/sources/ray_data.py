@@ -31,9 +31,6 @@ _PATIENCE_SECONDS = 10.0
 
 
 class RaySource(Source):
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset, None)
-
     @classmethod
     def accepts(cls, dataset: Any) -> bool:
         data = sys.modules.get("ray.data")
