@@ -86,7 +86,7 @@ def test_check_blames_the_parameter_and_the_line_without_a_traceback(command, pr
         ({"train": {"augment": {"a": [{"name": "reverse_complement"}]}}}, "'a' is a number"),
         ({"search": {"folds": 100}}, "search.folds is 100, but the class 'Yes'"),
         ({"search": {"metric": "val_r2"}}, "these labels have no 'val_r2'"),
-        ({"train": {"optimizer": "Adma"}}, "experiment.yaml, line 20: train.optimizer"),
+        ({"train": {"optimizer": "Adma"}}, "experiment.yaml, line 21: train.optimizer"),
     ],
 )
 def test_check_refuses_what_does_not_fit_the_data(command, project, sections, message):
