@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from types import FrameType
 
@@ -40,7 +40,8 @@ def line_of(error: BaseException) -> SourceLine | None:
 
 def current_line() -> SourceLine | None:
     """Return the innermost running line of the user's code, short of whatever called feedline."""
-    frames = traceback.walk_stack(inspect.currentframe())
+    # The caller is a hook of feedline's, which the user's code has triggered.
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 2, None)
     return _first_of_user(
         takewhile(lambda f: _owner(f[0].f_code.co_filename) != "feedline", frames)
     )
