@@ -61,11 +61,13 @@ def validate(
     *,
     mistakes: Iterable[Mistake] = (),
     homes: Mapping[str, str] = {},
+    start_advice: str = "",
 ) -> _SettingsT:
     """Return the document as a `model`, which has a `search` section, or raise an ExperimentError.
 
     The error also lists the caller's own `mistakes`. `homes` gives the section of keys that tend
-    to stray from it. A grid's `search.trials` defaults to its size.
+    to stray from it. `start_advice` ends the message for a `start_with` point outside the space.
+    A grid's `search.trials` defaults to its size.
     """
     settings = given(document, model)
     sections = {section.path: mapping_at(settings, *section.path) for section in searchable}
@@ -94,7 +96,7 @@ def validate(
         raise refusal(found, document.source, document.lines)
     space = SearchSpace({dotted(path): section for path, section in sections.items()}, seed=0)
     points = mapping_at(settings, "search").get("start_with", [])
-    if found := list(_start_mistakes(points, space, grid=grid)):
+    if found := list(_start_mistakes(points, space, start_advice, grid=grid)):
         raise refusal(found, document.source, document.lines)
     if not grid:
         return checked
@@ -110,7 +112,7 @@ def validate(
 
 
 def _start_mistakes(
-    points: Sequence[Mapping[str, Any]], space: SearchSpace, *, grid: bool
+    points: Sequence[Mapping[str, Any]], space: SearchSpace, advice: str, *, grid: bool
 ) -> Iterator[Mistake]:
     if points and grid:
         text = "A grid runs each of its points in turn. Leave this out, or use another sampler."
@@ -120,7 +122,7 @@ def _start_mistakes(
         try:
             space.point_with(values, index)
         except ArgumentError as error:
-            yield Mistake(("search", "start_with", index), str(error))
+            yield Mistake(("search", "start_with", index), f"{error} {advice}".strip())
 
 
 def _continuous_mistakes(sections: Mapping[KeyPath, dict[str, Any]]) -> Iterator[Mistake]:

@@ -55,6 +55,14 @@ def test_in_version_1_the_mlp_and_its_optimizer_are_searched(read):
     assert (point.values["train"]["epochs"], point.values["train"]["batch_size"]) == (None, None)
 
 
+def test_a_point_of_the_mlps_space_is_refused_with_the_class_to_name():
+    points = [{"width": 64, "lr": 0.001}]
+    with pytest.raises(ExperimentError, match=r"set model\.class to mlp"):
+        parse(MINIMAL).with_overrides(start_with=points)
+    named = parse(MINIMAL | {"model": {"class": "mlp"}}).with_overrides(start_with=points)
+    assert named.search.start_with == points
+
+
 def test_the_default_spaces_make_a_grid():
     experiment = parse({**MINIMAL, "search": {"sampler": "grid"}})
     points = [experiment.space.grid_point(number) for number in range(experiment.trial_count)]

@@ -37,6 +37,7 @@ _PARAMS = Searchable(("model", "params"), passed_to="the model")
 _TRAIN = Searchable(("train",), TrainConfig)
 _HOMES = dict.fromkeys(TabularParams.model_fields, "model.params")
 _HOMES |= dict.fromkeys(["lr", "weight_decay"], "train.optimizer")
+_OTHER_SPACE = "The model is tabular. If the point is meant for the mlp, set model.class to mlp."
 
 
 class Experiment(Settings):
@@ -196,6 +197,7 @@ def _checked(document: Document, reference: str | None, begun: Experiment | None
         [replace(_PARAMS, model=params), replace(_TRAIN, names=names)],
         mistakes=metric_mistakes(metric, types, train) if isinstance(metric, str) and types else (),
         homes=_HOMES,
+        start_advice=_OTHER_SPACE if kind == TABULAR else "",
     )
 
 
