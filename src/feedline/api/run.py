@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from feedline.api.workloads import read_results, replay_trial, table_results
+from feedline.api.workloads import read_results, stored_workload, table_results
 from feedline.common.formatting import counted, short
 from feedline.errors import ArgumentError
 from feedline.sweeps.runs.folder import RunFolder
@@ -113,19 +113,14 @@ class Run:
 
     def replay(self, trial: int, *, data: Any = None) -> dict[str, Any]:
         """Train a trial again in this process, and return it. An error in the model is raised."""
+        from feedline.sweeps.search.replay import replay_trial
+
         if not isinstance(trial, int):
             raise ArgumentError(f"trial is {trial!r}. Give a trial's number.")
-        observer = Observer(quiet=True)
-        record = replay_trial(
-            self._results,
-            trial,
-            observer,
-            data=data,
-            model=self._class,
-            function=self._function,
-            encoders=self._encoders,
-            catch=False,
+        workload = stored_workload(
+            self._results, self._function, self._encoders, data=data, model=self._class
         )
+        record = replay_trial(workload, self._results, trial, Observer(quiet=True), catch=False)
         return self._results.trial(record)
 
     @cached_property

@@ -81,8 +81,8 @@ def sweep(
     }
     settings = {"seed": seed, "params": space, "search": search, "resources": resources}
     experiment = parse({"function": reference_for(function), **settings}, "The sweep")
-    request = FunctionRequest(experiment, Code(objects={experiment.function: function}))
+    code = Code(objects={experiment.function: function})
+    workload = FunctionWorkload(FunctionRequest(experiment, code))
     options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
-    with FunctionWorkload(request, accept_changes=accept_changes) as workload:
-        run_sweep(workload, Path(out), options, observer, callbacks)
+    run_sweep(workload, Path(out), options, observer, callbacks, accept_changes=accept_changes)
     return Run(out, function=function)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from feedline.api.run import Run
-from feedline.api.workloads import open_workload
+from feedline.api.workloads import workload_for
 from feedline.sweeps.engines.options import EngineOptions
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.search.driver import run_sweep
@@ -59,19 +59,18 @@ def tune(
 
     It needs no `__main__` guard. An interruption takes a checkpoint, then raises KeyboardInterrupt.
     """
-    with open_workload(
+    workload, path = workload_for(
         experiment,
         {"data": data, "model": model, "epochs": epochs},
         out=None if out is None else Path(out),
-        accept_changes=accept_changes,
         seed=seed,
         trials=trials,
         time=time,
         trial_timeout=trial_timeout,
         start_with=start_with,
         lag=lag,
-    ) as (workload, path):
-        options = EngineOptions(engine, jobs, address)
-        run_sweep(workload, path, options, Observer(quiet=quiet), callbacks)
+    )
+    options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
+    run_sweep(workload, path, options, observer, callbacks, accept_changes=accept_changes)
     _, encoders = with_named_encoders(experiment)
     return Run(path, model=model, encoders=list(encoders.values()))

@@ -1,22 +1,20 @@
 """Telling an experiment of a table from one of a function, in a file or in a run folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from feedline.common.usercode import Code
 from feedline.errors import ArgumentError, ExperimentError
 from feedline.sweeps.runs.folder import RunFolder, default_folder
-from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
-from feedline.sweeps.runs.study import TrialRecord
-from feedline.sweeps.search.workload import Workload
 from feedline.sweeps.settings.document import from_file
 
 if TYPE_CHECKING:
     from feedline.sweeps.function.request import FunctionRequest
+    from feedline.sweeps.search.workload import Workload
     from feedline.tabular.experiment.results import TableResults
 
 
@@ -31,7 +29,7 @@ def read_results(folder: RunFolder) -> Results:
 
 
 def table_results(results: Results) -> "TableResults":
-    """The results, for something that needs a table's model."""
+    """Return the results, for something that needs a table's model."""
     from feedline.tabular.experiment.results import TableResults
 
     if not isinstance(results, TableResults):
@@ -43,7 +41,7 @@ def table_results(results: Results) -> "TableResults":
 
 
 def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
-    """The request and its default run folder, if the experiment names a function."""
+    """Return the request and its default run folder, if the experiment names a function."""
     path = Path(experiment) if isinstance(experiment, str | os.PathLike) else None
     if path is not None and (folder := RunFolder(path)).exists():
         names_function = _holds_a_function(folder)
@@ -66,56 +64,39 @@ def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
     return request, default_folder(path.stem)
 
 
-@contextmanager
-def open_workload(
-    experiment: Any,
-    table: Mapping[str, Any],
-    *,
-    out: Path | None,
-    accept_changes: bool,
-    **overrides: Any,
-) -> Iterator[tuple[Workload, Path]]:
-    """The workload and its run folder. `table` has what only a table's sweep takes."""
+def workload_for(
+    experiment: Any, table: Mapping[str, Any], *, out: Path | None, **overrides: Any
+) -> "tuple[Workload, Path]":
+    """Return the workload and its run folder. `table` has what only a table's sweep takes."""
     if (found := function_request(experiment)) is not None:
         from feedline.sweeps.function.workload import FunctionWorkload
 
         _require_none(table, "This experiment sweeps a function")
-        request = found[0].with_overrides(**overrides)
-        with FunctionWorkload(request, accept_changes=accept_changes) as workload:
-            yield workload, out or found[1]
-        return
+        return FunctionWorkload(found[0].with_overrides(**overrides)), out or found[1]
     from feedline.tabular.experiment.request import Request
     from feedline.tabular.experiment.workload import TableWorkload
 
     data, model = table.get("data"), table.get("model")
     asked = Request.of(experiment, data=data, model=model, out=out, may_resume=True)
-    asked = asked.with_overrides(epochs=table.get("epochs"), **overrides)
-    yield TableWorkload(asked, accept_changes=accept_changes), asked.out
+    return TableWorkload(asked.with_overrides(epochs=table.get("epochs"), **overrides)), asked.out
 
 
-def replay_trial(
-    results: Results,
-    number: int,
-    observer: Observer,
-    *,
-    catch: bool,
-    function: Any = None,
-    encoders: Sequence[type] = (),
-    **table: Any,
-) -> TrialRecord:
-    """Train one trial again in this process. `table` has `data` and `model`."""
+def stored_workload(
+    results: Results, function: Any = None, encoders: Sequence[type] = (), **table: Any
+) -> "Workload":
+    """Return the workload that began a run, for a replay. `table` has `data` and `model`."""
     from feedline.sweeps.function.results import FunctionResults
 
     if isinstance(results, FunctionResults):
-        from feedline.sweeps.function.workload import replay_function
+        from feedline.sweeps.function.request import FunctionRequest
+        from feedline.sweeps.function.workload import FunctionWorkload
 
         _require_none(table, f"{results.folder.path} swept a function")
-        return replay_function(results, number, observer, function, catch=catch)
-    from feedline.tabular.experiment.replay import replay_table
+        return FunctionWorkload(FunctionRequest.stored(results, function))
+    from feedline.tabular.experiment.request import Request
+    from feedline.tabular.experiment.workload import TableWorkload
 
-    return replay_table(
-        table_results(results), number, observer, encoders=encoders, catch=catch, **table
-    )
+    return TableWorkload(Request.stored(results.folder, encoders=encoders, **table))
 
 
 def _holds_a_function(folder: RunFolder) -> bool:

@@ -97,14 +97,16 @@ def replay(
     ] = False,
 ) -> None:
     """Train one trial again in the foreground. This runs the folder's copy of the code."""
-    from feedline.api.workloads import replay_trial
+    from feedline.api.workloads import stored_workload
     from feedline.cli.summary import print_trial
     from feedline.sweeps.runs.observer import Observer
+    from feedline.sweeps.search.replay import replay_trial
 
     results = _results(run)
     # Plain lines and the real standard output, which a debugger's prompt needs.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        record = replay_trial(results, trial, Observer(), data=data, catch=not debug)
+        workload = stored_workload(results, data=data)
+        record = replay_trial(workload, results, trial, Observer(), catch=not debug)
     if as_json:
         print(json.dumps(results.trial(record)))
     else:

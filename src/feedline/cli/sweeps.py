@@ -61,7 +61,7 @@ def tune(
     debug: Debug = False,
 ) -> None:
     """Search for the best model. The same command resumes a sweep that was stopped."""
-    from feedline.api.workloads import open_workload, read_results
+    from feedline.api.workloads import read_results, workload_for
     from feedline.cli.progress import watching
     from feedline.sweeps.engines.options import EngineOptions
     from feedline.sweeps.runs.folder import RunFolder
@@ -70,9 +70,9 @@ def tune(
     experiment, table = _experiment(target, labels, meta), {"epochs": epochs}
     overrides = {"trials": trials, "seed": seed, "time": time}
     options = EngineOptions(engine and engine.value, jobs, address)
-    opened = open_workload(experiment, table, out=out, accept_changes=accept_changes, **overrides)
-    with opened as (workload, out), watching() as observer:
-        run_sweep(workload, out, options, observer)
+    workload, out = workload_for(experiment, table, out=out, **overrides)
+    with watching() as observer:
+        run_sweep(workload, out, options, observer, accept_changes=accept_changes)
 
     from feedline.cli.summary import print_summary
 

@@ -49,9 +49,9 @@ class WorkerContext:
     code: "Code"
     dist: "DistributedContext"
     emit: Callable[[Sequence[Event]], Collection[int]]
-    """It tells the sweep of events, and returns the trials that the pruner has ended."""
+    """Tells the sweep of events, and returns the trials that the pruner has ended."""
     stopping: Callable[[], bool]
-    """It says whether the job should take a checkpoint and return."""
+    """Says whether the job should take a checkpoint and return."""
 
     def relay(self, stream: EventStream) -> None:
         """Emit all that `stream` yields, and send it the pruner's decisions."""

@@ -1,4 +1,4 @@
-"""The default backend: reused processes on this machine, which all map the same tables."""
+"""The default backend: reused processes on this machine, which all map the same data."""
 
 import json
 import os

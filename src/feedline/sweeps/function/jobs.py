@@ -10,7 +10,7 @@ from feedline.sweeps.events import Mode
 @dataclass(frozen=True)
 class SharedFunction:
     get: Callable[[], Callable[[Any], Any]]
-    """It gives a fresh copy of the function, so that no trial sees what another has changed."""
+    """Gives a fresh copy of the function, so that no trial sees what another has changed."""
     path: Sequence[str] = ()
     """The driver's folders of the user's modules."""
 

@@ -16,6 +16,7 @@ from feedline.sweeps.runs.study import TrialRecord
 class FunctionManifest(Manifest):
     workload = "function"
     parse = staticmethod(parse)
+    restarts_if_failed = True  # No check finds a function's faults before its first trial.
 
     experiment: FunctionExperiment
 

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -16,43 +14,32 @@ from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.function.jobs import FunctionJob, SharedFunction
 from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
-from feedline.sweeps.function.results import FunctionManifest, FunctionResults
+from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
-from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changed_parts, changes_since
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.search.queue import TrialQueue
-from feedline.sweeps.search.replay import replay, trial_to_replay
 from feedline.sweeps.search.sweep import retrain_if_damaged
+from feedline.sweeps.search.workload import Workload
 
 _FAILURES_THAT_STOP = 5
 
 
-class FunctionWorkload(ExitStack):
-    """The shared function lasts until this is closed."""
-
+class FunctionWorkload(Workload):
     runner = "feedline.sweeps.function.runner:FunctionRunner"
-    slow_imports: Sequence[str] = ()
-    folders: Sequence[str] = FunctionManifest.folders
+    results_type = FunctionResults
+    settings: FunctionExperiment
 
-    def __init__(self, request: FunctionRequest, *, accept_changes: bool = False) -> None:
+    def __init__(self, request: FunctionRequest) -> None:
         super().__init__()
-        self._request, self._accept_changes = request, accept_changes
-        self.settings: FunctionExperiment = request.experiment
+        self._request, self.settings, self.code = request, request.experiment, request.code
+        self._space = self.settings.space
 
-    def open(self, folder: RunFolder) -> None:
-        self._start = RunStart(
-            folder,
-            FunctionResults,
-            self.settings,
-            self._request.code,
-            accept_changes=self._accept_changes,
-            restart_failed=True,
-        )
-
-    def prepare(self, pool: WorkerPool, observer: Observer) -> FunctionResults:
-        start, function = self._start, self._request.load()
+    def prepare(
+        self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
+    ) -> FunctionResults:
+        function = self._request.load()
         identity = identify(**{"the function": function})
         sources = {name: module_sources(name) for name in identity.modules | identity.imports}
         # Workers import the user's other modules. The function's own may be a script that sweeps.
@@ -68,10 +55,16 @@ class FunctionWorkload(ExitStack):
         imported = {key for key in identity.globals if key[0] not in by_value}
         _check_workers(pool, sorted(imported), observer)
         self._results = results = start.commit()
-        self._space = self.settings.space
         if best := results.study.best:
             retrain_if_damaged(results.study, [best], best.attrs["end"]["files"], observer)
         return results
+
+    def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
+        function = self._request.load()
+        identity = identify(**{"the function": function})
+        if changes := changes_since(results.manifest, identity.parts, function):
+            observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
+        return WorkerAssets(SharedFunction(lambda: function), Code())
 
     def queue(self, jobs: int, observer: Observer) -> TrialQueue:
         return _FunctionQueue(self._results)
@@ -81,10 +74,10 @@ class FunctionWorkload(ExitStack):
 
     def payload(self, records: Sequence[TrialRecord]) -> FunctionJob:
         [record] = records
-        return _job_for(record, self.settings, self._space.point(record.picks).values["params"])
-
-    def finish(self, pool: WorkerPool) -> None:
-        """Nothing is left to do, since the best trial's state is in its folder already."""
+        params, search = self._space.point(record.picks).values["params"], self.settings.search
+        # NumPy and Lightning take seeds of 32 bits at most.
+        seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
+        return FunctionJob(record.number, seed, params, search.metric, search.mode, search.steps)
 
 
 class _FunctionQueue(TrialQueue):
@@ -121,27 +114,6 @@ class _FunctionQueue(TrialQueue):
             f"Trial {failed[0].number}: {failed[0].error}\n"
             f"To look into it: {self._results.how_to_replay(failed[0].number)}"
         )
-
-
-def replay_function(
-    results: FunctionResults, number: int, observer: Observer, given: Any, *, catch: bool
-) -> TrialRecord:
-    """Run one trial again, in this process. `given` is the function, if the run has no file."""
-    original = trial_to_replay(results.study, number)
-    request = FunctionRequest.stored(results, given)
-    function = request.load()
-    identity = identify(**{"the function": function})
-    if changes := changes_since(results.manifest, identity.parts, function):
-        observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
-    job = _job_for(original, request.experiment, results.trial(original)["params"])
-    assets = WorkerAssets(SharedFunction(lambda: function), Code())
-    return replay(original, FunctionWorkload(request), assets, replace(job, catch=catch), observer)
-
-
-def _job_for(record: TrialRecord, experiment: FunctionExperiment, params: Any) -> FunctionJob:
-    # NumPy and Lightning take seeds of 32 bits at most.
-    seed, search = derive_seed(experiment.seed, "trial", record.number) % 2**32, experiment.search
-    return FunctionJob(record.number, seed, params, search.metric, search.mode, search.steps)
 
 
 def _check_workers(pool: WorkerPool, imported: list[tuple[str, str]], observer: Observer) -> None:

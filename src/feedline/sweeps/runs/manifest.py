@@ -1,7 +1,7 @@
 """A run's `run.json`: what the run was begun with."""
 
 import platform
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -32,10 +32,14 @@ def _versions() -> dict[str, str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest(ABC):
+class Manifest:
     """What every run stores. A workload's subclass may add fields that hold JSON values."""
 
     workload: ClassVar[str]
+    parse: ClassVar[Callable[..., "SweepSettings"]]
+    """Turns what `experiment.to_dict()` stored back into settings."""
+    restarts_if_failed: ClassVar[bool] = False
+    """Whether a changed run that holds nothing but failures is deleted, and not refused."""
     folders: ClassVar[tuple[str, ...]] = ()
     """The sub-folders that the workload adds to the run folder."""
 
@@ -51,23 +55,18 @@ class Manifest(ABC):
     versions: dict[str, str] = field(default_factory=_versions)
     created: str = field(default_factory=timestamp)
 
-    @staticmethod
-    @abstractmethod
-    def parse(experiment: dict[str, Any]) -> "SweepSettings":
-        """Return the settings that `experiment.to_dict()` stored."""
-
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        def from_values(values: dict[str, Any]) -> Self:
+        def arguments(values: dict[str, Any]) -> dict[str, Any]:
             if values["workload"] != cls.workload:
                 raise RunError(
                     f"{folder.path} holds a sweep of a {values['workload']}, not of a "
                     f"{cls.workload}. Give another --out."
                 )
             values["experiment"] = cls.parse(values["experiment"])
-            return cls(**{each.name: values[each.name] for each in fields(cls)})
+            return {each.name: values[each.name] for each in fields(cls)}
 
-        return folder.metadata(from_values)
+        return cls(**folder.metadata(arguments))
 
     def write(self, folder: RunFolder) -> None:
         values = asdict(self) | {"experiment": self.experiment.to_dict()}

@@ -25,8 +25,7 @@ class RunStart(Generic[_ResultsT]):
 
     The constructor compares the settings and the user's files, and `check_identity` compares the
     loaded code. Other settings are always refused, and other code is refused unless
-    `accept_changes` is set. With `restart_failed`, a changed run that holds nothing but failures
-    is deleted instead. A workload calls `store_code` and `check_identity`, and then `commit`.
+    `accept_changes` is set. A workload calls `store_code` and `check_identity`, and then `commit`.
     """
 
     def __init__(
@@ -35,14 +34,13 @@ class RunStart(Generic[_ResultsT]):
         results: type[_ResultsT],
         settings: SweepSettings,
         code: Code,
-        *,
         accept_changes: bool,
-        restart_failed: bool = False,
     ) -> None:
         self.folder, self._results, self._settings = folder, results, settings
         self.stored = stored = results.read(folder) if folder.exists() else None
         self._accept_changes = accept_changes
-        self._may_restart = bool(restart_failed and stored and _has_only_failed(stored.study))
+        restarts = results.manifest_type.restarts_if_failed
+        self._may_restart = bool(restarts and stored and _has_only_failed(stored.study))
         self._changes = stored.settings.differences(settings) if stored else []
         if self._changes and not self._may_restart:
             raise self.refusal(self._changes)
@@ -101,7 +99,7 @@ class RunStart(Generic[_ResultsT]):
 
     def commit(self, **own: Any) -> _ResultsT:
         """Write the manifest. `own` has the workload's fields, or on a resume those that change."""
-        values = {"identity": self._identity, "places": self._places} | own
+        values: dict[str, Any] = {"identity": self._identity, "places": self._places} | own
         if self.stored is None:
             self._results.manifest_type(experiment=self._settings, **values).write(self.folder)
             return self._results.read(self.folder)

@@ -110,8 +110,8 @@ class Study:
     def apply(self, entry: Entry) -> TrialRecord:
         """Update the entry's record, and return it. A subclass may follow events of its own."""
         kind, number = entry.get("kind", "trial"), entry["trial"]
-        records: dict[Any, TrialRecord]
-        records, key = (self.trials, number) if kind == "trial" else (self.unranked, (kind, number))
+        records: dict[Any, TrialRecord] = self.trials if kind == "trial" else self.unranked
+        key = number if kind == "trial" else (kind, number)
         if entry["event"] == "start":
             records[key] = TrialRecord(
                 number, self.metric, self.mode, entry["picks"], entry["params"], kind, self.unit

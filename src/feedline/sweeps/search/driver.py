@@ -11,6 +11,7 @@ from feedline.sweeps.engines.options import EngineOptions
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.resuming import RunStart
 from feedline.sweeps.runs.study import Study
 from feedline.sweeps.runs.timer import checkpoint_seconds
 from feedline.sweeps.search.callbacks import FunctionCallbacks, sorted_callbacks
@@ -20,18 +21,25 @@ from feedline.sweeps.search.workload import Workload
 
 
 def run_sweep(
-    workload: Workload, out: Path, options: EngineOptions, observer: Observer, callbacks: Any = ()
+    workload: Workload,
+    out: Path,
+    options: EngineOptions,
+    observer: Observer,
+    callbacks: Any = (),
+    *,
+    accept_changes: bool,
 ) -> None:
     """Begin the sweep in `out`, or continue it, until it is finished or its time is up."""
-    folder = RunFolder(out, workload.folders)
+    results_type, settings = workload.results_type, workload.settings
+    folder = RunFolder(out, results_type.manifest_type.folders)
     functions, tunes = sorted_callbacks(callbacks)
     if tunes and options.engine != "ray":
         raise ArgumentError("A Tune callback needs the ray engine. Add --engine ray.")
     checkpoint_seconds()  # A bad value is refused here, and not by every worker's death.
-    with stopped_by_signals(), folder.locked(), ExitStack() as stack:
-        workload.open(folder)
+    with workload, stopped_by_signals(), folder.locked(), ExitStack() as stack:
+        start = RunStart(folder, results_type, settings, workload.code, accept_changes)
         pool = stack.enter_context(open_pool(options, workload, observer))
-        results = workload.prepare(pool, observer)
+        results = workload.prepare(start, pool, observer)
         study, plain = results.study, FunctionCallbacks(functions, results)
         listeners: list[Listener] = [plain] if functions else []
         if tunes:

@@ -2,32 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from feedline.common.formatting import short
 from feedline.errors import ArgumentError
-from feedline.sweeps.engines.assets import WorkerAssets
-from feedline.sweeps.engines.job import Job, Work
+from feedline.sweeps.engines.job import Job
 from feedline.sweeps.events import Completed, Event, Failed, Notice, Reported, Restarted
 from feedline.sweeps.runs.observer import Observer
-from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.runs.results import Results
+from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.search.workload import Workload
 
 
-def trial_to_replay(study: Study, number: int) -> TrialRecord:
-    if number not in study.trials:
-        has = f"trials 0 to {len(study.trials) - 1}" if study.trials else "no trial yet"
-        raise ArgumentError(f"There is no trial {number}: {study.folder.path} has {has}.")
-    return study.trials[number]
-
-
-def replay(
-    original: TrialRecord, work: Work, assets: WorkerAssets, payload: Any, observer: Observer
+def replay_trial(
+    workload: Workload, results: Results, number: int, observer: Observer, *, catch: bool
 ) -> TrialRecord:
-    """Train the trial anew, as far as it got in the sweep. Nothing is written."""
+    """Train a trial again, as far as it got in the sweep. Without `catch`, its error is raised."""
     from feedline.sweeps.engines.inline import open_inline
 
+    trials = results.study.trials
+    if number not in trials:
+        has = f"trials 0 to {len(trials) - 1}" if trials else "no trial yet"
+        raise ArgumentError(f"There is no trial {number}: {results.folder.path} has {has}.")
+    original, assets = trials[number], workload.prepare_replay(results, observer)
+    payload = replace(workload.payload([original]), catch=catch)
     scheduler = _Replay(original, Job(payload, prunable=original.state == "pruned"), observer)
-    with open_inline(work.runner, work.settings.resources) as pool:
+    with open_inline(workload.runner, workload.settings.resources) as pool:
         pool.provide(assets.data, assets.code)
         pool.run(scheduler)
     steps = enumerate(zip(original.history, scheduler.record.history, strict=False), 1)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -111,6 +111,9 @@ class SearchSpec(Settings):
     """Points to try first, each with the values of some searched settings by name."""
     lag: Count | None = None
     """Trial n uses only the results of trials up to n - lag, so the sweep is reproducible."""
+
+    if TYPE_CHECKING:  # Each workload declares this field, with its own default and description.
+        metric: str = ""
 
     def trial_count(self, space: SearchSpace) -> int:
         """Return `trials`, or the grid's size if that is smaller."""

@@ -30,7 +30,7 @@ _NOT_COPIED = (
 
 @dataclass(frozen=True)
 class Findings:
-    """What came of trying the corners of the search space."""
+    """The outcome of trying the corners of the search space."""
 
     probes: list["Probe"]
     """The probes of the points that passed."""
@@ -77,7 +77,7 @@ def check_corners(
             fault.add_note(result.traceback)
             faults[str(result.error)] = fault
     probes = [result.probe for result in results if result.probe is not None]
-    # A model that always fails does so with other figures at each corner. One telling is enough.
+    # A model that always fails does so with other figures at each corner. One of them is enough.
     return Findings(probes, list(faults.values())[: None if probes else 1])
 
 

@@ -1,4 +1,4 @@
-"""What the table workload and its runner say to each other. Only the runner imports torch."""
+"""The messages between the table workload and its runner. Only the runner imports torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class TableJob:
 
 @dataclass(frozen=True)
 class Checked:
-    """What came of trying one configuration on a small batch."""
+    """The outcome of trying one configuration on a small batch."""
 
     probe: Probe | None = None
     error: FeedlineError | None = None

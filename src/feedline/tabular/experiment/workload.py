@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.common.identity import identify
 from feedline.common.usercode import Code
-from feedline.errors import ExperimentError, ModelError, WorkFailed
+from feedline.errors import DataError, ExperimentError, ModelError, RunError, WorkFailed
+from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerDied, WorkerPool
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.checksums import Damaged
-from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart
 from feedline.sweeps.runs.study import TrialRecord, entry_for
 from feedline.sweeps.search.sweep import retrain_if_damaged
+from feedline.sweeps.search.workload import Workload
 from feedline.tabular.experiment.check import Findings, check_corners, describe_data
 from feedline.tabular.experiment.ensembling import (
     ENSEMBLE_PREDICTIONS,
@@ -41,31 +42,31 @@ if TYPE_CHECKING:
 _SECONDS_TO_CHECK = 2
 
 
-class TableWorkload:
+class TableWorkload(Workload):
     runner = "feedline.tabular.experiment.runner:TableRunner"
-    slow_imports: Sequence[str] = ("feedline.tabular.encoding.cache",)
-    folders: Sequence[str] = TableManifest.folders
+    slow_imports = ("feedline.tabular.encoding.cache",)
+    results_type = TableResults
+    settings: Experiment
 
-    def __init__(self, request: Request, *, accept_changes: bool = False) -> None:
-        self._request, self._accept_changes = request, accept_changes
-        self.settings: Experiment = request.experiment
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._request, self.settings, self.code = request, request.experiment, request.code
 
-    def open(self, folder: RunFolder) -> None:
-        self._folder, code, accept = folder, self._request.code, self._accept_changes
-        self._start = RunStart(folder, TableResults, self.settings, code, accept_changes=accept)
-        if self._start.stored:
-            self._request = replace(self._request, resumes=folder)
-
-    def prepare(self, pool: WorkerPool, observer: Observer) -> TableResults:
-        start, objects, source = self._start, self._request.code.objects, self._request.source
+    def prepare(
+        self, start: RunStart[TableResults], pool: WorkerPool, observer: Observer
+    ) -> TableResults:
+        self._folder, source = start.folder, self._request.source
+        if start.stored:
+            self._request = replace(self._request, resumes=start.folder)
         prepared = self._request.prepare(observer.progress)
         describe_data(self._request, prepared, observer)
-        if start.stored:
-            self._require_same_data(start.stored.manifest, prepared)
+        # Other data is never accepted, since the models of all trials share the stored encoders.
+        if start.stored and (change := _change_of_data(start.stored.manifest, prepared)):
+            raise start.refusal([change])
         self._folds, places = prepared.folds, start.store_code()
-        pool.provide(prepared.folds, Code(self._folder.code, places, objects))
-        model = objects.get(self.settings.model.reference)
-        start.check_identity(self._identity(pool), model, observer)
+        pool.provide(prepared.folds, Code(self._folder.code, places, self.code.objects))
+        model = self.code.objects.get(self.settings.model.reference)
+        start.check_identity(self._identity(pool, bool(start.stored)), model, observer)
 
         path = str(source) if isinstance(source, Path) else None
         if start.stored:
@@ -76,6 +77,17 @@ class TableWorkload:
         self._manifest, self._study = manifest, study = results.manifest, results.study
         retrain_if_damaged(study, candidates(study, manifest), manifest.models_per_trial, observer)
         return results
+
+    def prepare_replay(self, results: TableResults, observer: Observer) -> WorkerAssets:
+        self._manifest = results.manifest
+        hint = "A replay needs the training data. If it has moved, give it with --data."
+        try:
+            prepared = self._request.prepare(observer.progress)
+        except DataError as error:
+            raise DataError(f"{error} {hint}") from error
+        if _change_of_data(results.manifest, prepared):
+            raise RunError(f"The data is not what {results.folder.path} was tuned on. {hint}")
+        return WorkerAssets(prepared.folds, self.code)
 
     def queue(self, jobs: int, observer: Observer) -> TableQueue:
         manifest = self._manifest
@@ -134,19 +146,9 @@ class TableWorkload:
             return False
         return True
 
-    def _require_same_data(self, stored: TableManifest, prepared: "Prepared") -> None:
-        """Other data is never accepted, since all trials' models share the stored encoders."""
-        if prepared.fingerprint == stored.fingerprint:
-            return
-        if prepared.source_digest == stored.source_digest:
-            change = f"the encoding of the same data, since feedline {stored.versions['feedline']}"
-        else:
-            change = f"the data: it is not what {stored.source or 'the frame'} held"
-        raise self._start.refusal([change])
-
-    def _identity(self, pool: WorkerPool) -> dict[str, str]:
+    def _identity(self, pool: WorkerPool, resumes: bool) -> dict[str, str]:
         """Identify the user's code that training runs, before any call can change its variables."""
-        objects, identity = self._request.code.objects, {}
+        objects, identity = self.code.objects, dict[str, str]()
         for reference in self.settings.training_references():
             is_model = reference == self.settings.model.reference
             name = "the model" if is_model else "the augmentation"
@@ -157,7 +159,7 @@ class TableWorkload:
                     with _worker_must_survive(f"imported {reference}"):
                         parts = pool.call("identify", name, reference)
             except (ModelError, WorkFailed):
-                if self._start.stored:
+                if resumes:
                     raise
                 continue  # `_check` explains the fault.
             suffix = "" if is_model else f" in {reference}"
@@ -206,6 +208,14 @@ class TableWorkload:
 
     def _baseline(self, split: str, with_loss: bool) -> Metrics:
         return summarise([score_baseline(split, fold, with_loss) for fold in self._folds])[0]
+
+
+def _change_of_data(stored: TableManifest, prepared: "Prepared") -> str | None:
+    if prepared.fingerprint == stored.fingerprint:
+        return None
+    if prepared.source_digest == stored.source_digest:
+        return f"the encoding of the same data, since feedline {stored.versions['feedline']}"
+    return f"the data: it is not what {stored.source or 'the frame'} held"
 
 
 @contextmanager
