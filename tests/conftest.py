@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,9 @@ from feedline.data.sharing.private_ray import private_ray, private_settings
 # A call to Ray without a connection would start an instance with Ray's open defaults.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Or torch's idle threads spin, on the cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(50_000)  # Imports and model tracing make many objects, and little garbage.
 
 RAY_FIXTURES = ("ray_instance", "ray_cluster")
 SLOW_FIXTURES = {"ranks", "seen"}  # These start a process group, and a private Ray.
@@ -71,6 +75,8 @@ class RayConnection:
         return self.value
 
     def close(self):
+        if self.kind is not None:
+            gc.unfreeze()  # Ray's clients must end with their instance.
         self.kind = None
         self.stack.close()
 
@@ -94,6 +100,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     yield
     items.sort(key=ray_kind, reverse=True)
+
+
+def pytest_runtest_logstart():
+    """Spare each test's collections the millions of objects that imports have left before it."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

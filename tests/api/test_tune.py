@@ -146,6 +146,7 @@ assert fl.Run("run", model=Net).predict(frame).equals(run.predict(frame))
 
 @pytest.mark.parametrize("how", [["-c", NOTEBOOK], ["script.py"]], ids=["no file", "no guard"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_a_class_from_a_notebook_or_an_unguarded_script_reaches_the_workers(project, how):
     Path("script.py").write_text(NOTEBOOK)
     done = subprocess.run([sys.executable, *how], capture_output=True, text=True)

@@ -125,6 +125,7 @@ def test_help_imports_neither_torch_nor_ray():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_a_terminal_gets_a_live_display_in_which_data_stays_text(project):
     Path("data.csv").write_text(Path("data.csv").read_text().replace("id,", "[red]\x1b]0;id,", 1))
     ours, theirs = pty.openpty()

@@ -7,7 +7,6 @@ import runpy
 import signal
 import socket
 import subprocess
-import sys
 from itertools import islice
 
 import numpy as np
@@ -40,15 +39,15 @@ def command(script, ranks):
     return [*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script]
 
 
-def run(arguments, folder):
+def run(python, arguments, folder):
     with subprocess.Popen(
-        [sys.executable, *arguments],
+        [python.path, *arguments],
         cwd=folder,
         env=os.environ | ENVIRONMENT,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        process_group=0,
     ) as process:
         try:
             output, errors = process.communicate(timeout=180)
@@ -80,7 +79,6 @@ def uninterrupted():
     return batches, mse_loss(model(x), y).item()
 
 
-# Each rank spends seconds on importing its framework, so those get the fewest that will do.
 @pytest.mark.parametrize(
     ("script", "sizes"),
     [
@@ -92,12 +90,13 @@ def uninterrupted():
 )
 @pytest.mark.parametrize("gpus", ["", pytest.param("0", marks=pytest.mark.gpu)], ids=["CPU", "GPU"])
 def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
-    script, sizes, gpus, tmp_path, monkeypatch
+    script, sizes, gpus, tmp_path, monkeypatch, python, frameworks_python
 ):
+    python = python if script.startswith("torchrun") else frameworks_python
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     steps = []
     for ranks, stop in zip(sizes, (["--stop-at=3"], ["--stop-at=9"], []), strict=True):
-        output = run([*command(script, ranks), "checkpoints", *stop], tmp_path)
+        output = run(python, [*command(script, ranks), "checkpoints", *stop], tmp_path)
         steps += steps_in(output)
 
     assert [len(by_rank) for _, _, by_rank in steps] == np.repeat(sizes, [3, 6, 5]).tolist()
@@ -115,12 +114,12 @@ def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
 
 
 def test_the_language_model_resumes_on_other_ranks_to_the_weights_of_a_plain_loop(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, python
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = "torchrun_language_model.py"
-    output = run([*command(script, 2), "run", "--stop-at=7"], tmp_path)
-    output += run([*command(script, 3), "run"], tmp_path)
+    output = run(python, [*command(script, 2), "run", "--stop-at=7"], tmp_path)
+    output += run(python, [*command(script, 3), "run"], tmp_path)
 
     # One process, which takes each global batch whole.
     example, folder = runpy.run_path(EXAMPLES / script), tmp_path / "run"

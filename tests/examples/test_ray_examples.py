@@ -11,7 +11,7 @@ from torch.nn.functional import mse_loss
 
 import feedline as fl
 
-pytestmark = [pytest.mark.usefixtures("ray_folder"), pytest.mark.slow]
+pytestmark = [pytest.mark.usefixtures("ray_folder", "preloaded"), pytest.mark.slow]
 
 
 def run(script, folder, *arguments):

@@ -186,8 +186,9 @@ def test_a_pruned_trial_trains_no_further(sweep, foreground):
 
 @pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.gpu)])
 def test_sigterm_lets_a_worker_end_its_epoch_and_take_a_checkpoint(
-    sweep, monkeypatch, pytestconfig, gpus
+    sweep, monkeypatch, pytestconfig, frameworks_python, gpus
 ):
+    monkeypatch.setattr("sys.executable", frameworks_python.path)
     monkeypatch.syspath_prepend(pytestconfig.rootpath)
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "1000")
     whole = sweep({}, "whole", resources={"gpus": gpus})

@@ -135,12 +135,10 @@ def alone(folder):
 
 
 @pytest.fixture(scope="module")
-def worlds(folder, alone, pytestconfig):
+def worlds(folder, alone, pytestconfig, frameworks_python):
     """What each rank found, of 2 that resume at step 1, and of 3 that resume theirs at step 3."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["feedline.integrations.transformers"])
-    found = {}
-    with pytest.MonkeyPatch.context() as patch:
+    context, found = multiprocessing.get_context("spawn"), {}
+    with pytest.MonkeyPatch.context() as patch, frameworks_python.as_executable():
         patch.syspath_prepend(pytestconfig.rootpath)
         for size in (2, 3):
             with ProcessPoolExecutor(size, context) as pool:

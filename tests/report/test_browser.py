@@ -79,7 +79,7 @@ def opened(browser, path, **options):
 
 
 @pytest.fixture(scope="module")
-def real_report(tmp_path_factory):
+def real_report(tmp_path_factory, python):
     """Of a real sweep with folds, a control and failures, where the user's text is markup."""
     folder, rng = tmp_path_factory.mktemp("sweep"), np.random.default_rng(0)
     kinds, data = np.arange(180) % 6, folder / f"{MARKUP}.csv"
@@ -93,7 +93,8 @@ def real_report(tmp_path_factory):
         "train": {"epochs": 2, "optimizer": {"lr": 0.1}},
         "search": {"sampler": "grid", "pruner": "none", "folds": 2, "control": True},
     }
-    run = fl.tune(experiment, out=folder / f"run {MARKUP}", jobs=1).path
+    with python.as_executable():
+        run = fl.tune(experiment, out=folder / f"run {MARKUP}", jobs=1).path
     for copy in (run / "code").rglob("*.py"):
         copy.write_text("raise SystemExit('The report ran the code in the folder.')")
     subprocess.run([sys.executable, "-c", REPORT, "report", run], check=True)

@@ -135,6 +135,7 @@ def test_nothing_is_left_after_the_owner_ends(shared_files, fork):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_a_process_pool(shared_files, importable, tmp_path):
     data = fl.cached(Noisy(fl.cached(Plain(tmp_path / "log"), static=True)))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
@@ -155,6 +156,7 @@ with open(f"rank-{os.environ['RANK']}.json", "w") as file:
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_the_ranks_of_torchrun_fill_one_folder(importable, tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -210,6 +212,7 @@ def test_each_node_has_its_own_store(ray_cluster, ray_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_a_sweep_shares_a_bound_and_a_captured_dataset(shared_files, importable, tmp_path):
     captured = fl.cached(Plain(), static=True)
 

@@ -235,14 +235,12 @@ def run_rank(rank, store):
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory, pytestconfig):
+def ranks(tmp_path_factory, pytestconfig, python):
     """What each of three real processes found."""
     store = (tmp_path_factory.mktemp("gloo") / "store").as_uri()
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, python.as_executable():
         patch.syspath_prepend(pytestconfig.rootpath)
-        context = multiprocessing.get_context("forkserver")  # One import of torch, not three.
-        context.set_forkserver_preload(["feedline.data.loader", "torch._dynamo"])
-        with ProcessPoolExecutor(3, context) as pool:
+        with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
             return list(pool.map(run_rank, range(3), [store] * 3))
 
 

@@ -41,6 +41,7 @@ def test_prefetching_workers_change_neither_batches_nor_state(dataset, persisten
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_spawned_workers_read_a_saved_table(tmp_path):
     TABLE.save(tmp_path / "table")
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}

@@ -124,6 +124,7 @@ assert result.metrics["sum"] == 10 and result.error
 """
 
 
+@pytest.mark.usefixtures("preloaded")
 def test_a_sweep_is_restored_by_another_driver_on_another_instance(tmp_path):
     def train(config, data):
         return {"sum": data.sum(), "resumed": tune.get_checkpoint() is not None}

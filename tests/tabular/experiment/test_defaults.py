@@ -82,12 +82,14 @@ def test_check_measures_the_gain_of_fusing_trials_with_all_their_folds(command, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_the_results_are_the_same_for_any_number_of_jobs(project):
     one, two = (fl.tune({"data": DATA}, out=f"run{jobs}", jobs=jobs, **BRIEF) for jobs in (1, 2))
     assert one.to_dict() == two.to_dict()
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_two_workers_train_each_fold_together(project):
     sections = {"search": {"folds": 2}, "resources": {"workers": 2}}
     run = fl.tune({"data": DATA, **sections}, trials=1, epochs=4, quiet=True)

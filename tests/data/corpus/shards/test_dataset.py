@@ -188,6 +188,7 @@ def test_a_state_resumes_on_a_copy_of_the_files(folder, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
 def test_spawned_workers_give_the_same_batches(folder):
     data, options = fl.Shards(folder, window=2), {"multiprocessing_context": "spawn"}
     assert batches(data, shuffle=True, num_workers=2, **options) == batches(data, shuffle=True)

@@ -118,6 +118,7 @@ for batch in loader:
 """
 
 
+@pytest.mark.usefixtures("preloaded")
 def test_four_ranks_fetch_the_data_once_and_stay_within_the_limit(bucket, tmp_path, new_machine):
     folder = write_shards(tmp_path / "web", [1700, 0, 300], 20, longest=400)
     expected, _ = global_batches(fl.Shards(folder, window=4), 1, global_batch_size=20)
@@ -240,6 +241,7 @@ def count_ids(trial, data):
     trial.report(total=sum(int(batch["id"].sum()) for batch in loader))
 
 
+@pytest.mark.usefixtures("preloaded")
 def test_no_credential_reaches_a_state_the_cache_or_a_run(bucket, folder, new_machine, tmp_path):
     cache, data = new_machine(), bucket.shards(bucket.upload(folder))
     settings = {"metric": "total", "mode": "min", "trials": 2, "jobs": 2, "quiet": True}
