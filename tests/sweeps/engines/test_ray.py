@@ -233,6 +233,26 @@ def test_a_restored_trainable_follows_its_own_config_and_not_the_checkpoints(in_
         next_loss({"model.params.width": 9})
 
 
+def test_a_trainable_without_a_class_trains_the_default_model(in_process, tmp_path):
+    trainable = in_process(model={"class": None}, train={"optimizer": {"lr": 0.01}})
+    first, mlp = trainable({}), in_process()({})
+    for name, trial in {"mlp": mlp, "tabular": first}.items():
+        trial.train()
+        trial.save(str(tmp_path / name))
+    expected = first.train()["val_loss"]
+
+    def next_loss(config, saved="tabular"):
+        trial = trainable(config)
+        trial.restore(str(tmp_path / saved))
+        return trial.train()["val_loss"]
+
+    assert next_loss({}) == expected != next_loss({"train.optimizer.lr": 0.02})
+    with pytest.raises(ArgumentError, match="checkpoint is of another model"):
+        next_loss({"model.params.width": 9})
+    with pytest.raises(ArgumentError, match=r"set model\.class to mlp"):
+        next_loss({}, "mlp")
+
+
 def test_a_trainable_steps_from_validation_to_validation(in_process, tmp_path):
     train = {"epochs": 1, "batch_size": 15, "accumulate": 2, "validate_every": 3, "warmup": 2}
     trainable = in_process(train=train)
