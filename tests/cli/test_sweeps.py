@@ -129,7 +129,7 @@ def test_help_imports_neither_torch_nor_ray():
 def test_a_terminal_gets_a_live_display_in_which_data_stays_text(project):
     Path("data.csv").write_text(Path("data.csv").read_text().replace("id,", "[red]\x1b]0;id,", 1))
     ours, theirs = pty.openpty()
-    arguments = ["tune", "data.csv", "--label", "kind", "--trials", "2", "--jobs", "1"]
+    arguments = ["tune", "data.csv", "--label", "kind", "--trials=2", "--epochs=2", "--jobs=1"]
     with subprocess.Popen(
         [sys.executable, "-m", "feedline", *arguments],
         stdout=theirs,
