@@ -19,7 +19,7 @@ from ray._private import ray_constants, worker
 from ray.dashboard.utils import get_address_for_submission_client as get_address
 
 from feedline.data.sharing.private_ray import (
-    kill_at_shutdown,
+    kill_instance,
     private_ray,
     private_settings,
     without_notices,
@@ -238,14 +238,20 @@ def test_notices_that_cannot_be_silenced_are_no_error(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_instance_can_be_made_to_end_by_sigkill(ray_folder):
+def test_an_instance_can_be_ended_by_sigkill(ray_folder, eventually):
     with private_ray(num_cpus=1, object_store_memory=100 << 20):
-        kill_at_shutdown()
-        node = worker._global_node
-        processes = dict(node.live_processes())
-    assert {processes[name].wait() for name in ("raylet", "gcs_server")} == {-signal.SIGKILL}
+        daemons = dict(worker._global_node.live_processes())
+        agents = psutil.Process(daemons["raylet"].pid).children(recursive=True)
+        kill_instance()
+        assert not ray.is_initialized()
+        assert {daemon.wait() for daemon in daemons.values()} == {-signal.SIGKILL}
+    assert agents
+    eventually(lambda: not any(agent.is_running() for agent in agents))
 
 
-def test_a_ray_that_cannot_be_made_to_end_by_sigkill_ends_as_usual(monkeypatch):
+def test_a_ray_that_cannot_be_ended_by_sigkill_is_shut_down_as_usual(monkeypatch):
+    calls = []
     monkeypatch.delattr("ray._private.worker._global_node")
-    assert kill_at_shutdown() is None
+    monkeypatch.setattr(ray, "shutdown", lambda: calls.append("shutdown"))
+    kill_instance()
+    assert calls == ["shutdown"]

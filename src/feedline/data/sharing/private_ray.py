@@ -127,26 +127,26 @@ def without_notices() -> Iterator[None]:
         yield
 
 
-def kill_at_shutdown() -> None:
-    """Have this process's instance end by SIGKILL, if this Ray allows it.
+def kill_instance() -> None:
+    """Disconnect from this process's instance and end it by SIGKILL, if this Ray allows it.
 
     It is for an instance that ignores SIGTERM, for each of whose processes Ray would wait a second.
     """
+    import ray
+
+    doomed = []
     with suppress(ImportError, AttributeError):
         node: Any = import_module("ray._private.worker")._global_node
-        kill_all, live_processes = node.kill_all_processes, node.live_processes
-
-        def kill_now(**options: Any) -> None:
-            descendants = []
-            for _, process in live_processes():
-                with suppress(psutil.NoSuchProcess):
-                    descendants += psutil.Process(process.pid).children(recursive=True)
-            kill_all(**options | {"allow_graceful": False})
-            for descendant in descendants:
-                with suppress(psutil.NoSuchProcess):
-                    descendant.kill()
-
-        node.kill_all_processes = kill_now
+        for _, process in node.live_processes():
+            with suppress(psutil.NoSuchProcess):
+                doomed += [daemon := psutil.Process(process.pid), *daemon.children(recursive=True)]
+        node.all_processes.clear()  # Ray now leaves them alone. It needs them alive to disconnect.
+    try:
+        ray.shutdown()
+    finally:
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextmanager

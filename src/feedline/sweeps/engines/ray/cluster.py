@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
-from feedline.data.sharing.private_ray import kill_at_shutdown, private_ray, without_notices
+from feedline.data.sharing.private_ray import kill_instance, private_ray, without_notices
 from feedline.errors import ArgumentError, RunError
 from feedline.sweeps.engines.plan import Node, WorkerPlan, plan_for, this_machine
 
@@ -182,7 +182,7 @@ def sweeps_instance(**options: Any) -> Iterator[None]:
         try:
             others = set(psutil.Process().children())
             stack.enter_context(private_ray(**options))
-            kill_at_shutdown()
+            stack.callback(kill_instance)
             rays = set(psutil.Process().children()) - others
             agents = [agent for process in rays for agent in process.children(recursive=True)]
             stack.enter_context(_ended_with_driver(agents))
