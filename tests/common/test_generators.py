@@ -1,6 +1,4 @@
-import ctypes
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,12 +14,10 @@ def draws():
     return random.random(), np.random.randn(), np.random.rand(700).tolist(), torch.rand(1).item()
 
 
-@pytest.fixture
-def writes():
-    """The writes into NumPy's memory, with the layout yet to be checked."""
+@pytest.fixture(autouse=True)
+def unchecked_layout():
     generators._twister_layout_is_known.cache_clear()
-    with mock.patch("ctypes.memmove", wraps=ctypes.memmove) as memmove:
-        yield memmove
+    yield
     generators._twister_layout_is_known.cache_clear()
 
 
@@ -36,13 +32,12 @@ def assert_borrowing_changes_no_draw():
         assert draws() == values
 
 
-def test_a_known_layout_of_numpys_state_is_copied_directly(writes):
+def test_the_installed_numpy_has_the_layout_that_is_copied_directly():
     assert_borrowing_changes_no_draw()
-    assert writes.call_count == 2
+    assert generators._twister_layout_is_known()
 
 
-def test_another_layout_of_numpys_state_is_never_written_to(writes, monkeypatch):
-    read = generators._twister_bytes
+def test_another_layout_of_numpys_state_changes_no_draw(monkeypatch):
+    read = generators._twister_bytes  # Written back as they are read here, they would spoil it.
     monkeypatch.setattr(generators, "_twister_bytes", lambda g: read(g)[-4:] + read(g)[:-4])
     assert_borrowing_changes_no_draw()
-    assert not writes.called

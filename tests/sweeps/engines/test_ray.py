@@ -139,10 +139,7 @@ def test_a_local_run_resumes_on_one_reused_actor_with_pruning_a_failure_and_a_de
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="The GPUs must be make-believe.")
-def test_a_worker_takes_the_gpu_that_ray_assigned_and_says_why_it_cannot_start(
-    project, monkeypatch
-):
-    monkeypatch.setattr("feedline.sweeps.engines.pool._FAILED_STARTS", 1)
+def test_a_worker_takes_the_gpu_that_ray_assigned_and_says_why_it_cannot_start(project):
     with pytest.raises(WorkFailed, match=r"(?i)workers cannot start \(.*(cuda|nvidia)"):
         fl.tune(project.experiment(), out="run", engine="ray", jobs=1)
 

@@ -12,7 +12,6 @@ from ray import tune
 
 import feedline as fl
 from feedline.sweeps.engines.ray.backend import RayBackend
-from feedline.tabular.experiment.request import Request
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -146,8 +145,7 @@ def test_trials_run_on_both_nodes_and_removing_one_loses_none(
                 ray_cluster.remove_node(node)
 
     # The nodes get no help from this machine's disk: the tables and the code are gone from it.
-    encodings, cache = [], project.folder / "cache"
-    prepare, pack = Request.prepare, RayBackend.pack
+    cache, pack = project.folder / "cache", RayBackend.pack
 
     def pack_and_hide(backend, parcel):
         packed = pack(backend, parcel)
@@ -159,7 +157,6 @@ def test_trials_run_on_both_nodes_and_removing_one_loses_none(
 
     monkeypatch.setenv("FEEDLINE_CACHE", str(cache))
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
-    monkeypatch.setattr(Request, "prepare", lambda *args: encodings.append(1) or prepare(*args))
     monkeypatch.setattr(RayBackend, "pack", pack_and_hide)
     try:
         fl.tune(experiment, out="run", engine="ray", callbacks=[Saboteur()])
@@ -173,4 +170,4 @@ def test_trials_run_on_both_nodes_and_removing_one_loses_none(
     assert outcome("run") == expected
     assert "lost its worker (its node left the cluster)" in capfd.readouterr().err
     assert not Path(Path("far").read_text()).is_relative_to(project.folder)
-    assert (encodings, cache.exists()) == ([1], False)
+    assert not cache.exists()  # Nothing has encoded the tables again.

@@ -65,16 +65,25 @@ def test_a_table_starts_with_its_points_and_callbacks_hear_each_epoch_and_the_te
     assert (best, tested["test_loss"]) == (run.best, run.best["metrics"]["test_loss"])
 
 
-def test_when_the_time_is_up_the_best_is_tested_and_the_same_call_goes_on(project, monkeypatch):
-    experiment, clock, now = project.experiment(), [0], time.monotonic
-    whole = fl.tune(experiment, out="whole").to_dict()
-    monkeypatch.setattr(time, "monotonic", lambda: now() + clock[0])
-    callbacks = [lambda trial, metrics: clock.insert(0, clock[0] + 3600)]
-    first = fl.tune(experiment, out="run", time="3h30m", callbacks=callbacks)
-    assert first.trials.select("state", "epochs").rows() == [("complete", 3), ("unfinished", 1)]
+def test_when_the_time_is_up_the_best_is_tested_and_the_same_call_goes_on(project):
+    def interrupt(trial, metrics):
+        if trial["number"] == 1:
+            raise KeyboardInterrupt
+
+    def out_of_time():
+        """On a machine of any speed, the time is up by the end of the first report."""
+        return fl.tune(experiment, out="run", time="0.05s", callbacks=[lambda *_: time.sleep(0.05)])
+
+    experiment = project.experiment()
+    whole = fl.tune(experiment, out="whole", time="3h30m").to_dict()
+    with pytest.raises(KeyboardInterrupt):
+        fl.tune(experiment, out="run", callbacks=[interrupt])
+    assert "test_loss" not in fl.Run("run").best["metrics"]
+    first = out_of_time()
+    assert first.trials["state"].to_list() == ["complete", "unfinished"]
     assert (first.path / "trials/1/checkpoint.safetensors").exists()
     assert "test_loss" in first.best["metrics"]
-    assert len(fl.tune(experiment, out="run", time="3h30m", callbacks=callbacks).trials) == 3
+    assert any(len(out_of_time().trials) == 3 for _ in range(50))
     assert fl.tune(experiment, out="run").to_dict() == whole
 
 

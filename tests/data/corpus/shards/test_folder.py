@@ -5,11 +5,13 @@ import shutil
 from collections import Counter
 from itertools import islice
 
+import fsspec
+import pyarrow.parquet as pq
 import pytest
 from corpus_fixtures import as_table, folder_size, global_batches, plain, write_shards
+from fsspec.implementations.local import LocalFileSystem
 
 import feedline as fl
-from feedline.data.corpus.shards.catalog import Catalog
 
 ROWS, GROUPS, LONGEST = 2400, 120, 400
 
@@ -20,18 +22,36 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def fetched(monkeypatch, settle):
-    """How often this process has fetched each row group."""
-    calls, fetch = [], Catalog.fetch
-    monkeypatch.setattr(Catalog, "fetch", lambda *args: calls.append(args[1]) or fetch(*args))
-    return lambda: settle() or Counter(calls)
+def fetched(folder, settle):
+    """How often each row group has been read through a URL that begins with `noted://`."""
+    reads = []
+
+    class NotedFiles(LocalFileSystem):
+        cachable = False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("noted://"))
+
+        def cat_file(self, path, start=None, end=None):
+            reads.append((path, start))
+            return super().cat_file(path, start, end)
+
+    fsspec.register_implementation("noted", NotedFiles, clobber=True)
+    starts = []
+    for path in sorted(folder.glob("*.parquet")):
+        footer = pq.read_metadata(path)
+        firsts = (footer.row_group(group).column(0) for group in range(footer.num_row_groups))
+        starts += [(str(path), c.dictionary_page_offset or c.data_page_offset) for c in firsts]
+    groups = {start: group for group, start in enumerate(starts)}
+    return lambda: settle() or Counter(groups[read] for read in reads if read in groups)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
 def test_five_times_the_limit_is_read_within_it(folder, new_machine, fetched, shuffle, packed):
     cache, limit = new_machine(), as_table(ROWS, LONGEST).nbytes // 5
-    data = fl.Shards(folder, cache_limit=limit, window=4)
+    data = fl.Shards(f"noted://{folder}", cache_limit=limit, window=4)
     data = fl.Pack(data, "tokens", 200) if packed else data
     sizes, rows = [], []
     for _ in (loader := fl.Loader(data, 20, shuffle=shuffle, seed=0)):
@@ -46,7 +66,7 @@ def test_a_mix_stays_within_the_limit_and_resumes_at_its_sources_windows(
     folder, new_machine, fetched
 ):
     def mixed():
-        web = fl.Pack(fl.Shards(folder, cache_limit=limit, window=4), "tokens", 200)
+        web = fl.Pack(fl.Shards(f"noted://{folder}", cache_limit=limit, window=4), "tokens", 200)
         return fl.Mix(
             {"web": web, "code": fl.Pack(as_table(90), "tokens", 200)}, {"web": 7, "code": 3}
         )
@@ -64,7 +84,7 @@ def test_a_mix_stays_within_the_limit_and_resumes_at_its_sources_windows(
 
 def test_what_fits_is_fetched_once_for_all_epochs_and_readers(folder, new_machine, fetched):
     for seed in range(2):
-        global_batches(fl.Shards(folder), 2, global_batch_size=100, seed=seed)
+        global_batches(fl.Shards(f"noted://{folder}"), 2, global_batch_size=100, seed=seed)
     assert fetched() == dict.fromkeys(range(GROUPS), 1)
 
 
@@ -110,7 +130,7 @@ def test_the_cache_may_be_deleted_during_a_pass(folder, new_machine):
 def test_on_a_full_disk_row_groups_are_held_in_memory(folder, new_machine, monkeypatch, fetched):
     cache, full = new_machine(), shutil.disk_usage(folder)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
-    rows = [row for batch in global_batches(fl.Shards(folder), 1)[0] for row in batch]
+    rows = [row for batch in global_batches(fl.Shards(f"noted://{folder}"), 1)[0] for row in batch]
     assert sorted(rows) == list(range(ROWS))
     assert (list(cache.rglob("groups/*")), fetched().total()) == ([], GROUPS)
 
