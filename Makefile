@@ -9,6 +9,7 @@ GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/data/loader/test_
 # transformers needs a later safetensors than the oldest that feedline takes.
 TRANSFORMERS_TESTS := tests/integrations/test_transformers.py \
 	tests/tabular/encoding/column_types/test_pretrained.py
+IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-fast test-gpu test-oldest lint reference bench clean
@@ -21,10 +22,10 @@ demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/feedline report build/demo/run
 
 test: .venv/.dev  ## Run all tests
-	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest -q $(IN_PARALLEL)
 
 test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or many processes
-	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m "not slow"
+	$(BIN)/pytest -q $(IN_PARALLEL) -m "not slow"
 
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:  ## Run the CUDA tests and the loader's GPU benchmark, with PYTHON's own packages
@@ -37,7 +38,7 @@ test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floo
 		--extra demo --extra onnx --extra ray --extra shards --extra xlsx pyproject.toml \
 		>$(OLDEST)/floors.txt
 	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[test]'
-	$(OLDEST)/bin/pytest -q --numprocesses 2 --dist loadgroup -m "not slow or oldest" \
+	$(OLDEST)/bin/pytest -q $(IN_PARALLEL) -m "not slow or oldest" \
 		$(addprefix --ignore=,$(TRANSFORMERS_TESTS))
 
 lint: .venv/.dev  ## Check style, types and layers

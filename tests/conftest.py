@@ -37,7 +37,10 @@ def python():
 
 @pytest.fixture(scope="session")
 def frameworks_python(python):
-    """One that also starts with Lightning, Accelerate and the Hugging Face Trainer."""
+    """One that also starts with Lightning, Accelerate and the Hugging Face Trainer.
+
+    Files that import these have the xdist group "frameworks", so that one process pays for it.
+    """
     with Python() as own:
         yield own.preload("lightning", "accelerate", "transformers.trainer", base=python.path)
 
@@ -93,13 +96,19 @@ def ray_kind(item):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a Ray run in a row and in one process, and so do those of any other file."""
+    """Tests that share a Ray run in a row and in one process, and so do those of any other file.
+
+    Ray's come first, then the files with slow tests, so that no process ends long after the others.
+    """
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(ray_kind(item) or item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            file = item.nodeid.partition("::")[0]
+            item.add_marker(pytest.mark.xdist_group(ray_kind(item) or file))
         if ray_kind(item) or SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.slow)
     yield
-    items.sort(key=ray_kind, reverse=True)
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (ray_kind(item), item.path in slow), reverse=True)
 
 
 def pytest_runtest_logstart():

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import feedline as fl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 ROWS, STEPS_PER_EPOCH = 97, 7
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

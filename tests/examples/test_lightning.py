@@ -5,7 +5,11 @@ import torch
 
 import feedline as fl
 
-pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:lightning"), pytest.mark.slow]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning"),
+    pytest.mark.slow,
+    pytest.mark.xdist_group("frameworks"),
+]
 
 STEPS_PER_EPOCH, EPOCHS = 3, 3
 

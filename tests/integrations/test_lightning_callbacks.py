@@ -10,6 +10,7 @@ import feedline as fl
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.xdist_group("frameworks"),
     pytest.mark.filterwarnings("ignore::UserWarning:lightning"),
     pytest.mark.filterwarnings("ignore:.*LeafSpec"),
 ]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import feedline as fl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 ROWS, STOP, STEPS = 37, 5, 8  # 12 rows a step, so an epoch has 4, and the last has one row.
 KINDS = ("language", "classifier", "own loss")

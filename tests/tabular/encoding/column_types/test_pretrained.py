@@ -17,7 +17,7 @@ import feedline as fl
 from feedline.errors import DataError, ExperimentError, ModelError
 from feedline.tabular.encoding.encoders import Encoders
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 PAGE = DOCS / "tables/images-and-text.md"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "blue", "very", "a"]
