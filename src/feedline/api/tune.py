@@ -50,7 +50,8 @@ def tune(
         start_with: Points to try first, each with some searched values by name.
         lag: Trial n uses only the results of trials up to n - lag, so that a parallel sweep is
             reproducible.
-        accept_changes: Resume although your code, or a swept function's data, has changed.
+        accept_changes: Resume although values that your code reads have changed. For a swept
+            function, this also covers its code and its data.
         jobs: How many trials run at once. Default: as many as the cores and GPUs allow.
         engine: Where they run. Default: `local`, or `ray` if there is an `address`.
         address: A Ray cluster's. Default: a private instance on this machine.

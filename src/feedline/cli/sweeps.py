@@ -52,7 +52,8 @@ def tune(
         str | None, Option(metavar="DURATION", help="Such as 2h. The same command continues later.")
     ] = None,
     accept_changes: Annotated[
-        bool, Option("--accept-changes", help="Resume although your code has changed.")
+        bool,
+        Option("--accept-changes", help="Resume despite changed globals, or an edited function."),
     ] = False,
     engine: Annotated[EngineName | None, Option(help="Where trials run. Default: local.")] = None,
     address: Annotated[

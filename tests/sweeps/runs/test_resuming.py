@@ -5,13 +5,15 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import feedline as fl
 from feedline.common.identity import CODE
+from feedline.common.released_identity import function_parts
 from feedline.errors import ModelError, RunError
-from feedline.sweeps.runs.released_digests import class_digest, function_parts
+from feedline.sweeps.runs.upgrade import class_digest
 
 pytestmark = pytest.mark.usefixtures("foreground")
 
@@ -97,7 +99,7 @@ def test_a_run_of_format_2_is_checked_by_its_old_digest_and_then_gets_the_identi
     current = manifest()
     store_in_format_2()
     sweep(trials=1)
-    assert manifest() == current
+    assert manifest() | {"first_format": None} == current | {"first_format": None}
 
     store_in_format_2(scale=2.0)
     before = contents()
@@ -148,27 +150,52 @@ def test_a_value_that_a_file_reads_when_it_is_imported_may_not_change(project, m
     monkeypatch.setenv("SCALE", "2")
     with pytest.raises(RunError, match="What changed:\n  SCALE"):
         fl.tune("changed", trials=2)
+    assert len(fl.tune("changed", trials=2, accept_changes=True).trials) == 2
     monkeypatch.delenv("SCALE")
     with pytest.raises(ModelError, match="importing the file failed with KeyError"):
         fl.tune("unset", trials=2)
 
 
-def test_an_accepted_edit_replaces_the_runs_copy_of_the_model(project, command):
+def test_an_edit_of_a_tables_model_is_never_accepted(project):
     experiment = project.experiment(forward="pass", train=ONE_EPOCH)
-    before = fl.tune(experiment, out="run", trials=1).predict("data.csv")
-    project.experiment(forward="open('called', 'w').close()", train=ONE_EPOCH)
-    command("tune", experiment, "--out", "run", "--trials", 1, "--accept-changes")
-    assert manifest()["accepted"][0]["changes"] == ["the code in model.py"]
-    Path("model.py").unlink()
-    assert fl.Run("run").predict("data.csv").equals(before)
-    assert Path("called").exists()
+    fl.tune(experiment, out="run", trials=1)
+    before = contents()
+    project.experiment(forward="x = -x", train=ONE_EPOCH)
+    with pytest.raises(RunError, match=r"(?s)the code in model\.py\n.*no edit is accepted"):
+        fl.tune(experiment, out="run", trials=2, accept_changes=True)
+    assert contents() == before
+
+
+def test_an_edit_of_a_class_from_python_is_never_accepted(project, monkeypatch):
+    experiment = project.experiment(model={"params": {}}, train=ONE_EPOCH)
+    fl.tune(experiment, model=Net, out="run", trials=1)
+    monkeypatch.setattr(Net, "forward", lambda self, x: -torch.nn.Linear.forward(self, x))
+    with pytest.raises(RunError, match="no edit is accepted"):
+        fl.tune(experiment, model=Net, out="run", trials=2, accept_changes=True)
+
+
+def test_a_function_of_format_2_is_told_how_to_get_its_flat_arrays(project):
+    frame = {"image": np.arange(120.0).reshape(20, 2, 3), "y": np.arange(20.0)}
+    flat = {"image": {"type": "vector", "shape": [6]}}
+
+    def function_of(inputs):
+        rows = fl.encode(frame, "y", inputs=inputs).train
+        return lambda trial: len(rows[0]["image"])
+
+    def sweep(function, trials):
+        return fl.sweep(function, {}, metric="size", mode="min", out="run", trials=trials)
+
+    sweep(function := function_of(flat), trials=1)
+    store(manifest() | {"format": 2, "digests": function_parts(**{"the function": function})})
+    with pytest.raises(RunError, match=r"(?s)What changed:\n  rows\n.*state its flat shape"):
+        sweep(function_of(None), trials=2)
+    assert sweep(function_of(flat), trials=2).trials["size"].to_list() == [6, 6]
 
 
 def test_other_rows_are_never_accepted_for_a_table(project):
     experiment = project.experiment(forward="pass", train=ONE_EPOCH)
     fl.tune(experiment, out="run", trials=1)
     before = contents()
-    project.experiment(forward="x = 2 * x", train=ONE_EPOCH)
     Path("data.csv").write_text(Path("data.csv").read_text().replace("red", "green", 1))
     with pytest.raises(RunError, match="What changed:\n  the data"):
         fl.tune(experiment, out="run", trials=2, accept_changes=True)

@@ -56,10 +56,25 @@ def test_a_setting_does_not_change_the_model(project, foreground):
     assert (type(run.model).__name__, run.trials["train.optimizer.lr"][0]) == ("Tabular", 0.01)
 
 
+def store_in_format_2(run):
+    path = run.path / "run.json"
+    values = json.loads(path.read_text()) | {"format": 2, "class_digest": None}
+    for key in ("first_format", "identity", "folders", "accepted"):
+        del values[key]
+    path.write_text(json.dumps(values))
+
+
+def test_removing_the_class_is_a_change_of_settings(project, foreground):
+    fl.tune({"data": DATA, "model": {"class": "mlp"}}, out="run", **BRIEF)
+    with pytest.raises(RunError, match=r"model\.class: mlp, now tabular"):
+        fl.tune({"data": DATA}, out="run", **BRIEF)
+
+
 @pytest.mark.parametrize("out", ["run", None])
-def test_a_begun_run_keeps_the_mlp_and_its_search_space(project, foreground, out):
+def test_a_run_of_an_earlier_release_keeps_the_mlp_and_its_search_space(project, foreground, out):
     experiment = {"data": DATA, "search": {"start_with": [{"width": 64, "lr": 0.001}]}}
-    fl.tune(experiment | {"model": {"class": "mlp"}}, out=out, **BRIEF)
+    store_in_format_2(fl.tune(experiment | {"model": {"class": "mlp"}}, out=out, **BRIEF))
+    fl.tune(experiment, out=out, **BRIEF)  # This upgrades the folder.
     run = fl.tune(experiment, out=out, **BRIEF | {"trials": 3})
     assert (len(run.trials), type(run.model).__name__) == (3, "MLP")
     assert run.to_dict().get("ensemble") is None
@@ -69,7 +84,7 @@ def test_a_begun_run_keeps_the_mlp_and_its_search_space(project, foreground, out
 
 def test_a_run_that_stored_the_default_width_as_a_choice_resumes(command, foreground):
     params = parse({"data": DATA}).model.params | {"width": {"choice": [128]}}
-    fl.tune({"data": DATA, "model": {"params": params}}, out="run", **BRIEF)
+    store_in_format_2(fl.tune({"data": DATA, "model": {"params": params}}, out="run", **BRIEF))
     command("tune", *TABLE, "--trials", 3, "--epochs", 2, "--out", "run")
     assert fl.Run("run").trials["model.params.width"].to_list() == [128] * 3
 

@@ -40,6 +40,8 @@ class Manifest:
     """Turns what `experiment.to_dict()` stored back into settings."""
     restarts_if_failed: ClassVar[bool] = False
     """Whether a changed run that holds nothing but failures is deleted, and not refused."""
+    accepts_edits: ClassVar[bool] = True
+    """Whether `accept_changes` covers edits of the code, and not only the values that it uses."""
     folders: ClassVar[tuple[str, ...]] = ()
     """The sub-folders that the workload adds to the run folder."""
 

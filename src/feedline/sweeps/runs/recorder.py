@@ -1,4 +1,4 @@
-"""A running trial's account of its own reports, for tables and functions alike.
+"""A running trial's account of its own reports.
 
 A checkpoint is used only if the journal has all of its reports, because a resumed trial never makes
 those reports again.

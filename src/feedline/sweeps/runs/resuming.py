@@ -11,20 +11,21 @@ from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.manifest import Manifest, timestamp
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
-from feedline.sweeps.runs.snapshot import NO_FILE, edits, take_snapshot
+from feedline.sweeps.runs.snapshot import EDIT, NO_FILE, edits, take_snapshot
 from feedline.sweeps.runs.study import Study
-from feedline.sweeps.runs.upgrade import FORMAT_VERSION, comparable_identity
+from feedline.sweeps.runs.upgrade import FORMAT_VERSION, cause_of_other_data, comparable_identity
 from feedline.sweeps.settings.sections import SweepSettings
 
 _ResultsT = TypeVar("_ResultsT", bound=Results)
 _ACCEPT = "To continue regardless, pass accept_changes=True, or --accept-changes."
+_NO_EDITS = "The weights of its trials need the code that trained them, so no edit is accepted."
 
 
 class RunStart(Generic[_ResultsT]):
     """Takes a locked folder for a sweep, which begins a run there or continues the stored one.
 
     The constructor compares the settings and the user's files, and `check_identity` compares the
-    loaded code. Other settings are always refused, and other code is refused unless
+    loaded code. Other settings are always refused. Other code and values are refused unless
     `accept_changes` is set. A workload calls `store_code` and `check_identity`, and then `commit`.
     """
 
@@ -51,7 +52,7 @@ class RunStart(Generic[_ResultsT]):
         # What was given from Python is compared by its identity alone, even if it has a file.
         loaded = [name for name in files if name not in code.objects]
         has_copies = {*map(file_of, loaded)} <= self._places.keys()
-        self._files_suffice = has_copies and not code.objects
+        self._has_copies, self._objects = has_copies, code.objects
         if stored and has_copies:
             kept = take_snapshot(Code(folder.code, self._places), loaded)
             self._require_accepted(edits(kept, take_snapshot(code, loaded)))
@@ -73,11 +74,12 @@ class RunStart(Generic[_ResultsT]):
             return
         if not self._changes:
             changes = changes_since(self.stored.manifest, identity, subject)
-            if self._files_suffice:  # Unlike bytecode, files stay the same under another Python.
+            if self._has_copies and not any(subject is each for each in self._objects.values()):
+                # The files were compared. Unlike bytecode, they stay the same under another Python.
                 changes = [change for change in changes if not change.startswith(CODE)]
-            self._require_accepted(changes)
+            self._require_accepted(changes, cause_of_other_data(self.stored.manifest.format))
         if self._changes and self._may_restart:
-            observer.note(f"{self.folder.path} held only failed trials, so the sweep starts anew.")
+            observer.note(f"{self.folder.path} held only failed trials, so the sweep starts over.")
             self.folder.clear()
             self.stored, self._places = None, {}
         elif self._changes:
@@ -114,9 +116,13 @@ class RunStart(Generic[_ResultsT]):
             manifest.write(self.folder)
         return replace(self.stored, manifest=manifest)
 
-    def _require_accepted(self, changes: list[str]) -> None:
+    def _require_accepted(self, changes: list[str], cause: str = "") -> None:
+        """`cause` is mentioned if a value has changed."""
+        edited = [change.startswith((CODE, EDIT)) for change in changes]
+        if any(edited) and not self._results.manifest_type.accepts_edits:
+            raise self.refusal(changes, _NO_EDITS)
         if changes and not (self._accept_changes or self._may_restart):
-            raise self.refusal(changes, _ACCEPT)
+            raise self.refusal(changes, _ACCEPT if all(edited) else f"{_ACCEPT}\n{cause}")
         self._changes += changes
 
 

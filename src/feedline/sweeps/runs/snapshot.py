@@ -12,6 +12,8 @@ from feedline.errors import ModelError
 
 NO_FILE = "<python>.py"
 """The file in the reference to an object that has no file of its own, as in a notebook."""
+EDIT = "the code in "
+"""The change of a file is named by this and the file's name."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def edits(before: Snapshot, now: Snapshot) -> list[str]:
         # The folders of copies are numbered, and the same file may get another number.
         return {(path.rpartition("/")[2], source) for path, source in snapshot.files.items()}
 
-    return [f"the code in {name}" for name in sorted(dict(by_name(before) ^ by_name(now)))]
+    return [EDIT + name for name in sorted(dict(by_name(before) ^ by_name(now)))]
 
 
 def reference_to(model: Any) -> str:

@@ -4,7 +4,10 @@ The upgrade happens in memory, so reading a run never changes it. A resume write
 the current format, but the journal only grows, and so keeps its older entries.
 """
 
-from collections.abc import Mapping
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType
 from typing import Any
 
 FORMAT_VERSION = 3
@@ -25,6 +28,7 @@ def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
         "folders": ["controls", "encoders"],
         "identity": {} if digest is None else {_MODEL_CLASS: digest},
         "accepted": [],
+        "first_format": values["format"],
     }
 
 
@@ -42,10 +46,50 @@ def comparable_identity(
     """
     if format == FORMAT_VERSION:
         return now
-    from feedline.sweeps.runs.released_digests import class_digest, function_parts
-
     if workload == "function":
+        from feedline.common.released_identity import function_parts
+
         # The digests of files that the function imports when it runs are the same in all formats.
         files = {name: now[name] for name in now if name in stored and "the code in " in name}
         return function_parts(**{"the function": subject}) | files
     return {_MODEL_CLASS: class_digest(subject)} if stored else {}
+
+
+def cause_of_other_data(format: int) -> str:
+    """Say how the data of a run of this format may have changed through no act of the user's."""
+    if format == FORMAT_VERSION:
+        return ""
+    return (
+        "When this run began, fl.encode flattened arrays of several dimensions. If your data has "
+        "such a column, state its flat shape in `inputs`, as in {'type': 'vector', 'shape': "
+        "[3072]}, and pass accept_changes=True."
+    )
+
+
+def class_digest(model: Any) -> str:
+    """Return the digest that formats 1 and 2 stored of a model class. It must never change."""
+    return hashlib.sha256(repr(list(_parts(model, model.__module__, set()))).encode()).hexdigest()
+
+
+def _parts(value: Any, module: str, seen: set[int]) -> Iterator[object]:
+    value = getattr(value, "__func__", getattr(value, "fget", value))
+    if value is None or isinstance(value, int | float | str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _parts(item, module, seen)
+    elif isinstance(value, CodeType):
+        yield value.co_code, value.co_names, value.co_varnames
+        yield from _parts(value.co_consts, module, seen)
+    elif isinstance(value, type | FunctionType) and value.__module__ == module:
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, type):
+            members = vars(value).items()
+            used = [item for name, item in members if callable(item) or not name.startswith("_")]
+            yield from _parts([*value.__bases__, *used], module, seen)
+        else:
+            found = inspect.getclosurevars(value)
+            used = [*found.nonlocals.values(), *dict(sorted(found.globals.items())).values()]
+            yield from _parts([value.__code__, value.__defaults__, *used], module, seen)

@@ -46,11 +46,13 @@ class Request:
     ) -> "Request":
         """`data` and `model` take the place of the experiment's `data.path` and `model.class`.
 
-        With `may_resume`, a run that has begun in the run folder keeps its built-in model.
+        With `may_resume`, a run that an earlier release began in `out` keeps its built-in model.
         """
 
-        def begun(folder: RunFolder) -> Experiment | None:
-            return TableManifest.read(folder).experiment if may_resume and folder.exists() else None
+        def begun(path: Path) -> Experiment | None:
+            folder = RunFolder(path)
+            stored = TableManifest.read(folder) if may_resume and folder.exists() else None
+            return stored.experiment if stored and stored.first_format < 3 else None
 
         if not isinstance(experiment, str | os.PathLike | Mapping):
             raise ArgumentError(
@@ -68,14 +70,14 @@ class Request:
             source = _source(data, spec.path, Path.cwd())
             stem = [source.name.split(".")[0]] if isinstance(source, Path) else []
             out = out or default_folder("-".join([*stem, *spec.labels]))
-            settings = parse(named, model=reference, begun=begun(RunFolder(out)))
+            settings = parse(named, model=reference, begun=begun(out))
             return cls(settings, source, Code(Path.cwd(), objects=objects), out)
 
         path = Path(experiment)
         if (folder := RunFolder(path)).exists():
             return replace(cls.stored(folder, data=data, model=model), out=out or path)
         out = out or default_folder(path.stem)
-        loaded = load(path, model=reference, begun=begun(RunFolder(out)))
+        loaded = load(path, model=reference, begun=begun(out))
         base = loaded.path.parent
         source = _source(data, loaded.experiment.data.path, base)
         return cls(

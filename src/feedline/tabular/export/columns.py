@@ -96,7 +96,7 @@ class FoldColumns:
 
     def _date(self, column: Input, encoder: Any) -> Encoded:
         any_form = column.name not in self._saved.date_formats
-        day_first = self._saved.habits.day_first.get(column.name, self._read.day_first)
+        day_first = self._saved.hints.day_first.get(column.name, self._read.day_first)
         forms = "2024-03-31 or 2024-03-31T14:30:00+02:00"
         if any_form and day_first is not None:
             forms = f"{'31/03/2024' if day_first else '03/31/2024'}, {forms}"
@@ -183,7 +183,7 @@ class FoldColumns:
         return Value(Port(column.missing, column.name, "bool", (), what, raw=False))
 
     def _number_input(self, name: str) -> Value:
-        if name not in self._saved.habits.truths:
+        if name not in self._saved.hints.truths:
             return self._input(name, "float64", (), "The number, or NaN if it is missing.")
         cells = self._cells(name, "Yes or no as text, such as true, N or 1", NO_NUMBER)
         values = as_truths(cells)

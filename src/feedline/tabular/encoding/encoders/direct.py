@@ -164,7 +164,7 @@ class DirectEncoder:
         texts = self._texts(cells)
         if spelling := self._saved.date_formats.get(column.name):
             return parse_formatted(pl.Series(texts, dtype=pl.String), spelling)
-        day_first = self._saved.habits.day_first.get(column.name, self._read.day_first)
+        day_first = self._saved.hints.day_first.get(column.name, self._read.day_first)
         seconds = parse_few_dates([text or "" for text in texts], day_first)
         if np.isnan(seconds).sum() > texts.count(None):
             raise _NotPlain
@@ -182,7 +182,7 @@ class DirectEncoder:
         present = list(filter(None, texts))
         if all(text.lower() in TRUTH for text in present):
             return [text and TRUTH[text.lower()] for text in texts]
-        comma = "," in (self._read.decimal, self._saved.habits.marks.get(cells.name))
+        comma = "," in (self._read.decimal, self._saved.hints.marks.get(cells.name))
         if not all(_NUMBER.fullmatch(text) and not (comma and "." in text) for text in present):
             raise _NotPlain
         return [text and float(text) for text in texts]

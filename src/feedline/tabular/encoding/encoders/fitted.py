@@ -167,7 +167,7 @@ def stage_new_rows(
     """Stage all inputs, and the meta columns and, if asked for, the labels that the source has."""
     read = ReadSpec.model_validate(saved.read).under(saved.format)
     reader = _open(saved, source, read)
-    present, width = set(reader.columns), saved.habits.numbered
+    present, width = set(reader.columns), saved.hints.numbered
     if reader.numbered and saved.is_shifted(present):
         raise DataError(
             f"{reader.name} has {reader.numbered} columns and no header, but the training file "
@@ -183,7 +183,7 @@ def stage_new_rows(
     keeps = {name: keep_for(spec) for name, spec in specs.items()}
     keeps |= {name: Keep.ALL for name in saved.meta if tidy_name(name) in present}
     stage = Stage(reader, keeps, read, spool, progress, chunk_rows=chunk_rows(specs.values()))
-    parse_columns(stage, specs, saved.habits)
+    parse_columns(stage, specs, saved.hints)
     return stage
 
 

@@ -18,6 +18,8 @@ from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.encoding.staging.parsing import ParseHints
 
 FILE_NAME = "encoders.json"
+_HINTS_KEY = "habits"
+"""The key under which the file stores `Saved.hints`."""
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,23 @@ class Saved:
     read: dict[str, Any]
     """This is the training run's `data.read`."""
     date_formats: dict[str, str]
-    habits: ParseHints
+    hints: ParseHints
     """How the training file spelled its values. The names of these fields are stored."""
     format: Annotated[int, Field(ge=1)] = ENCODING_VERSION
     """New rows are read by the rules of this version, as the training rows were."""
 
     def is_shifted(self, columns: Iterable[str]) -> bool:
         """Return whether a gap or an addition may have moved a headerless file's inputs."""
-        differing = {str(number + 1) for number in range(self.habits.numbered)} ^ set(columns)
-        return bool(self.habits.numbered) and not differing <= {*self.labels, *self.meta}
+        differing = {str(number + 1) for number in range(self.hints.numbered)} ^ set(columns)
+        return bool(self.hints.numbered) and not differing <= {*self.labels, *self.meta}
 
     def to_json(self) -> bytes:
         encoders = {
             name: {**_fields(encoder), "kind": _kind(self.inputs[name])}
             for name, encoder in self.encoders.items()
         }
-        content = {"format": self.format, **vars(self), "encoders": encoders}
+        stored = {_HINTS_KEY if name == "hints" else name: v for name, v in vars(self).items()}
+        content = {"format": self.format, **stored, "encoders": encoders}
         return json.dumps(content, default=_fields).encode() + b"\n"
 
     @staticmethod
@@ -64,7 +67,9 @@ class Saved:
         try:
             values = json.loads(content)
             if (version := values["format"]) <= ENCODING_VERSION:
-                saved: Saved = _adapter(Saved).validate_python(values)
+                saved: Saved = _adapter(Saved).validate_python(
+                    values | {"hints": values[_HINTS_KEY]}
+                )
                 ReadSpec.model_validate(saved.read)
                 kinds = {name: each["kind"] for name, each in saved.encoders.items()}
                 if kinds != {name: _kind(column) for name, column in saved.inputs.items()}:

@@ -126,7 +126,7 @@ def parse(
 
     `model`, a `file.py:name`, takes the place of `model.class`. Give it for a class that comes
     from Python, whose parameters would otherwise be taken for a built-in model's. `begun` is
-    the experiment of the run that this one resumes, whose built-in model is then the default.
+    the experiment of an earlier release's run, whose built-in model is then the default.
     """
     return _checked(from_python(mapping, _keeps_spelling), model, begun)
 
