@@ -189,3 +189,56 @@ def test_a_mapped_array_counts_by_content_for_a_run_and_by_time_for_a_cache(tmp_
     assert changed(first.parts, copied.parts) == []
     assert changed(first.parts, edited.parts) == ["the file x.npy"]
     assert len({first.digest, edited.digest, of("d", [1, 2, 3], slice(1, 3)).digest}) == 3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [functools.partial(round, ndigits=n) for n in (1, 2)],
+        lambda: list(map(lambda n: lambda x: x * n, (1, 2))),
+        lambda: [lambda x: x + 1, lambda x: x + 2],
+    ],
+)
+def test_it_counts_which_of_two_steps_with_one_name_is_repeated(make):
+    def digest(*places):
+        steps = make()
+        return identify(steps=[steps[place] for place in places]).digest
+
+    orders = [(0, 1, 0), (0, 1, 1), (0, 0, 1), (1, 0, 0)]
+    assert len({digest(*order) for order in orders * 2}) == len(orders)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "@dataclasses.dataclass\nclass Row:\n    label: int",
+        "@dataclasses.dataclass(slots=True)\nclass Row:\n    label: int",
+        "class Row(typing.NamedTuple):\n    label: int",
+        "class Row(list):\n    def __init__(self, label): self.append(label)",
+        "class Row:\n    def __init__(self, label): self.labels = {label}",
+    ],
+)
+def test_one_record_among_many_counts_and_so_does_its_class(source):
+    def digest(label, width=1):
+        variables = {"__name__": "__main__"}
+        exec(f"import dataclasses, typing\n{source}\n    def f(self): return {width}", variables)
+        rows = [variables["Row"](label * (row == 1500)) for row in range(2048)]
+        return identify(rows=rows).digest
+
+    assert digest(1) == digest(1)
+    assert len({digest(1), digest(2), digest(1, width=2)}) == 3
+
+
+def test_a_ray_reference_counts_for_a_cache_but_not_for_a_run():
+    ray = pytest.importorskip("ray")
+    one, again, two = (identify(data=ray.ObjectRef(byte * 28)) for byte in (b"a", b"a", b"b"))
+    assert one.parts == two.parts
+    assert one.digest == again.digest != two.digest
+
+
+def test_a_loader_counts_by_a_given_seed_but_not_by_a_drawn_one():
+    def parts(seed):
+        return identify(loader=fl.Loader([1, 2], shuffle=True, seed=seed)).parts
+
+    assert parts(None) == parts(None)
+    assert parts(1) != parts(2)

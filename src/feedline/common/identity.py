@@ -38,7 +38,8 @@ PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.ge
 _LITERALS = {type(None), bool, int, float, str, bytes, type(Path())}
 _CONTAINERS = {list, tuple, dict}
 _ITEMS_AT_ONCE, _LITERAL_DEPTH = 1024, 4
-# Objects of these libraries are outputs and connections, whose state differs in every process.
+_CUSTOM_PICKLING = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+# Most objects of these libraries are outputs and connections, whose state differs in every process.
 _KNOWN_BY_CLASS = ("mlflow.", "ray.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
 
 
@@ -72,6 +73,8 @@ class Identity:
     """What they use from the top level of `modules`, each as the module and a name."""
     objects: list[Any] = field(default_factory=list)
     """The instances that were met, outermost first."""
+    known_by_class: list[Any] = field(default_factory=list)
+    """The objects whose state is left out of `values`, since a resumed run has new ones."""
     is_complete: bool = True
     """Whether every object showed its state, which an open file or a connection does not."""
 
@@ -88,9 +91,15 @@ class Identity:
 
     @functools.cached_property
     def digest(self) -> str:
-        """One digest for a cache's key. Files count by size and time, so none has to be read."""
+        """One digest for a cache's key. Files count by size and time, so none has to be read.
+
+        The state of `known_by_class` counts here, because one of them may hold data, as Ray's
+        ObjectRef does. For a cache, computing again is better than a wrong result.
+        """
+        states = Walker({"states": self.known_by_class}, known_by_class=()).identity.values
+        digests = [*self.values.values(), *(states.values() if self.known_by_class else ())]
         stats = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self.files)]
-        return digest_of([sorted(self.values.values()), stats])
+        return digest_of([sorted(digests), stats])
 
 
 def identify(**named: Any) -> Identity:
@@ -125,26 +134,27 @@ def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
 class Walker:
     """Visits all that some objects refer to, and turns each value into tokens to hash."""
 
-    def __init__(self, named: Mapping[str, Any]) -> None:
-        self.identity = Identity()
-        # Each of these keeps its values alive, so that no other value gets their ids.
-        self._code: dict[int, Any] = {}
-        self._variables: dict[tuple[str, int], Any] = {}
+    def __init__(
+        self, named: Mapping[str, Any], known_by_class: tuple[str, ...] = _KNOWN_BY_CLASS
+    ) -> None:
+        self.identity, self._known_by_class = Identity(), known_by_class
+        # The values with each name, by id. Keeping them alive keeps their ids unique.
+        self._named: dict[str, dict[int, tuple[int, Any]]] = {}
         self._object_digests: dict[int, str] = {}
         self._ancestors: set[int] = set()
         self.add_variables(named)
 
     def add_variables(self, named: Mapping[str, Any]) -> None:
         for name, value in named.items():
-            if (name, id(value)) not in self._variables:
-                self._variables[name, id(value)] = value
+            if self._is_new(name, value):
                 self.add_part(name, chain([name], self.tokens(value)))
 
     def add_code(self, code: FunctionType | type) -> None:
-        if id(code) in self._code:
-            return
-        self._code[id(code)] = code
-        if is_users(code):
+        if not is_users(code):
+            wrapped = vars(code).get("__wrapped__")
+            if isinstance(wrapped, FunctionType) and wrapped is not code:
+                self.add_code(wrapped)
+        elif self._is_new(CODE + code.__qualname__, code):
             self.identity.modules.add(code.__module__)
             self.identity.globals.add((code.__module__, code.__qualname__.partition(".")[0]))
             if isinstance(code, type):
@@ -153,8 +163,18 @@ class Walker:
             else:
                 tokens = self._function(code)
             self.add_part(CODE + code.__qualname__, chain([code.__name__], tokens))
-        elif isinstance(wrapped := vars(code).get("__wrapped__"), FunctionType):
-            self.add_code(wrapped)
+
+    def _is_new(self, name: str, value: Any) -> bool:
+        met = self._named.setdefault(name, {})
+        if is_new := id(value) not in met:
+            met[id(value)] = len(met), value
+        elif len(met) > 1:
+            self.add_repeat(name, met[id(value)][0])
+        return is_new
+
+    def add_repeat(self, name: str, number: int) -> None:
+        """Record which of several values with one name, such as lambdas, was met again."""
+        self.add_part(name, iter([name, number]))
 
     def add_part(self, name: str, tokens: Iterator[Any]) -> None:
         digest, parts = digest_of(tokens), self.identity.values
@@ -227,6 +247,9 @@ class Walker:
         while some := list(islice(items, _ITEMS_AT_ONCE)):
             if _are_literals(some):
                 yield some
+            elif len(some) == _ITEMS_AT_ONCE and (states := _states_of_records(some)):
+                yield from self.tokens(type(some[0]))
+                yield states
             else:
                 for item in some:
                     yield from self.tokens(item)
@@ -234,7 +257,10 @@ class Walker:
     def _state(self, value: Any) -> Any:
         """Return what counts of an object besides its class."""
         kind = type(value)
-        if f"{kind.__module__}.".startswith(_KNOWN_BY_CLASS) or _belongs_to_the_process(value):
+        if f"{kind.__module__}.".startswith(self._known_by_class):
+            self.identity.known_by_class.append(value)
+            return None
+        if _belongs_to_the_process(value):
             return None
         if isinstance(value, StandIn):
             return value._stands_for()
@@ -299,7 +325,7 @@ def _belongs_to_the_process(value: Any) -> bool:
 
 
 def _are_literals(items: list[Any]) -> bool:
-    """Whether `repr` tells all about these items. That is many times as fast as visiting them."""
+    """Whether `repr` shows all of these items, which is many times faster than visiting them."""
     for _ in range(_LITERAL_DEPTH):
         kinds = set(map(type, items))
         if not kinds & _CONTAINERS or not kinds <= _LITERALS | _CONTAINERS:
@@ -307,6 +333,25 @@ def _are_literals(items: list[Any]) -> bool:
         inner = [item for item in items if type(item) in _CONTAINERS]
         items = [*chain(*inner), *chain(*(each.values() for each in inner if type(each) is dict))]
     return False
+
+
+def _states_of_records(items: list[Any]) -> list[Any] | None:
+    """Return the items' states, if they are of one plain class and hold only literals.
+
+    A dataset may list millions of such records, and a cache needs their digest in every pass.
+    """
+    kind, states = type(items[0]), None
+    if set(map(type, items)) == {kind}:
+        if issubclass(kind, tuple) and not hasattr(items[0], "__dict__"):
+            states = list(map(tuple, items)) if hasattr(kind, "_fields") else None
+        elif all(map(_pickles_plainly, kind.__mro__[:-1])) and kind not in copyreg.dispatch_table:
+            with suppress(Exception):
+                states = [item.__getstate__() for item in items]
+    return states if states and _are_literals(states) else None
+
+
+def _pickles_plainly(kind: type) -> bool:
+    return is_users(kind) and vars(kind).keys().isdisjoint(_CUSTOM_PICKLING)
 
 
 def _place_in_file(array: Any) -> tuple[Path, int] | None:

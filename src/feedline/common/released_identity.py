@@ -44,6 +44,17 @@ def dataset_digest(dataset: Any) -> str:
 
 
 class _FunctionWalker(Walker):
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._visited: dict[int, Any] = {}
+        super().__init__(named)
+
+    def add_code(self, code: FunctionType | type) -> None:
+        self._visited[id(code)] = code
+        super().add_code(code)
+
+    def add_repeat(self, name: str, number: int) -> None:
+        """A value counted only where it was first met."""
+
     def add_part(self, name: str, tokens: Iterator[Any]) -> None:
         # The first token is the part's name, which did not count.
         digest, parts = _digest(islice(tokens, 1, None)), self.identity.values
@@ -106,9 +117,9 @@ class _FunctionWalker(Walker):
         return getattr(value, "__dict__", {}).get("__wrapped__", getattr(value, "__func__", None))
 
     def _add_inner_code(self, dataset: Any) -> None:
-        if id(dataset) in self._code:
+        if id(dataset) in self._visited:
             return
-        self._code[id(dataset)] = dataset
+        self._visited[id(dataset)] = dataset
         for part in getattr(dataset, "__dict__", {}).values():
             for item in part[:100] if isinstance(part, list | tuple) else [part]:
                 self.add_code(item if isinstance(item, FunctionType | type) else type(item))

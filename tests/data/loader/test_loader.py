@@ -149,6 +149,14 @@ def test_it_has_what_frameworks_look_for():
     assert rows(fl.Loader(range(2))) == [[0], [1]]
 
 
+def test_a_sampler_reaches_rows_that_were_added_while_an_attribute_was_set():
+    data = torch.utils.data.TensorDataset(torch.arange(2))
+    loader = fl.Loader(data, 4, sampler=torch.utils.data.SequentialSampler(data))
+    assert [batch.tolist() for [batch] in loader] == [[0, 1]]
+    data.tensors, loader.worker_init_fn = (torch.arange(3),), print
+    assert [batch.tolist() for [batch] in loader] == [[0, 1, 2]]
+
+
 def test_a_dataset_or_sampler_may_grow_between_epochs():
     data, chosen = [0, 1], [0]
     plain, sampled = fl.Loader(data), fl.Loader(range(5), sampler=chosen)

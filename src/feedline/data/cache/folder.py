@@ -17,7 +17,7 @@ _DESCRIPTION = "cache.json"
 _DIFFERENCES = {
     "static": "it has static={stored}",
     "length": "it has {stored} rows, and this one {own}",
-    "digest": "the code, the attributes or the version of Python differ",
+    "digest": "the code, the attributes, a mapped file's time or the version of Python differ",
     "probes": "its rows have other content, so the data has changed, or is drawn from a generator "
     "that the loader does not seed",
 }

@@ -23,6 +23,7 @@ from feedline.data.loader.ranks import detect_device
 from feedline.data.loader.reading import Reading
 from feedline.data.loader.seeds import Default, choose_seed, default_streams, shared_seed
 from feedline.data.loader.sources import open_source
+from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
@@ -189,8 +190,10 @@ class Loader(StandIn):
     def _stands_for(self) -> Any:
         """A loader counts as its data and its arguments, whatever its position and its device."""
         given = self._options.given()
-        names = sorted(given.keys() - {"device", "group", "num_workers", "pin_memory", "workers"})
-        return self._dataset, {name: given[name] for name in names}
+        ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
+        if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
+            ignored |= {"seed", "seed_is_shared"}
+        return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}
 
     @property
     def dataset(self) -> Any:
@@ -406,14 +409,16 @@ class Loader(StandIn):
         )
 
     def _open_source(self, *, keep_sampler: bool = False) -> None:
-        """Look at the dataset anew. A sampler's order that is not kept forgets its passes."""
+        """Examine the dataset again. A sampler's order that is not kept forgets its passes."""
+        keep_sampler = keep_sampler and self._order.from_sampler and not self._source.is_resized()
         options, source = self._options, open_source(self._dataset)
         source = source if options.batched else source.unbatched()
         source.check(options)
-        if not (keep_sampler and self._order.from_sampler):
+        if not keep_sampler:
             self._order: Order = source.order(options, self._tracker.source_state.order)
             self._laid_out: RankLayout | None = None
-        self._source, self._reading = source, Reading(source, options, self._tracker, self._home)
+        self._source: Source = source
+        self._reading = Reading(source, options, self._tracker, self._home)
 
     def _show_attributes(self) -> None:
         self._shown = attributes.attributes_of(self._options)
