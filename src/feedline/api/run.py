@@ -22,12 +22,14 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A sweep as it stood when it was opened, whether finished or not.
+    """A sweep's results at the moment it was opened, whether it is finished or not.
 
-    `model` is the class of a run that was tuned with one from a notebook or a script, and
-    `function` such a function, for `replay`. `encoders` lists such classes of encoders. Opening
-    runs none of the folder's code; `model`, `models`, `encoders`, `inputs`, `predict` and `replay`
-    do.
+    A run folder cannot hold code that was defined in a notebook or a script. If the sweep used
+    such code, pass it again: the class as `model`, the swept function as `function`, and classes
+    of encoders as `encoders`.
+
+    Opening a run executes none of the folder's code. `model`, `models`, `encoders`, `inputs`,
+    `predict`, `export` and `replay` do execute it.
     """
 
     def __init__(

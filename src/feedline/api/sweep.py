@@ -54,10 +54,10 @@ def sweep(
             `fl.with_parameters` binds, are held once per machine.
         space: What a trial gets as `params`. Spaces are written as in an experiment file.
         metric: The name under which the function reports the value to compare trials by.
-        mode: Whether a lower or a higher value is the better one.
+        mode: Whether a lower or a higher value is better.
         out: The run folder.
         steps: How many reports a trial makes. A pruner needs this.
-        trials: Default: 16, or a grid's size. More than before extend a finished sweep.
+        trials: Default: 16, or a grid's size. A larger number extends a finished sweep.
         seed: Decides the random parameters, and each trial's seed.
         pruner: Default: `asha` if `steps` is given.
         accept_changes: Resume although the function's code or data has changed.

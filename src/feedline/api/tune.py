@@ -42,10 +42,11 @@ def tune(
         data: A data frame or a path, in place of `data.path`.
         model: A `torch.nn.Module` class, in place of `model.class`.
         out: The run folder. Default: one under `runs`, named after the experiment or the data.
-        trials: In place of `search.trials`. More than before extend a finished sweep.
+        trials: In place of `search.trials`. A larger number extends a finished sweep.
         epochs: In place of `train.epochs`.
         seed: In place of `seed`.
-        time: Such as "2h". Then trials take a checkpoint, and the same call continues later.
+        time: A time limit, such as "2h". When it is reached, running trials take a checkpoint,
+            and the same call continues the sweep later.
         trial_timeout: A trial that reports nothing for this long fails.
         start_with: Points to try first, each with some searched values by name.
         lag: Trial n uses only the results of trials up to n - lag, so that a parallel sweep is
@@ -53,9 +54,9 @@ def tune(
         accept_changes: Resume although values that your code reads have changed. For a swept
             function, this also covers its code and its data.
         jobs: How many trials run at once. Default: as many as the cores and GPUs allow.
-        engine: Where they run. Default: `local`, or `ray` if there is an `address`.
-        address: A Ray cluster's. Default: a private instance on this machine.
-        callbacks: Functions of `(trial, metrics)`, or for the `ray` engine Ray Tune's.
+        engine: Where trials run. Default: `local`, or `ray` if there is an `address`.
+        address: The address of a Ray cluster. Default: a private instance on this machine.
+        callbacks: Functions of `(trial, metrics)`. The `ray` engine also takes Ray Tune callbacks.
         quiet: Write only warnings to standard error.
 
     It needs no `__main__` guard. An interruption takes a checkpoint, then raises KeyboardInterrupt.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from feedline.cli.runs import RunPath
+from feedline.cli.runs import RunPath, open_run
 from feedline.cli.sweeps import Debug
 from feedline.cli.terminal import say_written
 from feedline.errors import abridged
@@ -24,11 +24,10 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Write what predict does as one ONNX file. This runs the folder's copy of model.py."""
-    from feedline.api.workloads import read_results, table_results
-    from feedline.sweeps.runs.folder import RunFolder
+    from feedline.api.workloads import table_results
     from feedline.sweeps.runs.observer import Observer
 
-    results = table_results(read_results(RunFolder(run)))
+    results = table_results(open_run(run))
 
     from feedline.data.loader.ranks import CPU
     from feedline.tabular.experiment.predictor import Predictor

@@ -37,7 +37,7 @@ def watching() -> Iterator[Observer]:
 
 
 class LiveObserver(Observer):
-    """It shows a bar for the sweep and one for each running trial, below the lines so far."""
+    """Shows a bar for the sweep and one for each running trial, below the lines so far."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def show(
 
     if as_json + as_csv + (study is not None) > 1:
         raise ArgumentError("--json, --csv and --study are different outputs. Give one of them.")
-    results = _results(run)
+    results = open_run(run)
     if as_json:
         print(json.dumps(results.to_dict()))
     elif as_csv:
@@ -68,7 +68,7 @@ def predict(
     from feedline.api.workloads import table_results
     from feedline.cli.progress import watching
 
-    results = table_results(_results(run))
+    results = table_results(open_run(run))
     if out.exists() and data.exists() and out.samefile(data):
         raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
 
@@ -93,7 +93,7 @@ def replay(
         Path | None, Option(metavar="PATH", help="The training data, if it has moved.")
     ] = None,
     debug: Annotated[
-        bool, Option("--debug", help="Let an error in the model rise, for a debugger.")
+        bool, Option("--debug", help="Raise an error in the model, for a debugger.")
     ] = False,
 ) -> None:
     """Train one trial again in the foreground. This runs the folder's copy of the code."""
@@ -102,7 +102,7 @@ def replay(
     from feedline.sweeps.runs.observer import Observer
     from feedline.sweeps.search.replay import replay_trial
 
-    results = _results(run)
+    results = open_run(run)
     # Plain lines and the real standard output, which a debugger's prompt needs.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         workload = stored_workload(results, data=data)
@@ -124,14 +124,14 @@ def report(
     """Write the sweep's evidence as one HTML file that works offline."""
     from feedline.report import render
 
-    page, path = render(_results(run)), out or run / "report.html"
+    page, path = render(open_run(run)), out or run / "report.html"
     # A link that came with someone else's run folder must not choose the place.
     with writing_to(path), (atomic.output if out else atomic.replacing)(path) as file:
         file.write(page.encode(errors="backslashreplace"))
     say_written(path, f"Wrote {path}")
 
 
-def _results(run: Path) -> "Results":
+def open_run(run: Path) -> "Results":
     from feedline.api.workloads import read_results
     from feedline.sweeps.runs.folder import RunFolder
 

@@ -44,12 +44,13 @@ def tune(
     out: Annotated[
         Path | None, Option(metavar="RUN", help="The run folder. Default: one under runs.")
     ] = None,
-    trials: Annotated[int | None, _count("How many trials. More extend a finished sweep.")] = None,
+    trials: Annotated[int | None, _count("How many trials. Raise it to extend a sweep.")] = None,
     epochs: Annotated[int | None, _count("The most epochs of a trial.")] = None,
     jobs: Annotated[int | None, _count("Trials at once. Default: by the cores and GPUs.")] = None,
     seed: Annotated[int | None, _count("Decides the split, the order and the weights.", 0)] = None,
     time: Annotated[
-        str | None, Option(metavar="DURATION", help="Such as 2h. The same command continues later.")
+        str | None,
+        Option(metavar="DURATION", help="A time limit, such as 2h. You can resume later."),
     ] = None,
     accept_changes: Annotated[
         bool,
@@ -57,7 +58,7 @@ def tune(
     ] = False,
     engine: Annotated[EngineName | None, Option(help="Where trials run. Default: local.")] = None,
     address: Annotated[
-        str | None, Option(help="A Ray cluster's. Default: a private instance on this machine.")
+        str | None, Option(help="A Ray cluster's address. Default: a private local instance.")
     ] = None,
     debug: Debug = False,
 ) -> None:

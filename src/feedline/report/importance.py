@@ -1,6 +1,6 @@
 """The parameters' importance by Optuna's PED-ANOVA, guarded by a permutation test.
 
-Both go by the trials' ranks. So one wild loss outweighs nothing, a pruned trial counts with the
+Both use the trials' ranks. So one wild loss outweighs nothing, a pruned trial counts with the
 best score that it reached, and a failed one counts as the worst.
 """
 
@@ -50,7 +50,7 @@ class Importance:
     parameters: list[Parameter]
     """The most important parameter comes first."""
     shares: list[float]
-    """Each parameter has a share of the importance, unless there is nothing to go by."""
+    """Each parameter has a share of the importance, unless the trials give no evidence."""
     contrasts: list[Contrast]
     """The most important parameters have a contrast each, if their effect is beyond chance."""
     trials: int

@@ -54,7 +54,7 @@ class TrialScatter:
     records: list[TrialRecord]
     """The best trial comes first. Very many are thinned evenly over their ranks."""
     edge: float
-    """The axis's worse end, where trials lie that failed or would flatten all the others."""
+    """The axis's worse end, which holds the trials that failed or would flatten all others."""
 
     @classmethod
     def of(cls, results: Results) -> "TrialScatter | None":

@@ -112,7 +112,7 @@ def _against_validation(results: TableResults, score: Score, subject: str) -> Ch
     lead = _lead(score, score.validation, score.test)
     if lead > margin:
         return Check(
-            "doubt", "Worse in the test than in validation", f"{detail}. Go by the test score."
+            "doubt", "Worse in the test than in validation", f"{detail}. Rely on the test score."
         )
     if lead < -margin:
         return Check("pass", "Better in the test than in validation", f"{detail}.")

@@ -65,7 +65,7 @@ class Notice:
 
 Event = Reported | Checkpointed | Completed | Failed | Restarted | Notice
 EventStream = Generator[list[Event], Collection[int] | None, None]
-"""It yields what has happened, and is sent the numbers of the trials that the pruner has ended."""
+"""Yields events, and is sent the numbers of the trials that the pruner has ended."""
 
 
 def cost(value: float, mode: Mode) -> float:

@@ -75,14 +75,14 @@ class Died:
 
 Message = Started | Idle | Events | Result | Died
 Deliver = Callable[[Any, Message], None]
-"""It is given each message, with the worker group that sent it."""
+"""Receives each message, with the worker group that sent it."""
 
 
 class Channel(Protocol):
     """A worker's end of the transport."""
 
     stopping: threading.Event
-    """It is set when a `Stop` arrives."""
+    """Set when a `Stop` arrives."""
 
     def send(self, message: Message) -> None: ...
 

@@ -36,7 +36,7 @@ class Job:
     """The reports that the journal has of each trial. A checkpoint must match them."""
 
     def awaits_decision(self, events: Sequence[Event]) -> bool:
-        """Whether the worker must hear from the pruner before it goes on."""
+        """Whether the worker must hear from the pruner before it continues."""
         return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
 
 

@@ -34,14 +34,14 @@ class WorkerDied(WorkFailed):
 
 
 class Scheduler(Protocol):
-    """It decides which jobs run, and takes in what comes of them."""
+    """Decides which jobs run, and receives their events."""
 
     @property
     def stopping(self) -> bool:
         """Whether the running jobs should take a checkpoint and end."""
 
     def wind_down(self) -> float:
-        """Until when, by `time.monotonic`, the pool may wait for jobs that it has told to stop."""
+        """Return the `time.monotonic` until which the pool waits for jobs to stop."""
 
     def overdue(self) -> Collection[Job]:
         """The running jobs that it has given up on. Their workers are replaced."""

@@ -18,7 +18,7 @@ _SECONDS_FOR_OTHERS, _SECONDS_FOR_FIRST = 30, 600
 
 
 class Ranks:
-    """It talks over a group of its own, so that it cannot get mixed up with the user's calls."""
+    """Uses a process group of its own, so that its collectives never mix with the user's."""
 
     def __init__(self, dist: DistributedContext) -> None:
         self.rank, self.size = dist.rank, dist.world_size

@@ -8,18 +8,12 @@ from pydantic import Field, field_validator
 
 from feedline.common.usercode import is_reference
 from feedline.sweeps.events import Mode
-from feedline.sweeps.settings.comparing import changes, grid_changes
+from feedline.sweeps.settings.comparing import changes
 from feedline.sweeps.settings.document import Document, from_python
 from feedline.sweeps.settings.mistakes import Mistake, shown
 from feedline.sweeps.settings.schema import schema_of
 from feedline.sweeps.settings.searchable import Searchable
-from feedline.sweeps.settings.sections import (
-    FREE_TO_CHANGE,
-    Count,
-    ResourcesSpec,
-    SearchSpec,
-    Settings,
-)
+from feedline.sweeps.settings.sections import Count, ResourcesSpec, SearchSpec, Settings
 from feedline.sweeps.settings.spaces import SearchSpace
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 
@@ -90,11 +84,7 @@ class FunctionExperiment(Settings):
 
     def differences(self, now: "FunctionExperiment") -> list[str]:
         """Return a line for each change that results depend on. Code is compared by its content."""
-        free = FREE_TO_CHANGE | {("function",), ("setup",)}
-        found = changes(self.to_dict(), now.to_dict(), free=free)
-        if not found and self.search.sampler == "grid":
-            return grid_changes(self.space, now.space)
-        return found
+        return changes(self, now, free={("function",), ("setup",)})
 
 
 def parse(mapping: Mapping[str, Any], source: str = "The experiment") -> FunctionExperiment:

@@ -36,7 +36,7 @@ from feedline.sweeps.runs.timer import CheckpointTimer
 
 
 class Trial:
-    """One run of the function, with its parameters. A sweep makes it.
+    """One call of the swept function, with its parameters. The sweep creates it.
 
     Attributes:
         params: The space, with a value in place of each range and choice.
@@ -65,7 +65,7 @@ class Trial:
         self._run.track(objects)
 
     def report(self, /, *unnamed: Any, **metrics: Any) -> None:
-        """Add numbers or one-element tensors to the history. If that prunes, it does not return."""
+        """Record numbers or one-element tensors. If the trial is pruned, this does not return."""
         self._run.report(metrics, unnamed)
 
     def checkpoint(self) -> None:
@@ -306,7 +306,7 @@ class TrialRun:
         return _upgraded(saved | unpack(saved["ranks"][rank].tobytes()))
 
     def _restore(self, checkpoint: bytes, objects: Mapping[str, Any], *, generators: bool) -> None:
-        saved = self._unpacked(checkpoint)  # Anew, since an optimizer keeps the tensors it gets.
+        saved = self._unpacked(checkpoint)  # A copy, as an optimizer keeps the tensors it gets.
         for name in filter(saved["objects"].__contains__, objects):
             try:
                 states = saved["objects"][name], saved["own"][name]

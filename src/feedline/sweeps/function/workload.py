@@ -121,7 +121,7 @@ def _check_workers(pool: WorkerPool, imported: list[tuple[str, str]], observer: 
     theirs = pool.call("check", imported)
     if changes := changed_parts(digests_of_globals(imported), theirs):
         observer.warn(
-            f"The workers import your modules anew, and there {', '.join(changes)} is not as it is "
-            "here. Pass what the script sets through fl.with_parameters, and reload a module that "
-            "you have edited."
+            f"The workers import your modules again, and there {', '.join(changes)} is not as it "
+            "is here. Pass what the script sets through fl.with_parameters, and reload a module "
+            "that you have edited."
         )

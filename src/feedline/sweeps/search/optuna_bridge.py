@@ -31,7 +31,7 @@ STATES = {
 
 
 def lagged_window(number: int, lag: int) -> range:
-    """The trials that trial `number` goes by under `search.lag`. They depend on nothing else."""
+    """The trials whose results trial `number` uses under `search.lag`, whatever the timing."""
     end = max(number - lag + 1, 0)
     return range(max(end // WINDOW - 1, 0) * WINDOW, end)
 

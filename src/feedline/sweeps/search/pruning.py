@@ -54,7 +54,7 @@ class _Comparison:
 
 
 class Pruner:
-    """It is told the study's histories when it is made, and so remembers across a resume."""
+    """Starts from the study's histories, so that a resumed sweep prunes in the same way."""
 
     def __init__(self, name: str, steps: int, study: Study) -> None:
         self._study = study
@@ -81,7 +81,7 @@ class Pruner:
 
 
 class LaggedPruner:
-    """It compares each trial with the ended trials of its own window, taken in their order."""
+    """Compares each trial with the ended trials of its own window, taken in their order."""
 
     def __init__(self, name: str, steps: int, study: Study, lag: int) -> None:
         self._study, self._lag = study, lag

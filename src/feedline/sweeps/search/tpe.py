@@ -21,7 +21,7 @@ _BEST_KEPT = 25
 
 
 class Tpe:
-    """It follows the study, and so has no state of its own to save."""
+    """Proposes points from the study's trials, and so has no state of its own to save."""
 
     def __init__(self, space: SearchSpace, study: Study, lag: int | None) -> None:
         self._space, self._study, self._lag = space, study, lag

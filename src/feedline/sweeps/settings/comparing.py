@@ -8,6 +8,7 @@ import yaml
 
 from feedline.sweeps.settings.document import scalar
 from feedline.sweeps.settings.mistakes import KeyPath, dotted
+from feedline.sweeps.settings.sections import SweepSettings
 from feedline.sweeps.settings.spaces import SearchSpace, is_space
 
 # YAML allows a key 1,024 characters unless '?' marks it, and an escape takes up to 10.
@@ -15,6 +16,12 @@ LONGEST_KEY = 100
 
 _PLAIN = re.compile(r"[^\W\d][\w./-]*(?:[ :][\w./-]+)*")
 _ABSENT = object()
+# These settings decide no trial's result, so a run may be resumed with others.
+_FREE_TO_CHANGE = {
+    ("version",),
+    ("resources",),
+    *(("search", key) for key in ("trials", "time", "trial_timeout")),
+}
 
 
 def _key(key: str) -> str:
@@ -40,15 +47,20 @@ def inline(value: Any) -> str:
 
 
 def changes(
-    old: Any, new: Any, *, free: Container[KeyPath] = (), ordered: Container[KeyPath] = ()
+    before: SweepSettings,
+    now: SweepSettings,
+    *,
+    free: Container[KeyPath],
+    ordered: Container[KeyPath] = (),
 ) -> list[str]:
-    """Return one line per changed setting, such as `train.epochs: 10, now 20`.
+    """Return one line per change that results depend on, such as `train.epochs: 10, now 20`.
 
-    The settings in `free` may differ. So may the order of keys, except in the mappings `ordered`.
+    The settings in `free` may differ. So may the order of keys, except in the mappings `ordered`
+    and in a grid, whose order numbers the trials.
     """
 
     def compare(old: Any, new: Any, path: KeyPath) -> Iterator[str]:
-        if path in free:
+        if path in free or path in _FREE_TO_CHANGE:
             return
         if all(isinstance(side, dict) and not is_space(side) for side in (old, new)):
             for key in old | new:
@@ -56,19 +68,17 @@ def changes(
             if path in ordered and old.keys() == new.keys():
                 yield from _reordered(dotted(path), list(old), list(new))
         elif old != new:
-            before, now = ("not given" if side is _ABSENT else inline(side) for side in (old, new))
-            yield f"{dotted(path)}: {before}, now {now}"
+            was, value = ("not given" if side is _ABSENT else inline(side) for side in (old, new))
+            yield f"{dotted(path)}: {was}, now {value}"
 
-    return list(compare(old, new, ()))
+    found = list(compare(before.to_dict(), now.to_dict(), ()))
+    if not found and now.search.sampler == "grid":
+        return _reordered("the grid", _axes(before.space), _axes(now.space))
+    return found
 
 
-def grid_changes(old: SearchSpace, new: SearchSpace) -> list[str]:
-    """Return a line if two grids of the same settings run through them in another order."""
-    before, now = (
-        list(dict.fromkeys(key for point in space.corner_points() for key in point.picks))
-        for space in (old, new)
-    )
-    return _reordered("the grid", before, now)
+def _axes(space: SearchSpace) -> list[str]:
+    return list(dict.fromkeys(key for point in space.corner_points() for key in point.picks))
 
 
 def _reordered(what: str, old: list[str], new: list[str]) -> list[str]:

@@ -147,16 +147,6 @@ class ResourcesSpec(Settings):
         )
 
 
-FREE_TO_CHANGE = frozenset(
-    [
-        ("version",),
-        ("resources",),
-        *(("search", key) for key in ("trials", "time", "trial_timeout")),
-    ]
-)
-"""These settings decide no trial's result, so a run may be resumed with others."""
-
-
 class SweepSettings(Protocol):
     """The part of a workload's settings that the search and the run folder use."""
 

@@ -36,7 +36,7 @@ class Uniform:
     log: bool = False
 
     def at(self, share: float) -> float:
-        """The value that lies `share` of the way up.
+        """The value at this `share` of the range.
 
         It is rounded, since the last bits of `exp` and `log` differ between platforms.
         """

@@ -295,7 +295,7 @@ def _fault_of(result: object, values: Tensor, column: Input) -> str | None:
 
 
 def _is_absent(column: Input, batch: StoredBatch) -> Tensor:
-    """Return which of the column's entries are padding or lie in a row without a value."""
+    """Return which of the column's entries are padding or are in a row without a value."""
     values = batch[column.name]
     if column.has_lengths:
         padding = _positions(values) >= batch[f"{column.name}_lengths"][:, None]

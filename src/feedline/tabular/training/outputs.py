@@ -44,7 +44,7 @@ def range_warnings(output: Tensor, label: Label) -> list[str]:
     if not is_standardised or not (squashing := squashing_of(output)):
         return []
     return [
-        f"The output for the label {label.name!r} is the result of {squashing} and lies between 0 "
+        f"The output for the label {label.name!r} is the result of {squashing} and is between 0 "
         "and 1, but the label is standardised around 0. Remove that step."
     ]
 

@@ -40,7 +40,7 @@ def open_ray(
 
 
 def require_ray(user: str, advice: str = "", *, tune: bool) -> None:
-    """Refuse to go on without Ray, or without Ray Tune, which needs more than Ray itself."""
+    """Raise an error without Ray, or without Ray Tune, which needs more than Ray itself."""
     try:
         import_module("ray")
         missing = next((name for name in _TUNE_NEEDS if tune and find_spec(name) is None), None)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class WorkerActor:
-    """It works in a thread, so that it receives a `Stop` in the middle of a job."""
+    """Works in a thread, so that it receives a `Stop` in the middle of a job."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._channel = _QueueChannel()
@@ -64,7 +64,7 @@ class _QueueChannel:
 
 
 class _Printer(io.TextIOBase):
-    """It passes on what a trial prints, by lines. Ray's own way would mix it with the results."""
+    """Forwards a trial's output by lines. Ray's forwarding would mix it with the results."""
 
     def __init__(self, channel: _QueueChannel) -> None:
         self._channel, self._rest = channel, ""

@@ -18,7 +18,7 @@ from feedline.tabular.encoding.staging.column import Keep, StagedColumn, absent
 
 _BLOCK_VALUES = 1 << 16
 _MARGIN = 2
-"""The bounds lie this many standard deviations beyond the training rows' range."""
+"""The bounds are this many standard deviations beyond the training rows' range."""
 
 _PerColumn: TypeAlias = tuple[float, ...]
 

@@ -88,7 +88,7 @@ class ArffPart:
                 if not (value and index.isdecimal() and int(index) < len(row)):
                     raise DataError(
                         f"{self._file.name}, line {number}: {cell[:60]!r} is not an index below "
-                        f"{len(row)} and a value. Mend the row."
+                        f"{len(row)} and a value. Fix the row."
                     )
                 row[int(index)] = _unquoted(value[0])
             return row
@@ -96,7 +96,7 @@ class ArffPart:
         if len(row) != len(self._attributes):
             raise DataError(
                 f"{self._file.name}, line {number} has {len(row)} cell(s), but there are "
-                f"{len(self._attributes)} attributes. Mend the row, and put quotes around any "
+                f"{len(self._attributes)} attributes. Fix the row, and put quotes around any "
                 "value that holds a comma."
             )
         return row

@@ -215,7 +215,7 @@ class DelimitedPart:
         if len(cells) < self._least and not self._pad:
             raise DataError(
                 f"{start}: it ends with {cells[-1][:60]!r}, before the column "
-                f"{names[len(cells)]!r}. Mend the row, or set data.read.short_rows to pad "
+                f"{names[len(cells)]!r}. Fix the row, or set data.read.short_rows to pad "
                 "if the last cells are simply missing."
             )
 

@@ -11,12 +11,12 @@ from pydantic import Field, ValidationError
 
 from feedline.common.usercode import is_reference
 from feedline.sweeps.events import Mode
-from feedline.sweeps.settings.comparing import changes, grid_changes
+from feedline.sweeps.settings.comparing import changes
 from feedline.sweeps.settings.document import Document, from_file, from_python
 from feedline.sweeps.settings.mistakes import KeyPath
 from feedline.sweeps.settings.schema import schema_of
 from feedline.sweeps.settings.searchable import Searchable
-from feedline.sweeps.settings.sections import FREE_TO_CHANGE, ResourcesSpec, Settings
+from feedline.sweeps.settings.sections import ResourcesSpec, Settings
 from feedline.sweeps.settings.spaces import SearchSpace, entries, options_of
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 from feedline.tabular.encoding.spec import DataSpec
@@ -94,12 +94,8 @@ class Experiment(Settings):
 
     def differences(self, now: "Experiment") -> list[str]:
         """Return one line per change that a run's results depend on."""
-        free = FREE_TO_CHANGE | {("data", "path")}
         columns = {("data", "inputs"), ("data", "labels")}
-        found = changes(self.to_dict(), now.to_dict(), free=free, ordered=columns)
-        if not found and self.search.sampler == "grid":
-            return grid_changes(self.space, now.space)
-        return found
+        return changes(self, now, free={("data", "path")}, ordered=columns)
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON values for `parse`. They include the defaults, which may change later."""
