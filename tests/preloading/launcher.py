@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 # An interpreter reads these at its start, so a fork cannot follow them.
 READ_AT_START = {"PYTHONHASHSEED", "PYTHONIOENCODING", "PYTHONUTF8", "PYTHONWARNINGS"}
@@ -40,18 +41,24 @@ def main(folder, *arguments):
         "group": os.getpgrp(),
         "blocked": [int(number) for number in signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)],
     }
-    socket.send_fds(server, [b"."], files)
+    gate, gatekeeper = os.pipe()  # The program starts when this closes.
+    socket.send_fds(server, [b"."], [*files, gate])
     server.sendall(marshal.dumps(request))
     for number in files:  # Or a pipe would stay open after the program has closed it.
         os.close(number)
+
+    def pass_on(number, frame):
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
     with server.makefile() as answers:
         pid, group = map(int, answers.readline().split())
         if group != os.getpgrp():  # The program gets the group's signals itself, and only once.
             os.setpgid(0, group)
         for number in CATCHABLE:
-            signal.signal(number, lambda number, _: os.kill(pid, number))
+            signal.signal(number, pass_on)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, CATCHABLE)
+        os.close(gatekeeper)
         status = int(answers.readline())
     if status < 0:
         if -status in CATCHABLE:

@@ -42,6 +42,8 @@ def serve(listener):
                         each.close()
                     for pidfd in running:
                         os.close(pidfd)
+                    with os.fdopen(files.pop(), "rb") as gate:
+                        gate.read()
                     renumber(files, request["files"])
                     return request
                 running[os.pidfd_open(pid)], watched[launcher] = (pid, launcher), pid
