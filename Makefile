@@ -9,6 +9,7 @@ GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/data/loader/test_
 # transformers needs a later safetensors than the oldest that feedline takes.
 TRANSFORMERS_TESTS := tests/integrations/test_transformers.py \
 	tests/tabular/encoding/column_types/test_pretrained.py
+TRANSFORMERS_EXPORT := tests/tabular/export/test_columns.py::test_texts_are_fed_as_a_pretrained
 IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -24,7 +25,7 @@ demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 test: .venv/.dev  ## Run all tests
 	$(BIN)/pytest -q $(IN_PARALLEL)
 
-test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or many processes
+test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or many processes, or trace models
 	$(BIN)/pytest -q $(IN_PARALLEL) -m "not slow"
 
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -39,7 +40,7 @@ test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floo
 		>$(OLDEST)/floors.txt
 	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[test]'
 	$(OLDEST)/bin/pytest -q $(IN_PARALLEL) -m "not slow or oldest" \
-		$(addprefix --ignore=,$(TRANSFORMERS_TESTS))
+		$(addprefix --ignore=,$(TRANSFORMERS_TESTS)) --deselect $(TRANSFORMERS_EXPORT)
 
 lint: .venv/.dev  ## Check style, types and layers
 	$(BIN)/ruff check .

@@ -18,6 +18,8 @@ from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.export.columns import FoldColumns
 from feedline.tabular.export.graph import Graph, Port
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]  # Each trace takes seconds.
+
 ROWS = 120
 INPUTS = {
     "dose": "number",
@@ -242,7 +244,6 @@ def test_images_are_fed_as_pixels(table, tuned, exported, capsys):
     assert "Feed 'photo' as uint8 [rows, 3, 7, 8]. The RGB pixels" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_texts_are_fed_as_a_pretrained_models_vectors_or_tokens(table, tuned, exported, capsys):
     import torch
     import transformers as hf

@@ -9,6 +9,8 @@ from feedline.errors import ModelError
 from feedline.tabular.experiment.ensembling import EnsembleRecord
 from feedline.tabular.experiment.results import TableResults
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]  # Each trace takes seconds.
+
 MODELS = """
 import torch
 from torch import nn
