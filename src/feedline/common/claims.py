@@ -1,7 +1,7 @@
 """Splitting work between processes, with locks that the system frees when their holder ends.
 
-A claim only saves work, and no result rests on it. So a process waits for another's claim about as
-long as the work should take, and then does the work itself: the holder may be suspended.
+A claim only saves work, and no result depends on it. So a process waits for another's claim about
+as long as the work should take, and then does the work itself: the holder may be suspended.
 """
 
 import fcntl

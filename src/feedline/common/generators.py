@@ -217,7 +217,7 @@ def _marks() -> tuple[Any, ...]:
 
 @cache
 def _twister_layout_is_known() -> bool:
-    """Return whether an MT19937 lies in memory as its 624 words, followed by its position."""
+    """Return whether an MT19937 is stored as its 624 words, followed by its position."""
     generator = np.random.MT19937(0)
     generator.random_raw(7)
     state = generator.state["state"]

@@ -13,12 +13,13 @@ def acquire(
 ) -> BinaryIO:
     """Open a file and lock it until it is closed. A holder may delete the file.
 
-    If another holds the lock, this raises `BlockingIOError`, unless it is to `wait`.
+    If another process holds the lock, this raises `BlockingIOError`, unless `wait` is true.
     """
     operation = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     while True:
         with ExitStack() as stack:
-            file = stack.enter_context(path.open("a+b" if create else "r+b"))
+            # NFS gives an exclusive lock only on a file that is open for writing.
+            file = stack.enter_context(path.open("a+b" if create else "rb" if shared else "r+b"))
             fcntl.flock(file, operation)
             with suppress(FileNotFoundError):  # The holder before us may have deleted it.
                 if os.path.samestat(os.fstat(file.fileno()), path.stat()):
@@ -38,7 +39,7 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
 
 
 def is_refused(path: Path, *, shared: bool = False) -> bool:
-    """Tell whether the file exists, and another's lock on it excludes one of this kind."""
+    """Tell whether the file exists, and someone holds a lock that excludes one of this kind."""
     try:
         acquire(path, shared=shared, create=False).close()
     except (BlockingIOError, FileNotFoundError, NotADirectoryError, PermissionError) as error:

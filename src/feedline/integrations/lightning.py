@@ -20,8 +20,8 @@ _fitted: WeakSet[Trial] = WeakSet()
 class ReportCallback(Callback):
     """Reports a `Trainer`'s logged metrics to a sweep's trial, which prunes and resumes it.
 
-    It reports after each epoch that validated, or after each if there is no validation. The trial
-    tracks the module as `model`, and takes its checkpoints between epochs.
+    It reports after each epoch that ran a validation, or after every epoch if the module has none.
+    The trial tracks the module as `model`, and takes its checkpoints between epochs.
     """
 
     def __init__(self, trial: Trial) -> None:
@@ -93,7 +93,7 @@ class _TrainerState:
     """What a `Trainer` holds beside its module's weights, at the start of an epoch.
 
     Lightning's own restart needs a `ckpt_path` before any callback runs, and skips a plateau
-    scheduler's step. So this sets the counters, and Lightning goes on as after any other epoch.
+    scheduler's step. So this sets the counters, and Lightning continues as after any epoch.
     """
 
     def __init__(self, trainer: Trainer) -> None:

@@ -5,7 +5,7 @@ import operator
 import os
 import random
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -23,7 +23,7 @@ from feedline.data.cache.folder import Description, Folder
 from feedline.data.cache.store import FILES, Store
 from feedline.data.order import derive_seed
 from feedline.data.order.inputs import parse_size
-from feedline.data.rows import RowSeeds, SeededDataset, read_rows
+from feedline.data.rows import RowSeeds, SeededDataset, length_of, read_rows
 from feedline.data.sharing.scratch import Scratch
 from feedline.errors import ArgumentError, DataError, SharingError, is_out_of_room
 
@@ -45,8 +45,8 @@ def cached(
 
     A `Loader` over the result gives the batches of `Loader(dataset, seed_rows=True)`, whatever the
     store holds. With `static`, a row is computed once for all epochs, under any reader. Rows beyond
-    `limit`, such as "20GB", are computed and not kept. The store lasts as that of `share` does,
-    unless it lies in `folder`.
+    `limit`, such as "20GB", are computed and not kept. The store is freed when the result is closed
+    or collected, or this process ends. A store in a `folder` is kept for later programs.
 
     >>> with cached([10, 20, 30], static=True) as data:
     ...     data[1], data[1], data.stats()["hits"]
@@ -140,7 +140,7 @@ class _RowCache:
         self.static = static
         self._dataset, self._limit, self._home = dataset, limit, home
         self._store: Store | None = None
-        self._identity: _Keys | None = None
+        self._keys: _Keys | None = None
         self._position = (-1, -1)
         self._classes: records.Classes = {}
         self._has_warned = False
@@ -176,27 +176,26 @@ class _RowCache:
             )
 
     def move_to(self, position: tuple[int, int]) -> None:
-        """Take the digest anew if a pass has begun, which a loader's worker can tell only so."""
+        """Drop the digest when a pass begins. In a loader's worker, only the position shows it."""
         if position[0] != self._position[0] or position < self._position or not position[1]:
-            self._identity = None
+            self._keys = None
         self._position = position
 
     def read(self, indices: Sequence[Any], seeds: RowSeeds | None) -> list[Any]:
         store, names = self.store(), [_name(index) for index in indices]
         if store is None or None in names:
             return list(read_rows(self._dataset, indices, seeds))
-        identity, before = self._identify(store), self._computed
+        keys, before = self._current_keys(store), self._computed
         values = [None] * len(indices) if seeds is None else seeds.values
-        keys = list(map(identity.key, names, values))
-        batch = _Lookup(keys, indices, seeds, store, self)
+        batch = _Lookup(list(map(keys.key, names, values)), indices, seeds, store, self)
         if store.is_full:  # Waiting for a row that will not be kept would only put readers in line.
-            found = [batch.find(place) or batch.make([place])[0] for place in range(len(keys))]
+            found = [batch.find(place) or batch.make([place])[0] for place in range(len(indices))]
         else:
-            found = store.claims.obtain(batch, lambda: self._work_ahead(store, identity))
+            found = store.claims.obtain(batch, lambda: self._work_ahead(store, keys))
         samples = [self._decoded(batch, place, record) for place, record in enumerate(found)]
-        store.count(len(keys) - len(batch.made), self._computed - before)
+        store.count(len(indices) - len(batch.made), self._computed - before)
         if self._computed != before:
-            identity.accept_changes()
+            keys.accept_changes()
         return samples
 
     def compute(self, batch: "_Lookup", places: list[int]) -> list[bytearray]:
@@ -225,8 +224,8 @@ class _RowCache:
                 )
         if self._checks_left:
             self._checks_left -= 1
-            if not self._checks_left and self._identity:
-                store.put(self._identity.key(_CHECKED), bytearray(1))
+            if not self._checks_left and self._keys:
+                store.put(self._keys.key(_CHECKED), bytearray(1))
         return record
 
     def _decoded(self, batch: "_Lookup", place: int, record: bytearray) -> Any:
@@ -235,23 +234,23 @@ class _RowCache:
         except records.UnknownClass:
             return records.decode(self.compute(batch, [place])[0], self._classes)
 
-    def _identify(self, store: Store) -> "_Keys":
-        identity = self._identity
-        if identity is None or identity.has_changed():
-            identity = self._identity = _Keys(self._dataset, self._home)
+    def _current_keys(self, store: Store) -> "_Keys":
+        keys = self._keys
+        if keys is None or keys.has_changed():
+            keys = self._keys = _Keys(self._dataset, self._home)
             if self.static:
-                length = _length(self._dataset) or 0
+                length = length_of(self._dataset) or 0
                 self._spare_rows = _from_anywhere(length)
                 # Only reading a row twice reveals a generator of the dataset's own.
-                is_checked = store.get(identity.key(_CHECKED))
+                is_checked = store.get(keys.key(_CHECKED))
                 self._checks_left = 0 if is_checked else min(max(length // 40, 2), _MOST_CHECKS)
-        return identity
+        return keys
 
-    def _work_ahead(self, store: Store, identity: "_Keys") -> bool:
-        """Compute some other static row. Readers that ask for one at a time split the work so."""
+    def _work_ahead(self, store: Store, keys: "_Keys") -> bool:
+        """Compute another static row while waiting, so that readers of single rows share work."""
         if store.is_full or (index := next(self._spare_rows, None)) is None:
             return False
-        batch = _Lookup([identity.key(_name(index))], [index], None, store, self)
+        batch = _Lookup([keys.key(_name(index))], [index], None, store, self)
         with suppress(Exception):  # It is raised when a reader asks for that row.
             store.claims.attempt(batch, [0])
         return True
@@ -288,7 +287,7 @@ class _Keys:
         self._namespaces: list[Iterable[Any]] = []
         for part in identity.objects:
             if isinstance(part, Cached):
-                part._cache._identity = None  # It cannot tell for itself that a pass has begun.
+                part._cache._keys = None  # It cannot tell for itself that a pass has begun.
             elif len(self._namespaces) < _WATCHED_OBJECTS and hasattr(part, "__dict__"):
                 self._namespaces.append(vars(part).values())
         self.accept_changes()
@@ -334,10 +333,6 @@ def _from_anywhere(length: int) -> Iterator[int]:
     yield from chain(range(start, length), range(start))
 
 
-def _length(dataset: Any) -> int | None:
-    return len(dataset) if isinstance(dataset, Sized) else None
-
-
 def _check_dataset(dataset: Any) -> None:
     is_columns = isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset)
     has_rows = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
@@ -359,7 +354,7 @@ def _temporary(limit: int | None) -> Scratch | None:
 def _lasting(path: str | os.PathLike[str], dataset: Any, static: bool) -> Folder | None:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"folder must be a path, not {path!r:.80}.")
-    length, digest = _length(dataset), identify(dataset=dataset).digest
+    length, digest = length_of(dataset), identify(dataset=dataset).digest
     released = dataset_digest(dataset)
     probes = []
     for index in sorted({0, length // 2, length - 1}) if length else ():

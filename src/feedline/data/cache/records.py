@@ -52,7 +52,7 @@ def encode(row: Any, index: Any, classes: Classes) -> bytearray:
 
 
 def decode(record: bytearray, classes: Classes) -> Any:
-    """Rebuild a row, whose arrays and tensors lie in the record's memory."""
+    """Rebuild a row, whose arrays and tensors are views of the record."""
     end = _SIZE_BYTES + int.from_bytes(record[:_SIZE_BYTES], "little")
     return _Reader(record, end, classes).value(_from_json(record[_SIZE_BYTES:end].decode())[0])
 

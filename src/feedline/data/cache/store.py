@@ -1,9 +1,9 @@
 """Records by key in two files, which any number of processes read and write without a lock.
 
 `rows` holds the records, one appended after another. `index` holds the counters, and then a series
-of hash tables, each four times as large as the last. A key lies in the first table whose bucket had
-room for it, so nothing ever moves, and a bucket with room ends a search. Unwritten parts read as
-zeros. A slot has the key, and its record's offset, size and checksum.
+of hash tables, each four times as large as the last. A key is stored in the first table whose
+bucket had room for it, so nothing ever moves, and a bucket with room ends a search. Unwritten parts
+read as zeros. A slot has the key, and its record's offset, size and checksum.
 
 A record is written before its slot, and checked whenever it is read. So a kill, a race or damage
 can lose a record, but never yields a wrong one. The files are not mapped, since a mapping answers a

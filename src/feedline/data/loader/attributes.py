@@ -12,11 +12,6 @@ from feedline.data.loader.options import Options
 from feedline.data.loader.workers import NEED_WORKERS, Workers
 
 _OF_WORKERS = tuple(field.name for field in fields(Workers))
-# Plug-ins, named by text so that the loader depends on no framework and the user imports nothing.
-_STAND_INS = dict.fromkeys(
-    ("lightning.pytorch", "pytorch_lightning"),
-    "feedline.integrations.lightning_indices:batch_sampler",
-)
 
 
 def attributes_of(options: Options) -> dict[str, Any]:
@@ -35,7 +30,7 @@ def with_attributes(options: Options, changed: dict[str, Any]) -> Options:
     """Return the options with the `changed` attributes, checked as the arguments are."""
     workers = options.workers
     if changed.get("num_workers") == 0:
-        # The settings that are refused without workers go with them.
+        # Reset the settings that are refused without workers.
         workers = Workers(0, workers.worker_init_fn, pin_memory_device=workers.pin_memory_device)
         changed = {k: v for k, v in changed.items() if k not in NEED_WORKERS}
     workers = replace(workers, **{k: v for k, v in changed.items() if k in _OF_WORKERS})
@@ -73,6 +68,8 @@ class SamplerView:
 
 
 def stand_in_batch_sampler(loader: Any) -> Any:
-    """Return the batch sampler that an imported framework expects of every loader, or None."""
-    found = (name for framework, name in _STAND_INS.items() if framework in sys.modules)
-    return None if (name := next(found, None)) is None else resolve_name(name)(loader)
+    """Return the batch sampler that Lightning expects of every loader, or None without it."""
+    if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None
+    # It is found by name, since the data layer does not depend on the integrations.
+    return resolve_name("feedline.integrations.lightning_indices:batch_sampler")(loader)

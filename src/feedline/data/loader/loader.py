@@ -120,7 +120,7 @@ class Loader(StandIn):
         if not in_order:
             raise ArgumentError(
                 "in_order=False would let the workers' speed decide the order. Leave it out, and "
-                "raise prefetch_factor to ride out slow batches."
+                "raise prefetch_factor to absorb slow batches."
             )
         batching = (batch_size, global_batch_size, batch_sampler, order)
         batched = any(given is not None for given in batching)
@@ -263,7 +263,7 @@ class Loader(StandIn):
         return LoaderIterator.over(self._runs(), self.__len__)
 
     def _runs(self) -> Generator[Iterator[Any], None, None]:
-        """Yield one pass as runs of batches, and between two of them a run that raises."""
+        """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
         layout, tracker = self._fresh_layout(), self._tracker
         if layout.world_size > 1 and tracker.skips and self._pass and self._pass.left_after_one:
             warnings.warn(
@@ -287,7 +287,7 @@ class Loader(StandIn):
             yield map(FailedBatch.reraise, [failed])
 
     def _check_own_epoch(self, epoch: int) -> None:
-        """Warn once if the sampler or stream was told another epoch than this pass will tell it."""
+        """Warn once if the user set the sampler or stream to another epoch than this pass's."""
         continues = self._options.repeat and (self._pass or self._reading.ahead)
         if self._warned_of_epoch or self._tracker.chosen is not None or continues:
             return
@@ -351,7 +351,10 @@ class Loader(StandIn):
         self._tracker.seek(position)
 
     def set_epoch(self, epoch: int) -> None:
-        """Start the next pass at the beginning of `epoch`, or at a restored position in it."""
+        """Start the next pass at the beginning of `epoch`.
+
+        After a resume in the middle of that epoch, the restored position is kept.
+        """
         self._tracker.set_epoch(epoch := whole("epoch", epoch, 0))
         if self._source.set_epoch(epoch):
             self._reading.ahead = None
@@ -452,7 +455,7 @@ class Loader(StandIn):
         return replace(layout, plan=layout.order.measured(layout.plan, chosen.epoch))
 
     def _measured_layout(self) -> RankLayout:
-        """Return the layout, made anew if the dataset or the sampler has changed its length."""
+        """Return the layout, rebuilt if the dataset or the sampler has changed its length."""
         self._adopt_attributes()
         if self._source.is_resized():
             self._open_source()

@@ -76,8 +76,8 @@ class Bucketed:
     """Shuffle so that each global batch holds rows of similar length, and needs little padding.
 
     `lengths` has each row's length, or names a ragged, text or integer column. With `max_tokens`,
-    a global batch takes as many rows as keep their number times the longest within that budget,
-    and the loader's batch size, if it has one, is only an upper limit.
+    a global batch takes rows as long as their number times the longest length stays within that
+    budget. The loader's batch size, if it has one, is then only an upper limit.
     """
 
     def __init__(self, lengths: PerRow, *, max_tokens: int | None = None) -> None:

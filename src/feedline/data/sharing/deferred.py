@@ -42,7 +42,7 @@ def lazy(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Lazy[T]:
     """Stand in for `factory(*args, **kwargs)`, at any depth of an object that is shared.
 
     It is built once in each process that needs it, and that process's trials all get the same
-    object: unlike other shared values, what one of them changes in it, the next sees.
+    object. So unlike with other shared values, a trial sees the changes that earlier ones made.
 
     >>> from feedline import share
     >>> with share({"lock": lazy(threading.Lock)}) as handle:

@@ -33,7 +33,7 @@ class Shared(Resource, StandIn, Generic[T]):
         self._release: Callable[[], object] | None = None
 
     def get(self) -> T:
-        """Return a fresh view of the object. Its writes are private, and it outlasts `close`."""
+        """Return a fresh view of the object. Writes to it are private, and it survives `close`."""
         return self._view(build)
 
     def _stands_for(self) -> T:
@@ -86,8 +86,8 @@ def share(obj: T) -> Shared[T]:
     """Capture `obj` as it is now, for any process on this machine or on its Ray cluster.
 
     Dense CPU arrays and tensors at any depth, and opened Tables, are held once per machine.
-    Each `get` unpickles all else anew. The storage lasts until the handle is closed or collected,
-    or this process ends.
+    Each `get` unpickles everything else again. The storage lasts until the handle is closed or
+    collected, or this process ends.
 
     >>> import numpy as np
     >>> with share({"x": np.zeros(3)}) as handle:

@@ -80,7 +80,7 @@ class Location:
 
     def gone(self) -> SharingError:
         elsewhere = (
-            f" If it is still open, note that it lies on {self.machine.host}: other machines "
+            f" If it is still open, note that it is stored on {self.machine.host}: other machines "
             "reach it only through a Ray cluster of which that machine is a node, which rules "
             "out a ray:// address."
         )

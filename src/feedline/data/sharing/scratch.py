@@ -1,4 +1,4 @@
-"""Files that the processes of a machine write together, and that last as a shared object does."""
+"""Files that the processes of a machine write together, with the lifetime of a shared object."""
 
 import sys
 from contextlib import suppress
@@ -13,7 +13,7 @@ from feedline.errors import SharingError
 class Scratch:
     """A picklable handle to files with these `names`, which begin empty on each machine.
 
-    They lie in the first folder with room for `size` bytes, or else in the one with the most.
+    They are stored in the first folder with room for `size` bytes, or else in the emptiest.
     """
 
     def __init__(self, names: tuple[str, ...], size: int) -> None:

@@ -20,7 +20,7 @@ from feedline.errors import ArgumentError
 
 
 class Reader(ABC):
-    """A reader makes one rank's batches. It outlasts a pass, and so do its persistent workers."""
+    """A reader makes one rank's batches. It is kept between passes, with any persistent workers."""
 
     runs_user_code = True
     """Whether it calls code that may draw from the global generators."""
@@ -86,7 +86,7 @@ class Source(ABC):
         return False
 
     def set_epoch(self, epoch: int) -> bool:
-        """Hear of `loader.set_epoch`. Return True if that voids a batch that was read ahead."""
+        """Handle `loader.set_epoch`. Return True if a batch that was read ahead is now invalid."""
         return False
 
     def identity(self) -> str | int | None:

@@ -25,7 +25,7 @@ from feedline.data.table.selection import as_rows, narrow
 
 
 class Gathers(Protocol):
-    """What makes one batch from its rows, or a batch for each step of a pass."""
+    """A gatherer makes one batch from its rows, or a batch for each step of a pass."""
 
     def read(self, rows: Rows) -> Any: ...
 

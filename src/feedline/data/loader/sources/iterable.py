@@ -269,7 +269,7 @@ class StreamPool:
         self._pool = WorkerProcesses(workers, stream, stream.dataset, seed, pin)
 
     def __call__(self, epoch: int, offset: int, resumed: StreamPosition | None) -> Iterator[Parts]:
-        # A worker's copy is new at the start of an epoch, so no state leads from one to the next.
+        # A worker's copy is new at the start of an epoch, so its state does not carry over.
         resumed = resumed if offset else None
         cursors = list(resumed.cursors) if resumed else [None] * self._size
         place = offset if resumed else 0
