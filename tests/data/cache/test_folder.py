@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -88,3 +89,13 @@ def test_one_corrected_label_among_many_is_another_dataset(tmp_path):
     labels[1234] = (1234, 1)
     with pytest.raises(DataError, match="another dataset"):
         fl.cached(labels, static=True, folder=tmp_path)
+
+
+def test_rows_are_computed_again_once_a_mapped_file_has_changed(tmp_path):
+    def read(label, time):
+        np.save(path := tmp_path / "labels.npy", [0, label, 0, 0, 0])
+        os.utime(path, (time, time))
+        data = fl.cached(np.load(path, mmap_mode="r"), static=True, folder=tmp_path / "store")
+        return data[1], data.stats()["misses"]
+
+    assert [read(7, 1), read(7, 1), read(7, 2), read(8, 3)] == [(7, 1), (7, 1), (7, 2), (8, 3)]

@@ -7,7 +7,7 @@ import random
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -354,7 +354,9 @@ def _temporary(limit: int | None) -> Scratch | None:
 def _lasting(path: str | os.PathLike[str], dataset: Any, static: bool) -> Folder | None:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"folder must be a path, not {path!r:.80}.")
-    length, digest = length_of(dataset), identify(dataset=dataset).digest
+    length, identity = length_of(dataset), identify(dataset=dataset)
+    # A mapped file that was copied or touched gives the rows new keys, and is no reason to refuse.
+    digest, key_digest = replace(identity, files=[]).digest, identity.digest
     released = dataset_digest(dataset)
     probes = []
     for index in sorted({0, length // 2, length - 1}) if length else ():
@@ -362,7 +364,7 @@ def _lasting(path: str | os.PathLike[str], dataset: Any, static: bool) -> Folder
         with suppress(KeyError), seeded_generators(derive_seed("probe", index)):
             probes.append(xxh3_64_hexdigest(records.encode(_row(dataset, index), index, {})))
     description = Description(static, length, digest, probes)
-    folder = Folder(Path(path).expanduser().absolute(), description, released)
+    folder = Folder(Path(path).expanduser().absolute(), description, released, key_digest)
     try:
         folder.paths()
     except OSError as error:

@@ -17,7 +17,7 @@ _DESCRIPTION = "cache.json"
 _DIFFERENCES = {
     "static": "it has static={stored}",
     "length": "it has {stored} rows, and this one {own}",
-    "digest": "the code, the attributes, a mapped file's time or the version of Python differ",
+    "digest": "the code, the attributes or the version of Python differ",
     "probes": "its rows have other content, so the data has changed, or is drawn from a generator "
     "that the loader does not seed",
 }
@@ -39,6 +39,8 @@ class Folder:
     description: Description
     released_digest: str | None = None
     """The digest by which a store of version 1 knows the dataset."""
+    key_digest: str | None = None
+    """The digest in the dataset's keys, which also covers the times of its mapped files."""
 
     def paths(self) -> list[Path]:
         """Return the store's files on this machine, which are made if they are missing."""
@@ -83,7 +85,7 @@ class Folder:
     def _upgraded(self, file: Path, stored: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         """Give a store of version 1 today's digest, if the dataset is the one that made it."""
         if stored == own | {"version": 1, "digest": self.released_digest}:
-            stored = own | {"prefixes": {own["digest"]: self.released_digest}}
+            stored = own | {"prefixes": {self.key_digest: self.released_digest}}
             with suppress(OSError):  # Without the prefix, the rows are computed again.
                 _write(file, stored)
         # A loader that was pickled with such a store holds only the digest of version 1.
