@@ -242,3 +242,19 @@ def test_a_loader_counts_by_a_given_seed_but_not_by_a_drawn_one():
 
     assert parts(None) == parts(None)
     assert parts(1) != parts(2)
+
+
+@pytest.mark.slow
+def test_libraries_objects_are_the_same_in_another_process():
+    script = """
+        from datasets import Dataset
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        from feedline.common.identity import identify
+
+        stream = Dataset.from_dict({"x": [1, 2, 3]}).to_iterable_dataset().shuffle(seed=0)
+        fitted = TfidfVectorizer(stop_words=["the"]).fit(["the cat sat", "a dog ran"])
+        parts = identify(stream=stream, fitted=fitted).parts
+    """
+    exec(script := dedent(script), here := {})
+    there = subprocess.check_output([sys.executable, "-c", f"{script}print(parts)"], text=True)
+    assert there.strip() == str(here["parts"])

@@ -41,6 +41,8 @@ _ITEMS_AT_ONCE, _LITERAL_DEPTH = 1024, 4
 _CUSTOM_PICKLING = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 # Most objects of these libraries are outputs and connections, whose state differs in every process.
 _KNOWN_BY_CLASS = ("mlflow.", "ray.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
+# So does that of these attributes of scikit-learn's vectorizers and of Hugging Face's streams.
+_SKIPPED_ATTRIBUTES = {"_stop_words_id", "_IterableDataset__hffs_cache"}
 
 
 class Identified:
@@ -276,7 +278,7 @@ class Walker:
             reduced = reduce(value)
             if isinstance(reduced, str):  # It is a global of that name, as `functools.cache` gives.
                 return reduced, getattr(value, "__dict__", {}).get("__wrapped__")
-            return reduced
+            return _without_skipped_attributes(*reduced)
         if isinstance(value, Mapping):
             return dict(value)
         self.identity.is_complete = False
@@ -314,6 +316,13 @@ def reduce(value: Any) -> Any:
     special = copyreg.dispatch_table.get(type(value))
     parts = special(value) if special else value.__reduce_ex__(5)
     return parts if isinstance(parts, str) else (parts[:3], [list(p or ()) for p in parts[3:5]])
+
+
+def _without_skipped_attributes(call: tuple[Any, ...], items: list[Any]) -> Any:
+    state = call[-1]
+    if type(state) is dict and any(name in state for name in _SKIPPED_ATTRIBUTES):
+        call = (*call[:-1], {key: state[key] for key in state if key not in _SKIPPED_ATTRIBUTES})
+    return call, items
 
 
 def _belongs_to_the_process(value: Any) -> bool:

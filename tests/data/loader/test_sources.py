@@ -186,8 +186,8 @@ def test_peek_shows_the_next_batch_and_loses_none(case):
 
 
 def test_a_worker_changes_no_batch(case):
-    if case.name == "ray":
-        with pytest.raises(fl.FeedlineError, match="num_workers=1 cannot read a Ray"):
+    if refusal := {"ray": "cannot read a Ray", "toy": "does not apply"}.get(case.name):
+        with pytest.raises(fl.FeedlineError, match=f"num_workers=1 {refusal}"):
             case.loader(num_workers=1)
     else:
         assert case.run(4, num_workers=1) == case.run(4)
@@ -218,3 +218,10 @@ def test_a_wrapper_that_passes_the_read_plan_on_keeps_a_corpus_order(tmp_path):
 
     with pytest.raises(fl.FeedlineError, match="Shorter has 5 rows, but its read_plan has 23"):
         fl.Loader(Shorter(data))
+
+
+@pytest.mark.parametrize("options", [{"sampler": [2, 1]}, {"collate_fn": sum}, {"num_workers": 1}])
+def test_a_new_kind_refuses_the_arguments_that_it_would_ignore(options):
+    [name] = options
+    with pytest.raises(fl.FeedlineError, match=f"{name}=.* does not apply to a Numbers"):
+        fl.Loader(Numbers(4), 2, **options)

@@ -6,7 +6,7 @@ import torch
 
 from feedline import Table
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.events import Checkpointed, Completed, Failed, Notice, Reported, Restarted
 from feedline.sweeps.runs.checkpoint import unpack
 from feedline.sweeps.runs.timer import CheckpointTimer

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
 from feedline.errors import ExperimentError, ModelError
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.network import Network
 

@@ -45,7 +45,7 @@ class TuneTrial(tune.Trainable):
         import torch
 
         from feedline.data.loader import topology
-        from feedline.data.loader.distributed import DistributedContext
+        from feedline.sweeps.engines.distributed import DistributedContext
         from feedline.tabular.training.trial import TrialState
 
         opened = assets.open(Path(self.logdir))

@@ -9,7 +9,7 @@ from feedline.sweeps.events import Event, EventStream, Failed, Metrics, Reported
 
 if TYPE_CHECKING:
     from feedline.common.usercode import Code
-    from feedline.data.loader.distributed import DistributedContext
+    from feedline.sweeps.engines.distributed import DistributedContext
     from feedline.sweeps.settings.sections import SweepSettings
 
 

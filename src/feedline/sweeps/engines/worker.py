@@ -90,7 +90,7 @@ def _without_collecting() -> Iterator[None]:
 
 class Worker:
     def __init__(self, channel: Channel, spec: WorkerSpec, device: "torch.device") -> None:
-        from feedline.data.loader.distributed import DistributedContext
+        from feedline.sweeps.engines.distributed import DistributedContext
 
         self._channel, self._plan = channel, spec.plan
         self._runner_class: type[Runner] = pkgutil.resolve_name(spec.runner)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from feedline.data.loader.distributed import DistributedContext
 from feedline.errors import ModelError
+from feedline.sweeps.engines.distributed import DistributedContext
 
 _DOINGS = ("reports", "asks for a batch", "calls trial.checkpoint()", "returns")
 REPORT, BATCH, CHECKPOINT, RETURN = range(4)

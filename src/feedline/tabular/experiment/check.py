@@ -123,7 +123,7 @@ def _memory_advice(request: Request, folds: Sequence[Fold]) -> str | None:
 
 def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     """What `search.fuse` would gain or lose, from timing a few steps in this process."""
-    from feedline.data.loader.distributed import DistributedContext
+    from feedline.sweeps.engines.distributed import DistributedContext
     from feedline.sweeps.engines.inline import in_foreground
     from feedline.tabular.training.fused.gain import gain
     from feedline.tabular.training.fused.group import batches_its_folds

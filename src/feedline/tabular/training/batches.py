@@ -12,11 +12,11 @@ from torch import Tensor
 
 from feedline.data.loader import Loader, Rng
 from feedline.data.loader.devices import keep_resident, upload
-from feedline.data.loader.distributed import DistributedContext
 from feedline.data.order import Blocks, Weighted, derive_seed
 from feedline.data.table import Table
 from feedline.data.table.table import without
 from feedline.errors import ExperimentError
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.tabular.encoding.schema import Schema
 from feedline.tabular.training.augment import Augmentation, StoredBatch
 from feedline.tabular.training.config import TrialConfig

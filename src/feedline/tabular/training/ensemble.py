@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from feedline.common.generators import borrowed_generators, seed_generators
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
 from feedline.data.order import derive_seed
 from feedline.data.table import Table
 from feedline.diagnosis.report import report
 from feedline.errors import FeedlineError, ModelError, RunError, WorkFailed
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.runs.checkpoint import unpack
 from feedline.tabular.encoding.schema import Schema
 from feedline.tabular.training.few_rows import FewRows, most_rows

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from feedline.common.generators import generator_states, restore_generators, seed_generators
 from feedline.common.usercode import Code
 from feedline.data.loader import all_gather
-from feedline.data.loader.distributed import DistributedContext
 from feedline.data.order import derive_seed
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.events import Metrics
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.training.batches import TrainingBatches

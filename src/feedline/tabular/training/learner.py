@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.events import Metrics
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.training.accumulation import micro_batches, partial_terms

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from feedline.common.generators import seed_generators
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
 from feedline.data.order import derive_seed
 from feedline.data.table import Table
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.tabular.encoding.schema import Schema
 from feedline.tabular.training.augment import Augmentation
 from feedline.tabular.training.batches import Batch, BatchPipeline, EvaluationBatches

@@ -12,7 +12,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from feedline.common.generators import borrowed_generators, seed_generators
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
 from feedline.data.table import Table
 from feedline.diagnosis.context import uncompiled
 from feedline.diagnosis.faults import (
@@ -30,6 +29,7 @@ from feedline.diagnosis.lines import SourceLine, at, current_line, line_of, loca
 from feedline.diagnosis.report import Report, quote, report
 from feedline.diagnosis.tracer import Tracer
 from feedline.errors import ExperimentError, FeedlineError, ModelError
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.engines.health import is_out_of_memory
 from feedline.tabular.encoding.schema import Fold, Schema
 from feedline.tabular.training import outputs

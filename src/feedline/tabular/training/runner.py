@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
 from feedline.errors import RunError
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.engines.health import note_failure
 from feedline.sweeps.events import EventStream, Failed, Metrics, Restarted
 from feedline.sweeps.runs.recorder import journalled, unusable_checkpoint

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from feedline.data.loader.distributed import DistributedContext
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.events import (
     Checkpointed,
     Completed,

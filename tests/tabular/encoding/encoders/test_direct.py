@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
 from feedline.data.loader.ranks import CPU
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.tabular.encoding.encoders.direct import DirectEncoder
 from feedline.tabular.encoding.predictions import predict_encoded, predict_frames
 from feedline.tabular.encoding.reading.frames import as_frame

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from feedline.data.loader.distributed import DistributedContext
 from feedline.errors import ExperimentError, ModelError
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.tabular.training.probe import explain_failure, probe
 from feedline.tabular.training.runner import run_trials

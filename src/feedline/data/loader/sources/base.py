@@ -1,7 +1,7 @@
 """What a kind of data gives the loader: an order, a reader, and its part of the saved state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -47,6 +47,8 @@ class Source(ABC):
 
     always_batched = False
     """Whether it gives batches even for `batch_size=None`."""
+    unsupported: Sequence[str] = ("sampler", "batch_sampler", "order", "collate_fn", "num_workers")
+    """The loader's arguments that it refuses, because its order or its reader would ignore them."""
 
     def __init__(self, dataset: Any, size: int | None = None) -> None:
         self.dataset, self.size = dataset, size
@@ -64,13 +66,14 @@ class Source(ABC):
     def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader: ...
 
     def check(self, options: Options) -> None:
-        """Refuse the options that need columns. A kind that has columns overrides this."""
+        """Refuse `unsupported`, and the options that need columns. A kind may override this."""
+        kind = type(self.dataset).__name__
+        options.refuse(self.unsupported, f"does not apply to a {kind}. Leave it out.")
         refuse_resident(options, self.dataset)
         if options.pad_values is not None:
             raise ArgumentError(
-                f"pad_values={options.pad_values!r} is for ragged columns, which a "
-                f"{type(self.dataset).__name__} does not have. Pad in a collate_fn, or make a "
-                "Table with Table.from_dataset."
+                f"pad_values={options.pad_values!r} is for ragged columns, which a {kind} does not "
+                "have. Pad in a collate_fn, or make a Table with Table.from_dataset."
             )
 
     def unbatched(self) -> "Source":

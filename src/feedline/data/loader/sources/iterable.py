@@ -41,6 +41,8 @@ ReadEpoch = Callable[[int, int, StreamPosition | None], Iterator[Parts]]
 
 
 class IterableSource(Source):
+    unsupported = ()  # Its order refuses a sampler, and names the fix.
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, length_of(dataset))
 

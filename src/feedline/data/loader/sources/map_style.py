@@ -33,6 +33,7 @@ from feedline.errors import ArgumentError, suggest
 class MapSource(Source):
     """A dataset that is read row by row. The rows come from `samples`, by default the dataset."""
 
+    unsupported = ()
     checks_rows = False
     """Whether a sampler must give row numbers below `size`. Otherwise it may give any keys."""
 

@@ -4,7 +4,7 @@ import itertools
 import time
 
 from feedline.common.usercode import Code
-from feedline.data.loader.distributed import DistributedContext
+from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.fused.group import FusedTrials
