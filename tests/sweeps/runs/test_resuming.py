@@ -65,14 +65,14 @@ def store(values):
     Path("run/run.json").write_text(json.dumps(values))
 
 
-def store_in_format_2(scale=1.0):
+def store_in_format_2(scale=1.0, function=train):
     """Rewrite the manifest as it would be if the run had begun in format 2, with this scale."""
     values = manifest() | {"format": 2}
-    del values["identity"], values["folders"]
+    del values["identity"], values["folders"], values["first_format"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(CONFIG, "scale", scale)
         if values["workload"] == "function":
-            values["digests"] = function_parts(**{"the function": train})
+            values["digests"] = function_parts(**{"the function": function})
         else:
             del values["accepted"]
             values["class_digest"] = class_digest(Net if scale == 1 else torch.nn.Linear)
@@ -106,6 +106,27 @@ def test_a_run_of_format_2_is_checked_by_its_old_digest_and_then_gets_the_identi
     with pytest.raises(RunError, match=r"What changed:\n  (CONFIG|the code of the model class)\n"):
         sweep(trials=2)
     assert contents() == before
+
+
+def dimensions(trial):
+    columns = {"img": np.arange(240.0).reshape(20, 3, 4), "y": [0, 1] * 10}
+    return len(fl.encode(columns, "y").schema["img"].shape)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_encode_in_a_trial_keeps_the_rules_that_the_run_began_with(project):
+    def sweep(trials):
+        space = {"x": {"uniform": [0, 1]}}
+        return fl.sweep(dimensions, space, metric="n", mode="min", out="run", trials=trials)
+
+    sweep(1)
+    store_in_format_2(function=dimensions)
+    sweep(2)
+    assert manifest()["format"] == 3
+    run = sweep(3)
+    assert run.trials["n"].to_list() == [2, 1, 1]
+    assert run.replay(2)["metrics"]["n"] == 1
+    assert dimensions(None) == 2
 
 
 def store_other_bytecode():
@@ -187,7 +208,9 @@ def test_a_function_of_format_2_is_told_how_to_get_its_flat_arrays(project):
 
     sweep(function := function_of(flat), trials=1)
     store(manifest() | {"format": 2, "digests": function_parts(**{"the function": function})})
-    with pytest.raises(RunError, match=r"(?s)What changed:\n  rows\n.*state its flat shape"):
+    with pytest.raises(
+        RunError, match=r"(?s)What changed:\n  rows\n.*state each flat shape.*accept_changes=True"
+    ):
         sweep(function_of(None), trials=2)
     assert sweep(function_of(flat), trials=2).trials["size"].to_list() == [6, 6]
 

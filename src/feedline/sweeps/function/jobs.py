@@ -11,6 +11,8 @@ from feedline.sweeps.events import Mode
 class SharedFunction:
     get: Callable[[], Callable[[Any], Any]]
     """Gives a fresh copy of the function, so that no trial sees what another has changed."""
+    first_format: int
+    """The format in which the run began."""
     path: Sequence[str] = ()
     """The driver's folders of the user's modules."""
 

@@ -19,6 +19,7 @@ from feedline.sweeps.function.failures import reason_for
 from feedline.sweeps.function.jobs import FunctionJob, SharedFunction
 from feedline.sweeps.function.ranks import Ranks
 from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
+from feedline.sweeps.runs.upgrade import as_begun_in
 
 
 class FunctionRunner:
@@ -31,8 +32,9 @@ class FunctionRunner:
     def check(self, imported: Sequence[tuple[str, str]]) -> dict[str, str]:
         """Refuse a function that cannot be loaded here. Return the digests of what it imports."""
         try:
-            self._function.get()
-            return digests_of_globals(imported)
+            with as_begun_in(self._function.first_format):
+                self._function.get()
+                return digests_of_globals(imported)
         except FeedlineError:
             raise
         except Exception as error:
@@ -43,8 +45,10 @@ class FunctionRunner:
 
     def run(self, job: Job) -> None:
         work: FunctionJob = job.payload
+        checkpoint, history = job.checkpoints.get(work.number), job.histories.get(work.number, [])
         try:
-            self._call(work, job.checkpoints.get(work.number), job.histories.get(work.number, []))
+            with as_begun_in(self._function.first_format):
+                self._call(work, checkpoint, history)
         except Exception as error:
             note_failure(error)
             # The other ranks may be waiting for this one, and only the worker loop can end them.

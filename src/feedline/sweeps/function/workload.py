@@ -19,6 +19,7 @@ from feedline.sweeps.function.settings import FunctionExperiment
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changed_parts, changes_since
 from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.runs.upgrade import FORMAT_VERSION, as_begun_in
 from feedline.sweeps.search.queue import TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
@@ -39,7 +40,9 @@ class FunctionWorkload(Workload):
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
     ) -> FunctionResults:
-        function = self._request.load()
+        # A run that may start over must not begin again with data that was encoded by old rules.
+        with as_begun_in(FORMAT_VERSION if start.may_restart else start.first_format):
+            function = self._request.load()
         identity = identify(**{"the function": function})
         sources = {name: module_sources(name) for name in identity.modules | identity.imports}
         # Workers import the user's other modules. The function's own may be a script that sweeps.
@@ -51,7 +54,7 @@ class FunctionWorkload(Workload):
         start.check_identity(identity.parts, function, observer)
         start.store_code(sources.values())
         path = list(map(str, own_path()))
-        pool.provide(SharedFunction(shared.get, path), Code(start.folder.code))
+        pool.provide(SharedFunction(shared.get, start.first_format, path), Code(start.folder.code))
         imported = {key for key in identity.globals if key[0] not in by_value}
         _check_workers(pool, sorted(imported), observer)
         self._results = results = start.commit()
@@ -60,11 +63,13 @@ class FunctionWorkload(Workload):
         return results
 
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
-        function = self._request.load()
+        first_format = results.manifest.first_format
+        with as_begun_in(first_format):
+            function = self._request.load()
         identity = identify(**{"the function": function})
         if changes := changes_since(results.manifest, identity.parts, function):
             observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
-        return WorkerAssets(SharedFunction(lambda: function), Code())
+        return WorkerAssets(SharedFunction(lambda: function, first_format), Code())
 
     def queue(self, jobs: int, observer: Observer) -> TrialQueue:
         return _FunctionQueue(self._results)

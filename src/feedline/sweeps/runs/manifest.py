@@ -47,6 +47,8 @@ class Manifest:
 
     format: int = FORMAT_VERSION
     """The format in which the run is stored, which tells how `identity` was computed."""
+    first_format: int = FORMAT_VERSION
+    """The format in which the run began, which tells the defaults that it keeps."""
     experiment: "SweepSettings"
     identity: dict[str, str]
     """A digest for each part of the user's code and for each value that it uses, by name."""

@@ -41,9 +41,10 @@ class RunStart(Generic[_ResultsT]):
         self.stored = stored = results.read(folder) if folder.exists() else None
         self._accept_changes = accept_changes
         restarts = results.manifest_type.restarts_if_failed
-        self._may_restart = bool(restarts and stored and _has_only_failed(stored.study))
+        self.may_restart = bool(restarts and stored and _has_only_failed(stored.study))
+        """Whether a change makes the sweep start over, because the run holds only failures."""
         self._changes = stored.settings.differences(settings) if stored else []
-        if self._changes and not self._may_restart:
+        if self._changes and not self.may_restart:
             raise self.refusal(self._changes)
 
         files = [name for name in settings.references() if file_of(name) != NO_FILE]
@@ -57,6 +58,10 @@ class RunStart(Generic[_ResultsT]):
             kept = take_snapshot(Code(folder.code, self._places), loaded)
             self._require_accepted(edits(kept, take_snapshot(code, loaded)))
         self._copies_are_current = has_copies and loaded == files
+
+    @property
+    def first_format(self) -> int:
+        return self.stored.manifest.first_format if self.stored else FORMAT_VERSION
 
     def refusal(self, changes: Sequence[str], advice: str = "") -> RunError:
         """Return the error for a run that cannot continue because of these changes."""
@@ -78,7 +83,7 @@ class RunStart(Generic[_ResultsT]):
                 # The files were compared. Unlike bytecode, they stay the same under another Python.
                 changes = [change for change in changes if not change.startswith(CODE)]
             self._require_accepted(changes, cause_of_other_data(self.stored.manifest.format))
-        if self._changes and self._may_restart:
+        if self._changes and self.may_restart:
             observer.note(f"{self.folder.path} held only failed trials, so the sweep starts over.")
             self.folder.clear()
             self.stored, self._places = None, {}
@@ -121,7 +126,7 @@ class RunStart(Generic[_ResultsT]):
         edited = [change.startswith((CODE, EDIT)) for change in changes]
         if any(edited) and not self._results.manifest_type.accepts_edits:
             raise self.refusal(changes, _NO_EDITS)
-        if changes and not (self._accept_changes or self._may_restart):
+        if changes and not (self._accept_changes or self.may_restart):
             raise self.refusal(changes, _ACCEPT if all(edited) else f"{_ACCEPT}\n{cause}")
         self._changes += changes
 

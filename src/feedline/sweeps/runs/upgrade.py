@@ -7,16 +7,36 @@ the current format, but the journal only grows, and so keeps its older entries.
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
 FORMAT_VERSION = 3
 
 _MODEL_CLASS = "the code of the model class"
+# This is no context variable, since the threads that a trial starts must see it too.
+_first_format = FORMAT_VERSION
+
+
+@contextmanager
+def as_begun_in(first_format: int) -> Iterator[None]:
+    """Run the user's code of a run that began in this format, so that `fl.encode` can follow it."""
+    global _first_format
+    outer, _first_format = _first_format, first_format
+    try:
+        yield
+    finally:
+        _first_format = outer
+
+
+def is_in_earlier_run() -> bool:
+    """Return whether the code that is running belongs to a run that began before format 3."""
+    return _first_format < 3
 
 
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
+    values = {"first_format": values["format"]} | values
     if values["format"] == FORMAT_VERSION:
         return values
     if values.get("workload") == "function":
@@ -28,7 +48,6 @@ def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
         "folders": ["controls", "encoders"],
         "identity": {} if digest is None else {_MODEL_CLASS: digest},
         "accepted": [],
-        "first_format": values["format"],
     }
 
 
@@ -60,9 +79,11 @@ def cause_of_other_data(format: int) -> str:
     if format == FORMAT_VERSION:
         return ""
     return (
-        "When this run began, fl.encode flattened arrays of several dimensions. If your data has "
-        "such a column, state its flat shape in `inputs`, as in {'type': 'vector', 'shape': "
-        "[3072]}, and pass accept_changes=True."
+        "If your script calls fl.encode on arrays of several dimensions, do not just accept the "
+        "change: fl.encode flattened them when this run began, and now keeps their shape. First "
+        "state each flat shape, as in fl.encode(..., inputs={'img': {'type': 'vector', 'shape': "
+        "[3072]}, 'age': None}), listing all inputs in their earlier order. Then resume with "
+        "accept_changes=True."
     )
 
 

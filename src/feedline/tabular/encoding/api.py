@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from feedline.common.usercode import Code
 from feedline.data.table import Table
 from feedline.errors import ArgumentError
+from feedline.sweeps.runs.upgrade import is_in_earlier_run
 from feedline.sweeps.settings.messages import reworded
 from feedline.sweeps.settings.mistakes import dotted
 from feedline.tabular.encoding.cache import prepare
@@ -52,7 +53,8 @@ def encode(
     """Read, split and encode a file or a data frame, or find the result in the cache.
 
     The arguments are the keys of an experiment's `data` section. Columns or rows that are left
-    out, and signs of a leak, are reported as warnings.
+    out, and signs of a leak, are reported as warnings. Inside a swept function, it follows the
+    rules that the run began with.
 
     >>> rows = {"dose": [0.5, 1.5, 2.5, 4.0] * 5, "site": list("abcde") * 4}
     >>> data = encode({**rows, "healed": ["no", "yes"] * 10}, labels="healed")
@@ -71,6 +73,8 @@ def encode(
         mistake = next(reworded(error, DataSpec, searchable=(), homes={}))
         where = f"{dotted(mistake.path)}: " if mistake.path else ""
         raise ArgumentError(where + mistake.text) from None
+    if is_in_earlier_run():  # Sweeps of a function in format 2 had version 3 of the rules.
+        spec = spec.under(3)
     source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
     prepared = prepare(spec, source=source, code=Code(objects=objects), seed=int(seed), meta=True)
     for text in (*prepared.omissions, *prepared.warnings):

@@ -9,7 +9,6 @@ from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.manifest import Manifest
 from feedline.sweeps.runs.snapshot import NO_FILE
-from feedline.sweeps.runs.upgrade import FORMAT_VERSION
 from feedline.tabular.experiment.settings import Experiment, parse
 
 TEST_PREDICTIONS = "test.safetensors"
@@ -24,8 +23,6 @@ class TableManifest(Manifest):
     accepts_edits = False  # The weights of earlier trials are of use only with their own code.
 
     experiment: Experiment
-    first_format: int = FORMAT_VERSION
-    """The format in which the run began. Before format 3, experiments had other defaults."""
     derived: dict[str, int]
     """The `train` settings that follow from the rows, if the experiment leaves them open."""
     source: str | None
