@@ -20,6 +20,7 @@ from feedline.tabular.encoding import leaks
 from feedline.tabular.encoding.blocks import encoded_chunks
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types import ColumnType, column_type
+from feedline.tabular.encoding.column_types.vector import misordered_shapes
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.labels import LabelValues
 from feedline.tabular.encoding.encoders.saved import Saved
@@ -114,6 +115,7 @@ def build(
             fitted.append(encoders)
         oddities = [
             *misspelled(stage, encoded[0].schema)[:_MOST_WARNINGS],
+            *misordered_shapes(stage, encoded[0].schema),
             *long_sequences(stage, encoded[0].schema),
             *fitted[0].outlier_warnings(outliers),
         ]

@@ -2,6 +2,7 @@
 
 A run resumes, replays and predicts by the rules that it began with. To change what an accepted
 source is encoded as, raise `ENCODING_VERSION`, add a rule here, and make the change depend on it.
+A function's run stores no encoders, so `api.encode` must then learn which rules it began with.
 """
 
 from dataclasses import dataclass
@@ -48,4 +49,7 @@ class Rules:
     """Pandas' categories of whole numbers stay categories in Parquet and Arrow files."""
 
     keeps_array_shapes = _since(4)
-    """An array of several dimensions keeps its shape, unless the input states another."""
+    """An array of several dimensions keeps its shape, unless the input states another.
+
+    That holds for pandas' cells and for records too. New rows must have that shape, or be flat.
+    """

@@ -168,7 +168,7 @@ class InputSpec(_ColumnSpec):
     format: str | None = None
     """date: its strftime format, such as '%d.%m.%Y'. Default: inferred."""
     shape: list[Count] | None = Field(default=None, min_length=1)
-    """vector: the shape in which the model gets a row, such as [3, 32, 32]. Default: flat."""
+    """vector: the shape in which the model gets a row, such as [3, 32, 32]. Default: its own."""
     size: Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
     """image: the pixels of a square's side, or [height, width]. Default: 64."""
     tokenizer: str | None = Field(default=None, min_length=1)
@@ -445,6 +445,14 @@ class DataSpec(Settings):
                     "a model of your own."
                 )
         return self
+
+    def may_stack(self, name: str) -> bool:
+        """Return whether this column may be a vector input whose arrays keep their shape."""
+        if not self.read.rules.keeps_array_shapes:
+            return False
+        if self.inputs is None:
+            return name not in self.meta and name not in self.labels
+        return name in self.inputs and self.inputs[name].type in (None, "vector")
 
     def under(self, version: int) -> Self:
         """Return the same section, to be encoded by the rules of that encoding version."""

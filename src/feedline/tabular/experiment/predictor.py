@@ -68,7 +68,7 @@ class Predictor:
         """The predictions for a file, a data frame or records, a chunk at a time."""
         if self._lack:
             observer.warn(self._lack)
-        source = _source(data)
+        source = self._source(data)
         is_few = isinstance(source, pl.DataFrame) and len(source) <= self.ensemble.few_rows
         if is_few and (rows := self._direct.encode(source)):
             model = self.ensemble.predict_matrices
@@ -90,13 +90,15 @@ class Predictor:
                 f"fold is {fold!r}, but the run has {counted(folds, 'fold')}, numbered from 0."
             )
         network = self.best[fold].network
-        arguments = network.arguments(self.encoders[fold].transform(_source(data), labels=False))
+        rows = self.encoders[fold].transform(self._source(data), labels=False)
+        arguments = network.arguments(rows)
         return arguments if network.wiring.by_name else arguments[network.wiring.names[0]]
 
     @cached_property
     def _direct(self) -> DirectEncoder:
         return DirectEncoder([encoders.saved for encoders in self.encoders])
 
-
-def _source(data: Any) -> Any:
-    return Path(data).expanduser() if isinstance(data, str | os.PathLike) else as_frame(data)
+    def _source(self, data: Any) -> Any:
+        if isinstance(data, str | os.PathLike):
+            return Path(data).expanduser()
+        return as_frame(data, self.encoders[0].saved.may_stack)

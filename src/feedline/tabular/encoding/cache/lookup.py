@@ -45,7 +45,8 @@ def prepare(
     The entry cannot be cleared while one of its tables is alive in this process.
     """
     report = progress or silent
-    source = Path(source) if isinstance(source, str | os.PathLike) else as_frame(source)
+    is_path = isinstance(source, str | os.PathLike)
+    source = Path(source) if is_path else as_frame(source, spec.may_stack)
     spec, notices = with_folder_defaults(spec, source)
     digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)
     folder = location() / _key(digest, spec, code_digests(spec, code, report), seed, folds, meta)

@@ -1,5 +1,7 @@
 """This module parses lists of numbers, which are typed, or spelled as `[0.1, 0.2]`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
@@ -14,6 +16,16 @@ def holds_vectors(dtype: pl.DataType) -> bool:
     while isinstance(inner, pl.Array) or (isinstance(inner, pl.List) and inner is dtype):
         inner = inner.inner  # type: ignore[assignment]
     return inner is not dtype and (inner.is_numeric() or inner in (pl.Boolean, pl.Null))
+
+
+def layout_of(shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the dimensions that decide the order of an array's values. A flat one has none.
+
+    >>> layout_of([1, 28, 28]), layout_of([784, 1])
+    ((28, 28), ())
+    """
+    sizes = tuple(size for size in shape if size != 1)
+    return sizes if len(sizes) > 1 else ()
 
 
 def are_vectors(cells: pl.Series) -> pl.Series:

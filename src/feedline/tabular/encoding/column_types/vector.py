@@ -1,8 +1,9 @@
 """The type `vector` holds lists of numbers of one length, such as embeddings."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import polars as pl
 
@@ -11,14 +12,15 @@ from feedline.data.table.columns import Dense
 from feedline.errors import DataError
 from feedline.tabular.encoding.cells.numbers import finite
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
-from feedline.tabular.encoding.cells.vectors import as_lists, as_matrix, holds_vectors
+from feedline.tabular.encoding.cells.vectors import as_lists, as_matrix, holds_vectors, layout_of
 from feedline.tabular.encoding.column_types.base import Encoded, InputLayout
 from feedline.tabular.encoding.column_types.number import Bounded, moments
-from feedline.tabular.encoding.schema import OPTIONAL
+from feedline.tabular.encoding.schema import OPTIONAL, Schema
 from feedline.tabular.encoding.spec import InputSpec
 from feedline.tabular.encoding.staging.column import Keep, StagedColumn, text_of
 from feedline.tabular.encoding.staging.parsing import ParseHints
 from feedline.tabular.encoding.staging.spool import Piece
+from feedline.tabular.encoding.staging.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class VectorColumn(Bounded):
     fill: tuple[float, ...]
     shape: tuple[int, ...] = field(default=(), metadata=OPTIONAL)
     """The model gets a row in this shape, or else flat."""
+    given_shapes: tuple[tuple[int, ...], ...] = field(default=(), metadata=OPTIONAL)
+    """The training data had arrays of these other shapes, which new rows may have too."""
 
     @classmethod
     def parse(
@@ -63,22 +67,51 @@ class VectorColumn(Bounded):
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         mean, scale = moments(column.among(training))
         scaling = (mean, scale) if spec.standardize else ((0.0,) * len(mean), (1.0,) * len(mean))
-        shape = tuple(spec.shape or _array_shape(column, len(mean)))
-        return cls(*scaling, mean, shape).with_bounds(column, training, scale)
+        given = _array_shapes(column, len(mean))
+        shape = tuple(spec.shape or (given[0] if len(given) == 1 else ()))
+        others = tuple(each for each in given if each != shape)
+        return cls(*scaling, mean, shape, others).with_bounds(column, training, scale)
 
     @property
     def layout(self) -> InputLayout:
         return InputLayout("vector", self.shape or (len(self.mean),))
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        """Return whether arrays of this shape order their values as the training rows did."""
+        known = {layout_of(each) for each in (self.shape, *self.given_shapes)}
+        return known == {()} or layout_of(shape) in {(), *known}
+
+    def transform_for(self, column: StagedColumn) -> Callable[[Any], Encoded]:
+        for shape in _array_shapes(column, len(self.mean)):
+            if not self.accepts(shape):
+                trained = (*self.given_shapes, self.shape)[0]
+                raise DataError(
+                    f"The column {column.name!r} has arrays of the shape {list(shape)}, but the "
+                    f"training rows had {list(trained)}. Transpose or reshape them to that shape."
+                )
+        return self.transform
 
     def transform(self, piece: Floats) -> Encoded:
         rows, missing, bounded = self.encode(piece, self.mean, self.scale, self.fill)
         return Encoded(Dense(rows.values.reshape(len(piece), *self.layout.shape)), missing, bounded)
 
 
-def _array_shape(column: StagedColumn, width: int) -> tuple[int, ...]:
-    """Return the shape of a column of arrays with several dimensions, if all its parts agree."""
-    arrays = (dtype for dtype in column.dtypes if isinstance(dtype, pl.Array))
-    shapes = {
-        each.shape for each in arrays if len(each.shape) > 1 and math.prod(each.shape) == width
-    }
-    return shapes.pop() if len(shapes) == 1 and column.read.rules.keeps_array_shapes else ()
+def misordered_shapes(stage: Stage, schema: Schema) -> list[str]:
+    """Warn of each stated shape that has the dimensions of its arrays in another order."""
+    return [
+        f"{name!r} has arrays of the shape {list(given)}, which are reshaped to "
+        f"{list(column.shape)} and not transposed. To swap their axes, transpose the data."
+        for name, column in schema.inputs.items()
+        if column.type == "vector"
+        for given in _array_shapes(stage[name], column.size)
+        if layout_of(given) != layout_of(column.shape)
+        and sorted(layout_of(given)) == sorted(layout_of(column.shape))
+    ]
+
+
+def _array_shapes(column: StagedColumn, width: int) -> list[tuple[int, ...]]:
+    """Return the shapes of the column's arrays of several dimensions, if the rules keep them."""
+    if not column.read.rules.keeps_array_shapes:
+        return []
+    shapes = {dtype.shape for dtype in column.dtypes if isinstance(dtype, pl.Array)}
+    return sorted(shape for shape in shapes if len(shape) > 1 and math.prod(shape) == width)

@@ -156,6 +156,9 @@ class DirectEncoder:
         if column.type == "rank":
             return self._finite(self._values(cells))
         if column.type == "vector":
+            encoder: Any = self._saved.encoders[cells.name]
+            if isinstance(cells.dtype, pl.Array) and not encoder.accepts(cells.dtype.shape):
+                raise _NotPlain
             return finite(_vectors(cells, column.size), self._read.infinity)
         if column.type == "sequence":
             return pl.Series(self._texts(cells), dtype=pl.String)

@@ -28,6 +28,7 @@ from feedline.tabular.encoding.encoder_classes import by_reference
 from feedline.tabular.encoding.encoders.labels import encode_label
 from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.tabular.encoding.pretrained import Pretrained
+from feedline.tabular.encoding.reading.frames import as_frame
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.source import SourceReader, open_reader
 from feedline.tabular.encoding.schema import Schema
@@ -166,6 +167,8 @@ def stage_new_rows(
 ) -> Stage:
     """Stage all inputs, and the meta columns and, if asked for, the labels that the source has."""
     read = ReadSpec.model_validate(saved.read).under(saved.format)
+    if not isinstance(source, str | os.PathLike):
+        source = as_frame(source, saved.may_stack)
     reader = _open(saved, source, read)
     present, width = set(reader.columns), saved.hints.numbered
     if reader.numbered and saved.is_shifted(present):

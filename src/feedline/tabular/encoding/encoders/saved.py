@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter
 from feedline.common.usercode import is_reference
 from feedline.errors import DataError
 from feedline.tabular.encoding.column_types import column_type
-from feedline.tabular.encoding.rules import ENCODING_VERSION
+from feedline.tabular.encoding.rules import ENCODING_VERSION, Rules
 from feedline.tabular.encoding.schema import OPTIONAL, UNSAVED, Input, Label
 from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.encoding.staging.parsing import ParseHints
@@ -36,6 +36,11 @@ class Saved:
     """How the training file spelled its values. The names of these fields are stored."""
     format: Annotated[int, Field(ge=1)] = ENCODING_VERSION
     """New rows are read by the rules of this version, as the training rows were."""
+
+    def may_stack(self, name: str) -> bool:
+        """Return whether this column is a vector input whose arrays keep their shape."""
+        is_vector = name in self.inputs and self.inputs[name].type == "vector"
+        return is_vector and Rules(self.format).keeps_array_shapes
 
     def is_shifted(self, columns: Iterable[str]) -> bool:
         """Return whether a gap or an addition may have moved a headerless file's inputs."""

@@ -9,6 +9,7 @@ import polars as pl
 from feedline.errors import ArgumentError, DataError
 from feedline.tabular.encoding.cells.spelling import as_text
 from feedline.tabular.encoding.cells.typed import unwrapped
+from feedline.tabular.encoding.reading.arrays import MayStack, never, stacked
 from feedline.tabular.encoding.reading.chunk import (
     Chunk,
     Likely,
@@ -67,16 +68,16 @@ class FramePart:
             yield Chunk(piece, location, done / max(total, 1))
 
 
-def as_frame(data: Any) -> pl.DataFrame:
+def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
     """Return a polars frame from one of polars, pandas or Arrow, a dict of columns, or records."""
     if isinstance(data, pl.DataFrame):
         return data
     if isinstance(data, pl.LazyFrame):
         return data.collect()
     if isinstance(data, list | tuple):
-        return records_frame(data)
+        return records_frame(data, may_stack)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
-        return _from_pandas(data)
+        return _from_pandas(data, may_stack)
     if not isinstance(data, dict) and not hasattr(data, "__arrow_c_stream__"):
         raise ArgumentError(
             f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
@@ -92,15 +93,20 @@ def as_frame(data: Any) -> pl.DataFrame:
         raise DataError(f"The data does not form a table: {error}") from error
 
 
-def _from_pandas(frame: Any) -> pl.DataFrame:
+def _from_pandas(frame: Any, may_stack: MayStack) -> pl.DataFrame:
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     names = checked_names([str(name) for name in frame.columns], FRAME_NAME)
     columns = zip(names, frame.items(), strict=True)
-    return pl.DataFrame([_pandas_column(name, cells).alias(name) for name, (_, cells) in columns])
+    return pl.DataFrame(
+        [_pandas_column(name, cells, may_stack).alias(name) for name, (_, cells) in columns]
+    )
 
 
-def _pandas_column(name: str, column: Any) -> pl.Series:
+def _pandas_column(name: str, column: Any, may_stack: MayStack) -> pl.Series:
+    may_be_arrays = column.dtype == object and may_stack(name)
+    if may_be_arrays and (arrays := stacked(name, column.to_numpy())) is not None:
+        return arrays
     if hasattr(column.dtype, "pyarrow_dtype"):
         from feedline.data.table.arrow import in_common_type, is_rare
 

@@ -16,11 +16,12 @@ import numpy as np
 import polars as pl
 
 from feedline.errors import ArgumentError, DataError
+from feedline.tabular.encoding.reading.arrays import MayStack, never, stacked
 
 _PLAIN = (str, bool, int, float, datetime, date, time, timedelta, bytes)
 
 
-def records_frame(records: Sequence[Any]) -> pl.DataFrame:
+def records_frame(records: Sequence[Any], may_stack: MayStack = never) -> pl.DataFrame:
     """Return a frame with a row for each record, and a column for each key of any.
 
     >>> records_frame([{"a": 1, "b": 7}, {"a": 1.5, "b": "x"}, {}]).rows()
@@ -38,17 +39,20 @@ def records_frame(records: Sequence[Any]) -> pl.DataFrame:
         for key, value in record.items():
             if (name := str(key)) not in columns:
                 columns[name] = [None] * len(records)
-            columns[name][row] = _plain(value)
+            columns[name][row] = value
     try:
-        return pl.DataFrame([_series(name, cells) for name, cells in columns.items()])
+        return pl.DataFrame([_series(name, cells, may_stack) for name, cells in columns.items()])
     except UnicodeEncodeError as error:
         raise DataError(
             f"A record has the text {error.object!r:.60}, which is not valid Unicode. Correct it."
         ) from None
 
 
-def _series(name: str, cells: list[Any]) -> pl.Series:
+def _series(name: str, values: list[Any], may_stack: MayStack) -> pl.Series:
+    cells = list(map(_plain, values))
     kinds = {type(cell) for cell in cells if cell is not None}
+    if kinds == {list} and may_stack(name) and (arrays := stacked(name, values)) is not None:
+        return arrays
     with suppress(OverflowError, TypeError):
         if kinds == {int, float}:
             return pl.Series(name, cells, pl.Float64)
