@@ -1,12 +1,15 @@
 import multiprocessing
 import os
+import sys
 import threading
 from itertools import islice
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import feedline as fl
 
@@ -47,6 +50,56 @@ def test_spawned_workers_read_a_saved_table(tmp_path):
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
     loader = fl.Loader(fl.Table.open(tmp_path / "table"), 16, True, **options)
     assert str(list(loader)) == str(list(fl.Loader(TABLE, 16, True)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
+@pytest.mark.parametrize("base", [Dataset, IterableDataset])
+def test_spawned_workers_take_and_return_code_that_they_cannot_import(base):
+    class Sample(NamedTuple):
+        row: int
+        worker: int
+
+    class Refused(Exception):
+        pass
+
+    reads = multiprocessing.get_context("spawn").Value("i")
+
+    class Local(base):
+        def __init__(self):
+            self.reads = reads
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            self.reads.value += 1
+            if row == 2:
+                raise Refused
+            return Sample(row, self.worker)
+
+        def __iter__(self):
+            return map(self.__getitem__, range(3))
+
+    def start(worker):
+        get_worker_info().dataset.worker = 7
+
+    options = {"multiprocessing_context": "spawn", "worker_init_fn": start}
+    batches = iter(fl.Loader(Local(), num_workers=1, collate_fn=lambda rows: rows[0], **options))
+    first, second = next(batches), next(batches)
+    assert (type(first), first, second) == (Sample, (0, 7), (1, 7))
+    with pytest.raises(Refused):
+        next(batches)
+    assert reads.value == 3
+
+
+def test_a_class_of_a_notebook_comes_back_from_a_forked_worker_as_itself(monkeypatch):
+    notebook = ModuleType("__main__")
+    notebook.Sample = type("Sample", (), {"__module__": "__main__"})
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    options = {"multiprocessing_context": "fork", "collate_fn": lambda _: notebook.Sample()}
+    (batch,) = fl.Loader([0], num_workers=1, **options)
+    assert type(batch) is notebook.Sample
 
 
 class Opened:

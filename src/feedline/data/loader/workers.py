@@ -1,6 +1,5 @@
 """Loading in worker processes, on torch's own DataLoader."""
 
-import io
 import multiprocessing
 import pickle
 from collections import deque
@@ -8,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
 from multiprocessing.context import BaseContext
-from multiprocessing.reduction import ForkingPickler
 from numbers import Real
 from operator import attrgetter
 from typing import Any
@@ -19,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info,
 from feedline.common.generators import DrawWatch, allow_seeding, note_draw
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
+from feedline.data.loader.pickling import ProcessPickler
 from feedline.data.order.inputs import whole
 from feedline.data.order.steps import Step
 from feedline.errors import ArgumentError, suggest
@@ -28,6 +27,22 @@ NEED_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persis
 # A tuple pickles several times faster than a dataclass.
 _fields_of = attrgetter(*(field.name for field in fields(Step)))
 _INLINE_BYTES = 1 << 18
+
+
+class WorkerDataset(Dataset[Any]):
+    """What torch's workers read. It holds all of the user's objects that they need.
+
+    A spawned worker gets them in one pickle of ours, which also carries code that it cannot import.
+    """
+
+    user_dataset: Any
+    user_init: Callable[[int], None] | None
+
+    def __getstate__(self) -> bytes:
+        return ProcessPickler.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
 
 @dataclass(frozen=True)
@@ -64,11 +79,12 @@ class Workers:
                 )
 
     def loader(
-        self, wrapper: Dataset[Any], dataset: Any, seed: int, pin: bool, sampler: Any = None
+        self, wrapper: WorkerDataset, dataset: Any, seed: int, pin: bool, sampler: Any = None
     ) -> DataLoader[Any]:
         """Make a DataLoader that passes on `wrapper`'s items, and shows `dataset` to user code."""
         options = {field.name: getattr(self, field.name) for field in fields(self)}
-        options["worker_init_fn"] = partial(_start_worker, dataset, self.worker_init_fn)
+        wrapper.user_dataset, wrapper.user_init = dataset, self.worker_init_fn
+        options["worker_init_fn"] = _start_worker
         # Without a generator of its own, each pass would draw from the caller's.
         generator = torch.Generator().manual_seed(seed)
         return DataLoader(
@@ -88,7 +104,7 @@ class WorkerProcesses:
     def __init__(
         self,
         workers: Workers,
-        wrapper: Dataset[Any],
+        wrapper: WorkerDataset,
         dataset: Any,
         seed: int,
         pin: bool,
@@ -143,7 +159,7 @@ class _StepSampler:
         return self.steps
 
 
-class _StepDataset(Dataset[Any]):
+class _StepDataset(WorkerDataset):
     def __init__(self, load: Callable[[Step], Any]) -> None:
         self._load = load
 
@@ -157,16 +173,17 @@ class _StepDataset(Dataset[Any]):
             return WorkerBatch((batch, watch.drew))
         except Exception as error:
             info: Any = get_worker_info()
-            return FailedBatch.in_worker(info.id, error), False
+            return WorkerBatch((FailedBatch.in_worker(info.id, error), False))
 
 
 def _same(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(dataset: Any, init: Callable[[int], None] | None, worker: int) -> None:
-    # User code reaches its dataset through `get_worker_info().dataset`, to open files or to shard.
+def _start_worker(worker: int) -> None:
     info: Any = get_worker_info()
+    dataset, init = info.dataset.user_dataset, info.dataset.user_init
+    # User code reaches its dataset through `get_worker_info().dataset`, to open files or to shard.
     object.__setattr__(info, "dataset", dataset)
     allow_seeding()
     if isinstance(dataset, IterDataPipe):
@@ -182,17 +199,19 @@ class WorkerBatch:
     """
 
     def __init__(self, batch: Any) -> None:
-        buffer = io.BytesIO()
-        _Pickler(buffer).dump(batch)
-        self._bytes = buffer.getvalue()
+        self._bytes = _BatchPickler.dumps(batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._bytes,)
 
 
-class _Pickler(ForkingPickler):
+class _BatchPickler(ProcessPickler):
+    receiver_has_main = True
+
     def reducer_override(self, value: Any) -> Any:
-        is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not vars(value)
+        if type(value) is not torch.Tensor:
+            return super().reducer_override(value)
+        is_plain = value.layout == torch.strided and not vars(value)
         if not is_plain or value.is_nested or value.nbytes > _INLINE_BYTES:
             return NotImplemented
         try:

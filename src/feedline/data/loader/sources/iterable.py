@@ -25,7 +25,7 @@ from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState, StatefulStep
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.streams import Cursor, Stream, StreamPosition
-from feedline.data.loader.workers import WorkerBatch, WorkerProcesses, Workers
+from feedline.data.loader.workers import WorkerBatch, WorkerDataset, WorkerProcesses, Workers
 from feedline.data.order import derive_seed
 from feedline.data.order.counter import derive_seeds
 from feedline.data.order.plans import RowPlan, nothing_to_repeat
@@ -292,7 +292,7 @@ class StreamPool:
                     yield parts
 
 
-class StreamDataset(IterableDataset[Any]):
+class StreamDataset(WorkerDataset, IterableDataset[Any]):
     """The batches that one worker makes from its copy of an iterable dataset."""
 
     def __init__(self, dataset: Any, batcher: StreamBatcher, builder: BatchBuilder) -> None:
