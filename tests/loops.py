@@ -21,13 +21,14 @@ def data():
 
 
 def moment(*name):
-    """Kill the sweep's whole process group if KILL_AT names this moment."""
+    """Kill the driver, whose id is in DRIVER, and this worker if KILL_AT names this moment."""
     if os.environ.get("KILL_AT") == " ".join(map(str, name)):
         # A worker may be ahead of the driver, which writes its checkpoints.
         while (
             name[1] != "step" and not Path(f"run/trials/{name[0]}/checkpoint.safetensors").exists()
         ):
             time.sleep(0.01)
+        os.kill(int(os.environ["DRIVER"]), signal.SIGKILL)
         os.killpg(0, signal.SIGKILL)
 
 

@@ -8,7 +8,7 @@ on to it, takes it along when it is killed, and ends as it ends. The process has
 
 It differs from a fresh interpreter in three ways: the libraries are in `sys.modules`, all processes
 have one hash seed, and their parent is the server. A test of these must start `FRESH_PYTHON`.
-To find or to signal all processes of a program, start it with `process_group=0`.
+To signal a program as a terminal does, start it with `process_group=0`.
 """
 
 import multiprocessing
@@ -17,7 +17,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -67,11 +67,7 @@ class Python(ExitStack):
             multiprocessing.set_executable(before)
 
 
-def processes_in(group):
-    """The processes of a process group."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(ProcessLookupError):
-            if os.getpgid(process.pid) == group:
-                found.append(process)
-    return found
+def processes_in(folder):
+    """The other processes whose working directory is `folder`."""
+    found = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+    return [each for each in found if each.pid != os.getpid()]

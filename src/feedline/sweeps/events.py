@@ -46,6 +46,8 @@ class Failed:
     trial: int
     reason: str
     traceback: str = ""
+    machine: bool = False
+    """Whether the machine may be at fault, so that a resume tries the trial again."""
 
 
 @dataclass(frozen=True)

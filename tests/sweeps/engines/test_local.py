@@ -83,7 +83,7 @@ def test_kills_at_many_moments_change_no_bit_and_leave_no_orphan(project, undist
                 wait_until(Path(moment).exists, driver)
             else:
                 wait_until(lambda: steps() >= start + moment, driver)  # noqa: B023
-            processes = processes_in(driver.pid)
+            processes = processes_in(project.folder)
             (os.kill if kill % 2 else os.killpg)(driver.pid, signal.SIGKILL)
         assert len(processes) > (moment not in files)
         assert all(map(ends, processes))

@@ -29,7 +29,8 @@ def script(call, **environment):
     """Run a script without a `__main__` guard, as the leader of a process group."""
     tests = str(Path(loops.__file__).parent)
     Path("script.py").write_text(
-        f"import sys; sys.path.append({tests!r})\nimport feedline as fl, loops\n{call}\n"
+        f"import os, sys; sys.path.append({tests!r}); os.environ['DRIVER'] = str(os.getpid())\n"
+        f"import feedline as fl, loops\n{call}\n"
     )
     return subprocess.run(
         [sys.executable, "script.py"],

@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -15,12 +17,15 @@ from typing import Any
 from feedline.errors import RunError
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Died, Message, Stop
+from feedline.sweeps.engines.children import kill_descendants, signal_group
 from feedline.sweeps.engines.job import Work
 from feedline.sweeps.engines.plan import WorkerPlan, plan_for, this_machine
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.engines.worker import WorkerSpec
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_SECONDS_OF_STALL = 30
+"""A worker that pauses for this long in the middle of a message is replaced."""
 
 
 class _Process:
@@ -28,6 +33,9 @@ class _Process:
 
     def __init__(self, spec: WorkerSpec, device: str) -> None:
         ours, theirs = socket.socketpair()
+        ours.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _SECONDS_OF_STALL, 0)
+        )
         environment = {
             "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
             "OPENBLAS_NUM_THREADS": "1",
@@ -42,6 +50,7 @@ class _Process:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # The worker ends when this closes, however we end.
                 stdout=2,  # What a model prints must not mix with the results.
+                process_group=0,  # Ctrl-C is for the driver, which says when to stop.
             )
         self.connection: Connection[Any, Any] = Connection(ours.detach())
 
@@ -55,11 +64,20 @@ class _Process:
                 return message
         with suppress(subprocess.TimeoutExpired):
             self.popen.wait(5)
-        self.popen.kill()
-        if (status := self.popen.wait()) >= 0:
+        if (status := self.popen.returncode) is None:
+            return Died("it stopped answering")
+        if status >= 0:
             return Died(f"exit status {status}")
+        names = {int(number): number.name for number in signal.Signals}
         hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
-        return Died(f"killed by {signal.Signals(-status).name}{hint}")
+        return Died(f"killed by {names.get(-status, f'signal {-status}')}{hint}")
+
+    def kill(self) -> None:
+        """End the worker and the processes that its trials have started."""
+        if not self.has_ended():
+            kill_descendants(self.popen.pid)
+        signal_group(self.popen.pid, signal.SIGKILL)
+        self.popen.kill()
 
 
 _LocalGroup = tuple[_Process, ...]
@@ -91,7 +109,7 @@ class LocalBackend:
         senders = {each.connection: (group, each) for group in self._groups for each in group}
         readable = wait(senders, timeout=0.1)
         for connection, (group, process) in senders.items():
-            # A child that a dead worker has forked keeps its end of the connection open.
+            # A child that a library has forked in C may keep a dead worker's connection open.
             if group in self._groups and (connection in readable or process.has_ended()):
                 deliver(group, process.receive())
 
@@ -103,10 +121,37 @@ class LocalBackend:
         _kill(sum(self._groups, ()))
         self._groups.clear()
 
+    @contextmanager
+    def suspended_with_driver(self) -> Iterator[None]:
+        """Pass Ctrl-Z on to the workers, since a terminal signals only the driver's group."""
+
+        def signal_workers(number: int) -> None:
+            for process in sum(self._groups, ()):
+                signal_group(process.popen.pid, number)
+
+        def suspend(number: int, frame: object) -> None:
+            signal_workers(signal.SIGSTOP)
+            signal.signal(number, signal.SIG_DFL)
+            try:
+                signal.raise_signal(number)  # It returns when the driver is continued.
+            finally:
+                signal_workers(signal.SIGCONT)
+                signal.signal(number, suspend)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or signal.getsignal(signal.SIGTSTP) != signal.SIG_DFL:
+            yield
+            return
+        signal.signal(signal.SIGTSTP, suspend)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+
 
 def _kill(processes: tuple[_Process, ...]) -> None:
     for process in processes:
-        process.popen.kill()
+        process.kill()
     for process in processes:
         process.connection.close()
         process.popen.communicate()
@@ -128,7 +173,10 @@ def assign_devices(plan: WorkerPlan, gpus: int) -> list[list[str]]:
     return [devices[first : first + plan.workers] for first in workers[:: plan.workers]]
 
 
-def open_local(jobs: int | None, workload: Work) -> WorkerPool:
+@contextmanager
+def open_local(jobs: int | None, workload: Work) -> Iterator[WorkerPool]:
     machine = this_machine(workload.settings)
     plan = plan_for(workload.settings, jobs, [machine])
-    return WorkerPool(LocalBackend(WorkerSpec(workload.runner, plan), machine["GPU"]), plan)
+    backend = LocalBackend(WorkerSpec(workload.runner, plan), machine["GPU"])
+    with backend.suspended_with_driver(), WorkerPool(backend, plan) as pool:
+        yield pool

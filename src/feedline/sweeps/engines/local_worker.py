@@ -3,14 +3,15 @@
 import ctypes
 import json
 import os
+import pickle
 import signal
 import sys
 import threading
-from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 from feedline.common.streams import SafeStream
+from feedline.sweeps.engines import children
 from feedline.sweeps.engines.plan import WorkerPlan
 from feedline.sweeps.engines.worker import WorkerSpec, serve
 
@@ -18,28 +19,40 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _SocketChannel:
+    """An error in mid-message ends the process, since the two ends would be out of step.
+
+    A signal's handler may raise one at any moment, as torch's does for a dead loader worker.
+    """
+
     def __init__(self, descriptor: int) -> None:
         self.stopping = threading.Event()
         self._connection: Connection[Any, Any] = Connection(descriptor)
+        children.keep_from_children(descriptor)
 
     def send(self, message: Any) -> None:
-        self._connection.send(message)
+        content = pickle.dumps(message)
+        try:
+            self._connection.send_bytes(content)
+        except BaseException:
+            _end()
 
     def receive(self) -> Any:
-        return self._connection.recv()
+        try:
+            content = self._connection.recv_bytes()
+        except BaseException:
+            _end()
+        return pickle.loads(content)
 
 
 def main() -> None:
     channel, device, spec = _SocketChannel(int(sys.argv[1])), sys.argv[2], json.loads(sys.argv[3])
-    # A terminal's Ctrl-C reaches us too, but the driver says when to stop, by SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, frame: channel.stopping.set())
+    children.stop_on_sigterm(channel.stopping.set)
+    children.lead_process_group()
     _end_with_driver()
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     sys.stdout, sys.stderr = SafeStream(sys.stdout), SafeStream(sys.stderr)
     spec["plan"] = WorkerPlan(**spec["plan"])
-    with suppress(ConnectionError):  # The driver is gone.
-        serve(channel, WorkerSpec(**spec), lambda: device, "127.0.0.1")
+    serve(channel, WorkerSpec(**spec), lambda: device, "127.0.0.1")
 
 
 def _end_with_driver() -> None:
@@ -50,9 +63,15 @@ def _end_with_driver() -> None:
 
     def watch() -> None:
         os.read(lifeline, 1)
-        os._exit(1)
+        _end()
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _end() -> NoReturn:
+    if sys.platform != "linux":  # The driver may be gone, and nothing else would end the children.
+        children.kill_descendants(os.getpid())
+    os._exit(1)
 
 
 if __name__ == "__main__":

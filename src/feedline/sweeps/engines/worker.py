@@ -1,13 +1,11 @@
 """The worker loop: it carries out the driver's commands, alone or as one of a trial's ranks."""
 
-import gc
 import os
 import pkgutil
 import socket
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +22,7 @@ from feedline.sweeps.engines.backend import (
     Started,
     Task,
 )
+from feedline.sweeps.engines.garbage import GarbageCollector, without_collecting
 from feedline.sweeps.engines.job import Job, Runner, WorkerContext
 from feedline.sweeps.engines.plan import WorkerPlan
 from feedline.sweeps.events import Event
@@ -55,7 +54,7 @@ def serve(
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
         os.environ.pop(name, None)
     try:
-        with _without_collecting():
+        with without_collecting():
             import torch
 
             from feedline.sweeps.engines.health import why_unfit
@@ -64,28 +63,19 @@ def serve(
         if assigned.type == "cuda":
             torch.cuda.set_device(assigned)
         worker.start(host)
+        garbage = GarbageCollector(assigned)
         while True:
             worker.handle(channel.receive())
             if reason := why_unfit(assigned):
                 raise _Retire(reason)
             channel.send(Idle())
+            garbage.collect_if_due()
     except SystemExit as error:
         channel.send(Died(f"exit status {error.code or 0}"))
     except _Retire as error:
         channel.send(Died(str(error)))
-    except Exception as error:
+    except BaseException as error:  # Unless it is told, the driver waits for this worker.
         channel.send(Died(traceback.format_exception_only(error)[0].strip()))
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Importing torch makes millions of objects that live for good. Collecting there is waste."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 class Worker:
@@ -150,12 +140,15 @@ class Worker:
             return failure
 
     def _run(self, job: Job) -> None:
+        from feedline.sweeps.engines.health import lost_a_child
+
         self._job = job
         self._jobs += 1
         try:
             self._runner.run(job)
         except Exception as error:
-            if self._plan.workers == 1 or _lost_a_peer(error):
+            is_lost = _lost_a_peer(error) or lost_a_child(error) or self._channel.stopping.is_set()
+            if self._plan.workers == 1 or is_lost:
                 raise
             together = self._all_ranks_raised(error)
             # Another rank's failure could overtake the reports that rank 0 has sent.

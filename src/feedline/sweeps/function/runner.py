@@ -12,7 +12,7 @@ from feedline.common.identity import digests_of_globals
 from feedline.data.loader.ranks import assigned
 from feedline.data.loader.seeds import forget_loaders
 from feedline.errors import FeedlineError, ModelError
-from feedline.sweeps.engines.health import note_failure
+from feedline.sweeps.engines.health import is_machine_failure, lost_a_child, note_failure
 from feedline.sweeps.engines.job import Job, WorkerContext
 from feedline.sweeps.events import Failed, Metrics
 from feedline.sweeps.function.failures import reason_for
@@ -52,13 +52,17 @@ class FunctionRunner:
         except Exception as error:
             note_failure(error)
             # The other ranks may be waiting for this one, and only the worker loop can end them.
-            if not work.catch or self._ranks.size > 1:
+            # A dead child counts as a lost worker, which is replaced for another attempt.
+            if not work.catch or self._ranks.size > 1 or lost_a_child(error):
                 raise
-            self._context.emit([self.failure(error, job)])
+            # The signal that stops a job reaches the trial's children too, and may cause any error.
+            if not self._context.stopping():
+                self._context.emit([self.failure(error, job)])
 
     def failure(self, error: Exception, job: Job) -> Failed:
         trace = "".join(traceback.format_exception(error))
-        return Failed(job.payload.number, reason_for(error, self._context.dist.device), trace)
+        reason = reason_for(error, self._context.dist.device)
+        return Failed(job.payload.number, reason, trace, is_machine_failure(error))
 
     def _call(self, job: FunctionJob, checkpoint: bytes | None, history: Sequence[Metrics]) -> None:
         function, device = self._function.get(), self._context.dist.device

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 from feedline.common.identity import digests_of_globals, identify
 from feedline.common.usercode import Code, module_sources, own_path, pickled_by_value
@@ -20,11 +19,9 @@ from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changed_parts, changes_since
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.runs.upgrade import FORMAT_VERSION, as_begun_in
-from feedline.sweeps.search.queue import TrialQueue
+from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
-
-_FAILURES_THAT_STOP = 5
 
 
 class FunctionWorkload(Workload):
@@ -92,10 +89,6 @@ class _FunctionQueue(TrialQueue):
         super().__init__(results.settings, results.study)
         self._results, self._first = results, len(results.study.trials)
         self._can_succeed = any(record.value is not None for record in self.study.trials.values())
-        self._varying: dict[str, set[Any]] = {}
-        for point in results.settings.space.corner_points():
-            for key, pick in point.picks.items():
-                self._varying.setdefault(key, set()).add(pick)
 
     def take(self, running_jobs: int) -> list[TrialRecord]:
         if not self._can_succeed and len(self.study.trials) < self.trial_count:
@@ -108,12 +101,8 @@ class _FunctionQueue(TrialQueue):
         causes = {re.sub(r"[\d.]+", "", str(record.error)) for record in failed}
         scored = any(self.study.metric in row for record in records for row in record.history)
         self._can_succeed = scored or len(causes) > 1
-        if self._can_succeed or len(failed) < _FAILURES_THAT_STOP:
+        if self._can_succeed or len(failed) < FAILURES_THAT_STOP or self.one_value_explains(failed):
             return
-        for key, picks in self._varying.items():
-            tried = {record.picks.get(key) for record in failed}
-            if len(picks) > 1 and len(tried) == 1 and tried != {None}:
-                return  # That one value may be to blame.
         raise WorkFailed(
             f"The first {len(failed)} trials all failed in the same way, so the sweep has stopped. "
             f"Trial {failed[0].number}: {failed[0].error}\n"

@@ -36,6 +36,11 @@ class TrialRecord:
         return self.kind == "trial"
 
     @property
+    def machine_failed(self) -> bool:
+        """Whether it failed for a cause that may lie in the machine, and is to be tried again."""
+        return self.state == "failed" and "machine" in self.attrs["end"]
+
+    @property
     def best_index(self) -> int | None:
         return best_index(self.history, self.metric, self.mode)
 
@@ -126,6 +131,8 @@ class Study:
                 record.attrs["end"] = entry
                 if record.state == "complete" and record.is_ranked:
                     self.best = min(self.best or record, record, key=self.rank)
+            case "retry":
+                record.state, record.error, record.attrs["retry"] = "unfinished", None, entry
             case "retrain":
                 record.state, record.attrs["retrain"] = "unfinished", entry
                 complete = [other for other in self.trials.values() if other.state == "complete"]

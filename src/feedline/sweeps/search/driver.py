@@ -12,11 +12,11 @@ from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.resuming import RunStart
-from feedline.sweeps.runs.study import Study
+from feedline.sweeps.runs.study import Study, TrialRecord
 from feedline.sweeps.runs.timer import checkpoint_seconds
 from feedline.sweeps.search.callbacks import FunctionCallbacks, sorted_callbacks
 from feedline.sweeps.search.signals import stopped_by_signals
-from feedline.sweeps.search.sweep import Listener, Sweep
+from feedline.sweeps.search.sweep import Listener, Sweep, retry_machine_failures
 from feedline.sweeps.search.workload import Workload
 
 
@@ -46,10 +46,13 @@ def run_sweep(
             from feedline.sweeps.engines.ray.callbacks import TuneCallbacks
 
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
+        retry_machine_failures(study)
         _announce(study, results.settings.trial_count, pool.plan.jobs, observer)
         sweep = Sweep(workload, study, pool.plan.jobs, observer, listeners)
         with stopped_by_signals(sweep.stop):
             pool.run(sweep)
+        if sweep.outage:
+            raise _machine_failed(sweep.outage)
         if (best := study.best) is not None:
             if (metrics := workload.finish(pool)) is not None:
                 plain.call(best, metrics)
@@ -57,6 +60,11 @@ def run_sweep(
             raise _no_trial_completed(results)
         if results.pending:
             observer.note(f"{results.pending} to go. The same command continues the sweep.")
+        if failures := sum(record.machine_failed for record in study.trials.values()):
+            observer.warn(
+                f"{counted(failures, 'trial')} failed for a cause that may lie in the machine, so "
+                "the best trial may be missing. Run the same command again to retry."
+            )
 
 
 def _announce(study: Study, trials: int, jobs: int, observer: Observer) -> None:
@@ -66,6 +74,14 @@ def _announce(study: Study, trials: int, jobs: int, observer: Observer) -> None:
     else:
         observer.note(f"Running {all_trials}, {jobs} at once, in {path}")
     observer.begin(study, trials)
+
+
+def _machine_failed(records: list[TrialRecord]) -> WorkFailed:
+    return WorkFailed(
+        f"{len(records)} trials in a row failed for a cause that may lie in the machine, so the "
+        f"sweep has stopped. Trial {records[-1].number}: {records[-1].error}\n"
+        "Run the same command again to retry them and continue."
+    )
 
 
 def _no_trial_completed(results: Results) -> WorkFailed:

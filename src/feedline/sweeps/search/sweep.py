@@ -64,16 +64,19 @@ class Sweep:
         self._timeout = seconds_of(self._search.trial_timeout)
         self._silent_since: dict[Job, float] = {}
         self._signalled, self._end = False, math.inf
+        self.outage: list[TrialRecord] = []
+        """The failures of the machine that have stopped the sweep, if any have."""
 
     def stop(self) -> None:
         self._signalled = True
 
     @property
     def stopping(self) -> bool:
-        return self._signalled or time.monotonic() >= self._end
+        return self._signalled or bool(self.outage) or time.monotonic() >= self._end
 
     def wind_down(self) -> float:
-        why = "Stopping" if self._signalled else f"The time of {self._search.time} is up"
+        is_time = not (self._signalled or self.outage)
+        why = f"The time of {self._search.time} is up" if is_time else "Stopping"
         self._observer.note(
             f"{why}. Trials have {_SECONDS_TO_CHECKPOINT} s to take a checkpoint"
             + (", or until the next Ctrl-C." if self._signalled else ".")
@@ -86,7 +89,7 @@ class Sweep:
         reason = f"it reported nothing within search.trial_timeout, {self._search.trial_timeout}"
         for job in jobs:
             for record in self._running[job].values():
-                self.report(job, [self._queue.give_up(record, reason)])
+                self.report(job, [self._queue.give_up(record, Failed(record.number, reason))])
         return jobs
 
     def next_job(self) -> Job | None:
@@ -136,7 +139,8 @@ class Sweep:
                     if event.traceback:
                         trace = event.traceback.encode(errors="backslashreplace")
                         folder.write({folder.of(record) / TRACEBACK: trace})
-                    entries.append(entry_for(record, "end", state="failed", error=event.reason))
+                    end = entry_for(record, "end", state="failed", error=event.reason)
+                    entries.append(end | {"machine": True} if event.machine else end)
                 case Restarted():
                     folder.remove_checkpoint(record)
                     self._queue.restart(record, event.reason)
@@ -162,7 +166,8 @@ class Sweep:
             else:
                 del self._losses[record]
                 cause = f"its worker died {ATTEMPTS} times ({reason})"
-                self.report(job, [self._queue.give_up(record, cause)])
+                failed = Failed(record.number, cause, machine=True)
+                self.report(job, [self._queue.give_up(record, failed)])
         self.ended(job)
 
     def _prunes(self, job: Job, event: Reported) -> bool:
@@ -177,11 +182,23 @@ class Sweep:
                 listener.advanced(record, self._steps[record])
             return
         del self._steps[record]
-        self._folder.remove_checkpoint(record)
+        if record.machine_failed:  # Its retry continues from the checkpoint.
+            self.outage = self.outage or self._queue.outage(record)
+        else:
+            self._folder.remove_checkpoint(record)
         if self._pruner is not None and record.is_ranked:
             self._pruner.ended(record)
         for listener in self._listeners:
             listener.ended(record, self._study)
+
+
+def retry_machine_failures(study: Study) -> None:
+    """Reopen the trials that the machine has failed, since it may work by now."""
+    records = [r for r in [*study.trials.values(), *study.unranked.values()] if r.machine_failed]
+    with study.folder.writing():
+        for record in records:
+            (study.folder.of(record) / TRACEBACK).unlink(missing_ok=True)
+    study.log([entry_for(record, "retry") for record in records])
 
 
 def retrain_if_damaged(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from feedline.sweeps.events import Event, Restarted
+from feedline.sweeps.events import Event, Failed, Restarted
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.study import TrialRecord, entry_for
 from feedline.sweeps.search.queue import TrialQueue
@@ -65,13 +65,9 @@ class TableQueue(TrialQueue):
         self._unfusable.add(self._kind(record))
         self._decide([record], fused=False)
 
-    def give_up(self, record: TrialRecord, reason: str) -> Event:
+    def give_up(self, record: TrialRecord, failed: Failed) -> Event:
         # In a fused job another trial may be to blame, or the size of them all.
-        return (
-            Restarted(record.number, reason)
-            if is_fused(record)
-            else super().give_up(record, reason)
-        )
+        return Restarted(record.number, failed.reason) if is_fused(record) else failed
 
     def _refill(self, running_jobs: int) -> None:
         search = self._experiment.search

@@ -7,7 +7,7 @@ from typing import Any
 from feedline.common.usercode import Code
 from feedline.errors import RunError
 from feedline.sweeps.engines.distributed import DistributedContext
-from feedline.sweeps.engines.health import note_failure
+from feedline.sweeps.engines.health import is_machine_failure, note_failure
 from feedline.sweeps.events import EventStream, Failed, Metrics, Restarted
 from feedline.sweeps.runs.recorder import journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
@@ -94,4 +94,5 @@ def failure(
 ) -> Failed:
     """Return the event for a trial that raised `error`, with the diagnosis as its reason."""
     reason = explain_failure(error, config, fold, code, dist.device)
-    return Failed(config.number, reason, "".join(traceback.format_exception(error)))
+    trace = "".join(traceback.format_exception(error))
+    return Failed(config.number, reason, trace, is_machine_failure(error))

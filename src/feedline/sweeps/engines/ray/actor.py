@@ -1,6 +1,8 @@
 """The actor that each of the Ray backend's workers is. It imports little, to start at once."""
 
 import io
+import signal
+import sys
 import threading
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -9,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from feedline.sweeps.engines import children
 from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
-from feedline.sweeps.engines.backend import Command, Message, Stop
+from feedline.sweeps.engines.backend import Command, Died, Message, Stop
 from feedline.sweeps.engines.worker import WorkerSpec, serve
 
 if TYPE_CHECKING:
@@ -24,7 +27,18 @@ class WorkerActor:
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._channel = _QueueChannel()
+        children.stop_on_sigterm(self._channel.stopping.set)
+        children.lead_process_group()
+        signal.signal(signal.SIGCHLD, self._check_loader_workers)
         threading.Thread(target=self._serve, args=(spec,), daemon=True).start()
+
+    def _check_loader_workers(self, number: int, frame: object) -> None:
+        """torch checks only in the main thread. Another could wait for ever for half a batch."""
+        if handling := sys.modules.get("torch.utils.data._utils.signal_handling"):
+            try:
+                handling._error_if_any_worker_fails()
+            except RuntimeError as error:
+                self._channel.send(Died(str(error).strip()))
 
     def _serve(self, spec: WorkerSpec) -> None:
         output: Any = _Printer(self._channel)
