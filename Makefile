@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 OLDEST ?= build/oldest
+FAULTS ?= 1000
+SEED ?= 0
 BIN := .venv/bin
 GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/data/loader/test_devices.py \
 	tests/tabular/training/test_trial.py tests/tabular/training/fused \
@@ -13,7 +15,7 @@ TRANSFORMERS_EXPORT := tests/tabular/export/test_columns.py::test_texts_are_fed_
 IN_PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-fast test-gpu test-oldest lint reference bench clean
+.PHONY: demo test test-fast test-gpu test-oldest soak lint reference bench clean
 
 demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 	$(BIN)/python examples/digits.py build/demo/digits.csv
@@ -41,6 +43,9 @@ test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floo
 	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[test]'
 	$(OLDEST)/bin/pytest -q $(IN_PARALLEL) -m "not slow or oldest" \
 		$(addprefix --ignore=,$(TRANSFORMERS_TESTS)) --deselect $(TRANSFORMERS_EXPORT)
+
+soak: .venv/.dev  ## Disturb sweeps with signals and damaged files, and check their results
+	$(BIN)/python scripts/soak.py --faults $(FAULTS) --seed $(SEED)
 
 lint: .venv/.dev  ## Check style, types and layers
 	$(BIN)/ruff check .
