@@ -66,7 +66,7 @@ class Run:
 
     @property
     def trials(self) -> "pl.DataFrame":
-        """One row for each trial: its state, its parameters and its best report's metrics."""
+        """One row for each trial: its state, its parameters, its value and its other metrics."""
         return self._results.frame()
 
     def to_dict(self) -> dict[str, Any]:
@@ -74,7 +74,10 @@ class Run:
         return copy.deepcopy(self._results.to_dict())
 
     def state(self, name: str) -> Any:
-        """The state of what a function's best trial tracked as `name`, at its best report."""
+        """The state of what a function's best trial tracked as `name`.
+
+        It is the state at the trial's end if that returned its value, or else at its best report.
+        """
         from feedline.sweeps.function.results import FunctionResults
 
         if not isinstance(self._results, FunctionResults):

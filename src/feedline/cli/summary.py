@@ -54,8 +54,9 @@ def print_summary(results: Results) -> None:
         say(f"No trial is complete{f' ({tally})' if tally else ''}.")
     else:
         epoch = f"{best.unit} {(best.best_index or 0) + 1} of {len(best.history)}"
+        when = "as it returned" if best.returned else epoch
         trials = counted(len(results.study.trials), "trial")
-        say(f"Best by {best.metric}: trial {best.number}, {epoch}. {trials}: {tally}.", "bold")
+        say(f"Best by {best.metric}: trial {best.number}, {when}. {trials}: {tally}.", "bold")
         _print_params(best)
         say()
         if isinstance(results, TableResults):
@@ -63,7 +64,7 @@ def print_summary(results: Results) -> None:
             if results.ensemble:
                 _print_ensemble(results.ensemble)
         else:
-            metrics = best.history[best.best_index or 0].items()
+            metrics = best.metrics.items()
             print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))
     say()
     if results.pending and isinstance(results, FunctionResults) and not results.has_file:
@@ -148,7 +149,7 @@ def _print_ensemble(ensemble: EnsembleRecord) -> None:
 
 
 def _validation(record: TrialRecord, metric: str) -> str:
-    """A metric in the trial's best epoch, with its spread if the trial has several models."""
+    """A metric beside the trial's value, with its spread if the trial has several models."""
     if (index := record.best_index) is None:
         return short(None)
     return _with_spread(record.history[index], record.spreads[index], metric)

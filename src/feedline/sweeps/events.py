@@ -1,6 +1,6 @@
 """What a running trial tells the sweep."""
 
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,7 +38,9 @@ class Checkpointed:
 class Completed:
     trial: int
     weights: list[bytes]
-    """The state at the trial's best report, as one safetensors file for each of its models."""
+    """The state that had the trial's value, as one safetensors file for each of its models."""
+    returned: bool = False
+    """Whether its value is its last report, which its function returned, and not its best one."""
 
 
 @dataclass(frozen=True)
@@ -73,15 +75,3 @@ EventStream = Generator[list[Event], Collection[int] | None, None]
 def cost(value: float, mode: Mode) -> float:
     """A metric's value with the sign by which less is better."""
     return -value if mode == "max" else value
-
-
-def best_index(
-    history: Sequence[Mapping[str, float | None]], metric: str, mode: Mode
-) -> int | None:
-    """Where `metric` is best, the earliest on ties. None if it is undefined throughout."""
-    ranked = [
-        (cost(value, mode), index)
-        for index, metrics in enumerate(history)
-        if (value := metrics.get(metric)) is not None
-    ]
-    return min(ranked)[1] if ranked else None

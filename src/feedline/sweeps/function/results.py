@@ -32,10 +32,10 @@ class FunctionResults(Results):
         """Whether the run folder holds the function, so that the command can run it."""
         return file_of(self.manifest.experiment.function) != NO_FILE
 
-    def trial(self, record: TrialRecord) -> dict[str, Any]:
+    def summary(self, record: TrialRecord) -> dict[str, Any]:
         """Its `params` are all that the function got, the constants too."""
         params = self.settings.space.point(record.picks).values["params"]
-        return super().trial(record) | {"params": params}
+        return super().summary(record) | {"params": params}
 
     def how_to_replay(self, number: int) -> str:
         if self.has_file:
@@ -43,7 +43,7 @@ class FunctionResults(Results):
         return f"fl.Run({str(self.folder.path)!r}, function=...).replay({number})"
 
     def state(self, name: str) -> Any:
-        """Return the state of a tracked object at the best trial's best report."""
+        """Return the state that a tracked object had when the best trial got its value."""
         from feedline.sweeps.runs.checkpoint import unpack
 
         if (best := self.study.best) is None:

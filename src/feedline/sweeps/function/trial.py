@@ -33,6 +33,7 @@ from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ra
 from feedline.sweeps.runs.checkpoint import pack, unpack
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
+from feedline.sweeps.runs.upgrade import is_in_earlier_run
 
 
 class Trial:
@@ -206,14 +207,16 @@ class TrialRun:
             self._start_over("its function did not come back to where it was taken")
         with self._guarded():
             self._ranks.meet(RETURN)
-            events: list[Event] = []
-            if isinstance(returned, Mapping):
-                events.append(self._record(returned, last=True))
-            elif _is_number(returned):
-                events.append(self._record({metric: returned}, last=True))
+            last = _last_report(returned, metric)
+            is_value = last is not None and metric in last and not is_in_earlier_run()
+            if is_value:
+                self.recorder.best_cost = None  # No earlier report competes with it.
+            events: list[Event] = [] if last is None else [self._record(last, last=True)]
         if self.recorder.best_cost is not None:
             state = self.recorder.best_state
-            events.append(Completed(number, [state] if state else []))
+            events.append(Completed(number, [state] if state else [], returned=is_value))
+        elif is_value:
+            events.append(Failed(number, f"diverged: {metric} is not finite in what it returned."))
         else:
             events.append(Failed(number, self._why_no_result(returned)))
         self._context.emit(events)
@@ -327,6 +330,23 @@ def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _array(content: bytes) -> np.ndarray:
     return np.frombuffer(bytearray(content), np.uint8)
+
+
+def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
+    """Return the metrics in what the function returned, if that holds any."""
+    if isinstance(returned, Mapping):
+        return returned
+    if _is_number(returned):
+        return {metric: returned}
+    is_values = isinstance(returned, tuple) and returned and all(map(_is_number, returned))
+    if not is_values or is_in_earlier_run():
+        return None
+    if len(returned) > 1:
+        raise ModelError(
+            f"the function returned {len(returned)} numbers, but the sweep has one metric. Return "
+            f"{metric} alone, or name each number in a dict: {{{metric!r}: ..., 'other': ...}}."
+        )
+    return {metric: returned[0]}
 
 
 def _is_number(value: object) -> bool:

@@ -59,8 +59,13 @@ class Results:
     def how_to_replay(self, number: int) -> str:
         return f"feedline replay {shlex.quote(str(self.folder.path))} --trial {number} --debug"
 
+    def summary(self, record: TrialRecord) -> dict[str, Any]:
+        """Return the trial without its history. A workload may add to it."""
+        return record.summary()
+
     def trial(self, record: TrialRecord) -> dict[str, Any]:
-        return record.to_dict()
+        """Return the trial as `show --json` prints it."""
+        return self.summary(record) | {"history": record.numbered_history()}
 
     def to_dict(self) -> dict[str, Any]:
         study = self.study
@@ -73,7 +78,7 @@ class Results:
         import polars as pl
 
         records, unit = list(self.study.trials.values()), self.study.unit
-        trials = [self.trial(record) | {"params": record.params} for record in records]
+        trials = [self.summary(record) | {"params": record.params} for record in records]
         indices = [record.best_index for record in records]
         columns = {
             "number": pl.Series([record.number for record in records], dtype=pl.Int64),

@@ -1,10 +1,11 @@
 """What is known of a sweep's trials, from the entries in its journal."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from feedline.sweeps.events import Metrics, Mode, best_index, cost
+from feedline.sweeps.events import Metrics, Mode, cost
 from feedline.sweeps.runs.folder import Entry, RunFolder
 
 State = Literal["complete", "pruned", "failed", "unfinished"]
@@ -30,6 +31,10 @@ class TrialRecord:
     error: str | None = None
     attrs: dict[str, Entry] = field(default_factory=dict)
     """The entry of its end, and the last of each kind that the workload has logged for it."""
+    returned: bool = False
+    """Whether its function returned its value, which is then its last report."""
+    _best: list[int | None] = field(default_factory=list)
+    """For each report, the index of the best one up to there. The earliest wins a tie."""
 
     @property
     def is_ranked(self) -> bool:
@@ -42,28 +47,66 @@ class TrialRecord:
 
     @property
     def best_index(self) -> int | None:
-        return best_index(self.history, self.metric, self.mode)
+        """The index of the report that holds the trial's value, if any has one."""
+        if self.returned:
+            return len(self.history) - 1
+        return self._best[-1] if self._best else None
 
     @property
     def value(self) -> float | None:
-        """The sweep's metric in the best report."""
+        """What the trial is ranked by: the value that it returned, or else its best report's."""
         return None if (index := self.best_index) is None else self.history[index][self.metric]
+
+    @property
+    def metrics(self) -> Metrics:
+        """The report that holds its value, with the other metrics that belong to that value."""
+        if (index := self.best_index) is None:
+            return {}
+        own = self.history[index]
+        if self.state == "unfinished":
+            return dict(own)
+        latest = {name: value for row in self.history for name, value in row.items()}
+        names = latest if self.returned else self._totals()
+        return own | {name: latest[name] for name in names if name not in own}
+
+    def _totals(self) -> list[str]:
+        """Name the metrics of the whole trial: those reported once, or after its last step."""
+        last = max(index for index, row in enumerate(self.history) if self.metric in row)
+        earlier = {name for row in self.history[:last] for name in row}
+        counts = Counter(name for row in self.history for name in row)
+        return [name for name, count in counts.items() if count == 1 or name not in earlier]
+
+    def blank(self) -> "TrialRecord":
+        """Return the record of the same trial as it was before its first report."""
+        return TrialRecord(
+            self.number, self.metric, self.mode, self.picks, self.params, self.kind, self.unit
+        )
 
     def add_report(self, step: int, metrics: Metrics, spread: Metrics, seconds: Any) -> None:
         # A resumed trial repeats the reports since its checkpoint.
-        self.history[step - 1 :] = [metrics]
-        self.spreads[step - 1 :] = [spread]
-        self.seconds[step - 1 :] = [seconds]
+        for column in (self.history, self.spreads, self.seconds, self._best):
+            del column[step - 1 :]
+        value, best = metrics.get(self.metric), self.value
+        if value is not None and (best is None or cost(value, self.mode) < cost(best, self.mode)):
+            self._best.append(len(self.history))
+        else:
+            self._best.append(self.best_index)
+        self.history.append(metrics)
+        self.spreads.append(spread)
+        self.seconds.append(seconds)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The trial as `show --json` prints it."""
+    def numbered_history(self, start: int = 0) -> list[dict[str, Any]]:
+        """Return the reports from the index `start` on, each with its number."""
+        return [{self.unit: n, **row} for n, row in enumerate(self.history[start:], start + 1)]
+
+    def summary(self) -> dict[str, Any]:
+        """The trial as `show --json` prints it, without its history."""
         index = self.best_index
         trial: dict[str, Any] = {
             "number": self.number,
             "state": self.state,
             "params": self.params,
-            "metrics": {} if index is None else dict(self.history[index]),
-            "history": [{self.unit: step, **row} for step, row in enumerate(self.history, 1)],
+            "metrics": self.metrics,
         }
         if index is not None and self.spreads[index]:
             trial["spread"] = self.spreads[index]
@@ -128,13 +171,13 @@ class Study:
                 record.add_report(step, entry["metrics"], entry["spread"], entry["seconds"])
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
-                record.attrs["end"] = entry
+                record.attrs["end"], record.returned = entry, entry.get("returned", False)
                 if record.state == "complete" and record.is_ranked:
                     self.best = min(self.best or record, record, key=self.rank)
             case "retry":
                 record.state, record.error, record.attrs["retry"] = "unfinished", None, entry
             case "retrain":
-                record.state, record.attrs["retrain"] = "unfinished", entry
+                record.state, record.attrs["retrain"], record.returned = "unfinished", entry, False
                 complete = [other for other in self.trials.values() if other.state == "complete"]
                 self.best = min(complete, key=self.rank, default=None)
             case event if event != "start":

@@ -30,7 +30,10 @@ def as_begun_in(first_format: int) -> Iterator[None]:
 
 
 def is_in_earlier_run() -> bool:
-    """Return whether the code that is running belongs to a run that began before format 3."""
+    """Return whether the code that is running belongs to a run that began before format 3.
+
+    Such a run ranks all of its trials by their best report, whatever they return.
+    """
     return _first_format < 3
 
 

@@ -46,9 +46,7 @@ class _Replay:
 
     def __init__(self, original: TrialRecord, job: Job, observer: Observer) -> None:
         self._original, self._jobs, self._observer = original, [job], observer
-        self.record = replace(
-            original, state="unfinished", history=[], spreads=[], seconds=[], error=None, attrs={}
-        )
+        self.record = original.blank()
 
     def overdue(self) -> list[Job]:
         return []
@@ -69,7 +67,7 @@ class _Replay:
             elif isinstance(event, Notice):
                 self._observer.warn_once(event.text)
             elif isinstance(event, Completed):
-                record.state = "complete"
+                record.state, record.returned = "complete", event.returned
             elif isinstance(event, Failed | Restarted):
                 record.state, record.error = "failed", event.reason
         if job.prunable and len(record.history) == len(self._original.history):

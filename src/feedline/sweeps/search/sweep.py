@@ -132,9 +132,8 @@ class Sweep:
                         entries.append(entry_for(record, "end", state="pruned"))
                 case Completed():
                     folder.write_weights(record, event.weights)
-                    entries.append(
-                        entry_for(record, "end", state="complete", files=len(event.weights))
-                    )
+                    end = entry_for(record, "end", state="complete", files=len(event.weights))
+                    entries.append(end | {"returned": True} if event.returned else end)
                 case Failed():
                     if event.traceback:
                         trace = event.traceback.encode(errors="backslashreplace")

@@ -41,9 +41,9 @@ class TableResults(Results):
         """Whether `search.ensemble` is on, and none was chosen since a trial last completed."""
         return self.manifest.experiment.search.ensemble and self.ensemble is None
 
-    def trial(self, record: TrialRecord) -> dict[str, Any]:
+    def summary(self, record: TrialRecord) -> dict[str, Any]:
         """The best trial's metrics include those of its test."""
-        trial = super().trial(record)
+        trial = super().summary(record)
         if record is self.study.best:
             trial["metrics"] |= self.study.test or {}
         return trial
