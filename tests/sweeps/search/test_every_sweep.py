@@ -109,3 +109,19 @@ def test_with_lag_a_long_sweep_is_the_same_for_any_jobs_and_interruptions(
         with pytest.raises(SystemExit):
             sweep("run")
     assert sweep("run") == whole
+
+
+def test_callbacks_get_each_history_as_it_was_without_a_copy_of_every_report(tmp_path):
+    def function(trial):
+        for loss in (3, 1, 2):
+            trial.report(loss=loss)
+
+    def meddle(trial, metrics):
+        trial["history"].clear(), trial["metrics"].clear(), metrics.clear()
+
+    heard = []
+    options = {"metric": "loss", "mode": "min", "trials": 1, "out": tmp_path / "run"}
+    run = fl.sweep(function, {}, callbacks=[meddle, lambda t, _: heard.append(t)], **options)
+    assert [trial["history"] for trial in heard] == [run.best["history"][:n] for n in (1, 2, 3)]
+    assert [trial["metrics"]["loss"] for trial in heard] == [3, 1, 1]
+    assert heard[0]["history"][0] is heard[2]["history"][0]

@@ -33,17 +33,23 @@ class FunctionCallbacks:
     def __init__(self, functions: Sequence[Callback], results: Results) -> None:
         self._functions, self._results = functions, results
         self._shown: dict[TrialRecord, int] = {}
+        self._histories: dict[TrialRecord, list[dict[str, Any]]] = {}
+        """The running trials' numbered reports. Each is made once, and not for every call."""
 
     def advanced(self, record: TrialRecord, steps: int | None) -> None:
-        shown = self._shown.setdefault(record, len(record.history))
-        if len(record.history) > shown and record.is_ranked:
-            self._shown[record] = len(record.history)
+        history = self._histories.setdefault(record, [])
+        del history[len(record.history) - 1 :]  # A retry replaces reports.
+        history += record.numbered_history(len(history))
+        if len(history) > self._shown.setdefault(record, len(history)) and record.is_ranked:
+            self._shown[record] = len(history)
             self.call(record, record.history[-1])
 
     def ended(self, record: TrialRecord, study: Study) -> None:
         self.advanced(record, None)
-        del self._shown[record]
+        del self._shown[record], self._histories[record]
 
     def call(self, record: TrialRecord, metrics: Metrics) -> None:
+        summary = self._results.summary(record)
+        history = self._histories.get(record) or record.numbered_history()
         for function in self._functions:
-            function(copy.deepcopy(self._results.trial(record)), dict(metrics))
+            function(copy.deepcopy(summary) | {"history": history.copy()}, dict(metrics))
