@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import sys
 import warnings
 from itertools import islice
@@ -376,7 +377,12 @@ def counting(trial):
     ("damage", "warning"),
     [
         (lambda text: "".join(text.splitlines(True)[:2]), "ahead of the journal"),
-        (lambda text: text.replace('"loss": 0.5', '"loss": 0.4'), "not those in the journal"),
+        (  # As an earlier release wrote it, without checksums.
+            lambda text: re.sub(r', "crc32": "\w+"', "", text).replace(
+                '"loss": 0.5', '"loss": 0.4'
+            ),
+            "not those in the journal",
+        ),
     ],
 )
 def test_a_checkpoint_must_agree_with_the_journal(

@@ -58,7 +58,8 @@ def contents():
 
 
 def manifest():
-    return json.loads(Path("run/run.json").read_text())
+    values = json.loads(Path("run/run.json").read_text())
+    return {key: value for key, value in values.items() if key != "crc32"}
 
 
 def store(values):

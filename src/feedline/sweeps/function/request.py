@@ -33,6 +33,7 @@ class FunctionRequest:
                 f"Python: fl.Run({path!r}, function=...)."
             )
         manifest = results.manifest
+        results.folder.require_intact_code(manifest.code_checksums)
         objects = {} if function is None else {manifest.experiment.function: function}
         return cls(manifest.experiment, Code(results.folder.code, manifest.places, objects))
 

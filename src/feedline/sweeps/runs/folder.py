@@ -2,6 +2,8 @@
 
 Files are replaced atomically, and the journal only grows. An entry is added after the files that
 it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
+
+Each entry ends with the checksum of the journal up to there, so a changed or lost line is noticed.
 """
 
 import errno
@@ -10,12 +12,13 @@ import os
 import re
 import shlex
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from feedline.common import atomic, locks
+from feedline.common import atomic, checked_json, locks
 from feedline.errors import RunError, WorkFailed, is_out_of_room
 from feedline.sweeps.runs.checksums import Damaged, verified
 from feedline.sweeps.runs.upgrade import FORMAT_VERSION, upgrade_entry, upgrade_manifest
@@ -49,6 +52,8 @@ class RunFolder:
         self._held: os.stat_result | None = None
         """The lock file that this sweep holds. While it is open, no other file gets its inode."""
         self._has_begun = False
+        self._journal_checksum = 0
+        """The CRC-32 of the journal's whole lines, as they were last read or written here."""
 
     def exists(self) -> bool:
         return self._metadata.is_file()
@@ -67,27 +72,63 @@ class RunFolder:
             )
         where = self.path / self._metadata.name
         try:
-            values = json.loads(self.read(self._metadata))
+            values = json.loads(content := self.read(self._metadata))
             if values["format"] > FORMAT_VERSION:
                 raise RunError(
                     f"{where} has format {values['format']}, and this feedline reads up to "
                     f"{FORMAT_VERSION}. Upgrade feedline."
                 )
+            if values["format"] == FORMAT_VERSION:
+                checked_json.verify(content)
             return parse(upgrade_manifest(values))
         except (KeyError, TypeError, ValueError) as error:
             raise RunError(f"{where} is damaged ({error!r}). Restore it from a copy.") from error
 
     def read_journal(self, apply: Callable[[Entry], object]) -> None:
         content = self.read(self._journal) if self._journal.exists() else b""
-        # What follows the last line break is an entry that was never finished.
-        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+        *lines, rest = content.split(b"\n")
+        checksum = verified_lines = 0
+        for number, line in enumerate(lines, 1):
+            try:
+                if checked_json.verify(line, checksum):
+                    verified_lines = number
+                elif verified_lines:  # Only the lines that an earlier release wrote have none.
+                    raise ValueError("it has no checksum")
+            except ValueError as error:
+                raise self._damaged_journal(verified_lines + 1) from error
             try:
                 apply(upgrade_entry(json.loads(line)))
             except (AttributeError, KeyError, TypeError, ValueError) as error:
-                raise RunError(
-                    f"{self.path / self._journal.name} is damaged at line {number}. Restore it "
-                    "from a copy, or delete it from that line on to run those trials again."
-                ) from error
+                raise self._damaged_journal(number) from error
+            checksum = zlib.crc32(line + b"\n", checksum)
+        # The rest is an entry that was never finished, unless only its line break is damaged.
+        with suppress(ValueError):
+            if checked_json.verify(rest[:-1], checksum):
+                raise self._damaged_journal(len(lines) + 1)
+        self._journal_checksum = checksum
+
+    def _damaged_journal(self, line: int) -> RunError:
+        return RunError(
+            f"{self.path / self._journal.name} is damaged at line {line}. Restore it from a copy, "
+            "or delete that line and all later ones, and resume to run those trials again."
+        )
+
+    def code_checksums(self) -> dict[str, int]:
+        """Return the CRC-32 of each copy of the user's code, by its path in `code`."""
+        files = sorted(filter(Path.is_file, self.code.rglob("*.py")))
+        return {
+            file.relative_to(self.code).as_posix(): zlib.crc32(self.read(file)) for file in files
+        }
+
+    def require_intact_code(self, checksums: Mapping[str, int]) -> None:
+        """Raise unless the copies of the code are what `code_checksums` once found."""
+        found = self.code_checksums()
+        for name, checksum in checksums.items():
+            if found.get(name) != checksum:
+                raise Damaged(
+                    f"{self.path / self.code.name / name} is missing, damaged or edited. "
+                    "Copy the file that the sweep ran to that place again."
+                )
 
     def weights(self, record: TrialKey, models: int) -> list[bytes]:
         return [self.intact(self.of(record) / _weights_name(index)) for index in range(models)]
@@ -146,6 +187,7 @@ class RunFolder:
         """Remove the run. Its metadata goes last, so that a kill leaves a folder that opens."""
         with self.writing():
             self._journal.unlink(missing_ok=True)
+            self._journal_checksum = 0
             for name in ("trials", "tune", self.code.name):
                 shutil.rmtree(self.root / name, ignore_errors=True)
             (self.root / "report.html").unlink(missing_ok=True)
@@ -246,17 +288,22 @@ class RunFolder:
                 atomic.write(path, content)
 
     def write_metadata(self, values: Mapping[str, Any]) -> None:
-        content = json.dumps({"format": FORMAT_VERSION, **values}, indent=2) + "\n"
-        self.write({self._metadata: content.encode()})
+        content = checked_json.dumps({"format": FORMAT_VERSION, **values}, indent=2)
+        self.write({self._metadata: content})
         self._has_begun = True
 
     def write_weights(self, record: TrialKey, weights: Sequence[bytes]) -> None:
         self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})
 
     def append(self, entries: Sequence[Entry]) -> None:
-        lines = "".join(json.dumps(entry, allow_nan=False) + "\n" for entry in entries)
+        """Add entries to the journal. If it has any, `read_journal` must have read it."""
+        lines, checksum = [], self._journal_checksum
+        for entry in entries:
+            lines.append(checked_json.dumps(entry, checksum, allow_nan=False))
+            checksum = zlib.crc32(lines[-1], checksum)
         with self.writing(), self._journal.open("ab") as journal:
-            journal.write(lines.encode())
+            journal.write(b"".join(lines))
+        self._journal_checksum = checksum
 
 
 def default_folder(name: str) -> Path:

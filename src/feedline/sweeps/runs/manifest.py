@@ -54,6 +54,8 @@ class Manifest:
     """A digest for each part of the user's code and for each value that it uses, by name."""
     places: dict[str, str]
     """For each file that the experiment names, the path of its copy in the folder `code`."""
+    code_checksums: dict[str, int] = field(default_factory=dict)
+    """The CRC-32 of each file in the folder `code`."""
     accepted: list[dict[str, Any]] = field(default_factory=list)
     """The changes that resumes have accepted, each with the number of trials ended by then."""
     versions: dict[str, str] = field(default_factory=_versions)

@@ -107,6 +107,7 @@ class RunStart(Generic[_ResultsT]):
     def commit(self, **own: Any) -> _ResultsT:
         """Write the manifest. `own` has the workload's fields, or on a resume those that change."""
         values: dict[str, Any] = {"identity": self._identity, "places": self._places} | own
+        values["code_checksums"] = self.folder.code_checksums()
         if self.stored is None:
             self._results.manifest_type(experiment=self._settings, **values).write(self.folder)
             return self._results.read(self.folder)

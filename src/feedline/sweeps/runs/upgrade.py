@@ -1,7 +1,8 @@
 """Everything that run folders of formats 1 and 2 need. All other code knows only format 3.
 
 The upgrade happens in memory, so reading a run never changes it. A resume writes `run.json` in
-the current format, but the journal only grows, and so keeps its older entries.
+the current format, but the journal only grows, and so keeps its older entries. Those have no
+checksum of their own, and the first new entry's covers them.
 """
 
 import hashlib
@@ -39,7 +40,7 @@ def is_in_earlier_run() -> bool:
 
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
-    values = {"first_format": values["format"]} | values
+    values = {"first_format": values["format"], "code_checksums": {}} | values
     if values["format"] == FORMAT_VERSION:
         return values
     if values.get("workload") == "function":

@@ -154,6 +154,7 @@ def stored_code(
             f"cannot hold. Open it in Python, as fl.Run(path, encoders=[{names}]), or resume it "
             "with the call that began it."
         )
+    folder.require_intact_code(manifest.code_checksums)
     return Code(folder.code, manifest.places, objects)
 
 

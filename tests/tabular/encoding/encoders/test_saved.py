@@ -50,7 +50,15 @@ def test_the_sample_of_format_2_bounds_what_that_of_format_1_lets_through():
 def test_saving_what_was_loaded_gives_the_same_file(tmp_path, source):
     Encoders.load(source, Code(source)).save(tmp_path)
     written, sample = ((folder / "encoders.json").read_text() for folder in (tmp_path, source))
-    assert json.loads(written) == json.loads(sample)
+    assert json.loads(written) == json.loads(sample) | {"crc32": json.loads(written)["crc32"]}
+
+
+def test_a_changed_digit_is_refused(tmp_path):
+    Encoders.load(SAMPLE, Code(SAMPLE)).save(tmp_path)
+    path = tmp_path / "encoders.json"
+    path.write_text(path.read_text().replace('"format": 1', '"format": 3'))
+    with pytest.raises(DataError, match=r"is damaged \(its checksum does not match\)\. Restore"):
+        Encoders.load(tmp_path, Code(SAMPLE))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
+from feedline.common import checked_json
 from feedline.common.usercode import is_reference
 from feedline.errors import DataError
 from feedline.tabular.encoding.column_types import column_type
@@ -54,7 +55,7 @@ class Saved:
         }
         stored = {_HINTS_KEY if name == "hints" else name: v for name, v in vars(self).items()}
         content = {"format": self.format, **stored, "encoders": encoders}
-        return json.dumps(content, default=_fields).encode() + b"\n"
+        return checked_json.dumps(content, default=_fields)
 
     @staticmethod
     def load(folder: Path) -> "Saved":
@@ -72,6 +73,7 @@ class Saved:
         try:
             values = json.loads(content)
             if (version := values["format"]) <= ENCODING_VERSION:
+                checked_json.verify(content)
                 saved: Saved = _adapter(Saved).validate_python(
                     values | {"hints": values[_HINTS_KEY]}
                 )
