@@ -60,7 +60,7 @@ def function_request(experiment: Any) -> "tuple[FunctionRequest, Path] | None":
         return FunctionRequest(parsed, Code()), default_folder(parsed.function.rpartition(":")[2])
     if folder.exists():
         return FunctionRequest.stored(results.FunctionResults.read(folder), None), path
-    request = FunctionRequest(settings.checked(from_file(path)), Code(path.absolute().parent))
+    request = FunctionRequest(settings.checked(from_file(path)), Code(path.absolute().parent), path)
     return request, default_folder(path.stem)
 
 

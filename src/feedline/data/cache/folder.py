@@ -45,7 +45,7 @@ class Folder:
     def paths(self) -> list[Path]:
         """Return the store's files on this machine, which are made if they are missing."""
         file, own = self.path / _DESCRIPTION, {"version": VERSION, **asdict(self.description)}
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
         # Listed first: if another process is making the store, its description comes before these.
         others = sorted({path.name for path in self.path.iterdir()}.intersection(FILES))
         if not file.exists():
@@ -55,7 +55,7 @@ class Folder:
         self._check(file, own)
         paths = [self.path / name for name in FILES]
         for path in paths:
-            path.touch()
+            path.touch(0o600)
         return paths
 
     def key_prefix(self, digest: str) -> str:

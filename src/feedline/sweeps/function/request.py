@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,8 @@ class FunctionRequest:
     experiment: FunctionExperiment
     code: Code
     """Its `objects` hold the function if that was given from Python."""
+    file: Path | None = None
+    """The experiment file, if there is one."""
 
     @classmethod
     def stored(cls, results: FunctionResults, function: Function | None) -> "FunctionRequest":

@@ -37,6 +37,7 @@ class FunctionWorkload(Workload):
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
     ) -> FunctionResults:
+        start.folder.restrict_to(filter(None, [self._request.file]))
         # A run that may start over must not begin again with data that was encoded by old rules.
         with as_begun_in(FORMAT_VERSION if start.may_restart else start.first_format):
             function = self._request.load()

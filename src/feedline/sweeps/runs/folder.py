@@ -13,12 +13,12 @@ import re
 import shlex
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, BinaryIO, Protocol, TypeVar
 
-from feedline.common import atomic, checked_json, locks
+from feedline.common import atomic, checked_json, locks, permissions
 from feedline.errors import RunError, WorkFailed, is_out_of_room
 from feedline.sweeps.runs.checksums import Damaged, verified
 from feedline.sweeps.runs.upgrade import FORMAT_VERSION, upgrade_entry, upgrade_manifest
@@ -45,6 +45,8 @@ class RunFolder:
         """The path as the user wrote it, for messages."""
         self.root = path.absolute()
         self.code = self.root / "code"
+        self.denied = 0
+        """The permissions that its files must lack, as `restrict_to` found them."""
         self._folders = [self.root / name for name in folders]
         self._metadata = self.root / "run.json"
         self._journal = self.root / "journal.jsonl"
@@ -157,7 +159,7 @@ class RunFolder:
 
     def write_checkpoint(self, record: TrialKey, content: bytes) -> None:
         # A checkpoint that outlasts its journal entries in a power cut would be of no use.
-        with self.writing(), self._journal.open("ab") as journal:
+        with self.writing(), self._open_journal() as journal:
             os.fsync(journal.fileno())
         self.write({self.of(record) / CHECKPOINT: content})
 
@@ -281,11 +283,17 @@ class RunFolder:
                 f"kept. {fix}, then run the same command again to resume."
             ) from error
 
+    def restrict_to(self, sources: Iterable[Path]) -> None:
+        """Close the run to those who cannot read these files. Call it before storing from them."""
+        with self.writing():
+            self.denied |= permissions.denied_by(sources, self.root)
+            permissions.revoke(self.root, self.denied)
+
     def write(self, files: Mapping[Path, bytes]) -> None:
         with self.writing():
             for path, content in files.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                atomic.write(path, content)
+                atomic.write(path, content, self.denied)
 
     def write_metadata(self, values: Mapping[str, Any]) -> None:
         content = checked_json.dumps({"format": FORMAT_VERSION, **values}, indent=2)
@@ -301,9 +309,13 @@ class RunFolder:
         for entry in entries:
             lines.append(checked_json.dumps(entry, checksum, allow_nan=False))
             checksum = zlib.crc32(lines[-1], checksum)
-        with self.writing(), self._journal.open("ab") as journal:
+        with self.writing(), self._open_journal() as journal:
             journal.write(b"".join(lines))
         self._journal_checksum = checksum
+
+    def _open_journal(self) -> BinaryIO:
+        mode = 0o666 & ~self.denied
+        return open(self._journal, "ab", opener=lambda path, flags: os.open(path, flags, mode))
 
 
 def default_folder(name: str) -> Path:

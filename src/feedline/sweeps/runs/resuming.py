@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from feedline.common.identity import CODE
-from feedline.common.usercode import Code, file_of
+from feedline.common.usercode import Code, file_of, own_path
 from feedline.errors import RunError
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.manifest import Manifest, timestamp
@@ -96,6 +96,8 @@ class RunStart(Generic[_ResultsT]):
         Workers run these copies, so an edit during the sweep changes no trial.
         """
         files = {name: source for module in modules for name, source in module.items()}
+        imported = [folder / name for folder in own_path() for name in files]
+        self.folder.restrict_to([*imported, *self._snapshot.originals])
         if self._changes or not self._copies_are_current:
             files |= self._snapshot.files
             self._places = self._places | self._snapshot.places

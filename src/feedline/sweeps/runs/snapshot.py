@@ -21,6 +21,8 @@ class Snapshot:
     places: dict[str, str]
     """For each file that the experiment names, its path among `files`."""
     files: dict[str, bytes]
+    originals: list[Path]
+    """The files that were read."""
 
 
 def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
@@ -28,13 +30,16 @@ def take_snapshot(code: Code, references: Iterable[str]) -> Snapshot:
     prefixes = {code.root.resolve(): ""}
     places: dict[str, str] = {}
     files: dict[str, bytes] = {}
+    originals: list[Path] = []
     for reference in references:
         if reference not in code.objects:
             path, home = code.path(reference), code.home(reference)
             prefix = prefixes.setdefault(home, f"_{len(prefixes)}/")
             places[file_of(reference)] = prefix + path.relative_to(home).as_posix()
-            files |= {prefix + name: source for name, source in code.sources(reference).items()}
-    return Snapshot(places, files)
+            for name, source in code.sources(reference).items():
+                files[prefix + name] = source
+                originals.append(home / name)
+    return Snapshot(places, files, originals)
 
 
 def edits(before: Snapshot, now: Snapshot) -> list[str]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import xxhash
 
-from feedline.common import atomic
+from feedline.common import atomic, permissions
 from feedline.common.usercode import Code
 from feedline.errors import DataError, FeedlineError, ModelError
 from feedline.tabular.encoding.schema import UNSAVED
@@ -64,7 +64,8 @@ class Pretrained:
         for source in _files(self.folder, self.weights):
             target = parent / self.copy_path / source.relative_to(self.folder)
             target.parent.mkdir(parents=True, exist_ok=True)
-            with source.open("rb") as original, atomic.replacing(target) as copy:
+            denied = ~source.stat().st_mode & permissions.PRIVATE
+            with source.open("rb") as original, atomic.replacing(target, denied=denied) as copy:
                 shutil.copyfileobj(original, copy)
 
     def copy_in(self, parents: Sequence[Path]) -> "Pretrained":

@@ -17,6 +17,7 @@ from feedline.tabular.experiment.settings import Experiment, load, parse, parse_
 
 if TYPE_CHECKING:
     from feedline.tabular.encoding.cache import Prepared
+    from feedline.tabular.encoding.spec import DataSpec
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -104,24 +105,36 @@ class Request:
     def with_overrides(self, **overrides: Any) -> "Request":
         return replace(self, experiment=self.experiment.with_overrides(**overrides))
 
+    def files(self) -> list[Path]:
+        """List the experiment file and the data's files, as far as there are any."""
+        from feedline.tabular.encoding.reading.source import files_of
+
+        data = files_of(self.source, self._data().read) if isinstance(self.source, Path) else []
+        return [self.file, *data] if self.file else data
+
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":
         """Encode the data, or find it in the cache."""
         from feedline.tabular.encoding.cache import (
             prepare,  # Slow to import: workers start meanwhile.
         )
-        from feedline.tabular.encoding.encoders.saved import Saved
 
-        data = self.experiment.data
         return prepare(
-            data.under(Saved.load(encoders_in(self.resumes) / "0").format)
-            if self.resumes
-            else data,
+            self._data(),
             source=self.source,
             code=self.code,
             seed=self.experiment.seed,
             folds=self.experiment.search.folds,
             progress=progress,
         )
+
+    def _data(self) -> "DataSpec":
+        """Return the `data` section, under the rules that the run began with."""
+        from feedline.tabular.encoding.encoders.saved import Saved
+
+        data = self.experiment.data
+        if self.resumes is None:
+            return data
+        return data.under(Saved.load(encoders_in(self.resumes) / "0").format)
 
     def located(self, error: FeedlineError) -> str:
         """The error's message, after the line of the setting at fault if the file has one."""

@@ -59,6 +59,7 @@ class TableWorkload(Workload):
         if start.stored:
             self._request = replace(self._request, resumes=start.folder)
         prepared = self._request.prepare(observer.progress)
+        start.folder.restrict_to(self._request.files())
         describe_data(self._request, prepared, observer)
         # Other data is never accepted, since the models of all trials share the stored encoders.
         if start.stored and (change := _change_of_data(start.stored.manifest, prepared)):
@@ -189,7 +190,7 @@ class TableWorkload(Workload):
 
         encoders, train = encoders_in(self._folder), self.settings.train
         with self._folder.writing():
-            models = save_folds(prepared.encoders, encoders)
+            models = save_folds(prepared.encoders, encoders, self._folder.denied)
         # A resume or a replay from the run folder takes these copies, and needs no hub.
         copies = {m.place_key: f"../{encoders.name}/{m.copy_path}" for m in models}
         own_loss = any(probe.own_loss for probe in findings.probes)

@@ -16,6 +16,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from feedline.common import atomic, locks
+from feedline.common.permissions import PRIVATE
 from feedline.common.usercode import Code
 from feedline.data.table import Table
 from feedline.errors import DataError
@@ -60,7 +61,7 @@ def fingerprint_of(folds: list[Fold]) -> str:
 
 
 def commit(folder: Path, built: BuiltData, source: str) -> None:
-    save_folds(built.encoders, folder)
+    save_folds(built.encoders, folder, PRIVATE)
     content = {
         "source": source,
         "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),

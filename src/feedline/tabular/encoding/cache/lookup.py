@@ -14,6 +14,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from feedline.common import locks
+from feedline.common.permissions import make_private_folder
 from feedline.common.usercode import Code
 from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
 from feedline.tabular.encoding.building import build
@@ -110,7 +111,7 @@ def _key(
 def _fresh(folder: Path) -> Iterator[None]:
     """Provide an empty folder, which stays only if the block succeeds."""
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(exist_ok=True)
+    make_private_folder(folder)
     try:
         yield
     except BaseException:
@@ -133,7 +134,7 @@ def _collecting_seldom() -> Iterator[None]:
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder.parent)
         yield
     except OSError as error:
         found = f"Cannot write to the cache {folder.parent}: {error.strerror or error}."

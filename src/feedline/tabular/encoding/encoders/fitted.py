@@ -143,13 +143,16 @@ class Encoders:
         ]
 
 
-def save_folds(folds: Sequence[Encoders], root: Path) -> list[Pretrained]:
-    """Save each fold's encoders under its number, and return the models that they share."""
+def save_folds(folds: Sequence[Encoders], root: Path, denied: int) -> list[Pretrained]:
+    """Save each fold's encoders under its number, and return the models that they share.
+
+    The encoders' files lack the permissions in `denied`.
+    """
     models = _models_of(folds[0].saved)
     for pretrained in models:
         pretrained.copy_to(root)
     for number, encoders in enumerate(folds):
-        _write(encoders.saved, root / str(number))
+        _write(encoders.saved, root / str(number), denied)
     return models
 
 
@@ -157,9 +160,9 @@ def _models_of(saved: Saved) -> list[Pretrained]:
     return list(dict.fromkeys(model for each in saved.encoders.values() for model in each.needs()))
 
 
-def _write(saved: Saved, folder: Path) -> None:
+def _write(saved: Saved, folder: Path, denied: int = 0) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    atomic.write(folder / FILE_NAME, saved.to_json())
+    atomic.write(folder / FILE_NAME, saved.to_json(), denied)
 
 
 def stage_new_rows(

@@ -118,6 +118,13 @@ def _frame_reader(
     return SourceReader(name, folder, [(part, File(Path(), name, {}))], skipped)
 
 
+def files_of(source: Path, read: ReadSpec) -> list[Path]:
+    """List the files that the rows are read from."""
+    if folder := ImageFolder.at(source):
+        return [folder.root / image for image in folder.images]
+    return [file.path for file in _list(source, read)[0]]
+
+
 def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
     """Hash the content alone, so that a file may be moved, renamed or touched."""
     digest = xxhash.xxh3_128()
