@@ -24,6 +24,10 @@ class Reported:
     """The time since the last report, by activity."""
     last: bool = False
     """Whether the trial ends here of its own accord, so that there is nothing left to prune."""
+    rows: int | None = None
+    """The rows that its loader has delivered so far, if it has one."""
+    in_pass: bool = False
+    """Whether that loader's pass has not ended, so that the steps of trials may be unlike."""
 
 
 @dataclass(frozen=True)

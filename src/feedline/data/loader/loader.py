@@ -186,6 +186,7 @@ class Loader(StandIn):
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
         self._may_repeat = self._warned_of_epoch = False
+        self._delivered_rows = 0  # This rank's, while a trial watches.
 
     def _stands_for(self) -> Any:
         """A loader counts as its data and its arguments, whatever its position and its device."""
@@ -319,6 +320,8 @@ class Loader(StandIn):
                     tracker.delivered, tracker.within = step, 0
                 else:
                     tracker.within += 1
+            if self._watcher is not None:
+                self._delivered_rows += len(step.rows)
             this.delivered = step
             yield batch
         self._turn_to(this)
@@ -489,3 +492,17 @@ class Loader(StandIn):
 
 def watch(loader: Loader, watcher: Watcher | None) -> None:
     loader._watcher = watcher
+
+
+def delivered_rows(loader: Loader) -> int:
+    """Return the number of rows that this rank has got from the loader while it was watched."""
+    return loader._delivered_rows
+
+
+def restore_delivered_rows(loader: Loader, rows: int) -> None:
+    loader._delivered_rows = rows
+
+
+def is_in_pass(loader: Loader) -> bool:
+    """Return whether the pass that delivered last has yet to end."""
+    return loader._pass is not None and not loader._pass.ended

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from feedline.data.loader.loader import Loader, delivered_rows, restore_delivered_rows
 from feedline.errors import ModelError
 from feedline.sweeps.runs.checkpoint import pack
 
@@ -69,7 +70,7 @@ def own_state(obj: Any, tracked: DictParts) -> Any:
         moved = [path for path, part in parts if isinstance(part, Tensor) and not part.is_cpu]
         kept = [path for path, part in parts if tracked.get(path) is part]
         return {"items": obj, "on_device": moved, "kept": kept}
-    return None
+    return {"rows": delivered_rows(obj)} if isinstance(obj, Loader) else None
 
 
 def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.device) -> None:
@@ -78,6 +79,8 @@ def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.de
         _restore_dict(own["items"], kept, set(own["on_device"]), device)
         return
     obj.load_state_dict(state)
+    if isinstance(obj, Loader) and own:
+        restore_delivered_rows(obj, own["rows"])
     if isinstance(obj, nn.Module):
         for module, training in zip(obj.modules(), own["training"], strict=True):
             module.training = training

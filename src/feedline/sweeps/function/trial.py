@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from feedline.common.generators import generator_states, restore_generators
-from feedline.data.loader.loader import Loader, watch
+from feedline.data.loader.loader import Loader, delivered_rows, is_in_pass, watch
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.sweeps.engines.job import WorkerContext
 from feedline.sweeps.events import (
@@ -254,7 +255,11 @@ class TrialRun:
         self._names.update(dict.fromkeys(values))
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
-        return self.recorder.record(values, self._tracked_state, last=last, seconds=seconds)
+        event = self.recorder.record(values, self._tracked_state, last=last, seconds=seconds)
+        if (loader := self._loader) is None:
+            return event
+        rows = delivered_rows(loader) * self._ranks.size
+        return replace(event, rows=rows, in_pass=is_in_pass(loader))
 
     def _tracked_state(self) -> bytes:
         return tracking.packed(self.objects) if self.objects else b""

@@ -31,7 +31,9 @@ class Results:
     def read(cls, folder: RunFolder) -> Self:
         manifest = cls.manifest_type.read(folder)
         settings = manifest.experiment
-        study = cls.study_type(folder, settings.search.metric, settings.mode, settings.unit)
+        study = cls.study_type(
+            folder, settings.search.metric, settings.mode, settings.unit, manifest.first_format
+        )
         return cls(manifest, study)
 
     @property

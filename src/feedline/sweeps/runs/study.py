@@ -33,6 +33,14 @@ class TrialRecord:
     """The entry of its end, and the last of each kind that the workload has logged for it."""
     returned: bool = False
     """Whether its function returned its value, which is then its last report."""
+    rows: list[int] = field(default_factory=list)
+    """For each report, the rows that the trial had trained on, or 0 if that is unknown."""
+    reports_in_pass: bool = False
+    """Whether it has reported the sweep's metric inside a pass over its loader."""
+    furthest_step: int = 0
+    """The most reports that it has had. It has fewer while a resume repeats some."""
+    _delivered: list[int] = field(default_factory=list)
+    """For each report, the rows of the trial's loader at that time."""
     _best: list[int | None] = field(default_factory=list)
     """For each report, the index of the best one up to there. The earliest wins a tie."""
 
@@ -82,10 +90,21 @@ class TrialRecord:
             self.number, self.metric, self.mode, self.picks, self.params, self.kind, self.unit
         )
 
-    def add_report(self, step: int, metrics: Metrics, spread: Metrics, seconds: Any) -> None:
+    def rows_with(self, delivered: int) -> int:
+        """Return the trial's rows at its next report. A count that has fallen is a new loader's."""
+        rows, before = (self.rows[-1], self._delivered[-1]) if self.rows else (0, 0)
+        return rows + (delivered - before if delivered >= before else delivered)
+
+    def add_report(
+        self, step: int, metrics: Metrics, spread: Metrics, seconds: Any, delivered: int = 0
+    ) -> None:
         # A resumed trial repeats the reports since its checkpoint.
-        for column in (self.history, self.spreads, self.seconds, self._best):
+        columns = self.history, self.spreads, self.seconds, self.rows, self._delivered, self._best
+        for column in columns:
             del column[step - 1 :]
+        self.furthest_step = max(self.furthest_step, step)
+        self.rows.append(self.rows_with(delivered))
+        self._delivered.append(delivered)
         value, best = metrics.get(self.metric), self.value
         if value is not None and (best is None or cost(value, self.mode) < cost(best, self.mode)):
             self._best.append(len(self.history))
@@ -118,8 +137,11 @@ class TrialRecord:
 class Study:
     """The trials in the journal when it was read, with those that were logged here since."""
 
-    def __init__(self, folder: RunFolder, metric: str, mode: Mode, unit: str) -> None:
+    def __init__(
+        self, folder: RunFolder, metric: str, mode: Mode, unit: str, first_format: int
+    ) -> None:
         self.folder, self.metric, self.mode, self.unit = folder, metric, mode, unit
+        self.first_format = first_format
         self.trials: dict[int, TrialRecord] = {}
         self.unranked: dict[tuple[str, int], TrialRecord] = {}
         """The workload's extra trainings, by their kind and their trial's number."""
@@ -167,8 +189,9 @@ class Study:
         record = records[key]
         match entry["event"]:
             case "epoch":  # The journal's name for a report, whatever its unit.
-                step = entry["epoch"]
-                record.add_report(step, entry["metrics"], entry["spread"], entry["seconds"])
+                step, metrics, rows = entry["epoch"], entry["metrics"], entry.get("rows", 0)
+                record.add_report(step, metrics, entry["spread"], entry["seconds"], rows)
+                record.reports_in_pass |= "in_pass" in entry and self.metric in metrics
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
                 record.attrs["end"], record.returned = entry, entry.get("returned", False)

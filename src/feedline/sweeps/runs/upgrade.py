@@ -38,6 +38,11 @@ def is_in_earlier_run() -> bool:
     return _first_format < 3
 
 
+def prunes_by_steps_alone(first_format: int) -> bool:
+    """Return whether the run's pruner compares equal steps, even if they fall inside a pass."""
+    return first_format < 3
+
+
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}} | values

@@ -1,26 +1,25 @@
 """Ending unpromising trials early, with Optuna's pruners."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
 
 import optuna
 
-from feedline.sweeps.events import Mode
+from feedline.sweeps.events import Mode, Reported
 from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.runs.upgrade import prunes_by_steps_alone
 from feedline.sweeps.search.optuna_bridge import STATES, WINDOW, lagged_window, new_study
+from feedline.sweeps.search.row_pruning import REDUCTION, STARTUP_TRIALS, prunes_by_rows
 
 
 class _Comparison:
     """Trials that one of Optuna's pruners compares with each other."""
 
-    def __init__(self, name: str, steps: int, mode: Mode) -> None:
-        # The first epochs favour a high learning rate more than a good one.
-        grace = math.ceil(steps / 5)
+    def __init__(self, name: str, grace: int, mode: Mode) -> None:
         pruner = (
-            optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=3)
+            optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=REDUCTION)
             if name == "asha"
-            else optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=grace)
+            else optuna.pruners.MedianPruner(n_startup_trials=STARTUP_TRIALS, n_warmup_steps=grace)
         )
         self.optuna = new_study(mode, pruner=pruner, sampler=optuna.samplers.RandomSampler(0))
         self.ended: list[int] = []
@@ -53,20 +52,51 @@ class _Comparison:
             self.ended.append(record.number)
 
 
-class Pruner:
+class _BasePruner(ABC):
+    def __init__(self, name: str, steps: int, study: Study) -> None:
+        # The first epochs favour a high learning rate more than a good one.
+        self._name, self._grace, self._study = name, math.ceil(steps / 5), study
+
+    def prunes(self, event: Reported) -> bool:
+        """Whether to end the trial at this report. A step that it once passed, it passes again."""
+        study, number = self._study, event.trial
+        by_steps = self._comparison(number).prunes(number, event.step, event.metrics[study.metric])
+        if not event.rows or prunes_by_steps_alone(study.first_format):
+            return by_steps
+        others = [study.trials[other] for other in self._rivals(number)]
+        by_rows = prunes_by_rows(self._name, self._grace, study.trials[number], event, others)
+        return by_steps if by_rows is None else by_rows
+
+    @abstractmethod
+    def ended(self, record: TrialRecord) -> None:
+        """Take note of a trial that the study shows as ended."""
+
+    @abstractmethod
+    def _comparison(self, number: int) -> _Comparison:
+        """Return the trials that this one is compared with at equal steps."""
+
+    @abstractmethod
+    def _rivals(self, number: int) -> range:
+        """Return the trials that this one is compared with at equal rows."""
+
+    def _new(self) -> _Comparison:
+        return _Comparison(self._name, self._grace, self._study.mode)
+
+
+class Pruner(_BasePruner):
     """Starts from the study's histories, so that a resumed sweep prunes in the same way."""
 
     def __init__(self, name: str, steps: int, study: Study) -> None:
-        self._study = study
-        self._new: Callable[[], _Comparison] = partial(_Comparison, name, steps, study.mode)
+        super().__init__(name, steps, study)
         self._rebuild()
 
-    def prunes(self, number: int, step: int, value: float | None) -> bool:
-        """Whether to end the trial after `step`. A step that it once passed, it passes again."""
-        return self._all.prunes(number, step, value)
+    def _comparison(self, number: int) -> _Comparison:
+        return self._all
+
+    def _rivals(self, number: int) -> range:
+        return range(len(self._study.trials))[-WINDOW:]
 
     def ended(self, record: TrialRecord) -> None:
-        """Take note of a trial that the study shows as ended."""
         if len(self._all.ended) >= 2 * WINDOW or (record.state == "failed" and record.history):
             self._rebuild()
         else:
@@ -80,21 +110,24 @@ class Pruner:
                 self._all.add(record)
 
 
-class LaggedPruner:
+class LaggedPruner(_BasePruner):
     """Compares each trial with the ended trials of its own window, taken in their order."""
 
     def __init__(self, name: str, steps: int, study: Study, lag: int) -> None:
-        self._study, self._lag = study, lag
-        self._new: Callable[[], _Comparison] = partial(_Comparison, name, steps, study.mode)
+        super().__init__(name, steps, study)
+        self._lag = lag
         self._own: dict[int, _Comparison] = {}
         self._earlier, self._window = self._new(), range(0)
 
-    def prunes(self, number: int, step: int, value: float | None) -> bool:
+    def _comparison(self, number: int) -> _Comparison:
         if number not in self._own:
             self._own[number] = own = self._new()
             own.optuna.add_trials(self._trials_of(lagged_window(number, self._lag)))
             own.add(self._study.trials[number])
-        return self._own[number].prunes(number, step, value)
+        return self._own[number]
+
+    def _rivals(self, number: int) -> range:
+        return lagged_window(number, self._lag)
 
     def ended(self, record: TrialRecord) -> None:
         self._own.pop(record.number, None)

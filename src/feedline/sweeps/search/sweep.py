@@ -172,8 +172,7 @@ class Sweep:
     def _prunes(self, job: Job, event: Reported) -> bool:
         if not job.prunable or self._pruner is None or self._study.metric not in event.metrics:
             return False
-        value = event.metrics[self._study.metric]
-        return self._pruner.prunes(event.trial, event.step, value) and not event.last
+        return self._pruner.prunes(event) and not event.last
 
     def _announce(self, record: TrialRecord) -> None:
         if record.state == "unfinished":
@@ -230,4 +229,6 @@ def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | No
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:
     seconds = {activity: round(value, 6) for activity, value in event.seconds.items()}
     values = {"metrics": event.metrics, "spread": event.spread, "seconds": seconds}
-    return entry_for(record, "epoch", epoch=event.step, **values)
+    rows = {"rows": event.rows, "in_pass": event.in_pass}
+    known = {key: value for key, value in rows.items() if value}
+    return entry_for(record, "epoch", epoch=event.step, **values, **known)

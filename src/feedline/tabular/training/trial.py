@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,6 +60,9 @@ class TrialState:
         report = recorder.record(
             metrics, weights, last=group.finished, seconds=seconds, spread=spread
         )
+        if config.validate_every:
+            rows = report.step * config.validate_every * config.batch_size * config.accumulate
+            report = replace(report, rows=rows, in_pass=True)
         if not report.last:
             return [report]
         if recorder.best_cost is not None:
