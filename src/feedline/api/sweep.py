@@ -57,7 +57,8 @@ def sweep(
         mode: Whether a lower or a higher value is better.
         out: The run folder.
         steps: How many reports a trial makes. A pruner needs this.
-        trials: Default: 16, or a grid's size. A larger number extends a finished sweep.
+        trials: Default: a grid's size, as many as fit into `time`, or else 16. A larger number
+            extends a finished sweep.
         seed: Decides the random parameters, and each trial's seed.
         pruner: Default: `asha` if `steps` is given.
         accept_changes: Resume although the function's code or data has changed.

@@ -46,7 +46,7 @@ def tune(
         epochs: In place of `train.epochs`.
         seed: In place of `seed`.
         time: A time limit, such as "2h". When it is reached, running trials take a checkpoint,
-            and the same call continues the sweep later.
+            and the same call continues the sweep later. Without `trials`, it is the only limit.
         trial_timeout: A trial that reports nothing for this long fails.
         start_with: Points to try first, each with some searched values by name.
         lag: Trial n uses only the results of trials up to n - lag, so that a parallel sweep is

@@ -63,7 +63,7 @@ class LiveObserver(Observer):
             self.clear()
         self._draw(stage, done, total, f"{done / total:.0%}" if total else f"{done:,}")
 
-    def begin(self, study: Study, trials: int) -> None:
+    def begin(self, study: Study, trials: int | None) -> None:
         self.clear()
         self._trials = trials
         self._ended = study.finished
@@ -88,7 +88,7 @@ class LiveObserver(Observer):
             self.display.remove_task(self._bars.popitem()[1])
 
     def _draw_sweep(self, study: Study) -> None:
-        status = f"{self._ended:,} of {self._trials:,} trials"
+        status = f"{self._ended:,}{f' of {self._trials:,}' if self._trials else ''} trials"
         if study.best is not None:
             status += f", best {study.metric} {short(study.best.value)}"
         self._draw("Sweep", self._ended, self._trials, status)

@@ -110,12 +110,14 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
     from feedline.cli.progress import watching
     from feedline.cli.summary import print_columns, print_verdict
     from feedline.sweeps.engines.inline import open_inline
+    from feedline.sweeps.settings.foreign import refuse_foreign_spaces
     from feedline.tabular.experiment.check import check_corners, describe_data, fusing_advice
     from feedline.tabular.experiment.request import Request
     from feedline.tabular.experiment.workload import TableWorkload
 
     experiment = _experiment(target, labels, meta)
     if (found := function_request(experiment)) is not None:
+        refuse_foreign_spaces(found[0].experiment.params, ("params",))
         found[0].load()
         say(f"The settings are valid, and {found[0].experiment.function} takes a trial.", "green")
         return

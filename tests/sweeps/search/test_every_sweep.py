@@ -1,5 +1,6 @@
 """The settings that every sweep has: time, start_with, lag and callbacks."""
 
+import json
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import feedline as fl
 from feedline.errors import ExperimentError
 from feedline.sweeps.settings.spaces import SearchSpace
+from feedline.tabular.experiment.settings import parse
 
 pytestmark = pytest.mark.usefixtures("foreground")
 
@@ -125,3 +127,57 @@ def test_callbacks_get_each_history_as_it_was_without_a_copy_of_every_report(tmp
     assert [trial["history"] for trial in heard] == [run.best["history"][:n] for n in (1, 2, 3)]
     assert [trial["metrics"]["loss"] for trial in heard] == [3, 1, 1]
     assert heard[0]["history"][0] is heard[2]["history"][0]
+
+
+def test_a_time_alone_is_the_only_limit(project, capsys):
+    def interrupt(trial, metrics):
+        if trial["number"] == 20:
+            raise KeyboardInterrupt
+
+    options = {"metric": "loss", "mode": "min", "sampler": "random", "time": "1h", "out": "run"}
+    with pytest.raises(KeyboardInterrupt):
+        fl.sweep(lambda trial: 0, {}, callbacks=[interrupt], **options)
+    assert len(fl.Run("run").trials) == 21
+    assert "Running trials for 1h" in capsys.readouterr().err
+    run = fl.sweep(lambda trial: 0, {}, **options | {"time": 1e-6})
+    assert run.trials["state"].to_list() == ["complete"] * 22
+    assert "to go" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("search", "trials"),
+    [({}, 100_000), ({"trials": 6}, 6), ({"sampler": "grid"}, 8), ({"control": True}, 6)],
+)
+def test_a_tables_trials_follow_a_time_in_the_file_or_in_the_call(search, trials):
+    data = {"path": "data.csv", "labels": ["kind"]}
+    assert parse({"data": data, "search": search | {"time": "1h"}}).trial_count == trials
+    experiment = parse({"data": data, "search": search}).with_overrides(seed=1)
+    assert experiment.with_overrides(time="1h").trial_count == trials
+
+
+@pytest.mark.parametrize(
+    ("written", "space"),
+    [
+        ({"min": 1, "max": 5}, {"int": [1, 5]}),
+        ({"low": 0.1, "high": 1}, {"uniform": [0.1, 1]}),
+        ({"distribution": "log_uniform_values", "min": 0.1, "max": 1}, {"loguniform": [0.1, 1]}),
+        ({"values": ["a", "b"]}, {"choice": ["a", "b"]}),
+        ({"logint": [4, 128]}, {"int": [4, 128]}),
+    ],
+)
+def test_another_tuners_space_is_refused_with_both_spellings(project, written, space):
+    def sweep(value):
+        params = {"net": {"choice": [{"size": value, "clip": {"min": 0, "max": 1, "by": 2}}]}}
+        return fl.sweep(lambda trial: 0, params, metric="loss", mode="min", trials=1, out="run")
+
+    with pytest.raises(ExperimentError, match=r"params\.net\.choice\.0\.size: To search") as caught:
+        sweep(written)
+    assert json.dumps(space) in str(caught.value)
+    assert json.dumps({"choice": [written]}) in str(caught.value)
+    assert sweep({"choice": [written]}).best["params"]["net"]["size"] == written
+
+
+def test_a_tables_model_is_refused_another_tuners_space(project, command):
+    experiment = project.experiment(forward="pass", model={"params": {"width": {"values": [4, 8]}}})
+    for name in ("check", "tune"):
+        assert '{"choice": [4, 8]}' in command(name, experiment, status=2).stderr

@@ -80,7 +80,7 @@ class FunctionExperiment(Settings):
 
     def with_overrides(self, *, seed: int | None = None, **search: Any) -> "FunctionExperiment":
         """Return a checked copy with these values, the rest under `search`. None is no change."""
-        return parse(overridden(self.to_dict(), seed, search=search))
+        return parse(overridden(self, seed, search=search))
 
     def differences(self, now: "FunctionExperiment") -> list[str]:
         """Return a line for each change that results depend on. Code is compared by its content."""

@@ -22,6 +22,7 @@ from feedline.sweeps.runs.upgrade import FORMAT_VERSION, as_begun_in
 from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
+from feedline.sweeps.settings.foreign import refuse_foreign_spaces
 
 
 class FunctionWorkload(Workload):
@@ -37,6 +38,8 @@ class FunctionWorkload(Workload):
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
     ) -> FunctionResults:
+        if start.stored is None or start.may_restart:
+            refuse_foreign_spaces(self.settings.params, ("params",))
         start.folder.restrict_to(filter(None, [self._request.file]))
         # A run that may start over must not begin again with data that was encoded by old rules.
         with as_begun_in(FORMAT_VERSION if start.may_restart else start.first_format):

@@ -40,8 +40,8 @@ class Observer:
         if self._silent_for_long():
             self.note(f"{stage}: {f'{done / total:.0%}' if total else f'{done:,}'}")
 
-    def begin(self, study: Study, trials: int) -> None:
-        """The sweep starts, and continues until the study has this many trials."""
+    def begin(self, study: Study, trials: int | None) -> None:
+        """The sweep starts, and continues until it has this many trials, or else its time is up."""
 
     def advanced(self, record: TrialRecord, steps: int | None) -> None:
         if self._silent_for_long():

@@ -47,6 +47,8 @@ class Results:
     @property
     def remaining(self) -> int:
         """The trials that have yet to end."""
+        if self.settings.search.is_open_ended:
+            return len(self.study.trials) - self.study.finished
         return self.settings.trial_count - self.study.finished
 
     @property

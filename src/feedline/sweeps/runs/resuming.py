@@ -13,7 +13,12 @@ from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.snapshot import EDIT, NO_FILE, edits, take_snapshot
 from feedline.sweeps.runs.study import Study
-from feedline.sweeps.runs.upgrade import FORMAT_VERSION, cause_of_other_data, comparable_identity
+from feedline.sweeps.runs.upgrade import (
+    FORMAT_VERSION,
+    cause_of_other_data,
+    comparable_identity,
+    keeps_its_trials,
+)
 from feedline.sweeps.settings.sections import SweepSettings
 
 _ResultsT = TypeVar("_ResultsT", bound=Results)
@@ -117,7 +122,10 @@ class RunStart(Generic[_ResultsT]):
         if self._changes:
             accepted = {"at": timestamp(), "finished": study.finished, "changes": self._changes}
             values["accepted"] = [*before.accepted, accepted]
-        trials = max(self._settings.search.trials, len(study.trials))
+        search = self._settings.search
+        if search.is_open_ended and keeps_its_trials(before.first_format):
+            search = before.experiment.search
+        trials = max(search.trials, len(study.trials))
         experiment = self._settings.with_overrides(trials=trials)
         manifest = replace(before, format=FORMAT_VERSION, experiment=experiment, **values)
         if manifest != before:

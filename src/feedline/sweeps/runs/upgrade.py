@@ -43,6 +43,11 @@ def prunes_by_steps_alone(first_format: int) -> bool:
     return first_format < 3
 
 
+def keeps_its_trials(first_format: int) -> bool:
+    """Return whether the run keeps its number of trials when it is resumed with a time alone."""
+    return first_format < 3
+
+
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}} | values

@@ -12,7 +12,7 @@ from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.resuming import RunStart
-from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.runs.timer import checkpoint_seconds
 from feedline.sweeps.search.callbacks import FunctionCallbacks, sorted_callbacks
 from feedline.sweeps.search.signals import stopped_by_signals
@@ -47,7 +47,7 @@ def run_sweep(
 
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
         retry_machine_failures(study)
-        _announce(study, results.settings.trial_count, pool.plan.jobs, observer)
+        _announce(results, pool.plan.jobs, observer)
         sweep = Sweep(workload, study, pool.plan.jobs, observer, listeners)
         with stopped_by_signals(sweep.stop):
             pool.run(sweep)
@@ -67,10 +67,13 @@ def run_sweep(
             )
 
 
-def _announce(study: Study, trials: int, jobs: int, observer: Observer) -> None:
-    path, all_trials = study.folder.path, counted(trials, "trial")
+def _announce(results: Results, jobs: int, observer: Observer) -> None:
+    study, search, path = results.study, results.settings.search, results.folder.path
+    trials = None if search.is_open_ended else results.settings.trial_count
+    all_trials = counted(trials, "trial") if trials else f"trials for {search.time}"
     if study.trials:
-        observer.note(f"Resuming {path}: {study.finished:,} of {all_trials} finished")
+        finished = f"of {all_trials} finished" if trials else f"finished, and more {all_trials}"
+        observer.note(f"Resuming {path}: {study.finished:,} {finished}")
     else:
         observer.note(f"Running {all_trials}, {jobs} at once, in {path}")
     observer.begin(study, trials)

@@ -22,7 +22,7 @@ from feedline.sweeps.events import Mode
 from feedline.sweeps.settings.mistakes import shown
 from feedline.sweeps.settings.spaces import SearchSpace
 
-MAX_TRIALS = 100_000
+DEFAULT_TRIALS, MAX_TRIALS = 16, 100_000
 
 Count = Annotated[int, Field(ge=1)]
 Depth = Annotated[int, Field(ge=0, le=100)]
@@ -97,8 +97,8 @@ class SearchSpec(Settings):
 
     model_config = ConfigDict(strict=True)
 
-    trials: int = Field(default=16, ge=1, le=MAX_TRIALS)
-    """How many to run. With the grid sampler, the default and the most is the grid's size."""
+    trials: int = Field(default=DEFAULT_TRIALS, ge=1, le=MAX_TRIALS)
+    """How many to run. A grid runs its size at most and by default, and time alone has no limit."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
     """tpe learns from finished trials; random and grid do not depend on them."""
     pruner: Literal["asha", "median", "none"] = "asha"
@@ -114,6 +114,21 @@ class SearchSpec(Settings):
 
     if TYPE_CHECKING:  # Each workload declares this field, with its own default and description.
         metric: str = ""
+
+    @property
+    def may_fill_its_time(self) -> bool:
+        """Whether trials are proposed until the time is up, unless `trials` is given."""
+        return self.time is not None and self.sampler != "grid"
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether only the time ends the sweep, so that no number of trials is still to come."""
+        return self.may_fill_its_time and self.trials == MAX_TRIALS
+
+    def with_default_trials(self, trials: int) -> Self:
+        """Return a copy that has this many trials, and remembers that they were not given."""
+        values: dict[str, Any] = dict(self) | {"trials": trials}
+        return self.model_construct(self.model_fields_set, **values)
 
     def trial_count(self, space: SearchSpace) -> int:
         """Return `trials`, or the grid's size if that is smaller."""

@@ -11,7 +11,7 @@ from feedline.sweeps.settings.document import Document
 from feedline.sweeps.settings.messages import reworded
 from feedline.sweeps.settings.mistakes import MOST_SOUGHT, KeyPath, Mistake, dotted, refusal, shown
 from feedline.sweeps.settings.searchable import Searchable
-from feedline.sweeps.settings.sections import MAX_TRIALS, Settings
+from feedline.sweeps.settings.sections import DEFAULT_TRIALS, MAX_TRIALS, Settings, SweepSettings
 from feedline.sweeps.settings.spaces import SearchSpace, spaces_in
 
 _SettingsT = TypeVar("_SettingsT", bound=Settings)
@@ -46,8 +46,11 @@ def mapping_at(settings: Any, *path: str | int) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def overridden(settings: dict[str, Any], seed: int | None, **sections: Any) -> dict[str, Any]:
-    """Return `settings` with a seed and with values by section, except those that are None."""
+def overridden(experiment: SweepSettings, seed: int | None, **sections: Any) -> dict[str, Any]:
+    """Return the settings with a seed and with values by section, except those that are None."""
+    settings = experiment.to_dict()
+    if "trials" not in experiment.search.model_fields_set:  # Its default depends on the time.
+        del settings["search"]["trials"]
     result = dict(settings) if seed is None else settings | {"seed": seed}
     for name, values in sections.items():
         result[name] = settings[name] | {k: v for k, v in values.items() if v is not None}
@@ -62,12 +65,13 @@ def validate(
     mistakes: Iterable[Mistake] = (),
     homes: Mapping[str, str] = {},
     start_advice: str = "",
+    default_trials: int = DEFAULT_TRIALS,
 ) -> _SettingsT:
     """Return the document as a `model`, which has a `search` section, or raise an ExperimentError.
 
     The error also lists the caller's own `mistakes`. `homes` gives the section of keys that tend
     to stray from it. `start_advice` ends the message for a `start_with` point outside the space.
-    A grid's `search.trials` defaults to its size.
+    `search.trials` defaults to a grid's size, to the limit if a time is given, or `default_trials`.
     """
     settings = given(document, model)
     sections = {section.path: mapping_at(settings, *section.path) for section in searchable}
@@ -98,17 +102,18 @@ def validate(
     points = mapping_at(settings, "search").get("start_with", [])
     if found := list(_start_mistakes(points, space, start_advice, grid=grid)):
         raise refusal(found, document.source, document.lines)
-    if not grid:
-        return checked
-
-    if (size := space.grid_size()) > MAX_TRIALS:
+    search = dict(checked)["search"]
+    size = space.grid_size() if grid else MAX_TRIALS if search.may_fill_its_time else default_trials
+    if size > MAX_TRIALS:
         count = f"{size:,}" if size < 10**15 else "over 10^15"
         text = (
             f"The grid has {count} points, and the limit is {MAX_TRIALS:,}. "
             "Search fewer values, or set the sampler to tpe or random."
         )
         raise refusal([Mistake(("search", "sampler"), text)], document.source, document.lines)
-    return model.model_validate(settings | {"search": {"trials": size, **settings["search"]}})
+    if "trials" in search.model_fields_set:
+        return checked
+    return checked.model_copy(update={"search": search.with_default_trials(size)})
 
 
 def _start_mistakes(

@@ -9,6 +9,7 @@ from feedline.errors import ExperimentError, FeedlineError, suggest
 from feedline.sweeps.engines.machine import usable_memory
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.settings.foreign import refuse_foreign_spaces
 from feedline.sweeps.settings.spaces import Point
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.experiment.fusing import fusing_obstacle, largest_group
@@ -61,6 +62,7 @@ def check_corners(
         found = f"these labels have no {metric!r}. {suggest(metric, metrics)}"
         raise ExperimentError(request.located(ExperimentError.at("search.metric", found)))
 
+    refuse_foreign_spaces(experiment.model.params, ("model", "params"))
     derived = derived_settings(experiment, folds[0])
     points = experiment.space.corner_points()
     configs = [config_for(experiment, derived, point, 0) for point in points]

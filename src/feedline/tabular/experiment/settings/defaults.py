@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.sweeps.settings.sections import DEFAULT_TRIALS
 from feedline.tabular.training.config import MLP_NAME, TABULAR
 
 _ADAMW = {"name": "AdamW", "betas": [0.9, 0.99]}
@@ -45,7 +46,6 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
         params = {"width": 128, "depth": {"int": [2, 3]}, "dropout": {"choice": [0.0, 0.2]}}
         rates = {"lr": {"choice": [5e-3, 2e-2]}, "weight_decay": 0.1}
     else:
-        search["trials"] = 6
         params = {
             "width": 128,
             "depth": {"int": [2, 3]},
@@ -58,6 +58,11 @@ def _tabular(*, grid: bool) -> dict[str, dict[str, Any]]:
         "train": {"optimizer": _ADAMW | rates, **_SCHEDULE},
         "search": search,
     }
+
+
+def default_trials(model: str) -> int:
+    """Return the number of trials of a search that has neither a grid nor a time."""
+    return 6 if model == TABULAR else DEFAULT_TRIALS
 
 
 def default_length(

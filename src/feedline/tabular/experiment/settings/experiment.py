@@ -20,7 +20,7 @@ from feedline.sweeps.settings.sections import ResourcesSpec, Settings
 from feedline.sweeps.settings.spaces import SearchSpace, entries, options_of
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 from feedline.tabular.encoding.spec import DataSpec
-from feedline.tabular.experiment.settings.defaults import section_defaults
+from feedline.tabular.experiment.settings.defaults import default_trials, section_defaults
 from feedline.tabular.experiment.settings.sections import (
     BUILT_IN_PARAMS,
     ModelSpec,
@@ -105,7 +105,7 @@ class Experiment(Settings):
         self, *, epochs: int | None = None, seed: int | None = None, **search: Any
     ) -> "Experiment":
         """Return a checked copy with these values, the rest under `search`. None is no change."""
-        return parse(overridden(self.to_dict(), seed, search=search, train={"epochs": epochs}))
+        return parse(overridden(self, seed, search=search, train={"epochs": epochs}))
 
 
 def _references_in(value: object) -> Iterator[str]:
@@ -194,6 +194,7 @@ def _checked(document: Document, reference: str | None, begun: Experiment | None
         mistakes=metric_mistakes(metric, types, train) if isinstance(metric, str) and types else (),
         homes=_HOMES,
         start_advice=_OTHER_SPACE if kind == TABULAR else "",
+        default_trials=default_trials(kind),
     )
 
 

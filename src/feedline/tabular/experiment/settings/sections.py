@@ -111,6 +111,11 @@ class TableSearchSpec(SearchSpec):
             raise ValueError("Fused trials start together, which search.lag rules out. Drop one.")
         return fuse
 
+    @property
+    def may_fill_its_time(self) -> bool:
+        """The control runs after the last trial, so there must be one."""
+        return super().may_fill_its_time and not self.control
+
 
 def metric_mistakes(
     metric: str, types: dict[str, str | None], train: dict[str, Any]
