@@ -78,7 +78,7 @@ def test_a_private_module_that_a_function_imports_stays_private(project, foregro
 def test_the_caches_are_private_also_if_an_earlier_release_made_them(project, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", "cache")
     Path("cache/encoded").mkdir(parents=True)
-    fl.encode("data.csv", "kind")
+    fl.encode("data.csv", "kind", meta="id")
     assert {mode(path) for path in ("cache/encoded", *Path("cache/encoded").glob("*/"))} == {0o700}
 
     Path("given").mkdir()

@@ -104,7 +104,7 @@ def _evidence(
         bounds = _intervals(label, predictions, tested, seed)
 
     baseline, control = results.baseline(), results.study.control
-    shuffled = control.to_dict()["metrics"] if control and control.state == "complete" else {}
+    shuffled = control.metrics if control and control.state == "complete" else {}
     scores = {
         name: Score(
             name,

@@ -139,7 +139,7 @@ def test_a_time_alone_is_the_only_limit(project, capsys):
         fl.sweep(lambda trial: 0, {}, callbacks=[interrupt], **options)
     assert len(fl.Run("run").trials) == 21
     assert "Running trials for 1h" in capsys.readouterr().err
-    run = fl.sweep(lambda trial: 0, {}, **options | {"time": 1e-6})
+    run = fl.sweep(lambda trial: 0, {}, **options | {"time": "0.000001s"})
     assert run.trials["state"].to_list() == ["complete"] * 22
     assert "to go" not in capsys.readouterr().err
 

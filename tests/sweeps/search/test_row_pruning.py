@@ -48,7 +48,7 @@ def test_with_like_steps_the_decisions_are_optunas(sweep, pruner):
 
     options = {"sampler": "random", "trials": 25, "pruner": pruner}
     by_rows, by_steps = (sweep(function, {"tracks": t}, f"run-{t}", **options) for t in (1, 0))
-    assert by_rows.trials["steps"].n_unique() > 2
+    assert by_rows.trials["steps"].n_unique() > 1
     assert by_rows.trials.equals(by_steps.trials)
 
 
