@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from feedline.sweeps.engines import default_engine
-from feedline.sweeps.engines.backend import Events
+from feedline.sweeps.engines.backend import Died, Events
 from feedline.sweeps.engines.inline import InlineBackend, in_foreground
 from feedline.sweeps.engines.job import Job
 from feedline.sweeps.engines.plan import WorkerPlan
@@ -13,6 +13,10 @@ from feedline.sweeps.engines.worker import WorkerSpec
 
 class Killed(BaseException):
     """It passes through an inline worker, which would take a SystemExit for the trial's own."""
+
+
+class WorkerKilled(BaseException):
+    """Raised in a trial, it ends the worker as a kill does, and the sweep continues."""
 
 
 class Foreground:
@@ -31,11 +35,17 @@ class Foreground:
         plan = WorkerPlan(self.jobs, cpus=resources.cpus)
         with in_foreground(resources) as device:
             backend = _WatchedBackend(self, WorkerSpec(workload.runner, plan), device)
+            self._backend = backend
             try:
                 with WorkerPool(backend, plan) as pool:
                     yield pool
             except Killed:
                 raise SystemExit from None
+
+    def stop_job(self):
+        """Stop the running jobs, as a SIGTERM to their workers does. The sweep continues."""
+        for group in self._backend.jobs:
+            group.stopping.set()
 
     def reported(self, job):
         if job not in self.history:
@@ -74,4 +84,7 @@ class _WatchedBackend(InlineBackend):
             if isinstance(message, Events):
                 self.engine.reported(self.jobs[group])
 
-        super().poll(deliver_and_tell)
+        try:
+            super().poll(deliver_and_tell)
+        except WorkerKilled:
+            deliver(list(self.jobs)[-1], Died("killed"))

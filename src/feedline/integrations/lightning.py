@@ -60,7 +60,6 @@ class ReportCallback(Callback):
         if signal.getsignal(signal.SIGTERM) is not self._sigterm_handler:
             signal.signal(signal.SIGTERM, self._sigterm_handler)
         self._state = _TrainerState(trainer)
-        self._trial.step  # noqa: B018  # Reading it tells the trial that its loop can resume.
         self._trial.track(model=pl_module, lightning=self._state)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

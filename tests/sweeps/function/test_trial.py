@@ -191,7 +191,7 @@ def test_quick_failures_do_not_stop_the_sweep_while_an_earlier_trial_runs(sweep,
 
 def in_pieces(sweep, foreground, function, events, **options):
     """Sweep with a checkpoint at each safe point, ending like a killed driver after `events`."""
-    for _ in range(200):
+    for _ in range(60):
         foreground.reports_left = events
         try:
             return sweep(function, out="pieces", **options)
@@ -225,13 +225,21 @@ def habitual(trial):
     state = {"held": [weight, seen], ("replaced", 0): zero, "same": zero}
     trial.track(optimizer=optimizer, scheduler=scheduler, loader=loader, state=state)
     target, batches = torch.rand(()), iter(loader)
+
+    def learn(x):
+        optimizer.zero_grad()
+        (weight * x - target).square().sum().backward()
+        optimizer.step()
+        seen.append(x.item())
+        state["replaced", 0] = state["replaced", 0] + x
+
     for _ in range(trial.step, 4):
-        for x in islice(batches, 2) if habit == "endless" else loader:
-            optimizer.zero_grad()
-            (weight * x - target).square().sum().backward()
-            optimizer.step()
-            seen.append(x.item())
-            state["replaced", 0] = state["replaced", 0] + x
+        if habit == "endless":
+            for x in islice(batches, 2):
+                learn(x)
+        else:
+            for x in loader:
+                learn(x)
         second = torch.cat(list(loader))[0] if habit == "second pass" else 0
         trial.report(loss=weight + second, seen=len(seen), total=state["replaced", 0] + zero)
         scheduler.step()
@@ -243,41 +251,57 @@ def test_a_resume_keeps_what_the_function_holds_and_comes_back_to_its_place(
 ):
     options = {"space": {"habit": habit}, "sampler": "random"}
     whole = sweep(habitual, **options)
-    pieces = in_pieces(sweep, foreground, habitual, 6 if habit == "second pass" else 3, **options)
+    pieces = in_pieces(sweep, foreground, habitual, 3 if habit == "plain" else 6, **options)
     assert pieces.to_dict() == whole.to_dict()
     assert pieces.state("state")["replaced", 0] == whole.state("state")["replaced", 0]
     assert any(job.checkpoints for job in foreground.history)
     warnings = capsys.readouterr().err
     assert "starts over" not in warnings
-    assert ("does not report once for each pass" in warnings) == (habit == "second pass")
+    assert ("a resumed call comes to" in warnings) == (habit == "second pass")
 
 
 @pytest.mark.parametrize("habit", ["islice", "next", "current", "peek"])
-def test_a_pass_that_is_left_by_a_local_count_gets_a_warning(sweep, capsys, habit):
+def test_a_pass_that_is_left_early_resumes_or_says_why_not(
+    sweep, foreground, constantly, capsys, habit
+):
     def function(trial):
-        trial.track(loader=(loader := fl.Loader(torch.arange(4.0), 1)))
+        trial.track(loader=(loader := fl.Loader(torch.arange(4.0), 1, shuffle=True)))
         if habit in ("next", "peek"):
             next(iter(loader)) if habit == "next" else loader.peek()
-        for _ in range(trial.step, 2):
-            for _ in islice(loader, 2 if habit == "islice" else None):
-                if habit == "current" and loader.current.step == 1:
-                    break
-            trial.report(loss=0)
+        for _ in range(trial.step, 3):
+            if habit == "islice":
+                for x in islice(loader, 2):  # noqa: B007
+                    pass
+            else:
+                for x in loader:  # noqa: B007
+                    if loader.current.step % 2:
+                        break
+            trial.report(loss=x)
 
-    sweep(function)
-    assert ("leaves a pass" in capsys.readouterr().err) == (habit in ("islice", "next"))
+    whole = sweep(function).to_dict()
+    assert ("cannot resume" in capsys.readouterr().err) == (habit in ("islice", "next"))
+    foreground.reports_left = 5
+    with pytest.raises(SystemExit):
+        sweep(function, out="broken")
+    assert sweep(function, out="broken").to_dict() == whole
 
 
 @pytest.mark.parametrize("by_epoch", [False, True])
-def test_several_reports_in_an_epoch_need_the_loaders_epoch(sweep, capsys, by_epoch):
-    def function(trial):
+def test_several_reports_in_an_epoch_need_the_loaders_epoch(sweep, constantly, capsys, by_epoch):
+    def by_the_epoch(trial):
         trial.track(loader=(loader := fl.Loader(torch.arange(2.0), 1)))
-        for _ in range(loader.epoch if by_epoch else trial.step, 2):
+        for _ in range(loader.epoch, 2):
             for x in loader:
                 trial.report(loss=x)
 
-    sweep(function, sampler="random")
-    assert ("while loader.epoch < epochs" in capsys.readouterr().err) != by_epoch
+    def by_the_step(trial):
+        trial.track(loader=(loader := fl.Loader(torch.arange(2.0), 1)))
+        for _ in range(trial.step, 2):
+            for x in loader:
+                trial.report(loss=x)
+
+    sweep(by_the_epoch if by_epoch else by_the_step, sampler="random")
+    assert ("range(loader.epoch, epochs)" in " ".join(capsys.readouterr().err.split())) != by_epoch
 
 
 @pytest.mark.slow
@@ -344,7 +368,7 @@ def test_a_trial_that_cannot_resume_starts_over_and_its_history_is_not_doubled(
     with pytest.raises(SystemExit):
         sweep(function, out="broken")
     assert sweep(function, out="broken").to_dict() == whole
-    assert ("cannot know where it was" in capsys.readouterr().err) == warns
+    assert ("cannot resume" in capsys.readouterr().err) == warns
 
 
 def test_a_checkpoint_that_no_longer_fits_starts_the_trial_over(

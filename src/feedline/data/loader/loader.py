@@ -24,6 +24,7 @@ from feedline.data.loader.reading import Reading
 from feedline.data.loader.seeds import Default, choose_seed, default_streams, shared_seed
 from feedline.data.loader.sources import open_source
 from feedline.data.loader.sources.base import Source
+from feedline.data.loader.sources.columns import ColumnSource
 from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
@@ -36,13 +37,7 @@ class NoBatchYet(ArgumentError, AttributeError):
 
 
 class Watcher(Protocol):
-    """The events that a loader reports to the sweep's trial that tracks it."""
-
-    def epoch_read(self) -> None: ...
-
-    def current_read(self) -> None: ...
-
-    def pass_ended(self) -> None: ...
+    """The sweep's trial that tracks a loader, and takes its checkpoints between batches."""
 
     def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         """A global batch is about to be delivered, and the loader's state still points at it."""
@@ -232,8 +227,6 @@ class Loader(StandIn):
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
         self._layout()
-        if self._watcher is not None:
-            self._watcher.epoch_read()
         return self._tracker.position.epoch
 
     @property
@@ -241,8 +234,6 @@ class Loader(StandIn):
         """The batch last delivered."""
         if self._pass is None or (step := self._pass.delivered) is None:
             raise NoBatchYet("No batch has been delivered yet. Read current inside the loop.")
-        if self._watcher is not None:
-            self._watcher.current_read()
         weight = step.weight if self._pass.weight is None else self._pass.weight
         sources, rows = self._order.locate(step.real_rows)
         return Current(step.epoch, step.step, rows, weight, step.sync, sources)
@@ -261,7 +252,7 @@ class Loader(StandIn):
 
     def __iter__(self) -> Iterator[Any]:
         self._home.claim()
-        return LoaderIterator.over(self._runs(), self.__len__)
+        return LoaderIterator.over(self._runs(), self)
 
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
@@ -328,8 +319,6 @@ class Loader(StandIn):
         this.ended = True
         if self._newest is this:
             tracker.finish(this.start.epoch)
-            if self._watcher is not None:
-                self._watcher.pass_ended()
 
     def _turn_to(self, this: Pass) -> None:
         if this.delivered is None:
@@ -506,3 +495,16 @@ def restore_delivered_rows(loader: Loader, rows: int) -> None:
 def is_in_pass(loader: Loader) -> bool:
     """Return whether the pass that delivered last has yet to end."""
     return loader._pass is not None and not loader._pass.ended
+
+
+def place_of(loader: Loader) -> tuple[int, int]:
+    """Return the epoch of the loader's next batch, and the number of rows before it there."""
+    return loader._tracker.position[:2]
+
+
+def has_equal_passes(loader: Loader) -> bool:
+    """Whether all passes are known to be the same. Any code of the user's may draw numbers."""
+    options, order = loader._options, loader._order
+    is_fixed = order.pure and not (order.shuffles or order.from_sampler or options.repeat)
+    runs_no_code = options.transform is None and options.collate_fn is None
+    return is_fixed and runs_no_code and isinstance(loader._source, ColumnSource)

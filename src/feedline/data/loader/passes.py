@@ -1,6 +1,6 @@
 """One pass over the data, and what `gather` needs to know of it."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, cast
@@ -24,16 +24,16 @@ class LoaderIterator(chain[Any]):
     """
 
     _runs: Generator[Iterator[Any], None, None]
-    _length: Callable[[], int]
+    loader: Sized
 
     @classmethod
-    def over(cls, runs: Generator[Iterator[Any], None, None], length: Callable[[], int]) -> Self:
+    def over(cls, runs: Generator[Iterator[Any], None, None], loader: Sized) -> Self:
         iterator = cast(Self, cls.from_iterable(runs))
-        iterator._runs, iterator._length = runs, length
+        iterator._runs, iterator.loader = runs, loader
         return iterator
 
     def __len__(self) -> int:
-        return self._length()
+        return len(self.loader)
 
     def __bool__(self) -> bool:
         return True

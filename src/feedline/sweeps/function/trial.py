@@ -28,13 +28,22 @@ from feedline.sweeps.events import (
     Restarted,
 )
 from feedline.sweeps.function import tracking
+from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
+from feedline.sweeps.function.flow import Loop
+from feedline.sweeps.function.frames import is_called_by_integration
 from feedline.sweeps.function.jobs import FunctionJob
-from feedline.sweeps.function.position import LoopPosition
+from feedline.sweeps.function.position import LoopPosition, Position
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
-from feedline.sweeps.runs.checkpoint import pack, unpack
+from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.sweeps.runs.upgrade import is_in_earlier_run
+
+# A trial that is told to stop where it cannot resume continues this long, to reach a better place.
+_SECONDS_TO_A_SAFE_POINT = 5
+# Each kind of safe point has a timer, since a loop may be able to resume only at the rarer ones.
+_ANYWHERE, _AFTER_REPORT, _PASS_START = range(3)
+_NOT_BACK = "its function did not come back to where it was taken"
 
 
 class Trial:
@@ -55,7 +64,7 @@ class Trial:
     @property
     def step(self) -> int:
         """The number of reports so far, those before a resume included."""
-        self._run.position.reads_step = True
+        self._run.approach_loop(in_header=True)
         return self._run.recorder.step
 
     def track(self, /, **objects: Any) -> None:
@@ -72,7 +81,7 @@ class Trial:
 
     def checkpoint(self) -> None:
         """Mark a safe point, in a loop that tracks no `fl.Loader`. It saves only if that is due."""
-        self._run.safe_point(CHECKPOINT)
+        self._run.checkpoint()
 
     def __repr__(self) -> str:
         return f"<Trial {self.number}: {self.params}>"
@@ -89,56 +98,71 @@ class TrialRun:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
-        self.position = LoopPosition()
         self.has_ended = False
         self.error: FeedlineError | None = None
         """The misuse that has ended the trial."""
         self.objects: dict[str, Any] = {}
         self._parts: dict[str, tracking.DictParts] = {}
-        self._loader: Loader | None = None
+        self._position = LoopPosition(self.objects)
         self._names: dict[str, None] = {}
-        self._timer = CheckpointTimer(context.stopping)
+        self._timers = [CheckpointTimer(context.stopping) for _ in range(3)]
         self._thread, self._since = threading.get_ident(), time.perf_counter()
         self._had_safe_point = False
-        self._checkpoint: bytes | None = None
+        self._stop_by: float | None = None
+        self._checkpoint: Checkpoint | None = None
         """The checkpoint to resume from, until the function is back where it was taken."""
-        self._resumes_at = BATCH
-        self._is_catching_up = False
+        self._fallback: bytes | None = None
+        """The last checkpoint at the start of a pass."""
+        self._first: dict[Landing, Position] = {}
+        """The position at which a resumed call would land in each way, as this call had it."""
+        self._warned: set[bool] = set()
 
-    def resume(self, checkpoint: bytes, history: Sequence[Metrics]) -> None:
+    @property
+    def _is_catching_up(self) -> bool:
+        return self._checkpoint is not None and self._checkpoint.landing != "track"
+
+    def resume(self, content: bytes, history: Sequence[Metrics]) -> None:
         try:
-            saved = self._unpacked(checkpoint)
-            reports = journalled(saved["step"], saved["digest"], history) if saved else []
+            if (checkpoint := Checkpoint.read(content, self._ranks.rank)) is None:
+                return
+            saved = checkpoint.saved()
+            reports = journalled(saved["step"], saved["digest"], history)
         except RunError as error:
             self._context.emit([unusable_checkpoint(self.job.number, error)])
             return
-        if saved is None:
-            self._warn(
-                "A trial cannot know where it was, since it reads neither trial.step nor "
-                "loader.epoch, and tracks no dict. It starts over. To resume, loop with "
-                "`for epoch in range(trial.step, epochs)`."
-            )
-            return
         self.recorder.restore(reports, saved["best_state"].tobytes())
-        self._resumes_at, self._names = saved["at"], saved["names"]
-        self._checkpoint, self._is_catching_up, self.position.has_resumed = checkpoint, True, True
+        self._checkpoint, self._names = checkpoint, saved["names"]
 
     def track(self, objects: Mapping[str, Any]) -> None:
         with self._guarded():
             for name, obj in objects.items():
                 tracking.require_trackable(name, obj)
-                self.position.tracks_dict |= tracking.is_plain(obj)
                 self._parts[name] = tracking.parts_of(obj)
         self.objects.update(objects)
-        if self._loader is not None:
-            watch(self._loader, None)
-        self._loader = next((o for o in self.objects.values() if isinstance(o, Loader)), None)
-        if self._loader is not None:
-            watch(self._loader, self)
+        self.close()
+        position = self._position
+        position.tracks += 1
+        position.loader = next((o for o in self.objects.values() if isinstance(o, Loader)), None)
+        if position.loader is not None:
+            watch(position.loader, self)
         if self._checkpoint is not None:
-            # If the generators can wait for the batch, the rest of the set-up draws as it once did.
-            self._is_catching_up = self._resumes_at == BATCH
+            # If the generators can wait, the rest of the set-up draws as it once did.
             self._restore(self._checkpoint, objects, generators=not self._is_catching_up)
+        self.approach_loop(in_header=False)
+
+    def approach_loop(self, *, in_header: bool) -> None:
+        """Note the top of a loop that may end each round with `trial.checkpoint()`, or land there.
+
+        `trial.track` just before the loop leads here, and so does `trial.step` in its header.
+        """
+        position, checkpoint = self._position, self._checkpoint
+        if position.loader is not None or not self.objects or position.is_looking:
+            return
+        if is_called_by_integration() or not (loop := position.next_loop(in_header=in_header)):
+            return
+        now = self._first["loop"] = position.here(loop)
+        if checkpoint and checkpoint.landing == "loop" and now.has_place_of(checkpoint.digests):
+            self._land(checkpoint, loop)
 
     def report(self, metrics: Mapping[str, Any], unnamed: tuple[Any, ...]) -> None:
         job = self.job
@@ -154,58 +178,97 @@ class TrialRun:
             [stopping] = self._ranks.meet(REPORT, self._context.stopping())
             last = job.steps is not None and self.recorder.step + 1 >= job.steps
             event = self._record(metrics, last=last)
-            self.position.reported()
+            self._position.reported()
         if job.number in self._context.emit([*self._advice(event.metrics), event]):
             self._end()
         # Without safe points there is nothing to wait for. A trial's end is worth waiting for.
         if stopping and not self._had_safe_point and not last:
             self._end()
 
-    def epoch_read(self) -> None:
-        self.position.reads_epoch = True
-
-    def current_read(self) -> None:
-        self.position.reads_current = True
-
-    def pass_ended(self) -> None:
-        self.position.is_in_pass = False
-
     def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         if threading.get_ident() != self._thread:  # Another thread would be reading ahead.
             return
-        can_resume, advice = self.position.before_batch(begins_pass=begins_pass, endless=endless)
-        if advice is not None:
-            self._warn(advice)
-        self.safe_point(BATCH, can_resume=can_resume)
+        position = self._position
+        kind = _AFTER_REPORT if position.follows_report else _ANYWHERE
+        if begins_pass:
+            position.begin_pass()
+        self._safe_point("batch", _PASS_START if begins_pass or (endless and kind) else kind)
+        position.begins_pass = position.follows_report = False
 
-    def safe_point(self, at: int, *, can_resume: bool = True) -> None:
+    def checkpoint(self) -> None:
+        if is_called_by_integration():
+            self._safe_point("track", _PASS_START)
+        elif (position := self._position).loader is None:
+            self._safe_point("call", _PASS_START if position.follows_report else _ANYWHERE)
+            position.follows_report = False
+
+    def _safe_point(self, landing: Landing, kind: int) -> None:
         if self.has_ended:
             self._end()
         self._had_safe_point = True
-        if self._checkpoint is not None:
-            if at == BATCH and self._is_catching_up:
-                # This undoes what the top of the epoch has now done for a second time.
-                others = {name: o for name, o in self.objects.items() if o is not self._loader}
-                self._restore(self._checkpoint, others, generators=True)
-            elif self._is_catching_up:
+        if (checkpoint := self._checkpoint) is not None:
+            if checkpoint.landing == "batch" != landing:
                 return
-            self._checkpoint, self._is_catching_up = None, False
-        if self._ranks.size == 1 and not self._timer.due():
+            if self._is_catching_up:
+                self._land(checkpoint)
+            self._checkpoint = None
+        if landing not in self._first and landing in ("batch", "call") and self.objects:
+            self._first[landing] = self._position.here()
+        timer = self._timers[kind]
+        if self._ranks.size == 1 and not timer.due():
             return
         with self._guarded():
-            flags = (self._timer.due(), self._context.stopping()) if can_resume else (False, False)
-            due, stopping = self._ranks.meet(at, *flags)
+            at = BATCH if landing == "batch" else CHECKPOINT
+            due, stopping = self._ranks.meet(at, timer.due(), self._context.stopping())
             if (due or stopping) and self.objects:
-                with self._timer.saving():
-                    self._save(at)
+                with timer.saving():
+                    stopping &= self._try_to_save(landing, kind, stopping=stopping)
         if stopping:
             self._end()
+
+    def _try_to_save(self, landing: Landing, kind: int, *, stopping: bool) -> bool:
+        """Take a checkpoint if it will be of use. Return whether this is a good place to stop."""
+        now = obstacle = None
+        if landing != "track":
+            loop = self._position.ended_loop() if landing == "call" else None
+            now, landing = self._position.here(loop), "loop" if loop else landing
+            obstacle = self._position.obstacle(now, self._first.get(landing))
+        if stopping and self._stop_by is None:
+            self._stop_by = time.monotonic() + _SECONDS_TO_A_SAFE_POINT
+        is_late = self._stop_by is not None and time.monotonic() > self._stop_by
+        is_hopeless = obstacle is not None and obstacle.lasts and kind == _PASS_START
+        at = BATCH if landing == "batch" else CHECKPOINT
+        is_useless, gives_up = self._ranks.meet(at, obstacle is not None, is_late or is_hopeless)
+        if obstacle is not None and obstacle.lasts not in self._warned:
+            self._warned.add(obstacle.lasts)
+            self._warn(str(obstacle))
+        if is_useless:
+            return gives_up
+        began = time.perf_counter()
+        self._save(landing, now, is_fallback=kind == _PASS_START)
+        for timer in self._timers[:kind]:
+            timer.restart(cost=time.perf_counter() - began)
+        return True
+
+    def _land(self, checkpoint: Checkpoint, loop: Loop | None = None) -> None:
+        """Continue from the checkpoint if the function is back where it was, or give it up."""
+        # This undoes what the code since `track` has now done for a second time.
+        others = {name: o for name, o in self.objects.items() if o is not self._position.loader}
+        self._restore(checkpoint, others, generators=True)
+        now = self._first[checkpoint.landing] = self._position.here(loop)
+        digests = checkpoint.digests
+        why = self._position.doubt() if digests is None else now.difference(digests)
+        with self._guarded():
+            [differs] = self._ranks.meet(CHECKPOINT, why is not None)
+        if differs:
+            self._go_back(why or "a variable of another rank is not as it was")
+        self._checkpoint, self._fallback = None, checkpoint.fallback
 
     def finish(self, returned: Any) -> None:
         """Emit the trial's end, now that the function has returned."""
         number, metric = self.job.number, self.job.metric
         if self._is_catching_up and not self.has_ended:
-            self._start_over("its function did not come back to where it was taken")
+            self._go_back(_NOT_BACK)
         with self._guarded():
             self._ranks.meet(RETURN)
             last = _last_report(returned, metric)
@@ -223,8 +286,8 @@ class TrialRun:
         self._context.emit(events)
 
     def close(self) -> None:
-        if self._loader is not None:
-            watch(self._loader, None)
+        if self._position.loader is not None:
+            watch(self._position.loader, None)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -244,9 +307,12 @@ class TrialRun:
     def _warn(self, text: str) -> None:
         self._context.emit([Notice(text)])
 
-    def _start_over(self, why: str) -> NoReturn:
-        number = self.job.number
-        self._context.emit([unusable_checkpoint(number, why), Restarted(number, why)])
+    def _go_back(self, why: str) -> NoReturn:
+        """End this call. The next has the checkpoint at the start of the pass, or none."""
+        number, earlier = self.job.number, self._checkpoint.earlier if self._checkpoint else None
+        notice = unusable_checkpoint(number, why, has_earlier=earlier is not None)
+        replaced = [] if earlier is None else [Checkpointed(number, earlier)]
+        self._context.emit([notice, Restarted(number, why), *replaced])
         self._end()
 
     def _record(self, metrics: Mapping[str, Any], *, last: bool) -> Reported:
@@ -256,7 +322,7 @@ class TrialRun:
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
         event = self.recorder.record(values, self._tracked_state, last=last, seconds=seconds)
-        if (loader := self._loader) is None:
+        if (loader := self._position.loader) is None:
             return event
         rows = delivered_rows(loader) * self._ranks.size
         return replace(event, rows=rows, in_pass=is_in_pass(loader))
@@ -289,52 +355,39 @@ class TrialRun:
             f"Call trial.report({metric}=...), or return the number."
         )
 
-    def _save(self, at: int) -> None:
-        own = {name: tracking.own_state(o, self._parts[name]) for name, o in self.objects.items()}
-        ranks = self._ranks.gather(pack({"generators": generator_states(self.device), "own": own}))
+    def _save(self, landing: Landing, position: Position | None, *, is_fallback: bool) -> None:
+        own = {
+            "generators": generator_states(self.device),
+            "own": {n: tracking.own_state(o, self._parts[n]) for n, o in self.objects.items()},
+            "variables": position and position.digests,
+        }
+        ranks = self._ranks.gather(pack(own))
         if self._ranks.rank == 0:
             saved = {
                 "step": self.recorder.step,
                 "digest": self.recorder.digest,
-                "at": at,
+                "landing": landing,
                 "names": self._names,
                 "best": self.recorder.best_cost,
-                "best_state": _array(self.recorder.best_state),
+                "best_state": as_array(self.recorder.best_state),
                 "objects": {name: tracking.state_of(obj) for name, obj in self.objects.items()},
-                "ranks": list(map(_array, ranks)),
             }
-            content = pack(saved if self.position.is_known else None)
+            content = Checkpoint.pack(saved, ranks, None if is_fallback else self._fallback)
+            self._fallback = content if is_fallback else self._fallback
             self._context.emit([Checkpointed(self.job.number, content)])
 
-    def _unpacked(self, checkpoint: bytes) -> Any:
-        """Return what `_save` stored, with this rank's own part, or else rank 0's, merged in."""
-        if (saved := unpack(checkpoint)) is None:
-            return None
-        rank = self._ranks.rank if self._ranks.rank < len(saved["ranks"]) else 0
-        return _upgraded(saved | unpack(saved["ranks"][rank].tobytes()))
-
-    def _restore(self, checkpoint: bytes, objects: Mapping[str, Any], *, generators: bool) -> None:
-        saved = self._unpacked(checkpoint)  # A copy, as an optimizer keeps the tensors it gets.
+    def _restore(
+        self, checkpoint: Checkpoint, objects: Mapping[str, Any], *, generators: bool
+    ) -> None:
+        saved = checkpoint.saved()
         for name in filter(saved["objects"].__contains__, objects):
             try:
                 states = saved["objects"][name], saved["own"][name]
                 tracking.restore(objects[name], *states, self._parts[name], self.device)
             except Exception as error:
-                self._start_over(f"it does not fit {name} ({' '.join(str(error).split())[:300]})")
+                self._go_back(f"it does not fit {name} ({' '.join(str(error).split())[:300]})")
         if generators:
             restore_generators(saved["generators"], self.device)
-
-
-def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Add what the earliest checkpoints lack: the reports' digest, and the kept parts of dicts."""
-    for own in saved["own"].values():
-        if own and "items" in own:
-            own.setdefault("kept", [()])
-    return {"digest": None} | saved
-
-
-def _array(content: bytes) -> np.ndarray:
-    return np.frombuffer(bytearray(content), np.uint8)
 
 
 def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:

@@ -81,8 +81,9 @@ def journalled(step: int, digest: int | None, journal: Sequence[Metrics]) -> Seq
     return journal[:step]
 
 
-def unusable_checkpoint(trial: int, why: object) -> Notice:
-    return Notice(f"The checkpoint of trial {trial} cannot be used: {why}. The trial starts over.")
+def unusable_checkpoint(trial: int, why: object, *, has_earlier: bool = False) -> Notice:
+    outcome = "goes back to an earlier one" if has_earlier else "starts over"
+    return Notice(f"The checkpoint of trial {trial} cannot be used: {why}. The trial {outcome}.")
 
 
 def _digest(reports: Sequence[Metrics], earlier: int = 0) -> int:

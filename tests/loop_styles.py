@@ -1,0 +1,687 @@
+"""Tiny training loops in the styles of real scripts, each with the place where it must resume.
+
+Each trains 3 epochs of 4 batches, and calls `tick` once for each. Workers import this by name.
+"""
+
+import copy
+import io
+import itertools
+import logging
+import os
+import random
+import signal
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from tqdm import tqdm, trange
+
+import feedline as fl
+
+EPOCHS, BATCHES = 3, 4
+STEPS = EPOCHS * BATCHES
+X = torch.linspace(-1, 1, 32).reshape(16, 2)
+Y = X.sum(1, keepdim=True).sin()
+DATA = TensorDataset(X, Y)
+LOG = logging.getLogger("loop_styles")
+
+STYLES = {}
+"""Each loop by its name, with where it resumes and what its notice must say."""
+
+
+def resumes(where, notice=None):
+    def register(loop):
+        STYLES[loop.__name__] = loop, where, notice
+        return loop
+
+    return register
+
+
+def disturbed(trial, loops):
+    """Run a loop. The file `calls-N` gets a line for each call, with a dot for each batch."""
+    os.environ["CALLS"], os.environ["AT"] = f"calls-{trial.number}", str(trial.params["at"])
+    with Path(os.environ["CALLS"]).open("a") as calls:
+        calls.write("\n")
+    return loops[trial.params["style"]](trial)
+
+
+def tick():
+    """Count a batch, and disturb the trial's first call at the batch that `AT` names."""
+    with Path(os.environ["CALLS"]).open("a") as calls:
+        calls.write(".")
+    if Path(os.environ["CALLS"]).read_text() == "\n" + "." * int(os.environ["AT"]):
+        if name := os.environ.get("SIGNAL"):
+            os.kill(os.getpid(), signal.Signals[name])
+        else:  # In the test's own process, it has a function for this moment.
+            signal.raise_signal(signal.SIGUSR2)
+
+
+def learner():
+    model = nn.Sequential(nn.Linear(2, 4), nn.Dropout(0.3), nn.Linear(4, 1))
+    return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+
+def tracked(trial, repeat=False, **more):
+    model, optimizer = learner()
+    loader = fl.Loader(DATA, 4, shuffle=True, repeat=repeat)
+    trial.track(model=model, optimizer=optimizer, loader=loader, **more)
+    return model, optimizer, loader
+
+
+def loss_of(model, batch):
+    tick()
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def step(model, optimizer, batch):
+    optimizer.zero_grad()
+    (loss := loss_of(model, batch)).backward()
+    optimizer.step()
+    return loss.item()
+
+
+@torch.no_grad()
+def error(model):
+    return nn.functional.mse_loss(model(X), Y).item()
+
+
+# These resume in the middle of an epoch.
+
+
+@resumes("mid-epoch")
+def docs(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        for x, y in loader:
+            optimizer.zero_grad()
+            loss = loss_of(model, (x, y))
+            loss.backward()
+            optimizer.step()
+        trial.report(loss=error(model), last=loss)
+
+
+@resumes("mid-epoch")
+def timers(trial):
+    model, optimizer, loader = tracked(trial)
+    began, today, waited = time.time(), datetime.now(), 0.0
+    for epoch in range(trial.step, EPOCHS):
+        epoch_began = end = time.perf_counter()
+        for batch in loader:
+            waited += time.perf_counter() - end
+            step(model, optimizer, batch)
+            end = time.perf_counter()
+        LOG.debug("%s %s %s", epoch, time.perf_counter() - epoch_began, waited)
+        trial.report(loss=error(model))
+    LOG.debug("%s %s", time.time() - began, datetime.now() - today)
+
+
+@resumes("mid-epoch")
+def progress_bars(trial):
+    model, optimizer, loader = tracked(trial)
+    for epoch in trange(trial.step, EPOCHS, file=io.StringIO()):
+        bar = tqdm(loader, desc=f"epoch {epoch}", file=io.StringIO())
+        for batch in bar:
+            bar.set_postfix(loss=step(model, optimizer, batch))
+        trial.report(loss=error(model))
+
+
+class Stopwatch:
+    def __init__(self):
+        self.began = time.monotonic()
+
+
+@resumes("mid-epoch")
+def optional_bar_and_log_file(trial):
+    model, optimizer, loader = tracked(trial)
+    watch, verbose = Stopwatch(), True
+    with Path("log").open("a") as log:
+        for _ in tqdm(range(trial.step, EPOCHS), disable=True):
+            for batch in tqdm(loader, disable=True) if verbose else loader:
+                with torch.autocast("cpu", enabled=False):
+                    loss = step(model, optimizer, batch)
+                print(loss, time.monotonic() - watch.began, file=log)
+            trial.report(loss=error(model))
+
+
+@resumes("mid-epoch")
+def sums_in_a_tracked_dict(trial):
+    model, optimizer, loader = tracked(trial, state=(state := {"best": 9.0}))
+    for _ in range(trial.step, EPOCHS):
+        state["total"] = 0.0
+        for batch in loader:
+            state["total"] += step(model, optimizer, batch)
+            _, largest = batch[0].max(0)
+        state["best"] = min(state["best"], state["total"])
+        trial.report(loss=state["total"], best=state["best"], largest=largest[0])
+
+
+@resumes("mid-epoch")
+def while_loader_epoch(trial):
+    model, optimizer, loader = tracked(trial)
+    while loader.epoch < EPOCHS:
+        for batch in loader:
+            step(model, optimizer, batch)
+            if loader.current.step % 2:
+                trial.report(loss=error(model))
+
+
+@resumes("mid-epoch")
+def counted_while(trial):
+    model, optimizer, loader = tracked(trial)
+    epoch = trial.step
+    while epoch < EPOCHS:
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+        epoch += 1
+
+
+@resumes("mid-epoch")
+def rate_from_the_epoch(trial):
+    model, optimizer, loader = tracked(trial)
+    first = trial.step + 1
+    for epoch in range(first, EPOCHS + 1):
+        rate = 0.1 / epoch
+        optimizer.param_groups[0]["lr"], model[1].p = rate, rate
+        loader.set_epoch(epoch - 1)
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=error(model), rate=rate)
+    return rate
+
+
+def train_one_epoch(model, optimizer, scheduler, loader, epoch):
+    model.train()
+    for batch in loader:
+        LOG.debug("%s %s", epoch, step(model, optimizer, batch))
+        scheduler.step()
+
+
+def fit(trial, model, optimizer, scheduler, loader, start):
+    for epoch in range(start, EPOCHS):
+        train_one_epoch(model, optimizer, scheduler, loader, epoch)
+        trial.report(loss=error(model.eval()))
+
+
+@resumes("mid-epoch")
+def helpers(trial):
+    model, optimizer, loader = tracked(trial)
+    trial.track(scheduler=(scheduler := torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)))
+    fit(trial, model, optimizer, scheduler, loader, trial.step)
+
+
+@resumes("mid-epoch")
+def validation_loaders(trial):
+    model, optimizer, loader = tracked(trial)
+    held_out, torchs = fl.Loader(DATA, 8), DataLoader(DATA, 8, shuffle=True)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        total = 0.0
+        for x, _y in itertools.chain(held_out, torchs):
+            total += model(x).sum().item()
+        trial.report(loss=total)
+
+
+class Engine:
+    def __init__(self):
+        self.model, self.optimizer = learner()
+        self.loader, self.seen, self.best = fl.Loader(DATA, 4, shuffle=True), 0, 9.0
+
+    def fit(self, trial):
+        for _ in range(trial.step, EPOCHS):
+            self.train_epoch()
+            self.best = min(self.best, error(self.model))
+            trial.report(loss=self.best, seen=self.seen)
+
+    def train_epoch(self):
+        for batch in self.loader:
+            step(self.model, self.optimizer, batch)
+            self.seen += 1
+
+
+class SavedEngine(Engine):
+    def state_dict(self):
+        return {"seen": self.seen, "best": self.best}
+
+    def load_state_dict(self, state):
+        self.seen, self.best = state["seen"], state["best"]
+
+
+def fit_engine(trial, engine, /, **more):
+    trial.track(model=engine.model, optimizer=engine.optimizer, loader=engine.loader, **more)
+    engine.fit(trial)
+
+
+@resumes("mid-epoch")
+def class_with_a_state_dict(trial):
+    fit_engine(trial, engine := SavedEngine(), engine=engine)
+
+
+@resumes("mid-epoch")
+def language_model(trial):
+    model, optimizer, loader = tracked(trial, repeat=True, state=(state := {"step": 0}))
+    batches = iter(loader)
+    for number in range(state["step"], STEPS):
+        optimizer.param_groups[0]["lr"] = 0.1 * min(1, (number + 1) / 6)
+        loss = step(model, optimizer, next(batches))
+        state["step"] = number + 1
+        if number % 4 == 3:
+            trial.report(loss=loss)
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+@resumes("mid-epoch")
+def endless_generator(trial):
+    model, optimizer, loader = tracked(trial)
+    for batch in forever(loader):
+        step(model, optimizer, batch)
+        if loader.current.step % 4 == 3:
+            trial.report(loss=error(model))
+        if loader.current.step == STEPS - 1:
+            break
+
+
+@resumes("mid-epoch")
+def accumulation_by_the_loaders_step(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            loss_of(model, batch).backward()
+            if loader.current.step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        trial.report(loss=error(model))
+
+
+# These resume at the start of an epoch.
+
+
+@resumes("epoch", "`total` has changed")
+def running_sum(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        total = 0.0
+        for batch in loader:
+            total += step(model, optimizer, batch)
+        trial.report(loss=total / len(loader))
+    return total
+
+
+@resumes("epoch", "`i` depends on the batches")
+def cifar_tutorial(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        running_loss = 0.0
+        for i, data in enumerate(loader, 0):
+            running_loss += step(model, optimizer, data)
+            if i % 3 == 2:
+                running_loss = 0.0
+        trial.report(loss=running_loss)
+
+
+@resumes("epoch", "`i` depends on the batches")
+def accumulation_by_enumerate(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        for i, batch in enumerate(tqdm(loader, file=io.StringIO())):
+            loss_of(model, batch).backward()
+            if i % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        trial.report(loss=error(model))
+
+
+@resumes("epoch", "`batch_idx` depends on the batches")
+def optunas_example(trial):
+    model, optimizer = learner()
+    trial.track(model=model, optimizer=optimizer, loader=(loader := fl.Loader(DATA, 2, True)))
+    for _ in range(trial.step, EPOCHS):
+        for batch_idx, batch in enumerate(loader):
+            step(model, optimizer, batch)
+            if batch_idx == BATCHES - 1:
+                break
+        trial.report(loss=error(model))
+
+
+@resumes("epoch", "this statement depends on the batches")
+def sum_over_a_generator(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        trial.report(loss=sum(step(model, optimizer, batch) for batch in loader))
+
+
+@resumes("epoch", "this statement depends on the batches")
+def list_of_losses(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        losses = [step(model, optimizer, batch) for batch in loader]
+        trial.report(loss=np.mean(losses))
+
+
+class AverageMeter:
+    def __init__(self):
+        self.sum, self.count = 0.0, 0
+
+    def update(self, value):
+        self.sum, self.count = self.sum + value, self.count + 1
+
+
+def train_with_meter(model, optimizer, loader):
+    losses = AverageMeter()
+    for batch in loader:
+        losses.update(step(model, optimizer, batch))
+    return losses.sum / losses.count
+
+
+@resumes("epoch", "`losses.")
+def imagenet_meters(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        trial.report(loss=train_with_meter(model, optimizer, loader))
+
+
+@resumes("epoch", "`hidden` has changed")
+def hidden_state_of_an_rnn(trial):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        hidden = torch.zeros(4, 2)
+        for x, y in loader:
+            step(model, optimizer, (hidden := 0.5 * hidden + x, y))
+        trial.report(loss=error(model))
+
+
+@resumes("epoch", "`first` depends on the batches")
+def two_loaders(trial):
+    model, optimizer, loader = tracked(trial)
+    trial.track(other=(other := fl.Loader(DATA, 4, shuffle=True, seed=5)))
+    for _ in range(trial.step, EPOCHS):
+        for first, second in zip(loader, other, strict=True):
+            step(model, optimizer, (first[0], second[1]))
+        trial.report(loss=error(model))
+
+
+@resumes("epoch", "this statement depends on the batches")
+def slices_of_an_endless_loader(trial):
+    model, optimizer, loader = tracked(trial, repeat=True)
+    batches = iter(loader)
+    for _ in range(trial.step, EPOCHS):
+        for batch in itertools.islice(batches, BATCHES):
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("epoch", "`number` would not continue")
+def steps_from_the_reports(trial):
+    model, optimizer, loader = tracked(trial, repeat=True)
+    batches = iter(loader)
+    for number in range(trial.step * BATCHES, STEPS):
+        step(model, optimizer, next(batches))
+        if number % BATCHES == BATCHES - 1:
+            trial.report(loss=error(model))
+
+
+@resumes("epoch", "`total` has changed")
+def phases_of_the_transfer_tutorial(trial):
+    model, optimizer, loader = tracked(trial)
+    loaders = {"train": loader, "val": fl.Loader(DATA, 8)}
+    for _ in range(trial.step, EPOCHS):
+        for phase in ["train", "val"]:
+            total = 0.0
+            for batch in loaders[phase]:
+                total += step(model, optimizer, batch) if phase == "train" else error(model)
+        trial.report(loss=total)
+
+
+@resumes("epoch")
+def dataloader_with_a_checkpoint_after_each_epoch(trial):
+    model, optimizer = learner()
+    trial.track(model=model, optimizer=optimizer)
+    loader = DataLoader(DATA, 4, shuffle=True)
+    for _ in range(trial.step, EPOCHS):
+        total = sum(step(model, optimizer, batch) for batch in loader)
+        trial.report(loss=total)
+        trial.checkpoint()
+
+
+@resumes("epoch")
+def dataloader_with_a_checkpoint_before_each_epoch(trial):
+    model, optimizer = learner()
+    trial.track(model=model, optimizer=optimizer)
+    for _ in range(trial.step, EPOCHS):
+        trial.checkpoint()
+        for batch in DataLoader(DATA, 4, shuffle=True):
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("epoch")
+def lightning_module(trial):
+    import lightning
+
+    from feedline.integrations.lightning import ReportCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = learner()[0]
+
+        def training_step(self, batch):
+            self.log("loss", loss := loss_of(self.net, batch), on_step=False, on_epoch=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+    off = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    options = dict.fromkeys(off, False) | {"accelerator": "cpu", "max_epochs": EPOCHS}
+    trainer = lightning.Trainer(callbacks=[ReportCallback(trial)], **options)
+    trainer.fit(Module(), DataLoader(DATA, 4, shuffle=True))
+
+
+# These start over.
+
+
+@resumes("start", "trial.track(scheduler=scheduler)")
+def untracked_scheduler(trial):
+    model, optimizer, loader = tracked(trial)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / 20)
+    fit(trial, model, optimizer, scheduler, loader, trial.step)
+
+
+@resumes("start", 'state = {"best": ...}')
+def early_stopping(trial):
+    model, optimizer, loader = tracked(trial)
+    best, patience = 9.0, 0
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        loss = error(model)
+        best, patience = (loss, 0) if loss < best else (best, patience + 1)
+        trial.report(loss=best, patience=patience)
+
+
+@resumes("start", "trial.track(optimizer=optimizer)")
+def optimizer_made_at_unfreezing(trial):
+    model, optimizer, loader = tracked(trial)
+    for epoch in range(trial.step, EPOCHS):
+        if epoch == 1:
+            optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("start", "for epoch in range(loader.epoch, epochs)")
+def epochs_from_zero(trial):
+    model, optimizer, loader = tracked(trial, state=(state := {"updates": 0}))
+    for epoch in range(EPOCHS):  # noqa: B007
+        for batch in loader:
+            step(model, optimizer, batch)
+            state["updates"] += 1
+        trial.report(loss=error(model), updates=state["updates"])
+
+
+@resumes("start", "the loop over `batch`")
+def checkpoint_inside_a_dataloaders_loop(trial):
+    model, optimizer = learner()
+    trial.track(model=model, optimizer=optimizer)
+    for _ in range(trial.step, EPOCHS):
+        for batch in DataLoader(DATA, 4):
+            step(model, optimizer, batch)
+            trial.checkpoint()
+        trial.report(loss=error(model))
+
+
+@resumes("start", "trial.track(scheduler=scheduler)")
+def untracked_scheduler_with_a_dataloader(trial):
+    model, optimizer = learner()
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / 20)
+    trial.track(model=model, optimizer=optimizer)
+    for epoch in range(trial.step, EPOCHS):
+        train_one_epoch(model, optimizer, scheduler, DataLoader(DATA, 4), epoch)
+        trial.report(loss=error(model))
+        trial.checkpoint()
+
+
+@resumes("start", "`epoch` would not continue")
+def work_after_the_checkpoint(trial):
+    model, optimizer = learner()
+    trial.track(model=model, optimizer=optimizer)
+    for epoch in range(trial.step, EPOCHS):
+        for batch in DataLoader(DATA, 4):
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+        trial.checkpoint()
+        optimizer.param_groups[0]["lr"] = 0.1 / (epoch + 2)
+
+
+@resumes("start", "`self.")
+def class_that_holds_the_counters(trial):
+    fit_engine(trial, Engine())
+
+
+@resumes("start", "`seen` has changed")
+def counter_in_a_closure(trial):
+    model, optimizer, loader = tracked(trial)
+    seen = 0
+
+    def train():
+        nonlocal seen
+        for batch in loader:
+            step(model, optimizer, batch)
+            seen += 1
+
+    for _ in range(trial.step, EPOCHS):
+        train()
+        trial.report(loss=error(model), seen=seen)
+
+
+GLOBAL_STEP = 0
+
+
+def counted_step(model, optimizer, batch):
+    global GLOBAL_STEP
+    GLOBAL_STEP += 1
+    optimizer.param_groups[0]["lr"] = 0.1 / GLOBAL_STEP
+    step(model, optimizer, batch)
+
+
+@resumes("start", "`GLOBAL_STEP` has changed")
+def global_counter(trial):
+    global GLOBAL_STEP
+    GLOBAL_STEP = 0
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            counted_step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("start", "trial.track(average=average)")
+def untracked_moving_average(trial):
+    model, optimizer, loader = tracked(trial)
+    average = copy.deepcopy(model)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+            for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+                mean.data.lerp_(parameter.data, 0.1)
+        trial.report(loss=error(average))
+
+
+@resumes("start", "`rng` has changed")
+def generator_of_its_own(trial):
+    model, optimizer, loader = tracked(trial)
+    rng = np.random.default_rng(0)
+    for _ in range(trial.step, EPOCHS):
+        for x, y in loader:
+            step(model, optimizer, (x * rng.random(), y))
+        trial.report(loss=error(model))
+
+
+class Annealed(nn.Linear):
+    temperature = 1.0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+@resumes("start", "`model.temperature` has changed")
+def attribute_of_the_model(trial):
+    model, loader = Annealed(2, 1), fl.Loader(DATA, 4, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trial.track(model=model, optimizer=optimizer, loader=loader)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+        model.temperature *= 1.5
+
+
+@dataclass
+class Noisy(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return X[index] + random.random()
+
+
+@resumes("start", "trial.track(held_out=held_out)")
+def untracked_loader_that_draws(trial):
+    model, optimizer, loader = tracked(trial)
+    held_out = fl.Loader(Noisy(), 4, seed=1)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=sum(model(x).sum() for x in held_out))
+
+
+@resumes("start", "the loop over `number, batch`")
+def cycle_of_the_first_epoch(trial):
+    model, optimizer, loader = tracked(trial)
+    for number, batch in zip(range(STEPS), itertools.cycle(loader), strict=False):
+        step(model, optimizer, batch)
+        if number % BATCHES == BATCHES - 1:
+            trial.report(loss=error(model))
+
+
+@resumes("start", "`noise` is not as it was")
+def draw_at_the_top_of_the_epoch(trial):
+    """Only the resume can tell that it draws another value."""
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        noise = torch.rand(())
+        for x, y in loader:
+            step(model, optimizer, (x + noise, y))
+        trial.report(loss=error(model))

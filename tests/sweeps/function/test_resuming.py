@@ -1,0 +1,138 @@
+"""However a loop is written, a resumed trial has the undisturbed history."""
+
+import os
+import signal
+from pathlib import Path
+
+import loop_styles
+import pytest
+from inline_engine import Foreground, WorkerKilled
+from loop_styles import STEPS, STYLES, disturbed
+
+import feedline as fl
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+
+MOMENTS = [5, 6, 8]
+"""The first, second and last batch of the second epoch, counted from 1."""
+BATCHES_KEPT = {
+    "stopped": {"mid-epoch": [5, 6, 8], "epoch": [8, 8, 8], "start": [0, 0, 0]},
+    "killed": {"mid-epoch": [4, 5, 7], "epoch": [4, 4, 4], "start": [0, 0, 0]},
+}
+FRAMEWORK = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("frameworks"),
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec"),
+]
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("CALLS", "AT", "SIGNAL", "FEEDLINE_CHECKPOINT_SECONDS"):
+        monkeypatch.setenv(name, "")
+    handler = signal.signal(signal.SIGUSR2, lambda *_: None)
+    yield
+    signal.signal(signal.SIGUSR2, handler)
+
+
+def sweep(styles, moments, out):
+    """Return the trials, and the number of batches that each did not have to train again."""
+    space = {"style": {"choice": styles}, "at": {"choice": moments}}
+    options = {"metric": "loss", "mode": "min", "sampler": "grid", "pruner": "none", "jobs": 1}
+    function = fl.with_parameters(disturbed, loops={name: STYLES[name][0] for name in styles})
+    loop_styles.GLOBAL_STEP = 0
+    run = fl.sweep(function, space, out=out, resources={"gpus": 0}, **options)
+    kept = []
+    for number in range(len(run.trials)):
+        calls = Path(f"calls-{number}")
+        kept.append(STEPS - len(calls.read_text().split("\n")[-1]))
+        calls.unlink()
+    return run.to_dict()["trials"], kept
+
+
+def kill(*_):
+    raise WorkerKilled
+
+
+@pytest.mark.parametrize(
+    "style", [pytest.param(s, marks=FRAMEWORK if "lightning" in s else ()) for s in STYLES]
+)
+def test_a_loop_resumes_to_the_undisturbed_history(style, foreground, capfd):
+    _, where, notice = STYLES[style]
+    whole, _ = sweep([style], MOMENTS, "whole")
+    assert [trial["state"] for trial in whole] == ["complete"] * 3, whole[0].get("error")
+
+    signal.signal(signal.SIGUSR2, lambda *_: foreground.stop_job())
+    assert sweep([style], MOMENTS, "stopped") == (whole, BATCHES_KEPT["stopped"][where])
+
+    os.environ["FEEDLINE_CHECKPOINT_SECONDS"] = "always"
+    signal.signal(signal.SIGUSR2, kill)
+    trials, kept = sweep([style], MOMENTS, "killed")
+    assert trials == whole
+    if where == "start":  # A checkpoint from before the loop had changed anything is still good.
+        assert len(set(kept)) == 1
+        assert kept[0] < min(MOMENTS)
+    else:
+        assert kept == BATCHES_KEPT["killed"][where]
+    said = " ".join(capfd.readouterr().err.split())
+    assert notice in said if notice else "cannot" not in said, said
+
+
+@pytest.mark.parametrize("style", ["running_sum", "early_stopping"])
+def test_an_undisturbed_trial_names_the_variable_and_its_line(style, foreground, capfd):
+    os.environ["FEEDLINE_CHECKPOINT_SECONDS"] = "always"
+    sweep([style], [0], "run")
+    said = " ".join(capfd.readouterr().err.split())
+    number = int(said.partition("loop_styles.py:")[2].partition(":")[0])
+    line = Path(disturbed.__code__.co_filename).read_text().splitlines()[number - 1]
+    assert line.strip() in ("total = 0.0", "best, patience = 9.0, 0")
+    assert said.count("cannot resume") == 1
+    assert "trial.track(state=state)" in said
+
+
+class Forgetful:
+    """It seems to restore all of its attributes, so only a resume shows that it does not."""
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def forgetting(trial):
+    trial.track(loader=(loader := fl.Loader([1.0, 2.0, 3.0], 1)), sums=(sums := Forgetful()))
+    for epoch in range(trial.step, 3):
+        sums.total = 0
+        for x in loader:
+            sums.total += x.item()
+            with Path("epochs").open("a") as epochs:
+                epochs.write(str(epoch))
+            if Path("epochs").read_text() == "00011":
+                kill()
+        trial.report(loss=sums.total)
+
+
+def test_a_checkpoint_that_fails_the_comparison_gives_way_to_the_epochs(foreground, capfd):
+    os.environ["FEEDLINE_CHECKPOINT_SECONDS"] = "always"
+    options = {"metric": "loss", "mode": "min", "out": "run", "trials": 1}
+    assert [row["loss"] for row in fl.sweep(forgetting, {}, **options).best["history"]] == [6, 6, 6]
+    assert Path("epochs").read_text() == "00011" + "111222"
+    said = " ".join(capfd.readouterr().err.split())
+    assert "`sums.total` is not as it was" in said
+    assert "goes back to an earlier one" in said
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
+@pytest.mark.parametrize(
+    ("name", "kept"), [("SIGKILL", [5, 4, 0]), ("SIGTERM", [6, 8, 0])], ids=["killed", "stopped"]
+)
+def test_real_signals_leave_the_undisturbed_history(name, kept):
+    styles = ["progress_bars", "running_sum", "untracked_scheduler"]
+    with Foreground().installed():
+        whole, _ = sweep(styles, [6], "whole")
+    os.environ.update(SIGNAL=name, FEEDLINE_CHECKPOINT_SECONDS="always")
+    assert sweep(styles, [6], "run") == (whole, kept)
