@@ -188,7 +188,8 @@ class Soak:
         if not (files := [path for path in files if path.stat().st_size]):
             return
         path = draw.choice(files)
-        content = bytearray(originals.setdefault(path, path.read_bytes()))
+        content = bytearray(path.read_bytes())
+        originals.setdefault(path, bytes(content))
         how, at = (
             draw.choice(["flip", "flip", "zero", "cut", "delete"]),
             draw.randrange(len(content)),
@@ -205,16 +206,17 @@ class Soak:
 
     def disturb(self, search, expected, draw):
         """Take one sweep through its faults, and compare its result whenever it finishes."""
+        originals = {}  # A driver may be killed before it has noticed the damage.
         for starts_left in reversed(range(DISTURBED_STARTS + 1)):
-            originals = {}
             for _ in range(draw.choice([0, 1, 1, 2])):
                 self.damage(draw, originals)
             status = self.start(search, draw if starts_left else None)
             if status == REFUSED and originals:
                 self.counts["refusals of a damaged folder"] += 1
-                for path, content in originals.items():
-                    path.write_bytes(content)
-                status = self.start(search)
+                while originals:
+                    Path.write_bytes(*originals.popitem())
+                if (status := self.start(search)) != FINISHED:
+                    raise Finding("The sweep cannot be resumed after its files were restored.")
             if status == FINISHED:
                 self.counts["results compared"] += 1
                 if result() != expected:
