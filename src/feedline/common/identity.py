@@ -17,7 +17,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import import_module
 from itertools import chain, islice
 from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
@@ -116,12 +115,6 @@ def identify(**named: Any) -> Identity:
         for name, source in module_sources(module).items():
             identity.values[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
     return identity
-
-
-def digests_of_globals(names: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return the digests of some of `Identity.globals`, as this process has or imports them."""
-    found = {f"{home}.{name}": getattr(import_module(home), name, None) for home, name in names}
-    return Walker(found).identity.values
 
 
 def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
@@ -293,6 +286,8 @@ class Walker:
             yield from self.tokens(names_and_constants)
         yield from self.tokens([function.__defaults__, function.__kwdefaults__])
         self.identity.imports.update(code.imports)
+        home = function.__globals__.get("__name__", "")
+        self.identity.globals.update((home, name) for name in code.variables)
         self.add_variables(code.variables)
         for value in code.variables.values():
             self._add_attributes(value, code.attributes, set())

@@ -153,13 +153,3 @@ def test_a_node_without_the_users_modules_runs_the_runs_copy(ray_cluster, monkey
     options = {"metric": "loss", "mode": "min", "trials": 1, "engine": "ray"}
     run = fl.sweep(lambda trial: where(), {}, out="run", **options)
     assert run.best["metrics"]["loss"] not in (None, where())
-
-
-def test_a_module_that_the_workers_see_differently_is_named():
-    Path("config.py").write_text("RATE, WIDTH = 1, 8\n")
-    done = script(
-        "import config; config.RATE = 2\n"
-        "fl.sweep(lambda trial: config.RATE * config.WIDTH, {}, metric='loss', mode='min', "
-        f"out='run', trials=1, sampler='random', jobs=1, resources={ON_CPU})"
-    )
-    assert "there config.RATE is not as it is here" in done.stderr

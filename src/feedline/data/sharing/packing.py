@@ -13,7 +13,8 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, lru_cache, partial
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO, Literal
@@ -28,6 +29,7 @@ from feedline.errors import DataError
 
 _HEADER = struct.Struct("<QQ")  # The size of the pickle, and the number of buffers.
 _ALIGNMENT = 64
+_CachedFunction: type = type(lru_cache(len))
 
 
 class Resource:
@@ -61,7 +63,38 @@ class Packed:
             position += file.write(bytes(-position % _ALIGNMENT)) + file.write(buffer)
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, which sends a script's code by value, with the cases that it lacks."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle would drop the file's name from tracebacks.
+            return marshal.loads, (marshal.dumps(obj),)
+        # cloudpickle refuses a module that has a class of its own, such as torch.backends.cudnn.
+        is_module = isinstance(obj, ModuleType) and obj.__name__ in sys.modules
+        if is_module and type(obj) is not ModuleType:
+            return importlib.import_module, (obj.__name__,)
+        if type(obj) is _CachedFunction and not _is_importable(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj) is cached_property:  # It holds a lock before Python 3.12.
+            return cached_property, (obj.func,), {"attrname": obj.attrname}
+        return super().reducer_override(obj)
+
+
+def _is_importable(function: Any) -> bool:
+    """Whether another process is to find the function by its name."""
+    if function.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}:
+        return False
+    try:
+        return attrgetter(function.__qualname__)(sys.modules[function.__module__]) is function
+    except (AttributeError, KeyError):
+        return False
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+class Packer(CodePickler):
     """A pickler for one object, which sets aside its buffers and its opened tables."""
 
     def __init__(self) -> None:
@@ -80,12 +113,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, np.ndarray):
             return _reduce_array(obj)
-        if isinstance(obj, CodeType):  # cloudpickle would drop the file's name from tracebacks.
-            return marshal.loads, (marshal.dumps(obj),)
-        # cloudpickle refuses a module that has a class of its own, such as torch.backends.cudnn.
-        is_module = isinstance(obj, ModuleType) and obj.__name__ in sys.modules
-        if is_module and type(obj) is not ModuleType:
-            return importlib.import_module, (obj.__name__,)
         if isinstance(obj, TableFile):
             return self._reduce_table(obj)
         if isinstance(obj, Lazy | Resource):

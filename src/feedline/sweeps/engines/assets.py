@@ -1,7 +1,9 @@
 """The data and the code that all of a sweep's workers need. Each worker receives them once."""
 
+import io
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,10 +26,11 @@ class WorkerAssets:
     def pickled(self) -> Callable[[], "WorkerAssets"]:
         """Return a function that rebuilds these assets, also where `code.objects` have no file."""
         objects = _pickled(self.code.objects) if self.code.objects else pickle.dumps({})
-        return partial(_unpickled, self.data, replace(self.code, objects={}), objects)
+        return partial(_unpickled, self.data, replace(self.code, objects={}), objects, sys.argv)
 
 
-def _unpickled(data: Any, code: Code, objects: bytes) -> WorkerAssets:
+def _unpickled(data: Any, code: Code, objects: bytes, argv: list[str]) -> WorkerAssets:
+    sys.argv = argv  # The user's modules may parse the command line when they are imported.
     return WorkerAssets(data, replace(code, objects=pickle.loads(objects)))
 
 
@@ -62,11 +65,12 @@ class PortableAssets:
 
 def _pickled(objects: Mapping[str, Any]) -> bytes:
     """Pickle the objects by value, unless they belong to an installed package."""
-    import cloudpickle
+    from feedline.data.sharing.packing import CodePickler
 
     try:
         with pickled_by_value({value.__module__ for value in objects.values()}):
-            return bytes(cloudpickle.dumps(dict(objects)))
+            CodePickler(stream := io.BytesIO()).dump(dict(objects))
+            return stream.getvalue()
     except Exception as error:
         raise ModelError(
             f"The model class cannot be sent to the workers: {error}. It must not refer to an "

@@ -1,20 +1,28 @@
 """What the driver gives to the workers that run a function."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.sweeps.events import Mode
+from feedline.sweeps.function.own_values import Place
+
+ModuleValues = Mapping[Place, Any]
 
 
 @dataclass(frozen=True)
 class SharedFunction:
-    get: Callable[[], Callable[[Any], Any]]
-    """Gives a fresh copy of the function, so that no trial sees what another has changed."""
+    get: Callable[[], tuple[Callable[[Any], Any], ModuleValues]]
+    """Gives a fresh copy of the function, so that no trial sees what another has changed.
+
+    With it come the objects that it has in common with the user's imported modules.
+    """
     first_format: int
     """The format in which the run began."""
     path: Sequence[str] = ()
     """The driver's folders of the user's modules."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The global options that the script has."""
 
 
 @dataclass(frozen=True)
@@ -25,5 +33,7 @@ class FunctionJob:
     metric: str
     mode: Mode
     steps: int | None
+    script_values: Callable[[], ModuleValues] = dict
+    """Gives the values of the user's modules that a worker's import of them does not."""
     catch: bool = True
     """Whether an error in the function fails its trial. Otherwise it is raised."""

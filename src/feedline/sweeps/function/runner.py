@@ -2,13 +2,12 @@
 
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import torch
 
 from feedline.common.generators import seed_generators
-from feedline.common.identity import digests_of_globals
 from feedline.data.loader.ranks import assigned
 from feedline.data.loader.seeds import forget_loaders
 from feedline.errors import FeedlineError, ModelError
@@ -16,8 +15,12 @@ from feedline.sweeps.engines.health import is_machine_failure, lost_a_child, not
 from feedline.sweeps.engines.job import Job, WorkerContext
 from feedline.sweeps.events import Failed, Metrics
 from feedline.sweeps.function.failures import reason_for
-from feedline.sweeps.function.jobs import FunctionJob, SharedFunction
+from feedline.sweeps.function.global_options import read_options, set_options
+from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
+from feedline.sweeps.function.module_values import digests_in, using_values
+from feedline.sweeps.function.own_values import Place
 from feedline.sweeps.function.ranks import Ranks
+from feedline.sweeps.function.request import Function
 from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
 from feedline.sweeps.runs.upgrade import as_begun_in
 
@@ -26,15 +29,15 @@ class FunctionRunner:
     def __init__(self, context: WorkerContext) -> None:
         self._context, self._ranks = context, Ranks(context.dist)
         self._function: SharedFunction = context.data
+        self._options = {**read_options(), **self._function.options}
         if self._function.path:  # A node that lacks those folders has the run's copy of the code.
             sys.path[:] = dict.fromkeys([*self._function.path, *sys.path, str(context.code.root)])
 
-    def check(self, imported: Sequence[tuple[str, str]]) -> dict[str, str]:
-        """Refuse a function that cannot be loaded here. Return the digests of what it imports."""
+    def check(self, modules: Sequence[str], values: Callable[[], ModuleValues]) -> dict[Place, str]:
+        """Refuse a function that cannot be loaded here. Return the digests of its modules."""
         try:
-            with as_begun_in(self._function.first_format):
-                self._function.get()
-                return digests_of_globals(imported)
+            with self._as_in_script(values):
+                return digests_in(modules)
         except FeedlineError:
             raise
         except Exception as error:
@@ -47,8 +50,8 @@ class FunctionRunner:
         work: FunctionJob = job.payload
         checkpoint, history = job.checkpoints.get(work.number), job.histories.get(work.number, [])
         try:
-            with as_begun_in(self._function.first_format):
-                self._call(work, checkpoint, history)
+            with self._as_in_script(work.script_values) as function:
+                self._call(function, work, checkpoint, history)
         except Exception as error:
             note_failure(error)
             # The other ranks may be waiting for this one, and only the worker loop can end them.
@@ -64,13 +67,30 @@ class FunctionRunner:
         reason = reason_for(error, self._context.dist.device)
         return Failed(job.payload.number, reason, trace, is_machine_failure(error))
 
-    def _call(self, job: FunctionJob, checkpoint: bytes | None, history: Sequence[Metrics]) -> None:
-        function, device = self._function.get(), self._context.dist.device
+    @contextmanager
+    def _as_in_script(self, values: Callable[[], ModuleValues]) -> Iterator[Function]:
+        """Give a fresh copy of the function, and the script's options and module values."""
+        with as_begun_in(self._function.first_format):
+            function, shared = self._function.get()
+            with using_values({**values(), **shared}):
+                set_options(self._options)  # Only now, since a module's import may set others.
+                try:
+                    yield function
+                finally:
+                    set_options(self._options)
+
+    def _call(
+        self,
+        function: Function,
+        job: FunctionJob,
+        checkpoint: bytes | None,
+        history: Sequence[Metrics],
+    ) -> None:
+        device = self._context.dist.device
         run = TrialRun(job, self._context, self._ranks)
         self._ranks.begin()
         if "torch._dynamo" in sys.modules:  # After a few trials' models, it would stop compiling.
             torch.compiler.reset()
-        dtype = torch.get_default_dtype()
         try:
             with closing(run), assigned(device), torch.enable_grad():
                 if checkpoint is not None:
@@ -87,5 +107,3 @@ class FunctionRunner:
                 problem = f"the function ended the program with {error!r}. Return from it instead."
                 raise ModelError(problem).with_traceback(error.__traceback__) from None
             raise
-        finally:
-            torch.set_default_dtype(dtype)

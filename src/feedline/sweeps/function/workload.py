@@ -1,24 +1,26 @@
 """A sweep of the user's function, on the driver."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from feedline.common.identity import digests_of_globals, identify
+from feedline.common.identity import identify
 from feedline.common.usercode import Code, module_sources, own_path, pickled_by_value
 from feedline.data.order import derive_seed
-from feedline.data.sharing.handle import share_named
+from feedline.data.sharing.handle import share, share_named
 from feedline.errors import WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerPool
-from feedline.sweeps.function.jobs import FunctionJob, SharedFunction
+from feedline.sweeps.function.global_options import parts_of_identity, read_options
+from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
+from feedline.sweeps.function.module_values import loaded_modules, shared_with, values_to_send
 from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
 from feedline.sweeps.runs.observer import Observer
-from feedline.sweeps.runs.resuming import RunStart, changed_parts, changes_since
+from feedline.sweeps.runs.resuming import RunStart, changes_since
 from feedline.sweeps.runs.study import TrialRecord
-from feedline.sweeps.runs.upgrade import FORMAT_VERSION, as_begun_in
+from feedline.sweeps.runs.upgrade import FORMAT_VERSION, as_begun_in, follows_script
 from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
@@ -34,6 +36,7 @@ class FunctionWorkload(Workload):
         super().__init__()
         self._request, self.settings, self.code = request, request.experiment, request.code
         self._space = self.settings.space
+        self._script_values: Callable[[], ModuleValues] = dict
 
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
@@ -49,15 +52,27 @@ class FunctionWorkload(Workload):
         # Workers import the user's other modules. The function's own may be a script that sweeps.
         by_value = {name for name in identity.modules if not sources[name]}
         by_value.add(getattr(innermost(function), "__module__", ""))
-        with pickled_by_value(by_value):
-            shared = self.enter_context(share_named(function, {name_of(function): function}))
+        options = read_options()
+        follows = start.may_restart or follows_script(start.first_format)
+        parts = identity.parts | parts_of_identity(options if follows else {})
+        start.check_identity(parts, function, observer)
 
-        start.check_identity(identity.parts, function, observer)
+        modules = loaded_modules(f for name in sources.keys() - by_value for f in sources[name])
+        if not follows_script(start.first_format):
+            modules, options = [], {}
+        in_common = shared_with(modules, (key for key in identity.globals if key[0] in by_value))
+        with pickled_by_value(by_value):
+            shared = share_named((function, in_common), {name_of(function): function})
+        self.enter_context(shared)
         start.store_code(sources.values())
         path = list(map(str, own_path()))
-        pool.provide(SharedFunction(shared.get, start.first_format, path), Code(start.folder.code))
-        imported = {key for key in identity.globals if key[0] not in by_value}
-        _check_workers(pool, sorted(imported), observer)
+        assets = SharedFunction(shared.get, start.first_format, path, options)
+        pool.provide(assets, Code(start.folder.code))
+        theirs = pool.call("check", modules, dict)
+        with pickled_by_value(by_value):
+            if values := values_to_send(modules, theirs, identity.globals, in_common):
+                self._script_values = self.enter_context(share(values)).get
+                pool.call("check", [], self._script_values)
         self._results = results = start.commit()
         if best := results.study.best:
             retrain_if_damaged(results.study, [best], best.attrs["end"]["files"], observer)
@@ -67,10 +82,12 @@ class FunctionWorkload(Workload):
         first_format = results.manifest.first_format
         with as_begun_in(first_format):
             function = self._request.load()
-        identity = identify(**{"the function": function})
-        if changes := changes_since(results.manifest, identity.parts, function):
+        parts = identify(**{"the function": function}).parts
+        if follows_script(first_format):
+            parts |= parts_of_identity(read_options())
+        if changes := changes_since(results.manifest, parts, function):
             observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
-        return WorkerAssets(SharedFunction(lambda: function, first_format), Code())
+        return WorkerAssets(SharedFunction(lambda: (function, {}), first_format), Code())
 
     def queue(self, jobs: int, observer: Observer) -> TrialQueue:
         return _FunctionQueue(self._results)
@@ -83,7 +100,8 @@ class FunctionWorkload(Workload):
         params, search = self._space.point(record.picks).values["params"], self.settings.search
         # NumPy and Lightning take seeds of 32 bits at most.
         seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
-        return FunctionJob(record.number, seed, params, search.metric, search.mode, search.steps)
+        objective = search.metric, search.mode, search.steps
+        return FunctionJob(record.number, seed, params, *objective, self._script_values)
 
 
 class _FunctionQueue(TrialQueue):
@@ -111,15 +129,4 @@ class _FunctionQueue(TrialQueue):
             f"The first {len(failed)} trials all failed in the same way, so the sweep has stopped. "
             f"Trial {failed[0].number}: {failed[0].error}\n"
             f"To look into it: {self._results.how_to_replay(failed[0].number)}"
-        )
-
-
-def _check_workers(pool: WorkerPool, imported: list[tuple[str, str]], observer: Observer) -> None:
-    """Have a worker load the function, and warn if what it imports is not what the user has."""
-    theirs = pool.call("check", imported)
-    if changes := changed_parts(digests_of_globals(imported), theirs):
-        observer.warn(
-            f"The workers import your modules again, and there {', '.join(changes)} is not as it "
-            "is here. Pass what the script sets through fl.with_parameters, and reload a module "
-            "that you have edited."
         )

@@ -48,6 +48,14 @@ def keeps_its_trials(first_format: int) -> bool:
     return first_format < 3
 
 
+def follows_script(first_format: int) -> bool:
+    """Return whether a run's trials get the global options and module values that its script sets.
+
+    Those of earlier runs did not, and a run's remaining trials must be comparable with the others.
+    """
+    return first_format >= 3
+
+
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}} | values
