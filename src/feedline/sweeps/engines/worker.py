@@ -1,12 +1,12 @@
 """The worker loop: it carries out the driver's commands, alone or as one of a trial's ranks."""
 
-import os
+import json
 import pkgutil
 import socket
 import time
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import FeedlineError, WorkFailed
@@ -22,6 +22,7 @@ from feedline.sweeps.engines.backend import (
     Started,
     Task,
 )
+from feedline.sweeps.engines.environment import Placement, join_ranks, stand_alone
 from feedline.sweeps.engines.garbage import GarbageCollector, without_collecting
 from feedline.sweeps.engines.job import Job, Runner, WorkerContext
 from feedline.sweeps.engines.plan import WorkerPlan
@@ -50,23 +51,21 @@ def serve(
     channel: Channel, spec: WorkerSpec, device: Callable[[], "str | torch.device"], host: str
 ) -> None:
     """Be a worker for the rest of this process's life. Other ranks reach it at `host`."""
-    # A launcher of the driver may have set these. They say nothing about a trial.
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
-        os.environ.pop(name, None)
     try:
         with without_collecting():
             import torch
 
             from feedline.sweeps.engines.health import why_unfit
 
-            worker = Worker(channel, spec, assigned := torch.device(device()))
-        if assigned.type == "cuda":
-            torch.cuda.set_device(assigned)
+            gpu = stand_alone(torch.device(device()).index)
+            worker = Worker(channel, spec, torch.device("cpu" if gpu is None else "cuda:0"), gpu)
+        if gpu is not None and spec.plan.workers == 1:
+            torch.cuda.set_device(0)
         worker.start(host)
-        garbage = GarbageCollector(assigned)
+        garbage = GarbageCollector(torch.device(worker.dist.device.type))
         while True:
             worker.handle(channel.receive())
-            if reason := why_unfit(assigned):
+            if reason := why_unfit(worker.dist.device):
                 raise _Retire(reason)
             channel.send(Idle())
             garbage.collect_if_due()
@@ -79,17 +78,20 @@ def serve(
 
 
 class Worker:
-    def __init__(self, channel: Channel, spec: WorkerSpec, device: "torch.device") -> None:
+    def __init__(
+        self, channel: Channel, spec: WorkerSpec, device: "torch.device", gpu: str | None = None
+    ) -> None:
         from feedline.sweeps.engines.distributed import DistributedContext
 
-        self._channel, self._plan = channel, spec.plan
+        self._channel, self._plan, self._gpu = channel, spec.plan, gpu
         self._runner_class: type[Runner] = pkgutil.resolve_name(spec.runner)
-        self._dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
+        self.dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
         self._store: Any = None
         self._jobs = 0
 
     def start(self, host: str) -> None:
-        if self._dist.rank == 0:
+        self._host = host
+        if self.dist.rank == 0:
             self._channel.send(Started(self._listen(host) if self._plan.workers > 1 else None))
 
     def handle(self, command: Command) -> None:
@@ -100,7 +102,7 @@ class Worker:
             self._set_up(command)
         elif isinstance(command, Job):
             self._run(command)
-        elif isinstance(command, Task) and self._dist.rank == 0:
+        elif isinstance(command, Task) and self.dist.rank == 0:
             self._channel.send(Result(self._call(command)))
 
     def _listen(self, host: str) -> tuple[str, int]:
@@ -115,18 +117,26 @@ class Worker:
         )
         return host, port
 
-    def _set_up(self, setup: Setup) -> None:
+    def _join(self, master: tuple[str, int]) -> None:
+        """Meet the trial's other ranks, and form their process group."""
+        import torch
         from torch import distributed
 
-        dist = self._dist
+        rank, size = self.dist.rank, self.dist.world_size
+        self._store = store = self._store or distributed.TCPStore(*master)  # type: ignore[attr-defined]
+        store.set(f"placement/{rank}", json.dumps(Placement(self._host, self._gpu)))
+        ranks = [Placement(*json.loads(store.get(f"placement/{each}"))) for each in range(size)]
+        if (index := join_ranks(rank, ranks, master)) is not None:
+            self.dist = replace(self.dist, device=torch.device("cuda", index))
+            torch.cuda.set_device(index)
+        backend = "nccl" if self._plan.gpus == 1 else "gloo"  # NCCL's ranks share no GPU.
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+    def _set_up(self, setup: Setup) -> None:
         if setup.rendezvous is not None:
-            self._store = self._store or distributed.TCPStore(*setup.rendezvous)  # type: ignore[attr-defined]
-            backend = "nccl" if self._plan.gpus == 1 else "gloo"  # NCCL's ranks share no GPU.
-            distributed.init_process_group(
-                backend, store=self._store, rank=dist.rank, world_size=dist.world_size
-            )
+            self._join(setup.rendezvous)
         assets, stopping = setup.open_assets(), self._channel.stopping.is_set
-        context = WorkerContext(assets.data, assets.code, dist, self._emit, stopping)
+        context = WorkerContext(assets.data, assets.code, self.dist, self._emit, stopping)
         self._runner = self._runner_class(context)
 
     def _call(self, call: Task) -> Any:
@@ -152,7 +162,7 @@ class Worker:
                 raise
             together = self._all_ranks_raised(error)
             # Another rank's failure could overtake the reports that rank 0 has sent.
-            if self._dist.rank == 0 or not together:
+            if self.dist.rank == 0 or not together:
                 self._channel.send(Events([self._runner.failure(error, job)]))
             if not together:  # The others may be waiting for this rank in a collective.
                 raise _Retire("one of its ranks failed") from error
@@ -160,7 +170,7 @@ class Worker:
 
     def _emit(self, events: Sequence[Event]) -> Collection[int]:
         awaits_decision = self._job.awaits_decision(events)
-        if self._dist.rank == 0:  # It speaks for all, and all hear the decision.
+        if self.dist.rank == 0:  # It speaks for all, and all hear the decision.
             self._channel.send(Events(events, awaits_decision))
         if not awaits_decision:
             return ()
