@@ -498,7 +498,7 @@ def untracked_scheduler(trial):
     fit(trial, model, optimizer, scheduler, loader, trial.step)
 
 
-@resumes("start", 'state = {"best": ...}')
+@resumes("start", 'state["best"]')
 def early_stopping(trial):
     model, optimizer, loader = tracked(trial)
     best, patience = 9.0, 0

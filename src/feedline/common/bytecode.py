@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, Self
 
@@ -33,12 +34,18 @@ class FunctionCode:
             constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
             blocks.append((code.co_code, [code.co_names, code.co_varnames, constants]))
             attributes.update(code.co_names)
-            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+            steps = instructions(code)
             imports.update(_imported(steps, function.__globals__.get("__package__")))
             for step in steps:
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
                     variables.setdefault(step.argval, function.__globals__.get(step.argval))
         return cls(blocks, variables, sorted(attributes), imports)
+
+
+@lru_cache(maxsize=1024)
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    """They are cached, since a trial needs those of its helpers at each checkpoint."""
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

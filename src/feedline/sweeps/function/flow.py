@@ -15,6 +15,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from feedline.common.bytecode import instructions
+
 NOTHING = ast.Constant(None)
 """A slot of the stack that holds no value of the user's."""
 
@@ -61,7 +63,7 @@ class Flow:
     """The analysis of one code object. Places in it are indices into `steps`."""
 
     def __init__(self, code: CodeType) -> None:
-        self.steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        self.steps = instructions(code)
         self._offsets = [step.offset for step in self.steps]
         self.lines = [(step.positions and step.positions.lineno) or 0 for step in self.steps]
         self._constants = code.co_consts
@@ -275,7 +277,7 @@ def _uses(step: dis.Instruction) -> list[tuple[str, bool]]:
     """As `_variables`, with the globals of a function or comprehension that is being defined."""
     if isinstance(code := step.argval, CodeType):
         own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        inner = (use for each in dis.get_instructions(code) for use in _uses(each))
+        inner = (use for each in instructions(code) for use in _uses(each))
         return [(name, True) for name, is_read in inner if is_read and name not in own]
     # An inlined comprehension only sets its variable aside.
     return [] if step.opname == "LOAD_FAST_AND_CLEAR" else _variables(step)

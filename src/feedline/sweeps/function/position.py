@@ -11,7 +11,7 @@ the checkpoint is due, so that a useless one does not replace a good one, and th
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from feedline.data.loader.loader import Loader, place_of
@@ -85,11 +85,8 @@ class Position:
     def fix(self, name: str) -> str:
         key = name.rpartition(".")[2]
         if name in self.stateful:
-            return f"Add it to the tracked objects: trial.track({key}={name})."
-        return (
-            f'Keep it in a tracked dict: state = {{"{key}": ...}} and trial.track(state=state) '
-            "before the loop."
-        )
+            return f"Add trial.track({key}={name}) before the loop."
+        return f'Keep `{name}` as state["{key}"], in a dict that trial.track(state=state) gets.'
 
 
 class LoopPosition:
@@ -186,7 +183,7 @@ class LoopPosition:
             found.append(Obstacle(now.line, cause, fix))
         else:
             found += self._changes(now, first)
-        return max(found, key=lambda each: each.lasts, default=None)
+        return _joined([each for each in found if each.lasts] or found) if found else None
 
     def _changes(self, now: Position, first: Position) -> list[Obstacle]:
         found = []
@@ -385,6 +382,13 @@ class LoopPosition:
                 variables.add(path, value)
                 if is_loaded or path.rpartition(".")[2] in assigned:
                     position.recomputed.add(path)
+
+
+def _joined(obstacles: list[Obstacle]) -> Obstacle:
+    """Name the first few together, so that one edit fixes them all."""
+    causes, fixes = zip(*((each.cause, each.fix) for each in obstacles[:4]), strict=True)
+    cause, fix = ", and ".join(dict.fromkeys(causes)), " ".join(dict.fromkeys(fixes))
+    return replace(obstacles[0], cause=cause, fix=fix)
 
 
 def _unknown_loop(frame: Frame, loop: Iteration) -> Obstacle:
