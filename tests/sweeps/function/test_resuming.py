@@ -6,10 +6,13 @@ from pathlib import Path
 
 import loop_styles
 import pytest
-from inline_engine import Foreground, WorkerKilled
+from inline_engine import Foreground, Killed, WorkerKilled
 from loop_styles import STEPS, STYLES, disturbed
 
 import feedline as fl
+from feedline.sweeps.function.checkpoints import as_array
+from feedline.sweeps.function.ranks import BATCH
+from feedline.sweeps.runs.checkpoint import pack, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 
@@ -77,7 +80,7 @@ def test_a_loop_resumes_to_the_undisturbed_history(style, foreground, capfd):
     else:
         assert kept == BATCHES_KEPT["killed"][where]
     said = " ".join(capfd.readouterr().err.split())
-    assert notice in said if notice else "cannot" not in said, said
+    assert notice in said if notice else "cannot" not in said and "starts over" not in said, said
 
 
 @pytest.mark.parametrize("style", ["running_sum", "early_stopping"])
@@ -90,6 +93,29 @@ def test_an_undisturbed_trial_names_the_variable_and_its_line(style, foreground,
     assert line.strip() in ("total = 0.0", "best, patience = 9.0, 0")
     assert said.count("cannot resume") == 1
     assert "trial.track(state=state)" in said
+
+
+@pytest.mark.parametrize(("style", "kept"), [("docs", 6), ("running_sum", 0)])
+def test_a_checkpoint_without_variables_is_used_unless_the_loop_carries_one(
+    style, kept, foreground
+):
+    def kill_sweep(*_):
+        raise Killed
+
+    os.environ["FEEDLINE_CHECKPOINT_SECONDS"] = "always"
+    whole, _ = sweep([style], [7], "whole")
+    signal.signal(signal.SIGUSR2, kill_sweep)
+    for name in dict.fromkeys(["docs", style]):
+        Path("calls-0").unlink(missing_ok=True)
+        with pytest.raises(SystemExit):
+            sweep([name], [7], name)
+    # Version 1 took a checkpoint at any batch, as this version does for the docs' loop.
+    saved = unpack(Path("docs/trials/0/checkpoint.safetensors").read_bytes())
+    own = unpack(saved["ranks"][0].tobytes())
+    del saved["version"], saved["landing"], saved["earlier"], own["variables"]
+    saved |= {"at": BATCH, "digest": None, "ranks": [as_array(pack(own))]}
+    Path(style, "trials/0/checkpoint.safetensors").write_bytes(pack(saved))
+    assert sweep([style], [7], style) == (whole, [kept])
 
 
 class Forgetful:

@@ -235,9 +235,9 @@ class Flow:
         names: Any = ()
         if self.steps[index].opname == "CALL_KW" and isinstance(last := inputs.pop(), ast.Constant):
             names = last.value
-        for step in self.steps[index - 2 : index]:
-            if step.opname == "KW_NAMES" and step.arg is not None:
-                names = self._constants[step.arg]
+        before = self.steps[index - 1 - (self.steps[index - 1].opname == "PRECALL")]
+        if before.opname == "KW_NAMES" and before.arg is not None:
+            names = self._constants[before.arg]
         function, *values = [*(e for e in inputs[:2] if e is not NOTHING), *inputs[2:]] or inputs
         count = len(values) - len(names)
         return ast.Call(function, values[:count], list(map(ast.keyword, names, values[count:])))

@@ -364,10 +364,9 @@ class LoopPosition:
                 continue
             for name in stored & live & frame.flow.carried_by(loop):
                 value, store = frame.variable(name), frame.definition(name, loop.head)
-                resumed = frame.resumed_value(store.value, store.index) if store else UNKNOWN
-                if (
-                    not all(isinstance(v, int | float) for v in (value, resumed))
-                    or resumed != value
+                is_computed = store and names_in(store.value) and isinstance(value, int | float)
+                if not (
+                    store and is_computed and frame.resumed_value(store.value, store.index) == value
                 ):
                     position.carried.setdefault(name, not is_pass)
         return assigned

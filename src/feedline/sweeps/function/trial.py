@@ -131,7 +131,7 @@ class TrialRun:
             self._context.emit([unusable_checkpoint(self.job.number, error)])
             return
         self.recorder.restore(reports, saved["best_state"].tobytes())
-        self._checkpoint, self._names = checkpoint, saved["names"]
+        self._checkpoint, self._names, self._had_safe_point = checkpoint, saved["names"], True
 
     def track(self, objects: Mapping[str, Any]) -> None:
         with self._guarded():
