@@ -29,7 +29,7 @@ from feedline.errors import DataError
 
 _HEADER = struct.Struct("<QQ")  # The size of the pickle, and the number of buffers.
 _ALIGNMENT = 64
-_CachedFunction: type = type(lru_cache(len))
+_CachedFunction: Any = type(lru_cache(len))
 
 
 class Resource:
