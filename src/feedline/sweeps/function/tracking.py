@@ -9,10 +9,15 @@ from torch import Tensor, nn
 
 from feedline.data.loader.loader import Loader, delivered_rows, restore_delivered_rows
 from feedline.errors import ModelError
+from feedline.sweeps.function import sharded
 from feedline.sweeps.runs.checkpoint import pack
 
 DictParts = Mapping[tuple[Any, ...], Any]
 """The containers, tensors and arrays in a plain dict, by the keys that lead to each."""
+
+
+class PerRank:
+    """An object whose `state_dict` differs between the ranks, so that each keeps its own."""
 
 
 def require_trackable(name: str, obj: object) -> None:
@@ -36,11 +41,23 @@ def is_plain(obj: object) -> bool:
 
 
 def state_of(obj: Any) -> Any:
+    if sharded.is_sharded(obj):
+        return sharded.whole_state(obj)
     return obj if is_plain(obj) else obj.state_dict()
 
 
-def packed(objects: Mapping[str, Any]) -> bytes:
-    return pack({name: state_of(obj) for name, obj in objects.items()})
+def gathered(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the states of the sharded objects. All ranks must call this together."""
+    return {name: state_of(obj) for name, obj in objects.items() if sharded.is_sharded(obj)}
+
+
+def states_of(objects: Mapping[str, Any], whole: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the states of all objects, on rank 0. `whole` is what `gathered` returned."""
+    return {name: whole[name] if name in whole else state_of(obj) for name, obj in objects.items()}
+
+
+def packed(objects: Mapping[str, Any], whole: Mapping[str, Any]) -> bytes:
+    return pack(states_of(objects, whole)) if objects else b""
 
 
 def parts_of(obj: object) -> DictParts:
@@ -59,11 +76,14 @@ def own_state(obj: Any, tracked: DictParts) -> Any:
 
     `tracked` has the parts that `obj` had when it was tracked.
     """
+    if isinstance(obj, PerRank):
+        return state_of(obj)
     if isinstance(obj, nn.Module):
+        sharded.reshard(obj)
         return {
             "training": [module.training for module in obj.modules()],
             "requires_grad": [parameter.requires_grad for parameter in obj.parameters()],
-            "grads": [parameter.grad for parameter in obj.parameters()],
+            "grads": [sharded.local_part(parameter.grad) for parameter in obj.parameters()],
         }
     if is_plain(obj):
         parts = parts_of(obj).items()
@@ -78,7 +98,10 @@ def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.de
         kept = {path: tracked[path] for path in own["kept"] if path in tracked}
         _restore_dict(own["items"], kept, set(own["on_device"]), device)
         return
-    obj.load_state_dict(state)
+    if sharded.is_sharded(obj):
+        sharded.load_whole_state(obj, state)
+    else:
+        obj.load_state_dict(own if isinstance(obj, PerRank) else state)
     if isinstance(obj, Loader) and own:
         restore_delivered_rows(obj, own["rows"])
     if isinstance(obj, nn.Module):
@@ -87,7 +110,7 @@ def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.de
         saved = zip(obj.parameters(), own["requires_grad"], own["grads"], strict=True)
         for parameter, requires_grad, grad in saved:
             parameter.requires_grad_(requires_grad)
-            parameter.grad = None if grad is None else grad.to(parameter.device)
+            parameter.grad = None if grad is None else sharded.gradient_for(parameter, grad)
 
 
 def _restore_dict(items: Any, kept: DictParts, on_device: set[Any], device: torch.device) -> None:

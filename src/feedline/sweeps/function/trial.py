@@ -4,7 +4,7 @@ import math
 import numbers
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
@@ -27,7 +27,7 @@ from feedline.sweeps.events import (
     Reported,
     Restarted,
 )
-from feedline.sweeps.function import tracking
+from feedline.sweeps.function import sharded, tracking
 from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
@@ -270,8 +270,9 @@ class TrialRun:
         if self._is_catching_up and not self.has_ended:
             self._go_back(_NOT_BACK)
         with self._guarded():
-            self._ranks.meet(RETURN)
-            last = _last_report(returned, metric)
+            last = _last_report(returned, metric) if self._ranks.rank == 0 else None
+            if self._ranks.meet(RETURN, last is not None)[0]:  # All ranks join in that report.
+                last = last or {}
             is_value = last is not None and metric in last and not is_in_earlier_run()
             if is_value:
                 self.recorder.best_cost = None  # No earlier report competes with it.
@@ -321,14 +322,20 @@ class TrialRun:
         self._names.update(dict.fromkeys(values))
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
-        event = self.recorder.record(values, self._tracked_state, last=last, seconds=seconds)
+        event = self.recorder.record(
+            values, self._tracked_state(values), last=last, seconds=seconds
+        )
         if (loader := self._position.loader) is None:
             return event
         rows = delivered_rows(loader) * self._ranks.size
         return replace(event, rows=rows, in_pass=is_in_pass(loader))
 
-    def _tracked_state(self) -> bytes:
-        return tracking.packed(self.objects) if self.objects else b""
+    def _tracked_state(self, values: Metrics) -> Callable[[], bytes]:
+        """Gather what is sharded, if this report may be the best. Only rank 0 knows that."""
+        is_sharded = self._ranks.size > 1 and any(map(sharded.is_sharded, self.objects.values()))
+        gathers = is_sharded and self._ranks.meet(REPORT, self.job.metric in values)[0]
+        whole = tracking.gathered(self.objects) if gathers else {}
+        return lambda: tracking.packed(self.objects, whole)
 
     def _advice(self, metrics: Metrics) -> Iterator[Notice]:
         metric = self.job.metric
@@ -361,7 +368,7 @@ class TrialRun:
             "own": {n: tracking.own_state(o, self._parts[n]) for n, o in self.objects.items()},
             "variables": position and position.digests,
         }
-        ranks = self._ranks.gather(pack(own))
+        ranks, whole = self._ranks.gather(pack(own)), tracking.gathered(self.objects)
         if self._ranks.rank == 0:
             saved = {
                 "step": self.recorder.step,
@@ -370,7 +377,7 @@ class TrialRun:
                 "names": self._names,
                 "best": self.recorder.best_cost,
                 "best_state": as_array(self.recorder.best_state),
-                "objects": {name: tracking.state_of(obj) for name, obj in self.objects.items()},
+                "objects": tracking.states_of(self.objects, whole),
             }
             content = Checkpoint.pack(saved, ranks, None if is_fallback else self._fallback)
             self._fallback = content if is_fallback else self._fallback
