@@ -178,7 +178,8 @@ def the_mix_continues_with_new_weights(loader, **_):
     assert (loader.current.step, loader.current.sources.count("code")) == (3, 256)
 
 
-def lightning_and_the_trainer_finish(run, weights, predictions, **_):
+def lightning_and_the_trainer_finish(run, weights, predictions, tuned, **_):
+    assert [row["epoch"] for row in tuned.best["history"]] == [1, 2]
     assert (len(run.best["history"]), "layer.weight" in weights) == (4, True)
     assert predictions.label_ids.shape == (20, 8)
 

@@ -1,4 +1,4 @@
-"""Feeding the Hugging Face `Trainer` from an `fl.Loader`."""
+"""Feeding the Hugging Face `Trainer` from an `fl.Loader`, and sweeping it."""
 
 import warnings
 from collections import deque
@@ -23,8 +23,9 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from feedline.data.loader import Loader, all_gather
 from feedline.data.loader.nested import map_leaves
 from feedline.errors import ArgumentError, StateMismatch
+from feedline.integrations.transformers_sweep import ReportCallback
 
-__all__ = ["LoaderMixin"]
+__all__ = ["LoaderMixin", "ReportCallback"]
 
 _UNSUPPORTED = ("auto_find_batch_size", "batch_eval_metrics", "eval_use_gather_object")
 
