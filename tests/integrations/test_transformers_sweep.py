@@ -88,6 +88,8 @@ def train(trial):
     data = Stream() if trial.params.get("stream") else Rows(trial.params.get("own_generator"))
     held_out = {"a": Rows(), "b": Rows()} if trial.params.get("several") else Rows()
     trainer = Trainer(Net(), args, train_dataset=data, eval_dataset=held_out, callbacks=callbacks)
+    if trial.params.get("baseline"):
+        trial.report(before=trainer.evaluate()["eval_loss"])
     loss = trainer.train(trial.params.get("checkpoint")).training_loss
     weights = fl.all_gather(sum(each.sum().item() for each in trainer.model.parameters()))
     assert len(set(weights)) == 1
@@ -134,7 +136,7 @@ BEST = BY_STEPS | {"save_strategy": "steps", "save_steps": 3, "load_best_model_a
     ("space", "reports"),
     [
         ({}, 3),
-        ({"mixin": True}, 3),
+        ({"mixin": True, "baseline": True}, 4),
         ({"stream": True, "arguments": {"eval_strategy": "no"}}, 4),
         ({"stream": True, "mixin": True, "arguments": BY_STEPS}, 4),
         ({"several": True, "arguments": BY_STEPS | {"eval_on_start": True}}, 5),
@@ -153,7 +155,7 @@ def test_a_killed_trial_continues_with_the_undisturbed_history(
         killed(sweep, foreground, space, events)
     sweep(space)
     assert outcome("run") == outcome("whole")
-    assert steps_trained() <= steps + 2
+    assert steps_trained() <= steps + 4  # A kill at a report loses the one step before it.
     assert "cannot" not in capsys.readouterr().err
 
 

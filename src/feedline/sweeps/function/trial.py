@@ -119,7 +119,8 @@ class TrialRun:
 
     @property
     def _is_catching_up(self) -> bool:
-        return self._checkpoint is not None and self._checkpoint.landing != "track"
+        checkpoint = self._checkpoint
+        return checkpoint is not None and (checkpoint.landing != "track" or not self.objects)
 
     def resume(self, content: bytes, history: Sequence[Metrics]) -> None:
         try:
