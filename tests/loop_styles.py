@@ -10,6 +10,7 @@ import logging
 import os
 import random
 import signal
+import sys
 import time
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from tqdm import tqdm, trange
 
 import feedline as fl
@@ -303,6 +304,69 @@ def accumulation_by_the_loaders_step(trial):
         trial.report(loss=error(model))
 
 
+class Scaled(Dataset):
+    def __init__(self):
+        self._scale, self.weights = 1.0, torch.ones(len(X))
+
+    def set_scale(self, scale):
+        self._scale = scale
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] * self._scale * self.weights[index], Y[index]
+
+
+class SavedScaled(Scaled):
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+def fit_with(trial, after_epoch, dataset=DATA, /, **more):
+    model, optimizer = learner()
+    loader = fl.Loader(dataset, 4, shuffle=True)
+    trial.track(model=model, optimizer=optimizer, loader=loader, **more)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        after_epoch(model, loader)
+        trial.report(loss=error(model), rows=len(loader.dataset))
+
+
+def halve_weights(model, loader):
+    loader.dataset.weights *= 0.5
+
+
+@resumes("mid-epoch")
+def tracked_dataset(trial):
+    fit_with(trial, halve_weights, data := SavedScaled(), data=data)
+
+
+class Caching(Scaled):
+    def __getitem__(self, index):
+        return vars(self).setdefault("cache", {}).setdefault(index, super().__getitem__(index))
+
+
+@resumes("mid-epoch")
+def dataset_that_is_only_measured(trial):
+    fit_with(trial, lambda *_: None, Caching())
+
+
+@resumes("mid-epoch")
+def hooks_from_the_start_and_a_numpy_number(trial):
+    model, optimizer, loader = tracked(trial, state=(state := {"scale": np.float32(1)}))
+    model[0].weight.register_hook(lambda grad: grad * float(state["scale"]))
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+            state["scale"] *= np.float32(1.1) if type(state["scale"]) is np.float32 else 0
+        trial.report(loss=error(model), scale=state["scale"])
+
+
 # These resume at the start of an epoch.
 
 
@@ -553,7 +617,7 @@ def untracked_scheduler_with_a_dataloader(trial):
         trial.checkpoint()
 
 
-@resumes("start", "`epoch` would not continue")
+@resumes("start", "Make trial.checkpoint() the loop's last statement")
 def work_after_the_checkpoint(trial):
     model, optimizer = learner()
     trial.track(model=model, optimizer=optimizer)
@@ -619,7 +683,7 @@ def untracked_moving_average(trial):
         trial.report(loss=error(average))
 
 
-@resumes("start", "`rng` has changed")
+@resumes("start", "`rng` has changed and is not tracked. Draw from the global generators")
 def generator_of_its_own(trial):
     model, optimizer, loader = tracked(trial)
     rng = np.random.default_rng(0)
@@ -646,6 +710,79 @@ def attribute_of_the_model(trial):
             step(model, optimizer, batch)
         trial.report(loss=error(model))
         model.temperature *= 1.5
+
+
+@resumes("start", "`loader.dataset.weights` has changed")
+def weights_of_the_dataset(trial):
+    fit_with(trial, halve_weights, Scaled())
+
+
+@resumes("start", "`loader.dataset.dataset` has changed")
+def setter_under_a_subset(trial):
+    subset = Subset(Scaled(), range(len(X)))
+    fit_with(trial, lambda _, loader: loader.dataset.dataset.set_scale(0.5), subset)
+
+
+def doubled(samples):
+    return [2 * column for column in torch.utils.data.default_collate(samples)]
+
+
+@resumes("start", "`loader.collate_fn` has changed")
+def replaced_collate_fn(trial):
+    fit_with(trial, lambda _, loader: setattr(loader, "collate_fn", doubled))
+
+
+@resumes("start", "`model's hooks` has changed")
+def late_hook_on_a_weight(trial):
+    fit_with(trial, lambda model, _: model[0].weight.register_hook(lambda grad: grad * 0))
+
+
+@resumes("start", "`model's hooks` has changed")
+def late_forward_hook(trial):
+    fit_with(trial, lambda model, _: model.register_forward_hook(lambda _, x, y: y / 2))
+
+
+@resumes("start", "`model's layers` has changed")
+def replaced_layer(trial):
+    fit_with(trial, lambda model, _: model.add_module("3", nn.Tanh()))
+
+
+@resumes("start", "`trial.scale` has changed")
+def attribute_of_the_trial(trial):
+    model, optimizer, loader = tracked(trial)
+    trial.scale = 1.0
+    for _ in range(trial.step, EPOCHS):
+        for x, y in loader:
+            step(model, optimizer, (x * trial.scale, y))
+        trial.scale *= 0.5
+        trial.report(loss=error(model))
+
+
+@resumes("start", "`loop_styles.GLOBAL_STEP` has changed")
+def counter_in_a_module(trial):
+    model, optimizer, loader = tracked(trial)
+    config = sys.modules[__name__]
+    config.GLOBAL_STEP = 0
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+            config.GLOBAL_STEP += 1
+        trial.report(loss=error(model), steps=config.GLOBAL_STEP)
+
+
+class Count:
+    epochs = 0
+
+
+@resumes("start", "a value in `Count` has changed and is not tracked. Keep that value in a dict")
+def counter_in_a_class(trial):
+    model, optimizer, loader = tracked(trial)
+    Count.epochs = 0
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        Count.epochs += 1
+        trial.report(loss=error(model), epochs=Count.epochs)
 
 
 @dataclass

@@ -89,7 +89,11 @@ def test_a_run_of_an_earlier_release_keeps_ranking_by_the_best_report(sweep, mon
 
 @pytest.mark.parametrize(
     ("returned", "reason"),
-    [(math.nan, "loss is not finite in what it returned"), ((1, 2), "returned 2 numbers.*dict")],
+    [
+        (math.nan, "loss is not finite in what it returned"),
+        ((1, 2), "returned 2 numbers.*dict"),
+        ((1, "a model"), "returned 2 values.*dict"),
+    ],
 )
 def test_a_trial_that_returns_no_usable_value_fails(sweep, returned, reason):
     with pytest.raises(WorkFailed, match=reason):
@@ -113,3 +117,11 @@ def test_metrics_of_the_whole_trial_are_shown_beside_its_value(sweep, returned, 
     run = sweep(function)
     assert run.best["metrics"] == expected | {"size": 7, "latency": 12, "test_loss": 4}
     assert run.trials.select("latency", "test_loss").rows() == [(12, 4)]
+
+
+@pytest.mark.parametrize(
+    ("returned", "value"), [({"loss": 2.5, "note": "hi"}, 2.5), ([2.5], 2.5), ([3, 2], 1)]
+)
+def test_the_value_is_found_in_a_dict_or_a_list_of_one(sweep, returned, value):
+    run = sweep(lambda trial: trial.report(loss=1) or returned)
+    assert run.best["metrics"]["loss"] == value

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from feedline.common.identity import CODE
 from feedline.data.loader.loader import Loader, place_of
 from feedline.sweeps.function.flow import Iteration, Loop, flow_of, names_in
 from feedline.sweeps.function.frames import (
@@ -65,8 +66,8 @@ class Position:
     steady: set[str] = field(default_factory=set)
     """The objects that it makes for each pass, and that the pass must therefore not change."""
     lines: dict[str, str] = field(default_factory=dict)
-    stateful: set[str] = field(default_factory=set)
-    """The variables that could be tracked as they are."""
+    fixes: dict[str, str] = field(default_factory=dict)
+    """What to do about each variable that does not belong in a tracked dict."""
 
     def has_place_of(self, digests: Mapping[str, str] | None) -> bool:
         return digests is not None and self.digests.get(_PLACE) == digests.get(_PLACE)
@@ -79,13 +80,17 @@ class Position:
             if digests.get(name) != self.digests.get(name):
                 if name in (_PLACE, _TRACKED, _LOADER):
                     return f"{name} is not as it was"
-                return f"`{name}` is not as it was. {self.fix(name).rstrip('.')}"
+                return f"{_shown(name)} is not as it was. {self.fix(name).rstrip('.')}"
         return None
 
     def fix(self, name: str) -> str:
         key = name.rpartition(".")[2]
-        if name in self.stateful:
-            return f"Add trial.track({key}={name}) before the loop."
+        if name in self.fixes:
+            return self.fixes[name]
+        if name.startswith(CODE):
+            return "Keep that value in a dict that trial.track(state=state) gets."
+        if ".dataset" in name:
+            return "Give the dataset a state_dict and a load_state_dict, and track it too."
         return f'Keep `{name}` as state["{key}"], in a dict that trial.track(state=state) gets.'
 
 
@@ -199,7 +204,7 @@ class LoopPosition:
             if name == _TRACKED:
                 cause, fix = "it calls trial.track in its loop", "Track everything before the loop."
             else:
-                cause, fix = f"`{name}` has changed and is not tracked", now.fix(name)
+                cause, fix = f"{_shown(name)} has changed and is not tracked", now.fix(name)
             found.append(Obstacle(now.lines.get(name, now.line), cause, fix, lasts))
         return found
 
@@ -212,6 +217,7 @@ class LoopPosition:
         set_up, is_inside_loop = set[str](), False
         for depth, frame in enumerate(frames):
             flow, index = frame.flow, frame.index
+            variables.note_code(frame.code, frame.globals)
             if frame is frames[-1] and top_of is not None:
                 index = top_of.head
                 live = set(flow.live[index if flow.is_for(index) else flow.header(top_of)])
@@ -235,7 +241,7 @@ class LoopPosition:
                     position.lines[name] = frame.line(store.index)
         position.recomputed -= set_up  # A helper may have the same name for it.
         position.steady &= position.recomputed
-        position.stateful = variables.stateful
+        position.fixes = variables.fixes
         self._read_tracked(position, frames, variables)
         for name in variables.unreadable:
             cause = f"`{name}` holds an iterator or another object whose state cannot be read"
@@ -327,7 +333,13 @@ class LoopPosition:
         position.recomputed.add(name)
         start = frame.resumed_value(counts.start, loop.head)
         if start is not UNKNOWN and start != value:
-            position.elsewhere.append(self._other_start(frame, loop, name))
+            obstacle = self._other_start(frame, loop, name)
+            following = frame.value(ast.BinOp(ast.Name(name), ast.Add(), counts.step))
+            if self.loader is None and start == following:
+                obstacle = replace(
+                    obstacle, fix="Make trial.checkpoint() the loop's last statement."
+                )
+            position.elsewhere.append(obstacle)
 
     def _check_next_round(self, position: Position, frame: Frame) -> None:
         """After a round's last statement, a resumed `for` must begin with the next round."""
@@ -376,11 +388,24 @@ class LoopPosition:
         steps = [step for frame in frames for step in frame.flow.steps]
         assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
         assigned -= {step.argval for step in steps if step.opname == "LOAD_ATTR"}
+
+        def add(path: str, value: Any, is_loaded: bool = False) -> None:
+            variables.add(path, value)
+            if is_loaded or path.rpartition(".")[2] in assigned:
+                position.recomputed.add(path)
+
         for name, obj in self._tracked.items():
-            for path, value, is_loaded in attributes_of(name, obj):
-                variables.add(path, value)
-                if is_loaded or path.rpartition(".")[2] in assigned:
-                    position.recomputed.add(path)
+            variables.add_structure(name, obj)
+            for attribute in attributes_of(name, obj):
+                add(*attribute)
+        variables.add_modules()
+        for name, obj in self._tracked.items():
+            for path, value in variables.data_of(name, obj) if isinstance(obj, Loader) else ():
+                add(path, value)
+
+
+def _shown(name: str) -> str:
+    return f"a value in `{name.removeprefix(CODE)}`" if name.startswith(CODE) else f"`{name}`"
 
 
 def _joined(obstacles: list[Obstacle]) -> Obstacle:

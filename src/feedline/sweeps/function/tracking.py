@@ -1,5 +1,6 @@
 """The objects that a trial tracks: what can be tracked, and their state."""
 
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,12 +16,23 @@ from feedline.sweeps.runs.checkpoint import pack
 DictParts = Mapping[tuple[Any, ...], Any]
 """The containers, tensors and arrays in a plain dict, by the keys that lead to each."""
 
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+INSTEAD_OF_A_GENERATOR = (
+    "Draw from the global generators, which are restored, or make a generator where it is used, "
+    "with a seed from trial.seed and the step."
+)
+
 
 class PerRank:
     """An object whose `state_dict` differs between the ranks, so that each keeps its own."""
 
 
 def require_trackable(name: str, obj: object) -> None:
+    held = obj.values() if isinstance(obj, dict) and is_plain(obj) else [obj]
+    if any(type(each) in GENERATORS for each in held):
+        raise ModelError(
+            f"trial.track cannot save the generator in {name}. {INSTEAD_OF_A_GENERATOR}"
+        )
     methods = ("state_dict", "load_state_dict")
     has_state = not isinstance(obj, type) and all(callable(getattr(obj, m, None)) for m in methods)
     if not has_state and not isinstance(obj, dict):

@@ -401,18 +401,23 @@ class TrialRun:
 def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
     """Return the metrics in what the function returned, if that holds any."""
     if isinstance(returned, Mapping):
-        return returned
+        return {k: v for k, v in returned.items() if k == metric or v is None or _is_number(v)}
     if _is_number(returned):
         return {metric: returned}
-    is_values = isinstance(returned, tuple) and returned and all(map(_is_number, returned))
-    if not is_values or is_in_earlier_run():
+    if not isinstance(returned, tuple | list) or is_in_earlier_run():
         return None
-    if len(returned) > 1:
+    count = sum(map(_is_number, returned))
+    if count == len(returned) == 1:
+        return {metric: returned[0]}
+    if isinstance(returned, list) and count == len(returned):  # It is a curve, such as the losses.
+        return None
+    if count:
+        found = f"{count} numbers" if count == len(returned) else f"{len(returned)} values"
         raise ModelError(
-            f"the function returned {len(returned)} numbers, but the sweep has one metric. Return "
-            f"{metric} alone, or name each number in a dict: {{{metric!r}: ..., 'other': ...}}."
+            f"the function returned {found}, but the sweep has one metric. Return "
+            f"{metric} alone, or name each value in a dict: {{{metric!r}: ..., 'other': ...}}."
         )
-    return {metric: returned[0]}
+    return None
 
 
 def _is_number(value: object) -> bool:

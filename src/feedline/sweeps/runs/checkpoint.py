@@ -35,6 +35,10 @@ def pack(tree: Any) -> bytes:
         if isinstance(node, list | tuple):
             items = [describe(item, f"{prefix}{index}") for index, item in enumerate(node)]
             return items if isinstance(node, list) else {"tuple": items}
+        if (
+            isinstance(node, np.generic) and node.dtype.kind in "biuf"
+        ):  # Its type sets the rounding.
+            return {"number": node.item(), "dtype": node.dtype.name}
         if node is None or isinstance(node, int | float | str):
             return node
         if isinstance(node, np.generic):
@@ -57,6 +61,8 @@ def unpack(content: bytes) -> Any:
                 return tensors[path]
             case {"array": path}:
                 return tensors[path].numpy()
+            case {"number": number, "dtype": dtype}:
+                return np.dtype(dtype).type(number)
             case {"dict": items}:
                 built = {build(key): build(item) for key, item in items}
                 return Counter(built) if "counter" in node else built
