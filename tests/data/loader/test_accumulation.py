@@ -104,9 +104,6 @@ def test_a_watcher_hears_of_each_global_batch_once():
         def before_batch(self, **where):
             self.append(loader.state_dict()["offset"])
 
-        def pass_ended(self):
-            self.append("end")
-
     watch(loader := fl.Loader(range(13), 2, global_batch_size=5), heard := Offsets())
     list(loader)
-    assert heard == [0, 5, 10, "end"]
+    assert heard == [0, 5, 10]

@@ -24,7 +24,6 @@ from feedline.data.loader.reading import Reading
 from feedline.data.loader.seeds import Default, choose_seed, default_streams, shared_seed
 from feedline.data.loader.sources import open_source
 from feedline.data.loader.sources.base import Source
-from feedline.data.loader.sources.columns import ColumnSource
 from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
@@ -507,4 +506,4 @@ def has_equal_passes(loader: Loader) -> bool:
     options, order = loader._options, loader._order
     is_fixed = order.pure and not (order.shuffles or order.from_sampler or options.repeat)
     runs_no_code = options.transform is None and options.collate_fn is None
-    return is_fixed and runs_no_code and isinstance(loader._source, ColumnSource)
+    return is_fixed and runs_no_code and loader._source.has_stored_rows

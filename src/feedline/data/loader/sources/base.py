@@ -47,6 +47,8 @@ class Source(ABC):
 
     always_batched = False
     """Whether it gives batches even for `batch_size=None`."""
+    has_stored_rows = False
+    """Whether its rows are read as they are stored, so that no code can make them vary."""
     unsupported: Sequence[str] = ("sampler", "batch_sampler", "order", "collate_fn", "num_workers")
     """The loader's arguments that it refuses, because its order or its reader would ignore them."""
 

@@ -38,7 +38,7 @@ class ColumnSource(MapSource):
     Row `i` of the dataset is row `selection[i]` of `base`, if there is a selection.
     """
 
-    checks_rows = True
+    checks_rows = has_stored_rows = True
 
     def __init__(self, dataset: Any) -> None:
         self._contents = _contents(dataset)
