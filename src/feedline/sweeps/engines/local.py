@@ -135,8 +135,8 @@ class LocalBackend:
             try:
                 signal.raise_signal(number)  # It returns when the driver is continued.
             finally:
+                signal.signal(number, suspend)  # First, or the next Ctrl-Z could miss the workers.
                 signal_workers(signal.SIGCONT)
-                signal.signal(number, suspend)
 
         is_main = threading.current_thread() is threading.main_thread()
         if not is_main or signal.getsignal(signal.SIGTSTP) != signal.SIG_DFL:
