@@ -62,6 +62,7 @@ def kill(*_):
 @pytest.mark.parametrize(
     "style", [pytest.param(s, marks=FRAMEWORK if "lightning" in s else ()) for s in STYLES]
 )
+@pytest.mark.slow
 def test_a_loop_resumes_to_the_undisturbed_history(style, foreground, capfd):
     _, where, notice = STYLES[style]
     whole, _ = sweep([style], MOMENTS, "whole")

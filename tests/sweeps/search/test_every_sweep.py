@@ -10,7 +10,7 @@ from feedline.errors import ExperimentError
 from feedline.sweeps.settings.spaces import SearchSpace
 from feedline.tabular.experiment.settings import parse
 
-pytestmark = pytest.mark.usefixtures("foreground")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("foreground")]
 
 OPTIMIZERS = [{"name": "Adam"}, {"name": "SGD", "momentum": {"uniform": [0, 1]}}]
 SPACE = {
