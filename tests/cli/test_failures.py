@@ -43,6 +43,7 @@ def test_results_for_a_full_disk_get_a_message():
     )
 
 
+@pytest.mark.slow
 def test_init_writes_utf_8_in_any_locale(project):
     Path("data.csv").write_bytes(Path("data.csv").read_bytes().replace(b"kind", "größe".encode()))
     text = project.run("init", "data.csv", "--label", "price", PYTHONIOENCODING="ascii").stdout

@@ -175,6 +175,7 @@ def test_empty_data_gives_no_batch_and_never_hangs():
             next(iter(fl.Loader(empty, repeat=True)))
 
 
+@pytest.mark.slow
 def test_loading_imports_neither_dynamo_nor_ray():
     code = """
 import sys, feedline as fl

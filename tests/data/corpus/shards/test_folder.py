@@ -62,6 +62,7 @@ def test_five_times_the_limit_is_read_within_it(folder, new_machine, fetched, sh
     assert GROUPS <= fetched().total() <= 1.1 * GROUPS
 
 
+@pytest.mark.slow
 def test_a_mix_stays_within_the_limit_and_resumes_at_its_sources_windows(
     folder, new_machine, fetched
 ):
@@ -88,6 +89,7 @@ def test_what_fits_is_fetched_once_for_all_epochs_and_readers(folder, new_machin
     assert fetched() == dict.fromkeys(range(GROUPS), 1)
 
 
+@pytest.mark.slow
 def test_readers_far_apart_in_a_cache_for_one_get_their_batches(folder, new_machine):
     data = fl.Shards(folder, cache_limit=150_000, window=4)
     loaders = [fl.Loader(data, 200, shuffle=True, seed=seed) for seed in range(3)]

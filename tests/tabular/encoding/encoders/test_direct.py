@@ -132,6 +132,7 @@ def assert_same_as_staged(folds, frame, direct):
     suppress_health_check=list(HealthCheck),
 )
 @given(data=st.data())
+@pytest.mark.slow
 def test_it_gives_exactly_what_staging_gives_or_nothing(folds, odd, data):
     frame = as_frame(data.draw(records(odd)))
     direct = DirectEncoder([encoders.saved for encoders in folds]).encode(frame)
