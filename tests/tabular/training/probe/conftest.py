@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from feedline import Table
 from feedline.common.usercode import Code
@@ -25,15 +24,6 @@ LABELS = {
     "price": Label("price", "number", "price?", mean=50.0, scale=9.0),
     **{f"task{n}": Label(f"task{n}", "number", f"task{n}?", complete=False) for n in range(10)},
 }
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Several threads only wait for each other on models as small as these."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
