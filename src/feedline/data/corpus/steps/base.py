@@ -1,0 +1,52 @@
+"""What a step must do: name itself, and turn the rows of one block into new rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from feedline.data.order.permutation import Rows
+
+ORIGIN = "__origin__"
+"""This column of int64 passes through all steps, and the user's code never sees it.
+
+It has the number, within the stored block, of the first stored row that each row was made from.
+"""
+
+
+@dataclass
+class BlockContext:
+    """The block that a step is given.
+
+    `key` is the same on all machines, and differs from that of the corpus's other blocks. `where`
+    names the file and the row of a value of `ORIGIN`, and may be slow. A step adds a message to
+    `skipped` for each row that it leaves out because of an error.
+    """
+
+    key: int
+    where: Callable[[int], str]
+    skipped: list[str] = field(default_factory=list)
+
+
+class BlockStep(ABC):
+    """A step runs in the main thread of a process, which may be a forked one."""
+
+    is_costly = True
+    """Whether its output is worth keeping when further steps follow."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Return a digest of all that decides the output, for a cache. Each pass asks again."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Return what a loader's state holds of the step. It is equal on all machines."""
+
+    @abstractmethod
+    def apply(self, rows: pa.Table, block: BlockContext) -> pa.Table:
+        """Return the new rows with their `ORIGIN`. `rows` has at least one, the result any."""
+
+    def count(self, rows: Rows, keys: Rows) -> Rows | None:
+        """Return the number of output rows of blocks with these `rows`, if no data decides it."""
+        return None
