@@ -57,6 +57,12 @@ class Catalog:
         """Return the number of values that each group has in a ragged column, or `UNKNOWN`."""
         return np.array([group.items[column] for _, group in self._groups], np.int64)
 
+    def where(self, number: int, row: int) -> str:
+        """Name a row of a group by its file, and its place in that file."""
+        place = self._groups[number][0]
+        before = sum(group.rows for shard, group in self._groups[:number] if shard == place)
+        return f"row {before + row:,} of {self._shards[place]}"
+
     def fetch(self, number: int, patient: bool) -> Columns:
         place, group = self._groups[number]
         shard, listed = self._shards[place], self._listings[place]
