@@ -113,8 +113,8 @@ def test_a_missing_foreign_or_newer_file_is_refused(path, tmp_path):
     with pytest.raises(DataError, match="not a saved table"):
         Table.open(__file__)
     saved = path.read_bytes()
-    path.write_bytes(saved[:8] + struct.pack("<Q", 4) + saved[16:])
-    with pytest.raises(DataError, match=r"version 4.*Upgrade"):
+    path.write_bytes(saved[:8] + struct.pack("<Q", 5) + saved[16:])
+    with pytest.raises(DataError, match=r"version 5.*Upgrade"):
         Table.open(path)
 
 

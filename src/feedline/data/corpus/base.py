@@ -11,7 +11,7 @@ from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.order.permutation import Rows
 from feedline.data.order.streams import RowOrder, sequential, shuffled, spread
 from feedline.data.table import Table
-from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
+from feedline.data.table.columns import TEXT_KINDS, Array, Column, Dense, Ragged, Text, offsets_of
 from feedline.data.table.content import StoredType
 from feedline.data.table.selection import as_rows, narrow
 from feedline.errors import ArgumentError, DataError
@@ -150,9 +150,7 @@ def merge(parts: Sequence[Part], types: Types) -> Columns:
 
 def typed(ragged: Ragged, kind: StoredType) -> Column:
     """Return the column of this `kind` that a ragged one holds."""
-    if kind.kind == "ragged":
-        return ragged
-    return Text(ragged) if kind.kind == "text" else Bytes(ragged)
+    return ragged if kind.kind == "ragged" else TEXT_KINDS[kind.kind](ragged)
 
 
 def copy_runs(source: Array, starts: Rows, target: Array, places: Rows, lengths: Rows) -> None:

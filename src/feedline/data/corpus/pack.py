@@ -115,7 +115,9 @@ class Pack(Corpus):
             yield self._whole_table
             return
         for group, columns in zip(groups, self._data._groups.read(groups), strict=True):
-            yield self._packing.documents(columns, partial(self._data._groups.catalog.where, group))
+            yield self._packing.documents(
+                columns, partial(self._data._groups.catalog.where, group, 0)
+            )
 
     @cached_property
     def _whole_table(self) -> Documents:

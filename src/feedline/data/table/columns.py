@@ -13,11 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.order.permutation import Rows
+from feedline.data.table import tagged_json
 
 Array: TypeAlias = NDArray[Any]
 
 # File names may hold lone surrogates, which plain UTF-8 refuses.
 _SURROGATES = "surrogatepass"
+
+NULL = bytes.fromhex("ff6e756c6cc1e85b07a94d3692f0b87c")
+"""These bytes stand for None among text or bytes. They are no UTF-8, and too many for chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,8 +187,13 @@ class Text:
         return [self._decode(data[start:stop]) for start, stop in spans]
 
     @staticmethod
-    def _decode(data: memoryview) -> str | bytes:
-        return str(data, "utf-8", _SURROGATES)
+    def _decode(data: memoryview) -> Any:
+        try:
+            return str(data, "utf-8", _SURROGATES)
+        except UnicodeDecodeError:
+            if data != NULL:
+                raise
+            return None
 
 
 class Bytes(Text):
@@ -195,8 +204,28 @@ class Bytes(Text):
     """
 
     @staticmethod
-    def _decode(data: memoryview) -> bytes:
-        return bytes(data)
+    def _decode(data: memoryview) -> bytes | None:
+        return None if (value := bytes(data)) == NULL else value
+
+
+class Values(Text):
+    """A column of Python values, such as lists of dicts. Each is held as JSON text.
+
+    >>> Values.from_values([[{"role": "user"}], None]).gather(np.array([1, 0]))
+    [None, [{'role': 'user'}]]
+    """
+
+    @classmethod
+    def from_values(cls, values: Iterable[Any]) -> Self:
+        return cls.from_strings(map(tagged_json.encode, values))
+
+    @staticmethod
+    def _decode(data: memoryview) -> Any:
+        return tagged_json.decode(str(data, "utf-8", _SURROGATES))
+
+
+TEXT_KINDS: dict[str, type[Text]] = {"text": Text, "bytes": Bytes, "values": Values}
+"""The columns that are held as bytes, by the name of their kind."""
 
 
 Column: TypeAlias = Dense | Ragged | Text

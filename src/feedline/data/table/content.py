@@ -16,7 +16,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from feedline.data.order.permutation import Rows
-from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text
+from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, Values
 
 CHUNK_BYTES = 4 << 20
 
@@ -25,20 +25,22 @@ CHUNK_BYTES = 4 << 20
 class StoredType:
     """The kind and dtype that all chunks of a column share, and the shape of one value."""
 
-    kind: Literal["dense", "ragged", "text", "bytes"]
+    kind: Literal["dense", "ragged", "text", "bytes", "values"]
     dtype: str
     shape: tuple[int, ...]
 
     @classmethod
     def of(cls, column: Column) -> "StoredType":
+        if isinstance(column, Values):
+            return cls("values", "uint8", ())
         if isinstance(column, Text):
             return cls("bytes" if isinstance(column, Bytes) else "text", "uint8", ())
         dtype, shape = column.values.dtype, column.values.shape[1:]
         return _numeric("dense" if isinstance(column, Dense) else "ragged", dtype, shape)
 
     def __str__(self) -> str:
-        if self.kind in ("text", "bytes"):
-            return "str" if self.kind == "text" else "bytes"
+        if self.kind in ("text", "bytes", "values"):
+            return {"text": "str", "bytes": "bytes", "values": "object"}[self.kind]
         sizes = ("*", *self.shape) if self.kind == "ragged" else self.shape
         return f"{self.dtype}[{', '.join(map(str, sizes))}]" if sizes else self.dtype
 

@@ -7,7 +7,8 @@ A table is one file, so replacing it is atomic and any number of columns needs o
 - the index, in JSON: the row count, the fingerprint, and each column's type and streams.
 
 Version 2 adds columns of bytes. Version 3 adds blocks, in which the streams of like columns run end
-to end under one entry of the index. A table gets the lowest version that holds it.
+to end under one entry of the index. Version 4 adds columns of Python values. A table gets the
+lowest version that holds it.
 """
 
 import json
@@ -26,7 +27,7 @@ from xxhash import xxh3_64_intdigest
 from feedline.common import atomic
 from feedline.data.order.permutation import Rows
 from feedline.data.table.blocks import Block, BlockedColumns
-from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text
+from feedline.data.table.columns import TEXT_KINDS, Array, Column, Dense, Ragged
 from feedline.data.table.content import (
     BlockStream,
     ColumnStreams,
@@ -39,7 +40,7 @@ from feedline.data.table.content import (
 from feedline.errors import ArgumentError, DataError
 
 MAGIC = b"\x89FEEDTBL"
-VERSION = 3
+VERSION = 4
 ALIGNMENT = 64
 HEADER = struct.Struct("<8sQQQQ")
 
@@ -148,9 +149,7 @@ def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
         return Dense(_stream(content, starts[0], dtype, (rows, *shape)))
     offsets = _stream(content, starts[1], "int64", (rows + 1,))
     ragged = Ragged(_stream(content, starts[0], dtype, (int(offsets[-1]), *shape)), offsets)
-    if entry["kind"] == "ragged":
-        return ragged
-    return Bytes(ragged) if entry["kind"] == "bytes" else Text(ragged)
+    return ragged if entry["kind"] == "ragged" else TEXT_KINDS[entry["kind"]](ragged)
 
 
 def _block(content: Array, entry: Mapping[str, Any], rows: int) -> Block:
@@ -218,6 +217,8 @@ def write_streams(
         version = 2 if any(column.type.kind == "bytes" for column in columns.values()) else 1
         if blocks:
             index, version = index | {"blocks": grouped, "order": order}, 3
+        if any(column.type.kind == "values" for column in columns.values()):
+            version = 4
         text, start = json.dumps(index, separators=(",", ":")).encode(), file.tell()
         file.write(text)
         file.seek(0)

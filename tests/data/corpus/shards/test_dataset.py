@@ -261,10 +261,7 @@ def rewrite(**columns):
         (garble, "002.parquet is truncated or damaged: row group 0 cannot be decoded"),
         (lambda path: path.write_text("a,b\n" * 50), "neither a Parquet file nor a saved Table"),
         (half_a_table, "002.parquet is truncated .* instead of"),
-        (rewrite(id=[1]), "000.parquet has the column 'tokens' .*002.parquet has no column"),
         (rewrite(id=["a"]), "differ: .* 'id' as int64, but .*002.parquet has .* 'id' as str"),
-        (rewrite(id=[1, None]), "'id' has a missing value in row group 0 of .*002.parquet"),
-        (rewrite(id=[["a"]]), "'id' of .*002.parquet holds list<.*string>, which no batch can"),
     ],
 )
 def test_a_bad_shard_is_named_with_its_fault(folder, harm, message):

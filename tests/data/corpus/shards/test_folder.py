@@ -148,7 +148,7 @@ def test_a_cache_folder_that_cannot_be_made_is_named(folder, monkeypatch):
 def test_the_command_lists_and_clears_the_row_groups(folder, command, new_machine):
     cache, data = new_machine(), fl.Shards(folder)
     expected = global_batches(data, 1, global_batch_size=400)
-    assert "holds 120 row groups, 2.0 MB" in " ".join(command("cache").stdout.split())
+    assert "holds 120 row groups, 2.1 MB" in " ".join(command("cache").stdout.split())
     assert "Removed 120 row groups of shards" in command("cache", "clear").stdout
     assert folder_size(cache) < 100
     assert global_batches(data, 1, global_batch_size=400) == expected

@@ -8,7 +8,8 @@ from corpus_fixtures import global_batches, write_shards
 
 import feedline as fl
 from feedline.data.corpus.shards.formats import FORMATS
-from feedline.data.corpus.shards.formats.base import Block, Listing, ShardFormat, choose
+from feedline.data.corpus.shards.formats.base import Block, Listing, ShardFormat
+from feedline.data.corpus.shards.schemas import choose
 from feedline.data.table.columns import Dense
 from feedline.data.table.content import StoredType
 
@@ -20,7 +21,7 @@ BLOCK = 4
 def list_blocks(file, wanted):
     """The toy format is a bare array of int64, in blocks of four."""
     counts = np.diff([*range(0, file.shard.size // 8, BLOCK), file.shard.size // 8]).tolist()
-    types = dict.fromkeys(choose(file.shard, ["id"], wanted), StoredType("dense", "int64", ()))
+    types = dict.fromkeys(choose(["id"], wanted), StoredType("dense", "int64", ()))
     return Listing(
         file.tail, types, [Block(n, rows, 8 * rows, {}) for n, rows in enumerate(counts)]
     )

@@ -1,116 +1,293 @@
-"""The list of all shards' row groups, and fetching one by its number in that list."""
+"""The list of all shards' units, and reading their blocks.
+
+A unit is what is dealt whole to a lane. It is one block that can be read at random, such as a row
+group, or else a file that must be read in order, whose number of blocks is unknown until then.
+
+The list is kept in Tables that a machine's processes map, so none does any work for each unit.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_128
 
-from feedline.data.corpus.base import Columns, Types, difference
+from feedline.data.corpus.base import Columns, Types, no_rows, types_of
+from feedline.data.corpus.shards import schemas
+from feedline.data.corpus.shards.decoders import DECODERS, Decoder
 from feedline.data.corpus.shards.files import FileSystems, Shard, in_parallel
 from feedline.data.corpus.shards.formats import FORMATS, format_of
-from feedline.data.corpus.shards.formats.base import UNKNOWN, Block, ShardFile, damaged
+from feedline.data.corpus.shards.formats.base import UNKNOWN, Chunk, ShardFile, ShardFormat, damaged
+from feedline.data.corpus.values import VALUES, preload, to_arrow, to_columns
 from feedline.data.order.permutation import Rows
 from feedline.data.table import Table
-from feedline.data.table.columns import Ragged, offsets_of
+from feedline.data.table.columns import Array, Ragged, offsets_of
 from feedline.data.table.content import StoredType
-from feedline.errors import DataError
+from feedline.data.table.table import storage
+from feedline.errors import DataError, suggest
+
+Index = Callable[[str, Callable[[], Iterable[Mapping[str, Any]]]], Table]
+"""A function that returns the Table with a name, and makes it from some chunks if there is none."""
 
 _CHUNK = 256
-
-
-def list_shards(
-    systems: FileSystems, shards: Sequence[Shard], wanted: Sequence[str] | None
-) -> Iterator[dict[str, Any]]:
-    """Yield chunks of the Table that a `Catalog` is made from. It has a row for each shard."""
-    rows = in_parallel(partial(_describe, systems, wanted), shards)
-    while some := list(islice(rows, _CHUNK)):
-        yield {name: [row[name] for row in some] for name in some[0]}
+_FEW_UNITS, _FEW_BYTES = 8, 1 << 24
 
 
 class Catalog:
-    """The row groups of all shards, numbered in the shards' order.
+    """The units of all shards, numbered in the shards' order, with only the `wanted` columns.
 
-    Group `n` has the rows from `starts[n]` to `starts[n + 1]`, and about `sizes[n]` decoded bytes.
+    `rows`, `stored`, `sizes` and `is_sequential` have an entry for each unit: its number of rows or
+    `UNKNOWN`, its stored bytes, and an estimate of its decoded bytes. If the metadata tells all
+    counts, then `is_counted` is true, unit `n` has the rows from `starts[n]` to `starts[n + 1]`,
+    and `types` is not None. `dtype` is that of token files without a header.
     """
 
-    def __init__(self, systems: FileSystems, shards: Sequence[Shard], listings: Table) -> None:
-        self._systems, self._shards, self._listings = systems, shards, listings
-        self.types = _common_types(shards, listings["types"])
-        self._groups = [
-            (number, Block(*values))
-            for number, text in enumerate(listings["blocks"])
-            for values in json.loads(text)
-        ]
-        self.starts = offsets_of([group.rows for _, group in self._groups])
-        self.sizes = np.array([group.size for _, group in self._groups], np.int64)
-        digest = xxh3_128(json.dumps(sorted(self.types)).encode())
-        for row in listings:
-            digest.update(row["footer"])
-        self.digest = digest.hexdigest()
+    def __init__(
+        self,
+        systems: FileSystems,
+        shards: Sequence[Shard],
+        wanted: Sequence[str] | None,
+        index: Index,
+        dtype: str | None = None,
+    ) -> None:
+        self._systems, self._shards, self._wanted, self._dtype = systems, shards, wanted, dtype
+        self._key = object()
+        self._located: tuple[int, int, Chunk | None] | None = None
+        self._listed: Mapping[str, Any] = storage(index("shards", self._list)).columns
+        self.rows: Rows = self._listed["rows"].flat
+        self.stored: Rows = self._listed["stored"].flat
+        self.sizes: Rows = self._listed["sizes"].flat
+        self.is_sequential: Array = self._listed["is_sequential"].flat
+        self._firsts: Rows = self._listed["rows"].offsets
+
+        summary: Mapping[str, Any] = storage(index("summary", self._summarise)).columns
+        self.digest: str = summary["digest"].row(0)
+        self.starts: Rows = summary["starts"].flat
+        self.types = _types(summary["types"].row(0))
+        self.is_counted = self.types is not None
+        self._path_types = _types(summary["path_types"].row(0)) or {}
+        self._schema = _schema(summary["schema"].row(0))
+        if self.types is None or self._path_types or VALUES in self.types.values():
+            preload()
+
+    def shard(self, unit: int) -> Shard:
+        return self._shards[self._place(unit)]
 
     def items(self, column: str) -> Rows:
-        """Return the number of values that each group has in a ragged column, or `UNKNOWN`."""
-        return np.array([group.items[column] for _, group in self._groups], np.int64)
+        """Return the number of values that each unit has in a ragged column, or `UNKNOWN`."""
+        items = np.full(len(self.rows), UNKNOWN)
+        for place in range(len(self._shards)):
+            if (counts := self._items(place).get(column)) is not None:
+                items[self._firsts[place] : self._firsts[place + 1]] = counts
+        return items
 
-    def where(self, number: int, row: int) -> str:
-        """Name a row of a group by its file, and its place in that file."""
-        place = self._groups[number][0]
-        before = sum(group.rows for shard, group in self._groups[:number] if shard == place)
-        return f"row {before + row:,} of {self._shards[place]}"
+    def arrow(self, unit: int, number: int, patient: bool) -> Any:
+        """Return block `number` of a unit as an Arrow table, or None past the unit's end."""
+        if self.is_sequential[unit]:
+            chunk = self._chunk(unit, number, patient)
+            block = chunk and chunk.decode()
+        else:
+            block = None if number else self._block(unit, patient)
+        if block is None:
+            return None
+        table = self._completed(unit, block)
+        if self._wanted is None or self.types is not None:
+            return table
+        table, present = schemas.project(table, self._wanted), dict(schemas.leaves(table.schema))
+        if unit == number == 0 and len(table) and not table.num_columns:
+            raise _no_column(self._shards[0], self._wanted[0], present)
+        for name in self._wanted:  # Other blocks may have it.
+            if not schemas.choose(present, [name]):
+                table = table.append_column(name, pa.nulls(len(table)))
+        return table
 
-    def fetch(self, number: int, patient: bool) -> Columns:
-        place, group = self._groups[number]
-        shard, listed = self._shards[place], self._listings[place]
-        file = ShardFile(shard, partial(self._systems.read, shard, patient=patient, verify=True))
-        read = next(each.read_block for each in FORMATS if each.name == listed["format"])
-        columns = read(file, listed["footer"], group.number, list(self.types))
-        for name, count in group.items.items():
-            column = columns[name]
+    def fetch(self, unit: int, patient: bool) -> Columns:
+        """Return the columns of a unit, if the `types` are known."""
+        columns, place = self._block(unit, patient), self._place(unit)
+        if not (isinstance(columns, Mapping) and types_of(columns) == self.types):
+            table = self._completed(unit, columns)
+            columns = to_columns(table, self.types, partial(self.where, unit, 0))
+        for name, counts in self._items(place).items():
+            column, count = columns[name], counts[unit - self._firsts[place]]
             if isinstance(column, Ragged) and count not in (UNKNOWN, found := len(column.flat)):
                 raise damaged(
-                    shard,
-                    f"row group {group.number} has {found:,} values in the column {name!r}, and "
-                    f"its footer claims {count:,}",
+                    self._shards[place],
+                    f"row group {self._listed['numbers'].flat[unit]} has {found:,} values in the "
+                    f"column {name!r}, and its footer claims {count:,}",
                 )
         return columns
 
+    def where(self, unit: int, number: int, row: int) -> str:
+        """Name a block's row by its file and its place there. This may read the file up to it."""
+        place = self._place(unit)
+        first, shard = int(self._firsts[place]), self._shards[place]
+        if self.is_sequential[unit]:
+            if (located := self._located) is None or located[:2] != (unit, number):
+                located = self._located = unit, number, self._chunk(unit, number, True)
+            assert located[2] is not None
+            return f"{located[2].locate(row)} of {shard}"
+        if locate := self._format(place).locate:
+            return f"{locate(self._file(shard, True), unit - first, row)} of {shard}"
+        for earlier, count in enumerate(self.rows[first:unit].tolist(), first):
+            row += len(self._block(earlier, True)) if count == UNKNOWN else count
+        return f"row {row} of {shard}"
 
-def _describe(
-    systems: FileSystems, wanted: Sequence[str] | None, shard: Shard, patient: bool
-) -> dict[str, Any]:
-    file = ShardFile(shard, partial(systems.read, shard, patient=patient))
-    found = format_of(file)
-    listing = found.list_blocks(file, wanted)
-    return {
-        "format": found.name,
-        "footer": listing.footer,
-        "types": json.dumps({name: astuple(kind) for name, kind in listing.types.items()}),
-        "blocks": json.dumps([list(vars(block).values()) for block in listing.blocks]),
-    }
+    def _place(self, unit: int) -> int:
+        """Return the number of the unit's shard."""
+        return int(self._firsts.searchsorted(unit, "right")) - 1
+
+    def _format(self, place: int) -> ShardFormat:
+        name = self._listed["format"].row(place)
+        return next(each for each in FORMATS if each.name == name)
+
+    def _file(self, shard: Shard, patient: bool, *, verify: bool = True) -> ShardFile:
+        read = partial(self._systems.read, shard, patient=patient, verify=verify)
+
+        def beside(suffix: str) -> ShardFile | None:
+            found = self._systems.beside(shard, suffix, patient)
+            return found and self._file(found, patient, verify=False)
+
+        return ShardFile(shard, read, beside, self._dtype)
+
+    def _items(self, place: int) -> dict[str, Rows]:
+        names = json.loads(self._listed["counted"].row(place))
+        units = self._firsts[place + 1] - self._firsts[place]
+        counts = self._listed["items"].row(place).reshape(len(names), units)
+        return dict(zip(names, counts, strict=True))
+
+    def _block(self, unit: int, patient: bool) -> Any:
+        place, number = self._place(unit), int(self._listed["numbers"].flat[unit])
+        file, footer = self._file(self._shards[place], patient), self._listed["footer"].row(place)
+        read = self._format(place).read_block
+        assert read is not None
+        return read(file, footer, number, self._wanted)
+
+    def _chunk(self, unit: int, number: int, patient: bool) -> Chunk | None:
+        systems, shard, wanted = self._systems, self.shard(unit), self._wanted
+        cut = self._format(self._place(unit)).read_in_order
+        assert cut is not None
+
+        def start(decoder: Decoder) -> Iterator[Chunk]:
+            def read(spans: Sequence[tuple[int, int]]) -> list[bytes]:
+                return systems.read(shard, spans, decoder.patient, verify=True)
+
+            return cut(ShardFile(shard, read), wanted)
+
+        return DECODERS.read((self._key, unit), number, patient, start)
+
+    def _completed(self, unit: int, block: Any) -> Any:
+        """Return a block as an Arrow table with the columns and types of the other shards."""
+        table = to_arrow(block) if isinstance(block, Mapping) else block
+        if self._path_types:
+            if not table.num_columns and self.rows[unit] != UNKNOWN:
+                table = pa.table({"": pa.nulls(self.rows[unit])}).select([])
+            table = schemas.with_path_columns(table, self.shard(unit), self._path_types)
+        return table if self._schema is None else schemas.promoted(table, self._schema)
+
+    def _list(self) -> Iterator[dict[str, Any]]:
+        """Yield chunks of a Table that has a row for each shard."""
+        rows = in_parallel(self._describe, self._shards)
+        while some := list(islice(rows, _CHUNK)):
+            yield {name: _joined([row[name] for row in some]) for name in some[0]}
+
+    def _describe(self, shard: Shard, patient: bool) -> dict[str, Any]:
+        file = self._file(shard, patient, verify=False)
+        found = format_of(file)
+        listing = found.list_blocks(file, self._wanted)
+        blocks, schema = listing.blocks, listing.schema
+        if schema is None and listing.types:
+            schema = to_arrow(no_rows(listing.types)).schema
+        counted = list(blocks[0].items) if blocks else []
+        return {
+            "format": found.name,
+            "footer": listing.footer,
+            "types": _types_text(listing.types),
+            "schema": _schema_bytes(schema),
+            "counted": json.dumps(counted),
+            "items": np.array([b.items[name] for name in counted for b in blocks], np.int64),
+            "numbers": np.array([block.number for block in blocks], np.int32),
+            "rows": np.array([block.rows for block in blocks], np.int64),
+            "sizes": np.array([block.size for block in blocks], np.int64),
+            "stored": np.array([block.stored or block.size for block in blocks], np.int64),
+            "is_sequential": np.full(len(blocks), listing.is_sequential),
+            "may_have_nulls": np.array([block.may_have_nulls for block in blocks], bool),
+        }
+
+    def _summarise(self) -> Iterator[dict[str, Any]]:
+        """Yield the one row of a Table that describes all shards together."""
+        listed, wanted = self._listed, self._wanted
+        firsts: dict[tuple[str, bytes], Shard] = {}
+        for place in np.flatnonzero(np.diff(self._firsts)).tolist():
+            described = listed["types"].row(place), listed["schema"].row(place)
+            firsts.setdefault(described, self._shards[place])
+        if not firsts:
+            raise DataError(f"The shard {self._shards[0]} has no rows, and neither has any other.")
+        known: list[Any] = [(s, _types(text), _schema(data)) for (text, data), s in firsts.items()]
+        tables = [pa.Table.from_batches([], schema) for *_, schema in known if schema is not None]
+        present = dict(leaf for table in tables for leaf in schemas.leaves(table.schema))
+        from_paths = schemas.path_types(self._shards, wanted)
+        from_paths = {name: kind for name, kind in from_paths.items() if name not in present}
+        for name in wanted if wanted and len(tables) == len(known) else ():
+            if not schemas.choose([*present, *from_paths], [name]):
+                raise _no_column(known[0][0], name, [*present, *from_paths])
+        types = None
+        if all(own is not None for _, own, _ in known):
+            types = schemas.common_types(known) | dict.fromkeys(self._with_nulls(), VALUES)
+        digest = xxh3_128(json.dumps(wanted if types is None else sorted(types)).encode())
+        for place in range(len(self._shards)):
+            digest.update(listed["footer"].row(place))
+        common = schemas.common_schema([schemas.project(table, wanted).schema for table in tables])
+        yield {
+            "digest": [digest.hexdigest()],
+            "starts": _joined([np.empty(0, np.int64) if types is None else offsets_of(self.rows)]),
+            "types": [_types_text(None if types is None else types | from_paths)],
+            "path_types": [_types_text(from_paths)],
+            "schema": [_schema_bytes(common)],
+        }
+
+    def _with_nulls(self) -> list[str]:
+        """Name the columns that no tensor can hold, because of nulls that the metadata hides.
+
+        Only a small corpus is read for that. In another, such a null is an error at its row.
+        """
+        names: list[str] = []
+        if len(self.stored) <= _FEW_UNITS and self.stored.sum() <= _FEW_BYTES:
+            for unit in np.flatnonzero(self._listed["may_have_nulls"].flat).tolist():
+                with suppress(DataError):  # Damage is reported to the batch that needs the block.
+                    types = types_of(to_columns(self._block(unit, True), None, str))
+                    names += [name for name, kind in types.items() if kind == VALUES]
+        return names
 
 
-def _common_types(shards: Sequence[Shard], texts: Sequence[str]) -> Types:
-    firsts: dict[str, Shard] = {}
-    for shard, text in zip(shards, texts, strict=True):
-        firsts.setdefault(text, shard)
-    firsts.pop("{}", None)
-    if not firsts:
-        raise DataError(f"The shard {shards[0]} has no rows, and neither has any other.")
-    (types, first), *others = [(_types(text), shard) for text, shard in firsts.items()]
-    for other, shard in others:
-        if found := difference(types, other):
-            raise DataError(
-                f"The shards' columns differ: {first} has {found[0]}, but {shard} has {found[1]}. "
-                "Write them alike, or choose the columns that they share with columns=."
-            )
-    return types
+def _joined(rows: list[Any]) -> Any:
+    if not isinstance(rows[0], np.ndarray):
+        return rows
+    return Ragged(np.concatenate(rows), offsets_of(list(map(len, rows))))
 
 
-def _types(text: str) -> Types:
-    described = json.loads(text).items()
-    return {name: StoredType(kind, dtype, tuple(shape)) for name, (kind, dtype, shape) in described}
+def _no_column(shard: Shard, name: str, present: Iterable[str]) -> DataError:
+    return DataError(f"The shard {shard} has no column {name!r}. {suggest(name, list(present))}")
+
+
+def _types_text(types: Types | None) -> str:
+    return json.dumps(types and {name: astuple(kind) for name, kind in types.items()})
+
+
+def _types(text: str) -> Types | None:
+    if (described := json.loads(text)) is None:
+        return None
+    return {n: StoredType(kind, dtype, tuple(s)) for n, (kind, dtype, s) in described.items()}
+
+
+def _schema_bytes(schema: Any) -> bytes:
+    return b"" if schema is None else schema.remove_metadata().serialize().to_pybytes()
+
+
+def _schema(content: bytes) -> Any:
+    return pa.ipc.read_schema(pa.py_buffer(content)) if content else None

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str]
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 """It is part of every name in the cache, so a new format needs no reader for the old."""
 
 
@@ -83,13 +83,12 @@ class Shards(Corpus):
     @cached_property
     def _groups(self) -> "RowGroups":
         """This machine's cache. A copy from another machine lists the row groups again."""
-        from feedline.data.corpus.shards.catalog import Catalog, list_shards
+        from feedline.data.corpus.shards.catalog import Catalog
         from feedline.data.corpus.shards.folder import CacheFolder, location
         from feedline.data.corpus.shards.groups import RowGroups
 
         folder = CacheFolder(location() / self._key, self._version, self._limit)
-        read = partial(list_shards, self._systems, self._shards, self._wanted)
-        catalog = Catalog(self._systems, self._shards, folder.index("listings", read))
+        catalog = Catalog(self._systems, self._shards, self._wanted, folder.index)
         if self._digest not in (None, catalog.digest):
             raise DataError(
                 f"The shards that begin with {self._shards[0]} have changed since they were "

@@ -101,6 +101,18 @@ class FileSystems:
             )
         return shards
 
+    def beside(self, shard: Shard, suffix: str, patient: bool) -> Shard | None:
+        """Return the file whose name differs from the shard's only in its `suffix`, if any."""
+        system, path = self._locate(shard.url)[0], shard.path.rpartition(".")[0] + suffix
+
+        def look() -> Shard | None:
+            try:
+                return Shard(shard.url, path, system.info(path)["size"], None, shard.is_local)
+            except FileNotFoundError:
+                return None
+
+        return self._retrying(look, shard.url, repr(shard), RETRY_SECONDS if patient else 0)
+
     def read(
         self, shard: Shard, spans: Sequence[tuple[int, int]], patient: bool, *, verify: bool = False
     ) -> list[bytes]:

@@ -1,25 +1,32 @@
 """What a file format must do: recognise a file, list its blocks of rows, and read one block."""
 
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
-from feedline.data.corpus.base import Columns, Types
+from feedline.data.corpus.base import Types
 from feedline.data.corpus.shards.files import Shard
-from feedline.errors import DataError, suggest
+from feedline.errors import DataError
 
 UNKNOWN = -1
 
-_HEAD = 64
+_HEAD = _PADDING = 64
 _SHORTEST_TAIL, _LONGEST_TAIL = 1 << 11, 1 << 16
 
 
 @dataclass(frozen=True)
 class ShardFile:
-    """A shard and its bytes. `read` takes ranges, each a start and a stop, and fetches them."""
+    """A shard and its bytes. `read` takes ranges, each a start and a stop, and fetches them.
+
+    `beside` finds the file that has the same name with another suffix. `dtype` is the user's.
+    """
 
     shard: Shard
     read: Callable[[Sequence[tuple[int, int]]], list[bytes]]
+    beside: Callable[[str], "ShardFile | None"] = lambda suffix: None
+    dtype: str | None = None
 
     @cached_property
     def head(self) -> bytes:
@@ -37,27 +44,44 @@ class ShardFile:
 class Block:
     """Rows that are fetched together, such as a Parquet row group, and their `number` in the file.
 
-    `size` estimates their decoded bytes. `items` has the number of values in each ragged column,
-    or `UNKNOWN`.
+    `size` estimates their decoded bytes, and `stored` is what must be fetched, if that differs.
+    `items` has the number of values in each ragged column. It and `rows` may be `UNKNOWN`.
+    `may_have_nulls` tells that a column of integers may have nulls that the metadata does not show.
     """
 
     number: int
     rows: int
     size: int
     items: dict[str, int]
+    stored: int = 0
+    may_have_nulls: bool = False
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The types of a shard's chosen columns, and its blocks that have rows.
+    """The types of a shard's chosen columns, and its blocks that may have rows.
 
     `footer` is what the format needs to read a block later. It also identifies the shard in a
     loader's state, so it must be the same for any copy of the file, and differ for other content.
+    `types` is None unless the metadata tells them and all counts of rows. `schema` is the Arrow
+    schema of all columns, if it is known. A file that `is_sequential` is listed as one block.
     """
 
     footer: bytes
-    types: Types
+    types: Types | None
     blocks: list[Block]
+    schema: Any = None
+    is_sequential: bool = False
+
+
+class Chunk(NamedTuple):
+    """A block of a file that is read in order. Passing over it costs less than decoding it.
+
+    `decode` returns an Arrow table, and `locate` names the place of a row in the whole file.
+    """
+
+    decode: Callable[[], Any]
+    locate: Callable[[int], str]
 
 
 @dataclass(frozen=True)
@@ -67,28 +91,41 @@ class ShardFormat:
     `suffixes` select the files in a folder, and `accepts(file)` recognises one.
     `list_blocks(file, wanted)` describes the wanted columns, or all for None. The shuffle depends
     on the blocks, so a released format must always cut a file in the same way.
-    `read_block(file, footer, number, names)` decodes the named columns of one block.
+    `read_block(file, footer, number, wanted)` decodes one block, as an Arrow table or as columns,
+    and `read_in_order(file, wanted)` yields the blocks of a sequential file. Where the types are
+    not known, both may give further columns. `locate(file, number, row)` names the place of a
+    block's row, if that is not simply its number in the file.
     """
 
     name: str
     suffixes: tuple[str, ...]
     accepts: Callable[[ShardFile], bool]
     list_blocks: Callable[[ShardFile, Sequence[str] | None], Listing]
-    read_block: Callable[[ShardFile, bytes, int, list[str]], Columns]
+    read_block: Callable[[ShardFile, bytes, int, Sequence[str] | None], Any] | None
+    read_in_order: Callable[[ShardFile, Sequence[str] | None], Iterator[Chunk]] | None = None
+    locate: Callable[[ShardFile, int, int], str] | None = None
 
 
-def choose(shard: Shard, present: Iterable[str], wanted: Sequence[str] | None) -> list[str]:
-    """Return the wanted columns. The name of a struct stands for all its fields."""
-    names = list(present)
-    if wanted is None:
-        return names
-    chosen: list[str] = []
-    for name in wanted:
-        found = [name] if name in names else [n for n in names if n.startswith(f"{name}.")]
-        if not found:
-            raise DataError(f"The shard {shard} has no column {name!r}. {suggest(name, names)}")
-        chosen += found
-    return list(dict.fromkeys(chosen))
+def read_joined(file: ShardFile, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
+    """Read each span, in few requests."""
+    joined = join_spans(spans)
+    starts, contents = [start for start, _ in joined], list(map(memoryview, file.read(joined)))
+    places = [bisect_right(starts, start) - 1 for start, _ in spans]
+    return [
+        contents[place][start - starts[place] : stop - starts[place]]
+        for place, (start, stop) in zip(places, spans, strict=True)
+    ]
+
+
+def join_spans(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join spans into one request where the gap between them is small beside the data."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if joined and start - joined[-1][1] <= max((stop - start) // 32, _PADDING):
+            first, last = joined.pop()
+            start, stop = first, max(last, stop)
+        joined.append((start, stop))
+    return joined
 
 
 def damaged(shard: Shard, reason: object) -> DataError:

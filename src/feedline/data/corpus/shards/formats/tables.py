@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from feedline.data.corpus.base import Columns, typed
+from feedline.data.corpus.base import Columns, no_rows, typed
 from feedline.data.corpus.shards.formats.base import (
     Block,
     Listing,
     ShardFile,
     ShardFormat,
-    choose,
     damaged,
+    read_joined,
 )
+from feedline.data.corpus.shards.schemas import choose
+from feedline.data.corpus.values import to_arrow
 from feedline.data.table.columns import Array, Column, Dense, Ragged
 from feedline.data.table.content import StoredType, little_endian
 from feedline.data.table.format import HEADER, MAGIC, VERSION
@@ -51,7 +53,7 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
     bounds, streams = _parse(content, shard.size)
     if not bounds[-1]:
         return Listing(content, {}, [])
-    types = {name: streams[name][0] for name in choose(shard, streams, wanted)}
+    types = {name: streams[name][0] for name in choose(streams, wanted)}
     rows, items = np.diff(bounds), {}
     sizes = np.zeros_like(rows)
     for name, kind in types.items():
@@ -67,27 +69,35 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
         Block(number, int(rows[number]), size, {name: items[name][number] for name in items})
         for number, size in enumerate(sizes.tolist())
     ]
-    return Listing(content, types, groups)
+    schema = to_arrow(no_rows({name: kind for name, (kind, _) in streams.items()})).schema
+    return Listing(content, types, groups, schema)
 
 
-def _read_block(file: ShardFile, footer: bytes, number: int, names: list[str]) -> Columns:
+def _read_block(
+    file: ShardFile, footer: bytes, number: int, wanted: Sequence[str] | None
+) -> Columns:
+    """Read in two rounds, since the offsets of a ragged column tell where its values are."""
     bounds, streams = _parse(footer, file.shard.size)
     first, stop = bounds[number : number + 2]
+    chosen = {name: streams[name] for name in choose(streams, wanted)}
 
-    def values(start: int, kind: StoredType, low: int, high: int) -> Array:
-        return _values(file.read([_span(start, kind, low, high)])[0], kind, high - low)
+    def read(ranges: dict[str, tuple[int, StoredType, int, int]]) -> dict[str, Array]:
+        contents = read_joined(file, [_span(*each) for each in ranges.values()]) if ranges else []
+        found = zip(ranges.items(), contents, strict=True)
+        return {n: _values(data, kind, high - low) for (n, (_, kind, low, high)), data in found}
 
-    columns: dict[str, Column] = {}
-    for name in names:
-        kind, starts = streams[name]
-        if kind.kind == "dense":
-            columns[name] = Dense(values(starts[0], kind, first, stop))
-            continue
-        offsets = values(starts[1], _OFFSET, first, stop + 1)
-        if offsets[0] < 0 or (np.diff(offsets) < 0).any():
+    offsets = read({n: (s[1], _OFFSET, first, stop + 1) for n, (_, s) in chosen.items() if s[1:]})
+    for name, own in offsets.items():
+        if own[0] < 0 or (np.diff(own) < 0).any():
             raise damaged(file.shard, f"the offsets of the column {name!r} are out of order")
-        flat = values(starts[0], kind, int(offsets[0]), int(offsets[-1]))
-        columns[name] = typed(Ragged(flat, offsets - offsets[0]), kind)
+    ends = {name: (int(own[0]), int(own[-1])) for name, own in offsets.items()}
+    values = read({n: (s[0], kind, *ends.get(n, (first, stop))) for n, (kind, s) in chosen.items()})
+    columns: dict[str, Column] = {}
+    for name, (kind, _) in chosen.items():
+        if name in offsets:
+            columns[name] = typed(Ragged(values[name], offsets[name] - offsets[name][0]), kind)
+        else:
+            columns[name] = Dense(values[name])
     return columns
 
 
@@ -118,6 +128,6 @@ def _span(start: int, kind: StoredType, low: int, high: int) -> tuple[int, int]:
     return start + low * _width(kind), start + high * _width(kind)
 
 
-def _values(content: bytes, kind: StoredType, count: int) -> Array:
+def _values(content: bytes | memoryview, kind: StoredType, count: int) -> Array:
     values = np.frombuffer(content, little_endian(kind.dtype))
     return values.astype(kind.dtype, copy=False).reshape(count, *kind.shape)
