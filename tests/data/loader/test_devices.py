@@ -1,5 +1,8 @@
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
+from unittest.mock import Mock
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -91,6 +94,26 @@ def test_overlapped_copies_neither_corrupt_batches_nor_move_the_position():
         means.append(batch["x"].mean(1))
         assert loader.state_dict()["step"] == step
     assert loader.gather(means).tolist() == list(range(4096))
+
+
+@pytest.mark.gpu
+def test_further_passes_and_loaders_reserve_no_more_memory():
+    reserved = []
+    for device in ["cuda", "cuda:0"] * 6:
+        for _ in fl.Loader({"x": np.zeros((4, 1 << 22), np.float32)}, 1, device=device):
+            torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2]
+
+
+def test_all_passes_to_a_device_copy_on_one_stream(monkeypatch):
+    backend = Mock(stream=nullcontext, current_device=lambda: 1)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
+    monkeypatch.setattr(devices, "_side_stream", cache(devices._side_stream.__wrapped__))
+    feed = [(0, "first"), (1, "second")]
+    for name in ["cuda:0", "cuda:1", "cuda", "cuda:0"]:
+        assert list(devices.on_device(iter(feed), torch.device(name))) == feed
+    assert [str(call.args[0]) for call in backend.Stream.call_args_list] == ["cuda:0", "cuda:1"]
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """Moving batches to a device, and keeping a table's columns there for all of its loaders."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -78,7 +78,9 @@ def on_device(feed: BatchStream, device: torch.device) -> BatchStream:
 def _overlapped(feed: BatchStream, device: torch.device) -> BatchStream:
     """Copy each batch on a side stream while the step before it runs."""
     backend = torch.get_device_module(device)
-    side = backend.Stream(device)
+    side = _side_stream(
+        device.type, backend.current_device() if device.index is None else device.index
+    )
 
     def receive(step: Step, batch: Any, copied: Any) -> tuple[Step, Any]:
         main = backend.current_stream(device)
@@ -101,6 +103,12 @@ def _overlapped(feed: BatchStream, device: torch.device) -> BatchStream:
             yield receive(*ready)
     if ahead is not None:
         yield receive(*ahead)
+
+
+@cache
+def _side_stream(kind: str, index: int) -> Any:
+    """Return the device's one stream for copies. torch reserves memory for each stream apart."""
+    return torch.get_device_module(kind).Stream(torch.device(kind, index))
 
 
 def _sent(leaf: Any, device: torch.device) -> Any:
