@@ -229,11 +229,25 @@ def test_workers_shard_a_shuffled_datapipe():
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(9))
 
 
-def test_a_lack_of_shared_memory_is_not_blamed_on_the_rows():
+@pytest.mark.parametrize(
+    "kind", ["dataset", "collate_fn", "unbatched", "table", "pack", "mix", "stream"]
+)
+def test_a_lack_of_shared_memory_is_not_blamed_on_the_rows(kind):
     def leave_no_room(worker):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
 
-    loader = fl.Loader([torch.zeros(1 << 16)] * 2, 2, num_workers=1, worker_init_fn=leave_no_room)
+    rows = torch.zeros(2, 1 << 17)
+    table = fl.Table({"x": rows, "tokens": [np.arange(1 << 16)] * 2})
+    data, options = {
+        "dataset": (list(rows), {}),
+        "collate_fn": (list(rows), {"collate_fn": torch.stack}),
+        "unbatched": (list(rows), {"batch_size": None}),
+        "table": (table, {}),
+        "pack": (fl.Pack(table, "tokens", 1 << 16), {}),
+        "mix": (fl.Mix({"a": table}, weights={"a": 1}), {"repeat": True}),
+        "stream": (IterableWrapper(list(rows)), {}),
+    }[kind]
+    options = {"batch_size": 2, "num_workers": 1, "worker_init_fn": leave_no_room} | options
     with pytest.raises(fl.FeedlineError, match="enlarge /dev/shm") as raised:
-        list(loader)
+        next(iter(fl.Loader(data, **options)))
     assert "ragged" not in str(raised.value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, default_convert, get_worker_info
+from torch.utils.data import default_collate, default_convert
 
 from feedline.common.generators import may_seed, seed_data_generators, seeded_generators
 from feedline.data.loader.devices import upload
@@ -101,14 +101,7 @@ def collate(samples: list[Any], rows: Rows) -> Any:
     except _FAILURES as error:
         found = _mismatch(samples, rows.tolist(), "") if isinstance(samples, list) else None
         if found is None and isinstance(error, RuntimeError):  # Memory, most likely.
-            advice = (
-                " A worker stacks in shared memory. If that is full, enlarge /dev/shm (in Docker, "
-                "with --shm-size), or lower num_workers or prefetch_factor."
-            )
-            raise DataError(
-                f"torch failed to stack samples of one shape: {error}"
-                + (advice if get_worker_info() else "")
-            ) from error
+            raise DataError(f"torch failed to stack samples of one shape: {error}") from error
         raise DataError(
             f"The samples cannot be stacked into a batch: {found or error}. Pass a collate_fn "
             "that pads or lists them, or load from a Table, which pads ragged columns."
