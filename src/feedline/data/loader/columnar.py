@@ -12,6 +12,7 @@ import torch
 
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.devices import BatchStream, Resident, upload
+from feedline.data.loader.padding import padding
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Step
 from feedline.data.table.columns import Array, Dense, Ragged, Text
@@ -104,7 +105,7 @@ def gatherer(
     numeric = [name for name, column in columns.items() if not isinstance(column, Text)]
     ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
     casts = _by_column("dtypes", builder.dtypes, numeric, "numeric")
-    pads = _by_column("pad_values", builder.pad_values, ragged, "ragged")
+    _by_column("pad_values", builder.pad_values, ragged, "ragged")
     fields: dict[Any, Field] = {}
     for name, column in columns.items():
         field: Field
@@ -113,7 +114,8 @@ def gatherer(
         elif isinstance(column, Text):
             field = partial(_text, column)
         elif isinstance(column, Ragged):
-            field = _padding(name, column, pads.get(name, 0), casts.get(name))
+            pad = padding(name, column.values.dtype, builder.pad_values, casts.get(name))
+            field = partial(_padded, column, pad)
         else:
             field = partial(_tensor, column)
         fields[name] = partial(_cast, field, casts[name]) if name in casts else field
@@ -168,29 +170,6 @@ def _padded(column: Ragged, pad_value: Array, group: BatchGroup) -> Iterator[tor
 
 def _cast(field: Field, dtype: torch.dtype, group: BatchGroup) -> Iterator[torch.Tensor]:
     return map(methodcaller("to", dtype), field(group))
-
-
-def _padding(name: str, column: Ragged, value: Any, target: torch.dtype | None) -> Field:
-    """Pad in the column's dtype, or in a wider one if only the batch's dtype holds `value`."""
-    own = column.values.dtype
-    final = target or torch.from_numpy(np.empty(0, own)).dtype
-    if not _holds(final, value):
-        raise ArgumentError(
-            f"pad_values has {value!r} for the column {name!r}, which {final} cannot hold. "
-            "Choose another value, or a wider type in dtypes."
-        )
-    if not _holds(torch.from_numpy(np.empty(0, own)).dtype, value):
-        own = np.result_type(own, np.asarray(value))
-    return partial(_padded, column, np.array(value, own))
-
-
-def _holds(dtype: torch.dtype, value: Any) -> bool:
-    if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
-        return False
-    if dtype.is_floating_point or dtype.is_complex:
-        return not np.isfinite(value) or abs(float(value)) <= torch.finfo(dtype).max
-    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return bool(low <= value <= high and value == int(value))
 
 
 def _by_column(argument: str, given: Any, known: list[Any], kind: str) -> Mapping[Any, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from feedline.data.loader.nested import like, map_leaves
+from feedline.data.loader.padding import IGNORED, is_integer, pad_value_for
 from feedline.data.loader.ranks import exchange
 from feedline.data.order.permutation import Rows
 from feedline.errors import ArgumentError, suggest
@@ -120,13 +121,18 @@ def _joined(parts: Sequence[Any], pad_value: Any, path: str) -> Any:
 def _joined_by_key(
     parts: Sequence[Any], keys: Sequence[Any], pad_value: Any, path: str
 ) -> dict[Any, Any]:
-    pads = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(keys, pad_value)
-    for key in pads:
+    for key in pad_value if isinstance(pad_value, Mapping) else ():
         if key not in keys:
             raise ArgumentError(
                 f"pad_value names {key!r}, which the entries{path} lack. {suggest(key, keys)}"
             )
-    return {k: _joined([p[k] for p in parts], pads.get(k), f"{path}[{k!r}]") for k in keys}
+    joined = {}
+    for key in keys:
+        first = parts[0][key]
+        has_integers = isinstance(first, torch.Tensor | np.ndarray) and is_integer(first.dtype)
+        pad = pad_value_for(key, pad_value, is_integer=has_integers)
+        joined[key] = _joined([part[key] for part in parts], pad, f"{path}[{key!r}]")
+    return joined
 
 
 def _form(part: Any) -> str:
@@ -144,6 +150,8 @@ def _form(part: Any) -> str:
 def _padded(part: Any, widths: tuple[int, ...], value: Any) -> Any:
     shape = (len(part), *widths)
     is_tensor = isinstance(part, torch.Tensor)
+    if "uint" in str(part.dtype) and np.ndim(value) == 0 and value == IGNORED:
+        part = part.long() if is_tensor else part.astype(np.int64)
     try:
         padded: Any = (
             part.new_full(shape, value) if is_tensor else np.full(shape, value, part.dtype)

@@ -14,7 +14,8 @@ from feedline.data.loader import Loader, Rng
 from feedline.data.loader.devices import keep_resident, upload
 from feedline.data.order import Blocks, Weighted, derive_seed
 from feedline.data.table import Table
-from feedline.data.table.table import without
+from feedline.data.table.columns import Ragged
+from feedline.data.table.table import storage, without
 from feedline.errors import ExperimentError
 from feedline.sweeps.engines.distributed import DistributedContext
 from feedline.tabular.encoding.schema import Schema
@@ -82,10 +83,13 @@ class BatchPipeline:
 
         if not self.augmentation.steps:
             table = _needed(table, self.wiring)
+        columns = storage(table).columns
         return Loader(
             table,
             global_batch_size=rows,
             transform=transform,
+            # By name, since an input may be called "labels".
+            pad_values={name: 0 for name in columns if isinstance(columns[name], Ragged)},
             shuffle=training,
             device=self.dist.device,
             resident=_resident(table, self.dist),
