@@ -30,12 +30,14 @@ class FunctionCode:
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             with suppress(ValueError):  # It has no value yet.
                 variables[name] = cell.cell_contents
-        for code in _nested(function.__code__):
+        for code in nested(function.__code__):
             constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
             blocks.append((code.co_code, [code.co_names, code.co_varnames, constants]))
             attributes.update(code.co_names)
             steps = instructions(code)
             imports.update(_imported(steps, function.__globals__.get("__package__")))
+            if {"import_module", "__import__"}.intersection(code.co_names):
+                imports.update(text for text in constants if _is_module_name(text))
             for step in steps:
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
                     variables.setdefault(step.argval, function.__globals__.get(step.argval))
@@ -48,11 +50,15 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for value in code.co_consts:
         if isinstance(value, CodeType):
-            yield from _nested(value)
+            yield from nested(value)
+
+
+def _is_module_name(text: Any) -> bool:
+    return isinstance(text, str) and all(map(str.isidentifier, text.split(".")))
 
 
 def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[str]:

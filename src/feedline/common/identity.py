@@ -14,10 +14,10 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,23 +25,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from feedline.common.bulk import Bulk, texts_in
 from feedline.common.bytecode import FunctionCode
-from feedline.common.usercode import is_users, module_sources
+from feedline.common.library_states import BACKEND_NAMES, KNOWN_BY_CLASS, backend_of, lasting_state
+from feedline.common.lookups import WHOLE, Lookups, after, lookups_of, parameter_lookups, split
+from feedline.common.named_files import find_named
+from feedline.common.reads import FOLDER, Stamp, stamps_of, unrecorded
+from feedline.common.usercode import assigned_since_import, is_users, module_sources
 
 CODE = "the code of "
 """The names of functions' and classes' parts begin with this. Those vary with Python's version."""
 
 PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
 """Values of these types are known by their `repr`."""
-
-_LITERALS = {type(None), bool, int, float, str, bytes, type(Path())}
-_CONTAINERS = {list, tuple, dict}
-_ITEMS_AT_ONCE, _LITERAL_DEPTH = 1024, 4
-_CUSTOM_PICKLING = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
-# Most objects of these libraries are outputs and connections, whose state differs in every process.
-_KNOWN_BY_CLASS = ("mlflow.", "ray.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
-# So does that of these attributes of scikit-learn's vectorizers and of Hugging Face's streams.
-_SKIPPED_ATTRIBUTES = {"_stop_words_id", "_IterableDataset__hffs_cache"}
 
 
 class Identified:
@@ -64,8 +60,10 @@ class Identity:
 
     values: dict[str, str] = field(default_factory=dict)
     """A digest for each function, class and variable, by its name."""
-    files: list[Path] = field(default_factory=list)
+    mapped: list[str] = field(default_factory=list)
     """The files that arrays are mapped from."""
+    texts: list[str] = field(default_factory=list)
+    """The strings and paths that were met, in order. Some may name files."""
     modules: set[str] = field(default_factory=set)
     """The user's modules that the objects need."""
     imports: set[str] = field(default_factory=set)
@@ -83,7 +81,7 @@ class Identity:
     def parts(self) -> dict[str, str]:
         """Named digests for a run to store. Files count by content, so a copy is accepted."""
         parts = dict(self.values)
-        for path in dict.fromkeys(self.files):
+        for path in map(Path, dict.fromkeys(self.mapped)):
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
             name = f"the file {path.name}"
@@ -91,16 +89,30 @@ class Identity:
         return parts
 
     @functools.cached_property
+    def named(self) -> dict[str, Stamp]:
+        """The files and folders that the objects name or map, by their absolute paths."""
+        return find_named(chain(self.texts, self.mapped))
+
+    @functools.cached_property
+    def files(self) -> dict[str, Stamp]:
+        """The files among `named`."""
+        return {path: stamp for path, stamp in self.named.items() if stamp.size != FOLDER}
+
+    @functools.cached_property
     def digest(self) -> str:
-        """One digest for a cache's key. Files count by size and time, so none has to be read.
+        """One digest for a cache's key. Files count by size and time, so none has to be read."""
+        return self.digest_with([*self.mapped, *(self.files.keys() - self.mapped)])
+
+    def digest_with(self, files: Sequence[str]) -> str:
+        """Return a digest in which only these files count, such as `mapped`, or none.
 
         The state of `known_by_class` counts here, because one of them may hold data, as Ray's
         ObjectRef does. For a cache, computing again is better than a wrong result.
         """
         states = Walker({"states": self.known_by_class}, known_by_class=()).identity.values
         digests = [*self.values.values(), *(states.values() if self.known_by_class else ())]
-        stats = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self.files)]
-        return digest_of([sorted(digests), stats])
+        stamps = [stamp and tuple(stamp) for stamp in stamps_of(sorted(files))]
+        return digest_of([sorted(digests), stamps])
 
 
 def identify(**named: Any) -> Identity:
@@ -110,11 +122,13 @@ def identify(**named: Any) -> Identity:
     >>> [name for name in two if two[name] != three[name]]
     ['exp']
     """
-    identity = Walker(named).identity
-    for module in sorted(identity.imports):
-        for name, source in module_sources(module).items():
-            identity.values[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
-    return identity
+    return identify_as(named, None)
+
+
+def identify_as(named: Mapping[str, Any], renamed: Callable[[str], str] | None) -> Identity:
+    """Find the identity that the objects would have if their texts and paths were `renamed`."""
+    with unrecorded():
+        return _UseWalker(named, renamed).finish()
 
 
 def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
@@ -129,20 +143,34 @@ def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
 class Walker:
     """Visits all that some objects refer to, and turns each value into tokens to hash."""
 
+    _renamed: Callable[[str], str] | None = None
+
     def __init__(
-        self, named: Mapping[str, Any], known_by_class: tuple[str, ...] = _KNOWN_BY_CLASS
+        self, named: Mapping[str, Any], known_by_class: tuple[str, ...] = KNOWN_BY_CLASS
     ) -> None:
         self.identity, self._known_by_class = Identity(), known_by_class
         # The values with each name, by id. Keeping them alive keeps their ids unique.
         self._named: dict[str, dict[int, tuple[int, Any]]] = {}
         self._object_digests: dict[int, str] = {}
         self._ancestors: set[int] = set()
+        self._bulk = Bulk(self.tokens, self._note, self._ancestors)
         self.add_variables(named)
 
     def add_variables(self, named: Mapping[str, Any]) -> None:
         for name, value in named.items():
             if self._is_new(name, value):
                 self.add_part(name, chain([name], self.tokens(value)))
+
+    def add_used(self, named: Mapping[str, Any], lookups: Callable[[str], Lookups]) -> None:
+        """Add the variables of some code. `lookups` tells what that reads of each, by its name."""
+        self.add_variables(named)
+
+    def add_keywords(self, function: Any, keywords: Mapping[str, Any]) -> None:
+        for name, value in keywords.items():
+            if isinstance(value, ModuleType):
+                self.add_variables({name: value})
+            else:
+                self.add_used({name: value}, functools.partial(parameter_lookups, function))
 
     def add_code(self, code: FunctionType | type) -> None:
         if not is_users(code):
@@ -184,6 +212,10 @@ class Walker:
 
     def tokens(self, value: Any) -> Iterator[Any]:
         if isinstance(value, (*PLAIN, bytes)):
+            if isinstance(value, str | PurePath):
+                [text] = self._note([str(value)])
+                if self._renamed and text != str(value):
+                    value = type(value)(text)
             yield value
         elif id(value) in self._ancestors:
             yield "cycle"
@@ -192,10 +224,16 @@ class Walker:
             yield from self.compound(value)
             self._ancestors.remove(id(value))
 
+    def _note(self, texts: list[str]) -> list[str]:
+        self.identity.texts += texts
+        return list(map(self._renamed, texts)) if self._renamed else texts
+
     def compound(self, value: Any) -> Iterator[Any]:
         torch = sys.modules.get("torch")
-        if type(value) in _CONTAINERS:
-            yield from self._container(value)
+        if type(value) in (list, tuple, dict):
+            yield len(value)
+            yield from self._bulk.tokens(value)
+            yield from self._bulk.tokens(value.values()) if type(value) is dict else ()
         elif isinstance(value, FunctionType | type):
             # Not the qualified name, which a class loses when it is pickled by value.
             library = None if is_users(value) else str(value.__module__).partition(".")[0]
@@ -206,9 +244,9 @@ class Walker:
         elif isinstance(value, functools.partial):
             yield from self.tokens([value.func, value.args])
             shared = value._stands_for() if isinstance(value, StandIn) else {}
-            self.add_variables(value.keywords | shared)
+            self.add_keywords(value.func, value.keywords | shared)
         elif isinstance(value, np.ndarray):
-            yield value.dtype, value.shape
+            yield self.type_of(value), value.shape
             yield from self.array(value)
         elif torch and isinstance(value, torch.Tensor):
             yield from _tensor(value)
@@ -216,8 +254,14 @@ class Walker:
             yield from self.tokens(value._identity())
         elif isinstance(value, bytearray | pickle.PickleBuffer):
             yield from self.tokens(np.frombuffer(pickle.PickleBuffer(value).raw(), np.uint8))
+        elif isinstance(value, set | frozenset) and set(map(type, value)) in ({str}, {int}):
+            yield "set"
+            yield from self.tokens(sorted(value))
         elif isinstance(value, set | frozenset):
             yield sorted(digest_of(self.tokens(item)) for item in value)
+        elif (texts := texts_in(value)) is not None:
+            yield getattr(value, "name", None), len(value)
+            yield from self._bulk.tokens(texts)
         else:
             if id(value) not in self._object_digests:
                 self.identity.objects.append(value)
@@ -225,29 +269,23 @@ class Walker:
                 self._object_digests[id(value)] = digest_of(tokens)
             yield self._object_digests[id(value)]
 
+    def type_of(self, array: np.ndarray) -> Any:
+        """The width of strings follows from the longest, and so changes when paths are moved."""
+        is_text = array.dtype.kind in "US" and not _place_in_file(array)
+        return array.dtype.kind if is_text else array.dtype
+
     def array(self, array: np.ndarray) -> Iterator[Any]:
         if isinstance(array, np.ma.MaskedArray):
             yield from self.tokens([array.data, array.mask])
         elif mapped := _place_in_file(array):
-            self.identity.files.append(mapped[0])
+            self.identity.mapped.append(str(mapped[0]))
             yield mapped[1], array.strides
         elif array.dtype.hasobject:
             yield from self.tokens(array.tolist())
+        elif (texts := texts_in(array)) is not None:
+            yield from self._bulk.tokens(texts)
         else:
             yield np.asarray(array).ravel().view(np.uint8).data
-
-    def _container(self, container: Any) -> Iterator[Any]:
-        yield len(container)
-        items = iter(container.items() if isinstance(container, dict) else container)
-        while some := list(islice(items, _ITEMS_AT_ONCE)):
-            if _are_literals(some):
-                yield some
-            elif len(some) == _ITEMS_AT_ONCE and (states := _states_of_records(some)):
-                yield from self.tokens(type(some[0]))
-                yield states
-            else:
-                for item in some:
-                    yield from self.tokens(item)
 
     def _state(self, value: Any) -> Any:
         """Return what counts of an object besides its class."""
@@ -265,13 +303,16 @@ class Walker:
             return value.fget
         if isinstance(value, functools.cached_property):
             return value.func
+        if (polars := sys.modules.get("polars")) and kind is polars.DataFrame:
+            return value.get_columns()
         if hasattr(kind, "__wrapped__"):  # Such as a static method, or the result of `fl.cached`.
             return value.__wrapped__
         with suppress(Exception):
             reduced = reduce(value)
             if isinstance(reduced, str):  # It is a global of that name, as `functools.cache` gives.
                 return reduced, getattr(value, "__dict__", {}).get("__wrapped__")
-            return _without_skipped_attributes(*reduced)
+            (*call, state), items = reduced
+            return call, lasting_state(value, state), items
         if isinstance(value, Mapping):
             return dict(value)
         self.identity.is_complete = False
@@ -288,11 +329,14 @@ class Walker:
         self.identity.imports.update(code.imports)
         home = function.__globals__.get("__name__", "")
         self.identity.globals.update((home, name) for name in code.variables)
-        self.add_variables(code.variables)
-        for value in code.variables.values():
-            self._add_attributes(value, code.attributes, set())
+        self.add_used(code.variables, functools.partial(lookups_of, function))
+        for name, value in code.variables.items():
+            if isinstance(value, ModuleType) and is_users(value):
+                self._add_attributes(value, code.attributes, set(), lookups_of(function, name))
 
-    def _add_attributes(self, module: Any, names: Sequence[str], visited: set[int]) -> None:
+    def _add_attributes(
+        self, module: Any, names: Sequence[str], visited: set[int], lookups: Lookups = WHOLE
+    ) -> None:
         """Add what code with these attribute names may use of one of the user's modules."""
         if isinstance(module, ModuleType) and is_users(module) and id(module) not in visited:
             self.identity.modules.add(module.__name__)
@@ -301,9 +345,64 @@ class Walker:
                 members = sorted(vars(module).items())
                 found |= {name: v for name, v in members if isinstance(v, FunctionType | type)}
             self.identity.globals.update((module.__name__, name) for name in found)
-            self.add_variables({f"{module.__name__}.{name}": v for name, v in found.items()})
-            for value in found.values():
-                self._add_attributes(value, names, visited | {id(module)})
+            self.add_used(
+                {f"{module.__name__}.{name}": value for name, value in found.items()},
+                lambda name: after(name.removeprefix(module.__name__), lookups),
+            )
+            for name, value in found.items():
+                inner = after(f".{name}", lookups)
+                self._add_attributes(value, names, visited | {id(module)}, inner)
+
+
+class _UseWalker(Walker):
+    """Counts all that the user's code may use, and of a variable only what the code can read."""
+
+    def __init__(self, named: Mapping[str, Any], renamed: Callable[[str], str] | None) -> None:
+        self._renamed = renamed
+        self._names: set[str] = set()
+        self._imported: list[tuple[str, list[str]]] = []
+        super().__init__(named)
+
+    def add_used(self, named: Mapping[str, Any], lookups: Callable[[str], Lookups]) -> None:
+        for name, value in named.items():
+            if isinstance(value, ModuleType):  # What the code uses of it is added by its name.
+                if self._is_new(name, value):
+                    self.add_part(name, iter([name, value.__name__]))
+            elif isinstance(value, (*PLAIN, FunctionType, type)):
+                self.add_variables({name: value})
+            else:
+                self._add_lookups(name, value, lookups(name))
+
+    def _add_lookups(self, name: str, value: Any, lookups: Lookups) -> None:
+        if isinstance(value, Identified | StandIn) or not (parts := split(value, lookups)):
+            self.add_variables({name: value})
+        else:
+            self.identity.objects += [value] * (type(value) is not dict)
+            for lookup, (part, inner) in parts.items():
+                self._add_lookups(name + lookup, part, inner)
+
+    def compound(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, ModuleType) and is_users(value):
+            self.identity.imports.add(value.__name__)  # An object holds it, and may use any of it.
+        yield from super().compound(value)
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        code = FunctionCode.of(function)
+        self._names.update(code.attributes)
+        self._imported += [(module, code.attributes) for module in sorted(code.imports)]
+        yield from super()._function(function)
+
+    def finish(self) -> Identity:
+        identity = self.identity
+        for module, names in self._imported:  # What this adds may import more.
+            self.add_variables(assigned_since_import(module, names))
+        if self._names & BACKEND_NAMES:
+            backends = list(filter(None, map(backend_of, identity.objects)))
+            self.add_variables({"the tokenizers' settings": backends} if backends else {})
+        for module in sorted(identity.imports):
+            for name, source in module_sources(module).items():
+                identity.values[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
+        return identity
 
 
 def reduce(value: Any) -> Any:
@@ -313,49 +412,12 @@ def reduce(value: Any) -> Any:
     return parts if isinstance(parts, str) else (parts[:3], [list(p or ()) for p in parts[3:5]])
 
 
-def _without_skipped_attributes(call: tuple[Any, ...], items: list[Any]) -> Any:
-    state = call[-1]
-    if type(state) is dict and any(name in state for name in _SKIPPED_ATTRIBUTES):
-        call = (*call[:-1], {key: state[key] for key in state if key not in _SKIPPED_ATTRIBUTES})
-    return call, items
-
-
 def _belongs_to_the_process(value: Any) -> bool:
     """Whether it is the environment or a global generator, as in `from random import choice`."""
     torch = sys.modules.get("torch")
     generators = [getattr(draw, "__self__", None) for draw in (random.random, np.random.rand)]
     shared = [os.environ, *generators, torch and torch.default_generator]
     return any(value is each for each in shared)
-
-
-def _are_literals(items: list[Any]) -> bool:
-    """Whether `repr` shows all of these items, which is many times faster than visiting them."""
-    for _ in range(_LITERAL_DEPTH):
-        kinds = set(map(type, items))
-        if not kinds & _CONTAINERS or not kinds <= _LITERALS | _CONTAINERS:
-            return kinds <= _LITERALS
-        inner = [item for item in items if type(item) in _CONTAINERS]
-        items = [*chain(*inner), *chain(*(each.values() for each in inner if type(each) is dict))]
-    return False
-
-
-def _states_of_records(items: list[Any]) -> list[Any] | None:
-    """Return the items' states, if they are of one plain class and hold only literals.
-
-    A dataset may list millions of such records, and a cache needs their digest in every pass.
-    """
-    kind, states = type(items[0]), None
-    if set(map(type, items)) == {kind}:
-        if issubclass(kind, tuple) and not hasattr(items[0], "__dict__"):
-            states = list(map(tuple, items)) if hasattr(kind, "_fields") else None
-        elif all(map(_pickles_plainly, kind.__mro__[:-1])) and kind not in copyreg.dispatch_table:
-            with suppress(Exception):
-                states = [item.__getstate__() for item in items]
-    return states if states and _are_literals(states) else None
-
-
-def _pickles_plainly(kind: type) -> bool:
-    return is_users(kind) and vars(kind).keys().isdisjoint(_CUSTOM_PICKLING)
 
 
 def _place_in_file(array: Any) -> tuple[Path, int] | None:

@@ -81,6 +81,9 @@ class _FunctionWalker(Walker):
         else:
             yield from self.tokens([type(value), self._state(value)])
 
+    def type_of(self, array: np.ndarray) -> Any:
+        return array.dtype
+
     def array(self, array: np.ndarray) -> Iterator[Any]:
         if array.dtype.hasobject:
             yield from self.tokens(array.tolist())

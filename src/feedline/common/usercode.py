@@ -9,8 +9,9 @@ import re
 import sys
 import sysconfig
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -226,6 +227,47 @@ def module_sources(name: str) -> dict[str, bytes]:
             files = _imported_files(folder, f"import {name}".encode(), folder, folder)
             return _with_imports(list(files), folder, folder)
     return {}
+
+
+def assigned_since_import(module: str, names: Iterable[str]) -> dict[str, Any]:
+    """Return those of a module's globals that no longer have the literal value that its file gives.
+
+    A module that is not loaded has none, so merely importing it changes nothing.
+    """
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    file = namespace.get("__file__") or ""
+    if not (file.endswith(".py") and _is_users_file(file) and Path(file).is_file()):
+        return {}
+    literals = _literals_in(Path(file).read_bytes())
+    return {
+        f"{module}.{name}": namespace.get(name)
+        for name in names
+        if name in literals and literals[name] != repr(namespace.get(name))
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _literals_in(source: bytes) -> dict[str, str]:
+    """Return the `repr` of each global that the source assigns only once, and with a literal."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return {}
+    stores = Counter(
+        node.id
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
+    )
+    literals = {}
+    for node in tree.body:
+        match node:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                with suppress(ValueError, TypeError):
+                    literal = ast.literal_eval(value or ast.Name(name))
+                    # An empty container is a cache or a registry, which use alone fills.
+                    if stores[name] == 1 and literal not in ({}, [], set()):
+                        literals[name] = repr(literal)
+    return literals
 
 
 def _with_imports(waiting: list[Path], folder: Path, home: Path) -> dict[str, bytes]:

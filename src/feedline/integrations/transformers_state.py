@@ -78,7 +78,7 @@ class EpochPosition:
         }
 
     def _digest(self) -> str:
-        return identify(batches=self._batches).digest
+        return identify(batches=self._batches).digest_with([])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.is_catching_up = self._batches is None

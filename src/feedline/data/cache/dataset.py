@@ -7,7 +7,7 @@ import random
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -282,7 +282,7 @@ class _Keys:
 
     def __init__(self, dataset: Any, home: Scratch | Folder | None) -> None:
         identity = identify(dataset=dataset)
-        digest = identity.digest
+        digest = identity.digest_with(identity.mapped)
         self._prefix = home.key_prefix(digest) if isinstance(home, Folder) else digest
         self._namespaces: list[Iterable[Any]] = []
         for part in identity.objects:
@@ -356,7 +356,7 @@ def _lasting(path: str | os.PathLike[str], dataset: Any, static: bool) -> Folder
         raise ArgumentError(f"folder must be a path, not {path!r:.80}.")
     length, identity = length_of(dataset), identify(dataset=dataset)
     # A mapped file that was copied or touched gives the rows new keys, and is no reason to refuse.
-    digest, key_digest = replace(identity, files=[]).digest, identity.digest
+    digest, key_digest = identity.digest_with([]), identity.digest_with(identity.mapped)
     released = dataset_digest(dataset)
     probes = []
     for index in sorted({0, length // 2, length - 1}) if length else ():

@@ -18,6 +18,7 @@ from typing import BinaryIO
 import psutil
 
 from feedline.common import locks
+from feedline.common.reads import leave_out
 from feedline.errors import SharingError
 
 FOLDER_VARIABLE = "FEEDLINE_SHARED_DIR"
@@ -128,11 +129,14 @@ def roots() -> Iterator[Path]:
 
 def lasting_root() -> Path:
     """Return the folder for caches that outlast a process: `FEEDLINE_CACHE`, or else the user's."""
-    if root := os.environ.get("FEEDLINE_CACHE"):
-        return Path(root).expanduser().resolve()
-    from platformdirs import user_cache_path
+    if chosen := os.environ.get("FEEDLINE_CACHE"):
+        root = Path(chosen).expanduser().resolve()
+    else:
+        from platformdirs import user_cache_path
 
-    return user_cache_path("feedline")
+        root = user_cache_path("feedline")
+    leave_out(root)
+    return root
 
 
 def _folder_name() -> str:

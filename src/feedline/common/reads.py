@@ -1,0 +1,197 @@
+"""Which data files Python code reads, and the stamps that tell whether a file has changed.
+
+An audit hook sees `open`, `os.open`, `sqlite3.connect` and the listing of folders, whichever
+library calls them. It does not see what compiled code opens by itself, as `cv2.imread` does.
+"""
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+from stat import S_ISDIR, S_ISREG
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+FOLDER = -1
+"""The size in a folder's stamp."""
+
+_STAMPS_AT_ONCE, _SLOW_STAMP_SECONDS, _THREADS = 256, 100e-6, 16
+_SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/lib/", "/usr/share/fonts/", "/usr/share/zoneinfo/")
+_NO_DATA = re.compile(
+    r"^/dev/(?!shm/)|/(?:(?:site|dist)-packages|__pycache__|feedline-\d+|[^/]+\.(?:egg|dist)-info)/"
+)
+# These modules open the files of other modules, and list the folders that may hold some.
+_IMPORTING = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "tokenize")
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
+
+class Stamp(NamedTuple):
+    """A file's size and time. A folder's time changes when an entry is added or removed."""
+
+    size: int
+    mtime_ns: int
+
+
+def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
+    """Return the stamp of a regular file or a folder, or None if the path is neither."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return None
+    if S_ISREG(status.st_mode):
+        return tuple.__new__(Stamp, (status.st_size, status.st_mtime_ns))
+    return Stamp(FOLDER, status.st_mtime_ns) if S_ISDIR(status.st_mode) else None
+
+
+def stamps_of(paths: Sequence[str]) -> list[Stamp | None]:
+    """Return the stamp of each path. Where each call waits, as on NFS, threads make them."""
+
+    def some(start: int) -> list[Stamp | None]:
+        return list(map(stamp_of, paths[start : start + _STAMPS_AT_ONCE]))
+
+    stamps: list[Stamp | None] = []
+    starts, slow_in_a_row = iter(range(0, len(paths), _STAMPS_AT_ONCE)), 0
+    for start in starts:
+        began = time.perf_counter()
+        stamps += some(start)
+        is_slow = time.perf_counter() - began > _SLOW_STAMP_SECONDS * _STAMPS_AT_ONCE
+        if (slow_in_a_row := slow_in_a_row + 1 if is_slow else 0) == 3:
+            with ThreadPoolExecutor(_THREADS) as threads:
+                stamps += chain.from_iterable(threads.map(some, starts))
+    return stamps
+
+
+class Reads:
+    """Records the data files that this thread opens, or any thread, while it is entered.
+
+    Recorders may be nested, and each sees everything. One may be entered again, and then adds to
+    what it has. Paths are absolute. Modules, installed libraries, the system's files and
+    feedline's own caches are left out.
+
+    >>> with Reads() as reads:
+    ...     _ = os.listdir(".")
+    >>> list(reads.folders) == [os.getcwd()]
+    True
+    """
+
+    def __init__(self, *, all_threads: bool = False) -> None:
+        self.files: dict[str, Stamp | None] = {}
+        """The files opened for reading, each with its stamp from before the first time.
+
+        That is None if there was no such file.
+        """
+        self.folders: dict[str, Stamp | None] = {}
+        """The folders that were listed, likewise."""
+        self.written: set[str] = set()
+        """What was opened for writing, created, renamed or removed. It may be in `files` too."""
+        self._all_threads = all_threads
+
+    def __enter__(self) -> Self:
+        _add_hook()
+        self._thread = None if self._all_threads else threading.get_ident()
+        _active.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _active.remove(self)
+
+    def on_read(self, path: str) -> None:
+        if path not in self.files:
+            self.files[path] = stamp_of(path)
+
+    def on_list(self, path: str) -> None:
+        if path not in self.folders:
+            self.folders[path] = stamp_of(path)
+
+    def on_write(self, path: str) -> None:
+        self.written.add(path)
+
+
+def leave_out(folder: str | os.PathLike[str]) -> None:
+    """Have this process take nothing in a folder for data, because it is one of feedline's own."""
+    global _left_out
+    if (prefix := f"{absolute(os.fspath(folder))}/") not in _left_out:
+        _left_out = (*_left_out, prefix)
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hide from all recorders what this thread opens, because that is no input of the user's."""
+    outer, _this_thread.is_hidden = _this_thread.is_hidden, True
+    try:
+        yield
+    finally:
+        _this_thread.is_hidden = outer
+
+
+def is_data(path: str) -> bool:
+    """Whether an absolute path may be the user's data, and is not the system's or a library's."""
+    path += "/"
+    return not (path.startswith(_left_out) or _NO_DATA.search(path))
+
+
+def absolute(path: str) -> str:
+    is_normal = path.startswith("/") and not ("/." in path or "//" in path or path.endswith("/"))
+    return path if is_normal else os.path.abspath(path)  # noqa: PTH100
+
+
+class _Thread(threading.local):
+    is_hidden = False
+
+
+_this_thread = _Thread()
+_active: list[Reads] = []
+_left_out = (
+    *_SYSTEM,
+    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")),
+    f"{os.path.dirname(os.path.dirname(__file__))}/",  # noqa: PTH120
+)
+
+
+def _opened(path: Any, mode: Any, flags: int) -> list[tuple[str, Any]]:
+    if flags & os.O_DIRECTORY:
+        return []
+    return [("on_write" if flags & _WRITING else "on_read", path)]
+
+
+_EVENTS: dict[str, Callable[..., list[tuple[str, Any]]]] = {
+    "open": _opened,
+    "sqlite3.connect": lambda path: [("on_read", path)] * (path not in ("", ":memory:")),
+    **dict.fromkeys(["os.listdir", "os.scandir"], lambda path: [("on_list", path or ".")]),
+    **dict.fromkeys(["os.remove", "os.truncate"], lambda path, _: [("on_write", path)]),
+    **dict.fromkeys(["os.link", "os.symlink"], lambda _, path, *rest: [("on_write", path)]),
+    "os.mkdir": lambda path, *_: [] if stamp_of(path) else [("on_write", path)],
+    "os.rename": lambda old, new, *_: [("on_write", old), ("on_write", new)],
+}
+
+
+@functools.cache
+def _add_hook() -> None:
+    """A hook cannot be removed, so it is added only once it is needed."""
+    sys.addaudithook(_hook)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _EVENTS and _active and not _this_thread.is_hidden:
+        try:
+            _record(event, arguments, sys._getframe(1))
+        except (OSError, ValueError, TypeError):  # The call itself reports a bad path.
+            return
+
+
+def _record(event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
+    thread = threading.get_ident()
+    recorders = [each for each in tuple(_active) if each._thread in (None, thread)]
+    if not recorders or str(caller.f_globals.get("__name__")).startswith(_IMPORTING):
+        return
+    for method, name in _EVENTS[event](*arguments):
+        if not isinstance(name, int) and is_data(path := absolute(os.fsdecode(name))):
+            for recorder in recorders:
+                getattr(recorder, method)(path)
