@@ -84,13 +84,14 @@ def test_a_changed_global_is_refused_until_it_is_accepted(sweep, command, monkey
     sweep(trials=1)
     before = contents()
     monkeypatch.setitem(CONFIG, "scale", 100.0)
-    with pytest.raises(RunError, match=r"(?s)What changed:\n  CONFIG\n.*accept_changes"):
+    with pytest.raises(RunError, match=r"(?s)What changed:\n  CONFIG\S+\n.*accept_changes"):
         sweep(trials=2)
     assert contents() == before
 
     sweep(trials=2, accept_changes=True)
     assert len(sweep(trials=3).trials) == 3
-    assert [(a["finished"], a["changes"]) for a in manifest()["accepted"]] == [(1, ["CONFIG"])]
+    [accepted] = manifest()["accepted"]
+    assert (accepted["finished"], accepted["changes"]) == (1, ["CONFIG['scale']"])
     command("report", "run")
     assert "despite changes to CONFIG" in Path("run/report.html").read_text()
 
