@@ -367,6 +367,30 @@ def hooks_from_the_start_and_a_numpy_number(trial):
         trial.report(loss=error(model), scale=state["scale"])
 
 
+@resumes("mid-epoch")
+def tracked_generators(trial):
+    pythons, numpys, torchs = random.Random(0), np.random.default_rng(0), torch.Generator()
+    model, optimizer, loader = tracked(trial, pythons=pythons, numpys=numpys, torchs=torchs)
+    for _ in range(trial.step, EPOCHS):
+        for x, y in loader:
+            noise = pythons.gauss() + numpys.random() + torch.rand((), generator=torchs)
+            step(model, optimizer, (x + noise, y))
+        trial.report(loss=error(model))
+
+
+@resumes("mid-epoch")
+def generators_in_a_tracked_dict(trial):
+    state = {"kept": (kept := np.random.RandomState(0)), "replaced": []}
+    model, optimizer, loader = tracked(trial, state=state)
+    for epoch in range(trial.step, EPOCHS):
+        philox = np.random.Generator(np.random.Philox(epoch))
+        state["replaced"] = [philox, random.Random(epoch), torch.Generator().manual_seed(epoch)]
+        for x, y in loader:
+            noise = kept.normal() + state["replaced"][0].random() + state["replaced"][1].random()
+            step(model, optimizer, (x + noise, y + torch.rand((), generator=state["replaced"][2])))
+        trial.report(loss=error(model))
+
+
 # These resume at the start of an epoch.
 
 
@@ -683,7 +707,7 @@ def untracked_moving_average(trial):
         trial.report(loss=error(average))
 
 
-@resumes("start", "`rng` has changed and is not tracked. Draw from the global generators")
+@resumes("start", "Add trial.track(rng=rng)")
 def generator_of_its_own(trial):
     model, optimizer, loader = tracked(trial)
     rng = np.random.default_rng(0)

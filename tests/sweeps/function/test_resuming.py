@@ -96,10 +96,10 @@ def test_an_undisturbed_trial_names_the_variable_and_its_line(style, foreground,
     assert "trial.track(state=state)" in said
 
 
-@pytest.mark.parametrize(("style", "kept"), [("docs", 6), ("running_sum", 0)])
-def test_a_checkpoint_without_variables_is_used_unless_the_loop_carries_one(
-    style, kept, foreground
-):
+@pytest.mark.parametrize(
+    "style", ["docs", "running_sum", "untracked_scheduler", "epochs_from_zero"]
+)
+def test_a_checkpoint_of_version_1_gives_the_undisturbed_history(style, foreground):
     def kill_sweep(*_):
         raise Killed
 
@@ -116,7 +116,7 @@ def test_a_checkpoint_without_variables_is_used_unless_the_loop_carries_one(
     del saved["version"], saved["landing"], saved["earlier"], own["variables"]
     saved |= {"at": BATCH, "digest": None, "ranks": [as_array(pack(own))]}
     Path(style, "trials/0/checkpoint.safetensors").write_bytes(pack(saved))
-    assert sweep([style], [7], style) == (whole, [kept])
+    assert sweep([style], [7], style) == (whole, [0])
 
 
 class Forgetful:

@@ -22,7 +22,7 @@ FORMS = {
     "tuple": lambda mean: (mean,),
     "dict": lambda mean: {"score": mean},
     "other dict": lambda mean: {"mean": mean},
-    "list": lambda mean: [mean, mean],
+    "list": lambda mean: [mean],
     "nothing": lambda mean: None,
 }
 
@@ -39,7 +39,7 @@ def folds(trial):
 def test_a_trial_is_ranked_by_what_it_returns_or_else_by_its_best_report(sweep, form):
     run = sweep(folds, SPACE | {"form": form}, **GRID)
     found = run.best["params"]["model"], run.trials["score"].to_list(), run.state("state")["fold"]
-    if form in ("other dict", "list", "nothing"):
+    if form in ("other dict", "nothing"):
         assert found == ("erratic", [1, 0.875], 1)
     else:
         assert found == ("steady", [0.625, 0.75], "end")
@@ -92,6 +92,7 @@ def test_a_run_of_an_earlier_release_keeps_ranking_by_the_best_report(sweep, mon
     [
         (math.nan, "loss is not finite in what it returned"),
         ((1, 2), "returned 2 numbers.*dict"),
+        ([1, 2], "returned 2 numbers.*dict"),
         ((1, "a model"), "returned 2 values.*dict"),
     ],
 )
@@ -119,9 +120,7 @@ def test_metrics_of_the_whole_trial_are_shown_beside_its_value(sweep, returned, 
     assert run.trials.select("latency", "test_loss").rows() == [(12, 4)]
 
 
-@pytest.mark.parametrize(
-    ("returned", "value"), [({"loss": 2.5, "note": "hi"}, 2.5), ([2.5], 2.5), ([3, 2], 1)]
-)
+@pytest.mark.parametrize(("returned", "value"), [({"loss": 2.5, "note": "hi"}, 2.5), ([2.5], 2.5)])
 def test_the_value_is_found_in_a_dict_or_a_list_of_one(sweep, returned, value):
     run = sweep(lambda trial: trial.report(loss=1) or returned)
     assert run.best["metrics"]["loss"] == value

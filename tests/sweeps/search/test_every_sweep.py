@@ -129,6 +129,20 @@ def test_callbacks_get_each_history_as_it_was_without_a_copy_of_every_report(tmp
     assert heard[0]["history"][0] is heard[2]["history"][0]
 
 
+def test_a_callback_that_only_reads_the_history_costs_no_copy_of_it(tmp_path):
+    def function(trial):
+        for loss in range(50):
+            trial.report(loss=loss)
+
+    def read(trial, metrics):
+        heard.append((id(trial["history"]), len(trial["history"]), trial["history"][-1]["loss"]))
+
+    heard = []
+    options = {"metric": "loss", "mode": "min", "trials": 1, "out": tmp_path / "run"}
+    fl.sweep(function, {}, callbacks=[read], **options)
+    assert heard == [(heard[0][0], n + 1, n) for n in range(50)]
+
+
 def test_a_time_alone_is_the_only_limit(project, capsys):
     def interrupt(trial, metrics):
         if trial["number"] == 20:

@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from feedline.errors import RunError
-from feedline.sweeps.function.ranks import BATCH
 from feedline.sweeps.runs.checkpoint import pack, unpack
 
 VERSION = 2
@@ -26,7 +25,7 @@ class Checkpoint:
     rank: int
     landing: Landing
     digests: dict[str, str] | None
-    """Those of the function's variables. A callback's checkpoint and version 1 have none."""
+    """Those of the function's variables. A callback's checkpoint has none."""
     earlier: bytes | None
     """The last checkpoint at the start of a pass, unless this is one itself."""
 
@@ -37,7 +36,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, content: bytes, rank: int) -> Self | None:
-        """Return None for what version 1 stored of a trial that could not resume."""
+        """Return None for a checkpoint of version 1 that cannot be used."""
         if (saved := _unpacked(content, rank)) is None:
             return None
         earlier = None if saved["earlier"] is None else saved["earlier"].tobytes()
@@ -67,10 +66,15 @@ def _unpacked(content: bytes, rank: int) -> Any:
     return saved if version == VERSION else _upgraded(saved)
 
 
-def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """Add what version 1 lacks. The earliest have no digest, and no kept parts of dicts."""
+def _upgraded(saved: dict[str, Any]) -> dict[str, Any] | None:
+    """Add what version 1 lacks. The earliest have no digest, and no kept parts of dicts.
+
+    It has no record of the variables, so nothing shows that a function's own loop comes back to
+    it. Only the checkpoints of the callback for Lightning need none.
+    """
+    if "lightning" not in saved["objects"]:
+        return None
     for own in saved["own"].values():
         if own and "items" in own:
             own.setdefault("kept", [()])
-    landing = "batch" if saved["at"] == BATCH else "track"
-    return {"digest": None, "landing": landing, "variables": None, "earlier": None} | saved
+    return {"digest": None, "landing": "track", "variables": None, "earlier": None} | saved

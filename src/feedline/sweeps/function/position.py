@@ -163,15 +163,6 @@ class LoopPosition:
         finally:
             self.is_looking = False
 
-    def doubt(self) -> str | None:
-        """Say what the code alone shows to be lost, for a checkpoint that records no variables."""
-        if self.loader is None:
-            return None
-        began, self.begins_pass = self.begins_pass, not place_of(self.loader)[1]
-        now, self.begins_pass = self.here(), began
-        lost = (f"it does not hold `{name}`" for name in sorted(now.carried))
-        return now.hidden[0].cause if now.hidden else next(lost, None)
-
     def obstacle(self, now: Position, first: Position | None) -> Obstacle | None:
         """Say why a resumed call would not come back to `now`. This call came to `first` first."""
         if self.begins_pass:

@@ -1,6 +1,6 @@
 """The objects that a trial tracks: what can be tracked, and their state."""
 
-import random
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from feedline.data.loader.loader import Loader, delivered_rows, restore_delivered_rows
 from feedline.errors import ModelError
 from feedline.sweeps.function import sharded
+from feedline.sweeps.function.own_generators import (
+    GENERATORS,
+    generator_from,
+    generator_state,
+    set_generator_state,
+)
 from feedline.sweeps.runs.checkpoint import pack
 
 DictParts = Mapping[tuple[Any, ...], Any]
-"""The containers, tensors and arrays in a plain dict, by the keys that lead to each."""
-
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-INSTEAD_OF_A_GENERATOR = (
-    "Draw from the global generators, which are restored, or make a generator where it is used, "
-    "with a seed from trial.seed and the step."
-)
+"""The containers, tensors, arrays and generators in a plain dict, by the keys that lead to each."""
 
 
 class PerRank:
@@ -28,14 +28,9 @@ class PerRank:
 
 
 def require_trackable(name: str, obj: object) -> None:
-    held = obj.values() if isinstance(obj, dict) and is_plain(obj) else [obj]
-    if any(type(each) in GENERATORS for each in held):
-        raise ModelError(
-            f"trial.track cannot save the generator in {name}. {INSTEAD_OF_A_GENERATOR}"
-        )
     methods = ("state_dict", "load_state_dict")
     has_state = not isinstance(obj, type) and all(callable(getattr(obj, m, None)) for m in methods)
-    if not has_state and not isinstance(obj, dict):
+    if not has_state and not isinstance(obj, dict) and type(obj) not in GENERATORS:
         is_loader = isinstance(obj, torch.utils.data.DataLoader)
         raise ModelError(
             f"trial.track got {name} of type {type(obj).__name__}, which has no state_dict and "
@@ -55,7 +50,18 @@ def is_plain(obj: object) -> bool:
 def state_of(obj: Any) -> Any:
     if sharded.is_sharded(obj):
         return sharded.whole_state(obj)
-    return obj if is_plain(obj) else obj.state_dict()
+    return _saveable(obj) if is_plain(obj) or type(obj) in GENERATORS else obj.state_dict()
+
+
+def _saveable(node: Any) -> Any:
+    """Return a plain value with each generator's state in place of the generator."""
+    if type(node) in GENERATORS:
+        return generator_state(node)
+    if type(node) in (list, tuple):
+        return type(node)(map(_saveable, node))
+    if isinstance(node, dict) and not isinstance(node, Counter):
+        return {key: _saveable(item) for key, item in node.items()}
+    return node
 
 
 def gathered(objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +80,7 @@ def packed(objects: Mapping[str, Any], whole: Mapping[str, Any]) -> bytes:
 
 def parts_of(obj: object) -> DictParts:
     def walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-        if isinstance(node, dict | list | Tensor | np.ndarray):
+        if isinstance(node, dict | list | Tensor | np.ndarray) or type(node) in GENERATORS:
             yield path, node
         if isinstance(node, dict | list | tuple):
             for key, item in node.items() if isinstance(node, dict) else enumerate(node):
@@ -88,7 +94,7 @@ def own_state(obj: Any, tracked: DictParts) -> Any:
 
     `tracked` has the parts that `obj` had when it was tracked.
     """
-    if isinstance(obj, PerRank):
+    if isinstance(obj, PerRank) or type(obj) in GENERATORS:
         return state_of(obj)
     if isinstance(obj, nn.Module):
         sharded.reshard(obj)
@@ -101,17 +107,19 @@ def own_state(obj: Any, tracked: DictParts) -> Any:
         parts = parts_of(obj).items()
         moved = [path for path, part in parts if isinstance(part, Tensor) and not part.is_cpu]
         kept = [path for path, part in parts if tracked.get(path) is part]
-        return {"items": obj, "on_device": moved, "kept": kept}
+        drawing = [path for path, part in parts if type(part) in GENERATORS]
+        return {"items": _saveable(obj), "on_device": moved, "kept": kept, "generators": drawing}
     return {"rows": delivered_rows(obj)} if isinstance(obj, Loader) else None
 
 
 def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.device) -> None:
     if is_plain(obj):
-        kept = {path: tracked[path] for path in own["kept"] if path in tracked}
-        _restore_dict(own["items"], kept, set(own["on_device"]), device)
+        _restore_dict(own, tracked, device)
         return
     if sharded.is_sharded(obj):
         sharded.load_whole_state(obj, state)
+    elif type(obj) in GENERATORS:
+        set_generator_state(obj, own)
     else:
         obj.load_state_dict(own if isinstance(obj, PerRank) else state)
     if isinstance(obj, Loader) and own:
@@ -125,10 +133,16 @@ def restore(obj: Any, state: Any, own: Any, tracked: DictParts, device: torch.de
             parameter.grad = None if grad is None else sharded.gradient_for(parameter, grad)
 
 
-def _restore_dict(items: Any, kept: DictParts, on_device: set[Any], device: torch.device) -> None:
+def _restore_dict(own: Any, tracked: DictParts, device: torch.device) -> None:
     """The parts that the function never replaced are filled in place, since it may hold them."""
+    kept = {path: tracked[path] for path in own["kept"] if path in tracked}
+    on_device, generators = set(own["on_device"]), set(own.get("generators", ()))
 
     def restored(saved: Any, path: tuple[Any, ...]) -> Any:
+        if path in generators:
+            generator = kept[path] if path in kept else generator_from(saved, device)
+            set_generator_state(generator, saved)
+            return generator
         if isinstance(saved, dict):
             for key in saved:
                 saved[key] = restored(saved[key], (*path, key))
@@ -147,4 +161,4 @@ def _restore_dict(items: Any, kept: DictParts, on_device: set[Any], device: torc
             part[...] = saved
         return part
 
-    restored(items, ())
+    restored(own["items"], ())

@@ -70,8 +70,9 @@ class Trial:
     def track(self, /, **objects: Any) -> None:
         """Keep these in checkpoints and at the best report, and restore them in a resumed trial.
 
-        Each has `state_dict` and `load_state_dict`, or is a plain dict for counters. Checkpoints
-        are taken just before the first tracked `fl.Loader` delivers a global batch.
+        Each has `state_dict` and `load_state_dict`, or is a random generator or a plain dict for
+        counters. Checkpoints are taken just before the first tracked `fl.Loader` delivers a
+        global batch.
         """
         self._run.track(objects)
 
@@ -257,8 +258,7 @@ class TrialRun:
         others = {name: o for name, o in self.objects.items() if o is not self._position.loader}
         self._restore(checkpoint, others, generators=True)
         now = self._first[checkpoint.landing] = self._position.here(loop)
-        digests = checkpoint.digests
-        why = self._position.doubt() if digests is None else now.difference(digests)
+        why = now.difference(checkpoint.digests or {})
         with self._guarded():
             [differs] = self._ranks.meet(CHECKPOINT, why is not None)
         if differs:
@@ -409,8 +409,6 @@ def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
     count = sum(map(_is_number, returned))
     if count == len(returned) == 1:
         return {metric: returned[0]}
-    if isinstance(returned, list) and count == len(returned):  # It is a curve, such as the losses.
-        return None
     if count:
         found = f"{count} numbers" if count == len(returned) else f"{len(returned)} values"
         raise ModelError(

@@ -20,6 +20,7 @@ from feedline.common.usercode import is_users
 from feedline.data.loader.loader import Loader, has_equal_passes, place_of
 from feedline.sweeps.function import tracking
 from feedline.sweeps.function.frames import CLOCKS, UNKNOWN, is_feeding, is_trial
+from feedline.sweeps.function.own_generators import GENERATORS, spawned_by
 
 # What these libraries' objects hold goes out of the trial, and never back into its results.
 _OUTPUTS = ("_csv.", "_thread.", "logging.", "tensorboardX.", "torch.distributed.")
@@ -66,11 +67,10 @@ class Variables(Walker):
 
     def add(self, name: str, value: Any) -> None:
         """Add a variable. A plain object of the user's gets a digest for each attribute."""
-        if id(value) not in self._restored and hasattr(type(value), "load_state_dict"):
+        is_trackable = hasattr(type(value), "load_state_dict") or type(value) in GENERATORS
+        if id(value) not in self._restored and is_trackable:
             key = name.rpartition(".")[2]
             self.fixes[name] = f"Add trial.track({key}={name}) before the loop."
-        elif isinstance(value, tracking.GENERATORS):
-            self.fixes[name] = tracking.INSTEAD_OF_A_GENERATOR
         elif id(value) not in self._restored and "." not in name and _is_plain_object(value):
             for key, item in vars(value).items():
                 self.add(f"{name}.{key}", item)
@@ -100,6 +100,9 @@ class Variables(Walker):
         parts = [obj, *tracking.parts_of(obj).values()]
         if isinstance(obj, nn.Module):
             parts = list(obj.modules())
+        if spawned := sum(spawned_by(part) for part in parts if type(part) in GENERATORS):
+            self.add(path := f"{name}'s children", spawned)
+            self.fixes[path] = "Spawn generators before the loop, and track them."
         kinds = [k for k in map(type, parts) if issubclass(k, nn.Module) or is_users(k)]
         parts += obj.parameters() if isinstance(obj, nn.Module) else ()
         hooks = [(index, found) for index, part in enumerate(parts) if (found := _hooks(part))]

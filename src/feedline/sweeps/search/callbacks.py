@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from feedline.errors import ArgumentError
@@ -33,15 +34,13 @@ class FunctionCallbacks:
     def __init__(self, functions: Sequence[Callback], results: Results) -> None:
         self._functions, self._results = functions, results
         self._shown: dict[TrialRecord, int] = {}
-        self._histories: dict[TrialRecord, list[dict[str, Any]]] = {}
-        """The running trials' numbered reports. Each is made once, and not for every call."""
+        self._histories: dict[TrialRecord, _History] = {}
 
     def advanced(self, record: TrialRecord, steps: int | None) -> None:
-        history = self._histories.setdefault(record, [])
-        del history[len(record.history) - 1 :]  # A retry replaces reports.
-        history += record.numbered_history(len(history))
-        if len(history) > self._shown.setdefault(record, len(history)) and record.is_ranked:
-            self._shown[record] = len(history)
+        self._histories.setdefault(record, _History()).follow(record)
+        count = len(record.history)
+        if count > self._shown.setdefault(record, count) and record.is_ranked:
+            self._shown[record] = count
             self.call(record, record.history[-1])
 
     def ended(self, record: TrialRecord, study: Study) -> None:
@@ -49,7 +48,32 @@ class FunctionCallbacks:
         del self._shown[record], self._histories[record]
 
     def call(self, record: TrialRecord, metrics: Metrics) -> None:
-        summary = self._results.summary(record)
-        history = self._histories.get(record) or record.numbered_history()
+        summary, history = self._results.summary(record), self._histories.get(record, _History())
+        history.follow(record)
         for function in self._functions:
-            function(copy.deepcopy(summary) | {"history": history.copy()}, dict(metrics))
+            with history.lent():
+                function(copy.deepcopy(summary) | {"history": history.copy}, dict(metrics))
+
+
+class _History:
+    """A running trial's numbered reports, with a copy for callbacks that grows along with them.
+
+    Callbacks expect a plain list of their own, and a new one for each call would take quadratic
+    time. So it is replaced only after a callback has kept it or changed it.
+    """
+
+    def __init__(self) -> None:
+        self._rows: list[dict[str, Any]] = []
+        self.copy: list[dict[str, Any]] = []
+
+    def follow(self, record: TrialRecord) -> None:
+        known = max(0, min(len(self._rows), len(record.history) - 1))  # A retry replaces reports.
+        self._rows[known:] = self.copy[known:] = record.numbered_history(known)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        holders = sys.getrefcount(self.copy)
+        yield
+        outlines = [(len(rows), rows[:1], rows[-2:]) for rows in (self.copy, self._rows)]
+        if sys.getrefcount(self.copy) > holders or outlines[0] != outlines[1]:
+            self.copy = self._rows.copy()
