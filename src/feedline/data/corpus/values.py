@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.data.corpus.base import Columns, Types, typed
+from feedline.data.corpus.base import Columns, Types, no_rows, typed
 from feedline.data.table.columns import (
     NULL,
     Array,
@@ -113,6 +113,14 @@ def to_columns(table: Any, types: Types | None, where: Callable[[int], str]) -> 
 def to_arrow(columns: Columns) -> Any:
     """Return columns that have no nulls as an Arrow table. A complex number becomes a pair."""
     return pa.Table.from_arrays(list(map(_arrow_array, columns.values())), list(columns))
+
+
+def schema_of(types: Types) -> Any:
+    return to_arrow(no_rows(types)).schema
+
+
+def without_columns(rows: int) -> Any:
+    return pa.Table.from_arrays([pa.nulls(rows)], [""]).select([])
 
 
 def flattened(

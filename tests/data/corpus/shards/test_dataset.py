@@ -259,7 +259,7 @@ def rewrite(**columns):
         (truncate, "002.parquet is truncated or damaged: its .* bytes do not end in a Parquet"),
         (lambda path: os.truncate(path, 0), "002.parquet is truncated .* only 0 bytes"),
         (garble, "002.parquet is truncated or damaged: row group 0 cannot be decoded"),
-        (lambda path: path.write_text("a,b\n" * 50), "neither a Parquet file nor a saved Table"),
+        (lambda path: path.write_text("a,b\n" * 50), "002.parquet has none of the formats"),
         (half_a_table, "002.parquet is truncated .* instead of"),
         (rewrite(id=["a"]), "differ: .* 'id' as int64, but .*002.parquet has .* 'id' as str"),
     ],

@@ -27,7 +27,7 @@ def list_blocks(file, wanted):
     )
 
 
-def read_block(file, footer, number, names):
+def read_block(file, footer, number, wanted):
     start = 8 * BLOCK * number
     [content] = file.read([(start, min(start + 8 * BLOCK, file.shard.size))])
     return {"id": Dense(np.frombuffer(content, "<i8"))}
@@ -47,7 +47,7 @@ def test_a_new_format_is_found_shuffled_and_resumed_beside_the_others(tmp_path):
     write_shards(tmp_path, [20])
     np.arange(20, 49, dtype="<i8").tofile(tmp_path / "1.ids")
     np.arange(49, 50, dtype="<i8").tofile(tmp_path / "2.ids")
-    data = fl.Shards(tmp_path, columns=["id"], window=2)
+    data = fl.Shards(tmp_path / "*", columns=["id"], window=2)
     assert data[:]["id"].tolist() == list(range(50))
     expected, _ = global_batches(data, 1)
     assert sorted(chain(*expected)) == list(range(50)) != list(chain(*expected))
@@ -57,5 +57,5 @@ def test_a_new_format_is_found_shuffled_and_resumed_beside_the_others(tmp_path):
 
 def test_a_file_of_no_format_is_told_which_there_are(tmp_path):
     (tmp_path / "notes").write_text("hello")
-    with pytest.raises(fl.FeedlineError, match="nor a saved Table nor a file of ids"):
+    with pytest.raises(fl.FeedlineError, match=r"none of the formats .* file of ids \(\.ids\)"):
         fl.Shards(tmp_path / "notes")

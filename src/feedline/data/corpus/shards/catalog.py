@@ -18,13 +18,20 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128
 
-from feedline.data.corpus.base import Columns, Types, no_rows, types_of
+from feedline.data.corpus.base import Columns, Types, types_of
 from feedline.data.corpus.shards import schemas
 from feedline.data.corpus.shards.decoders import DECODERS, Decoder
 from feedline.data.corpus.shards.files import FileSystems, Shard, in_parallel
 from feedline.data.corpus.shards.formats import FORMATS, format_of
 from feedline.data.corpus.shards.formats.base import UNKNOWN, Chunk, ShardFile, ShardFormat, damaged
-from feedline.data.corpus.values import VALUES, preload, to_arrow, to_columns
+from feedline.data.corpus.values import (
+    VALUES,
+    preload,
+    schema_of,
+    to_arrow,
+    to_columns,
+    without_columns,
+)
 from feedline.data.order.permutation import Rows
 from feedline.data.table import Table
 from feedline.data.table.columns import Array, Ragged, offsets_of
@@ -186,7 +193,7 @@ class Catalog:
         table = to_arrow(block) if isinstance(block, Mapping) else block
         if self._path_types:
             if not table.num_columns and self.rows[unit] != UNKNOWN:
-                table = pa.table({"": pa.nulls(self.rows[unit])}).select([])
+                table = without_columns(self.rows[unit])
             table = schemas.with_path_columns(table, self.shard(unit), self._path_types)
         return table if self._schema is None else schemas.promoted(table, self._schema)
 
@@ -202,7 +209,7 @@ class Catalog:
         listing = found.list_blocks(file, self._wanted)
         blocks, schema = listing.blocks, listing.schema
         if schema is None and listing.types:
-            schema = to_arrow(no_rows(listing.types)).schema
+            schema = schema_of(listing.types)
         counted = list(blocks[0].items) if blocks else []
         return {
             "format": found.name,

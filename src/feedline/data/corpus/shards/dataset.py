@@ -4,12 +4,14 @@ import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from feedline.data.corpus.base import Columns, Corpus, Part, by_value, merge
@@ -45,23 +47,25 @@ class Shards(Corpus):
         cache_limit: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         window: int = 8,
+        dtype: DTypeLike | None = None,
     ) -> None:
         if not all(map(find_spec, ("fsspec", "tenacity"))):
             raise DataError("fl.Shards needs an extra: pip install 'feedline[shards]'.")
         from feedline.data.corpus.shards.files import FileSystems, in_parallel, masked
-        from feedline.data.corpus.shards.formats import FORMATS
+        from feedline.data.corpus.shards.formats import FORMATS, data_files
 
         urls = _urls(location)
-        self._wanted = _names(columns)
+        self._wanted, self._dtype = _names(columns), _token_type(dtype)
         self._limit = None if cache_limit is None else parse_size("cache_limit", cache_limit)
         self._window = whole("window", window, 1)
         if not isinstance(storage_options, Mapping | None):
             kind = type(storage_options).__name__
             raise ArgumentError(f"storage_options must be a dict, not a {kind}.")
         self._systems = FileSystems(storage_options or {})
-        find = partial(self._systems.find, tuple(s for each in FORMATS for s in each.suffixes))
+        suffixes = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+        find = partial(self._systems.find, suffixes, data_files)
         self._shards = [shard for found in in_parallel(find, urls) for shard in found]
-        self._key = _hash([_CACHE_VERSION, list(map(masked, urls)), self._wanted])
+        self._key = _hash([_CACHE_VERSION, list(map(masked, urls)), self._wanted, self._dtype])
         # If a file has neither an age nor a tag, nothing that was cached earlier is trusted.
         self._version = _hash(
             [(repr(s), s.size, s.stamp or secrets.token_hex()) for s in self._shards]
@@ -88,7 +92,7 @@ class Shards(Corpus):
         from feedline.data.corpus.shards.groups import RowGroups
 
         folder = CacheFolder(location() / self._key, self._version, self._limit)
-        catalog = Catalog(self._systems, self._shards, self._wanted, folder.index)
+        catalog = Catalog(self._systems, self._shards, self._wanted, folder.index, self._dtype)
         if self._digest not in (None, catalog.digest):
             raise DataError(
                 f"The shards that begin with {self._shards[0]} have changed since they were "
@@ -168,6 +172,15 @@ def _names(columns: Any) -> list[str] | None:
     if not (is_list and columns and all(isinstance(name, str) for name in columns)):
         raise ArgumentError(f"columns must be a list of names, not {columns!r:.80}.")
     return list(columns)
+
+
+def _token_type(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    with suppress(TypeError):
+        if (found := np.dtype(dtype)).kind in "iu":
+            return str(found.name)
+    raise ArgumentError(f"dtype must be a type of integers, such as 'uint16', not {dtype!r}.")
 
 
 def _hash(value: Any) -> str:

@@ -59,10 +59,16 @@ class FileSystems:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
 
-    def find(self, suffixes: tuple[str, ...], url: str, patient: bool) -> list[Shard]:
+    def find(
+        self,
+        suffixes: tuple[str, ...],
+        data_files: Callable[[str, list[str]], list[str]],
+        url: str,
+        patient: bool,
+    ) -> list[Shard]:
         """Return the file at `url`, the files that it matches, or a folder's files with `suffixes`.
 
-        They are sorted by name.
+        They are sorted by name. Of a folder's files, `data_files` chooses.
         """
         system, path = self._locate(url)
         is_local = isinstance(system, LocalFileSystem)
@@ -81,7 +87,8 @@ class FileSystems:
             inside = (
                 matches(f"{glob.escape(path)}/**") if is_local else system.find(path, detail=True)
             )
-            return {n: i for n, i in inside.items() if _is_shard(n.removeprefix(path), suffixes)}
+            names = [name for name in inside if _is_shard(name.removeprefix(path), suffixes)]
+            return {name: inside[name] for name in data_files(masked(url), names)}
 
         def described() -> list[Shard]:
             shards = []

@@ -1,23 +1,52 @@
 """The file formats that `Shards` reads. A new one is a module here and an entry in `FORMATS`."""
 
-from feedline.data.corpus.shards.formats import parquet, tables
+import re
+
+from feedline.data.corpus.shards.formats import arrow, json_lines, parquet, tables, tars, tokens
 from feedline.data.corpus.shards.formats.base import ShardFile, ShardFormat, damaged
 from feedline.errors import DataError
 
 FORMATS: list[ShardFormat] = [
     parquet.FORMAT,
     tables.FORMAT,
+    arrow.FORMAT,
+    json_lines.FORMAT,
+    tars.FORMAT,
+    tokens.FORMAT,
 ]
 """A file has the first format that accepts it."""
 
+# Hugging Face keeps the results of a dataset's map() beside the dataset's own files.
+_CACHED_RESULT = re.compile(r"/cache-[0-9a-f]{16}[^/]*\.arrow$")
+
 
 def format_of(file: ShardFile) -> ShardFormat:
-    if not file.shard.size:
+    if not file.shard.size and not file.name.endswith((".jsonl", ".ndjson", ".json")):
         raise damaged(file.shard, "it has only 0 bytes")
     for candidate in FORMATS:
         if candidate.accepts(file):
             return candidate
+    known = ", ".join(f"{each.name} ({each.suffixes[0]})" for each in FORMATS)
     raise DataError(
-        f"The shard {file.shard} is neither {' nor '.join(f'a {each.name}' for each in FORMATS)}. "
+        f"The shard {file.shard} has none of the formats that fl.Shards reads: {known}. "
         "Choose the shards with a pattern such as 'folder/*.parquet'."
     )
+
+
+def data_files(folder: str, names: list[str]) -> list[str]:
+    """Tell which of a folder's files are its data, and not the metadata that is published with it.
+
+    >>> data_files("wiki", ["wiki/data-0.arrow", "wiki/state.json"])
+    ['wiki/data-0.arrow']
+    """
+    if own := [n for n in names if n.endswith(parquet.FORMAT.suffixes + tables.FORMAT.suffixes)]:
+        return own
+    names = [name for name in names if not _CACHED_RESULT.search(name)]
+    names = [name for name in names if not name.endswith(".json")] or names
+    examples = [next((n for n in names if n.endswith(each.suffixes)), None) for each in FORMATS]
+    if len(found := [name.rpartition("/")[2] for name in examples if name]) > 1:
+        raise DataError(
+            f"The folder {folder} has files of several formats, such as {found[0]} and {found[1]}. "
+            f"Choose the shards with a pattern such as 'folder/*.{found[0].rpartition('.')[2]}'."
+        )
+    return names

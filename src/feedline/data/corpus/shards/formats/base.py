@@ -28,6 +28,12 @@ class ShardFile:
     beside: Callable[[str], "ShardFile | None"] = lambda suffix: None
     dtype: str | None = None
 
+    @property
+    def name(self) -> str:
+        """The file's path in lower case, without the query of a URL."""
+        path = self.shard.path
+        return (path.partition("?")[0] if "://" in path else path).lower()
+
     @cached_property
     def head(self) -> bytes:
         return self.read([(0, min(_HEAD, self.shard.size))])[0]
@@ -82,6 +88,10 @@ class Chunk(NamedTuple):
 
     decode: Callable[[], Any]
     locate: Callable[[int], str]
+
+    @classmethod
+    def of_rows(cls, decode: Callable[[], Any], first: int) -> "Chunk":
+        return cls(decode, lambda row: f"row {first + row}")
 
 
 @dataclass(frozen=True)

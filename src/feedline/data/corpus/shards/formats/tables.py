@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from feedline.data.corpus.base import Columns, no_rows, typed
+from feedline.data.corpus.base import Columns, typed
 from feedline.data.corpus.shards.formats.base import (
     Block,
     Listing,
@@ -18,7 +18,7 @@ from feedline.data.corpus.shards.formats.base import (
     read_joined,
 )
 from feedline.data.corpus.shards.schemas import choose
-from feedline.data.corpus.values import to_arrow
+from feedline.data.corpus.values import schema_of
 from feedline.data.table.columns import Array, Column, Dense, Ragged
 from feedline.data.table.content import StoredType, little_endian
 from feedline.data.table.format import HEADER, MAGIC, VERSION
@@ -69,7 +69,7 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
         Block(number, int(rows[number]), size, {name: items[name][number] for name in items})
         for number, size in enumerate(sizes.tolist())
     ]
-    schema = to_arrow(no_rows({name: kind for name, (kind, _) in streams.items()})).schema
+    schema = schema_of({name: kind for name, (kind, _) in streams.items()})
     return Listing(content, types, groups, schema)
 
 

@@ -1,0 +1,131 @@
+"""WebDataset's tars, in which neighbouring files such as `7.jpg` and `7.cls` make one row.
+
+The row has the column `__key__`, which is the path up to the first dot of the file's name, and a
+column of bytes for each extension.
+"""
+
+import io
+import tarfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from feedline.data.corpus.shards.files import Shard
+from feedline.data.corpus.shards.formats.base import Chunk, Listing, ShardFile, ShardFormat, damaged
+from feedline.data.corpus.shards.formats.streams import (
+    BLOCK_BYTES,
+    COMPRESSED,
+    InflateError,
+    opened,
+    sequential_listing,
+)
+from feedline.errors import DataError
+
+LARGEST_MEMBER = 1 << 30
+SUFFIXES = (".tar", ".tgz", *(f".tar{end}" for end in COMPRESSED))
+
+_Samples = list[tuple[str, dict[str, bytes]]]
+
+
+class _Refused(Exception):
+    """A member that cannot be part of a row. The arguments are the problem and its fix."""
+
+
+def _accepts(file: ShardFile) -> bool:
+    return file.name.endswith(SUFFIXES)
+
+
+def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
+    return sequential_listing(file)
+
+
+def _read_in_order(file: ShardFile, wanted: Sequence[str] | None) -> Iterator[Chunk]:
+    shard, first, size = file.shard, 0, 0
+    samples: _Samples = []
+    try:
+        for key, extension, content in _members(opened(file)):
+            if not samples or key != samples[-1][0]:
+                if size >= BLOCK_BYTES:
+                    yield Chunk.of_rows(partial(_table, shard, samples), first)
+                    first, size, samples = first + len(samples), 0, []
+                samples.append((key, {}))
+            if extension in samples[-1][1]:
+                raise _Refused(f"a second file {key}.{extension}", "Give each row its own name")
+            samples[-1][1][extension] = content
+            size += len(content) + tarfile.BLOCKSIZE
+    except (tarfile.TarError, InflateError, _Refused) as error:
+        # The fault is in the last row that was begun, or at the start of the next.
+        place = f"after the start of row {first + len(samples) - 1}" if samples else "in row 0"
+        if isinstance(error, _Refused):
+            problem, fix = error.args
+            raise DataError(f"The shard {shard} has {problem} {place}. {fix}.") from None
+        raise damaged(shard, f"it cannot be read {place} ({error})") from None
+    if samples:
+        yield Chunk.of_rows(partial(_table, shard, samples), first)
+
+
+FORMAT = ShardFormat("WebDataset tar", SUFFIXES, _accepts, _list_blocks, None, _read_in_order)
+
+
+class _Forward:
+    """What `tarfile` needs of a file, for a stream that only moves forward.
+
+    `tarfile` takes a cut or garbled header for the end of the archive, and `last` tells them apart.
+    """
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._stream, self._place, self.last = stream, 0, b""
+
+    def tell(self) -> int:
+        return self._place
+
+    def seek(self, place: int) -> None:
+        self.read(place - self._place)
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= LARGEST_MEMBER:
+            problem = f"a member of {size:,} bytes, over the limit of {LARGEST_MEMBER:,},"
+            raise _Refused(problem, "Split that file, or leave it out")
+        self.last = self._stream.read(size)
+        self._place += len(self.last)
+        return self.last
+
+
+def _members(stream: io.BufferedReader) -> Iterator[tuple[str, str, bytes]]:
+    """Yield the key, the extension and the content of each file that belongs to a row."""
+    source: Any = _Forward(stream)
+    archive: Any = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="backslashreplace")
+    while member := archive.next():
+        archive.members.clear()
+        folder, slash, name = member.name.rpartition("/")
+        stem, _, extension = name.partition(".")
+        is_metadata = member.name.startswith("__") and member.name.partition("/")[0].endswith("__")
+        if not (stem and extension) or is_metadata or member.isdir():
+            continue
+        if not member.isfile() or member.issparse():
+            fix = "Write it with tar's --dereference and --hard-dereference, and without --sparse"
+            raise _Refused(f"a link or a special file, {member.name},", fix)
+        if len(content := source.read(member.size)) < member.size:
+            raise tarfile.ReadError(f"it ends within {member.name}")
+        yield folder + slash + stem, extension.lower(), content
+    if source.last != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("a header is cut or garbled")
+    while rest := stream.read(BLOCK_BYTES):  # A compressed file has its checksum at the very end.
+        if rest.count(0) < len(rest):
+            raise tarfile.ReadError("more data follows the mark of its end")
+
+
+def _table(shard: Shard, samples: _Samples) -> Any:
+    seen: dict[str, dict[str, bytes]] = {}
+    for key, files in samples:
+        if seen.setdefault(key, files).keys().isdisjoint(files):
+            raise DataError(
+                f"The files named {key}.* are not next to each other in the shard {shard}, so "
+                "they make no row. Write it with tar --sort=name."
+            )
+    columns = {"__key__": pa.array([key for key, _ in samples], pa.string())}
+    for name in dict.fromkeys(name for _, files in samples for name in files):
+        columns[name] = pa.array([files.get(name) for _, files in samples], pa.large_binary())
+    return pa.table(columns)

@@ -1,0 +1,53 @@
+from functools import partial
+from itertools import count
+
+import pytest
+
+from feedline.data.corpus.base import types_of
+from feedline.data.corpus.shards.catalog import Catalog
+from feedline.data.corpus.shards.files import FileSystems
+from feedline.data.corpus.shards.folder import CacheFolder
+from feedline.data.corpus.shards.formats import FORMATS, data_files, json_lines, streams, tars
+from feedline.data.corpus.shards.formats import arrow as arrow_files
+from feedline.data.corpus.values import to_columns
+from feedline.data.table import Table
+
+
+@pytest.fixture
+def catalog(tmp_path_factory):
+    """A function that lists the shards at a location."""
+
+    def make(location, columns=None, **options):
+        systems, suffixes = FileSystems(options), sum((each.suffixes for each in FORMATS), ())
+        shards = systems.find(suffixes, data_files, str(location), True)
+        folder = CacheFolder(tmp_path_factory.mktemp("cache"), "1", None)
+        return Catalog(systems, shards, columns, folder.index)
+
+    return make
+
+
+@pytest.fixture
+def read(catalog):
+    """A function that gives all rows as plain values, in the types of the first block."""
+
+    def rows(*arguments, **options):
+        listed, found = catalog(*arguments, **options), []
+        types = listed.types
+        for unit in range(len(listed.rows)):
+            for number in count():
+                if (table := listed.arrow(unit, number, True)) is None:
+                    break
+                if len(table):
+                    columns = to_columns(table, types, partial(listed.where, unit, number))
+                    types = types_of(columns)
+                    found += Table(columns)
+        return [{n: v.tolist() if hasattr(v, "tolist") else v for n, v in r.items()} for r in found]
+
+    return rows
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks have 2,000 bytes, so that small files have many."""
+    for module in (streams, json_lines, tars, arrow_files):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 2000)
