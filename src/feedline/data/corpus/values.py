@@ -68,6 +68,14 @@ MIXED = MixedType()
 pa.register_extension_type(MIXED)
 
 
+def binary_array(rows: Sequence[bytes | memoryview | None]) -> Any:
+    """Return an Arrow array of bytes. It copies them only once, unlike `pa.array`."""
+    is_valid = np.packbits([row is not None for row in rows] or [0], bitorder="little")
+    offsets = offsets_of([0 if row is None else len(row) for row in rows])
+    buffers = is_valid, offsets, b"".join(filter(None, rows))
+    return pa.Array.from_buffers(pa.large_binary(), len(rows), list(map(pa.py_buffer, buffers)))
+
+
 def mixed_array(values: Iterable[Any]) -> Any:
     """Return an Arrow array that gives back exactly these values.
 
@@ -75,7 +83,7 @@ def mixed_array(values: Iterable[Any]) -> Any:
     [1, 'a', None, 1180591620717411303424]
     """
     rows = [None if v is None else encode(v).encode("utf-8", "surrogatepass") for v in values]
-    return MIXED.wrap_array(pa.array(rows, pa.large_binary()))
+    return MIXED.wrap_array(binary_array(rows))
 
 
 @cache
@@ -262,7 +270,7 @@ def _strings(array: Any, kind: StoredType) -> Ragged:
         raise TypeError
     array = array.cast(pa.large_binary())
     if array.null_count:
-        array = pc.coalesce(array, _binary(Text.from_bytes([NULL]).utf8, pa.large_binary())[0])
+        array = pc.coalesce(array, binary_array([NULL])[0])
     _, offsets, content = array.buffers()
     return Ragged(
         np.frombuffer(content or b"", np.uint8),

@@ -82,7 +82,7 @@ def _read_in_order(file: ShardFile, wanted: _Wanted) -> Iterator[Chunk]:
     shard, stream, first = file.shard, opened(file), 1
     lines: list[bytes] = []
     try:
-        if _is_array(stream.peek()[:BLOCK_BYTES]):
+        if _is_array(stream.peek()):
             yield from _array_chunks(shard, stream, wanted)
             return
         while True:

@@ -23,7 +23,7 @@ _CODECS = {
 }
 _USUAL_RATIO = 3
 _LOCAL_PIECE, _REMOTE_PIECE, _SHORTEST_PIECE = 1 << 20, 1 << 22, 1 << 14
-_CAREFUL_PIECE = 64
+_BUFFER, _CAREFUL_PIECE = 1 << 16, 64
 
 
 class InflateError(Exception):
@@ -57,11 +57,9 @@ class RangedFile(io.RawIOBase):
         return stop - start
 
 
-class _Inflated(io.RawIOBase):
-    def __init__(self, file: ShardFile, codec: str) -> None:
-        self._file, self._codec, self._place = file, codec, 0
-        self._stream = self._open()
-        self._error: InflateError | None = None
+class _Joined(io.RawIOBase):
+    def __init__(self, source: Iterator[bytes]) -> None:
+        self._source, self._rest, self._place = source, memoryview(b""), 0
 
     def readable(self) -> bool:
         return True
@@ -70,34 +68,11 @@ class _Inflated(io.RawIOBase):
         return self._place
 
     def readinto(self, buffer: Any) -> int:
-        if self._error:
-            raise self._error
-        try:
-            content = self._stream.read(len(buffer))
-        except FeedlineError:
-            raise
-        except (pa.ArrowException, OSError) as error:
-            self._error = InflateError(str(error))
-            if not (content := b"".join(self._before_error(len(buffer)))):
-                raise self._error from None
-        buffer[: len(content)] = content
-        self._place += len(content)
-        return len(content)
-
-    def _open(self) -> Any:
-        raw = pa.PythonFile(RangedFile(self._file), "r")
-        return pa.CompressedInputStream(
-            pa.BufferedInputStream(raw, _piece(self._file)), self._codec
-        )
-
-    def _before_error(self, most: int) -> Iterator[bytes]:
-        """A read that fails gives nothing, so inflate again to find the very place of the fault."""
-        with suppress(pa.ArrowException, OSError):
-            stream = self._open()
-            for start in range(0, self._place, BLOCK_BYTES):
-                stream.read(min(BLOCK_BYTES, self._place - start))
-            for _ in range(most // _CAREFUL_PIECE):
-                yield stream.read(_CAREFUL_PIECE)
+        rest = self._rest or memoryview(next(self._source, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        self._place += size
+        return size
 
 
 def codec_of(file: ShardFile) -> str | None:
@@ -105,11 +80,40 @@ def codec_of(file: ShardFile) -> str | None:
     return next((codec for magic, codec in _CODECS.items() if file.head.startswith(magic)), None)
 
 
+def pieces(file: ShardFile) -> Iterator[bytes]:
+    """Yield the file's content, in pieces of a few MiB."""
+    size, codec = file.shard.size, codec_of(file)
+    step = _LOCAL_PIECE if file.shard.is_local else _REMOTE_PIECE
+    if codec is None:
+        for start in range(0, size, step):
+            yield file.read([(start, min(start + step, size))])[0]
+        return
+
+    def inflated() -> Any:
+        stored = pa.BufferedInputStream(pa.PythonFile(RangedFile(file), "r"), step)
+        return pa.CompressedInputStream(stored, codec)
+
+    stream, count = inflated(), 0
+    try:
+        while piece := stream.read(BLOCK_BYTES):
+            count += 1
+            yield piece
+    except FeedlineError:
+        raise
+    except (pa.ArrowException, OSError) as error:
+        # A read that fails gives nothing, so inflate again to get close to the fault.
+        with suppress(pa.ArrowException, OSError):
+            stream = inflated()
+            for _ in range(count):
+                stream.read(BLOCK_BYTES)
+            while piece := stream.read(_CAREFUL_PIECE):
+                yield piece
+        raise InflateError(str(error)) from None
+
+
 def opened(file: ShardFile) -> io.BufferedReader:
     """Return the file's content, to be read in order."""
-    if codec := codec_of(file):
-        return io.BufferedReader(_Inflated(file, codec), BLOCK_BYTES)
-    return io.BufferedReader(RangedFile(file), _piece(file))
+    return io.BufferedReader(_Joined(pieces(file)), _BUFFER)
 
 
 def fingerprint(file: ShardFile, *others: bytes) -> bytes:
@@ -121,7 +125,3 @@ def sequential_listing(file: ShardFile, schema: Any = None) -> Listing:
     stored = file.shard.size
     block = Block(0, UNKNOWN, stored * (_USUAL_RATIO if codec_of(file) else 1), {}, stored)
     return Listing(fingerprint(file), None, [block], schema, is_sequential=True)
-
-
-def _piece(file: ShardFile) -> int:
-    return _LOCAL_PIECE if file.shard.is_local else _REMOTE_PIECE

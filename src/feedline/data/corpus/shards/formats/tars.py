@@ -4,7 +4,6 @@ The row has the column `__key__`, which is the path up to the first dot of the f
 column of bytes for each extension.
 """
 
-import io
 import tarfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -18,15 +17,16 @@ from feedline.data.corpus.shards.formats.streams import (
     BLOCK_BYTES,
     COMPRESSED,
     InflateError,
-    opened,
+    pieces,
     sequential_listing,
 )
+from feedline.data.corpus.values import binary_array
 from feedline.errors import DataError
 
 LARGEST_MEMBER = 1 << 30
 SUFFIXES = (".tar", ".tgz", *(f".tar{end}" for end in COMPRESSED))
 
-_Samples = list[tuple[str, dict[str, bytes]]]
+_Samples = list[tuple[str, dict[str, memoryview]]]
 
 
 class _Refused(Exception):
@@ -45,7 +45,7 @@ def _read_in_order(file: ShardFile, wanted: Sequence[str] | None) -> Iterator[Ch
     shard, first, size = file.shard, 0, 0
     samples: _Samples = []
     try:
-        for key, extension, content in _members(opened(file)):
+        for key, extension, content in _members(_Forward(pieces(file))):
             if not samples or key != samples[-1][0]:
                 if size >= BLOCK_BYTES:
                     yield Chunk.of_rows(partial(_table, shard, samples), first)
@@ -75,27 +75,37 @@ class _Forward:
     `tarfile` takes a cut or garbled header for the end of the archive, and `last` tells them apart.
     """
 
-    def __init__(self, stream: io.BufferedReader) -> None:
-        self._stream, self._place, self.last = stream, 0, b""
+    def __init__(self, source: Iterator[bytes]) -> None:
+        self._source, self._rest, self._place, self.last = source, memoryview(b""), 0, b""
 
     def tell(self) -> int:
         return self._place
 
     def seek(self, place: int) -> None:
-        self.read(place - self._place)
+        self.view(place - self._place)
 
     def read(self, size: int) -> bytes:
+        self.last = bytes(self.view(size))
+        return self.last
+
+    def view(self, size: int) -> memoryview:
+        """Read without a copy, unless the bytes are in several pieces."""
         if not 0 <= size <= LARGEST_MEMBER:
             problem = f"a member of {size:,} bytes, over the limit of {LARGEST_MEMBER:,},"
             raise _Refused(problem, "Split that file, or leave it out")
-        self.last = self._stream.read(size)
-        self._place += len(self.last)
-        return self.last
+        found, self._rest = self._rest[:size], self._rest[size:]
+        if missing := size - len(found):
+            parts = [found]
+            while missing and (piece := memoryview(next(self._source, b""))):
+                parts.append(piece[:missing])
+                self._rest, missing = piece[missing:], missing - len(parts[-1])
+            found = memoryview(b"".join(parts))
+        self._place += len(found)
+        return found
 
 
-def _members(stream: io.BufferedReader) -> Iterator[tuple[str, str, bytes]]:
+def _members(source: Any) -> Iterator[tuple[str, str, memoryview]]:
     """Yield the key, the extension and the content of each file that belongs to a row."""
-    source: Any = _Forward(stream)
     archive: Any = tarfile.TarFile(fileobj=source, encoding="utf-8", errors="backslashreplace")
     while member := archive.next():
         archive.members.clear()
@@ -107,18 +117,18 @@ def _members(stream: io.BufferedReader) -> Iterator[tuple[str, str, bytes]]:
         if not member.isfile() or member.issparse():
             fix = "Write it with tar's --dereference and --hard-dereference, and without --sparse"
             raise _Refused(f"a link or a special file, {member.name},", fix)
-        if len(content := source.read(member.size)) < member.size:
+        if len(content := source.view(member.size)) < member.size:
             raise tarfile.ReadError(f"it ends within {member.name}")
         yield folder + slash + stem, extension.lower(), content
     if source.last != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("a header is cut or garbled")
-    while rest := stream.read(BLOCK_BYTES):  # A compressed file has its checksum at the very end.
+    while rest := source.read(BLOCK_BYTES):  # A compressed file has its checksum at the very end.
         if rest.count(0) < len(rest):
             raise tarfile.ReadError("more data follows the mark of its end")
 
 
 def _table(shard: Shard, samples: _Samples) -> Any:
-    seen: dict[str, dict[str, bytes]] = {}
+    seen: dict[str, dict[str, memoryview]] = {}
     for key, files in samples:
         if seen.setdefault(key, files).keys().isdisjoint(files):
             raise DataError(
@@ -127,5 +137,5 @@ def _table(shard: Shard, samples: _Samples) -> Any:
             )
     columns = {"__key__": pa.array([key for key, _ in samples], pa.string())}
     for name in dict.fromkeys(name for _, files in samples for name in files):
-        columns[name] = pa.array([files.get(name) for _, files in samples], pa.large_binary())
+        columns[name] = binary_array([files.get(name) for _, files in samples])
     return pa.table(columns)
