@@ -70,7 +70,7 @@ pa.register_extension_type(MIXED)
 
 def binary_array(rows: Sequence[bytes | memoryview | None]) -> Any:
     """Return an Arrow array of bytes. It copies them only once, unlike `pa.array`."""
-    is_valid = np.packbits([row is not None for row in rows] or [0], bitorder="little")
+    is_valid = np.packbits([row is not None for row in rows] or [False], bitorder="little")
     offsets = offsets_of([0 if row is None else len(row) for row in rows])
     buffers = is_valid, offsets, b"".join(filter(None, rows))
     return pa.Array.from_buffers(pa.large_binary(), len(rows), list(map(pa.py_buffer, buffers)))
@@ -175,7 +175,8 @@ def _is_number(kind: Any) -> bool:
 
 
 def _dtype(kind: Any) -> np.dtype:
-    return np.dtype(kind.to_pandas_dtype())
+    dtype: np.dtype = np.dtype(kind.to_pandas_dtype())
+    return dtype
 
 
 def _shaped(kind: Any) -> tuple[Any, tuple[int, ...]]:

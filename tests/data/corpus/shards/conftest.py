@@ -51,3 +51,16 @@ def small_blocks(monkeypatch):
     """Blocks have 2,000 bytes, so that small files have many."""
     for module in (streams, json_lines, tars, arrow_files):
         monkeypatch.setattr(module, "BLOCK_BYTES", 2000)
+
+
+@pytest.fixture
+def spans(monkeypatch):
+    """The ranges of each call that reads a file."""
+    calls, read = [], FileSystems.read
+
+    def noted(self, shard, spans, *arguments, **options):
+        calls.append(spans)
+        return read(self, shard, spans, *arguments, **options)
+
+    monkeypatch.setattr(FileSystems, "read", noted)
+    return calls

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.data.corpus.shards import decoders
-from feedline.data.corpus.shards.files import FileSystems
 from feedline.data.corpus.shards.formats import json_lines
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -154,28 +153,15 @@ def test_the_digest_is_that_of_any_copy(tmp_path, catalog):
     assert catalog(write(path, lines(ROWS[::-1]))).digest != digest
 
 
-@pytest.fixture
-def starts(monkeypatch):
-    """The first byte of each range that is read."""
-    seen, read = [], FileSystems.read
-
-    def noted(self, shard, spans, *arguments, **options):
-        seen.extend(start for start, _ in spans)
-        return read(self, shard, spans, *arguments, **options)
-
-    monkeypatch.setattr(FileSystems, "read", noted)
-    return seen
-
-
-def test_decoders_continue_and_give_any_block(tmp_path, catalog, starts, monkeypatch):
+def test_decoders_continue_and_give_any_block(tmp_path, catalog, spans, monkeypatch):
     listed = catalog(write(tmp_path / "a.jsonl.gz", lines(ROWS)))
 
     def block(number):
         return listed.arrow(0, number, True)["id"].to_pylist()
 
-    expected, once = [block(0)], len(starts)
+    expected, once = [block(0)], len(spans)
     expected += map(block, range(1, 12))
-    assert len(starts) == once
+    assert len(spans) == once
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(block, range(11, -1, -1))) == expected[::-1]
     monkeypatch.setattr(decoders, "MOST", 2)

@@ -66,19 +66,20 @@ class Catalog:
         self._systems, self._shards, self._wanted, self._dtype = systems, shards, wanted, dtype
         self._key = object()
         self._located: tuple[int, int, Chunk | None] | None = None
-        self._listed: Mapping[str, Any] = storage(index("shards", self._list)).columns
+        self._listed = _columns(index("shards", self._list))
         self.rows: Rows = self._listed["rows"].flat
         self.stored: Rows = self._listed["stored"].flat
         self.sizes: Rows = self._listed["sizes"].flat
         self.is_sequential: Array = self._listed["is_sequential"].flat
+        self.starts: Rows = self._listed["starts"].flat
         self._firsts: Rows = self._listed["rows"].offsets
 
-        summary: Mapping[str, Any] = storage(index("summary", self._summarise)).columns
+        summary = _columns(index("summary", self._summarise))
         self.digest: str = summary["digest"].row(0)
-        self.starts: Rows = summary["starts"].flat
         self.types = _types(summary["types"].row(0))
         self.is_counted = self.types is not None
         self._path_types = _types(summary["path_types"].row(0)) or {}
+        self._conflicts: dict[str, str] = json.loads(summary["conflicts"].row(0))
         self._schema = _schema(summary["schema"].row(0))
         if self.types is None or self._path_types or VALUES in self.types.values():
             preload()
@@ -114,14 +115,19 @@ class Catalog:
                 table = table.append_column(name, pa.nulls(len(table)))
         return table
 
-    def fetch(self, unit: int, patient: bool) -> Columns:
-        """Return the columns of a unit, if the `types` are known."""
-        columns, place = self._block(unit, patient), self._place(unit)
-        if not (isinstance(columns, Mapping) and types_of(columns) == self.types):
-            table = self._completed(unit, columns)
-            columns = to_columns(table, self.types, partial(self.where, unit, 0))
+    def fetch(self, unit: int, patient: bool, names: Sequence[str] | None = None) -> Columns:
+        """Return the columns of a unit, if the `types` are known. With `names`, read only those."""
+        assert self.types is not None
+        types = self.types if names is None else {name: self.types[name] for name in names}
+        if conflict := next((text for n, text in self._conflicts.items() if n in types), None):
+            raise DataError(conflict)
+        columns: Columns = self._block(unit, patient, names)
+        place = self._place(unit)
+        if not (isinstance(columns, Mapping) and types_of(columns) == types):
+            table = schemas.project(self._completed(unit, columns), names)
+            columns = to_columns(table, types, partial(self.where, unit, 0))
         for name, counts in self._items(place).items():
-            column, count = columns[name], counts[unit - self._firsts[place]]
+            column, count = columns.get(name), counts[unit - self._firsts[place]]
             if isinstance(column, Ragged) and count not in (UNKNOWN, found := len(column.flat)):
                 raise damaged(
                     self._shards[place],
@@ -158,7 +164,7 @@ class Catalog:
 
         def beside(suffix: str) -> ShardFile | None:
             found = self._systems.beside(shard, suffix, patient)
-            return found and self._file(found, patient, verify=False)
+            return self._file(found, patient, verify=False) if found else None
 
         return ShardFile(shard, read, beside, self._dtype)
 
@@ -168,12 +174,12 @@ class Catalog:
         counts = self._listed["items"].row(place).reshape(len(names), units)
         return dict(zip(names, counts, strict=True))
 
-    def _block(self, unit: int, patient: bool) -> Any:
+    def _block(self, unit: int, patient: bool, names: Sequence[str] | None = None) -> Any:
         place, number = self._place(unit), int(self._listed["numbers"].flat[unit])
         file, footer = self._file(self._shards[place], patient), self._listed["footer"].row(place)
         read = self._format(place).read_block
         assert read is not None
-        return read(file, footer, number, self._wanted)
+        return read(file, footer, number, names or self._wanted)
 
     def _chunk(self, unit: int, number: int, patient: bool) -> Chunk | None:
         systems, shard, wanted = self._systems, self.shard(unit), self._wanted
@@ -191,16 +197,20 @@ class Catalog:
     def _completed(self, unit: int, block: Any) -> Any:
         """Return a block as an Arrow table with the columns and types of the other shards."""
         table = to_arrow(block) if isinstance(block, Mapping) else block
+        if not table.num_columns and self.rows[unit] != UNKNOWN:
+            table = without_columns(self.rows[unit])
         if self._path_types:
-            if not table.num_columns and self.rows[unit] != UNKNOWN:
-                table = without_columns(self.rows[unit])
             table = schemas.with_path_columns(table, self.shard(unit), self._path_types)
         return table if self._schema is None else schemas.promoted(table, self._schema)
 
     def _list(self) -> Iterator[dict[str, Any]]:
         """Yield chunks of a Table that has a row for each shard."""
-        rows = in_parallel(self._describe, self._shards)
+        rows, total = in_parallel(self._describe, self._shards), 0
+        begin = 0  # Only the first shard adds its own start to `starts`, and each adds its ends.
         while some := list(islice(rows, _CHUNK)):
+            for row in some:
+                starts = total + offsets_of(row["rows"])
+                row["starts"], total, begin = starts[begin:], int(starts[-1]), 1
             yield {name: _joined([row[name] for row in some]) for name in some[0]}
 
     def _describe(self, shard: Shard, patient: bool) -> dict[str, Any]:
@@ -243,16 +253,17 @@ class Catalog:
         for name in wanted if wanted and len(tables) == len(known) else ():
             if not schemas.choose([*present, *from_paths], [name]):
                 raise _no_column(known[0][0], name, [*present, *from_paths])
-        types = None
+        types, conflicts = None, dict[str, str]()
         if all(own is not None for _, own, _ in known):
-            types = schemas.common_types(known) | dict.fromkeys(self._with_nulls(), VALUES)
+            types, conflicts = schemas.common_types(known)
+            types |= dict.fromkeys(self._with_nulls(), VALUES)
         digest = xxh3_128(json.dumps(wanted if types is None else sorted(types)).encode())
         for place in range(len(self._shards)):
             digest.update(listed["footer"].row(place))
         common = schemas.common_schema([schemas.project(table, wanted).schema for table in tables])
         yield {
             "digest": [digest.hexdigest()],
-            "starts": _joined([np.empty(0, np.int64) if types is None else offsets_of(self.rows)]),
+            "conflicts": [json.dumps(conflicts)],
             "types": [_types_text(None if types is None else types | from_paths)],
             "path_types": [_types_text(from_paths)],
             "schema": [_schema_bytes(common)],
@@ -270,6 +281,10 @@ class Catalog:
                     types = types_of(to_columns(self._block(unit, True), None, str))
                     names += [name for name, kind in types.items() if kind == VALUES]
         return names
+
+
+def _columns(table: Table) -> Mapping[str, Any]:
+    return storage(table).columns
 
 
 def _joined(rows: list[Any]) -> Any:

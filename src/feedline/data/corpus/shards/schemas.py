@@ -12,7 +12,6 @@ from feedline.data.corpus.base import Types
 from feedline.data.corpus.shards.files import Shard
 from feedline.data.corpus.values import VALUES, decoded_type, has_fields, stored_type
 from feedline.data.table.content import StoredType
-from feedline.errors import DataError
 
 _PATH_KEY = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)(?=/)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
@@ -90,10 +89,15 @@ def promoted(table: Any, schema: Any) -> Any:
     return table
 
 
-def common_types(described: Sequence[tuple[Shard, Types, Any]]) -> dict[str, StoredType]:
-    """Return types that hold the rows of all these shards, each given with its types and schema."""
+def common_types(
+    described: Sequence[tuple[Shard, Types, Any]],
+) -> tuple[dict[str, StoredType], dict[str, str]]:
+    """Return types that hold the rows of all these shards, each given with its types and schema.
+
+    Also return a message for each column whose types conflict. It is an error only if it is used.
+    """
     kinds = [dict(leaves(schema)) for _, _, schema in described]
-    common = {}
+    common, conflicts = {}, {}
     for name in dict.fromkeys(name for _, types, _ in described for name in types):
         found = [types.get(name) for _, types, _ in described]
         if found[0] and len(set(found)) == 1:
@@ -104,23 +108,24 @@ def common_types(described: Sequence[tuple[Shard, Types, Any]]) -> dict[str, Sto
             for (shard, _, _), own in zip(described, kinds, strict=True)
             if name in own
         ]
+        # A shard's own type is VALUES if it has nulls, which may be all that it has.
+        has_nulls = None in found or VALUES in found
         for shard, other in others:
             try:
                 kind = _unified([kind, other])
             except pa.ArrowException:
-                raise DataError(
+                conflicts[name] = (
                     f"The shards' columns differ: {first} has the column {name!r} as {kind}, but "
                     f"{shard} has the column {name!r} as {other}. Write them alike, or choose "
                     "other columns with columns=."
-                ) from None
-        common[name] = stored_type(kind, has_nulls=None in found or VALUES in found)
-    # A struct that has only nulls in one shard has its fields in another.
-    parents = {name.rpartition(".")[0] for name in common}
-    return {
-        name: kind
-        for name, kind in common.items()
-        if name not in parents or any(own.get(name, pa.null()) != pa.null() for own in kinds)
-    }
+                )
+        common[name] = VALUES if name in conflicts else stored_type(kind, has_nulls=has_nulls)
+    for name in list(common):
+        # A struct that has only nulls in one shard has its fields in another.
+        is_null = all(own.get(name, pa.null()) == pa.null() for own in kinds)
+        if is_null and any(other.startswith(f"{name}.") for other in common):
+            del common[name]
+    return common, conflicts
 
 
 def _unified(kinds: Iterable[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ class ShardFile:
     """
 
     shard: Shard
-    read: Callable[[Sequence[tuple[int, int]]], list[bytes]]
-    beside: Callable[[str], "ShardFile | None"] = lambda suffix: None
+    read: Callable[[Sequence[tuple[int, int]]], list[bytes]] = field(compare=False)
+    beside: Callable[[str], "ShardFile | None"] = field(default=lambda _: None, compare=False)
     dtype: str | None = None
 
     @property
@@ -119,7 +119,8 @@ class ShardFormat:
 def read_joined(file: ShardFile, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
     """Read each span, in few requests."""
     joined = join_spans(spans)
-    starts, contents = [start for start, _ in joined], list(map(memoryview, file.read(joined)))
+    starts = [start for start, _ in joined]
+    contents = [memoryview(content) for content in file.read(joined)]
     places = [bisect_right(starts, start) - 1 for start, _ in spans]
     return [
         contents[place][start - starts[place] : stop - starts[place]]

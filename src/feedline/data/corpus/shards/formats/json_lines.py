@@ -10,8 +10,8 @@ import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -113,16 +113,21 @@ def _stretch(file: ShardFile, number: int) -> tuple[list[bytes], Callable[[], in
     begin = stream.tell()
 
     def first() -> int:
-        pieces = ((n, min(n + _COUNTED_BYTES, begin)) for n in range(0, begin, _COUNTED_BYTES))
-        return 1 + sum(file.read([piece])[0].count(b"\n") for piece in pieces)
+        spans = ((n, min(n + _COUNTED_BYTES, begin)) for n in range(0, begin, _COUNTED_BYTES))
+        return 1 + sum(_count_lines(file, span) for span in spans)
 
     lines: list[bytes] = []
     _read_lines(file.shard, stream, stop - begin, first, lines)
     return lines, first
 
 
+@lru_cache(maxsize=1 << 14)  # A step that skips rows may ask for many places.
+def _count_lines(file: ShardFile, span: tuple[int, int]) -> int:
+    return file.read([span])[0].count(b"\n")
+
+
 def _read_lines(
-    shard: Shard, stream: io.BufferedReader, size: int, first: Callable[[], int], lines: list[bytes]
+    shard: Shard, stream: IO[bytes], size: int, first: Callable[[], int], lines: list[bytes]
 ) -> None:
     """Add the lines that begin in the next `size` bytes to `lines`."""
     while size > 0 and (line := stream.readline(LONGEST_LINE + 1)):
@@ -155,8 +160,9 @@ def _decoded(shard: Shard, lines: list[bytes], first: Callable[[], int], wanted:
         try:
             rows.append(_as_object(json.loads(lines[index].decode())))
         except (ValueError, RecursionError) as error:
-            is_syntax = isinstance(error, json.JSONDecodeError)
-            cause = f"{error.msg}: character {error.pos}" if is_syntax else error
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):  # Its own text would name line 1.
+                cause = f"{error.msg}: character {error.pos}"
             raise DataError(
                 f"There is no valid JSON object in line {first() + index} of {shard} ({cause}). "
                 "Each line must hold one whole object. Fix or remove the line."
@@ -228,7 +234,7 @@ def _is_array(head: bytes) -> bool:
     return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
 
 
-def _array_chunks(shard: Shard, stream: io.BufferedReader, wanted: _Wanted) -> Iterator[Chunk]:
+def _array_chunks(shard: Shard, stream: IO[bytes], wanted: _Wanted) -> Iterator[Chunk]:
     fix = "Write it as JSON Lines, with one object in each line."
     content = stream.read(LONGEST_LINE + 1)
     if (size := len(content)) > LONGEST_LINE:

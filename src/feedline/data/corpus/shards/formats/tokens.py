@@ -181,7 +181,7 @@ def _list_sequences(file: ShardFile, index: ShardFile, wanted: Sequence[str] | N
         )
     if index.shard.size < _INDEX_HEADER.size + 12 * count:
         raise damaged(index.shard, f"it is too short for its {count:,} sequences")
-    layout, bounds, starts, end = _Layout(_INDEX_DTYPES[code]), [], [], 0
+    layout, bounds, starts, end = _Layout(_INDEX_DTYPES[code]), list[int](), list[int](), 0
     for first in range(0, count, _POINTERS_READ):
         pointers = _pointers(index, count, first, min(first + _POINTERS_READ, count))
         before = starts[-1] // _BLOCK_BYTES if starts else -1
