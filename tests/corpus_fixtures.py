@@ -85,6 +85,16 @@ def new_machine(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks have 2,000 bytes, so that small files have many."""
+    from feedline.data.corpus.shards import units
+    from feedline.data.corpus.shards.formats import arrow, json_lines, streams, tars
+
+    for module in (streams, json_lines, tars, arrow, units):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 2000)
+
+
+@pytest.fixture
 def settle():
     """A function that waits for the last fetches of the passes that this test has left."""
     earlier = set(threading.enumerate())

@@ -1,13 +1,14 @@
 """Datasets that never hold a whole column in memory, but can copy out any rows as columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
 from feedline.common.identity import Identified
 from feedline.data.corpus.read_plan import ReadPlan
+from feedline.data.order.counted import Pieces
 from feedline.data.order.permutation import Rows
 from feedline.data.order.streams import RowOrder, sequential, shuffled, spread
 from feedline.data.table import Table
@@ -24,41 +25,91 @@ _SLICE_FROM = 48
 _ITERATED_ROWS = 256
 
 
-class Corpus(Identified, ABC):
-    """The base of `Shards` and `Pack`. Rows and batches are those of a Table with these columns.
+class UnknownLength(ArgumentError, TypeError):
+    """The corpus has no length. Python and the frameworks recognise that by the TypeError."""
 
-    A loader reads it through `types`, `take` and `read_plan`, which a wrapper can pass on.
-    """
 
-    _types: Types
+class PlannedRows(Identified, ABC):
+    """Rows that are made from blocks, and so have an order of their own."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int | None:
+        """The number of rows, or None if that is found only by reading them."""
 
     @abstractmethod
-    def _identity(self) -> str:
-        """Return the text by which a loader's state or a sweep recognises the data."""
+    def _fingerprint(self) -> str:
+        """Return the text by which a loader's state recognises the data."""
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]: ...
 
-    @abstractmethod
-    def take(self, rows: Rows) -> Columns:
-        """Copy the rows into new columns."""
+    def _identity(self) -> object:
+        return self._fingerprint()
 
     def read_plan(self, seed: int | None) -> ReadPlan | None:
-        """Return an order that needs few row groups at a time, or None if nothing is fetched.
+        """Return an order that needs few blocks at a time, or None if nothing is fetched.
 
         Without a `seed`, it is the stored order.
         """
         return None
 
+    def located(self, pieces: Pieces) -> Any:
+        """Return a dataset of the rows that a plan has found, where the `size` is unknown."""
+        raise NotImplementedError
+
+    def refresh(self) -> tuple[str, ...]:
+        """Return the steps' identities, and start anew if something that they use has changed."""
+        return ()
+
+    def __len__(self) -> int:
+        if (size := self.size) is None:
+            raise UnknownLength(
+                "This corpus has no length and no indices, since its files' metadata do not tell "
+                "how many rows it gives. Iterate over it, or pass it to fl.Loader."
+            )
+        return size
+
+    def __bool__(self) -> bool:
+        return self.size != 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.refresh()
+        if (size := self.size) is not None:
+            for start in range(0, size, _ITERATED_ROWS):
+                yield from self._rows(range(start, min(start + _ITERATED_ROWS, size)))
+            return
+        plan = self.read_plan(None)
+        assert plan is not None
+        for chunk in plan.chunks(0, 0):
+            for start in range(0, len(chunk), _ITERATED_ROWS):
+                places = chunk[start : start + _ITERATED_ROWS]
+                rows = self.located(plan.pieces(np.zeros_like(places), places))
+                yield from (rows[row] for row in range(len(places)))
+
+    def _rows(self, rows: range) -> Iterable[Any]:
+        return (self.__getitems__([row])[0] for row in rows)
+
+
+class Corpus(PlannedRows):
+    """The base of `Shards` and `Pack`. Rows and batches are those of a Table with these columns.
+
+    A loader reads it through `types`, `take` and `read_plan`, which a wrapper can pass on.
+    """
+
     @property
+    @abstractmethod
     def types(self) -> Types:
-        """The type of each column."""
-        return self._types
+        """The type of each column. Unless the files tell them, the first rows are read for it."""
+
+    @abstractmethod
+    def take(self, rows: Rows) -> Columns:
+        """Copy the rows into new columns."""
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The names of the columns."""
-        return tuple(self._types)
+        return tuple(self.types)
 
     def __getitem__(self, key: Any) -> Any:
         """One row or several, as from a Table."""
@@ -76,16 +127,17 @@ class Corpus(Identified, ABC):
             return [self[row] for row in rows]
         return self._table(rows).__getitems__(range(len(rows)))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for start in range(0, len(self), _ITERATED_ROWS):
-            yield from self._table(slice(start, start + _ITERATED_ROWS))
-
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self)} rows; {describe(self._types)})"
+        rows = "an unknown number of" if self.size is None else self.size
+        return f"{type(self).__name__}({rows} rows; {describe(self.types)})"
+
+    def _rows(self, rows: range) -> Iterable[dict[str, Any]]:
+        return self._table(slice(rows.start, rows.stop))
 
     def _table(self, rows: Any) -> Table:
+        self.refresh()
         chosen = as_rows(narrow(range(len(self)), rows))
-        return Table(self.take(chosen) if len(chosen) else no_rows(self._types), copy=False)
+        return Table(self.take(chosen) if len(chosen) else no_rows(self.types), copy=False)
 
 
 class Part(NamedTuple):
@@ -101,27 +153,44 @@ def is_corpus(dataset: Any) -> TypeGuard[Corpus]:
     return isinstance(dataset, Corpus) and type(dataset).__getitem__ is Corpus.__getitem__
 
 
-def own_order(dataset: Any, size: int, seed: int | None) -> tuple[RowOrder, ReadPlan | None]:
-    """Return the order of `shuffle=True` for a `seed`, or else the stored order, and its plan.
+def is_uncounted(dataset: Any) -> TypeGuard[PlannedRows]:
+    """Tell whether the dataset is a corpus of feedline's own whose length is unknown."""
+    is_own = is_corpus(dataset) if isinstance(dataset, Corpus) else isinstance(dataset, PlannedRows)
+    return is_own and dataset.size is None
+
+
+def steps_of(dataset: Any) -> tuple[str, ...]:
+    """Return a value that differs once something has changed that a corpus's steps use."""
+    return dataset.refresh() if isinstance(dataset, PlannedRows) else ()
+
+
+def own_order(dataset: Any, seed: int | None) -> ReadPlan | RowOrder:
+    """Return the order of `shuffle=True` for a `seed`, or else the stored order, or its plan.
 
     Any dataset whose class has a `read_plan` method decides its own order. So a wrapper that keeps
     a corpus's rows in their places keeps its order too, by passing that one method on.
     """
     if not hasattr(type(dataset), "read_plan") or (plan := dataset.read_plan(seed)) is None:
-        return (sequential(size) if seed is None else shuffled(size, seed)), None
-    if plan.order.size != size:
+        return sequential(len(dataset)) if seed is None else shuffled(len(dataset), seed)
+    assert isinstance(plan, ReadPlan)
+    if plan.is_counted and plan.order.size != len(dataset):
         raise DataError(
-            f"The {type(dataset).__name__} has {size} rows, but its read_plan has "
+            f"The {type(dataset).__name__} has {len(dataset)} rows, but its read_plan has "
             f"{plan.order.size}. Only a wrapper that keeps every row can pass that method on."
         )
-    return plan.order, plan
+    if not (plan.is_counted or is_uncounted(dataset)):
+        raise ArgumentError(
+            f"The {type(dataset).__name__} passes on the read_plan of a corpus whose rows have no "
+            "indices. Use the corpus's map(..., cache=False) in place of the wrapper."
+        )
+    return plan
 
 
 def identity_of(dataset: Any) -> str | None:
     """Return what a loader's state holds of a dataset whose content is known."""
     if isinstance(dataset, Table):
         return dataset.fingerprint
-    return dataset._identity() if isinstance(dataset, Corpus) else None
+    return dataset._fingerprint() if isinstance(dataset, PlannedRows) else None
 
 
 def merge(parts: Sequence[Part], types: Types) -> Columns:

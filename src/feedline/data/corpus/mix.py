@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from numbers import Real
 from types import MappingProxyType
 from typing import Any
@@ -22,7 +23,9 @@ from feedline.data.corpus.base import (
     difference,
     identity_of,
     is_corpus,
+    is_uncounted,
     merge,
+    steps_of,
     types_of,
 )
 from feedline.data.order.interleave import SMALLEST_SHARE, whole_parts
@@ -64,16 +67,8 @@ class Mix(Identified):
         self._sources = {name: _as_source(name, sources[name]) for name in sorted(sources)}
         self._parts = _parts(list(self._sources), weights)
         self._weights = dict(weights)
-        types = {name: _types(source) for name, source in self._sources.items()}
-        common = _common_types({name: kinds for name, kinds in types.items() if kinds})
-        self._rows: Any
-        """The sources' rows, one source after another."""
-        if all(types.values()):
-            self._rows = _JoinedColumns(list(self._sources.values()), common)
-        elif any(map(wants_seeds, self._sources.values())):
-            self._rows = _JoinedSeededRows(self._sources)
-        else:
-            self._rows = _JoinedRows(self._sources)
+        self._rows = None if any(map(is_uncounted, self._sources.values())) else self._joined({})
+        """The sources' rows, one source after another, if all their lengths are known."""
 
     @property
     def sources(self) -> Mapping[str, Any]:
@@ -86,6 +81,33 @@ class Mix(Identified):
     def __repr__(self) -> str:
         return f"Mix({', '.join(f'{name!r}: {w}' for name, w in self._weights.items())})"
 
+    def _refresh(self) -> list[tuple[str, ...]]:
+        """Return the steps' identities, and join the sources anew after a change."""
+        steps = list(map(steps_of, self._sources.values()))
+        if any(steps) and steps != vars(self).get("_steps"):
+            self._steps = steps
+            vars(self).pop("_types", None)
+            self._rows = None if self._rows is None else self._joined({})
+        return steps
+
+    def _joined(self, located: Mapping[int, Any]) -> Any:
+        """Join the sources' rows. Of a source without a length, only some `located` ones count."""
+        sources = {
+            name: located.get(number, ()) if is_uncounted(source) else source
+            for number, (name, source) in enumerate(self._sources.items())
+        }
+        if (types := self._types) is not None:
+            return _JoinedColumns(list(sources.values()), types)
+        is_seeded = any(map(wants_seeds, self._sources.values()))
+        return (_JoinedSeededRows if is_seeded else _JoinedRows)(sources)
+
+    @cached_property
+    def _types(self) -> Types | None:
+        """The sources' columns, if all of them have columns."""
+        types = {name: _types(source) for name, source in self._sources.items()}
+        common = _common_types({name: kinds for name, kinds in types.items() if kinds})
+        return common if all(types.values()) else None
+
     def _identity(self) -> object:
         return self._sources, self._parts
 
@@ -97,10 +119,19 @@ class _JoinedColumns(Corpus):
         self._sources, self._types = sources, types
         self._starts = offsets_of(list(map(len, sources)))
 
-    def __len__(self) -> int:
+    @property
+    def starts(self) -> Rows:
+        return self._starts
+
+    @property
+    def size(self) -> int:
         return int(self._starts[-1])
 
-    def _identity(self) -> str:
+    @property
+    def types(self) -> Types:
+        return self._types
+
+    def _fingerprint(self) -> str:
         return str(list(map(identity_of, self._sources)))
 
     def take(self, rows: Rows) -> Columns:
@@ -122,6 +153,10 @@ class _JoinedRows:
         self._names = list(sources)
         self._joined: ConcatDataset[Any] = ConcatDataset(list(sources.values()))
         self._forms: dict[int, str] = {}
+
+    @property
+    def starts(self) -> Rows:
+        return np.array([0, *self._joined.cumulative_sizes])
 
     def __len__(self) -> int:
         return len(self._joined)
@@ -167,7 +202,7 @@ def _as_source(name: str, source: Any) -> Any:
             f"The source {name!r} is a {type(source).__name__}. A Mix takes Tables, Shards, Packs "
             "and other datasets that have __len__ and give a row from __getitem__."
         )
-    if not len(source):
+    if not (is_uncounted(source) or len(source)):
         raise DataError(f"The source {name!r} has no rows. Leave it out.")
     return source
 

@@ -1,24 +1,24 @@
 """Pack: documents of any length, in rows of one length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from feedline.data.corpus.base import Columns, Corpus, identity_of, types_of
+from feedline.data.corpus.base import Columns, Corpus, Types, identity_of, steps_of, types_of
 from feedline.data.corpus.fitting import Fit, fit
 from feedline.data.corpus.packing import Documents, Packing, Stretches, split
-from feedline.data.corpus.read_plan import ReadPlan
+from feedline.data.corpus.read_plan import Measure, ReadPlan
 from feedline.data.corpus.shards.dataset import Shards
+from feedline.data.order.counted import Pieces
 from feedline.data.order.permutation import Rows
 from feedline.data.table import Table
-from feedline.data.table.columns import offsets_of
 from feedline.data.table.table import storage
 from feedline.errors import ArgumentError, DataError
 
-_RUN = 16
-"""So many neighbouring row groups are read in their order. One in each run is fetched twice."""
+if TYPE_CHECKING:
+    from feedline.data.corpus.shards.pipeline import Pipeline
 
 
 class Pack(Corpus):
@@ -59,26 +59,42 @@ class Pack(Corpus):
         packing = Packing.of(column, length, separator)
         self._data, self._packing = data, packing
         self._fit: Fit | None = None
-        stored = data.types if isinstance(data, Shards) else types_of(storage(data).columns)
-        self._types = packing.types(stored)
-        # Where each row group begins among the joined tokens. A Table is one group.
-        if isinstance(data, Shards):
-            if whole:
-                raise ArgumentError("whole=True takes a Table.")
-            separators = packing.gap * data._groups.catalog.starts
-            self._bounds = offsets_of(data._items(packing.columns[0])) + separators
-        else:
+        self._fitted: Shards | None = None
+        """The rows of shards whose examples stay whole."""
+        self._bounds: Rows | None = None
+        """Where each block begins among the joined tokens, if that is known. A Table is one."""
+        if isinstance(data, Table):
+            self._types = packing.types(types_of(storage(data).columns))
             self._bounds = self._whole_table.bounds[[0, -1]]
             if whole:
                 self._fit = fit(packing, self._whole_table, truncate, _table_row)
-        if not len(self):
+        elif whole:
+            from feedline.data.corpus.steps.best_fit import BestFit
+
+            step = BestFit(packing.columns, length, separator, truncate)
+            self._fitted = data._over(data._source.then(step))
+        elif data._source.is_counted and not data._source.steps:
+            packing.types(data.types)
+            self._bounds = data._source.token_bounds(packing.columns[0], packing.gap)
+        if self._bounds is not None and not self.size:
             raise DataError(
                 f"The column {packing.columns[0]!r} has {self._bounds[-1]:,} tokens in all, too "
                 f"few for one row of {packing.length:,}. Choose a shorter length."
             )
 
-    def __len__(self) -> int:
+    @property
+    def size(self) -> int | None:
+        if self._bounds is None:
+            return None
         return self._fit.size if self._fit else int(self._bounds[-1]) // self._packing.length
+
+    @property
+    def types(self) -> Types:
+        if self._fitted is not None:
+            return self._fitted.types
+        if isinstance(self._data, Table):
+            return self._types
+        return self._packing.types(self._pipeline.types)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_whole_table"}
@@ -86,38 +102,76 @@ class Pack(Corpus):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_column" in state:  # The releases pickled one column's settings.
             packing = Packing((state["_column"],), state["_length"], state["_separator"])
-            state = {**state, "_packing": packing, "_fit": None}
+            state = {**state, "_packing": packing, "_fit": None, "_fitted": None}
         vars(self).update(state)
 
-    def _identity(self) -> str:
-        whole = ", whole=True" if self._fit else ""
+    def _fingerprint(self) -> str:
+        whole = ", whole=True" if self._fit or self._fitted is not None else ""
         return f"Pack({identity_of(self._data)}, {self._packing.describe()}{whole})"
 
+    def _identity(self) -> object:
+        has_steps = isinstance(self._data, Shards) and self._data._source.steps
+        return (self._fingerprint(), self._data) if has_steps else self._fingerprint()
+
+    def refresh(self) -> tuple[str, ...]:
+        data = self._data if self._fitted is None else self._fitted
+        return steps_of(data)
+
     def read_plan(self, seed: int | None) -> ReadPlan | None:
+        if self._fitted is not None:
+            return self._fitted.read_plan(seed)
         if not isinstance(self._data, Shards):
             return None
-        length = self._packing.length
-        starts = np.minimum(-(-self._bounds // length), len(self))
-        lasts = self._bounds.searchsorted(starts[1:] * length - 1, "right") - 1
-        reach = np.where(np.diff(starts) > 0, lasts - np.arange(len(lasts)) + 1, 0)
-        return self._data._read_plan_of(starts, reach, _RUN, seed)
+        self.types  # noqa: B018  It refuses a column that cannot be packed.
+        return self._data._source.packed_plan(self._pipeline, seed, self._measure, self._bounds)
 
     def take(self, rows: Rows) -> Columns:
         if self._fit:
             return self._fit.take(rows, self._packing, self._types, self._whole_table)
+        assert self._bounds is not None
         length = self._packing.length
         starts, places = rows * length, np.arange(0, len(rows) * length, length)
-        groups, pieces = split(Stretches(starts, starts + length, places), self._bounds)
-        return self._packing.copy(self._types, len(rows), groups, pieces, self._read)
+        blocks, pieces = split(Stretches(starts, starts + length, places), self._bounds)
+        if isinstance(self._data, Table):
+            return self._copy(len(rows), blocks, pieces, lambda _: [self._whole_table])
+        layout, read = self._pipeline.layout, self._pipeline.cache.read
+        assert layout is not None
+        return self._copy(len(rows), layout.named(blocks), pieces, partial(self._documents, read))
 
-    def _read(self, groups: list[int]) -> Iterator[Documents]:
-        if not isinstance(self._data, Shards):
-            yield self._whole_table
-            return
-        for group, columns in zip(groups, self._data._groups.read(groups), strict=True):
-            yield self._packing.documents(
-                columns, partial(self._data._groups.catalog.where, group, 0)
-            )
+    def located(self, pieces: Pieces) -> Table:
+        if self._fitted is not None:
+            return self._fitted.located(pieces)
+        assert isinstance(self._data, Shards)
+        blocks = self._data._source.verified(self._pipeline, pieces, self._measure)
+        places = pieces.rows * self._packing.length + pieces.offsets
+        stretches = Stretches(pieces.starts, pieces.stops, places)
+        count, read = int(pieces.rows.max()) + 1, partial(self._documents, lambda _: blocks)
+        return Table(self._copy(count, pieces.blocks, stretches, read), copy=False)
+
+    @property
+    def _pipeline(self) -> "Pipeline":
+        assert isinstance(self._data, Shards)
+        return self._data._source.pipeline(self._packing.columns)
+
+    @property
+    def _measure(self) -> Measure:
+        return Measure(self._packing.columns[0], self._packing.gap, self._packing.length)
+
+    def _copy(
+        self,
+        count: int,
+        blocks: Rows,
+        pieces: Stretches,
+        read: Callable[[list[int]], Iterable[Documents]],
+    ) -> Columns:
+        return self._packing.copy(self.types, count, blocks, pieces, read)
+
+    def _documents(
+        self, read: Callable[[list[int]], Iterator[Columns]], blocks: list[int]
+    ) -> Iterator[Documents]:
+        where = self._pipeline.where
+        for block, columns in zip(blocks, read(blocks), strict=True):
+            yield self._packing.documents(columns, partial(where, block))
 
     @cached_property
     def _whole_table(self) -> Documents:

@@ -1,70 +1,158 @@
-"""Which row groups a reader needs, and when. That decides what is fetched ahead, and evicted."""
+"""A corpus's order together with the blocks that each part of it needs, on each rank."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.data.corpus.exchange import CountExchange
+from feedline.data.order.counted import Pieces
 from feedline.data.order.permutation import Rows
-from feedline.data.order.streams import spread
-from feedline.data.order.windows import Windows
-
-_HORIZON = 1024
+from feedline.data.order.steps import Span
+from feedline.data.order.streams import RowOrder
+from feedline.data.table.columns import Ragged
 
 
 @dataclass(frozen=True, eq=False)
 class Prefetch:
-    """The row `groups` that a reader will need, in the order in which it needs them.
+    """The `blocks` that a reader will need, in the order in which it needs them.
 
-    The first `due` of them are in use now, and the first `soon` should be fetched ahead.
+    The first `due` of them are in use now, and the first `soon` should be made ahead.
     """
 
-    groups: Rows
+    blocks: Rows
     due: int
     soon: int
 
 
-class Prefetcher(Protocol):
-    """The object through which one pass tells a cache of row groups what it needs."""
+class Measure(NamedTuple):
+    """A row is `length` items. Those are rows, or a `column`'s values with a `gap` per row."""
 
-    def expect(self, prefetch: Prefetch, *, ahead: bool) -> None:
-        """Protect the groups from eviction. Fetch those that are due, and with `ahead` the next."""
+    column: str | None = None
+    gap: int = 0
+    length: int = 1
 
-    def close(self) -> None: ...
+    def of(self, block: Any) -> int:
+        """Return the number of items in some columns, or in an Arrow table."""
+        if not isinstance(block, Mapping):
+            return len(block)
+        if self.column is None:
+            return len(next(iter(block.values())))
+        column = block[self.column]
+        is_ragged = isinstance(column, Ragged)
+        values = len(column.flat) if is_ragged else column.values.shape[1] * len(column)
+        return int(values + self.gap * len(column))
 
 
-class ReadPlan:
-    """An order of rows, together with the row groups that each part of that order needs.
+class Place(NamedTuple):
+    """The place after `count` rows from the start of `epoch`, which may lie in a later epoch."""
 
-    The rows from `starts[n]` to `starts[n + 1]` begin in group `n`, and need `reach[n]` groups.
+    epoch: int
+    count: int  # type: ignore[assignment]
+
+
+@dataclass
+class RankPass:
+    """One rank's pass. Its rows come from the `own` of the batches' so many `lanes`.
+
+    Until it `is_running`, only what the first batch needs is fetched.
     """
 
-    def __init__(
-        self, windows: Windows, reach: Rows, window: int, prefetcher: Callable[[], Prefetcher]
-    ) -> None:
-        self._windows, self._reach, self._window = windows, reach, window
-        self._last: tuple[object, Prefetch] | None = None
-        self.prefetcher = prefetcher
-        self.order = windows.order
-        self.window_rows = self.order.size * min(window, len(reach)) // len(reach)
-        """The mean number of rows in a window."""
+    rank: int
+    world_size: int
+    lanes: int
+    own: frozenset[int]
+    repeat: bool
+    exchange: CountExchange | None
+    is_running: bool = False
 
-    def prefetch(self, start: int, stop: int, *, repeat: bool) -> Prefetch:
-        """List the groups for the places `start` to `stop` and beyond, counted across epochs."""
-        sequence, size = self._windows.sequence, self.order.size
-        (epoch, first), (final, last) = divmod(start, size), divmod(max(start, stop - 1), size)
-        low = sequence(epoch).window_at(first)[0]
-        due = (final - epoch) * len(self._reach) + sequence(final).window_at(last)[1] - low
-        key = epoch, low, due, repeat
-        if self._last is None or self._last[0] != key:
-            soon = due + self._window
-            blocks = sequence(epoch).blocks[low : low + soon + _HORIZON]
-            if repeat and (more := soon + _HORIZON - len(blocks)):
-                blocks = np.concatenate([blocks, sequence(epoch + 1).blocks[:more]])
-            reach = self._reach[blocks]
-            groups = spread(blocks, reach)
-            firsts = np.sort(np.unique(groups, return_index=True)[1])
-            counts = firsts.searchsorted([reach[:due].sum(), reach[:soon].sum()])
-            self._last = key, Prefetch(groups[firsts], *counts.tolist())
-        return self._last[1]
+    def own_of(self, count: int) -> list[int]:
+        """Return those of a source's `count` lanes that flow into this rank's."""
+        return _flowing_into(self.own, count, self.lanes)
+
+    def owner(self, lane: int, count: int) -> int:
+        """Return the rank that tells the others the counts of one of `count` lanes."""
+        return (2 * lane + 1) * self.world_size // (2 * count)
+
+
+class SavedOrder(NamedTuple):
+    """What a loader's state holds of a plan: its order's `name`, and the result of `dump`."""
+
+    name: str
+    windows: Any = None
+
+
+Expect = Callable[[Place, Place], None]
+"""A function that is told between which places a pass is reading."""
+
+
+class ReadPlan(ABC):
+    """An `order` of rows in so many `lanes`, whose windows have about `window_rows` in all.
+
+    `remake(sources, name)` gives the plan for a corpus that is one of so many in a Mix. If the
+    corpus's arguments leave it open, that plan has the order of this `name`.
+    """
+
+    order: RowOrder
+    window_rows: int
+    remake: Callable[[int, str | None], "ReadPlan"]
+    lanes = 1
+    is_counted = True
+    """Whether the order's size is known. Otherwise its rows are places, which `pieces` finds."""
+
+    @abstractmethod
+    def reading(self, share: RankPass) -> AbstractContextManager[Expect]:
+        """Return a context in which the blocks that a pass expects are made ahead."""
+
+    def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
+        return self.order.chunks(epoch, start)
+
+    def spans(self, start: Place, count: int) -> Iterator[Span]:
+        """Yield the places of `count` rows in their epochs."""
+        size = self.order.size
+        first = start.epoch * size + start.count
+        for epoch in range(first // size, (first + count - 1) // size + 1):
+            yield Span(epoch, max(first - epoch * size, 0), min(first + count - epoch * size, size))
+
+    def lanes_of(self, span: Span, lanes: int) -> Rows:
+        """Return the lane of each place, in a batch with so many `lanes`."""
+        indices, own = np.divmod(np.arange(span.start, span.stop), self.lanes)
+        return own if lanes == self.lanes else dealt(own, indices, self.lanes, lanes)
+
+    def pieces(self, epochs: Rows, places: Rows) -> Pieces:
+        """Find the rows at these places of these epochs, unless the plan `is_counted`."""
+        raise NotImplementedError
+
+    def prepare(self, pieces: Pieces) -> None:
+        """Make the pieces' blocks now, so that a loader's workers only have to map them."""
+        raise NotImplementedError
+
+    def dump(self, place: Place) -> Any:
+        """Return JSON values from which the order continues at `place` without counting anew."""
+        return None
+
+    def restore(self, dumped: Any) -> None:  # noqa: B027
+        """Continue from the result of `dump`, or raise a `ValueError`."""
+
+
+@lru_cache
+def _flowing_into(own: frozenset[int], count: int, lanes: int) -> list[int]:
+    return [lane for lane in range(count) if not own.isdisjoint(overlap(lane, count, lanes))]
+
+
+def dealt(own: Rows | int, indices: Rows, count: int, lanes: int) -> Rows:
+    """Spread the rows at these `indices` of `count` lanes over a batch's `lanes`, in their order.
+
+    >>> dealt(1, np.arange(4), 2, 4).tolist(), dealt(0, np.arange(5), 1, 4).tolist()
+    ([2, 2, 3, 3], [0, 1, 2, 3, 0])
+    """
+    return (own * lanes + indices % lanes) // count
+
+
+def overlap(part: int, parts: int, lanes: int) -> range:
+    """Return the `lanes` that one of so many equal `parts` of a batch has rows of."""
+    return range(part * lanes // parts, ((part + 1) * lanes - 1) // parts + 1)

@@ -48,9 +48,9 @@ class BatchBuilder:
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))
 
-    def load(self, dataset: Any, step: Step) -> Any:
-        """Load a step's batch from a map-style dataset."""
-        rows = step.rows.tolist()
+    def load(self, dataset: Any, step: Step, indices: Rows | None = None) -> Any:
+        """Load a step's batch from a map-style dataset, which may have it at other `indices`."""
+        rows = (step.rows if indices is None else indices).tolist()
         with self.seeded(step):
             if not ((self.seed_rows or wants_seeds(dataset)) and may_seed()):
                 samples = read_rows(dataset, rows) if self.batched else [dataset[rows[0]]]

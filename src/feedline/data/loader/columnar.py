@@ -80,6 +80,9 @@ class Gatherer:
     def read(self, rows: Rows) -> Any:
         return next(self.batches([rows]))
 
+    def batch(self, step: Step) -> Any:
+        return self.read(step.rows)
+
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         return chain.from_iterable(self._groups(steps))
 

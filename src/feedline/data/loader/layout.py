@@ -1,13 +1,16 @@
 """A loader's order, and one rank's share of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
+from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.loader.options import Options
 from feedline.data.loader.read_ahead import ReadAhead
 from feedline.data.order import derive_seed
@@ -77,6 +80,26 @@ class Order(ABC):
 
     def check_seek(self, step: int) -> None:  # noqa: B027
         """Raise if a step's number no longer decides its rows."""
+
+    def name_for(self, saved: str) -> str:
+        """Return the name that this order takes when it loads a state with the order `saved`."""
+        return self.name
+
+    def dump(self, position: Position) -> dict[str, Any]:
+        """Return the entries that this order adds to the loader's state."""
+        return {}
+
+    def load(self, saved: Mapping[str, Any], position: Position) -> Any:
+        """Return the order's own state from the entries of `dump`, or raise a `StateMismatch`."""
+        return None
+
+    def uncounted_plans(self) -> dict[int, ReadPlan]:
+        """Return the plans whose rows are places, by the number that `split` gives their source."""
+        return {}
+
+    def split(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Return the number of each row's source, and a copy of its row there."""
+        return np.zeros_like(rows), rows.copy()
 
     def locate(self, rows: Rows) -> tuple[list[str] | None, Rows]:
         """Return `current.sources` and `current.rows` for a step's rows."""

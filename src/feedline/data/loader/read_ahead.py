@@ -1,52 +1,94 @@
-"""Telling the caches of a loader's corpora which row groups a pass needs next."""
+"""Telling the caches of a loader's corpora which blocks this rank's pass needs next."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
+from weakref import WeakKeyDictionary, proxy
 
-from feedline.data.corpus.read_plan import ReadPlan
+from feedline.data.corpus.exchange import CountExchange
+from feedline.data.corpus.read_plan import Place, RankPass, ReadPlan, overlap
 from feedline.data.loader.devices import BatchStream
-from feedline.data.order.steps import Position, Step
+from feedline.data.loader.store import GroupStore, group_store
+from feedline.data.order.steps import LanedStep, Position, RankShare, Step
+
+_OBSERVED_STEPS = 64
+
+_exchanges: WeakKeyDictionary[GroupStore, CountExchange] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class ReadAhead:
     """The read `plans` of a loader's data. `places` turns a position into a place in each plan.
 
-    A reader looks at most `stride` rows of the order ahead, so that ranks stay in one window.
+    A reader looks at most `stride` rows of the order ahead, so that ranks stay in one window. A
+    batch lists its rows by so many `lanes`.
     """
 
     plans: Sequence[ReadPlan]
-    places: Callable[[Position], Sequence[int]]
+    places: Callable[[Position], Sequence[Place]]
     stride: int
+    lanes: int
     repeat: bool
 
-    @classmethod
-    def of(cls, plan: ReadPlan, repeat: bool) -> Self:
-        size = plan.order.size
-        return cls([plan], lambda at: [at.epoch * size + at.offset], plan.window_rows // 4, repeat)
-
     def around(
-        self, read: Callable[[Iterator[Step]], BatchStream], steps: Iterator[Step]
+        self,
+        read: Callable[[Iterator[Step]], BatchStream],
+        steps: Iterator[Step],
+        share: RankShare,
+        group: Any,
     ) -> BatchStream:
         """Yield `read(steps)`, and tell the caches which steps it has begun and not delivered."""
+        own = _OwnLanes(share, self.lanes)
+        exchange = None if all(plan.is_counted for plan in self.plans) else _exchange(share, group)
+        this = RankPass(share.rank, share.world_size, self.lanes, own.usual, self.repeat, exchange)
         pending: deque[Step] = deque()
-        ahead = False  # Until the first batch is ready, only its own window is fetched.
 
         def announced() -> Iterator[Step]:
             for step in steps:
                 pending.append(step)
+                if share.world_size > 1 and isinstance(step, LanedStep):
+                    this.own = own.after(step)
                 starts = self.places(Position(pending[0].epoch, pending[0].place))
-                spans = zip(prefetchers, self.plans, starts, self.places(step.after()), strict=True)
-                for prefetcher, plan, start, stop in spans:
-                    prefetcher.expect(plan.prefetch(start, stop, repeat=self.repeat), ahead=ahead)
+                for expect, *span in zip(expects, starts, self.places(step.after()), strict=True):
+                    expect(*span)
                 yield step
 
         with ExitStack() as stack:
-            prefetchers = [stack.enter_context(closing(plan.prefetcher())) for plan in self.plans]
+            expects = [stack.enter_context(plan.reading(this)) for plan in self.plans]
             for item in read(announced()):
                 yield item
                 pending.popleft()
-                ahead = True
+                this.is_running = True
+
+
+class _OwnLanes:
+    """The lanes that a rank reads. They differ from its `usual` ones where a batch is smaller than
+    the number of lanes, where a Mix fills them unevenly, and once other lanes have ended.
+    """
+
+    def __init__(self, share: RankShare, lanes: int) -> None:
+        self._own = self.usual = frozenset(overlap(share.rank, share.world_size, lanes))
+        self._last_seen: dict[int, int] = {}
+        self._others: dict[int, int] = {}
+
+    def after(self, step: LanedStep) -> frozenset[int]:
+        """Return the usual lanes, and those that this rank has lately read from more than once."""
+        first, last = step.lanes[step.skipped], step.lanes[step.skipped + len(step.rows) - 1]
+        if first in self.usual and last in self.usual and not self._others:
+            return self._own
+        since = step.step - _OBSERVED_STEPS
+        for lane in set(step.lanes[step.skipped :][: len(step.rows)].tolist()) - self.usual:
+            if since < self._last_seen.get(lane, since) < step.step:
+                self._others[lane] = step.step
+            self._last_seen[lane] = step.step
+        self._others = {lane: seen for lane, seen in self._others.items() if seen > since}
+        self._own = self.usual.union(self._others)
+        return self._own
+
+
+def _exchange(share: RankShare, group: Any) -> CountExchange | None:
+    if (store := group_store(group, (share.rank, share.world_size))) is None:
+        return None
+    return _exchanges.setdefault(store, CountExchange(proxy(store)))

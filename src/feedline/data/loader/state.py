@@ -12,8 +12,8 @@ from feedline.errors import StateMismatch
 DataIdentity = Callable[[], str | int | None]
 """A function that returns the data's fingerprint or length. Its first call may read all rows."""
 
-VERSION = 3
-_OLDER_VERSIONS: dict[int, set[str]] = {1: set(), 2: {"dataset"}}
+VERSION = 4
+_OLDER_VERSIONS: dict[int, set[str]] = {1: set(), 2: {"dataset"}, 3: {"mix"}}
 """Versions differ only in the keys that a source may add. The current one allows any.
 
 So an older state is read as it is. A state is written in the oldest version that can hold it.
@@ -49,7 +49,7 @@ def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Po
         check_same(state, own, "shards", "number of ranks with rows of their own (world size)")
         check_same(state, own, "readers", "number of workers on its iterable dataset")
     check_same(state, own, "seed", "seed")
-    check_same(state, own, "order", "order")
+    check_same(state, {"order": layout.order.name_for(state["order"])}, "order", "order")
     if state["shards"] == own["shards"]:
         check_same(state, own, "data", "data (a fingerprint of its content, or else the length)")
     if position.offset and layout.order.needs_batch_size:

@@ -138,10 +138,10 @@ class StepPool:
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         sent: deque[Step] = deque()
 
-        def send() -> Iterator[tuple[Any, ...]]:
+        def send() -> Iterator[Any]:
             for step in steps:
                 sent.append(step)
-                yield _fields_of(step)
+                yield step if getattr(step, "request", None) else _fields_of(step)
 
         self._sampler.steps = send()
         for batch, drew in self._pool.one_pass():
@@ -163,8 +163,8 @@ class _StepDataset(WorkerDataset):
     def __init__(self, load: Callable[[Step], Any]) -> None:
         self._load = load
 
-    def __getitem__(self, values: tuple[Any, ...]) -> Any:
-        step = Step(*values)
+    def __getitem__(self, values: Any) -> Any:
+        step = values if isinstance(values, Step) else Step(*values)
         try:
             if step.place:
                 return WorkerBatch((self._load(step), False))

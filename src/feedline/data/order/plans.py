@@ -23,6 +23,7 @@ class RowPlan:
 
     `chunks(epoch, offset)` gives the rest of an epoch in pieces of any size. Step numbers are known
     only if the batches are `regular`, which means that none but an epoch's last can be short.
+    `arrange` may list each batch's rows in another way.
     """
 
     chunks: Callable[[int, int], Iterator[Rows]]
@@ -31,6 +32,7 @@ class RowPlan:
     drop_last: bool
     repeat: bool
     regular: bool = True
+    arrange: Callable[[Step], Step] | None = None
 
     def length(self, share: RankShare) -> int | None:
         """Return the number of batches that a rank gets in an epoch."""
@@ -60,8 +62,10 @@ class RowPlan:
     def walk(self, start: Position) -> Iterator[Step]:
         """Yield the global batches of one pass."""
         if self.repeat:
-            return self._endless(start)
-        return self._cut(self.chunks(start.epoch, start.offset), start, self.drop_last)
+            steps = self._endless(start)
+        else:
+            steps = self._cut(self.chunks(start.epoch, start.offset), start, self.drop_last)
+        return steps if self.arrange is None else map(self.arrange, steps)
 
     def _cut(self, chunks: Iterator[Rows], start: Position, drop_last: bool) -> Iterator[Step]:
         epoch, place, number, _ = start

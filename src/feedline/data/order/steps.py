@@ -1,8 +1,8 @@
 """A place in training, a step, and a rank's share of a step."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -70,6 +70,26 @@ class Step:
             return bits_between(derive_seed(key, self.epoch), self.place + first, self.place + stop)
         keys = [bits_between(derive_seed(key, epoch), *places) for epoch, *places in self.spans]
         return np.concatenate(keys)[first:stop]
+
+
+@dataclass(slots=True)
+class LanedStep(Step):
+    """A step whose global batch lists its rows by lane, so that a rank's rows are in a few lanes.
+
+    `lanes` has the lane of each row of the global batch. Where rows are places, `epochs` has their
+    epochs likewise, and a reader may add the `request` that finds this rank's rows.
+    """
+
+    lanes: Rows = field(kw_only=True)
+    epochs: Rows | None = None
+    request: Any = None
+
+    @classmethod
+    def of(cls, step: Step, lanes: Rows, epochs: Rows | None = None) -> "LanedStep":
+        order = lanes.argsort(kind="stable")
+        rest = step.place, step.end, step.last, step.spans
+        own = None if epochs is None else epochs[order]
+        return cls(step.epoch, step.step, step.rows[order], *rest, lanes=lanes[order], epochs=own)
 
 
 S = TypeVar("S", bound=Step)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from feedline.common.formatting import counted
+from feedline.common.machine import usable_cpus, usable_gpus
 from feedline.errors import RunError
-from feedline.sweeps.engines.machine import usable_cpus, usable_gpus
 
 if TYPE_CHECKING:
     from feedline.sweeps.settings.sections import SweepSettings

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from feedline.common.machine import usable_cpus
 from feedline.errors import DataError
-from feedline.sweeps.engines.machine import usable_cpus
 from feedline.tabular.encoding.cells.spelling import BadCell
 
 try:

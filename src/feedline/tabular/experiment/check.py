@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from feedline.common.formatting import counted, listed, short
+from feedline.common.machine import usable_memory
 from feedline.errors import ExperimentError, FeedlineError, suggest
-from feedline.sweeps.engines.machine import usable_memory
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces

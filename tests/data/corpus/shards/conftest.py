@@ -3,25 +3,20 @@ from itertools import count
 
 import pytest
 
+import feedline as fl
 from feedline.data.corpus.base import types_of
-from feedline.data.corpus.shards.catalog import Catalog
 from feedline.data.corpus.shards.files import FileSystems
-from feedline.data.corpus.shards.folder import CacheFolder
-from feedline.data.corpus.shards.formats import FORMATS, data_files, json_lines, streams, tars
-from feedline.data.corpus.shards.formats import arrow as arrow_files
 from feedline.data.corpus.values import to_columns
 from feedline.data.table import Table
 
 
 @pytest.fixture
-def catalog(tmp_path_factory):
+def catalog(new_machine):
     """A function that lists the shards at a location."""
 
     def make(location, columns=None, **options):
-        systems, suffixes = FileSystems(options), sum((each.suffixes for each in FORMATS), ())
-        shards = systems.find(suffixes, data_files, str(location), True)
-        folder = CacheFolder(tmp_path_factory.mktemp("cache"), "1", None)
-        return Catalog(systems, shards, columns, folder.index)
+        new_machine()
+        return fl.Shards(location, columns=columns, storage_options=options)._source.files.catalog
 
     return make
 
@@ -44,13 +39,6 @@ def read(catalog):
         return [{n: v.tolist() if hasattr(v, "tolist") else v for n, v in r.items()} for r in found]
 
     return rows
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """Blocks have 2,000 bytes, so that small files have many."""
-    for module in (streams, json_lines, tars, arrow_files):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 2000)
 
 
 @pytest.fixture

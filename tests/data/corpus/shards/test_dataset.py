@@ -281,8 +281,9 @@ def test_a_bad_shard_is_named_with_its_fault(folder, harm, message):
         (".", {"columns": ["token"]}, "no column 'token'. Did you mean 'tokens'"),
         (".", {"columns": "tokens"}, "columns must be a list"),
         (".", {"cache_limit": "much"}, "cache_limit must be a number of bytes"),
-        (".", {"cache_limit": "2KB"}, "cache_limit is 2,000 bytes, but one window .* takes up to"),
+        (".", {"cache_limit": "2KB", "window": 8}, "cache_limit is 2,000 bytes, but one window"),
         (".", {"storage_options": "key"}, "storage_options must be a dict"),
+        (".", {"lanes": 0}, "lanes must be"),
         (".", {"window": 0}, "window must be"),
     ],
 )

@@ -99,7 +99,7 @@ def test_readers_far_apart_in_a_cache_for_one_get_their_batches(folder, new_mach
 
 
 def flip_a_byte(cache):
-    for path in [*cache.rglob("groups/*"), *cache.rglob("*.index")]:
+    for path in [*cache.rglob("blocks/*"), *cache.rglob("*.index")]:
         content = bytearray(path.read_bytes())
         content[len(content) // 2] ^= 1
         path.write_bytes(content)
@@ -125,7 +125,7 @@ def test_the_cache_may_be_deleted_during_a_pass(folder, new_machine):
     seen = list(islice(stream, 3))
     shutil.rmtree(cache, ignore_errors=True)
     seen = [batch["id"].tolist() for batch in (*seen, *stream)]
-    assert len(list(cache.rglob("groups/*"))) > GROUPS / 2
+    assert len(list(cache.rglob("blocks/*"))) > GROUPS / 2
     assert seen == global_batches(data, 1, global_batch_size=100)[0]
 
 
@@ -134,7 +134,7 @@ def test_on_a_full_disk_row_groups_are_held_in_memory(folder, new_machine, monke
     monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
     rows = [row for batch in global_batches(fl.Shards(f"noted://{folder}"), 1)[0] for row in batch]
     assert sorted(rows) == list(range(ROWS))
-    assert (list(cache.rglob("groups/*")), fetched().total()) == ([], GROUPS)
+    assert (list(cache.rglob("blocks/*")), fetched().total()) == ([], GROUPS)
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(folder, monkeypatch):

@@ -1,42 +1,41 @@
 """Shards: many files as one dataset, which fetches only the row groups that are read."""
 
-import json
+import copy
 import os
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
-from xxhash import xxh3_64_hexdigest
 
-from feedline.data.corpus.base import Columns, Corpus, Part, by_value, merge
+from feedline.data.corpus.base import Columns, Corpus, Part, Types, by_value, merge
 from feedline.data.corpus.read_plan import ReadPlan
+from feedline.data.order.counted import Pieces
 from feedline.data.order.inputs import parse_size, whole
 from feedline.data.order.permutation import Rows
-from feedline.data.order.windows import Windows
-from feedline.data.table.columns import offsets_of
+from feedline.data.table import Table
 from feedline.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
-    from feedline.data.corpus.shards.groups import RowGroups
+    from feedline.data.corpus.mapped import MappedRows
+    from feedline.data.corpus.shards.source import ShardSource
 
 Location = str | os.PathLike[str]
-
-_CACHE_VERSION = 2
-"""It is part of every name in the cache, so a new format needs no reader for the old."""
+Function = Callable[[Any], Any]
 
 
 class Shards(Corpus):
-    """Parquet files or saved Tables as one dataset, read in place. Its batches are a Table's.
+    """Files of rows as one dataset, read in place. Its batches are a Table's.
 
-    `location` is a file, a folder, a pattern or a list of those, as a path or an fsspec URL. Row
-    groups are decoded into a cache of at most `cache_limit`, which a machine's processes share.
-    `Loader(shuffle=True)` shuffles the row groups, and the rows within each `window` of them.
+    `location` is a file, a folder, a pattern or a list of those, as a path or an fsspec URL. Blocks
+    of rows are decoded into a cache that a machine's processes share. `Loader(shuffle=True)` deals
+    the blocks to `lanes`, each of which mixes a `window` of them at a time. `dtype` is that of
+    token files without a header.
+
+    `map`, `filter`, `split` and `tokenize` return new corpora, and run nothing yet.
     """
 
     def __init__(
@@ -46,109 +45,144 @@ class Shards(Corpus):
         columns: Sequence[str] | None = None,
         cache_limit: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
-        window: int = 8,
+        lanes: int | None = None,
+        window: int | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         if not all(map(find_spec, ("fsspec", "tenacity"))):
             raise DataError("fl.Shards needs an extra: pip install 'feedline[shards]'.")
-        from feedline.data.corpus.shards.files import FileSystems, in_parallel, masked
-        from feedline.data.corpus.shards.formats import FORMATS, data_files
+        from feedline.data.corpus.shards.source import ShardFiles, ShardSource
 
-        urls = _urls(location)
-        self._wanted, self._dtype = _names(columns), _token_type(dtype)
-        self._limit = None if cache_limit is None else parse_size("cache_limit", cache_limit)
-        self._window = whole("window", window, 1)
+        urls, wanted = _urls(location), _names(columns)
+        limit = None if cache_limit is None else parse_size("cache_limit", cache_limit)
+        lanes = None if lanes is None else whole("lanes", lanes, 1)
+        window = None if window is None else whole("window", window, 1)
         if not isinstance(storage_options, Mapping | None):
             kind = type(storage_options).__name__
             raise ArgumentError(f"storage_options must be a dict, not a {kind}.")
-        self._systems = FileSystems(storage_options or {})
-        suffixes = tuple(suffix for each in FORMATS for suffix in each.suffixes)
-        find = partial(self._systems.find, suffixes, data_files)
-        self._shards = [shard for found in in_parallel(find, urls) for shard in found]
-        self._key = _hash([_CACHE_VERSION, list(map(masked, urls)), self._wanted, self._dtype])
-        # If a file has neither an age nor a tag, nothing that was cached earlier is trusted.
-        self._version = _hash(
-            [(repr(s), s.size, s.stamp or secrets.token_hex()) for s in self._shards]
-        )
-        self._digest: str | None = None
-        catalog = self._groups.catalog
-        self._types, self._length = catalog.types, int(catalog.starts[-1])
-        self._digest = catalog.digest
+        files = ShardFiles.find(urls, wanted, limit, storage_options or {}, _token_type(dtype))
+        self._source = ShardSource(files, lanes, window)
 
-    def __len__(self) -> int:
-        return self._length
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_systems" in state:  # The releases pickled these themselves, and had one lane.
+            from feedline.data.corpus.shards.source import ShardFiles, ShardSource
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_groups"}
+            names = "_systems", "_shards", "_wanted", "_limit", "_key", "_version", "_digest"
+            files = ShardFiles(*map(state.pop, names))
+            state["_source"] = ShardSource(files, None, state.pop("_window"))
+        vars(self).update(state)
 
-    def _identity(self) -> str:
-        return f"{self._length} rows in {len(self._shards)} shards, {self._digest}"
+    @overload
+    def map(self, function: Function, *, cache: Literal[False]) -> "MappedRows": ...
 
-    @cached_property
-    def _groups(self) -> "RowGroups":
-        """This machine's cache. A copy from another machine lists the row groups again."""
-        from feedline.data.corpus.shards.catalog import Catalog
-        from feedline.data.corpus.shards.folder import CacheFolder, location
-        from feedline.data.corpus.shards.groups import RowGroups
+    @overload
+    def map(
+        self,
+        function: Function,
+        *,
+        batched: bool = False,
+        cache: Literal[True] = True,
+        on_error: str = "raise",
+    ) -> Self: ...
 
-        folder = CacheFolder(location() / self._key, self._version, self._limit)
-        catalog = Catalog(self._systems, self._shards, self._wanted, folder.index, self._dtype)
-        if self._digest not in (None, catalog.digest):
-            raise DataError(
-                f"The shards that begin with {self._shards[0]} have changed since they were "
-                "opened, or are other files on this machine. Open them again."
-            )
-        # A Pack's window reaches into as many groups again.
-        return RowGroups(catalog, folder, capacity=2 * self._window + 2)
+    def map(
+        self,
+        function: Function,
+        *,
+        batched: bool = False,
+        cache: bool = True,
+        on_error: str = "raise",
+    ) -> "Self | MappedRows":
+        """Replace each row, a dict, by what `function` returns for it.
+
+        With `batched`, it takes and returns a dict of lists, of any length. Its output is cached,
+        so it must be pure. With `cache=False` it runs for each row as that is loaded, under the
+        row's seed, and comes last. `on_error="skip"` leaves out the rows for which it fails.
+        """
+        from feedline.data.corpus.mapped import MappedRows
+        from feedline.data.corpus.steps.functions import Map
+
+        if cache:
+            return self._over(self._source.then(Map(function, batched, on_error)))
+        rows = MappedRows(self._source, ())
+        return rows.map(function, batched=batched, cache=False, on_error=on_error)
+
+    def filter(self, function: Function, *, batched: bool = False) -> Self:
+        """Keep the rows for which `function` is true. With `batched`, it returns a list."""
+        from feedline.data.corpus.steps.functions import Filter
+
+        return self._over(self._source.then(Filter(function, batched)))
+
+    def split(self, shares: Sequence[float], by: str | None = None, seed: int = 0) -> list[Self]:
+        """Return disjoint parts in the ratio of `shares`, which together hold every row.
+
+        With `by`, rows that have the same value in that column are in the same part.
+        """
+        from feedline.data.corpus.steps.split import split
+
+        source = self._source
+        return [
+            self._over(source.then(step) if step else source.part(units, description))  # type: ignore[arg-type]
+            for units, step, description in split(shares, by, seed, source.units, source.steps)
+        ]
+
+    def tokenize(self, tokenizer: Any, column: str = "text") -> Self:
+        """Replace `column` by `input_ids`. The tokenizer is a hub name, a folder or an object.
+
+        A text ends in the end-of-text token. A list of chat messages goes through the chat
+        template, and also gives `labels`, which are -100 outside the assistant's turns.
+        """
+        from feedline.data.corpus.steps.tokenize import Tokenize
+
+        return self._over(self._source.then(Tokenize(tokenizer, column)))
+
+    @property
+    def skipped(self) -> int:
+        """The number of rows that `on_error="skip"` has left out on this machine so far."""
+        return self._source.pipeline().skipped()
+
+    @property
+    def size(self) -> int | None:
+        return self._source.size
+
+    @property
+    def types(self) -> Types:
+        return self._source.pipeline().types
 
     def take(self, rows: Rows) -> Columns:
-        groups, parts = self._groups, []
-        starts = groups.catalog.starts
-        wanted = by_value(starts.searchsorted(rows, "right") - 1)
-        for (group, places), columns in zip(wanted.items(), groups.read(list(wanted)), strict=True):
-            own = rows[places] - starts[group]
-            if len(wanted) > groups.capacity:  # Each mapped group keeps a file open.
-                columns, own = {n: c.take(own) for n, c in columns.items()}, np.arange(len(own))
-            parts.append(Part(columns, own, places))
-        return merge(parts, self._types)
+        blocks, within = self._source.locate(rows)
+        wanted = by_value(blocks)
+        read = self._source.pipeline().cache.read(list(wanted))
+        return self._merged(read, [(within[places], places) for places in wanted.values()])
+
+    def located(self, pieces: Pieces) -> Table:
+        read = self._source.verified(self._source.pipeline(), pieces)
+        wanted = [
+            (pieces.starts[own], pieces.rows[own]) for own in by_value(pieces.blocks).values()
+        ]
+        return Table(self._merged(read, wanted), copy=False)
 
     def read_plan(self, seed: int | None) -> ReadPlan:
-        starts = self._groups.catalog.starts
-        return self._read_plan_of(starts, np.ones(len(starts) - 1, np.int64), 1, seed)
+        return self._source.plan(self._source.pipeline(), seed)
 
-    def _read_plan_of(self, starts: Rows, reach: Rows, run: int, seed: int | None) -> ReadPlan:
-        """Order rows that are made from the row groups, as `ReadPlan` and `Windows` describe."""
-        from feedline.data.corpus.shards.groups import GroupPrefetcher
+    def refresh(self) -> tuple[str, ...]:
+        return self._source.refresh()
 
-        groups, window = self._groups, 1 if seed is None else self._window
-        ends, firsts = offsets_of(groups.sizes), np.arange(len(reach))
-        largest = np.sort(ends[firsts + reach] - ends[firsts])[-window:].sum()
-        needed = int(min(largest, ends[-1])) + groups.folder.overhead()
-        if self._limit is not None and self._limit < needed:
-            raise ArgumentError(
-                f"cache_limit is {self._limit:,} bytes, but one window of row groups takes up to "
-                f"{needed:,} once it is decoded. Raise it, best to three times that, or choose "
-                "fewer columns= or a smaller window=."
-            )
-        windows = Windows(starts, self._window, run, seed)
-        return ReadPlan(windows, reach, self._window, partial(GroupPrefetcher, groups))
+    def _fingerprint(self) -> str:
+        return self._source.fingerprint()
 
-    def _items(self, column: str) -> Rows:
-        """Return the number of values that each row group has in a column of lists."""
-        from feedline.data.corpus.shards.formats.base import UNKNOWN
+    def _identity(self) -> object:
+        return self._source.identity()
 
-        groups, kind = self._groups, self._types[column]
-        if kind.kind == "dense":
-            return np.diff(groups.catalog.starts) * kind.shape[0]
-        items = groups.catalog.items(column)
-        if unknown := np.flatnonzero(items == UNKNOWN).tolist():
+    def _merged(self, blocks: Iterator[Columns], wanted: list[tuple[Rows, Rows]]) -> Columns:
+        """Copy some rows of each block to their places."""
+        parts = [Part(columns, *own) for own, columns in zip(wanted, blocks, strict=True)]
+        return merge(parts, self.types)
 
-            def count() -> Iterator[dict[str, Any]]:
-                read: Iterator[Any] = groups.read(unknown)
-                yield {"items": [len(columns[column].flat) for columns in read]}
-
-            items[unknown] = groups.folder.index(_hash(column), count)["items"]
-        return items
+    def _over(self, source: "ShardSource") -> Self:
+        other = copy.copy(self)
+        other._source = source
+        return other
 
 
 def _urls(location: Any) -> list[str]:
@@ -181,7 +215,3 @@ def _token_type(dtype: Any) -> str | None:
         if (found := np.dtype(dtype)).kind in "iu":
             return str(found.name)
     raise ArgumentError(f"dtype must be a type of integers, such as 'uint16', not {dtype!r}.")
-
-
-def _hash(value: Any) -> str:
-    return xxh3_64_hexdigest(json.dumps(value).encode())

@@ -1,108 +1,137 @@
-"""The folder in which a machine's processes keep the decoded row groups of one set of shards.
+"""The folders in which a machine's processes keep the decoded and processed blocks of corpora.
 
-- `claims` is locked byte by byte, and holds the size of `groups/`;
+All corpora without a limit of their own share one folder. In each:
+
 - `*.index` are Tables that describe the shards;
-- `groups/` has each row group as a Table;
-- `readers/` has the `Prefetch` of each running pass, whose process holds a claim on its name.
+- `blocks/` has each block as a Table, under a key that covers all that its content depends on;
+- `readers/` has the `Prefetch` of each running pass, whose process holds a claim on its name;
+- `used` holds the size of `blocks/`.
 
-All names begin with the `version` of the files that they come from. Any file may be deleted at any
-time, and each Table is checked against its hashes when it is mapped.
+The file `claims` beside the folders is locked byte by byte. Any file may be deleted at any time,
+and each Table is checked against its hashes when it is mapped.
 """
 
 import math
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_64_digest
 
 from feedline.common.claims import Claims
 from feedline.data.corpus.base import Columns
-from feedline.data.corpus.read_plan import Prefetch
 from feedline.data.order.permutation import Rows
 from feedline.data.sharing.files import lasting_root
 from feedline.data.table import Table, TableWriter
-from feedline.data.table.format import write_file
-from feedline.data.table.table import storage
+from feedline.data.table.format import parse, write_file
 from feedline.errors import DataError, WorkFailed
+
+SHARED = "shared"
+"""The name of the folder whose limit is the default one."""
 
 # The seconds after which the holder of a claim is taken to be suspended.
 _INDEX_PATIENCE, _ROOM_PATIENCE = 300.0, 30.0
 _COLUMN_OVERHEAD = 512
 _OVERWRITE = os.O_WRONLY | os.O_CREAT
-
-
-class _ClaimsFile(NamedTuple):
-    descriptor: int
-    claims: Claims[None]
-
+_AWAITED, _UNANNOUNCED = -1, 1 << 40
+"""How many blocks are needed before one that a reader waits for, and before one that none lists."""
 
 # Closing any descriptor of a file frees all the process's locks on it, so each stays open.
-_opened: dict[tuple[int, int, int], _ClaimsFile] = {}
+_opened: dict[tuple[int, int, int], Claims[None]] = {}
+
+
+class Stamp(NamedTuple):
+    """Writing into a file changes its `size` or its `time`. Replacing it changes its `inode`."""
+
+    inode: int
+    size: int
+    time: int
+
+    @classmethod
+    def of(cls, path: str | Path) -> "Stamp | None":
+        try:
+            status = os.stat(path)  # noqa: PTH116  A Path would cost more than the call.
+        except OSError:
+            return None
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 class CacheFolder:
-    """One `version` of the shards in the folder at `path`, which stays within `limit` bytes."""
+    """The folder of this `name`, which stays within `limit` or a quarter of the free disk."""
 
-    def __init__(self, path: Path, version: str, limit: int | None) -> None:
-        self._path, self._version, self._limit = path, version, limit
+    def __init__(self, name: str, limit: int | None) -> None:
+        self._path, self._limit = location() / name, limit
+        self._blocks = str(self._path / "blocks")
 
     def claim(self, name: object, patience: float) -> AbstractContextManager[bool]:
-        return self._claims_file().claims.hold(xxh3_64_digest(str(name).encode()), patience)
+        key = xxh3_64_digest(f"{self._path.name}/{name}".encode())
+        return self._claims().hold(key, patience)
 
-    def index(self, name: str, chunks: Callable[[], Iterable[Mapping[str, Any]]]) -> Table:
-        """Return the Table of these `chunks`, which one process of the machine makes."""
-        path = self._path / f"{self._version}-{name}.index"
+    def index(
+        self, key: str, version: str, name: str, chunks: Callable[[], Iterable[Mapping[str, Any]]]
+    ) -> Table:
+        """Return the Table of these `chunks`, which one process of the machine makes.
+
+        It describes one `version` of the shards at `key`, and replaces what describes another.
+        """
+        path = self._path / f"{key}-{version}-{name}.index"
         try:
             with self.claim(path.name, _INDEX_PATIENCE):
-                if (table := _mapped(path)) is not None:
-                    return table
-                for other in self._path.glob("*.index"):
-                    if not other.name.startswith(self._version):
+                if (columns := _mapped(path)) is not None:
+                    return Table(columns, copy=False)
+                for other in self._path.glob(f"{key}-*.index"):
+                    if not other.name.startswith(f"{key}-{version}"):
                         other.unlink(missing_ok=True)
                 with TableWriter(path) as writer:
                     for chunk in chunks():
                         writer.append(chunk)
-                    return writer.finish()
+                    written = writer.finish()
+                return written if (columns := _mapped(path)) is None else Table(columns, copy=False)
         except OSError as error:
             raise self._unusable(error) from error
 
-    def has(self, group: int) -> bool:
-        return self._file(group).exists()
+    def stamp(self, key: int) -> Stamp | None:
+        """Return the stamp of a block's file, or None if it is not stored."""
+        return Stamp.of(self._file(key))
 
-    def get(self, group: int) -> Columns | None:
-        if (table := _mapped(path := self._file(group))) is None:
+    def get(self, key: int) -> tuple[Columns, Stamp] | None:
+        path = Path(self._file(key))
+        if (stamp := Stamp.of(path)) is None or (columns := _mapped(path)) is None:
             return None
-        with suppress(OSError):  # Of groups that no pass needs, the least recently used goes first.
-            os.utime(path)
-        return storage(table).columns
+        with suppress(OSError):  # Of blocks that no pass needs, the least recently used goes first.
+            os.utime(path, ns=(time.time_ns(), stamp.time))
+        return columns, stamp
 
-    def put(self, group: int, columns: Columns, *, is_awaited: bool) -> None:
-        """Store the group if it fits. Unless it `is_awaited`, it evicts only groups due later."""
-        table, path = Table(columns, copy=False), self._file(group)
+    def put(self, key: int, columns: Columns, *, is_awaited: bool) -> None:
+        """Store the block if it fits. Unless it `is_awaited`, it evicts only blocks due later."""
+        table, path = Table(columns, copy=False), Path(self._file(key))
         size = padded_size(table.nbytes, columns)
         with suppress(OSError), self.claim("room", _ROOM_PATIENCE) as is_held:
             if not is_held:
                 return
             used = self._used()
             if used is None or used + size > self._budget(used):
-                used = self._evict(group, size, is_awaited)
+                used = self._evict(key, size, is_awaited)
             if used + size <= self._budget(used):
                 self._note_used(used + size)  # First, so that a kill leaves it too high.
                 write_file(path, len(table), columns, None, durable=False)
                 self._note_used(used + path.stat().st_size)
 
-    def admits(self, group: int, sizes: Rows) -> bool:
-        """Tell whether the group fits beside all those that the readers need no later."""
-        groups, waits = self._waits()
-        if not len(own := waits[groups == group]):
-            return False
-        return bool(sizes[groups[waits <= own[0]]].sum() <= self._budget(self._used() or 0))
+    def admits(self, key: int, size: int) -> bool:
+        """Tell whether the block fits beside all those that the readers need no later."""
+        used = self._used() or 0
+        if used + size <= (budget := self._budget(used)):
+            return True
+        keys, sizes, waits = self._waits()
+        own = waits[keys == key]
+        return bool(len(own) and sizes[waits <= own[0]].sum() <= budget)
 
     def overhead(self) -> int:
         """Return the bytes of the limit that are kept for the indices and for `readers/`."""
@@ -110,12 +139,16 @@ class CacheFolder:
         return indices + min((self._limit or 0) // 64, 1 << 20)
 
     @contextmanager
-    def reader(self) -> Iterator[Callable[[Prefetch], None]]:
-        """Give a function that shows a pass's `Prefetch` to all processes, until the pass ends."""
-        path, pid = self._path / "readers" / f"{self._version}-{secrets.token_hex(8)}", os.getpid()
+    def reader(self) -> Iterator[Callable[[Rows, Rows, int], None]]:
+        """Give a function that shows all processes what a pass needs, until the pass ends.
 
-        def publish(prefetch: Prefetch) -> None:
-            content = np.append(prefetch.due, prefetch.groups).astype("<u4").tobytes()
+        It takes the blocks' keys and sizes in the order of need, and how many are in use now.
+        """
+        path, pid = self._path / "readers" / secrets.token_hex(8), os.getpid()
+
+        def publish(keys: Rows, sizes: Rows, due: int) -> None:
+            waits = np.maximum(np.arange(1, len(keys) + 1) - due, 0)
+            content = np.stack([keys, sizes, waits], 1).astype("<i8").tobytes()
             with suppress(OSError), os.fdopen(os.open(path, _OVERWRITE, 0o600), "wb") as file:
                 file.write(content)  # In place, so that it is never seen empty.
                 file.truncate()
@@ -127,36 +160,36 @@ class CacheFolder:
                 if os.getpid() == pid:  # A forked worker has a copy of its parent's passes.
                     path.unlink(missing_ok=True)
 
-    def _waits(self) -> tuple[Rows, Rows]:
-        """Return the groups that readers need, and how many others come first. Those due have 0."""
-        groups, waits = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    def _waits(self) -> tuple[Rows, Rows, Rows]:
+        """Return the blocks that readers need, their sizes, and how many others come first."""
+        needs = [np.empty((0, 3), np.int64)]
         for name, _, _ in _listing(self._path / "readers"):
-            with suppress(OSError, ValueError, IndexError), self.claim(name, 0) as has_ended:
+            with suppress(OSError, ValueError), self.claim(name, 0) as has_ended:
                 if has_ended:
                     (self._path / "readers" / name).unlink()
-                elif name.startswith(self._version):
-                    numbers = np.frombuffer((self._path / "readers" / name).read_bytes(), "<u4")
-                    waits.append(np.maximum(np.arange(1, len(numbers)) - int(numbers[0]), 0))
-                    groups.append(numbers[1:].astype(np.int64))
-        order = (all_waits := np.concatenate(waits)).argsort()
-        distinct, firsts = np.unique(np.concatenate(groups)[order], return_index=True)
-        return distinct, all_waits[order[firsts]]
+                else:
+                    content = (self._path / "readers" / name).read_bytes()
+                    needs.append(np.frombuffer(content, "<i8").reshape(-1, 3))
+        needed = np.concatenate(needs)
+        needed = needed[needed[:, 2].argsort()]
+        keys, sizes, waits = needed[np.unique(needed[:, 0], return_index=True)[1]].T
+        return keys, sizes, waits
 
-    def _evict(self, group: int, size: int, is_awaited: bool) -> int:
-        """Make room for `size` bytes, from the group needed last. Return the bytes in use."""
-        groups, waits = (array.tolist() for array in self._waits())
-        wait = dict(zip(map(self._name, groups), waits, strict=True))
-        own = -1 if is_awaited else wait.get(self._name(group), math.inf)
-        files = _listing(self._path / "groups")
+    def _evict(self, key: int, size: int, is_awaited: bool) -> int:
+        """Make room for `size` bytes, from the block needed last. Return the bytes in use."""
+        keys, _, waits = (array.tolist() for array in self._waits())
+        wait = dict(zip(map(_name, keys), waits, strict=True))
+        own = _AWAITED if is_awaited else wait.get(_name(key), _UNANNOUNCED)
+        files = _listing(Path(self._blocks))
         used = sum(taken for _, taken, _ in files)
         budget = self._budget(used)
         files.sort(key=lambda file: (-wait.get(file[0], math.inf), file[2]))
         for name, taken, _ in files if size <= budget else ():
-            # Of what nobody needs, some more is freed, so that the next groups need no listing.
+            # Of what nobody needs, some more is freed, so that the next blocks need no listing.
             spare = 0 if name in wait else budget // 16
             if used + size + spare <= budget or wait.get(name, math.inf) <= own:
                 break
-            (self._path / "groups" / name).unlink(missing_ok=True)
+            Path(self._blocks, name).unlink(missing_ok=True)
             used -= taken
         self._note_used(used)
         return used
@@ -168,29 +201,30 @@ class CacheFolder:
         return min(self._limit - self.overhead(), room * 9 // 10)
 
     def _used(self) -> int | None:
-        content = os.pread(self._claims_file().descriptor, 8, 0)
-        return int.from_bytes(content) if content else None
+        with suppress(OSError):
+            if len(content := (self._path / "used").read_bytes()) == 8:
+                return int.from_bytes(content)
+        return None
 
     def _note_used(self, used: int) -> None:
-        os.pwrite(self._claims_file().descriptor, used.to_bytes(8), 0)
+        with os.fdopen(os.open(self._path / "used", _OVERWRITE, 0o600), "wb") as file:
+            file.write(used.to_bytes(8))
 
-    def _name(self, group: int) -> str:
-        return f"{self._version}-{group}"
+    def _file(self, key: int) -> str:
+        return f"{self._blocks}/{_name(key)}"
 
-    def _file(self, group: int) -> Path:
-        return self._path / "groups" / self._name(group)
-
-    def _claims_file(self) -> _ClaimsFile:
-        path = self._path / "claims"
+    def _claims(self) -> Claims[None]:
+        path = self._path.with_name("claims")
         try:
-            if not path.exists():
-                self._path.mkdir(0o700, parents=True, exist_ok=True)
+            if not (path.exists() and self._path.exists()):
+                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self._path.mkdir(0o700, exist_ok=True)
                 (self._path / "readers").mkdir(exist_ok=True)
-                path.touch()
+                with suppress(FileExistsError):  # It is never opened twice.
+                    path.touch(exist_ok=False)
             status = path.stat()
             if (key := (os.getpid(), status.st_dev, status.st_ino)) not in _opened:
-                descriptor = os.open(path, os.O_RDWR)
-                _opened.setdefault(key, _ClaimsFile(descriptor, Claims(descriptor)))
+                _opened.setdefault(key, Claims(os.open(path, os.O_RDWR)))
         except OSError as error:
             raise self._unusable(error) from error
         return _opened[key]
@@ -203,44 +237,56 @@ class CacheFolder:
 
 
 def location() -> Path:
-    """Return the folder that holds the folders of all sets of shards."""
+    """Return the folder that holds all cache folders, and the counts."""
     return lasting_root() / "shards"
 
 
 def usage(*, clear: bool = False) -> tuple[int, int]:
-    """Return the number of all cached row groups, and their bytes with those of the indices.
+    """Return the number of all cached blocks, and their bytes with those of indices and counts.
 
     With `clear` they are deleted. A running pass fetches again what it needs.
     """
-    groups, size = list(location().glob("*/groups/*")), 0
-    for path in (*groups, *location().glob("*/*.index")):
+    # Earlier releases kept their blocks in `groups/`.
+    blocks = [*location().glob("*/blocks/*"), *location().glob("*/groups/*")]
+    size = 0
+    for path in (*blocks, *location().glob("*/*.index"), *location().glob("counts/*")):
         with suppress(FileNotFoundError):
             size += path.stat().st_size
             if clear:
                 path.unlink()
-    return len(groups), size
+    return len(blocks), size
 
 
-def padded_size(size: Any, columns: Mapping[str, Any]) -> Any:
+def padded_size(size: Any, columns: Iterable[str]) -> Any:
     """Return at least the size of a file with these columns, whose values have `size` bytes."""
     return size + _COLUMN_OVERHEAD + sum(_COLUMN_OVERHEAD // 2 + len(ascii(n)) for n in columns)
 
 
-def _mapped(path: Path) -> Table | None:
-    if path.exists():
-        with suppress(DataError):
-            return Table.open(path, verify=True)
+def _name(key: int) -> str:
+    return f"{key:016x}"
+
+
+def _mapped(path: Path) -> Columns | None:
+    """Map and verify a Table. Unlike Python's mappings, Arrow's keep no file open."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            table = parse(np.frombuffer(file.read_buffer(), np.uint8), path)
+        table.verify()
+    except OSError:  # It is missing, or the process may open no more files.
+        return None
+    except DataError:
         with suppress(OSError):
             path.unlink()
-    return None
+        return None
+    return table.columns
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:
-    """Return each file's name, size and time of modification."""
+    """Return each file's name, size and time of last use."""
     files = []
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):
                 if entry.is_file():
-                    files.append((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns))
+                    files.append((entry.name, entry.stat().st_size, entry.stat().st_atime_ns))
     return files

@@ -34,6 +34,8 @@ class BlockStep(ABC):
 
     is_costly = True
     """Whether its output is worth keeping when further steps follow."""
+    keeps_columns = False
+    """Whether it only leaves rows out."""
 
     @abstractmethod
     def identity(self) -> str:
@@ -46,6 +48,10 @@ class BlockStep(ABC):
     @abstractmethod
     def apply(self, rows: pa.Table, block: BlockContext) -> pa.Table:
         """Return the new rows with their `ORIGIN`. `rows` has at least one, the result any."""
+
+    def stands_for(self) -> object:
+        """Return the objects that a sweep compares when it resumes, and sends to its workers."""
+        return self.identity()
 
     def count(self, rows: Rows, keys: Rows) -> Rows | None:
         """Return the number of output rows of blocks with these `rows`, if no data decides it."""

@@ -17,6 +17,7 @@ from feedline.common.identity import digest_of
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.conversion import UNCONVERTIBLE, to_arrow
 from feedline.data.corpus.steps.purity import FunctionIdentity, content_digest, is_machine_failure
+from feedline.data.order.permutation import Rows
 from feedline.errors import ArgumentError, DataError
 
 _CHECKED_BLOCKS, _CHECKED_ROWS = 4, 16
@@ -65,6 +66,9 @@ class _FunctionStep(BlockStep):
 
     def identity(self) -> str:
         return digest_of([self.describe(), self._identity.digest()])
+
+    def stands_for(self) -> object:
+        return self.function
 
     def describe(self) -> str:
         return f"{self._kind}(batched={self.batched}, on_error={self.on_error!r})"
@@ -175,6 +179,9 @@ class Map(_FunctionStep):
     ) -> None:
         super().__init__(function, batched, on_error)
 
+    def count(self, rows: Rows, keys: Rows) -> Rows | None:
+        return None if self.batched or self.on_error == "skip" else rows
+
     def _result(self, returned: Any) -> Any:
         return dict(returned) if isinstance(returned, Mapping) else returned
 
@@ -228,6 +235,7 @@ class Map(_FunctionStep):
 class Filter(_FunctionStep):
     """Keeps the rows for which `function` is true."""
 
+    keeps_columns = True
     _kind = "filter"
     _if_random = (
         "To take a random sample, use split. Only map(..., cache=False) may be random, and it "

@@ -72,7 +72,7 @@ class _Pick(BlockStep):
     stop: int
     description: str
 
-    is_costly = False
+    is_costly, keeps_columns = False, True
 
     def identity(self) -> str:
         return digest_of([self.description, self.key])

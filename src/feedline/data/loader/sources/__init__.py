@@ -2,13 +2,22 @@
 
 from typing import Any
 
-from feedline.data.loader.sources import corpus, iterable, map_style, mix, ray_data, table
+from feedline.data.loader.sources import (
+    corpus,
+    iterable,
+    map_style,
+    mix,
+    ray_data,
+    table,
+    uncounted,
+)
 from feedline.data.loader.sources.base import Source, not_a_dataset
 
 SOURCES: list[type[Source]] = [
     mix.MixSource,
     ray_data.RaySource,
     table.TableSource,
+    uncounted.UncountedSource,
     corpus.CorpusSource,
     map_style.MapSource,
     iterable.IterableSource,

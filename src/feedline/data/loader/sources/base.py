@@ -100,11 +100,11 @@ class Source(ABC):
 
     def dump_state(self, layout: RankLayout, at: Position, own: SourceState) -> dict[str, Any]:
         """Return the entries that this source adds to the loader's state."""
-        return {}
+        return layout.order.dump(at)
 
     def load_state(self, layout: RankLayout, at: Position, saved: Mapping[str, Any]) -> SourceState:
         """Read the entries of `dump_state` from `saved`, or raise a `StateMismatch`."""
-        return SourceState()
+        return SourceState(order=layout.order.load(saved, at))
 
 
 def refuse_resident(options: Options, dataset: Any) -> None:

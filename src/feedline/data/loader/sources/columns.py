@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from feedline.data.cache.dataset import Cached
-from feedline.data.corpus.base import Corpus
+from feedline.data.corpus.base import Corpus, steps_of
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import attempt
@@ -25,9 +25,9 @@ from feedline.data.table.selection import as_rows, narrow
 
 
 class Gathers(Protocol):
-    """A gatherer makes one batch from its rows, or a batch for each step of a pass."""
+    """A gatherer makes a batch for one step, or for each step of a pass."""
 
-    def read(self, rows: Rows) -> Any: ...
+    def batch(self, step: Step) -> Any: ...
 
     def feed(self, steps: Iterator[Step]) -> BatchStream: ...
 
@@ -93,9 +93,7 @@ class ColumnReader(MapReader):
     ) -> None:
         super().__init__(source.samples, options, layout)
         self._kind, self._resident_on = type(source), resident_on
-        ahead = layout.order.read_ahead
-        most_rows = ahead.stride // layout.share.world_size if ahead else None
-        self._gatherer = source.gatherer(self.builder, most_rows)
+        self._gatherer = source.gatherer(self.builder, self._most_rows)
         self.runs_user_code = options.transform is not None
         self.stays_on_cpu = isinstance(source.base, Table | Corpus) and not self.runs_user_code
 
@@ -120,7 +118,7 @@ class _Gather:
         return _Gather, self._arguments
 
     def __call__(self, step: Step) -> Any:
-        return self._builder.finish(self._gatherer.read(step.rows), step)
+        return self._builder.finish(self._gatherer.batch(step), step)
 
 
 def unwrap(dataset: Any) -> tuple[Any, list[Subset[Any]]]:
@@ -140,6 +138,7 @@ def _contents(dataset: Any) -> tuple[list[Any], list[Any]]:
     base, subsets = unwrap(dataset)
     objects = [base, *(base.tensors if isinstance(base, TensorDataset) else ())]
     values: list[Any] = [_copied(subset.indices) for subset in subsets]
+    values += [steps_of(base)]
     if isinstance(base, dict):
         objects, values = [*objects, *base.values()], [*values, list(base)]
     return objects, values

@@ -10,12 +10,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset
 
-from feedline.data.corpus.base import Corpus, own_order
+from feedline.data.corpus.base import Corpus, own_order, steps_of
+from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import attempt
 from feedline.data.loader.layout import EpochPlan, Order, RankLayout
 from feedline.data.loader.options import Options
-from feedline.data.loader.read_ahead import ReadAhead
+from feedline.data.loader.planned import PlannedOrder
 from feedline.data.loader.sampling import SamplerOrder
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.workers import StepPool
@@ -40,12 +41,16 @@ class MapSource(Source):
     def __init__(self, dataset: Any, samples: Any = None) -> None:
         self.samples = dataset if samples is None else samples
         self.always_batched = isinstance(self.samples, Table | Corpus)
+        self._steps = steps_of(self.samples)
         super().__init__(dataset, length_of(self.samples))
 
     @classmethod
     def accepts(cls, dataset: Any) -> bool:
         is_other = isinstance(dataset, IterableDataset) or is_path_or_frame(dataset)
         return hasattr(dataset, "__getitem__") and not is_other
+
+    def is_stale(self) -> bool:
+        return steps_of(self.samples) != self._steps
 
     def order(self, options: Options, state: Any) -> Order:
         if options.sampler is not None or options.batch_sampler is not None:
@@ -58,8 +63,9 @@ class MapSource(Source):
         data = DatasetView(self.size, self.values, self.lengths)
         given, seed = options.order, options.seed
         if given is None:
-            rows, plan = own_order(self.samples, self.size, seed if options.shuffle else None)
-            return IndexOrder(rows, options, ReadAhead.of(plan, options.repeat) if plan else None)
+            own = own_order(self.samples, seed if options.shuffle else None)
+            is_planned = isinstance(own, ReadPlan)
+            return PlannedOrder(own, options, state) if is_planned else IndexOrder(own, options)
         if isinstance(given, Weighted | Blocks):
             return IndexOrder(given._apply(data, seed), options)
         return IndexOrder(given._apply(data, seed, options.drop_last, options.repeat), options)
@@ -91,11 +97,9 @@ class MapSource(Source):
 class IndexOrder(Order):
     """One of feedline's own orders, which are pure functions of the seed and the epoch."""
 
-    def __init__(
-        self, rows: RowOrder | BatchOrder, options: Options, read_ahead: ReadAhead | None = None
-    ) -> None:
+    def __init__(self, rows: RowOrder | BatchOrder, options: Options) -> None:
         super().__init__(rows.name, options)
-        self._rows, self.read_ahead = rows, read_ahead
+        self._rows = rows
         self.needs_batch_size = isinstance(rows, BatchOrder)
 
     def plan(self, batch_size: int | None) -> EpochPlan:
@@ -116,12 +120,23 @@ class MapReader(Reader):
     def feed(self, start: Position, state: Any) -> BatchStream:
         self._pool = self._pool or self._new_pool()
         read = self._pool.feed if self._pool else self._batches
-        steps, read_ahead = self.layout.steps(start), self.layout.order.read_ahead
-        return read(steps) if read_ahead is None else read_ahead.around(read, steps)
+        steps, read_ahead = self._steps(start), self.layout.order.read_ahead
+        if read_ahead is None:
+            return read(steps)
+        return read_ahead.around(read, steps, self.layout.share, self.options.group)
 
     def peek(self, start: Position, skip: int) -> BatchStream:
-        steps, pool = islice(self.layout.steps(start), skip, skip + 1), self._new_pool()
+        steps, pool = islice(self._steps(start), skip, skip + 1), self._new_pool()
         return pool.feed(steps) if pool else self._batches(steps)
+
+    @property
+    def _most_rows(self) -> int | None:
+        """The number of rows that may be read ahead of a batch."""
+        ahead = self.layout.order.read_ahead
+        return ahead.stride // self.layout.share.world_size if ahead else None
+
+    def _steps(self, start: Position) -> Iterator[Step]:
+        return self.layout.steps(start)
 
     def _batches(self, steps: Iterator[Step]) -> BatchStream:
         builder, samples = self.builder, self._samples

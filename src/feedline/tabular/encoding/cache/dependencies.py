@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 
 from feedline.common.identity import identify
+from feedline.common.machine import usable_cpus
 from feedline.common.usercode import Code
-from feedline.sweeps.engines.machine import usable_cpus
 from feedline.tabular.encoding.column_types import column_type
 from feedline.tabular.encoding.reading.source import content_digest, open_reader
 from feedline.tabular.encoding.spec import DataSpec

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from feedline.sweeps.engines.machine import usable_cpus, usable_memory
+from feedline.common.machine import usable_cpus, usable_memory
 
 
 def system(root, membership, files):

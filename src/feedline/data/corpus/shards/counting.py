@@ -1,0 +1,293 @@
+"""The read plan of a corpus whose counts are found while it is read."""
+
+from bisect import bisect_right, insort
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from feedline.data.corpus.read_plan import (
+    Expect,
+    Measure,
+    Place,
+    Prefetch,
+    RankPass,
+    ReadPlan,
+    dealt,
+)
+from feedline.data.corpus.shards.pipeline import Pipeline, no_rows_left
+from feedline.data.corpus.shards.prefetch import Prefetcher
+from feedline.data.order.counted import ENDED, CountedEpoch, Cursor, Pieces, Window
+from feedline.data.order.counter import derive_seed
+from feedline.data.order.mixing import Mixing
+from feedline.data.order.permutation import Rows
+from feedline.data.order.steps import Span
+from feedline.data.order.streams import RowOrder, sequential
+from feedline.errors import DataError
+
+_MOST_PLACES = 1 << 44
+"""A Mix numbers its sources' rows end to end, and leaves this much room for such a corpus."""
+_CHUNK = 1 << 16
+_LEAST_AHEAD = 32
+"""At least so many blocks are processed ahead, which keeps that many cores busy."""
+_EPOCHS_REMEMBERED = 4096
+
+
+class Counts:
+    """The number of items in each block, from the machine's ledger, or else from the block."""
+
+    def __init__(self, pipeline: Pipeline, measure: Measure) -> None:
+        self._pipeline, self._measure = pipeline, measure
+        self._ledger = pipeline.ledger("counts", str(measure.column), measure.gap)
+        self.key = derive_seed(pipeline.shared_key, str(measure.column), measure.gap)
+        """It is the same on all machines that have this corpus."""
+
+    def known(self, block: int) -> int | None:
+        """Return the count if that needs no step to be run. Any thread may ask."""
+        if (count := self._ledger.get(block)) is not None:
+            return count
+        if self._pipeline.units.is_past_end(block):
+            return ENDED
+        found = self._pipeline.cache.find(block)
+        return None if found is None else self.note(block, self._measure.of(found))
+
+    def make(self, block: int) -> int:
+        found = self._pipeline.cache.get(block)
+        return self.note(block, ENDED if found is None else self._measure.of(found))
+
+    def note(self, block: int, count: int) -> int:
+        if count == ENDED:
+            self._pipeline.units.note_end(block)
+        else:
+            self._ledger.put(block, count)
+        return count
+
+    def of(self, blocks: Rows) -> list[int]:
+        """Return the counts of many blocks, and fetch together those that are needed for it."""
+        counts = {block: self._ledger.get(block) for block in blocks.tolist()}
+        missing = [block for block, count in counts.items() if count is None]
+        for block, found in zip(missing, self._pipeline.cache.read(missing), strict=True):
+            counts[block] = self.note(block, self._measure.of(found))
+        return [count or 0 for count in counts.values()]
+
+    def verified(self, pieces: Pieces) -> Iterator[Any]:
+        """Read the blocks, and check that they have the counts that the order was made from."""
+        expected = dict(zip(pieces.blocks.tolist(), pieces.counts.tolist(), strict=True))
+        blocks = sorted(expected)
+        for block, found in zip(blocks, self._pipeline.cache.read(blocks), strict=True):
+            if (count := ENDED if found is None else self._measure.of(found)) != expected[block]:
+                self.note(block, count)
+                what = "rows" if self._measure.column is None else "tokens"
+                where = "a shard" if found is None else self._pipeline.units.where(block, 0)
+                raise DataError(
+                    f"The block at {where} now gives {max(count, 0):,} {what}, but gave "
+                    f"{expected[block]:,} when the order was made. So the files or a step differ "
+                    "from those of the saved state, of another rank or of an earlier run. Use the "
+                    "same ones everywhere, or start at an epoch with set_epoch and load no state."
+                )
+            yield found
+
+
+class CountingPlan(ReadPlan):
+    """The rows of this plan are places in an epoch, and an epoch's length is found at its end."""
+
+    is_counted = False
+    window_rows = _CHUNK
+
+    def __init__(
+        self, pipeline: Pipeline, measure: Measure, mixing: Mixing, seed: int | None
+    ) -> None:
+        self._pipeline, self._measure, self._mixing, self._seed = pipeline, measure, mixing, seed
+        self._counts, self.lanes = Counts(pipeline, measure), mixing.lanes
+        pipeline.cache.reserve(mixing.lanes * (mixing.window + 1))
+        places = sequential(_MOST_PLACES)
+        self.order = places if seed is None else RowOrder(mixing.name, places.size, places.epoch)
+        self._epoch = lru_cache(maxsize=3)(self._new_epoch)
+        self._restored: tuple[int, list[Window | None]] | None = None
+        self._starts: dict[int, list[Place]] = {}
+        """For a first epoch, some later epochs and the number of rows from the one to the other."""
+        self._passes: list[_CountingPass] = []
+
+    def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
+        while (known := self._reach(epoch, start)) > start:
+            yield np.arange(start, start := min(known, start + _CHUNK))
+
+    def spans(self, start: Place, count: int) -> Iterator[Span]:
+        first, stop = start.count, start.count + count
+        epoch, before = self._epoch_at(start)
+        while first < stop:
+            end = min(before + self._reach(epoch, stop - before - 1), stop)
+            if first < end:
+                yield Span(epoch, first - before, end - before)
+            if (first := max(first, end)) < stop:
+                epoch, before = epoch + 1, end
+                self._note_start(start.epoch, Place(epoch, before))
+
+    def lanes_of(self, span: Span, lanes: int) -> Rows:
+        self._reach(span.epoch, span.stop - 1)
+        order = self._epoch(span.epoch)
+        return dealt(*order.lanes_at(np.arange(span.start, span.stop)), len(order.lanes), lanes)
+
+    def pieces(self, epochs: Rows, places: Rows) -> Pieces:
+        parts: list[Pieces] = []
+        for epoch in np.unique(epochs).tolist():
+            rows = np.flatnonzero(epochs == epoch)
+            count = partial(self._count, epoch, int(places[rows].max()))
+            parts += self._epoch(epoch).pieces(places[rows], rows, count)
+        return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def prepare(self, pieces: Pieces) -> None:
+        cache = self._pipeline.cache
+        with suppress(Exception):  # The batch that needs the block raises the error.
+            for block in np.unique(pieces.blocks).tolist():
+                if not cache.has(block):
+                    cache.get(block)
+
+    def dump(self, place: Place) -> Any:
+        if not place.count:
+            return None
+        [(epoch, _, stop)] = self.spans(Place(place.epoch, place.count - 1), 1)
+        windows = self._epoch(epoch).windows_at(stop, partial(self._count, epoch, stop - 1))
+        return {
+            "first": place.epoch,
+            "epoch": epoch,
+            "before": place.count - stop,
+            "windows": [[w.number, w.first, *w.start, *w.counts] if w else [] for w in windows],
+        }
+
+    def restore(self, dumped: Any) -> None:
+        first, epoch, before = (_natural(dumped[key]) for key in ("first", "epoch", "before"))
+        windows = [_window(numbers) if numbers else None for numbers in dumped["windows"]]
+        lanes = self._epoch(epoch).lanes
+        if not all(w is None or lane.fits(w) for lane, w in zip(lanes, windows, strict=True)):
+            raise ValueError("A window is not in its lane.")
+        self._restored = epoch, windows
+        self._epoch(epoch).restore(windows)
+        self._note_start(first, Place(epoch, before))
+
+    @contextmanager
+    def reading(self, share: RankPass) -> Iterator[Expect]:
+        def expect(start: Place, stop: Place) -> None:
+            epoch, before = self._epoch_at(stop)
+            this.expect(epoch, stop.count - before)
+
+        with closing(_CountingPass(self._pipeline, self._counts, self._epoch, share)) as this:
+            self._passes.append(this)
+            try:
+                yield expect
+            finally:
+                self._passes.remove(this)
+
+    def _new_epoch(self, epoch: int) -> CountedEpoch:
+        key = None if self._seed is None else derive_seed("lanes", self._seed, epoch)
+        order = CountedEpoch(self._pipeline.units, self._measure.length, self._mixing, key)
+        if self._restored is not None and self._restored[0] == epoch:
+            order.restore(self._restored[1])
+        return order
+
+    def _epoch_at(self, place: Place) -> Place:
+        """Return the last epoch that is known to begin by `place`, and the rows before it."""
+        starts = self._starts.get(place.epoch, [])
+        found = bisect_right(starts, place.count, key=lambda start: start.count)
+        return starts[found - 1] if found else Place(place.epoch, 0)
+
+    def _note_start(self, first: int, start: Place) -> None:
+        if start not in (starts := self._starts.setdefault(first, []))[-2:]:
+            insort(starts, start)
+            del starts[:-_EPOCHS_REMEMBERED]
+
+    def _reach(self, epoch: int, place: int) -> int:
+        known = self._epoch(epoch).reach(max(place, 0), partial(self._count, epoch, place))
+        if known:
+            return known
+        if (column := self._measure.column) is None:
+            raise no_rows_left(self._pipeline.steps)
+        raise DataError(
+            f"The column {column!r} has too few tokens for one row of {self._measure.length:,}. "
+            "Choose a shorter length."
+        )
+
+    def _count(self, epoch: int, place: int, lane: int, block: int) -> int:
+        """Return a block's count, which the order needs to find `place`."""
+        if self._passes:
+            return self._passes[-1].count(epoch, place, lane, block)
+        return self._counts.make(block) if (count := self._counts.known(block)) is None else count
+
+
+class _CountingPass:
+    """One rank's pass. It makes its own lanes' blocks ahead, and posts their counts."""
+
+    def __init__(self, pipeline: Pipeline, counts: Counts, epochs: Any, share: RankPass) -> None:
+        self._counts, self._epoch, self._share = counts, epochs, share
+        self._stack, self._is_making = ExitStack(), False
+        prefetcher = Prefetcher(pipeline, self._post if share.exchange else None)
+        self._prefetcher = self._stack.enter_context(closing(prefetcher))
+        if share.exchange:
+            self._stack.enter_context(share.exchange.showing_progress(self._is_busy))
+        self._last: tuple[object, Prefetch] | None = None
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def expect(self, epoch: int, place: int) -> None:
+        """Make the windows of `place` and those that follow."""
+        order, share = self._epoch(epoch), self._share
+        index = order.round_at(place)
+        own = [order.lanes[n] for n in share.own_of(len(order.lanes))]
+        key = [(lane, lane.window_at(index) or (lane.rows, lane.has_ended)) for lane in own]
+        if self._last is None or self._last[0] != key:
+            least = -(-_LEAST_AHEAD // len(own))
+            due, later = map(
+                _in_turn, zip(*(lane.ahead(index, least) for lane in own), strict=True)
+            )
+            if share.repeat and len(later) < len(own):
+                lanes = self._epoch(epoch + 1).lanes
+                later += _in_turn([lanes[n].ahead(0, 0)[0] for n in share.own_of(len(lanes))])
+            blocks = np.array(list(dict.fromkeys(due + later)), np.int64)
+            self._last = key, Prefetch(blocks, len(set(due)), len(blocks))
+        self._prefetcher.expect(self._last[1], ahead=share.is_running)
+
+    def count(self, epoch: int, place: int, lane: int, block: int) -> int:
+        share, lanes = self._share, len(self._epoch(epoch).lanes)
+        is_own = share.exchange is None or lane in share.own_of(lanes)
+        if (count := self._counts.known(block)) is None:
+            self.expect(epoch, place)
+            if share.exchange and not is_own:
+                count = share.exchange.wait(self._counts.key, block, share.owner(lane, lanes))
+            count = self._make(block) if count is None else self._counts.note(block, count)
+        if share.exchange and is_own:
+            share.exchange.post(self._counts.key, block, count)
+        return count
+
+    def _make(self, block: int) -> int:
+        self._is_making = True
+        try:
+            return self._counts.make(block)
+        finally:
+            self._is_making = False
+
+    def _post(self, block: int) -> None:
+        if self._share.exchange and (count := self._counts.known(block)) is not None:
+            self._share.exchange.post(self._counts.key, block, count)
+
+    def _is_busy(self) -> bool:
+        return self._is_making or self._prefetcher.is_busy
+
+
+def _in_turn(lists: Any) -> list[int]:
+    return [block for turn in zip_longest(*lists) for block in turn if block is not None]
+
+
+def _window(numbers: list[int]) -> Window:
+    number, first, *start = map(_natural, numbers[:5])
+    counts = tuple(ENDED if count == ENDED else _natural(count) for count in numbers[5:])
+    return Window(number, first, Cursor(*start), counts)
+
+
+def _natural(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is no count.")
+    return value

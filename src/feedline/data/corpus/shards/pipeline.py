@@ -1,0 +1,200 @@
+"""The way from a stored block through a corpus's steps, with a cache after each costly one."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.data.corpus.base import Columns, Types, no_rows, types_of
+from feedline.data.corpus.shards.blocks import ARROW, COLUMNS, BlockCache
+from feedline.data.corpus.shards.catalog import Catalog
+from feedline.data.corpus.shards.folder import CacheFolder, padded_size
+from feedline.data.corpus.shards.ledger import Ledger
+from feedline.data.corpus.shards.units import StoredUnits
+from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
+from feedline.data.corpus.values import to_columns
+from feedline.data.order.counter import derive_seed
+from feedline.data.order.permutation import Rows
+from feedline.data.table.columns import offsets_of
+from feedline.errors import ArgumentError, DataError, suggest
+
+
+class Output(NamedTuple):
+    """What a pipeline's blocks are: Arrow tables, or else all columns or those of some `names`."""
+
+    is_arrow: bool = False
+    names: tuple[str, ...] | None = None
+
+
+class Layout(NamedTuple):
+    """The `i`th block has the rows from `starts[i]` to `starts[i + 1]`.
+
+    It is the block `blocks[i]`, or else `i`. The blocks from each of `runs` to the next are cut
+    from one unit, if any is cut.
+    """
+
+    starts: Rows
+    blocks: Rows | None = None
+    runs: Rows | None = None
+
+    def named(self, places: Rows) -> Rows:
+        return places if self.blocks is None else self.blocks[places]
+
+
+class Pipeline:
+    """The blocks of the `chosen` units after some `steps`, as they are when this is made.
+
+    `key` covers the stored blocks on this machine, and `shared_key` the output on any machine.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        folder: CacheFolder,
+        key: int,
+        chosen: Rows | None,
+        steps: Sequence[BlockStep],
+        output: Output,
+    ) -> None:
+        self.steps, self._output = steps, output
+        self._catalog, self._folder, self._chosen = catalog, folder, chosen
+        self.units = StoredUnits(catalog, folder, key, chosen, is_cut=bool(steps))
+        self.is_direct = catalog.is_counted and not steps and not output.is_arrow
+        """Whether a block is just a unit's decoded columns."""
+        self.identities = tuple(step.identity() for step in steps)
+        self._keys = [derive_seed(key, *self.identities[:n]) for n in range(len(steps) + 1)]
+        self.shared_key = derive_seed(catalog.digest, *self.identities)
+        self._caches = {
+            n: BlockCache(folder, self._keys[n], partial(self._apply, n), ARROW, False, 1)
+            for n, step in enumerate(steps, 1)
+            if step.is_costly and not (output.is_arrow and n == len(steps))
+        }
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        """The blocks' rows, if the files' metadata give them."""
+        if not self._catalog.is_counted:
+            return None
+        if self._chosen is None and not self.steps:
+            return Layout(self._catalog.starts)
+        none = np.empty(0, np.int64)
+        if any(step.count(none, none) is None for step in self.steps):
+            return None
+        blocks, rows, lengths = self.units.listed()
+        for step in self.steps:
+            rows = np.asarray(step.count(rows, blocks))
+        return Layout(offsets_of(rows), blocks, offsets_of(lengths) if self.steps else None)
+
+    @cached_property
+    def types(self) -> Types:
+        """The output's types. Where the files do not tell them, the first rows decide."""
+        names, stored = self._output.names, self._catalog.types
+        if stored is not None and all(step.keeps_columns for step in self.steps):
+            wanted = stored if self.is_direct or names is None else names
+            return {name: stored[self._present(name, stored)] for name in wanted}
+        for unit in range(len(self.units)):
+            length, is_exact = self.units.length(unit)
+            for number in range(length if is_exact else 1 << 62):
+                if (table := self.table(block := self.units.block(unit, number))) is None:
+                    break
+                if len(table):
+                    types = types_of(self._to_columns(block, table, None))
+                    return {
+                        name: types[self._present(name, types, table)] for name in names or types
+                    }
+        raise no_rows_left(self.steps)
+
+    @cached_property
+    def cache(self) -> BlockCache:
+        """The cache of the output."""
+        folder, key, is_safe = self._folder, self._keys[-1], not self.steps
+        if self._output.is_arrow:
+            last = partial(self._apply, len(self.steps))
+            return BlockCache(folder, key, last, ARROW, False) if self.steps else self.units.cache
+        make = self._catalog.fetch if self.is_direct else self._columns
+        key = derive_seed(key, str(self.types))
+        return BlockCache(folder, key, make, COLUMNS, is_safe)
+
+    def table(self, block: int, patient: bool = True, level: int | None = None) -> pa.Table | None:
+        """Return a block after the first `level` steps, or after all. None is past a unit's end."""
+        level = len(self.steps) if level is None else level
+        if not level:
+            return self.units.table(block, patient)
+        if self._output.is_arrow and level == len(self.steps):
+            return self.cache.get(block, patient)
+        if level in self._caches:
+            return self._caches[level].get(block, patient)
+        return self._apply(level, block, patient)
+
+    def fetch_input(self, block: int) -> bool:
+        """Store what the steps need for a block, in any thread. Return whether the block exists."""
+        is_there = any(cache.has(block) for cache in self._caches.values())
+        return is_there or self.units.table(block, False) is not None
+
+    def sizes(self, blocks: Rows) -> Rows:
+        """Estimate the sizes of the blocks' files."""
+        names = () if self._output.is_arrow else self.types
+        sizes: Rows = padded_size(self.units.sizes(blocks), names)
+        return sizes
+
+    def where(self, block: int, row: int) -> str:
+        """Name the stored row that a row of the output was made from."""
+        if not self.is_direct and (table := self.table(block)) is not None:
+            row = table[ORIGIN][row].as_py()
+        return self.units.where(block, row)
+
+    def ledger(self, *name: str | int) -> Ledger:
+        """Return a ledger for numbers that follow from the output."""
+        return Ledger(derive_seed(self._keys[-1], *name))
+
+    def skipped(self) -> int:
+        return sum(Ledger(derive_seed(key, "skipped")).total() for key in self._keys[1:])
+
+    def _apply(self, level: int, block: int, patient: bool) -> pa.Table | None:
+        if (table := self.table(block, patient, level - 1)) is None or not len(table):
+            return table
+        step, context = self.steps[level - 1], BlockContext(block, partial(self.units.where, block))
+        if step.identity() != self.identities[level - 1]:
+            raise DataError(
+                f"Something that the corpus's step {step.describe()} uses has changed during a "
+                "pass, so its rows would be a mixture of old and new. Change it between passes, "
+                "or run the function in map(..., cache=False)."
+            )
+        table = step.apply(table, context)
+        if context.skipped:
+            Ledger(derive_seed(self._keys[level], "skipped")).put(block, len(context.skipped))
+        return table
+
+    def _columns(self, block: int, patient: bool) -> Columns | None:
+        if (table := self.table(block, patient)) is None:
+            return None
+        return self._to_columns(block, table, self.types) if len(table) else no_rows(self.types)
+
+    def _to_columns(self, block: int, table: pa.Table, types: Types | None) -> Columns:
+        def where(row: int) -> str:
+            return self.units.where(block, table[ORIGIN][row].as_py())
+
+        names = self._output.names
+        kept = [
+            own
+            for own in table.column_names
+            if own != ORIGIN and (not names or any(f"{n}.".startswith(f"{own}.") for n in names))
+        ]
+        return to_columns(table.select(kept), types, where)
+
+    def _present(self, name: str, types: Types, table: Any = None) -> str:
+        if name not in types:
+            names = [*types, *(table.column_names[:-1] if table is not None else ())]
+            raise ArgumentError(f"The data has no column {name!r}. {suggest(name, names)}")
+        return name
+
+
+def no_rows_left(steps: Sequence[BlockStep]) -> DataError:
+    if not steps:
+        return DataError("The shards have no rows.")
+    return DataError(
+        f"No row of the shards is left after {', '.join(step.describe() for step in steps)}. "
+        "Check the filters, and that a split's share is large enough."
+    )

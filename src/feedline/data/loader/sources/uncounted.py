@@ -1,0 +1,163 @@
+"""Corpora whose rows have no index, because their counts are found while they are read.
+
+A step's rows are then places in an epoch. The loader's process finds the pieces of blocks at those
+places, and they make a small dataset that is read like any other, here or in a worker.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+import torch
+
+from feedline.data.corpus.base import (
+    Columns,
+    PlannedRows,
+    is_corpus,
+    is_uncounted,
+    no_rows,
+    steps_of,
+)
+from feedline.data.corpus.read_plan import ReadPlan
+from feedline.data.loader.builder import BatchBuilder
+from feedline.data.loader.columnar import gatherer
+from feedline.data.loader.devices import BatchStream
+from feedline.data.loader.failures import attempt
+from feedline.data.loader.layout import Order, RankLayout
+from feedline.data.loader.options import Options
+from feedline.data.loader.planned import PlannedOrder
+from feedline.data.loader.sources.base import Reader, Source, refuse_resident
+from feedline.data.loader.sources.corpus import CorpusGatherer
+from feedline.data.loader.sources.map_style import MapReader
+from feedline.data.order.counted import Pieces
+from feedline.data.order.permutation import Rows
+from feedline.data.order.steps import LanedStep, Position, Step
+from feedline.data.table.table import storage
+
+
+class Request(NamedTuple):
+    """Row `i` is row `rows[i]` of the source `sources[i]`, or of its `pieces` if it has some."""
+
+    sources: Rows
+    rows: Rows
+    pieces: dict[int, Pieces]
+
+
+class Requested(Protocol):
+    """Data that is read by requests. `types` is None unless it has columns."""
+
+    @property
+    def types(self) -> Any: ...
+
+    def columns(self, request: Request) -> Columns: ...
+
+    def dataset(self, request: Request) -> tuple[Any, Rows]:
+        """Return a dataset that has the request's rows, and their indices in it."""
+
+
+class UncountedSource(Source):
+    unsupported = ("sampler", "batch_sampler", "order")
+
+    def __init__(self, dataset: Any, data: Requested | None = None) -> None:
+        """`data` reads the dataset's rows, unless it is a single corpus."""
+        super().__init__(dataset)
+        self._steps = steps_of(dataset)
+        self._data = data or _OneCorpus(dataset)
+        self.always_batched = self.has_stored_rows = self._data.types is not None
+
+    @classmethod
+    def accepts(cls, dataset: Any) -> bool:
+        return is_uncounted(dataset)
+
+    def check(self, options: Options) -> None:
+        options.refuse(
+            self.unsupported,
+            "needs rows that have an index, and the number of this corpus's rows is unknown until "
+            "it is read. Use shuffle=True.",
+        )
+        if options.collate_fn is None and (types := self._data.types) is not None:
+            refuse_resident(options, self.dataset)
+            gatherer(no_rows(types), None, options.builder(options.seed))
+        else:
+            super().check(options)
+
+    def is_stale(self) -> bool:
+        return steps_of(self.dataset) != self._steps
+
+    def order(self, options: Options, state: Any) -> Order:
+        plan = self.dataset.read_plan(options.seed if options.shuffle else None)
+        return PlannedOrder(plan, options, state)
+
+    def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
+        return _RequestReader(self.dataset, self._data, options, layout)
+
+
+class _OneCorpus:
+    def __init__(self, corpus: PlannedRows) -> None:
+        self._corpus = corpus
+
+    @property
+    def types(self) -> Any:
+        return self._corpus.types if is_corpus(self._corpus) else None
+
+    def columns(self, request: Request) -> Columns:
+        return storage(self._corpus.located(request.pieces[0])).columns
+
+    def dataset(self, request: Request) -> tuple[Any, Rows]:
+        return self._corpus.located(request.pieces[0]), request.rows
+
+
+class _RequestReader(MapReader):
+    def __init__(self, dataset: Any, data: Requested, options: Options, layout: RankLayout) -> None:
+        super().__init__(dataset, options, layout)
+        self._data, self._plans = data, layout.order.uncounted_plans()
+        self._gathers = options.collate_fn is None and data.types is not None
+        self.runs_user_code = not self._gathers or options.transform is not None
+        self.stays_on_cpu = not self.runs_user_code
+
+    def _steps(self, start: Position) -> Iterator[Step]:
+        steps = super()._steps(start)
+        if self._gathers and not self.options.workers.num_workers:
+            return steps
+        return map(self._with_request, steps)
+
+    def _batches(self, steps: Iterator[Step]) -> BatchStream:
+        if not self._gathers:
+            return ((step, attempt(self._worker_task(), step)) for step in steps)
+        builder = self.builder
+        feed = CorpusGatherer(self._take, builder, self._most_rows).feed(steps)
+        return ((step, attempt(builder.finish, batch, step)) for step, batch in feed)
+
+    def _worker_task(self) -> Callable[[Step], Any]:
+        return partial(_gather if self._gathers else _load, self._data, self.builder)
+
+    def _take(self, steps: Sequence[Step]) -> Columns:
+        return self._data.columns(self._request(steps))
+
+    def _with_request(self, step: Step) -> Step:
+        request = cast(LanedStep, step).request = self._request([step])
+        for source, pieces in request.pieces.items() if self.options.workers.num_workers else ():
+            self._plans[source].prepare(pieces)
+        return step
+
+    def _request(self, steps: Sequence[Any]) -> Request:
+        sources, rows = self.layout.order.split(np.concatenate([step.rows for step in steps]))
+        epochs = np.concatenate([step.epochs[step.skipped :][: len(step.rows)] for step in steps])
+        plans: dict[int, ReadPlan] = self._plans
+        pieces = {}
+        for source in plans.keys() & np.unique(sources).tolist():
+            own = np.flatnonzero(sources == source)
+            pieces[source] = plans[source].pieces(epochs[own], rows[own])
+            rows[own] = np.arange(len(own))
+        return Request(sources, rows, pieces)
+
+
+def _gather(data: Requested, builder: BatchBuilder, step: Any) -> Any:
+    batch = gatherer(data.columns(step.request), None, builder).read(np.arange(len(step.rows)))
+    return builder.finish(batch, step)
+
+
+def _load(data: Requested, builder: BatchBuilder, step: Any) -> Any:
+    dataset, rows = data.dataset(step.request)
+    return builder.load(dataset, step, rows)
