@@ -28,6 +28,7 @@ def start(server, monkeypatch):
     """Start a rank of two, and return its store."""
     monkeypatch.setattr(dist, "get_rank", lambda group: group.rank)
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "get_backend", lambda group: "gloo")
     groups = []
 
     def start(rank):

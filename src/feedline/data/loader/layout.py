@@ -8,6 +8,7 @@ from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
+from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.options import Options
 from feedline.data.loader.read_ahead import ReadAhead
 from feedline.data.order import derive_seed
@@ -47,6 +48,8 @@ class Order(ABC):
     readers = 1
     """The number of workers that take turns, each on its own copy of the dataset."""
     read_ahead: ReadAhead | None = None
+    first_rows: str | None = None
+    """The digest of the newest pass's first global batch, if the user's code decides its rows."""
 
     def __init__(self, name: str, options: Options, sharded_by: str | None = None) -> None:
         """`sharded_by` names what gives each rank rows of its own, whatever the options say."""
@@ -62,6 +65,15 @@ class Order(ABC):
     @abstractmethod
     def plan(self, batch_size: int | None) -> EpochPlan:
         """Cut the sequence into global batches."""
+
+    def is_sharded(self, rank: int, world_size: int) -> bool:
+        """Tell whether it has only the rows of this rank."""
+        return self.sharded
+
+    @property
+    def is_split_by_epoch(self) -> bool:
+        """Whether the epoch decides which rows are this rank's own."""
+        return False
 
     def measured(self, plan: EpochPlan, epoch: int | None = None) -> EpochPlan:
         """Return `plan`, or a copy with the length that an epoch has now, or will in `epoch`."""
@@ -121,7 +133,16 @@ class RankLayout:
         return position if step is None else position._replace(step=step)
 
     def steps(self, start: Position) -> Iterator[Step]:
-        return self.share.of(self.plan.walk(start))
+        steps = self.plan.walk(start)
+        is_compared = self.order.from_sampler and self.share.world_size > 1
+        return self.share.of(self._noting_first_rows(steps) if is_compared else steps)
+
+    def _noting_first_rows(self, steps: Iterator[Step]) -> Iterator[Step]:
+        self.order.first_rows = None
+        for step in islice(steps, 1):
+            self.order.first_rows = rows_digest(step.rows)
+            yield step
+        yield from steps
 
     def rows(self, epoch: int) -> Iterator[Any]:
         """List this rank's rows in an epoch, as a sampler would: before any is dropped."""
@@ -148,7 +169,7 @@ class RankLayout:
 
 
 def lay_out(order: Order, options: Options, rank: int, world_size: int) -> RankLayout:
-    shards = world_size if order.sharded else 1
+    shards = world_size if order.is_sharded(rank, world_size) else 1
     size = options.global_batch_size
     budgeted = getattr(options.order, "_max_tokens", None) is not None
     if size is None and (options.batch_size or not (budgeted or options.batch_sampler is not None)):

@@ -12,6 +12,7 @@ import torch
 from feedline.common.identity import StandIn
 from feedline.data.loader import attributes, gathering, state
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
+from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
 from feedline.data.loader.devices import BatchStream, parse_device
 from feedline.data.loader.failures import FailedBatch
@@ -174,6 +175,7 @@ class Loader(StandIn):
     def __setstate__(self, parts: tuple[Any, Options, PositionTracker]) -> None:
         self._dataset, self._options, self._tracker = parts
         self._home = HomeThread()
+        self._check = RankCheck(self._options)
         self._open_source()
         self._show_attributes()
         self._pass: Pass | None = None  # The one that delivered last.
@@ -256,13 +258,8 @@ class Loader(StandIn):
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
         layout, tracker = self._fresh_layout(), self._tracker
-        if layout.world_size > 1 and tracker.skips and self._pass and self._pass.left_after_one:
-            warnings.warn(
-                f"A pass was left after one batch, so rank {layout.rank} continues with the next "
-                "epoch. If only some ranks did that, they are now out of step. "
-                "To look at a batch, use loader.peek().",
-                stacklevel=2,
-            )
+        if tracker.skips and self._pass and self._pass.left_after_one:
+            self._check.note_look()
         this = Pass(layout, layout.numbered(tracker.next_start()))
         if tracker.nothing_left:
             tracker.begin(this.start)
@@ -473,6 +470,8 @@ class Loader(StandIn):
             self._may_repeat = False
             stream = order.name, size, this.layout.rank, start.epoch, start.offset
             feed = default_streams.noting(feed, stream, shuffled=order.shuffles)
+        if this.layout.world_size > 1:
+            feed = self._check.around(feed, this, self._source)
         if not (order.pure or options.repeat):
             feed = this.tracing(feed, limit=size)
         return feed if options.count is None else counted(feed, this, options.count, options.group)

@@ -1,6 +1,6 @@
 """A loader's position, and the start of its next pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from feedline.data.order.permutation import Rows
@@ -20,9 +20,13 @@ class SourceState(NamedTuple):
 
 @dataclass(slots=True)
 class StatefulStep(Step):
-    """A step that carries its reader's state at the position after it."""
+    """A step that carries its reader's state at the position after it.
+
+    The first step that a reader makes for several ranks also has the digest of its `first_rows`.
+    """
 
     reader_state: Any = None
+    first_rows: str | None = field(default=None, repr=False, compare=False)
 
 
 class ReleasedStep(StatefulStep):

@@ -82,6 +82,10 @@ class SamplerOrder(Order):
         )
         self._unused = _snapshot(sampler) if self._stateful else None
 
+    @property
+    def is_split_by_epoch(self) -> bool:
+        return any(isinstance(link, DistributedSampler) and link.shuffle for link in self._links)
+
     @contextmanager
     def peeking(self) -> Iterator[None]:
         self._peeking = True

@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -23,29 +24,39 @@ _MISSING = "?"  # This is no JSON value.
 class GroupStore:
     """JSON values under keys, shared by the ranks of one group in one attempt of the job.
 
-    The store is `closed` once its group is destroyed or its host has ended. It then drops what is
-    posted and finds nothing, and never raises.
+    The store is `closed` once its group is destroyed or its host has ended. It then waits for
+    nothing, may drop what is posted, and never raises.
     """
 
     def __init__(self, group: Any) -> None:
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         self._group, self._failed = weakref.ref(group), False
         self._connection: Any = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._token = uuid.uuid4().hex
         self._root = f"feedline/{self.world_size}/{_restarts()}"
         self._attempt: int | None = None
         self._posted: dict[str, str] = {}
+        self._added: Counter[str] = Counter()
 
     @property
     def closed(self) -> bool:
-        return self._failed or self._group() is None
+        return self._failed or not _exists(self._group())
 
     def post(self, key: str, value: Any) -> None:
         """Set the value of `key`. It stays until it is removed, or released by all ranks."""
-        with self._lock:
+        with self.lock:
             text = self._posted[key] = json.dumps(value)
             self._call(lambda store: store.set(self._path(key), text))
+
+    def add(self, key: str, amount: int) -> int | None:
+        """Add to the counter `key`, and return its total. Return None if the store is gone."""
+        with self.lock:
+            total: int | None = self._call(lambda store: store.add(self._path(key), amount))
+            self._added[key] += amount
+            if not self._added[key]:
+                del self._added[key]
+            return total
 
     def read(self, key: str) -> Any:
         """Return the value of `key`, or None if there is none yet."""
@@ -56,11 +67,12 @@ class GroupStore:
         missing, found = list(keys), {}
         deadline, pause = time.monotonic() + timeout, 0.001
         while True:
+            if not self.closed:
+                self._call(self._join)
             for key in missing:
                 if (text := self._get(key)) is not None:
                     found[key] = json.loads(text)
-            if missing := [key for key in missing if key not in found]:
-                self._call(self._join)
+            missing = [key for key in missing if key not in found]
             left = deadline - time.monotonic()
             if not missing or left <= 0 or self.closed:
                 return found
@@ -69,15 +81,17 @@ class GroupStore:
 
     def remove(self, key: str) -> None:
         """Delete `key` now."""
-        with self._lock:
+        with self.lock:
             self._posted.pop(key, None)
+            self._added.pop(key, None)
             self._call(lambda store: store.delete_key(self._path(key)))
 
     def release(self, key: str) -> None:
         """Say, once, that this rank needs `key` no more. The last rank to say so deletes it."""
         counter = f"{key}/released"
-        with self._lock:
+        with self.lock:
             self._posted.pop(key, None)
+            self._added.pop(key, None)
             if self._call(lambda store: store.add(self._path(counter), 1)) == self.world_size:
                 self.remove(key)
                 self.remove(counter)
@@ -91,8 +105,10 @@ class GroupStore:
         return f"{self._root}/{self._attempt}/{key}"
 
     def _call(self, operation: Callable[[Any], Any]) -> Any:
-        with self._lock:
-            if self._failed or (group := self._group()) is None:
+        with self.lock:
+            # A connection outlives the group, so a rank can still say that it has ended.
+            group: Any = self._group()
+            if self._failed or not (self._connection or _exists(group)):
                 return None
             try:
                 # A reference to the group's own store would keep its server or its file alive.
@@ -118,6 +134,8 @@ class GroupStore:
                 self._attempt = attempt
                 for key, text in self._posted.items():
                     store.set(self._path(key), text)
+                for key, amount in self._added.items():
+                    store.add(self._path(key), amount)
             else:
                 store.compare_set(newest, str(attempt), str(attempt + 1))
 
@@ -153,6 +171,13 @@ def _has_store(group: Any) -> bool:
     return False
 
 
+def _exists(group: Any) -> bool:
+    """Tell whether the group has not been destroyed. A DDP model may hold it beyond that."""
+    with suppress(ValueError, TypeError):
+        return group is not None and dist.get_backend(group) is not None
+    return False
+
+
 def _is_tcp(store: Any) -> bool:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -176,7 +201,7 @@ def _after_fork() -> None:
     global _opening
     _opening = threading.Lock()
     for store in filter(None, _stores.values()):
-        store._lock, store._failed = threading.RLock(), True
+        store.lock, store._failed = threading.RLock(), True
     if dist.is_available() and dist.is_initialized():
         _inherited.add(dist.group.WORLD)
 

@@ -85,12 +85,23 @@ def _load(value: Any, state: Any) -> None:
 
 def _loses_rows(dataset: Any) -> bool:
     """Tell whether it is a Hugging Face stream with a shuffle buffer, which its state omits."""
+    return bool(_shuffle_buffers(dataset))
+
+
+def shuffle_seeds(dataset: Any) -> list[int]:
+    """Return the seeds with which a Hugging Face stream was shuffled."""
+    sequences = (stage.generator.bit_generator.seed_seq for stage in _shuffle_buffers(dataset))
+    seeds = (getattr(sequence, "entropy", None) for sequence in sequences)
+    return [seed for seed in seeds if isinstance(seed, int)]
+
+
+def _shuffle_buffers(dataset: Any) -> list[Any]:
     streams = sys.modules.get("datasets.iterable_dataset")
     if streams is None or not isinstance(dataset, streams.IterableDataset):
-        return False
+        return []
     stages = [dataset._ex_iterable]
     for stage in stages:
         stages.extend(getattr(stage, "ex_iterables", ()))
         if hasattr(stage, "ex_iterable"):
             stages.append(stage.ex_iterable)
-    return any(isinstance(stage, streams.BufferShuffledExamplesIterable) for stage in stages)
+    return [stage for stage in stages if isinstance(stage, streams.BufferShuffledExamplesIterable)]

@@ -19,11 +19,13 @@ from feedline.common.generators import (
 from feedline.data.loader import state
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.devices import BatchStream
+from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import Order, RankLayout, epoch_of
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState, StatefulStep
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
+from feedline.data.loader.splitters import split_of, splits_itself
 from feedline.data.loader.streams import Cursor, Stream, StreamPosition
 from feedline.data.loader.workers import WorkerBatch, WorkerDataset, WorkerProcesses, Workers
 from feedline.data.order import derive_seed
@@ -103,6 +105,16 @@ class StreamOrder(Order):
         self._source, self.readers = source, max(options.workers.num_workers, 1)
         self.needs_batch_size = self.readers > 1
 
+    def is_sharded(self, rank: int, world_size: int) -> bool:
+        if self.sharded or self.options.sharded is False or world_size == 1:
+            return self.sharded
+        return splits_itself(self._source.dataset, rank, world_size)
+
+    @property
+    def is_split_by_epoch(self) -> bool:
+        dataset = self._source.dataset
+        return split_of(dataset) is not None and hasattr(dataset, "set_epoch")
+
     def plan(self, batch_size: int | None) -> RowPlan:
         size, options = self._source.size, self.options
         # A worker's last batch of an epoch is filled up, but leaves the next epoch whole.
@@ -136,12 +148,16 @@ class StreamReader(Reader):
     def feed(self, start: Position, state: StreamPosition | None) -> BatchStream:
         """Yield one pass. It reads one batch ahead, to recognise an epoch's last."""
         position, repeat, even = start, self.options.repeat, self.layout.share.even
+        order = self.layout.order
+        order.first_rows = None
         while True:
             feed, state = self._read(position.epoch, position.offset, state), None
             if (ahead := next(feed, None)) is None:
                 if repeat and not position.offset:
                     raise nothing_to_repeat()
                 position = Position(position.epoch + 1, 0, position.step)
+            elif position is start:
+                order.first_rows = ahead[0][0].first_rows
             while ahead is not None:
                 parts, ahead = ahead, next(feed, None)
                 last = ahead is None or ahead[0][0].epoch > parts[0][0].after().epoch
@@ -193,7 +209,7 @@ def read_samples(
     held: list[Any] = []
     spans: list[Span] = []
     parts: Parts = []
-    failed = None
+    failed, is_compared = None, batcher.share.world_size > 1
     while True:
         # Rows are skipped in the pieces in which they were read, since each piece has a seed.
         skipping = place < offset
@@ -208,6 +224,8 @@ def read_samples(
                 held += pulled
                 spans.append(Span(epoch, place - len(pulled), place))
             if steps := batcher.steps(spans, short=failed is not None):
+                if is_compared:  # Before the build, since a collate_fn may change the rows.
+                    steps[0].first_rows, is_compared = rows_digest(held), False
                 parts = [(step, failed or _build(held, step, batcher, builder)) for step in steps]
             # Rows that are dropped at an epoch's end are behind its last batch too.
             if steps or (parts and ended and not batcher.fills):

@@ -13,6 +13,7 @@ import torch
 
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.columnar import Gatherer, gatherer
+from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.options import Options
@@ -57,12 +58,16 @@ def _read(
 ) -> Iterator[Parts]:
     size, epochs = batcher.batch_size, _Epochs(epoch, offset)
     by_row = builder.collate_fn is not None or not builder.batched
+    is_compared = batcher.share.world_size > 1
     for frame in _frames(epochs.groups(data, batcher.fills), size, offset):
         table = Table.from_frame(frame)
         gather = None if by_row else _block_gatherer(table, builder)
         for start in range(0, len(table), size):
             if not (steps := batcher.steps(epochs.advance(min(size, len(table) - start)))):
                 break
+            if is_compared:
+                rows = table.__getitems__(range(min(size, len(table), 32)))
+                steps[0].first_rows, is_compared = rows_digest(rows), False
             yield [(step, _batch(table, gather, builder, start, step)) for step in steps]
 
 
