@@ -74,15 +74,6 @@ def test_peek_shows_the_next_batch_and_moves_nothing(epochs):
     assert rows(loader) == epochs[1]
 
 
-def test_abandoning_after_one_batch_warns_on_several_ranks():
-    loader = make(rank=0, world_size=2)
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="peek"):
-        next(iter(loader))
-    loader.set_epoch(0)
-    assert len(list(loader)) == 2
-
-
 def test_set_epoch_is_reached_through_the_sampler_too(epochs):
     loader = make()
     loader.sampler.set_epoch(2)

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from feedline.data.corpus.base import identity_of
 from feedline.data.corpus.mix import Mix
+from feedline.data.order.permutation import Rows
 from feedline.data.rows import length_of
 from feedline.data.table import Table
 
@@ -39,7 +40,7 @@ def content_digest(dataset: Any) -> str:
     if isinstance(dataset, Subset):
         parts = [dataset.indices, dataset.dataset]
     elif isinstance(dataset, ConcatDataset):
-        parts = dataset.datasets
+        parts = list(dataset.datasets)
     elif isinstance(dataset, TensorDataset):
         parts = list(dataset.tensors)
     elif isinstance(dataset, Mix):
@@ -53,7 +54,7 @@ def content_digest(dataset: Any) -> str:
     return _digest([(length_of(part), content_digest(part)) for part in parts])
 
 
-def rows_digest(rows: Sequence[Any]) -> str:
+def rows_digest(rows: Sequence[Any] | Rows) -> str:
     """Digest the rows that a stream or a sampler gave first.
 
     Where ids, labels or texts tell the rows apart, only those count. So the ranks may augment the

@@ -43,7 +43,7 @@ def splits_itself(stream: Any, rank: int, world_size: int) -> bool:
     if isinstance(stream, DataLoader):
         parts = stream.dataset, stream.sampler, getattr(stream.batch_sampler, "sampler", None)
         return any(splits_itself(part, rank, world_size) for part in parts)
-    inner = []
+    inner: list[Any] = []
     for name in (name for kind in kinds for name in _WRAPPERS.get(kind, ())):
         held = getattr(stream, name, ())
         held = list(held.values()) if isinstance(held, Mapping) else held

@@ -179,9 +179,9 @@ def _exists(group: Any) -> bool:
 
 
 def _is_tcp(store: Any) -> bool:
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, dist.PrefixStore):  # type: ignore[attr-defined]
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore)
+    return isinstance(store, dist.TCPStore)  # type: ignore[attr-defined]
 
 
 def _restarts() -> str:
