@@ -129,3 +129,31 @@ def test_a_bad_limit_is_named(monkeypatch, text):
     monkeypatch.setenv("FEEDLINE_RANK_WAIT_SECONDS", text)
     with pytest.raises(fl.FeedlineError, match=f"FEEDLINE_RANK_WAIT_SECONDS is '{text}'"):
         wait_seconds()
+
+
+SWEEP = """
+import feedline as fl
+
+def train(trial):
+    loader, validation = fl.Loader(range(40), 2, shuffle=True), fl.Loader(range(12), 2)
+    for step, _ in enumerate(batch for _ in range(2) for batch in loader):
+        if step % 3 == 2:
+            if trial.params["x"] < 6 or fl.topology().rank == 0:
+                list(validation)
+            trial.report(loss=trial.params["x"] % 4)
+
+if __name__ == "__main__":
+    space, resources = {"x": {"choice": [0, 1, 2, 3, 6, 4, 5]}}, {"workers": 2, "gpus": 0}
+    options = {"sampler": "grid", "pruner": "asha", "steps": 6, "jobs": 1, "resources": resources}
+    fl.sweep(train, space, metric="loss", mode="min", out="run", **options)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("preloaded")
+def test_trials_that_are_pruned_in_mid_pass_leave_the_check_in_order(tmp_path):
+    (tmp_path / "sweep.py").write_text(SWEEP)
+    subprocess.run([sys.executable, "sweep.py"], cwd=tmp_path, check=True, timeout=240)
+    trials = {trial["params"]["x"]: trial for trial in fl.Run(tmp_path / "run").to_dict()["trials"]}
+    assert "world_size=1" in trials.pop(6)["error"]
+    assert {trial["state"] for trial in trials.values()} == {"complete", "pruned"}
