@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import warnings
 from itertools import islice
 
@@ -125,24 +124,17 @@ def test_a_ray_dataset_without_rows_keeps_its_columns():
     assert repr(fl.Table.from_ray(empty)) == "Table(0 rows; n: int64, text: str)"
 
 
-def test_a_dataset_that_waits_for_a_cpu_says_so(monkeypatch):
-    monkeypatch.setattr(ray_data, "_PATIENCE_SECONDS", 1.0)
-    taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
-    assert taken.wait(60)
-    messages, rescue = [], threading.Timer(60, ray.util.remove_placement_group, [taken])
+@pytest.mark.parametrize("bind", [fl.with_parameters, tune.with_parameters], ids=["fl", "tune"])
+def test_a_trial_that_holds_every_cpu_reads_a_materialized_dataset(bind, dataset, tmp_path):
+    def trial(config, data):
+        batches = [batch["n"].tolist() for batch in fl.Loader(data, 6)]
+        return {"rows": [batches, fl.Table.from_ray(data)["n"].tolist()]}
 
-    def show(message, *_):
-        if "no free CPU" in str(message):
-            messages.append(str(message))
-            ray.util.remove_placement_group(taken)
-
-    rescue.start()
-    with warnings.catch_warnings(action="always"):
-        warnings.showwarning = show
-        rows = [batch["id"].item() for batch in fl.Loader(ray.data.range(2))]
-    rescue.cancel()
-    assert rows == [0, 1]
-    assert ["materialize()" in message for message in messages] == [True]
+    [result] = tune.Tuner(
+        tune.with_resources(bind(trial, data=dataset), {"cpu": ray.cluster_resources()["CPU"]}),
+        run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
+    ).fit()
+    assert result.metrics["rows"] == [[[*range(6)], [*range(6, ROWS)]], [*range(ROWS)]]
 
 
 def test_tune_trials_in_one_actor_are_seeded_and_not_warned(tmp_path):

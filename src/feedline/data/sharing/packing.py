@@ -77,6 +77,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if type(obj) is cached_property:  # It holds a lock before Python 3.12.
             return cached_property, (obj.func,), {"attrname": obj.attrname}
+        # Only Ray's own pickler records a reference's owner, without which `ray.get` never returns.
+        if type(obj) is getattr(sys.modules.get("ray"), "ObjectRef", None):
+            return pickle.loads, (importlib.import_module("ray.cloudpickle").dumps(obj),)
         return super().reducer_override(obj)
 
 

@@ -1,8 +1,6 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
 import sys
-import threading
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +26,6 @@ from feedline.data.table.table import storage
 # Ray types each block by itself, so a small one says little about which columns are ragged.
 # Blocks are joined until they reach one of these sizes.
 _JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
-_PATIENCE_SECONDS = 10.0
 
 
 class RaySource(Source):
@@ -142,7 +139,7 @@ def _frames(groups: Iterator[list[Any]], batch_size: int, skip: int) -> Iterator
 def _groups(data: Any) -> Iterator[list[Any]]:
     blocks, rows, size = [], 0, 0
     # Whole blocks, since Ray's cost is for each piece that it hands over.
-    for block in filter(len, _blocks(data)):
+    for block in filter(len, ray_batches(data, None)):
         blocks.append(block)
         rows, size = rows + len(block), size + block.nbytes
         if rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
@@ -150,32 +147,6 @@ def _groups(data: Any) -> Iterator[list[Any]]:
             blocks, rows, size = [], 0, 0
     if blocks:
         yield blocks
-
-
-def _blocks(data: Any) -> Iterator[Any]:
-    """Yield the blocks. Ray waits for a free CPU silently, so a long wait is explained."""
-    timer = threading.Timer(_PATIENCE_SECONDS, _warn_if_starved)
-    timer.daemon = True
-    timer.start()
-    try:
-        for block in ray_batches(data, None):
-            timer.cancel()
-            yield block
-    finally:
-        timer.cancel()
-
-
-def _warn_if_starved() -> None:
-    import ray
-
-    if ray.is_initialized() and ray.available_resources().get("CPU", 0) < 1:
-        warnings.warn(
-            f"The Ray dataset has given no rows for {_PATIENCE_SECONDS:g} s, and Ray has no free "
-            "CPU. If trials or workers hold them all, the dataset's tasks will never run. Run "
-            "fewer at once (max_concurrent_trials), or read the data before they start, with "
-            "dataset.materialize() or Table.from_frame(dataset).",
-            stacklevel=1,
-        )
 
 
 def _joined(blocks: list[Any]) -> Any:
