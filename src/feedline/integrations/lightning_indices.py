@@ -5,7 +5,6 @@ itself once Lightning is imported, under either of its two package names.
 """
 
 import sys
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass, make_dataclass
 from functools import cache
@@ -33,11 +32,6 @@ class _BatchIndices:
     @property
     def seen_batch_indices(self) -> dict[int, list[Any]]:
         """The rows of the batch last delivered, under whatever number Lightning gives it."""
-        try:
-            len(self)
-        except TypeError:  # Lightning has then read one batch ahead.
-            warnings.warn("A loader without a length gives no batch_indices.", stacklevel=2)
-            return {}
         rows = self._loader.current.rows.tolist()
         return defaultdict(lambda: rows, {0: rows})
 

@@ -69,7 +69,21 @@ class SamplerView:
 
 def stand_in_batch_sampler(loader: Any) -> Any:
     """Return the batch sampler that Lightning expects of every loader, or None without it."""
+    return _for_lightning("lightning_indices:batch_sampler", loader)
+
+
+def begin_pass_for_lightning(loader: Any) -> bool:
+    """Return whether Lightning reads the pass that now begins one batch ahead of its step."""
+    return bool(_for_lightning("lightning_fetching:begin_pass", loader))
+
+
+def set_sampler_epoch(loader: Any, epoch: int) -> None:
+    if not _for_lightning("lightning_fetching:keeps_position", loader):
+        loader.set_epoch(epoch)
+
+
+def _for_lightning(function: str, loader: Any) -> Any:
     if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
         return None
     # It is found by name, since the data layer does not depend on the integrations.
-    return resolve_name("feedline.integrations.lightning_indices:batch_sampler")(loader)
+    return resolve_name(f"feedline.integrations.{function}")(loader)

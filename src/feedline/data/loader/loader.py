@@ -207,7 +207,7 @@ class Loader(StandIn):
     @property
     def sampler(self) -> attributes.SamplerView:
         return attributes.SamplerView(
-            self.set_epoch,
+            lambda epoch: attributes.set_sampler_epoch(self, epoch),
             lambda: self._announced_layout().count_rows(self._tracker.position.epoch),
             lambda: self._fresh_layout().rows(self._tracker.position.epoch),
             self._options.sampler,
@@ -257,6 +257,7 @@ class Loader(StandIn):
 
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
+        is_prefetched = attributes.begin_pass_for_lightning(self)
         layout, tracker = self._fresh_layout(), self._tracker
         if tracker.skips and self._pass and self._pass.left_after_one:
             self._check.note_look()
@@ -266,6 +267,9 @@ class Loader(StandIn):
             return
         self._check_own_epoch(this.start.epoch)
         feed = self._open(this)
+        if is_prefetched:
+            yield this.prefetched(feed, self._deliver)
+            return
         while True:
             with closing(self._deliver(this, feed)) as run:
                 yield run
@@ -488,6 +492,10 @@ def delivered_rows(loader: Loader) -> int:
 
 def restore_delivered_rows(loader: Loader, rows: int) -> None:
     loader._delivered_rows = rows
+
+
+def is_endless(loader: Loader) -> bool:
+    return loader._options.repeat
 
 
 def is_in_pass(loader: Loader) -> bool:

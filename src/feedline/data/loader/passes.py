@@ -1,6 +1,7 @@
 """One pass over the data, and what `gather` needs to know of it."""
 
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, cast
@@ -67,6 +68,24 @@ class Pass:
     def is_whole(self) -> bool:
         last = self.delivered
         return self.ended or (last is not None and last.last and last.sync)
+
+    def prefetched(
+        self, feed: BatchStream, deliver: Callable[["Pass", BatchStream], Iterator[Any]]
+    ) -> Iterator[Any]:
+        """Yield to a reader that holds one batch back: each is delivered when the next is taken."""
+        held: deque[Any] = deque()
+        delivering, weight = deliver(self, iter(held.popleft, None)), None
+        for step, batch in feed:
+            if type(batch) is FailedBatch:
+                batch.reraise()
+            weight, self.weight = self.weight, weight
+            if held:
+                next(delivering)
+            held.append((step, batch))
+            yield batch
+        self.weight = weight
+        held.append(None)
+        deque(delivering, maxlen=0)
 
     def tracing(self, feed: BatchStream, limit: int | None) -> BatchStream:
         """Note each step's rows, but no more than `limit`: a sampler may be endless."""
