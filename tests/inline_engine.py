@@ -28,6 +28,7 @@ class Foreground:
         """The jobs that it ran."""
         self.reports_left = None
         """After this many, it ends as a killed driver would."""
+        self.last_event = None
 
     @contextmanager
     def __call__(self, options, workload, observer):
@@ -82,6 +83,7 @@ class _WatchedBackend(InlineBackend):
         def deliver_and_tell(group, message):
             deliver(group, message)
             if isinstance(message, Events):
+                self.engine.last_event = message.events[-1]
                 self.engine.reported(self.jobs[group])
 
         try:

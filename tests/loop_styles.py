@@ -576,7 +576,53 @@ def lightning_module(trial):
     trainer.fit(Module(), DataLoader(DATA, 4, shuffle=True))
 
 
+def fit_trainer(callback, before=lambda model: None):
+    import transformers as hf
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = learner()[0]
+
+        def forward(self, x, labels):
+            return {"loss": loss_of(self.net, (x, labels))}
+
+    options = {"logging_strategy": "epoch", "save_strategy": "no", "dataloader_pin_memory": False}
+    args = hf.TrainingArguments(
+        "output",
+        per_device_train_batch_size=4,
+        num_train_epochs=EPOCHS,
+        learning_rate=0.1,
+        report_to="none",
+        use_cpu=True,
+        disable_tqdm=True,
+        **options,
+    )
+    before(model := Model())
+    rows = [{"x": x, "labels": y} for x, y in DATA]
+    hf.Trainer(model, args, train_dataset=rows, callbacks=[callback]).train()
+
+
+@resumes("mid-epoch")
+def trainer_with_our_callback(trial):
+    from feedline.integrations.transformers import ReportCallback
+
+    fit_trainer(ReportCallback(trial))
+
+
 # These start over.
+
+
+@resumes("start", "cannot resume")
+def trainer_with_a_callback_that_checkpoints(trial):
+    from transformers import TrainerCallback
+
+    class Report(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            trial.report(loss=logs.get("loss"))
+            trial.checkpoint()
+
+    fit_trainer(Report(), before=lambda model: trial.track(model=model))
 
 
 @resumes("start", "trial.track(scheduler=scheduler)")

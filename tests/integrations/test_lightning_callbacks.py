@@ -52,16 +52,17 @@ def test_the_prediction_writer_gets_each_batchs_rows():
         loaders[0].batch_sampler.batch_size = 4
     by_batch.clear()
     trainer = lightning.Trainer(callbacks=Writer("batch"), **QUIET)
-    with pytest.warns(UserWarning, match="without a length gives no batch_indices"):
-        trainer.predict(Echo(), fl.Loader(iter(range(3)), 2))
-    assert by_batch == [([0, 1], []), ([2], [])]
+    trainer.predict(Echo(), fl.Loader(iter(range(3)), 2))
+    assert by_batch == [([0, 1], [0, 1]), ([2], [2])]
 
 
 EPOCHS = 5
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(X, X.sum(1, keepdim=True))
 LOADERS = {
+    "uneven": lambda: DataLoader(DATA, 9),
     "Loader": lambda: fl.Loader(DATA, 8, shuffle=True),
+    "endless": lambda: fl.Loader(DATA, 8, shuffle=True, repeat=True),
     "DataLoader": lambda: DataLoader(DATA, 8, shuffle=True),
     "own generator": lambda: DataLoader(DATA, 8, True, generator=torch.Generator().manual_seed(1)),
 }
@@ -151,7 +152,8 @@ def epochs_trained():
 @pytest.mark.parametrize(
     ("space", "reports"),
     [
-        *[({"loader": loader}, 5) for loader in LOADERS],
+        *[({"loader": loader}, 5) for loader in LOADERS if loader != "endless"],
+        ({"loader": "endless", "trainer": {"limit_train_batches": 5}}, 5),
         ({"loader": "DataLoader", "plateau": True}, 4),
         ({"trainer": {"check_val_every_n_epoch": 2, "accumulate_grad_batches": 2}}, 2),
         ({"trainer": {"limit_val_batches": 0}}, 5),
@@ -175,6 +177,23 @@ def test_a_killed_trial_goes_on_with_the_undisturbed_history(
     resumed = epochs_trained()
     assert resumed.count("0") == 1
     assert len(resumed) <= len(epochs) + 2
+
+
+@pytest.mark.parametrize(
+    ("loader", "options", "expected"),
+    [
+        ("uneven", {"max_epochs": 3}, ([40, 80, 120], False)),
+        ("uneven", {"max_epochs": 3, "limit_train_batches": 2}, ([18, 36, 54], True)),
+        ("endless", {"max_steps": 6, "val_check_interval": 2}, ([16, 32, 48], True)),
+    ],
+    ids=str,
+)
+def test_the_pruner_is_told_the_rows_of_each_report(sweep, foreground, loader, options, expected):
+    space, foreground.reports_left = {"loader": loader, "trainer": options}, 3
+    with pytest.raises(SystemExit):
+        sweep(space)
+    [record] = sweep(space)._results.study.trials.values()
+    assert (record.rows, record.reports_in_pass) == expected
 
 
 def test_a_pruned_trial_trains_no_further(sweep, foreground):
@@ -203,6 +222,27 @@ def test_sigterm_lets_a_worker_end_its_epoch_and_take_a_checkpoint(
 def fit_twice(trial):
     fit(trial)
     fit(trial)
+
+
+def fit_from_last(trial):
+    import lightning
+
+    class Report(lightning.Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            trial.report(val_loss=trainer.callback_metrics["val_loss"])
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint("saved", save_last=True)
+    options = QUIET | {"enable_checkpointing": True, "max_epochs": 3, "num_sanity_val_steps": 0}
+    trainer = lightning.Trainer(callbacks=[Report(), saver], **options)
+    trainer.fit(net(0.1), DataLoader(DATA, 8), DataLoader(DATA, 16), ckpt_path="last")
+
+
+def test_a_trainer_that_resumes_by_itself_is_refused(sweep, foreground):
+    foreground.reports_left = 2
+    with pytest.raises(SystemExit):
+        sweep({}, function=fit_from_last)
+    with pytest.raises(fl.FeedlineError, match="Leave out ckpt_path, and add ReportCallback"):
+        sweep({}, function=fit_from_last)
 
 
 def test_what_it_cannot_follow_is_refused_with_the_fix(sweep, foreground, monkeypatch):

@@ -53,7 +53,7 @@ def model_for(kind):
     return hf.BertForSequenceClassification(hf.BertConfig(**sizes, **dropout, num_labels=3))
 
 
-def trainer_for(kind, folder, *, data=None, mixin=True, **arguments):
+def trainer_for(kind, folder, *, data=None, model=None, mixin=True, **arguments):
     import transformers as hf
 
     from feedline.integrations.transformers import LoaderMixin
@@ -80,7 +80,9 @@ def trainer_for(kind, folder, *, data=None, mixin=True, **arguments):
         str(folder), use_cpu=True, report_to="none", disable_tqdm=True, **defaults | arguments
     )
     data = rows_for(kind, ROWS) if data is None else data
-    trainer = (OwnLoss if kind == "own loss" else Base)(model_for(kind), args, collate, data)
+    trainer = (OwnLoss if kind == "own loss" else Base)(
+        model or model_for(kind), args, collate, data
+    )
     if kind == "own loss":
         trainer.model_accepts_loss_kwargs = False
     return trainer
@@ -185,7 +187,6 @@ class Stream(torch.utils.data.IterableDataset):
 def own_loader(size=6, **options):
     rows = rows_for("language", ROWS)
     table = fl.Table({name: [row[name] for row in rows] for name in ("input_ids", "labels")})
-    options |= {"pad_values": {"labels": -100}, "lengths": False}
     return fl.Loader(table, global_batch_size=size, shuffle=True, **options)
 
 
@@ -198,6 +199,29 @@ def test_a_loader_of_ones_own_and_a_stream_resume_bit_for_bit(data, step, tmp_pa
     assert trained(trainer, tmp_path / f"checkpoint-{step}") == whole
     assert trained(trainer, tmp_path / "resumed" / f"checkpoint-{step + 1}") == whole
     assert len(trainer.predict(data()).predictions) == ROWS
+
+
+@pytest.mark.parametrize("kind", ["language", "classifier", "no kwargs"])
+def test_a_tables_loss_is_that_of_its_unpadded_examples(kind, tmp_path):
+    class Strict(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = model_for("classifier")
+
+        def forward(self, input_ids, labels, attention_mask=None):
+            return self.inner(input_ids, attention_mask, labels=labels)
+
+    rows = rows_for(kind, 6)
+    table = fl.Table({name: [row[name] for row in rows] for name in ("input_ids", "labels")})
+    options = {"max_steps": 1, "gradient_accumulation_steps": 1, "save_strategy": "no"}
+    model = Strict() if kind == "no kwargs" else None
+    trainer = trainer_for(kind, tmp_path, data=fl.Loader(table, 6), model=model, **options)
+    alone = [{name: torch.tensor([row[name]]) for name in table.columns} for row in rows]
+    losses = [trainer.model(**row).loss.item() for row in alone]
+    targets = [len(row["labels"]) - 1 for row in rows] if kind == "language" else None
+    expected = pytest.approx(np.average(losses, weights=targets), rel=1e-5)
+    assert trainer.evaluate(fl.Loader(table, 4))["eval_loss"] == expected
+    assert trainer.train().training_loss == expected
 
 
 def test_named_datasets_are_evaluated_between_steps_that_they_do_not_disturb(tmp_path, alone):

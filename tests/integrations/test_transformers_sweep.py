@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import feedline as fl
+from feedline.sweeps.events import Reported
 
 pytestmark = [
     pytest.mark.slow,
@@ -150,12 +151,14 @@ def test_a_killed_trial_continues_with_the_undisturbed_history(
     whole = sweep(space, "whole")
     assert len(whole.best["history"]) == reports + 1
     assert whole.state("model").keys() == Net().state_dict().keys()
-    steps = steps_trained()
+    steps, lost = steps_trained(), 0
     for events in (3, 4, 2, 2):  # In the middle of an epoch, at its start and at its end.
         killed(sweep, foreground, space, events)
+        # A report precedes its checkpoint, so a kill at a report loses the one step before it.
+        lost += isinstance(foreground.last_event, Reported)
     sweep(space)
     assert outcome("run") == outcome("whole")
-    assert steps_trained() <= steps + 4  # A kill at a report loses the one step before it.
+    assert steps_trained() == steps + lost
     assert "cannot" not in capsys.readouterr().err
 
 
@@ -179,6 +182,14 @@ def test_a_pruned_trial_trains_no_further(sweep, foreground):
     trials = sweep(space, trials=6, steps=3, **options).to_dict()["trials"]
     assert (trials[0]["state"], trials[-1]["state"]) == ("complete", "pruned")
     assert steps_trained() == 4 * sum(len(trial["history"]) for trial in trials) < 6 * STEPS
+
+
+@pytest.mark.parametrize("mixin", [False, True])
+def test_the_pruner_is_told_the_rows_of_each_report(sweep, foreground, mixin):
+    space = {"mixin": mixin, "summary": False, "arguments": BY_STEPS}
+    killed(sweep, foreground, space, 6)
+    [record] = sweep(space)._results.study.trials.values()
+    assert (record.rows, record.reports_in_pass) == ([12, 22, 32, 42], True)
 
 
 def test_two_workers_train_one_model_and_survive_a_death(
@@ -208,3 +219,27 @@ def test_what_it_cannot_follow_is_refused_with_the_fix(sweep, foreground):
         sweep({"arguments": BEST}, "twice", train_twice)
     with pytest.raises(fl.FeedlineError, match="Leave out resume_from_checkpoint"):
         sweep({"checkpoint": "output/trial-0/checkpoint-3"})
+
+
+def with_own_callback(trial):
+    import transformers as hf
+
+    class Report(hf.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **_):
+            trial.report(epoch=state.epoch)
+
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 3}
+    args = hf.TrainingArguments("output", report_to="none", disable_tqdm=True, **options)
+    trainer = hf.Trainer(Net(), args, None, Rows(), Rows(), callbacks=[Report()])
+    trainer.train(trial.params.get("start") or any(Path().glob("output/checkpoint-*")))
+
+
+def test_a_trainer_that_resumes_by_itself_is_refused_but_not_a_starting_point(sweep, foreground):
+    foreground.reports_left = 2
+    with pytest.raises(SystemExit):
+        sweep({}, function=with_own_callback)
+    with pytest.raises(fl.FeedlineError, match="Leave out resume_from_checkpoint, and add Report"):
+        sweep({}, function=with_own_callback)
+    shutil.move("output/checkpoint-2", "base")
+    run = sweep({"start": "base"}, "from base", with_own_callback)
+    assert [row["epoch"] for row in run.best["history"]] == [2, 3]

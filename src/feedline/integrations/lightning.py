@@ -1,5 +1,6 @@
 """A callback for Lightning."""
 
+import math
 import signal
 from typing import Any
 from weakref import WeakSet
@@ -9,7 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from feedline.data.loader import topology
+from feedline.data.loader.loader import Loader, is_endless
 from feedline.errors import ArgumentError
+from feedline.integrations.batch_rows import rows_in
+from feedline.sweeps.function.tracking import CountsRows
 from feedline.sweeps.function.trial import Trial
 
 __all__ = ["ReportCallback"]
@@ -21,6 +25,7 @@ class ReportCallback(Callback):
     """Reports a `Trainer`'s logged metrics to a sweep's trial, which prunes and resumes it.
 
     It reports after each epoch that ran a validation, or after every epoch if the module has none.
+    If the loader repeats, so that the epoch never ends, it reports after each validation.
     The trial tracks the module as `model`, and takes its checkpoints between epochs.
     """
 
@@ -73,6 +78,17 @@ class ReportCallback(Callback):
         self._trial.checkpoint()
         self._state.between_epochs = False
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        loaders, state = _flattened(trainer.train_dataloader), self._state
+        if trainer.num_training_batches == math.inf and any(map(_is_endless, loaders)):
+            self._report(trainer)  # No end of the epoch will come.
+        state.rows += rows_in(batch, loaders[0], getattr(loaders[0], "batch_size", None), batch_idx)
+        limit = trainer.limit_train_batches
+        is_cut = isinstance(limit, int) and limit == trainer.num_training_batches
+        state.in_pass = is_cut or not trainer.is_last_batch
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report_due |= trainer.state.fn == "fit" and not trainer.sanity_checking
 
@@ -88,7 +104,7 @@ class ReportCallback(Callback):
             self._trial.report(**trainer.callback_metrics)
 
 
-class _TrainerState:
+class _TrainerState(CountsRows):
     """What a `Trainer` holds beside its module's weights, at the start of an epoch.
 
     Lightning's own restart needs a `ckpt_path` before any callback runs, and skips a plateau
@@ -113,6 +129,9 @@ class _TrainerState:
             **{f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)},
             **{f"callback {each.state_key}": each for each in trainer.callbacks},
         }
+        for number, loader in enumerate(_flattened(trainer.train_dataloader)):
+            if _is_endless(loader):  # The position of any other follows from the epoch.
+                parts[f"loader {number}"] = loader
         return {name: part for name, part in parts.items() if part is not None}
 
     def _generators(self) -> list[torch.Generator]:
@@ -135,6 +154,7 @@ class _TrainerState:
             "metrics": dict(trainer.callback_metrics),
             "generators": [generator.get_state() for generator in self._generators()],
             "module": checkpoint,
+            "rows": (self.rows, self.in_pass),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,6 +172,7 @@ class _TrainerState:
         trainer.callback_metrics.update(state["metrics"])
         for generator, saved in zip(self._generators(), state["generators"], strict=True):
             generator.set_state(saved)
+        self.rows, self.in_pass = state.get("rows", (0, False))
         self.was_loaded = True
 
     def _hooks_view(self) -> dict[str, Any]:
@@ -167,3 +188,7 @@ class _TrainerState:
 
 def _flattened(loaders: Any) -> list[Any]:
     return list(CombinedLoader(loaders).flattened)
+
+
+def _is_endless(loader: Any) -> bool:
+    return isinstance(loader, Loader) and is_endless(loader)

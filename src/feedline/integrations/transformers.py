@@ -1,5 +1,6 @@
 """Feeding the Hugging Face `Trainer` from an `fl.Loader`, and sweeping it."""
 
+import inspect
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +9,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate.data_loader import IterableDatasetShard
@@ -23,6 +23,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from feedline.data.loader import Loader, all_gather
 from feedline.data.loader.nested import map_leaves
 from feedline.errors import ArgumentError, StateMismatch
+from feedline.integrations.transformers_overrides import overridden
 from feedline.integrations.transformers_sweep import ReportCallback
 
 __all__ = ["LoaderMixin", "ReportCallback"]
@@ -73,6 +74,7 @@ class LoaderMixin(Trainer):
                 "parallelism do not allow. Use the plain Trainer for those."
             )
         self.add_callback(FeedlinePosition())
+        self.loss_is_scaled_for_ga = True  # Each batch's weight does that.
         self.__resumed = FeedlinePosition()
         self.__micro_batches: deque[tuple[Tensor | None, Tensor]] = deque()
 
@@ -131,7 +133,7 @@ class LoaderMixin(Trainer):
         if isinstance(data, Loader):
             return data
         # The Trainer would keep the first DataLoader for its workers, whatever data comes later.
-        with patch.object(self.args, "dataloader_persistent_workers", False):
+        with overridden(self.args, dataloader_persistent_workers=False):
             plain = build_plain(data)
         if isinstance(plain, Loader):
             return plain
@@ -200,7 +202,7 @@ class LoaderMixin(Trainer):
                     "the accumulating. Give it one of the two, and set gradient_accumulation_steps."
                 )
             count, own = self.__count(batch, len(loader.current.rows))
-            batches.append(batch)
+            batches.append(self.__with_mask(batch))
             counts.append(count)
             items.append(own)
         if not batches:
@@ -209,6 +211,23 @@ class LoaderMixin(Trainer):
         weights = [own * self.accelerator.num_processes / total for own in items]
         self.__micro_batches = deque(zip(counts, weights, strict=True))
         return batches, None if counts[0] is None else total
+
+    def __with_mask(self, batch: Any) -> Any:
+        """Turn the lengths of a ragged input into the model's `attention_mask`."""
+        name = getattr(self.model, "main_input_name", "input_ids")
+        if not (isinstance(batch, dict) and {name, f"{name}_lengths"} <= batch.keys()):
+            return batch
+        model: Any = self.model
+        parameters = inspect.signature(model.forward).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if "attention_mask" not in batch and (takes_any or "attention_mask" in parameters):
+            lengths = batch[f"{name}_lengths"]
+            places = torch.arange(batch[name].shape[1], device=lengths.device)
+            batch = batch | {"attention_mask": (places < lengths[:, None]).long()}
+        if takes_any or type(self).compute_loss is not Trainer.compute_loss:
+            return batch
+        unwanted = {f"{column}_lengths" for column in batch} - parameters.keys()
+        return {key: value for key, value in batch.items() if key not in unwanted}
 
     def __count(self, batch: Any, rows: int) -> tuple[Tensor | None, Tensor]:
         """Return the model's `num_items_in_batch`, and the tokens or else rows of the loss's mean.
@@ -225,7 +244,7 @@ class LoaderMixin(Trainer):
         return count.clamp(min=1), count.sum().float() * bool(rows)
 
     def __counting_locally(self) -> AbstractContextManager[Any]:
-        return patch.object(self.args, "average_tokens_across_devices", False)
+        return overridden(self.args, average_tokens_across_devices=False)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         (count, weight), compute_loss = self.__micro_batches.popleft(), self.compute_loss
@@ -235,11 +254,7 @@ class LoaderMixin(Trainer):
             return (loss[0] * weight, *loss[1:]) if isinstance(loss, tuple) else loss * weight
 
         # A subclass may replace `compute_loss` outright, so an override here would not be called.
-        with (
-            patch.object(self, "compute_loss", weighted),
-            patch.object(self, "current_gradient_accumulation_steps", 1),
-            self.__counting_locally(),
-        ):
+        with overridden(self, compute_loss=weighted), self.__counting_locally():
             return super().training_step(model, inputs, count)
 
     def evaluation_loop(
@@ -256,11 +271,11 @@ class LoaderMixin(Trainer):
 
         def counted(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             _, items = self.__count(inputs, len(dataloader.current.rows))
-            outputs = prediction_step(model, inputs, *args, **kwargs)
+            outputs = prediction_step(model, self.__with_mask(inputs), *args, **kwargs)
             evaluation.add(outputs[0], items)
             return outputs
 
-        with patch.object(self, "prediction_step", counted), self.__counting_locally():
+        with overridden(self, prediction_step=counted), self.__counting_locally():
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

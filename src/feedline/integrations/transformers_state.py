@@ -4,7 +4,7 @@ The Trainer's own checkpoints are not exact. They lack the running loss, the cal
 and the random numbers of the batch that its DataLoader has read ahead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from feedline.common.generators import generator_states, restore_generators
 from feedline.common.identity import identify
 from feedline.common.usercode import is_users
 from feedline.data.loader import Loader, all_gather
 from feedline.errors import StateMismatch
-from feedline.sweeps.function.tracking import PerRank
+from feedline.integrations.batch_rows import rows_in
+from feedline.sweeps.function.tracking import CountsRows, PerRank
 
 _CPU = torch.device("cpu")
 
@@ -91,13 +93,21 @@ class EpochPosition:
         self._generators, self._loader_state = state["generators"], state["loader"]
 
 
-class TrainerProgress(PerRank):
+class TrainerProgress(PerRank, CountsRows):
     """The Trainer's position, its `state`, and the counters of the Trainer and of its callbacks."""
 
     def __init__(self, trainer: Any, position: EpochPosition) -> None:
         self._trainer, self._position = trainer, position
         self.logged: dict[str, Any] = {}
         """What the Trainer has logged since the last report."""
+
+    def counting(self, batches: Iterator[Any], first: int) -> Iterator[Any]:
+        """Count the rows of an epoch's batches, from number `first` on."""
+        args, loader = self._trainer.args, self._trainer.callback_handler.train_dataloader
+        for number, batch in enumerate(batches, first):
+            self.rows += rows_in(batch, loader, args.train_batch_size, number, args.world_size)
+            self.in_pass = not has_length(loader) or number + 1 < len(loader)
+            yield batch
 
     def _callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -109,6 +119,7 @@ class TrainerProgress(PerRank):
         return {
             "position": self._position.state_dict(),
             "logged": self.logged,
+            "rows": (self.rows, self.in_pass),
             "state": asdict(trainer.state),
             "counters": own,
             "callbacks": [_counters(callback, trainer.model) for callback in self._callbacks()],
@@ -121,7 +132,7 @@ class TrainerProgress(PerRank):
         self._position.load_state_dict(state["position"])
         if self._position.is_catching_up:  # Until then the callbacks see a Trainer that begins.
             return
-        self.logged = state["logged"]
+        self.logged, (self.rows, self.in_pass) = state["logged"], state["rows"]
         vars(trainer.state).update(state["state"])
         _restore(trainer, state["counters"])
         for callback, counters in zip(self._callbacks(), state["callbacks"], strict=True):

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
@@ -14,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 
 from feedline.data.loader import topology
 from feedline.errors import ArgumentError
+from feedline.integrations.transformers_overrides import overridden
 from feedline.integrations.transformers_state import EpochPosition, TrainerProgress
 from feedline.sweeps.function.trial import Trial
 
@@ -35,7 +35,7 @@ class ReportCallback(TrainerCallback):
                 f"ReportCallback got {trial!r:.80}. Give it the trial that fl.sweep passes to "
                 "your function."
             )
-        self._trial, self._patches = trial, ExitStack()
+        self._trial, self._overrides = trial, ExitStack()
         self._logged: dict[str, Any] = {}
         self._report_due = False
 
@@ -49,9 +49,9 @@ class ReportCallback(TrainerCallback):
         self._progress = TrainerProgress(trainer, self._position)
         # A callback has no say in where the Trainer's loops begin, so this wraps both of them.
         self._run_epoch, self._fetch = trainer._run_epoch, trainer.get_batch_samples
-        self._patch(trainer, _run_epoch=self._epoch, get_batch_samples=self._batches)
+        self._override(trainer, _run_epoch=self._epoch, get_batch_samples=self._batches)
         # Or load_best_model_at_end could load what another trial has saved.
-        self._patch(args, output_dir=str(Path(args.output_dir, f"trial-{self._trial.number}")))
+        self._override(args, output_dir=str(Path(args.output_dir, f"trial-{self._trial.number}")))
         self._track()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
@@ -63,10 +63,10 @@ class ReportCallback(TrainerCallback):
         self._report_due = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._patches.close()
+        self._overrides.close()
 
-    def _patch(self, owner: object, **attributes: Any) -> None:
-        self._patches.enter_context(patch.multiple(owner, **attributes))
+    def _override(self, owner: object, **attributes: Any) -> None:
+        self._overrides.enter_context(overridden(owner, **attributes))
 
     def _track(self) -> None:
         trainer = self._trainer
@@ -95,8 +95,8 @@ class ReportCallback(TrainerCallback):
         unchanged: Callable[..., Any] = lambda first, *_: first  # noqa: E731
         position.rewind()
         with (
-            patch.multiple(trainer, get_resumed_dataloader=unchanged, _load_rng_state=unchanged),
-            patch.object(trainer.args, "ignore_data_skip", False),
+            overridden(trainer, get_resumed_dataloader=unchanged, _load_rng_state=unchanged),
+            overridden(trainer.args, ignore_data_skip=False),
         ):
             self._run_epoch(**arguments)
 
@@ -111,7 +111,9 @@ class ReportCallback(TrainerCallback):
             self._report_due = False
         else:
             self._report()
-            fetched = position.advance(lambda: self._fetch(iterator, count, device))
+            first = (position.step + 1) * self._trainer.args.gradient_accumulation_steps
+            counted = self._progress.counting(iterator, first)
+            fetched = position.advance(lambda: self._fetch(counted, count, device))
         if fetched[0]:
             self._progress.logged = self._logged
             self._trial.checkpoint()

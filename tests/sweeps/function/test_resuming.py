@@ -60,7 +60,11 @@ def kill(*_):
 
 
 @pytest.mark.parametrize(
-    "style", [pytest.param(s, marks=FRAMEWORK if "lightning" in s else ()) for s in STYLES]
+    "style",
+    [
+        pytest.param(s, marks=FRAMEWORK if s.startswith(("lightning", "trainer")) else ())
+        for s in STYLES
+    ],
 )
 @pytest.mark.slow
 def test_a_loop_resumes_to_the_undisturbed_history(style, foreground, capfd):

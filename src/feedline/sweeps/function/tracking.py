@@ -27,6 +27,13 @@ class PerRank:
     """An object whose `state_dict` differs between the ranks, so that each keeps its own."""
 
 
+class CountsRows:
+    """A framework's tracked state, which counts the rows for the pruner as a loader does."""
+
+    rows, in_pass = 0, False
+    """This rank's rows so far, and whether they end short of a whole pass over the data."""
+
+
 def require_trackable(name: str, obj: object) -> None:
     methods = ("state_dict", "load_state_dict")
     has_state = not isinstance(obj, type) and all(callable(getattr(obj, m, None)) for m in methods)

@@ -31,6 +31,7 @@ from feedline.sweeps.function import sharded, tracking
 from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
+from feedline.sweeps.function.frameworks import refuse_resumed_trainer
 from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.function.position import LoopPosition, Position
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
@@ -108,7 +109,7 @@ class TrialRun:
         self._names: dict[str, None] = {}
         self._timers = [CheckpointTimer(context.stopping) for _ in range(3)]
         self._thread, self._since = threading.get_ident(), time.perf_counter()
-        self._had_safe_point = False
+        self._had_safe_point, self._began = False, time.time()
         self._stop_by: float | None = None
         self._checkpoint: Checkpoint | None = None
         """The checkpoint to resume from, until the function is back where it was taken."""
@@ -174,6 +175,7 @@ class TrialRun:
                     f"trial.report takes metrics by name, as in trial.report({job.metric}=0.5). "
                     "Pass a dict as trial.report(**metrics)."
                 )
+            refuse_resumed_trainer(self._began)
             if self._is_catching_up:
                 return
             self._checkpoint = None
@@ -327,6 +329,9 @@ class TrialRun:
             values, self._tracked_state(values), last=last, seconds=seconds
         )
         if (loader := self._position.loader) is None:
+            for obj in self.objects.values():
+                if isinstance(obj, tracking.CountsRows):
+                    return replace(event, rows=obj.rows * self._ranks.size, in_pass=obj.in_pass)
             return event
         rows = delivered_rows(loader) * self._ranks.size
         return replace(event, rows=rows, in_pass=is_in_pass(loader))
