@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+from contextlib import redirect_stderr
 from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
@@ -306,11 +307,31 @@ def keys_after_many_passes():
     return counts
 
 
+def printed_while_blocked():
+    """Rank 0 waits in a barrier, to which the others come only once it has printed an error."""
+    loader, printed = fl.Loader(ROWS, 5, True, seed=RANK), Path("printed.txt")
+    if RANK == 0:
+        with printed.open("w") as file, redirect_stderr(file):
+            batches = iter(loader)
+            ids(islice(batches, 2))
+            Path("begun").touch()
+            dist.barrier()
+        outcome(lambda: ids(batches))
+        return printed.read_text()
+    while not Path("begun").exists():
+        time.sleep(0.05)
+    outcome(lambda: ids(loader))
+    while not printed.read_text():
+        time.sleep(0.05)
+    dist.barrier()
+    return None
+
+
 def main():
     dist.init_process_group("gloo")
     # The wrong ones go first, to show that a handled error leaves the check in order.
     cases = {name: case for name, (case, *_) in WRONG.items()} | RIGHT
-    cases["keys"] = keys_after_many_passes
+    cases |= {"printed": printed_while_blocked, "keys": keys_after_many_passes}
     found = {name: fl.all_gather(outcome(case)) for name, case in cases.items()}
     loader = fl.Loader(ROWS, 5)
     if RANK == 0:

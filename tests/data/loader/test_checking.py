@@ -59,6 +59,10 @@ def test_a_rank_does_not_wait_for_one_that_has_ended(ranks):
     assert re.search("has ended without it.*world_size=1", ranks["after the others ended"])
 
 
+def test_an_error_is_printed_if_a_collective_call_keeps_it_from_being_raised(ranks):
+    assert re.match("feedline: .*the loader's seed", ranks["printed"][0])
+
+
 def test_passes_leave_no_keys_in_the_store(ranks):
     before, after = ranks["keys"][0]
     assert after <= before
@@ -122,6 +126,21 @@ def test_a_stream_that_is_split_between_machines_may_be_split_again_on_each():
         for rank in range(2)
     ]
     assert sorted(row for loader in loaders for row in ids(loader)) == list(ROWS)
+
+
+def test_a_shuffle_without_a_seed_is_refused_without_a_process_group(monkeypatch):
+    def play(streams):
+        loaders = [fl.Loader(each, 5, rank=r, world_size=2) for r, each in enumerate(streams)]
+        return sorted(row for loader in loaders for row in ids(loader))
+
+    for _ in range(2):
+        assert play([hub_stream().shuffle()] * 2) == list(ROWS)
+    with pytest.raises(fl.FeedlineError, match=r"shuffle\(seed="):
+        play([hub_stream().shuffle(), hub_stream().shuffle()])
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(fl.FeedlineError, match=r"shuffle\(seed="):
+        ids(fl.Loader(hub_stream().shuffle(), 5, device="cpu"))
 
 
 @pytest.mark.parametrize("text", ["soon", "-1"])

@@ -15,10 +15,12 @@ from feedline.data.loader.passes import Pass
 from feedline.data.loader.sources.base import Source
 from feedline.data.loader.store import group_store
 from feedline.data.loader.streams import shuffle_seeds
+from feedline.errors import ArgumentError
 
 _UNSEEDED = 2**64  # NumPy draws 128 bits where it is given no seed.
 
 _built: Counter[str] = Counter()
+_played: dict[str, dict[int, list[int]]] = {}
 
 
 class RankCheck:
@@ -44,7 +46,27 @@ class RankCheck:
         """Return the feed, with the check if the loader's other ranks can be reached."""
         layout = this.layout
         monitor = _monitor(layout.order.options, (layout.rank, layout.world_size))
-        return feed if monitor is None else self._checked(feed, this, source, monitor)
+        if monitor is not None:
+            return self._checked(feed, this, source, monitor)
+        if wait_seconds() and (layout.shards == 1 or layout.order.is_split_by_epoch):
+            self._refuse_unseeded_shuffle(layout, source)
+        return feed
+
+    def _refuse_unseeded_shuffle(self, layout: RankLayout, source: Source) -> None:
+        """Without a store, only the ranks that one process plays can be compared."""
+        if not (seeds := [seed for seed in shuffle_seeds(source.dataset) if seed >= _UNSEEDED]):
+            return
+        if layout.order.options.rank is not None:
+            played = _played.setdefault(self._line, {})
+            if layout.rank in played:  # Another round of the ranks begins.
+                played.clear()
+            played[layout.rank] = seeds
+            if all(other == seeds for other in played.values()):
+                return
+        raise ArgumentError(
+            f"The stream is shuffled without a seed, so its {layout.world_size} ranks would lose "
+            "and repeat rows. Call shuffle(seed=...) with the same number on all ranks."
+        )
 
     def _checked(
         self, feed: BatchStream, this: Pass, source: Source, monitor: RankMonitor

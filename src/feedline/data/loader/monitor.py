@@ -31,7 +31,7 @@ Status = dict[str, Any]
 
 _DEFAULT_SECONDS = 300.0  # Half of NCCL's timeout, so that this error comes before that one.
 _BLOCKED_SECONDS = 1.0
-_UNRAISED_SECONDS = 5.0
+_SECONDS_AT_EXIT = 5.0
 _NEIGHBOURS = 4
 
 
@@ -93,7 +93,8 @@ class RankMonitor:
         self._posted_state: object = None
         self._ended = False
         self._seconds = wait_seconds()
-        self._beat, self._posted_at, self._warn_at = 0, -math.inf, math.inf
+        self._beat, self._posted_at = 0, -math.inf
+        self._printed: ArgumentError | None = None
         self._thread = threading.Thread(target=self._run, name="feedline ranks", daemon=True)
         self._thread.start()
         atexit.register(self._end)
@@ -133,7 +134,7 @@ class RankMonitor:
 
     def raise_error(self) -> None:
         with self._lock:
-            error, self.error, self._warn_at = self.error, None, math.inf
+            error, self.error = self.error, None
         if error is not None:
             raise error
 
@@ -228,7 +229,7 @@ class RankMonitor:
             self._begun[this.digest] -= 1
         self._refused.append(this)
         self._post()
-        self.error, self._warn_at = ArgumentError(message), time.monotonic() + _UNRAISED_SECONDS
+        self.error = ArgumentError(message)
 
     def _post(self) -> None:
         self._beat, self._posted_at = self._beat + 1, time.monotonic()
@@ -260,33 +261,33 @@ class RankMonitor:
                     self._post()
                 if not self._awaited:
                     self._review()
-                if is_blocked and time.monotonic() > self._warn_at:
-                    self._warn()
+                if is_blocked:
+                    self._print_error()
         with self._lock:
             self._ended = True
             self._post()
 
-    def _warn(self) -> None:
+    def _print_error(self) -> None:
         """Show the error that the training loop may never come back to raise."""
-        self._warn_at = math.inf
-        print(f"feedline: {self.error}", file=sys.stderr, flush=True)
+        if self.error not in (None, self._printed):
+            self._printed = self.error
+            print(f"feedline: {self.error}", file=sys.stderr, flush=True)
 
     def _end(self) -> None:
         """Stop the thread, which must not be inside torch when the interpreter ends."""
         if os.getpid() != self._process:
             return
         self._stopping.set()
-        self._thread.join(_UNRAISED_SECONDS)
+        self._thread.join(_SECONDS_AT_EXIT)
         if hasattr(sys, "last_value"):  # The program ends with an error of its own.
             return
-        deadline = time.monotonic() + _UNRAISED_SECONDS
+        deadline = time.monotonic() + _SECONDS_AT_EXIT
         while self.error is None and any(this.required for this in self._unsettled):
             self._review()
             if time.monotonic() > deadline:
                 return
             time.sleep(0.02)
-        if self.error is not None:
-            self._warn()
+        self._print_error()
 
 
 def _lists(status: Status | None, this: BegunPass) -> bool:
