@@ -124,15 +124,17 @@ def padded(rows):
 
 
 def table(location):
-    return fl.Loader(fl.Table.open(location), BATCH, shuffle=True)
+    return fl.Loader(fl.Table.open(location), BATCH, shuffle=True, seed=0)
 
 
 def shards(location):
-    return fl.Loader(fl.Shards(location), BATCH, shuffle=True)
+    return fl.Loader(fl.Shards(location), BATCH, shuffle=True, seed=0)
 
 
 def packed(location):
-    return fl.Loader(fl.Pack(fl.Shards(location), "tokens", 2048, separator=0), 32, shuffle=True)
+    return fl.Loader(
+        fl.Pack(fl.Shards(location), "tokens", 2048, separator=0), 32, shuffle=True, seed=0
+    )
 
 
 def shuffled_stream(location):
@@ -166,7 +168,7 @@ def litdata(location):
     from litdata import StreamingDataLoader, StreamingDataset
 
     logging.disable()
-    data = StreamingDataset(location, shuffle=True)
+    data = StreamingDataset(location, shuffle=True, seed=0)
     return StreamingDataLoader(data, batch_size=BATCH, collate_fn=padded)
 
 
@@ -247,7 +249,7 @@ def opening(root, options):
 
 def peaks(location, limit):
     """Return how far the process's memory grows in an epoch, and the cache's largest size."""
-    loader = fl.Loader(fl.Shards(location, cache_limit=limit), BATCH, shuffle=True)
+    loader = fl.Loader(fl.Shards(location, cache_limit=limit), BATCH, shuffle=True, seed=0)
     process = psutil.Process()
     memory, disk = [process.memory_info().rss], []
     for _ in loader:

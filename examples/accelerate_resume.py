@@ -24,7 +24,7 @@ def train(accelerator: Accelerator, folder: Path, stop_at: int | None) -> None:
     torch.manual_seed(0)
     x = torch.randn(97, 4)
     data = fl.Table({"x": x, "y": x.sum(1, keepdim=True)})
-    loader = fl.Loader(data, global_batch_size=16, shuffle=True, device=accelerator.device)
+    loader = fl.Loader(data, global_batch_size=16, shuffle=True, seed=0, device=accelerator.device)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
     # An existing script may keep the loader in this call: it comes back as it is.

@@ -25,7 +25,7 @@ def train(folder: Path, stop_at: int | None, devices: int) -> None:
     torch.manual_seed(0)
     x = torch.randn(97, 4)
     data = fl.Table({"x": x, "y": x.sum(1, keepdim=True)})
-    loader = fl.Loader(data, global_batch_size=16, shuffle=True, device=fabric.device)
+    loader = fl.Loader(data, global_batch_size=16, shuffle=True, seed=0, device=fabric.device)
     model = torch.nn.Linear(4, 1)
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.02, momentum=0.5))
 

@@ -40,7 +40,7 @@ def train(folder: Path, stop_at: int | None, devices: int) -> None:
     x = torch.randn(97, 4)
     data = fl.Table({"x": x, "y": x.sum(1, keepdim=True)})
     # Lightning moves the batches itself.
-    loader = fl.Loader(data, global_batch_size=16, shuffle=True, device="cpu")
+    loader = fl.Loader(data, global_batch_size=16, shuffle=True, seed=0, device="cpu")
     model = Regression()
 
     # Only a checkpoint that is taken by steps or by time has Lightning's own place in the epoch.

@@ -24,7 +24,7 @@ EPOCHS = 2
 
 def train(config: dict, data: fl.Table) -> None:
     # The loader finds its rank and its device, so it needs no prepare_data_loader.
-    loader = fl.Loader(data, global_batch_size=16, shuffle=True)
+    loader = fl.Loader(data, global_batch_size=16, shuffle=True, seed=0)
     torch.manual_seed(0)
     network = torch.nn.Linear(4, 1)
     model = prepare_model(network)

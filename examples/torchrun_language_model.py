@@ -77,6 +77,7 @@ def train(folder: Path, stop_at: int) -> None:
         batch_size=4,
         global_batch_size=20,
         shuffle=True,
+        seed=0,
         repeat=True,
         transform=with_labels,
         count=lambda batch: (batch["labels"] != IGNORED).sum(),

@@ -70,7 +70,7 @@ def uninterrupted():
         x, model = torch.randn(ROWS, 4), torch.nn.Linear(4, 1)
     y = x.sum(1, keepdim=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
-    loader = fl.Loader({"row": torch.arange(ROWS)}, global_batch_size=16, shuffle=True)
+    loader = fl.Loader({"row": torch.arange(ROWS)}, global_batch_size=16, shuffle=True, seed=0)
     batches = [batch["row"].tolist() for _ in range(2) for batch in loader]
     for rows in batches:
         optimizer.zero_grad()

@@ -51,7 +51,8 @@ def fit(folder, *, validate, resume=None, **saving):
         enable_model_summary=False,
     )
     validation = fl.Loader(data, 4) if validate else None
-    trainer.fit(Recorder(), fl.Loader(data, 4, shuffle=True), validation, ckpt_path=resume)
+    loader = fl.Loader(data, 4, shuffle=True, **({} if resume else {"seed": 0}))
+    trainer.fit(Recorder(), loader, validation, ckpt_path=resume)
     return seen
 
 
@@ -62,7 +63,7 @@ def fit(folder, *, validate, resume=None, **saving):
     ids=["by steps", "by epochs"],
 )
 def test_every_checkpoint_resumes_with_the_next_batch(saving, interval, validate, tmp_path):
-    loader = fl.Loader({"row": torch.arange(10)}, 4, shuffle=True)
+    loader = fl.Loader({"row": torch.arange(10)}, 4, shuffle=True, seed=0)
     expected = [batch["row"].tolist() for _ in range(EPOCHS) for batch in loader]
     assert fit(tmp_path, validate=validate, **saving) == expected
     for step in range(interval, 2 * STEPS_PER_EPOCH + 1, interval):

@@ -35,7 +35,7 @@ def test_the_train_example_on_two_workers_ends_where_one_plain_loop_does(tmp_pat
         torch.manual_seed(0)
         model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
-    loader = fl.Loader({"x": x, "y": y}, batch_size=16, shuffle=True)
+    loader = fl.Loader({"x": x, "y": y}, batch_size=16, shuffle=True, seed=0)
     for batch in (*loader, *loader):
         optimizer.zero_grad()
         mse_loss(model(batch["x"]), batch["y"]).backward()

@@ -187,7 +187,7 @@ class Stream(torch.utils.data.IterableDataset):
 def own_loader(size=6, **options):
     rows = rows_for("language", ROWS)
     table = fl.Table({name: [row[name] for row in rows] for name in ("input_ids", "labels")})
-    return fl.Loader(table, global_batch_size=size, shuffle=True, **options)
+    return fl.Loader(table, global_batch_size=size, shuffle=True, seed=0, **options)
 
 
 @pytest.mark.parametrize("data", [own_loader, Stream])

@@ -22,7 +22,7 @@ _TWISTER_BYTES = 4 * 625
 class _ThisThread(threading.local):
     may_seed = True
     borrows = 0
-    watch: "DrawWatch | None" = None
+    seeded = 0
 
 
 _thread = _ThisThread()
@@ -33,9 +33,14 @@ def may_seed() -> bool:
     return _thread.may_seed
 
 
+def in_data_code() -> bool:
+    """Tell whether this thread is running the user's data code, under generators seeded for it."""
+    return _thread.seeded > 0
+
+
 def allow_seeding() -> None:
     """Begin a worker process, which is free to seed whatever thread it was forked from."""
-    _thread.may_seed, _thread.watch = True, None
+    _thread.may_seed = True
 
 
 @contextmanager
@@ -46,33 +51,6 @@ def unseeded() -> Iterator[None]:
         yield
     finally:
         _thread.may_seed = before
-
-
-class DrawWatch:
-    """Tells whether the user's data code `drew` from a loader's seed within a block."""
-
-    def __enter__(self) -> "DrawWatch":
-        self.drew = False
-        self._seeded: tuple[Any, ...] | None = None
-        self._outer, _thread.watch = _thread.watch, self
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _thread.watch = self._outer
-
-    def start(self) -> None:
-        self._seeded = None if self.drew else _marks()
-
-    def stop(self) -> None:
-        if self._seeded is not None and self._seeded != _marks():
-            self.drew = True
-        self._seeded = None
-
-
-def note_draw() -> None:
-    """Report a draw that moves none of this process's global generators."""
-    if _thread.watch is not None:
-        _thread.watch.drew = True
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -89,15 +67,11 @@ def seed_data_generators(seed: int) -> None:
     """Seed the CPU's generators for a dataset, a sampler, a `collate_fn` or a transform."""
     if not _thread.may_seed:
         return
-    if (watch := _thread.watch) is not None:
-        watch.stop()
     # All three are Mersenne twisters, and the last two read only 32 bits. Equal seeds would give
     # them the same stream.
     random.seed(seed)
     np.random.seed(seed >> 31 & 0xFFFFFFFF)
     torch.default_generator.manual_seed(seed)
-    if watch is not None:
-        watch.start()
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:
@@ -145,11 +119,11 @@ class seeded_generators:
     def __enter__(self) -> None:
         self._restore = _borrow() if _thread.may_seed else None
         seed_data_generators(self._seed)
+        _thread.seeded += 1
 
     def __exit__(self, *exception: object) -> None:
+        _thread.seeded -= 1
         if self._restore is not None:
-            if _thread.watch is not None:
-                _thread.watch.stop()
             self._restore()
 
 

@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from feedline.data.loader.loader import Loader, is_endless
+from feedline.data.loader.loader import Loader, is_endless, restore_seed
 from feedline.errors import StateMismatch
 
 _ON_THE_WAY = ("feedline.", "lightning.", "pytorch_lightning.")
@@ -49,7 +49,10 @@ def _restore(loader: Loader, loop: Any, *, prefetches: bool) -> None:
     state = next((s for one, s in zip(stateful, states, strict=False) if one is loader), None)
     is_between_epochs = loop.is_resuming and not loop.restarting
     follows_epochs = not (prefetches or is_endless(loader))
-    if state is None or (is_between_epochs and follows_epochs):
+    if state is None:
+        return
+    restore_seed(loader, state)
+    if is_between_epochs and follows_epochs:
         return
     try:
         loader.load_state_dict(state)

@@ -198,7 +198,7 @@ def test_each_node_has_its_own_store(ray_cluster, ray_folder):
             return {"x": torch.rand(2) + index}
 
     def read(workers, data):
-        loader = fl.Loader(data, 8, shuffle=True, num_workers=workers)
+        loader = fl.Loader(data, 8, shuffle=True, seed=0, num_workers=workers)
         return [row for batch in loader for row in batch["x"].tolist()], data.stats()["hits"]
 
     data, expected = fl.cached(Draws()), rows_of(Draws(), epochs=1, seed_rows=True)

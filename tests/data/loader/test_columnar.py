@@ -88,7 +88,7 @@ def test_many_narrow_columns_of_a_large_selection_keep_their_rows_together():
 
 def test_a_saved_table_gives_the_same_batches_and_state(tmp_path):
     TABLE.save(tmp_path / "table")
-    one, other = (fl.Loader(t, 3, True) for t in (TABLE, fl.Table.open(tmp_path / "table")))
+    one, other = (fl.Loader(t, 3, True, seed=0) for t in (TABLE, fl.Table.open(tmp_path / "table")))
     assert str(list(one)) == str(list(other))
     assert one.state_dict() == other.state_dict()
 

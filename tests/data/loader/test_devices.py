@@ -64,8 +64,8 @@ def test_a_table_arrives_on_the_device(device, resident):
 
     table = TABLE.select([9, 1, 4, 2, 7])
     options = {"shuffle": True, "transform": noisy, "dtypes": {"x": torch.float32}}
-    moved = fl.Loader(table, 2, device=device, resident=resident, **options)
-    for found, expected in zip(moved, fl.Loader(table, 2, **options), strict=True):
+    moved = fl.Loader(table, 2, device=device, resident=resident, seed=0, **options)
+    for found, expected in zip(moved, fl.Loader(table, 2, seed=0, **options), strict=True):
         assert found.pop("id") == expected.pop("id")
         torch.testing.assert_close(found, {name: t.to(device) for name, t in expected.items()})
 

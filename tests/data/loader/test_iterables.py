@@ -34,20 +34,24 @@ def test_batches_are_those_of_torch(workers, drop_last):
 
 
 def test_ranks_split_one_stream_and_take_equal_steps():
-    expected = rows(fl.Loader(Shuffling(), 5))
-    ranks = [fl.Loader(Shuffling(), global_batch_size=5, rank=r, world_size=2) for r in (0, 1)]
+    expected = rows(fl.Loader(Shuffling(), 5, seed=0))
+    ranks = [
+        fl.Loader(Shuffling(), global_batch_size=5, rank=r, world_size=2, seed=0) for r in (0, 1)
+    ]
     found = [
         [row for part, r in zip(parts, ranks, strict=True) if r.current.weight for row in part]
         for parts in zip(*ranks, strict=True)
     ]
     assert found == expected
-    assert rows(fl.Loader(Count(), 11, rank=1, world_size=2, sharded=True)) == [list(range(11))]
+    assert rows(fl.Loader(Count(), 11, rank=1, world_size=2, sharded=True, seed=0)) == [
+        list(range(11))
+    ]
 
 
 @pytest.mark.parametrize(("dataset", "workers"), [(Shuffling(), 0), (Count(), 2)])
 @pytest.mark.parametrize("steps", [1, 3])
 def test_resuming_reads_past_what_was_delivered(dataset, workers, steps):
-    plain, first, second = (fl.Loader(dataset, 4, num_workers=workers) for _ in range(3))
+    plain, first, second = (fl.Loader(dataset, 4, num_workers=workers, seed=0) for _ in range(3))
     expected = rows(plain) + rows(plain)
     seen = rows(islice(first, steps))
     second.load_state_dict(first.state_dict())
@@ -108,15 +112,15 @@ def test_an_order_needs_indices():
 
 @pytest.mark.parametrize("size", [4, 11, 25])
 def test_repeat_gives_full_batches_across_epochs(size):
-    plain = fl.Loader(Shuffling(), 11)
+    plain = fl.Loader(Shuffling(), 11, seed=0)
     expected = torch.cat([batch for _ in range(size) for batch in plain]).view(11, size).tolist()
-    loader, states = fl.Loader(Shuffling(), size, repeat=True), []
+    loader, states = fl.Loader(Shuffling(), size, repeat=True, seed=0), []
     assert [
         b.tolist() for b in islice(loader, 11) if not states.append(loader.state_dict())
     ] == expected
     for step, state in enumerate(states, 1):
         assert (state["epoch"], state["offset"], state["step"]) == (*divmod(step * size, 11), step)
-        resumed, sought = (fl.Loader(Shuffling(), size, repeat=True) for _ in range(2))
+        resumed, sought = (fl.Loader(Shuffling(), size, repeat=True, seed=0) for _ in range(2))
         resumed.load_state_dict(state)
         sought.seek(step)
         assert (

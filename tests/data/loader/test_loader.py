@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:This loader repeats")
 
 
 def make(**options):
-    return fl.Loader(range(10), 4, shuffle=True, **options)
+    return fl.Loader(range(10), 4, shuffle=True, **{"seed": 0} | options)
 
 
 def rows(batches):

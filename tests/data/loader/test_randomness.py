@@ -61,10 +61,12 @@ def test_bad_draws_are_named(draw, message):
 
 @pytest.mark.parametrize("seed_rows", [False, True])
 def test_workers_and_resume_change_no_draw_of_a_dataset(seed_rows):
-    plain = fl.Loader(Noisy(), 3, seed_rows=seed_rows)
+    plain = fl.Loader(Noisy(), 3, seed_rows=seed_rows, seed=0)
     expected = torch.cat([*plain, *plain])
     assert len(expected.unique()) == expected.numel()
-    first, second = (fl.Loader(Noisy(), 3, seed_rows=seed_rows, num_workers=n) for n in (2, 0))
+    first, second = (
+        fl.Loader(Noisy(), 3, seed_rows=seed_rows, num_workers=n, seed=0) for n in (2, 0)
+    )
     seen = list(islice(first, 2))
     second.load_state_dict(first.state_dict())
     assert torch.equal(torch.cat([*seen, *second, *second]), expected)
@@ -77,18 +79,18 @@ def test_ranks_draw_differently(sharded):
 
 
 def test_seed_rows_makes_the_world_size_change_nothing():
-    ranks = [fl.Loader(Noisy(), 2, seed_rows=True, rank=r, world_size=3) for r in range(3)]
+    ranks = [fl.Loader(Noisy(), 2, seed_rows=True, rank=r, world_size=3, seed=0) for r in range(3)]
     found = torch.cat([part for parts in zip(*ranks, strict=True) for part in parts])
-    assert torch.equal(found, fl.Loader(Noisy(), 12, seed_rows=True).peek())
+    assert torch.equal(found, fl.Loader(Noisy(), 12, seed_rows=True, seed=0).peek())
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: fl.Loader(Noisy(), 4, shuffle=True),
-        lambda: fl.Loader(Noisy(), 4, sampler=RandomSampler(range(12)), num_workers=1),
-        lambda: fl.Loader((draws() for _ in range(12)), 4),
-        lambda: fl.Loader({"x": range(12)}, 4, transform=lambda *_: draws()),
+        lambda: fl.Loader(Noisy(), 4, shuffle=True, seed=0),
+        lambda: fl.Loader(Noisy(), 4, sampler=RandomSampler(range(12)), num_workers=1, seed=0),
+        lambda: fl.Loader((draws() for _ in range(12)), 4, seed=0),
+        lambda: fl.Loader({"x": range(12)}, 4, transform=lambda *_: draws(), seed=0),
     ],
 )
 @pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])

@@ -148,7 +148,7 @@ def train(wrap):
     def noisy(batch, rng):
         return batch | {"x": batch["x"] + rng.normal(batch["x"].shape) / 10}
 
-    loader = fl.Loader(data, global_batch_size=16, shuffle=True, transform=noisy)
+    loader = fl.Loader(data, global_batch_size=16, shuffle=True, transform=noisy, seed=0)
     torch.manual_seed(0)
     model = wrap(torch.nn.Linear(4, 1))
     for batch in (batch for _ in range(2) for batch in loader):

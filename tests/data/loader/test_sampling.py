@@ -38,15 +38,15 @@ def rows(batches):
 
 @pytest.mark.parametrize("options", SAMPLERS)
 def test_a_sampler_is_replayed_for_resume_peek_and_rewinding(options):
-    loader = fl.Loader(range(12), **options())
+    loader = fl.Loader(range(12), seed=0, **options())
     epochs = [rows(loader) for _ in range(3)]
     assert epochs[0] != epochs[1] != epochs[2]
 
-    loader = fl.Loader(range(12), **options())
+    loader = fl.Loader(range(12), seed=0, **options())
     assert loader.peek().tolist() == epochs[0][0]
     assert rows(loader) + rows(islice(loader, 1)) == epochs[0] + epochs[1][:1]
     state = loader.state_dict()
-    for resumed in (fl.Loader(range(12), **options()), loader):
+    for resumed in (fl.Loader(range(12), seed=0, **options()), loader):
         resumed.load_state_dict(state)
         assert rows(resumed) + rows(resumed) == epochs[1][1:] + epochs[2]
 

@@ -1,22 +1,22 @@
-import random
+import copy
+import json
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from default_seeds import LOADERS, following
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 import feedline as fl
-from feedline.data.loader.seeds import forget_loaders
+from feedline.data.loader import seeds
 from feedline.data.rows import SeededDataset
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_loaders():
-    forget_loaders()
 
 
 class Noisy:
@@ -30,29 +30,90 @@ class Noisy:
         return self.draw()
 
 
-def order(**options):
-    loader = fl.Loader(range(12), 12, "sampler" not in options, **options)
-    return next(iter(loader)).tolist()
+def rows(loader):
+    return torch.cat(list(loader)).tolist()
 
 
-def test_seed_none_draws_from_torch():
-    torch.manual_seed(1)
-    first, second = order(seed=None), order(seed=None)
-    torch.manual_seed(1)
-    assert order(seed=None) == first != second
-    assert order(generator=torch.Generator().manual_seed(1)) == first
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
 
 
-def test_a_samplers_generator_supplies_the_seed():
-    def sampled(seed):
-        generator = torch.Generator().manual_seed(seed)
-        return order(sampler=RandomSampler(range(12), generator=generator), seed=None)
+PROGRAMS = {
+    "shuffle": lambda kind, seed: kind(range(12), 4, shuffle=True),
+    "augmentation": lambda kind, seed: kind(Noisy(), 4),
+    "sampler": lambda kind, seed: kind(range(12), 4, sampler=RandomSampler(range(12))),
+    "generator": lambda kind, seed: kind(range(12), 4, shuffle=True, generator=seeded(seed)),
+    "sampler's generator": lambda kind, seed: kind(
+        range(12), 4, sampler=RandomSampler(range(12), generator=seeded(seed))
+    ),
+    "both generators": lambda kind, seed: kind(
+        range(12),
+        4,
+        sampler=WeightedRandomSampler([1] * 12, 12, generator=seeded(seed)),
+        generator=seeded(0),
+    ),
+}
 
-    assert sampled(1) == sampled(1) != sampled(2)
+
+@pytest.mark.parametrize("make", PROGRAMS.values(), ids=PROGRAMS)
+def test_the_same_passes_are_equal_as_with_a_dataloader(make):
+    def equalities(kind):
+        passes = []
+        for torchs, own in [(1, 1), (1, 1), (2, 1), (1, 2)]:
+            torch.manual_seed(torchs)
+            loader = make(kind, own)
+            passes += [rows(loader), rows(loader), rows(make(kind, own))]
+        return [passes.index(each) for each in passes]
+
+    assert equalities(fl.Loader) == equalities(DataLoader)
 
 
-def test_a_state_brings_its_own_seed_unless_it_is_refused():
-    first, second = (fl.Loader(range(12), 4, True, seed=None) for _ in range(2))
+@pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
+def test_seeding_torch_only_after_building_decides_the_order(kind):
+    def script(seed):
+        torch.seed()
+        loaders = [kind(range(12), 4, shuffle=True) for _ in range(2)]
+        torch.manual_seed(seed)
+        return list(map(rows, loaders))
+
+    def in_new_process(seed):
+        with patch.object(seeds, "_unseeded_loaders", count()):
+            return script(seed)
+
+    first, second = in_new_process(1)
+    assert in_new_process(1) == [first, second] != in_new_process(2)
+    assert first != second
+
+
+def test_a_loader_draws_once_and_so_no_more_than_a_dataloader():
+    def next_draw(kind, passes):
+        torch.manual_seed(1)
+        loader = kind(range(4))
+        for _ in range(passes):
+            list(loader)
+        return torch.rand(()).item()
+
+    assert next_draw(fl.Loader, 0) == next_draw(fl.Loader, 3) == next_draw(DataLoader, 1)
+
+
+def test_a_copy_has_the_same_order():
+    loader = fl.Loader(range(12), 4, shuffle=True)
+    copies = copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))
+    assert list(map(rows, copies)) == [rows(loader)] * 2
+
+
+def test_ranks_without_a_store_have_the_seed_0_unless_they_continue_a_pickle(monkeypatch):
+    fresh, begun = (fl.Loader(range(12), 4, shuffle=True) for _ in range(2))
+    next(iter(begun))
+    seed, pickled = begun.state_dict()["seed"], pickle.dumps(begun)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert [each.state_dict()["seed"] for each in (fresh, pickle.loads(pickled))] == [0, seed]
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": None}])
+def test_a_state_brings_its_own_seed_unless_it_is_refused(options):
+    first, second = (fl.Loader(range(12), 4, True, **options) for _ in range(2))
     next(batches := iter(first))
     own = second.state_dict()
     with pytest.raises(fl.StateMismatch):
@@ -62,38 +123,13 @@ def test_a_state_brings_its_own_seed_unless_it_is_refused():
     assert torch.equal(torch.cat([*second, *second]), torch.cat([*batches, *first]))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: fl.Loader(range(12), 4, shuffle=True),
-        lambda: fl.Loader(range(12), 4, sampler=RandomSampler(range(12))),
-        lambda: fl.Loader(Noisy(), 4),
-        lambda: fl.Loader(Noisy(random.random), 4, seed_rows=True),
-        lambda: fl.Loader(Noisy(np.random.rand), 4, num_workers=1),
-        lambda: fl.Loader((random.random() for _ in range(3)), num_workers=1),
-        lambda: fl.Loader({"x": range(4)}, transform=lambda batch, rng: rng.normal(1)),
-    ],
-)
-def test_repeating_a_default_stream_warns_once_in_a_trial(make):
-    list(make())
-    forget_loaders()
-    list(make())
-    with pytest.warns(UserWarning, match="repeats the order.*seed=None") as caught:
-        list(make()), list(make())
-    assert sum("repeats" in str(warning.message) for warning in caught) == 1
-
-
-def test_ordinary_programs_are_not_warned():
-    train = fl.Loader(Noisy(), 4, shuffle=True)
-    list(fl.Loader(Noisy(), 4))
-    for epoch in range(2):
-        rebuilt = fl.Loader(range(7), shuffle=True)
-        rebuilt.set_epoch(epoch)
-        resumed = fl.Loader(Noisy(), 4, shuffle=True)
-        resumed.load_state_dict(train.state_dict())
-        intended = fl.Loader(Noisy(), 4, shuffle=True, seed=0)
-        for loader in (train, rebuilt, resumed, intended, fl.Loader(range(12), 4, seed_rows=True)):
-            assert list(loader)
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("release", ["769c6ca", "7dfb5af"])
+def test_a_released_state_with_the_default_seed_continues_as_it_did(release, name):
+    sample = Path(__file__).parent / f"samples/default-seeds-{release}.json"
+    stored, loader = json.loads(sample.read_text())[name], LOADERS[name]()
+    loader.load_state_dict(stored["state"])
+    assert following(loader, loader) == stored["batches"]
 
 
 def in_thread(function, *arguments):

@@ -66,11 +66,11 @@ def take(loader, count):
 
 
 def test_a_state_of_version_2_resumes_without_reading_again():
-    loader = fl.Loader(data := Resumable(), 4)
+    loader = fl.Loader(data := Resumable(), 4, seed=0)
     loader.load_state_dict(SAMPLE)
     assert loader.state_dict() == SAMPLE
     assert (rows(loader), data.read) == ([[104, 105, 106, 107], [108, 109, 110]], [*range(4, 11)])
-    assert take(fl.Loader(Resumable(), 4), 4)[-1][1] == SAMPLE
+    assert take(fl.Loader(Resumable(), 4, seed=0), 4)[-1][1] == SAMPLE
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ class Job:
             fl.Loader(
                 fl.Table({"row": np.arange(rows)}),
                 transform=with_noise,
+                seed=0,
                 rank=rank,
                 world_size=world_size,
                 **ORDERS[order](rows),

@@ -25,7 +25,9 @@ def jitter(batch, rng):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_prefetching_workers_change_neither_batches_nor_state(dataset, persistent):
     def make(**options):
-        return fl.Loader(dataset, global_batch_size=6, shuffle=True, transform=jitter, **options)
+        return fl.Loader(
+            dataset, global_batch_size=6, shuffle=True, transform=jitter, seed=0, **options
+        )
 
     plain = make()
     first, second = list(plain), list(plain)
@@ -48,8 +50,8 @@ def test_prefetching_workers_change_neither_batches_nor_state(dataset, persisten
 def test_spawned_workers_read_a_saved_table(tmp_path):
     TABLE.save(tmp_path / "table")
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
-    loader = fl.Loader(fl.Table.open(tmp_path / "table"), 16, True, **options)
-    assert str(list(loader)) == str(list(fl.Loader(TABLE, 16, True)))
+    loader = fl.Loader(fl.Table.open(tmp_path / "table"), 16, True, seed=0, **options)
+    assert str(list(loader)) == str(list(fl.Loader(TABLE, 16, True, seed=0)))
 
 
 @pytest.mark.slow

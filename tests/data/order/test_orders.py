@@ -7,7 +7,8 @@ import feedline as fl
 
 
 def batches(size, order, **options):
-    return [b["row"].tolist() for b in fl.Loader({"row": np.arange(size)}, order=order, **options)]
+    loader = fl.Loader({"row": np.arange(size)}, order=order, **{"seed": 0} | options)
+    return [batch["row"].tolist() for batch in loader]
 
 
 def flat(lists):

@@ -94,7 +94,8 @@ def test_repeat_gives_the_full_batches_of_a_table(dataset, table, size):
         return batch | {"noise": rng.normal(size)}
 
     first, second, expected = (
-        fl.Loader(data, size, repeat=True, transform=noise) for data in (dataset, dataset, table)
+        fl.Loader(data, size, repeat=True, transform=noise, seed=0)
+        for data in (dataset, dataset, table)
     )
     batches = list(islice(first, 3))
     second.load_state_dict(first.state_dict())
@@ -137,7 +138,7 @@ def test_a_trial_that_holds_every_cpu_reads_a_materialized_dataset(bind, dataset
     assert result.metrics["rows"] == [[[*range(6)], [*range(6, ROWS)]], [*range(ROWS)]]
 
 
-def test_tune_trials_in_one_actor_are_seeded_and_not_warned(tmp_path):
+def test_tune_trials_in_one_actor_have_the_same_default_seed(tmp_path):
     def trial(config):
         with warnings.catch_warnings(action="error"):
             loader = fl.Loader(range(3), shuffle=True, collate_fn=lambda _: torch.rand(()).item())
@@ -177,6 +178,7 @@ def ranks(dataset, table, tmp_path_factory):
 
     def work(table):
         place = fl.topology()
+        torch.manual_seed(place.rank)
         loader = fl.Loader(table, global_batch_size=3, shuffle=True, device="cpu")
         numbers = [batch["n"] for batch in loader]
         shard = ray.train.get_dataset_shard("train")
@@ -207,6 +209,7 @@ def test_ray_train_workers_find_their_ranks_and_devices(ranks):
 
 
 def test_ray_train_workers_split_the_batches_of_one_process(ranks, table):
+    torch.manual_seed(0)
     whole = [batch["n"].tolist() for batch in fl.Loader(table, 3, shuffle=True)]
     first, second = (seen["numbers"] for seen in ranks)
     assert [left + right for left, right in zip(first, second, strict=True)][:-1] == whole[:-1]

@@ -4,7 +4,6 @@ import math
 import random
 import re
 import sys
-import warnings
 from itertools import islice
 from pathlib import Path
 
@@ -40,17 +39,6 @@ def test_a_trial_has_its_constants_its_seed_and_its_device(sweep):
     assert run.best["params"] == {"net": {"width": 3, "act": "relu"}}
     assert run.trials["net.width"].to_list() == run.trials["width"].to_list() == [3, 3]
     assert run.trials["seed"].n_unique() == 2
-
-
-def test_trials_repeat_a_default_stream_without_a_warning(sweep):
-    def function(trial):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for _ in range(1 + trial.number // 2):
-                list(fl.Loader(range(5), shuffle=True))
-        return len(caught)
-
-    run = sweep(function, {"x": {"uniform": [0, 1]}}, trials=4)
-    assert run.trials.sort("number")["loss"].to_list() == [0, 0, 1, 1]
 
 
 def test_only_reports_with_the_metric_count_and_the_state_is_the_best_ones(sweep):

@@ -60,7 +60,6 @@ class Order(ABC):
             )
         self.name, self.options = name, options
         self.sharded = bool(sharded_by or options.sharded)
-        self.shuffles = bool(options.shuffle or options.order)
 
     @abstractmethod
     def plan(self, batch_size: int | None) -> EpochPlan:

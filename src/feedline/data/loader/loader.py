@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from types import GenericAlias
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ from feedline.data.loader.passes import LoaderIterator, Pass, visited
 from feedline.data.loader.position import Current, PositionTracker
 from feedline.data.loader.ranks import detect_device
 from feedline.data.loader.reading import Reading
-from feedline.data.loader.seeds import Default, choose_seed, default_streams, shared_seed
+from feedline.data.loader.seeds import Default, DrawnSeed, choose_seed, with_final_seed
 from feedline.data.loader.sources import open_source
 from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
@@ -123,7 +123,6 @@ class Loader(StandIn):
         # torch's default of 1 is what code passes on that does not know of the batch sampler.
         if isinstance(batch_size, Default) or (batch_sampler is not None and batch_size == 1):
             batch_size = None
-        chosen, drawn = choose_seed(seed, generator, batch_sampler if sampler is None else sampler)
         workers = Workers(
             num_workers,
             worker_init_fn,
@@ -137,7 +136,6 @@ class Loader(StandIn):
             batch_size=batch_size,
             global_batch_size=global_batch_size,
             shuffle=shuffle or False,
-            seed=chosen,
             drop_last=drop_last,
             order=order,
             repeat=repeat,
@@ -160,28 +158,33 @@ class Loader(StandIn):
             workers=workers,
             count=count,
             batched=batched,
-            seed_is_drawn=drawn,
-            seed_is_shared=not drawn,
+            **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
         self.__setstate__((dataset, options, PositionTracker(endless=options.repeat)))
         self.generator = generator
         self._home.claim()
-        self._may_repeat = isinstance(seed, Default) and not drawn
+        self._drawn = DrawnSeed(options, is_new=True)
+        with suppress(ArgumentError):  # The ranks are checked on use.
+            self._announce_seed()
 
     def __getstate__(self) -> tuple[Any, Options, PositionTracker]:
         self._adopt_attributes()
-        return self._dataset, self._options, self._tracker
+        self._follow_seed()
+        options = self._options
+        if self._pass is not None:  # The rest of its epoch needs this seed, wherever it is read.
+            options = replace(options, seed_is_shared=True)
+        return self._dataset, options, self._tracker
 
     def __setstate__(self, parts: tuple[Any, Options, PositionTracker]) -> None:
         self._dataset, self._options, self._tracker = parts
-        self._home = HomeThread()
+        self._home, self._drawn = HomeThread(), DrawnSeed(self._options, is_new=False)
         self._check = RankCheck(self._options)
         self._open_source()
         self._show_attributes()
         self._pass: Pass | None = None  # The one that delivered last.
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
-        self._may_repeat = self._warned_of_epoch = False
+        self._warned_of_epoch = False
         self._delivered_rows = 0  # This rank's, while a trial watches.
 
     def _stands_for(self) -> Any:
@@ -189,7 +192,7 @@ class Loader(StandIn):
         given = self._options.given()
         ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
         if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
-            ignored |= {"seed", "seed_is_shared"}
+            ignored |= {"seed", "seed_is_shared", "seed_is_default", "seed_follows"}
         return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}
 
     @property
@@ -258,7 +261,7 @@ class Loader(StandIn):
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
         is_prefetched = attributes.begin_pass_for_lightning(self)
-        layout, tracker = self._fresh_layout(), self._tracker
+        layout, tracker = self._fresh_layout(begins=True), self._tracker
         if tracker.skips and self._pass and self._pass.left_after_one:
             self._check.note_look()
         this = Pass(layout, layout.numbered(tracker.next_start()))
@@ -328,7 +331,8 @@ class Loader(StandIn):
 
     def peek(self) -> Any:
         """Return the next batch without moving the position."""
-        layout = self._fresh_layout()
+        # A batch of data that is read only once is kept for the pass, so it needs the final seed.
+        layout = self._fresh_layout(begins=self._order.read_once)
         return self._reading.peek(layout)
 
     def seek(self, step: int) -> None:
@@ -356,6 +360,7 @@ class Loader(StandIn):
 
         They include the state of an iterable dataset that has a `state_dict` of its own.
         """
+        self._agree_on_seed(begins=False)
         layout = self._layout()
         position = layout.numbered(self._tracker.position)
         own = self._source.dump_state(layout, position, self._tracker.source_state)
@@ -364,20 +369,18 @@ class Loader(StandIn):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start the next pass at the first row that the saved loader had not delivered."""
         state.check_form(state_dict)
+        self._follow_seed()
         before, order_state = self._options, self._tracker.source_state.order
         try:
             if before.seed_is_drawn:
-                self._adopt_seed(state_dict["seed"])
+                self._adopt_seed(with_final_seed(before, state_dict["seed"]))
             layout = self._layout()
             position = state.load(state_dict, layout, self._source.identity)
             own = self._source.load_state(layout, position, state_dict)
         except StateMismatch:
-            if self._options is not before:
-                self._options = before
-                self._open_source()
+            self._adopt_seed(before)
             raise
         self._tracker.restore(position, own)
-        self._may_repeat = False
         if own.order != order_state:
             self._newest = None
             self._open_source()
@@ -428,13 +431,40 @@ class Loader(StandIn):
             self._show_attributes()
             self._open_source(keep_sampler="drop_last" not in changed)
 
-    def _adopt_seed(self, seed: int) -> None:
-        self._options = replace(self._options, seed=seed, seed_is_shared=True)
-        self._open_source()
+    def _description(self) -> str:
+        """Return what tells this loader from most others, and is the same on all ranks."""
+        order, options = self._order, self._options
+        flags = options.shuffle, options.drop_last, options.repeat
+        if order.sharded or not order.indexed:
+            return repr(flags)
+        sizes = self._source.size, options.batch_size, options.global_batch_size
+        return repr((order.name, *sizes, *flags))
 
-    def _fresh_layout(self) -> RankLayout:
+    def _announce_seed(self) -> None:
+        if not self._options.seed_is_shared:
+            self._drawn.announce(self._options, self._description())
+
+    def _follow_seed(self) -> None:
+        if self._options.seed_is_default:
+            self._adopt_seed(self._drawn.followed(self._options, self._description()))
+
+    def _agree_on_seed(self, *, begins: bool) -> None:
+        self._follow_seed()
+        if not (options := self._options).seed_is_shared:
+            if self._reading.ahead is not None:
+                self._drawn.keep(options.seed)
+            self._adopt_seed(self._drawn.agreed(options, self._description(), begins=begins))
+
+    def _adopt_seed(self, options: Options) -> None:
+        """Take options that differ from the present ones in their seed at most."""
+        before, self._options = self._options, options
+        if options.seed != before.seed:
+            self._open_source()
+
+    def _fresh_layout(self, *, begins: bool = False) -> RankLayout:
         """Return the layout for a new pass, which sees whatever has changed since the last."""
         self._measured_layout()
+        self._agree_on_seed(begins=begins)
         if self._source.is_stale():
             self._open_source(keep_sampler=True)
         return self._layout()
@@ -457,10 +487,9 @@ class Loader(StandIn):
 
     def _layout(self) -> RankLayout:
         ranks = self._options.ranks()
-        if ranks[1] > 1 and not self._options.seed_is_shared:
-            self._adopt_seed(shared_seed(self._options.seed, ranks[1], self._options.group))
         layout = self._laid_out
         if layout is None or (layout.rank, layout.world_size) != ranks:
+            self._announce_seed()
             layout = self._laid_out = lay_out(self._order, self._options, *ranks)
             # A step has other rows once more ranks make the global batch larger.
             if (sought := self._tracker.sought) is not None:
@@ -470,10 +499,6 @@ class Loader(StandIn):
     def _open(self, this: Pass) -> BatchStream:
         options, order, start, size = self._options, self._order, this.start, self._source.size
         feed = self._reading.feed(this.layout, start)
-        if self._may_repeat:
-            self._may_repeat = False
-            stream = order.name, size, this.layout.rank, start.epoch, start.offset
-            feed = default_streams.noting(feed, stream, shuffled=order.shuffles)
         if this.layout.world_size > 1:
             feed = self._check.around(feed, this, self._source)
         if not (order.pure or options.repeat):
@@ -508,9 +533,23 @@ def place_of(loader: Loader) -> tuple[int, int]:
     return loader._tracker.position[:2]
 
 
+def seed_of(loader: Loader) -> int:
+    """Return the loader's seed as this process knows it, without asking the other ranks."""
+    loader._follow_seed()
+    return loader._options.seed
+
+
+def restore_seed(loader: Loader, saved: Mapping[str, Any]) -> None:
+    """Take only the seed of a saved state, for a framework that restores the epoch itself."""
+    state.check_form(saved)
+    if loader._options.seed_is_drawn:
+        loader._adopt_seed(with_final_seed(loader._options, saved["seed"]))
+
+
 def has_equal_passes(loader: Loader) -> bool:
     """Whether all passes are known to be the same. Any code of the user's may draw numbers."""
     options, order = loader._options, loader._order
-    is_fixed = order.pure and not (order.shuffles or order.from_sampler or options.repeat)
+    is_varied = options.shuffle or options.order or order.from_sampler or options.repeat
+    is_fixed = order.pure and not is_varied
     runs_no_code = options.transform is None and options.collate_fn is None
     return is_fixed and runs_no_code and loader._source.has_stored_rows

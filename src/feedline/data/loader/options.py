@@ -67,7 +67,13 @@ class Options:
     count: Callable[[Any], Any] | None = None
     batched: bool = True
     seed_is_drawn: bool = False
+    """Whether the user gave no number, so that a loaded state replaces the seed."""
     seed_is_shared: bool = True
+    """Whether all ranks are known to have this seed."""
+    seed_is_default: bool = False
+    """Whether the user gave neither `seed` nor `generator`, so that 0 may take the draw's place."""
+    seed_follows: bool = False
+    """Whether the seed came from torch's generator by default, and no pass has begun."""
 
     def __post_init__(self) -> None:
         # NumPy's integers become Python's, since they end up in a state of JSON values.

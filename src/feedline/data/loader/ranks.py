@@ -196,7 +196,8 @@ def in_tune_trial() -> bool:
     """Tell whether this Ray worker has loaded Ray Tune. A class trainable has no surer sign."""
     if "ray.tune" not in sys.modules or not (ray := sys.modules["ray"]).is_initialized():
         return False
-    return bool(ray.get_runtime_context().get_actor_id() or ray.get_gpu_ids())
+    is_worker = ray.get_runtime_context().get_actor_id() or ray.get_gpu_ids()
+    return bool(is_worker) and _ray_train_context() is None
 
 
 def ray_device() -> torch.device:

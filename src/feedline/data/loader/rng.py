@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.common.generators import note_draw
 from feedline.data.loader.devices import upload
 from feedline.data.order.counter import Bits, bits_at
 from feedline.data.order.inputs import whole
@@ -71,7 +70,6 @@ class Rng:
                 f"Draws belong to rows, so begin the shape with {count}."
             )
         if self._row_keys is None:
-            note_draw()
             self._row_keys = self._step.row_keys(self._key)
         self._calls += 1
         call_keys = bits_at(self._row_keys, np.array([self._calls]))

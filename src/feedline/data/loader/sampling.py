@@ -68,9 +68,6 @@ class SamplerOrder(Order):
             "A DistributedSampler" if any(isinstance(link, _SHARDING) for link in links) else None,
         )
         self.read_once = any(isinstance(link, Iterator) for link in links)
-        self.shuffles = own_generator(sampler) is not None or any(
-            isinstance(link, _SEEDED) and getattr(link, "shuffle", True) for link in links
-        )
         self.runs_user_code = not all(type(link).__module__.startswith(_KNOWN) for link in links)
         sizes = (getattr(link, "batch_size", None) for link in links if batched)
         self.own_batch_size = next((size for size in sizes if type(size) is int), None)

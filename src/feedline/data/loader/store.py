@@ -49,6 +49,15 @@ class GroupStore:
             text = self._posted[key] = json.dumps(value)
             self._call(lambda store: store.set(self._path(key), text))
 
+    def post_first(self, key: str, value: Any) -> Any:
+        """Set the value of `key` unless it has one. Return its value, or None once closed."""
+        with self.lock:
+            text = json.dumps(value)
+            if not (found := self._call(lambda s: s.compare_set(self._path(key), "", text))):
+                return None
+            self._posted[key] = found.decode()
+            return json.loads(found)
+
     def add(self, key: str, amount: int) -> int | None:
         """Add to the counter `key`, and return its total. Return None if the store is gone."""
         with self.lock:

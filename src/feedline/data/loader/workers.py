@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info, graph_settings
 
-from feedline.common.generators import DrawWatch, allow_seeding, note_draw
+from feedline.common.generators import allow_seeding
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.pickling import ProcessPickler
@@ -144,9 +144,7 @@ class StepPool:
                 yield _fields_of(step)
 
         self._sampler.steps = send()
-        for batch, drew in self._pool.one_pass():
-            if drew:
-                note_draw()
+        for batch in self._pool.one_pass():
             yield sent.popleft(), batch
 
 
@@ -166,14 +164,10 @@ class _StepDataset(WorkerDataset):
     def __getitem__(self, values: tuple[Any, ...]) -> Any:
         step = Step(*values)
         try:
-            if step.place:
-                return WorkerBatch((self._load(step), False))
-            with DrawWatch() as watch:
-                batch = self._load(step)
-            return WorkerBatch((batch, watch.drew))
+            return WorkerBatch(self._load(step))
         except Exception as error:
             info: Any = get_worker_info()
-            return WorkerBatch((FailedBatch.in_worker(info.id, error), False))
+            return WorkerBatch(FailedBatch.in_worker(info.id, error))
 
 
 def _same(batch: Any) -> Any:

@@ -33,6 +33,8 @@ class FunctionJob:
     metric: str
     mode: Mode
     steps: int | None
+    sweep_seed: int | None = None
+    """The loaders' default seeds follow from this. With None, they are all 0."""
     script_values: Callable[[], ModuleValues] = dict
     """Gives the values of the user's modules that a worker's import of them does not."""
     catch: bool = True

@@ -9,7 +9,6 @@ import torch
 
 from feedline.common.generators import seed_generators
 from feedline.data.loader.ranks import assigned
-from feedline.data.loader.seeds import forget_loaders
 from feedline.errors import FeedlineError, ModelError
 from feedline.sweeps.engines.health import is_machine_failure, lost_a_child, note_failure
 from feedline.sweeps.engines.job import Job, WorkerContext
@@ -92,11 +91,10 @@ class FunctionRunner:
         if "torch._dynamo" in sys.modules:  # After a few trials' models, it would stop compiling.
             torch.compiler.reset()
         try:
-            with closing(run), assigned(device), torch.enable_grad():
+            with closing(run), assigned(device), run.seeds.applied(), torch.enable_grad():
                 if checkpoint is not None:
                     run.resume(checkpoint, history)
                 seed_generators(job.seed, device)
-                forget_loaders()
                 run.finish(function(Trial(run)))
         except (Exception, SystemExit, TrialEnded) as error:
             if run.error is not None:  # This traceback has the user's line, and its own has not.

@@ -15,6 +15,7 @@ import torch
 
 from feedline.common.generators import generator_states, restore_generators
 from feedline.data.loader.loader import Loader, delivered_rows, is_in_pass, watch
+from feedline.data.loader.seeds import TrialSeeds
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.sweeps.engines.job import WorkerContext
 from feedline.sweeps.events import (
@@ -100,6 +101,7 @@ class TrialRun:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
+        self.seeds = TrialSeeds(job.sweep_seed)
         self.has_ended = False
         self.error: FeedlineError | None = None
         """The misuse that has ended the trial."""
@@ -371,6 +373,7 @@ class TrialRun:
     def _save(self, landing: Landing, position: Position | None, *, is_fallback: bool) -> None:
         own = {
             "generators": generator_states(self.device),
+            "loaders_built": self.seeds.built,
             "own": {n: tracking.own_state(o, self._parts[n]) for n, o in self.objects.items()},
             "variables": position and position.digests,
         }
@@ -401,6 +404,7 @@ class TrialRun:
                 self._go_back(f"it does not fit {name} ({' '.join(str(error).split())[:300]})")
         if generators:
             restore_generators(saved["generators"], self.device)
+            self.seeds.built = saved.get("loaders_built", 0)
 
 
 def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:

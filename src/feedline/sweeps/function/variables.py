@@ -17,7 +17,7 @@ from torch import nn
 from feedline.common.bytecode import instructions
 from feedline.common.identity import Identified, StandIn, Walker
 from feedline.common.usercode import is_users
-from feedline.data.loader.loader import Loader, has_equal_passes, place_of
+from feedline.data.loader.loader import Loader, has_equal_passes, place_of, seed_of
 from feedline.sweeps.function import tracking
 from feedline.sweeps.function.frames import CLOCKS, UNKNOWN, is_feeding, is_trial
 from feedline.sweeps.function.own_generators import GENERATORS, spawned_by
@@ -179,7 +179,7 @@ class Variables(Walker):
         elif f"{kind.__module__}.".startswith(_OUTPUTS) or _is_output_file(value):
             yield kind.__name__
         elif isinstance(value, Loader):
-            yield None if has_equal_passes(value) else place_of(value)
+            yield None if has_equal_passes(value) else (place_of(value), seed_of(value))
             yield from super().compound(value)
         elif kind in (dict, list, tuple) and len(value) <= _FEW_ITEMS:  # It may hold a reading.
             yield kind.__name__, len(value)

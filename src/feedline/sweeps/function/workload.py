@@ -20,7 +20,12 @@ from feedline.sweeps.function.settings import FunctionExperiment
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changes_since
 from feedline.sweeps.runs.study import TrialRecord
-from feedline.sweeps.runs.upgrade import FORMAT_VERSION, as_begun_in, follows_script
+from feedline.sweeps.runs.upgrade import (
+    FORMAT_VERSION,
+    as_begun_in,
+    follows_script,
+    seeds_loaders,
+)
 from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
@@ -37,6 +42,7 @@ class FunctionWorkload(Workload):
         self._request, self.settings, self.code = request, request.experiment, request.code
         self._space = self.settings.space
         self._script_values: Callable[[], ModuleValues] = dict
+        self._first_format = FORMAT_VERSION
 
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
@@ -74,12 +80,13 @@ class FunctionWorkload(Workload):
                 self._script_values = self.enter_context(share(values)).get
                 pool.call("check", [], self._script_values)
         self._results = results = start.commit()
+        self._first_format = results.manifest.first_format
         if best := results.study.best:
             retrain_if_damaged(results.study, [best], best.attrs["end"]["files"], observer)
         return results
 
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
-        first_format = results.manifest.first_format
+        first_format = self._first_format = results.manifest.first_format
         with as_begun_in(first_format):
             function = self._request.load()
         parts = identify(**{"the function": function}).parts
@@ -101,7 +108,8 @@ class FunctionWorkload(Workload):
         # NumPy and Lightning take seeds of 32 bits at most.
         seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
         objective = search.metric, search.mode, search.steps
-        return FunctionJob(record.number, seed, params, *objective, self._script_values)
+        sweep_seed = self.settings.seed if seeds_loaders(self._first_format) else None
+        return FunctionJob(record.number, seed, params, *objective, sweep_seed, self._script_values)
 
 
 class _FunctionQueue(TrialQueue):

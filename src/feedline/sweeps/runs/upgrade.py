@@ -56,6 +56,11 @@ def follows_script(first_format: int) -> bool:
     return first_format >= 3
 
 
+def seeds_loaders(first_format: int) -> bool:
+    """Return whether a loader's default seed follows from the sweep's. In earlier runs it is 0."""
+    return first_format >= 3
+
+
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}} | values

@@ -10,12 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, graph_settings
 
-from feedline.common.generators import (
-    DrawWatch,
-    note_draw,
-    seed_data_generators,
-    seeded_generators,
-)
+from feedline.common.generators import seed_data_generators, seeded_generators
 from feedline.data.loader import state
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.devices import BatchStream
@@ -294,9 +289,7 @@ class StreamPool:
         cursors = list(resumed.cursors) if resumed else [None] * self._size
         place = offset if resumed else 0
         self._stream.epoch[0], self._stream.resumed = epoch, resumed
-        for worker, drew, parts in self._pool.one_pass(fresh=resumed is not None):
-            if drew:
-                note_draw()
+        for worker, parts in self._pool.one_pass(fresh=resumed is not None):
             for step, _ in parts:
                 # Each worker has counted its own rows only.
                 shift = place - step.place
@@ -323,13 +316,9 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
         info: Any = get_worker_info()
         resumed, self.resumed = self.resumed, None
         if resumed is not None and info.id < resumed.turn:
-            yield WorkerBatch((info.id, False, []))  # torch begins with worker 0, so this passes.
-        feed = self._read(info.id, resumed.cursors[info.id] if resumed else None)
-        with DrawWatch() as watch:
-            parts = next(feed, None)
-        while parts is not None:
-            yield _pickled(info.id, watch.drew, parts)
-            parts = next(feed, None)
+            yield WorkerBatch((info.id, []))  # torch begins with worker 0, so this passes.
+        for parts in self._read(info.id, resumed.cursors[info.id] if resumed else None):
+            yield _pickled(info.id, parts)
 
     def _read(self, worker: int, cursor: Cursor | None) -> Iterator[Parts]:
         if cursor is not None and cursor.ended:
@@ -356,10 +345,10 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
             yield parts
 
 
-def _pickled(worker: int, drew: bool, parts: Parts) -> WorkerBatch:
+def _pickled(worker: int, parts: Parts) -> WorkerBatch:
     parts = [(step, b.sent_from(worker) if isinstance(b, FailedBatch) else b) for step, b in parts]
     try:
-        return WorkerBatch((worker, drew, parts))
+        return WorkerBatch((worker, parts))
     except Exception as error:
         failed = FailedBatch.in_worker(worker, error)
-        return WorkerBatch((worker, drew, [(step, failed) for step, _ in parts]))
+        return WorkerBatch((worker, [(step, failed) for step, _ in parts]))

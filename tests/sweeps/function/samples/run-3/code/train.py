@@ -10,7 +10,7 @@ def load():
 
 
 def train(trial, rows, scale):
-    loader, counters = fl.Loader(rows, 2, shuffle=True), {"sum": 0.0}
+    loader, counters = fl.Loader(rows, 2, shuffle=True, seed=0), {"sum": 0.0}
     trial.track(loader=loader, counters=counters)
     while loader.epoch < 2:
         for batch in loader:
