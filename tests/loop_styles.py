@@ -613,7 +613,7 @@ def trainer_with_our_callback(trial):
 # These start over.
 
 
-@resumes("start", "cannot resume")
+@resumes("start", "add ReportCallback(trial)")
 def trainer_with_a_callback_that_checkpoints(trial):
     from transformers import TrainerCallback
 

@@ -32,7 +32,7 @@ from feedline.sweeps.function import sharded, tracking
 from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
-from feedline.sweeps.function.frameworks import refuse_resumed_trainer
+from feedline.sweeps.function.frameworks import advice_inside_trainer, refuse_resumed_trainer
 from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.function.position import LoopPosition, Position
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
@@ -247,7 +247,7 @@ class TrialRun:
         is_useless, gives_up = self._ranks.meet(at, obstacle is not None, is_late or is_hopeless)
         if obstacle is not None and obstacle.lasts not in self._warned:
             self._warned.add(obstacle.lasts)
-            self._warn(str(obstacle))
+            self._warn(advice_inside_trainer() or str(obstacle))
         if is_useless:
             return gives_up
         began = time.perf_counter()
