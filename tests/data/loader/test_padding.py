@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import feedline as fl
+from feedline.data.loader.seeds import TrialSeeds
 
 ROWS = [[5, 6, 7], [8]]
 
@@ -47,6 +48,13 @@ def test_labels_that_are_classes_are_padded_with_the_ignored_target(stored, cast
 def test_a_padding_id_reaches_labels_and_masks_only_by_name(given, expected):
     batch = fl.Loader(table(), 2, pad_values=given, lengths=False).peek()
     assert [column[1, -1].item() for column in batch.values()] == expected
+
+
+@pytest.mark.parametrize("given", [None, 2])
+def test_a_run_of_an_earlier_release_pads_all_columns_alike(given):
+    with TrialSeeds(None).applied():
+        batch = fl.Loader(table(), 2, pad_values=given, lengths=False).peek()
+    assert [column[1, -1].item() for column in batch.values()] == [given or 0] * 3
 
 
 def test_labels_that_are_cast_to_an_unsigned_type_need_a_value():

@@ -1,11 +1,14 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from feedline import Table
 from feedline.sweeps.runs.checkpoint import unpack
+from feedline.tabular.encoding.schema import Fold
 
 ADAM = {"name": "Adam", "lr": 0.02}
 
@@ -161,3 +164,14 @@ def test_a_mean_over_no_labelled_rows_is_not_blamed_on_the_rate_alone(train, mak
 
     outcome = train(model=Net, folds=make_folds(["patchy"]), batch_size=2)
     assert "no row with the label 'patchy'" in outcome.failed
+
+
+def test_an_input_named_labels_is_padded_as_any_other(train, make_folds):
+    def renamed(table):
+        return Table({"labels" if name == "dna" else name: table[name] for name in table.columns})
+
+    [fold] = make_folds(inputs=("dna",))
+    column = replace(fold.schema.inputs["dna"], name="labels")
+    schema = replace(fold.schema, inputs={"labels": column})
+    other = Fold(schema, *map(renamed, (fold.train, fold.validation, fold.test)))
+    assert train(folds=[other], epochs=1).history == train(folds=[fold], epochs=1).history

@@ -44,6 +44,8 @@ class BatchBuilder:
     transform: Transform | None
     seed_rows: bool
     batched: bool = True
+    pads_by_name: bool = True
+    """Whether a column such as `labels` has a padding of its own, which earlier runs lack."""
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))

@@ -105,7 +105,8 @@ def gatherer(
     numeric = [name for name, column in columns.items() if not isinstance(column, Text)]
     ragged = [name for name, column in columns.items() if isinstance(column, Ragged)]
     casts = _by_column("dtypes", builder.dtypes, numeric, "numeric")
-    _by_column("pad_values", builder.pad_values, ragged, "ragged")
+    named = _by_column("pad_values", builder.pad_values, ragged, "ragged")
+    pads = builder.pad_values if builder.pads_by_name else {**dict.fromkeys(ragged, 0), **named}
     fields: dict[Any, Field] = {}
     for name, column in columns.items():
         field: Field
@@ -114,7 +115,7 @@ def gatherer(
         elif isinstance(column, Text):
             field = partial(_text, column)
         elif isinstance(column, Ragged):
-            pad = padding(name, column.values.dtype, builder.pad_values, casts.get(name))
+            pad = padding(name, column.values.dtype, pads, casts.get(name))
             field = partial(_padded, column, pad)
         else:
             field = partial(_tensor, column)

@@ -271,7 +271,8 @@ class Loader(StandIn):
         self._check_own_epoch(this.start.epoch)
         feed = self._open(this)
         if is_prefetched:
-            yield this.prefetched(feed, self._deliver)
+            with closing(this.prefetched(feed, self._deliver)) as run:
+                yield run
             return
         while True:
             with closing(self._deliver(this, feed)) as run:

@@ -107,7 +107,7 @@ class Options:
 
     def builder(self, key: int) -> BatchBuilder:
         """Return the options that shape a batch. The others may not pickle for a worker."""
-        names = (field.name for field in fields(BatchBuilder) if field.name != "key")
+        names = (field.name for field in fields(BatchBuilder) if hasattr(self, field.name))
         return BatchBuilder(key, **{name: getattr(self, name) for name in names})
 
     def refuse(self, names: Iterable[str], reason: str) -> None:

@@ -71,7 +71,7 @@ class Pass:
 
     def prefetched(
         self, feed: BatchStream, deliver: Callable[["Pass", BatchStream], Iterator[Any]]
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Yield to a reader that holds one batch back: each is delivered when the next is taken."""
         held: deque[Any] = deque()
         delivering, weight = deliver(self, iter(held.popleft, None)), None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 
 from feedline.data.corpus.base import identity_of
 from feedline.data.loader import devices
+from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState
+from feedline.data.loader.seeds import in_earlier_run
 from feedline.data.order import derive_seed
 from feedline.data.order.steps import Position
 from feedline.data.rows import length_of
@@ -29,7 +32,7 @@ class Reader(ABC):
 
     def __init__(self, options: Options, layout: RankLayout) -> None:
         self.options, self.layout = options, layout
-        self.builder = options.builder(layout.key)
+        self.builder = builder_for(options, layout.key)
         self.pins = bool(options.pin_memory) and devices.can_pin()
         self.worker_seed = derive_seed(layout.key, "workers", layout.share.rank)
 
@@ -105,6 +108,11 @@ class Source(ABC):
     def load_state(self, layout: RankLayout, at: Position, saved: Mapping[str, Any]) -> SourceState:
         """Read the entries of `dump_state` from `saved`, or raise a `StateMismatch`."""
         return SourceState()
+
+
+def builder_for(options: Options, key: int) -> BatchBuilder:
+    """Return the builder. All trials of a run pad as its first did, so that they compare."""
+    return replace(options.builder(key), pads_by_name=not in_earlier_run())
 
 
 def refuse_resident(options: Options, dataset: Any) -> None:

@@ -15,7 +15,7 @@ from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import attempt
 from feedline.data.loader.layout import RankLayout
 from feedline.data.loader.options import Options
-from feedline.data.loader.sources.base import Reader, Source, refuse_resident
+from feedline.data.loader.sources.base import Reader, Source, builder_for, refuse_resident
 from feedline.data.loader.sources.map_style import MapReader, MapSource
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Step
@@ -63,7 +63,7 @@ class ColumnSource(MapSource):
         if not isinstance(self.base, Table):
             refuse_resident(options, self.samples)
         if options.collate_fn is None:  # Making a gatherer checks dtypes and pad_values.
-            self.gatherer(options.builder(options.seed))
+            self.gatherer(builder_for(options, options.seed))
 
     def unbatched(self) -> Source:
         return MapSource(self.dataset, self.samples)
