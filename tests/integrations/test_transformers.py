@@ -184,10 +184,10 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(rows_for("language", ROWS))
 
 
-def own_loader(size=6, **options):
+def own_loader(size=6, seed=0, **options):
     rows = rows_for("language", ROWS)
     table = fl.Table({name: [row[name] for row in rows] for name in ("input_ids", "labels")})
-    return fl.Loader(table, global_batch_size=size, shuffle=True, seed=0, **options)
+    return fl.Loader(table, global_batch_size=size, shuffle=True, seed=seed, **options)
 
 
 @pytest.mark.parametrize("data", [own_loader, Stream])
