@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:This loader repeats")
 
 
 def make(**options):
-    return fl.Loader(range(10), 4, shuffle=True, **options)
+    return fl.Loader(range(10), 4, shuffle=True, **{"seed": 0} | options)
 
 
 def rows(batches):
@@ -72,15 +72,6 @@ def test_peek_shows_the_next_batch_and_moves_nothing(epochs):
     assert rows(seen) == epochs[0]
     assert rows(peeked) == epochs[0] + epochs[1][:1]
     assert rows(loader) == epochs[1]
-
-
-def test_abandoning_after_one_batch_warns_on_several_ranks():
-    loader = make(rank=0, world_size=2)
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="peek"):
-        next(iter(loader))
-    loader.set_epoch(0)
-    assert len(list(loader)) == 2
 
 
 def test_set_epoch_is_reached_through_the_sampler_too(epochs):

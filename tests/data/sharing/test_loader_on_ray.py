@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import warnings
 from itertools import islice
 
@@ -95,7 +94,8 @@ def test_repeat_gives_the_full_batches_of_a_table(dataset, table, size):
         return batch | {"noise": rng.normal(size)}
 
     first, second, expected = (
-        fl.Loader(data, size, repeat=True, transform=noise) for data in (dataset, dataset, table)
+        fl.Loader(data, size, repeat=True, transform=noise, seed=0)
+        for data in (dataset, dataset, table)
     )
     batches = list(islice(first, 3))
     second.load_state_dict(first.state_dict())
@@ -125,27 +125,20 @@ def test_a_ray_dataset_without_rows_keeps_its_columns():
     assert repr(fl.Table.from_ray(empty)) == "Table(0 rows; n: int64, text: str)"
 
 
-def test_a_dataset_that_waits_for_a_cpu_says_so(monkeypatch):
-    monkeypatch.setattr(ray_data, "_PATIENCE_SECONDS", 1.0)
-    taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
-    assert taken.wait(60)
-    messages, rescue = [], threading.Timer(60, ray.util.remove_placement_group, [taken])
+@pytest.mark.parametrize("bind", [fl.with_parameters, tune.with_parameters], ids=["fl", "tune"])
+def test_a_trial_that_holds_every_cpu_reads_a_materialized_dataset(bind, dataset, tmp_path):
+    def trial(config, data):
+        batches = [batch["n"].tolist() for batch in fl.Loader(data, 6)]
+        return {"rows": [batches, fl.Table.from_ray(data)["n"].tolist()]}
 
-    def show(message, *_):
-        if "no free CPU" in str(message):
-            messages.append(str(message))
-            ray.util.remove_placement_group(taken)
-
-    rescue.start()
-    with warnings.catch_warnings(action="always"):
-        warnings.showwarning = show
-        rows = [batch["id"].item() for batch in fl.Loader(ray.data.range(2))]
-    rescue.cancel()
-    assert rows == [0, 1]
-    assert ["materialize()" in message for message in messages] == [True]
+    [result] = tune.Tuner(
+        tune.with_resources(bind(trial, data=dataset), {"cpu": ray.cluster_resources()["CPU"]}),
+        run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
+    ).fit()
+    assert result.metrics["rows"] == [[[*range(6)], [*range(6, ROWS)]], [*range(ROWS)]]
 
 
-def test_tune_trials_in_one_actor_are_seeded_and_not_warned(tmp_path):
+def test_tune_trials_in_one_actor_have_the_same_default_seed(tmp_path):
     def trial(config):
         with warnings.catch_warnings(action="error"):
             loader = fl.Loader(range(3), shuffle=True, collate_fn=lambda _: torch.rand(()).item())
@@ -185,6 +178,7 @@ def ranks(dataset, table, tmp_path_factory):
 
     def work(table):
         place = fl.topology()
+        torch.manual_seed(place.rank)
         loader = fl.Loader(table, global_batch_size=3, shuffle=True, device="cpu")
         numbers = [batch["n"] for batch in loader]
         shard = ray.train.get_dataset_shard("train")
@@ -215,6 +209,7 @@ def test_ray_train_workers_find_their_ranks_and_devices(ranks):
 
 
 def test_ray_train_workers_split_the_batches_of_one_process(ranks, table):
+    torch.manual_seed(0)
     whole = [batch["n"].tolist() for batch in fl.Loader(table, 3, shuffle=True)]
     first, second = (seen["numbers"] for seen in ranks)
     assert [left + right for left, right in zip(first, second, strict=True)][:-1] == whole[:-1]

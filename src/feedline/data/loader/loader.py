@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from types import GenericAlias
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ import torch
 from feedline.common.identity import StandIn
 from feedline.data.loader import attributes, gathering, state
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
+from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
 from feedline.data.loader.devices import BatchStream, parse_device
 from feedline.data.loader.failures import FailedBatch
@@ -21,7 +22,7 @@ from feedline.data.loader.passes import LoaderIterator, Pass, visited
 from feedline.data.loader.position import Current, PositionTracker
 from feedline.data.loader.ranks import detect_device
 from feedline.data.loader.reading import Reading
-from feedline.data.loader.seeds import Default, choose_seed, default_streams, shared_seed
+from feedline.data.loader.seeds import Default, DrawnSeed, choose_seed, with_final_seed
 from feedline.data.loader.sources import open_source
 from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
@@ -122,7 +123,6 @@ class Loader(StandIn):
         # torch's default of 1 is what code passes on that does not know of the batch sampler.
         if isinstance(batch_size, Default) or (batch_sampler is not None and batch_size == 1):
             batch_size = None
-        chosen, drawn = choose_seed(seed, generator, batch_sampler if sampler is None else sampler)
         workers = Workers(
             num_workers,
             worker_init_fn,
@@ -136,7 +136,6 @@ class Loader(StandIn):
             batch_size=batch_size,
             global_batch_size=global_batch_size,
             shuffle=shuffle or False,
-            seed=chosen,
             drop_last=drop_last,
             order=order,
             repeat=repeat,
@@ -159,27 +158,33 @@ class Loader(StandIn):
             workers=workers,
             count=count,
             batched=batched,
-            seed_is_drawn=drawn,
-            seed_is_shared=not drawn,
+            **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
         self.__setstate__((dataset, options, PositionTracker(endless=options.repeat)))
         self.generator = generator
         self._home.claim()
-        self._may_repeat = isinstance(seed, Default) and not drawn
+        self._drawn = DrawnSeed(options, is_new=True)
+        with suppress(ArgumentError):  # The ranks are checked on use.
+            self._announce_seed()
 
     def __getstate__(self) -> tuple[Any, Options, PositionTracker]:
         self._adopt_attributes()
-        return self._dataset, self._options, self._tracker
+        self._follow_seed()
+        options = self._options
+        if self._pass is not None:  # The rest of its epoch needs this seed, wherever it is read.
+            options = replace(options, seed_is_shared=True)
+        return self._dataset, options, self._tracker
 
     def __setstate__(self, parts: tuple[Any, Options, PositionTracker]) -> None:
         self._dataset, self._options, self._tracker = parts
-        self._home = HomeThread()
+        self._home, self._drawn = HomeThread(), DrawnSeed(self._options, is_new=False)
+        self._check = RankCheck(self._options)
         self._open_source()
         self._show_attributes()
         self._pass: Pass | None = None  # The one that delivered last.
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
-        self._may_repeat = self._warned_of_epoch = False
+        self._warned_of_epoch = False
         self._delivered_rows = 0  # This rank's, while a trial watches.
 
     def _stands_for(self) -> Any:
@@ -187,7 +192,7 @@ class Loader(StandIn):
         given = self._options.given()
         ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
         if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
-            ignored |= {"seed", "seed_is_shared"}
+            ignored |= {"seed", "seed_is_shared", "seed_is_default", "seed_follows"}
         return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}
 
     @property
@@ -205,7 +210,7 @@ class Loader(StandIn):
     @property
     def sampler(self) -> attributes.SamplerView:
         return attributes.SamplerView(
-            self.set_epoch,
+            lambda epoch: attributes.set_sampler_epoch(self, epoch),
             lambda: self._announced_layout().count_rows(self._tracker.position.epoch),
             lambda: self._fresh_layout().rows(self._tracker.position.epoch),
             self._options.sampler,
@@ -255,20 +260,20 @@ class Loader(StandIn):
 
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
-        layout, tracker = self._fresh_layout(), self._tracker
-        if layout.world_size > 1 and tracker.skips and self._pass and self._pass.left_after_one:
-            warnings.warn(
-                f"A pass was left after one batch, so rank {layout.rank} continues with the next "
-                "epoch. If only some ranks did that, they are now out of step. "
-                "To look at a batch, use loader.peek().",
-                stacklevel=2,
-            )
+        is_prefetched = attributes.begin_pass_for_lightning(self)
+        layout, tracker = self._fresh_layout(begins=True), self._tracker
+        if tracker.skips and self._pass and self._pass.left_after_one:
+            self._check.note_look()
         this = Pass(layout, layout.numbered(tracker.next_start()))
         if tracker.nothing_left:
             tracker.begin(this.start)
             return
         self._check_own_epoch(this.start.epoch)
         feed = self._open(this)
+        if is_prefetched:
+            with closing(this.prefetched(feed, self._deliver)) as run:
+                yield run
+            return
         while True:
             with closing(self._deliver(this, feed)) as run:
                 yield run
@@ -327,7 +332,8 @@ class Loader(StandIn):
 
     def peek(self) -> Any:
         """Return the next batch without moving the position."""
-        layout = self._fresh_layout()
+        # A batch of data that is read only once is kept for the pass, so it needs the final seed.
+        layout = self._fresh_layout(begins=self._order.read_once)
         return self._reading.peek(layout)
 
     def seek(self, step: int) -> None:
@@ -355,6 +361,7 @@ class Loader(StandIn):
 
         They include the state of an iterable dataset that has a `state_dict` of its own.
         """
+        self._agree_on_seed(begins=False)
         layout = self._layout()
         position = layout.numbered(self._tracker.position)
         own = self._source.dump_state(layout, position, self._tracker.source_state)
@@ -363,20 +370,18 @@ class Loader(StandIn):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start the next pass at the first row that the saved loader had not delivered."""
         state.check_form(state_dict)
+        self._follow_seed()
         before, order_state = self._options, self._tracker.source_state.order
         try:
             if before.seed_is_drawn:
-                self._adopt_seed(state_dict["seed"])
+                self._adopt_seed(with_final_seed(before, state_dict["seed"]))
             layout = self._layout()
             position = state.load(state_dict, layout, self._source.identity)
             own = self._source.load_state(layout, position, state_dict)
         except StateMismatch:
-            if self._options is not before:
-                self._options = before
-                self._open_source()
+            self._adopt_seed(before)
             raise
         self._tracker.restore(position, own)
-        self._may_repeat = False
         if own.order != order_state:
             self._newest = None
             self._open_source()
@@ -427,13 +432,40 @@ class Loader(StandIn):
             self._show_attributes()
             self._open_source(keep_sampler="drop_last" not in changed)
 
-    def _adopt_seed(self, seed: int) -> None:
-        self._options = replace(self._options, seed=seed, seed_is_shared=True)
-        self._open_source()
+    def _description(self) -> str:
+        """Return what tells this loader from most others, and is the same on all ranks."""
+        order, options = self._order, self._options
+        flags = options.shuffle, options.drop_last, options.repeat
+        if order.sharded or not order.indexed:
+            return repr(flags)
+        sizes = self._source.size, options.batch_size, options.global_batch_size
+        return repr((order.name, *sizes, *flags))
 
-    def _fresh_layout(self) -> RankLayout:
+    def _announce_seed(self) -> None:
+        if not self._options.seed_is_shared:
+            self._drawn.announce(self._options, self._description())
+
+    def _follow_seed(self) -> None:
+        if self._options.seed_is_default:
+            self._adopt_seed(self._drawn.followed(self._options, self._description()))
+
+    def _agree_on_seed(self, *, begins: bool) -> None:
+        self._follow_seed()
+        if not (options := self._options).seed_is_shared:
+            if self._reading.ahead is not None:
+                self._drawn.keep(options.seed)
+            self._adopt_seed(self._drawn.agreed(options, self._description(), begins=begins))
+
+    def _adopt_seed(self, options: Options) -> None:
+        """Take options that differ from the present ones in their seed at most."""
+        before, self._options = self._options, options
+        if options.seed != before.seed:
+            self._open_source()
+
+    def _fresh_layout(self, *, begins: bool = False) -> RankLayout:
         """Return the layout for a new pass, which sees whatever has changed since the last."""
         self._measured_layout()
+        self._agree_on_seed(begins=begins)
         if self._source.is_stale():
             self._open_source(keep_sampler=True)
         return self._layout()
@@ -456,10 +488,9 @@ class Loader(StandIn):
 
     def _layout(self) -> RankLayout:
         ranks = self._options.ranks()
-        if ranks[1] > 1 and not self._options.seed_is_shared:
-            self._adopt_seed(shared_seed(self._options.seed, ranks[1], self._options.group))
         layout = self._laid_out
         if layout is None or (layout.rank, layout.world_size) != ranks:
+            self._announce_seed()
             layout = self._laid_out = lay_out(self._order, self._options, *ranks)
             # A step has other rows once more ranks make the global batch larger.
             if (sought := self._tracker.sought) is not None:
@@ -469,10 +500,8 @@ class Loader(StandIn):
     def _open(self, this: Pass) -> BatchStream:
         options, order, start, size = self._options, self._order, this.start, self._source.size
         feed = self._reading.feed(this.layout, start)
-        if self._may_repeat:
-            self._may_repeat = False
-            stream = order.name, size, this.layout.rank, start.epoch, start.offset
-            feed = default_streams.noting(feed, stream, shuffled=order.shuffles)
+        if this.layout.world_size > 1:
+            feed = self._check.around(feed, this, self._source)
         if not (order.pure or options.repeat):
             feed = this.tracing(feed, limit=size)
         return feed if options.count is None else counted(feed, this, options.count, options.group)
@@ -491,6 +520,10 @@ def restore_delivered_rows(loader: Loader, rows: int) -> None:
     loader._delivered_rows = rows
 
 
+def is_endless(loader: Loader) -> bool:
+    return loader._options.repeat
+
+
 def is_in_pass(loader: Loader) -> bool:
     """Return whether the pass that delivered last has yet to end."""
     return loader._pass is not None and not loader._pass.ended
@@ -501,9 +534,23 @@ def place_of(loader: Loader) -> tuple[int, int]:
     return loader._tracker.position[:2]
 
 
+def seed_of(loader: Loader) -> int:
+    """Return the loader's seed as this process knows it, without asking the other ranks."""
+    loader._follow_seed()
+    return loader._options.seed
+
+
+def restore_seed(loader: Loader, saved: Mapping[str, Any]) -> None:
+    """Take only the seed of a saved state, for a framework that restores the epoch itself."""
+    state.check_form(saved)
+    if loader._options.seed_is_drawn:
+        loader._adopt_seed(with_final_seed(loader._options, saved["seed"]))
+
+
 def has_equal_passes(loader: Loader) -> bool:
     """Whether all passes are known to be the same. Any code of the user's may draw numbers."""
     options, order = loader._options, loader._order
-    is_fixed = order.pure and not (order.shuffles or order.from_sampler or options.repeat)
+    is_varied = options.shuffle or options.order or order.from_sampler or options.repeat
+    is_fixed = order.pure and not is_varied
     runs_no_code = options.transform is None and options.collate_fn is None
     return is_fixed and runs_no_code and loader._source.has_stored_rows

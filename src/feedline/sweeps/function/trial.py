@@ -15,6 +15,7 @@ import torch
 
 from feedline.common.generators import generator_states, restore_generators
 from feedline.data.loader.loader import Loader, delivered_rows, is_in_pass, watch
+from feedline.data.loader.seeds import TrialSeeds
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.sweeps.engines.job import WorkerContext
 from feedline.sweeps.events import (
@@ -31,6 +32,7 @@ from feedline.sweeps.function import sharded, tracking
 from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
+from feedline.sweeps.function.frameworks import advice_inside_trainer, refuse_resumed_trainer
 from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.function.position import LoopPosition, Position
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
@@ -99,6 +101,7 @@ class TrialRun:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
+        self.seeds = TrialSeeds(job.sweep_seed)
         self.has_ended = False
         self.error: FeedlineError | None = None
         """The misuse that has ended the trial."""
@@ -108,7 +111,7 @@ class TrialRun:
         self._names: dict[str, None] = {}
         self._timers = [CheckpointTimer(context.stopping) for _ in range(3)]
         self._thread, self._since = threading.get_ident(), time.perf_counter()
-        self._had_safe_point = False
+        self._had_safe_point, self._began = False, time.time()
         self._stop_by: float | None = None
         self._checkpoint: Checkpoint | None = None
         """The checkpoint to resume from, until the function is back where it was taken."""
@@ -174,6 +177,7 @@ class TrialRun:
                     f"trial.report takes metrics by name, as in trial.report({job.metric}=0.5). "
                     "Pass a dict as trial.report(**metrics)."
                 )
+            refuse_resumed_trainer(self._began)
             if self._is_catching_up:
                 return
             self._checkpoint = None
@@ -243,7 +247,7 @@ class TrialRun:
         is_useless, gives_up = self._ranks.meet(at, obstacle is not None, is_late or is_hopeless)
         if obstacle is not None and obstacle.lasts not in self._warned:
             self._warned.add(obstacle.lasts)
-            self._warn(str(obstacle))
+            self._warn(advice_inside_trainer() or str(obstacle))
         if is_useless:
             return gives_up
         began = time.perf_counter()
@@ -327,6 +331,9 @@ class TrialRun:
             values, self._tracked_state(values), last=last, seconds=seconds
         )
         if (loader := self._position.loader) is None:
+            for obj in self.objects.values():
+                if isinstance(obj, tracking.CountsRows):
+                    return replace(event, rows=obj.rows * self._ranks.size, in_pass=obj.in_pass)
             return event
         rows = delivered_rows(loader) * self._ranks.size
         return replace(event, rows=rows, in_pass=is_in_pass(loader))
@@ -366,6 +373,7 @@ class TrialRun:
     def _save(self, landing: Landing, position: Position | None, *, is_fallback: bool) -> None:
         own = {
             "generators": generator_states(self.device),
+            "loaders_built": self.seeds.built,
             "own": {n: tracking.own_state(o, self._parts[n]) for n, o in self.objects.items()},
             "variables": position and position.digests,
         }
@@ -396,6 +404,7 @@ class TrialRun:
                 self._go_back(f"it does not fit {name} ({' '.join(str(error).split())[:300]})")
         if generators:
             restore_generators(saved["generators"], self.device)
+            self.seeds.built = saved.get("loaders_built", 0)
 
 
 def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:

@@ -1,8 +1,6 @@
 """Batches from a Ray dataset or a worker's shard of one, in the form that a Table gives."""
 
 import sys
-import threading
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ import torch
 
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.columnar import Gatherer, gatherer
+from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.options import Options
@@ -27,7 +26,6 @@ from feedline.data.table.table import storage
 # Ray types each block by itself, so a small one says little about which columns are ragged.
 # Blocks are joined until they reach one of these sizes.
 _JOINED_ROWS, _JOINED_BYTES = 1024, 16 << 20
-_PATIENCE_SECONDS = 10.0
 
 
 class RaySource(Source):
@@ -57,12 +55,16 @@ def _read(
 ) -> Iterator[Parts]:
     size, epochs = batcher.batch_size, _Epochs(epoch, offset)
     by_row = builder.collate_fn is not None or not builder.batched
+    is_compared = batcher.share.world_size > 1
     for frame in _frames(epochs.groups(data, batcher.fills), size, offset):
         table = Table.from_frame(frame)
         gather = None if by_row else _block_gatherer(table, builder)
         for start in range(0, len(table), size):
             if not (steps := batcher.steps(epochs.advance(min(size, len(table) - start)))):
                 break
+            if is_compared:
+                rows = table.__getitems__(range(min(size, len(table), 32)))
+                steps[0].first_rows, is_compared = rows_digest(rows), False
             yield [(step, _batch(table, gather, builder, start, step)) for step in steps]
 
 
@@ -137,7 +139,7 @@ def _frames(groups: Iterator[list[Any]], batch_size: int, skip: int) -> Iterator
 def _groups(data: Any) -> Iterator[list[Any]]:
     blocks, rows, size = [], 0, 0
     # Whole blocks, since Ray's cost is for each piece that it hands over.
-    for block in filter(len, _blocks(data)):
+    for block in filter(len, ray_batches(data, None)):
         blocks.append(block)
         rows, size = rows + len(block), size + block.nbytes
         if rows >= _JOINED_ROWS or size >= _JOINED_BYTES:
@@ -145,32 +147,6 @@ def _groups(data: Any) -> Iterator[list[Any]]:
             blocks, rows, size = [], 0, 0
     if blocks:
         yield blocks
-
-
-def _blocks(data: Any) -> Iterator[Any]:
-    """Yield the blocks. Ray waits for a free CPU silently, so a long wait is explained."""
-    timer = threading.Timer(_PATIENCE_SECONDS, _warn_if_starved)
-    timer.daemon = True
-    timer.start()
-    try:
-        for block in ray_batches(data, None):
-            timer.cancel()
-            yield block
-    finally:
-        timer.cancel()
-
-
-def _warn_if_starved() -> None:
-    import ray
-
-    if ray.is_initialized() and ray.available_resources().get("CPU", 0) < 1:
-        warnings.warn(
-            f"The Ray dataset has given no rows for {_PATIENCE_SECONDS:g} s, and Ray has no free "
-            "CPU. If trials or workers hold them all, the dataset's tasks will never run. Run "
-            "fewer at once (max_concurrent_trials), or read the data before they start, with "
-            "dataset.materialize() or Table.from_frame(dataset).",
-            stacklevel=1,
-        )
 
 
 def _joined(blocks: list[Any]) -> Any:

@@ -27,7 +27,7 @@ from feedline.data.loader.failures import attempt
 from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.options import Options
 from feedline.data.loader.planned import PlannedOrder
-from feedline.data.loader.sources.base import Reader, Source, refuse_resident
+from feedline.data.loader.sources.base import Reader, Source, builder_for, refuse_resident
 from feedline.data.loader.sources.corpus import CorpusGatherer
 from feedline.data.loader.sources.map_style import MapReader
 from feedline.data.order.counted import Pieces
@@ -78,7 +78,7 @@ class UncountedSource(Source):
         )
         if options.collate_fn is None and (types := self._data.types) is not None:
             refuse_resident(options, self.dataset)
-            gatherer(no_rows(types), None, options.builder(options.seed))
+            gatherer(no_rows(types), None, builder_for(options, options.seed))
         else:
             super().check(options)
 
