@@ -36,9 +36,8 @@ def test_a_block_is_packed_as_a_table_is_and_wastes_little():
     [
         ({"a": [[1], [1] * 5], "b": [[1], [1] * 5]}, r"row 101 of a\.jsonl has 5 tokens.*truncate"),
         ({"a": [[1], [1, 2]], "b": [[1], [1]]}, r"row 101 of a\.jsonl, the column 'a' has 2"),
-        ({"a": [[1], None], "b": [[1], [1]]}, "'a' has a null in row 101"),
-        ({"a": [[1], [1]], "b": [[1], [None]]}, "'b' has a null in row 101"),
-        ({"a": ["text"], "b": [[1]]}, "'a' holds string"),
+        ({"a": [[1], [1]], "b": [[1], [None]]}, r"'b' holds .* \[None\] in row 101"),
+        ({"a": ["text"], "b": [[1]]}, "'a' holds str"),
         ({"a": [[1]]}, "no column 'b'"),
     ],
 )

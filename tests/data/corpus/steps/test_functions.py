@@ -18,6 +18,7 @@ from step_fixtures import context, origins, run, values
 
 import feedline as fl
 from feedline.data.corpus.steps.functions import Filter, Map
+from feedline.data.corpus.values import mixed_array
 from feedline.errors import ArgumentError
 
 NUMBERS = {"n": list(range(40))}
@@ -31,6 +32,7 @@ TYPED = {
     "days": pa.array([[date(2020, 1, 2)], None], pa.large_list(pa.date32())),
     "time": pa.array([datetime(2020, 1, 2), None], pa.timestamp("ms", "UTC")),
     "pairs": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int16())),
+    "mixed": mixed_array([b"a", [1]]),
     "meta": pa.array([{"id": 1}, None], pa.struct({"id": pa.int16(), "tag": pa.string()})),
 }
 
@@ -91,6 +93,12 @@ def test_rows_with_differing_keys_lose_nothing():
     assert values(output) == {"k0": [1, None], "in": inner, "k1": [None, 1]}
 
 
+def test_a_column_may_mix_types():
+    mixed = ["a", 1, None, [2.5, "b"], 2**70]
+    output = run(Map(lambda row: {"x": mixed[row["n"]]}), {"n": range(5)})
+    assert values(output) == {"x": mixed}
+
+
 def test_a_batch_may_have_any_length():
     words = Map(lambda batch: {"word": " ".join(batch["text"]).split()}, batched=True)
     output = run(words, {"text": ["a b", "c"]})
@@ -118,7 +126,7 @@ def test_a_filter_keeps_rows_as_they_are():
         (Map(lambda row: [1], on_error="skip"), "type list at row 100.*the new row as a dict"),
         (Map(lambda row: {1: 2}), "returned the key 1"),
         (Map(lambda row: {"x": Image.new("L", (1, 1))}), "type Image as 'x'.*cache=False"),
-        (Map(lambda row: {"x": "a" if row["n"] == 7 else 1}), "type str as 'x' at row 107"),
+        (Map(lambda row: {"x": row["n"] != 7 or object()}), "type object as 'x' at row 107"),
         (Map(lambda batch: {"a": [1], "b": [1, 2]}, True), "returned 1 for 'a', 2 for 'b'"),
         (Map(lambda batch: {"a": "text"}, True), "type str for 'a'"),
         (Map(lambda batch: batch["n"][39] and 1 / 0, True), "failed at row 100"),

@@ -28,7 +28,7 @@ class ChatTemplate:
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._templates = files.chat_templates
-        self._variables = files.special_tokens
+        self._variables: dict[str, Any] = files.special_tokens
         added = files.encoder.tokenizer.get_added_tokens_decoder().values()
         self._added = tuple(sorted({t.content for t in added if t.content.strip()}, key=len))
 

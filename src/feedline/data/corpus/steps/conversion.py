@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from feedline.data.corpus.values import MIXED, mixed_array
 from feedline.data.table.columns import Array, offsets_of
 
-UNCONVERTIBLE = (pa.ArrowInvalid, pa.ArrowTypeError, NotImplementedError, TypeError, OverflowError)
+UNCONVERTIBLE = (ValueError, TypeError, NotImplementedError, OverflowError)
 """The errors by which `to_arrow` refuses values."""
 
 _NUMPY_OR_TORCH = (np.ndarray, np.generic, torch.Tensor)
@@ -30,16 +31,18 @@ def to_arrow(values: Sequence[Any], old: pa.DataType | None = None) -> pa.Array:
         values = [_numpy(value) for value in values]
         if (joined := _from_arrays(values)) is not None:
             return joined
-    elif old is not None:
+    elif old is not None and old != MIXED:
         with suppress(*UNCONVERTIBLE):
             return _in_old_type(values, old)
-    try:
+    with suppress(*UNCONVERTIBLE):
         return _whole(pa.array(values))
-    except UNCONVERTIBLE:
-        return _whole(pa.array([_plain(value) for value in values]))
+    values = [_plain(value) for value in values]
+    with suppress(*UNCONVERTIBLE):
+        return _whole(pa.array(values))
+    return mixed_array(values)
 
 
-def fixed_lists(array: Array) -> pa.Array:
+def _fixed_lists(array: Array) -> pa.Array:
     """Return the rows of an array `[N, ...]` as nested lists of fixed sizes."""
     result = pa.array(array.reshape(-1))
     for size in reversed(array.shape[1:]):
@@ -88,7 +91,7 @@ def _from_arrays(values: Sequence[Any]) -> pa.Array | None:
     if len(shapes := {array.shape[1:] for array in arrays}) != 1 or 0 in shapes.pop():
         return None
     # NumPy makes an empty array float64, unless it is told otherwise.
-    items = fixed_lists(np.concatenate([array for array in arrays if len(array)] or arrays))
+    items = _fixed_lists(np.concatenate([array for array in arrays if len(array)] or arrays))
     offsets = pa.array(offsets_of([0 if v is None else len(v) for v in values]), pa.int32())
     missing = pa.array([value is None for value in values]) if len(arrays) < len(values) else None
     return pa.ListArray.from_arrays(offsets, items, mask=missing)

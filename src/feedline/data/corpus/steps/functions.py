@@ -5,6 +5,7 @@ import sys
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from feedline.common.identity import digest_of
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.conversion import UNCONVERTIBLE, to_arrow
 from feedline.data.corpus.steps.purity import FunctionIdentity, content_digest, is_machine_failure
+from feedline.data.corpus.values import MIXED, mixed_array
 from feedline.errors import ArgumentError, DataError
 
 _CHECKED_BLOCKS, _CHECKED_ROWS = 4, 16
@@ -203,13 +205,13 @@ class Map(_FunctionStep):
                 raise DataError(f"{self._name} returned the key {name!r:.80}. Use str as keys.")
             try:
                 arrays[name] = _column(name, values, rows, run.given)
-            except (*UNCONVERTIBLE, UnicodeError) as error:
+            except UNCONVERTIBLE as error:
                 row = bisect_left(range(len(values) - 1), True, key=_is_refused_by(values))
                 raise DataError(
                     f"{self._name} returned {_kind_of(values[row])} as {name!r} at "
                     f"{block.where(origins[row].as_py())}, which cannot be cached "
-                    f"({error!s:.200}). Return numbers, text, bytes, arrays, lists or dicts, with "
-                    "one type in each column, or pass cache=False."
+                    f"({error!s:.200}). Return numbers, text, bytes, arrays, lists or dicts, or "
+                    "pass cache=False."
                 ) from error
         return pa.table({**arrays, ORIGIN: origins})
 
@@ -259,6 +261,10 @@ def _column(name: str, values: list[Any], rows: pa.Table, given: dict[str, list[
         if _are_same(values, given[source]):
             kind = rows[source].type
             # The function may have changed a list or a dict in place.
+            if kind == MIXED:
+                with suppress(*UNCONVERTIBLE):
+                    return mixed_array(values)
+                return to_arrow(values)
             is_mutable = pa.types.is_nested(getattr(kind, "storage_type", kind))
             return to_arrow(values, kind) if is_mutable else rows[source]
     return to_arrow(values, rows[name].type if name in given else None)
@@ -274,7 +280,7 @@ def _is_refused_by(values: list[Any]) -> Callable[[int], bool]:
     def is_refused(row: int) -> bool:
         try:
             to_arrow(values[: row + 1])
-        except (*UNCONVERTIBLE, UnicodeError):
+        except UNCONVERTIBLE:
             return True
         return False
 

@@ -78,7 +78,7 @@ class _Outline(Walker):
             sample = value.detach().flatten()[:: value.numel() // _LARGE] if is_large else value
             yield from super().compound(sample)
         elif str(type(value).__module__).partition(".")[0] == "tokenizers":
-            yield id(value), hasattr(value, "get_vocab_size") and value.get_vocab_size()
+            yield id(value), len(getattr(value, "get_added_tokens_decoder", dict)())
         else:
             yield from super().compound(value)
 

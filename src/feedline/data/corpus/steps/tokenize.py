@@ -17,7 +17,6 @@ from feedline.data.corpus.packing import IGNORED, LABELS
 from feedline.data.corpus.steps import tokenizer_files
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.chat import ChatTemplate
-from feedline.data.corpus.steps.conversion import is_list
 from feedline.data.corpus.steps.purity import is_machine_failure
 from feedline.data.table.columns import offsets_of
 from feedline.errors import ArgumentError, DataError, suggest
@@ -83,7 +82,7 @@ class Tokenize(BlockStep):
         values = rows[self.column].to_pylist()
         if None in values:
             raise refuse(values.index(None), "it is null. Filter such rows out first")
-        if is_list(rows[self.column].type):
+        if isinstance(values[0], list):
             tools = rows["tools"].to_pylist() if "tools" in names else [None] * len(rows)
             new = self._chats(values, tools, refuse)
         else:
