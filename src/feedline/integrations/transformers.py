@@ -23,6 +23,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from feedline.data.loader import Loader, all_gather
 from feedline.data.loader.nested import map_leaves
 from feedline.errors import ArgumentError, StateMismatch
+from feedline.integrations.transformers_packing import PackCollator, PackedInputs
 from feedline.integrations.transformers_sweep import ReportCallback
 
 __all__ = ["LoaderMixin", "ReportCallback"]
@@ -75,6 +76,7 @@ class LoaderMixin(Trainer):
         self.add_callback(FeedlinePosition())
         self.__resumed = FeedlinePosition()
         self.__micro_batches: deque[tuple[Tensor | None, Tensor]] = deque()
+        self.__unpack = PackedInputs()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = resume_from_checkpoint
@@ -142,7 +144,7 @@ class LoaderMixin(Trainer):
         args, dataset = self.args, plain.dataset
         return Loader(
             dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset,
-            collate_fn=plain.collate_fn,
+            collate_fn=PackCollator(plain.collate_fn),
             seed=args.seed if args.data_seed is None else args.data_seed,
             device=args.device,
             num_workers=args.dataloader_num_workers,
@@ -199,6 +201,7 @@ class LoaderMixin(Trainer):
                     "The loader has both batch_size and global_batch_size, but the Trainer does "
                     "the accumulating. Give it one of the two, and set gradient_accumulation_steps."
                 )
+            batch = self.__unpack(self, self.model_wrapped, batch)
             count, own = self.__count(batch, len(loader.current.rows))
             batches.append(batch)
             counts.append(count)
@@ -255,6 +258,7 @@ class LoaderMixin(Trainer):
         prediction_step = self.prediction_step
 
         def counted(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            inputs = self.__unpack(self, model, inputs)
             _, items = self.__count(inputs, len(dataloader.current.rows))
             outputs = prediction_step(model, inputs, *args, **kwargs)
             evaluation.add(outputs[0], items)
