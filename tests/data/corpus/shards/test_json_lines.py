@@ -66,6 +66,7 @@ def test_each_line_is_in_one_stretch(tmp_path, read, sizes):
         [1, None],
         [1, "1", True, None, [2], {"a": 3}],
         [0.5, True],
+        [[0.5, True]],
         ["half a pair \ud83d", "\0", ""],
         [[None, 1], [None, None, 2]],
         [[None, "a"], []],

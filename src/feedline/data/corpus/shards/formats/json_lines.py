@@ -224,10 +224,17 @@ def _array(values: list[Any], name: str, wanted: Sequence[str]) -> Any:
         if fields := _fields(objects, f"{name}.", wanted):
             mask = pa.array([not isinstance(value, dict) for value in values])
             return pa.StructArray.from_arrays(fields.values(), list(fields), mask=mask)
-    if len(kinds) < 2 or kinds == {int, float}:
+    # pyarrow would turn a boolean among floats into one of them.
+    if (len(kinds) < 2 or kinds == {int, float}) and not {bool, float} <= _kinds_within(values):
         with suppress(pa.ArrowException, OverflowError, ValueError):
             return pa.array(values)
     return mixed_array(values)
+
+
+def _kinds_within(value: Any) -> set[type]:
+    if not isinstance(value, list | dict):
+        return {type(value)}
+    return set().union(*map(_kinds_within, value.values() if isinstance(value, dict) else value))
 
 
 def _is_array(head: bytes) -> bool:
