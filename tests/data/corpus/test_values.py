@@ -168,7 +168,7 @@ def test_types_that_differ_between_shards_are_unified(tmp_path):
 def test_a_column_that_nothing_uses_need_not_be_readable(tmp_path):
     write(tmp_path / "0.parquet", ids=[[1, 2]], key=[1], day=pa.array([10**8], pa.date32()))
     write(tmp_path / "1.parquet", ids=[[3, 4]], key=["a"], day=[date.min])
-    assert rows(fl.Shards(tmp_path, columns=["ids"]))["ids"] == [[1, 2], [3, 4]]
+    assert rows(fl.Pack(fl.Shards(tmp_path), "ids", 4))["ids"] == [[1, 2, 3, 4]]
     with pytest.raises(fl.DataError, match=r"'key' as int64, but .*1\.parquet has .* as string"):
         rows(fl.Shards(tmp_path))
     with pytest.raises(fl.DataError, match=r"'day' has a date32.* in row 0 of .*0\.parquet"):
@@ -218,18 +218,14 @@ def test_no_format_imports_anything_in_a_thread(tmp_path):
     with pa.ipc.new_file(arrow := tmp_path / "a.arrow", pa.table(tensors).schema) as writer:
         writer.write(pa.table(tensors))
     script = """if True:
-        import sys, threading
-        from pathlib import Path
-        from feedline.data.corpus.shards import catalog, files, folder, formats
+        import sys, threading, feedline as fl
         from feedline.data.corpus.values import to_columns
         def note(event, arguments):
             if event == "import" and threading.current_thread().name == "reader":
                 print(path, arguments[0])
         sys.addaudithook(note)
         for path in sys.argv[1:]:
-            systems, cache = files.FileSystems({}), folder.CacheFolder(Path(path + "-"), "1", None)
-            shards = systems.find((), formats.data_files, path, True)
-            listed = catalog.Catalog(systems, shards, None, cache.index)
+            listed = fl.Shards(path)._source.files.catalog
             def read():
                 to_columns(listed.arrow(0, 0, True), listed.types, str)
             (thread := threading.Thread(target=read, name="reader")).start()

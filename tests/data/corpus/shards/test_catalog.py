@@ -11,21 +11,14 @@ from corpus_fixtures import write_shards
 
 import feedline as fl
 from feedline.data.corpus.shards.catalog import Catalog
-from feedline.data.corpus.shards.files import FileSystems
-from feedline.data.corpus.shards.folder import CacheFolder
-from feedline.data.corpus.shards.formats import data_files
 
 
-def test_a_listed_corpus_takes_no_memory_for_each_row_group(tmp_path):
+def test_a_listed_corpus_takes_no_memory_for_each_row_group(tmp_path, new_machine):
     pq.write_table(pa.table({"t": [[1]] * 5000}), path := tmp_path / "a.parquet", row_group_size=1)
-    systems, folder = FileSystems({}), CacheFolder(tmp_path / "cache", "1", None)
-    shards = systems.find((), data_files, str(path), True) * 2
-    Catalog(systems, shards, None, folder.index)
+    files = fl.Shards([path, path])._source.files
     tracemalloc.start()
-    listed, (_, peak) = (
-        Catalog(systems, shards, None, folder.index),
-        tracemalloc.get_traced_memory(),
-    )
+    listed = Catalog(files.systems, files.shards, None, files.index)
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 8 * len(listed.rows)
     assert listed.starts.tolist() == list(range(10_001))

@@ -34,16 +34,16 @@ def fetched(folder, settle):
             return super()._strip_protocol(path.removeprefix("noted://"))
 
         def cat_file(self, path, start=None, end=None):
-            reads.append((path, start))
+            reads.append((path, end))
             return super().cat_file(path, start, end)
 
     fsspec.register_implementation("noted", NotedFiles, clobber=True)
-    starts = []
+    ends = []
     for path in sorted(folder.glob("*.parquet")):
         footer = pq.read_metadata(path)
-        firsts = (footer.row_group(group).column(0) for group in range(footer.num_row_groups))
-        starts += [(str(path), c.dictionary_page_offset or c.data_page_offset) for c in firsts]
-    groups = {start: group for group, start in enumerate(starts)}
+        lasts = (footer.row_group(group).column(1) for group in range(footer.num_row_groups))
+        ends += [(str(path), c.dictionary_page_offset + c.total_compressed_size) for c in lasts]
+    groups = {end: group for group, end in enumerate(ends)}
     return lambda: settle() or Counter(groups[read] for read in reads if read in groups)
 
 

@@ -92,7 +92,7 @@ class Pipeline:
         """The output's types. Where the files do not tell them, the first rows decide."""
         names, stored = self._output.names, self._catalog.types
         if stored is not None and all(step.keeps_columns for step in self.steps):
-            wanted = stored if self.is_direct or names is None else names
+            wanted = stored if names is None else names
             return {name: stored[self._present(name, stored)] for name in wanted}
         for unit in range(len(self.units)):
             length, is_exact = self.units.length(unit)
@@ -113,7 +113,8 @@ class Pipeline:
         if self._output.is_arrow:
             last = partial(self._apply, len(self.steps))
             return BlockCache(folder, key, last, ARROW, False) if self.steps else self.units.cache
-        make = self._catalog.fetch if self.is_direct else self._columns
+        fetch = partial(self._catalog.fetch, names=self._output.names)
+        make = fetch if self.is_direct else self._columns
         key = derive_seed(key, str(self.types))
         return BlockCache(folder, key, make, COLUMNS, is_safe)
 

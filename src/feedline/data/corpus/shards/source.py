@@ -154,7 +154,7 @@ class ShardSource:
         """Return the blocks as Arrow tables, or else as columns with at least these `names`."""
         files = self.files
         is_direct = files.catalog.is_counted and not self.steps
-        output = Output(is_arrow, None if is_direct or names is None else tuple(names))
+        output = Output(is_arrow, None if names is None else tuple(names))
         if output not in self._pipelines:
             if not is_direct or is_arrow:
                 preload()
@@ -190,7 +190,10 @@ class ShardSource:
     def token_bounds(self, column: str, gap: int) -> Rows:
         """Return where each block begins among the joined tokens, if there are no steps."""
         catalog = self.files.catalog
-        pipeline, units = self.pipeline(), slice(None) if self.chosen is None else self.chosen
+        pipeline, units = (
+            self.pipeline([column]),
+            slice(None) if self.chosen is None else self.chosen,
+        )
         rows, kind = catalog.rows[units], pipeline.types[column]
         items = rows * kind.shape[0] if kind.kind == "dense" else catalog.items(column)[units]
         if len(unknown := np.flatnonzero(items == UNKNOWN)):  # The footers have no statistics.
