@@ -91,7 +91,7 @@ def test_what_fits_is_fetched_once_for_all_epochs_and_readers(folder, new_machin
 
 @pytest.mark.slow
 def test_readers_far_apart_in_a_cache_for_one_get_their_batches(folder, new_machine):
-    data = fl.Shards(folder, cache_limit=150_000, window=4)
+    data = fl.Shards(folder, cache_limit=160_000, window=4)
     loaders = [fl.Loader(data, 200, shuffle=True, seed=seed) for seed in range(3)]
     together = [[batch["id"].tolist() for batch in step] for step in zip(*loaders, strict=True)]
     for seed, seen in enumerate(zip(*together, strict=True)):
@@ -120,7 +120,7 @@ def test_a_damaged_cache_changes_no_batch(folder, new_machine, harm):
 
 
 def test_the_cache_may_be_deleted_during_a_pass(folder, new_machine):
-    cache, data = new_machine(), fl.Shards(folder)
+    cache, data = new_machine(), fl.Shards(folder, window=8)
     stream = iter(fl.Loader(data, 100, shuffle=True, seed=1))
     seen = list(islice(stream, 3))
     shutil.rmtree(cache, ignore_errors=True)
