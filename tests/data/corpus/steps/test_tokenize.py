@@ -49,6 +49,13 @@ def bare(text):
     return trained().encode(text, add_special_tokens=False).ids
 
 
+def test_a_vocabulary_of_whole_words_needs_no_token_for_unknown_ones():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "AC": 1, "GT": 2}))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["</s>"])
+    assert values(run(Tokenize(tokenizer), {"text": ["GT AC"]})) == {"input_ids": [[2, 1, 0]]}
+
+
 @pytest.mark.parametrize(
     ("template", "before"), [("$A", []), ("<s> $A", [BOS]), ("<s> $A </s>", [BOS])]
 )

@@ -138,7 +138,9 @@ def _encoder(definition: str, splits_special_tokens: bool) -> Encoder:
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = splits_special_tokens
     vocabulary = sorted(tokenizer.get_vocab().items())
-    probe = tokenizer.encode(f"a {vocabulary[-1][0]}")
+    # A vocabulary of whole words may have neither this letter nor a token for unknown words.
+    letter = "" if tokenizer.token_to_id("a") is None else "a "
+    probe = tokenizer.encode(letter + vocabulary[-1][0])
     own = [place for place, added in enumerate(probe.special_tokens_mask) if not added] or [-1]
     tokenizer.post_processor = None  # It also trims offsets, which a chat's labels depend on.
     digest = xxh3_64_hexdigest(json.dumps(vocabulary).encode())
