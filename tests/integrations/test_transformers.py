@@ -116,6 +116,7 @@ def run_rank(rank, world_size, folder):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             found[kind] = trained(trainer, before)
+        found[kind, "loss"] = trainer.state.log_history[-1]["train_loss"]
         found["warned"] = any("12 rows in an optimizer step" in str(w.message) for w in caught)
     # A DDP model that outlives the group ends gloo's threads under the GIL, which can deadlock.
     del trainer
@@ -158,6 +159,13 @@ def test_a_run_resumed_mid_epoch_on_more_then_fewer_ranks_is_the_undisturbed_run
     whole_steps = {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 1}
     trainer = trainer_for(kind, tmp_path, **whole_steps)
     assert trained(trainer, folder / kind / "3" / f"checkpoint-{STOP}") == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_rank_reports_the_loss_of_all_rows(kind, worlds, folder, tmp_path):
+    trainer = trainer_for(kind, tmp_path)
+    loss = trainer.train(str(folder / kind / "1" / "checkpoint-1")).training_loss
+    assert [found[kind, "loss"] for found in worlds[2]] == pytest.approx([loss] * 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)

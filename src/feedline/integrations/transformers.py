@@ -260,6 +260,11 @@ class LoaderMixin(Trainer):
         with overridden(self, compute_loss=weighted), self.__counting_locally():
             return super().training_step(model, inputs, count)
 
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        # For the steps since its last log, the Trainer would put this rank's loss in `train_loss`.
+        self._tr_loss = self.accelerator.reduce(self._tr_loss, "mean")
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def evaluation_loop(
         self,
         dataloader: Any,
