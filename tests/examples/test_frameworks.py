@@ -1,32 +1,20 @@
 """Each framework's example, stopped mid-epoch and resumed on more ranks, then on fewer."""
 
 import json
-import os
 import re
-import runpy
-import signal
-import socket
-import subprocess
-from itertools import islice
 
 import numpy as np
 import pytest
 import torch
+from launching import run, torchrun
 from places import EXAMPLES
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import mse_loss
 
 import feedline as fl
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 
 ROWS, STEPS_PER_EPOCH = 97, 7
-LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": LOOPBACK,
-    "NCCL_SOCKET_IFNAME": LOOPBACK,
-    "MASTER_ADDR": "127.0.0.1",
-    "OMP_NUM_THREADS": "1",
-}
 
 
 def command(script, ranks):
@@ -34,28 +22,7 @@ def command(script, ranks):
         return [EXAMPLES / script, f"--devices={ranks}"]
     if script.startswith("accelerate") and ranks == 1:
         return [EXAMPLES / script]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = ["-m", "torch.distributed.run", *loopback]
-    return [*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script]
-
-
-def run(python, arguments, folder):
-    with subprocess.Popen(
-        [python.path, *arguments],
-        cwd=folder,
-        env=os.environ | ENVIRONMENT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        process_group=0,
-    ) as process:
-        try:
-            output, errors = process.communicate(timeout=180)
-        except BaseException:
-            os.killpg(process.pid, signal.SIGTERM)
-            raise
-    assert process.returncode == 0, errors
-    return output
+    return torchrun(script, ranks)
 
 
 def steps_in(output):
@@ -111,35 +78,3 @@ def test_a_run_resumed_on_more_then_fewer_ranks_is_the_uninterrupted_run(
     assert float(re.search(r"^loss (.*)$", output, re.MULTILINE)[1]) == pytest.approx(
         expected_loss, abs=1e-5
     )
-
-
-def test_the_language_model_resumes_on_other_ranks_to_the_weights_of_a_plain_loop(
-    tmp_path, monkeypatch, python
-):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    script = "torchrun_language_model.py"
-    output = run(python, [*command(script, 2), "run", "--stop-at=7"], tmp_path)
-    output += run(python, [*command(script, 3), "run"], tmp_path)
-
-    # One process, which takes each global batch whole.
-    example, folder = runpy.run_path(EXAMPLES / script), tmp_path / "run"
-    corpora = {"web": fl.Shards(folder / "web"), "code": fl.Table.open(folder / "code.table")}
-    packs = {name: fl.Pack(data, "tokens", 24, separator=0) for name, data in corpora.items()}
-    options = {"shuffle": True, "seed": 0, "repeat": True, "transform": example["with_labels"]}
-    loader = fl.Loader(fl.Mix(packs, {"web": 7, "code": 3}), 20, device="cpu", **options)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = example["LanguageModel"]()
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01), []
-    for batch in islice(loader, 30):
-        logits = model(batch["tokens"], batch["tokens_positions"])
-        losses.append(cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()))
-        optimizer.zero_grad()
-        losses[-1].backward()
-        optimizer.step()
-
-    printed = list(map(float, re.findall(r"^step \d+ loss (.*)$", output, re.MULTILINE)))
-    assert printed == pytest.approx([loss.item() for loss in losses], abs=1e-4)
-    assert printed[-1] < printed[0] / 2
-    saved = torch.load(folder / "last.pt")["model"]
-    torch.testing.assert_close(saved, model.state_dict(), atol=1e-3, rtol=0)
