@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import multiprocessing
 import os
 import pickle
 import random
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from corpus_fixtures import global_batches, plain
+from corpus_fixtures import global_batches, plain, write_shards
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -298,3 +299,19 @@ def test_a_corpus_that_gives_nothing_says_why(tmp_path):
         list(fl.Loader(data.filter(lambda each: False), 4))
     with pytest.raises(fl.FeedlineError, match="too few tokens for one row of 5,000"):
         list(fl.Loader(fl.Pack(data.map(tokens), "tokens", 5000), 4))
+
+
+def test_a_process_ends_although_its_pass_is_open(tmp_path):
+    """A rank of `mp.spawn` or a sweep's worker waits at its end for all that it has started."""
+    passes = []
+
+    def read_one_batch():
+        data = fl.Shards(write_shards(tmp_path / "shards")).filter(lambda row: row["id"] % 2)
+        passes.append(iter(fl.Loader(data, 4, shuffle=True, seed=0)))
+        next(passes[0])
+
+    (child := multiprocessing.get_context("fork").Process(target=read_one_batch)).start()
+    child.join(30)
+    status = child.exitcode
+    child.kill()
+    assert status == 0

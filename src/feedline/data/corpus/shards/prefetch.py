@@ -16,6 +16,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from multiprocessing.context import ForkContext, ForkProcess
+from typing import Any
 
 import numpy as np
 import numpy.ma  # NumPy would import it in a thread, which can hang a forked worker.
@@ -28,6 +30,16 @@ from feedline.data.corpus.shards.pipeline import Pipeline
 _MOST_PROCESSES = 32
 _NICENESS = 5
 _ROOM_INTERVAL = 0.02
+
+
+class _Daemons(ForkContext):
+    """A process that `multiprocessing` has started ends its daemons, and waits for other children.
+
+    It does so before a pool can tell its processes to end, so it would wait for ever.
+    """
+
+    def Process(self, **arguments: Any) -> ForkProcess:  # type: ignore[override]
+        return ForkProcess(**arguments, daemon=True)
 
 
 class _Background:
@@ -68,8 +80,8 @@ class _Background:
         if self._processes is not None:
             self._processes.shutdown(wait=False)
         self._forked = dict(self.pipelines)
-        context, arguments = multiprocessing.get_context("fork"), (self._forked, self._pid)
-        self._processes = ProcessPoolExecutor(self.cores, context, _start_process, arguments)
+        arguments = self._forked, self._pid
+        self._processes = ProcessPoolExecutor(self.cores, _Daemons(), _start_process, arguments)
         with suppress(OSError):  # All are forked at the first task, which is thus in this thread.
             self._processes.submit(int)
 
