@@ -1,9 +1,12 @@
 """The files that the docs' examples take for granted."""
 
+import io
 import shutil
+from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from corpus_fixtures import as_table, write_shards
 
@@ -80,6 +83,28 @@ def corpus(bucket, workplace):
     for path in write_shards(workplace / "web", [300, 100], 100, longest=400).iterdir():
         bucket.client.put_object(Bucket="bucket", Key=f"web/{path.name}", Body=path.read_bytes())
     as_table(100, 400).save("code.table")
+
+
+@pytest.fixture
+def raw_text(corpus, bucket):
+    """Text in the bucket's `web` and `code`, and a tiny tokenizer that is named as on the hub."""
+    import tokenizers
+
+    scores = np.arange(200) % 6
+    texts = [("prose " if score > 3 else "spam ") * 300 for score in scores]
+    lines = pl.DataFrame({"text": texts, "score": scores}).write_ndjson().encode()
+    pl.DataFrame({"text": ["code " * 300] * 50}).write_parquet(code := io.BytesIO())
+    web = pa.compress(lines, "zstd", asbytes=True)
+    for key, content in ("web/0.jsonl.zst", web), ("code/0.parquet", code.getvalue()):
+        bucket.client.put_object(Bucket="bucket", Key=key, Body=content)
+
+    words = {word: n for n, word in enumerate(["<|endoftext|>", "prose", "spam", "code", "?"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    Path("openai-community/gpt2").mkdir(parents=True)
+    tokenizer.save("openai-community/gpt2/tokenizer.json")
+    Path("openai-community/gpt2/config.json").write_text('{"eos_token_id": 0}')
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from feedline.tabular.experiment import settings as table_settings
 FIXTURES = {
     "runs/patients-relapse": "default_run",
     "s3://": "corpus",
+    ".tokenize(": "raw_text",
     "photos": "shop",
     "SOURCES": "registries",
     "private_ray": "ray_folder",
@@ -136,10 +137,13 @@ def test_the_examples_run(page, fixtures, command, workplace, request, monkeypat
 # What some pages' examples must have brought about. Each function gets the page's variables.
 
 
-def the_sweep_and_the_loop_learn(run, loader, batch, device, **_):
+def the_sweep_and_the_loop_learn(run, loader, batch, device, batches, tokens, **_):
     assert len(run.trials) == 8
     assert run.best["metrics"]["error"] < 0.1
     assert (loader.epoch, batch["x"].device.type) == (10, device)
+    assert tokens.shape == (64, 2048)
+    for source, row in zip(batches.current.sources, tokens.tolist(), strict=True):
+        assert {*row} == {"web": {0, 1}, "code": {0, 3}}[source]  # The filter has left out "spam".
 
 
 def the_function_learns_and_has_a_report(run, **_):
