@@ -74,6 +74,11 @@ class RankPass:
         """Return those of a source's `count` lanes that flow into this rank's."""
         return _flowing_into(self.own, count, self.lanes)
 
+    def usual_of(self, count: int) -> list[int]:
+        """Return those of a source's `count` lanes that are this rank's in a usual batch."""
+        usual = frozenset(overlap(self.rank, self.world_size, self.lanes))
+        return _flowing_into(usual, count, self.lanes)
+
     def owner(self, lane: int, count: int) -> int:
         """Return the rank that tells the others the counts of one of `count` lanes."""
         return (2 * lane + 1) * self.world_size // (2 * count)

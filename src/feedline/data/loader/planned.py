@@ -11,8 +11,11 @@ from feedline.data.loader import state
 from feedline.data.loader.layout import Order
 from feedline.data.loader.options import Options
 from feedline.data.loader.read_ahead import ReadAhead
+from feedline.data.loader.seeds import in_earlier_run
 from feedline.data.order.plans import RowPlan
 from feedline.data.order.steps import LanedStep, Position, Span, Step
+
+_EARLIER_DEFAULT = "shuffle(window=8, run=1)"
 
 
 class PlannedOrder(Order):
@@ -57,6 +60,8 @@ class PlannedOrder(Order):
 
 def resumed(plan: ReadPlan, sources: int, saved: SavedOrder | None) -> ReadPlan:
     """Return a corpus's plan for when it is one of so many `sources`, and has a `saved` order."""
+    if saved is None and in_earlier_run():  # All trials of a run are compared in one order.
+        return plan.remake(sources, _EARLIER_DEFAULT)
     if saved is None:
         return plan if sources == 1 else plan.remake(sources, None)
     plan = plan.remake(sources, saved.name)

@@ -161,8 +161,9 @@ class Lane:
             return due, self._guess(cursors[-1], size)
         number = self._windows[-1].number + 1 if self._windows else 0
         size = self._size(number, self._next) + bool(self._next.skip)
+        due = self._guess(self._next, size)
         blocks = self._guess(self._next, size + max(self._order.mixing.size(number + 1), least))
-        return blocks[:size], blocks[size:]
+        return due, blocks[len(due) :]
 
     def fits(self, window: Window) -> bool:
         """Tell whether a window that was read from a state can be one of this lane."""
@@ -195,7 +196,7 @@ class Lane:
         lengths = (self._length(turn)[0] for turn in range(start.turn, self._turns.stop))
         left = max(sum(lengths) - start.number, 0)
         # Where an estimate was too low, the unit may go on for long.
-        return min(size, -(-2 * left // 3)) or size
+        return min(size, max(left // 2, 1)) if left else size
 
     def _layout(self, window: Window) -> tuple[Permutation | None, Rows, Rows, Rows]:
         if self._last is None or self._last[0] is not window:
@@ -217,13 +218,14 @@ class Lane:
         """List the blocks from `cursor`, by the estimates where a unit's length is unknown."""
         blocks: list[int] = []
         turn, number, _ = cursor
-        while turn < self._turns.stop and len(blocks) < count:
+        while turn < self._turns.stop and count > 0:
             length, is_exact = self._length(turn)
-            stop = number + count - len(blocks)
+            stop = min(number + count, length) if number < length else number + count
             # Only reading the block after the last one shows where a unit ends.
-            stop = min(stop, length + (not is_exact)) if number < length else stop
-            own = (self._block(Cursor(turn, n)) for n in range(number, stop))
-            blocks += (block for block in own if not self._order.units.is_past_end(block))
+            numbers = range(number, stop + (stop == length and not is_exact))
+            own = [self._block(Cursor(turn, n)) for n in numbers]
+            own = [block for block in own if not self._order.units.is_past_end(block)]
+            blocks, count = blocks + own, count - min(len(own), stop - number)
             turn, number = turn + 1, 0
         return blocks
 

@@ -1,7 +1,7 @@
 """The read plan of a corpus whose counts are found while it is read."""
 
 from bisect import bisect_right, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import zip_longest
@@ -236,23 +236,30 @@ class _CountingPass:
         """Make the windows of `place` and those that follow."""
         order, share = self._epoch(epoch), self._share
         index = order.round_at(place)
-        own = [order.lanes[n] for n in share.own_of(len(order.lanes))]
-        key = [(lane, lane.window_at(index) or (lane.rows, lane.has_ended)) for lane in own]
+        own = {n: order.lanes[n] for n in share.own_of(len(order.lanes))}
+        key = [
+            (lane, lane.window_at(index) or (lane.rows, lane.has_ended)) for lane in own.values()
+        ]
         if self._last is None or self._last[0] != key:
-            least = -(-_LEAST_AHEAD // len(own))
-            due, later = map(
-                _in_turn, zip(*(lane.ahead(index, least) for lane in own), strict=True)
+            usual = share.usual_of(len(order.lanes))
+            ahead = {
+                n: lane.ahead(index, -(-_LEAST_AHEAD // len(usual))) for n, lane in own.items()
+            }
+            # Another rank's lane may be this one's for a moment only.
+            due, later = (
+                _in_turn(a[0] for a in ahead.values()),
+                _in_turn(ahead[n][1] for n in usual),
             )
-            if share.repeat and len(later) < len(own):
+            if share.repeat and len(later) < len(usual):
                 lanes = self._epoch(epoch + 1).lanes
-                later += _in_turn([lanes[n].ahead(0, 0)[0] for n in share.own_of(len(lanes))])
+                later += _in_turn(lanes[n].ahead(0, 0)[0] for n in share.usual_of(len(lanes)))
             blocks = np.array(list(dict.fromkeys(due + later)), np.int64)
             self._last = key, Prefetch(blocks, len(set(due)), len(blocks))
         self._prefetcher.expect(self._last[1], ahead=share.is_running)
 
     def count(self, epoch: int, place: int, lane: int, block: int) -> int:
         share, lanes = self._share, len(self._epoch(epoch).lanes)
-        is_own = share.exchange is None or lane in share.own_of(lanes)
+        is_own = share.exchange is None or lane in share.usual_of(lanes)
         if (count := self._counts.known(block)) is None:
             self.expect(epoch, place)
             if share.exchange and not is_own:
@@ -277,7 +284,7 @@ class _CountingPass:
         return self._is_making or self._prefetcher.is_busy
 
 
-def _in_turn(lists: Any) -> list[int]:
+def _in_turn(lists: Iterable[list[int]]) -> list[int]:
     return [block for turn in zip_longest(*lists) for block in turn if block is not None]
 
 
