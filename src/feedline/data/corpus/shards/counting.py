@@ -171,8 +171,9 @@ class CountingPlan(ReadPlan):
     @contextmanager
     def reading(self, share: RankPass) -> Iterator[Expect]:
         def expect(start: Place, stop: Place) -> None:
-            epoch, before = self._epoch_at(stop)
-            this.expect(epoch, stop.count - before)
+            if share.repeat or stop.epoch == start.epoch:
+                epoch, before = self._epoch_at(stop)
+                this.expect(epoch, stop.count - before)
 
         with closing(_CountingPass(self._pipeline, self._counts, self._epoch, share)) as this:
             self._passes.append(this)
