@@ -178,16 +178,16 @@ def test_an_object_that_hides_its_state_makes_the_identity_incomplete():
     assert not identify(values=[threading.Lock()]).is_complete
 
 
-def test_a_mapped_array_counts_by_content_for_a_run_and_by_time_for_a_cache(tmp_path):
+def test_a_mapped_array_counts_by_its_file(tmp_path):
     def of(folder, values, rows=slice(2)):
         (tmp_path / folder).mkdir()
         np.save(path := tmp_path / folder / "x.npy", values)
         os.utime(path, (0, len(folder)))
         return identify(x=np.load(path, mmap_mode="r")[rows])
 
-    first, copied, edited = of("a", [1, 2, 3]), of("bb", [1, 2, 3]), of("ccc", [1, 5, 3])
-    assert changed(first.parts, copied.parts) == []
-    assert changed(first.parts, edited.parts) == ["the file x.npy"]
+    first, edited = of("a", [1, 2, 3]), of("ccc", [1, 5, 3])
+    assert list(first.summary().files) == [str(tmp_path / "a" / "x.npy")]
+    assert changed(first.parts, edited.parts) == ["the mapped files"]
     assert len({first.digest, edited.digest, of("d", [1, 2, 3], slice(1, 3)).digest}) == 3
 
 
@@ -258,3 +258,135 @@ def test_libraries_objects_are_the_same_in_another_process():
     exec(script := dedent(script), here := {})
     there = subprocess.check_output([sys.executable, "-c", f"{script}print(parts)"], text=True)
     assert there.strip() == str(here["parts"])
+
+
+@pytest.mark.parametrize(
+    ("body", "counts"),
+    [
+        ("return args.rate", False),
+        ("return [args.rate for _ in range(2)], args.inner.width", False),
+        ("return CONFIG['rate'], CONFIG['inner'].width", False),
+        ("return helper(len([1]), args) + helper(settings=args, first=max(1, 2))", False),
+        ("return Net(args).rate", False),
+        ("return options.args.rate", False),
+        ("return args.trials", True),
+        ("return args.inner", True),
+        ("return print(args)", True),
+        ("return getattr(args, 'rate')", True),
+        ("return args.__dict__", True),
+        ("return CONFIG.get('rate')", True),
+        ("return eval('args'), args.rate", True),
+        ("return helper(args, None)", True),
+        ("return helper(1, [args])", True),
+        ("return helper(1, args or None)", True),
+        ("return helper(1, dict(a=args))", True),
+        ("return helper(1, *args)", True),
+        ("return helper(1, settings=args + 1)", True),
+        ("return helper(1, 2)(args)", True),
+        ("return Keeps(args)", True),
+        ("return options, options.args.rate", True),
+    ],
+)
+def test_of_settings_only_what_the_code_can_read_counts(body, counts):
+    def parts(trials, rate=0.1):
+        return parts_of(
+            f"""
+            import argparse, types
+            inner = types.SimpleNamespace(width=2, trials={trials})
+            args = argparse.Namespace(rate={rate}, trials={trials}, inner=inner)
+            CONFIG, options = dict(vars(args)), types.ModuleType("options")
+            options.args = args
+            def helper(first, settings): return first * settings.rate
+            class Net:
+                def __init__(self, args): self.rate = args.rate
+            class Keeps:
+                def __init__(self, args): self.args = args
+            def train(): {body}
+            """
+        )
+
+    assert bool(changed(parts(1), parts(2))) == counts
+    assert counts or changed(parts(1), parts(1, rate=0.2))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class train:\n    def __getitem__(self, index):\n        import sizes",
+        "def train(): return __import__('importlib').import_module('sizes')",
+        "import types, sizes\ntrain = types.SimpleNamespace(module=sizes)",
+    ],
+)
+def test_a_module_counts_however_code_reaches_it(tmp_path, monkeypatch, source):
+    monkeypatch.syspath_prepend(tmp_path)
+    parts = []
+    for width in (1, 22):
+        (tmp_path / "sizes.py").write_text(f"WIDTH = {width}")
+        parts.append(parts_of(source))
+    sys.modules.pop("sizes", None)
+    assert changed(*parts) == ["the code in sizes.py"]
+
+
+def test_what_a_script_sets_in_a_module_that_is_imported_later_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "rates.py").write_text("RATE = 1\nMEMO = {}")
+    source = "def train():\n    import rates\n    return rates.RATE, rates.MEMO"
+    before, rates = parts_of(source), __import__("rates")
+    rates.MEMO["used"] = True
+    assert parts_of(source) == before
+    rates.RATE = 2
+    assert changed(before, parts_of(source)) == ["rates.RATE"]
+    del sys.modules["rates"]
+
+
+@pytest.mark.slow
+def test_a_tokenizer_counts_without_the_settings_of_its_last_call():
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models
+
+    def make(word="a", **options):
+        inner = Tokenizer(models.WordLevel({"?": 0, word: 1}, unk_token="?"))
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=inner, pad_token="?", **options
+        )
+
+    def digest(*values):
+        return identify(values=values).digest
+
+    def uses_backend(tokenizer):
+        return tokenizer.backend_tokenizer.encode("a")
+
+    (used := make())("a", truncation=True, padding="max_length", max_length=6)
+    assert digest(used) == digest(make())
+    others = [make(), make("b"), make(model_max_length=3), make(truncation_side="left")]
+    assert len(set(map(digest, others))) == 4
+    assert digest(used.backend_tokenizer) != digest(make().backend_tokenizer)
+    assert digest(used, uses_backend) != digest(make(), uses_backend)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"id": "row", "box": [0.5, n], "extra": None},
+        lambda n: {f"key {n}": 1},
+        lambda n: [1, 1.0, True][n],
+        lambda n: [(1, 2), [1, 2], (1, 2, 0)][n],
+        lambda n: ["a", Path("a"), b"a"][n],
+        lambda n: np.zeros([(2, 3), (3, 2), (6,)][n]),
+        lambda n: np.zeros(2, [np.int32, np.float32, np.uint32][n]),
+        lambda n: (torch.full((2,), n), np.float32(1)),
+        lambda n: np.float32(n),
+    ],
+)
+def test_one_row_among_many_counts_and_so_does_its_place(make):
+    def digest(n, place=100):
+        return identify(rows=[make(n * (row == place)) for row in range(200)]).digest
+
+    assert digest(1) == digest(1)
+    assert len({digest(0), digest(1), digest(2), digest(1, 101)}) == 4
+
+
+def test_many_rows_may_refer_to_their_list():
+    rows = []
+    rows += ({"all": rows, "number": number} for number in range(3000))
+    assert identify(rows=rows).digest == identify(rows=rows).digest

@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import shutil
 import sqlite3
 import threading
 from contextlib import closing, suppress
@@ -57,6 +58,12 @@ def test_modules_libraries_the_system_and_caches_are_no_data(folder, monkeypatch
             Path(path).read_bytes()
         Path("cache/entry").write_text("")
     assert [*reads.files, *reads.folders, *reads.written] == []
+
+
+def test_removing_a_folder_names_nothing_in_the_working_folder():
+    with Reads() as reads:
+        shutil.rmtree("images")
+    assert "a.jpg" not in names(reads.written)
 
 
 def test_recorders_nest_and_keep_to_their_threads():

@@ -8,7 +8,6 @@ whole content, and any other object by its class and the state that it would pic
 import copyreg
 import enum
 import functools
-import hashlib
 import mmap
 import os
 import pickle
@@ -20,7 +19,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -38,6 +37,8 @@ CODE = "the code of "
 
 PLAIN = (type(None), int, float, complex, str, range, PurePath, enum.Enum, np.generic, np.dtype)
 """Values of these types are known by their `repr`."""
+
+_MOST_SETTINGS = 256
 
 
 class Identified:
@@ -62,8 +63,12 @@ class Identity:
     """A digest for each function, class and variable, by its name."""
     mapped: list[str] = field(default_factory=list)
     """The files that arrays are mapped from."""
+    mapped_paths: str = ""
+    """A digest of their paths, which a cache does not depend on."""
     texts: list[str] = field(default_factory=list)
     """The strings and paths that were met, in order. Some may name files."""
+    texts_of_data: list[str] = field(default_factory=list)
+    """Those among them that a dataset or a list holds. Settings may name outputs, too."""
     modules: set[str] = field(default_factory=set)
     """The user's modules that the objects need."""
     imports: set[str] = field(default_factory=set)
@@ -77,16 +82,15 @@ class Identity:
     is_complete: bool = True
     """Whether every object showed its state, which an open file or a connection does not."""
 
-    @functools.cached_property
+    @property
     def parts(self) -> dict[str, str]:
-        """Named digests for a run to store. Files count by content, so a copy is accepted."""
-        parts = dict(self.values)
-        for path in map(Path, dict.fromkeys(self.mapped)):
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-            name = f"the file {path.name}"
-            parts[name] = digest_of([parts.get(name), content])
-        return parts
+        """Named digests for a run to store. The content of files is not in them."""
+        return self.values | ({"the mapped files": self.mapped_paths} if self.mapped else {})
+
+    def summary(self) -> "Summary":
+        named = find_named(chain(self.texts_of_data, self.mapped))
+        files = {path: stamp for path, stamp in named.items() if stamp.size != FOLDER}
+        return Summary(self.parts, self.texts, files)
 
     @functools.cached_property
     def named(self) -> dict[str, Stamp]:
@@ -113,6 +117,15 @@ class Identity:
         digests = [*self.values.values(), *(states.values() if self.known_by_class else ())]
         stamps = [stamp and tuple(stamp) for stamp in stamps_of(sorted(files))]
         return digest_of([sorted(digests), stamps])
+
+
+class Summary(NamedTuple):
+    """What a run needs of an identity. Unlike that, it can be sent between processes."""
+
+    parts: dict[str, str]
+    texts: list[str]
+    files: dict[str, Stamp]
+    """The files that datasets name, and those that arrays are mapped from."""
 
 
 def identify(**named: Any) -> Identity:
@@ -360,6 +373,7 @@ class _UseWalker(Walker):
     def __init__(self, named: Mapping[str, Any], renamed: Callable[[str], str] | None) -> None:
         self._renamed = renamed
         self._names: set[str] = set()
+        self._is_in_data = self._is_in_code = False
         self._imported: list[tuple[str, list[str]]] = []
         super().__init__(named)
 
@@ -384,13 +398,28 @@ class _UseWalker(Walker):
     def compound(self, value: Any) -> Iterator[Any]:
         if isinstance(value, ModuleType) and is_users(value):
             self.identity.imports.add(value.__name__)  # An object holds it, and may use any of it.
+        outer = self._is_in_data
+        self._is_in_data = outer or _is_dataset(value) or (_is_list(value) and not self._is_in_code)
         yield from super().compound(value)
+        self._is_in_data = outer
+
+    def _note(self, texts: list[str]) -> list[str]:
+        if self._is_in_data and not self._renamed:
+            self.identity.texts_of_data += texts
+        return super()._note(texts)
+
+    def add_variables(self, named: Mapping[str, Any]) -> None:
+        outer, self._is_in_code = self._is_in_code, False
+        super().add_variables(named)
+        self._is_in_code = outer
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code = FunctionCode.of(function)
         self._names.update(code.attributes)
         self._imported += [(module, code.attributes) for module in sorted(code.imports)]
+        outer, self._is_in_code = self._is_in_code, True
         yield from super()._function(function)
+        self._is_in_code = outer
 
     def finish(self) -> Identity:
         identity = self.identity
@@ -399,6 +428,7 @@ class _UseWalker(Walker):
         if self._names & BACKEND_NAMES:
             backends = list(filter(None, map(backend_of, identity.objects)))
             self.add_variables({"the tokenizers' settings": backends} if backends else {})
+        identity.mapped_paths = digest_of(self._note(identity.mapped))
         for module in sorted(identity.imports):
             for name, source in module_sources(module).items():
                 identity.values[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
@@ -410,6 +440,20 @@ def reduce(value: Any) -> Any:
     special = copyreg.dispatch_table.get(type(value))
     parts = special(value) if special else value.__reduce_ex__(5)
     return parts if isinstance(parts, str) else (parts[:3], [list(p or ()) for p in parts[3:5]])
+
+
+def _is_dataset(value: Any) -> bool:
+    """Whether it has rows, as an array and a frame have too, and is no container of settings."""
+    if isinstance(value, list | tuple | set | frozenset | Mapping):
+        return type(value) is dict and len(value) > _MOST_SETTINGS
+    return hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
+
+
+def _is_list(value: Any) -> bool:
+    """Whether it lists things of one kind, as the lists that a walker makes itself do not."""
+    if type(value) is not list or len(value) < 2:
+        return type(value) is set
+    return type(value[0]) is type(value[-1]) and isinstance(value[0], str | PurePath | tuple | dict)
 
 
 def _belongs_to_the_process(value: Any) -> bool:

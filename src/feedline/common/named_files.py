@@ -22,7 +22,7 @@ def find_named(texts: Iterable[str]) -> dict[str, Stamp]:
             if text[0] == "~" and text.startswith("~/"):
                 text = os.path.expanduser(text)  # noqa: PTH111
             (full if text[0] == "/" else relative).append(text)
-    found = _found_in("", [path[1:] for path in full if path != "/"])
+    found = _found_in("/", full)
     bases, searched = [absolute(".")], 0
     while relative and searched < len(bases):
         found |= _found_in(bases[searched], relative)
@@ -34,17 +34,33 @@ def find_named(texts: Iterable[str]) -> dict[str, Stamp]:
 
 
 def _found_in(folder: str, names: Sequence[str]) -> dict[str, Stamp]:
-    if len(names) > _FEW_TEXTS and (entries := _entries(folder or "/")) is not None:
-        names = [name for name in names if name.partition("/")[0] in entries]
-    paths = [absolute(f"{folder.rstrip('/')}/{name}") for name in names if name.strip("./")]
-    holds_data = functools.cache(is_data)
-    paths = [path for path in paths if holds_data(path.rpartition("/")[0])]
+    """Look up names in a folder. Many share a parent, and few parents exist."""
+    entries = _entries(folder) if len(names) > _FEW_TEXTS else None
+
+    @functools.cache
+    def resolved(parent: str) -> str | None:
+        if entries is not None and parent.lstrip("/").partition("/")[0] not in entries:
+            return None
+        path = absolute(f"{folder.rstrip('/')}/{parent.lstrip('/')}")
+        return path.rstrip("/") if is_data(path) else None
+
+    paths = []
+    for name in names:
+        parent, _, last = name.rpartition("/")
+        if not parent and entries is not None and last not in entries:
+            continue
+        if (full := resolved(parent)) is None:
+            continue
+        if last not in ("", ".", ".."):
+            paths.append(name if parent and full == parent else f"{full}/{last}")
+        elif name.strip("./"):
+            paths.append(absolute(f"{full}/{last}"))
     return {path: stamp for path, stamp in zip(paths, stamps_of(paths), strict=True) if stamp}
 
 
 def _entries(folder: str) -> set[str] | None:
     try:
         with unrecorded():
-            return {*os.listdir(folder), ".", ".."}  # noqa: PTH208
+            return {*os.listdir(folder), "", ".", ".."}  # noqa: PTH208
     except OSError:
         return None

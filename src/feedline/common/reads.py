@@ -5,6 +5,7 @@ library calls them. It does not see what compiled code opens by itself, as `cv2.
 """
 
 import functools
+import gc
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ _NO_DATA = re.compile(
 )
 # These modules open the files of other modules, and list the folders that may hold some.
 _IMPORTING = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "tokenize")
+_WITH_DIR_FD = ("os.remove", "os.mkdir", "os.rename", "os.link", "os.symlink")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
@@ -50,21 +52,36 @@ def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
     return Stamp(FOLDER, status.st_mtime_ns) if S_ISDIR(status.st_mode) else None
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage collector would visit each of a million new stamps several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def stamps_of(paths: Sequence[str]) -> list[Stamp | None]:
     """Return the stamp of each path. Where each call waits, as on NFS, threads make them."""
 
     def some(start: int) -> list[Stamp | None]:
         return list(map(stamp_of, paths[start : start + _STAMPS_AT_ONCE]))
 
+    if len(paths) <= _STAMPS_AT_ONCE:
+        return some(0)
     stamps: list[Stamp | None] = []
     starts, slow_in_a_row = iter(range(0, len(paths), _STAMPS_AT_ONCE)), 0
-    for start in starts:
-        began = time.perf_counter()
-        stamps += some(start)
-        is_slow = time.perf_counter() - began > _SLOW_STAMP_SECONDS * _STAMPS_AT_ONCE
-        if (slow_in_a_row := slow_in_a_row + 1 if is_slow else 0) == 3:
-            with ThreadPoolExecutor(_THREADS) as threads:
-                stamps += chain.from_iterable(threads.map(some, starts))
+    with _without_collecting():
+        for start in starts:
+            began = time.perf_counter()
+            stamps += some(start)
+            is_slow = time.perf_counter() - began > _SLOW_STAMP_SECONDS * _STAMPS_AT_ONCE
+            if (slow_in_a_row := slow_in_a_row + 1 if is_slow else 0) == 3:
+                with ThreadPoolExecutor(_THREADS) as threads:
+                    stamps += chain.from_iterable(threads.map(some, starts))
     return stamps
 
 
@@ -187,6 +204,8 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _record(event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
+    if event in _WITH_DIR_FD and arguments[-1] != -1:
+        return  # Its path is relative to a folder that is not known.
     thread = threading.get_ident()
     recorders = [each for each in tuple(_active) if each._thread in (None, thread)]
     if not recorders or str(caller.f_globals.get("__name__")).startswith(_IMPORTING):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Metrics = dict[str, float | None]
 """Values by name. None stands for a value that is undefined or not finite."""
@@ -71,7 +71,18 @@ class Notice:
     text: str
 
 
-Event = Reported | Checkpointed | Completed | Failed | Restarted | Notice
+FileUse = tuple[Literal["read", "listed", "wrote", "may write"], str, Any]
+"""What was done, to which path, and for a read the file's stamp, or for a listing the entries."""
+
+
+@dataclass(frozen=True)
+class UsedFiles:
+    """What a worker has done with data files. It precedes the results that depend on them."""
+
+    uses: list[FileUse]
+
+
+Event = Reported | Checkpointed | Completed | Failed | Restarted | Notice | UsedFiles
 EventStream = Generator[list[Event], Collection[int] | None, None]
 """Yields events, and is sent the numbers of the trials that the pruner has ended."""
 

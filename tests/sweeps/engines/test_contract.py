@@ -14,7 +14,7 @@ from feedline.sweeps.engines.local import LocalBackend
 from feedline.sweeps.engines.plan import WorkerPlan
 from feedline.sweeps.engines.pool import WorkerDied, WorkerPool
 from feedline.sweeps.engines.worker import WorkerSpec
-from feedline.sweeps.events import Checkpointed, Completed, Failed, Reported
+from feedline.sweeps.events import Checkpointed, Completed, Failed, Reported, UsedFiles
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.settings.sections import ResourcesSpec
 
@@ -78,6 +78,8 @@ class Script:
         return self.jobs.pop(0) if self.jobs else None
 
     def report(self, job, events):
+        if not (events := [event for event in events if not isinstance(event, UsedFiles)]):
+            return set()
         [event] = events
         match event:
             case Reported():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from feedline.common.generators import borrowed_generators
+from feedline.common.reads import unrecorded
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Idle, Message, Stop
 from feedline.sweeps.engines.health import forget_failures
@@ -31,7 +32,8 @@ class _InlineGroup:
 
     def send(self, message: Message) -> None:
         assert self.deliver is not None
-        self.deliver(self, message)
+        with unrecorded():  # The driver's files are not the trial's.
+            self.deliver(self, message)
 
     def receive(self) -> Command:
         return self.commands.popleft()

@@ -23,10 +23,11 @@ from feedline.sweeps.engines.backend import (
     Task,
 )
 from feedline.sweeps.engines.environment import Placement, join_ranks, stand_alone
+from feedline.sweeps.engines.file_log import FileLog
 from feedline.sweeps.engines.garbage import GarbageCollector, without_collecting
 from feedline.sweeps.engines.job import Job, Runner, WorkerContext
 from feedline.sweeps.engines.plan import WorkerPlan
-from feedline.sweeps.events import Event
+from feedline.sweeps.events import Event, UsedFiles
 
 if TYPE_CHECKING:
     import torch
@@ -87,7 +88,7 @@ class Worker:
         self._runner_class: type[Runner] = pkgutil.resolve_name(spec.runner)
         self.dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
         self._store: Any = None
-        self._jobs = 0
+        self._jobs, self._files = 0, FileLog()
 
     def start(self, host: str) -> None:
         self._host = host
@@ -101,9 +102,12 @@ class Worker:
         if isinstance(command, Setup):
             self._set_up(command)
         elif isinstance(command, Job):
-            self._run(command)
+            with self._files:
+                self._run(command)
         elif isinstance(command, Task) and self.dist.rank == 0:
-            self._channel.send(Result(self._call(command)))
+            with self._files:  # The trials may depend on what it loads and keeps.
+                result = self._call(command)
+            self._channel.send(Result(result))
 
     def _listen(self, host: str) -> tuple[str, int]:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -136,6 +140,7 @@ class Worker:
         if setup.rendezvous is not None:
             self._join(setup.rendezvous)
         assets, stopping = setup.open_assets(), self._channel.stopping.is_set
+        self._files.code = assets.code.root.resolve()
         context = WorkerContext(assets.data, assets.code, self.dist, self._emit, stopping)
         self._runner = self._runner_class(context)
 
@@ -163,15 +168,23 @@ class Worker:
             together = self._all_ranks_raised(error)
             # Another rank's failure could overtake the reports that rank 0 has sent.
             if self.dist.rank == 0 or not together:
-                self._channel.send(Events([self._runner.failure(error, job)]))
+                self._channel.send(Events([*self._used_files(), self._runner.failure(error, job)]))
             if not together:  # The others may be waiting for this rank in a collective.
                 raise _Retire("one of its ranks failed") from error
+        if used := self._used_files():
+            self._channel.send(Events(used))
+        self._files.empty_spool()
         self._channel.stopping.clear()
+
+    def _used_files(self) -> list[Event]:
+        return [UsedFiles(uses)] if (uses := self._files.take()) else []
 
     def _emit(self, events: Sequence[Event]) -> Collection[int]:
         awaits_decision = self._job.awaits_decision(events)
         if self.dist.rank == 0:  # It speaks for all, and all hear the decision.
-            self._channel.send(Events(events, awaits_decision))
+            self._channel.send(Events([*self._used_files(), *events], awaits_decision))
+        elif used := self._used_files():
+            self._channel.send(Events(used))
         if not awaits_decision:
             return ()
         decision = self._channel.receive()

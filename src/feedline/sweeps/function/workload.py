@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 
-from feedline.common.identity import identify
+from feedline.common.identity import Identity, Summary, identify_as
+from feedline.common.moves import Moves
 from feedline.common.usercode import Code, module_sources, own_path, pickled_by_value
 from feedline.data.order import derive_seed
 from feedline.data.sharing.handle import share, share_named
 from feedline.errors import WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerPool
-from feedline.sweeps.function.global_options import parts_of_identity, read_options
+from feedline.sweeps.function.global_options import Options, parts_of_identity, read_options
 from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
 from feedline.sweeps.function.module_values import loaded_modules, shared_with, values_to_send
-from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
+from feedline.sweeps.function.request import Function, FunctionRequest, innermost, name_of
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
 from feedline.sweeps.runs.observer import Observer
@@ -30,6 +32,8 @@ from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces
+
+_NAME = "the function"
 
 
 class FunctionWorkload(Workload):
@@ -53,15 +57,15 @@ class FunctionWorkload(Workload):
         # A run that may start over must not begin again with data that was encoded by old rules.
         with as_begun_in(FORMAT_VERSION if start.may_restart else start.first_format):
             function = self._request.load()
-        identity = identify(**{"the function": function})
+        identity = identify_as({_NAME: function}, None)
         sources = {name: module_sources(name) for name in identity.modules | identity.imports}
         # Workers import the user's other modules. The function's own may be a script that sweeps.
         by_value = {name for name in identity.modules if not sources[name]}
         by_value.add(getattr(innermost(function), "__module__", ""))
         options = read_options()
         follows = start.may_restart or follows_script(start.first_format)
-        parts = identity.parts | parts_of_identity(options if follows else {})
-        start.check_identity(parts, function, observer)
+        summarise = partial(_summary, function, identity, options if follows else {})
+        start.check_identity(summarise, function, observer)
 
         modules = loaded_modules(f for name in sources.keys() - by_value for f in sources[name])
         if not follows_script(start.first_format):
@@ -89,10 +93,9 @@ class FunctionWorkload(Workload):
         first_format = self._first_format = results.manifest.first_format
         with as_begun_in(first_format):
             function = self._request.load()
-        parts = identify(**{"the function": function}).parts
-        if follows_script(first_format):
-            parts |= parts_of_identity(read_options())
-        if changes := changes_since(results.manifest, parts, function):
+        options = read_options() if follows_script(first_format) else {}
+        summarise = partial(_summary, function, identify_as({_NAME: function}, None), options)
+        if changes := changes_since(results, summarise, function):
             observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
         return WorkerAssets(SharedFunction(lambda: (function, {}), first_format), Code())
 
@@ -110,6 +113,13 @@ class FunctionWorkload(Workload):
         objective = search.metric, search.mode, search.steps
         sweep_seed = self.settings.seed if seeds_loaders(self._first_format) else None
         return FunctionJob(record.number, seed, params, *objective, sweep_seed, self._script_values)
+
+
+def _summary(
+    function: Function, identity: Identity, options: Options, moves: Moves | None
+) -> Summary:
+    summary = (identity if moves is None else identify_as({_NAME: function}, moves)).summary()
+    return summary._replace(parts=summary.parts | parts_of_identity(options))
 
 
 class _FunctionQueue(TrialQueue):

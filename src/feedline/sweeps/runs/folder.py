@@ -25,6 +25,7 @@ from feedline.sweeps.runs.upgrade import FORMAT_VERSION, upgrade_entry, upgrade_
 
 CHECKPOINT = "checkpoint.safetensors"
 TRACEBACK = "traceback.txt"
+DATA_FILES = "files.jsonl.gz"
 
 T = TypeVar("T")
 Entry = dict[str, Any]
@@ -192,7 +193,8 @@ class RunFolder:
             self._journal_checksum = 0
             for name in ("trials", "tune", self.code.name):
                 shutil.rmtree(self.root / name, ignore_errors=True)
-            (self.root / "report.html").unlink(missing_ok=True)
+            for name in ("report.html", DATA_FILES):
+                (self.root / name).unlink(missing_ok=True)
             self._metadata.unlink()
             self._has_begun = False
 

@@ -1,12 +1,15 @@
 """Beginning a run, and the one check of whether a stored run may continue."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from feedline.common.identity import CODE
+from feedline.common.identity import CODE, Summary
+from feedline.common.moves import Moves
 from feedline.common.usercode import Code, file_of, own_path
 from feedline.errors import RunError
+from feedline.sweeps.runs.data_files import DataFiles
+from feedline.sweeps.runs.file_record import FileRecord
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.manifest import Manifest, timestamp
 from feedline.sweeps.runs.observer import Observer
@@ -20,6 +23,9 @@ from feedline.sweeps.runs.upgrade import (
     keeps_its_trials,
 )
 from feedline.sweeps.settings.sections import SweepSettings
+
+Summarise = Callable[[Moves | None], Summary]
+"""Identifies the user's objects, as they would be if their paths were renamed."""
 
 _ResultsT = TypeVar("_ResultsT", bound=Results)
 _ACCEPT = "To continue regardless, pass accept_changes=True, or --accept-changes."
@@ -77,21 +83,28 @@ class RunStart(Generic[_ResultsT]):
             f"--out for a new sweep. {advice}".rstrip()
         )
 
-    def check_identity(self, identity: dict[str, str], subject: Any, observer: Observer) -> None:
-        """Compare the parts of `identify` with the run's. `subject` is for `changes_since`."""
-        self._identity = identity
+    def check_identity(self, summarise: Summarise, subject: Any, observer: Observer) -> None:
+        """Compare the identity and the data files with the run's. `subject` is for older runs."""
+        summary = summarise(None)
+        self._identity = summary.parts
+        record = FileRecord.read(self.folder) if self.stored else FileRecord()
+        self.files = DataFiles(self.folder, record)
+        of_files, moves = self.files.compare(summary)
         if self.stored is None:
             return
         if not self._changes:
-            changes = changes_since(self.stored.manifest, identity, subject)
+            changes = _changed_values(self.stored.manifest, summary, summarise, moves, subject)
             if self._has_copies and not any(subject is each for each in self._objects.values()):
                 # The files were compared. Unlike bytecode, they stay the same under another Python.
                 changes = [change for change in changes if not change.startswith(CODE)]
-            self._require_accepted(changes, cause_of_other_data(self.stored.manifest.format))
+            cause = cause_of_other_data(self.stored.manifest.format)
+            self._require_accepted(changes + of_files, cause)
         if self._changes and self.may_restart:
             observer.note(f"{self.folder.path} held only failed trials, so the sweep starts over.")
             self.folder.clear()
             self.stored, self._places = None, {}
+            self.files = DataFiles(self.folder, FileRecord())
+            self.files.compare(summary)
         elif self._changes:
             observer.note(f"Continuing despite changes to {', '.join(self._changes)}.")
 
@@ -142,14 +155,22 @@ class RunStart(Generic[_ResultsT]):
         self._changes += changes
 
 
-def changes_since(manifest: Manifest, identity: Mapping[str, str], subject: Any) -> list[str]:
-    """Name the parts in which `identity` differs from the run's.
+def changes_since(results: Results, summarise: Summarise, subject: Any) -> list[str]:
+    """Name the parts of the identity and the data files that differ from the run's."""
+    files, summary = DataFiles(results.folder, FileRecord.read(results.folder)), summarise(None)
+    of_files, moves = files.compare(summary)
+    return _changed_values(results.manifest, summary, summarise, moves, subject) + of_files
 
-    `subject` is the object that the driver has identified, which a run of an older format needs.
-    """
+
+def _changed_values(
+    manifest: Manifest, summary: Summary, summarise: Summarise, moves: Moves | None, subject: Any
+) -> list[str]:
+    """`subject` is the object that the driver has identified, which an older format needs."""
     stored = manifest.identity
-    now = comparable_identity(manifest.format, manifest.workload, stored, identity, subject)
-    return changed_parts(stored, now)
+    now = comparable_identity(manifest.format, manifest.workload, stored, summary.parts, subject)
+    if (changes := changed_parts(stored, now)) and moves and manifest.format == FORMAT_VERSION:
+        return min(changes, changed_parts(stored, summarise(moves).parts), key=len)
+    return changes
 
 
 def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -48,9 +48,14 @@ def run_sweep(
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
         retry_machine_failures(study)
         _announce(results, pool.plan.jobs, observer)
-        sweep = Sweep(workload, study, pool.plan.jobs, observer, listeners)
-        with stopped_by_signals(sweep.stop):
+        sweep = Sweep(workload, study, start.files, pool.plan.jobs, observer, listeners)
+        with start.files, stopped_by_signals(sweep.stop):
             pool.run(sweep)
+            while sweep.is_suspended:  # By now, all trials have told which files they wrote.
+                if changes := start.files.changes():
+                    raise _files_changed(changes)
+                sweep.is_suspended = False
+                pool.run(sweep)
         if sweep.outage:
             raise _machine_failed(sweep.outage)
         if (best := study.best) is not None:
@@ -77,6 +82,15 @@ def _announce(results: Results, jobs: int, observer: Observer) -> None:
     else:
         observer.note(f"Running {all_trials}, {jobs} at once, in {path}")
     observer.begin(study, trials)
+
+
+def _files_changed(changes: list[str]) -> WorkFailed:
+    listing = "".join(f"\n  {change}" for change in changes)
+    return WorkFailed(
+        f"The data changed while the sweep ran, so the sweep has stopped. What changed:{listing}\n"
+        "Undo the change and run the same command again. To continue with the new data, pass "
+        "accept_changes=True, or --accept-changes."
+    )
 
 
 def _machine_failed(records: list[TrialRecord]) -> WorkFailed:

@@ -15,8 +15,10 @@ from feedline.sweeps.events import (
     Notice,
     Reported,
     Restarted,
+    UsedFiles,
 )
 from feedline.sweeps.runs.checksums import Damaged
+from feedline.sweeps.runs.data_files import DataFiles
 from feedline.sweeps.runs.folder import TRACEBACK, Entry
 from feedline.sweeps.runs.observer import Observer, title_of
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
@@ -47,6 +49,7 @@ class Sweep:
         self,
         workload: Workload,
         study: Study,
+        files: DataFiles,
         jobs: int,
         observer: Observer,
         listeners: Sequence[Listener] = (),
@@ -64,6 +67,9 @@ class Sweep:
         self._timeout = seconds_of(self._search.trial_timeout)
         self._silent_since: dict[Job, float] = {}
         self._signalled, self._end = False, math.inf
+        self._files = files
+        self.is_suspended = False
+        """Whether a data file seems to have changed, so that no more results are kept."""
         self.outage: list[TrialRecord] = []
         """The failures of the machine that have stopped the sweep, if any have."""
 
@@ -72,9 +78,12 @@ class Sweep:
 
     @property
     def stopping(self) -> bool:
-        return self._signalled or bool(self.outage) or time.monotonic() >= self._end
+        has_cause = self._signalled or self.is_suspended or bool(self.outage)
+        return has_cause or time.monotonic() >= self._end
 
     def wind_down(self) -> float:
+        if self.is_suspended:
+            return time.monotonic() + _SECONDS_TO_CHECKPOINT
         is_time = not (self._signalled or self.outage)
         why = f"The time of {self._search.time} is up" if is_time else "Stopping"
         self._observer.note(
@@ -114,7 +123,11 @@ class Sweep:
 
     def report(self, job: Job, events: Sequence[Event]) -> set[int]:
         folder, entries, pruned = self._folder, list[Entry](), set[int]()
-        for event in events:
+        uses = [use for event in events if isinstance(event, UsedFiles) for use in event.uses]
+        self.is_suspended |= bool(self._files.changes(uses))
+        for event in () if self.is_suspended else events:
+            if isinstance(event, UsedFiles):
+                continue
             if isinstance(event, Notice):
                 self._observer.warn_once(event.text)
                 continue

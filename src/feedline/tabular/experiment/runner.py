@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from feedline.common.identity import identify
+from feedline.common.identity import Summary, identify_as
+from feedline.common.moves import Moves
 from feedline.errors import FeedlineError
 from feedline.sweeps.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.sweeps.engines.job import Job, WorkerContext
@@ -54,9 +55,9 @@ class TableRunner:
     def failure(self, error: Exception, job: Job) -> Failed:
         return failure(error, job.payload.configs[0], self._folds[0], self._code, self._dist)
 
-    def identify(self, name: str, reference: str) -> dict[str, str]:
-        """Return the parts of the identity of a user's object, under this name."""
-        return identify(**{name: load_isolated(self._code, reference)}).parts
+    def identify(self, name: str, reference: str, moves: Moves | None) -> Summary:
+        """Return the identity of a user's object, under this name."""
+        return identify_as({name: load_isolated(self._code, reference)}, moves).summary()
 
     def check(
         self, configs: Sequence[TrialConfig], workers: int, seconds: float | None

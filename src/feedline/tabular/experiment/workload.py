@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from feedline.common.identity import identify
+from feedline.common.identity import Summary, identify_as
+from feedline.common.moves import Moves
 from feedline.common.usercode import Code
 from feedline.errors import DataError, ExperimentError, ModelError, RunError, WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
@@ -67,7 +69,7 @@ class TableWorkload(Workload):
         self._folds, places = prepared.folds, start.store_code()
         pool.provide(prepared.folds, Code(self._folder.code, places, self.code.objects))
         model = self.code.objects.get(self.settings.model.reference)
-        start.check_identity(self._identity(pool, bool(start.stored)), model, observer)
+        start.check_identity(partial(self._identity, pool, bool(start.stored)), model, observer)
 
         path = str(source) if isinstance(source, Path) else None
         if start.stored:
@@ -147,24 +149,26 @@ class TableWorkload(Workload):
             return False
         return True
 
-    def _identity(self, pool: WorkerPool, resumes: bool) -> dict[str, str]:
+    def _identity(self, pool: WorkerPool, resumes: bool, moves: Moves | None) -> Summary:
         """Identify the user's code that training runs, before any call can change its variables."""
-        objects, identity = self.code.objects, dict[str, str]()
+        objects, identity = self.code.objects, Summary({}, [], {})
         for reference in self.settings.training_references():
             is_model = reference == self.settings.model.reference
             name = "the model" if is_model else "the augmentation"
             try:
                 if reference in objects:
-                    parts = identify(**{name: objects[reference]}).parts
+                    found = identify_as({name: objects[reference]}, moves).summary()
                 else:  # Only a worker imports the user's files.
                     with _worker_must_survive(f"imported {reference}"):
-                        parts = pool.call("identify", name, reference)
+                        found = pool.call("identify", name, reference, moves)
             except (ModelError, WorkFailed):
                 if resumes:
                     raise
                 continue  # `_check` explains the fault.
             suffix = "" if is_model else f" in {reference}"
-            identity |= {part + suffix: digest for part, digest in parts.items()}
+            identity.parts.update({part + suffix: digest for part, digest in found.parts.items()})
+            identity.texts.extend(found.texts)
+            identity.files.update(found.files)
         return identity
 
     def _check(self, pool: WorkerPool, observer: Observer) -> Findings:
