@@ -7,7 +7,7 @@ as long as the work should take, and then does the work itself: the holder may b
 import fcntl
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from typing import Generic, Protocol, TypeVar, cast
 
@@ -102,11 +102,14 @@ class Claims(Generic[T]):
         return (at for at in places if self._lock(work.keys[at], fcntl.LOCK_EX | fcntl.LOCK_NB))
 
     def _lock(self, key: bytes, operation: int) -> bool:
-        with suppress(OSError):  # On a file system without locks, every claim succeeds.
-            try:
-                fcntl.lockf(self._descriptor, operation, 1, int.from_bytes(key[-8:]) >> 2)
-            except (BlockingIOError, PermissionError):
-                return False
+        return self.lock(int.from_bytes(key[-8:]) >> 2, operation)
+
+    def lock(self, byte: int, operation: int) -> bool:
+        """Lock or unlock one byte, and tell whether that succeeded."""
+        try:
+            fcntl.lockf(self._descriptor, operation, 1, byte)
+        except OSError as error:  # On a file system without locks, every claim succeeds.
+            return not isinstance(error, BlockingIOError | PermissionError)
         return True
 
     def _wait(

@@ -38,6 +38,12 @@ def in_data_code() -> bool:
     return _thread.seeded > 0
 
 
+def is_foreground() -> bool:
+    """Tell whether this thread may borrow generators without disturbing the one that trains."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return _thread.may_seed and (is_main or _thread.borrows > 0)
+
+
 def allow_seeding() -> None:
     """Begin a worker process, which is free to seed whatever thread it was forked from."""
     _thread.may_seed = True
@@ -172,8 +178,7 @@ def watched_generators() -> Iterator[Callable[[], bool]]:
 
     A background thread does neither, since it would take back the draws of the one that trains.
     """
-    is_foreground = _thread.borrows or threading.current_thread() is threading.main_thread()
-    if not (is_foreground and _thread.may_seed):
+    if not is_foreground():
         yield lambda: False
         return
     with borrowed_generators():

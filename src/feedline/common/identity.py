@@ -144,6 +144,15 @@ def identify_as(named: Mapping[str, Any], renamed: Callable[[str], str] | None) 
         return _UseWalker(named, renamed).finish()
 
 
+def identify_without(objects: Sequence[Any], **named: Any) -> Identity:
+    """Find an identity in which the state of some `objects`, such as generators, does not count."""
+    with unrecorded():
+        walker = _UseWalker({}, None)
+        walker._object_digests |= {id(each): str(n) for n, each in enumerate(objects)}
+        walker.add_variables(named)
+        return walker.finish()
+
+
 def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
     """Hash a series of buffers and of values that are known by their `repr`."""
     digest = xxhash.xxh3_128()

@@ -8,14 +8,33 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from feedline.common.own_generators import OwnGenerators
+
 
 @dataclass(frozen=True)
 class RowSeeds:
-    """A seed for each row of a batch. `position` is the batch's epoch and its place in that."""
+    """A seed for each row of a batch. `position` is the batch's epoch and its place in that.
+
+    `apply` seeds the global generators, and `own` those of the dataset that computes the row.
+    """
 
     values: Sequence[int]
     position: tuple[int, int]
     apply: Callable[[int], None]
+    own: OwnGenerators | None = None
+
+    def read(self, dataset: Any, row: Any, seed: int) -> Any:
+        """Read one row under its seed, as a batch of one."""
+        if (own := self.own) is None or own.has_none(dataset):
+            self.apply(seed)
+            return read_rows(dataset, [row])
+
+        def seeded() -> Any:
+            self.apply(seed)
+            own.seed(dataset, seed)
+            return read_rows(dataset, [row])
+
+        return own.run(dataset, seeded)
 
 
 class SeededDataset(ABC):
@@ -39,17 +58,38 @@ def read_rows(dataset: Any, rows: Sequence[Any], seeds: RowSeeds | None = None) 
     if seeds is None:
         many = getattr(dataset, "__getitems__", None)
         return many(rows) if many else [dataset[row] for row in rows]
-    if isinstance(dataset, SeededDataset):
-        return dataset.read_seeded(rows, seeds)
-    if not wants_seeds(dataset):
-        samples: list[Any] = []
-        for row, seed in zip(rows, seeds.values, strict=True):
-            seeds.apply(seed)
-            samples.extend(read_rows(dataset, [row]))
-        return samples
-    if isinstance(dataset, Subset):
-        return read_rows(dataset.dataset, [dataset.indices[row] for row in rows], seeds)
-    return read_concatenated(dataset, rows, seeds)
+    # Only the generators of the part that has the row are seeded, however many parts there are.
+    if wants_seeds(dataset) or (seeds.own and seeds.own.of(dataset)):
+        if hasattr(type(dataset), "read_seeded"):
+            return dataset.read_seeded(rows, seeds)
+        if reads_like(dataset, Subset):
+            return read_rows(dataset.dataset, [dataset.indices[row] for row in rows], seeds)
+        if reads_like(dataset, ConcatDataset):
+            return read_concatenated(dataset, rows, seeds)
+    pairs = zip(rows, seeds.values, strict=True)
+    return [sample for row, seed in pairs for sample in seeds.read(dataset, row, seed)]
+
+
+def read_row(dataset: Any, row: Any, seeds: RowSeeds | None = None, seed: int = 0) -> Any:
+    """Read one sample, and name its row in any error."""
+    try:
+        if seeds is None:
+            [sample] = read_rows(dataset, [row])
+        elif isinstance(dataset, (Subset, ConcatDataset, SeededDataset)):
+            [sample] = read_rows(dataset, [row], replace(seeds, values=[seed]))
+        else:
+            [sample] = seeds.read(dataset, row, seed)
+    except Exception as error:
+        error.add_note(f"This happened in row {row!r} of the {type(dataset).__name__}.")
+        raise
+    return sample
+
+
+def reads_batches(dataset: Any) -> bool:
+    """Tell whether the dataset has code of its own that reads a whole batch in one call."""
+    if reads_like(dataset, Subset):
+        return reads_batches(dataset.dataset)
+    return not hasattr(type(dataset), "read_seeded") and hasattr(dataset, "__getitems__")
 
 
 def read_concatenated(

@@ -238,6 +238,12 @@ def test_other_readers_read_straight_through_and_warn_once():
     assert data.stats()["misses"] == 0
 
 
+def test_a_look_at_some_rows_gives_no_warning():
+    data = fl.cached(Plain())
+    assert [data[index]["index"] for index in range(40)] == list(range(40))
+    assert len(next(iter(DataLoader(data, 8)))["x"]) == 8
+
+
 def test_a_pass_in_a_foreign_thread_stores_no_per_epoch_row():
     data = fl.cached(Noisy(fl.cached(Plain(), static=True)))
     with ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="num_workers=1") as caught:

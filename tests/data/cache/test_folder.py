@@ -25,36 +25,29 @@ def test_a_folder_outlasts_its_dataset(tmp_path):
             assert (data.stats()["hits"], data.stats()["misses"]) == (hits, 80)
 
 
-class Lines:
-    def __init__(self, path):
-        self.path, self.repeats = path, 1
+def test_datasets_and_kinds_of_cache_share_a_folder_without_mixing(tmp_path):
+    for misses in (3, 3):
+        for rows, static in (([[1]], True), ([[2], [3]], True), ([[4]], False)):
+            data = fl.cached(rows, static=static, folder=tmp_path)
+            assert next(iter(fl.Loader(data, seed=0)))[0].tolist() == rows[0]
+        assert data.stats()["misses"] == misses
+
+
+class Remote:
+    """Its rows come from where feedline cannot look."""
 
     def __len__(self):
-        return len(self.path.read_text())
+        return 5
 
     def __getitem__(self, index):
-        return self.path.read_text()[index] * self.repeats
+        return os.environ["ROWS"][index]
 
 
-@pytest.mark.parametrize(
-    ("text", "repeats", "static", "message"),
-    [
-        ("abcd", 1, True, "it has 3 rows, and this one 4"),
-        ("abc", 2, True, "the code, the attributes"),
-        ("abx", 1, True, "the data has changed"),
-        ("abc", 1, False, "it has static=True"),
-    ],
-)
-def test_another_dataset_is_refused(tmp_path, text, repeats, static, message):
-    dataset, folder = Lines(tmp_path / "text"), tmp_path / "store"
-    dataset.path.write_text("abc")
-    fl.cached(dataset, static=True, folder=folder)[1]
-    before = {path: path.read_bytes() for path in folder.iterdir()}
-    dataset.path.write_text(text)
-    dataset.repeats = repeats
-    with pytest.raises(DataError, match=f"another dataset: .*{message}.*Name another folder"):
-        fl.cached(dataset, static=static, folder=folder)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+def test_a_change_that_only_a_probe_shows_has_all_rows_computed_again(tmp_path, monkeypatch):
+    for text, misses in (("abcde", 5), ("abcde", 5), ("aBCde", 10), ("aBCde", 10)):
+        monkeypatch.setenv("ROWS", text)
+        data = fl.cached(Remote(), static=True, folder=tmp_path)
+        assert ("".join(data[n] for n in range(5)), data.stats()["misses"]) == (text, misses)
 
 
 @pytest.mark.parametrize(
@@ -75,20 +68,21 @@ def test_other_files_are_left_alone(tmp_path, name, content, message):
 @pytest.mark.parametrize("sample", ["store-1", "store-2"])
 def test_a_stored_folder_serves_the_dataset_that_made_it(tmp_path, sample):
     folder = shutil.copytree(SAMPLES / sample, tmp_path / "store")
-    with pytest.raises(DataError, match="another dataset"):
-        fl.cached(ROWS[::-1], static=True, folder=folder)
     for hits in (2, 4):
         data = fl.cached(ROWS, static=True, folder=folder)
         assert repr([data[0], data[1]]) == repr(ROWS)
         assert (data.stats()["hits"], data.stats()["misses"]) == (hits, 2)
+    other = fl.cached(ROWS[::-1], static=True, folder=folder)
+    assert repr([other[1], other[0]]) == repr(ROWS)
 
 
-def test_one_corrected_label_among_many_is_another_dataset(tmp_path):
-    labels = [(row, 0) for row in range(5000)]
-    fl.cached(labels, static=True, folder=tmp_path)
-    labels[1234] = (1234, 1)
-    with pytest.raises(DataError, match="another dataset"):
-        fl.cached(labels, static=True, folder=tmp_path)
+def test_a_released_store_is_filled_again_for_a_dataset_that_it_does_not_recognise(tmp_path):
+    folder = shutil.copytree(SAMPLES / "store-1", tmp_path / "store")
+    dataset = Plain(rows=2)
+    dataset.loader = fl.Loader(range(3), seed=0)
+    for misses in (4, 4):
+        data = fl.cached(dataset, static=True, folder=folder)
+        assert ([data[0]["index"], data[1]["index"]], data.stats()["misses"]) == ([0, 1], misses)
 
 
 def test_rows_are_computed_again_once_a_mapped_file_has_changed(tmp_path):

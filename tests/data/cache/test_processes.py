@@ -20,6 +20,7 @@ from cache_fixtures import Noisy, Plain, bare_rows, computed, rows_of
 from places import TESTS
 
 import feedline as fl
+from feedline.data.cache.store import FILES, Store
 
 FORK = multiprocessing.get_context("fork")
 
@@ -105,6 +106,26 @@ def test_a_killed_or_suspended_process_blocks_no_other(shared_files, fork, fate,
         os.kill(child.pid, signal.SIGCONT)
         assert succeeds(child)
     assert rows_of(data) == expected
+
+
+def test_two_writers_that_find_the_same_free_slot_both_keep_their_record(tmp_path, fork):
+    paths = [tmp_path / name for name in FILES]
+    for path in paths:
+        path.touch()
+    first, second = (bytes(8) + bytes([number]) * 8 for number in (1, 2))  # They share a bucket.
+    chosen, written = FORK.Event(), FORK.Event()
+
+    def slow():
+        real = os.pwrite
+        os.pwrite = lambda *arguments: (chosen.set(), written.wait(), real(*arguments))[-1]
+        return Store(*paths, None).put(first, bytearray(b"first")) is None
+
+    child, store = fork(slow), Store(*paths, None)
+    chosen.wait()
+    store.put(second, bytearray(b"second"))
+    written.set()
+    assert succeeds(child)
+    assert (store.get(first), store.get(second)) == (b"first", b"second")
 
 
 def test_a_disk_that_fills_up_is_no_error(shared_files, fork):

@@ -1,3 +1,4 @@
+import enum
 import threading
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from PIL import Image
 
 import feedline as fl
-from feedline.data.cache.records import decode, encode
+from feedline.data.cache.records import UnknownClass, decode, encode
 from feedline.errors import DataError
 
 Pair = namedtuple("Pair", "left reader")
@@ -53,6 +54,35 @@ def test_tensors_keep_their_values_and_the_order_of_their_axes(dtype):
         assert (copy.dtype, copy.shape) == (dtype, view.shape)
         assert torch.equal(copy, view)
     assert again(views[1]).stride() == views[1].stride()
+
+
+class Format(enum.Enum):
+    XYXY = "XYXY"
+
+
+class Boxes(torch.Tensor):
+    """As in torchvision, its constructor needs more than the values."""
+
+    def __new__(cls, values, *, format, canvas_size):
+        boxes = torch.as_tensor(values).as_subclass(cls)
+        boxes.format, boxes.canvas_size = format, canvas_size
+        return boxes
+
+
+def test_a_tensor_subclass_keeps_its_class_and_attributes():
+    boxes = Boxes([[0, 1, 2, 3]], format=Format.XYXY, canvas_size=torch.Size([8, 6]))
+    boxes.meta = {"affine": torch.eye(1), "dtype": torch.int8, "was": np.dtype("u2")}
+    copy = again({"boxes": boxes})["boxes"]
+    assert (type(copy), copy.tolist(), repr(vars(copy))) == (
+        Boxes,
+        [[0, 1, 2, 3]],
+        repr(vars(boxes)),
+    )
+    with pytest.raises(UnknownClass):
+        decode(encode(boxes, 0, {}), {})
+    boxes.reader = threading.Lock()
+    with pytest.raises(DataError, match=r"row 0\.reader is a lock"):
+        again(boxes)
 
 
 def test_arrays_may_be_any_view():

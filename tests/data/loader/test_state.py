@@ -86,7 +86,7 @@ def test_formed_batches_change_their_size_only_between_epochs():
     [
         (None, "not the state of a feedline Loader: None"),
         ({"_num_yielded": 3}, "_num_yielded"),
-        (SAMPLE | {"version": 4}, "version 4.*Upgrade"),
+        (SAMPLE | {"version": 5}, "version 5.*Upgrade"),
         (SAMPLE | {"version": 2}, "has no 'dataset'"),
         (SAMPLE | {"offset": -1}, "'offset' is -1"),
         (SAMPLE | {"offset": 10}, "offset is 10.*ends at 10"),

@@ -1,35 +1,37 @@
 """A dataset whose rows are computed once for all the processes of a machine."""
 
 import copy
-import operator
 import os
 import random
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from torch.utils.data import Dataset, IterableDataset
-from xxhash import xxh3_64_hexdigest, xxh3_128_digest
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from feedline.common.generators import may_seed, seeded_generators, watched_generators
-from feedline.common.identity import identify
-from feedline.common.released_identity import dataset_digest
-from feedline.data.cache import records
-from feedline.data.cache.folder import Description, Folder
+from feedline.common.generators import may_seed, watched_generators
+from feedline.common.identity import digest_of
+from feedline.common.own_generators import find_generators, reset
+from feedline.common.reads import unrecorded
+from feedline.data.cache import files, records
+from feedline.data.cache.changes import Changes
+from feedline.data.cache.entries import texts_in
+from feedline.data.cache.folder import Folder, probe, probed_rows
+from feedline.data.cache.keys import Keys, name_of
 from feedline.data.cache.store import FILES, Store
-from feedline.data.order import derive_seed
 from feedline.data.order.inputs import parse_size
-from feedline.data.rows import RowSeeds, SeededDataset, length_of, read_rows
+from feedline.data.rows import RowSeeds, SeededDataset, length_of, read_row, read_rows
 from feedline.data.sharing.scratch import Scratch
 from feedline.errors import ArgumentError, DataError, SharingError, is_out_of_room
 
 _USUAL_BYTES = 4 << 30
-_WATCHED_OBJECTS = 32
 _MOST_CHECKS = 16
+_ROWS_OF_A_LOOK = 64
 _CHECKED = "checked"
 """The name of the record which says that a static dataset's first rows were not random."""
 
@@ -44,9 +46,10 @@ def cached(
     """Compute each row of a map-style dataset once in an epoch, for all processes of a machine.
 
     A `Loader` over the result gives the batches of `Loader(dataset, seed_rows=True)`, whatever the
-    store holds. With `static`, a row is computed once for all epochs, under any reader. Rows beyond
-    `limit`, such as "20GB", are computed and not kept. The store is freed when the result is closed
-    or collected, or this process ends. A store in a `folder` is kept for later programs.
+    store holds: a row is computed again when its code, its data or its files change. With `static`,
+    a row is computed once for all epochs, under any reader. Rows beyond `limit`, such as "20GB",
+    are computed and not kept. The store is freed when the result is closed or collected, or this
+    process ends. A store in a `folder` is kept for later programs.
 
     >>> with cached([10, 20, 30], static=True) as data:
     ...     data[1], data[1], data.stats()["hits"]
@@ -57,7 +60,10 @@ def cached(
         raise ArgumentError(f"static must be True or False, not {static!r:.80}.")
     most = None if limit is None else parse_size("limit", limit)
     home = _temporary(most) if folder is None else _lasting(folder, dataset, static)
-    return Cached(dataset, static, most, home)
+    data = Cached(dataset, static, most, home)
+    if isinstance(home, Folder):
+        data._cache.check_rows(home)
+    return data
 
 
 class Cached(Dataset[Any], SeededDataset):
@@ -76,19 +82,19 @@ class Cached(Dataset[Any], SeededDataset):
 
     def __getitem__(self, index: Any) -> Any:
         is_column = isinstance(index, str) and hasattr(self.dataset, "column_names")
-        if is_column or _name(index) is None:
+        if is_column or name_of(index) is None:
             return self.dataset[index]
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         if self._cache.static:
-            return self._cache.read(indices, None)
-        self._cache.warn_unseeded()
+            return self._cache.read(indices, None, knows_passes=False)
+        self._cache.note_unseeded(len(indices))
         return read_rows(self.dataset, indices)
 
     def read_seeded(self, rows: Sequence[Any], seeds: RowSeeds) -> list[Any]:
         self._cache.move_to(seeds.position)
-        return self._cache.read(rows, None if self._cache.static else seeds)
+        return self._cache.read(rows, None if self._cache.static else seeds, knows_passes=True)
 
     def stats(self) -> dict[str, int]:
         """Return how many rows this machine has found and computed, and the store's size."""
@@ -140,12 +146,12 @@ class _RowCache:
         self.static = static
         self._dataset, self._limit, self._home = dataset, limit, home
         self._store: Store | None = None
-        self._keys: _Keys | None = None
+        self._keys: Keys | None = None
+        self._changes = Changes(dataset)
         self._position = (-1, -1)
         self._classes: records.Classes = {}
-        self._has_warned = False
         self._spare_rows: Iterator[int] = iter(())
-        self._checks_left = self._computed = 0
+        self._length = self._checks_left = self._computed = self._unseeded = 0
 
     def settings(self) -> tuple[bool, int | None, Scratch | Folder | None]:
         return self.static, self._limit, self._home
@@ -153,21 +159,59 @@ class _RowCache:
     def close(self) -> None:
         if isinstance(self._home, Scratch):
             self._home.close()
-        self._home = self._store = None
+        self._home = self._store = self._keys = None
 
     def store(self) -> Store | None:
-        if self._home is not None and (self._store is None or self._store.pid != os.getpid()):
+        home = self._home
+        if home is not None and (self._store is None or self._store.pid != os.getpid()):
             try:
-                index, rows = self._home.paths()
-                self._store = Store(index, rows, self._limit)
+                paths = home.paths(self._dataset, self.static) if isinstance(home, Folder) else None
+                with unrecorded():
+                    index, rows = paths or cast(Scratch, home).paths()
+                    self._store = Store(index, rows, self._limit)
             except (SharingError, OSError) as error:
                 self._home = self._store = None
                 _warn_uncached(error)
         return self._store
 
-    def warn_unseeded(self) -> None:
-        if may_seed() and not self._has_warned:  # A loader in a foreign thread has its own warning.
-            self._has_warned = True
+    def check_rows(self, folder: Folder) -> None:
+        """Give up a folder's rows if one of a few differs, although its key and its files do not.
+
+        The data then comes from somewhere that feedline cannot see, such as a server.
+        """
+        if (store := self.store()) is None or not (indices := probed_rows(self._dataset)):
+            return
+        dataset, keys = self._dataset, self._current_keys(store, resets=True)
+
+        def checksum(index: int) -> bytes:
+            with reset(find_generators(dataset)):
+                return str(probe(dataset, index)).encode().ljust(16)
+
+        entries = {index: keys.entries(index) for index in indices}
+        found = {n: keys.files.compute(partial(checksum, n), texts_in(entries[n])) for n in indices}
+        keys.accept_changes()
+        for index, (content, _) in found.items():
+            stored = store.get(keys.key(f"probe {index}", entries[index]))
+            if stored and keys.files.is_current(stored) and not stored.startswith(content):
+                folder.renew(digest_of([folder.generation(), content]))
+                self._keys = None
+                keys = self._current_keys(store, resets=True)
+                break
+        for index, (content, trailer) in found.items():
+            key = keys.key(f"probe {index}", entries[index])
+            if store.get(key) != (record := bytearray(content + trailer)):
+                store.put(key, record)
+        self._keys = None
+
+    def note_unseeded(self, count: int) -> None:
+        """Warn once if more rows are read past the cache than a look, or one whole pass, takes."""
+        if not may_seed():  # A loader in a foreign thread has its own warning.
+            return
+        most = max(length_of(self._dataset) or 0, _ROWS_OF_A_LOOK)
+        if worker := get_worker_info():  # It may last for one pass only.
+            most //= 2 * worker.num_workers
+        before, self._unseeded = self._unseeded, self._unseeded + count
+        if before <= most < self._unseeded:
             warnings.warn(
                 f"fl.cached({type(self._dataset).__name__}) is read without its rows' seeds, so "
                 "they are not cached. Give it to fl.Loader, alone or in a Subset, ConcatDataset or "
@@ -176,18 +220,28 @@ class _RowCache:
             )
 
     def move_to(self, position: tuple[int, int]) -> None:
-        """Drop the digest when a pass begins. In a loader's worker, only the position shows it."""
+        """Drop the keys when a pass begins. In a loader's worker, only the position shows it."""
         if position[0] != self._position[0] or position < self._position or not position[1]:
             self._keys = None
         self._position = position
 
-    def read(self, indices: Sequence[Any], seeds: RowSeeds | None) -> list[Any]:
-        store, names = self.store(), [_name(index) for index in indices]
+    def read(
+        self, indices: Sequence[Any], seeds: RowSeeds | None, *, knows_passes: bool
+    ) -> list[Any]:
+        store, names = self.store(), cast(list[str], list(map(name_of, indices)))
         if store is None or None in names:
             return list(read_rows(self._dataset, indices, seeds))
-        keys, before = self._current_keys(store), self._computed
-        values = [None] * len(indices) if seeds is None else seeds.values
-        batch = _Lookup(list(map(keys.key, names, values)), indices, seeds, store, self)
+        resets, before = seeds is None or seeds.own is not None, self._computed
+        earlier, keys = self._keys, self._current_keys(store, resets=resets)
+        if not knows_passes and keys.may_begin_pass(names, self._length):
+            self._keys = None
+            (keys := self._current_keys(store, resets=resets)).may_begin_pass(names, self._length)
+        if seeds and seeds.own and keys is not earlier:
+            seeds.own.update(self._dataset, keys.generators)
+        try:
+            batch = _Lookup(indices, names, seeds, store, keys, self)
+        except (LookupError, TypeError):  # It is no index of the lists, as the dataset will say.
+            return list(read_rows(self._dataset, indices, seeds))
         if store.is_full:  # Waiting for a row that will not be kept would only put readers in line.
             found = [batch.find(place) or batch.make([place])[0] for place in range(len(indices))]
         else:
@@ -201,22 +255,28 @@ class _RowCache:
     def compute(self, batch: "_Lookup", places: list[int]) -> list[bytearray]:
         self._computed += len(places)
         batch.made.update(places)
-        if batch.seeds is None:
-            return [self._compute_static(batch.indices[place], batch.store) for place in places]
         rows = []
         for place in places:
-            batch.seeds.apply(batch.seeds.values[place])
-            rows.append((_row(self._dataset, batch.indices[place]), batch.indices[place]))
-        return [records.encode(row, index, self._classes) for row, index in rows]
+            index, seed = batch.indices[place], batch.row_seeds[place]
+            if seed is None:
+                read = partial(self._read_static, index, batch)
+            else:
+                read = partial(read_row, self._dataset, index, batch.seeds, seed)
+            rows.append((index, *batch.scope.files.compute(read, texts_in(batch.entries[place]))))
+        found = []
+        for index, row, trailer in rows:
+            found.append(row if self.static else records.encode(row, index, self._classes))
+            found[-1] += trailer
+        return found
 
-    def _compute_static(self, index: Any, store: Store) -> bytearray:
+    def _read_static(self, index: Any, batch: "_Lookup") -> bytearray:
         def read() -> bytearray:
-            return records.encode(_row(self._dataset, index), index, self._classes)
+            return records.encode(read_row(self._dataset, index), index, self._classes)
 
         # A hit draws nothing, so a miss must leave the generators as it found them.
-        with watched_generators() as drew:
+        with watched_generators() as drew, reset(batch.scope.generators) as drew_own:
             record = read()
-            if (self._checks_left or drew()) and read() != record:
+            if (self._checks_left or drew() or drew_own()) and read() != record:
                 raise DataError(
                     f"Row {index!r} of the {type(self._dataset).__name__} differed when it was "
                     "read twice, so static=True would freeze its randomness. Leave static out, or "
@@ -224,108 +284,74 @@ class _RowCache:
                 )
         if self._checks_left:
             self._checks_left -= 1
-            if not self._checks_left and self._keys:
-                store.put(self._keys.key(_CHECKED), bytearray(1))
+            if not self._checks_left:
+                batch.store.put(batch.scope.key(_CHECKED), bytearray(1))
         return record
 
     def _decoded(self, batch: "_Lookup", place: int, record: bytearray) -> Any:
+        batch.scope.files.report(record)
         try:
             return records.decode(record, self._classes)
         except records.UnknownClass:
             return records.decode(self.compute(batch, [place])[0], self._classes)
 
-    def _current_keys(self, store: Store) -> "_Keys":
+    def _current_keys(self, store: Store, *, resets: bool) -> Keys:
         keys = self._keys
-        if keys is None or keys.has_changed():
-            keys = self._keys = _Keys(self._dataset, self._home)
+        if keys is None or keys.resets != resets or keys.has_changed():
+            folder = self._home if isinstance(self._home, Folder) else None
+            keys = self._keys = Keys(self._dataset, store, folder, self._changes, resets=resets)
+            for part in keys.parts:
+                if isinstance(part, Cached):
+                    part._cache._keys = None  # It cannot tell for itself that a pass has begun.
             if self.static:
-                length = length_of(self._dataset) or 0
+                length = self._length = length_of(self._dataset) or 0
                 self._spare_rows = _from_anywhere(length)
-                # Only reading a row twice reveals a generator of the dataset's own.
+                # Only reading a row twice reveals a generator that is made for it.
                 is_checked = store.get(keys.key(_CHECKED))
                 self._checks_left = 0 if is_checked else min(max(length // 40, 2), _MOST_CHECKS)
         return keys
 
-    def _work_ahead(self, store: Store, keys: "_Keys") -> bool:
+    def _work_ahead(self, store: Store, keys: Keys) -> bool:
         """Compute another static row while waiting, so that readers of single rows share work."""
         if store.is_full or (index := next(self._spare_rows, None)) is None:
             return False
-        batch = _Lookup([keys.key(_name(index))], [index], None, store, self)
         with suppress(Exception):  # It is raised when a reader asks for that row.
-            store.claims.attempt(batch, [0])
+            store.claims.attempt(_Lookup([index], [str(index)], None, store, keys, self), [0])
         return True
 
 
-@dataclass(slots=True)
+@dataclass
 class _Lookup:
     """The rows of one call, as work that can be claimed. `made` are those computed here."""
 
-    keys: Sequence[bytes]
     indices: Sequence[Any]
+    names: list[str]
     seeds: RowSeeds | None
     store: Store
+    scope: Keys
     cache: _RowCache
     made: set[int] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        seeds = self.seeds
+        self.row_seeds: Sequence[int | None] = seeds.values if seeds else [None] * len(self.names)
+        self.entries = list(map(self.scope.entries, self.indices))
+        self.keys: Sequence[bytes] = list(
+            map(self.scope.key, self.names, self.entries, self.row_seeds)
+        )
+
     def find(self, place: int) -> bytearray | None:
-        return self.store.get(self.keys[place])
+        if (record := self.store.get(self.keys[place])) is not None:
+            return record if self.scope.files.is_current(record) else None
+        key = self.scope.released_key(self.names[place], self.row_seeds[place])
+        record = self.store.get(key) if key else None
+        return record and files.without_files(record)
 
     def make(self, places: list[int]) -> list[bytearray]:
         computed = self.cache.compute(self, places)
         for place, record in zip(places, computed, strict=True):
             self.store.put(self.keys[place], record)
         return computed
-
-
-class _Keys:
-    """A dataset's digest, and a quick test of whether an attribute has been assigned since."""
-
-    def __init__(self, dataset: Any, home: Scratch | Folder | None) -> None:
-        identity = identify(dataset=dataset)
-        digest = identity.digest_with(identity.mapped)
-        self._prefix = home.key_prefix(digest) if isinstance(home, Folder) else digest
-        self._namespaces: list[Iterable[Any]] = []
-        for part in identity.objects:
-            if isinstance(part, Cached):
-                part._cache._keys = None  # It cannot tell for itself that a pass has begun.
-            elif len(self._namespaces) < _WATCHED_OBJECTS and hasattr(part, "__dict__"):
-                self._namespaces.append(vars(part).values())
-        self.accept_changes()
-
-    def key(self, name: str | None, seed: int | None = None) -> bytes:
-        return xxh3_128_digest(f"{self._prefix} {name} {seed}".encode())
-
-    def accept_changes(self) -> None:
-        """Disregard what the dataset has changed in itself while it computed rows."""
-        self._values = list(chain(*self._namespaces))
-
-    def has_changed(self) -> bool:
-        values = list(chain(*self._namespaces))
-        return len(values) != len(self._values) or any(map(operator.is_not, values, self._values))
-
-
-def _name(index: Any) -> str | None:
-    """Write an index in a way that all processes agree on, or return None if there is none."""
-    if type(index) is int:
-        return str(index)
-    if isinstance(index, str | bytes):
-        return ascii(index)
-    if isinstance(index, tuple):
-        names = [_name(part) for part in index]
-        return None if None in names else ascii(names)
-    with suppress(TypeError):
-        if not getattr(index, "ndim", 0):
-            return str(operator.index(index))
-    return None
-
-
-def _row(dataset: Any, index: Any) -> Any:
-    try:
-        [row] = read_rows(dataset, [index])
-    except Exception as error:
-        error.add_note(f"This happened in row {index!r} of the {type(dataset).__name__}.")
-        raise
-    return row
 
 
 def _from_anywhere(length: int) -> Iterator[int]:
@@ -354,19 +380,9 @@ def _temporary(limit: int | None) -> Scratch | None:
 def _lasting(path: str | os.PathLike[str], dataset: Any, static: bool) -> Folder | None:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"folder must be a path, not {path!r:.80}.")
-    length, identity = length_of(dataset), identify(dataset=dataset)
-    # A mapped file that was copied or touched gives the rows new keys, and is no reason to refuse.
-    digest, key_digest = identity.digest_with([]), identity.digest_with(identity.mapped)
-    released = dataset_digest(dataset)
-    probes = []
-    for index in sorted({0, length // 2, length - 1}) if length else ():
-        # A dataset may have keys that are no numbers.
-        with suppress(KeyError), seeded_generators(derive_seed("probe", index)):
-            probes.append(xxh3_64_hexdigest(records.encode(_row(dataset, index), index, {})))
-    description = Description(static, length, digest, probes)
-    folder = Folder(Path(path).expanduser().absolute(), description, released, key_digest)
+    folder = Folder(Path(path).expanduser().absolute())
     try:
-        folder.paths()
+        folder.paths(dataset, static)
     except OSError as error:
         if not is_out_of_room(error):
             raise ArgumentError(

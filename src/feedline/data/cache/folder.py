@@ -1,31 +1,39 @@
-"""A store in a folder that outlasts its processes, and the description of whose rows it holds."""
+"""A store in a folder that outlasts its processes, and the upgrade of one of version 1.
+
+Any dataset may use the folder, since each row's key says whose it is.
+"""
 
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_64_hexdigest
+
 from feedline.common import atomic
+from feedline.common.generators import seeded_generators
+from feedline.common.identity import identify_without
+from feedline.common.own_generators import find_generators
+from feedline.common.reads import Reads, stamps_of, unrecorded
+from feedline.common.released_identity import dataset_digest
+from feedline.data.cache import records
+from feedline.data.cache.files import reading
 from feedline.data.cache.store import FILES
+from feedline.data.order import derive_seed
+from feedline.data.rows import length_of, read_row
 from feedline.errors import DataError
 
 VERSION = 2
 """The version of the description, the store's files, the records and the keys."""
 
 _DESCRIPTION = "cache.json"
-_DIFFERENCES = {
-    "static": "it has static={stored}",
-    "length": "it has {stored} rows, and this one {own}",
-    "digest": "the code, the attributes or the version of Python differ",
-    "probes": "its rows have other content, so the data has changed, or is drawn from a generator "
-    "that the loader does not seed",
-}
 
 
 @dataclass(frozen=True)
 class Description:
-    """What two datasets must agree on to use one folder. `probes` are checksums of a few rows."""
+    """The dataset of a store of version 1. `probes` are checksums of a few rows."""
 
     static: bool
     length: int | None
@@ -36,62 +44,81 @@ class Description:
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    description: Description
-    released_digest: str | None = None
-    """The digest by which a store of version 1 knows the dataset."""
-    key_digest: str | None = None
-    """The digest in the dataset's keys, which also covers the times of its mapped files."""
 
-    def paths(self) -> list[Path]:
-        """Return the store's files on this machine, which are made if they are missing."""
-        file, own = self.path / _DESCRIPTION, {"version": VERSION, **asdict(self.description)}
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
-        # Listed first: if another process is making the store, its description comes before these.
-        others = sorted({path.name for path in self.path.iterdir()}.intersection(FILES))
-        if not file.exists():
+    def paths(self, dataset: Any, static: bool) -> list[Path]:
+        """Return the store's files on this machine, which are made or upgraded if need be."""
+        with unrecorded():
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            # Listed first: if another process is making the store, its description comes before.
+            others = sorted({path.name for path in self.path.iterdir()}.intersection(FILES))
+        if not (self.path / _DESCRIPTION).exists():
             if others:
                 raise self._refusal(f"has a file {others[0]!r}, but no {_DESCRIPTION}")
-            _write(file, own)
-        self._check(file, own)
+            self._write({"version": VERSION})
+        if (stored := self._read())["version"] == 1:
+            self._write({"version": VERSION, **self._released(stored, dataset, static)})
         paths = [self.path / name for name in FILES]
-        for path in paths:
-            path.touch(0o600)
+        with unrecorded():
+            for path in paths:
+                path.touch(0o600)
         return paths
 
-    def key_prefix(self, digest: str) -> str:
-        """Return what the keys of a dataset's rows begin with. An upgraded store keeps its keys."""
-        with suppress(OSError, ValueError, KeyError):
-            return str(json.loads((self.path / _DESCRIPTION).read_bytes())["prefixes"][digest])
-        return digest
+    def generation(self) -> str:
+        """Return a part of all keys, which `renew` changes."""
+        with suppress(OSError):
+            return str(self._read().get("generation", ""))
+        return "removed"
 
-    def _check(self, file: Path, own: dict[str, Any]) -> None:
+    def renew(self, generation: str) -> None:
+        """Give up all rows, since the data has changed in a way that no key shows."""
+        self._write({"version": VERSION, "generation": generation})
+
+    def released_prefix(self, dataset: Any) -> str | None:
+        """Return what the keys of version 1 begin with, if nothing has changed since the upgrade.
+
+        Those rows do not list their files, so any file counts for all of them.
+        """
+        with suppress(OSError, KeyError):
+            released = self._read()["released"]
+            if _state(dataset, released["patterns"], released["outputs"])[0] == released["state"]:
+                return str(released["digest"])
+        return None
+
+    def _released(self, stored: dict[str, Any], dataset: Any, static: bool) -> dict[str, Any]:
+        """Describe the rows of version 1, if the dataset made them and no file is newer."""
+        made = (self.path / _DESCRIPTION).stat().st_mtime_ns
+        if (digest := dataset_digest(dataset)) != stored.get("digest"):
+            return {}
+        with Reads() as reads:
+            found = [reading(dataset, partial(probe, dataset, n))[0] for n in probed_rows(dataset)]
+        description = Description(static, length_of(dataset), digest, list(filter(None, found)))
+        # The other rows probably read the files beside these.
+        inputs = map(Path, reads.files.keys() - reads.written)
+        patterns = sorted({(str(path.parent), f"*{path.suffix}") for path in inputs})
+        state, newest = _state(dataset, patterns, outputs := sorted(reads.written))
+        if stored != {"version": 1, **asdict(description)} or newest > made:
+            return {}
+        released = {"digest": digest, "state": state, "patterns": patterns, "outputs": outputs}
+        return {"released": released}
+
+    def _read(self) -> dict[str, Any]:
         try:
-            stored = json.loads(file.read_bytes())
+            with unrecorded():
+                stored: dict[str, Any] = json.loads((self.path / _DESCRIPTION).read_bytes())
             if stored["version"] > VERSION:
                 raise self._refusal(
                     f"has version {stored['version']}, and this feedline reads up to {VERSION}"
                 )
-            stored = self._upgraded(file, stored, own)
-            differing = [key for key in _DIFFERENCES if stored[key] != own[key]]
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise self._refusal(
                 f"has a {_DESCRIPTION} that is damaged, or not feedline's"
             ) from None
-        if differing:
-            key = differing[0]
-            how = _DIFFERENCES[key].format(stored=stored[key], own=own[key])
-            raise self._refusal(f"holds the rows of another dataset: {how}")
-
-    def _upgraded(self, file: Path, stored: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-        """Give a store of version 1 today's digest, if the dataset is the one that made it."""
-        if stored == own | {"version": 1, "digest": self.released_digest}:
-            stored = own | {"prefixes": {self.key_digest: self.released_digest}}
-            with suppress(OSError):  # Without the prefix, the rows are computed again.
-                _write(file, stored)
-        # A loader that was pickled with such a store holds only the digest of version 1.
-        if own["digest"] in stored.get("prefixes", {}).values():
-            return stored | {"digest": own["digest"]}
         return stored
+
+    def _write(self, description: dict[str, Any]) -> None:
+        with unrecorded():
+            text = json.dumps(description, indent=1) + "\n"
+            atomic.write(self.path / _DESCRIPTION, text.encode())
 
     def _refusal(self, problem: str) -> DataError:
         return DataError(
@@ -99,5 +126,23 @@ class Folder:
         )
 
 
-def _write(file: Path, description: dict[str, Any]) -> None:
-    atomic.write(file, json.dumps(description, indent=1).encode() + b"\n")
+def probed_rows(dataset: Any) -> list[int]:
+    length = length_of(dataset)
+    return sorted({0, length // 2, length - 1}) if length else []
+
+
+def probe(dataset: Any, index: int) -> str | None:
+    """Return a checksum of a row, or None if the dataset's keys are no such numbers."""
+    with suppress(KeyError), seeded_generators(derive_seed("probe", index)):
+        return xxh3_64_hexdigest(records.encode(read_row(dataset, index), index, {}))
+    return None
+
+
+def _state(dataset: Any, patterns: list[Any], outputs: list[str]) -> tuple[str, int]:
+    """Return a digest of the whole dataset and its files, and the time of the newest of those."""
+    identity = identify_without(find_generators(dataset), dataset=dataset)
+    with unrecorded():
+        alike = [path for folder, name in patterns for path in Path(folder).glob(name)]
+    files = {*identity.files, *map(str, filter(Path.is_file, alike))}.difference(outputs)
+    times = [stamp.mtime_ns for stamp in stamps_of(list(files)) if stamp]
+    return identity.digest_with(list(files)), max(times, default=0)

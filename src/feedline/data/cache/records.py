@@ -5,6 +5,7 @@ begins with its kind. Buffers follow in the order in which the outline names the
 """
 
 import dataclasses
+import enum
 import json
 import math
 import sys
@@ -80,6 +81,10 @@ class _Writer:
             return ["dict", keys, self._parts(value.items(), "[{!r}]")]
         if kind is torch.Tensor:
             return self._tensor(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor_subclass(value)
+        if isinstance(value, enum.Enum):
+            return ["enum", self._name(kind), self.outline(value.value)]
         if kind is np.ndarray or kind is np.memmap:
             return self._array(value)
         if isinstance(value, np.str_ | np.bytes_):  # As arrays, they would lose trailing zeros.
@@ -89,6 +94,12 @@ class _Writer:
         if kind is bytes or kind is bytearray:
             self.buffers.append(value)
             return [kind.__name__, len(value)]
+        if kind is torch.Size:
+            return ["size", list(value)]
+        if kind is torch.dtype:
+            return ["dtype", str(value).removeprefix("torch.")]
+        if isinstance(value, np.dtype):
+            return ["dtype_of", self._array(np.empty(0, value))]
         if kind is complex:
             return ["complex", value.real, value.imag]
         if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
@@ -107,18 +118,31 @@ class _Writer:
 
     def _instance(self, value: Any) -> Any:
         kind = type(value)
-        self._classes[kind.__name__] = kind
         if isinstance(value, OrderedDict | UserDict):  # Such as a tokenizer's output.
-            return ["mapping", kind.__name__, self.outline(dict(value))]
+            return ["mapping", self._name(kind), self.outline(dict(value))]
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
-            return ["namedtuple", kind.__name__, self._parts(value._asdict().items(), ".{}")]
+            return ["namedtuple", self._name(kind), self._parts(value._asdict().items(), ".{}")]
         if kind is SimpleNamespace or dataclasses.is_dataclass(kind):
             names = list(
                 getattr(value, "__dict__", None) or getattr(kind, "__dataclass_fields__", ())
             )
             parts = self._parts(((name, getattr(value, name)) for name in names), ".{}")
-            return ["object", kind.__name__, names, parts]
+            return ["object", self._name(kind), names, parts]
         raise _Unstorable(f"a {kind.__name__}")
+
+    def _name(self, kind: type) -> str:
+        self._classes[kind.__name__] = kind
+        return kind.__name__
+
+    def _tensor_subclass(self, tensor: torch.Tensor) -> Any:
+        """Store such a tensor as its class, its values and its attributes."""
+        kind, attributes = type(tensor), vars(tensor)
+        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+        if has_slots or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise _Unstorable(f"a {kind.__name__}")  # Its state is not all in those three.
+        values = self._tensor(torch.Tensor.as_subclass(tensor, torch.Tensor))
+        parts = self._parts(attributes.items(), ".{}")
+        return ["subclass", self._name(kind), values, list(attributes), parts]
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         try:
@@ -213,6 +237,23 @@ class _Reader:
 
     def _read_tensor(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(self._read_array(*array[1:]))
+
+    def _read_subclass(self, name: str, values: Any, names: list[str], parts: list[Any]) -> Any:
+        tensor = self.value(values).as_subclass(self._class(name))
+        vars(tensor).update(zip(names, map(self.value, parts), strict=True))
+        return tensor
+
+    def _read_enum(self, name: str, value: Any) -> Any:
+        return self._class(name)(self.value(value))
+
+    def _read_size(self, sizes: list[int]) -> torch.Size:
+        return torch.Size(sizes)
+
+    def _read_dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def _read_dtype_of(self, array: Any) -> Any:
+        return self.value(array).dtype
 
     def _read_view(self, dtype: str, tensor: Any) -> Any:
         return self.value(tensor).view(getattr(torch, dtype))

@@ -1,20 +1,23 @@
-"""Records by key in two files, which any number of processes read and write without a lock.
+"""Records by key in two files, which any number of processes read and write without waiting.
 
 `rows` holds the records, one appended after another. `index` holds the counters, and then a series
 of hash tables, each four times as large as the last. A key is stored in the first table whose
 bucket had room for it, so nothing ever moves, and a bucket with room ends a search. Unwritten parts
 read as zeros. A slot has the key, and its record's offset, size and checksum.
 
-A record is written before its slot, and checked whenever it is read. So a kill, a race or damage
-can lose a record, but never yields a wrong one. The files are not mapped, since a mapping answers a
-full disk or a shortened file with a bus error. Nothing is evicted: under shuffled epochs, the
-records that happen to be there are as good as any.
+A record is written before its slot, and checked whenever it is read. So a kill or damage can lose a
+record, but never yields a wrong one. A writer claims a free slot before it fills it, and takes the
+next if another has. The files are not mapped, since a mapping answers a full disk or a shortened
+file with a bus error. Nothing is evicted: under shuffled epochs, the records that happen to be
+there are as good as any.
 """
 
+import fcntl
 import os
 import struct
 import threading
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,7 +64,7 @@ class Store:
     def get(self, key: bytes) -> bytearray | None:
         """Return a copy of the record, or None if it is missing or damaged."""
         try:
-            found, offset, size, checksum = _SLOT.unpack(self._slot(key)[1])
+            found, offset, size, checksum = _SLOT.unpack(next(self._slots(key), (0, _NO_SLOT))[1])
             if found != key or (size > _PLAUSIBLE_BYTES and size > os.fstat(self._rows).st_size):
                 return None
             record = bytearray(size)
@@ -100,18 +103,19 @@ class Store:
     def _read(self, place: int, size: int) -> bytes:
         return os.pread(self._index, size, place).ljust(size, b"\0")
 
-    def _slot(self, key: bytes) -> tuple[int | None, bytes]:
-        """Return the place and the content of the key's slot, or else of a free one."""
+    def _slots(self, key: bytes) -> Iterator[tuple[int, bytes]]:
+        """Yield the place and the content of the key's slot, or else of the free ones for it."""
         number = int.from_bytes(key[:8], "little")
         for start, buckets in _TABLES:
             place = start + number % buckets * _BUCKET_BYTES
             bucket = self._read(place, _BUCKET_BYTES)
             if (at := bucket.find(key)) >= 0 and at % _SLOT.size == 0:
-                return place + at, bucket[at : at + _SLOT.size]
+                yield place + at, bucket[at : at + _SLOT.size]
+                return
             if bucket.endswith(_NO_SLOT):
                 used = -(-len(bucket.rstrip(b"\0")) // _SLOT.size)
-                return place + used * _SLOT.size, _NO_SLOT
-        return None, _NO_SLOT
+                for at in range(used * _SLOT.size, _BUCKET_BYTES, _SLOT.size):
+                    yield place + at, _NO_SLOT
 
     def _has_room(self, size: int) -> bool:
         """Spare a tenth of the file system: Ray and torch crash when /dev/shm runs out."""
@@ -131,9 +135,17 @@ class Store:
                 return False
             self._end = os.lseek(self._rows, 0, os.SEEK_CUR)
             offset = self._end - len(record)
-        slot = _SLOT.pack(key, offset, len(record), _checksum(key, record))
-        place = self._slot(key)[0]
-        return place is not None and os.pwrite(self._index, slot, place) == len(slot)
+            slot = _SLOT.pack(key, offset, len(record), _checksum(key, record))
+            for place, content in self._slots(key):
+                if content != _NO_SLOT:
+                    return os.pwrite(self._index, slot, place) == len(slot)
+                if self.claims.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    try:
+                        if self._read(place, len(slot)) == _NO_SLOT:
+                            return os.pwrite(self._index, slot, place) == len(slot)
+                    finally:
+                        self.claims.lock(place, fcntl.LOCK_UN)
+        return False
 
 
 def _checksum(key: bytes, record: bytearray) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from feedline.common.generators import may_seed, seed_data_generators, seeded_generators
+from feedline.common.own_generators import OwnGenerators
 from feedline.data.loader.devices import upload
 from feedline.data.loader.nested import like, map_leaves
 from feedline.data.loader.rng import Rng
@@ -18,7 +19,7 @@ from feedline.data.order import derive_seed
 from feedline.data.order.counter import derive_seeds
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Step
-from feedline.data.rows import RowSeeds, read_rows, wants_seeds
+from feedline.data.rows import RowSeeds, read_rows, reads_batches, wants_seeds
 from feedline.errors import ArgumentError, DataError, suggest
 
 Transform = Callable[[Any, Rng], Any]
@@ -46,22 +47,45 @@ class BatchBuilder:
     batched: bool = True
     pads_by_name: bool = True
     """Whether a column such as `labels` has a padding of its own, which earlier runs lack."""
+    seeds_own_generators: bool = False
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))
 
     def load(self, dataset: Any, step: Step) -> Any:
         """Load a step's batch from a map-style dataset."""
-        rows = step.rows.tolist()
+        if (own := self._own_generators(step)) is None:
+            return self._load(dataset, step, None)
+        with own:
+            load = partial(self._load, dataset, step, own)
+            batch = own.run(dataset, partial(own.run, self._code, load))
+        own.is_idle = not (own.of(dataset) or own.of(self._code) or wants_seeds(dataset))
+        return batch
+
+    def _load(self, dataset: Any, step: Step, own: OwnGenerators | None) -> Any:
+        rows, owns_some = step.rows.tolist(), own is not None and bool(own.of(dataset))
         with self.seeded(step):
-            if not ((self.seed_rows or wants_seeds(dataset)) and may_seed()):
+            if ((is_wanted := wants_seeds(dataset)) or self.seed_rows) and may_seed():
+                lent = own if is_wanted or owns_some else None
+                samples = read_rows(
+                    dataset, rows, self._row_seeds(step, seed_data_generators, lent)
+                )
+                seed_data_generators(self.batch_seed(step))
+            elif owns_some and not reads_batches(dataset):
+                samples = read_rows(dataset, rows, self._row_seeds(step, lambda _: None, own))
+            else:
+                if own is not None and owns_some:
+                    own.seed(dataset, derive_seed(self.batch_seed(step), "dataset"))
                 samples = read_rows(dataset, rows) if self.batched else [dataset[rows[0]]]
-                return self.build(samples, step)
-            values = step.row_keys(derive_seed(self.key, "rows")).tolist()
-            seeds = RowSeeds(values, (step.epoch, step.place), seed_data_generators)
-            samples = read_rows(dataset, rows, seeds)
-            seed_data_generators(self.batch_seed(step))
+            if own is not None and own.of(self._code):
+                own.seed(self._code, self.batch_seed(step))
             return self.build(samples, step)
+
+    def _row_seeds(
+        self, step: Step, apply: Callable[[int], None], own: OwnGenerators | None
+    ) -> RowSeeds:
+        values = step.row_keys(derive_seed(self.key, "rows")).tolist()
+        return RowSeeds(values, (step.epoch, step.place), apply, own)
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""
@@ -78,8 +102,27 @@ class BatchBuilder:
             return batch
         if device is not None:  # A resident table's ragged columns are padded on the CPU.
             batch = upload(batch, device)
+        work = partial(self.transform, batch, self._rng(step, device))
         with self.seeded(step):
-            return self.transform(batch, self._rng(step, device))
+            if (own := self._own_generators(step)) is None:
+                return work()
+            with own:
+                own.seed(self._code, self.batch_seed(step))
+                batch = own.run(self._code, work, repeatable=False)  # It may work in place.
+            own.is_idle = not own.of(self._code)
+            return batch
+
+    def _own_generators(self, step: Step) -> OwnGenerators | None:
+        is_idle = not self.seeds_own_generators or self._own.at(step.epoch, step.place).is_idle
+        return None if is_idle or not may_seed() else self._own
+
+    @cached_property
+    def _own(self) -> OwnGenerators:
+        return OwnGenerators()
+
+    @cached_property
+    def _code(self) -> tuple[Collate | None, Transform | None]:
+        return self.collate_fn, self.transform
 
     def batch_seed(self, step: Step) -> int:
         return self._batch_seeds(step.epoch, step.place + step.skipped)

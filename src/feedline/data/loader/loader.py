@@ -22,7 +22,13 @@ from feedline.data.loader.passes import LoaderIterator, Pass, visited
 from feedline.data.loader.position import Current, PositionTracker
 from feedline.data.loader.ranks import detect_device
 from feedline.data.loader.reading import Reading
-from feedline.data.loader.seeds import Default, DrawnSeed, choose_seed, with_final_seed
+from feedline.data.loader.seeds import (
+    Default,
+    DrawnSeed,
+    choose_seed,
+    in_earlier_run,
+    with_final_seed,
+)
 from feedline.data.loader.sources import open_source
 from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
@@ -158,6 +164,7 @@ class Loader(StandIn):
             workers=workers,
             count=count,
             batched=batched,
+            seeds_own_generators=True,
             **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
         self.__setstate__((dataset, options, PositionTracker(endless=options.repeat)))
@@ -191,6 +198,7 @@ class Loader(StandIn):
         """A loader counts as its data and its arguments, whatever its position and its device."""
         given = self._options.given()
         ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
+        ignored.add("seeds_own_generators")
         if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
             ignored |= {"seed", "seed_is_shared", "seed_is_default", "seed_follows"}
         return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}
@@ -365,7 +373,9 @@ class Loader(StandIn):
         layout = self._layout()
         position = layout.numbered(self._tracker.position)
         own = self._source.dump_state(layout, position, self._tracker.source_state)
-        return state.dump(layout, self._source.identity, position, own)
+        seeds_own = self._options.seeds_own_generators and self._may_own_generators()
+        seeds_own = seeds_own and not in_earlier_run()
+        return state.dump(layout, self._source.identity, position, own, seeds_own=seeds_own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start the next pass at the first row that the saved loader had not delivered."""
@@ -375,6 +385,8 @@ class Loader(StandIn):
         try:
             if before.seed_is_drawn:
                 self._adopt_seed(with_final_seed(before, state_dict["seed"]))
+            if self._may_own_generators():
+                seed_own_generators(self, state.seeds_own_generators(state_dict))
             layout = self._layout()
             position = state.load(state_dict, layout, self._source.identity)
             own = self._source.load_state(layout, position, state_dict)
@@ -406,6 +418,12 @@ class Loader(StandIn):
             group=self._options.group,
             pad_value=pad_value,
         )
+
+    def _may_own_generators(self) -> bool:
+        """Whether code of the user's runs where the generators that it owns can be seeded."""
+        options = self._options
+        reads_rows = options.collate_fn is not None or not self._source.has_stored_rows
+        return options.transform is not None or (self._order.indexed and reads_rows)
 
     def _open_source(self, *, keep_sampler: bool = False) -> None:
         """Examine the dataset again. A sampler's order that is not kept forgets its passes."""
@@ -509,6 +527,12 @@ class Loader(StandIn):
 
 def watch(loader: Loader, watcher: Watcher | None) -> None:
     loader._watcher = watcher
+
+
+def seed_own_generators(loader: Loader, wanted: bool) -> None:
+    if loader._options.seeds_own_generators != wanted:
+        loader._options = replace(loader._options, seeds_own_generators=wanted)
+        loader._open_source(keep_sampler=True)
 
 
 def delivered_rows(loader: Loader) -> int:

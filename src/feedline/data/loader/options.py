@@ -74,6 +74,8 @@ class Options:
     """Whether the user gave neither `seed` nor `generator`, so that 0 may take the draw's place."""
     seed_follows: bool = False
     """Whether the seed came from torch's generator by default, and no pass has begun."""
+    seeds_own_generators: bool = False
+    """Whether the generators that the user's code owns are seeded, as no release did."""
 
     def __post_init__(self) -> None:
         # NumPy's integers become Python's, since they end up in a state of JSON values.

@@ -12,9 +12,10 @@ from feedline.errors import StateMismatch
 DataIdentity = Callable[[], str | int | None]
 """A function that returns the data's fingerprint or length. Its first call may read all rows."""
 
-VERSION = 3
+VERSION = 4
 _OLDER_VERSIONS: dict[int, set[str]] = {1: set(), 2: {"dataset"}}
-"""Versions differ only in the keys that a source may add. The current one allows any.
+"""Versions up to 3 differ only in the keys that a source may add, and from 3 on allow any. In
+version 4, the loader also seeds the generators that the user's code owns.
 
 So an older state is read as it is. A state is written in the oldest version that can hold it.
 """
@@ -35,10 +36,21 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 
 def dump(
-    layout: RankLayout, data: DataIdentity, position: Position, of_source: dict[str, Any]
+    layout: RankLayout,
+    data: DataIdentity,
+    position: Position,
+    of_source: dict[str, Any],
+    *,
+    seeds_own: bool,
 ) -> dict[str, Any]:
-    version = next((n for n, keys in _OLDER_VERSIONS.items() if keys == set(of_source)), VERSION)
+    older = next((n for n, keys in _OLDER_VERSIONS.items() if keys == set(of_source)), 3)
+    version = VERSION if seeds_own else older
     return {"version": version, **_settings(layout, data), **position._asdict(), **of_source}
+
+
+def seeds_own_generators(state: Mapping[str, Any]) -> bool:
+    """Return whether the saved loader seeded a dataset's own generators, as no release did."""
+    return bool(state["version"] >= 4)
 
 
 def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Position:

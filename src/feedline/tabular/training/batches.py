@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feedline.data.loader import Loader, Rng
 from feedline.data.loader.devices import keep_resident, upload
+from feedline.data.loader.loader import seed_own_generators
 from feedline.data.order import Blocks, Weighted, derive_seed
 from feedline.data.table import Table
 from feedline.data.table.columns import Ragged
@@ -84,7 +85,7 @@ class BatchPipeline:
         if not self.augmentation.steps:
             table = _needed(table, self.wiring)
         columns = storage(table).columns
-        return Loader(
+        loader = Loader(
             table,
             global_batch_size=rows,
             transform=transform,
@@ -97,6 +98,8 @@ class BatchPipeline:
             world_size=self.dist.world_size,
             **order,
         )
+        seed_own_generators(loader, False)  # An augmentation is given `rng` to draw from.
+        return loader
 
 
 class TrainingBatches:

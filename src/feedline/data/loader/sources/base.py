@@ -111,8 +111,11 @@ class Source(ABC):
 
 
 def builder_for(options: Options, key: int) -> BatchBuilder:
-    """Return the builder. All trials of a run pad as its first did, so that they compare."""
-    return replace(options.builder(key), pads_by_name=not in_earlier_run())
+    """Return the builder. All trials of a run pad and seed as its first did, so they compare."""
+    builder = options.builder(key)
+    if in_earlier_run():
+        return replace(builder, pads_by_name=False, seeds_own_generators=False)
+    return builder
 
 
 def refuse_resident(options: Options, dataset: Any) -> None:

@@ -1,0 +1,273 @@
+"""The files that rows are made from, so that a changed file has its rows computed again.
+
+A record ends with a trailer, which has the stamps of the files that its row read through Python or
+that its own entries name. They are compared at each hit, so the trailer is quick to read: the
+working folder, the head of a chain, and each path and stamp, joined by zeros and followed by the
+size.
+
+A file that a row reads only the first time has been kept by the dataset, and any later row may
+depend on it. Such files are stored once, in a chain of records whose head the trailer names.
+
+Any other file that the dataset names may be read by compiled code, and so counts for all rows.
+"""
+
+import json
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self, TypeVar
+
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+
+from feedline.common.reads import FOLDER, Reads, Stamp, absolute, stamp_of, stamps_of
+from feedline.data.cache.store import Store
+
+T = TypeVar("T")
+Stamps = dict[str, Stamp | None]
+
+_SIZE_BYTES, _FEW_TEXTS, _MOST_FOLDERS, _LONGEST_PATH = 4, 8, 16, 1024
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass
+class _History:
+    """What this process has learnt of a class of datasets, whose copies may share a memo."""
+
+    kept: Stamps = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    """The paths in `kept`, each time that one was read."""
+    links: set[str] = field(default_factory=set)
+    """The links of inner caches' chains whose files are in `kept`."""
+    patterns: set[tuple[str, ...]] = field(default_factory=lambda: {()})
+    """The lists of suffixes for which a row was seen to read all of its files each time."""
+
+    def keep(self, files: Stamps) -> None:
+        self.kept |= files
+        self.added += files
+
+
+_histories: defaultdict[str, _History] = defaultdict(_History)
+
+
+class _ThisThread(threading.local):
+    row: "_RowReads | None" = None
+
+
+_thread = _ThisThread()
+
+
+class _RowReads(Reads):
+    """The reads of one row. A cache inside the dataset reports its own rows' files to it."""
+
+    def __init__(self, history: _History, on_output: Callable[[str], None]) -> None:
+        super().__init__()
+        self.history, self._on_output = history, on_output
+
+    def __enter__(self) -> Self:
+        self._outer, _thread.row = _thread.row, self
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.row = self._outer
+        super().__exit__(*exception)
+
+    def on_read(self, path: str) -> None:
+        if _thread.row is self:
+            super().on_read(path)
+
+    def on_list(self, path: str) -> None:
+        self.on_read(path)
+
+    def on_write(self, path: str) -> None:
+        super().on_write(path)
+        self._on_output(path)
+
+    def inputs(self) -> Stamps:
+        return {path: stamp for path, stamp in self.files.items() if path not in self.written}
+
+
+def reading(
+    dataset: Any, read: Callable[[], T], on_output: Callable[[str], None] = lambda path: None
+) -> tuple[T, Stamps]:
+    """Return a row and the files that it reads each time. Those that it keeps are remembered.
+
+    A row whose files are of a new pattern is read twice, to tell the two apart.
+    """
+    history = _history_of(dataset)
+    with _RowReads(history, on_output) as first:
+        row = read()
+    if _pattern(files := first.inputs()) in history.patterns:
+        return row, files
+    with _RowReads(history, on_output) as second:
+        read()
+    again = second.inputs()
+    history.keep({path: stamp for path, stamp in files.items() if path not in again})
+    history.patterns.add(_pattern(again))
+    return row, again | {path: files[path] for path in again if path in files}
+
+
+class RowFiles:
+    """The files of one dataset's rows in a store, for one pass.
+
+    `named` are the files and folders that the rows' shared part names, and `digest` identifies that
+    part. `version` changes with any file that counts for all rows.
+    """
+
+    def __init__(self, dataset: Any, store: Store, digest: str, named: Mapping[str, Stamp]) -> None:
+        self._dataset, self._store, self._digest = dataset, store, digest
+        self._named = {path: stamp for path, stamp in named.items() if stamp.size != FOLDER}
+        self._here = absolute(".")
+        folders = [path for path, stamp in named.items() if stamp.size == FOLDER]
+        self._folders = [self._here, *folders[:_MOST_FOLDERS]]
+        self._marked: set[str] = set()
+        self._valid_links = {"": True}
+        self._history, self._head = _history_of(dataset), ""
+        kept, self._chained = self._history.kept, len(self._history.added)
+        now = stamps_of(list(kept))
+        # This process may still hold their old content, so its rows are not those of a new one.
+        outdated = {p: (s, n) for (p, s), n in zip(kept.items(), now, strict=True) if s != n}
+        self._extend_chain({path: stamp for path, stamp in kept.items() if path not in outdated})
+        self.version = xxh3_128_hexdigest(_to_json([self._named_version(), outdated]).encode())
+
+    def compute(self, read: Callable[[], T], texts: Iterable[str]) -> tuple[T, bytes]:
+        """Return a row and its trailer. `texts` are those of its entries."""
+        named = self._named_by(list(texts))
+        row, files = reading(self._dataset, read, self._mark)
+        for path in files.keys() & self._named.keys():
+            self._mark(path)
+        if new := self._history.added[self._chained :]:
+            self._chained += len(new)
+            self._extend_chain({path: self._history.kept[path] for path in new})
+        return row, _trailer(self._here, self._head, files | named)
+
+    def is_current(self, record: bytearray) -> bool:
+        """Tell whether no file of the record's has changed."""
+        return not (fields := _fields_of(record)) or (
+            self._are_current(fields) and (not fields[1] or self._is_valid(fields[1]))
+        )
+
+    def report(self, record: bytearray) -> None:
+        """If a cached dataset around this one is computing a row, give it the record's files."""
+        if (outer := _thread.row) is not None and (fields := _fields_of(record)):
+            outer.files = _stamps_in(fields) | outer.files
+            for link, kept in self._links(fields[1], outer.history.links):
+                outer.history.links.add(link)
+                outer.history.keep(_stamps_in(kept))
+
+    def _are_current(self, fields: list[str]) -> bool:
+        here = fields[0]
+        for place in range(2, len(fields), 2):
+            if _written(stamp_of(path := fields[place])) != fields[place + 1]:
+                return False
+            # A relative path may lead elsewhere now.
+            if here != self._here and _has_namesake(path, here, self._here):
+                return False
+        return True
+
+    def _named_by(self, texts: list[str]) -> Stamps:
+        files: Stamps = {}
+        for text in texts:
+            is_likely = len(texts) <= _FEW_TEXTS or ("." in text.strip(".") or "/" in text)
+            if is_likely and 0 < len(text) <= _LONGEST_PATH:
+                for path in [text] if text[0] == "/" else [f"{f}/{text}" for f in self._folders]:
+                    if (stamp := stamp_of(path)) and stamp.size != FOLDER:
+                        files[absolute(path)] = stamp
+        return files
+
+    def _named_version(self) -> Any:
+        """Compare the named files with those that the store first met, apart from rows' own."""
+        key = self._key("named")
+        if (record := self._store.get(key)) is None:
+            first = {p: s for p, s in sorted(self._named.items()) if not self._is_marked(p)}
+            record = bytearray(_to_json(first).encode())
+            if first:
+                self._store.put(key, record)
+        first = {path: Stamp(*stamp) for path, stamp in json.loads(record).items()}
+        changed = sorted({path for path, _ in first.items() ^ self._named.items()})
+        unexplained = {p: self._named.get(p) for p in changed if not self._is_marked(p)}
+        return xxh3_128_hexdigest(record), unexplained
+
+    def _mark(self, path: str) -> None:
+        """Record that a file is a row's own input or output, and so does not count for all."""
+        if path not in self._marked:
+            self._marked.add(path)
+            if not self._is_marked(path):
+                self._store.put(self._key("own", path), bytearray(1))
+
+    def _is_marked(self, path: str) -> bool:
+        return self._store.get(self._key("own", path)) is not None
+
+    def _extend_chain(self, files: Stamps) -> None:
+        if files:
+            record = bytearray(_trailer(self._here, self._head, files))
+            self._head = xxh3_128_hexdigest(record)
+            if self._store.get(bytes.fromhex(self._head)) is None:
+                self._store.put(bytes.fromhex(self._head), record)
+
+    def _links(self, head: str, known: Container[str]) -> Iterator[tuple[str, list[str]]]:
+        """Yield the chain's links from `head` back, until one is known or lost."""
+        while head and head not in known and (record := self._store.get(bytes.fromhex(head))):
+            yield head, (fields := _fields_of(record))
+            head = fields[1]
+
+    def _is_valid(self, head: str) -> bool:
+        """Tell whether the chain is whole up to `head`, and none of its files has changed."""
+        valid = self._valid_links
+        if head not in valid:
+            for link, fields in reversed(list(self._links(head, valid))):
+                valid[link] = valid.get(fields[1], False) and self._are_current(fields)
+        return valid.get(head, False)
+
+    def _key(self, *names: str) -> bytes:
+        return xxh3_128_digest(ascii([self._digest, *names]).encode())
+
+
+def without_files(record: bytearray) -> bytearray:
+    """Add the trailer of a row that has no files."""
+    return record + bytes(_SIZE_BYTES)
+
+
+def _history_of(dataset: Any) -> _History:
+    return _histories[f"{type(dataset).__module__}.{type(dataset).__name__}"]
+
+
+def _pattern(files: Stamps) -> tuple[str, ...]:
+    return tuple(sorted(path.rpartition("/")[2].partition(".")[2][-4:] for path in files))
+
+
+def _trailer(here: str, head: str, files: Stamps) -> bytes:
+    if not (head or files):
+        return bytes(_SIZE_BYTES)
+    pairs = [f"{path}\0{_written(stamp)}" for path, stamp in files.items()]
+    text = "\0".join([here, head, *pairs]).encode(errors="surrogateescape")
+    return text + len(text).to_bytes(_SIZE_BYTES, "little")
+
+
+def _fields_of(record: bytearray) -> list[str]:
+    size = int.from_bytes(record[-_SIZE_BYTES:], "little")
+    text = record[-_SIZE_BYTES - size : -_SIZE_BYTES]
+    return text.decode("utf-8", "surrogateescape").split("\0") if size else []
+
+
+def _written(stamp: Stamp | None) -> str:
+    return f"{stamp[0]} {stamp[1]}" if stamp else ""
+
+
+def _stamps_in(fields: list[str]) -> Stamps:
+    pairs = zip(fields[2::2], fields[3::2], strict=True)
+    return {path: Stamp(*map(int, stamp.split())) if stamp else None for path, stamp in pairs}
+
+
+def _has_namesake(path: str, before: str, now: str) -> bool:
+    """Tell whether the way from the folder `before` to a file leads from `now` to another."""
+    folder, _, name = path.rpartition("/")
+    moved = _moved_folder(folder, before, now)
+    return moved != folder and stamp_of(f"{moved}/{name}") is not None
+
+
+@lru_cache(maxsize=4096)
+def _moved_folder(folder: str, before: str, now: str) -> str:
+    return os.path.normpath(f"{now}/{os.path.relpath(folder or '/', before)}").rstrip("/")

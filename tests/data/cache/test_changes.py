@@ -1,0 +1,372 @@
+"""A changed row is computed again, and the others are kept where that can be known."""
+
+import copy
+import functools
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+
+import feedline as fl
+from feedline.data.cache.entries import parts_of
+
+pytestmark = [pytest.mark.usefixtures("shared_files"), pytest.mark.filterwarnings("error")]
+
+
+def visit(data, **options):
+    """The rows of a pass, and how many of them were computed."""
+    before = data.stats()["misses"]
+    loader = fl.Loader(data, 1000, seed=0, collate_fn=list, **options)
+    return [row for batch in loader for row in batch], data.stats()["misses"] - before
+
+
+def edit(path, text):
+    later = path.stat().st_mtime_ns + 10**9
+    path.write_text(text)
+    os.utime(path, ns=(later, later))
+
+
+@pytest.fixture
+def root(tmp_path):
+    (root := tmp_path / "data").mkdir()
+    for number, text in enumerate("abcde"):
+        (root / f"{number}.txt").write_text(text)
+    return root
+
+
+@pytest.fixture(params=["passes", "runs"])
+def opened(request, tmp_path):
+    """A function that gives the same cache for each pass, or opens a lasting store anew."""
+
+    def lasting(make, static=True):
+        return fl.cached(make(), static=static, folder=tmp_path / "store")
+
+    return lasting if request.param == "runs" else functools.cache(lasting)
+
+
+class Labelled:
+    """It is laid out as torchvision's ImageFolder is."""
+
+    def __init__(self, samples):
+        self.samples = self.imgs = samples
+        self.targets = [label for _, label in samples]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        name, label = self.samples[index]
+        return self.describe(name, label)
+
+    def describe(self, name, label):
+        return f"{name}:{label}"
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_five_corrected_labels_cost_five_rows(opened, static):
+    samples = [(f"{n}.jpg", 0) for n in range(600)]
+
+    def make():
+        return Wrapper(Subset(Labelled(samples), range(500)))
+
+    assert visit(opened(make, static))[1] == 500
+    for n in range(101, 106):
+        samples[n] = (f"{n}.jpg", 1)
+    assert visit(opened(make, static)) == ([f"{n}:{label}" for n, label in samples[:500]], 5)
+
+
+def neighbour(self, index):
+    return self.labels[index] + self.labels[index - 1]
+
+
+def rebound(self, index):
+    index = index - 1
+    return self.labels[index]
+
+
+def through_method(self, index):
+    return self.labels[index] + self.last()
+
+
+def through_property(self, index):
+    return self.labels[index] + self.total
+
+
+def passed_on(self, index):
+    return self.labels[index] + sum(vars(self)["labels"])
+
+
+def in_closure(self, index):
+    return self.labels[index] + sum(self.labels[n] for n in range(3))
+
+
+def through_alias(self, index):
+    return self.labels[index] + self.alias[0][-1]
+
+
+def recursive(self, index):
+    return self.labels[index] + (self.__getitem__(index + 1) if index < 199 else 0)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+@pytest.mark.parametrize(
+    "read",
+    [
+        neighbour,
+        rebound,
+        through_method,
+        through_property,
+        passed_on,
+        in_closure,
+        through_alias,
+        recursive,
+    ],
+)
+def test_a_row_that_reads_other_entries_is_not_kept(read, kind):
+    class Labels:
+        __getitem__ = read
+        total = property(lambda self: sum(self.labels[-2:]))
+
+        def last(self):
+            return self.labels[-1]
+
+    dataset = Labels()
+    dataset.labels = kind([0] * 200)
+    dataset.alias = [dataset.labels] if read is through_alias else None
+    data = fl.cached(dataset, static=True)
+    assert visit(data, sampler=[0])[0] == [0]
+    dataset.labels[-1] = dataset.labels[1] = 1
+    assert visit(data, sampler=[0])[0] == [dataset[0]] != [0]
+
+
+def test_a_pass_does_not_hash_the_lists_of_rows():
+    parts = parts_of(Wrapper(fl.cached(Labelled([("a.jpg", 0), ("b.jpg", 1)]), static=True)))
+    assert "jpg" not in repr(parts.shared)
+    assert parts.entries(1) == ("b.jpg", 1)
+
+
+def compiled_read(path):
+    """Read a file where no audit hook sees it, as `cv2.imread` does."""
+    import pyarrow as pa
+
+    with pa.OSFile(str(path)) as file:
+        return file.read().decode()
+
+
+class Listed:
+    def __init__(self, root, read=Path.read_text):
+        self.paths, self.read = sorted(root.iterdir()), read
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return self.read(self.paths[index])
+
+
+class Permuted(Listed):
+    def __getitem__(self, index):
+        return self.read(self.paths[index % 5])
+
+
+class Numbered(Listed):
+    def __init__(self, root):
+        self.root = root
+
+    def __getitem__(self, index):
+        return (self.root / f"{index}.txt").read_text()
+
+
+class Relative(Listed):
+    def __init__(self, root):
+        self.root, self.names = root, [f"{n}.txt" for n in range(5)]
+
+    def __getitem__(self, index):
+        return compiled_read(self.root / self.names[index])
+
+
+@pytest.mark.parametrize(
+    ("kind", "cost"),
+    [
+        (Listed, 1),
+        (Permuted, 1),
+        (Numbered, 1),
+        (Relative, 1),
+        (functools.partial(Listed, read=compiled_read), 1),
+        (functools.partial(Permuted, read=compiled_read), 5),
+    ],
+)
+def test_an_edited_file_costs_its_own_row_where_that_is_known(root, opened, kind, cost):
+    make = functools.partial(kind, root)
+    assert visit(opened(make)) == (list("abcde"), 5)
+    for number, expected in ((1, "aXcde"), (0, "XXcde")):
+        edit(root / f"{number}.txt", "X")
+        assert visit(opened(make)) == (list(expected), cost)
+        assert visit(opened(make)) == (list(expected), 0)
+
+
+def test_a_cache_knows_the_files_behind_the_hits_of_a_cache_inside(root):
+    inner = fl.cached(Numbered(root), static=True)
+    outer = fl.cached(Wrapper(inner))
+    assert visit(inner) == visit(outer) == (list("abcde"), 5)
+    edit(root / "3.txt", "X")
+    assert visit(outer, num_workers=1, multiprocessing_context="fork") == (list("abcXe"), 1)
+
+
+def test_a_relative_path_is_followed_from_the_working_folder(root, tmp_path, monkeypatch):
+    (other := tmp_path / "other" / "data").mkdir(parents=True)
+    for number, text in enumerate("aXcYe"):
+        (other / f"{number}.txt").write_text(text)
+    for folder, expected in ((root, "abcde"), (other, "aXcYe")):
+        monkeypatch.chdir(folder.parent)
+        data = fl.cached(Numbered(Path("data")), static=True, folder=tmp_path / "store")
+        assert visit(data)[0] == list(expected)
+
+
+@functools.cache
+def table_in(root):
+    return json.loads((root / "table.json").read_text())
+
+
+class Memoized(Numbered):
+    """Only its first row opens the file, and no attribute shows the content."""
+
+    def __getitem__(self, index):
+        return table_in(self.root)[index]
+
+
+class LazyAttribute(Numbered):
+    table = None
+
+    def __getitem__(self, index):
+        if self.table is None:
+            self.table = json.loads((self.root / "table.json").read_text())
+        return self.table[index]
+
+
+class HeldOpen(Numbered):
+    def __init__(self, root):
+        self.file = (root / "table.json").open()
+
+    def __getitem__(self, index):
+        self.file.seek(0)
+        return json.load(self.file)[index]
+
+
+class ReadAtFirst(Numbered):
+    def __init__(self, root):
+        self.table = json.loads((root / "table.json").read_text())
+
+    def __getitem__(self, index):
+        return self.table[index]
+
+
+def run(kind, root, nested, edited=None):
+    dataset = fl.cached(kind(root), static=True, folder=root.parent / "store")
+    data = fl.cached(Wrapper(dataset), folder=root.parent / "outer") if nested else dataset
+    found = [visit(data), visit(data)]
+    if edited:
+        edit(root / "table.json", edited)
+        visit(data)
+    return found
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("kind", [Memoized, LazyAttribute, HeldOpen, ReadAtFirst])
+def test_a_file_that_is_read_once_counts_for_all_rows(root, kind, nested):
+    def program(*edited):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return pool.submit(run, kind, root, nested, *edited).result()
+
+    (root / "table.json").write_text("[0, 1, 2, 3, 4]")
+    assert program() == [([0, 1, 2, 3, 4], 5), ([0, 1, 2, 3, 4], 0)]
+    # This one still holds the old content after the edit, and must not store it as the new.
+    assert program("[0, 9, 2, 3, 4]") == [([0, 1, 2, 3, 4], 0)] * 2
+    first, second = program()
+    assert (first[0], second) == ([0, 9, 2, 3, 4], ([0, 9, 2, 3, 4], 0))
+
+
+def test_a_lazy_attribute_costs_no_second_pass(root):
+    (root / "table.json").write_text("[0, 1, 2, 3, 4]")
+    data = fl.cached(LazyAttribute(root), static=True)
+    assert [visit(data)[1] for _ in range(3)] == [5, 0, 0]
+
+
+class Remembering(Numbered):
+    """As albumentations' transforms do, it keeps what it drew last."""
+
+    def __getitem__(self, index):
+        self.drawn = torch.rand(()).item()
+        return self.drawn
+
+
+def test_what_a_dataset_notes_about_its_last_row_splits_no_trials():
+    data = fl.cached(Remembering(None))
+    for _ in range(2):
+        loader = fl.Loader(copy.copy(data), 2, seed=0)
+        assert len({value for _ in range(3) for batch in loader for value in batch.tolist()}) == 15
+        assert data.stats()["misses"] == 15
+
+
+class Importing(Numbered):
+    def __getitem__(self, index):
+        import row_helper
+
+        return row_helper.scale(index)
+
+
+def test_a_helper_that_a_row_imports_counts(root, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for factor in (0, 1):
+        source = f"def scale(n):\n    return n + {factor} * (n == 1)\n"
+        (root / "row_helper.py").write_text(source)
+        importlib.invalidate_caches()
+        data = fl.cached(Importing(root), static=True, folder=tmp_path / "store")
+        assert visit(data) == ([0, 1 + factor, 2, 3, 4], 5)
+        del sys.modules["row_helper"]
+
+
+SETTINGS = {"size": 8}
+SHIFT = 0
+
+
+class Resized:
+    def __init__(self):
+        self.offsets = np.zeros((4, 2))
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return SETTINGS["size"] + SHIFT + self.offsets.sum()
+
+
+def test_a_static_cache_sees_changed_globals_and_arrays_under_any_reader(monkeypatch):
+    data = fl.cached(Resized(), static=True)
+    assert data[0] == 8
+    monkeypatch.setitem(SETTINGS, "size", 16)
+    assert data[0] == 16
+    monkeypatch.setitem(globals(), "SHIFT", 1)
+    assert next(iter(DataLoader(data, 4))).tolist() == [17] * 4
+    data.offsets[0] = 1
+    assert next(iter(DataLoader(data, 4))).tolist() == [19] * 4

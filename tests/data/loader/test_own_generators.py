@@ -1,0 +1,199 @@
+"""Generators that the user's data code owns are seeded, as the global ones are."""
+
+import copy
+import functools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+import feedline as fl
+from feedline.common.own_generators import find_generators
+from feedline.data.loader.seeds import TrialSeeds
+
+GLOBAL = random.Random()
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+class Shared:
+    """As in MONAI, its generator belongs to the class."""
+
+    R = np.random.RandomState()
+
+    def __call__(self):
+        return self.R.normal()
+
+
+class Slotted:
+    __slots__ = ("generator",)
+
+    def __init__(self):
+        self.generator = torch.Generator()
+        self.generator.seed()
+
+    def __call__(self):
+        return torch.rand((), generator=self.generator).item()
+
+
+class Lazy:
+    generator = None
+
+    def __call__(self):
+        self.generator = self.generator or np.random.default_rng()
+        return self.generator.random()
+
+
+def closure():
+    generator = np.random.Generator(np.random.Philox())
+    return lambda: generator.random()
+
+
+def from_global():
+    return GLOBAL.gauss(0, 1)
+
+
+DRAWS = {
+    "method": lambda: random.Random().random,
+    "numpy": lambda: functools.partial(np.random.default_rng().normal, 0),
+    "legacy on PCG": lambda: np.random.RandomState(np.random.PCG64()).rand,
+    "class": Shared,
+    "slots": Slotted,
+    "lazy": Lazy,
+    "closure": closure,
+    "global": lambda: from_global,
+}
+
+
+class Augmented:
+    def __init__(self, draw):
+        self.pipeline = {"steps": [draw]}
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.pipeline["steps"][0]()
+
+
+def draws(dataset, batch_size=4, **options):
+    loader = fl.Loader(dataset, batch_size, **{"seed": 0} | options)
+    return [value for _ in range(2) for batch in loader for value in batch.tolist()]
+
+
+@pytest.mark.usefixtures("shared_files")
+@pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
+def test_a_row_draws_the_same_on_any_workers_and_ranks_and_from_a_cache(make):
+    expected = draws(Augmented(make()))
+    assert len(set(expected)) == 24
+    assert draws(Augmented(make()), 3, **WORKERS) == expected
+    assert (
+        draws(Augmented(make()), None, global_batch_size=3, rank=1, world_size=3) == expected[1::3]
+    )
+    assert set(draws(Augmented(make()), seed=1)).isdisjoint(expected)
+    data = fl.cached(Augmented(make()))
+    assert [draws(copy.copy(data), size) for size in (4, 5)] == [expected] * 2
+    assert make is Lazy or data.stats()["misses"] == 24
+
+
+@pytest.mark.usefixtures("shared_files")
+def test_the_parts_of_a_dataset_draw_the_same_with_and_without_a_cache():
+    def joined(wrap):
+        first, second = Augmented(closure()), wrap(Augmented(Slotted()))
+        mix = fl.Loader(fl.Mix({"a": first, "b": second}, {"a": 1, "b": 1}), 8, seed=0, repeat=True)
+        return draws(Subset(ConcatDataset([first, second]), range(20))), mix.peek().tolist()
+
+    assert joined(fl.cached) == joined(lambda dataset: dataset)
+
+
+@pytest.mark.usefixtures("shared_files")
+def test_a_lasting_store_does_not_depend_on_a_generators_state(tmp_path):
+    for _ in range(2):
+        data = fl.cached(Augmented(closure()), folder=tmp_path / "store")
+        assert (draws(data), data.stats()["misses"]) == (draws(Augmented(closure())), 24)
+
+
+@pytest.mark.usefixtures("shared_files")
+def test_a_static_row_that_draws_from_its_own_generator_is_refused():
+    class Rarely(Augmented):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index == 9 else 0.0
+
+    with pytest.raises(fl.DataError, match="Row 9 of the Rarely differed"):
+        draws(fl.cached(Rarely(closure()), static=True))
+
+
+def test_batched_reads_collate_functions_and_transforms_are_seeded_for_each_batch():
+    class Batched(Augmented):
+        def __getitems__(self, rows):
+            assert len(rows) == 4
+            return [self[row] for row in rows]
+
+    def all_three(**options):
+        draw, table = closure(), {"x": np.zeros(12)}
+        return [
+            *draws(Batched(draw), **options),
+            *draws(range(12), collate_fn=lambda rows: torch.tensor([draw()]), **options),
+            *draws(table, transform=lambda batch, rng: batch["x"][:1] + draw(), seed=1, **options),
+        ]
+
+    assert all_three(**WORKERS) == (expected := all_three())
+    assert len(set(expected)) == len(expected)
+
+
+def test_the_loop_draws_from_a_shared_generator_as_if_the_dataset_did_not():
+    shared, alone = np.random.default_rng(3), np.random.default_rng(3)
+    for _ in fl.Loader(Augmented(shared.random), 4, seed=0):
+        assert shared.random() == alone.random()
+
+
+@pytest.mark.parametrize("renews", [False, True])
+def test_a_dataset_that_seeds_its_generator_from_the_index_stays_as_it_is(renews):
+    class ByIndex(Augmented):
+        def __getitem__(self, index):
+            if renews or not hasattr(self, "generator"):
+                self.generator = random.Random()
+            self.generator.seed(index)
+            return self.generator.random()
+
+    assert draws(ByIndex(None)) == [random.Random(index).random() for index in range(12)] * 2
+
+
+def test_the_search_visits_few_samples_unless_each_has_a_generator():
+    class Sample:
+        def __init__(self, generator):
+            self.generator = generator
+
+    one, many = random.Random(), [Sample(random.Random()) for _ in range(300)]
+    assert find_generators([*[Sample(one) for _ in range(300)], *many]) == [one]
+    assert len(find_generators(many)) == 300
+    assert find_generators([random.random, np.random.rand, random.SystemRandom()]) == []
+
+
+def test_a_resume_draws_what_the_whole_run_does():
+    state = json.loads((Path(__file__).parent / "samples/state-version-4.json").read_text())
+    saved, resumed = (fl.Loader(Augmented(random.Random().random), 4, seed=0) for _ in range(2))
+    next(batches := iter(saved))
+    assert saved.state_dict() == state
+    resumed.load_state_dict(state)
+    assert torch.cat(list(resumed)).tolist() == (rest := torch.cat(list(batches)).tolist())
+    assert rest[0] == 0.026009488075960485
+
+
+def test_a_released_state_leaves_the_generators_alone_for_good():
+    state = fl.Loader(range(12), 4, seed=0).state_dict() | {"version": 1}
+    for _ in range(2):
+        loader, alone = fl.Loader(Augmented(random.Random(5).random), 4, seed=0), random.Random(5)
+        loader.load_state_dict(state)
+        assert torch.cat(list(loader)).tolist() == [alone.random() for _ in range(12)]
+        state = loader.state_dict()
+
+
+def test_a_run_of_an_earlier_release_leaves_the_generators_alone():
+    loader, alone = fl.Loader(Augmented(random.Random(5).random), 4, seed=0), random.Random(5)
+    with TrialSeeds(None).applied():
+        assert torch.cat(list(loader)).tolist() == [alone.random() for _ in range(12)]
+        assert loader.state_dict()["version"] == 1
