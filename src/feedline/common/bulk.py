@@ -52,13 +52,13 @@ class Bulk:
                     yield from self.tokens([item for item in items if type(item) is kind], depth)
 
     def _alike(self, items: list[Any], depth: int) -> Iterator[Any]:
-        kind = type(items[0])
-        if kind in (str, np.str_) or issubclass(kind, PurePath):
-            yield "path" if issubclass(kind, PurePath) else "text"
+        kind: Any = type(items[0])
+        if kind in (str, np.str_) or isinstance(items[0], PurePath):
+            yield "path" if isinstance(items[0], PurePath) else "text"
             yield _packed(self.note(items if kind is str else list(map(str, items))))
         elif len(items) < _FEW or depth == _DEEPEST:
             yield from chain.from_iterable(map(self.visit, items))
-        elif issubclass(kind, np.number | np.bool_) and kind is not np.timedelta64:
+        elif isinstance(items[0], np.number | np.bool_) and kind is not np.timedelta64:
             yield kind.__name__, len(items)
             yield np.array(items).view(np.uint8).data
         elif kind in (list, tuple, dict) and self.ancestors.isdisjoint(map(id, items)):

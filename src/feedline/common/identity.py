@@ -79,6 +79,8 @@ class Identity:
     """The instances that were met, outermost first."""
     known_by_class: list[Any] = field(default_factory=list)
     """The objects whose state is left out of `values`, since a resumed run has new ones."""
+    identified: list[Identified] = field(default_factory=list)
+    """The objects that stated their own identity."""
     is_complete: bool = True
     """Whether every object showed its state, which an open file or a connection does not."""
 
@@ -90,7 +92,7 @@ class Identity:
     def summary(self) -> "Summary":
         named = find_named(chain(self.texts_of_data, self.mapped))
         files = {path: stamp for path, stamp in named.items() if stamp.size != FOLDER}
-        return Summary(self.parts, self.texts, files)
+        return Summary(self.parts, self.texts, files, set(_paths_in(self.identified, set())))
 
     @functools.cached_property
     def named(self) -> dict[str, Stamp]:
@@ -126,6 +128,8 @@ class Summary(NamedTuple):
     texts: list[str]
     files: dict[str, Stamp]
     """The files that datasets name, and those that arrays are mapped from."""
+    covered: set[str]
+    """The files of tables and corpora, which `parts` covers wherever they are stored."""
 
 
 def identify(**named: Any) -> Identity:
@@ -273,6 +277,7 @@ class Walker:
         elif torch and isinstance(value, torch.Tensor):
             yield from _tensor(value)
         elif isinstance(value, Identified):
+            self.identity.identified.append(value)
             yield from self.tokens(value._identity())
         elif isinstance(value, bytearray | pickle.PickleBuffer):
             yield from self.tokens(np.frombuffer(pickle.PickleBuffer(value).raw(), np.uint8))
@@ -449,6 +454,19 @@ def reduce(value: Any) -> Any:
     special = copyreg.dispatch_table.get(type(value))
     parts = special(value) if special else value.__reduce_ex__(5)
     return parts if isinstance(parts, str) else (parts[:3], [list(p or ()) for p in parts[3:5]])
+
+
+def _paths_in(value: Any, met: set[int]) -> Iterator[str]:
+    """Yield the absolute paths that feedline's own objects hold."""
+    if isinstance(value, str | PurePath):
+        if str(value).startswith("/"):
+            yield str(value)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(item, met)
+    elif type(value).__module__.startswith("feedline.") and id(value) not in met:
+        met.add(id(value))
+        yield from _paths_in(None if isinstance(value, enum.Enum) else value.__getstate__(), met)
 
 
 def _is_dataset(value: Any) -> bool:

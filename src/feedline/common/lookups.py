@@ -79,7 +79,7 @@ def after(first: str, lookups: Lookups) -> Lookups:
 
 
 def _is_stored_in(value: Any, name: str) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     if kind not in (argparse.Namespace, SimpleNamespace) and not (
         is_users(kind) and kind.__getattribute__ is object.__getattribute__
     ):

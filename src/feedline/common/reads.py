@@ -123,6 +123,9 @@ class Reads:
         if path not in self.files:
             self.files[path] = stamp_of(path)
 
+    def on_reuse(self, path: str, stamp: Stamp) -> None:
+        """A cache has served something that was made from this file, without opening it."""
+
     def on_list(self, path: str) -> None:
         if path not in self.folders:
             self.folders[path] = stamp_of(path)
@@ -131,8 +134,15 @@ class Reads:
         self.written.add(path)
 
 
+def reused(path: str, stamp: Stamp | None) -> None:
+    """Tell the recorders that a cached result comes from this file."""
+    if stamp and stamp.size != FOLDER:
+        for recorder in _active:
+            recorder.on_reuse(path, stamp)
+
+
 def leave_out(folder: str | os.PathLike[str]) -> None:
-    """Have this process take nothing in a folder for data, because it is one of feedline's own."""
+    """Have this process take a file, or all in a folder, for feedline's own and not for data."""
     global _left_out
     if (prefix := f"{absolute(os.fspath(folder))}/") not in _left_out:
         _left_out = (*_left_out, prefix)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import file_datasets
 import numpy as np
+import polars as pl
 import pytest
 from file_datasets import Arrayed, Computed, Framed, Listed, Named, total, write_data
 
@@ -149,6 +150,39 @@ def test_a_mapped_array_counts_by_its_file(foreground):
     rows = mapped("c", [1, 3])
     with refused("the file c/x.npy"):
         fl.sweep(first, {}, trials=3, **options)
+
+
+def test_a_table_and_shards_are_known_by_themselves_wherever_they_are(foreground):
+    def first(trial, table, shards):
+        return int(table[0]["x"]) + int(shards[0]["x"])
+
+    def opened(folder):
+        return {
+            "table": fl.Table.open(f"{folder}/table"),
+            "shards": fl.Shards(f"{folder}/*.parquet"),
+        }
+
+    Path("data").mkdir()
+    fl.Table({"x": [1, 2]}).save("data/table")
+    pl.DataFrame({"x": [1, 2]}).write_parquet("data/0.parquet")
+    sweep(first, 1, **opened("data"))
+    copy("data", "copy")
+    shutil.rmtree("data")
+    assert sweep(first, 2, **opened("copy")).trials["loss"].to_list() == [2, 2]
+
+
+def test_the_files_behind_cached_rows_count_and_the_store_does_not(foreground):
+    def cached():
+        return fl.cached(Computed("data"), static=True, folder="store")
+
+    write_data("data")
+    total(None, cached())
+    sweep(total, 1, data=cached())
+    shutil.rmtree("store")
+    sweep(total, 1, data=cached())
+    Path("data/dog/1.txt").write_text("7")
+    with refused("the file data/dog/1.txt"):
+        sweep(total, 2, data=cached())
 
 
 def test_the_outputs_of_the_trials_and_of_the_script_cause_no_refusal(foreground):

@@ -22,7 +22,7 @@ from typing import Any, Self, TypeVar
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
-from feedline.common.reads import FOLDER, Reads, Stamp, absolute, stamp_of, stamps_of
+from feedline.common.reads import FOLDER, Reads, Stamp, absolute, reused, stamp_of, stamps_of
 from feedline.data.cache.store import Store
 
 T = TypeVar("T")
@@ -160,8 +160,9 @@ class RowFiles:
     def _are_current(self, fields: list[str]) -> bool:
         here = fields[0]
         for place in range(2, len(fields), 2):
-            if _written(stamp_of(path := fields[place])) != fields[place + 1]:
+            if _written(stamp := stamp_of(path := fields[place])) != fields[place + 1]:
                 return False
+            reused(path, stamp)
             # A relative path may lead elsewhere now.
             if here != self._here and _has_namesake(path, here, self._here):
                 return False

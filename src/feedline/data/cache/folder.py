@@ -16,7 +16,7 @@ from feedline.common import atomic
 from feedline.common.generators import seeded_generators
 from feedline.common.identity import identify_without
 from feedline.common.own_generators import find_generators
-from feedline.common.reads import Reads, stamps_of, unrecorded
+from feedline.common.reads import Reads, leave_out, stamps_of, unrecorded
 from feedline.common.released_identity import dataset_digest
 from feedline.data.cache import records
 from feedline.data.cache.files import reading
@@ -47,6 +47,8 @@ class Folder:
 
     def paths(self, dataset: Any, static: bool) -> list[Path]:
         """Return the store's files on this machine, which are made or upgraded if need be."""
+        for name in (_DESCRIPTION, *FILES):
+            leave_out(self.path / name)
         with unrecorded():
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             # Listed first: if another process is making the store, its description comes before.

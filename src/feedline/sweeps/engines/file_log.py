@@ -59,12 +59,14 @@ class FileLog(Reads):
         return _in_spawned_child, (DupFd(self._spool),)
 
     def on_read(self, path: str) -> None:
-        if hash(("wrote", path, None)) not in self._told:
-            stamp = stamp_of(path)
-            if stamp and stamp.size != FOLDER and self._is_news("read", path, stamp):
-                self._tell(("read", path, tuple(stamp)))
-                if path.endswith(_DATABASES):
-                    self.on_update(path)
+        if (stamp := stamp_of(path)) and stamp.size != FOLDER:
+            self.on_reuse(path, stamp)
+
+    def on_reuse(self, path: str, stamp: Stamp) -> None:
+        if hash(("wrote", path, None)) not in self._told and self._is_news("read", path, stamp):
+            self._tell(("read", path, tuple(stamp)))
+            if path.endswith(_DATABASES):
+                self.on_update(path)
 
     def on_list(self, path: str) -> None:
         if (stamp := stamp_of(path)) and self._is_news("listed", path, stamp):

@@ -39,6 +39,7 @@ class DataFiles:
         """Each file's stamp from when it was last found to be the same."""
         self._groups: dict[str, list[str]] = {}
         self._trusts_times = True
+        self._covered: set[str] = set()
         self._kinds: set[tuple[str, str]] = set()
         """The folders and suffixes of the data. A new file of such a kind is no output."""
         self._writable: set[str] = set()
@@ -52,7 +53,7 @@ class DataFiles:
 
         If the summary's paths lead to a copy, also return how to turn them into the earlier ones.
         """
-        stored, named = self._record, summary.files
+        stored, named, self._covered = self._record, summary.files, summary.covered
         self._record = record = FileRecord(former=stored.former, places=_places())
         record.times["compared"] = self._began
         record.anchors = {str(index): text for index, text in anchors_in(summary.texts).items()}
@@ -134,7 +135,7 @@ class DataFiles:
                 self._add_output(path)
             elif kind == "may write":
                 self._writable.add(path)
-            elif self._is_output(path):
+            elif self._is_output(path) or path in self._covered:
                 continue
             elif kind == "read":
                 self._add_read(path, Stamp(*detail))

@@ -151,7 +151,7 @@ class TableWorkload(Workload):
 
     def _identity(self, pool: WorkerPool, resumes: bool, moves: Moves | None) -> Summary:
         """Identify the user's code that training runs, before any call can change its variables."""
-        objects, identity = self.code.objects, Summary({}, [], {})
+        objects, identity = self.code.objects, Summary({}, [], {}, set())
         for reference in self.settings.training_references():
             is_model = reference == self.settings.model.reference
             name = "the model" if is_model else "the augmentation"
@@ -169,6 +169,7 @@ class TableWorkload(Workload):
             identity.parts.update({part + suffix: digest for part, digest in found.parts.items()})
             identity.texts.extend(found.texts)
             identity.files.update(found.files)
+            identity.covered.update(found.covered)
         return identity
 
     def _check(self, pool: WorkerPool, observer: Observer) -> Findings:
