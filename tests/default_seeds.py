@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, RandomSampler
 
@@ -22,6 +23,14 @@ class Stream(IterableDataset):
         return iter(torch.randperm(9).tolist())
 
 
+class Drawing:
+    """A sampler that draws as it goes."""
+
+    def __iter__(self):
+        for _ in range(9):
+            yield (random.randrange(3) + np.random.randint(3) + torch.randint(3, ())).item()
+
+
 def sampled():
     return RandomSampler(range(9), generator=torch.Generator().manual_seed(7))
 
@@ -29,6 +38,7 @@ def sampled():
 LOADERS = {
     "shuffled": lambda: fl.Loader(Noisy(), 3, shuffle=True),
     "sampler with a generator": lambda: fl.Loader(Noisy(), 3, sampler=sampled()),
+    "sampler that draws": lambda: fl.Loader(Noisy(), 3, sampler=Drawing()),
     "stream": lambda: fl.Loader(Stream(), 3),
 }
 

@@ -98,6 +98,18 @@ def restore_generators(states: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(states["cuda"], device)
 
 
+def saved_generators() -> Callable[[], None]:
+    """Return a function that puts the CPU's generators back to where they are now."""
+    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+    def restore() -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+    return restore
+
+
 class borrowed_generators:
     """Lets a block seed the generators and draw from them, and then puts the caller's back."""
 

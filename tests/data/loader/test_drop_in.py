@@ -1,7 +1,7 @@
 """The loader beside torch's DataLoader, on the same arguments."""
 
+import pickle
 import resource
-import warnings
 from itertools import product
 
 import numpy as np
@@ -202,19 +202,131 @@ def test_a_worker_init_fn_outlasts_a_pass_without_workers():
     assert (len(list(loader)), loader.worker_init_fn) == (2, print)
 
 
-@pytest.mark.parametrize("is_stream", [False, True])
-@pytest.mark.parametrize(("own_epochs", "count"), [([0, 1, 2], 0), ([None] * 3, 0), ([5, 6], 1)])
-def test_an_epoch_that_the_loader_overrides_is_warned_of_once(is_stream, own_epochs, count):
-    part = Growing() if is_stream else DistributedSampler(range(4), 1, 0)
-    loader = fl.Loader(part, seed=1) if is_stream else fl.Loader(range(4), sampler=part, seed=1)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for epoch in own_epochs:
-            if epoch is not None:
-                part.set_epoch(epoch)
-            list(loader)
-        loader.set_epoch(0)
-        list(loader), list(loader)
-    assert ["Call loader.set_epoch(5)" in str(w.message) for w in caught] == [True] * count
+class Rotated(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = int(epoch)
+
+    def __iter__(self):
+        return iter(np.roll(range(8), self.epoch).tolist())
+
+
+STEERED = {
+    "sampler": lambda kind, part: kind(range(8), 4, sampler=part),
+    "batch sampler": lambda kind, part: kind(range(8), batch_sampler=BatchSampler(part, 4, False)),
+    "stream": lambda kind, part: kind(part, 4),
+    "stream in a worker": lambda kind, part: kind(part, 4, num_workers=1),
+}
+
+
+@pytest.mark.filterwarnings("error", "ignore:.*fork")
+@pytest.mark.parametrize("name", STEERED)
+@pytest.mark.parametrize("looks", [False, True])
+@pytest.mark.parametrize("epochs", [[0, 1, 2], [5, 6], [0, 0, 3, 3, 1]])
+def test_the_epoch_that_the_user_sets_holds(name, looks, epochs):
+    def run(kind):
+        part = Rotated() if "stream" in name else DistributedSampler(range(8), 1, 0)
+        loader, passes = STEERED[name](kind, part), []
+        if looks:
+            next(iter(loader))
+        for epoch in epochs:
+            part.set_epoch(epoch)
+            passes.append(rows(loader))
+        return passes
+
+    assert run(fl.Loader) == run(DataLoader)
+
+
+def test_an_epoch_set_before_building_holds_and_the_loader_counts_on():
+    (sampler := Growing()).set_epoch(5)
+    loader = fl.Loader(range(9), 9, sampler=sampler)
+    assert (loader.epoch, len(loader.peek())) == (5, 6)
+    assert [len(batch) for _ in range(2) for batch in loader] == [6, 7]
+    assert type(pickle.loads(pickle.dumps(sampler)).epoch) is int
+    assert pickle.loads(pickle.dumps(loader)).epoch == 7
+
+
+def test_a_loaded_state_holds_against_the_samplers_epoch():
+    first, second = (fl.Loader(range(9), sampler=Growing()) for _ in range(2))
+    first.set_epoch(3)
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    second.sampler.epoch = 0
+    assert rows(second) == rows(batches) == [[1], [2], [3]]
+
+
+class GrowingBatches(Growing):
+    def __iter__(self):
+        return ([row] for row in super().__iter__())
+
+
+def test_len_is_that_of_the_coming_pass_where_the_loader_counts_the_epochs():
+    loader = fl.Loader(range(9), batch_sampler=GrowingBatches())
+    for length in (1, 2, 3):
+        assert len(loader) == length
+        assert [len(loader) for _ in loader] == [length] * length
+
+
+@pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
+def test_len_stays_after_a_pass_where_the_user_sets_the_epochs(kind):
+    loader = kind(range(9), batch_sampler=(sampler := GrowingBatches()))
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        assert len(loader) == len(list(loader)) == len(loader) == epoch + 1
+
+
+class Hardest:
+    """Yields the row that the training loop names."""
+
+    row = 0
+
+    def __iter__(self):
+        return (self.row for _ in range(8))
+
+
+def test_a_sampler_that_reacts_to_training_is_read_one_batch_ahead():
+    loader, seen = fl.Loader(range(9), 2, sampler=(sampler := Hardest())), []
+    for step, batch in enumerate(loader, 1):
+        seen.append(batch.tolist())
+        sampler.row = step
+    assert seen == [[0, 0], [0, 0], [1, 1], [2, 2]]
+
+
+def test_an_assigned_generator_decides_the_next_passes():
+    def make(**options):
+        return fl.Loader(range(20), 5, shuffle=True, **options)
+
+    loader = make(seed=0)
+    for epoch in range(2):
+        expected = make(generator=torch.Generator().manual_seed(epoch))
+        expected.set_epoch(epoch)
+        loader.generator = generator = torch.Generator().manual_seed(epoch)
+        assert (rows(loader), loader.generator) == (rows(expected), generator)
+
+    # The pass that runs, and one that is resumed, keep their order.
+    next(batches := iter(loader))
+    loader.generator = torch.Generator().manual_seed(7)
+    (resumed := make()).load_state_dict(loader.state_dict())
+    resumed.generator = torch.Generator().manual_seed(8)
+    assert rows(resumed) == rows(batches)
+    assert rows(resumed) != rows(loader)
+
+    next(iter(endless := make(repeat=True)))
+    with pytest.raises(fl.FeedlineError, match="middle of an epoch"):
+        endless.generator = generator
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("in_order", False), ("shuffle", True), ("seed", 1), ("transform", max)]
+)
+def test_an_assignment_that_cannot_take_effect_is_refused(name, value):
+    loader = fl.Loader(range(4), seed=0)
+    loader.in_order, loader.shuffle, loader.note = True, False, "mine"
+    assert len(loader) == 4
+    setattr(loader, name, value)
+    with pytest.raises(fl.FeedlineError, match=f"loader.{name} was set"):
+        list(loader)
 
 
 def test_the_sampler_lists_this_ranks_rows():

@@ -1,12 +1,15 @@
 import copy
 import json
 import pickle
+import random
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from default_seeds import LOADERS, following
@@ -149,6 +152,27 @@ def test_another_thread_seeds_nothing_and_warns_once(seed_rows):
     assert ["num_workers=1" in str(warning.message) for warning in caught] == [True]
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.empty(1).normal_()])
+def test_another_thread_is_warned_of_any_global_generator(draw):
+    with pytest.warns(UserWarning, match="num_workers=1"):
+        in_thread(fl.Loader(Noisy(draw)).peek)
+
+
+def test_another_thread_is_not_warned_of_the_training_threads_draws():
+    inside, drawn = threading.Event(), threading.Event()
+
+    def wait():
+        inside.set()
+        return torch.tensor(drawn.wait(60)).float()
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(list, fl.Loader(Noisy(wait), 4, shuffle=True))
+        assert inside.wait(60)
+        torch.rand(())
+        drawn.set()
+        assert len(reading.result()) == 3
+
+
 @pytest.mark.parametrize(
     "sampler",
     [RandomSampler(range(12)), SubsetRandomSampler(range(12)), WeightedRandomSampler([1] * 12, 12)],
@@ -169,8 +193,7 @@ def test_another_thread_gives_a_cache_no_seeds_to_store_rows_under():
             return ["stored"] * len(rows)
 
     loader = fl.Loader(Storing(lambda: "read through"))
-    with pytest.warns(UserWarning, match="num_workers=1"):
-        assert (loader.peek(), in_thread(loader.peek)) == (["stored"], ["read through"])
+    assert (loader.peek(), in_thread(loader.peek)) == (["stored"], ["read through"])
 
 
 def test_a_loader_is_at_home_in_any_thread_that_built_it_or_inherited_it():

@@ -10,8 +10,31 @@ from torch.utils.data import default_collate, default_convert
 
 from feedline.data.loader.options import Options
 from feedline.data.loader.workers import NEED_WORKERS, Workers
+from feedline.errors import ArgumentError
+
+IN_ORDER = (
+    "in_order=False would let the workers' speed decide the order. Leave it out, and raise "
+    "prefetch_factor to absorb slow batches."
+)
 
 _OF_WORKERS = tuple(field.name for field in fields(Workers))
+
+
+_FIXED = frozenset(
+    {"shuffle", "seed", "order", "repeat", "even", "global_batch_size", "sharded", "seed_rows"}
+    | {"transform", "dtypes", "pad_values", "lengths", "resident", "in_order"}
+)
+
+
+def refuse_fixed(assigned: dict[str, Any], options: Options) -> None:
+    """Raise if an argument that is fixed when the loader is built was assigned another value."""
+    for name in _FIXED.intersection(assigned):
+        value, given = assigned[name], True if name == "in_order" else getattr(options, name)
+        if value is not given and not (isinstance(value, int) and value == given):
+            raise ArgumentError(
+                f"loader.{name} was set to {value!r:.80}, but it cannot change once the loader is "
+                "built. " + (IN_ORDER if name == "in_order" else f"Build a loader with {name}=.")
+            )
 
 
 def attributes_of(options: Options) -> dict[str, Any]:
@@ -40,7 +63,7 @@ def with_attributes(options: Options, changed: dict[str, Any]) -> Options:
     return replace(options, workers=workers, **others)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SamplerView:
     """The `loader.sampler`: this rank's rows in an epoch, and the `set_epoch` of the loader.
 
@@ -65,6 +88,14 @@ class SamplerView:
         if name.startswith("_") or self._given is None:
             raise AttributeError(f"The loader's sampler has no attribute {name!r}.")
         return getattr(self._given, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dataclass_fields__:
+            super().__setattr__(name, value)
+        elif self._given is None:
+            raise AttributeError(f"The loader was given no sampler on which to set {name!r}.")
+        else:
+            setattr(self._given, name, value)
 
 
 def stand_in_batch_sampler(loader: Any) -> Any:

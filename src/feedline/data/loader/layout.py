@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from numbers import Integral
 from typing import Any
 
 from feedline.data.loader.digests import rows_digest
@@ -41,6 +40,8 @@ class Order(ABC):
     from_sampler = False
     """Whether the user's sampler gives it. All ranks then have the same dataset."""
     runs_user_code = False
+    varies = False
+    """Whether the length of an epoch may depend on its number."""
     needs_batch_size = False
     """Whether another batch size gives another sequence."""
     own_batch_size: int | None = None
@@ -82,9 +83,9 @@ class Order(ABC):
         """Return a context in which listing an epoch does not count as a pass."""
         return nullcontext()
 
-    def set_to_another(self, epoch: int) -> Any:
-        """Return the user's sampler or dataset, if it was told another epoch than this one."""
-        return None
+    def told_the_epoch(self) -> list[Any]:
+        """Return the user's samplers or dataset, whose `set_epoch` is called at each pass."""
+        return []
 
     def check_seek(self, step: int) -> None:  # noqa: B027
         """Raise if a step's number no longer decides its rows."""
@@ -92,12 +93,6 @@ class Order(ABC):
     def locate(self, rows: Rows) -> tuple[list[str] | None, Rows]:
         """Return `current.sources` and `current.rows` for a step's rows."""
         return None, rows.copy()
-
-
-def epoch_of(part: Any) -> int:
-    """Return the epoch that a sampler or dataset was told through `set_epoch`, or else 0."""
-    epoch = getattr(part, "epoch", None) if hasattr(part, "set_epoch") else None
-    return int(epoch) if isinstance(epoch, Integral) else 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The Loader: a thin shell that holds a position in a pure order."""
 
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -15,6 +14,7 @@ from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
 from feedline.data.loader.devices import BatchStream, parse_device
+from feedline.data.loader.epochs import EpochWatch
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import NoLength, Order, RankLayout, lay_out
 from feedline.data.loader.options import Options, OrderArgument
@@ -74,7 +74,6 @@ class Loader(StandIn):
     prefetch_factor: int | None
     persistent_workers: bool
 
-    generator: torch.Generator | None = None
     in_order = True
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
@@ -119,10 +118,7 @@ class Loader(StandIn):
         in_order: bool = True,
     ) -> None:
         if not in_order:
-            raise ArgumentError(
-                "in_order=False would let the workers' speed decide the order. Leave it out, and "
-                "raise prefetch_factor to absorb slow batches."
-            )
+            raise ArgumentError(attributes.IN_ORDER)
         batching = (batch_size, global_batch_size, batch_sampler, order)
         batched = any(given is not None for given in batching)
         batched = batched or open_source(dataset).always_batched
@@ -167,8 +163,9 @@ class Loader(StandIn):
             seeds_own_generators=True,
             **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
-        self.__setstate__((dataset, options, PositionTracker(endless=options.repeat)))
-        self.generator = generator
+        self._set_up(dataset, options, PositionTracker(endless=options.repeat))
+        self._adopt_epoch()
+        self._generator = generator
         self._home.claim()
         self._drawn = DrawnSeed(options, is_new=True)
         with suppress(ArgumentError):  # The ranks are checked on use.
@@ -176,6 +173,7 @@ class Loader(StandIn):
 
     def __getstate__(self) -> tuple[Any, Options, PositionTracker]:
         self._adopt_attributes()
+        self._adopt_epoch()
         self._follow_seed()
         options = self._options
         if self._pass is not None:  # The rest of its epoch needs this seed, wherever it is read.
@@ -183,7 +181,11 @@ class Loader(StandIn):
         return self._dataset, options, self._tracker
 
     def __setstate__(self, parts: tuple[Any, Options, PositionTracker]) -> None:
-        self._dataset, self._options, self._tracker = parts
+        self._set_up(*parts)
+        self._epochs.accept()
+
+    def _set_up(self, dataset: Any, options: Options, tracker: PositionTracker) -> None:
+        self._dataset, self._options, self._tracker = dataset, options, tracker
         self._home, self._drawn = HomeThread(), DrawnSeed(self._options, is_new=False)
         self._check = RankCheck(self._options)
         self._open_source()
@@ -191,7 +193,10 @@ class Loader(StandIn):
         self._pass: Pass | None = None  # The one that delivered last.
         self._newest: Pass | None = None  # The one that owns the position.
         self._watcher: Watcher | None = None
-        self._warned_of_epoch = False
+        self._epochs = EpochWatch(self._order.told_the_epoch())
+        self._was_told = False  # Whether the user chose the epoch of the last pass.
+        self._generator: torch.Generator | None = None
+        self._next_seed: dict[str, Any] | None = None  # That of a newly assigned generator.
         self._delivered_rows = 0  # This rank's, while a trial watches.
 
     def _stands_for(self) -> Any:
@@ -216,11 +221,33 @@ class Loader(StandIn):
         return layout.batch_size and layout.share.count(layout.batch_size)
 
     @property
+    def generator(self) -> torch.Generator | None:
+        """The generator that gave the seed. Assigning one draws the seed of the next passes."""
+        return self._generator
+
+    @generator.setter
+    def generator(self, generator: torch.Generator | None) -> None:
+        if (generator is None and self._generator is None) or in_earlier_run():
+            return
+        options, tracker = self._options, self._tracker
+        is_midway = bool(tracker.position.offset or tracker.within)
+        if is_midway and options.repeat and tracker.chosen is None:
+            raise ArgumentError(
+                "This endless loader is in the middle of an epoch, where another generator would "
+                "lose some rows and repeat others. Pass generator= when you build it."
+            )
+        drawn, self._generator = choose_seed(None, generator, options.own_sampler), generator
+        if not (is_midway and tracker.is_restored):  # The rest of that epoch needs its seed.
+            self._next_seed = drawn
+        if not (is_midway and tracker.chosen is None):
+            self._adopt_generator()
+
+    @property
     def sampler(self) -> attributes.SamplerView:
         return attributes.SamplerView(
             lambda epoch: attributes.set_sampler_epoch(self, epoch),
             lambda: self._announced_layout().count_rows(self._tracker.position.epoch),
-            lambda: self._fresh_layout().rows(self._tracker.position.epoch),
+            self._list_rows,
             self._options.sampler,
         )
 
@@ -238,6 +265,7 @@ class Loader(StandIn):
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
+        self._adopt_epoch()
         self._layout()
         return self._tracker.position.epoch
 
@@ -269,14 +297,15 @@ class Loader(StandIn):
     def _runs(self) -> Generator[Iterator[Any], None, None]:
         """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
         is_prefetched = attributes.begin_pass_for_lightning(self)
+        self._adopt_generator()
         layout, tracker = self._fresh_layout(begins=True), self._tracker
+        self._was_told = tracker.chosen is not None and not tracker.is_restored
         if tracker.skips and self._pass and self._pass.left_after_one:
             self._check.note_look()
         this = Pass(layout, layout.numbered(tracker.next_start()))
         if tracker.nothing_left:
             tracker.begin(this.start)
             return
-        self._check_own_epoch(this.start.epoch)
         feed = self._open(this)
         if is_prefetched:
             with closing(this.prefetched(feed, self._deliver)) as run:
@@ -289,19 +318,6 @@ class Loader(StandIn):
             if failed is None:
                 return
             yield map(FailedBatch.reraise, [failed])
-
-    def _check_own_epoch(self, epoch: int) -> None:
-        """Warn once if the user set the sampler or stream to another epoch than this pass's."""
-        continues = self._options.repeat and (self._pass or self._reading.ahead)
-        if self._warned_of_epoch or self._tracker.chosen is not None or continues:
-            return
-        if (part := self._order.set_to_another(epoch)) is not None:
-            self._warned_of_epoch = True
-            warnings.warn(
-                f"The {type(part).__name__} is set to epoch {part.epoch}, but the loader begins "
-                f"epoch {epoch} and sets it to that. Call loader.set_epoch({part.epoch}) instead.",
-                stacklevel=3,
-            )
 
     def _deliver(self, this: Pass, feed: BatchStream) -> Generator[Any, None, None]:
         tracker = self._tracker
@@ -336,13 +352,22 @@ class Loader(StandIn):
         if this.delivered is None:
             self._tracker.begin(this.start)
             self._newest = this
+            self._epochs.accept()
         self._pass = this
 
     def peek(self) -> Any:
         """Return the next batch without moving the position."""
         # A batch of data that is read only once is kept for the pass, so it needs the final seed.
         layout = self._fresh_layout(begins=self._order.read_once)
-        return self._reading.peek(layout)
+        try:
+            return self._reading.peek(layout)
+        finally:
+            self._epochs.accept()
+
+    def _list_rows(self) -> Iterator[Any]:
+        rows = self._fresh_layout().rows(self._tracker.position.epoch)
+        self._epochs.accept()
+        return rows
 
     def seek(self, step: int) -> None:
         """Start the next pass at `step`, counted from the start of training."""
@@ -363,6 +388,7 @@ class Loader(StandIn):
         self._tracker.set_epoch(epoch := whole("epoch", epoch, 0))
         if self._source.set_epoch(epoch):
             self._reading.ahead = None
+        self._epochs.accept()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the global batch last delivered, as a few JSON values.
@@ -394,6 +420,7 @@ class Loader(StandIn):
             self._adopt_seed(before)
             raise
         self._tracker.restore(position, own)
+        self._next_seed = None
         if own.order != order_state:
             self._newest = None
             self._open_source()
@@ -443,12 +470,31 @@ class Loader(StandIn):
 
     def _adopt_attributes(self) -> None:
         own = vars(self)
+        if type(self) is Loader:  # A subclass may have attributes of its own under those names.
+            attributes.refuse_fixed(own, self._options)
         if changed := {name: own[name] for name, v in self._shown.items() if own[name] != v}:
             options = attributes.with_attributes(self._options, changed)
             self._source.check(options)
             self._options = options
             self._show_attributes()
             self._open_source(keep_sampler="drop_last" not in changed)
+
+    def _adopt_epoch(self) -> None:
+        """Follow a call of the sampler's or the stream's own `set_epoch`."""
+        tracker = self._tracker
+        if (epoch := self._epochs.new_epoch(tracker.next_start().epoch)) is None:
+            return
+        continues = self._options.repeat and (self._pass or self._reading.ahead)
+        is_placed = tracker.is_restored or tracker.sought is not None
+        if not (continues or is_placed or in_earlier_run()):
+            self.set_epoch(epoch)
+
+    def _adopt_generator(self) -> None:
+        if (drawn := self._next_seed) is not None:
+            self._next_seed = None
+            self._adopt_seed(replace(self._options, **drawn))
+            self._drawn = DrawnSeed(self._options, is_new=True)
+            self._announce_seed()
 
     def _description(self) -> str:
         """Return what tells this loader from most others, and is the same on all ranks."""
@@ -489,15 +535,22 @@ class Loader(StandIn):
         return self._layout()
 
     def _announced_layout(self) -> RankLayout:
-        """Return the layout, with the length that an epoch chosen for the next pass will have."""
-        chosen, layout = self._tracker.chosen, self._measured_layout()
-        if chosen is None:
+        """Return the layout with the length of the running pass, or else of the next one.
+
+        If the user chooses the epochs, a pass's length stays until the next is chosen.
+        """
+        layout, tracker = self._measured_layout(), self._tracker
+        is_running = self._pass is not None and not self._pass.ended
+        if not layout.order.varies or (tracker.chosen is None and (is_running or self._was_told)):
             return layout
-        return replace(layout, plan=layout.order.measured(layout.plan, chosen.epoch))
+        self._agree_on_seed(begins=False)
+        layout = self._layout()
+        return replace(layout, plan=layout.order.measured(layout.plan, tracker.next_start().epoch))
 
     def _measured_layout(self) -> RankLayout:
         """Return the layout, rebuilt if the dataset or the sampler has changed its length."""
         self._adopt_attributes()
+        self._adopt_epoch()
         if self._source.is_resized():
             self._open_source()
         elif (old := self._laid_out) and self._order.measured(old.plan) is not old.plan:
@@ -566,8 +619,7 @@ def seed_of(loader: Loader) -> int:
 
 def restore_seed(loader: Loader, saved: Mapping[str, Any]) -> None:
     """Take only the seed of a saved state, for a framework that restores the epoch itself."""
-    state.check_form(saved)
-    if loader._options.seed_is_drawn:
+    if loader._options.seed_is_drawn and type(saved.get("seed")) is int:
         loader._adopt_seed(with_final_seed(loader._options, saved["seed"]))
 
 

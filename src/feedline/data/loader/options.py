@@ -104,6 +104,10 @@ class Options:
         return self.repeat and not self.drop_last
 
     @property
+    def own_sampler(self) -> Any:
+        return self.batch_sampler if self.sampler is None else self.sampler
+
+    @property
     def micro_batch_size(self) -> int | None:
         return None if self.global_batch_size is None else self.batch_size
 

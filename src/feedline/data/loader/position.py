@@ -93,6 +93,11 @@ class PositionTracker:
         return self._chosen
 
     @property
+    def is_restored(self) -> bool:
+        """Whether a state was loaded since the last pass began."""
+        return self._restored is not None
+
+    @property
     def skips(self) -> bool:
         """Whether the next pass leaves out the rest of an epoch, without having been told to."""
         begun = self.position.offset > 0 or self.within > 0

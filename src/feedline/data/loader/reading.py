@@ -12,7 +12,7 @@ from feedline.data.loader.options import Options
 from feedline.data.loader.position import PositionTracker
 from feedline.data.loader.ranks import CPU, detect_device
 from feedline.data.loader.sources.base import Reader, Source
-from feedline.data.loader.threads import HomeThread, thread_warning
+from feedline.data.loader.threads import HomeThread
 from feedline.data.order.steps import Position, Step
 from feedline.errors import ArgumentError
 
@@ -92,8 +92,7 @@ class Reading:
         if order.pure and not reader.runs_user_code:
             return feed
         in_this_process = reader.runs_user_code and not self._options.workers.num_workers
-        warning = thread_warning(data=in_this_process, sampler=order.runs_user_code)
-        return self._home.guarding(feed, warning)
+        return self._home.guarding(feed, warns=in_this_process or order.runs_user_code)
 
 
 class Lookahead(BatchStream):

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 from operator import index
 from typing import Any
@@ -19,8 +20,8 @@ from torch.utils.data import (
 )
 
 from feedline import samplers
-from feedline.common.generators import may_seed, seeded_generators
-from feedline.data.loader.layout import EpochPlan, Order, epoch_of
+from feedline.common.generators import may_seed, saved_generators, seeded_generators
+from feedline.data.loader.layout import EpochPlan, Order
 from feedline.data.loader.options import Options
 from feedline.data.order import derive_seed
 from feedline.data.order.inputs import digest
@@ -34,6 +35,7 @@ _ROWS_PER_PULL = 1024
 _BATCHES_PER_PULL = 16
 
 _KNOWN = ("torch.", "numpy", "builtins", "feedline.")
+_LISTED = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHANGEABLE = (list, dict, np.ndarray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
@@ -69,6 +71,7 @@ class SamplerOrder(Order):
         )
         self.read_once = any(isinstance(link, Iterator) for link in links)
         self.runs_user_code = not all(type(link).__module__.startswith(_KNOWN) for link in links)
+        self.varies = self.runs_user_code and any(hasattr(link, "set_epoch") for link in links)
         sizes = (getattr(link, "batch_size", None) for link in links if batched)
         self.own_batch_size = next((size for size in sizes if type(size) is int), None)
         # A sampler that is not told the epoch may count its passes, or keep a generator going.
@@ -95,43 +98,40 @@ class SamplerOrder(Order):
         extent, options = length_of(self._sampler), self.options
         if self._batched:
             return BatchPlan(self._batches, extent, options.repeat)
-        return RowPlan(self._chunks, extent, batch_size or 1, options.drop_last, options.repeat)
+        chunks = partial(self._chunks, batch_size or 1)
+        return RowPlan(chunks, extent, batch_size or 1, options.drop_last, options.repeat)
 
     def measured(self, plan: EpochPlan, epoch: int | None = None) -> EpochPlan:
         extent = length_of(self._sampler) if epoch is None else self._extent_in(epoch)
         return plan if extent == plan.extent else replace(plan, extent=extent)
 
-    def set_to_another(self, epoch: int) -> Any:
-        # The last pass has left a sampler one epoch behind, which is as it should be.
-        expected = (0, epoch - 1, epoch)
-        return next((link for link in self._links if max(epoch_of(link), 0) not in expected), None)
+    def told_the_epoch(self) -> list[Any]:
+        return self._links
 
     def _extent_in(self, epoch: int) -> int | None:
         """Return the length that the sampler will have once it is told the `epoch`."""
-        if not (self.runs_user_code and any(hasattr(link, "set_epoch") for link in self._links)):
-            return length_of(self._sampler)
         # A copy is told, since being told twice may change a sampler's order.
         sampler = _snapshot(self._sampler)
         with seeded_generators(derive_seed("sampler", self._seed, epoch, 0)):
             _set_epoch(sampler, epoch)
             return length_of(sampler)
 
-    def _chunks(self, epoch: int, offset: int) -> Iterator[Rows]:
-        for pulled in self._replayed(epoch):
+    def _chunks(self, batch_size: int, epoch: int, offset: int) -> Iterator[Rows]:
+        for pulled in self._replayed(epoch, batch_size):
             if offset < len(pulled):
                 yield self._rows(pulled[offset:])
             offset = max(0, offset - len(pulled))
 
     def _batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
         place = 0
-        for number, batch in enumerate(chain.from_iterable(self._replayed(epoch))):
+        for number, batch in enumerate(chain.from_iterable(self._replayed(epoch, 1))):
             if not batch:
                 raise DataError(f"Batch {number} of the batch_sampler has no rows. Leave it out.")
             if number >= offset:
                 yield place, self._rows(batch)
             place += len(batch)
 
-    def _replayed(self, epoch: int) -> Iterator[list[Any]]:
+    def _replayed(self, epoch: int, per_batch: int) -> Iterator[list[Any]]:
         sampler, passes = self._sampler, self._passes
         if not self._stateful:
             passes = epoch
@@ -142,25 +142,36 @@ class SamplerOrder(Order):
         # A sampler may be endless whatever its length says, so it is not run until it stops.
         most = (length_of(self._sampler) or 0) // self._per_pull + 1
         for missed in range(passes, epoch):
-            for _ in islice(self._pulls(sampler, missed), most):
+            for _ in islice(self._pulls(sampler, missed, self._per_pull), most):
                 pass
-        return self._pulls(sampler, epoch)
+        return self._pulls(sampler, epoch, per_batch if self.runs_user_code else self._per_pull)
 
-    def _pulls(self, sampler: Any, epoch: int) -> Iterator[list[Any]]:
+    def _pulls(self, sampler: Any, epoch: int, piece: int) -> Iterator[list[Any]]:
+        """Yield an epoch's items, at most `piece` at a time if the sampler may react to training.
+
+        The pieces of a pull continue one stream of random numbers, so their size changes no order.
+        """
         links = list(_chain(sampler))
         generator = torch.Generator().manual_seed(derive_seed("sampler", self._seed, epoch))
         items = None
         for number in count():
             seed = derive_seed("sampler", self._seed, epoch, number)
-            with seeded_generators(seed), _drawing_from(generator, links, seed):
-                if items is None:
-                    _set_epoch(sampler, epoch)
-                    items = iter(sampler)
-                    items = map(_listed, items) if self._batched else items
-                pulled = list(islice(items, self._per_pull))
-            yield pulled
-            if len(pulled) < self._per_pull:
-                return
+            left, continue_draws = self._per_pull, None
+            while left:
+                with seeded_generators(seed), _drawing_from(generator, links, seed):
+                    if continue_draws is not None and may_seed():
+                        continue_draws()
+                    if items is None:
+                        _set_epoch(sampler, epoch)
+                        items = iter(sampler)
+                        piece = self._per_pull if isinstance(items, _LISTED) else piece
+                        items = map(_listed, items) if self._batched else items
+                    wanted = min(left, piece) if may_seed() else left
+                    pulled, left = list(islice(items, wanted)), left - wanted
+                    continue_draws = saved_generators() if left else None
+                yield pulled
+                if len(pulled) < wanted:
+                    return
 
     def _rows(self, indices: list[Any]) -> Rows:
         try:

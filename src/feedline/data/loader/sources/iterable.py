@@ -16,7 +16,7 @@ from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
-from feedline.data.loader.layout import Order, RankLayout, epoch_of
+from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState, StatefulStep
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
@@ -117,9 +117,8 @@ class StreamOrder(Order):
         chunks, regular = sequential(size or 0).chunks, self.readers == 1
         return RowPlan(chunks, size, batch_size or 1, options.drop_last, runs_on, regular)
 
-    def set_to_another(self, epoch: int) -> Any:
-        # It may be any number of epochs behind, since workers tell only their own copies.
-        return self._source.dataset if epoch_of(self._source.dataset) > epoch else None
+    def told_the_epoch(self) -> list[Any]:
+        return [self._source.dataset]
 
 
 class StreamReader(Reader):
