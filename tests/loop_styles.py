@@ -12,12 +12,14 @@ import random
 import signal
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from tqdm import tqdm, trange
@@ -45,21 +47,22 @@ def resumes(where, notice=None):
 
 def disturbed(trial, loops):
     """Run a loop. The file `calls-N` gets a line for each call, with a dot for each batch."""
-    os.environ["CALLS"], os.environ["AT"] = f"calls-{trial.number}", str(trial.params["at"])
-    with Path(os.environ["CALLS"]).open("a") as calls:
+    with Path(f"calls-{trial.number}").open("a") as calls:
         calls.write("\n")
+        is_first = calls.tell() == 1
+    LOG.calls, LOG.at = calls.name, trial.params["at"] if is_first else 0  # No resume compares it.
     return loops[trial.params["style"]](trial)
 
 
 def tick():
-    """Count a batch, and disturb the trial's first call at the batch that `AT` names."""
-    with Path(os.environ["CALLS"]).open("a") as calls:
+    """Count a batch, and disturb the trial's first call at the batch that its `at` names."""
+    with Path(LOG.calls).open("a") as calls:
         calls.write(".")
-    if Path(os.environ["CALLS"]).read_text() == "\n" + "." * int(os.environ["AT"]):
-        if name := os.environ.get("SIGNAL"):
-            os.kill(os.getpid(), signal.Signals[name])
-        else:  # In the test's own process, it has a function for this moment.
-            signal.raise_signal(signal.SIGUSR2)
+        is_due = calls.tell() == 1 + LOG.at
+    if is_due and (name := os.environ.get("SIGNAL")):
+        os.kill(os.getpid(), signal.Signals[name])
+    elif is_due:  # In the test's own process, it has a function for this moment.
+        signal.raise_signal(signal.SIGUSR2)
 
 
 def learner():
@@ -389,6 +392,50 @@ def generators_in_a_tracked_dict(trial):
             noise = kept.normal() + state["replaced"][0].random() + state["replaced"][1].random()
             step(model, optimizer, (x + noise, y + torch.rand((), generator=state["replaced"][2])))
         trial.report(loss=error(model))
+
+
+def own_file(name):
+    return Path(f"{LOG.calls}-{name}")
+
+
+@resumes("mid-epoch")
+def timer_bar_log_and_weights_that_are_never_read(trial):
+    model, optimizer, loader = tracked(trial)
+    began = time.time()
+    own_file("log").write_text("loss\n")
+    for _ in range(trial.step, EPOCHS):
+        for batch in tqdm(loader, file=io.StringIO()):
+            with own_file("log").open("a") as log:
+                print(step(model, optimizer, batch), time.time() - began, file=log)
+            torch.save(model.state_dict(), own_file("last.pt"))
+        trial.report(loss=error(model))
+
+
+@resumes("mid-epoch")
+def best_weights_reloaded_for_the_test(trial):
+    model, optimizer, loader = tracked(trial, state=(state := {"best": 9.0}))
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        if (loss := error(model)) < state["best"]:
+            state["best"] = loss
+            torch.save(model.state_dict(), own_file("best.pt"))
+        trial.report(loss=loss)
+    model.load_state_dict(torch.load(own_file("best.pt")))
+    trial.report(test=error(model))
+
+
+@resumes("mid-epoch")
+def settings_of_the_process_from_the_start(trial):
+    os.environ["LOOP_SCALE"] = "2"
+    torch.backends.cudnn.benchmark = True
+    nn.modules.module.register_module_forward_hook(lambda _, x, y: y * 0.9)
+    np.save(own_file("targets.npy"), Y.numpy())
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        for x, y in loader:
+            step(model, optimizer, (x * int(os.environ["LOOP_SCALE"]), y))
+        trial.report(loss=error(model) + np.load(own_file("targets.npy")).max())
 
 
 # These resume at the start of an epoch.
@@ -892,3 +939,140 @@ def draw_at_the_top_of_the_epoch(trial):
         for x, y in loader:
             step(model, optimizer, (x + noise, y))
         trial.report(loss=error(model))
+
+
+def reloading(trial, save, load):
+    """The set-up of a resumed call writes the file again, with other weights."""
+    model, optimizer = learner()
+    save(model.state_dict(), own_file("best"))
+    trial.track(model=model, optimizer=optimizer, loader=(loader := fl.Loader(DATA, 4)))
+    for epoch in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        if epoch == 0:
+            save(model.state_dict(), own_file("best"))
+        else:
+            model.load_state_dict(load(own_file("best")))
+        trial.report(loss=error(model))
+
+
+@resumes("start", "-best, which has changed since")
+def best_weights_reloaded_in_the_loop(trial):
+    reloading(trial, torch.save, torch.load)
+
+
+@resumes("start", "-best, which has changed since")
+def safetensors_reloaded_in_the_loop(trial):
+    reloading(trial, save_file, load_file)
+
+
+def count_in_a_file(*_):
+    path = own_file("count")
+    path.write_text(str(count := int(path.read_text()) + 1 if path.exists() else 1))
+    return count
+
+
+@resumes("start", "-count, which")
+def counter_in_a_file(trial):
+    own_file("count").unlink(missing_ok=True)
+    fit_with(trial, lambda model, _: model[0].bias.data.add_(count_in_a_file()))
+
+
+@resumes("start", "-losses, which has changed since")
+def log_that_is_read_at_the_end(trial):
+    model, optimizer, loader = tracked(trial)
+    own_file("losses").write_text("")
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            with own_file("losses").open("a") as log:
+                print(step(model, optimizer, batch), file=log)
+        trial.report(loss=error(model))
+    return np.loadtxt(own_file("losses")).mean()
+
+
+def count_in_the_environment(model, _):
+    os.environ[f"LOOP_{EPOCHS}"] = count = os.environ.get(f"LOOP_{EPOCHS}", "") + "."
+    model[0].bias.data.add_(len(count))
+
+
+@resumes("start", "`os.environ['LOOP_3']` has changed")
+def counter_in_the_environment(trial):
+    os.environ["LOOP_3"] = ""
+    fit_with(trial, count_in_the_environment)
+
+
+def count_in_a_library(model, _):
+    torch.loop_epochs += 1
+    model[0].bias.data.add_(torch.loop_epochs)
+
+
+@resumes("start", "`torch.loop_epochs` has changed")
+def counter_in_a_library(trial):
+    torch.loop_epochs = 0
+    fit_with(trial, count_in_a_library)
+
+
+@resumes("start", "`the option float32_matmul_precision` has changed")
+def late_option_of_torch(trial):
+    fit_with(trial, lambda *_: torch.set_float32_matmul_precision("medium"))
+
+
+@resumes("start", "`torch's global hooks` has changed")
+def late_global_hook(trial):
+    fit_with(
+        trial, lambda *_: nn.modules.module.register_module_forward_hook(lambda _, x, y: y / 2)
+    )
+
+
+class Fading(Scaled):
+    def __getitem__(self, index):
+        self.weights[index] *= 0.5
+        return super().__getitem__(index)
+
+
+@resumes("start", "`loader.dataset.dataset.weights` has changed")
+def array_that_the_dataset_changes(trial):
+    fit_with(trial, lambda *_: None, Subset(Fading(), range(len(X))))
+
+
+class Jittered(Scaled):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return X[index] + self.rng.random(), Y[index]
+
+
+@resumes("start", "draw from the global generators")
+def generator_of_the_dataset(trial):
+    fit_with(trial, lambda *_: None, Jittered())
+
+
+@resumes("start", "`loader.dataset.rng` changes while the loader reads it")
+def tracked_generator_of_the_dataset(trial):
+    fit_with(trial, lambda *_: None, data := Jittered(), rng=data.rng)
+
+
+class SavedFading(Fading, SavedScaled):
+    pass
+
+
+@resumes("start", "`loader.dataset` changes while the loader reads it")
+def tracked_dataset_that_changes_itself(trial):
+    fit_with(trial, lambda *_: None, data := SavedFading(), data=data)
+
+
+@resumes("start", "`data` had changed again")
+def tracked_dataset_changed_at_the_top_of_the_epoch(trial):
+    (model, optimizer), loader = learner(), fl.Loader(data := SavedScaled(), 4)
+    trial.track(model=model, optimizer=optimizer, loader=loader, data=data)
+    for _ in range(trial.step, EPOCHS):
+        data.weights *= 0.5
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+if __name__ == "__main__":  # The tests hold each loop to its place.
+    for place, count in Counter(where for _, where, _ in STYLES.values()).items():
+        print(f"{place}: {count} of {len(STYLES)} loops")

@@ -133,6 +133,15 @@ class Reads:
     def on_write(self, path: str) -> None:
         self.written.add(path)
 
+    def on_replace(self, path: str) -> None:
+        """Called as well if nothing of the file's content will be left."""
+
+    def on_move(self, path: str) -> None:
+        """Called first if the file is renamed, and so passes its content on."""
+
+    def on_update(self, path: str) -> None:
+        """Called as well if the file may be written and keeps its content, as in appending."""
+
 
 def reused(path: str, stamp: Stamp | None) -> None:
     """Tell the recorders that a cached result comes from this file."""
@@ -185,17 +194,24 @@ _left_out = (
 def _opened(path: Any, mode: Any, flags: int) -> list[tuple[str, Any]]:
     if flags & os.O_DIRECTORY:
         return []
-    return [("on_write" if flags & _WRITING else "on_read", path)]
+    found = [("on_write" if flags & _WRITING else "on_read", path)]
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        return [*found, ("on_replace", path)]
+    return found + [("on_update", path)] * bool(flags & (os.O_WRONLY | os.O_RDWR))
+
+
+def _replaced(*paths: Any) -> list[tuple[str, Any]]:
+    return [(method, path) for path in paths for method in ("on_write", "on_replace")]
 
 
 _EVENTS: dict[str, Callable[..., list[tuple[str, Any]]]] = {
     "open": _opened,
     "sqlite3.connect": lambda path: [("on_read", path)] * (path not in ("", ":memory:")),
     **dict.fromkeys(["os.listdir", "os.scandir"], lambda path: [("on_list", path or ".")]),
-    **dict.fromkeys(["os.remove", "os.truncate"], lambda path, _: [("on_write", path)]),
-    **dict.fromkeys(["os.link", "os.symlink"], lambda _, path, *rest: [("on_write", path)]),
+    **dict.fromkeys(["os.remove", "os.truncate"], lambda path, _: _replaced(path)),
+    **dict.fromkeys(["os.link", "os.symlink"], lambda _, path, *rest: _replaced(path)),
     "os.mkdir": lambda path, *_: [] if stamp_of(path) else [("on_write", path)],
-    "os.rename": lambda old, new, *_: [("on_write", old), ("on_write", new)],
+    "os.rename": lambda old, new, *_: [("on_move", old), *_replaced(old, new)],
 }
 
 

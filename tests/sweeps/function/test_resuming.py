@@ -3,9 +3,11 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import loop_styles
 import pytest
+import torch
 from inline_engine import Foreground, Killed, WorkerKilled
 from loop_styles import STEPS, STYLES, disturbed
 
@@ -33,7 +35,7 @@ FRAMEWORK = [
 @pytest.fixture(autouse=True)
 def own_folder_and_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("CALLS", "AT", "SIGNAL", "FEEDLINE_CHECKPOINT_SECONDS"):
+    for name in ("LOOP_SCALE", "LOOP_3", "SIGNAL", "FEEDLINE_CHECKPOINT_SECONDS"):
         monkeypatch.setenv(name, "")
     handler = signal.signal(signal.SIGUSR2, lambda *_: None)
     yield
@@ -51,7 +53,8 @@ def sweep(styles, moments, out):
     for number in range(len(run.trials)):
         calls = Path(f"calls-{number}")
         kept.append(STEPS - len(calls.read_text().split("\n")[-1]))
-        calls.unlink()
+        for path in Path().glob(f"calls-{number}*"):
+            path.unlink()
     return run.to_dict()["trials"], kept
 
 
@@ -141,7 +144,7 @@ def forgetting(trial):
             sums.total += x.item()
             with Path("epochs").open("a") as epochs:
                 epochs.write(str(epoch))
-            if Path("epochs").read_text() == "00011":
+            if Path("epochs").stat().st_size == len("00011"):
                 kill()
         trial.report(loss=sums.total)
 
@@ -154,6 +157,59 @@ def test_a_checkpoint_that_fails_the_comparison_gives_way_to_the_epochs(foregrou
     said = " ".join(capfd.readouterr().err.split())
     assert "`sums.total` is not as it was" in said
     assert "goes back to an earlier one" in said
+
+
+def counting(trial):
+    """It never resets its file, so no call but the first begins as an undisturbed one."""
+    loop_styles.LOG.calls = "own"
+    for _ in range(trial.step, 3):
+        trial.report(loss=(count := loop_styles.count_in_a_file()))
+        if count == 2:
+            kill()
+
+
+def test_a_trial_that_is_misled_by_its_own_leftover_file_fails_with_the_fix(foreground):
+    with pytest.raises(fl.FeedlineError, match=r"other values.*own-count.*Delete or rewrite"):
+        fl.sweep(counting, {}, metric="loss", mode="min", out="run", trials=1)
+
+
+class Watched(torch.Tensor):
+    def to_dense(self):
+        Path("hashed").touch()
+        return super().to_dense()
+
+
+@pytest.mark.parametrize(
+    ("use", "seconds", "is_hashed"),
+    [("options", "always", False), ("loader", "always", True), ("loader", "1000", False)],
+)
+def test_data_is_hashed_only_at_checkpoints_of_a_loop_that_reaches_it(
+    foreground, use, seconds, is_hashed
+):
+    def by_options(trial):
+        options, loader = SimpleNamespace(dataset="digits"), watched_loader(trial)
+        for _ in range(trial.step, 2):
+            for _ in loader:
+                pass
+            trial.report(loss=options.dataset.count("i") / len(loader.dataset))
+
+    def by_loader(trial):
+        loader = watched_loader(trial)
+        for _ in range(trial.step, 2):
+            for _ in loader:
+                pass
+            trial.report(loss=loader.dataset.extra[0])
+
+    def watched_loader(trial):
+        data = torch.utils.data.TensorDataset(torch.zeros(2))
+        data.extra = torch.zeros(2).as_subclass(Watched)
+        trial.track(loader=(loader := fl.Loader(data, 1)))
+        return loader
+
+    os.environ["FEEDLINE_CHECKPOINT_SECONDS"] = seconds
+    function = by_options if use == "options" else by_loader
+    fl.sweep(function, {}, metric="loss", mode="min", out="run", trials=1)
+    assert Path("hashed").exists() == is_hashed
 
 
 @pytest.mark.slow

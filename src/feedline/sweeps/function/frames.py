@@ -93,7 +93,7 @@ class Frame:
         self.id, self.code, self.flow = id(frame), frame.f_code, flow_of(frame.f_code)
         self.index = self.flow.index(frame.f_lasti)
         self.own = {*self.code.co_varnames, *self.code.co_cellvars}
-        self._locals, self.globals = dict(frame.f_locals), frame.f_globals
+        self.locals, self.globals = dict(frame.f_locals), frame.f_globals
         self._builtins = frame.f_builtins
         self.is_generator = bool(self.code.co_flags & inspect.CO_GENERATOR)
         self.loops = [loop for loop in self.flow.loops if self.index in loop]
@@ -106,7 +106,7 @@ class Frame:
 
     def variable(self, name: str) -> Any:
         if name in self.own or name in self.code.co_freevars:
-            return self._locals.get(name, UNKNOWN)
+            return self.locals.get(name, UNKNOWN)
         return self.globals.get(name, self._builtins.get(name, UNKNOWN))
 
     def stores(self, loop: Loop) -> list[Store]:

@@ -26,9 +26,17 @@ from feedline.sweeps.function.frames import (
     readable_frames,
     running_frames,
 )
+from feedline.sweeps.function.loader_data import LoaderData
+from feedline.sweeps.function.process import ProcessState
+from feedline.sweeps.function.tracking import parts_of
 from feedline.sweeps.function.variables import SCALARS, Variables, attributes_of, read_clocks
 
 _PLACE, _TRACKED, _LOADER = "the place in the code", "what is tracked", "the loader's position"
+_OF_DATA = (
+    "In a dataset or a transform, draw from the global generators, and change nothing while "
+    "reading a row."
+)
+_EXISTENCE = {"exists", "is_file", "isfile", "getsize", "stat"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,11 @@ class Position:
     lines: dict[str, str] = field(default_factory=dict)
     fixes: dict[str, str] = field(default_factory=dict)
     """What to do about each variable that does not belong in a tracked dict."""
+    large: set[str] = field(default_factory=set)
+    """The parts of the loaders' data, which a quick look leaves out."""
+    used_by_data: set[str] = field(default_factory=set)
+    """The names of the tracked objects that reading a batch may use."""
+    looks_for_files: bool = False
 
     def has_place_of(self, digests: Mapping[str, str] | None) -> bool:
         return digests is not None and self.digests.get(_PLACE) == digests.get(_PLACE)
@@ -90,15 +103,18 @@ class Position:
         if name.startswith(CODE):
             return "Keep that value in a dict that trial.track(state=state) gets."
         if ".dataset" in name:
-            return "Give the dataset a state_dict and a load_state_dict, and track it too."
+            return (
+                "If the loop changes it, give the dataset a state_dict and a load_state_dict, and "
+                "track it too. If it is a cache, use fl.cached."
+            )
         return f'Keep `{name}` as state["{key}"], in a dict that trial.track(state=state) gets.'
 
 
 class LoopPosition:
     """Follows one call of the function from one safe point to the next."""
 
-    def __init__(self, tracked: Mapping[str, Any]) -> None:
-        self._tracked, self._began = tracked, read_clocks()
+    def __init__(self, tracked: Mapping[str, Any], process: ProcessState) -> None:
+        self._tracked, self._process, self._began = tracked, process, read_clocks()
         self.loader: Loader | None = None
         self.tracks = 0
         """The number of calls of `trial.track` so far."""
@@ -151,11 +167,14 @@ class LoopPosition:
         is_last = len(loops) == 1 and loops == frames[0].loops
         return loops[0] if is_last and frames[0].flow.ends(loops[0], frames[0].index) else None
 
-    def here(self, top_of: Loop | None = None) -> Position:
+    def here(self, top_of: Loop | None = None, *, is_quick: bool = False) -> Position:
         """Describe the present position, or else that at the top of the innermost frame's loop."""
         self.is_looking = True
         try:
-            return self._describe([Frame(frame) for frame in running_frames()][::-1], top_of)
+            frames = [Frame(frame) for frame in running_frames()][::-1]
+            position, variables = self._describe(frames, top_of)
+            self._read_surroundings(position, frames, variables, is_quick=is_quick)
+            return position
         except Exception as error:  # The variables may hold anything at all.
             cause = f"its variables cannot be read ({type(error).__name__}: {error})"
             fix = "Keep the loop's state in tracked objects."
@@ -183,6 +202,11 @@ class LoopPosition:
 
     def _changes(self, now: Position, first: Position) -> list[Obstacle]:
         found = []
+        if (
+            not first.large
+        ):  # The first look was a quick one, so this is the earliest that it knows.
+            first.large = now.large
+            first.digests |= {name: now.digests[name] for name in now.large}
         for name, digest in now.digests.items():
             owners = {name, name.partition(".")[0]}
             has_changed = digest != first.digests.get(name)
@@ -199,7 +223,7 @@ class LoopPosition:
             found.append(Obstacle(now.lines.get(name, now.line), cause, fix, lasts))
         return found
 
-    def _describe(self, frames: list[Frame], top_of: Loop | None) -> Position:
+    def _describe(self, frames: list[Frame], top_of: Loop | None) -> tuple[Position, Variables]:
         position, places = Position(frames[-1].line(), recomputed={_LOADER}), []
         variables = Variables(self._tracked, self.loader, self._began)
         # The frames down to the loop over the pass have stood still since the pass began.
@@ -208,7 +232,7 @@ class LoopPosition:
         set_up, is_inside_loop = set[str](), False
         for depth, frame in enumerate(frames):
             flow, index = frame.flow, frame.index
-            variables.note_code(frame.code, frame.globals)
+            variables.note_code(frame.code, frame.globals, frame.locals)
             if frame is frames[-1] and top_of is not None:
                 index = top_of.head
                 live = set(flow.live[index if flow.is_for(index) else flow.header(top_of)])
@@ -233,16 +257,10 @@ class LoopPosition:
         position.recomputed -= set_up  # A helper may have the same name for it.
         position.steady &= position.recomputed
         position.fixes = variables.fixes
-        self._read_tracked(position, frames, variables)
-        for name in variables.unreadable:
-            cause = f"`{name}` holds an iterator or another object whose state cannot be read"
-            fix = "Take batches from a tracked fl.Loader, or make that object where it is used."
-            position.hidden.append(Obstacle(position.lines.get(name, position.line), cause, fix))
         position.digests = {_PLACE: repr(places), _TRACKED: str(self.tracks)}
-        position.digests |= variables.identity.values
         if self.loader is not None:
             position.digests[_LOADER] = repr(place_of(self.loader))
-        return position
+        return position, variables
 
     def _pass_loop(self, frame: Frame) -> Iteration | None:
         for node in frame.pending:
@@ -374,8 +392,14 @@ class LoopPosition:
                     position.carried.setdefault(name, not is_pass)
         return assigned
 
-    def _read_tracked(self, position: Position, frames: list[Frame], variables: Variables) -> None:
-        """Add the tracked objects' own attributes, such as a temperature that the loop lowers."""
+    def _read_surroundings(
+        self, position: Position, frames: list[Frame], variables: Variables, *, is_quick: bool
+    ) -> None:
+        """Add what the frames' variables do not show, and complete the digests.
+
+        That is the tracked objects' own attributes, such as a temperature that the loop lowers,
+        the user's modules, the state of the process, and the loaders' data.
+        """
         steps = [step for frame in frames for step in frame.flow.steps]
         assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
         assigned -= {step.argval for step in steps if step.opname == "LOAD_ATTR"}
@@ -390,9 +414,47 @@ class LoopPosition:
             for attribute in attributes_of(name, obj):
                 add(*attribute)
         variables.add_modules()
+        for name, value in self._process.changes(variables.uses):
+            variables.add(name, value)
+            position.fixes[name] = (
+                "Set it before the loop, and keep what changes in a tracked dict."
+            )
         for name, obj in self._tracked.items():
-            for path, value in variables.data_of(name, obj) if isinstance(obj, Loader) else ():
-                add(path, value)
+            if isinstance(obj, Loader):
+                data = LoaderData(name, obj, variables.uses, variables.restored)
+                for attribute in data.small.items():
+                    add(*attribute)
+                self._read_data(position, variables, data, is_quick=is_quick)
+        for name in variables.unreadable:
+            cause = f"`{name}` holds an iterator or another object whose state cannot be read"
+            fix = "Take batches from a tracked fl.Loader, or make that object where it is used."
+            position.hidden.append(Obstacle(position.lines.get(name, position.line), cause, fix))
+        position.recomputed |= {
+            path for path in position.large if path.rpartition(".")[2] in assigned
+        }
+        position.digests |= variables.identity.values
+        position.looks_for_files = not _EXISTENCE.isdisjoint(variables.uses.attributes)
+
+    def _read_data(
+        self, position: Position, variables: Variables, data: LoaderData, *, is_quick: bool
+    ) -> None:
+        for path, value in () if is_quick else data.large.items():
+            position.large.add(path)
+            position.digests[path], is_complete = variables.digest(value)
+            if not is_complete and variables.uses.reaches_data:
+                variables.unreadable.append(path)
+        position.used_by_data |= {
+            name
+            for name, obj in self._tracked.items()
+            if not data.tracked.isdisjoint(map(id, [obj, *parts_of(obj).values()]))
+        }
+        # The loader reads ahead of its safe points, and its workers read copies of the data.
+        for path, is_tracked in data.changing.items():
+            lasts = is_tracked or data.keeps_workers
+            if lasts or (data.has_workers and not self.begins_pass):
+                cause = f"`{path}` changes while the loader reads it"
+                position.hidden.append(Obstacle(position.line, cause, _OF_DATA, lasts))
+            variables.fixes[path] = _OF_DATA
 
 
 def _shown(name: str) -> str:

@@ -1,5 +1,6 @@
 """What a worker does for a function: it calls it with a trial, and says how that ended."""
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from feedline.sweeps.function.global_options import read_options, set_options
 from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
 from feedline.sweeps.function.module_values import digests_in, using_values
 from feedline.sweeps.function.own_values import Place
+from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import Ranks
 from feedline.sweeps.function.request import Function
 from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
@@ -29,6 +31,7 @@ class FunctionRunner:
         self._context, self._ranks = context, Ranks(context.dist)
         self._function: SharedFunction = context.data
         self._options = {**read_options(), **self._function.options}
+        self._environment = dict(os.environ)
         if self._function.path:  # A node that lacks those folders has the run's copy of the code.
             sys.path[:] = dict.fromkeys([*self._function.path, *sys.path, str(context.code.root)])
 
@@ -86,19 +89,28 @@ class FunctionRunner:
         history: Sequence[Metrics],
     ) -> None:
         device = self._context.dist.device
-        run = TrialRun(job, self._context, self._ranks)
+        process = ProcessState(self._options, self._environment)
+        run = TrialRun(job, self._context, self._ranks, process, history)
         self._ranks.begin()
         if "torch._dynamo" in sys.modules:  # After a few trials' models, it would stop compiling.
             torch.compiler.reset()
         try:
-            with closing(run), assigned(device), run.seeds.applied(), torch.enable_grad():
+            with (
+                closing(run),
+                closing(process),
+                run.files,
+                assigned(device),
+                run.seeds.applied(),
+                torch.enable_grad(),
+            ):
                 if checkpoint is not None:
-                    run.resume(checkpoint, history)
+                    run.resume(checkpoint)
                 seed_generators(job.seed, device)
                 run.finish(function(Trial(run)))
         except (Exception, SystemExit, TrialEnded) as error:
             if run.error is not None:  # This traceback has the user's line, and its own has not.
                 raise run.error.with_traceback(error.__traceback__) from None
+            run.excuse_failure()
             if run.has_ended:  # It was pruned or stopped, whatever the user's handlers made of it.
                 return
             if isinstance(error, SystemExit):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from feedline.common.identity import identify
 from feedline.data.loader.loader import Loader, delivered_rows, restore_delivered_rows
 from feedline.errors import ModelError
 from feedline.sweeps.function import sharded
@@ -58,6 +59,10 @@ def state_of(obj: Any) -> Any:
     if sharded.is_sharded(obj):
         return sharded.whole_state(obj)
     return _saveable(obj) if is_plain(obj) or type(obj) in GENERATORS else obj.state_dict()
+
+
+def digest_of_state(obj: Any) -> str:
+    return "" if sharded.is_sharded(obj) else identify(state=state_of(obj)).digest
 
 
 def _saveable(node: Any) -> Any:

@@ -5,7 +5,7 @@ import numbers
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -30,11 +30,13 @@ from feedline.sweeps.events import (
 )
 from feedline.sweeps.function import sharded, tracking
 from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
+from feedline.sweeps.function.files import TrialFiles
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
 from feedline.sweeps.function.frameworks import advice_inside_trainer, refuse_resumed_trainer
 from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.function.position import LoopPosition, Position
+from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
 from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
@@ -97,7 +99,15 @@ class TrialEnded(BaseException):
 class TrialRun:
     """The state of a trial in one job. It is the watcher of the first loader that is tracked."""
 
-    def __init__(self, job: FunctionJob, context: WorkerContext, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        job: FunctionJob,
+        context: WorkerContext,
+        ranks: Ranks,
+        process: ProcessState,
+        history: Sequence[Metrics],
+    ) -> None:
+        """`history` has the reports of the trial's earlier calls."""
         self.job, self.device = job, context.dist.device
         self._context, self._ranks = context, ranks
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
@@ -107,7 +117,9 @@ class TrialRun:
         """The misuse that has ended the trial."""
         self.objects: dict[str, Any] = {}
         self._parts: dict[str, tracking.DictParts] = {}
-        self._position = LoopPosition(self.objects)
+        self._position = LoopPosition(self.objects, process)
+        self._history, self._has_resumed, self._has_strayed = history, False, False
+        self.files = TrialFiles(self._is_repeating, lambda: self._is_catching_up)
         self._names: dict[str, None] = {}
         self._timers = [CheckpointTimer(context.stopping) for _ in range(3)]
         self._thread, self._since = threading.get_ident(), time.perf_counter()
@@ -126,17 +138,28 @@ class TrialRun:
         checkpoint = self._checkpoint
         return checkpoint is not None and (checkpoint.landing != "track" or not self.objects)
 
-    def resume(self, content: bytes, history: Sequence[Metrics]) -> None:
+    def _is_repeating(self) -> bool:
+        is_again = self._has_resumed or bool(self._history)
+        return is_again and self.recorder.step <= len(self._history)
+
+    @property
+    def _is_misled(self) -> bool:
+        """Whether it has resumed, and then read back a file that is not as it was."""
+        return self._has_resumed and self.files.misread is not None
+
+    def resume(self, content: bytes) -> None:
         try:
             if (checkpoint := Checkpoint.read(content, self._ranks.rank)) is None:
                 return
             saved = checkpoint.saved()
-            reports = journalled(saved["step"], saved["digest"], history)
+            reports = journalled(saved["step"], saved["digest"], self._history)
         except RunError as error:
             self._context.emit([unusable_checkpoint(self.job.number, error)])
             return
         self.recorder.restore(reports, saved["best_state"].tobytes())
         self._checkpoint, self._names, self._had_safe_point = checkpoint, saved["names"], True
+        self._has_resumed = True
+        self.files.resume(saved.get("files", []), self._ranks.rank, saved.get("time", 0))
 
     def track(self, objects: Mapping[str, Any]) -> None:
         with self._guarded():
@@ -165,7 +188,7 @@ class TrialRun:
             return
         if is_called_by_integration() or not (loop := position.next_loop(in_header=in_header)):
             return
-        now = self._first["loop"] = position.here(loop)
+        now = self._first["loop"] = position.here(loop, is_quick=True)
         if checkpoint and checkpoint.landing == "loop" and now.has_place_of(checkpoint.digests):
             self._land(checkpoint, loop)
 
@@ -181,7 +204,12 @@ class TrialRun:
             if self._is_catching_up:
                 return
             self._checkpoint = None
-            [stopping] = self._ranks.meet(REPORT, self._context.stopping())
+            self.files.is_in_loop = True
+            stopping, is_misled = self._ranks.meet(
+                REPORT, self._context.stopping(), self._is_misled
+            )
+            if is_misled:
+                self._go_back(self._misread())
             last = job.steps is not None and self.recorder.step + 1 >= job.steps
             event = self._record(metrics, last=last)
             self._position.reported()
@@ -211,7 +239,7 @@ class TrialRun:
     def _safe_point(self, landing: Landing, kind: int) -> None:
         if self.has_ended:
             self._end()
-        self._had_safe_point = True
+        self._had_safe_point = self.files.is_in_loop = True
         if (checkpoint := self._checkpoint) is not None:
             if checkpoint.landing == "batch" != landing:
                 return
@@ -219,7 +247,7 @@ class TrialRun:
                 self._land(checkpoint)
             self._checkpoint = None
         if landing not in self._first and landing in ("batch", "call") and self.objects:
-            self._first[landing] = self._position.here()
+            self._first[landing] = self._position.here(is_quick=True)
         timer = self._timers[kind]
         if self._ranks.size == 1 and not timer.due():
             return
@@ -244,7 +272,8 @@ class TrialRun:
         is_late = self._stop_by is not None and time.monotonic() > self._stop_by
         is_hopeless = obstacle is not None and obstacle.lasts and kind == _PASS_START
         at = BATCH if landing == "batch" else CHECKPOINT
-        is_useless, gives_up = self._ranks.meet(at, obstacle is not None, is_late or is_hopeless)
+        flags = obstacle is not None, is_late or is_hopeless
+        is_useless, gives_up = self._ranks.meet(at, *((True, True) if self._is_misled else flags))
         if obstacle is not None and obstacle.lasts not in self._warned:
             self._warned.add(obstacle.lasts)
             self._warn(advice_inside_trainer() or str(obstacle))
@@ -260,9 +289,17 @@ class TrialRun:
         """Continue from the checkpoint if the function is back where it was, or give it up."""
         # This undoes what the code since `track` has now done for a second time.
         others = {name: o for name, o in self.objects.items() if o is not self._position.loader}
+        used = self._position.here(loop, is_quick=True).used_by_data & others.keys()
+        as_read = {name: tracking.digest_of_state(others[name]) for name in used}
         self._restore(checkpoint, others, generators=True)
         now = self._first[checkpoint.landing] = self._position.here(loop)
         why = now.difference(checkpoint.digests or {})
+        if why is None and (
+            changed := sorted(n for n in used if as_read[n] != tracking.digest_of_state(others[n]))
+        ):
+            why = f"`{changed[0]}` had changed again when the loader read its first batch"
+        if why is None and now.looks_for_files and (path := self.files.missing()):
+            why = f"it had written {path}, which is gone"
         with self._guarded():
             [differs] = self._ranks.meet(CHECKPOINT, why is not None)
         if differs:
@@ -276,12 +313,18 @@ class TrialRun:
             self._go_back(_NOT_BACK)
         with self._guarded():
             last = _last_report(returned, metric) if self._ranks.rank == 0 else None
-            if self._ranks.meet(RETURN, last is not None)[0]:  # All ranks join in that report.
+            has_report, is_misled = self._ranks.meet(RETURN, last is not None, self._is_misled)
+            if is_misled:
+                self._go_back(self._misread())
+            if has_report:  # All ranks join in it.
                 last = last or {}
             is_value = last is not None and metric in last and not is_in_earlier_run()
             if is_value:
                 self.recorder.best_cost = None  # No earlier report competes with it.
             events: list[Event] = [] if last is None else [self._record(last, last=True)]
+            self._refuse_if_strayed()
+        if self.files.misread is not None:
+            events.append(Notice(f"Trial {number} has started over, and {self._leftover()}"))
         if self.recorder.best_cost is not None:
             state = self.recorder.best_state
             events.append(Completed(number, [state] if state else [], returned=is_value))
@@ -290,6 +333,12 @@ class TrialRun:
         else:
             events.append(Failed(number, self._why_no_result(returned)))
         self._context.emit(events)
+
+    def excuse_failure(self) -> None:
+        """Start over, if the function may have failed on a file that the last call left."""
+        if self._is_misled and not self.has_ended and self._ranks.size == 1:
+            with suppress(TrialEnded):
+                self._go_back(self._misread())
 
     def close(self) -> None:
         if self._position.loader is not None:
@@ -321,10 +370,31 @@ class TrialRun:
         self._context.emit([notice, Restarted(number, why), *replaced])
         self._end()
 
+    def _misread(self) -> str:
+        path = self.files.misread or "a file of another rank"
+        return (
+            f"it reads back {path}, which has changed since. Keep what that holds, such as the "
+            "best weights, in a tracked dict"
+        )
+
+    def _leftover(self) -> str:
+        return (
+            f"it reads {self.files.misread} as its interrupted call left it. Delete or rewrite "
+            "that file at the start of the function, or keep what it holds in a tracked dict."
+        )
+
+    def _refuse_if_strayed(self) -> None:
+        """No earlier place is left to go back to, and the user's files are never changed."""
+        if self._has_strayed and self.files.misread is not None:
+            raise ModelError(f"the trial reports other values than before, and {self._leftover()}")
+
     def _record(self, metrics: Mapping[str, Any], *, last: bool) -> Reported:
         counted = metrics.items() if self._ranks.rank == 0 else ()
         values = {str(name): _plain(name, value) for name, value in counted}
         self._names.update(dict.fromkeys(values))
+        if self._ranks.rank == 0 and self.recorder.step < len(self._history):
+            self._has_strayed |= values != self._history[self.recorder.step]
+        self._refuse_if_strayed()
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
         event = self.recorder.record(
@@ -377,9 +447,13 @@ class TrialRun:
             "own": {n: tracking.own_state(o, self._parts[n]) for n, o in self.objects.items()},
             "variables": position and position.digests,
         }
-        ranks, whole = self._ranks.gather(pack(own)), tracking.gathered(self.objects)
+        parts = self._ranks.gather((pack(own), self.files.digests()))
+        whole = tracking.gathered(self.objects)
         if self._ranks.rank == 0:
+            ranks, files = zip(*parts, strict=True)
             saved = {
+                "files": files,
+                "time": time.time_ns(),
                 "step": self.recorder.step,
                 "digest": self.recorder.digest,
                 "landing": landing,

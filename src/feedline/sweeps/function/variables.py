@@ -3,9 +3,10 @@
 import io
 import sys
 import time
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from dis import Instruction
 from functools import partial
 from itertools import chain
 from types import CodeType, FunctionType, ModuleType
@@ -14,13 +15,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from feedline.common.bytecode import instructions
-from feedline.common.identity import Identified, StandIn, Walker
+from feedline.common.bytecode import instructions, nested
+from feedline.common.identity import Walker, digest_of
 from feedline.common.usercode import is_users
 from feedline.data.loader.loader import Loader, has_equal_passes, place_of, seed_of
 from feedline.sweeps.function import tracking
 from feedline.sweeps.function.frames import CLOCKS, UNKNOWN, is_feeding, is_trial
 from feedline.sweeps.function.own_generators import GENERATORS, spawned_by
+from feedline.sweeps.function.uses import Uses
 
 # What these libraries' objects hold goes out of the trial, and never back into its results.
 _OUTPUTS = ("_csv.", "_thread.", "logging.", "tensorboardX.", "torch.distributed.")
@@ -28,8 +30,6 @@ SCALARS = (type(None), int, float, str)
 _FEW_ITEMS = 64
 _OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
 _OF_EVERY_TRIAL = {"_run", "params", "number", "seed", "device"}
-_NAMING = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "IMPORT_FROM")
-_OF_A_LOADER = ("sampler", "batch_sampler", "collate_fn", "drop_last")
 _HOOKS = (
     *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
     *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
@@ -62,8 +62,8 @@ class Variables(Walker):
         """The variables that hold something whose state cannot be read, such as a generator."""
         self.fixes: dict[str, str] = {}
         """What to do about each variable that does not belong in a tracked dict."""
-        self._modules: dict[str, ModuleType] = {}
-        self._attribute_names: set[str] = set()
+        self.uses = Uses()
+        self._arguments = tracked, loader, began
 
     def add(self, name: str, value: Any) -> None:
         """Add a variable. A plain object of the user's gets a digest for each attribute."""
@@ -80,20 +80,26 @@ class Variables(Walker):
         if not self.identity.is_complete:
             self.unreadable.append(name)
 
-    def note_code(self, code: CodeType, namespace: Mapping[str, Any]) -> None:
-        """Note what some code imports, the attributes that it may use and the globals it sets."""
-        steps = instructions(code)
-        if not {"getattr", "setattr"}.isdisjoint(code.co_names):
-            self._attribute_names.update(c for c in code.co_consts if isinstance(c, str))
-        for index, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME" and step.argval in sys.modules:
-                self._modules[step.argval] = sys.modules[step.argval]
-            elif isinstance(step.argval, CodeType):
-                self.note_code(step.argval, namespace)
-            elif step.opname == "STORE_GLOBAL":  # Only the dataset's code may read it.
+    def digest(self, value: Any) -> tuple[str, bool]:
+        """Return one digest of a value and all that it uses, and whether that is all its state."""
+        alone = Variables(*self._arguments)
+        alone.add_variables({"value": value})
+        return digest_of(alone.identity.values.items()), alone.identity.is_complete
+
+    @property
+    def restored(self) -> set[int]:
+        """The ids of the tracked objects and of their parts."""
+        return set(self._restored)
+
+    def note_code(
+        self, code: CodeType, namespace: Mapping[str, Any], own: Mapping[str, Any]
+    ) -> None:
+        """Note what some code uses, and add the globals that it sets, which others may read."""
+        hidden = {name for each in nested(code) for name in each.co_varnames}
+        self.uses.note(code, ChainMap({**dict.fromkeys(hidden), **own}, namespace))  # type: ignore[arg-type]
+        for step in chain.from_iterable(map(instructions, nested(code))):
+            if step.opname == "STORE_GLOBAL":
                 self.add_variables({step.argval: namespace.get(step.argval)})
-            elif step.opname in _NAMING and not _is_harmless(steps, index):
-                self._attribute_names.add(step.argval)
 
     def add_structure(self, name: str, obj: Any) -> None:
         """Add the classes and the hooks in a tracked object, which no `state_dict` holds."""
@@ -116,35 +122,13 @@ class Variables(Walker):
 
     def add_modules(self) -> None:
         """Add what the code that was met may use of the user's modules that were met."""
-        done = None
-        while done != (done := (len(self._modules), len(self._attribute_names))):
-            for module in list(self._modules.values()):
-                self._add_attributes(module, sorted(self._attribute_names), set())
-
-    def data_of(self, name: str, loader: Loader) -> Iterator[tuple[str, Any]]:
-        """Yield what may change in a tracked loader's data and options. Call this last.
-
-        The data may be large, so it counts only if some code reaches it through a loader. If a
-        variable holds it, it counts as that variable.
-        """
-        (dataset, options), is_reached = loader._stands_for(), "dataset" in self._attribute_names
-        for key in filter(self._attribute_names.__contains__, _OF_A_LOADER):
-            yield f"{name}.{key}", options.get(key)
-        if hasattr(dataset, "state_dict") and hasattr(dataset, "__iter__"):
-            return  # The loader's state includes it.
-        if id(dataset) in self._restored:
-            return
-        is_opaque = isinstance(dataset, Identified | StandIn)
-        attributes = {} if is_opaque else getattr(dataset, "__dict__", {})
-        if is_reached and (not attributes or isinstance(dataset, dict | list)):
-            yield f"{name}.dataset", dataset
-        for key, value in attributes.items():
-            is_own = not key.startswith("_") or (is_users(type(dataset)) and value is not None)
-            if is_reached or (is_own and (isinstance(value, SCALARS) or callable(value))):
-                yield f"{name}.dataset.{key}", value
+        done, uses = None, self.uses
+        while done != (done := (len(uses.modules), len(uses.attributes))):
+            for module in list(uses.modules.values()):
+                self._add_attributes(module, sorted(uses.attributes), set())
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
-        self.note_code(function.__code__, function.__globals__)
+        self.note_code(function.__code__, function.__globals__, _closure_of(function))
         yield from super()._function(function)
         yield from self.tokens(vars(function))
 
@@ -175,7 +159,7 @@ class Variables(Walker):
             hooks = list(map(_hooks, [value, *own]))
             yield from self.tokens([kind, own, hooks, _attributes(value), list(value.children())])
         elif isinstance(value, ModuleType):
-            yield self._modules.setdefault(value.__name__, value).__name__
+            yield self.uses.modules.setdefault(value.__name__, value).__name__
         elif f"{kind.__module__}.".startswith(_OUTPUTS) or _is_output_file(value):
             yield kind.__name__
         elif isinstance(value, Loader):
@@ -243,15 +227,12 @@ def _hooks(owner: Any) -> list[Any]:
     return found
 
 
-def _is_harmless(steps: Sequence[Instruction], index: int) -> bool:
-    """Whether an attribute is loaded only for `len(loader.dataset)` or `sampler.set_epoch(n)`."""
-    if steps[index].argval == "sampler" and steps[index + 1].argval == "set_epoch":
-        return True
-    if not steps[index + 1].opname.startswith(("PRECALL", "CALL")):
-        return False
-    while steps[index].opname == "LOAD_ATTR":
-        index -= 1
-    return (steps[index - 1].opname, steps[index - 1].argval) == ("LOAD_GLOBAL", "len")
+def _closure_of(function: FunctionType) -> dict[str, Any]:
+    values = dict.fromkeys(function.__code__.co_freevars)
+    for name, cell in zip(values, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            values[name] = cell.cell_contents
+    return values
 
 
 def _restored_parts(obj: Any) -> Iterator[tuple[Any, Any]]:
@@ -275,4 +256,8 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _is_output_file(value: Any) -> bool:
-    return isinstance(value, io.IOBase) and (value.closed or value.writable())
+    if not isinstance(value, io.IOBase):
+        return False
+    if value.closed or value is sys.stdout or value is sys.stderr:
+        return True
+    return value.writable() and not (value.readable() and hasattr(value, "name"))

@@ -1,0 +1,208 @@
+"""The files that a trial writes, and whether a repeated call reads back what it should.
+
+No checkpoint restores a file. After a kill, one may hold what the lost stretch wrote, or what the
+resumed call's set-up did. That is harmless until the trial reads it, so a checkpoint records each
+written file's digest, and a resumed call compares it when it first touches that file.
+"""
+
+import functools
+import hashlib
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import xxhash
+
+from feedline.common.identity import digest_of
+from feedline.common.reads import FOLDER, Reads, Stamp, stamp_of, unrecorded
+from feedline.common.usercode import is_installed
+
+_STALE, _MISSING = "stale", "missing"
+_MOST_BYTES_TO_HASH = 1 << 28
+# What these read back are caches and logs, which never reach a trial's results.
+_KEEPERS = (
+    *("torch._inductor.", "torch._dynamo.", "triton.", "numba.", "matplotlib.", "filelock."),
+    *("huggingface_hub.", "datasets.", "joblib.memory.", "feedline.data.cache.", "ray."),
+    *("mlflow.", "wandb.", "tensorboard", "logging.", "lightning.fabric.loggers."),
+    *("lightning_fabric.loggers.", "lightning.pytorch.loggers.", "pytorch_lightning.loggers."),
+)
+
+
+class TrialFiles(Reads):
+    """Follows one call.
+
+    `is_repeating` says whether an earlier call may have come as far as this one is now, and
+    `is_catching_up` whether this one is on its way to the checkpoint.
+    """
+
+    def __init__(
+        self, is_repeating: Callable[[], bool], is_catching_up: Callable[[], bool]
+    ) -> None:
+        super().__init__()
+        _announce_compiled_calls()
+        self._is_repeating, self._is_catching_up = is_repeating, is_catching_up
+        self.is_in_loop = False
+        self.misread: str | None = None
+        """A file that this call has read back, and that an earlier call may have left changed."""
+        self._own: dict[str, tuple[Stamp | None, str] | None] = {}
+        """What this call has written, each with its last digest unless it was written since."""
+        self._expected: dict[str, str] = {}
+        """The checkpoint's digests of the files that this call has yet to touch."""
+        self._of_other_ranks: set[str] = set()
+        self._inherited: dict[str, set[str]] = {}
+        """The other files that were there before this call, and whether it read or wrote each."""
+        self._began, self._since = time.time_ns(), 0
+
+    def resume(self, ranks: Sequence[Mapping[str, str]], rank: int, at: int) -> None:
+        """Take the `digests` of all ranks from a checkpoint, and the time when it was taken."""
+        own = ranks[rank] if rank < len(ranks) else {}
+        self._expected = {path: each[path] for each in (*ranks, own) for path in each}
+        self._of_other_ranks, self._since = self._expected.keys() - own.keys(), at - 60 * 10**9
+
+    def digests(self) -> dict[str, str]:
+        """Return what a checkpoint records: the written files, and the lists of their folders."""
+        folders = {str(Path(path).parent): None for path in self._own}
+        written = {path: self._digest(path) for path in (*folders, *self._own)}
+        return {path: each for path, each in written.items() if each != _MISSING} | self._expected
+
+    def missing(self) -> str | None:
+        """Return a file that was there at the checkpoint, and is gone."""
+        return next((path for path in self._expected if stamp_of(path) is None), None)
+
+    def on_read(self, path: str) -> None:
+        if path in self._expected:
+            if not self._is_catching_up() and not self._is_as_expected(path) and _matters():
+                self.misread = path
+        else:
+            self._use(path, "read")
+
+    def on_move(self, path: str) -> None:
+        if path in self._expected:
+            self.on_read(path)
+
+    def on_list(self, path: str) -> None:
+        if path in self._expected and _is_called_by_user():
+            self.on_read(path)
+
+    def on_update(self, path: str) -> None:
+        if not _matters():
+            return
+        if path not in self._expected:
+            self._use(path, "written")
+        elif not self._is_catching_up() and not self._is_as_expected(path):
+            self._expected[path] = _STALE
+        self._note_written(path)
+
+    def on_replace(self, path: str) -> None:
+        if not _matters():
+            return
+        if path in self._inherited:
+            self._use(path, "written")
+        if not self._is_catching_up():
+            self._expected.pop(path, None)
+        self._note_written(path)
+
+    def on_write(self, path: str) -> None:
+        """The two methods above tell more."""
+
+    def _note_written(self, path: str) -> None:
+        folder = str(Path(path).parent)
+        is_first = self._expected.get(folder, _STALE) != _STALE and not self._is_catching_up()
+        if is_first and not self._is_as_expected(folder):
+            self._expected[folder] = _STALE
+        self._own[path] = None
+
+    def _is_as_expected(self, path: str) -> bool:
+        """Compare it with the checkpoint. Once it has passed, it is as in an undisturbed call."""
+        stamp = stamp_of(path)
+        is_rewritten = path in self._of_other_ranks and stamp and stamp.mtime_ns > self._began
+        if not is_rewritten and self._expected[path] != self._digest(path):
+            return False
+        del self._expected[path]
+        if path not in self._of_other_ranks and (stamp is None or stamp.size != FOLDER):
+            self._own[path] = None
+        return True
+
+    def _use(self, path: str, how: str) -> None:
+        """A file that no checkpoint knows misleads if it was there, and is read and written."""
+        if path not in self._inherited:
+            if path in self._own or not self._is_repeating():
+                return
+            if (stamp := stamp_of(path)) is None or stamp.mtime_ns < self._since:
+                return
+            self._inherited[path] = set()
+        if how == "read" or self.is_in_loop:
+            self._inherited[path].add(how)
+        if len(self._inherited[path]) == 2 and _matters():
+            self.misread = path
+
+    def _digest(self, path: str) -> str:
+        stamp = stamp_of(path)
+        if (known := self._own.get(path)) is not None and known[0] == stamp:
+            return known[1]
+        try:
+            with unrecorded():
+                digest = _MISSING if stamp is None else _digest_of_content(Path(path), stamp)
+        except OSError:
+            return _STALE
+        if path in self._own:
+            self._own[path] = stamp, digest
+        return digest
+
+
+@functools.cache
+def _announce_compiled_calls() -> None:
+    """Have `torch.save` and safetensors raise the audit event that Python's `open` would."""
+
+    def announce(module: Any, name: str, position: int, flags: int) -> None:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if arguments[position:] and isinstance(path := arguments[position], str | os.PathLike):
+                sys.audit("open", path, None, flags)
+            return original(*arguments, **keywords)
+
+        if (original := getattr(module, name, None)) is not None:
+            setattr(module, name, call)
+
+    announce(torch.serialization, "_open_zipfile_writer", 0, os.O_WRONLY | os.O_TRUNC)
+    announce(safetensors.torch, "serialize_file", 1, os.O_WRONLY | os.O_TRUNC)
+    announce(safetensors.torch, "safe_open", 0, os.O_RDONLY)
+
+
+def _digest_of_content(path: Path, stamp: Stamp) -> str:
+    if stamp.size == FOLDER:
+        return digest_of(sorted(os.listdir(path)))  # noqa: PTH208
+    if stamp.size > _MOST_BYTES_TO_HASH:
+        return digest_of(stamp)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _callers() -> list[str]:
+    """Return the modules between the user's code and the call that has opened a file."""
+    frame, modules = inspect.currentframe(), []
+    while frame is not None:
+        module, file = f"{frame.f_globals.get('__name__')}.", frame.f_code.co_filename
+        if not (module.startswith("feedline.") or file.startswith("<frozen") or _is_library(file)):
+            break
+        modules.append(module)
+        frame = frame.f_back
+    return modules
+
+
+def _matters() -> bool:
+    return not any(module.startswith(_KEEPERS) for module in _callers())
+
+
+def _is_called_by_user() -> bool:
+    """Whether nothing but Python's own library lies between, as with `glob`."""
+    packages = {module.partition(".")[0] for module in _callers()}
+    return packages <= {"feedline", *sys.stdlib_module_names}
+
+
+_is_library = functools.cache(is_installed)
