@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.sweeps.events import Mode
-from feedline.sweeps.function.own_values import Place
+from feedline.sweeps.script.own_values import Place
 
 ModuleValues = Mapping[Place, Any]
 

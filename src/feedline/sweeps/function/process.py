@@ -17,8 +17,8 @@ from torch.nn.modules import module as torch_modules
 from torch.optim import optimizer as torch_optimizers
 
 from feedline.common.usercode import is_users
-from feedline.sweeps.function.global_options import Options, read_options
 from feedline.sweeps.function.uses import Uses
+from feedline.sweeps.script.global_options import Options, read_options
 
 _MISSING = "missing"
 _OF_THE_ENVIRONMENT = {"environ", "getenv", "putenv"}

@@ -15,15 +15,15 @@ from feedline.sweeps.engines.health import is_machine_failure, lost_a_child, not
 from feedline.sweeps.engines.job import Job, WorkerContext
 from feedline.sweeps.events import Failed, Metrics
 from feedline.sweeps.function.failures import reason_for
-from feedline.sweeps.function.global_options import read_options, set_options
 from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
-from feedline.sweeps.function.module_values import digests_in, using_values
-from feedline.sweeps.function.own_values import Place
 from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import Ranks
 from feedline.sweeps.function.request import Function
 from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
 from feedline.sweeps.runs.upgrade import as_begun_in
+from feedline.sweeps.script.global_options import read_options, set_options
+from feedline.sweeps.script.module_values import digests_in, using_values
+from feedline.sweeps.script.own_values import Place
 
 
 class FunctionRunner:

@@ -13,9 +13,7 @@ from feedline.data.sharing.handle import share, share_named
 from feedline.errors import WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerPool
-from feedline.sweeps.function.global_options import Options, parts_of_identity, read_options
 from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
-from feedline.sweeps.function.module_values import loaded_modules, shared_with, values_to_send
 from feedline.sweeps.function.request import Function, FunctionRequest, innermost, name_of
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
@@ -28,6 +26,8 @@ from feedline.sweeps.runs.upgrade import (
     follows_script,
     seeds_loaders,
 )
+from feedline.sweeps.script.global_options import Options, parts_of_identity, read_options
+from feedline.sweeps.script.module_values import loaded_modules, shared_with, values_to_send
 from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload

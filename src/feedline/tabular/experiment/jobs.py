@@ -1,7 +1,8 @@
 """The messages between the table workload and its runner. Only the runner imports torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from feedline.errors import FeedlineError
 from feedline.sweeps.events import Metrics
@@ -15,6 +16,8 @@ class TableJob:
     fused: bool = False
     catch: bool = True
     """Whether an error in the model fails its trial. Otherwise it is raised."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The global options that the script has, for the user's own code."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import torch
 
-from feedline.common.identity import Summary, identify_as
+from feedline.common.generators import borrowed_generators, seed_generators
+from feedline.common.identity import Summary, identify, identify_as
 from feedline.common.moves import Moves
 from feedline.errors import FeedlineError
 from feedline.sweeps.engines.health import DEVICE_FAILED, note_failure, why_unfit
@@ -19,8 +21,11 @@ from feedline.sweeps.engines.job import Job, WorkerContext
 from feedline.sweeps.events import Failed
 from feedline.sweeps.runs import checksums
 from feedline.sweeps.runs.timer import CheckpointTimer
+from feedline.sweeps.script.global_options import set_options
+from feedline.sweeps.script.own_values import Place
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.experiment.jobs import Checked, Chosen, TableJob, Tested
+from feedline.tabular.experiment.script_values import ScriptModules
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.ensemble import Answers, Ensemble, load_ensemble
 from feedline.tabular.training.greedy import Mixer, mean_costs, select
@@ -40,6 +45,7 @@ class TableRunner:
 
     def run(self, job: Job) -> None:
         work: TableJob = job.payload
+        set_options(work.options)
         shared = self._folds, self._code, self._dist, CheckpointTimer(self._context.stopping)
         self._context.relay(
             run_trials(
@@ -58,6 +64,16 @@ class TableRunner:
     def identify(self, name: str, reference: str, moves: Moves | None) -> Summary:
         """Return the identity of a user's object, under this name."""
         return identify_as({name: load_isolated(self._code, reference)}, moves).summary()
+
+    def used_digests(self, modules: ScriptModules) -> dict[Place, str]:
+        identity = identify(value=load_isolated(self._code, modules.reference))
+        return modules.used_digests(identity, self._code)
+
+    def not_set(self, modules: ScriptModules, places: Sequence[Place]) -> set[Place]:
+        identity = identify(value=load_isolated(self._code, modules.reference))
+        with borrowed_generators():
+            seed_generators(1, torch.device("cpu"))  # The first import had another seed.
+            return modules.not_set(identity, self._code, places)
 
     def check(
         self, configs: Sequence[TrialConfig], workers: int, seconds: float | None

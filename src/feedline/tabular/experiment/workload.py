@@ -18,6 +18,8 @@ from feedline.sweeps.runs.checksums import Damaged
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart
 from feedline.sweeps.runs.study import TrialRecord, entry_for
+from feedline.sweeps.runs.upgrade import follows_script
+from feedline.sweeps.script.global_options import Options
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
 from feedline.tabular.experiment.check import Findings, check_corners, describe_data
@@ -34,6 +36,11 @@ from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, TableManifest
 from feedline.tabular.experiment.queue import TableQueue, is_fused
 from feedline.tabular.experiment.request import Request
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.script_values import (
+    ScriptModules,
+    options_for_users_code,
+    require_fresh_values,
+)
 from feedline.tabular.experiment.settings import Experiment
 from feedline.tabular.experiment.trials import config_for, config_of, derived_settings
 from feedline.tabular.training.scores import score_baseline, summarise
@@ -53,6 +60,7 @@ class TableWorkload(Workload):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._request, self.settings, self.code = request, request.experiment, request.code
+        self._options: Options = {}
 
     def prepare(
         self, start: RunStart[TableResults], pool: WorkerPool, observer: Observer
@@ -69,6 +77,8 @@ class TableWorkload(Workload):
         self._folds, places = prepared.folds, start.store_code()
         pool.provide(prepared.folds, Code(self._folder.code, places, self.code.objects))
         model = self.code.objects.get(self.settings.model.reference)
+        if follows_script(start.first_format):
+            self._follow_script(pool)
         start.check_identity(partial(self._identity, pool, bool(start.stored)), model, observer)
 
         path = str(source) if isinstance(source, Path) else None
@@ -106,7 +116,7 @@ class TableWorkload(Workload):
 
     def payload(self, records: Sequence[TrialRecord]) -> TableJob:
         configs = [config_of(record, self._manifest) for record in records]
-        return TableJob(configs, bool(is_fused(records[0])))
+        return TableJob(configs, bool(is_fused(records[0])), options=self._options)
 
     def finish(self, pool: WorkerPool) -> Metrics | None:
         best, was_tested = self._study.best, self._study.test is not None
@@ -148,6 +158,15 @@ class TableWorkload(Workload):
         except Damaged:
             return False
         return True
+
+    def _follow_script(self, pool: WorkerPool) -> None:
+        """Have the user's code run as in the script, or refuse."""
+        if self.settings.training_references():
+            self._options = options_for_users_code()
+        for reference in self.settings.references():
+            if (modules := ScriptModules.of(self.code, reference)).names:
+                with _worker_must_survive(f"imported {reference}"):
+                    require_fresh_values(modules, pool)
 
     def _identity(self, pool: WorkerPool, resumes: bool, moves: Moves | None) -> Summary:
         """Identify the user's code that training runs, before any call can change its variables."""

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,7 +20,7 @@ from feedline.common.identity import PLAIN, Walker, digest_of
 from feedline.common.usercode import is_users
 from feedline.data.sharing.packing import Packer
 from feedline.errors import ModelError
-from feedline.sweeps.function.own_values import Place, own_places
+from feedline.sweeps.script.own_values import Place, own_places
 
 _MISSING = object()
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
@@ -33,25 +34,43 @@ def loaded_modules(files: Iterable[str]) -> list[str]:
 
 def values_in(modules: Iterable[str]) -> dict[Place, Any]:
     """Return the modules' globals, their classes' attributes and their functions' defaults."""
+    return {at: value for name in modules for at, value in _members(import_module(name), (name,))}
 
-    def members(owner: Any, place: Place) -> Iterator[tuple[Place, Any]]:
-        for name, value in list(vars(owner).items()):
-            is_submodule = isinstance(value, ModuleType) and value.__name__ == f"{place[0]}.{name}"
-            if is_submodule or (name.startswith(("__", "_abc_")) and not _function_in(value)):
-                continue
-            yield (inner := (*place, name)), value
-            if _is_defined_at(value, inner) and isinstance(value, type):
-                yield from members(value, inner)
-            elif _is_defined_at(value, inner):
-                function = _function_in(value)
-                yield from (((*inner, each), getattr(function, each)) for each in _DEFAULTS)
 
-    return {at: value for name in modules for at, value in members(import_module(name), (name,))}
+def _members(owner: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    for name, value in list(vars(owner).items()):
+        is_submodule = isinstance(value, ModuleType) and value.__name__ == f"{place[0]}.{name}"
+        if is_submodule or (name.startswith(("__", "_abc_")) and not _function_in(value)):
+            continue
+        yield (inner := (*place, name)), value
+        if _is_defined_at(value, inner) and isinstance(value, type):
+            yield from _members(value, inner)
+        elif _is_defined_at(value, inner):
+            function = _function_in(value)
+            yield from (((*inner, each), getattr(function, each)) for each in _DEFAULTS)
 
 
 def digests_in(modules: Iterable[str]) -> dict[Place, str]:
+    return _digests(values_in(modules))
+
+
+def digests_of_another_import(name: str) -> dict[Place, str]:
+    """Run a module's file once more, without touching the module, and return those digests."""
+    module, again = sys.modules[name], ModuleType(name)
+    again.__file__, again.__package__ = str(module.__file__), module.__package__
+    exec(compile(Path(again.__file__).read_bytes(), again.__file__, "exec"), vars(again))
+    return _digests(dict(_members(again, (name,))))
+
+
+def is_unfilled_cache(place: Place, value: Any) -> bool:
+    """Whether a freshly imported value seems to be one that the module fills when it is used."""
+    is_empty = value is None or (isinstance(value, dict | list | set) and not value)
+    return is_empty and (place[-1].startswith("_") or "cache" in place[-1].lower())
+
+
+def _digests(values: Mapping[Place, Any]) -> dict[Place, str]:
     digests = {}
-    for place, value in values_in(modules).items():
+    for place, value in values.items():
         try:
             walker = _ValueWalker({"value": value})
             digests[place] = digest_of(walker.identity.values.items())
@@ -75,6 +94,25 @@ def shared_with(modules: Iterable[str], names: Iterable[tuple[str, str]]) -> dic
     }
 
 
+def differing_values(
+    modules: Collection[str], theirs: Mapping[Place, str], only: Collection[Place] | None = None
+) -> dict[Place, Any]:
+    """Return the values whose digests are not `theirs`, unless they rightly differ.
+
+    `only` limits this to some of the modules' globals.
+    """
+    values = {p: v for p, v in values_in(modules).items() if only is None or p[:2] in only}
+    ours = _digests(values)
+    differing = {place: values[place] for place in ours if ours[place] != theirs.get(place)}
+    own = own_places(modules, differing)
+    return {
+        place: value
+        for place, value in differing.items()
+        if place not in own and not _is_rewritten(value, place)
+        if place in theirs or place[-1] not in _DEFAULTS  # A new function brings its defaults.
+    }
+
+
 def values_to_send(
     modules: Collection[str],
     theirs: Mapping[Place, str],
@@ -82,12 +120,9 @@ def values_to_send(
     sent: Collection[Place],
 ) -> dict[Place, Any]:
     """Return the values whose digests are not `theirs`. Refuse if a `used` one cannot be sent."""
-    values, ours = values_in(modules), digests_in(modules)
-    differing = {place: values[place] for place in ours if ours[place] != theirs.get(place)}
-    own, sendable = own_places(modules, differing), {}
-    for place, value in differing.items():
-        is_new_function = place[-1] in _DEFAULTS and place not in theirs
-        if place in own or place in sent or is_new_function or _is_rewritten(value, place):
+    sendable = {}
+    for place, value in differing_values(modules, theirs).items():
+        if place in sent:
             continue
         if (obstacle := _obstacle(value, place)) is None:
             sendable[place] = value
