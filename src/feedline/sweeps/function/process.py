@@ -21,7 +21,6 @@ from feedline.sweeps.function.uses import Uses
 from feedline.sweeps.script.global_options import Options, read_options
 
 _MISSING = "missing"
-_OF_THE_ENVIRONMENT = {"environ", "getenv", "putenv"}
 _GLOBAL_HOOKS = [
     hooks
     for module in (torch_modules, torch_optimizers)
@@ -79,7 +78,7 @@ class ProcessState:
 
     def _variables_named_by(self, uses: Uses) -> list[str]:
         """Leave out those that libraries set for themselves, once in each process."""
-        if _OF_THE_ENVIRONMENT.isdisjoint(uses.attributes):
+        if not uses.has_environment:
             return []
         starts = tuple(text for text in uses.texts if len(text) > 1)  # As of f"SEEN_{fold}".
         names = {name for name in (*os.environ, *self._environment) if name.startswith(starts)}
@@ -110,8 +109,12 @@ def _set_variable(key: str, value: str | None) -> None:
 
 
 def _put_back(owner: Any, key: str, value: Any, content: Any) -> None:
-    if content is not None:
+    if content is not None and _ids_in(content) != _ids_in(value):
         value.clear()
         (value.extend if isinstance(value, list) else value.update)(content)
     if getattr(owner, key, _MISSING) is not value:
         delattr(owner, key) if value is _MISSING else setattr(owner, key, value)
+
+
+def _ids_in(container: Any) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))

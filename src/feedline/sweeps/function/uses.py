@@ -25,6 +25,8 @@ class Uses:
         self.attributes: set[str] = set()
         """The names that it may look up on an object."""
         self.texts: set[str] = set()
+        """Its constants, and the values of its variables, that may name something."""
+        self.has_environment = False
         self.modules: dict[str, ModuleType] = {}
         self.library_values: dict[str, tuple[Any, str]] = {}
         """What it may change in installed libraries, each as a module or class and a name."""
@@ -37,6 +39,7 @@ class Uses:
             steps = instructions(code)
             texts = {each for each in code.co_consts if isinstance(each, str)}
             self.texts |= texts
+            self.has_environment |= not {"environ", "getenv"}.isdisjoint(code.co_names)
             if not {"getattr", "setattr"}.isdisjoint(code.co_names):
                 self.attributes |= texts
                 self.reaches_data |= "dataset" in texts
@@ -50,6 +53,8 @@ class Uses:
                 elif (name := _variable(step)) is not None:
                     root = known.get(name)
                     root = self.modules.get(name) if root is None else root
+                    if isinstance(root, str):
+                        self.texts.add(root)
                     for owner, key in _changed_in_library(root, steps, index + 1):
                         self.library_values[f"{owner.__name__}.{key}"] = owner, key
 
