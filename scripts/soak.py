@@ -30,7 +30,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from preloading import Python
 
 PR_SET_CHILD_SUBREAPER = 36
-PRELOADED = ["torch._dynamo", "feedline.sweeps.function.runner", "feedline.sweeps.engines.worker"]
+PRELOADED = ["torch._dynamo", "feedline.sweeps.engines.worker"]
+PRELOADED += ["feedline.sweeps.function.runner", "feedline.tabular.experiment.runner"]
 SIGNALS = [
     *[signal.SIGKILL, signal.SIGTERM] * 3,
     *[signal.SIGINT, signal.SIGHUP, signal.SIGSEGV, signal.SIGBUS, signal.SIGUSR1, signal.SIGALRM],
@@ -39,6 +40,7 @@ SIGNALS = [
 SEARCHES = [
     {"sampler": "random", "pruner": "none", "trials": 3, "jobs": 1},
     {"sampler": "tpe", "pruner": "asha", "lag": 2, "trials": 8, "jobs": 2},
+    TABLE := {"sampler": "random", "pruner": "none", "trials": 3},
 ]
 EPOCHS = 3
 DISTURBED_STARTS = 8
@@ -67,11 +69,32 @@ def train(trial):
         trial.report(loss=(model(torch.stack(rows)) - target).square().mean())
 
 
+def write_table():
+    draw = random.Random(0)
+    rows = [(draw.random(), draw.choice("abc")) for _ in range(200)]
+    lines = [f"{x},{kind},{x > 0.5 or kind == 'a'}" for x, kind in rows]
+    Path("table.csv").write_text("\n".join(["x,kind,label", *lines]))
+
+
+def tune_table():
+    """The driver predicts, since a process that has used polars must not fork another."""
+    experiment = {
+        "data": {"path": "table.csv", "labels": ["label"]},
+        "train": {"batch_size": 32, "epochs": EPOCHS},
+        "search": TABLE,
+        "resources": {"gpus": 0},
+    }
+    fl.tune(experiment, out="run", jobs=1).predict("table.csv").write_csv("predictions.csv")
+
+
 def run_sweep(search):
     """Run the sweep in the folder `run`, and return how that ended."""
     options = {"metric": "loss", "mode": "min", "steps": EPOCHS, "resources": {"gpus": 0}}
     try:
-        fl.sweep(train, {"lr": {"loguniform": [1e-3, 0.3]}}, out="run", **options, **search)
+        if search is TABLE:
+            tune_table()
+        else:
+            fl.sweep(train, {"lr": {"loguniform": [1e-3, 0.3]}}, out="run", **options, **search)
     except KeyboardInterrupt:
         return STOPPED
     except Exception as error:
@@ -80,8 +103,10 @@ def run_sweep(search):
     return FINISHED
 
 
-def result():
+def result(search):
     run = fl.Run("run")
+    if search is TABLE:
+        return run.to_dict(), Path("predictions.csv").read_text()
     return run.to_dict(), {name: value.tolist() for name, value in run.state("model").items()}
 
 
@@ -219,7 +244,7 @@ class Soak:
                     raise Finding("The sweep cannot be resumed after its files were restored.")
             if status == FINISHED:
                 self.counts["results compared"] += 1
-                if result() != expected:
+                if result(search) != expected:
                     raise Finding("The result differs from the undisturbed one.")
                 if draw.random() < 0.5:
                     return
@@ -232,7 +257,7 @@ def soak(faults, seed):
     state, expected = Soak(), []
     for search in SEARCHES:
         assert state.start(search) == FINISHED, Path("log").read_text()
-        expected.append(result())
+        expected.append(result(search))
         shutil.rmtree("run")
     while state.faults < faults:
         state.story.clear()
@@ -267,6 +292,8 @@ def main():
         import_module(name)  # Or each driver would.
     with tempfile.TemporaryDirectory() as folder, Python().preload(*PRELOADED) as python:
         os.chdir(folder)
+        os.environ["FEEDLINE_CACHE"] = str(Path(folder, "cache"))
+        write_table()
         with python.as_executable():
             return min(1, soak(arguments.faults, arguments.seed))
 
