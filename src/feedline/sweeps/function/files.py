@@ -166,7 +166,8 @@ def _announce_compiled_calls() -> None:
                 sys.audit("open", path, None, flags)
             return original(*arguments, **keywords)
 
-        if (original := getattr(module, name, None)) is not None:
+        original: Any = getattr(module, name, None)
+        if original is not None:
             setattr(module, name, call)
 
     announce(torch.serialization, "_open_zipfile_writer", 0, os.O_WRONLY | os.O_TRUNC)
