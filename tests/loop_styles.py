@@ -438,6 +438,24 @@ def settings_of_the_process_from_the_start(trial):
         trial.report(loss=error(model) + np.load(own_file("targets.npy")).max())
 
 
+class Jittered(Scaled):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return X[index] + self.rng.random(), Y[index]
+
+
+@resumes("mid-epoch")
+def generator_of_the_dataset(trial):
+    fit_with(trial, lambda *_: None, Jittered())
+
+
+@resumes("mid-epoch")
+def tracked_generator_of_the_dataset(trial):
+    fit_with(trial, lambda *_: None, data := Jittered(), rng=data.rng)
+
+
 # These resume at the start of an epoch.
 
 
@@ -1033,24 +1051,6 @@ class Fading(Scaled):
 @resumes("start", "`loader.dataset.dataset.weights` has changed")
 def array_that_the_dataset_changes(trial):
     fit_with(trial, lambda *_: None, Subset(Fading(), range(len(X))))
-
-
-class Jittered(Scaled):
-    def __init__(self):
-        self.rng = np.random.default_rng(0)
-
-    def __getitem__(self, index):
-        return X[index] + self.rng.random(), Y[index]
-
-
-@resumes("start", "draw from the global generators")
-def generator_of_the_dataset(trial):
-    fit_with(trial, lambda *_: None, Jittered())
-
-
-@resumes("start", "`loader.dataset.rng` changes while the loader reads it")
-def tracked_generator_of_the_dataset(trial):
-    fit_with(trial, lambda *_: None, data := Jittered(), rng=data.rng)
 
 
 class SavedFading(Fading, SavedScaled):

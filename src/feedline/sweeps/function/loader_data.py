@@ -72,7 +72,7 @@ class LoaderData:
         if id(value) not in self._restored:
             return False
         self.tracked.add(id(value))
-        if _changes_with_each_row(value):
+        if _counts_rows(type(value)):
             self.changing[path] = True
         return True
 
@@ -102,11 +102,10 @@ class LoaderData:
         if id(value) in self._seen or depth > _DEPTH or _is_stored_elsewhere(value):
             return
         self._seen.add(id(value))
-        if self._is_tracked(path, value):
-            return
-        if kind in GENERATORS:
+        if kind in GENERATORS:  # The loader seeds it for each row, so only the loop advances it.
             self.small[path] = value
-            self.changing[path] = False
+        elif self._is_tracked(path, value):
+            return
         elif isinstance(value, FunctionType):
             if is_users(value):
                 self._note_function(value)
@@ -170,11 +169,6 @@ def _is_in_place(step: Any) -> bool:
 def _methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
     for each in filter(is_users, kind.__mro__):
         yield from ((key, f) for key, f in vars(each).items() if isinstance(f, FunctionType))
-
-
-def _changes_with_each_row(value: Any) -> bool:
-    parts = [value, *getattr(value, "__dict__", {}).values()]
-    return any(type(part) in GENERATORS for part in parts) or _counts_rows(type(value))
 
 
 def _counts_rows(kind: type) -> bool:

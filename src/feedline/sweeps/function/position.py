@@ -32,10 +32,7 @@ from feedline.sweeps.function.tracking import parts_of
 from feedline.sweeps.function.variables import SCALARS, Variables, attributes_of, read_clocks
 
 _PLACE, _TRACKED, _LOADER = "the place in the code", "what is tracked", "the loader's position"
-_OF_DATA = (
-    "In a dataset or a transform, draw from the global generators, and change nothing while "
-    "reading a row."
-)
+_OF_DATA = "Change nothing in a dataset or a transform while it reads a row."
 _EXISTENCE = {"exists", "is_file", "isfile", "getsize", "stat"}
 
 
@@ -422,8 +419,8 @@ class LoopPosition:
         for name, obj in self._tracked.items():
             if isinstance(obj, Loader):
                 data = LoaderData(name, obj, variables.uses, variables.restored)
-                for attribute in data.small.items():
-                    add(*attribute)
+                for path, value in data.small.items():
+                    add(path, value)
                 self._read_data(position, variables, data, is_quick=is_quick)
         for name in variables.unreadable:
             cause = f"`{name}` holds an iterator or another object whose state cannot be read"
