@@ -12,6 +12,7 @@ import file_datasets
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from file_datasets import Arrayed, Computed, Framed, Listed, Named, total, write_data
 
 import feedline as fl
@@ -189,6 +190,7 @@ def test_the_outputs_of_the_trials_and_of_the_script_cause_no_refusal(foreground
     data = Listed(write_data("data"))
     data.settings = settings = {"log": "log.txt", "results": "results.json", "own": "script.txt"}
     Path("log.txt").touch()
+    torch.save({}, "last.pt")
     Path("logs/version_0").mkdir(parents=True)
     with closing(sqlite3.connect("tracker.db")) as tracker:
         tracker.execute("create table earlier (loss)")
