@@ -38,6 +38,12 @@ def in_data_code() -> bool:
     return _thread.seeded > 0
 
 
+def is_foreground() -> bool:
+    """Tell whether this thread may borrow generators without disturbing the one that trains."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return _thread.may_seed and (is_main or _thread.borrows > 0)
+
+
 def allow_seeding() -> None:
     """Begin a worker process, which is free to seed whatever thread it was forked from."""
     _thread.may_seed = True
@@ -90,6 +96,18 @@ def restore_generators(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["torch"])
     if device.type == "cuda" and states["cuda"] is not None:
         torch.cuda.set_rng_state(states["cuda"], device)
+
+
+def saved_generators() -> Callable[[], None]:
+    """Return a function that puts the CPU's generators back to where they are now."""
+    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+    def restore() -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+    return restore
 
 
 class borrowed_generators:
@@ -172,8 +190,7 @@ def watched_generators() -> Iterator[Callable[[], bool]]:
 
     A background thread does neither, since it would take back the draws of the one that trains.
     """
-    is_foreground = _thread.borrows or threading.current_thread() is threading.main_thread()
-    if not (is_foreground and _thread.may_seed):
+    if not is_foreground():
         yield lambda: False
         return
     with borrowed_generators():

@@ -5,6 +5,7 @@ library calls them. It does not see what compiled code opens by itself, as `cv2.
 """
 
 import functools
+import gc
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ _NO_DATA = re.compile(
 )
 # These modules open the files of other modules, and list the folders that may hold some.
 _IMPORTING = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "tokenize")
+_WITH_DIR_FD = ("os.remove", "os.mkdir", "os.rename", "os.link", "os.symlink")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
@@ -50,21 +52,36 @@ def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
     return Stamp(FOLDER, status.st_mtime_ns) if S_ISDIR(status.st_mode) else None
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage collector would visit each of a million new stamps several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def stamps_of(paths: Sequence[str]) -> list[Stamp | None]:
     """Return the stamp of each path. Where each call waits, as on NFS, threads make them."""
 
     def some(start: int) -> list[Stamp | None]:
         return list(map(stamp_of, paths[start : start + _STAMPS_AT_ONCE]))
 
+    if len(paths) <= _STAMPS_AT_ONCE:
+        return some(0)
     stamps: list[Stamp | None] = []
     starts, slow_in_a_row = iter(range(0, len(paths), _STAMPS_AT_ONCE)), 0
-    for start in starts:
-        began = time.perf_counter()
-        stamps += some(start)
-        is_slow = time.perf_counter() - began > _SLOW_STAMP_SECONDS * _STAMPS_AT_ONCE
-        if (slow_in_a_row := slow_in_a_row + 1 if is_slow else 0) == 3:
-            with ThreadPoolExecutor(_THREADS) as threads:
-                stamps += chain.from_iterable(threads.map(some, starts))
+    with _without_collecting():
+        for start in starts:
+            began = time.perf_counter()
+            stamps += some(start)
+            is_slow = time.perf_counter() - began > _SLOW_STAMP_SECONDS * _STAMPS_AT_ONCE
+            if (slow_in_a_row := slow_in_a_row + 1 if is_slow else 0) == 3:
+                with ThreadPoolExecutor(_THREADS) as threads:
+                    stamps += chain.from_iterable(threads.map(some, starts))
     return stamps
 
 
@@ -106,6 +123,9 @@ class Reads:
         if path not in self.files:
             self.files[path] = stamp_of(path)
 
+    def on_reuse(self, path: str, stamp: Stamp) -> None:
+        """A cache has served something that was made from this file, without opening it."""
+
     def on_list(self, path: str) -> None:
         if path not in self.folders:
             self.folders[path] = stamp_of(path)
@@ -113,9 +133,25 @@ class Reads:
     def on_write(self, path: str) -> None:
         self.written.add(path)
 
+    def on_replace(self, path: str) -> None:
+        """Called as well if nothing of the file's content will be left."""
+
+    def on_move(self, path: str) -> None:
+        """Called first if the file is renamed, and so passes its content on."""
+
+    def on_update(self, path: str) -> None:
+        """Called as well if the file may be written and keeps its content, as in appending."""
+
+
+def reused(path: str, stamp: Stamp | None) -> None:
+    """Tell the recorders that a cached result comes from this file."""
+    if stamp and stamp.size != FOLDER:
+        for recorder in _active:
+            recorder.on_reuse(path, stamp)
+
 
 def leave_out(folder: str | os.PathLike[str]) -> None:
-    """Have this process take nothing in a folder for data, because it is one of feedline's own."""
+    """Have this process take a file, or all in a folder, for feedline's own and not for data."""
     global _left_out
     if (prefix := f"{absolute(os.fspath(folder))}/") not in _left_out:
         _left_out = (*_left_out, prefix)
@@ -158,17 +194,24 @@ _left_out = (
 def _opened(path: Any, mode: Any, flags: int) -> list[tuple[str, Any]]:
     if flags & os.O_DIRECTORY:
         return []
-    return [("on_write" if flags & _WRITING else "on_read", path)]
+    found = [("on_write" if flags & _WRITING else "on_read", path)]
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        return [*found, ("on_replace", path)]
+    return found + [("on_update", path)] * bool(flags & (os.O_WRONLY | os.O_RDWR))
+
+
+def _replaced(*paths: Any) -> list[tuple[str, Any]]:
+    return [(method, path) for path in paths for method in ("on_write", "on_replace")]
 
 
 _EVENTS: dict[str, Callable[..., list[tuple[str, Any]]]] = {
     "open": _opened,
     "sqlite3.connect": lambda path: [("on_read", path)] * (path not in ("", ":memory:")),
     **dict.fromkeys(["os.listdir", "os.scandir"], lambda path: [("on_list", path or ".")]),
-    **dict.fromkeys(["os.remove", "os.truncate"], lambda path, _: [("on_write", path)]),
-    **dict.fromkeys(["os.link", "os.symlink"], lambda _, path, *rest: [("on_write", path)]),
+    **dict.fromkeys(["os.remove", "os.truncate"], lambda path, _: _replaced(path)),
+    **dict.fromkeys(["os.link", "os.symlink"], lambda _, path, *rest: _replaced(path)),
     "os.mkdir": lambda path, *_: [] if stamp_of(path) else [("on_write", path)],
-    "os.rename": lambda old, new, *_: [("on_write", old), ("on_write", new)],
+    "os.rename": lambda old, new, *_: [("on_move", old), *_replaced(old, new)],
 }
 
 
@@ -187,6 +230,8 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _record(event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
+    if event in _WITH_DIR_FD and arguments[-1] != -1:
+        return  # Its path is relative to a folder that is not known.
     thread = threading.get_ident()
     recorders = [each for each in tuple(_active) if each._thread in (None, thread)]
     if not recorders or str(caller.f_globals.get("__name__")).startswith(_IMPORTING):

@@ -1,5 +1,6 @@
 """Ranks under torchrun, as machines with a cache each. This file is also their script."""
 
+import faulthandler
 import gzip
 import json
 import os
@@ -53,6 +54,7 @@ def run_rank(folder, url, options):
     from feedline.data.corpus.steps import functions
 
     functions._FunctionStep._repeat = lambda *arguments, **options: None  # It would be counted.
+    faulthandler.dump_traceback_later(300, exit=True)  # A hang shows where it is.
     dist.init_process_group("gloo")
     rank, found = dist.get_rank(), {}
     groups = {4: None, 3: dist.new_group([0, 1, 2])}
@@ -110,7 +112,6 @@ def test_machines_fetch_and_process_little_more_than_their_share(
             work = sum(64 < fetch.size <= largest for fetch in bucket.proxy.fetches)
         else:
             work = len((tmp_path / f"{case}.log").read_text().splitlines())
-        print(case, work / BLOCKS)
         assert BLOCKS <= work <= most * BLOCKS, case
         steps = zip(*(each[case] for each in found[:ranks]), strict=True)
         batches = [[row for part in step for row in part] for step in steps]

@@ -51,7 +51,7 @@ def test_a_state_from_before_the_lanes_keeps_its_order_for_good(folder, kind):
 
 def test_a_state_of_version_4_resumes(folder):
     sample, loader = (
-        json.loads((SAMPLES / "state-version-4.json").read_text()),
+        json.loads((SAMPLES / "state-version-4-lanes.json").read_text()),
         loader_of("lanes", folder),
     )
     loader.load_state_dict(sample["state"])

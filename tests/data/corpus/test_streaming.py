@@ -203,8 +203,9 @@ def test_a_resume_may_add_sources_though_that_changes_the_default_windows(tmp_pa
     assert list(map(plain, islice(second, 30))) == list(map(plain, islice(first, 30)))
 
 
-def noisy(each):
-    return {"id": each["id"], "noise": random.random() + np.random.rand() + torch.rand(()).item()}
+def noisy(each, own=np.random.default_rng()):  # noqa: B008
+    draws = random.random(), np.random.rand(), torch.rand(()).item(), own.random()
+    return {"id": each["id"], "noise": sum(draws)}
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from feedline.data.corpus.steps.base import ORIGIN
 from feedline.data.corpus.steps.purity import is_machine_failure
 from feedline.data.order.counted import Pieces
 from feedline.data.order.permutation import Rows
-from feedline.data.rows import RowSeeds, SeededDataset
+from feedline.data.rows import RowSeeds, SeededDataset, read_rows
 from feedline.data.table.selection import as_rows, narrow
 from feedline.errors import ArgumentError, DataError
 
@@ -27,6 +27,7 @@ class MappedRows(PlannedRows, SeededDataset):
 
     def __init__(self, source: "ShardSource", functions: tuple[Function, ...]) -> None:
         self._source, self._functions = source, functions
+        self._samples = _Samples(functions)
 
     def map(
         self,
@@ -101,8 +102,17 @@ class MappedRows(PlannedRows, SeededDataset):
     def _identity(self) -> object:
         return self._source.identity(), self._functions
 
-    def _sample(self, row: dict[str, Any], block: int) -> Any:
-        sample, origin = row, row.pop(ORIGIN)
+
+class _Samples:
+    """The functions as a dataset, whose key is a row's place. It owns their generators."""
+
+    def __init__(self, functions: tuple[Function, ...]) -> None:
+        self._functions = functions
+
+    def __getitem__(self, place: tuple["_Located", int]) -> Any:
+        located, row = place
+        sample = located.stored(row)
+        origin = sample.pop(ORIGIN)
         for function in self._functions:
             try:
                 sample = function(sample)
@@ -113,7 +123,7 @@ class MappedRows(PlannedRows, SeededDataset):
                     raise
                 name = getattr(function, "__name__", type(function).__name__)
                 raise DataError(
-                    f"map({name}) failed at {self._pipeline.units.where(block, origin)}, with "
+                    f"map({name}) failed at {located.where(row, origin)}, with "
                     f"{type(error).__name__}: {error}"
                 ) from error
         return sample
@@ -126,19 +136,14 @@ class _Located(SeededDataset):
         self._data, self._blocks, self._within = data, blocks.tolist(), within.tolist()
         self._tables = dict(zip(np.unique(blocks).tolist(), tables, strict=True))
 
-    def __len__(self) -> int:
-        return len(self._blocks)
-
     def __getitem__(self, row: int) -> Any:
-        block = self._blocks[row]
-        return self._data._sample(
-            self._tables[block].slice(self._within[row], 1).to_pylist()[0], block
-        )
+        return self._data._samples[self, row]
 
     def read_seeded(self, rows: Sequence[int], seeds: RowSeeds | None) -> list[Any]:
-        samples = []
-        for place, row in enumerate(rows):
-            if seeds is not None:
-                seeds.apply(seeds.values[place])
-            samples.append(self[row])
-        return samples
+        return list(read_rows(self._data._samples, [(self, row) for row in rows], seeds))
+
+    def stored(self, row: int) -> Any:
+        return self._tables[self._blocks[row]].slice(self._within[row], 1).to_pylist()[0]
+
+    def where(self, row: int, origin: int) -> str:
+        return self._data._pipeline.units.where(self._blocks[row], origin)

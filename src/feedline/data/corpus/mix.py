@@ -67,7 +67,7 @@ class Mix(Identified):
         self._sources = {name: _as_source(name, sources[name]) for name in sorted(sources)}
         self._parts = _parts(list(self._sources), weights)
         self._weights = dict(weights)
-        self._rows = None if any(map(is_uncounted, self._sources.values())) else self._joined({})
+        self._rows = None if any(map(is_uncounted, self._sources.values())) else self._joined()
         """The sources' rows, one source after another, if all their lengths are known."""
 
     @property
@@ -87,19 +87,26 @@ class Mix(Identified):
         if any(steps) and steps != vars(self).get("_steps"):
             self._steps = steps
             vars(self).pop("_types", None)
-            self._rows = None if self._rows is None else self._joined({})
+            self._rows = None if self._rows is None else self._joined()
         return steps
 
-    def _joined(self, located: Mapping[int, Any]) -> Any:
-        """Join the sources' rows. Of a source without a length, only some `located` ones count."""
-        sources = {
+    def _joined(self) -> Any:
+        return self._by_row({}) if self._types is None else self._by_column({})
+
+    def _by_column(self, located: Mapping[int, Any]) -> "_JoinedColumns":
+        assert self._types is not None
+        return _JoinedColumns(list(self._with(located).values()), self._types)
+
+    def _by_row(self, located: Mapping[int, Any]) -> "_JoinedRows":
+        is_seeded = any(map(wants_seeds, self._sources.values()))
+        return (_JoinedSeededRows if is_seeded else _JoinedRows)(self._with(located))
+
+    def _with(self, located: Mapping[int, Any]) -> dict[str, Any]:
+        """Return the sources, with the `located` rows in place of each that has no length."""
+        return {
             name: located.get(number, ()) if is_uncounted(source) else source
             for number, (name, source) in enumerate(self._sources.items())
         }
-        if (types := self._types) is not None:
-            return _JoinedColumns(list(sources.values()), types)
-        is_seeded = any(map(wants_seeds, self._sources.values()))
-        return (_JoinedSeededRows if is_seeded else _JoinedRows)(sources)
 
     @cached_property
     def _types(self) -> Types | None:

@@ -74,6 +74,8 @@ class Options:
     """Whether the user gave neither `seed` nor `generator`, so that 0 may take the draw's place."""
     seed_follows: bool = False
     """Whether the seed came from torch's generator by default, and no pass has begun."""
+    seeds_own_generators: bool = False
+    """Whether the generators that the user's code owns are seeded, as no release did."""
 
     def __post_init__(self) -> None:
         # NumPy's integers become Python's, since they end up in a state of JSON values.
@@ -100,6 +102,10 @@ class Options:
     def fills(self) -> bool:
         """Whether an iterable dataset's last batch of an epoch is filled up from the next."""
         return self.repeat and not self.drop_last
+
+    @property
+    def own_sampler(self) -> Any:
+        return self.batch_sampler if self.sampler is None else self.sampler
 
     @property
     def micro_batch_size(self) -> int | None:

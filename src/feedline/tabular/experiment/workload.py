@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from feedline.common.identity import identify
+from feedline.common.identity import Summary, identify_as
+from feedline.common.moves import Moves
 from feedline.common.usercode import Code
 from feedline.errors import DataError, ExperimentError, ModelError, RunError, WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
@@ -16,6 +18,8 @@ from feedline.sweeps.runs.checksums import Damaged
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart
 from feedline.sweeps.runs.study import TrialRecord, entry_for
+from feedline.sweeps.runs.upgrade import follows_script
+from feedline.sweeps.script.global_options import Options
 from feedline.sweeps.search.sweep import retrain_if_damaged
 from feedline.sweeps.search.workload import Workload
 from feedline.tabular.experiment.check import Findings, check_corners, describe_data
@@ -32,6 +36,11 @@ from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, TableManifest
 from feedline.tabular.experiment.queue import TableQueue, is_fused
 from feedline.tabular.experiment.request import Request
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.script_values import (
+    ScriptModules,
+    options_for_users_code,
+    require_fresh_values,
+)
 from feedline.tabular.experiment.settings import Experiment
 from feedline.tabular.experiment.trials import config_for, config_of, derived_settings
 from feedline.tabular.training.scores import score_baseline, summarise
@@ -51,6 +60,7 @@ class TableWorkload(Workload):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self._request, self.settings, self.code = request, request.experiment, request.code
+        self._options: Options = {}
 
     def prepare(
         self, start: RunStart[TableResults], pool: WorkerPool, observer: Observer
@@ -67,7 +77,9 @@ class TableWorkload(Workload):
         self._folds, places = prepared.folds, start.store_code()
         pool.provide(prepared.folds, Code(self._folder.code, places, self.code.objects))
         model = self.code.objects.get(self.settings.model.reference)
-        start.check_identity(self._identity(pool, bool(start.stored)), model, observer)
+        if follows_script(start.first_format):
+            self._follow_script(pool)
+        start.check_identity(partial(self._identity, pool, bool(start.stored)), model, observer)
 
         path = str(source) if isinstance(source, Path) else None
         if start.stored:
@@ -104,7 +116,7 @@ class TableWorkload(Workload):
 
     def payload(self, records: Sequence[TrialRecord]) -> TableJob:
         configs = [config_of(record, self._manifest) for record in records]
-        return TableJob(configs, bool(is_fused(records[0])))
+        return TableJob(configs, bool(is_fused(records[0])), options=self._options)
 
     def finish(self, pool: WorkerPool) -> Metrics | None:
         best, was_tested = self._study.best, self._study.test is not None
@@ -147,24 +159,36 @@ class TableWorkload(Workload):
             return False
         return True
 
-    def _identity(self, pool: WorkerPool, resumes: bool) -> dict[str, str]:
+    def _follow_script(self, pool: WorkerPool) -> None:
+        """Have the user's code run as in the script, or refuse."""
+        if self.settings.training_references():
+            self._options = options_for_users_code()
+        for reference in self.settings.references():
+            if (modules := ScriptModules.of(self.code, reference)).names:
+                with _worker_must_survive(f"imported {reference}"):
+                    require_fresh_values(modules, pool)
+
+    def _identity(self, pool: WorkerPool, resumes: bool, moves: Moves | None) -> Summary:
         """Identify the user's code that training runs, before any call can change its variables."""
-        objects, identity = self.code.objects, dict[str, str]()
+        objects, identity = self.code.objects, Summary({}, [], {}, set())
         for reference in self.settings.training_references():
             is_model = reference == self.settings.model.reference
             name = "the model" if is_model else "the augmentation"
             try:
                 if reference in objects:
-                    parts = identify(**{name: objects[reference]}).parts
+                    found = identify_as({name: objects[reference]}, moves).summary()
                 else:  # Only a worker imports the user's files.
                     with _worker_must_survive(f"imported {reference}"):
-                        parts = pool.call("identify", name, reference)
+                        found = pool.call("identify", name, reference, moves)
             except (ModelError, WorkFailed):
                 if resumes:
                     raise
                 continue  # `_check` explains the fault.
             suffix = "" if is_model else f" in {reference}"
-            identity |= {part + suffix: digest for part, digest in parts.items()}
+            identity.parts.update({part + suffix: digest for part, digest in found.parts.items()})
+            identity.texts.extend(found.texts)
+            identity.files.update(found.files)
+            identity.covered.update(found.covered)
         return identity
 
     def _check(self, pool: WorkerPool, observer: Observer) -> Findings:

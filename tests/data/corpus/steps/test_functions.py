@@ -158,7 +158,7 @@ def test_an_error_names_its_row_or_skips_it(function, batched):
     assert values(output)["n"] == [n for n in range(40) if n not in (5, 22, 39)]
     assert origins(output) == [100 + n for n in values(output)["n"]]
     assert len(block.skipped) == 3
-    assert "row 122 of a.jsonl, with ZeroDivisionError" in block.skipped[1]
+    assert block.skipped[1] == 122
     assert len(run(Map(function, batched, "skip"), {"n": [5, 22]})) == 0
 
 

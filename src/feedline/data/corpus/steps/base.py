@@ -20,13 +20,13 @@ class BlockContext:
     """The block that a step is given.
 
     `key` is the same on all machines, and differs from that of the corpus's other blocks. `where`
-    names the file and the row of a value of `ORIGIN`, and may be slow. A step adds a message to
-    `skipped` for each row that it leaves out because of an error.
+    names the file and the row of a value of `ORIGIN`, and may be slow. A step adds to `skipped`
+    the origin of each row that it leaves out because of an error.
     """
 
     key: int
     where: Callable[[int], str]
-    skipped: list[str] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
 
 
 class BlockStep(ABC):

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +35,7 @@ class _Run(NamedTuple):
     given: dict[str, list[Any]]
     kept: list[int]
     results: list[Any]
-    skipped: list[str]
+    skipped: list[int]
 
 
 class _FunctionStep(BlockStep):
@@ -82,7 +82,7 @@ class _FunctionStep(BlockStep):
             if (is_suspect := moved_own_generator()) or self._checks_left:
                 self._repeat(rows, block, run, is_whole=is_suspect or self.batched)
                 self._checks_left = max(self._checks_left - 1, 0)
-        block.skipped += run.skipped
+        block.skipped += (rows[ORIGIN][row].as_py() for row in run.skipped)
         return output
 
     def _watched(self, rows: pa.Table, block: BlockContext) -> _Run:
@@ -119,7 +119,8 @@ class _FunctionStep(BlockStep):
             try:
                 result = self._result(self.function(dict(zip(run.given, values, strict=True))))
             except Exception as error:
-                run.skipped.append(self._failed(error, _place(rows, row, block)))
+                self._fail(error, rows, row, block)
+                run.skipped.append(row)
             else:
                 run.kept.append(row)
                 run.results.append(result)
@@ -129,14 +130,15 @@ class _FunctionStep(BlockStep):
         run = _Run(_values(rows), list(range(len(rows))), [], [])
         if isinstance(outcome := self._attempt(run.given), Exception):
             for row, error in self._culprits(rows, range(len(rows)), outcome):
-                run.skipped.append(self._failed(error, _place(rows, row, block)))
+                self._fail(error, rows, row, block)
+                run.skipped.append(row)
                 run.kept.remove(row)
             if not run.kept:
                 return run
             if run.skipped:
                 outcome = self._attempt(_values(_take(rows, run.kept)))
         if isinstance(outcome, Exception):
-            self._failed(outcome, f"the batch from {_place(rows, 0, block)}", may_skip=False)
+            self._raise(outcome, f"the batch from {_place(rows, 0, block)}")
         run.results.append(outcome[0])
         return run
 
@@ -159,15 +161,18 @@ class _FunctionStep(BlockStep):
                 if isinstance(outcome, Exception):
                     yield from self._culprits(rows, half, outcome)
 
-    def _failed(self, error: Exception, place: str, may_skip: bool = True) -> str:
-        """Return the message for a row that is skipped, or raise."""
+    def _fail(self, error: Exception, rows: pa.Table, row: int, block: BlockContext) -> None:
+        """Raise, unless the row is to be skipped. Only then is its place needed, which is slow."""
+        if self.on_error != "skip" or is_machine_failure(error):
+            self._raise(error, _place(rows, row, block))
+
+    def _raise(self, error: Exception, place: str) -> NoReturn:
         if is_machine_failure(error):
             error.add_note(f"This happened in {self._name}, at {place}.")
             raise error
-        message = f"{self._name} failed at {place}, with {type(error).__name__}: {error}"
-        if self.on_error == "skip" and may_skip:
-            return message
-        raise DataError(message) from error
+        raise DataError(
+            f"{self._name} failed at {place}, with {type(error).__name__}: {error}"
+        ) from error
 
 
 class Map(_FunctionStep):

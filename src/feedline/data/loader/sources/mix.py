@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.data.corpus.base import Columns, by_value, identity_of, is_corpus, own_order
+from feedline.data.corpus.base import by_value, identity_of, is_corpus, own_order
 from feedline.data.corpus.mix import Mix
 from feedline.data.corpus.read_plan import Place, ReadPlan, SavedOrder
 from feedline.data.loader import state
@@ -17,7 +17,7 @@ from feedline.data.loader.read_ahead import ReadAhead
 from feedline.data.loader.sources.base import Reader, Source
 from feedline.data.loader.sources.corpus import CorpusSource
 from feedline.data.loader.sources.map_style import MapSource
-from feedline.data.loader.sources.uncounted import Request, UncountedSource
+from feedline.data.loader.sources.uncounted import UncountedSource
 from feedline.data.order import derive_seed
 from feedline.data.order.mixture import Mixture, MixturePlan, WeightChange
 from feedline.data.order.permutation import Rows
@@ -39,7 +39,7 @@ class MixSource(Source):
         self._steps, rows = dataset._refresh(), dataset._rows
         self._joined: Source
         if rows is None:
-            self._joined = UncountedSource(dataset, _RequestedMix(dataset))
+            self._joined = UncountedSource(dataset)
         else:
             self._joined = (CorpusSource if is_corpus(rows) else MapSource)(rows)
         self.always_batched = self._joined.always_batched
@@ -75,27 +75,6 @@ class MixSource(Source):
 
     def identity(self) -> None:
         """Return nothing, since a resume may add a source. The order compares each of them."""
-
-
-class _RequestedMix:
-    """The rows of a Mix in which some sources have no length."""
-
-    def __init__(self, mix: Mix) -> None:
-        self._mix = mix
-
-    @property
-    def types(self) -> Any:
-        return self._mix._types
-
-    def columns(self, request: Request) -> Columns:
-        joined, rows = self.dataset(request)
-        columns: Columns = joined.take(rows)
-        return columns
-
-    def dataset(self, request: Request) -> tuple[Any, Rows]:
-        sources = list(self._mix.sources.values())
-        joined = self._mix._joined({n: sources[n].located(p) for n, p in request.pieces.items()})
-        return joined, joined.starts[request.sources] + request.rows
 
 
 class MixOrder(Order):

@@ -4,9 +4,9 @@ A step's rows are then places in an epoch. The loader's process finds the pieces
 places, and they make a small dataset that is read like any other, here or in a worker.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ import torch
 from feedline.data.corpus.base import (
     Columns,
     PlannedRows,
+    Types,
     is_corpus,
     is_uncounted,
     no_rows,
     steps_of,
 )
-from feedline.data.corpus.read_plan import ReadPlan
+from feedline.data.corpus.mix import Mix
 from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.columnar import gatherer
 from feedline.data.loader.devices import BatchStream
@@ -33,7 +34,10 @@ from feedline.data.loader.sources.map_style import MapReader
 from feedline.data.order.counted import Pieces
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import LanedStep, Position, Step
+from feedline.data.rows import RowSeeds, SeededDataset, read_rows
 from feedline.data.table.table import storage
+
+_LARGEST_BATCH = 1 << 32
 
 
 class Request(NamedTuple):
@@ -44,26 +48,73 @@ class Request(NamedTuple):
     pieces: dict[int, Pieces]
 
 
-class Requested(Protocol):
-    """Data that is read by requests. `types` is None unless it has columns."""
+class RequestedRows:
+    """The rows of some `corpora` without a length, which may be sources of a `mix`."""
 
-    @property
-    def types(self) -> Any: ...
+    def __init__(self, corpora: Mapping[int, PlannedRows], mix: Mix | None = None) -> None:
+        self._slots = {n: (_Slot if is_corpus(c) else _SeededSlot)(c) for n, c in corpora.items()}
+        self._mix = mix
+        self.types: Types | None
+        """The types of the columns, unless some rows are made by the user's code."""
+        if mix is None:
+            self.types = corpora[0].types if is_corpus(corpora[0]) else None
+            self._dataset, self._starts = self._slots[0], np.zeros(1, np.int64)
+        else:
+            self.types, self._dataset = mix._types, mix._by_row(self._slots)
+            self._starts = self._dataset.starts
 
-    def columns(self, request: Request) -> Columns: ...
+    def gather(self, request: Request) -> Columns:
+        located = {n: self._slots[n].corpus.located(p) for n, p in request.pieces.items()}
+        if self._mix is None:
+            return storage(located[0]).columns
+        joined = self._mix._by_column(located)
+        return joined.take(joined.starts[request.sources] + request.rows)
 
-    def dataset(self, request: Request) -> tuple[Any, Rows]:
-        """Return a dataset that has the request's rows, and their indices in it."""
+    def load(self, builder: BatchBuilder, step: Any) -> Any:
+        """Read a step row by row. The dataset stays the same object, as the builder expects."""
+        request: Request = step.request
+        try:
+            for number, pieces in request.pieces.items():
+                self._slots[number].rows = self._slots[number].corpus.located(pieces)
+            return builder.load(self._dataset, step, self._starts[request.sources] + request.rows)
+        finally:
+            for number in request.pieces:
+                self._slots[number].rows = ()
+
+
+class _Slot:
+    """A dataset that stands for a corpus, and has the `rows` that were last located in it."""
+
+    def __init__(self, corpus: PlannedRows) -> None:
+        self.corpus = corpus
+        self.rows: Any = ()
+
+    def __len__(self) -> int:
+        return _LARGEST_BATCH
+
+    def __getitem__(self, row: int) -> Any:
+        return self.rows[row]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        return list(read_rows(self.rows, rows))
+
+
+class _SeededSlot(_Slot, SeededDataset):
+    def read_seeded(self, rows: Sequence[int], seeds: RowSeeds) -> list[Any]:
+        return list(self.rows.read_seeded(rows, seeds))
 
 
 class UncountedSource(Source):
     unsupported = ("sampler", "batch_sampler", "order")
 
-    def __init__(self, dataset: Any, data: Requested | None = None) -> None:
-        """`data` reads the dataset's rows, unless it is a single corpus."""
+    def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self._steps = steps_of(dataset)
-        self._data = data or _OneCorpus(dataset)
+        if isinstance(dataset, Mix):
+            sources = enumerate(dataset.sources.values())
+            self._data = RequestedRows({n: s for n, s in sources if is_uncounted(s)}, dataset)
+        else:
+            self._data = RequestedRows({0: dataset})
         self.always_batched = self.has_stored_rows = self._data.types is not None
 
     @classmethod
@@ -93,23 +144,10 @@ class UncountedSource(Source):
         return _RequestReader(self.dataset, self._data, options, layout)
 
 
-class _OneCorpus:
-    def __init__(self, corpus: PlannedRows) -> None:
-        self._corpus = corpus
-
-    @property
-    def types(self) -> Any:
-        return self._corpus.types if is_corpus(self._corpus) else None
-
-    def columns(self, request: Request) -> Columns:
-        return storage(self._corpus.located(request.pieces[0])).columns
-
-    def dataset(self, request: Request) -> tuple[Any, Rows]:
-        return self._corpus.located(request.pieces[0]), request.rows
-
-
 class _RequestReader(MapReader):
-    def __init__(self, dataset: Any, data: Requested, options: Options, layout: RankLayout) -> None:
+    def __init__(
+        self, dataset: Any, data: RequestedRows, options: Options, layout: RankLayout
+    ) -> None:
         super().__init__(dataset, options, layout)
         self._data, self._plans = data, layout.order.uncounted_plans()
         self._gathers = options.collate_fn is None and data.types is not None
@@ -130,10 +168,10 @@ class _RequestReader(MapReader):
         return ((step, attempt(builder.finish, batch, step)) for step, batch in feed)
 
     def _worker_task(self) -> Callable[[Step], Any]:
-        return partial(_gather if self._gathers else _load, self._data, self.builder)
+        return partial(_gather if self._gathers else RequestedRows.load, self._data, self.builder)
 
     def _take(self, steps: Sequence[Step]) -> Columns:
-        return self._data.columns(self._request(steps))
+        return self._data.gather(self._request(steps))
 
     def _with_request(self, step: Step) -> Step:
         request = cast(LanedStep, step).request = self._request([step])
@@ -144,8 +182,7 @@ class _RequestReader(MapReader):
     def _request(self, steps: Sequence[Any]) -> Request:
         sources, rows = self.layout.order.split(np.concatenate([step.rows for step in steps]))
         epochs = np.concatenate([step.epochs[step.skipped :][: len(step.rows)] for step in steps])
-        plans: dict[int, ReadPlan] = self._plans
-        pieces = {}
+        plans, pieces = self._plans, {}
         for source in plans.keys() & np.unique(sources).tolist():
             own = np.flatnonzero(sources == source)
             pieces[source] = plans[source].pieces(epochs[own], rows[own])
@@ -153,11 +190,6 @@ class _RequestReader(MapReader):
         return Request(sources, rows, pieces)
 
 
-def _gather(data: Requested, builder: BatchBuilder, step: Any) -> Any:
-    batch = gatherer(data.columns(step.request), None, builder).read(np.arange(len(step.rows)))
+def _gather(data: RequestedRows, builder: BatchBuilder, step: Any) -> Any:
+    batch = gatherer(data.gather(step.request), None, builder).read(np.arange(len(step.rows)))
     return builder.finish(batch, step)
-
-
-def _load(data: Requested, builder: BatchBuilder, step: Any) -> Any:
-    dataset, rows = data.dataset(step.request)
-    return builder.load(dataset, step, rows)
