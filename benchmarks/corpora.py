@@ -11,14 +11,12 @@ takes part if it can be imported, and reads a copy in its own format.
 
 import argparse
 import logging
-import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,22 +26,12 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from isolation import OFFLINE, alone
 from torch.utils.data import DataLoader
 
 import feedline as fl
 
 BATCH, SHARD_ROWS, GROUP_ROWS = 256, 10_000, 2_500
-# No client asks any host but the server that is started here.
-OFFLINE = {
-    "AWS_ACCESS_KEY_ID": "benchmark",
-    "AWS_SECRET_ACCESS_KEY": "benchmark",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "LITDATA_DISABLE_VERSION_CHECK": "1",
-    "no_proxy": "127.0.0.1",
-}
 CERTIFY = [
     *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"),
     *("-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"),
@@ -107,14 +95,6 @@ def served(root, names, s3, secure=False):
             server.kill()
 
 
-def alone(function, *arguments):
-    """Call the function in a new process, whose caches are empty."""
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(FEEDLINE_CACHE=cache, HF_HOME=cache, LITDATA_CACHE_DIR=cache)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *arguments).result()
-
-
 def padded(rows):
     rows = list(rows)
     tokens = np.zeros((len(rows), max(map(len, rows))), np.int32)
@@ -175,8 +155,8 @@ def litdata(location):
 # The module to import before the clock starts, and the copy of the data that each reads.
 READERS = {
     table: ("feedline.data.loader", "corpus.table"),
-    shards: ("feedline.data.corpus.shards.groups", "parquet"),
-    packed: ("feedline.data.corpus.shards.groups", "parquet"),
+    shards: ("feedline.data.corpus.shards.source", "parquet"),
+    packed: ("feedline.data.corpus.shards.source", "parquet"),
     hugging_face: ("datasets", "parquet"),
     hugging_face_lists: ("datasets", "parquet"),
     hugging_face_iter: ("datasets", "parquet"),
@@ -226,7 +206,7 @@ def speed(root, options):
 
 
 def open_twice(location):
-    for module in ("feedline.data.corpus.shards.groups", "feedline.data.loader", "s3fs"):
+    for module in ("feedline.data.corpus.shards.source", "feedline.data.loader", "s3fs"):
         __import__(module)
     seconds = []
     for _ in range(2):
