@@ -20,7 +20,7 @@ from feedline.data.table import Table
 from feedline.errors import ArgumentError, DataError
 
 if TYPE_CHECKING:
-    from feedline.data.corpus.mapped import MappedRows
+    from feedline.data.corpus.shards.mapped import MappedRows
     from feedline.data.corpus.shards.source import ShardSource
 
 Location = str | os.PathLike[str]
@@ -99,7 +99,7 @@ class Shards(Corpus):
         so it must be pure. With `cache=False` it runs for each row as that is loaded, under the
         row's seed, and comes last. `on_error="skip"` leaves out the rows for which it fails.
         """
-        from feedline.data.corpus.mapped import MappedRows
+        from feedline.data.corpus.shards.mapped import MappedRows
         from feedline.data.corpus.steps.functions import Map
 
         if cache:
