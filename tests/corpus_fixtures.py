@@ -114,7 +114,10 @@ class Fetch(NamedTuple):
 
 
 class Proxy:
-    """It notes each range that is fetched. `faults` yields what happens to each next request."""
+    """It notes each range that is fetched. `faults` yields what happens to each next request.
+
+    That is None, "drop", "cut", "throttle", "stall", "crawl" (for 1.5 s), or a status.
+    """
 
     def __init__(self, upstream):
         self.upstream, self.port = upstream, 0
@@ -150,10 +153,14 @@ class _Forwarder(BaseHTTPRequestHandler):
     def do_GET(self):
         proxy = self.server.proxy
         fault = next(proxy.faults, None)
-        self.close_connection = fault in ("drop", "cut")
-        if fault == "drop":
+        self.close_connection = fault in ("drop", "cut", "stall")
+        if fault == "stall":
+            self.rfile.read()  # Until the client hangs up.
+        if fault in ("drop", "stall"):
             return
-        if fault == "throttle":
+        if isinstance(fault, int):
+            status, headers, body = fault, {"Content-Length": 0}, b""
+        elif fault == "throttle":
             status, headers, body = 503, {"Content-Length": len(_SLOW_DOWN)}, _SLOW_DOWN
         else:
             status, headers, body = request(proxy.upstream, self.command, self.path, self.headers)
@@ -164,7 +171,11 @@ class _Forwarder(BaseHTTPRequestHandler):
         for name in headers.keys() - {"Connection"}:
             self.send_header(name, headers[name])
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and fault == "crawl":
+            for piece in np.array_split(np.frombuffer(body, np.uint8), 30):
+                self.wfile.write(piece.tobytes())
+                time.sleep(0.05)
+        elif self.command == "GET":
             self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
     do_HEAD = do_GET

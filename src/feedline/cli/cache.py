@@ -36,13 +36,13 @@ def list_entries() -> None:
                 for entry in entries
             ),
         )
-    groups, taken = shards.usage()
+    blocks, taken = shards.usage()
     if taken:
-        say(f"{shards.location()} holds {counted(groups, 'row group')}, {decimal(taken)}.")
+        say(f"{shards.location()} holds {counted(blocks, 'block')}, {decimal(taken)}.")
 
 
 def clear() -> None:
-    """Delete the cached row groups, and the encoded tables that no running sweep uses."""
+    """Delete the cached blocks of shards, and the encoded tables that no running sweep uses."""
     from feedline.data.corpus.shards import folder as shards
     from feedline.tabular.encoding import cache
 
@@ -51,6 +51,6 @@ def clear() -> None:
     say(f"Removed {counted(len(cleared.removed), 'table')}, {size}.")
     if cleared.kept:
         say(f"Kept {counted(len(cleared.kept), 'table')} in use.")
-    groups, taken = shards.usage(clear=True)
+    blocks, taken = shards.usage(clear=True)
     if taken:
-        say(f"Removed {counted(groups, 'row group')} of shards, {decimal(taken)}.")
+        say(f"Removed {counted(blocks, 'block')} of shards, {decimal(taken)}.")

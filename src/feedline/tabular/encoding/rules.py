@@ -53,3 +53,5 @@ class Rules:
 
     That holds for pandas' cells and for records too. New rows must have that shape, or be flat.
     """
+    refuses_lakehouse_tables = _since(4)
+    """The folder of a Delta, Iceberg or Hudi table is an error, since it holds deleted rows too."""

@@ -1,7 +1,10 @@
-"""Shards on an S3 server: what is fetched, what faults do, and where credentials stay."""
+"""Shards on a server: what is fetched, what faults do, and where credentials stay."""
 
 import gc
+import hashlib
 import json
+import os
+import pickle
 import random
 import subprocess
 import sys
@@ -9,8 +12,11 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, cycle, islice, repeat
 
+import fsspec
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpus_fixtures import (
@@ -24,9 +30,10 @@ from corpus_fixtures import (
     request,
     write_shards,
 )
+from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
-from feedline.data.corpus.shards import files
+from feedline.data.corpus.shards import clients, files
 
 pytestmark = pytest.mark.slow
 
@@ -253,3 +260,178 @@ def test_no_credential_reaches_a_state_the_cache_or_a_run(bucket, folder, new_ma
     written = [path for top in (cache, run.path) for path in top.rglob("*") if path.is_file()]
     everything = repr([states, data, mix, written, [path.read_bytes() for path in written]])
     assert (KEY in everything, SECRET in everything) == (False, False)
+
+
+@pytest.fixture
+def public(bucket, folder):
+    """A URL at which plain HTTP gives the rows 203 to 205."""
+    bucket.upload(folder)
+    bucket.client.put_object_acl(Bucket=bucket.name, Key="web/002.parquet", ACL="public-read")
+    return f"{bucket.endpoint}/{bucket.name}/web/002.parquet"
+
+
+@pytest.mark.parametrize("fault", ["drop", 429, 503])
+def test_an_http_outage_is_waited_out_and_is_no_missing_file(bucket, public, fault, monkeypatch):
+    bucket.proxy.faults = iter([fault] * 4)
+    data = fl.Shards(public)
+    bucket.proxy.faults = iter([None, *[fault] * 4])  # The check after the download meets it.
+    assert data[0]["id"] == 203
+    monkeypatch.setattr(files, "LISTING_RETRY_SECONDS", 0)
+    bucket.proxy.faults = repeat(fault)
+    assert "trying again did not help" in failure(lambda: fl.Shards(public))
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(401, "was denied"), (403, "was denied"), (404, "is missing"), (400, "Check the URL")],
+)
+def test_a_refusal_over_http_is_not_tried_again(bucket, public, status, message):
+    data = fl.Shards(public)
+    for action in (lambda: fl.Shards(public), lambda: data[0]):
+        bucket.proxy.faults = iter([status] * 3)  # A second attempt would succeed.
+        assert message in failure(action)
+
+
+def test_a_file_that_has_shrunk_is_named_over_http(bucket, public):
+    data = fl.Shards(public)
+    bucket.client.put_object(Bucket=bucket.name, Key="web/002.parquet", Body=b"", ACL="public-read")
+    assert "has changed since it was opened" in failure(lambda: data[0])
+
+
+@pytest.mark.parametrize("protocol", ["http", "s3"])
+def test_a_stall_is_given_up_and_a_slow_download_is_not(
+    bucket, public, protocol, monkeypatch, new_machine
+):
+    monkeypatch.setattr(clients, "STALL_SECONDS", 1.0)
+    url = public if protocol == "http" else f"{bucket.url}/web/002.parquet"
+    data = fl.Shards(url)
+    bucket.proxy.faults = iter(["stall"])
+    assert data[0]["id"] == 203
+    new_machine()
+    data, bucket.proxy.faults = fl.Shards(url), repeat("crawl")
+    assert data[0]["id"] == 203
+
+
+def test_the_users_own_timeouts_are_kept(bucket, public):
+    s3 = clients.connect(bucket.url, {"config_kwargs": {"read_timeout": 99}}).system
+    assert (s3.config_kwargs["read_timeout"], s3.config_kwargs["connect_timeout"]) == (99, 20)
+    given = {"client_kwargs": {"timeout": None}}
+    assert clients.connect(public, given).system.client_kwargs == {"timeout": None}
+    assert clients.connect(f"simplecache::{public}", {}).system.fs.client_kwargs["timeout"].connect
+
+
+def test_a_client_outside_the_instance_cache_is_made_once_and_freed(bucket, folder, settle):
+    url = bucket.upload(folder)
+    data = fl.Shards(url, storage_options=bucket.options | {"skip_instance_cache": True})
+    gc.collect()
+    before = len(clients._live)
+    assert len(data[:]["id"]) == sum(UNEVEN)
+    assert len(clients._live) == before
+    assert len(bucket.proxy.connections) < 20
+    assert pickle.loads(pickle.dumps(data))._source.files.systems._clients == {}
+    del data
+    gc.collect()
+    assert len(clients._live) == before - 1
+
+
+@pytest.fixture
+def serve(new_machine, monkeypatch):
+    """A function that serves `answer(path)`, some headers and a body, and returns the address."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            headers, body = self.server.answer(self.path)
+            if asked := self.headers["Range"]:
+                start, last = map(int, asked.removeprefix("bytes=").split("-"))
+                body = body[start : last + 1]
+            self.send_response_only(206 if asked else 200)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    def start(answer):
+        server.answer = answer
+        return f"http://127.0.0.1:{server.server_port}"
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield start
+        server.shutdown()
+
+
+def parquet(ids, group=10):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"id": ids}), sink, row_group_size=group, compression="none")
+    return sink.getvalue().to_pybytes()
+
+
+def test_urls_that_differ_in_their_query_share_no_cache_and_store_no_secret(serve, new_machine):
+    cache, same_age = new_machine(), {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+    address = serve(lambda path: (same_age, parquet([int(path[-1])])))
+    address = address.replace("//", f"//me:{KEY}@")
+    for limit in (None, "1MB"):
+        for number in range(2):
+            data = fl.Shards(f"{address}/get?sig={SECRET}&file={number}", cache_limit=limit)
+            for each in (data, data.filter(lambda row: True)):
+                assert [batch["id"].tolist() for batch in fl.Loader(each, 1)] == [[number]]
+    everything = repr([(path, path.is_file() and path.read_bytes()) for path in cache.rglob("*")])
+    assert (KEY in everything, SECRET in everything) == (False, False)
+
+
+def test_the_hub_is_not_listed_again_for_each_row_group(serve, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub.constants"), "HF_HUB_OFFLINE", False)
+    stored = {"large.parquet": parquet(range(200)), "small.parquet": parquet(range(200, 400))}
+    calls = []
+
+    def answer(path):
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in stored.items()}
+        if "/resolve/" in path:
+            name = path.rpartition("/")[2]
+            return {"ETag": f'"{digests[name]}"'}, stored[name]
+        calls.append(path)
+        large, small = (
+            {"type": "file", "path": name, "size": len(stored[name]), "oid": digests[name]}
+            for name in stored
+        )
+        large |= {"oid": "pointer", "lfs": {"oid": large["oid"], "size": 1, "pointerSize": 1}}
+        return {}, json.dumps([large, small] if "/tree/" in path else {"id": "me/web"}).encode()
+
+    options = {"endpoint": serve(answer), "token": False}
+    data = fl.Shards("hf://datasets/me/web/*.parquet", storage_options=options)
+    assert all("/datasets/me/web" in path for path in calls)
+    calls.clear()
+    assert [int(data[row]["id"]) for row in range(10, 390, 10)] == list(range(10, 390, 10))
+    assert calls == []
+    for name, row in zip(stored, (0, 399), strict=True):
+        stored[name] = stored[name][:10] + b"x" + stored[name][11:]
+        assert f"{name} has changed" in failure(lambda row=row: data[row])
+
+
+def test_a_store_that_reports_as_gcsfs_does(new_machine):
+    described = {"etag": "a", "generation": "1"}
+
+    class Store(MemoryFileSystem):
+        protocol = "gcslike"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gcslike://"))
+
+        def info(self, path, **options):
+            if not described:
+                raise OSError(f"Forbidden: {path}")
+            return super().info(path) | described
+
+    fsspec.register_implementation("gcslike", Store, clobber=True)
+    Store().pipe(url := f"gcslike://{os.getpid()}.parquet", parquet(range(30)))
+    data = fl.Shards(url)
+    described["etag"] = "b"  # Only its metadata was edited.
+    assert data[0]["id"] == 0
+    described["generation"] = "2"
+    assert "has changed" in failure(lambda: data[10])
+    described.clear()
+    assert "was denied" in failure(lambda: data[20])

@@ -5,6 +5,10 @@ import json
 import polars as pl
 import pytest
 
+import feedline as fl
+from feedline.tabular.encoding.reading.listing import list_files
+from feedline.tabular.encoding.rules import Rules
+
 PART = pl.DataFrame({"x": [row / 4 for row in range(10)], "y": ["a", "b"] * 5})
 ARROW = PART.write_ipc_stream(None).getvalue()
 STATE = json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]})
@@ -65,3 +69,17 @@ def test_links_are_followed_but_no_folder_is_read_twice(prepare, write):
     (root / "real" / "up").symlink_to("../..")
     (root / "gone.csv").symlink_to("nowhere")
     assert read(prepare(root)) == (2, "'gone.csv', 'latest', 'real/up'")
+
+
+@pytest.mark.parametrize(
+    "log", ["_delta_log/00000000000000000000.json", "metadata/v1.metadata.json"]
+)
+def test_a_table_with_a_log_is_refused_unless_a_run_began_with_it(prepare, write, log):
+    table = write("{}", f"table/{log}").parents[1]
+    (table / "data").mkdir()
+    PART.write_parquet(part := table / "data" / "0.parquet")
+    for source in (table, table / "data", table / "*" / "*.parquet"):
+        with pytest.raises(fl.DataError, match=r"table is an? (Delta|Iceberg) table.*read_delta"):
+            prepare(source)
+    assert read(prepare(part)) == (1, "")
+    assert [file.path for file in list_files(table, Rules(3)).files] == [part]

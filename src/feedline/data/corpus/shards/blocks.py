@@ -120,12 +120,13 @@ class BlockCache:
                 self.folder.put(block ^ self.key, self._codec.encode(made), is_awaited=False)
 
     def _take_held(self, block: int) -> Held | None:
-        """Return a held block, unless something has written into its file."""
+        """Return a held block, unless its file has changed.
+
+        That includes a deleted or replaced file, which another process may have found damaged.
+        """
         if (held := self._held.pop(block, None)) is None or held.stamp is None:
             return held
-        stamp = self.folder.stamp(block ^ self.key)
-        is_intact = stamp in (held.stamp, None) or (stamp and stamp.inode != held.stamp.inode)
-        return held if is_intact else None
+        return held if self.folder.stamp(block ^ self.key) == held.stamp else None
 
     def _mapped(self, block: int) -> Held | None:
         found = self.folder.get(block ^ self.key)

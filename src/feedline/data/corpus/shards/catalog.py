@@ -115,6 +115,10 @@ class Catalog:
                 table = table.append_column(name, pa.nulls(len(table)))
         return table
 
+    def crowd(self, unit: int) -> int:
+        """If a sequential unit has lost its decoder, return about how many files share the pool."""
+        return DECODERS.crowd((self._key, unit))
+
     def fetch(self, unit: int, patient: bool, names: Sequence[str] | None = None) -> Columns:
         """Return the columns of a unit, if the `types` are known. With `names`, read only those."""
         assert self.types is not None

@@ -29,6 +29,13 @@ class _Pool:
         self._changed = threading.Condition()
         self._idle: list[Decoder] = []
         self._busy: set[Hashable] = set()
+        self._drops = 0
+        self._dropped: dict[Hashable, int] = {}
+
+    def crowd(self, key: Hashable) -> int:
+        """If the file's decoder had to give way, return about how many files are read in turn."""
+        dropped = self._dropped.get(key)
+        return 0 if dropped is None else MOST + self._drops - dropped
 
     def read(
         self, key: Hashable, number: int, patient: bool, start: Callable[[Decoder], Iterator[Chunk]]
@@ -41,6 +48,7 @@ class _Pool:
         with self._changed:
             self._changed.wait_for(lambda: key not in self._busy)
             self._busy.add(key)
+            self._dropped.pop(key, None)
             before = [each for each in self._idle if each.key == key and each.position <= number]
             if decoder := max(before, key=lambda each: each.position, default=None):
                 self._idle.remove(decoder)
@@ -59,7 +67,10 @@ class _Pool:
         finally:
             with self._changed:
                 if decoder and chunk:
-                    self._idle = [*self._idle, decoder][-MOST:]
+                    self._idle.append(decoder)
+                if len(self._idle) > MOST:
+                    self._dropped[self._idle.pop(0).key] = self._drops
+                    self._drops += 1
                 self._busy.discard(key)
                 self._changed.notify_all()
 

@@ -1,21 +1,26 @@
-"""Listing and reading shards through fsspec, with retries, and without showing a credential."""
+"""Finding and reading shards through fsspec, with retries."""
 
-import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime
-from functools import cache
 from typing import Any, TypeVar
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
-from tenacity import Retrying, retry_if_exception_type, stop_before_delay, wait_exponential
+from tenacity import (
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    stop_before_delay,
+    wait_exponential,
+)
 
-from feedline.data.table.convert import is_instance
-from feedline.errors import ArgumentError, DataError, FeedlineError, WorkFailed
+from feedline.data.corpus.shards.clients import Client, connect
+from feedline.data.corpus.shards.faults import explained, failure, is_outage, is_timeout, masked
+from feedline.data.corpus.shards.listing import list_files
+from feedline.errors import ArgumentError, DataError, WorkFailed
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -24,13 +29,8 @@ RETRY_SECONDS = 60.0
 # Until a listing has succeeded, a wrong address is likelier than an outage.
 LISTING_RETRY_SECONDS = 5.0
 
-_STAMPS = ("ETag", "etag", "blob_id", "mtime", "LastModified", "Last-Modified", "created")
 _QUEUED = 512
-_SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
-_SECRET_IN_URL = re.compile(r"(?<=://)([^/\s]+)(?=@)|(?<=\?)([^\s'\"]*=[^\s'\"]*)")
-
-# fsspec drops its file systems in a forked child, where they would close the parent's connections.
-_connected: dict[int, Any] = {}
+_SERVER = re.compile(r"([^/]*://[^/]*)?")
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,14 +50,21 @@ class Shard:
 
 
 class FileSystems:
-    """Access to files with the user's `storage_options`. It holds no connection, so it can be
-    pickled and forked: fsspec keeps those for each process.
+    """Access to files with the user's `storage_options`. Each process has clients of its own, so
+    it can be pickled and forked.
 
     Only a `patient` call tries again. Background threads make none, since an exit waits for them.
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
+        self._clients: dict[Hashable, Client] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._options, self._clients = state["_options"], {}
 
     def find(
         self,
@@ -70,34 +77,20 @@ class FileSystems:
 
         They are sorted by name. Of a folder's files, `data_files` chooses.
         """
-        system, path = self._locate(url)
-        is_local = isinstance(system, LocalFileSystem)
+        client = self._client(url)
 
-        def matches(pattern: str) -> dict[str, Any]:
-            return _local_matches(pattern) if is_local else system.glob(pattern, detail=True)
-
-        def look() -> dict[str, Any]:
-            system.invalidate_cache()
-            is_literal = is_local and system.exists(path)
-            if not is_literal and re.search(r"[*\[]" if "://" in path else r"[*\[?]", path):
-                found = matches(path).items()
-                return {n: i for n, i in found if _is_hidden(path) or not _is_hidden(n)}
-            if (info := system.info(path))["type"] != "directory":
-                return {path: info}
-            inside = (
-                matches(f"{glob.escape(path)}/**") if is_local else system.find(path, detail=True)
-            )
-            names = [name for name in inside if _is_shard(name.removeprefix(path), suffixes)]
-            return {name: inside[name] for name in data_files(masked(url), names)}
+        def choose(names: list[str]) -> list[str]:
+            return data_files(masked(url), [name for name in names if name.endswith(suffixes)])
 
         def described() -> list[Shard]:
+            client.refresh()
             shards = []
-            for name, info in sorted(look().items()):
+            for name, info in sorted(list_files(client, self._path(url), choose).items()):
                 if info.get("size") is None:  # The listing gives no sizes.
-                    info = system.info(name)
+                    info = client.system.info(name)
                 if info["type"] != "directory":
-                    stamp = next(iter(_stamps(info).items()), None)
-                    shards.append(Shard(url, name, info["size"], stamp, is_local))
+                    stamp = next(iter(client.stamps(info).items()), None)
+                    shards.append(Shard(url, name, info["size"], stamp, client.is_local))
             return shards
 
         seconds = LISTING_RETRY_SECONDS if patient else 0
@@ -110,12 +103,14 @@ class FileSystems:
 
     def beside(self, shard: Shard, suffix: str, patient: bool) -> Shard | None:
         """Return the file whose name differs from the shard's only in its `suffix`, if any."""
-        system, path = self._locate(shard.url)[0], shard.path.rpartition(".")[0] + suffix
+        system, path = self._client(shard.url).system, shard.path.rpartition(".")[0] + suffix
 
         def look() -> Shard | None:
             try:
                 return Shard(shard.url, path, system.info(path)["size"], None, shard.is_local)
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                if is_outage(error):
+                    raise
                 return None
 
         return self._retrying(look, shard.url, repr(shard), RETRY_SECONDS if patient else 0)
@@ -124,21 +119,23 @@ class FileSystems:
         self, shard: Shard, spans: Sequence[tuple[int, int]], patient: bool, *, verify: bool = False
     ) -> list[bytes]:
         """Read the bytes of each span. With `verify`, make sure that they are the listed file's."""
-        system = self._locate(shard.url)[0]
+        client = self._client(shard.url)
 
         def check() -> None:
-            system.invalidate_cache(shard.path)
-            info = system.info(shard.path)
-            if info["size"] != shard.size:
+            info = client.current(shard.path)
+            if info["size"] not in (None, shard.size):
                 raise _changed(shard, f", from {shard.size:,} to {info['size']:,} bytes")
             # A listing may have given another kind of stamp than this request does.
-            if shard.stamp and _stamps(info).get(shard.stamp[0]) not in (None, shard.stamp[1]):
+            if shard.stamp and client.stamps(info).get(shard.stamp[0]) not in (
+                None,
+                shard.stamp[1],
+            ):
                 raise _changed(shard)
 
         def span(start: int, stop: int) -> bytes:
             if start == stop:  # HTTP has no empty range.
                 return b""
-            content: bytes = system.cat_file(shard.path, start=start, end=stop)
+            content = client.read(shard.path, start, stop)
             if len(content) != stop - start:
                 problem = f"{len(content):,} bytes came for a range of {stop - start:,}"
                 raise OSError(problem) if len(content) < stop - start else ValueError(problem)
@@ -147,8 +144,9 @@ class FileSystems:
         def read() -> list[bytes]:
             try:
                 contents = [span(start, stop) for start, stop in spans]
-            except OSError:
-                check()
+            except Exception as error:
+                if not is_timeout(error):  # The range may lie past the end of a shortened file.
+                    check()
                 raise
             if verify:
                 check()
@@ -156,70 +154,44 @@ class FileSystems:
 
         return self._retrying(read, shard.url, repr(shard), RETRY_SECONDS if patient else 0)
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        options, is_s3 = self._options, url.startswith(("s3://", "s3a://"))
+    def _client(self, url: str) -> Client:
+        """Return the client for a URL's server. Threads share one only if it is asynchronous."""
+        shared = os.getpid(), url if "::" in url else _SERVER.findall(url)[0]
+        own = shared, threading.get_ident()
+        if client := self._clients.get(shared) or self._clients.get(own):
+            return client
         try:
-            if is_s3:  # botocore's own retries would draw from the generator of the user's code.
-                given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
-                once = {"retries": {"total_max_attempts": 1}}
-                options = options | {"config_kwargs": once | given}
-            system, path = fsspec.url_to_fs(url, **options)
-            _connected[id(system)] = system
-            return system, path
+            client = connect(url, self._options)
+            return self._clients.setdefault(shared if client.system.async_impl else own, client)
         except ImportError as error:
-            hint = " Run: pip install 'feedline[s3]'." if is_s3 else ""
+            hint = " Run: pip install 'feedline[s3]'." if url.startswith(("s3:", "s3a:")) else ""
             problem = f"{error}.{hint}"
         except Exception as error:
-            problem = f"{self._explained(error, url)}. Check the URL and storage_options."
+            problem = f"{explained(error, url, self._options)}. Check the URL and storage_options."
         raise ArgumentError(f"Cannot open {masked(url)}: {problem}")
+
+    def _path(self, url: str) -> str:
+        """Return the name that the URL's file system has for it."""
+        if "::" in url:
+            return str(fsspec.url_to_fs(url, **self._options)[1])
+        return str(fsspec.core.strip_protocol(url))
 
     def _retrying(self, action: Callable[[], T], url: str, name: str, seconds: float) -> T:
         def attempt() -> T:
             try:
                 return action()
             except Exception as error:
-                failure = self._failure(error, url, name)
-            raise failure  # The client's error may quote a credential, so it is not even the cause.
+                described = failure(error, name, url, self._options)
+            raise described  # The client's error may quote a credential, so it is not the cause.
 
         # A jitter would draw from the generator that the user's code is seeded with.
         return Retrying(
             retry=retry_if_exception_type(WorkFailed),
             wait=wait_exponential(0.1, max=10),
-            stop=stop_before_delay(seconds),
+            # One stalled request may use up all the seconds.
+            stop=stop_before_delay(seconds) & stop_after_attempt(2 if seconds else 1),
             reraise=True,
         )(attempt)
-
-    def _failure(self, error: Exception, url: str, name: str) -> Exception:
-        """Describe an error. It is a `WorkFailed` only if a retry may help."""
-        if isinstance(error, FeedlineError):
-            return type(error)(str(error))
-        cause = self._explained(error, url)
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return DataError(f"{name} is missing. Check the path, or put the file back.")
-        if isinstance(error, PermissionError) or any(
-            is_instance(error, "botocore.exceptions", kind)
-            for kind in ("NoCredentialsError", "PartialCredentialsError")
-        ):
-            return DataError(
-                f"Access to {name} was denied ({cause}). Check the credentials in storage_options "
-                "or in the environment, and that they may list and read these files."
-            )
-        if isinstance(error, TypeError | ValueError):
-            return ArgumentError(f"Cannot read {name}: {cause}. Check the URL and storage_options.")
-        return WorkFailed(
-            f"Cannot read {name}, and trying again did not help: {cause}. Check the address and "
-            "the server. A saved loader state resumes at its batch."
-        )
-
-    def _explained(self, error: Exception, url: str) -> str:
-        text = f"{type(error).__name__}: {error}".rstrip(".")
-        secrets = [*_strings(self._options)]
-        secrets += [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-        for found in _SECRET_IN_URL.finditer(url):
-            secrets += re.split("[:&=]", found[0])
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "***") if len(secret) > 3 else text
-        return masked(text)
 
 
 def _changed(shard: Shard, how: str = "") -> DataError:
@@ -245,49 +217,3 @@ def in_parallel(
                 yield function(item, True) if future.exception() else future.result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _is_shard(relative: str, suffixes: tuple[str, ...]) -> bool:
-    """Writers keep their own files, such as `_SUCCESS` and `_temporary/`, beside the data."""
-    return relative.endswith(suffixes) and not re.search(r"(^|/)[._]", relative)
-
-
-def _is_hidden(path: str) -> bool:
-    return path.rpartition("/")[2].startswith(("_", "."))
-
-
-def _local_matches(pattern: str) -> dict[str, Any]:
-    """Follow links to folders, which fsspec passes over, but enter each folder only once."""
-    real_folder = cache(os.path.realpath)
-    names: dict[tuple[str, str], str] = {}
-    for name in sorted(glob.glob(pattern, recursive=True), key=lambda n: (len(n), n)):  # noqa: PTH207
-        folder, _, file = name.rpartition("/")
-        names.setdefault((real_folder(folder), file), name)
-    return {name: {} for name in names.values()}
-
-
-def _stamps(info: Mapping[str, Any]) -> dict[str, str]:
-    found = {key: info[key] for key in _STAMPS if info.get(key)}
-    return {
-        k: str(v.timestamp() if isinstance(v, datetime) else v).strip('"') for k, v in found.items()
-    }
-
-
-def _strings(value: Any) -> Iterator[str]:
-    """Yield all the text in some options, apart from the server's address."""
-    if isinstance(value, Mapping):
-        value = [item for key, item in value.items() if key != "endpoint_url"]
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings(item)
-
-
-def masked(text: str) -> str:
-    """Hide the user, the password and the query of each URL.
-
-    >>> masked("https://me:word@host/a.parquet?signature=abc")
-    'https://***@host/a.parquet?***'
-    """
-    return _SECRET_IN_URL.sub("***", text)

@@ -11,6 +11,7 @@ The file `claims` beside the folders is locked byte by byte. Any file may be del
 and each Table is checked against its hashes when it is mapped.
 """
 
+import fcntl
 import math
 import os
 import secrets
@@ -26,12 +27,13 @@ import pyarrow as pa
 from xxhash import xxh3_64_digest
 
 from feedline.common.claims import Claims
+from feedline.common.permissions import make_private_folder
 from feedline.data.corpus.base import Columns
 from feedline.data.order.permutation import Rows
 from feedline.data.sharing.files import lasting_root
 from feedline.data.table import Table, TableWriter
 from feedline.data.table.format import parse, write_file
-from feedline.errors import DataError, WorkFailed
+from feedline.errors import ArgumentError, DataError, WorkFailed
 
 SHARED = "shared"
 """The name of the folder whose limit is the default one."""
@@ -40,8 +42,10 @@ SHARED = "shared"
 _INDEX_PATIENCE, _ROOM_PATIENCE = 300.0, 30.0
 _COLUMN_OVERHEAD = 512
 _OVERWRITE = os.O_WRONLY | os.O_CREAT
-_AWAITED, _UNANNOUNCED = -1, 1 << 40
-"""How many blocks are needed before one that a reader waits for, and before one that none lists."""
+_DUE, _UNANNOUNCED = 0, 1 << 40
+"""How many blocks are needed before one that a reader uses now, and before one that none lists."""
+_CLOCK_TICK = 2 * 10**9
+"""The most nanoseconds by which a file system rounds a file's time."""
 
 # Closing any descriptor of a file frees all the process's locks on it, so each stays open.
 _opened: dict[tuple[int, int, int], Claims[None]] = {}
@@ -110,10 +114,13 @@ class CacheFolder:
         return columns, stamp
 
     def put(self, key: int, columns: Columns, *, is_awaited: bool) -> None:
-        """Store the block if it fits. Unless it `is_awaited`, it evicts only blocks due later."""
+        """Store the block if it fits. It evicts only blocks that are needed later than itself.
+
+        So the blocks of a window that exceeds the limit do not evict each other at every batch.
+        """
         table, path = Table(columns, copy=False), Path(self._file(key))
         size = padded_size(table.nbytes, columns)
-        with suppress(OSError), self.claim("room", _ROOM_PATIENCE) as is_held:
+        with suppress(OSError, ArgumentError), self.claim("room", _ROOM_PATIENCE) as is_held:
             if not is_held:
                 return
             used = self._used()
@@ -122,6 +129,8 @@ class CacheFolder:
             if used + size <= self._budget(used):
                 self._note_used(used + size)  # First, so that a kill leaves it too high.
                 write_file(path, len(table), columns, None, durable=False)
+                # Any write from now on changes the stamp.
+                os.utime(path, ns=(now := time.time_ns(), now - _CLOCK_TICK))
                 self._note_used(used + path.stat().st_size)
 
     def admits(self, key: int, size: int) -> bool:
@@ -133,10 +142,11 @@ class CacheFolder:
         own = waits[keys == key]
         return bool(len(own) and sizes[waits <= own[0]].sum() <= budget)
 
-    def overhead(self) -> int:
-        """Return the bytes of the limit that are kept for the indices and for `readers/`."""
-        indices = sum(size for _, size, _ in _listing(self._path))
-        return indices + min((self._limit or 0) // 64, 1 << 20)
+    def room(self) -> int:
+        """Return the bytes that all blocks together may take."""
+        with suppress(OSError):
+            return self._budget(self._used() or 0)
+        return 0
 
     @contextmanager
     def reader(self) -> Iterator[Callable[[Rows, Rows, int], None]]:
@@ -158,7 +168,8 @@ class CacheFolder:
                 yield publish
             finally:
                 if os.getpid() == pid:  # A forked worker has a copy of its parent's passes.
-                    path.unlink(missing_ok=True)
+                    with suppress(OSError):
+                        path.unlink()
 
     def _waits(self) -> tuple[Rows, Rows, Rows]:
         """Return the blocks that readers need, their sizes, and how many others come first."""
@@ -179,7 +190,7 @@ class CacheFolder:
         """Make room for `size` bytes, from the block needed last. Return the bytes in use."""
         keys, _, waits = (array.tolist() for array in self._waits())
         wait = dict(zip(map(_name, keys), waits, strict=True))
-        own = _AWAITED if is_awaited else wait.get(_name(key), _UNANNOUNCED)
+        own = _DUE if is_awaited else wait.get(_name(key), _UNANNOUNCED)
         files = _listing(Path(self._blocks))
         used = sum(taken for _, taken, _ in files)
         budget = self._budget(used)
@@ -198,7 +209,9 @@ class CacheFolder:
         room = used + shutil.disk_usage(self._path).free
         if self._limit is None:
             return room // 4
-        return min(self._limit - self.overhead(), room * 9 // 10)
+        indices = sum(size for _, size, _ in _listing(self._path))
+        readers = min(self._limit // 16, 1 << 20)
+        return min(self._limit - indices - readers, room * 9 // 10)
 
     def _used(self) -> int | None:
         with suppress(OSError):
@@ -216,15 +229,17 @@ class CacheFolder:
     def _claims(self) -> Claims[None]:
         path = self._path.with_name("claims")
         try:
-            if not (path.exists() and self._path.exists()):
+            # If the cache is deleted, a write may make the folder again, but not its `readers/`.
+            if not (path.exists() and (self._path / "readers").exists()):
                 self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                self._path.mkdir(0o700, exist_ok=True)
+                make_private_folder(self._path)
                 (self._path / "readers").mkdir(exist_ok=True)
                 with suppress(FileExistsError):  # It is never opened twice.
-                    path.touch(exist_ok=False)
+                    path.touch(0o600, exist_ok=False)
             status = path.stat()
             if (key := (os.getpid(), status.st_dev, status.st_ino)) not in _opened:
                 _opened.setdefault(key, Claims(os.open(path, os.O_RDWR)))
+                _remove_released(path.parent)
         except OSError as error:
             raise self._unusable(error) from error
         return _opened[key]
@@ -255,6 +270,21 @@ def usage(*, clear: bool = False) -> tuple[int, int]:
             if clear:
                 path.unlink()
     return len(blocks), size
+
+
+def _remove_released(root: Path) -> None:
+    """Delete what earlier releases have cached, unless one of their passes is running.
+
+    Their folders each have `claims`, the blocks in `groups/`, and indices named without a key.
+    """
+    for claims in root.glob("*/claims"):
+        with suppress(OSError), claims.open("r+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(claims.with_name("groups"), ignore_errors=True)
+            for index in claims.parent.glob("*.index"):
+                if index.name.count("-") == 1:
+                    index.unlink()
+            claims.unlink()
 
 
 def padded_size(size: Any, columns: Iterable[str]) -> Any:

@@ -95,7 +95,7 @@ class PlanRequest:
         firsts = np.arange(len(items.reach))
         ends = offsets_of(self.pipeline.sizes(items.layout.named(firsts)))
         largest = np.sort(ends[firsts + items.reach] - ends[firsts])[-window:].sum()
-        needed = int(min(largest, ends[-1])) + self.pipeline.cache.folder.overhead()
+        needed = int(min(largest, ends[-1]))
         if limit < needed:
             raise ArgumentError(
                 f"cache_limit is {limit:,} bytes, but one window of row groups takes up to "

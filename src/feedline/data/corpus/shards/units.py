@@ -1,7 +1,7 @@
 """How a corpus's units are cut into blocks, and reading those as they are stored."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from feedline.data.order.counter import derive_seed
 from feedline.data.order.mixing import CorpusSize
 from feedline.data.order.permutation import Rows
 from feedline.data.order.streams import spread
+from feedline.errors import FeedlineError
 
 _LONGEST_GAP = 256
 """A decoder that passes up to so many blocks stores them, since their readers will come soon."""
@@ -137,11 +138,23 @@ class _StoredBlocks(BlockCache):
             yield
             return
         with self.folder.claim((self.key, unit), PATIENCE):
-            position = self._positions.get(unit, 0)
+            position, crowd = self._positions.get(unit, 0), self._catalog.crowd(unit)
             position = position if position <= number else 0
             for passed in range(position, number) if number - position <= _LONGEST_GAP else ():
                 super().store(passed * self._units + unit, patient)
             yield
+            if crowd and self._positions.get(unit) == number + 1:
+                self._read_ahead(unit, number, crowd)
+
+    def _read_ahead(self, unit: int, number: int, crowd: int) -> None:
+        """Store as many blocks as a new decoder has just passed, within the file's share of room.
+
+        A file that keeps losing its decoder is thus inflated a few times, and not for each block.
+        """
+        count = min(number, self.folder.room() // (4 * crowd * BLOCK_BYTES), _LONGEST_GAP)
+        with suppress(FeedlineError):  # The read that needs the block raises the error.
+            for later in range(number + 1, number + 1 + count):
+                super().store(later * self._units + unit)
 
     def _decode(self, block: int, patient: bool) -> pa.Table | None:
         number, unit = divmod(block, self._units)

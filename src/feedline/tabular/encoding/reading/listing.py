@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from feedline.common.lakehouse import local_names, possible_logs, refuse_logs
 from feedline.errors import DataError, abridged, suggest
 from feedline.tabular.encoding.rules import Rules
 
@@ -28,6 +30,10 @@ _BOOKKEEPING = re.compile(
     r"|(state|dataset_info|dataset_dict)\.json"
 )
 """These files hold no rows, so skipping them is not worth a notice."""
+_LIVE_ROWS = (
+    "Read its live rows with polars.read_delta(path), polars.scan_iceberg(path).collect() or the "
+    "table's own library. Then pass that frame, or save it as one Parquet file."
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,9 @@ def list_files(path: Path, rules: Rules) -> Listing:
             "a file, a folder of files such as *.csv or *.parquet, or a pattern that matches the "
             "parts."
         )
+    if rules.refuses_lakehouse_tables:
+        logs = possible_logs(os.path.abspath(part) for part in parts)  # noqa: PTH100
+        refuse_logs(((log, local_names(log)) for log in logs), _LIVE_ROWS)
     names = sorted((part.relative_to(root) for part in parts), key=_naturally)
     return Listing([File(root / name, str(name), _keys(name)) for name in names], skipped)
 
