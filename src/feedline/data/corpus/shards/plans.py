@@ -116,7 +116,8 @@ class _Items:
         """Return the first row that begins in each block."""
         if (length := self.measure.length) == 1:
             return self.bounds[blocks]
-        return np.minimum(-(-self.bounds[blocks] // length), self.bounds[-1] // length)
+        starts: Rows = np.minimum(-(-self.bounds[blocks] // length), self.bounds[-1] // length)
+        return starts
 
     @property
     def reach(self) -> Rows:
