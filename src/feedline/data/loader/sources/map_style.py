@@ -64,8 +64,9 @@ class MapSource(Source):
         given, seed = options.order, options.seed
         if given is None:
             own = own_order(self.samples, seed if options.shuffle else None)
-            is_planned = isinstance(own, ReadPlan)
-            return PlannedOrder(own, options, state) if is_planned else IndexOrder(own, options)
+            if isinstance(own, ReadPlan):
+                return PlannedOrder(own, options, state)
+            return IndexOrder(own, options)
         if isinstance(given, Weighted | Blocks):
             return IndexOrder(given._apply(data, seed), options)
         return IndexOrder(given._apply(data, seed, options.drop_last, options.repeat), options)

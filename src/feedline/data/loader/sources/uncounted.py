@@ -54,6 +54,7 @@ class RequestedRows:
     def __init__(self, corpora: Mapping[int, PlannedRows], mix: Mix | None = None) -> None:
         self._slots = {n: (_Slot if is_corpus(c) else _SeededSlot)(c) for n, c in corpora.items()}
         self._mix = mix
+        self._dataset: Any
         self.types: Types | None
         """The types of the columns, unless some rows are made by the user's code."""
         if mix is None:
