@@ -294,6 +294,16 @@ def test_an_error_names_the_file_and_the_row_or_the_row_is_skipped(tmp_path, suf
     assert skipping.skipped == 1
 
 
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_block_that_cannot_be_counted_fails_after_the_batches_before_it(tmp_path, workers):
+    data = opened(tmp_path, "jsonl.gz").map(fails_at_160)
+    loader, rows = fl.Loader(data, 4, num_workers=workers), []
+    with pytest.raises(fl.FeedlineError, match="ZeroDivision"):
+        rows.extend(row for batch in loader for row in batch["id"].tolist())
+    assert rows == list(range(152))  # The third file begins at 154.
+    assert loader.state_dict()["offset"] == 152
+
+
 def test_a_corpus_that_gives_nothing_says_why(tmp_path):
     data = opened(tmp_path, "jsonl")
     with pytest.raises(fl.FeedlineError, match="No row of the shards is left after filter"):

@@ -117,6 +117,7 @@ def test_one_window_of_each_lane_restores_any_place(described, mixing, length, d
 
 def test_a_resume_counts_no_block_before_its_windows_and_old_windows_are_forgotten(monkeypatch):
     monkeypatch.setattr(counted, "_REMEMBERED", 4)
+    monkeypatch.setattr(counted, "_REMEMBERED_ROWS", 20)
 
     def new():
         return CountedEpoch(Units([([5], True)] * 400), 1, Mixing(4, 3, 1), key=1)
@@ -128,6 +129,14 @@ def test_a_resume_counts_no_block_before_its_windows_and_old_windows_are_forgott
     assert [row_at(resumed, place) for place in range(1500, 1560)] == rows[1500:1560]
     assert len(resumed.units.asked) == 4 * 3
     assert row_at(order, 7) == rows[7]
+    assert (row_at(resumed, 1999), row_at(resumed, 1500)) == (rows[1999], rows[1500])
+    assert len(set(resumed.units.asked)) <= 100  # Going back to the state counts nothing before it.
+
+
+def test_a_batch_may_span_thousands_of_windows():
+    order = CountedEpoch(Units([([1], True)] * 3000), 1, Mixing(1, 1, 1), key=None)
+    places = np.arange(3000)
+    assert sum(len(part.rows) for part in order.pieces(places, places, order.units.count)) == 3000
 
 
 def test_the_default_windows_hold_256_megabytes_and_a_mix_shares_them():

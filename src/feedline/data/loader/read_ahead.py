@@ -44,9 +44,17 @@ class ReadAhead:
         exchange = None if all(plan.is_counted for plan in self.plans) else _exchange(share, group)
         this = RankPass(share.rank, share.world_size, self.lanes, own.usual, self.repeat, exchange)
         pending: deque[Step] = deque()
+        errors: list[Exception] = []
+
+        def until_error() -> Iterator[Step]:
+            """An order that cannot count a block fails after the batches that come before that."""
+            try:
+                yield from steps
+            except Exception as error:
+                errors.append(error)
 
         def announced() -> Iterator[Step]:
-            for step in steps:
+            for step in until_error():
                 pending.append(step)
                 if share.world_size > 1 and isinstance(step, LanedStep):
                     this.own = own.after(step)
@@ -61,6 +69,8 @@ class ReadAhead:
                 yield item
                 pending.popleft()
                 this.is_running = True
+        if errors:
+            raise errors.pop()
 
 
 class _OwnLanes:

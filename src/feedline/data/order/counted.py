@@ -30,8 +30,8 @@ ENDED = -1
 _CLOSING_FROM = 8
 """In a lane of so many units the last windows shrink. When other lanes have ended, their ranks read
 this one too, and then fetch only a few blocks."""
-_REMEMBERED = 1024
-"""A lane keeps at least so many windows. This changes the speed alone."""
+_REMEMBERED, _REMEMBERED_ROWS = 64, 1 << 16
+"""A lane keeps at least so many windows and rows, since a reader looks ahead of its position."""
 
 Count = Callable[[int, int], int]
 """A function that returns the number of items in a block, given its lane and the block."""
@@ -182,7 +182,8 @@ class Lane:
         last = bisect_right(bounds, end) - 1
         self._next = cursors[last]._replace(skip=end - bounds[last])
         self._windows.append(window)
-        if len(self._windows) > 2 * _REMEMBERED:
+        is_long = len(self._windows) > 2 * _REMEMBERED
+        if is_long and window.first - self._windows[_REMEMBERED].first >= _REMEMBERED_ROWS:
             del self._windows[:_REMEMBERED]
 
     def _rows_of(self, window: Window) -> int:
@@ -254,9 +255,15 @@ class CountedEpoch:
         self.lanes = [
             Lane(self, n, range(*turns)) for n, turns in enumerate(pairwise(sorted(cuts)))
         ]
+        self._origins: list[Sequence[Window | None]] = [[None] * len(self.lanes)]
+        """The windows from which forgotten ones are counted again, the nearest first."""
 
     def restore(self, windows: Sequence[Window | None]) -> None:
         """Continue from the result of `windows_at`."""
+        self._restart(windows)
+        self._origins[:-1] = [windows]
+
+    def _restart(self, windows: Sequence[Window | None]) -> None:
         for lane, window in zip(self.lanes, windows, strict=True):
             lane.restart(window)
         vars(self).pop("_known", None)
@@ -296,13 +303,8 @@ class CountedEpoch:
 
     def windows_at(self, place: int, count: Count) -> list[Window | None]:
         """Return the window of each lane's last row before `place`, whatever was opened since."""
-        for _ in range(2):
-            self.reach(place - 1, count)
-            lasts = self._lasts(place)
-            if not any(n >= 0 and lane.has_forgotten(n) for lane, n in lasts):
-                break
-            self.restore([None] * len(self.lanes))
-        return [lane.window_at(last) for lane, last in lasts]
+        self._recall(place, place - 1, count, with_previous=True)
+        return [lane.window_at(last) for lane, last in self._lasts(place)]
 
     def _lasts(self, place: int) -> list[tuple[Lane, int]]:
         """Return each lane with the index of its last row before `place`, or -1."""
@@ -314,11 +316,14 @@ class CountedEpoch:
             for number, lane in enumerate(self.lanes)
         ]
 
-    def _recall(self, first: int, last: int, count: Count) -> None:
-        """Make the places from `first` to `last` known, if need be from the epoch's start."""
+    def _recall(self, first: int, last: int, count: Count, *, with_previous: bool = False) -> None:
+        """Make the places from `first` to `last` known, and perhaps each lane's previous row."""
         self.reach(last, count)
-        if any(lane.has_forgotten(before + 1) for lane, before in self._lasts(first)):
-            self.restore([None] * len(self.lanes))
+        for origin in self._origins:
+            needed = ((lane, n if with_previous else n + 1) for lane, n in self._lasts(first))
+            if not any(n >= 0 and lane.has_forgotten(n) for lane, n in needed):
+                return
+            self._restart(origin)
             self.reach(last, count)
 
     @cached_property
