@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from itertools import islice, pairwise
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
@@ -195,7 +196,8 @@ def identity_of(dataset: Any) -> str | None:
 
 def merge(parts: Sequence[Part], types: Types) -> Columns:
     """Copy the parts' rows into new columns of these `types`."""
-    count = sum(len(part.rows) for part in parts)
+    cuts = offsets_of([len(part.rows) for part in parts])
+    count, places = cuts[-1], joined(part.places for part in parts)
     merged: dict[str, Column] = {}
     for name, kind in types.items():
         columns: list[Any] = [part.columns[name] for part in parts]
@@ -206,15 +208,20 @@ def merge(parts: Sequence[Part], types: Types) -> Columns:
             merged[name] = Dense(values)
             continue
         columns = [column.utf8 if isinstance(column, Text) else column for column in columns]
+        pairs = [(column.offsets, part.rows) for column, part in zip(columns, parts, strict=True)]
+        starts = joined(own[rows] for own, rows in pairs)
+        taken = joined(own[1:][rows] for own, rows in pairs) - starts
         lengths = np.empty(count, np.int64)
-        for column, part in zip(columns, parts, strict=True):
-            lengths[part.places] = column.lengths(part.rows)
+        lengths[places] = taken
         offsets = offsets_of(lengths)
         values = np.empty((offsets[-1], *kind.shape), kind.dtype)
-        for column, (_, rows, places) in zip(columns, parts, strict=True):
-            copy_runs(column.values, column.offsets[rows], values, offsets[places], lengths[places])
+        copy_runs([c.values for c in columns], cuts, starts, values, offsets[places], taken)
         merged[name] = typed(Ragged(values, offsets), kind)
     return merged
+
+
+def joined(arrays: Iterable[Rows]) -> Rows:
+    return np.concatenate([np.empty(0, np.int64), *arrays])
 
 
 def typed(ragged: Ragged, kind: StoredType) -> Column:
@@ -222,21 +229,32 @@ def typed(ragged: Ragged, kind: StoredType) -> Column:
     return ragged if kind.kind == "ragged" else TEXT_KINDS[kind.kind](ragged)
 
 
-def copy_runs(source: Array, starts: Rows, target: Array, places: Rows, lengths: Rows) -> None:
-    """Copy `lengths[i]` values from `source[starts[i]:]` to `target[places[i]:]`, for each `i`."""
+def copy_runs(
+    sources: Sequence[Array], cuts: Rows, starts: Rows, target: Array, places: Rows, lengths: Rows
+) -> None:
+    """Copy `lengths[i]` values from `source[starts[i]:]` to `target[places[i]:]`, for each `i`.
+
+    Source `n` is that of the runs from `cuts[n]` to `cuts[n + 1]`. A shuffle takes a few runs from
+    each of hundreds of sources, so little is done for each source.
+    """
+    is_flat = all(each.dtype == target.dtype and each.flags.c_contiguous for each in sources)
     if lengths.sum() < _SLICE_FROM * len(lengths):
-        target[spread(places, lengths)] = source.take(spread(starts, lengths), 0)
+        to, of = spread(places, lengths), spread(starts, lengths)
+        spans = pairwise(offsets_of(lengths)[cuts].tolist())
+        for source, (low, high) in zip(sources, spans, strict=True):
+            target[to[low:high]] = source.take(of[low:high], 0)
         return
-    into: Any = target
-    out_of: Any = source
-    width = 1
-    if source.dtype == target.dtype and source.flags.c_contiguous:
-        # Python's own buffers are sliced in half the time that arrays take.
-        into, out_of = (array.reshape(-1).view(np.uint8).data for array in (target, source))
-        width = target[:1].nbytes
-    spans = np.stack([places, places + lengths, starts, starts + lengths]) * width
-    for place, end, start, stop in zip(*spans.tolist(), strict=True):
-        into[place:end] = out_of[start:stop]
+    # Python's own buffers are sliced in half the time that arrays take.
+    into, *out_of = (
+        array.reshape(-1).view(np.uint8).data if is_flat else cast(Any, array)
+        for array in (target, *sources)
+    )
+    width = target[:1].nbytes if is_flat else 1
+    edges = np.stack([places, places + lengths, starts, starts + lengths]) * width
+    runs = zip(*edges.tolist(), strict=True)
+    for values, count in zip(out_of, np.diff(cuts).tolist(), strict=True):
+        for place, end, start, stop in islice(runs, count):
+            into[place:end] = values[start:stop]
 
 
 def by_value(numbers: Rows) -> dict[int, Rows]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from feedline.data.corpus.base import Columns, Types, by_value, copy_runs
+from feedline.data.corpus.base import Columns, Types, by_value, copy_runs, joined
 from feedline.data.order.inputs import whole
 from feedline.data.order.permutation import Rows
 from feedline.data.order.streams import spread
@@ -143,22 +144,32 @@ class Packing:
         is_padded = int((pieces.stops - pieces.starts).sum()) < size
         new = np.zeros if is_padded else np.empty
         flat = {n: new((size, *types[n].shape[1:]), types[n].dtype) for n in self.columns}
-        wanted, beginnings = by_value(blocks), [np.arange(0, size, self.length)]
-        for chosen, documents in zip(wanted.values(), read(list(wanted)), strict=True):
-            numbers, runs = split(Stretches(*(part[chosen] for part in pieces)), documents.bounds)
-            lengths = runs.stops - runs.starts
-            beginnings.append(runs.places[(runs.starts == 0) & (lengths > 0)])
-            if self.separator is not None:
-                ends = runs.stops == documents.bounds[numbers + 1] - documents.bounds[numbers]
-                lengths -= ends
-                separators = (runs.places + lengths)[ends]
-                for name, values in flat.items():
-                    other = IGNORED if self._is_labels(name) else 0
-                    values[separators] = self.separator if name == self._tokens else other
+        wanted = by_value(blocks)
+        documents, order = list(read(list(wanted))), joined(wanted.values())
+        edges = np.stack([pieces.starts, pieces.stops - 1], 1)
+        # Only the lookups are made block by block, since a block may have just one piece.
+        pairs = zip(documents, wanted.values(), strict=True)
+        found = joined(d.bounds.searchsorted(edges[own].ravel(), "right") for d, own in pairs)
+        counts = np.maximum(found[1::2] - found[::2] + 1, 0)
+        numbers = spread(found[::2] - 1, counts)
+        cuts = offsets_of(counts)[offsets_of(list(map(len, wanted.values())))]
+        chosen = [(d, numbers[a:b]) for d, (a, b) in zip(documents, pairwise(cuts), strict=True)]
+        origins = joined(d.bounds[own] for d, own in chosen)
+        ends = joined(d.bounds[1:][own] for d, own in chosen)
+        runs = _within(Stretches(*(part[order] for part in pieces)), counts, origins, ends)
+        lengths = runs.stops - runs.starts
+        beginnings = runs.places[(runs.starts == 0) & (lengths > 0)]
+        if self.separator is not None:
+            lengths -= (is_last := runs.stops == ends - origins)
+            separators = (runs.places + lengths)[is_last]
             for name, values in flat.items():
-                firsts = documents.firsts[name][numbers] + runs.starts
-                copy_runs(documents.values[name], firsts, values, runs.places, lengths)
-        restarts = np.unique(np.concatenate(beginnings))
+                other = IGNORED if self._is_labels(name) else 0
+                values[separators] = self.separator if name == self._tokens else other
+        for name, values in flat.items():
+            firsts = joined(d.firsts[name][own] for d, own in chosen) + runs.starts
+            sources = [d.values[name] for d in documents]
+            copy_runs(sources, cuts, firsts, values, runs.places, lengths)
+        restarts = np.union1d(beginnings, np.arange(0, size, self.length))
         if is_padded:
             is_padding = np.ones(size, bool)
             is_padding[spread(pieces.places, pieces.stops - pieces.starts)] = False
@@ -185,10 +196,14 @@ def split(stretches: Stretches, bounds: Rows) -> tuple[Rows, Stretches]:
     firsts = bounds.searchsorted(stretches.starts, "right") - 1
     counts = np.maximum(bounds.searchsorted(stretches.stops, "left") - firsts, 0)
     parts = spread(firsts, counts)
+    return parts, _within(stretches, counts, bounds[parts], bounds[parts + 1])
+
+
+def _within(stretches: Stretches, counts: Rows, origins: Rows, ends: Rows) -> Stretches:
+    """Cut each stretch into so many pieces, whose parts reach from `origins` to `ends`."""
     starts, stops, places = (np.repeat(values, counts) for values in stretches)
-    origins = bounds[parts]
-    begins, ends = np.maximum(starts, origins), np.minimum(stops, bounds[parts + 1])
-    return parts, Stretches(begins - origins, ends - origins, places + begins - starts)
+    begins, ends = np.maximum(starts, origins), np.minimum(stops, ends)
+    return Stretches(begins - origins, ends - origins, places + begins - starts)
 
 
 def _as_ragged(column: Column) -> Ragged:
