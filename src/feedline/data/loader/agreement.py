@@ -40,6 +40,7 @@ class SeedAgreement:
         self._group_store = None if options.group is None else group_store(options.group)
         self._name = f"seed/{derive_seed(description, self.ranks[1]):x}"
         self._built = self._next_key(store, "built")
+        self._seen: int | None = None
         self._propose(draw)
 
     @classmethod
@@ -88,7 +89,7 @@ class SeedAgreement:
 
     def _propose(self, draw: int) -> None:
         self._draw = draw
-        self._seen: int | None = None
+        self._seen = None
         if self._store.rank == 0:
             self._store.post_first(self._built, draw)
             self._seen = draw

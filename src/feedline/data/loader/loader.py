@@ -165,7 +165,7 @@ class Loader(StandIn):
         )
         self._set_up(dataset, options, PositionTracker(endless=options.repeat))
         self._adopt_epoch()
-        self._generator = generator
+        self._generator: torch.Generator | None = generator
         self._home.claim()
         self._drawn = DrawnSeed(options, is_new=True)
         with suppress(ArgumentError):  # The ranks are checked on use.
@@ -195,7 +195,7 @@ class Loader(StandIn):
         self._watcher: Watcher | None = None
         self._epochs = EpochWatch(self._order.told_the_epoch())
         self._was_told = False  # Whether the user chose the epoch of the last pass.
-        self._generator: torch.Generator | None = None
+        self._generator = None
         self._next_seed: dict[str, Any] | None = None  # That of a newly assigned generator.
         self._delivered_rows = 0  # This rank's, while a trial watches.
 

@@ -35,7 +35,7 @@ _ROWS_PER_PULL = 1024
 _BATCHES_PER_PULL = 16
 
 _KNOWN = ("torch.", "numpy", "builtins", "feedline.")
-_LISTED = (type(iter([])), type(iter(())), type(iter(range(0))))
+_LISTED: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHANGEABLE = (list, dict, np.ndarray)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
