@@ -29,7 +29,7 @@ from feedline.common.bytecode import FunctionCode
 from feedline.common.library_states import BACKEND_NAMES, KNOWN_BY_CLASS, backend_of, lasting_state
 from feedline.common.lookups import WHOLE, Lookups, after, lookups_of, parameter_lookups, split
 from feedline.common.named_files import find_named
-from feedline.common.reads import FOLDER, Stamp, stamps_of, unrecorded
+from feedline.common.reads import FOLDER, Stamp, absolute, stamps_of, unrecorded
 from feedline.common.usercode import assigned_since_import, is_users, module_sources
 
 CODE = "the code of "
@@ -92,7 +92,9 @@ class Identity:
     def summary(self) -> "Summary":
         named = find_named(chain(self.texts_of_data, self.mapped))
         files = {path: stamp for path, stamp in named.items() if stamp.size != FOLDER}
-        return Summary(self.parts, self.texts, files, set(_paths_in(self.identified, set())))
+        sources = (getattr(sys.modules.get(name), "__file__", None) for name in self.modules)
+        covered = {*_paths_in(self.identified, set()), *map(absolute, filter(None, sources))}
+        return Summary(self.parts, self.texts, files, covered)
 
     @functools.cached_property
     def named(self) -> dict[str, Stamp]:
@@ -129,7 +131,7 @@ class Summary(NamedTuple):
     files: dict[str, Stamp]
     """The files that datasets name, and those that arrays are mapped from."""
     covered: set[str]
-    """The files of tables and corpora, which `parts` covers wherever they are stored."""
+    """The files of code, tables and corpora, which `parts` covers wherever they are stored."""
 
 
 def identify(**named: Any) -> Identity:

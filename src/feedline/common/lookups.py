@@ -22,6 +22,7 @@ _REFLECTION = {"eval", "exec", "globals", "locals", "vars", "_getframe", "curren
 _LOADS = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_CLASSDEREF", "LOAD_FROM_")
 _PUSHES = (*_LOADS[:4], "LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("PRECALL", "CALL", "CALL_KW")
+_SUBSCRIPTS = (("BINARY_SUBSCR", ""), ("BINARY_OP", "[]"))
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _DEEPEST_CALL = 8
 
@@ -41,6 +42,8 @@ def lookups_of(function: FunctionType, name: str, depth: int = 0) -> Lookups:
             elif depth < _DEEPEST_CALL and (taker := _taker(function, code, index, name)):
                 found |= lookups_of(*taker, depth + 1)
             else:
+                return WHOLE
+            if () in found:  # So a recursive function is not read for every chain of calls.
                 return WHOLE
     return found
 
@@ -108,9 +111,7 @@ def _chain(steps: Sequence[dis.Instruction], index: int) -> Iterator[str]:
             yield f".{step.argval}"
         elif step.opname == "LOAD_CONST" and type(step.argval) is str:
             index += 1
-            if steps[index].opname != "BINARY_SUBSCR" and steps[index].argrepr != "[]":
-                return
-            if not steps[index].opname.startswith("BINARY_"):
+            if (steps[index].opname, steps[index].argrepr) not in _SUBSCRIPTS:
                 return
             yield f"[{step.argval!r}]"
         else:

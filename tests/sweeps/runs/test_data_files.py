@@ -1,16 +1,21 @@
 """What a run notices of the files that its datasets name and its trials read."""
 
 import argparse
+import importlib
 import logging
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import file_datasets
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from file_datasets import Arrayed, Computed, Framed, Listed, Named, total, write_data
@@ -205,6 +210,50 @@ def test_the_outputs_of_the_trials_and_of_the_script_cause_no_refusal(foreground
     Path("data/cat/0.txt").write_text("1")
     with refused("the file data/cat/0.txt"):
         sweep(file_datasets.with_outputs, 5, data=data, settings=settings)
+
+
+WRITERS = {
+    "csv": lambda path, rows: pl.DataFrame({"x": range(rows)}).write_csv(file=path),
+    "sink": lambda path, rows: pl.LazyFrame({"x": range(rows)}).sink_parquet(Path(path)),
+    "arrow": lambda path, rows: pq.write_table(pa.table({"x": range(rows)}), path),
+}
+
+
+def rewrites(trial, write):
+    Path("results").read_bytes()
+    write("results", 2 + trial.number)
+    return 1
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_trial_may_overwrite_with_compiled_code_what_it_has_read(foreground, writer):
+    Path("results").write_text("earlier")
+    for trials in (2, 3):
+        assert len(sweep(rewrites, trials, write=WRITERS[writer]).trials) == trials
+
+
+def test_a_file_that_trials_overwrite_unseen_stops_the_sweep_only_once(foreground):
+    def write(path, rows):
+        subprocess.run(f"seq {rows} > {path}", shell=True, check=True)
+
+    Path("results").write_text("earlier")
+    with pytest.raises(WorkFailed, match=r"the file results(.|\n)*if your trials write that file"):
+        sweep(rewrites, 3, write=write)
+    assert len(sweep(rewrites, 3, {"accept_changes": True}, write=write).trials) == 3
+    assert len(sweep(rewrites, 4, write=write).trials) == 4
+
+
+def test_a_script_that_its_trials_copy_counts_as_code_and_not_as_data(foreground, monkeypatch):
+    source = (
+        "import shutil\ndef train(trial):\n    shutil.copy(__file__, 'kept.py')\n    return 1\n"
+    )
+    Path("copying.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "copying", raising=False)
+    train = importlib.import_module("copying").train
+    sweep(train, 1)
+    Path("copying.py").write_text(f"{source}# A comment.\n")
+    assert len(sweep(train, 2).trials) == 2
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any, Self
 
+from feedline.common.compiled_io import announce_compiled_io
 from feedline.common.reads import FOLDER, Reads, Stamp, stamp_of, unrecorded
 from feedline.common.usercode import is_installed
 from feedline.sweeps.events import FileUse
@@ -48,6 +49,7 @@ class FileLog(Reads):
         """The folder with the worker's copy of the code, which is no data."""
 
     def __enter__(self) -> Self:
+        announce_compiled_io()
         _inherited()[_KEY] = self
         return super().__enter__()
 
@@ -65,6 +67,7 @@ class FileLog(Reads):
     def on_reuse(self, path: str, stamp: Stamp) -> None:
         if hash(("wrote", path, None)) not in self._told and self._is_news("read", path, stamp):
             self._tell(("read", path, tuple(stamp)))
+            announce_compiled_io()  # The trial may later overwrite the file.
             if path.endswith(_DATABASES):
                 self.on_update(path)
 

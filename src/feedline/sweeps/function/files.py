@@ -13,12 +13,10 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
-import torch
 import xxhash
 
+from feedline.common.compiled_io import announce_compiled_io
 from feedline.common.identity import digest_of
 from feedline.common.reads import FOLDER, Reads, Stamp, stamp_of, unrecorded
 from feedline.common.usercode import is_installed
@@ -45,7 +43,7 @@ class TrialFiles(Reads):
         self, is_repeating: Callable[[], bool], is_catching_up: Callable[[], bool]
     ) -> None:
         super().__init__()
-        _announce_compiled_calls()
+        announce_compiled_io()
         self._is_repeating, self._is_catching_up = is_repeating, is_catching_up
         self.is_in_loop = False
         self.misread: str | None = None
@@ -154,25 +152,6 @@ class TrialFiles(Reads):
         if path in self._own:
             self._own[path] = stamp, digest
         return digest
-
-
-@functools.cache
-def _announce_compiled_calls() -> None:
-    """Have `torch.save` and safetensors raise the audit event that Python's `open` would."""
-
-    def announce(module: Any, name: str, position: int, flags: int) -> None:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if arguments[position:] and isinstance(path := arguments[position], str | os.PathLike):
-                sys.audit("open", path, None, flags)
-            return original(*arguments, **keywords)
-
-        original: Any = getattr(module, name, None)
-        if original is not None:
-            setattr(module, name, call)
-
-    announce(torch.serialization, "_open_zipfile_writer", 0, os.O_WRONLY | os.O_TRUNC)
-    announce(safetensors.torch, "serialize_file", 1, os.O_WRONLY | os.O_TRUNC)
-    announce(safetensors.torch, "safe_open", 0, os.O_RDONLY)
 
 
 def _digest_of_content(path: Path, stamp: Stamp) -> str:

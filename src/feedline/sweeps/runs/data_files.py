@@ -73,7 +73,7 @@ class DataFiles:
         places = list(map(where.find, singles))
         changes = [
             *(self._compare_groups(stored, where, summary.texts) if stored.grouped else ()),
-            *self._compare_singles(singles, places, where),
+            *self._compare_singles(singles, places, where, stored.changed_midway),
         ]
         self._kinds = {_kind_of(path) for path in record.files if not path.isdigit()}
         for old, names in stored.folders.items():
@@ -103,7 +103,11 @@ class DataFiles:
                 yield self._in_group(key, why, stored.times["compared"], texts)
 
     def _compare_singles(
-        self, singles: Mapping[str, Known], places: Sequence[str], where: Whereabouts
+        self,
+        singles: Mapping[str, Known],
+        places: Sequence[str],
+        where: Whereabouts,
+        changed_midway: Collection[str],
     ) -> Iterator[str]:
         former = self._record.former
         for old, path, stamp in zip(singles, places, stamps_of(places), strict=True):
@@ -118,6 +122,8 @@ class DataFiles:
             self._stamps[path] = stamp
             self._note(path, None)
             if why := self._why_not(singles[old], path, [old]):
+                if old in changed_midway:  # If this is accepted, it must not stop the sweep again.
+                    self._writable.add(path)
                 yield f"the file {_shown(path)}{why}"
 
     def __enter__(self) -> Self:
@@ -284,7 +290,9 @@ class DataFiles:
             self._add_output(path)
             return []
         known, members = self._record.files[key := self._key(path)], self._members(key)
-        if now.size != before.size or (known.content or "") != digests.content_of(members):
+        may_be_same = now.size == before.size and known.content is not None
+        if not may_be_same or known.content != digests.content_of(members):
+            self._record.set("changed_midway", path, True)
             return [f"the file {_shown(path)} (edited)"]
         self._stamps[path] = now
         self._note(key, known.content)

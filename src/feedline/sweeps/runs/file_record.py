@@ -42,6 +42,8 @@ class FileRecord:
     """The entries of each folder that a trial has listed."""
     outputs: dict[str, bool] = field(default_factory=dict)
     """The files and folders that the run's own code has made or written."""
+    changed_midway: dict[str, bool] = field(default_factory=dict)
+    """Files whose change has stopped the last sweep. A trial may have written them unseen."""
     former: dict[str, Known] = field(default_factory=dict)
     """Files that seem to have moved. They count again if a trial reads them in their old place."""
     anchors: dict[str, str] = field(default_factory=dict)

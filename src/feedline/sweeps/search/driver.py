@@ -88,8 +88,8 @@ def _files_changed(changes: list[str]) -> WorkFailed:
     listing = "".join(f"\n  {change}" for change in changes)
     return WorkFailed(
         f"The data changed while the sweep ran, so the sweep has stopped. What changed:{listing}\n"
-        "Undo the change and run the same command again. To continue with the new data, pass "
-        "accept_changes=True, or --accept-changes."
+        "Undo the change and run the same command again. To continue with the new data, or if "
+        "your trials write that file, pass accept_changes=True, or --accept-changes."
     )
 
 

@@ -1,0 +1,57 @@
+"""Having libraries that open files in compiled code raise the audit event that `open` would."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class _Opener(NamedTuple):
+    """A method, or a function that only its own module calls, so that nobody holds the original."""
+
+    name: str
+    position: int
+    keyword: str
+    """That of the path, as `position` is."""
+    flags: int = os.O_WRONLY | os.O_TRUNC
+
+
+_POLARS_WRITES = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet")
+_POLARS_SINKS = ("csv", "ipc", "ndjson", "parquet")
+_waiting = {
+    "torch.serialization": [_Opener("_open_zipfile_writer", 0, "name_or_buffer")],
+    "torch.jit": [_Opener("RecursiveScriptModule.save", 1, "f")],
+    "safetensors.torch": [
+        _Opener("serialize_file", 1, "filename"),
+        _Opener("safe_open", 0, "filename", os.O_RDONLY),
+    ],
+    "polars": [
+        *(_Opener(f"DataFrame.write_{kind}", 1, "file") for kind in _POLARS_WRITES),
+        *(_Opener(f"LazyFrame.sink_{kind}", 1, "path") for kind in _POLARS_SINKS),
+    ],
+    "pyarrow.parquet": [_Opener("ParquetWriter.__init__", 1, "where")],
+}
+
+
+def announce_compiled_io() -> None:
+    """Wrap the openers of the libraries that have been imported since the last call."""
+    for name in _waiting.keys() & sys.modules.keys():
+        for opener in _waiting.pop(name, ()):
+            kind, _, function = opener.name.rpartition(".")
+            owner = getattr(sys.modules[name], kind, None) if kind else sys.modules[name]
+            if original := getattr(owner, function, None):
+                setattr(owner, function, _announcing(original, opener))
+            else:  # The module may be in the middle of its import.
+                _waiting.setdefault(name, []).append(opener)
+
+
+def _announcing(original: Callable[..., Any], opener: _Opener) -> Callable[..., Any]:
+    @functools.wraps(original, updated=())
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        path = (*arguments[opener.position :], keywords.get(opener.keyword))[0]
+        if isinstance(path, str | os.PathLike):
+            sys.audit("open", path, None, opener.flags)
+        return original(*arguments, **keywords)
+
+    return call
