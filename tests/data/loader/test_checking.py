@@ -15,7 +15,7 @@ import feedline as fl
 from feedline.data.loader.monitor import wait_seconds
 
 
-def torchrun(python, folder, *arguments):
+def torchrun(python, folder, *arguments, fails=False):
     launch = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     with python.as_executable():
         done = subprocess.run(
@@ -26,7 +26,7 @@ def torchrun(python, folder, *arguments):
             text=True,
             timeout=240,
         )
-    assert done.returncode == 0, done.stderr
+    assert bool(done.returncode) == fails, done.stderr
     return done
 
 
@@ -90,19 +90,22 @@ if not attempt:
         list(itertools.islice(loader, 3))
     dist.barrier()
     os._exit(1)
-print(sorted(loader.gather(list(loader)).tolist()) == list(range(20)))
+print(sorted(loader.gather(list(loader)).tolist()) == list(range(20)), flush=True)
 if rank == 0:
+    (log := open("log.txt", "w")).write("closed at the exit")
     list(itertools.islice(loader, 3))
 dist.destroy_process_group()
 """
 
 
 @pytest.mark.slow
-def test_a_restarted_job_begins_afresh_and_a_last_partial_pass_is_named(python, tmp_path):
+def test_a_restarted_job_begins_afresh_and_a_last_partial_pass_fails_it(python, tmp_path):
     (tmp_path / "job.py").write_text(RESTARTED)
-    done = torchrun(python, tmp_path, "--nproc-per-node=2", "--max-restarts=1", "job.py")
+    arguments = "--nproc-per-node=2", "--max-restarts=1", "job.py"
+    done = torchrun(python, tmp_path, *arguments, fails=True)
     assert done.stdout.count("True") == 2
     assert re.search("feedline: Rank 0 .* has ended without it.*world_size=1", done.stderr)
+    assert (tmp_path / "log.txt").read_text() == "closed at the exit"
 
 
 def by_torch(rank):

@@ -10,6 +10,7 @@ three things:
 """
 
 import atexit
+import ctypes
 import json
 import math
 import os
@@ -287,7 +288,18 @@ class RankMonitor:
             if time.monotonic() > deadline:
                 return
             time.sleep(0.02)
-        self._print_error()
+        if self.error is not None:
+            self._print_error()
+            _end_with_failure()
+
+
+def _end_with_failure() -> None:
+    """Make the exit status 1, once Python has run its other exit handlers and closed its files.
+
+    Python ignores a `SystemExit` from such a handler, so this leaves one to the C library.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _lists(status: Status | None, this: BegunPass) -> bool:
