@@ -110,6 +110,40 @@ def a_stream_that_augments_with_its_own_generator_and_has_other_paths():
     return ids(fl.Loader(Stream(lambda: rows), 5))
 
 
+class Drawing:
+    """Each row is a draw from a generator of the dataset's own, which has no seed."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, row):
+        return self.generator.integers(2**62)
+
+
+def places_in_one_process(dataset, **options):
+    """Return where this rank's draws are among those of a single process."""
+    alone = ids(fl.Loader(Drawing(), 4, True, seed=8, world_size=1))
+    return [alone.index(draw) for draw in ids(fl.Loader(dataset, 5, True, seed=8, **options))]
+
+
+@right
+def own_generators_draw_as_in_one_process():
+    return places_in_one_process(Drawing(), num_workers=2, multiprocessing_context="fork")
+
+
+@right
+def own_generators_behind_a_store_that_the_ranks_share():
+    with fl.cached(Drawing(), folder="store") as data:
+        places = places_in_one_process(data)
+        dist.barrier()
+        assert ids(fl.Loader(data, 6, True, seed=8, world_size=1))
+        assert data.stats()["misses"] == len(ROWS)
+    return places
+
+
 @right
 def the_same_data_under_another_path():
     return ids(fl.Loader([{"id": row, "path": f"/disk{RANK}/{row}.png"} for row in ROWS], 5, True))
