@@ -247,6 +247,12 @@ def test_an_epoch_set_before_building_holds_and_the_loader_counts_on():
     assert pickle.loads(pickle.dumps(loader)).epoch == 7
 
 
+def test_a_checkpoint_may_hold_the_samplers_epoch(tmp_path):
+    rows(fl.Loader(range(8), 4, sampler=(sampler := DistributedSampler(range(8), 1, 0))))
+    torch.save({"epoch": sampler.epoch}, tmp_path / "checkpoint.pt")
+    assert torch.load(tmp_path / "checkpoint.pt") == {"epoch": 0}
+
+
 def test_a_loaded_state_holds_against_the_samplers_epoch():
     first, second = (fl.Loader(range(9), sampler=Growing()) for _ in range(2))
     first.set_epoch(3)

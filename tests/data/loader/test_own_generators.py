@@ -192,6 +192,13 @@ def test_a_released_state_leaves_the_generators_alone_for_good():
         state = loader.state_dict()
 
 
+def test_a_released_state_that_is_refused_changes_nothing():
+    loader = fl.Loader(Augmented(closure()), 4, seed=0)
+    with pytest.raises(fl.StateMismatch):
+        loader.load_state_dict(fl.Loader(range(13), 4, seed=0).state_dict() | {"version": 1})
+    assert torch.cat(list(loader)).tolist() == draws(Augmented(closure()))[:12]
+
+
 def test_a_run_of_an_earlier_release_leaves_the_generators_alone():
     loader, alone = fl.Loader(Augmented(random.Random(5).random), 4, seed=0), random.Random(5)
     with TrialSeeds(None).applied():

@@ -38,13 +38,17 @@ def start(server, monkeypatch):
     return start
 
 
+def read(store, key):
+    return store.wait([key], 0).get(key)
+
+
 def test_without_a_group_there_is_no_store():
     assert group_store() is None
 
 
 def test_a_rank_waits_for_what_another_posts_and_no_longer_than_it_may(start):
     first, second = start(0), start(1)
-    assert second.read("seed") is None
+    assert read(second, "seed") is None
     threading.Timer(0.01, first.post, ("seed", {"value": 7})).start()
     assert second.wait(["seed"], 60) == {"seed": {"value": 7}}
     assert second.wait(["seed", "never"], 0.01) == {"seed": {"value": 7}}
@@ -52,23 +56,23 @@ def test_a_rank_waits_for_what_another_posts_and_no_longer_than_it_may(start):
 
 def test_a_key_goes_once_all_ranks_have_released_it(start, server):
     first, second = start(0), start(1)
-    assert (first.read("seed"), second.read("seed")) == (None, None)
+    assert (read(first, "seed"), read(second, "seed")) == (None, None)
     before = server.num_keys()
     first.post("seed", 7)
     first.release("seed")
-    assert second.read("seed") == 7
+    assert read(second, "seed") == 7
     second.release("seed")
-    assert first.read("seed") is None
+    assert read(first, "seed") is None
     assert server.num_keys() == before or isinstance(server, dist.FileStore)
 
 
 def test_a_restarted_job_does_not_see_the_posts_of_its_last_attempt(start):
     start(0).post("seed", 1)
-    assert start(1).read("seed") == 1
+    assert read(start(1), "seed") == 1
     second = start(1)
-    assert second.read("seed") is None
+    assert read(second, "seed") is None
     start(0).post("seed", 2)
-    assert second.read("seed") == 2
+    assert read(second, "seed") == 2
 
 
 def test_a_rank_that_had_not_come_before_the_restart_joins_the_others(start):
@@ -78,4 +82,4 @@ def test_a_rank_that_had_not_come_before_the_restart_joins_the_others(start):
     first = start(0)
     first.post("third", 3)
     assert second.wait(["third"], 60) == {"third": 3}
-    assert (first.read("first"), first.read("second")) == (None, 2)
+    assert (read(first, "first"), read(first, "second")) == (None, 2)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+from torch.serialization import add_safe_globals
+
 _NAMES = ("epoch", "_epoch", "current_epoch")
 
 
@@ -12,6 +14,9 @@ class KnownEpoch(int):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
+
+
+add_safe_globals([int])  # Lets `torch.load` read a checkpoint that holds `sampler.epoch`.
 
 
 class EpochWatch:

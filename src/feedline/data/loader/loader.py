@@ -417,6 +417,7 @@ class Loader(StandIn):
             position = state.load(state_dict, layout, self._source.identity)
             own = self._source.load_state(layout, position, state_dict)
         except StateMismatch:
+            seed_own_generators(self, before.seeds_own_generators)
             self._adopt_seed(before)
             raise
         self._tracker.restore(position, own)

@@ -67,10 +67,6 @@ class GroupStore:
                 del self._added[key]
             return total
 
-    def read(self, key: str) -> Any:
-        """Return the value of `key`, or None if there is none yet."""
-        return self.wait([key], 0).get(key)
-
     def wait(self, keys: Iterable[str], timeout: float) -> dict[str, Any]:
         """Return the values of the `keys` that are there, once all are or `timeout` has passed."""
         missing, found = list(keys), {}
