@@ -102,14 +102,18 @@ def _full(text: str, here: str) -> str:
 
 def anchors_in(texts: Sequence[str]) -> dict[int, str]:
     """Choose the first paths, and one from each folder, or from each of the folders above those."""
-    tops = {"", ".", "..", "~"}
-    with suppress(OSError):
-        tops.update(os.listdir("."))  # noqa: PTH208
+    tops = {".", "..", "~"}  # Any other text may be a secret, and a run stores its anchors.
+    for folder, prefix in ((".", ""), ("/", "/")):
+        with suppress(OSError):
+            tops.update(prefix + name for name in os.listdir(folder))  # noqa: PTH208
     first: list[int] = []
     folders: dict[str, int] = {}
     for index, text in enumerate(texts):
-        if text.partition("/")[0] in tops and 0 < len(text) <= _LONGEST_PATH:
-            folders.setdefault(text.rpartition("/")[0], index)
+        folder = text.rpartition("/")[0]
+        if folder in folders and len(first) == _FIRST_ANCHORS:
+            continue
+        if len(text) <= _LONGEST_PATH and text[:1] + text[1:].partition("/")[0] in tops:
+            folders.setdefault(folder, index)
             if len(first) < _FIRST_ANCHORS:
                 first.append(index)
     depth = max((folder.count("/") for folder in folders), default=0)

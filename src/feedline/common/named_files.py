@@ -5,11 +5,20 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from feedline.common.reads import FOLDER, Stamp, absolute, is_data, stamps_of, unrecorded
+from feedline.common.reads import (
+    FOLDER,
+    Stamp,
+    absolute,
+    collector_paused,
+    is_data,
+    stamps_of,
+    unrecorded,
+)
 
 _LONGEST_PATH, _FEW_TEXTS, _MOST_FOLDERS = 1024, 64, 16
 
 
+@collector_paused()
 def find_named(texts: Iterable[str]) -> dict[str, Stamp]:
     """Return the files and folders that `texts` name, by their absolute paths.
 

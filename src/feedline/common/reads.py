@@ -53,7 +53,7 @@ def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """The garbage collector would visit each of a million new stamps several times."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -74,7 +74,7 @@ def stamps_of(paths: Sequence[str]) -> list[Stamp | None]:
         return some(0)
     stamps: list[Stamp | None] = []
     starts, slow_in_a_row = iter(range(0, len(paths), _STAMPS_AT_ONCE)), 0
-    with _without_collecting():
+    with collector_paused():
         for start in starts:
             began = time.perf_counter()
             stamps += some(start)

@@ -1,6 +1,7 @@
 """What a run notices of the files that its datasets name and its trials read."""
 
 import argparse
+import gzip
 import importlib
 import logging
 import os
@@ -315,6 +316,19 @@ def test_a_record_may_be_cut_but_not_damaged(foreground):
     RECORD.write_bytes(content[:-8] + bytes(8))
     with pytest.raises(RunError, match=r"files\.jsonl\.gz is damaged"):
         sweep(total, 3, data=data)
+
+
+@pytest.mark.parametrize("kind", [Named, Listed])
+@pytest.mark.parametrize("mode", [0o700, 0o755])
+def test_the_record_shows_no_private_name_and_no_secret(foreground, kind, mode):
+    data = kind(write_data("data"))
+    data.key = "/k7MDENG/bPxRfiCY"
+    for path in Path("data").glob("*"):
+        path.chmod(mode)
+    Path("data").chmod(0o755)
+    sweep(total, 1, data=data)
+    assert data.key.encode() not in gzip.decompress(RECORD.read_bytes())
+    assert RECORD.stat().st_mode & 0o044 == Path("run/run.json").stat().st_mode & 0o044 & mode
 
 
 def test_a_replay_warns_of_an_edited_file(foreground, capsys):

@@ -7,6 +7,7 @@ is the same if it has its size and time, or else its content. The run's own outp
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -17,7 +18,7 @@ import psutil
 
 from feedline.common.identity import Summary
 from feedline.common.moves import Moves, Whereabouts, anchors_in, moved_anchors
-from feedline.common.reads import Stamp, absolute, stamp_of, stamps_of, unrecorded
+from feedline.common.reads import Stamp, absolute, collector_paused, stamp_of, stamps_of, unrecorded
 from feedline.sweeps.events import FileUse
 from feedline.sweeps.runs import file_digests as digests
 from feedline.sweeps.runs.file_digests import joint_stamp, suffix_of
@@ -48,6 +49,7 @@ class DataFiles:
         self._hasher, self._next_poll = digests.Hasher(), 0.0
         self._to_poll: Iterator[str] = iter(())
 
+    @collector_paused()
     def compare(self, summary: Summary) -> tuple[list[str], Moves | None]:
         """Name what differs from the record, and take the files as they are now into it.
 
@@ -84,15 +86,21 @@ class DataFiles:
         return _at_most_ten(sorted(set(changes))), where.way_back(compared)
 
     def _take_named(self, named: Mapping[str, Stamp], grouped: Mapping[str, bool]) -> None:
-        kinds = digests.by_suffix(self._inputs(named))
-        many = [suffix for suffix, paths in kinds.items() if len(paths) > digests.MANY_FILES]
-        self._record.grouped = dict.fromkeys(grouped or many, True)
-        in_groups = [path for suffix in self._record.grouped for path in kinds.pop(suffix, ())]
-        others = [p for s, ps in kinds.items() if len(ps) > 1 or s not in _OF_OUTPUTS for p in ps]
-        self._stamps = {path: named[path] for path in chain(in_groups, others)}
-        self._groups = digests.grouped(in_groups)
-        for key in chain(self._groups, others):
-            self._note(key, None)
+        record, many = self._record, self._inputs(named)
+        counts = Counter(suffixes := list(map(suffix_of, many)))
+        common = [suffix for suffix, count in counts.items() if count > digests.MANY_FILES]
+        record.grouped = dict.fromkeys(grouped or common, True)
+        self._stamps = many.copy()
+        for path, suffix in zip(list(many), suffixes, strict=True):
+            if suffix not in record.grouped:
+                stamp = many.pop(path)
+                if counts[suffix] == 1 and suffix in _OF_OUTPUTS:
+                    del self._stamps[path]
+                else:
+                    record.set("files", path, Known(*stamp))
+        for key, members, stamp in digests.grouped(many):
+            self._groups[key] = members
+            record.set("files", key, Known(*stamp))
 
     def _compare_groups(
         self, stored: FileRecord, where: Whereabouts, texts: Sequence[str]
@@ -179,7 +187,7 @@ class DataFiles:
     def _note(self, key: str, content: str | None) -> None:
         """Record a file or a group with the stamps that it has in `_stamps`."""
         members = self._members(key)
-        stamp = joint_stamp(members, [self._stamps[path] for path in members]) if members else None
+        stamp = joint_stamp(members, [self._stamps[path] for path in members])
         self._record.set("files", key, stamp and Known(*stamp, content))
 
     def _why_not(self, known: Known | None, key: str, originals: Sequence[str]) -> str | None:
@@ -259,9 +267,13 @@ class DataFiles:
             path = path.rpartition("/")[0]
         return bool(path)
 
-    def _inputs(self, paths: Iterable[str]) -> list[str]:
-        outputs, is_in_output = self._record.outputs, cache(self._is_output)
-        return [p for p in paths if p not in outputs and not is_in_output(p.rpartition("/")[0])]
+    def _inputs(self, files: Mapping[str, Stamp]) -> dict[str, Stamp]:
+        outputs, is_in_output, inputs = self._record.outputs, cache(self._is_output), dict(files)
+        start = os.path.commonpath([self._root, *outputs])
+        for path in [path for path in files if path.startswith(start)]:
+            if path in outputs or is_in_output(path.rpartition("/")[0]):
+                del inputs[path]
+        return inputs
 
     def _poll(self) -> None:
         """Look at a few files in turn, since compiled code may read those that a dataset names."""

@@ -1,12 +1,12 @@
 """The stamps and the content digests of groups of files, and hashing them beside a sweep."""
 
-import os
 import threading
 import time
 import zlib
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -20,6 +20,7 @@ _CHUNK_BYTES, _BYTES_FOR_OPENING = 1 << 20, 1 << 15
 _BYTES_AT_ONCE = 1 << 27
 """So much is hashed before the sweep continues."""
 _SECONDS_UNHURRIED, _SHARE_OF_TIME, _SECONDS_TO_FINISH = 10, 0.25, 2
+_MOST_FILES_TO_FINISH = 50_000
 
 
 def suffix_of(path: str) -> str:
@@ -27,33 +28,44 @@ def suffix_of(path: str) -> str:
     return f".{suffix}" if dot and "/" not in suffix else ""
 
 
-def by_suffix(paths: Iterable[str]) -> dict[str, list[str]]:
-    return _by(suffix_of, paths)
-
-
 def group_of(path: str) -> str:
     """Return the key of a file's group, which stays the same when its folder is moved."""
-    return str(zlib.crc32(path.rpartition("/")[2].encode(errors="replace")) % _GROUPS)
+    return str(zlib.crc32(_names([path])[0]) % _GROUPS)
 
 
-def grouped(paths: Iterable[str]) -> dict[str, list[str]]:
-    return _by(group_of, paths)
-
-
-def _by(key: Callable[[str], str], paths: Iterable[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for path in paths:
-        found[key(path)].append(path)
-    return dict(found)
+def grouped(files: Mapping[str, Stamp]) -> Iterator[tuple[str, list[str], Stamp]]:
+    """Yield each group's key, paths and joint stamp. There may be millions of files."""
+    if not files:
+        return
+    paths, names = np.array(list(files), object), np.array(_names(files), object)
+    stamps = _as_array(files.values())
+    keys = (np.fromiter(map(zlib.crc32, names), np.uint32) % _GROUPS).astype(np.uint16)
+    order = np.argsort(keys, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        yield str(keys[group[0]]), paths[group].tolist(), _joint(names[group], stamps[group])
 
 
 def joint_stamp(paths: Sequence[str], stamps: Sequence[Stamp | None]) -> Stamp | None:
     """Return a file's stamp. For several, return digests of their names and sizes, and times."""
-    if len(paths) == 1 or None in stamps:
-        return stamps[0] if len(paths) == 1 else None
-    sizes, times = (np.array(column, np.int64).tobytes() for column in zip(*stamps, strict=True))
-    names = os.fsencode("/".join([path.rpartition("/")[2] for path in paths]))
-    return Stamp(xxhash.xxh3_64_intdigest(names + sizes), xxhash.xxh3_64_intdigest(times))
+    if len(paths) == 1:
+        return stamps[0]
+    return _joint(_names(paths), _as_array(stamps)) if paths and None not in stamps else None
+
+
+def _joint(names: Iterable[bytes], stamps: np.ndarray) -> Stamp:
+    if len(stamps) == 1:
+        return Stamp(*stamps[0].tolist())
+    sizes, times = b"/".join(names) + stamps[:, 0].tobytes(), stamps[:, 1].tobytes()
+    return Stamp(xxhash.xxh3_64_intdigest(sizes), xxhash.xxh3_64_intdigest(times))
+
+
+def _names(paths: Iterable[str]) -> list[bytes]:
+    names = "/".join([path.rpartition("/")[2] for path in paths])
+    return names.encode(errors="surrogatepass").split(b"/")
+
+
+def _as_array(stamps: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(stamps), np.int64).reshape(-1, 2)
 
 
 def cost_of(stamps: Iterable[Stamp]) -> int:
@@ -121,7 +133,8 @@ class Hasher:
         return [self._done.popleft() for _ in range(len(self._done))]
 
     def close(self, *, waits: bool) -> None:
-        if self._thread and waits:
+        left = sum(len(paths) for _, paths, _ in self._waiting.copy())
+        if self._thread and waits and left <= _MOST_FILES_TO_FINISH:
             self._thread.join(_SECONDS_TO_FINISH)
         self._pace.cancelled.set()
         if self._thread:

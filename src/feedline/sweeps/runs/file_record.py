@@ -7,11 +7,15 @@ import gzip
 import json
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from io import BytesIO
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from feedline.common import atomic
+from feedline.common.permissions import denied_by, revoke
 from feedline.common.reads import Stamp
 from feedline.errors import RunError
 from feedline.sweeps.runs.folder import DATA_FILES, RunFolder
@@ -54,7 +58,7 @@ class FileRecord:
 
     def __post_init__(self) -> None:
         self._unsaved: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._is_begun = False
+        self._is_begun, self._checked = False, {""}
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -83,14 +87,25 @@ class FileRecord:
                 del entries[key]
 
     def save(self, folder: RunFolder) -> None:
-        path = folder.root / DATA_FILES
         if self._is_begun and self._unsaved:
-            with folder.writing(), path.open("ab") as file:
+            with folder.writing(), (path := folder.root / DATA_FILES).open("ab") as file:
+                revoke(path, self._denied(self._unsaved, folder))
                 file.write(_line(self._unsaved))
         elif not self._is_begun and (self.files or self.folders or self.outputs):
-            folder.write({path: _line({n: v for n, v in vars(self).items() if n[0] != "_"})})
+            values = {name: value for name, value in vars(self).items() if name[0] != "_"}
+            with folder.writing():
+                denied = folder.denied | self._denied(values, folder)
+                atomic.write(folder.root / DATA_FILES, _line(values), denied)
             self._is_begun = True
         self._unsaved.clear()
+
+    def _denied(self, values: Mapping[str, Mapping[str, Any]], folder: RunFolder) -> int:
+        """Return the permissions that keep names from those who may not list their folders."""
+        files = [*values.get("files", ()), *values.get("anchors", {}).values()]
+        new = {*values.get("folders", ()), *(path.rpartition("/")[0] for path in files)}
+        new -= self._checked
+        self._checked |= new
+        return denied_by(map(Path, new), folder.root) if new else 0
 
 
 def _line(values: dict[str, Any]) -> bytes:
