@@ -284,6 +284,8 @@ def test_libraries_objects_are_the_same_in_another_process():
         ("return helper(1, settings=args + 1)", True),
         ("return helper(1, 2)(args)", True),
         ("return Keeps(args)", True),
+        ("return Saves(args), args.rate", True),
+        ("return recurses(args)", True),
         ("return options, options.args.rate", True),
     ],
 )
@@ -301,6 +303,9 @@ def test_of_settings_only_what_the_code_can_read_counts(body, counts):
                 def __init__(self, args): self.rate = args.rate
             class Keeps:
                 def __init__(self, args): self.args = args
+            class Saves:
+                def __init__(self, args): self.save_hyperparameters(); self.rate = args.rate
+            def recurses(a): return {"recurses(a), " * 20}
             def train(): {body}
             """
         )

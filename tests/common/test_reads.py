@@ -32,9 +32,16 @@ def names(paths):
     return sorted(os.path.relpath(path) for path in paths)
 
 
+class Listings(Reads):
+    listed = ()
+
+    def on_list(self, path):
+        self.listed += (path,)
+
+
 def test_reads_listings_and_writes_are_told_apart():
-    with Reads() as reads, closing(sqlite3.connect("rows.db")):
-        Path("images/a.jpg").read_text()
+    with Listings() as reads, closing(sqlite3.connect("rows.db")):
+        os.close(os.open(np.str_(Path("images/a.jpg").absolute()), os.O_RDONLY))
         os.close(os.open(b"images/../images/b.jpg", os.O_RDONLY))
         with suppress(FileNotFoundError):
             Path("absent").read_text()
@@ -44,7 +51,8 @@ def test_reads_listings_and_writes_are_told_apart():
     Path("images/c").read_text()
     assert names(reads.files) == ["absent", "images/a.jpg", "images/b.jpg", "rows.db"]
     assert [stamp and stamp.size for stamp in reads.files.values()] == [None, 5, 5, None]
-    assert (names(reads.folders), names(reads.written)) == (["images"], ["log", "moved"])
+    assert (names(reads.listed), names(reads.written)) == (["images"], ["log", "moved"])
+    assert set(map(type, reads.files)) == {str}
 
 
 def test_modules_libraries_the_system_and_caches_are_no_data(folder, monkeypatch):
@@ -52,12 +60,12 @@ def test_modules_libraries_the_system_and_caches_are_no_data(folder, monkeypatch
     monkeypatch.setenv("FEEDLINE_CACHE", "cache")
     Path("a_new_module.py").write_text("")
     lasting_root().mkdir()
-    with Reads() as reads:
+    with Listings() as reads:
         importlib.import_module("a_new_module")
         for path in (json.__file__, np.__file__, os.devnull):
             Path(path).read_bytes()
         Path("cache/entry").write_text("")
-    assert [*reads.files, *reads.folders, *reads.written] == []
+    assert [*reads.files, *reads.listed, *reads.written] == []
 
 
 def test_removing_a_folder_names_nothing_in_the_working_folder():

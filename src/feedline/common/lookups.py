@@ -18,7 +18,10 @@ from feedline.common.usercode import is_users
 Lookups = set[tuple[str, ...]]
 WHOLE: Lookups = {()}
 
-_REFLECTION = {"eval", "exec", "globals", "locals", "vars", "_getframe", "currentframe"}
+_REFLECTION = {
+    *("eval", "exec", "globals", "locals", "vars", "_getframe", "currentframe", "f_locals"),
+    *("save_hyperparameters", "store_attr"),  # Lightning and fastai read their caller's arguments.
+}
 _LOADS = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_CLASSDEREF", "LOAD_FROM_")
 _PUSHES = (*_LOADS[:4], "LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("PRECALL", "CALL", "CALL_KW")
@@ -40,7 +43,7 @@ def lookups_of(function: FunctionType, name: str, depth: int = 0) -> Lookups:
             if name not in loaded[:-1] and (chain := tuple(_chain(steps, index + 1))):
                 found.add(chain)
             elif depth < _DEEPEST_CALL and (taker := _taker(function, code, index, name)):
-                found |= lookups_of(*taker, depth + 1)
+                found |= lookups_of(*taker, depth + 1) or WHOLE
             else:
                 return WHOLE
             if () in found:  # So a recursive function is not read for every chain of calls.

@@ -93,8 +93,8 @@ class Reads:
     feedline's own caches are left out.
 
     >>> with Reads() as reads:
-    ...     _ = os.listdir(".")
-    >>> list(reads.folders) == [os.getcwd()]
+    ...     sys.audit("open", "a.jpg", "r", os.O_RDONLY)  # As `open` does.
+    >>> list(reads.files) == [absolute("a.jpg")]
     True
     """
 
@@ -104,8 +104,6 @@ class Reads:
 
         That is None if there was no such file.
         """
-        self.folders: dict[str, Stamp | None] = {}
-        """The folders that were listed, likewise."""
         self.written: set[str] = set()
         """What was opened for writing, created, renamed or removed. It may be in `files` too."""
         self._all_threads = all_threads
@@ -127,8 +125,7 @@ class Reads:
         """A cache has served something that was made from this file, without opening it."""
 
     def on_list(self, path: str) -> None:
-        if path not in self.folders:
-            self.folders[path] = stamp_of(path)
+        """Called for a folder that is listed."""
 
     def on_write(self, path: str) -> None:
         self.written.add(path)
@@ -237,6 +234,7 @@ def _record(event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
     if not recorders or str(caller.f_globals.get("__name__")).startswith(_IMPORTING):
         return
     for method, name in _EVENTS[event](*arguments):
-        if not isinstance(name, int) and is_data(path := absolute(os.fsdecode(name))):
+        # A subclass of str, such as NumPy's, must not reach those who store the path.
+        if not isinstance(name, int) and is_data(path := absolute(str.__str__(os.fsdecode(name)))):
             for recorder in recorders:
                 getattr(recorder, method)(path)
