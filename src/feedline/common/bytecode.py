@@ -25,23 +25,30 @@ class FunctionCode:
 
     @classmethod
     def of(cls, function: FunctionType) -> Self:
-        blocks, variables, attributes, imports = [], {}, set[str](), set[str]()
-        cells = function.__closure__ or ()
-        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+        code, namespace, variables = function.__code__, function.__globals__, {}
+        blocks, names, attributes, imports = _read(code, namespace.get("__package__"))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has no value yet.
                 variables[name] = cell.cell_contents
-        for code in nested(function.__code__):
-            constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
-            blocks.append((code.co_code, [code.co_names, code.co_varnames, constants]))
-            attributes.update(code.co_names)
-            steps = instructions(code)
-            imports.update(_imported(steps, function.__globals__.get("__package__")))
-            if {"import_module", "__import__"}.intersection(code.co_names):
-                imports.update(text for text in constants if _is_module_name(text))
-            for step in steps:
-                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
-                    variables.setdefault(step.argval, function.__globals__.get(step.argval))
-        return cls(blocks, variables, sorted(attributes), imports)
+        for name in names:
+            variables.setdefault(name, namespace.get(name))
+        return cls(blocks, variables, attributes, imports)
+
+
+@lru_cache(maxsize=1024)
+def _read(outer: CodeType, package: str | None) -> tuple[Any, list[str], list[str], set[str]]:
+    """Return the code's blocks, its globals' names, its attributes and its imports."""
+    blocks, names, attributes, imports = [], list[str](), set[str](), set[str]()
+    for code in nested(outer):
+        constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+        blocks.append((code.co_code, [code.co_names, code.co_varnames, constants]))
+        attributes.update(code.co_names)
+        steps = instructions(code)
+        imports.update(_imported(steps, package))
+        if {"import_module", "__import__"}.intersection(code.co_names):
+            imports.update(text for text in constants if _is_module_name(text))
+        names += [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return blocks, [n for n in names if not n.startswith("__")], sorted(attributes), imports
 
 
 @lru_cache(maxsize=1024)

@@ -5,11 +5,10 @@ that shares it draws the same numbers with any number of workers. The seeds deci
 so they may never change.
 """
 
-import os
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -57,7 +56,7 @@ class OwnGenerators:
         self._owned: dict[int, _Owned] = {}
         self._restore: dict[int, Callable[[], object]] = {}
         self._renewing: set[int] = set()
-        self._pass, self._place = (0, 0), 0
+        self._epoch = self._place = 0
         self.is_idle = False
         """A reader sets this to say that the rest of the pass has nothing to seed."""
 
@@ -65,10 +64,10 @@ class OwnGenerators:
         return OwnGenerators, ()
 
     def at(self, epoch: int, place: int) -> Self:
-        """Move to a batch. Each pass and process looks for the generators anew."""
-        if self._pass != (this := (os.getpid(), epoch)) or place < self._place or not place:
+        """Move to a batch. Each pass looks for the generators anew."""
+        if epoch != self._epoch or place < self._place or not place:
             self._owned, self.is_idle = {}, False
-        self._pass, self._place = this, place
+        self._epoch, self._place = epoch, place
         return self
 
     def __enter__(self) -> Self:
@@ -131,10 +130,13 @@ class OwnGenerators:
         return True
 
 
-@contextmanager
-def reset(generators: list[Any]) -> Iterator[Callable[[], bool]]:
+def reset(generators: list[Any]) -> AbstractContextManager[Callable[[], bool]]:
     """Put the generators in one fixed state for a block, and let it ask whether it has drawn."""
-    generators = generators if is_foreground() else []
+    return _reset(generators) if generators and is_foreground() else nullcontext(lambda: False)
+
+
+@contextmanager
+def _reset(generators: list[Any]) -> Iterator[Callable[[], bool]]:
     with OwnGenerators() as own:
         own.seed_each(generators, 0)
         before = list(map(_mark, generators))

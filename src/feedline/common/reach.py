@@ -84,7 +84,7 @@ class Reach:
                 (self._users if is_near else self._others).append((value, origin))
 
     def _watch(self, namespace: Namespace, origin: int) -> None:
-        if not origin:
+        if not origin and (type(namespace) is not _Variables or len(namespace)):
             self.namespaces.append(namespace)
         self._queue(namespace, origin)
 

@@ -46,10 +46,11 @@ class SeededDataset(ABC):
 
 def wants_seeds(dataset: Any) -> bool:
     """Tell whether the dataset is a `SeededDataset`, or passes its rows on from one."""
-    if reads_like(dataset, Subset):
-        return wants_seeds(dataset.dataset)
-    if reads_like(dataset, ConcatDataset):
-        return any(map(wants_seeds, dataset.datasets))
+    if isinstance(dataset, (Subset, ConcatDataset)):
+        if reads_like(dataset, Subset):
+            return wants_seeds(dataset.dataset)
+        if reads_like(dataset, ConcatDataset):
+            return any(map(wants_seeds, dataset.datasets))
     return isinstance(dataset, SeededDataset)
 
 

@@ -228,7 +228,7 @@ class _RowCache:
     def read(
         self, indices: Sequence[Any], seeds: RowSeeds | None, *, knows_passes: bool
     ) -> list[Any]:
-        store, names = self.store(), cast(list[str], list(map(name_of, indices)))
+        store, names = self.store(), cast("list[str]", list(map(name_of, indices)))
         if store is None or None in names:
             return list(read_rows(self._dataset, indices, seeds))
         resets, before = seeds is None or seeds.own is not None, self._computed
@@ -246,6 +246,7 @@ class _RowCache:
             found = [batch.find(place) or batch.make([place])[0] for place in range(len(indices))]
         else:
             found = store.claims.obtain(batch, lambda: self._work_ahead(store, keys))
+        keys.files.report(found)
         samples = [self._decoded(batch, place, record) for place, record in enumerate(found)]
         store.count(len(indices) - len(batch.made), self._computed - before)
         if self._computed != before:
@@ -289,7 +290,6 @@ class _RowCache:
         return record
 
     def _decoded(self, batch: "_Lookup", place: int, record: bytearray) -> Any:
-        batch.scope.files.report(record)
         try:
             return records.decode(record, self._classes)
         except records.UnknownClass:

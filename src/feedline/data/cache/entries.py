@@ -8,7 +8,7 @@ one row, and no pass has to hash the lists.
 import copyreg
 import dis
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -25,6 +25,7 @@ from feedline.common.identity import Identified, StandIn, identify
 from feedline.data.rows import SeededDataset, length_of, reads_like
 
 _PLAIN = {NoneType, bool, int, float, str, bytes, PosixPath}
+_NUMBERS = {int, float}
 _DEEPEST = 6
 _SEES_VARIABLES = {"eval", "exec", "locals", "super", "vars", "_getframe", "currentframe"}
 _CUSTOM = ("__getattribute__", "__getitems__", "__reduce__", "__reduce_ex__")
@@ -72,15 +73,15 @@ def written(entry: Any) -> str:
     return ascii(entry) if is_plain else identify(entry=entry).digest
 
 
-def texts_in(entry: Any, depth: int = _DEEPEST) -> Iterator[str]:
-    """Yield the strings and paths among a row's entries."""
-    if isinstance(entry, str | PosixPath):
-        yield str(entry)
-    elif isinstance(entry, list | tuple | dict) and depth:
+def texts_in(entry: Any, depth: int = _DEEPEST) -> list[str]:
+    """Return the strings and paths among a row's entries."""
+    if isinstance(entry, (str, PosixPath)):
+        return [str(entry)]
+    if depth and isinstance(entry, (list, tuple, dict)):
         items = entry.values() if isinstance(entry, dict) else entry
-        if not {int, float}.issuperset(map(type, items)):
-            for item in items:
-                yield from texts_in(item, depth - 1)
+        if not _NUMBERS.issuperset(map(type, items)):
+            return [text for item in items for text in texts_in(item, depth - 1)]
+    return []
 
 
 def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:

@@ -15,10 +15,10 @@ import json
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
@@ -27,6 +27,7 @@ from feedline.data.cache.store import Store
 
 T = TypeVar("T")
 Stamps = dict[str, Stamp | None]
+_OnOutput = Callable[[str], None]
 
 _SIZE_BYTES, _FEW_TEXTS, _MOST_FOLDERS, _LONGEST_PATH = 4, 8, 16, 1024
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -41,7 +42,7 @@ class _History:
     """The paths in `kept`, each time that one was read."""
     links: set[str] = field(default_factory=set)
     """The links of inner caches' chains whose files are in `kept`."""
-    patterns: set[tuple[str, ...]] = field(default_factory=lambda: {()})
+    patterns: set[tuple[str, ...]] = field(default_factory=set)
     """The lists of suffixes for which a row was seen to read all of its files each time."""
 
     def keep(self, files: Stamps) -> None:
@@ -62,48 +63,46 @@ _thread = _ThisThread()
 class _RowReads(Reads):
     """The reads of one row. A cache inside the dataset reports its own rows' files to it."""
 
-    def __init__(self, history: _History, on_output: Callable[[str], None]) -> None:
+    def __init__(self, history: _History, known: Stamps, on_output: _OnOutput) -> None:
         super().__init__()
-        self.history, self._on_output = history, on_output
+        self.history, self._known, self._on_output = history, known, on_output
 
-    def __enter__(self) -> Self:
-        self._outer, _thread.row = _thread.row, self
-        return super().__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        _thread.row = self._outer
-        super().__exit__(*exception)
+    def of(self, read: Callable[[], T]) -> tuple[T, Stamps]:
+        """Return the row and its inputs."""
+        outer, _thread.row = _thread.row, self
+        try:
+            with self:
+                row = read()
+        finally:
+            _thread.row = outer
+        for path in self.written:
+            self.files.pop(path, None)
+        return row, self.files
 
     def on_read(self, path: str) -> None:
-        if _thread.row is self:
-            super().on_read(path)
+        if _thread.row is self and path not in self.files:
+            self.files[path] = self._known.get(path) or stamp_of(path)
 
-    def on_list(self, path: str) -> None:
-        self.on_read(path)
+    on_list = on_read
 
     def on_write(self, path: str) -> None:
         super().on_write(path)
         self._on_output(path)
 
-    def inputs(self) -> Stamps:
-        return {path: stamp for path, stamp in self.files.items() if path not in self.written}
-
 
 def reading(
-    dataset: Any, read: Callable[[], T], on_output: Callable[[str], None] = lambda path: None
+    dataset: Any, read: Callable[[], T], known: Stamps, on_output: _OnOutput = lambda path: None
 ) -> tuple[T, Stamps]:
     """Return a row and the files that it reads each time. Those that it keeps are remembered.
 
-    A row whose files are of a new pattern is read twice, to tell the two apart.
+    A row whose files are of a new pattern is read twice, to tell the two apart. `known` are stamps
+    that have just been taken.
     """
     history = _history_of(dataset)
-    with _RowReads(history, on_output) as first:
-        row = read()
-    if _pattern(files := first.inputs()) in history.patterns:
+    row, files = _RowReads(history, known, on_output).of(read)
+    if not files or _pattern(files) in history.patterns:
         return row, files
-    with _RowReads(history, on_output) as second:
-        read()
-    again = second.inputs()
+    _, again = _RowReads(history, known, on_output).of(read)
     history.keep({path: stamp for path, stamp in files.items() if path not in again})
     history.patterns.add(_pattern(again))
     return row, again | {path: files[path] for path in again if path in files}
@@ -132,12 +131,13 @@ class RowFiles:
         self._extend_chain({path: stamp for path, stamp in kept.items() if path not in outdated})
         self.version = xxh3_128_hexdigest(_to_json([self._named_version(), outdated]).encode())
 
-    def compute(self, read: Callable[[], T], texts: Iterable[str]) -> tuple[T, bytes]:
+    def compute(self, read: Callable[[], T], texts: list[str]) -> tuple[T, bytes]:
         """Return a row and its trailer. `texts` are those of its entries."""
-        named = self._named_by(list(texts))
-        row, files = reading(self._dataset, read, self._mark)
-        for path in files.keys() & self._named.keys():
-            self._mark(path)
+        named = self._named_by(texts)
+        row, files = reading(self._dataset, read, named, self._mark)
+        for path in files:
+            if path in self._named:
+                self._mark(path)
         if new := self._history.added[self._chained :]:
             self._chained += len(new)
             self._extend_chain({path: self._history.kept[path] for path in new})
@@ -145,13 +145,15 @@ class RowFiles:
 
     def is_current(self, record: bytearray) -> bool:
         """Tell whether no file of the record's has changed."""
-        return not (fields := _fields_of(record)) or (
-            self._are_current(fields) and (not fields[1] or self._is_valid(fields[1]))
-        )
+        if not (fields := _fields_of(record)):
+            return True
+        return self._are_current(fields) and (not fields[1] or self._is_valid(fields[1]))
 
-    def report(self, record: bytearray) -> None:
-        """If a cached dataset around this one is computing a row, give it the record's files."""
-        if (outer := _thread.row) is not None and (fields := _fields_of(record)):
+    def report(self, found: list[bytearray]) -> None:
+        """If a cached dataset around this one is computing a row, give it the records' files."""
+        if (outer := _thread.row) is None:
+            return
+        for fields in filter(None, map(_fields_of, found)):
             outer.files = _stamps_in(fields) | outer.files
             for link, kept in self._links(fields[1], outer.history.links):
                 outer.history.links.add(link)
@@ -236,7 +238,7 @@ def _history_of(dataset: Any) -> _History:
 
 
 def _pattern(files: Stamps) -> tuple[str, ...]:
-    return tuple(sorted(path.rpartition("/")[2].partition(".")[2][-4:] for path in files))
+    return tuple(sorted([path.rpartition("/")[2].partition(".")[2][-4:] for path in files]))
 
 
 def _trailer(here: str, head: str, files: Stamps) -> bytes:
@@ -248,9 +250,9 @@ def _trailer(here: str, head: str, files: Stamps) -> bytes:
 
 
 def _fields_of(record: bytearray) -> list[str]:
-    size = int.from_bytes(record[-_SIZE_BYTES:], "little")
-    text = record[-_SIZE_BYTES - size : -_SIZE_BYTES]
-    return text.decode("utf-8", "surrogateescape").split("\0") if size else []
+    if not (size := int.from_bytes(record[-_SIZE_BYTES:], "little")):
+        return []
+    return record[-_SIZE_BYTES - size : -_SIZE_BYTES].decode("utf-8", "surrogateescape").split("\0")
 
 
 def _written(stamp: Stamp | None) -> str:

@@ -92,7 +92,8 @@ class Folder:
         if (digest := dataset_digest(dataset)) != stored.get("digest"):
             return {}
         with Reads() as reads:
-            found = [reading(dataset, partial(probe, dataset, n))[0] for n in probed_rows(dataset)]
+            probes = [partial(probe, dataset, index) for index in probed_rows(dataset)]
+            found = [reading(dataset, each, {})[0] for each in probes]
         description = Description(static, length_of(dataset), digest, list(filter(None, found)))
         # The other rows probably read the files beside these.
         inputs = map(Path, reads.files.keys() - reads.written)

@@ -4,6 +4,7 @@ import io
 import operator
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -42,7 +43,8 @@ class Keys:
         self.resets, self._dataset, self._changes = resets, dataset, changes
         self.generators = find_generators(dataset) if resets else []
         parts, identity, digest = self._identify()
-        self._entries, self._digest = parts.entries, changes.aliases.get(digest, digest)
+        self._digest = changes.aliases.get(digest, digest)
+        self.entries: Callable[[Any], Any] = parts.entries or (lambda index: None)
         self.parts = [*parts.caches, *identity.objects]
         """The objects that the dataset is made of."""
         named = {**identity.named, **find_named(_open_files(dataset))}
@@ -54,9 +56,6 @@ class Keys:
         self._has_computed = False
         self._pid, self._seen = os.getpid(), set[str]()
         self._patience = time.monotonic() + _IDLE_FACTOR * (time.monotonic() - began)
-
-    def entries(self, index: Any) -> Any:
-        return None if self._entries is None else self._entries(index)
 
     def key(self, name: str, entries: Any = None, seed: int | None = None) -> bytes:
         own = "" if entries is None else written(entries)

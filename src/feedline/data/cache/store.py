@@ -12,12 +12,13 @@ file with a bus error. Nothing is evicted: under shuffled epochs, the records th
 there are as good as any.
 """
 
+import errno
 import fcntl
 import os
 import struct
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,6 +41,9 @@ _TABLES = [
 ]
 _PLAUSIBLE_BYTES = 1 << 24
 _MOST_SPARED, _MOST_UNCHECKED, _BLOCK = 1 << 30, 1 << 20, 4096
+
+_Found = tuple[int, bytes, int | None]
+"""A bucket's place in the index, its content, and the place of a key's slot in that."""
 
 
 class Store:
@@ -64,12 +68,15 @@ class Store:
     def get(self, key: bytes) -> bytearray | None:
         """Return a copy of the record, or None if it is missing or damaged."""
         try:
-            found, offset, size, checksum = _SLOT.unpack(next(self._slots(key), (0, _NO_SLOT))[1])
-            if found != key or (size > _PLAUSIBLE_BYTES and size > os.fstat(self._rows).st_size):
+            _, bucket, at = self._search(key, _TABLES)
+            if at is None:
+                return None
+            _, offset, size, checksum = _SLOT.unpack_from(bucket, at)
+            if size > _PLAUSIBLE_BYTES and size > os.fstat(self._rows).st_size:
                 return None
             record = bytearray(size)
             os.preadv(self._rows, [record], offset)
-        except (OSError, OverflowError):
+        except (OSError, OverflowError, struct.error):
             return None
         return record if _checksum(key, record) == checksum else None
 
@@ -103,19 +110,17 @@ class Store:
     def _read(self, place: int, size: int) -> bytes:
         return os.pread(self._index, size, place).ljust(size, b"\0")
 
-    def _slots(self, key: bytes) -> Iterator[tuple[int, bytes]]:
-        """Yield the place and the content of the key's slot, or else of the free ones for it."""
+    def _search(self, key: bytes, tables: Iterable[tuple[int, int]]) -> _Found:
+        """Find the first bucket that has the key or room for it."""
         number = int.from_bytes(key[:8], "little")
-        for start, buckets in _TABLES:
+        for start, buckets in tables:
             place = start + number % buckets * _BUCKET_BYTES
-            bucket = self._read(place, _BUCKET_BYTES)
+            bucket = os.pread(self._index, _BUCKET_BYTES, place)
             if (at := bucket.find(key)) >= 0 and at % _SLOT.size == 0:
-                yield place + at, bucket[at : at + _SLOT.size]
-                return
-            if bucket.endswith(_NO_SLOT):
-                used = -(-len(bucket.rstrip(b"\0")) // _SLOT.size)
-                for at in range(used * _SLOT.size, _BUCKET_BYTES, _SLOT.size):
-                    yield place + at, _NO_SLOT
+                return place, bucket, at
+            if len(bucket) < _BUCKET_BYTES or bucket.endswith(_NO_SLOT):
+                return place, bucket, None
+        raise OSError(errno.ENOSPC, "The store's index is full")
 
     def _has_room(self, size: int) -> bool:
         """Spare a tenth of the file system: Ray and torch crash when /dev/shm runs out."""
@@ -136,16 +141,19 @@ class Store:
             self._end = os.lseek(self._rows, 0, os.SEEK_CUR)
             offset = self._end - len(record)
             slot = _SLOT.pack(key, offset, len(record), _checksum(key, record))
-            for place, content in self._slots(key):
-                if content != _NO_SLOT:
-                    return os.pwrite(self._index, slot, place) == len(slot)
-                if self.claims.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    try:
-                        if self._read(place, len(slot)) == _NO_SLOT:
-                            return os.pwrite(self._index, slot, place) == len(slot)
-                    finally:
-                        self.claims.lock(place, fcntl.LOCK_UN)
-        return False
+            tables = iter(_TABLES)
+            while True:  # Other writers may fill a bucket first.
+                place, bucket, at = self._search(key, tables)
+                if at is not None:
+                    return os.pwrite(self._index, slot, place + at) == len(slot)
+                used = -(-len(bucket.rstrip(b"\0")) // _SLOT.size)
+                for free in range(place + used * _SLOT.size, place + _BUCKET_BYTES, _SLOT.size):
+                    if self.claims.lock(free, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                        try:
+                            if self._read(free, len(slot)) == _NO_SLOT:
+                                return os.pwrite(self._index, slot, free) == len(slot)
+                        finally:
+                            self.claims.lock(free, fcntl.LOCK_UN)
 
 
 def _checksum(key: bytes, record: bytearray) -> int:
