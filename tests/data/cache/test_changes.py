@@ -7,11 +7,13 @@ import json
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch.utils.data import DataLoader, Subset
 
@@ -196,6 +198,12 @@ class Numbered(Listed):
         return (self.root / f"{index}.txt").read_text()
 
 
+class InThread(Numbered):
+    def __getitem__(self, index):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit((self.root / f"{index}.txt").read_text).result()
+
+
 class Relative(Listed):
     def __init__(self, root):
         self.root, self.names = root, [f"{n}.txt" for n in range(5)]
@@ -210,6 +218,7 @@ class Relative(Listed):
         (Listed, 1),
         (Permuted, 1),
         (Numbered, 1),
+        (InThread, 1),
         (Relative, 1),
         (functools.partial(Listed, read=compiled_read), 1),
         (functools.partial(Permuted, read=compiled_read), 5),
@@ -222,6 +231,53 @@ def test_an_edited_file_costs_its_own_row_where_that_is_known(root, opened, kind
         edit(root / f"{number}.txt", "X")
         assert visit(opened(make)) == (list(expected), cost)
         assert visit(opened(make)) == (list(expected), 0)
+
+
+class Optional(Relative):
+    def __getitem__(self, index):
+        path = self.root / self.names[index]
+        return path.read_text() if path.exists() else "-"
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_named_file_that_appears_costs_its_own_row(root, opened, is_absolute):
+    def make():
+        dataset = Optional(root)
+        dataset.names = [str(root / name) if is_absolute else name for name in dataset.names]
+        return dataset
+
+    (root / "1.txt").unlink()
+    assert visit(opened(make)) == (list("a-cde"), 5)
+    (root / "1.txt").write_text("X")
+    assert visit(opened(make)) == (list("aXcde"), 1)
+
+
+def test_a_file_that_safetensors_opens_counts(root):
+    class Features(Numbered):
+        def __getitem__(self, index):
+            return safetensors.torch.load_file(self.root / f"{index}.safetensors")["x"].tolist()
+
+    def save(index, *values):
+        safetensors.torch.save_file({"x": torch.tensor(values)}, root / f"{index}.safetensors")
+
+    for index in range(5):
+        save(index, index)
+    visit(data := fl.cached(Features(root), static=True))
+    save(1, 8, 9)
+    assert visit(data) == ([[0], [8, 9], [2], [3], [4]], 1)
+
+
+class Configured(Numbered):
+    def __getitem__(self, index):
+        return os.environ["ROW_SUFFIX"] if index == 1 else ""
+
+
+def test_an_environment_variable_counts_if_the_code_names_it(opened, monkeypatch):
+    make = functools.partial(Configured, None)
+    for suffix, other, cost in (("a", "1", 5), ("a", "2", 0), ("b", "2", 5)):
+        monkeypatch.setenv("ROW_SUFFIX", suffix)
+        monkeypatch.setenv("ANOTHER", other)
+        assert visit(opened(make)) == (["", suffix, "", "", ""], cost)
 
 
 def test_a_cache_knows_the_files_behind_the_hits_of_a_cache_inside(root):
@@ -370,3 +426,12 @@ def test_a_static_cache_sees_changed_globals_and_arrays_under_any_reader(monkeyp
     assert next(iter(DataLoader(data, 4))).tolist() == [17] * 4
     data.offsets[0] = 1
     assert next(iter(DataLoader(data, 4))).tolist() == [19] * 4
+
+
+def test_a_deep_change_is_seen_by_a_reader_that_repeats_no_row(monkeypatch):
+    visit(data := fl.cached(Resized(), static=True))
+    data = copy.copy(data)
+    assert data[0] == 8
+    data.offsets[0] = 1
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 3600)
+    assert data[1] == 10

@@ -13,6 +13,7 @@ Any other file that the dataset names may be read by compiled code, and so count
 
 import json
 import os
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -22,6 +23,7 @@ from typing import Any, TypeVar
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
+from feedline.common.compiled_io import announce_compiled_io
 from feedline.common.reads import FOLDER, Reads, Stamp, absolute, reused, stamp_of, stamps_of
 from feedline.data.cache.store import Store
 
@@ -30,6 +32,7 @@ Stamps = dict[str, Stamp | None]
 _OnOutput = Callable[[str], None]
 
 _SIZE_BYTES, _FEW_TEXTS, _MOST_FOLDERS, _LONGEST_PATH = 4, 8, 16, 1024
+_FILE_NAME = re.compile(r"(/.*|\S+)\.[a-zA-Z]\w{0,7}")
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -61,11 +64,18 @@ _thread = _ThisThread()
 
 
 class _RowReads(Reads):
-    """The reads of one row. A cache inside the dataset reports its own rows' files to it."""
+    """The reads of one row. A cache inside the dataset reports its own rows' files to it.
 
-    def __init__(self, history: _History, known: Stamps, on_output: _OnOutput) -> None:
-        super().__init__()
+    `known` are stamps that have just been taken. The row may leave its reads to a pool of threads,
+    so what another thread reads in the dataset's `folders` counts too.
+    """
+
+    def __init__(
+        self, history: _History, known: Stamps, folders: tuple[str, ...], on_output: _OnOutput
+    ) -> None:
+        super().__init__(all_threads=bool(folders))
         self.history, self._known, self._on_output = history, known, on_output
+        self._folders, self._home = folders, threading.get_ident()
 
     def of(self, read: Callable[[], T]) -> tuple[T, Stamps]:
         """Return the row and its inputs."""
@@ -75,34 +85,40 @@ class _RowReads(Reads):
                 row = read()
         finally:
             _thread.row = outer
+        inputs = self.files.copy()
         for path in self.written:
-            self.files.pop(path, None)
-        return row, self.files
+            inputs.pop(path, None)
+        return row, inputs
 
     def on_read(self, path: str) -> None:
-        if _thread.row is self and path not in self.files:
+        is_own = _thread.row is self or (_thread.row is None and path.startswith(self._folders))
+        if is_own and path not in self.files:
             self.files[path] = self._known.get(path) or stamp_of(path)
 
     on_list = on_read
 
     def on_write(self, path: str) -> None:
-        super().on_write(path)
-        self._on_output(path)
+        if threading.get_ident() == self._home:
+            super().on_write(path)
+            self._on_output(path)
 
 
 def reading(
-    dataset: Any, read: Callable[[], T], known: Stamps, on_output: _OnOutput = lambda path: None
+    dataset: Any,
+    read: Callable[[], T],
+    known: Stamps,
+    folders: tuple[str, ...] = (),
+    on_output: _OnOutput = lambda path: None,
 ) -> tuple[T, Stamps]:
     """Return a row and the files that it reads each time. Those that it keeps are remembered.
 
-    A row whose files are of a new pattern is read twice, to tell the two apart. `known` are stamps
-    that have just been taken.
+    A row whose files are of a new pattern is read twice, to tell the two apart.
     """
     history = _history_of(dataset)
-    row, files = _RowReads(history, known, on_output).of(read)
+    row, files = _RowReads(history, known, folders, on_output).of(read)
     if not files or _pattern(files) in history.patterns:
         return row, files
-    _, again = _RowReads(history, known, on_output).of(read)
+    _, again = _RowReads(history, known, folders, on_output).of(read)
     history.keep({path: stamp for path, stamp in files.items() if path not in again})
     history.patterns.add(_pattern(again))
     return row, again | {path: files[path] for path in again if path in files}
@@ -116,11 +132,13 @@ class RowFiles:
     """
 
     def __init__(self, dataset: Any, store: Store, digest: str, named: Mapping[str, Stamp]) -> None:
+        announce_compiled_io()
         self._dataset, self._store, self._digest = dataset, store, digest
         self._named = {path: stamp for path, stamp in named.items() if stamp.size != FOLDER}
         self._here = absolute(".")
         folders = [path for path, stamp in named.items() if stamp.size == FOLDER]
-        self._folders = [self._here, *folders[:_MOST_FOLDERS]]
+        self._folders = tuple(f"{path}/" for path in folders[:_MOST_FOLDERS])
+        self._bases = [f"{self._here}/", *self._folders]
         self._marked: set[str] = set()
         self._valid_links = {"": True}
         self._history, self._head = _history_of(dataset), ""
@@ -133,8 +151,11 @@ class RowFiles:
 
     def compute(self, read: Callable[[], T], texts: list[str]) -> tuple[T, bytes]:
         """Return a row and its trailer. `texts` are those of its entries."""
-        named = self._named_by(texts)
-        row, files = reading(self._dataset, read, named, self._mark)
+        named, missing = self._named_by(texts)
+        row, files = reading(self._dataset, read, named, self._folders, self._mark)
+        for text in missing:  # The row may have asked whether it exists, as of an optional label.
+            if not any(path.endswith(text) for path in files):
+                named |= dict.fromkeys(map(absolute, self._paths_for(text)))
         for path in files:
             if path in self._named:
                 self._mark(path)
@@ -170,15 +191,25 @@ class RowFiles:
                 return False
         return True
 
-    def _named_by(self, texts: list[str]) -> Stamps:
+    def _named_by(self, texts: list[str]) -> tuple[Stamps, list[str]]:
+        """Return the files that the texts name, and the texts that seem to name a missing one."""
         files: Stamps = {}
+        missing = []
         for text in texts:
             is_likely = len(texts) <= _FEW_TEXTS or ("." in text.strip(".") or "/" in text)
             if is_likely and 0 < len(text) <= _LONGEST_PATH:
-                for path in [text] if text[0] == "/" else [f"{f}/{text}" for f in self._folders]:
-                    if (stamp := stamp_of(path)) and stamp.size != FOLDER:
-                        files[absolute(path)] = stamp
-        return files
+                exists = False
+                for path in self._paths_for(text):
+                    if stamp := stamp_of(path):
+                        exists = True
+                        if stamp.size != FOLDER:
+                            files[absolute(path)] = stamp
+                if not exists and text.isprintable() and _FILE_NAME.fullmatch(text):
+                    missing.append(text)
+        return files, missing
+
+    def _paths_for(self, text: str) -> list[str]:
+        return [text] if text[0] == "/" else [base + text for base in self._bases]
 
     def _named_version(self) -> Any:
         """Compare the named files with those that the store first met, apart from rows' own."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from feedline.common.identity import Identity, identify_without
+from feedline.common.identity import Identity, digest_of, identify_without
 from feedline.common.named_files import find_named
 from feedline.common.own_generators import find_generators
 from feedline.common.reach import Reach
@@ -20,7 +20,8 @@ from feedline.data.cache.files import RowFiles
 from feedline.data.cache.folder import Folder
 from feedline.data.cache.store import Store
 
-_IDLE_FACTOR = 20
+# Readers that do not tell of their passes get new keys after this many times their cost.
+_AFTER_A_REPEAT, _AFTER_HITS = 20, 200
 
 
 class Keys:
@@ -55,7 +56,7 @@ class Keys:
         changes.watch()
         self._has_computed = False
         self._pid, self._seen = os.getpid(), set[str]()
-        self._patience = time.monotonic() + _IDLE_FACTOR * (time.monotonic() - began)
+        self._began, self._cost = began, time.monotonic() - began
 
     def key(self, name: str, entries: Any = None, seed: int | None = None) -> bytes:
         own = "" if entries is None else written(entries)
@@ -71,12 +72,16 @@ class Keys:
         return self._pid != os.getpid() or self._changes.has_any()
 
     def may_begin_pass(self, names: list[str], length: int) -> bool:
-        """Guess from a row that comes again, for a reader that does not tell of its passes.
+        """Guess from the rows and the time, for a reader that does not tell of its passes.
 
-        Rows may also repeat within a pass, so this spends at most a twentieth of the time.
+        Rows may also repeat within a pass, and a pass may have none of the last one's. But new keys
+        in the middle of computing would scatter the rows of a dataset that keeps a memo.
         """
-        repeats = not self._seen.isdisjoint(names)
-        is_due = repeats and (len(self._seen) >= length or time.monotonic() > self._patience)
+        waited = time.monotonic() - self._began
+        if self._seen.isdisjoint(names):
+            is_due = not self._has_computed and waited > _AFTER_HITS * self._cost
+        else:
+            is_due = len(self._seen) >= length or waited > _AFTER_A_REPEAT * self._cost
         self._seen.update(names)
         return is_due
 
@@ -93,7 +98,8 @@ class Keys:
         with self._changes.without_scratch():
             parts = parts_of(self._dataset)
             identity = identify_without(self.generators, dataset=parts.shared)
-            return parts, identity, identity.digest_with(identity.mapped)
+            digest = identity.digest_with(identity.mapped)
+            return parts, identity, digest + _environment(identity.texts)
 
 
 def name_of(index: Any) -> str | None:
@@ -109,6 +115,14 @@ def name_of(index: Any) -> str | None:
         if not getattr(index, "ndim", 0):
             return str(operator.index(index))
     return None
+
+
+def _environment(texts: list[str]) -> str:
+    """Digest the environment variables that are named by code which reads the environment."""
+    if {"environ", "getenv"}.isdisjoint(texts):
+        return ""
+    names = set(os.environ).intersection(texts) - {"_"}
+    return digest_of((name, os.environ[name]) for name in sorted(names))
 
 
 def _open_files(dataset: Any) -> list[str]:
