@@ -165,6 +165,19 @@ def test_a_module_that_a_function_imports_counts(tmp_path, monkeypatch):
     assert changed(*parts) == ["the code in sizes.py"]
 
 
+def test_a_set_in_another_order_is_no_assignment(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "sizes.py").write_text("KNOWN = {0, 8}")
+    source = "def train():\n    import sizes\n    return sizes.KNOWN"
+    before, module = parts_of(source), __import__("sizes")
+    module.KNOWN = set([8, 0])  # noqa: C405
+    reordered = parts_of(source)
+    module.KNOWN = {8}
+    assigned = parts_of(source)
+    del sys.modules["sizes"]
+    assert before == reordered != assigned
+
+
 def test_the_global_generators_and_the_environment_do_not_count(monkeypatch):
     used = [random.choice, random.random, np.random.rand, torch.default_generator, os.environ]
     before = identify(used=used).parts

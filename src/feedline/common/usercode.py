@@ -242,13 +242,20 @@ def assigned_since_import(module: str, names: Iterable[str]) -> dict[str, Any]:
     return {
         f"{module}.{name}": namespace.get(name)
         for name in names
-        if name in literals and literals[name] != repr(namespace.get(name))
+        if name in literals and not _is_written_as(namespace.get(name), literals[name])
     }
 
 
+def _is_written_as(value: Any, literal: Any) -> bool:
+    if "{" in (text := repr(literal)) and type(value) is type(literal):
+        with suppress(Exception):  # The order of a set differs between processes.
+            return bool(value == literal)
+    return repr(value) == text
+
+
 @functools.lru_cache(maxsize=256)
-def _literals_in(source: bytes) -> dict[str, str]:
-    """Return the `repr` of each global that the source assigns only once, and with a literal."""
+def _literals_in(source: bytes) -> dict[str, Any]:
+    """Return the value of each global that the source assigns only once, and with a literal."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
@@ -266,7 +273,7 @@ def _literals_in(source: bytes) -> dict[str, str]:
                     literal = ast.literal_eval(value or ast.Name(name))
                     # An empty container is a cache or a registry, which use alone fills.
                     if stores[name] == 1 and literal not in ({}, [], set()):
-                        literals[name] = repr(literal)
+                        literals[name] = literal
     return literals
 
 

@@ -244,6 +244,36 @@ def test_a_file_that_trials_overwrite_unseen_stops_the_sweep_only_once(foregroun
     assert len(sweep(rewrites, 4, write=write).trials) == 4
 
 
+def test_what_a_trial_writes_just_before_a_kill_causes_no_refusal(foreground, monkeypatch):
+    def train(trial):
+        list(Path("saved").iterdir())
+        Path("results").read_text()
+        trial.report(loss=1)
+        Path("saved/weights").touch()
+        Path("results").write_text("later")
+        if os.environ["KILLS"]:
+            raise KeyboardInterrupt
+
+    Path("saved").mkdir()
+    Path("results").touch()
+    monkeypatch.setenv("KILLS", "yes")
+    with pytest.raises(KeyboardInterrupt):
+        sweep(train, 1)
+    monkeypatch.setenv("KILLS", "")
+    assert sweep(train, 1).trials["state"].to_list() == ["complete"]
+
+
+def test_the_removal_of_the_last_file_is_accepted_for_good(foreground):
+    def train(trial):
+        return len(Path("extra").read_text()) if Path("extra").exists() else 0
+
+    Path("extra").touch()
+    sweep(train, 1)
+    Path("extra").unlink()
+    sweep(train, 2, {"accept_changes": True})
+    assert len(sweep(train, 3).trials) == 3
+
+
 def test_a_script_that_its_trials_copy_counts_as_code_and_not_as_data(foreground, monkeypatch):
     source = (
         "import shutil\ndef train(trial):\n    shutil.copy(__file__, 'kept.py')\n    return 1\n"

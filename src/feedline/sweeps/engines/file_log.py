@@ -7,7 +7,9 @@ import multiprocessing
 import os
 import re
 import tempfile
+import threading
 import weakref
+from collections.abc import Callable
 from io import BytesIO
 from multiprocessing.reduction import DupFd
 from pathlib import Path
@@ -47,9 +49,13 @@ class FileLog(Reads):
         self._told: set[int] = set()
         self.code: Path | None = None
         """The folder with the worker's copy of the code, which is no data."""
+        self.send_now: Callable[[], None] | None = None
+        """Called before a write that would look like another's edit if the sweep were killed."""
+        self._listed: set[str] = set()
 
     def __enter__(self) -> Self:
         announce_compiled_io()
+        self._sender = os.getpid(), threading.get_ident()
         _inherited()[_KEY] = self
         return super().__enter__()
 
@@ -73,13 +79,19 @@ class FileLog(Reads):
 
     def on_list(self, path: str) -> None:
         if (stamp := stamp_of(path)) and self._is_news("listed", path, stamp):
+            self._listed.add(path)
             with unrecorded():
                 self._tell(("listed", path, os.listdir(path)))  # noqa: PTH208
 
     def on_write(self, path: str) -> None:
-        # `tempfile` passes its folder to `open`.
-        if self._is_news("wrote", path, None) and not os.path.isdir(path):  # noqa: PTH112
-            self._tell(("wrote", path, None))
+        if not self._is_news("wrote", path, None):
+            return
+        if (stamp := stamp_of(path)) and stamp.size == FOLDER:
+            return  # `tempfile` passes its folder to `open`.
+        self._tell(("wrote", path, None))
+        may_count = stamp or path.rpartition("/")[0] in self._listed
+        if may_count and self.send_now and self._sender == (os.getpid(), threading.get_ident()):
+            self.send_now()
 
     def on_update(self, path: str) -> None:
         if self._is_news("may write", path, None):

@@ -103,9 +103,11 @@ class Worker:
             self._set_up(command)
         elif isinstance(command, Job):
             with self._files:
+                self._files.send_now = self._send_used_files
                 self._run(command)
         elif isinstance(command, Task) and self.dist.rank == 0:
             with self._files:  # The trials may depend on what it loads and keeps.
+                self._files.send_now = None  # The driver takes events only from a job.
                 result = self._call(command)
             self._channel.send(Result(result))
 
@@ -171,20 +173,23 @@ class Worker:
                 self._channel.send(Events([*self._used_files(), self._runner.failure(error, job)]))
             if not together:  # The others may be waiting for this rank in a collective.
                 raise _Retire("one of its ranks failed") from error
-        if used := self._used_files():
-            self._channel.send(Events(used))
+        self._send_used_files()
         self._files.empty_spool()
         self._channel.stopping.clear()
 
     def _used_files(self) -> list[Event]:
         return [UsedFiles(uses)] if (uses := self._files.take()) else []
 
+    def _send_used_files(self) -> None:
+        if used := self._used_files():
+            self._channel.send(Events(used))
+
     def _emit(self, events: Sequence[Event]) -> Collection[int]:
         awaits_decision = self._job.awaits_decision(events)
         if self.dist.rank == 0:  # It speaks for all, and all hear the decision.
             self._channel.send(Events([*self._used_files(), *events], awaits_decision))
-        elif used := self._used_files():
-            self._channel.send(Events(used))
+        else:
+            self._send_used_files()
         if not awaits_decision:
             return ()
         decision = self._channel.receive()

@@ -140,6 +140,7 @@ class DataFiles:
             if known.content is None:
                 self._hasher.add(key, known.stamp, self._members(key), self._stamps)
         self._save()
+        self._record.discard_if_empty(self._folder)
         return self
 
     def changes(self, uses: Iterable[FileUse] = ()) -> list[str]:

@@ -86,6 +86,12 @@ class FileRecord:
             if value is None:
                 del entries[key]
 
+    def discard_if_empty(self, folder: RunFolder) -> None:
+        """Remove an earlier sweep's file, if `save` has had nothing to replace it with."""
+        if not self._is_begun:
+            with folder.writing():
+                (folder.root / DATA_FILES).unlink(missing_ok=True)
+
     def save(self, folder: RunFolder) -> None:
         if self._is_begun and self._unsaved:
             with folder.writing(), (path := folder.root / DATA_FILES).open("ab") as file:
