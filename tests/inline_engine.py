@@ -9,6 +9,7 @@ from feedline.sweeps.engines.job import Job
 from feedline.sweeps.engines.plan import WorkerPlan
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.engines.worker import WorkerSpec
+from feedline.sweeps.events import UsedFiles
 
 
 class Killed(BaseException):
@@ -82,7 +83,7 @@ class _WatchedBackend(InlineBackend):
     def poll(self, deliver):
         def deliver_and_tell(group, message):
             deliver(group, message)
-            if isinstance(message, Events):
+            if isinstance(message, Events) and not isinstance(message.events[-1], UsedFiles):
                 self.engine.last_event = message.events[-1]
                 self.engine.reported(self.jobs[group])
 

@@ -21,7 +21,7 @@ _POLARS_WRITES = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet
 _POLARS_SINKS = ("csv", "ipc", "ndjson", "parquet")
 _waiting = {
     "torch.serialization": [_Opener("_open_zipfile_writer", 0, "name_or_buffer")],
-    "torch.jit": [_Opener("RecursiveScriptModule.save", 1, "f")],
+    "torch.jit": [_Opener(f"{kind}ScriptModule.save", 1, "f") for kind in ("", "Recursive")],
     "safetensors.torch": [
         _Opener("serialize_file", 1, "filename"),
         _Opener("safe_open", 0, "filename", os.O_RDONLY),

@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -217,7 +218,13 @@ WRITERS = {
     "csv": lambda path, rows: pl.DataFrame({"x": range(rows)}).write_csv(file=path),
     "sink": lambda path, rows: pl.LazyFrame({"x": range(rows)}).sink_parquet(Path(path)),
     "arrow": lambda path, rows: pq.write_table(pa.table({"x": range(rows)}), path),
+    "traced": lambda path, rows: traced(rows).save(path),
 }
+
+
+def traced(rows):
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and still used.
+        return torch.jit.trace(torch.nn.Linear(1, rows), torch.ones(1))
 
 
 def rewrites(trial, write):
