@@ -46,11 +46,10 @@ class SeededDataset(ABC):
 
 def wants_seeds(dataset: Any) -> bool:
     """Tell whether the dataset is a `SeededDataset`, or passes its rows on from one."""
-    if isinstance(dataset, (Subset, ConcatDataset)):
-        if reads_like(dataset, Subset):
-            return wants_seeds(dataset.dataset)
-        if reads_like(dataset, ConcatDataset):
-            return any(map(wants_seeds, dataset.datasets))
+    if isinstance(dataset, Subset) and reads_like(dataset, Subset):
+        return wants_seeds(dataset.dataset)
+    if isinstance(dataset, ConcatDataset) and reads_like(dataset, ConcatDataset):
+        return any(map(wants_seeds, dataset.datasets))
     return isinstance(dataset, SeededDataset)
 
 
