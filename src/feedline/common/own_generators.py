@@ -7,7 +7,7 @@ so they may never change.
 
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +47,7 @@ class _Owned:
     generators: list[Any]
     is_confirmed: bool
     is_stale: bool = False
+    numbers: tuple[list[Any], list[int]] | None = None  # With the generators that they are for.
 
 
 class OwnGenerators:
@@ -54,7 +55,7 @@ class OwnGenerators:
 
     def __init__(self) -> None:
         self._owned: dict[int, _Owned] = {}
-        self._restore: dict[int, Callable[[], object]] = {}
+        self._restore: dict[int, partial[Any]] = {}
         self._renewing: set[int] = set()
         self._epoch = self._place = 0
         self.is_idle = False
@@ -89,10 +90,22 @@ class OwnGenerators:
         self._find(owner).generators = generators
 
     def seed(self, owner: Any, seed: int) -> None:
-        self.seed_each(self._find(owner).generators, seed)
+        owned = self._find(owner)
+        if owned.numbers is None or owned.numbers[0] != owned.generators:
+            owned.numbers = owned.generators, self._numbers(owned.generators)
+        self.seed_each(zip(owned.numbers[1], owned.generators, strict=True), seed)
 
-    def seed_each(self, generators: list[Any], seed: int) -> None:
-        for number, generator in enumerate(generators):
+    def _numbers(self, generators: list[Any]) -> list[int]:
+        """Give generators that the user has left in the same state one number, and so one seed.
+
+        They are meant to draw alike, as those of an image's and its mask's transforms are.
+        """
+        first: dict[bytes, int] = {}
+        marks = (_mark(self._restore.get(id(each)) or _saved(each)) for each in generators)
+        return [first.setdefault(mark, number) for number, mark in enumerate(marks)]
+
+    def seed_each(self, numbered: Iterable[tuple[int, Any]], seed: int) -> None:
+        for number, generator in numbered:
             if id(generator) not in self._restore:
                 self._restore[id(generator)] = _saved(generator)
             _seed(generator, xxh3_128_intdigest(b"%d %d" % (seed, number)))
@@ -138,9 +151,9 @@ def reset(generators: list[Any]) -> AbstractContextManager[Callable[[], bool]]:
 @contextmanager
 def _reset(generators: list[Any]) -> Iterator[Callable[[], bool]]:
     with OwnGenerators() as own:
-        own.seed_each(generators, 0)
-        before = list(map(_mark, generators))
-        yield lambda: list(map(_mark, generators)) != before
+        own.seed_each(enumerate(generators), 0)
+        before = [_mark(_saved(each)) for each in generators]
+        yield lambda: [_mark(_saved(each)) for each in generators] != before
 
 
 def _is_own(generator: Any) -> bool:
@@ -162,9 +175,9 @@ def _saved(generator: Any) -> partial[Any]:
     return partial(generator.set_state, generator.get_state())
 
 
-def _mark(generator: Any) -> bytes:
-    """Return a value that changes with each draw."""
-    state = _saved(generator).args[-1]
+def _mark(saved: partial[Any]) -> bytes:
+    """Return a saved state as a value that can be compared."""
+    state = saved.args[-1]
     return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 

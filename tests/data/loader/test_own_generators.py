@@ -144,6 +144,30 @@ def test_batched_reads_collate_functions_and_transforms_are_seeded_for_each_batc
     assert len(set(expected)) == len(expected)
 
 
+@pytest.mark.usefixtures("shared_files")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: random.Random(seed).random,
+        lambda seed: np.random.RandomState(seed).rand,
+        lambda seed: np.random.default_rng(seed).random,
+        lambda seed: functools.partial(
+            torch.rand, (), generator=torch.Generator().manual_seed(seed)
+        ),
+    ],
+)
+def test_generators_that_were_seeded_alike_still_draw_alike(make):
+    class Segmentation(Augmented):
+        def __getitem__(self, index):
+            return torch.tensor([float(draw()) for draw in self.pipeline["steps"][0]])
+
+    data = Segmentation([make(1), make(2), make(1)])
+    image, other, mask = zip(*(expected := draws(data)), strict=True)
+    assert image == mask
+    assert len({*image, *other}) == 48
+    assert draws(data, 3, **WORKERS) == draws(fl.cached(data)) == expected
+
+
 def test_the_loop_draws_from_a_shared_generator_as_if_the_dataset_did_not():
     shared, alone = np.random.default_rng(3), np.random.default_rng(3)
     for _ in fl.Loader(Augmented(shared.random), 4, seed=0):
