@@ -313,6 +313,21 @@ def other_random_splits():
     return ids(fl.Loader(train, 5, seed=0))
 
 
+@wrong("the content.*sharded=True")
+def a_dataset_that_takes_its_share_by_hand():
+    class Share:
+        def __init__(self):
+            self.rows = ROWS[RANK::SIZE]
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    return ids(fl.Loader(Share(), 5, seed=0))
+
+
 @wrong("the loader's seed.*same seed=")
 def other_seeds():
     return ids(fl.Loader(ROWS, 5, True, seed=RANK))

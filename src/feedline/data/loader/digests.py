@@ -1,17 +1,22 @@
 """Short digests by which ranks compare their data. They leave out what may vary by machine."""
 
+import copy
 import dataclasses
+import dis
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from numbers import Integral, Number
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from feedline.data.corpus.base import identity_of
 from feedline.data.corpus.mix import Mix
@@ -22,16 +27,19 @@ from feedline.data.table import Table
 _ROWS = 32
 _VALUES = 4096
 _DEPTH = 4
+_STORES = ("STORE_ATTR", "STORE_SUBSCR")
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 _of_tables: WeakKeyDictionary[Table, str] = WeakKeyDictionary()
 
 
-def content_digest(dataset: Any) -> str:
+def content_digest(dataset: Any, depth: int = 0) -> str:
     """Digest some rows from all over the data, as far as they can be read without the user's code.
 
     Reading all rows would hold up the first step, and data that differs rarely differs in few rows.
     """
+    if hasattr(type(dataset), "__wrapped__"):  # Such as `fl.cached`.
+        dataset = dataset.__wrapped__
     if isinstance(dataset, Table):
         if dataset not in _of_tables:
             rows = dataset.__getitems__(_spread(len(dataset)))
@@ -49,9 +57,56 @@ def content_digest(dataset: Any) -> str:
         parts = [dataset[key] for key in sorted(dataset)]
     elif type(dataset) in (list, tuple, range) or isinstance(dataset, _ARRAYS):
         return _digest([list(_leaves(dataset[row])) for row in _spread(len(dataset))])
+    elif _is_frame(dataset):
+        return content_digest(dataset.iloc[_spread(len(dataset))].to_numpy().tolist())
+    elif _is_hugging_face(dataset):
+        (stored := copy.copy(dataset)).set_format("arrow")  # It decodes and transforms nothing.
+        return content_digest(stored[_spread(len(stored))].to_pylist())
+    elif identity := identity_of(dataset):
+        return identity
     else:
-        return str(identity_of(dataset))
-    return _digest([(length_of(part), content_digest(part)) for part in parts])
+        parts = _first_row_attribute(dataset) if depth < _DEPTH else []
+    return _digest([(length_of(part), content_digest(part, depth + 1)) for part in parts])
+
+
+def _first_row_attribute(dataset: Any) -> list[Any]:
+    """Return the first attribute with an entry for each row, such as a list of files, if any."""
+    kind, size = dataset.__class__, length_of(dataset)
+    if isinstance(dataset, IterableDataset) or not hasattr(kind, "__getitem__"):
+        return []  # A stream may shuffle it in place, and the ranks compare its first rows.
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        is_known = isinstance(value, (list, tuple, range, Dataset, Table, *_ARRAYS))
+        is_known = is_known or _is_frame(value) or _is_hugging_face(value)
+        if is_known and size and length_of(value) == size and not _is_written(kind, name):
+            return [value]
+    return []
+
+
+@lru_cache(maxsize=256)
+def _is_written(kind: type, name: str) -> bool:
+    """Tell whether use may change an attribute, as it does a memo, so that ranks differ in it."""
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    for key, member in members:
+        if key == name:  # Such as a cached property.
+            return True
+        method = member.fget if isinstance(member, property) else member
+        if key != "__init__" and isinstance(method, FunctionType):
+            code = [(each, (each.positions or ())[::2]) for each in dis.get_instructions(method)]
+            # The targets of `self.name = row` and `self.name[index] = row` begin where it does.
+            targets = {start for each, start in code if each.opname in _STORES}
+            if any(each.argval == name and start in targets for each, start in code):
+                return True
+    return False
+
+
+def _is_frame(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def _is_hugging_face(value: Any) -> bool:
+    module = sys.modules.get("datasets.arrow_dataset")
+    return module is not None and isinstance(value, module.Dataset)
 
 
 def rows_digest(rows: Sequence[Any] | Rows) -> str:
