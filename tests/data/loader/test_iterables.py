@@ -61,6 +61,39 @@ def test_resuming_reads_past_what_was_delivered(dataset, workers, steps):
     assert second.state_dict() == plain.state_dict()
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_stream_that_shuffles_by_its_workers_seed_resumes_in_any_epoch(persistent):
+    class BySeed(IterableDataset):
+        def __iter__(self):
+            return iter(random.Random(get_worker_info().seed).sample(range(11), 11))
+
+    options = {"num_workers": 1, "persistent_workers": persistent, "seed": 0}
+    first, second = (fl.Loader(BySeed(), 4, **options) for _ in range(2))
+    assert (rows(first) == rows(first)) == persistent
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    assert rows(second) + rows(second) == rows(batches) + rows(first)
+
+
+@pytest.mark.parametrize("initial", [{}, {"salt": 42}])
+def test_an_epoch_that_the_user_sets_is_followed_under_any_name(initial):
+    class Salted(IterableDataset):
+        def set_epoch(self, number):
+            self.doubled = 2 * number
+            self.salt = number
+
+        def __iter__(self):
+            yield self.salt
+
+    vars(stream := Salted()).update(initial)
+    loader = fl.Loader(stream)
+    assert loader.epoch == 0
+    for epoch in (1, 7, 7, 2):
+        stream.set_epoch(epoch)
+        assert rows(loader) == [[epoch]]
+    assert rows(loader) == [[3]]
+
+
 def test_a_position_among_workers_needs_as_many_of_them():
     next(iter(saved := fl.Loader(Count(), 2, num_workers=2)))
     with pytest.raises(fl.StateMismatch, match=r"workers.* 2 in the saved state, but 1"):

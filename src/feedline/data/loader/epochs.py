@@ -1,5 +1,7 @@
 """Noticing the epoch that the user sets on a sampler or a stream, as with a DataLoader."""
 
+import dis
+import inspect
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -24,13 +26,10 @@ class EpochWatch:
 
     def __init__(self, parts: Iterable[Any]) -> None:
         self._places = [
-            (part, name)
-            for part in parts
-            if hasattr(part, "set_epoch")
-            for name in _NAMES
-            if isinstance(getattr(part, name, None), Integral)
+            (part, name) for part in parts if hasattr(part, "set_epoch") for name in _names_in(part)
         ]
-        self._seen = [0] * len(self._places)
+        # An attribute such as `seed` may begin with a value that was never meant as an epoch.
+        self._seen = [0 if "epoch" in name else _read(part, name) for part, name in self._places]
 
     def new_epoch(self, next_epoch: int) -> int | None:
         """Return the epoch that the user has set since the last call, if there is one."""
@@ -55,8 +54,25 @@ class EpochWatch:
         self._seen = [_read(part, name) for part, name in self._places]
 
 
+def _names_in(part: Any) -> list[str]:
+    """Return the usual attributes that the part has, or else those that `set_epoch` assigns to."""
+    usual = [name for name in _NAMES if isinstance(getattr(part, name, None), Integral)]
+    if usual or not (code := getattr(inspect.unwrap(part.set_epoch), "__code__", None)):
+        return usual
+    names: list[str] = []
+    loaded: list[str] = []
+    for each in dis.get_instructions(code):
+        if each.opname.startswith("LOAD_FAST"):  # Newer Pythons load two variables at once.
+            loaded += each.argval if isinstance(each.argval, tuple) else [each.argval]
+            continue
+        if each.opname == "STORE_ATTR" and tuple(loaded) == code.co_varnames[1::-1]:
+            names.append(each.argval)  # This is `self.name = epoch`.
+        loaded = []
+    return names
+
+
 def _read(part: Any, name: str) -> Any:
-    epoch = getattr(part, name)
+    epoch: Any = getattr(part, name, None)
     is_class_default = name not in getattr(part, "__dict__", {name}) and (
         type(getattr(type(part), name, None)) is int
     )

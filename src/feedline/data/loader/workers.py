@@ -27,6 +27,7 @@ NEED_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persis
 # A tuple pickles several times faster than a dataclass.
 _fields_of = attrgetter(*(field.name for field in fields(Step)))
 _INLINE_BYTES = 1 << 18
+_SEEDED_EPOCHS = 1 << 20
 
 
 class WorkerDataset(Dataset[Any]):
@@ -111,12 +112,22 @@ class WorkerProcesses:
         sampler: Any = None,
     ) -> None:
         self._new = partial(workers.loader, wrapper, dataset, seed, pin, sampler)
+        self._seed = seed
         self._idle: DataLoader[Any] | None = None
 
-    def one_pass(self, *, fresh: bool = False) -> Iterator[Any]:
-        """Yield a pass, then end its workers, which an error's traceback would keep running."""
+    def one_pass(self, *, fresh: bool = False, epoch: int | None = None) -> Iterator[Any]:
+        """Yield a pass, then end its workers, which an error's traceback would keep running.
+
+        With an `epoch`, the workers' seeds are those of that pass in a run from epoch 0.
+        """
         loader = self._new() if self._idle is None or fresh else self._idle
         self._idle = None
+        if epoch is not None and not loader.persistent_workers:
+            loader.generator.manual_seed(self._seed)
+            # torch draws one such number for each pass.
+            torch.empty(epoch % _SEEDED_EPOCHS, dtype=torch.int64).random_(
+                generator=loader.generator
+            )
         batches: Any = iter(loader)
         try:
             yield from batches

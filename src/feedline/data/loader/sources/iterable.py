@@ -288,7 +288,7 @@ class StreamPool:
         cursors = list(resumed.cursors) if resumed else [None] * self._size
         place = offset if resumed else 0
         self._stream.epoch[0], self._stream.resumed = epoch, resumed
-        for worker, parts in self._pool.one_pass(fresh=resumed is not None):
+        for worker, parts in self._pool.one_pass(fresh=resumed is not None, epoch=epoch):
             for step, _ in parts:
                 # Each worker has counted its own rows only.
                 shift = place - step.place
