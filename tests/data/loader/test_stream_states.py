@@ -141,8 +141,8 @@ def test_a_rank_with_rows_of_its_own_takes_no_other_ranks_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("buffered", "version"), [(False, 2), (True, 1)])
-def test_a_hugging_face_stream_resumes_exactly(buffered, version):
+@pytest.mark.parametrize("buffered", [False, True])
+def test_a_hugging_face_stream_resumes_exactly(buffered):
     import datasets
 
     def make():
@@ -154,4 +154,4 @@ def test_a_hugging_face_stream_resumes_exactly(buffered, version):
     for step in (2, 6):
         (loader := make()).load_state_dict(state := expected[step - 1][1])
         assert [rows for rows, _ in take(loader, 12 - step)] == [r for r, _ in expected[step:]]
-        assert state["version"] == version
+        assert (state["version"], "dataset" in state) == (4, not buffered)
