@@ -144,6 +144,30 @@ def test_batched_reads_collate_functions_and_transforms_are_seeded_for_each_batc
     assert len(set(expected)) == len(expected)
 
 
+@pytest.mark.usefixtures("shared_files")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: random.Random(seed).random,
+        lambda seed: np.random.RandomState(seed).rand,
+        lambda seed: np.random.default_rng(seed).random,
+        lambda seed: functools.partial(
+            torch.rand, (), generator=torch.Generator().manual_seed(seed)
+        ),
+    ],
+)
+def test_generators_that_were_seeded_alike_still_draw_alike(make):
+    class Segmentation(Augmented):
+        def __getitem__(self, index):
+            return torch.tensor([float(draw()) for draw in self.pipeline["steps"][0]])
+
+    data = Segmentation([make(1), make(2), make(1)])
+    image, other, mask = zip(*(expected := draws(data)), strict=True)
+    assert image == mask
+    assert len({*image, *other}) == 48
+    assert draws(data, 3, **WORKERS) == draws(fl.cached(data)) == expected
+
+
 def test_the_loop_draws_from_a_shared_generator_as_if_the_dataset_did_not():
     shared, alone = np.random.default_rng(3), np.random.default_rng(3)
     for _ in fl.Loader(Augmented(shared.random), 4, seed=0):
@@ -190,6 +214,13 @@ def test_a_released_state_leaves_the_generators_alone_for_good():
         loader.load_state_dict(state)
         assert torch.cat(list(loader)).tolist() == [alone.random() for _ in range(12)]
         state = loader.state_dict()
+
+
+def test_a_released_state_that_is_refused_changes_nothing():
+    loader = fl.Loader(Augmented(closure()), 4, seed=0)
+    with pytest.raises(fl.StateMismatch):
+        loader.load_state_dict(fl.Loader(range(13), 4, seed=0).state_dict() | {"version": 1})
+    assert torch.cat(list(loader)).tolist() == draws(Augmented(closure()))[:12]
 
 
 def test_a_run_of_an_earlier_release_leaves_the_generators_alone():

@@ -1,16 +1,23 @@
 """What a run notices of the files that its datasets name and its trials read."""
 
 import argparse
+import gzip
+import importlib
 import logging
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
+import warnings
 from contextlib import closing
 from pathlib import Path
 
 import file_datasets
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from file_datasets import Arrayed, Computed, Framed, Listed, Named, total, write_data
@@ -207,6 +214,86 @@ def test_the_outputs_of_the_trials_and_of_the_script_cause_no_refusal(foreground
         sweep(file_datasets.with_outputs, 5, data=data, settings=settings)
 
 
+WRITERS = {
+    "csv": lambda path, rows: pl.DataFrame({"x": range(rows)}).write_csv(file=path),
+    "sink": lambda path, rows: pl.LazyFrame({"x": range(rows)}).sink_parquet(Path(path)),
+    "arrow": lambda path, rows: pq.write_table(pa.table({"x": range(rows)}), path),
+    "traced": lambda path, rows: traced(rows).save(path),
+}
+
+
+def traced(rows):
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and still used.
+        return torch.jit.trace(torch.nn.Linear(1, rows), torch.ones(1))
+
+
+def rewrites(trial, write):
+    Path("results").read_bytes()
+    write("results", 2 + trial.number)
+    return 1
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_trial_may_overwrite_with_compiled_code_what_it_has_read(foreground, writer):
+    Path("results").write_text("earlier")
+    for trials in (2, 3):
+        assert len(sweep(rewrites, trials, write=WRITERS[writer]).trials) == trials
+
+
+def test_a_file_that_trials_overwrite_unseen_stops_the_sweep_only_once(foreground):
+    def write(path, rows):
+        subprocess.run(f"seq {rows} > {path}", shell=True, check=True)
+
+    Path("results").write_text("earlier")
+    with pytest.raises(WorkFailed, match=r"the file results(.|\n)*if your trials write that file"):
+        sweep(rewrites, 3, write=write)
+    assert len(sweep(rewrites, 3, {"accept_changes": True}, write=write).trials) == 3
+    assert len(sweep(rewrites, 4, write=write).trials) == 4
+
+
+def test_what_a_trial_writes_just_before_a_kill_causes_no_refusal(foreground, monkeypatch):
+    def train(trial):
+        list(Path("saved").iterdir())
+        Path("results").read_text()
+        trial.report(loss=1)
+        Path("saved/weights").touch()
+        Path("results").write_text("later")
+        if os.environ["KILLS"]:
+            raise KeyboardInterrupt
+
+    Path("saved").mkdir()
+    Path("results").touch()
+    monkeypatch.setenv("KILLS", "yes")
+    with pytest.raises(KeyboardInterrupt):
+        sweep(train, 1)
+    monkeypatch.setenv("KILLS", "")
+    assert sweep(train, 1).trials["state"].to_list() == ["complete"]
+
+
+def test_the_removal_of_the_last_file_is_accepted_for_good(foreground):
+    def train(trial):
+        return len(Path("extra").read_text()) if Path("extra").exists() else 0
+
+    Path("extra").touch()
+    sweep(train, 1)
+    Path("extra").unlink()
+    sweep(train, 2, {"accept_changes": True})
+    assert len(sweep(train, 3).trials) == 3
+
+
+def test_a_script_that_its_trials_copy_counts_as_code_and_not_as_data(foreground, monkeypatch):
+    source = (
+        "import shutil\ndef train(trial):\n    shutil.copy(__file__, 'kept.py')\n    return 1\n"
+    )
+    Path("copying.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "copying", raising=False)
+    train = importlib.import_module("copying").train
+    sweep(train, 1)
+    Path("copying.py").write_text(f"{source}# A comment.\n")
+    assert len(sweep(train, 2).trials) == 2
+
+
 @pytest.mark.parametrize(
     ("kind", "name"), [(Named, "cat/0.txt"), (Computed, "cat/0.txt"), (Listed, "cat/00.txt")]
 )
@@ -266,6 +353,19 @@ def test_a_record_may_be_cut_but_not_damaged(foreground):
     RECORD.write_bytes(content[:-8] + bytes(8))
     with pytest.raises(RunError, match=r"files\.jsonl\.gz is damaged"):
         sweep(total, 3, data=data)
+
+
+@pytest.mark.parametrize("kind", [Named, Listed])
+@pytest.mark.parametrize("mode", [0o700, 0o755])
+def test_the_record_shows_no_private_name_and_no_secret(foreground, kind, mode):
+    data = kind(write_data("data"))
+    data.key = "/k7MDENG/bPxRfiCY"
+    for path in Path("data").glob("*"):
+        path.chmod(mode)
+    Path("data").chmod(0o755)
+    sweep(total, 1, data=data)
+    assert data.key.encode() not in gzip.decompress(RECORD.read_bytes())
+    assert RECORD.stat().st_mode & 0o044 == Path("run/run.json").stat().st_mode & 0o044 & mode
 
 
 def test_a_replay_warns_of_an_edited_file(foreground, capsys):

@@ -7,6 +7,7 @@ is the same if it has its size and time, or else its content. The run's own outp
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -17,7 +18,7 @@ import psutil
 
 from feedline.common.identity import Summary
 from feedline.common.moves import Moves, Whereabouts, anchors_in, moved_anchors
-from feedline.common.reads import Stamp, absolute, stamp_of, stamps_of, unrecorded
+from feedline.common.reads import Stamp, absolute, collector_paused, stamp_of, stamps_of, unrecorded
 from feedline.sweeps.events import FileUse
 from feedline.sweeps.runs import file_digests as digests
 from feedline.sweeps.runs.file_digests import joint_stamp, suffix_of
@@ -48,6 +49,7 @@ class DataFiles:
         self._hasher, self._next_poll = digests.Hasher(), 0.0
         self._to_poll: Iterator[str] = iter(())
 
+    @collector_paused()
     def compare(self, summary: Summary) -> tuple[list[str], Moves | None]:
         """Name what differs from the record, and take the files as they are now into it.
 
@@ -73,7 +75,7 @@ class DataFiles:
         places = list(map(where.find, singles))
         changes = [
             *(self._compare_groups(stored, where, summary.texts) if stored.grouped else ()),
-            *self._compare_singles(singles, places, where),
+            *self._compare_singles(singles, places, where, stored.changed_midway),
         ]
         self._kinds = {_kind_of(path) for path in record.files if not path.isdigit()}
         for old, names in stored.folders.items():
@@ -84,15 +86,21 @@ class DataFiles:
         return _at_most_ten(sorted(set(changes))), where.way_back(compared)
 
     def _take_named(self, named: Mapping[str, Stamp], grouped: Mapping[str, bool]) -> None:
-        kinds = digests.by_suffix(self._inputs(named))
-        many = [suffix for suffix, paths in kinds.items() if len(paths) > digests.MANY_FILES]
-        self._record.grouped = dict.fromkeys(grouped or many, True)
-        in_groups = [path for suffix in self._record.grouped for path in kinds.pop(suffix, ())]
-        others = [p for s, ps in kinds.items() if len(ps) > 1 or s not in _OF_OUTPUTS for p in ps]
-        self._stamps = {path: named[path] for path in chain(in_groups, others)}
-        self._groups = digests.grouped(in_groups)
-        for key in chain(self._groups, others):
-            self._note(key, None)
+        record, many = self._record, self._inputs(named)
+        counts = Counter(suffixes := list(map(suffix_of, many)))
+        common = [suffix for suffix, count in counts.items() if count > digests.MANY_FILES]
+        record.grouped = dict.fromkeys(grouped or common, True)
+        self._stamps = many.copy()
+        for path, suffix in zip(list(many), suffixes, strict=True):
+            if suffix not in record.grouped:
+                stamp = many.pop(path)
+                if counts[suffix] == 1 and suffix in _OF_OUTPUTS:
+                    del self._stamps[path]
+                else:
+                    record.set("files", path, Known(*stamp))
+        for key, members, stamp in digests.grouped(many):
+            self._groups[key] = members
+            record.set("files", key, Known(*stamp))
 
     def _compare_groups(
         self, stored: FileRecord, where: Whereabouts, texts: Sequence[str]
@@ -103,7 +111,11 @@ class DataFiles:
                 yield self._in_group(key, why, stored.times["compared"], texts)
 
     def _compare_singles(
-        self, singles: Mapping[str, Known], places: Sequence[str], where: Whereabouts
+        self,
+        singles: Mapping[str, Known],
+        places: Sequence[str],
+        where: Whereabouts,
+        changed_midway: Collection[str],
     ) -> Iterator[str]:
         former = self._record.former
         for old, path, stamp in zip(singles, places, stamps_of(places), strict=True):
@@ -118,6 +130,8 @@ class DataFiles:
             self._stamps[path] = stamp
             self._note(path, None)
             if why := self._why_not(singles[old], path, [old]):
+                if old in changed_midway:  # If this is accepted, it must not stop the sweep again.
+                    self._writable.add(path)
                 yield f"the file {_shown(path)}{why}"
 
     def __enter__(self) -> Self:
@@ -126,6 +140,7 @@ class DataFiles:
             if known.content is None:
                 self._hasher.add(key, known.stamp, self._members(key), self._stamps)
         self._save()
+        self._record.discard_if_empty(self._folder)
         return self
 
     def changes(self, uses: Iterable[FileUse] = ()) -> list[str]:
@@ -173,7 +188,7 @@ class DataFiles:
     def _note(self, key: str, content: str | None) -> None:
         """Record a file or a group with the stamps that it has in `_stamps`."""
         members = self._members(key)
-        stamp = joint_stamp(members, [self._stamps[path] for path in members]) if members else None
+        stamp = joint_stamp(members, [self._stamps[path] for path in members])
         self._record.set("files", key, stamp and Known(*stamp, content))
 
     def _why_not(self, known: Known | None, key: str, originals: Sequence[str]) -> str | None:
@@ -253,9 +268,13 @@ class DataFiles:
             path = path.rpartition("/")[0]
         return bool(path)
 
-    def _inputs(self, paths: Iterable[str]) -> list[str]:
-        outputs, is_in_output = self._record.outputs, cache(self._is_output)
-        return [p for p in paths if p not in outputs and not is_in_output(p.rpartition("/")[0])]
+    def _inputs(self, files: Mapping[str, Stamp]) -> dict[str, Stamp]:
+        outputs, is_in_output, inputs = self._record.outputs, cache(self._is_output), dict(files)
+        start = os.path.commonpath([self._root, *outputs])
+        for path in [path for path in files if path.startswith(start)]:
+            if path in outputs or is_in_output(path.rpartition("/")[0]):
+                del inputs[path]
+        return inputs
 
     def _poll(self) -> None:
         """Look at a few files in turn, since compiled code may read those that a dataset names."""
@@ -284,7 +303,9 @@ class DataFiles:
             self._add_output(path)
             return []
         known, members = self._record.files[key := self._key(path)], self._members(key)
-        if now.size != before.size or (known.content or "") != digests.content_of(members):
+        may_be_same = now.size == before.size and known.content is not None
+        if not may_be_same or known.content != digests.content_of(members):
+            self._record.set("changed_midway", path, True)
             return [f"the file {_shown(path)} (edited)"]
         self._stamps[path] = now
         self._note(key, known.content)

@@ -7,11 +7,15 @@ import gzip
 import json
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from io import BytesIO
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from feedline.common import atomic
+from feedline.common.permissions import denied_by, revoke
 from feedline.common.reads import Stamp
 from feedline.errors import RunError
 from feedline.sweeps.runs.folder import DATA_FILES, RunFolder
@@ -42,6 +46,8 @@ class FileRecord:
     """The entries of each folder that a trial has listed."""
     outputs: dict[str, bool] = field(default_factory=dict)
     """The files and folders that the run's own code has made or written."""
+    changed_midway: dict[str, bool] = field(default_factory=dict)
+    """Files whose change has stopped the last sweep. A trial may have written them unseen."""
     former: dict[str, Known] = field(default_factory=dict)
     """Files that seem to have moved. They count again if a trial reads them in their old place."""
     anchors: dict[str, str] = field(default_factory=dict)
@@ -52,7 +58,7 @@ class FileRecord:
 
     def __post_init__(self) -> None:
         self._unsaved: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._is_begun = False
+        self._is_begun, self._checked = False, {""}
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -80,15 +86,32 @@ class FileRecord:
             if value is None:
                 del entries[key]
 
+    def discard_if_empty(self, folder: RunFolder) -> None:
+        """Remove an earlier sweep's file, if `save` has had nothing to replace it with."""
+        if not self._is_begun:
+            with folder.writing():
+                (folder.root / DATA_FILES).unlink(missing_ok=True)
+
     def save(self, folder: RunFolder) -> None:
-        path = folder.root / DATA_FILES
         if self._is_begun and self._unsaved:
-            with folder.writing(), path.open("ab") as file:
+            with folder.writing(), (path := folder.root / DATA_FILES).open("ab") as file:
+                revoke(path, self._denied(self._unsaved, folder))
                 file.write(_line(self._unsaved))
         elif not self._is_begun and (self.files or self.folders or self.outputs):
-            folder.write({path: _line({n: v for n, v in vars(self).items() if n[0] != "_"})})
+            values = {name: value for name, value in vars(self).items() if name[0] != "_"}
+            with folder.writing():
+                denied = folder.denied | self._denied(values, folder)
+                atomic.write(folder.root / DATA_FILES, _line(values), denied)
             self._is_begun = True
         self._unsaved.clear()
+
+    def _denied(self, values: Mapping[str, Mapping[str, Any]], folder: RunFolder) -> int:
+        """Return the permissions that keep names from those who may not list their folders."""
+        files = [*values.get("files", ()), *values.get("anchors", {}).values()]
+        new = {*values.get("folders", ()), *(path.rpartition("/")[0] for path in files)}
+        new -= self._checked
+        self._checked |= new
+        return denied_by(map(Path, new), folder.root) if new else 0
 
 
 def _line(values: dict[str, Any]) -> bytes:
