@@ -264,6 +264,42 @@ def test_a_step_runs_once_for_all_readers_in_other_processes_and_anew_after_an_e
     assert len(set(processes)) > 1
 
 
+def test_a_step_runs_anew_after_an_edit_of_a_file_that_it_reads_but_not_of_its_log(
+    tmp_path, settle
+):
+    limit, log = tmp_path / "limit.txt", tmp_path / "log.txt"
+
+    def is_below(each):
+        with log.open("a") as file:
+            print(each["id"], file=file)
+        return each["id"] < int(limit.read_text())
+
+    limit.write_text("30"), log.touch()
+    loader = fl.Loader(opened(tmp_path / "data", "jsonl").filter(is_below), 500)
+    assert [len(batch["id"]) for batch in loader] == [30]
+    settle()
+    calls = log.read_text()
+    assert ([len(batch["id"]) for batch in loader], log.read_text()) == ([30], calls)
+    limit.write_text("100")
+    assert [len(batch["id"]) for batch in loader] == [100]
+
+
+def test_the_lists_of_a_large_corpus_are_mapped_and_give_the_same_batches(tmp_path, monkeypatch):
+    def corpora():
+        data = fl.Shards(tmp_path, lanes=3)
+        part = data.split([1, 1])[0]
+        packs = [
+            fl.Pack(each, "tokens", 5, separator=n) for each in (data, part) for n in (None, 0)
+        ]
+        return [part, part.map(dict), *data.map(dict).split([99, 1]), *packs]
+
+    write_shards(tmp_path)
+    expected = [global_batches(each, 1, column="tokens") for each in corpora()]
+    monkeypatch.setattr("feedline.data.corpus.shards.source._MANY_UNITS", 0)
+    assert [global_batches(each, 1, column="tokens") for each in corpora()] == expected
+    assert not corpora()[1]._source.pipeline().layout.starts.flags.owndata
+
+
 def test_a_state_is_refused_where_an_edited_step_gives_other_counts(tmp_path, monkeypatch):
     def loader():
         return fl.Loader(opened(tmp_path, "jsonl").filter(is_small), 8)

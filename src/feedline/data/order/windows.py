@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Permutation, Rows
-from feedline.data.order.streams import EpochRows, RowOrder, sequential
+from feedline.data.order.streams import EpochRows, RowOrder
 
 
 class BlockSequence(NamedTuple):
@@ -30,7 +30,7 @@ class BlockSequence(NamedTuple):
 class Windows:
     """Shuffle the blocks, and then the rows within each window of at most `window` of them.
 
-    Block `n` has the rows from `starts[n]` to `starts[n + 1]`. Without a seed nothing is shuffled.
+    Block `n` has the rows from `starts[n]` to `starts[n + 1]`.
 
     If a block's last row reaches into the next block, a plain shuffle would fetch each block twice.
     So `run` neighbours stay in their order: a window has one block of each of several runs, and the
@@ -40,18 +40,17 @@ class Windows:
     [3, 2, 4, 5, 6, 0, 1, 7]
     """
 
-    def __init__(self, starts: Rows, window: int, run: int, seed: int | None) -> None:
+    def __init__(self, starts: Rows, window: int, run: int, seed: int) -> None:
         self._starts, self._seed = starts, seed
         self.sequence = lru_cache(maxsize=3)(partial(_sequence, starts, window, run, seed))
         self._name = f"shuffle(window={window}, run={run})"
 
     @property
     def order(self) -> RowOrder:
-        size = int(self._starts[-1])
-        return sequential(size) if self._seed is None else RowOrder(self._name, size, self._epoch)
+        return RowOrder(self._name, int(self._starts[-1]), self._epoch)
 
     def _epoch(self, epoch: int) -> EpochRows:
-        sequence, key = self.sequence(epoch), derive_seed("windows", self._seed or 0, epoch, "rows")
+        sequence, key = self.sequence(epoch), derive_seed("windows", self._seed, epoch, "rows")
 
         @lru_cache(maxsize=1)
         def shuffle(first: int, size: int) -> Permutation:
@@ -73,10 +72,8 @@ class Windows:
         return between
 
 
-def _sequence(starts: Rows, window: int, run: int, seed: int | None, epoch: int) -> BlockSequence:
+def _sequence(starts: Rows, window: int, run: int, seed: int, epoch: int) -> BlockSequence:
     count = len(starts) - 1
-    if seed is None:
-        return BlockSequence(np.arange(count), starts, np.arange(count + 1))
     key, windows, runs = derive_seed("windows", seed, epoch), -(-count // window), -(-count // run)
     firsts = Permutation(runs, derive_seed(key, "runs")).between(0, runs) * run
     # The runs of a band are read side by side.

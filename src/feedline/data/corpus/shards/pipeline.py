@@ -1,6 +1,6 @@
 """The way from a stored block through a corpus's steps, with a cache after each costly one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from feedline.data.corpus.base import Columns, Types, no_rows, types_of
 from feedline.data.corpus.shards.blocks import ARROW, COLUMNS, BlockCache
 from feedline.data.corpus.shards.catalog import Catalog
 from feedline.data.corpus.shards.folder import CacheFolder, padded_size
+from feedline.data.corpus.shards.inputs import noting_inputs
 from feedline.data.corpus.shards.ledger import Ledger
 from feedline.data.corpus.shards.units import StoredUnits
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
@@ -31,13 +32,13 @@ class Output(NamedTuple):
 class Layout(NamedTuple):
     """The `i`th block has the rows from `starts[i]` to `starts[i + 1]`.
 
-    It is the block `blocks[i]`, or else `i`. The blocks from each of `runs` to the next are cut
-    from one unit, if any is cut.
+    It is the block `blocks[i]`, or else `i`. The units, of which some may be cut into several
+    blocks, begin at the rows `unit_starts`.
     """
 
     starts: Rows
     blocks: Rows | None = None
-    runs: Rows | None = None
+    unit_starts: Rows | None = None
 
     def named(self, places: Rows) -> Rows:
         return places if self.blocks is None else self.blocks[places]
@@ -47,6 +48,7 @@ class Pipeline:
     """The blocks of the `chosen` units after some `steps`, as they are when this is made.
 
     `key` covers the stored blocks on this machine, and `shared_key` the output on any machine.
+    `shared(name, make)` returns arrays that the machine's processes need to make only once.
     """
 
     def __init__(
@@ -57,8 +59,9 @@ class Pipeline:
         chosen: Rows | None,
         steps: Sequence[BlockStep],
         output: Output,
+        shared: Callable[[str, Callable[[], Sequence[Rows]]], Sequence[Rows]],
     ) -> None:
-        self.steps, self._output = steps, output
+        self.steps, self._output, self._shared = steps, output, shared
         self._catalog, self._folder, self._chosen = catalog, folder, chosen
         self.units = StoredUnits(catalog, folder, key, chosen, is_cut=bool(steps))
         self.is_direct = catalog.is_counted and not steps and not output.is_arrow
@@ -82,10 +85,14 @@ class Pipeline:
         none = np.empty(0, np.int64)
         if any(step.count(none, none) is None for step in self.steps):
             return None
+        return Layout(*self._shared("layout", self._list_blocks))
+
+    def _list_blocks(self) -> list[Rows]:
         blocks, rows, lengths = self.units.listed()
         for step in self.steps:
             rows = np.asarray(step.count(rows, blocks))
-        return Layout(offsets_of(rows), blocks, offsets_of(lengths) if self.steps else None)
+        starts = offsets_of(rows)
+        return [starts, blocks, starts[offsets_of(lengths)]] if self.steps else [starts, blocks]
 
     @cached_property
     def types(self) -> Types:
@@ -163,7 +170,8 @@ class Pipeline:
                 "pass, so its rows would be a mixture of old and new. Change it between passes, "
                 "or run the function in map(..., cache=False)."
             )
-        table = step.apply(table, context)
+        with noting_inputs(step):
+            table = step.apply(table, context)
         if context.skipped:
             Ledger(derive_seed(self._keys[level], "skipped")).put(block, len(context.skipped))
         return table

@@ -16,7 +16,7 @@ from feedline.data.corpus.shards.prefetch import Prefetcher
 from feedline.data.order.lanes import EqualLanes
 from feedline.data.order.mixing import Mixing
 from feedline.data.order.permutation import Rows
-from feedline.data.order.streams import spread
+from feedline.data.order.streams import sequential, spread
 from feedline.data.order.windows import Windows
 from feedline.data.table.columns import offsets_of
 from feedline.errors import ArgumentError
@@ -24,7 +24,7 @@ from feedline.errors import ArgumentError
 _HORIZON = 1024
 _RUN = 16
 """Packed blocks stay in runs of up to so many neighbours. One in each run is fetched twice."""
-_PROCESSED_AHEAD = 32
+_FETCHED_AHEAD, _PROCESSED_AHEAD = 8, 32
 _ONE_LANE = re.compile(r"shuffle\(window=([1-9]\d*), run=\d+\)")
 
 
@@ -57,9 +57,7 @@ class PlanRequest:
         assert pipeline.layout is not None
         items = _Items(pipeline.layout, self.bounds, self.measure)
         if seed is None:
-            plan: _KnownPlan = _WindowPlan(
-                pipeline, items, _PROCESSED_AHEAD if pipeline.steps else 8
-            )
+            plan: _KnownPlan = _StoredPlan(pipeline, items)
         elif window := self._one_lane(saved):
             plan = _WindowPlan(pipeline, items, window, seed)
         else:
@@ -161,12 +159,35 @@ class _KnownPlan(ReadPlan):
         self._last = key, Prefetch(blocks, *firsts.searchsorted([due, soon]).tolist())
 
 
-class _WindowPlan(_KnownPlan):
-    """One lane, whose windows are whole blocks. Without a seed, the rows come as stored."""
+class _StoredPlan(_KnownPlan):
+    """The rows as they are stored."""
 
-    def __init__(
-        self, pipeline: Pipeline, items: _Items, window: int, seed: int | None = None
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, items: _Items) -> None:
+        super().__init__(pipeline, items)
+        self._count = len(items.bounds) - 1
+        self._ahead = _PROCESSED_AHEAD if pipeline.steps else _FETCHED_AHEAD
+        self.order = sequential(int(items.bounds[-1]) // items.measure.length)
+        pipeline.cache.reserve(self._ahead)
+        self.window_rows = self.order.size * min(self._ahead, self._count) // self._count
+
+    def _prefetch(self, first: Place, last: Place, share: RankPass) -> Prefetch:
+        count, length = self._count, self._items.measure.length
+        edges = [first.count * length, (last.count + 1) * length - 1]
+        low, high = self._items.bounds.searchsorted(edges, "right").tolist()
+        due = (last.epoch - first.epoch) * count + high - low + 1
+        key = low, due, share.repeat
+        if self._last is None or self._last[0] != key:
+            soon = due + self._ahead
+            listed = min(soon + _HORIZON, count if share.repeat else count - low + 1)
+            self._remember(key, (np.arange(listed) + low - 1) % count, due, soon)
+        assert self._last is not None
+        return self._last[1]
+
+
+class _WindowPlan(_KnownPlan):
+    """One lane, whose windows are whole blocks."""
+
+    def __init__(self, pipeline: Pipeline, items: _Items, window: int, seed: int) -> None:
         super().__init__(pipeline, items)
         run = 1 if items.measure.column is None else _RUN
         self._windows = Windows(items.starts(), window, run, seed)
@@ -194,11 +215,12 @@ class _WindowPlan(_KnownPlan):
 class _LanePlan(_KnownPlan):
     def __init__(self, pipeline: Pipeline, items: _Items, mixing: Mixing, seed: int) -> None:
         super().__init__(pipeline, items)
-        blocks, runs = len(items.bounds) - 1, items.layout.runs
-        if runs is None and items.measure.column is not None:
+        blocks, starts = len(items.bounds) - 1, items.layout.unit_starts
+        if items.measure.column is not None:
             run = min(max(blocks // (2 * mixing.lanes), 1), _RUN)
-            runs = np.append(np.arange(0, blocks, run), blocks)
-        starts = items.starts() if runs is None else items.starts(runs)
+            starts = items.starts(np.append(np.arange(0, blocks, run), blocks))
+        elif starts is None:
+            starts = items.bounds
         self._lanes = EqualLanes(starts, blocks, mixing, seed)
         self.order, self.lanes = self._lanes.order, mixing.lanes
         pipeline.cache.reserve(mixing.lanes * (mixing.window + 1))

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -17,6 +17,7 @@ from feedline.data.corpus.shards.files import FileSystems, Shard, in_parallel
 from feedline.data.corpus.shards.folder import SHARED, CacheFolder
 from feedline.data.corpus.shards.formats import FORMATS, data_files
 from feedline.data.corpus.shards.formats.base import UNKNOWN
+from feedline.data.corpus.shards.inputs import has_edited_input
 from feedline.data.corpus.shards.pipeline import Output, Pipeline
 from feedline.data.corpus.shards.plans import PlanRequest
 from feedline.data.corpus.steps.base import BlockStep
@@ -25,11 +26,13 @@ from feedline.data.order.counted import Pieces
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Rows
 from feedline.data.table import Table
-from feedline.data.table.columns import offsets_of
+from feedline.data.table.columns import Ragged, offsets_of
+from feedline.data.table.table import storage
 from feedline.errors import DataError
 
 _CACHE_VERSION = 2
 """It is part of every key in the cache, so a new format needs no reader for the old."""
+_MANY_UNITS = 1 << 18
 
 
 @dataclass(eq=False)
@@ -89,6 +92,20 @@ class ShardFiles:
     def index(self, name: str, chunks: Any) -> Table:
         return self.folder.index(self.key, self.version, name, chunks)
 
+    def shared(self, key: int, make: Callable[[], Sequence[Rows]]) -> Sequence[Rows]:
+        """Return the arrays that `make` gives. For many units, a machine's processes map one copy.
+
+        `key` covers all that they depend on besides the files.
+        """
+        if len(self.catalog.rows) < _MANY_UNITS:
+            return make()
+
+        def chunks() -> Iterator[dict[str, Ragged]]:
+            return ({"values": Ragged(array, offsets_of([len(array)]))} for array in make())
+
+        column: Any = storage(self.index(f"{key:016x}", chunks)).columns["values"]
+        return np.split(column.values, column.offsets[1:-1])
+
 
 @dataclass(eq=False)
 class ShardSource:
@@ -129,6 +146,7 @@ class ShardSource:
 
     def part(self, units: Rows, description: str) -> Self:
         chosen = units if self.chosen is None else self.chosen[units]
+        [chosen] = self.files.shared(derive_seed("units", _digest(chosen)), lambda: [chosen])
         return replace(self, chosen=chosen, splits=(*self.splits, description))
 
     def fingerprint(self) -> str:
@@ -145,6 +163,8 @@ class ShardSource:
 
     def refresh(self) -> tuple[str, ...]:
         """Return the steps' identities, and forget the pipelines that were made for others."""
+        for step in filter(has_edited_input, self.steps):
+            step.forget()
         now = tuple(step.identity() for step in self.steps)
         if any(each.identities != now for each in self._pipelines.values()):
             self._pipelines = {}
@@ -160,7 +180,7 @@ class ShardSource:
                 preload()
             key = derive_seed(files.key, files.version)
             self._pipelines[output] = Pipeline(
-                files.catalog, files.folder, key, self.chosen, self.steps, output
+                files.catalog, files.folder, key, self.chosen, self.steps, output, self._shared
             )
         return self._pipelines[output]
 
@@ -189,17 +209,27 @@ class ShardSource:
 
     def token_bounds(self, column: str, gap: int) -> Rows:
         """Return where each block begins among the joined tokens, if there are no steps."""
-        catalog = self.files.catalog
-        pipeline, units = (
-            self.pipeline([column]),
-            slice(None) if self.chosen is None else self.chosen,
-        )
+        [bounds] = self._shared(f"{column}, {gap}", lambda: [self._token_bounds(column, gap)])
+        return bounds
+
+    def _shared(self, name: str, make: Callable[[], Sequence[Rows]]) -> Sequence[Rows]:
+        """Share arrays that follow from the files' metadata, and so from no step's code."""
+        steps = (step.describe() for step in self.steps)
+        return self.files.shared(derive_seed(name, _digest(self.chosen), *steps), make)
+
+    def _token_bounds(self, column: str, gap: int) -> Rows:
+        catalog, pipeline = self.files.catalog, self.pipeline([column])
+        units = slice(None) if self.chosen is None else self.chosen
         rows, kind = catalog.rows[units], pipeline.types[column]
         items = rows * kind.shape[0] if kind.kind == "dense" else catalog.items(column)[units]
         if len(unknown := np.flatnonzero(items == UNKNOWN)):  # The footers have no statistics.
             assert pipeline.layout is not None
             items[unknown] = Counts(pipeline, Measure(column)).of(pipeline.layout.named(unknown))
         return offsets_of(items + gap * rows)
+
+
+def _digest(units: Rows | None) -> str:
+    return "all" if units is None else xxh3_64_hexdigest(np.ascontiguousarray(units).data)
 
 
 def _hash(value: Any) -> str:

@@ -1,11 +1,12 @@
 """What a step must do: name itself, and turn the rows of one block into new rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from feedline.common.reads import Stamp
 from feedline.data.order.permutation import Rows
 
 ORIGIN = "__origin__"
@@ -48,6 +49,13 @@ class BlockStep(ABC):
     @abstractmethod
     def apply(self, rows: pa.Table, block: BlockContext) -> pa.Table:
         """Return the new rows with their `ORIGIN`. `rows` has at least one, the result any."""
+
+    def files(self) -> Mapping[str, Stamp]:
+        """Return the files whose stamps are part of the last `identity`."""
+        return {}
+
+    def forget(self) -> None:  # noqa: B027
+        """Have the next `identity` look at those files again."""
 
     def stands_for(self) -> object:
         """Return the objects that a sweep compares when it resumes, and sends to its workers."""

@@ -15,6 +15,7 @@ import torch
 
 from feedline.common.generators import watched_generators
 from feedline.common.identity import digest_of
+from feedline.common.reads import Stamp
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.conversion import UNCONVERTIBLE, to_arrow
 from feedline.data.corpus.steps.purity import FunctionIdentity, content_digest, is_machine_failure
@@ -68,6 +69,12 @@ class _FunctionStep(BlockStep):
 
     def identity(self) -> str:
         return digest_of([self.describe(), self._identity.digest()])
+
+    def files(self) -> Mapping[str, Stamp]:
+        return self._identity.files
+
+    def forget(self) -> None:
+        self._identity = FunctionIdentity(self.function)
 
     def stands_for(self) -> object:
         return self.function

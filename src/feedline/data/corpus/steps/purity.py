@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from feedline.common.identity import Walker, digest_of, identify
+from feedline.common.reads import Stamp
 from feedline.errors import is_out_of_room
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -33,6 +34,7 @@ class FunctionIdentity:
         self._function = function
         self._digest: str | None = None
         self._outline: str | None = None
+        self.files: dict[str, Stamp] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FunctionIdentity, (self._function,)  # An outline holds this process's addresses.
@@ -40,7 +42,8 @@ class FunctionIdentity:
     def digest(self) -> str:
         outline = _Outline(self._function).digest
         if self._digest is None or outline != self._outline:
-            self._digest, self._outline = identify(function=self._function).digest, outline
+            identity = identify(function=self._function)
+            self._digest, self._outline, self.files = identity.digest, outline, identity.files
         return self._digest
 
     @contextmanager
