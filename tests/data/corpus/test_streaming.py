@@ -284,6 +284,15 @@ def test_a_step_runs_anew_after_an_edit_of_a_file_that_it_reads_but_not_of_its_l
     assert [len(batch["id"]) for batch in loader] == [100]
 
 
+def test_machines_exchange_counts_although_their_copies_of_a_steps_file_differ_in_time(tmp_path):
+    data, limit, keys = opened(tmp_path / "data", "jsonl"), tmp_path / "limit.txt", []
+    for seconds, text in enumerate(["30", "30", "40"]):
+        limit.write_text(text), os.utime(limit, (seconds, seconds))
+        kept = data.filter(lambda each: each["id"] < int(limit.read_text()))
+        keys.append(kept._source.pipeline().shared_key)
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_the_lists_of_a_large_corpus_are_mapped_and_give_the_same_batches(tmp_path, monkeypatch):
     def corpora():
         data = fl.Shards(tmp_path, lanes=3)

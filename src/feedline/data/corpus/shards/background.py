@@ -120,8 +120,6 @@ class _StepProcesses:
         try:
             if process and is_wanted(block) and not process.make(pipeline, block, is_wanted):
                 self.is_closed = True
-                process, failed = None, process
-                failed.end()
         finally:
             self._idle.put(process)
             if self.is_closed:

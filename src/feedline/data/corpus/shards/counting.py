@@ -42,8 +42,10 @@ class Counts:
     def __init__(self, pipeline: Pipeline, measure: Measure) -> None:
         self._pipeline, self._measure = pipeline, measure
         self._ledger = pipeline.ledger("counts", str(measure.column), measure.gap)
-        self.key = derive_seed(pipeline.shared_key, str(measure.column), measure.gap)
-        """It is the same on all machines that have this corpus."""
+
+    def shared_key(self) -> int:
+        """Return a key that is the same on all machines that have this corpus."""
+        return derive_seed(self._pipeline.shared_key, str(self._measure.column), self._measure.gap)
 
     def known(self, block: int) -> int | None:
         """Return the count if that needs no step to be run. Any thread may ask."""
@@ -223,6 +225,7 @@ class _CountingPass:
 
     def __init__(self, pipeline: Pipeline, counts: Counts, epochs: Any, share: RankPass) -> None:
         self._counts, self._epoch, self._share = counts, epochs, share
+        self._key = counts.shared_key() if share.exchange else 0
         self._stack, self._is_making = ExitStack(), False
         prefetcher = Prefetcher(pipeline, self._post if share.exchange else None)
         self._prefetcher = self._stack.enter_context(closing(prefetcher))
@@ -264,10 +267,10 @@ class _CountingPass:
         if (count := self._counts.known(block)) is None:
             self.expect(epoch, place)
             if share.exchange and not is_own:
-                count = share.exchange.wait(self._counts.key, block, share.owner(lane, lanes))
+                count = share.exchange.wait(self._key, block, share.owner(lane, lanes))
             count = self._make(block) if count is None else self._counts.note(block, count)
         if share.exchange and is_own:
-            share.exchange.post(self._counts.key, block, count)
+            share.exchange.post(self._key, block, count)
         return count
 
     def _make(self, block: int) -> int:
@@ -279,7 +282,7 @@ class _CountingPass:
 
     def _post(self, block: int) -> None:
         if self._share.exchange and (count := self._counts.known(block)) is not None:
-            self._share.exchange.post(self._counts.key, block, count)
+            self._share.exchange.post(self._key, block, count)
 
     def _is_busy(self) -> bool:
         return self._is_making or self._prefetcher.is_busy

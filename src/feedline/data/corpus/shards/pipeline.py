@@ -11,7 +11,7 @@ from feedline.data.corpus.base import Columns, Types, no_rows, types_of
 from feedline.data.corpus.shards.blocks import ARROW, COLUMNS, BlockCache
 from feedline.data.corpus.shards.catalog import Catalog
 from feedline.data.corpus.shards.folder import CacheFolder, padded_size
-from feedline.data.corpus.shards.inputs import noting_inputs
+from feedline.data.corpus.shards.inputs import noting_inputs, shared_identity
 from feedline.data.corpus.shards.ledger import Ledger
 from feedline.data.corpus.shards.units import StoredUnits
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
@@ -47,8 +47,8 @@ class Layout(NamedTuple):
 class Pipeline:
     """The blocks of the `chosen` units after some `steps`, as they are when this is made.
 
-    `key` covers the stored blocks on this machine, and `shared_key` the output on any machine.
-    `shared(name, make)` returns arrays that the machine's processes need to make only once.
+    `key` covers the stored blocks on this machine. `shared(name, make)` returns arrays that the
+    machine's processes need to make only once.
     """
 
     def __init__(
@@ -68,12 +68,16 @@ class Pipeline:
         """Whether a block is just a unit's decoded columns."""
         self.identities = tuple(step.identity() for step in steps)
         self._keys = [derive_seed(key, *self.identities[:n]) for n in range(len(steps) + 1)]
-        self.shared_key = derive_seed(catalog.digest, *self.identities)
         self._caches = {
             n: BlockCache(folder, self._keys[n], partial(self._apply, n), ARROW, False, 1)
             for n, step in enumerate(steps, 1)
             if step.is_costly and not (output.is_arrow and n == len(steps))
         }
+
+    @cached_property
+    def shared_key(self) -> int:
+        """A key for the output, which is the same on all machines."""
+        return derive_seed(self._catalog.digest, *map(shared_identity, self.steps))
 
     @cached_property
     def layout(self) -> Layout | None:

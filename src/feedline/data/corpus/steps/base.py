@@ -54,6 +54,9 @@ class BlockStep(ABC):
         """Return the files whose stamps are part of the last `identity`."""
         return {}
 
+    def identity_without_files(self) -> str:
+        return self.identity()
+
     def forget(self) -> None:  # noqa: B027
         """Have the next `identity` look at those files again."""
 

@@ -73,6 +73,9 @@ class _FunctionStep(BlockStep):
     def files(self) -> Mapping[str, Stamp]:
         return self._identity.files
 
+    def identity_without_files(self) -> str:
+        return digest_of([self.describe(), self._identity.without_files])
+
     def forget(self) -> None:
         self._identity = FunctionIdentity(self.function)
 

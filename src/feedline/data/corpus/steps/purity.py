@@ -35,6 +35,8 @@ class FunctionIdentity:
         self._digest: str | None = None
         self._outline: str | None = None
         self.files: dict[str, Stamp] = {}
+        self.without_files = ""
+        """The last digest, apart from the stamps of the `files` that the function names."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FunctionIdentity, (self._function,)  # An outline holds this process's addresses.
@@ -44,6 +46,7 @@ class FunctionIdentity:
         if self._digest is None or outline != self._outline:
             identity = identify(function=self._function)
             self._digest, self._outline, self.files = identity.digest, outline, identity.files
+            self.without_files = identity.digest_with([])
         return self._digest
 
     @contextmanager
