@@ -170,7 +170,7 @@ def test_decoders_continue_and_give_any_block(tmp_path, catalog, spans, monkeypa
     assert listed.arrow(0, 500, True) is None
 
     def in_child():
-        assert (decoders.DECODERS._idle, block(4)) == ([], expected[4])
+        assert (len(decoders.DECODERS._idle), block(4)) == (0, expected[4])
 
     (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
     child.join()

@@ -118,7 +118,8 @@ class _StepProcesses:
     def make(self, pipeline: Pipeline, block: int, is_wanted: Callable[[int], bool]) -> None:
         process = self._idle.get()
         try:
-            if process and is_wanted(block) and not process.make(pipeline, block, is_wanted):
+            is_due = not self.is_closed and is_wanted(block)
+            if process and is_due and not process.make(pipeline, block, is_wanted):
                 self.is_closed = True
         finally:
             self._idle.put(process)

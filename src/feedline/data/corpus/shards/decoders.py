@@ -68,7 +68,7 @@ class _Pool:
             with self._changed:
                 if decoder and chunk:
                     self._idle.append(decoder)
-                if len(self._idle) > MOST:
+                while len(self._idle) > MOST:
                     self._dropped[self._idle.pop(0).key] = self._drops
                     self._drops += 1
                 self._busy.discard(key)
