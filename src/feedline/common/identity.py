@@ -55,6 +55,10 @@ class StandIn:
         raise NotImplementedError
 
 
+class Settings(StandIn):
+    """A handle that stands for a `SimpleNamespace`, of which only what code reads counts."""
+
+
 @dataclass
 class Identity:
     """What `identify` found."""
@@ -402,6 +406,7 @@ class _UseWalker(Walker):
                 self._add_lookups(name, value, lookups(name))
 
     def _add_lookups(self, name: str, value: Any, lookups: Lookups) -> None:
+        value = value._stands_for() if isinstance(value, Settings) else value
         if isinstance(value, Identified | StandIn) or not (parts := split(value, lookups)):
             self.add_variables({name: value})
         else:

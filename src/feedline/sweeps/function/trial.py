@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from feedline.common.generators import generator_states, restore_generators
+from feedline.common.identity import Settings
 from feedline.data.loader.loader import Loader, delivered_rows, is_in_pass, watch
 from feedline.data.loader.seeds import TrialSeeds
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
@@ -50,7 +52,7 @@ _ANYWHERE, _AFTER_REPORT, _PASS_START = range(3)
 _NOT_BACK = "its function did not come back to where it was taken"
 
 
-class Trial:
+class Trial(Settings):
     """One call of the swept function, with its parameters. The sweep creates it.
 
     Attributes:
@@ -64,6 +66,10 @@ class Trial:
         self._run = run
         self.params, self.number, self.seed = run.job.params, run.job.number, run.job.seed
         self.device = run.device
+
+    def _stands_for(self) -> SimpleNamespace:
+        public = {name: value for name, value in vars(self).items() if name != "_run"}
+        return SimpleNamespace(**public, step=self._run.recorder.step)
 
     @property
     def step(self) -> int:
