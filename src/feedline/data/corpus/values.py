@@ -97,25 +97,65 @@ def preload() -> None:
 def to_columns(table: Any, types: Types | None, where: Callable[[int], str]) -> Columns:
     """Turn an Arrow table into columns, in which a struct's fields have dotted names.
 
-    With `types`, the columns are those. Anything that they cannot hold exactly is an error, for
-    which `where` names the place of a row.
+    With `types`, the columns are those. A value that they cannot hold exactly is an error, for
+    which `where` names the place of a row. Other columns are left out, unless one seems to stand
+    in for a wanted column under another name.
     """
-    found = dict(flattened(table.column_names, table.columns, types or ()))
+    found: dict[str, Any] = {}
+    for name, array in flattened(table.column_names, table.columns, types or ()):
+        if found.setdefault(name, array) is not array and (types is None or name in types):
+            raise DataError(f"Two columns or fields are named {name!r}. Rename one in a map().")
     if types is None:
         types = {name: _type_of(array) for name, array in found.items()}
-    for name, array in found.items():
-        is_empty = array.null_count == len(array) or array.type == pa.struct([])
-        if name not in types and not is_empty:
-            row = int(_to_numpy(array.is_valid()).argmax())
-            raise DataError(
-                f"There is a column {name!r} in {where(row)}, which the first rows of the data do "
-                "not have. Name all the columns that you need with columns=, or give every row "
-                "the same columns in a map()."
-            )
+    else:
+        _refuse_renamed(table, types, where)
     return {
         name: _conformed(name, found[name] if name in found else pa.nulls(len(table)), kind, where)
         for name, kind in types.items()
     }
+
+
+def common_types(tables: Sequence[Any]) -> dict[str, StoredType]:
+    """Return the columns of all the tables, each with the first of its types that fits them all.
+
+    >>> types = common_types([pa.table({"x": [1]}), pa.table({"x": [0.5], "y": ["a"]})])
+    >>> {name: str(kind) for name, kind in types.items()}
+    {'x': 'float64', 'y': 'str'}
+    """
+    names: dict[str, None] = {}
+    for table in tables:
+        own = flattened(table.column_names, table.columns, names)
+        names |= {name: None for name, array in own if table is tables[0] or not _is_empty(array)}
+    found = [dict(flattened(table.column_names, table.columns, names)) for table in tables]
+    types = {}
+    for name in names:
+        if any(name in own for own in found):  # Otherwise it is a field of a column that is whole.
+            arrays = [own.get(name, pa.nulls(1)) for own in found]
+            kinds = (kind for kind in dict.fromkeys(map(_type_of, arrays)) if kind != VALUES)
+            types[name] = next((k for k in kinds if all(_fits(a, k) for a in arrays)), VALUES)
+    return types
+
+
+def _is_empty(array: Any) -> bool:
+    return bool(array.null_count == len(array) or array.type == pa.struct([]))
+
+
+def _refuse_renamed(table: Any, types: Types, where: Callable[[int], str]) -> None:
+    """Refuse a row with a new column and no value in a known one, such as a png among jpgs."""
+    known = [name for name, kind in types.items() if kind != VALUES and "." not in name]
+    for name, array in zip(table.column_names, table.columns, strict=True):
+        if _is_empty(array) or any(f"{own}.".startswith(f"{name}.") for own in types):
+            continue
+        for other in known:
+            is_odd = _to_numpy(array.is_valid())
+            if other in table.column_names:
+                is_odd = is_odd & _to_numpy(table[other].is_null())
+            if is_odd.any():
+                raise DataError(
+                    f"There is a column {name!r} in {where(int(is_odd.argmax()))}, and no "
+                    f"{other!r} as in the first rows of the data. Name all the columns that you "
+                    "need with columns=, or give every row the same columns in a map()."
+                )
 
 
 def to_arrow(columns: Columns) -> Any:

@@ -103,7 +103,7 @@ def test_later_blocks_take_the_types_of_the_first(tmp_path, read):
         (b'{"id": "7"}', "'id' holds int64, but has the value '7' in {}"),
         (b'{"text": ""}', "'id' holds int64, but has a missing value in {}"),
         (b'{"id": 1, "text": 5}', "'text' holds str, but has the value 5 in {}"),
-        (b'{"id": 1, "new": 5}', "a column 'new' in {}.* columns="),
+        (b'{"id": 1, "new": 5}', "a column 'new' in {}, and no 'text'.* columns="),
         (b'{"text": "%s"}' % (b"a" * 70_000), "more than 60,000 bytes in {}"),
     ],
     ids=range(10),

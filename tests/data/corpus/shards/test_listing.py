@@ -65,3 +65,21 @@ def test_a_table_with_a_log_is_refused_but_its_live_files_are_read(store, kind):
             fl.Shards(lake + location)
     assert ids([f"{lake}/t/data/k=1/1.parquet"]) == [1]
     assert ids(f"{lake}/plain") == ids(f"{lake}/plain/*.parquet") == [2]
+
+
+def test_ranges_in_braces_and_iterators_name_files(tmp_path, new_machine):
+    for number in range(12):
+        pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number // 11}-{number:02}.parquet")
+    assert ids(tmp_path / "{0..0}-{08..10}.parquet") == [8, 9, 10]
+    assert ids(tmp_path.glob("*.parquet")) == list(range(12))
+    with pytest.raises(fl.DataError, match=r"0-11\.parquet is missing"):
+        ids(tmp_path / "0-{10..11}.parquet")
+
+
+def test_the_splits_of_a_saved_dataset_dict_are_not_mixed(tmp_path, new_machine):
+    datasets = pytest.importorskip("datasets")
+    train, test = (datasets.Dataset.from_dict({"id": [number]}) for number in range(2))
+    datasets.DatasetDict(train=train, test=test).save_to_disk(folder := tmp_path / "saved")
+    with pytest.raises(fl.DataError, match=r"saved holds a DatasetDict.* one split"):
+        fl.Shards(folder)
+    assert [row["id"] for row in fl.Shards(folder / "test")] == [1]

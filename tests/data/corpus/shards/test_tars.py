@@ -44,8 +44,7 @@ def test_neighbouring_files_make_a_row(tmp_path, read, catalog, name, codec):
 
 def test_an_extension_that_comes_late_must_be_named(tmp_path, read):
     (tmp_path / "a.tar").write_bytes(tar([*FILES, ("v1.0/29.txt", b"late")]))
-    with pytest.raises(fl.DataError, match=r"a column 'txt' in row 29 of .*a\.tar.* columns="):
-        read(tmp_path)
+    assert read(tmp_path) == ROWS
     assert read(tmp_path, ["jpg", "txt"]) == [
         {"jpg": row["jpg"], "txt": b"late" if row is ROWS[-1] else None} for row in ROWS
     ]

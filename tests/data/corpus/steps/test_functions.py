@@ -58,7 +58,7 @@ def test_a_changed_column_keeps_its_type_only_where_nothing_is_lost():
     output = run(Map(change), columns)
     [row] = output.drop_columns("__origin__").to_pylist()
     assert row == {"a": 2, "b": 1000, "c": 0.5, "meta": {"old": 1, "new": 2}, "ids": [1, 7]}
-    assert output.schema.types[:3] == [pa.int8(), pa.int64(), pa.float64()]
+    assert output.schema.types[:3] == [pa.int64(), pa.int64(), pa.float64()]
     assert output["ids"].type == columns["ids"].type
 
 

@@ -82,3 +82,10 @@ def test_a_missing_column_or_value_is_named():
         kept(split([1, 1], "y", 0, 1)[0], [1])
     with pytest.raises(fl.DataError, match=r"holds None in row 101 of a\.jsonl"):
         kept(split([1, 1], "x", 0, 1)[0], [1, None])
+
+
+def test_a_field_of_a_struct_splits_as_a_column_does():
+    sites = [f"site {n % 9}" for n in range(40)]
+    columns = {"x": sites, "meta": [{"site": site} for site in sites]}
+    by_field, by_column = (split([1, 1], by, 0, 1)[0] for by in ("meta.site", "x"))
+    assert values(run(by_field.step, columns))["x"] == kept(by_column, sites)

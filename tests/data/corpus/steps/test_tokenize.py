@@ -7,6 +7,7 @@ from step_fixtures import origins, run, values
 
 import feedline as fl
 from feedline.data.corpus.steps.tokenize import Tokenize
+from feedline.data.corpus.values import mixed_array
 from feedline.errors import ArgumentError
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -103,7 +104,7 @@ def test_the_description_follows_the_vocabulary():
         ({"text": ["a", None]}, r"'text' in row 101 of a\.jsonl: it is null"),
         ({"text": [b"a", b"\xff"]}, "row 101 .* not UTF-8"),
         ({"text": [1]}, "neither text nor messages"),
-        ({"texts": ["a"]}, "no column 'text' to tokenize. Did you mean 'texts'"),
+        ({"texts": ["a"]}, "no column 'text' to tokenize in .* Did you mean 'texts'"),
         ({"text": [CHAT]}, "has no chat template"),
         ({"text": [["a"]]}, "a message needs a role and a content"),
         ({"text": [[{"role": "bot", "content": "a"}]]}, "the role 'bot', and no role 'assistant'"),
@@ -198,3 +199,19 @@ def test_turns_that_cannot_be_found_are_refused(tmp_path):
     template = "{% for m in messages | reverse %}{{ m.content }} {% endfor %}"
     with pytest.raises(fl.DataError, match=r"row 100 .* message 1 cannot be found exactly"):
         run(Tokenize(saved(tmp_path, chat_template=template), "chat"), {"chat": [CHAT]})
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character(tmp_path):
+    folder = saved(tmp_path, chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+
+    def tokens(letter, make):
+        return values(run(Tokenize(folder), {"text": mixed_array([make(f"the {letter} cat")])}))
+
+    for make in (str, lambda text: [{"role": "user", "content": text}]):
+        assert tokens("\ud83d", make) == tokens("\ufffd", make)
+
+
+def test_a_second_tokenize_does_not_overwrite_the_first(tmp_path, new_machine):
+    (path := tmp_path / "a.jsonl").write_text('{"question": "the", "answer": "cat"}')
+    with pytest.raises(ArgumentError, match="overwrite the input_ids"):
+        fl.Shards(path).tokenize(trained(), "question").tokenize(trained(), "answer")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -134,6 +135,11 @@ class Shards(Corpus):
         """
         from feedline.data.corpus.steps.tokenize import Tokenize
 
+        if self._source.steps and isinstance(self._source.steps[-1], Tokenize):
+            raise ArgumentError(
+                "A second tokenize would overwrite the input_ids of the first. Join the two "
+                "columns in a map before one tokenize, or rename input_ids in a map between them."
+            )
         return self._over(self._source.then(Tokenize(tokenizer, column)))
 
     @property
@@ -187,6 +193,7 @@ class Shards(Corpus):
 
 def _urls(location: Any) -> list[str]:
     given = [location] if isinstance(location, str | os.PathLike) else location
+    given = sorted(given, key=str) if isinstance(given, Iterator) else given  # As from Path.glob.
     if not (isinstance(given, Sequence) and given) or not all(
         isinstance(each, str | os.PathLike) for each in given
     ):
@@ -195,8 +202,22 @@ def _urls(location: Any) -> list[str]:
             f"{type(location).__name__} is empty or holds something else."
         )
     # A worker may run in another directory.
-    urls = [os.fspath(each) for each in given]
+    urls = [url for each in given for url in _expanded(os.fspath(each))]
     return [url if "://" in url else str(Path(url).expanduser().absolute()) for url in urls]
+
+
+def _expanded(url: str) -> list[str]:
+    """Expand the ranges by which WebDataset's shards are usually named.
+
+    >>> _expanded("s3://b/{09..10}.tar")
+    ['s3://b/09.tar', 's3://b/10.tar']
+    """
+    found = re.fullmatch(r"(.*)\{(\d+)\.\.(\d+)\}(.*)", url)
+    if not found or int(found[2]) > int(found[3]) or os.path.exists(url):  # noqa: PTH110
+        return [url]
+    head, low, high, tail = found.groups()
+    numbers = range(int(low), int(high) + 1)
+    return [f"{start}{n:0{len(low)}}{tail}" for start in _expanded(head) for n in numbers]
 
 
 def _names(columns: Any) -> list[str] | None:

@@ -1,13 +1,13 @@
 """The way from a stored block through a corpus's steps, with a cache after each costly one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from feedline.data.corpus.base import Columns, Types, no_rows, types_of
+from feedline.data.corpus.base import Columns, Types, no_rows
 from feedline.data.corpus.shards.blocks import ARROW, COLUMNS, BlockCache
 from feedline.data.corpus.shards.catalog import Catalog
 from feedline.data.corpus.shards.folder import CacheFolder, padded_size
@@ -15,11 +15,15 @@ from feedline.data.corpus.shards.inputs import noting_inputs, shared_identity
 from feedline.data.corpus.shards.ledger import Ledger
 from feedline.data.corpus.shards.units import StoredUnits
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
-from feedline.data.corpus.values import to_columns
+from feedline.data.corpus.steps.purity import is_machine_failure
+from feedline.data.corpus.values import common_types, to_columns
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Rows
 from feedline.data.table.columns import offsets_of
 from feedline.errors import ArgumentError, DataError, suggest
+
+_SAMPLED, _SAMPLED_WITH_STEPS = 8, 4
+"""So many blocks decide the types where the files do not. Every machine reads them."""
 
 
 class Output(NamedTuple):
@@ -100,22 +104,15 @@ class Pipeline:
 
     @cached_property
     def types(self) -> Types:
-        """The output's types. Where the files do not tell them, the first rows decide."""
+        """The output's types. Where the files do not tell them, a sample of the rows decides."""
         names, stored = self._output.names, self._catalog.types
         if stored is not None and all(step.keeps_columns for step in self.steps):
             wanted = stored if names is None else names
             return {name: stored[self._present(name, stored)] for name in wanted}
-        for unit in range(len(self.units)):
-            length, is_exact = self.units.length(unit)
-            for number in range(length if is_exact else 1 << 62):
-                if (table := self.table(block := self.units.block(unit, number))) is None:
-                    break
-                if len(table):
-                    types = types_of(self._to_columns(block, table, None))
-                    return {
-                        name: types[self._present(name, types, table)] for name in names or types
-                    }
-        raise no_rows_left(self.steps)
+        first, table = self._first_rows()
+        later = self._sample(first) if stored is None and names is None else []
+        types = common_types([self._wanted(each) for each in (table, *later)])
+        return {name: types[self._present(name, types, table)] for name in names or types}
 
     @cached_property
     def cache(self) -> BlockCache:
@@ -180,22 +177,48 @@ class Pipeline:
             Ledger(derive_seed(self._keys[level], "skipped")).put(block, len(context.skipped))
         return table
 
+    def _first_rows(self) -> tuple[int, pa.Table]:
+        """Return the first block that has rows, after the number of its unit."""
+        for unit in range(len(self.units)):
+            length, is_exact = self.units.length(unit)
+            for number in range(length if is_exact else 1 << 62):
+                if (table := self.table(self.units.block(unit, number))) is None:
+                    break
+                if len(table):
+                    return unit, table
+        raise no_rows_left(self.steps)
+
+    def _sample(self, first: int) -> Iterator[pa.Table]:
+        """Yield the first blocks of a few later units, which are spread evenly up to the last."""
+        count = _SAMPLED_WITH_STEPS if self.steps else _SAMPLED
+        units = np.linspace(first, len(self.units) - 1, count).round().astype(np.int64)
+        for unit in np.unique(units)[1:].tolist():
+            try:
+                if table := self.table(self.units.block(unit, 0)):
+                    yield table
+            except DataError as error:  # A bad row is reported by the batch that needs it.
+                if is_machine_failure(error):
+                    raise
+
     def _columns(self, block: int, patient: bool) -> Columns | None:
         if (table := self.table(block, patient)) is None:
             return None
-        return self._to_columns(block, table, self.types) if len(table) else no_rows(self.types)
+        if not len(table):
+            return no_rows(self.types)
 
-    def _to_columns(self, block: int, table: pa.Table, types: Types | None) -> Columns:
         def where(row: int) -> str:
             return self.units.where(block, table[ORIGIN][row].as_py())
 
+        return to_columns(self._wanted(table), self.types, where)
+
+    def _wanted(self, table: pa.Table) -> pa.Table:
         names = self._output.names
         kept = [
             own
             for own in table.column_names
             if own != ORIGIN and (not names or any(f"{n}.".startswith(f"{own}.") for n in names))
         ]
-        return to_columns(table.select(kept), types, where)
+        return table.select(kept)
 
     def _present(self, name: str, types: Types, table: Any = None) -> str:
         if name not in types:

@@ -290,7 +290,10 @@ def _column(name: str, values: list[Any], rows: pa.Table, given: dict[str, list[
                 return to_arrow(values)
             is_mutable = pa.types.is_nested(getattr(kind, "storage_type", kind))
             return to_arrow(values, kind) if is_mutable else rows[source]
-    return to_arrow(values, rows[name].type if name in given else None)
+    old = rows[name].type if name in given else None
+    # New integers that fit a narrow type in this block may not in a later one.
+    is_narrow = old is not None and pa.types.is_integer(old) and old.bit_width < 64
+    return to_arrow(values, None if is_narrow else old)
 
 
 def _are_same(values: list[Any], others: list[Any]) -> bool:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from feedline.common.identity import digest_of
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
+from feedline.data.corpus.values import flattened
 from feedline.data.order.counter import bits_at, derive_seed
 from feedline.data.order.inputs import whole
 from feedline.data.order.permutation import Permutation, Rows
@@ -106,12 +107,13 @@ class _Pick(BlockStep):
 
     def _hashes(self, column: str, rows: pa.Table, block: BlockContext) -> Rows:
         names = [name for name in rows.column_names if name != ORIGIN]
-        if column not in names:
+        found = dict(flattened(names, rows.select(names).columns, [column]))
+        if column not in found:
             raise ArgumentError(
-                f"There is no column {column!r} to split by. {suggest(column, names)}"
+                f"There is no column {column!r} to split by. {suggest(column, list(found))}"
             )
         hashes = np.empty(len(rows), np.int64)
-        for row, value in enumerate(rows[column].to_pylist()):
+        for row, value in enumerate(found[column].to_pylist()):
             if (name := _canonical(value)) is None:
                 raise DataError(
                     f"The column {column!r} holds {value!r:.80} in "

@@ -1,8 +1,10 @@
 """The step that turns text, or the messages of a chat, into token ids."""
 
 import os
+import re
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -22,6 +24,7 @@ from feedline.data.table.columns import offsets_of
 from feedline.errors import ArgumentError, DataError, suggest
 
 INPUT_IDS = "input_ids"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Tokenize(BlockStep):
@@ -72,7 +75,8 @@ class Tokenize(BlockStep):
         names = [name for name in rows.column_names if name != ORIGIN]
         if self.column not in names:
             raise ArgumentError(
-                f"There is no column {self.column!r} to tokenize. {suggest(self.column, names)}"
+                f"There is no column {self.column!r} to tokenize in "
+                f"{block.where(rows[ORIGIN][0].as_py())}. {suggest(self.column, names)}"
             )
 
         def refuse(row: int, problem: str) -> DataError:
@@ -105,7 +109,7 @@ class Tokenize(BlockStep):
             except UnicodeDecodeError as error:
                 raise refuse(row, f"it is not UTF-8 ({error})") from error
         ids, offsets = array("i"), [0]
-        for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False):
+        for encoding in _encoded(tokenizer.encode_batch_fast, texts):
             own = encoding.ids
             own += after
             while own and own[-1] == end:
@@ -131,7 +135,7 @@ class Tokenize(BlockStep):
                 raise refuse(row, str(error).rstrip(".")) from error
             texts.append(text)
             turns.append(spans)
-        encodings = self._files.encoder.tokenizer.encode_batch(texts, add_special_tokens=False)
+        encodings = _encoded(self._files.encoder.tokenizer.encode_batch, texts)
         ids, labels = [np.array(encoding.ids, np.int32) for encoding in encodings], []
         for own, encoding, spans in zip(ids, encodings, turns, strict=True):
             starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
@@ -144,6 +148,13 @@ class Tokenize(BlockStep):
             INPUT_IDS: _lists(np.concatenate(ids), offsets),
             LABELS: _lists(np.concatenate(labels), offsets),
         }
+
+
+def _encoded(encode: Callable[..., Any], texts: list[str]) -> Any:
+    """Scraped JSON may hold half of a surrogate pair, which is no character. It becomes U+FFFD."""
+    with suppress(TypeError, UnicodeError):
+        return encode(texts, add_special_tokens=False)
+    return encode([_SURROGATE.sub("\ufffd", text) for text in texts], add_special_tokens=False)
 
 
 def _lists(values: Any, offsets: Any) -> pa.Array:

@@ -41,6 +41,11 @@ def data_files(folder: str, names: list[str]) -> list[str]:
     """
     if own := [n for n in names if n.endswith(parquet.FORMAT.suffixes + tables.FORMAT.suffixes)]:
         return own
+    if splits := [name for name in names if name.endswith("/dataset_dict.json")]:
+        raise DataError(
+            f"The folder {splits[0].rpartition('/')[0]} holds a DatasetDict, whose training and "
+            "test rows would be mixed. Pass the folder of one split, such as 'folder/train'."
+        )
     names = [name for name in names if not _CACHED_RESULT.search(name)]
     names = [name for name in names if not name.endswith(".json")] or names
     examples = [next((n for n in names if n.endswith(each.suffixes)), None) for each in FORMATS]
