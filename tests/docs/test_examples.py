@@ -178,7 +178,7 @@ def the_tuner_and_the_callback_have_results(results, **_):
 
 
 def the_mix_continues_with_new_weights(loader, **_):
-    assert next(iter(loader))["tokens_positions"].shape == (512, 2048)
+    assert next(iter(loader))["input_ids_positions"].shape == (512, 2048)
     assert (loader.current.step, loader.current.sources.count("code")) == (3, 256)
 
 

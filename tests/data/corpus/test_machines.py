@@ -101,7 +101,8 @@ def test_machines_fetch_and_process_little_more_than_their_share(
         timeout=600,
     )
     assert done.returncode == 0, done.stderr
-    assert "Warning" not in done.stderr
+    # The preloaded Python has imported the launcher already, about which `-m` warns.
+    assert all("<frozen runpy>" in line for line in done.stderr.splitlines() if "Warning" in line)
     found = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
     footer = pq.read_metadata(pa.BufferReader(content))
     largest = max(footer.row_group(n).column(0).total_compressed_size for n in range(BLOCKS // 4))
