@@ -91,7 +91,8 @@ def test_machines_fetch_and_process_little_more_than_their_share(
         for number, content in enumerate(files_of(suffix)):
             (tmp_path / suffix / f"{number:03}.{suffix}").write_bytes(content)
     url = bucket.upload(tmp_path / "parquet")
-    launch = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    launch = ["-c", "from torch.distributed.run import main; main()"]
+    launch += ["--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=4"]
     done = subprocess.run(
         [python.path, *launch, __file__, tmp_path, url, json.dumps(bucket.options)],
@@ -104,8 +105,9 @@ def test_machines_fetch_and_process_little_more_than_their_share(
     # The preloaded Python has imported the launcher already, about which `-m` warns.
     assert all("<frozen runpy>" in line for line in done.stderr.splitlines() if "Warning" in line)
     found = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
-    footer = pq.read_metadata(pa.BufferReader(content))
-    largest = max(footer.row_group(n).column(0).total_compressed_size for n in range(BLOCKS // 4))
+    footers = map(pq.read_metadata, (tmp_path / "parquet").iterdir())
+    groups = (footer.row_group(n) for footer in footers for n in range(BLOCKS // 4))
+    largest = max(group.column(0).total_compressed_size for group in groups)
     monkeypatch.setenv("LOG", os.devnull)
     monkeypatch.setenv("RANK", "0")
     for case, (suffix, ranks, _, most) in CASES.items():
