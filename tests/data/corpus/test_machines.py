@@ -91,8 +91,7 @@ def test_machines_fetch_and_process_little_more_than_their_share(
         for number, content in enumerate(files_of(suffix)):
             (tmp_path / suffix / f"{number:03}.{suffix}").write_bytes(content)
     url = bucket.upload(tmp_path / "parquet")
-    launch = ["-c", "from torch.distributed.run import main; main()"]
-    launch += ["--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    launch = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=4"]
     done = subprocess.run(
         [python.path, *launch, __file__, tmp_path, url, json.dumps(bucket.options)],
