@@ -101,10 +101,12 @@ def test_machines_fetch_and_process_little_more_than_their_share(
         timeout=600,
     )
     assert done.returncode == 0, done.stderr
-    assert "Warning" not in done.stderr
+    # The preloaded Python has imported the launcher already, about which `-m` warns.
+    assert all("<frozen runpy>" in line for line in done.stderr.splitlines() if "Warning" in line)
     found = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
-    footer = pq.read_metadata(pa.BufferReader(content))
-    largest = max(footer.row_group(n).column(0).total_compressed_size for n in range(BLOCKS // 4))
+    footers = map(pq.read_metadata, (tmp_path / "parquet").iterdir())
+    groups = (footer.row_group(n) for footer in footers for n in range(BLOCKS // 4))
+    largest = max(group.column(0).total_compressed_size for group in groups)
     monkeypatch.setenv("LOG", os.devnull)
     monkeypatch.setenv("RANK", "0")
     for case, (suffix, ranks, _, most) in CASES.items():

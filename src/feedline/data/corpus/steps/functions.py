@@ -15,6 +15,7 @@ import torch
 
 from feedline.common.generators import watched_generators
 from feedline.common.identity import digest_of
+from feedline.common.reads import Stamp
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.conversion import UNCONVERTIBLE, to_arrow
 from feedline.data.corpus.steps.purity import FunctionIdentity, content_digest, is_machine_failure
@@ -68,6 +69,15 @@ class _FunctionStep(BlockStep):
 
     def identity(self) -> str:
         return digest_of([self.describe(), self._identity.digest()])
+
+    def files(self) -> Mapping[str, Stamp]:
+        return self._identity.files
+
+    def identity_without_files(self) -> str:
+        return digest_of([self.describe(), self._identity.without_files])
+
+    def forget(self) -> None:
+        self._identity = FunctionIdentity(self.function)
 
     def stands_for(self) -> object:
         return self.function
@@ -280,7 +290,10 @@ def _column(name: str, values: list[Any], rows: pa.Table, given: dict[str, list[
                 return to_arrow(values)
             is_mutable = pa.types.is_nested(getattr(kind, "storage_type", kind))
             return to_arrow(values, kind) if is_mutable else rows[source]
-    return to_arrow(values, rows[name].type if name in given else None)
+    old = rows[name].type if name in given else None
+    # New integers that fit a narrow type in this block may not in a later one.
+    is_narrow = old is not None and pa.types.is_integer(old) and old.bit_width < 64
+    return to_arrow(values, None if is_narrow else old)
 
 
 def _are_same(values: list[Any], others: list[Any]) -> bool:
