@@ -1,6 +1,7 @@
 import random
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -98,6 +99,21 @@ def test_a_position_among_workers_needs_as_many_of_them():
     next(iter(saved := fl.Loader(Count(), 2, num_workers=2)))
     with pytest.raises(fl.StateMismatch, match=r"workers.* 2 in the saved state, but 1"):
         fl.Loader(Count(), 2).load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+def test_reading_ahead_overwrites_no_batch_in_a_buffer_that_is_refilled(make):
+    def refill(samples):
+        buffer[:] = samples[0]
+        return {"x": buffer}
+
+    class Batches(IterableDataset):
+        def __iter__(self):
+            return (refill([row]) for row in range(11))
+
+    buffer = make(2)
+    for loader in (fl.Loader(Batches(), None), fl.Loader(Count(), 1, collate_fn=refill)):
+        assert [batch["x"].tolist() for batch in loader] == [[row, row] for row in range(11)]
 
 
 def test_peek_loses_no_row_of_a_generator():

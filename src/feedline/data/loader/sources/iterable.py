@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import Order, RankLayout
+from feedline.data.loader.nested import map_leaves
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState, StatefulStep
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
@@ -135,6 +137,8 @@ class StreamReader(Reader):
         size, workers = layout.batch_size or 1, options.workers
         batcher = StreamBatcher(size, options.drop_last, options.fills, layout.share)
         self._read: ReadEpoch = partial(read, dataset, batcher, self.builder)
+        is_stacked = options.batched and options.collate_fn is None
+        self._may_share = not (is_stacked or workers.num_workers)
         if workers.num_workers:
             stream = StreamDataset(dataset, batcher, self.builder)
             self._read = StreamPool(workers, stream, self.worker_seed, self.pins)
@@ -146,6 +150,7 @@ class StreamReader(Reader):
         order.first_rows = None
         while True:
             feed, state = self._read(position.epoch, position.offset, state), None
+            feed = _unshared(feed) if self._may_share else feed
             if (ahead := next(feed, None)) is None:
                 if repeat and not position.offset:
                     raise nothing_to_repeat()
@@ -162,6 +167,41 @@ class StreamReader(Reader):
                 position = step.after()
             if not repeat:
                 return
+
+
+def _unshared(feed: Iterator[Parts]) -> Iterator[Parts]:
+    """Copy the batches if the user's code refills one buffer, which reading ahead would overwrite.
+
+    The first two batches show whether it does.
+    """
+    if (first := next(feed, None)) is None:
+        return
+    copied, addresses = _copied(first)
+    if (second := next(feed, None)) is None:
+        yield first
+    elif addresses.isdisjoint(_copied(second)[1]):
+        yield from itertools.chain((first, second), feed)
+    else:
+        yield copied
+        yield from (_copied(parts)[0] for parts in itertools.chain([second], feed))
+
+
+def _copied(parts: Parts) -> tuple[Parts, set[int]]:
+    """Return the parts with copies of their tensors and arrays, and the originals' addresses."""
+    addresses: set[int] = set()
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            addresses.add(leaf.ctypes.data)
+            return leaf.copy()
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            addresses.add(leaf.data_ptr())
+            return leaf.clone()
+        return leaf
+
+    with suppress(Exception):  # A container that cannot be rebuilt stays as it is.
+        parts = [(step, map_leaves(batch, copy)) for step, batch in parts]
+    return parts, addresses - {0}
 
 
 @dataclass(frozen=True)
