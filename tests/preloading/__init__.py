@@ -46,7 +46,7 @@ class Python(ExitStack):
             return self
         server = subprocess.Popen(
             [base, "-P", _HERE / "server.py", self._folder, *modules],
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
             stdin=subprocess.PIPE,  # The server ends when this closes.
             stdout=subprocess.PIPE,
             process_group=0,

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 # An interpreter reads these at its start, so a fork cannot follow them.
-READ_AT_START = {"PYTHONHASHSEED", "PYTHONIOENCODING", "PYTHONUTF8", "PYTHONWARNINGS"}
+READ_AT_START = {"PYTHONIOENCODING", "PYTHONUTF8", "PYTHONWARNINGS"}
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -17,6 +17,7 @@ def needs_fresh_interpreter(program):
     return (
         not program
         or (program[0].startswith("-") and program[0] not in ("-c", "-m"))
+        or os.environ.get("PYTHONHASHSEED", "0") != "0"  # The server has this one.
         or not READ_AT_START.isdisjoint(os.environ)
         or any(os.path.exists(f"{folder}/sitecustomize.py") for folder in folders)  # noqa: PTH110
     )

@@ -3,7 +3,8 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -19,6 +20,7 @@ class _Opener(NamedTuple):
 
 _POLARS_WRITES = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet")
 _POLARS_SINKS = ("csv", "ipc", "ndjson", "parquet")
+_POLARS_READS = ("read_csv", "read_parquet", "scan_csv", "scan_parquet")
 _waiting = {
     "torch.serialization": [_Opener("_open_zipfile_writer", 0, "name_or_buffer")],
     "torch.jit": [_Opener(f"{kind}ScriptModule.save", 1, "f") for kind in ("", "Recursive")],
@@ -26,11 +28,18 @@ _waiting = {
         _Opener("serialize_file", 1, "filename"),
         _Opener("safe_open", 0, "filename", os.O_RDONLY),
     ],
+    "safetensors.numpy": [_Opener("safe_open", 0, "filename", os.O_RDONLY)],
+    "tokenizers": [_Opener("Tokenizer.from_file", 0, "path", os.O_RDONLY)],
+    "pandas.io.parquet": [_Opener("PyArrowImpl.read", 1, "path", os.O_RDONLY)],
     "polars": [
+        *(_Opener(name, 0, "source", os.O_RDONLY) for name in _POLARS_READS),
         *(_Opener(f"DataFrame.write_{kind}", 1, "file") for kind in _POLARS_WRITES),
         *(_Opener(f"LazyFrame.sink_{kind}", 1, "path") for kind in _POLARS_SINKS),
     ],
-    "pyarrow.parquet": [_Opener("ParquetWriter.__init__", 1, "where")],
+    "pyarrow.parquet": [
+        _Opener("ParquetWriter.__init__", 1, "where"),
+        _Opener("ParquetDataset.__init__", 1, "path_or_paths", os.O_RDONLY),
+    ],
 }
 
 
@@ -51,7 +60,10 @@ def _announcing(original: Callable[..., Any], opener: _Opener) -> Callable[..., 
     def call(*arguments: Any, **keywords: Any) -> Any:
         path = (*arguments[opener.position :], keywords.get(opener.keyword))[0]
         if isinstance(path, str | os.PathLike):
-            sys.audit("open", path, None, opener.flags)
+            is_dataset = opener.flags == os.O_RDONLY and os.path.isdir(path)  # noqa: PTH112
+            files: Iterable[Any] = filter(Path.is_file, Path(path).rglob("*"))
+            for file in files if is_dataset else [path]:  # Parquet files may be in a folder.
+                sys.audit("open", file, None, opener.flags)
         return original(*arguments, **keywords)
 
     return call

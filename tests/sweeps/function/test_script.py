@@ -116,6 +116,27 @@ def test_each_trial_sees_what_the_script_saw_and_its_own_rank(tmp_path, preloade
     assert histories == [[seen | own]] * 2
 
 
+LOGGING_SCRIPT = """
+import logging, feedline as fl
+logging.basicConfig(filename="all.log", level=logging.INFO, format="%(name)s %(message)s")
+
+def train(trial):
+    logging.getLogger("own").info("%s", [(trial.number + 2) ** 2])
+    return 0
+
+fl.sweep(train, {"x": {"uniform": [0, 1]}}, metric="loss", mode="min", trials=2, jobs=1,
+         sampler="random", out="run", quiet=True, resources={"gpus": 0})
+"""
+
+
+@pytest.mark.slow
+def test_a_trial_logs_as_the_script_does(tmp_path, preloaded):
+    (tmp_path / "main.py").write_text(LOGGING_SCRIPT)
+    done = subprocess.run([sys.executable, "main.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "all.log").read_text() == "own [4]\nown [9]\n"
+
+
 @pytest.fixture
 def helper(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -159,3 +180,19 @@ def test_a_resume_under_another_default_dtype_is_refused(sweep):
             sweep(train, trials=2)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.slow
+def test_a_trainable_refuses_a_value_that_its_actors_would_not_see(helper, preloaded):
+    Path("net.py").write_text(
+        "import script_helper, torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x * (script_helper.RATE or 1)\n"
+    )
+    Path("rows.csv").write_text("x,y\n" + "".join(f"{i / 7},{i % 2}\n" for i in range(40)))
+    experiment = {"data": {"path": "rows.csv", "labels": ["y"]}, "model": {"class": "net.py:Net"}}
+    fl.trainable(experiment, quiet=True).close()
+    helper.RATE = 3
+    with pytest.raises(ModelError, match=r"Net uses script_helper\.RATE"):
+        fl.trainable(experiment, quiet=True)

@@ -6,11 +6,17 @@ from feedline.common.usercode import Code
 from feedline.data.sharing import with_parameters
 from feedline.errors import ExperimentError
 from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
+from feedline.sweeps.engines.local import LocalBackend
+from feedline.sweeps.engines.plan import WorkerPlan
+from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.engines.ray import require_ray
+from feedline.sweeps.engines.worker import WorkerSpec
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.snapshot import take_snapshot
 from feedline.tabular.experiment.check import describe_data
 from feedline.tabular.experiment.request import Request, Source
+from feedline.tabular.experiment.script_values import ScriptModules, require_fresh_values
+from feedline.tabular.experiment.workload import TableWorkload
 
 
 def trainable(
@@ -46,8 +52,20 @@ def trainable(
         )
         raise ExperimentError(request.located(ExperimentError.at("resources.workers", found)))
     snapshot = take_snapshot(request.code, settings.references())
+    _require_fresh_values(request)
     prepared = request.prepare(observer.progress)
     describe_data(request, prepared, observer)
     code = Code(places=snapshot.places, objects=request.code.objects)
     assets = PortableAssets(WorkerAssets(prepared.folds, code).pickled(), snapshot.files)
     return with_parameters(trial_class(settings), assets=assets)
+
+
+def _require_fresh_values(request: Request) -> None:
+    """Tune's actors import the user's modules afresh, so compare them with a worker's import."""
+    found = (ScriptModules.of(request.code, each) for each in request.experiment.references())
+    if imported := [modules for modules in found if modules.names]:
+        plan = WorkerPlan()
+        with WorkerPool(LocalBackend(WorkerSpec(TableWorkload.runner, plan), gpus=0), plan) as pool:
+            pool.provide((), request.code)
+            for modules in imported:
+                require_fresh_values(modules, pool)

@@ -38,6 +38,8 @@ class _Process:
         )
         environment = {
             "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
+            # Sets of text, as of a vocabulary's words, then have one order in all workers.
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
             "OPENBLAS_NUM_THREADS": "1",
             **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(spec.plan.cpus)),
             **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _LOOPBACK),

@@ -8,6 +8,7 @@ written file's digest, and a resumed call compares it when it first touches that
 import functools
 import hashlib
 import inspect
+import mmap
 import os
 import sys
 import time
@@ -22,7 +23,7 @@ from feedline.common.reads import FOLDER, Reads, Stamp, stamp_of, unrecorded
 from feedline.common.usercode import is_installed
 
 _STALE, _MISSING = "stale", "missing"
-_MOST_BYTES_TO_HASH = 1 << 28
+_MOST_BYTES_TO_HASH, _LONGEST_PATH = 1 << 28, 4096
 # What these read back are caches and logs, which never reach a trial's results.
 _KEEPERS = (
     *("torch._inductor.", "torch._dynamo.", "triton.", "numba.", "matplotlib.", "filelock."),
@@ -46,8 +47,10 @@ class TrialFiles(Reads):
         announce_compiled_io()
         self._is_repeating, self._is_catching_up = is_repeating, is_catching_up
         self.is_in_loop = False
-        self.misread: str | None = None
-        """A file that this call has read back, and that an earlier call may have left changed."""
+        self._misread: str | None = None
+        self._process = os.getpid()
+        self._misread_by_child: mmap.mmap | None = None
+        """Memory that a resumed call shares with its forks, such as a loader's workers."""
         self._own: dict[str, tuple[Stamp | None, str] | None] = {}
         """What this call has written, each with its last digest unless it was written since."""
         self._expected: dict[str, str] = {}
@@ -57,11 +60,19 @@ class TrialFiles(Reads):
         """The other files that were there before this call, and whether it read or wrote each."""
         self._began, self._since = time.time_ns(), 0
 
+    @property
+    def misread(self) -> str | None:
+        """A file that this call has read back, and that an earlier call may have left changed."""
+        if self._misread is None and (shared := self._misread_by_child) and shared[0]:
+            return os.fsdecode(shared[:].rstrip(b"\0"))
+        return self._misread
+
     def resume(self, ranks: Sequence[Mapping[str, str]], rank: int, at: int) -> None:
         """Take the `digests` of all ranks from a checkpoint, and the time when it was taken."""
         own = ranks[rank] if rank < len(ranks) else {}
         self._expected = {path: each[path] for each in (*ranks, own) for path in each}
         self._of_other_ranks, self._since = self._expected.keys() - own.keys(), at - 60 * 10**9
+        self._misread_by_child = mmap.mmap(-1, _LONGEST_PATH)
 
     def digests(self) -> dict[str, str]:
         """Return what a checkpoint records: the written files, and the lists of their folders."""
@@ -74,11 +85,14 @@ class TrialFiles(Reads):
         return next((path for path in self._expected if stamp_of(path) is None), None)
 
     def on_read(self, path: str) -> None:
-        if path in self._expected:
-            if not self._is_catching_up() and not self._is_as_expected(path) and _matters():
-                self.misread = path
-        else:
+        if path not in self._expected:
             self._use(path, "read")
+        elif self._misread_by_child is not None and os.getpid() != self._process:
+            # A fork never learns that the call has caught up, and its batches outlast that.
+            if not self._is_as_expected(path) and _matters():
+                self._misread_by_child[:] = os.fsencode(path).ljust(_LONGEST_PATH, b"\0")
+        elif not self._is_catching_up() and not self._is_as_expected(path) and _matters():
+            self._misread = path
 
     def on_move(self, path: str) -> None:
         if path in self._expected:
@@ -138,7 +152,7 @@ class TrialFiles(Reads):
         if how == "read" or self.is_in_loop:
             self._inherited[path].add(how)
         if len(self._inherited[path]) == 2 and _matters():
-            self.misread = path
+            self._misread = path
 
     def _digest(self, path: str) -> str:
         stamp = stamp_of(path)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.sweeps.events import Mode
+from feedline.sweeps.script.loggers import LoggerSettings
 from feedline.sweeps.script.own_values import Place
 
 ModuleValues = Mapping[Place, Any]
@@ -23,6 +24,11 @@ class SharedFunction:
     """The driver's folders of the user's modules."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The global options that the script has."""
+    modules: Sequence[str] | None = None
+    """The user's imported modules. With None, what a trial does to them is not undone."""
+    notes: str | None = None
+    """A folder in which the trials note who has last saved each file of weights."""
+    loggers: Sequence[LoggerSettings] = ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, chdir, closing, contextmanager, nullcontext
 
 import torch
 
@@ -16,12 +16,15 @@ from feedline.sweeps.engines.job import Job, WorkerContext
 from feedline.sweeps.events import Failed, Metrics
 from feedline.sweeps.function.failures import reason_for
 from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
+from feedline.sweeps.function.module_state import ModuleState
 from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import Ranks
 from feedline.sweeps.function.request import Function
 from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
+from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.upgrade import as_begun_in
 from feedline.sweeps.script.global_options import read_options, set_options
+from feedline.sweeps.script.loggers import set_loggers
 from feedline.sweeps.script.module_values import digests_in, using_values
 from feedline.sweeps.script.own_values import Place
 
@@ -32,6 +35,8 @@ class FunctionRunner:
         self._function: SharedFunction = context.data
         self._options = {**read_options(), **self._function.options}
         self._environment = dict(os.environ)
+        self._module_state: ModuleState | None = None
+        self._loggers = self._function.loggers
         if self._function.path:  # A node that lacks those folders has the run's copy of the code.
             sys.path[:] = dict.fromkeys([*self._function.path, *sys.path, str(context.code.root)])
 
@@ -74,12 +79,20 @@ class FunctionRunner:
         """Give a fresh copy of the function, and the script's options and module values."""
         with as_begun_in(self._function.first_format):
             function, shared = self._function.get()
-            with using_values({**values(), **shared}):
+            set_loggers(self._loggers)
+            self._loggers = ()
+            with self._modules_restored(), using_values({**values(), **shared}):
                 set_options(self._options)  # Only now, since a module's import may set others.
                 try:
                     yield function
                 finally:
                     set_options(self._options)
+
+    def _modules_restored(self) -> AbstractContextManager[None]:
+        if (modules := self._function.modules) is None:
+            return nullcontext()
+        self._module_state = self._module_state or ModuleState(modules)
+        return self._module_state.restored()
 
     def _call(
         self,
@@ -90,7 +103,8 @@ class FunctionRunner:
     ) -> None:
         device = self._context.dist.device
         process = ProcessState(self._options, self._environment)
-        run = TrialRun(job, self._context, self._ranks, process, history)
+        weights = WeightFiles(self._function.notes, job.number)
+        run = TrialRun(job, self._context, self._ranks, process, weights, history)
         self._ranks.begin()
         if "torch._dynamo" in sys.modules:  # After a few trials' models, it would stop compiling.
             torch.compiler.reset()
@@ -98,7 +112,9 @@ class FunctionRunner:
             with (
                 closing(run),
                 closing(process),
+                chdir(os.curdir),  # The next trial starts in the same folder.
                 run.files,
+                weights,
                 assigned(device),
                 run.seeds.applied(),
                 torch.enable_grad(),

@@ -38,6 +38,7 @@ from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.function.position import LoopPosition, Position
 from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
+from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
@@ -105,11 +106,12 @@ class TrialRun:
         context: WorkerContext,
         ranks: Ranks,
         process: ProcessState,
+        weights: WeightFiles,
         history: Sequence[Metrics],
     ) -> None:
         """`history` has the reports of the trial's earlier calls."""
         self.job, self.device = job, context.dist.device
-        self._context, self._ranks = context, ranks
+        self._context, self._ranks, self._weights = context, ranks, weights
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
         self.seeds = TrialSeeds(job.sweep_seed)
         self.has_ended = False
@@ -389,6 +391,7 @@ class TrialRun:
             raise ModelError(f"the trial reports other values than before, and {self._leftover()}")
 
     def _record(self, metrics: Mapping[str, Any], *, last: bool) -> Reported:
+        self._weights.reported()
         counted = metrics.items() if self._ranks.rank == 0 else ()
         values = {str(name): _plain(name, value) for name, value in counted}
         self._names.update(dict.fromkeys(values))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
+from tempfile import TemporaryDirectory
 
 from feedline.common.identity import Identity, Summary, identify_as
 from feedline.common.moves import Moves
@@ -27,6 +28,7 @@ from feedline.sweeps.runs.upgrade import (
     seeds_loaders,
 )
 from feedline.sweeps.script.global_options import Options, parts_of_identity, read_options
+from feedline.sweeps.script.loggers import read_loggers
 from feedline.sweeps.script.module_values import loaded_modules, shared_with, values_to_send
 from feedline.sweeps.search.queue import FAILURES_THAT_STOP, TrialQueue
 from feedline.sweeps.search.sweep import retrain_if_damaged
@@ -76,7 +78,11 @@ class FunctionWorkload(Workload):
         self.enter_context(shared)
         start.store_code(sources.values())
         path = list(map(str, own_path()))
-        assets = SharedFunction(shared.get, start.first_format, path, options)
+        restored = modules if follows_script(start.first_format) else None
+        notes = self.enter_context(TemporaryDirectory(prefix="feedline-weights-"))
+        assets = SharedFunction(
+            shared.get, start.first_format, path, options, restored, notes, read_loggers()
+        )
         pool.provide(assets, Code(start.folder.code))
         theirs = pool.call("check", modules, dict)
         with pickled_by_value(by_value):
