@@ -1,5 +1,6 @@
 """Workers see the options and the module values that the script has set."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -196,3 +197,38 @@ def test_a_trainable_refuses_a_value_that_its_actors_would_not_see(helper, prelo
     helper.RATE = 3
     with pytest.raises(ModelError, match=r"Net uses script_helper\.RATE"):
         fl.trainable(experiment, quiet=True)
+
+
+PICKLING = """
+import multiprocessing, pickle, torch, feedline as fl
+SCALE = 3
+class Net(torch.nn.Linear): pass
+def scaled(number):
+    return SCALE * number
+def train(trial):
+    torch.save(Net(1, 1), "net.pt")
+    assert type(torch.load("net.pt", weights_only=False)) is Net
+    with multiprocessing.get_context(trial.params["start"]).Pool(1) as pool:
+        try:
+            return sum(pool.map(scaled, [1, 2]))
+        except pickle.PicklingError:
+            return -1
+if __name__ == "__main__":
+    space = {"start": {"choice": ["fork", "spawn"]}}
+    options = {"metric": "sum", "mode": "max", "sampler": "grid", "jobs": 1}
+    run = fl.sweep(train, space, **options, out="run", quiet=True)
+    print({trial["params"]["start"]: trial["metrics"]["sum"] for trial in run.to_dict()["trials"]})
+"""
+
+
+@pytest.mark.slow
+def test_plain_pickle_finds_the_scripts_code_unless_a_spawned_process_would_not(
+    preloaded, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("script.py").write_text(PICKLING)
+    done = subprocess.run(
+        [sys.executable, "script.py"], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    assert ast.literal_eval(done.stdout) == {"fork": 9, "spawn": -1}

@@ -42,5 +42,7 @@ class ProcessPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not (self.receiver_has_main or hasattr(found, "__file__")):
             return False
         for name in code.__qualname__.split("."):
-            found = getattr(found, name, None)
+            # A sweep's worker has the script's names only through `__getattr__`.
+            is_main = getattr(found, "__name__", None) == "__main__"
+            found = vars(found).get(name) if is_main else getattr(found, name, None)
         return found is code

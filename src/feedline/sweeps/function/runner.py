@@ -25,6 +25,7 @@ from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.upgrade import as_begun_in
 from feedline.sweeps.script.global_options import read_options, set_options
 from feedline.sweeps.script.loggers import set_loggers
+from feedline.sweeps.script.main_module import script_as_main
 from feedline.sweeps.script.module_values import digests_in, using_values
 from feedline.sweeps.script.own_values import Place
 
@@ -115,6 +116,7 @@ class FunctionRunner:
                 chdir(os.curdir),  # The next trial starts in the same folder.
                 run.files,
                 weights,
+                script_as_main(),
                 assigned(device),
                 run.seeds.applied(),
                 torch.enable_grad(),
