@@ -124,7 +124,14 @@ class Identity:
         states = Walker({"states": self.known_by_class}, known_by_class=()).identity.values
         digests = [*self.values.values(), *(states.values() if self.known_by_class else ())]
         stamps = [stamp and tuple(stamp) for stamp in stamps_of(sorted(files))]
-        return digest_of([sorted(digests), stamps])
+        return digest_of([sorted(digests), stamps]) + self.environment()
+
+    def environment(self) -> str:
+        """Digest the environment variables that are named by code which reads the environment."""
+        if {"environ", "getenv"}.isdisjoint(self.texts):
+            return ""
+        names = set(os.environ).intersection(self.texts) - {"_"}
+        return digest_of((name, os.environ[name]) for name in sorted(names))
 
 
 class Summary(NamedTuple):

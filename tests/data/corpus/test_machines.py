@@ -32,7 +32,7 @@ CASES = {
 def as_tokens(batch):
     """Stand in for a tokenizer, and note the rows that it was given."""
     with Path(os.environ["LOG"]).open("a") as log:
-        log.write(f"{os.environ['RANK']} {batch['id'][0]}\n")
+        log.write(f"{batch['id'][0]}\n")
     return {"tokens": [[row] * (row % 5 + 2) for row in batch["id"]]}
 
 
@@ -108,7 +108,6 @@ def test_machines_fetch_and_process_little_more_than_their_share(
     groups = (footer.row_group(n) for footer in footers for n in range(BLOCKS // 4))
     largest = max(group.column(0).total_compressed_size for group in groups)
     monkeypatch.setenv("LOG", os.devnull)
-    monkeypatch.setenv("RANK", "0")
     for case, (suffix, ranks, _, most) in CASES.items():
         if suffix == "s3":
             work = sum(64 < fetch.size <= largest for fetch in bucket.proxy.fetches)

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from feedline.common.identity import Identity, digest_of, identify_without
+from feedline.common.identity import Identity, identify_without
 from feedline.common.named_files import find_named
 from feedline.common.own_generators import find_generators
 from feedline.common.reach import Reach
@@ -98,8 +98,7 @@ class Keys:
         with self._changes.without_scratch():
             parts = parts_of(self._dataset)
             identity = identify_without(self.generators, dataset=parts.shared)
-            digest = identity.digest_with(identity.mapped)
-            return parts, identity, digest + _environment(identity.texts)
+            return parts, identity, identity.digest_with(identity.mapped)
 
 
 def name_of(index: Any) -> str | None:
@@ -115,14 +114,6 @@ def name_of(index: Any) -> str | None:
         if not getattr(index, "ndim", 0):
             return str(operator.index(index))
     return None
-
-
-def _environment(texts: list[str]) -> str:
-    """Digest the environment variables that are named by code which reads the environment."""
-    if {"environ", "getenv"}.isdisjoint(texts):
-        return ""
-    names = set(os.environ).intersection(texts) - {"_"}
-    return digest_of((name, os.environ[name]) for name in sorted(names))
 
 
 def _open_files(dataset: Any) -> list[str]:

@@ -1,15 +1,13 @@
 """Telling whether this process waits for other ranks in a collective call."""
 
-import gc
-import operator
-import sys
 import threading
 import time
 from contextlib import suppress
 from types import FrameType
-from typing import Any
 
 from torch.distributed import distributed_c10d
+
+from feedline.common.threads import current_frames
 
 _COMMUNICATING = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd.")
 _BETWEEN_TWO_RANKS = ("send", "recv")
@@ -40,23 +38,12 @@ class ThreadWatch:
     def seconds_in_collective(self, counts: dict[str, int]) -> float:
         """Return how long it has been seen in one call that waits for other ranks."""
         thread = self.thread if self.thread.is_alive() else threading.main_thread()
-        frame = _current_frames().get(thread.ident or 0)
+        frame = current_frames().get(thread.ident or 0)
         place = (frame.f_code, frame.f_lasti, counts) if frame and _may_wait(frame) else None
         if place is None or place != self._place:
             self._place, self._since = place, time.monotonic()
             return 0.0
         return time.monotonic() - self._since
-
-
-def _current_frames() -> dict[int, FrameType]:
-    """Return each thread's frame, and let no garbage be collected meanwhile.
-
-    Python 3.11 holds a lock in this call that it needs again to free a `threading.local`, and the
-    whole process then hangs. The three calls are made from C, so no other thread comes between.
-    """
-    calls: list[Any] = [gc.disable, sys._current_frames, gc.enable if gc.isenabled() else int]
-    frames: dict[int, FrameType] = list(map(operator.call, calls))[1]
-    return frames
 
 
 def _may_wait(frame: FrameType) -> bool:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from multiprocessing.context import ForkProcess, get_spawning_popen
 from typing import Any
 
+from feedline.common.threads import current_frames
+
 
 @contextmanager
 def script_as_main() -> Iterator[None]:
@@ -29,7 +31,7 @@ def _from_script(name: str) -> Any:
     are_forked = all(isinstance(each, ForkProcess) for each in multiprocessing.active_children())
     if are_forked and get_spawning_popen() is None and not name.startswith("__"):
         # A pool pickles its tasks in a thread of its own.
-        for top in sys._current_frames().values():
+        for top in current_frames().values():
             for frame, _ in traceback.walk_stack(top):
                 if frame.f_globals.get("__name__") == "__main__" and name in frame.f_globals:
                     return frame.f_globals[name]

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import math
+import os
 import pickle
 import random
 import time
@@ -254,3 +255,16 @@ def test_a_copy_has_the_same_identity():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ArgumentError, match=message):
         Map(*arguments)
+
+
+def test_a_variable_of_the_environment_counts_and_a_random_hash_is_refused(monkeypatch):
+    step = Filter(lambda row: row["lang"] == os.environ["WANTED_LANGUAGE"])
+    identities = []
+    for language in ("en", "fr", "en"):
+        monkeypatch.setenv("WANTED_LANGUAGE", language)
+        identities.append(step.identity())
+    assert identities[0] == identities[2] != identities[1]
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    with pytest.raises(fl.FeedlineError, match=r"calls hash\(\).*crc32"):
+        Filter(lambda row: hash(row["url"]) % 10)
+    Filter(lambda row: row["hash"] % 10)

@@ -18,7 +18,12 @@ from feedline.common.identity import digest_of
 from feedline.common.reads import Stamp
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.conversion import UNCONVERTIBLE, to_arrow
-from feedline.data.corpus.steps.purity import FunctionIdentity, content_digest, is_machine_failure
+from feedline.data.corpus.steps.purity import (
+    FunctionIdentity,
+    content_digest,
+    has_random_hashes,
+    is_machine_failure,
+)
 from feedline.data.corpus.values import MIXED, mixed_array
 from feedline.data.order.permutation import Rows
 from feedline.errors import ArgumentError, DataError
@@ -50,6 +55,11 @@ class _FunctionStep(BlockStep):
             raise ArgumentError(f"batched must be True or False, not {batched!r:.80}.")
         if on_error not in ("raise", "skip"):
             raise ArgumentError(f'on_error must be "raise" or "skip", not {on_error!r:.80}.')
+        if has_random_hashes(function):
+            raise ArgumentError(
+                f"The function for {self._kind} calls hash(), whose value for a text differs in "
+                "each process. Use zlib.crc32(text.encode()), or split(by=...) to hold rows out."
+            )
         self.function, self.batched, self.on_error = function, batched, on_error
         self._identity = FunctionIdentity(function)
         self._checks_left = 1 if batched else _CHECKED_BLOCKS

@@ -1,15 +1,18 @@
 """What a cache must know of a user's function: its identity, and whether a failure is the row's."""
 
 import errno
+import os
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
+from feedline.common.bytecode import FunctionCode
 from feedline.common.identity import Walker, digest_of, identify
 from feedline.common.reads import Stamp
 from feedline.errors import is_out_of_room
@@ -71,7 +74,7 @@ class _Outline(Walker):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__({"function": function})
-        self.digest = digest_of(self.identity.values.values())
+        self.digest = digest_of(self.identity.values.values()) + self.identity.environment()
 
     def compound(self, value: Any) -> Iterator[Any]:
         if isinstance(value, _CONTAINERS) and len(value) > _LARGE:
@@ -87,6 +90,13 @@ class _Outline(Walker):
             yield id(value), len(getattr(value, "get_added_tokens_decoder", dict)())
         else:
             yield from super().compound(value)
+
+
+def has_random_hashes(function: Any) -> bool:
+    """Whether the function itself calls `hash`, which gives each process other values for text."""
+    if not isinstance(function, FunctionType) or os.environ.get("PYTHONHASHSEED", "").isdigit():
+        return False
+    return FunctionCode.of(function).variables.get("hash", False) is None
 
 
 def content_digest(value: Any) -> str:
