@@ -1,4 +1,4 @@
-"""Short digests by which ranks compare their data. They leave out what may vary by machine."""
+"""Short digests by which ranks and states compare data, without what may vary by machine."""
 
 import copy
 import dataclasses
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from numbers import Integral, Number
 from pathlib import PurePath
 from types import FunctionType
@@ -27,6 +28,7 @@ from feedline.data.table import Table
 _ROWS = 32
 _VALUES = 4096
 _DEPTH = 4
+_COLUMNS = 8
 _STORES = ("STORE_ATTR", "STORE_SUBSCR")
 _ARRAYS = (np.ndarray, torch.Tensor)
 
@@ -118,6 +120,27 @@ def rows_digest(rows: Sequence[Any] | Rows) -> str:
     leaves = [list(_leaves(rows[row])) for row in range(min(len(rows), _ROWS))]
     marks = [[leaf for leaf in row if isinstance(leaf, int | str)] for row in leaves]
     return _digest(marks if _tell_apart(marks) else leaves)
+
+
+def column_digests(rows: Sequence[Any]) -> list[str]:
+    """Digest each of the first few ids, labels and texts that tell the rows apart by themselves."""
+    columns = zip(*(_leaves(row) for row in rows[:_ROWS]), strict=False)
+    marks = (column for column in columns if all(isinstance(leaf, int | str) for leaf in column))
+    telling = (column for column in marks if _tell_apart([[leaf] for leaf in column]))
+    return [_digest(column)[:8] for column in islice(telling, _COLUMNS)]
+
+
+def split_digest(dataset: Any) -> str | None:
+    """Digest indices from all over the Subsets that the dataset consists of, if there are any."""
+    if hasattr(type(dataset), "__wrapped__"):
+        return split_digest(dataset.__wrapped__)
+    if isinstance(dataset, ConcatDataset):
+        parts = list(map(split_digest, dataset.datasets))
+        return _digest(parts) if any(parts) else None
+    if not isinstance(dataset, Subset):
+        return None
+    indices = [list(_leaves(dataset.indices[row])) for row in _spread(len(dataset.indices))]
+    return _digest([indices, split_digest(dataset.dataset)])
 
 
 def _tell_apart(marks: list[list[Any]]) -> bool:

@@ -13,6 +13,7 @@ from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.options import Options
 from feedline.data.loader.read_ahead import ReadAhead
+from feedline.data.loader.replay import ReplayCheck
 from feedline.data.order import derive_seed
 from feedline.data.order.permutation import Rows
 from feedline.data.order.plans import BatchPlan, RowPlan
@@ -64,6 +65,7 @@ class Order(ABC):
             )
         self.name, self.options = name, options
         self.sharded = bool(sharded_by or options.sharded)
+        self.replay = ReplayCheck()
 
     @abstractmethod
     def plan(self, batch_size: int | None) -> EpochPlan:
@@ -85,6 +87,10 @@ class Order(ABC):
     def peeking(self) -> AbstractContextManager[None]:
         """Return a context in which listing an epoch does not count as a pass."""
         return nullcontext()
+
+    def lasting_iterator(self) -> Iterator[Any] | None:
+        """Return the user's iterator, if each pass continues it where the last one stopped."""
+        return None
 
     def told_the_epoch(self) -> list[Any]:
         """Return the user's samplers or dataset, whose `set_epoch` is called at each pass."""

@@ -27,6 +27,7 @@ from feedline.data.loader.seeds import (
     DrawnSeed,
     choose_seed,
     in_earlier_run,
+    is_from_release,
     with_final_seed,
 )
 from feedline.data.loader.sources import open_source
@@ -399,8 +400,12 @@ class Loader(StandIn):
         layout = self._layout()
         position = layout.numbered(self._tracker.position)
         own = self._source.dump_state(layout, position, self._tracker.source_state)
-        seeds_own = self._options.seeds_own_generators and self._may_own_generators()
-        seeds_own = seeds_own and not in_earlier_run()
+        if (origin := self._reading.origin_of(position)) is not None:
+            own["origin"] = [origin.epoch, origin.offset]
+        if is_new := not is_from_release(self._options):
+            replays = None if "dataset" in own else origin or position
+            own |= state.dump_checks(layout, self._dataset, replays=replays)
+        seeds_own = is_new and self._may_own_generators()
         return state.dump(layout, self._source.identity, position, own, seeds_own=seeds_own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -415,18 +420,22 @@ class Loader(StandIn):
                 seed_own_generators(self, state.seeds_own_generators(state_dict))
             layout = self._layout()
             position = state.load(state_dict, layout, self._source.identity)
+            state.check_split(state_dict, layout, self._dataset)
             own = self._source.load_state(layout, position, state_dict)
         except StateMismatch:
             seed_own_generators(self, before.seeds_own_generators)
             self._adopt_seed(before)
             raise
+        if "origin" in state_dict:
+            own = own._replace(origin=tuple(state_dict["origin"]))
         self._tracker.restore(position, own)
         self._next_seed = None
         if own.order != order_state:
             self._newest = None
             self._open_source()
-        if own.reader is not None:
+        if own.reader is not None or own.origin is not None:
             self._reading.ahead = None
+        self._order.replay.expect((own.origin or position)[0], state_dict.get("first_rows"))
 
     def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
         """Join an entry for each batch of a pass into one result per row, in the dataset's order.

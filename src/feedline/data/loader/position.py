@@ -12,10 +12,12 @@ class SourceState(NamedTuple):
 
     The `order`'s part, such as a change of a Mix's weights, holds until another state is loaded.
     The `reader`'s part, such as an iterable dataset's own state, holds for one position only.
+    So does the `origin`, which is its epoch and offset in an iterator that an earlier pass began.
     """
 
     order: Any = None
     reader: Any = None
+    origin: tuple[int, int] | None = None
 
 
 @dataclass(slots=True)
@@ -23,10 +25,12 @@ class StatefulStep(Step):
     """A step that carries its reader's state at the position after it.
 
     The first step that a reader makes for several ranks also has the digest of its `first_rows`.
+    A worker's first step of an epoch has their `marks`, by which a resume recognises them.
     """
 
     reader_state: Any = None
     first_rows: str | None = field(default=None, repr=False, compare=False)
+    marks: list[str] | None = field(default=None, repr=False, compare=False)
 
 
 class ReleasedStep(StatefulStep):
@@ -85,7 +89,7 @@ class PositionTracker:
     def source_state(self) -> SourceState:
         if self.delivered is None:
             return self._source_state
-        return self._source_state._replace(reader=getattr(self.delivered, "reader_state", None))
+        return SourceState(self._source_state.order, getattr(self.delivered, "reader_state", None))
 
     @property
     def chosen(self) -> Position | None:
@@ -117,6 +121,11 @@ class PositionTracker:
         if start[:2] != self.position[:2] or not (start.offset or self._restored):
             return None
         return self.source_state.reader
+
+    def origin_at(self, start: Position) -> Position | None:
+        """Return the place from which a loaded state says to read, if that is not `start`."""
+        origin = self.source_state.origin if start[:2] == self.position[:2] else None
+        return None if origin is None else Position(*origin, start.step)
 
     def seek(self, position: Position) -> None:
         self._restored = None
@@ -156,5 +165,5 @@ class PositionTracker:
 
     def _go(self, position: Position) -> None:
         own, stays = self.source_state, position[:2] == self.position[:2]
-        self._source_state = own if stays else own._replace(reader=None)
+        self._source_state = own if stays else SourceState(own.order)
         self._position, self.delivered, self.within = position, None, 0

@@ -1,9 +1,11 @@
 """Reading a source: keeping its reader, peeking, and placing the batches on their device."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from feedline.data.loader import devices
+from feedline.data.loader.continuing import attributes_of
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import RankLayout
@@ -11,6 +13,7 @@ from feedline.data.loader.nested import map_leaves
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import PositionTracker
 from feedline.data.loader.ranks import CPU, detect_device
+from feedline.data.loader.seeds import is_from_release
 from feedline.data.loader.sources.base import Reader, Source
 from feedline.data.loader.threads import HomeThread
 from feedline.data.order.steps import Position, Step
@@ -37,7 +40,7 @@ class Reading:
         reader = self._reader_for(layout)
         if layout.order.read_once:
             return self._guarded(reader, self._lookahead(reader, start))
-        return self._guarded(reader, self._new_feed(reader, start))
+        return self._guarded(reader, self._new_feed(reader, start, start))
 
     def peek(self, layout: RankLayout) -> Any:
         """Return the batch at the loader's position, or else the first of the next epoch."""
@@ -67,15 +70,29 @@ class Reading:
             self._reader, self._device = self._source.reader(self._options, layout, device), device
         return self._reader
 
-    def _new_feed(self, reader: Reader, start: Position) -> BatchStream:
-        return self._placed(reader, reader.feed(start, self._tracker.reader_state_at(start)))
+    def _new_feed(self, reader: Reader, start: Position, origin: Position) -> BatchStream:
+        return self._placed(reader, reader.feed(origin, self._tracker.reader_state_at(start)))
 
     def _lookahead(self, reader: Reader, start: Position) -> "Lookahead":
         ahead = self.ahead
-        if ahead is None or ahead.layout is not reader.layout or not ahead.is_at(start):
-            feed = self._new_feed(reader, start)
-            ahead = self.ahead = Lookahead(feed, reader.layout, start, self._options.repeat)
+        if ahead is not None and ahead.layout is reader.layout:
+            if ahead.is_at(start):
+                return ahead
+            if not start.offset and (origin := ahead.origin_of(start)) is not None:
+                ahead.renumber(origin, start)
+                return ahead
+        origin = self._tracker.origin_at(start) or start
+        feed = self._new_feed(reader, start, origin)
+        ahead = self.ahead = Lookahead(feed, reader.layout, start, self._options.repeat)
+        if origin is not start:
+            ahead.renumber(origin, start)
         return ahead
+
+    def origin_of(self, position: Position) -> Position | None:
+        """Return the place of `position` in an iterator that an earlier pass began, if any."""
+        origin = self.ahead.origin_of(position) if self.ahead else None
+        origin = self._tracker.origin_at(position) or origin
+        return None if origin is None or origin[:2] == position[:2] else origin
 
     def _placed(self, reader: Reader, feed: BatchStream) -> BatchStream:
         options, device = self._options, self._device
@@ -96,7 +113,11 @@ class Reading:
 
 
 class Lookahead(BatchStream):
-    """A feed whose next batch can be seen without being taken, for data that is read only once."""
+    """A feed whose next batch can be seen without being taken, for data that is read only once.
+
+    The feed of a lasting iterator also serves the passes after one that was left early, so that
+    they get what it has read ahead. Its steps are then renumbered for the new epoch.
+    """
 
     def __init__(
         self, feed: BatchStream, layout: RankLayout, start: Position, endless: bool
@@ -105,10 +126,16 @@ class Lookahead(BatchStream):
         self._feed, self._endless = feed, endless
         self._position: Position | None = start
         self._held: tuple[Step, Any] | None = None
+        is_lasting = not (endless or is_from_release(layout.order.options))
+        self._iterator = layout.order.lasting_iterator() if is_lasting else None
+        self._attributes = attributes_of(self._iterator)
+        self._origin = self._start = start  # One place, as the feed and as the pass number it.
 
     def __next__(self) -> tuple[Step, Any]:
         if (item := self._fetch()) is None:
             raise StopIteration
+        if self._origin is not self._start:
+            item = self._renumbered(item[0]), item[1]
         step, self._held = item[0], None
         continues = step.sync and (self._endless or not step.last)
         self._position = step.after() if continues else None
@@ -116,6 +143,31 @@ class Lookahead(BatchStream):
 
     def is_at(self, position: Position) -> bool:
         return self._position is not None and self._position[:2] == position[:2]
+
+    def origin_of(self, position: Position) -> Position | None:
+        """Return the feed's own name for a position in this pass, or for the start of the next."""
+        iterator, here = self._iterator, self._position
+        if iterator is None or here is None or iterator is not self.layout.order.lasting_iterator():
+            return None
+        if list(map(id, attributes_of(iterator))) != list(map(id, self._attributes)):
+            return None
+        if position.offset and position.epoch != here.epoch:
+            return None
+        here, origin, start = position if position.offset else here, self._origin, self._start
+        offset = origin.offset + here.offset - start.offset
+        return Position(origin.epoch, offset, origin.step + here.step - start.step)
+
+    def renumber(self, origin: Position, start: Position) -> None:
+        """Continue from the feed's `origin` as a pass that begins at `start`."""
+        self._origin, self._start, self._position = origin, start, start
+        if origin.offset:  # The ranks must have come equally far.
+            order = self.layout.order
+            order.first_rows = f"{(order.first_rows or '').partition('+')[0]}+{origin.offset}"
+
+    def _renumbered(self, step: Step) -> Step:
+        origin, start = self._origin, self._start
+        number, end = step.step - origin.step + start.step, step.end - origin.offset + start.offset
+        return replace(step, epoch=start.epoch, step=number, end=end)
 
     def show(self) -> tuple[Step, Any] | None:
         """Return the next step with a copy of its batch, or None at the end."""
@@ -130,6 +182,8 @@ class Lookahead(BatchStream):
             position, self._position = self._position, None
             self._held = next(self._feed, None)
             self._position = position if self._held else None
+            if self._iterator is not None:
+                self._attributes = attributes_of(self._iterator)
         return self._held
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import (
+    BatchSampler,
     DistributedSampler,
     RandomSampler,
     SubsetRandomSampler,
@@ -21,8 +22,10 @@ from torch.utils.data import (
 
 from feedline import samplers
 from feedline.common.generators import may_seed, saved_generators, seeded_generators
+from feedline.data.loader.continuing import lasting_iterator
 from feedline.data.loader.layout import EpochPlan, Order
 from feedline.data.loader.options import Options
+from feedline.data.loader.replay import marks_of
 from feedline.data.order import derive_seed
 from feedline.data.order.inputs import digest
 from feedline.data.order.permutation import Rows
@@ -105,6 +108,9 @@ class SamplerOrder(Order):
         extent = length_of(self._sampler) if epoch is None else self._extent_in(epoch)
         return plan if extent == plan.extent else replace(plan, extent=extent)
 
+    def lasting_iterator(self) -> Iterator[Any] | None:
+        return lasting_iterator(next(x for x in self._links if type(x) is not BatchSampler))
+
     def told_the_epoch(self) -> list[Any]:
         return self._links
 
@@ -117,19 +123,30 @@ class SamplerOrder(Order):
             return length_of(sampler)
 
     def _chunks(self, batch_size: int, epoch: int, offset: int) -> Iterator[Rows]:
-        for pulled in self._replayed(epoch, batch_size):
+        for pulled in self._checked(self._replayed(epoch, batch_size), epoch, offset):
             if offset < len(pulled):
                 yield self._rows(pulled[offset:])
             offset = max(0, offset - len(pulled))
 
     def _batches(self, epoch: int, offset: int) -> Iterator[tuple[int, Rows]]:
         place = 0
-        for number, batch in enumerate(chain.from_iterable(self._replayed(epoch, 1))):
+        pulls = self._checked(self._replayed(epoch, 1), epoch, offset)
+        for number, batch in enumerate(chain.from_iterable(pulls)):
             if not batch:
                 raise DataError(f"Batch {number} of the batch_sampler has no rows. Leave it out.")
             if number >= offset:
                 yield place, self._rows(batch)
             place += len(batch)
+
+    def _checked(self, pulls: Iterator[list[Any]], epoch: int, offset: int) -> Iterator[list[Any]]:
+        """Check a sampler that has a generator. Others may differ since they react to training."""
+        held = (value for link in self._links for value in getattr(link, "__dict__", {}).values())
+        if not self._peeking and any(isinstance(value, _GENERATORS) for value in held):
+            first = next(pulls)
+            rows = first[0] if self._batched and first else first
+            self.replay.note(epoch, marks_of(rows), resumes=offset > 0, kind="sampler")
+            yield first
+        yield from pulls
 
     def _replayed(self, epoch: int, per_batch: int) -> Iterator[list[Any]]:
         sampler, passes = self._sampler, self._passes

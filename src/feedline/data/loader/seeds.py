@@ -52,6 +52,11 @@ _trial: TrialSeeds | None = None
 _unseeded_loaders = count()
 
 
+def is_from_release(options: Options) -> bool:
+    """Tell whether the loader continues an earlier release's run, pickle or way of seeding."""
+    return in_earlier_run() or not options.seeds_own_generators
+
+
 def in_earlier_run() -> bool:
     """Tell whether this is a trial of a run that began when the default seed was 0."""
     return _trial is not None and _trial.sweep_seed is None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import Any
 
+from feedline.data.loader.digests import split_digest
 from feedline.data.loader.layout import RankLayout
 from feedline.data.order.steps import Position
 from feedline.errors import StateMismatch
@@ -47,6 +48,27 @@ def dump(
     older = next((n for n, keys in _OLDER_VERSIONS.items() if keys == set(of_source)), 3)
     version = VERSION if seeds_own else older
     return {"version": version, **_settings(layout, data), **position._asdict(), **of_source}
+
+
+def dump_checks(layout: RankLayout, dataset: Any, *, replays: Position | None) -> dict[str, Any]:
+    """Return the entries that recognise a split, and an epoch that a resume reads again."""
+    is_replayed = replays is not None and replays.offset and layout.shards == 1
+    entries = {
+        "split": None if layout.has_own_dataset else split_digest(dataset),
+        "first_rows": layout.order.replay.marks(replays.epoch) if replays and is_replayed else None,
+    }
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def check_split(state: Mapping[str, Any], layout: RankLayout, dataset: Any) -> None:
+    own = None if layout.has_own_dataset else split_digest(dataset)
+    if own is not None and state.get("split", own) != own:
+        raise StateMismatch(
+            "The dataset is a Subset with other indices than when the state was saved, so rows "
+            "would be lost, and held-out rows trained on. Make the same split in every run, as "
+            "with random_split(..., generator=torch.Generator().manual_seed(0)), or save its "
+            "indices with the checkpoint."
+        )
 
 
 def seeds_own_generators(state: Mapping[str, Any]) -> bool:
@@ -116,6 +138,11 @@ def check_form(state: Any) -> None:
         raise damaged(f"its 'version' is {state['version']}")
     for key in _OLDER_VERSIONS.get(state["version"], set()) - set(state):
         raise damaged(f"it has no {key!r}")
+    origin, marks = state.get("origin", [0, 0]), state.get("first_rows", [])
+    if not (isinstance(origin, list) and len(origin) == 2 and all(map(is_count, origin))):
+        raise damaged(f"its 'origin' is {origin!r:.80}")
+    if not (isinstance(marks, list) and all(isinstance(mark, str) for mark in marks)):
+        raise damaged(f"its 'first_rows' is {marks!r:.80}")
     if state["arrived"] and (state["offset"] or not state["epoch"]):
         raise damaged(
             f"it claims to follow an epoch's end, at offset {state['offset']} "

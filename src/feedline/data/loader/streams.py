@@ -4,6 +4,8 @@ import copy
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
+from types import WrapperDescriptorType
 from typing import Any
 
 from feedline.common.usercode import signature_of
@@ -44,6 +46,9 @@ class Stream:
         self._iterator: Any = self.samples if _is_stateful(self.samples) else None
         if cursor is not None and midway:
             _load(self.samples, cursor.iterator)
+        if not isinstance(getattr(type(self.samples), "__iter__", None), WrapperDescriptorType):
+            # Slicing a batch from it would call its `__iter__` again, which may start it anew.
+            self.samples = map(next, repeat(self.samples))
 
     def position(self, rows: int, *, ended: bool) -> StreamPosition | None:
         if self._dataset is None and self._iterator is None:

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, gra
 from feedline.common.generators import seed_data_generators, seeded_generators
 from feedline.data.loader import state
 from feedline.data.loader.builder import BatchBuilder
+from feedline.data.loader.continuing import lasting_iterator
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
@@ -21,6 +22,7 @@ from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.nested import map_leaves
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState, StatefulStep
+from feedline.data.loader.replay import ReplayCheck, marks_of
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.splitters import split_of, splits_itself
 from feedline.data.loader.streams import Cursor, Stream, StreamPosition
@@ -54,7 +56,8 @@ class IterableSource(Source):
         return StreamOrder(self, options)
 
     def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
-        return StreamReader(self.dataset, options, layout, read_samples)
+        read = partial(read_samples, replay=layout.order.replay)
+        return StreamReader(self.dataset, options, layout, read)
 
     def set_epoch(self, epoch: int) -> bool:
         # Its length may depend on the epoch, so it is told before the pass begins.
@@ -119,6 +122,10 @@ class StreamOrder(Order):
         chunks, regular = sequential(size or 0).chunks, self.readers == 1
         return RowPlan(chunks, size, batch_size or 1, options.drop_last, runs_on, regular)
 
+    def lasting_iterator(self) -> Iterator[Any] | None:
+        # Each pass gives the workers new copies.
+        return None if self.options.workers.num_workers else lasting_iterator(self._source.dataset)
+
     def told_the_epoch(self) -> list[Any]:
         return [self._source.dataset]
 
@@ -141,7 +148,9 @@ class StreamReader(Reader):
         self._may_share = not (is_stacked or workers.num_workers)
         if workers.num_workers:
             stream = StreamDataset(dataset, batcher, self.builder)
-            self._read = StreamPool(workers, stream, self.worker_seed, self.pins)
+            self._read = StreamPool(
+                workers, stream, self.worker_seed, self.pins, layout.order.replay
+            )
 
     def feed(self, start: Position, state: StreamPosition | None) -> BatchStream:
         """Yield one pass. It reads one batch ahead, to recognise an epoch's last."""
@@ -235,6 +244,7 @@ def read_samples(
     epoch: int,
     offset: int,
     resumed: StreamPosition | None,
+    replay: ReplayCheck,
 ) -> Iterator[Parts]:
     """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
     size, stream, seed_at = batcher.batch_size, None, derive_seeds(builder.key, "stream")
@@ -253,6 +263,8 @@ def read_samples(
                 stream = Stream(dataset, epoch, cursor, midway=place > 0)
                 samples = _seeded_rows(stream.samples, builder, epoch, place)
             pulled, failed = _pull(samples, count, failed)
+            if not place and failed is None:
+                replay.note(epoch, marks_of(pulled), resumes=skipping, kind="stream")
             ended, place = len(pulled) < count, place + len(pulled)
             if pulled and not skipping:
                 held += pulled
@@ -318,8 +330,10 @@ def _build(
 class StreamPool:
     """Workers that each batch their own copy of an iterable dataset, and take turns."""
 
-    def __init__(self, workers: Workers, stream: "StreamDataset", seed: int, pin: bool) -> None:
-        self._stream, self._size = stream, workers.num_workers
+    def __init__(
+        self, workers: Workers, stream: "StreamDataset", seed: int, pin: bool, replay: ReplayCheck
+    ) -> None:
+        self._stream, self._size, self._replay = stream, workers.num_workers, replay
         self._pool = WorkerProcesses(workers, stream, stream.dataset, seed, pin)
 
     def __call__(self, epoch: int, offset: int, resumed: StreamPosition | None) -> Iterator[Parts]:
@@ -330,6 +344,8 @@ class StreamPool:
         self._stream.epoch[0], self._stream.resumed = epoch, resumed
         for worker, parts in self._pool.one_pass(fresh=resumed is not None, epoch=epoch):
             for step, _ in parts:
+                if step.marks and not place:
+                    self._replay.note(epoch, step.marks, resumes=offset > 0, kind="stream")
                 # Each worker has counted its own rows only.
                 shift = place - step.place
                 step.rows, step.place, step.end = step.rows + shift, place, step.end + shift
@@ -370,9 +386,12 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
         if worker:
             builder = replace(builder, key=derive_seed(builder.key, "worker", worker))
         offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (0, None)
-        for parts in read_samples(self.dataset, self._batcher, builder, epoch, offset, own):
+        replay = ReplayCheck()
+        for parts in read_samples(self.dataset, self._batcher, builder, epoch, offset, own, replay):
             if parts[0][0].epoch > epoch:
                 return
+            if not parts[0][0].place:
+                parts[0][0].marks = replay.marks(epoch)
             # No position could say how far each worker has read into the next epoch to fill its
             # last batch, so that epoch starts afresh.
             for step, _ in parts:

@@ -1,0 +1,144 @@
+"""A loop that is left early loses no row, and a resume gives the right rows or raises."""
+
+import json
+import random
+from itertools import count, cycle, islice
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset, random_split
+
+import feedline as fl
+
+
+class Holder(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Counter(IterableDataset):
+    row = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.row += 1
+        return self.row
+
+
+class Restarting(Counter):
+    def __iter__(self):
+        self.row = 0
+        return self
+
+
+class Shuffled:
+    def __init__(self, seed=None):
+        self.generator = random.Random(seed)
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(1000), 12))
+
+
+def take(loader, batches=None):
+    return [batch.tolist() for batch in islice(loader, batches)]
+
+
+def resumed(make, loader):
+    (other := make()).load_state_dict(state := json.loads(json.dumps(loader.state_dict())))
+    assert other.state_dict() == state
+    return other
+
+
+LOADERS = {
+    "generator": lambda kind: kind(Holder(row for row in range(15)), 2),
+    "iterator": lambda kind: kind(Counter(), 2),
+    "restarting": lambda kind: kind(Restarting(), 2),
+    "list": lambda kind: kind(Holder(range(15)), 2),
+    "sampler": lambda kind: kind(range(15), 2, sampler=cycle(range(15))),
+    "batches": lambda kind: kind(range(15), batch_sampler=BatchSampler(iter(range(15)), 2, False)),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("batches", [1, 3])
+def test_the_loop_after_a_break_gets_the_rows_that_torch_gives(name, batches):
+    ours, theirs = map(LOADERS[name], (fl.Loader, DataLoader))
+    for epoch in range(3):
+        assert take(ours, batches) == take(theirs, batches)
+        assert ours.current.epoch == epoch
+    ours.set_epoch(7)
+    assert take(ours, batches) == take(theirs, batches)
+
+
+@pytest.mark.parametrize("name", ["generator", "iterator", "sampler", "batches"])
+@pytest.mark.parametrize("between", [False, True])
+def test_a_continued_iterator_resumes(name, between):
+    loader = LOADERS[name](fl.Loader)
+    take(loader, 2), take(loader, 1)
+    next(rest := iter(loader))
+    if between:
+        loader.set_epoch(3)
+    other = resumed(lambda: LOADERS[name](fl.Loader), loader)
+    assert take(other, 1) == take(loader if between else rest, 1)
+    assert take(other, 2) == take(loader, 2)
+    assert other.state_dict() == loader.state_dict()
+
+
+def test_an_iterator_that_was_reset_or_replaced_starts_anew():
+    loader = fl.Loader(counter := Counter(), 2)
+    take(loader, 1)
+    counter.row = 0
+    assert take(loader, 1) == [[1, 2]]
+    loader = fl.Loader(holder := Holder(count()), 2)
+    take(loader, 1)
+    holder.rows = count(50)
+    assert take(loader, 1) == [[50, 51]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fl.Loader(Shuffled(0), 4),
+        lambda: fl.Loader(Shuffled(0), 4, num_workers=1, persistent_workers=True),
+        lambda: fl.Loader(range(1000), 4, sampler=Shuffled()),
+    ],
+)
+def test_an_epoch_that_begins_with_other_rows_is_not_resumed(make):
+    take(loader := make()), take(loader, 1)
+    with pytest.raises(fl.StateMismatch, match=r"other rows.*set_epoch\(2\)"):
+        take(other := resumed(make, loader))
+    other.set_epoch(2)
+    assert len(take(other)) == 3
+    released = {key: value for key, value in loader.state_dict().items() if key != "first_rows"}
+    (other := make()).load_state_dict(released | {"version": 1})
+    assert len(take(other)) == 2
+
+
+def test_a_stream_that_augments_with_its_own_generator_resumes():
+    class Augmented:
+        def __iter__(self):
+            own = random.Random()
+            return ((own.random(), own.randrange(10**6), row) for row in range(12))
+
+    next(iter(loader := fl.Loader(Augmented(), 4)))
+    other = resumed(lambda: fl.Loader(Augmented(), 4), loader)
+    assert [row for batch in other for row in batch[2].tolist()] == [*range(4, 12)]
+
+
+@pytest.mark.parametrize("data", [list(range(20)), TensorDataset(torch.arange(20))])
+def test_a_state_recognises_its_split(data):
+    def make(seed=0):
+        return fl.Loader(random_split(data, [12, 8], torch.Generator().manual_seed(seed))[0], 2)
+
+    next(iter(loader := make()))
+    assert len(list(resumed(make, loader))) == 5
+    state = loader.state_dict()
+    with pytest.raises(fl.StateMismatch, match="Subset with other indices"):
+        make(1).load_state_dict(state)
+    del state["split"]
+    make(1).load_state_dict(state | {"version": 1})
