@@ -3,10 +3,18 @@
 import json
 import random
 from itertools import count, cycle, islice
+from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset, random_split
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 
 import feedline as fl
 
@@ -142,3 +150,11 @@ def test_a_state_recognises_its_split(data):
         make(1).load_state_dict(state)
     del state["split"]
     make(1).load_state_dict(state | {"version": 1})
+
+
+def test_stored_states_with_digests_and_an_origin_resume():
+    stored = json.loads((Path(__file__).parent / "samples/state-checks.json").read_text())
+    (loader := fl.Loader(iter(range(10)), 2)).load_state_dict(stored["generator"])
+    assert (take(loader), loader.epoch) == ([[6, 7], [8, 9]], 2)
+    (loader := fl.Loader(Subset(range(9), [7, 2, 5, 1]), 2)).load_state_dict(stored["subset"])
+    assert take(loader) == [[5, 1]]
