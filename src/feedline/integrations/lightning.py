@@ -10,7 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from feedline.data.loader import topology
-from feedline.data.loader.loader import Loader, is_endless
+from feedline.data.loader.access import is_endless
+from feedline.data.loader.loader import Loader
 from feedline.errors import ArgumentError
 from feedline.integrations.batch_rows import rows_in
 from feedline.sweeps.function.tracking import CountsRows

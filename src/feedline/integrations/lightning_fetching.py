@@ -7,7 +7,8 @@ import inspect
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from feedline.data.loader.loader import Loader, is_endless, restore_seed
+from feedline.data.loader.access import is_endless, restore_seed
+from feedline.data.loader.loader import Loader
 from feedline.errors import StateMismatch
 
 _ON_THE_WAY = ("feedline.", "lightning.", "pytorch_lightning.")

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import feedline as fl
-from feedline.data.loader.loader import watch
+from feedline.data.loader.access import watch
 
 
 class Stream(IterableDataset):

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from feedline.common.identity import CODE
-from feedline.data.loader.loader import Loader, place_of
+from feedline.data.loader.access import place_of
+from feedline.data.loader.loader import Loader
 from feedline.sweeps.function.flow import Iteration, Loop, flow_of, names_in
 from feedline.sweeps.function.frames import (
     UNKNOWN,

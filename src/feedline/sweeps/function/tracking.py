@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from feedline.common.identity import identify
-from feedline.data.loader.loader import Loader, delivered_rows, restore_delivered_rows
+from feedline.data.loader.access import delivered_rows, restore_delivered_rows
+from feedline.data.loader.loader import Loader
 from feedline.errors import ModelError
 from feedline.sweeps.function import sharded
 from feedline.sweeps.function.own_generators import (

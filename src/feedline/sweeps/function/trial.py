@@ -16,7 +16,8 @@ import torch
 
 from feedline.common.generators import generator_states, restore_generators
 from feedline.common.identity import Settings
-from feedline.data.loader.loader import Loader, delivered_rows, is_in_pass, watch
+from feedline.data.loader.access import delivered_rows, is_in_pass, watch
+from feedline.data.loader.loader import Loader
 from feedline.data.loader.seeds import TrialSeeds
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.sweeps.engines.job import WorkerContext
