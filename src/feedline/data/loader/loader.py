@@ -27,6 +27,7 @@ from feedline.data.loader.seeds import (
     DrawnSeed,
     choose_seed,
     in_earlier_run,
+    is_from_release,
     with_final_seed,
 )
 from feedline.data.loader.sources import open_source
@@ -399,8 +400,12 @@ class Loader(StandIn):
         layout = self._layout()
         position = layout.numbered(self._tracker.position)
         own = self._source.dump_state(layout, position, self._tracker.source_state)
-        seeds_own = self._options.seeds_own_generators and self._may_own_generators()
-        seeds_own = seeds_own and not in_earlier_run()
+        if (origin := self._reading.origin_of(position)) is not None:
+            own["origin"] = [origin.epoch, origin.offset]
+        if is_new := not is_from_release(self._options):
+            replays = None if "dataset" in own else origin or position
+            own |= state.dump_checks(layout, self._dataset, replays=replays)
+        seeds_own = is_new and self._may_own_generators()
         return state.dump(layout, self._source.identity, position, own, seeds_own=seeds_own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -415,18 +420,22 @@ class Loader(StandIn):
                 seed_own_generators(self, state.seeds_own_generators(state_dict))
             layout = self._layout()
             position = state.load(state_dict, layout, self._source.identity)
+            state.check_split(state_dict, layout, self._dataset)
             own = self._source.load_state(layout, position, state_dict)
         except StateMismatch:
             seed_own_generators(self, before.seeds_own_generators)
             self._adopt_seed(before)
             raise
+        if "origin" in state_dict:
+            own = own._replace(origin=tuple(state_dict["origin"]))
         self._tracker.restore(position, own)
         self._next_seed = None
         if own.order != order_state:
             self._newest = None
             self._open_source()
-        if own.reader is not None:
+        if own.reader is not None or own.origin is not None:
             self._reading.ahead = None
+        self._order.replay.expect((own.origin or position)[0], state_dict.get("first_rows"))
 
     def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
         """Join an entry for each batch of a pass into one result per row, in the dataset's order.
@@ -579,55 +588,7 @@ class Loader(StandIn):
         return feed if options.count is None else counted(feed, this, options.count, options.group)
 
 
-def watch(loader: Loader, watcher: Watcher | None) -> None:
-    loader._watcher = watcher
-
-
 def seed_own_generators(loader: Loader, wanted: bool) -> None:
     if loader._options.seeds_own_generators != wanted:
         loader._options = replace(loader._options, seeds_own_generators=wanted)
         loader._open_source(keep_sampler=True)
-
-
-def delivered_rows(loader: Loader) -> int:
-    """Return the number of rows that this rank has got from the loader while it was watched."""
-    return loader._delivered_rows
-
-
-def restore_delivered_rows(loader: Loader, rows: int) -> None:
-    loader._delivered_rows = rows
-
-
-def is_endless(loader: Loader) -> bool:
-    return loader._options.repeat
-
-
-def is_in_pass(loader: Loader) -> bool:
-    """Return whether the pass that delivered last has yet to end."""
-    return loader._pass is not None and not loader._pass.ended
-
-
-def place_of(loader: Loader) -> tuple[int, int]:
-    """Return the epoch of the loader's next batch, and the number of rows before it there."""
-    return loader._tracker.position[:2]
-
-
-def seed_of(loader: Loader) -> int:
-    """Return the loader's seed as this process knows it, without asking the other ranks."""
-    loader._follow_seed()
-    return loader._options.seed
-
-
-def restore_seed(loader: Loader, saved: Mapping[str, Any]) -> None:
-    """Take only the seed of a saved state, for a framework that restores the epoch itself."""
-    if loader._options.seed_is_drawn and type(saved.get("seed")) is int:
-        loader._adopt_seed(with_final_seed(loader._options, saved["seed"]))
-
-
-def has_equal_passes(loader: Loader) -> bool:
-    """Whether all passes are known to be the same. Any code of the user's may draw numbers."""
-    options, order = loader._options, loader._order
-    is_varied = options.shuffle or options.order or order.from_sampler or options.repeat
-    is_fixed = order.pure and not is_varied
-    runs_no_code = options.transform is None and options.collate_fn is None
-    return is_fixed and runs_no_code and loader._source.has_stored_rows
