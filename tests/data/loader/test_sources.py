@@ -87,8 +87,9 @@ class Wrapper:
         return self.corpus.read_plan(seed)
 
 
-def shards(folder):
-    return fl.Shards(write_shards(folder, [ROWS - 3, 0, 3], 3), columns=["id"], window=2)
+def shards(folder, **options):
+    files = write_shards(folder, [ROWS - 3, 0, 3], 3)
+    return fl.Shards(files, columns=["id"], window=2, **options)
 
 
 def packed(folder):
@@ -111,6 +112,8 @@ KINDS = {
     "iterable": lambda _: Stream(),
     "ray": ray_dataset,
     "shards": shards,
+    "shards in lanes": lambda folder: shards(folder, lanes=3),
+    "filtered shards": lambda folder: shards(folder, lanes=3).filter(lambda row: row["id"] >= 0),
     "wrapped shards": lambda folder: Wrapper(shards(folder)),
     "pack": packed,
     "pack of a table": lambda _: fl.Pack(DOCUMENTS, "id", 2),

@@ -75,10 +75,12 @@ class TableWorkload(Workload):
         if start.stored and (change := _change_of_data(start.stored.manifest, prepared)):
             raise start.refusal([change])
         self._folds, places = prepared.folds, start.store_code()
+        references = self.settings.references() if follows_script(start.first_format) else ()
+        imported = [ScriptModules.of(self.code, reference) for reference in references]
         pool.provide(prepared.folds, Code(self._folder.code, places, self.code.objects))
         model = self.code.objects.get(self.settings.model.reference)
         if follows_script(start.first_format):
-            self._follow_script(pool)
+            self._follow_script(pool, imported)
         start.check_identity(partial(self._identity, pool, bool(start.stored)), model, observer)
 
         path = str(source) if isinstance(source, Path) else None
@@ -159,13 +161,13 @@ class TableWorkload(Workload):
             return False
         return True
 
-    def _follow_script(self, pool: WorkerPool) -> None:
+    def _follow_script(self, pool: WorkerPool, imported: list[ScriptModules]) -> None:
         """Have the user's code run as in the script, or refuse."""
         if self.settings.training_references():
             self._options = options_for_users_code()
-        for reference in self.settings.references():
-            if (modules := ScriptModules.of(self.code, reference)).names:
-                with _worker_must_survive(f"imported {reference}"):
+        for modules in imported:
+            if modules.names:
+                with _worker_must_survive(f"imported {modules.reference}"):
                     require_fresh_values(modules, pool)
 
     def _identity(self, pool: WorkerPool, resumes: bool, moves: Moves | None) -> Summary:
