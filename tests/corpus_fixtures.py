@@ -95,15 +95,27 @@ def small_blocks(monkeypatch):
 
 
 @pytest.fixture
-def settle():
-    """A function that waits for the last fetches of the passes that this test has left."""
-    earlier = set(threading.enumerate())
+def settle(monkeypatch):
+    """A function that waits for the last fetches of the passes that this test has left.
+
+    The threads themselves may last, since they also serve any pass that another test left open.
+    """
+    from feedline.data.corpus.shards.prefetch import Prefetcher
+
+    running, make_next = set(), Prefetcher._make_next
+
+    def noted(self, queue):
+        running.add(threading.get_ident())
+        try:
+            return make_next(self, queue)
+        finally:
+            running.discard(threading.get_ident())
 
     def wait():
-        for thread in set(threading.enumerate()) - earlier:
-            if thread.name.startswith("feedline-shards"):
-                thread.join()
+        while running:
+            time.sleep(0.005)
 
+    monkeypatch.setattr(Prefetcher, "_make_next", noted)
     return wait
 
 
