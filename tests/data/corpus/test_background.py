@@ -36,6 +36,12 @@ for batch in (batches := iter(fl.Loader(fl.Shards(sys.argv[1]).map(step), 5))):
 """
 
 
+@pytest.fixture(autouse=True)
+def own_background(monkeypatch):
+    """A pass that another test has left open would keep this one's processes running."""
+    monkeypatch.setattr(background.Background, "_current", lambda: None)
+
+
 def test_a_failed_program_exits_although_a_step_never_ends(python, tmp_path):
     command = [python.path, "-c", PROGRAM, write_shards(tmp_path / "shards")]
     variables = os.environ | {"MARK": str(tmp_path / "mark")}
@@ -62,7 +68,7 @@ def wait_until(is_true):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_process_that_dies_or_hangs_is_replaced(tmp_path, monkeypatch, settle, sent):
+def test_a_process_that_dies_or_hangs_is_replaced(tmp_path, monkeypatch, sent):
     (log := tmp_path / "log").touch()
     for name, value in {"LOADER": os.getpid(), "LOG": log, "SIGNAL": int(sent)}.items():
         monkeypatch.setenv(name, str(value))
@@ -84,8 +90,7 @@ def test_a_process_that_dies_or_hangs_is_replaced(tmp_path, monkeypatch, settle,
         if len(rows) == 650:
             wait_until(lambda: processes_of(range(800, 900)))
     assert rows == list(range(900))
-    settle()
-    assert not any(map(psutil.pid_exists, processes_of(range(900))))
+    wait_until(lambda: not any(map(psutil.pid_exists, processes_of(range(900)))))
 
 
 def test_a_fork_waits_for_a_fetch_whose_locks_it_would_inherit():
@@ -103,7 +108,7 @@ def test_a_fork_waits_for_a_fetch_whose_locks_it_would_inherit():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_pass_that_another_thread_collects_ends_its_threads_and_processes(tmp_path, settle):
+def test_a_pass_that_another_thread_collects_ends_its_threads_and_processes(tmp_path):
     earlier = set(psutil.Process().children())
     cycle = [iter(fl.Loader(fl.Shards(write_shards(tmp_path)).filter(lambda row: True), 4))]
     cycle += [next(cycle[0]), next(cycle[0]), cycle]
@@ -111,5 +116,4 @@ def test_a_pass_that_another_thread_collects_ends_its_threads_and_processes(tmp_
     del cycle
     (thread := threading.Thread(target=gc.collect)).start()
     thread.join()
-    settle()
-    assert not set(psutil.Process().children()) - earlier
+    wait_until(lambda: not set(psutil.Process().children()) - earlier)
