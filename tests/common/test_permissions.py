@@ -88,4 +88,5 @@ def test_the_caches_are_private_also_if_an_earlier_release_made_them(project, mo
 
     fl.Table({"x": [1, 2]}).save("part.table")
     assert fl.Shards("part.table")[1]["x"] == 2
-    assert {mode(path) for path in Path("cache/shards").iterdir()} == {0o700}
+    modes = {path.name: mode(path) for path in Path("cache/shards").iterdir()}
+    assert modes == {"shared": 0o700, "claims": 0o600}

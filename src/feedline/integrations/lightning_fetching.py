@@ -3,7 +3,8 @@
 A loader loads this module by itself once Lightning is imported, under either of its two names.
 """
 
-import inspect
+import sys
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -71,7 +72,8 @@ def _is_training(callers: dict[str, Any]) -> bool:
 def _callers() -> dict[str, Any]:
     """Return the objects whose methods are running, up to the first frame of other code."""
     callers: dict[str, Any] = {}
-    frame = inspect.currentframe()
+    # Reading this frame's own variables would make a cycle, which keeps the loader's workers.
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
         owner = frame.f_locals.get("self")
         callers.setdefault(type(owner).__name__, owner)

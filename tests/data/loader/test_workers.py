@@ -117,6 +117,7 @@ def open_dataset(worker):
 
 
 def test_persistent_workers_are_initialised_once_and_end_with_the_loader():
+    pytest.importorskip("lightning")  # Once it is imported, each pass looks at its callers.
     options = {"worker_init_fn": open_dataset, "persistent_workers": True, "collate_fn": list}
     loader = fl.Loader(Opened(), num_workers=2, **options)
     seen = {row for _ in range(2) for (row,) in loader}

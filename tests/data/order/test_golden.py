@@ -77,7 +77,7 @@ def test_derived_seeds_never_change():
 
 
 def test_the_orders_of_corpora_never_change(tmp_path):
-    shards = fl.Shards(write_shards(tmp_path, [203, 0, 97], group=5))
+    shards = fl.Shards(write_shards(tmp_path, [203, 0, 97], group=5), window=8)
     pack = fl.Pack(shards, "tokens", 4, separator=0)
     mix = fl.Mix({"a": pack, "b": fl.Pack(as_table(20), "tokens", 4)}, {"a": 0.6, "b": 0.4})
     rows = []
@@ -92,3 +92,20 @@ def test_the_orders_of_corpora_never_change(tmp_path):
         [178, 3, 77, 280, 21, 282],
     ]
     assert "".join(loader.current.sources) == "abaaba"
+
+
+def test_the_default_order_of_shards_never_changes(tmp_path):
+    rows = []
+    for group in (5, 2):  # Few blocks are mixed whole, and more are dealt to lanes.
+        shards = fl.Shards(write_shards(tmp_path / str(group), [203, 0, 97], group=group))
+        for data in (shards, fl.Pack(shards, "tokens", 4, separator=0)):
+            loader = fl.Loader(data, 6, shuffle=True, seed=5, repeat=True)
+            loader.seek(100)
+            next(iter(loader))
+            rows.append(loader.current.rows.tolist())
+    assert rows == [
+        [169, 185, 234, 265, 108, 56],
+        [199, 27, 6, 141, 278, 384],
+        [216, 239, 247, 149, 121, 50],
+        [138, 177, 319, 1, 59, 387],
+    ]
