@@ -1,10 +1,11 @@
 """A corpus's order together with the blocks that each part of it needs, on each rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,6 +157,15 @@ def dealt(own: Rows | int, indices: Rows, count: int, lanes: int) -> Rows:
     ([2, 2, 3, 3], [0, 1, 2, 3, 0])
     """
     return (own * lanes + indices % lanes) // count
+
+
+def in_turn(lanes: Iterable[Iterable[int]]) -> list[int]:
+    """List the lanes' blocks in the order in which a reader needs them.
+
+    >>> in_turn([[1, 2, 3], [7]])
+    [1, 7, 2, 3]
+    """
+    return [block for turn in zip_longest(*lanes) for block in turn if block is not None]
 
 
 def overlap(part: int, parts: int, lanes: int) -> range:

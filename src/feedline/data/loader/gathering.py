@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.data.corpus.packing import IGNORED
 from feedline.data.loader.nested import like, map_leaves
-from feedline.data.loader.padding import IGNORED, is_integer, pad_value_for
+from feedline.data.loader.padding import is_integer, pad_value_for
 from feedline.data.loader.ranks import exchange
 from feedline.data.order.permutation import Rows
 from feedline.errors import ArgumentError, suggest

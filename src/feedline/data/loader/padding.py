@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.data.corpus.packing import IGNORED
 from feedline.data.table.columns import Array
 from feedline.errors import ArgumentError
-
-IGNORED = -100
-"""The target that torch's cross entropy and Hugging Face's models leave out of the loss."""
 
 
 def pad_value_for(name: Any, given: Any, *, is_integer: bool) -> Any:

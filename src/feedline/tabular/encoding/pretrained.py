@@ -16,7 +16,7 @@ from typing import Any
 
 import xxhash
 
-from feedline.common import atomic, permissions
+from feedline.common import atomic, hub, permissions
 from feedline.common.usercode import Code
 from feedline.errors import DataError, FeedlineError, ModelError
 from feedline.tabular.encoding.schema import UNSAVED
@@ -176,18 +176,13 @@ def _require_extra(name: str) -> None:
 
 
 def _download(name: str, tried: Path, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=_patterns(weights)))
-    except Exception as error:  # The hub's client passes on those of its HTTP library.
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(
+    def failure(reason: str) -> ModelError:
+        return ModelError(
             f"Cannot find the model {name!r}. There is no folder {tried}, and the Hugging Face hub "
             f"did not give it ({reason}). Check the name and the connection, or give a folder."
-        ) from error
+        )
+
+    return hub.download(name, _patterns(weights), failure)
 
 
 def _patterns(weights: bool) -> list[str]:

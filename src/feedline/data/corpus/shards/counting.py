@@ -1,10 +1,9 @@
 """The read plan of a corpus whose counts are found while it is read."""
 
 from bisect import bisect_right, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache, partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from feedline.data.corpus.read_plan import (
     RankPass,
     ReadPlan,
     dealt,
+    in_turn,
 )
 from feedline.data.corpus.shards.pipeline import Pipeline, no_rows_left
 from feedline.data.corpus.shards.prefetch import Prefetcher
@@ -251,12 +251,12 @@ class _CountingPass:
             }
             # Another rank's lane may be this one's for a moment only.
             due, later = (
-                _in_turn(a[0] for a in ahead.values()),
-                _in_turn(ahead[n][1] for n in usual),
+                in_turn(a[0] for a in ahead.values()),
+                in_turn(ahead[n][1] for n in usual),
             )
             if share.repeat and len(later) < len(usual):
                 lanes = self._epoch(epoch + 1).lanes
-                later += _in_turn(lanes[n].ahead(0, 0)[0] for n in share.usual_of(len(lanes)))
+                later += in_turn(lanes[n].ahead(0, 0)[0] for n in share.usual_of(len(lanes)))
             blocks = np.array(list(dict.fromkeys(due + later)), np.int64)
             self._last = key, Prefetch(blocks, len(set(due)), len(blocks))
         self._prefetcher.expect(self._last[1], ahead=share.is_running)
@@ -286,10 +286,6 @@ class _CountingPass:
 
     def _is_busy(self) -> bool:
         return self._is_making or self._prefetcher.is_busy
-
-
-def _in_turn(lists: Iterable[list[int]]) -> list[int]:
-    return [block for turn in zip_longest(*lists) for block in turn if block is not None]
 
 
 def _window(numbers: list[int]) -> Window:

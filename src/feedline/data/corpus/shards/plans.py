@@ -5,11 +5,18 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import numpy as np
 
-from feedline.data.corpus.read_plan import Expect, Measure, Place, Prefetch, RankPass, ReadPlan
+from feedline.data.corpus.read_plan import (
+    Expect,
+    Measure,
+    Place,
+    Prefetch,
+    RankPass,
+    ReadPlan,
+    in_turn,
+)
 from feedline.data.corpus.shards.counting import CountingPlan
 from feedline.data.corpus.shards.pipeline import Layout, Pipeline
 from feedline.data.corpus.shards.prefetch import Prefetcher
@@ -90,9 +97,9 @@ class PlanRequest:
         return mixing if lanes_fit and self.window in (None, mixing.window) else chosen
 
     def _check_limit(self, items: "_Items", window: int, limit: int) -> None:
-        firsts = np.arange(len(items.reach))
+        firsts = np.arange(len(reach := items.reach))
         ends = offsets_of(self.pipeline.sizes(items.layout.named(firsts)))
-        largest = np.sort(ends[firsts + items.reach] - ends[firsts])[-window:].sum()
+        largest = np.sort(ends[firsts + reach] - ends[firsts])[-window:].sum()
         needed = int(min(largest, ends[-1]))
         if limit < needed:
             raise ArgumentError(
@@ -244,4 +251,4 @@ class _LanePlan(_KnownPlan):
         """List the blocks of the lanes' windows, which are numbered across epochs."""
         epoch, window = divmod(number, self._lanes.windows)
         each = [self._items.blocks(*self._lanes.stretches(epoch, n, window)) for n in lanes]
-        return np.array([b for turn in zip_longest(*each) for b in turn if b is not None], np.int64)
+        return np.array(in_turn(each), np.int64)

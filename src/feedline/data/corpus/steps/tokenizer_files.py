@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from feedline.common import hub
 from feedline.errors import ArgumentError, DataError
 
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
@@ -73,18 +74,13 @@ def _from_object(source: Any) -> TokenizerFiles:
 
 @lru_cache(maxsize=8)
 def _from_hub(name: str) -> TokenizerFiles:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    try:
-        with disable_progress_bars():
-            folder = Path(snapshot_download(name, allow_patterns=list(_FILES)))
-    except Exception as error:  # The hub's client passes on those of its HTTP library.
-        reason = str(error).strip().partition("\n")[0]
-        raise ArgumentError(
+    def failure(reason: str) -> ArgumentError:
+        return ArgumentError(
             f"Cannot find the tokenizer {name!r}. There is no such file or folder, and the Hugging "
             f"Face hub did not give it ({reason}). Check the name and the connection."
-        ) from error
+        )
+
+    folder = hub.download(name, _FILES, failure)
     return _from_folder(folder, folder / "tokenizer.json", name)
 
 
