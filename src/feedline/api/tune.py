@@ -19,6 +19,7 @@ def tune(
     *,
     data: Any = None,
     model: Any = None,
+    split: str | Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
     trials: int | None = None,
     epochs: int | None = None,
@@ -41,6 +42,7 @@ def tune(
             sub-folder for each class, or a run folder to continue.
         data: A data frame or a path, in place of `data.path`.
         model: A `torch.nn.Module` class, in place of `model.class`.
+        split: In place of `data.split`, such as "random" or `{"group": "patient"}`.
         out: The run folder. Default: one under `runs`, named after the experiment or the data.
         trials: In place of `search.trials`. A larger number extends a finished sweep.
         epochs: In place of `train.epochs`.
@@ -63,7 +65,7 @@ def tune(
     """
     workload, path = workload_for(
         experiment,
-        {"data": data, "model": model, "epochs": epochs},
+        {"data": data, "model": model, "epochs": epochs, "split": split},
         out=None if out is None else Path(out),
         seed=seed,
         trials=trials,

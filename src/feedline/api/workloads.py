@@ -78,7 +78,8 @@ def workload_for(
 
     data, model = table.get("data"), table.get("model")
     asked = Request.of(experiment, data=data, model=model, out=out, may_resume=True)
-    return TableWorkload(asked.with_overrides(epochs=table.get("epochs"), **overrides)), asked.out
+    own = {name: table.get(name) for name in ("epochs", "split")}
+    return TableWorkload(asked.with_overrides(**own, **overrides)), asked.out
 
 
 def stored_workload(

@@ -25,6 +25,13 @@ Meta = Annotated[
     list[str] | None,
     Option(metavar="COLUMN", help="A column to carry along, unseen by the model. May be repeated."),
 ]
+Split = Annotated[
+    str | None,
+    Option(
+        metavar="HOW",
+        help="random, group=COLUMN or column=COLUMN. Default: as the table suggests.",
+    ),
+]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks.")]
 
 
@@ -41,6 +48,7 @@ def tune(
     target: Target,
     labels: Labels = None,
     meta: Meta = None,
+    split: Split = None,
     out: Annotated[
         Path | None, Option(metavar="RUN", help="The run folder. Default: one under runs.")
     ] = None,
@@ -69,7 +77,8 @@ def tune(
     from feedline.sweeps.runs.folder import RunFolder
     from feedline.sweeps.search.driver import run_sweep
 
-    experiment, table = _experiment(target, labels, meta), {"epochs": epochs}
+    experiment = _experiment(target, labels, meta)
+    table = {"epochs": epochs, "split": _split(split)}
     overrides = {"trials": trials, "seed": seed, "time": time}
     options = EngineOptions(engine and engine.value, jobs, address)
     workload, out = workload_for(experiment, table, out=out, **overrides)
@@ -85,6 +94,7 @@ def init(
     data: Annotated[Path, Argument(metavar="DATA", help="The table.")],
     labels: Labels = None,
     meta: Meta = None,
+    split: Split = None,
     debug: Debug = False,
 ) -> None:
     """Print the experiment file that is inferred from a table, ready to edit."""
@@ -96,7 +106,7 @@ def init(
 
     if not labels and not ImageFolder.at(data):
         raise ArgumentError(f"Name the column to predict: feedline init {data} --label COLUMN")
-    request = Request.of(_experiment(data, labels, meta))
+    request = Request.of(_experiment(data, labels, meta)).with_overrides(split=_split(split))
     spec, notices = infer(request.experiment.data, source=request.source, code=request.code)
     with watching() as observer:
         for notice in notices:
@@ -104,7 +114,13 @@ def init(
     print_file(dump(request.experiment.model_copy(update={"data": spec})))
 
 
-def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug = False) -> None:
+def check(
+    target: Target,
+    labels: Labels = None,
+    meta: Meta = None,
+    split: Split = None,
+    debug: Debug = False,
+) -> None:
     """Find what would break the sweep, in seconds."""
     from feedline.api.workloads import function_request
     from feedline.cli.progress import watching
@@ -121,7 +137,7 @@ def check(target: Target, labels: Labels = None, meta: Meta = None, debug: Debug
         found[0].load()
         say(f"The settings are valid, and {found[0].experiment.function} takes a trial.", "green")
         return
-    request = Request.of(experiment)
+    request = Request.of(experiment).with_overrides(split=_split(split))
     with watching() as observer:
         prepared = request.prepare(observer.progress)
         describe_data(request, prepared, observer)
@@ -147,6 +163,16 @@ def schema(
         from feedline.tabular.experiment.settings import json_schema
 
     print(json.dumps(json_schema(), indent=2))
+
+
+def _split(option: str | None) -> str | dict[str, str] | None:
+    """The `data.split` that `--split` stands for."""
+    if option in (None, "random"):
+        return option
+    kind, _, column = str(option).partition("=")
+    if kind not in ("group", "column") or not column:
+        raise ArgumentError(f"--split is {option!r}. Give random, group=COLUMN or column=COLUMN.")
+    return {kind: column}
 
 
 def _experiment(target: Path, labels: list[str] | None, meta: list[str] | None) -> Any:

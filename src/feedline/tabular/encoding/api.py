@@ -46,7 +46,7 @@ def encode(
     *,
     inputs: ColumnsArgument | None = None,
     meta: str | Sequence[str] = (),
-    split: Mapping[str, Any] | None = None,
+    split: str | Mapping[str, Any] | None = None,
     read: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> EncodedData:

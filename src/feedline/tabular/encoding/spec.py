@@ -332,16 +332,33 @@ class SplitSpec(Settings):
     """A fraction of the rows (default 0.15), or values of the split column."""
     group: ScalarText | None = None
     """Rows with the same value in this column stay on the same side."""
+    random: bool = False
+    """Draw the rows at random, whatever the table has. `split: random` is short for this."""
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, value: object) -> object:
+    def _expand(cls, value: object) -> object:
         if isinstance(value, Mapping):
             return {key: item for key, item in value.items() if item is not None}
+        if value == "random":
+            return {"random": True}
+        if isinstance(value, str):
+            raise ValueError(
+                f"{value!r} is no split. Give random, or a mapping such as {{group: COLUMN}}."
+            )
         return {} if value is None else value
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        return {"anyOf": [handler(core_schema), {"const": "random"}]}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.random and (self.column or self.group):
+            other = "column" if self.column else "group"
+            raise ValueError(f"A random split has no {other!r}. Give one of the two.")
         lists = [share for share in (self.validation, self.test) if isinstance(share, list)]
         if lists and self.column is None:
             raise ValueError(f"The values {lists[0]} need 'column', the column that holds them.")

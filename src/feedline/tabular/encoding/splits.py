@@ -80,7 +80,7 @@ def split_rows(
 
     hold_out(_TEST, test)
     if folds == "auto":
-        suits = spec == SplitSpec() and rows <= _MOST_ROWS_FOR_AUTO_FOLDS
+        suits = spec in (SplitSpec(), SplitSpec(random=True)) and rows <= _MOST_ROWS_FOR_AUTO_FOLDS
         folds = (
             1 if not suits or _lack_of_rows(targets, sides > _TEST, _AUTO_FOLDS) else _AUTO_FOLDS
         )

@@ -102,10 +102,16 @@ class Experiment(Settings):
         return self.model_dump(mode="json", by_alias=True)
 
     def with_overrides(
-        self, *, epochs: int | None = None, seed: int | None = None, **search: Any
+        self,
+        *,
+        epochs: int | None = None,
+        seed: int | None = None,
+        split: str | Mapping[str, Any] | None = None,
+        **search: Any,
     ) -> "Experiment":
         """Return a checked copy with these values, the rest under `search`. None is no change."""
-        return parse(overridden(self, seed, search=search, train={"epochs": epochs}))
+        sections = {"search": search, "train": {"epochs": epochs}, "data": {"split": split}}
+        return parse(overridden(self, seed, **sections))
 
 
 def _references_in(value: object) -> Iterator[str]:
