@@ -14,6 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+"""The kinds of generator that the user's code may own."""
+
 _CPU = torch.device("cpu")
 _BLANK_TWISTER = {"key": [0] * 624, "pos": 0}
 _TWISTER_BYTES = 4 * 625

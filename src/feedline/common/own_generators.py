@@ -17,18 +17,12 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_intdigest
 
-from feedline.common.generators import is_foreground
+from feedline.common.generators import GENERATORS, is_foreground
 from feedline.common.reach import Reach
 
 T = TypeVar("T")
 
-_KINDS = (
-    random.Random,
-    np.random.Generator,
-    np.random.BitGenerator,
-    np.random.RandomState,
-    torch.Generator,
-)
+_KINDS = (*GENERATORS, np.random.BitGenerator)
 _PCG = (np.random.PCG64, np.random.PCG64DXSM)
 
 

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from operator import is_
 from pathlib import PosixPath
 from types import (
     BuiltinMethodType,
@@ -175,3 +176,7 @@ def _content(cell: CellType) -> Any:
 
 def _items(container: Any) -> Namespace:
     return dict.values(container) if isinstance(container, dict) else container
+
+
+def are_same_objects(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))

@@ -40,7 +40,7 @@ _BATCHES_PER_PULL = 16
 _KNOWN = ("torch.", "numpy", "builtins", "feedline.")
 _LISTED: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHANGEABLE = (list, dict, np.ndarray)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_NON_TORCH_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARDING = (DistributedSampler, samplers.DistributedSampler, samplers.DistributedBatchSampler)
 _DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _SEEDED = (
@@ -141,7 +141,7 @@ class SamplerOrder(Order):
     def _checked(self, pulls: Iterator[list[Any]], epoch: int, offset: int) -> Iterator[list[Any]]:
         """Check a sampler that has a generator. Others may differ since they react to training."""
         held = (value for link in self._links for value in getattr(link, "__dict__", {}).values())
-        if not self._peeking and any(isinstance(value, _GENERATORS) for value in held):
+        if not self._peeking and any(isinstance(value, _NON_TORCH_GENERATORS) for value in held):
             first = next(pulls)
             rows = first[0] if self._batched and first else first
             self.replay.note(epoch, marks_of(rows), resumes=offset > 0, kind="sampler")
@@ -293,7 +293,7 @@ def _snapshot(sampler: Any) -> Any:
         for name, value in attributes.items():
             if id(value) in copies:
                 attributes[name] = copies[id(value)]
-            elif isinstance(value, _GENERATORS):
+            elif isinstance(value, _NON_TORCH_GENERATORS):
                 attributes[name] = copy.deepcopy(value)
             elif type(value) in _CHANGEABLE and getattr(value, "ndim", 1) == 1:
                 attributes[name] = copy.copy(value)

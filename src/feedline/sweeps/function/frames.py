@@ -46,7 +46,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Reads:
+class TakesBatches:
     """A loop that takes one batch from the watched loader in each round."""
 
     is_plain: bool
@@ -200,14 +200,14 @@ class Frame:
             getattr(called, "__init__", None)
         )
 
-    def source(self, node: ast.expr, loader: Loader | None) -> Counts | Reads | None:
+    def source(self, node: ast.expr, loader: Loader | None) -> Counts | TakesBatches | None:
         """Say what a loop over this expression does, or return None if that is unknown."""
         match node:
             case ast.Constant(items) if _are_distinct(items):
                 return Counts(ast.Subscript(node, ast.Constant(0)), ast.Set([]))
             case ast.BoolOp(_, [first, second]):
                 one, other = self.source(first, loader), self.source(second, loader)
-                if not (isinstance(one, Reads) and isinstance(other, Reads)):
+                if not (isinstance(one, TakesBatches) and isinstance(other, TakesBatches)):
                     return None
                 # A plain loop can resume anywhere, so the other branch decides.
                 return other if one.is_plain else one if other.is_plain or one == other else None
@@ -222,19 +222,19 @@ class Frame:
                 return self.source(store.value, loader)
             return Counts(ast.Set([]), ast.Constant(value.step))
         if loader is not None and value is loader:
-            return Reads(is_plain=True, is_pass=True)
+            return TakesBatches(is_plain=True, is_pass=True)
         if is_feeding(value, loader):  # A comprehension gets its iterator as ".0".
-            return Reads(is_plain=True, is_pass=names_in(node) == {".0"})
+            return TakesBatches(is_plain=True, is_pass=names_in(node) == {".0"})
         return None
 
     def _source_of_call(
         self, function: ast.expr, arguments: list[ast.expr], loader: Loader | None
-    ) -> Counts | Reads | None:
+    ) -> Counts | TakesBatches | None:
         called, zero, one = self.value(function), ast.Constant(0), ast.Constant(1)
         if called is itertools.count:
             return Counts([*arguments, zero][0], [*arguments[1:], one][0])
         if inspect.isgeneratorfunction(called) and not _is_bar(called):
-            return Reads(is_plain=True, is_pass=False)  # Its own frame shows the rest.
+            return TakesBatches(is_plain=True, is_pass=False)  # Its own frame shows the rest.
         if not arguments:
             return None
         if called is range or (_is_bar(called) and called.__name__.endswith("range")):
@@ -245,7 +245,7 @@ class Frame:
             return Counts(start, [*limits, one][1] if limits else one, tuple(limits))
         if called is iter or _is_bar(called):
             return self.source(arguments[0], loader)
-        inner: Counts | Reads | None
+        inner: Counts | TakesBatches | None
         if called is zip:
             sources = [self.source(argument, loader) for argument in arguments]
             others = [a for a, s in zip(arguments, sources, strict=True) if s is None]
@@ -255,7 +255,11 @@ class Frame:
             inner = self.source(arguments[0], loader)  # The last of these is a comprehension.
         else:
             return None
-        return Reads(is_plain=False, is_pass=inner.is_pass) if isinstance(inner, Reads) else None
+        return (
+            TakesBatches(is_plain=False, is_pass=inner.is_pass)
+            if isinstance(inner, TakesBatches)
+            else None
+        )
 
 
 def is_feeding(value: Any, loader: Loader | None) -> bool:

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from feedline.common.bytecode import FunctionCode, instructions, nested
+from feedline.common.generators import GENERATORS
 from feedline.common.identity import Identified, StandIn
 from feedline.common.usercode import is_users
 from feedline.data.loader.loader import Loader
-from feedline.sweeps.function.own_generators import GENERATORS
 from feedline.sweeps.function.uses import Uses
 from feedline.sweeps.function.variables import SCALARS
 

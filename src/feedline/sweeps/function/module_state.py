@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from operator import is_
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +22,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from feedline.common.reach import are_same_objects
 from feedline.common.usercode import is_installed, is_users
 from feedline.sweeps.script.module_values import is_unfilled_cache
 
@@ -122,7 +122,7 @@ class _Items(_Saved):
 
     def has_changed(self) -> bool:
         is_renamed = self._keys is not None and self._keys != list(self._container)
-        return is_renamed or not _are_same(self.parts, self._values(self._container))
+        return is_renamed or not are_same_objects(self.parts, self._values(self._container))
 
     def restore(self) -> None:
         self._container.clear()
@@ -151,10 +151,10 @@ class _Attributes(_Saved):
         }
 
     def has_changed(self) -> bool:
-        return not _are_same(self.parts, list(self._current().values()))
+        return not are_same_objects(self.parts, list(self._current().values()))
 
     def is_filled_cache(self) -> bool:
-        return _are_same(self.parts, list((self._current() | self.caches).values()))
+        return are_same_objects(self.parts, list((self._current() | self.caches).values()))
 
     def restore(self) -> None:
         owner, now = self._owner, self._current()
@@ -264,7 +264,3 @@ class ModuleState:
             kind.__module__ in self._modules and kind.__dictoffset__
         ):
             yield _Attributes
-
-
-def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))

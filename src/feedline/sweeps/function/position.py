@@ -22,7 +22,7 @@ from feedline.sweeps.function.frames import (
     UNKNOWN,
     Counts,
     Frame,
-    Reads,
+    TakesBatches,
     is_trial,
     readable_frames,
     running_frames,
@@ -264,7 +264,7 @@ class LoopPosition:
         for node in frame.pending:
             if isinstance(node, Iteration):
                 source = frame.source(node.iterable, self.loader)
-                if isinstance(source, Reads) and source.is_pass:
+                if isinstance(source, TakesBatches) and source.is_pass:
                     return node
         return None
 
@@ -291,7 +291,7 @@ class LoopPosition:
                 variables.add(name, value)
                 self._check_start(position, frame, node, source, name, value)
                 used |= names_in(*source.limits)
-            elif not isinstance(source, Reads) or node.head != frame.index:
+            elif not isinstance(source, TakesBatches) or node.head != frame.index:
                 position.hidden.append(_unknown_loop(frame, node))
             elif not source.is_plain or frame.flow.collects(node.head):
                 used |= names_in(node.iterable)
@@ -301,7 +301,7 @@ class LoopPosition:
             case ast.Call(function, arguments) if frame.is_builtin(function):
                 used |= names_in(*arguments)
                 source = frame.source(arguments[0], self.loader) if arguments else None
-                is_harmless = isinstance(source, Reads) and (
+                is_harmless = isinstance(source, TakesBatches) and (
                     (source.is_plain and frame.value(function) is next)
                     or (source.is_pass and self.begins_pass)
                 )
@@ -320,7 +320,7 @@ class LoopPosition:
         is_intact = store is not None and store.index == loop.head + 1
         return name if is_intact and not others and not frame.flow.collects(loop.head) else None
 
-    def _is_first_round(self, frame: Frame, head: int, source: Reads) -> bool:
+    def _is_first_round(self, frame: Frame, head: int, source: TakesBatches) -> bool:
         if source.is_pass:
             return self.begins_pass
         code, offset = self._reported_at.get(frame.id, (None, 0))

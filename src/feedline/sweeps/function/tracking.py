@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from feedline.common.generators import GENERATORS
 from feedline.common.identity import identify
 from feedline.data.loader.access import delivered_rows, restore_delivered_rows
 from feedline.data.loader.loader import Loader
 from feedline.errors import ModelError
 from feedline.sweeps.function import sharded
-from feedline.sweeps.function.own_generators import (
-    GENERATORS,
+from feedline.sweeps.function.tracked_generators import (
     generator_from,
     generator_state,
     set_generator_state,

@@ -16,13 +16,14 @@ import torch
 from torch import nn
 
 from feedline.common.bytecode import instructions, nested
+from feedline.common.generators import GENERATORS
 from feedline.common.identity import Walker, digest_of
 from feedline.common.usercode import is_users
 from feedline.data.loader.access import has_equal_passes, place_of, seed_of
 from feedline.data.loader.loader import Loader
 from feedline.sweeps.function import tracking
 from feedline.sweeps.function.frames import CLOCKS, UNKNOWN, is_feeding, is_trial
-from feedline.sweeps.function.own_generators import GENERATORS, spawned_by
+from feedline.sweeps.function.tracked_generators import spawned_by
 from feedline.sweeps.function.uses import Uses
 
 # What these libraries' objects hold goes out of the trial, and never back into its results.

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from feedline.data.corpus.base import Columns
 from feedline.data.corpus.shards.files import in_parallel
-from feedline.data.corpus.shards.folder import CacheFolder, Stamp
+from feedline.data.corpus.shards.folder import CacheFolder, FileVersion
 from feedline.data.order.mixing import LANES
 from feedline.data.order.permutation import Rows
 from feedline.data.table.columns import Dense
@@ -47,7 +47,7 @@ class Held(NamedTuple):
     """A block, and the stamp of its file. One for which the folder had no room has no file."""
 
     block: Any
-    stamp: Stamp | None
+    stamp: FileVersion | None
 
 
 class BlockCache:

@@ -51,7 +51,7 @@ _CLOCK_TICK = 2 * 10**9
 _opened: dict[tuple[int, int, int], Claims[None]] = {}
 
 
-class Stamp(NamedTuple):
+class FileVersion(NamedTuple):
     """Writing into a file changes its `size` or its `time`. Replacing it changes its `inode`."""
 
     inode: int
@@ -59,7 +59,7 @@ class Stamp(NamedTuple):
     time: int
 
     @classmethod
-    def of(cls, path: str | Path) -> "Stamp | None":
+    def of(cls, path: str | Path) -> "FileVersion | None":
         try:
             status = os.stat(path)  # noqa: PTH116  A Path would cost more than the call.
         except OSError:
@@ -101,13 +101,13 @@ class CacheFolder:
         except OSError as error:
             raise self._unusable(error) from error
 
-    def stamp(self, key: int) -> Stamp | None:
+    def stamp(self, key: int) -> FileVersion | None:
         """Return the stamp of a block's file, or None if it is not stored."""
-        return Stamp.of(self._file(key))
+        return FileVersion.of(self._file(key))
 
-    def get(self, key: int) -> tuple[Columns, Stamp] | None:
+    def get(self, key: int) -> tuple[Columns, FileVersion] | None:
         path = Path(self._file(key))
-        if (stamp := Stamp.of(path)) is None or (columns := _mapped(path)) is None:
+        if (stamp := FileVersion.of(path)) is None or (columns := _mapped(path)) is None:
             return None
         with suppress(OSError):  # Of blocks that no pass needs, the least recently used goes first.
             os.utime(path, ns=(time.time_ns(), stamp.time))

@@ -8,7 +8,7 @@ import numpy as np
 from feedline.data.corpus.base import PlannedRows, by_value
 from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.corpus.steps.base import ORIGIN
-from feedline.data.corpus.steps.purity import is_machine_failure
+from feedline.data.corpus.steps.purity import is_transient
 from feedline.data.order.counted import Pieces
 from feedline.data.order.permutation import Rows
 from feedline.data.rows import RowSeeds, SeededDataset, read_rows
@@ -119,7 +119,7 @@ class _Samples:
                 if sample is None:
                     raise TypeError("It returned None. To leave rows out, put a filter before it.")
             except Exception as error:
-                if is_machine_failure(error):
+                if is_transient(error):
                     raise
                 name = getattr(function, "__name__", type(function).__name__)
                 raise DataError(

@@ -15,7 +15,7 @@ from feedline.data.corpus.shards.inputs import noting_inputs, shared_identity
 from feedline.data.corpus.shards.ledger import Ledger
 from feedline.data.corpus.shards.units import StoredUnits
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
-from feedline.data.corpus.steps.purity import is_machine_failure
+from feedline.data.corpus.steps.purity import is_transient
 from feedline.data.corpus.values import common_types, to_columns
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Rows
@@ -197,7 +197,7 @@ class Pipeline:
                 if table := self.table(self.units.block(unit, 0)):
                     yield table
             except DataError as error:  # A bad row is reported by the batch that needs it.
-                if is_machine_failure(error):
+                if is_transient(error):
                     raise
 
     def _columns(self, block: int, patient: bool) -> Columns | None:

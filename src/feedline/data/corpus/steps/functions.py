@@ -1,6 +1,5 @@
 """The steps that run a user's function: `map` and `filter`."""
 
-import operator
 import sys
 from abc import abstractmethod
 from bisect import bisect_left
@@ -15,6 +14,7 @@ import torch
 
 from feedline.common.generators import watched_generators
 from feedline.common.identity import digest_of
+from feedline.common.reach import are_same_objects
 from feedline.common.reads import Stamp
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.conversion import UNCONVERTIBLE, to_arrow
@@ -22,7 +22,7 @@ from feedline.data.corpus.steps.purity import (
     FunctionIdentity,
     content_digest,
     has_random_hashes,
-    is_machine_failure,
+    is_transient,
 )
 from feedline.data.corpus.values import MIXED, mixed_array
 from feedline.data.order.permutation import Rows
@@ -175,7 +175,7 @@ class _FunctionStep(BlockStep):
         """Yield each row that fails on its own, with its error, by halving a span that failed."""
         if len(span) == 1:
             yield span[0], error
-        elif not is_machine_failure(error):
+        elif not is_transient(error):
             for half in (span[: len(span) // 2], span[len(span) // 2 :]):
                 outcome = self._attempt(_values(rows.slice(half[0], len(half))))
                 if isinstance(outcome, Exception):
@@ -183,11 +183,11 @@ class _FunctionStep(BlockStep):
 
     def _fail(self, error: Exception, rows: pa.Table, row: int, block: BlockContext) -> None:
         """Raise, unless the row is to be skipped. Only then is its place needed, which is slow."""
-        if self.on_error != "skip" or is_machine_failure(error):
+        if self.on_error != "skip" or is_transient(error):
             self._raise(error, _place(rows, row, block))
 
     def _raise(self, error: Exception, place: str) -> NoReturn:
-        if is_machine_failure(error):
+        if is_transient(error):
             error.add_note(f"This happened in {self._name}, at {place}.")
             raise error
         raise DataError(
@@ -290,8 +290,8 @@ class Filter(_FunctionStep):
 
 def _column(name: str, values: list[Any], rows: pa.Table, given: dict[str, list[Any]]) -> Any:
     """Convert a returned column. One that was passed through, under any name, keeps its type."""
-    for source in [name] if name in given and _are_same(values, given[name]) else given:
-        if _are_same(values, given[source]):
+    for source in [name] if name in given and are_same_objects(values, given[name]) else given:
+        if are_same_objects(values, given[source]):
             kind = rows[source].type
             # The function may have changed a list or a dict in place.
             if kind == MIXED:
@@ -304,10 +304,6 @@ def _column(name: str, values: list[Any], rows: pa.Table, given: dict[str, list[
     # New integers that fit a narrow type in this block may not in a later one.
     is_narrow = old is not None and pa.types.is_integer(old) and old.bit_width < 64
     return to_arrow(values, None if is_narrow else old)
-
-
-def _are_same(values: list[Any], others: list[Any]) -> bool:
-    return len(values) == len(others) and all(map(operator.is_, values, others))
 
 
 def _is_refused_by(values: list[Any]) -> Callable[[int], bool]:

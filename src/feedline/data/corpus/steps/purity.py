@@ -2,7 +2,6 @@
 
 import errno
 import os
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +12,11 @@ import numpy as np
 import torch
 
 from feedline.common.bytecode import FunctionCode
+from feedline.common.generators import GENERATORS
 from feedline.common.identity import Walker, digest_of, identify
 from feedline.common.reads import Stamp
 from feedline.errors import is_out_of_room
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _CONTAINERS = (list, tuple, dict, set, frozenset, bytearray, deque)
 _LARGE = 1024
 _ERRORS_OF_PATHS = (
@@ -61,7 +60,7 @@ class FunctionIdentity:
         before = _Outline(self._function)
         if before.digest != self._outline:
             self._digest = None
-        generators = [each for each in before.identity.objects if isinstance(each, _GENERATORS)]
+        generators = [each for each in before.identity.objects if isinstance(each, GENERATORS)]
         states = content_digest(generators)
         try:
             yield lambda: content_digest(generators) != states
@@ -104,7 +103,7 @@ def content_digest(value: Any) -> str:
     return identify(value=value).digest
 
 
-def is_machine_failure(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether an error, or one that led to it, may not happen on another machine or another day."""
     seen = set()
     while error is not None and id(error) not in seen:

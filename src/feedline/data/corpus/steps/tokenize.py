@@ -19,7 +19,7 @@ from feedline.data.corpus.packing import IGNORED, LABELS
 from feedline.data.corpus.steps import tokenizer_files
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.chat import ChatTemplate
-from feedline.data.corpus.steps.purity import is_machine_failure
+from feedline.data.corpus.steps.purity import is_transient
 from feedline.data.table.columns import offsets_of
 from feedline.errors import ArgumentError, DataError, suggest
 
@@ -130,7 +130,7 @@ class Tokenize(BlockStep):
             try:
                 text, spans = template.render(messages, tools[row])
             except Exception as error:  # A template may raise anything.
-                if is_machine_failure(error):
+                if is_transient(error):
                     raise
                 raise refuse(row, str(error).rstrip(".")) from error
             texts.append(text)

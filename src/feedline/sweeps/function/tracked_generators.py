@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-
 
 def generator_state(generator: Any) -> dict[str, Any]:
     match generator:
