@@ -32,6 +32,7 @@ _NO_DATA = re.compile(
 _IMPORTING = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "tokenize")
 _WITH_DIR_FD = ("os.remove", "os.mkdir", "os.rename", "os.link", "os.symlink")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_stat = os.stat  # `fl.cached` wraps that name while it computes a row.
 
 
 class Stamp(NamedTuple):
@@ -44,7 +45,7 @@ class Stamp(NamedTuple):
 def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
     """Return the stamp of a regular file or a folder, or None if the path is neither."""
     try:
-        status = os.stat(path)  # noqa: PTH116
+        status = _stat(path)
     except (OSError, ValueError):
         return None
     if S_ISREG(status.st_mode):
@@ -168,6 +169,17 @@ def is_data(path: str) -> bool:
     """Whether an absolute path may be the user's data, and is not the system's or a library's."""
     path += "/"
     return not (path.startswith(_left_out) or _NO_DATA.search(path))
+
+
+def data_path(name: Any, caller: FrameType) -> str | None:
+    """Return the absolute path that a call names, if recorders would count it as the user's."""
+    if _this_thread.is_hidden or str(caller.f_globals.get("__name__")).startswith(_IMPORTING):
+        return None
+    try:
+        path = absolute(str.__str__(os.fsdecode(name)))
+    except (OSError, TypeError):  # It is a descriptor, or the call itself reports it.
+        return None
+    return path if is_data(path) and "\0" not in path else None
 
 
 def absolute(path: str) -> str:

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import glob
 import importlib
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -250,6 +252,57 @@ def test_a_named_file_that_appears_costs_its_own_row(root, opened, is_absolute):
     assert visit(opened(make)) == (list("a-cde"), 5)
     (root / "1.txt").write_text("X")
     assert visit(opened(make)) == (list("aXcde"), 1)
+
+
+QUESTIONS = {
+    "Path.exists": Path.exists,
+    "isfile": os.path.isfile,
+    "lexists": os.path.lexists,
+    "access": lambda path: os.access(path, os.R_OK),
+    "glob": lambda path: bool(glob.glob(str(path))),  # noqa: PTH207
+    "folder": lambda path: path.parent.is_dir(),
+    "listing": lambda path: path.parent.is_dir() and any(path.parent.iterdir()),
+}
+
+
+class Asking:
+    """Its rows depend on paths that it computes, and never opens."""
+
+    def __init__(self, root, ask):
+        self.parts, self.ask = root.parts[1:], ask
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return self.ask(Path("/".join(["", *self.parts, str(index), f"mask{index}"])))
+
+
+@pytest.mark.parametrize("ask", QUESTIONS.values(), ids=QUESTIONS)
+def test_a_computed_path_that_appears_or_goes_costs_its_own_row(root, opened, ask):
+    make, stat = functools.partial(Asking, root, ask), os.stat
+    assert visit(opened(make)) == ([False] * 5, 5)
+    (root / "3").mkdir()
+    (root / "3/mask3").touch()
+    assert visit(opened(make)) == ([False, False, False, True, False], 1)
+    shutil.rmtree(root / "3")
+    assert visit(opened(make)) == ([False] * 5, 1)
+    assert os.stat is stat
+
+
+def test_a_size_counts_and_the_other_files_of_an_unlisted_folder_do_not(root):
+    def size(path):
+        shutil.copystat(path, path.parent, follow_symlinks=False)  # It inspects `os.stat`.
+        return path.parent.is_dir() and path.resolve().stat().st_size
+
+    for number in range(5):
+        (root / str(number)).mkdir()
+        (root / f"{number}/mask{number}").touch()
+    data = fl.cached(Asking(root, size), static=True)
+    assert visit(data) == ([0] * 5, 5)
+    (root / "2/other").touch()
+    edit(root / "1/mask1", "abc")
+    assert visit(data) == ([0, 3, 0, 0, 0], 1)
 
 
 def test_a_file_that_safetensors_opens_counts(root):

@@ -1,9 +1,9 @@
 """The files that rows are made from, so that a changed file has its rows computed again.
 
-A record ends with a trailer, which has the stamps of the files that its row read through Python or
-that its own entries name. They are compared at each hit, so the trailer is quick to read: the
-working folder, the head of a chain, and each path and stamp, joined by zeros and followed by the
-size.
+A record ends with a trailer, which has the stamps of the files that its row read or asked about
+through Python, or that its own entries name. They are compared at each hit, so the trailer is quick
+to read: the working folder, the head of a chain, and each path and stamp, joined by zeros and
+followed by the size.
 
 A file that a row reads only the first time has been kept by the dataset, and any later row may
 depend on it. Such files are stored once, in a chain of records whose head the trailer names.
@@ -14,6 +14,7 @@ Any other file that the dataset names may be read by compiled code, and so count
 import json
 import os
 import re
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -24,7 +25,17 @@ from typing import Any, TypeVar
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from feedline.common.compiled_io import announce_compiled_io
-from feedline.common.reads import FOLDER, Reads, Stamp, absolute, reused, stamp_of, stamps_of
+from feedline.common.reads import (
+    FOLDER,
+    Reads,
+    Stamp,
+    absolute,
+    data_path,
+    reused,
+    stamp_of,
+    stamps_of,
+)
+from feedline.data.cache.stat_calls import StatCalls
 from feedline.data.cache.store import Store
 
 T = TypeVar("T")
@@ -34,6 +45,14 @@ _OnOutput = Callable[[str], None]
 _SIZE_BYTES, _FEW_TEXTS, _MOST_FOLDERS, _LONGEST_PATH = 4, 8, 16, 1024
 _FILE_NAME = re.compile(r"(/.*|\S+)\.[a-zA-Z]\w{0,7}")
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class _Unopened(Stamp):
+    """The stamp of a file that a row has only asked about. Other rows may read it unseen."""
+
+
+_ANY_FOLDER = _Unopened(FOLDER, -1)
+"""The stamp of a folder that was not listed, so that only its existence counts."""
 
 
 @dataclass
@@ -81,7 +100,7 @@ class _RowReads(Reads):
         """Return the row and its inputs."""
         outer, _thread.row = _thread.row, self
         try:
-            with self:
+            with self, _stat_calls:
                 row = read()
         finally:
             _thread.row = outer
@@ -92,15 +111,32 @@ class _RowReads(Reads):
 
     def on_read(self, path: str) -> None:
         is_own = _thread.row is self or (_thread.row is None and path.startswith(self._folders))
-        if is_own and path not in self.files:
+        if is_own and (path not in self.files or type(self.files[path]) is _Unopened):
             self.files[path] = self._known.get(path) or stamp_of(path)
 
     on_list = on_read
+
+    def on_stat(self, path: str, *, follows_links: bool) -> None:
+        if path in self.files:
+            return
+        stamp = self._known.get(path) or stamp_of(path)
+        if stamp is None or stamp.size != FOLDER:
+            self.files[path] = stamp and _Unopened(*stamp)
+        elif follows_links:  # `realpath` asks about each folder on its way.
+            self.files[path] = _ANY_FOLDER
 
     def on_write(self, path: str) -> None:
         if threading.get_ident() == self._home:
             super().on_write(path)
             self._on_output(path)
+
+
+def _on_stat(name: Any, follows_links: bool) -> None:
+    if (row := _thread.row) is not None and (path := data_path(name, sys._getframe(2))):
+        row.on_stat(path, follows_links=follows_links)
+
+
+_stat_calls = StatCalls(_on_stat)
 
 
 def reading(
@@ -145,7 +181,8 @@ class RowFiles:
         kept, self._chained = self._history.kept, len(self._history.added)
         now = stamps_of(list(kept))
         # This process may still hold their old content, so its rows are not those of a new one.
-        outdated = {p: (s, n) for (p, s), n in zip(kept.items(), now, strict=True) if s != n}
+        pairs = zip(kept.items(), now, strict=True)
+        outdated = {path: (old, new) for (path, old), new in pairs if not _still_holds(old, new)}
         self._extend_chain({path: stamp for path, stamp in kept.items() if path not in outdated})
         self.version = xxh3_128_hexdigest(_to_json([self._named_version(), outdated]).encode())
 
@@ -156,8 +193,8 @@ class RowFiles:
         for text in missing:  # The row may have asked whether it exists, as of an optional label.
             if not any(path.endswith(text) for path in files):
                 named |= dict.fromkeys(map(absolute, self._paths_for(text)))
-        for path in files:
-            if path in self._named:
+        for path, stamp in files.items():
+            if path in self._named and type(stamp) is not _Unopened:
                 self._mark(path)
         if new := self._history.added[self._chained :]:
             self._chained += len(new)
@@ -183,7 +220,8 @@ class RowFiles:
     def _are_current(self, fields: list[str]) -> bool:
         here = fields[0]
         for place in range(2, len(fields), 2):
-            if _written(stamp := stamp_of(path := fields[place])) != fields[place + 1]:
+            stamp, stored = stamp_of(path := fields[place]), fields[place + 1]
+            if _written(stamp) != stored and not _still_holds(_stamp_from(stored), stamp):
                 return False
             reused(path, stamp)
             # A relative path may lead elsewhere now.
@@ -291,8 +329,15 @@ def _written(stamp: Stamp | None) -> str:
 
 
 def _stamps_in(fields: list[str]) -> Stamps:
-    pairs = zip(fields[2::2], fields[3::2], strict=True)
-    return {path: Stamp(*map(int, stamp.split())) if stamp else None for path, stamp in pairs}
+    return dict(zip(fields[2::2], map(_stamp_from, fields[3::2]), strict=True))
+
+
+def _stamp_from(text: str) -> Stamp | None:
+    return Stamp(*map(int, text.split())) if text else None
+
+
+def _still_holds(stored: Stamp | None, now: Stamp | None) -> bool:
+    return stored == now or (stored == _ANY_FOLDER and now is not None and now.size == FOLDER)
 
 
 def _has_namesake(path: str, before: str, now: str) -> bool:
