@@ -103,11 +103,17 @@ class Run:
         """What `models[fold]` takes for these rows: a tensor, or a dict if it names its columns."""
         return self._predictor.inputs(data, fold)
 
-    def predict(self, data: Any) -> "pl.DataFrame":
-        """One row of predictions for each row of a file, a frame or a list of dicts, in order."""
+    def predict(self, data: Any, *, allow_empty: str | Sequence[str] = ()) -> "pl.DataFrame":
+        """One row of predictions for each row of a file, a frame or a list of dicts, in order.
+
+        Args:
+            data: A path, a data frame or a list of dicts.
+            allow_empty: Inputs that all rows may lack, although no training row did.
+        """
         import polars as pl
 
-        return pl.concat(self._predictor.frames(data, Observer(quiet=True)))
+        allowed = [allow_empty] if isinstance(allow_empty, str) else allow_empty
+        return pl.concat(self._predictor.frames(data, Observer(quiet=True), allow_empty=allowed))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write what `predict` does as one ONNX file, which takes the raw columns."""

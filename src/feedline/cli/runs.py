@@ -61,6 +61,10 @@ def predict(
     run: RunPath,
     data: Annotated[Path, Argument(metavar="DATA", help="The rows. Labels may be absent.")],
     out: Annotated[Path, Option(metavar="FILE", help="A .csv, .tsv, .jsonl, .parquet or .arrow.")],
+    allow_empty: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="An input that all rows may lack. May be repeated."),
+    ] = None,
     raw: Raw = False,
     debug: Debug = False,
 ) -> None:
@@ -78,7 +82,8 @@ def predict(
 
     resources = results.manifest.experiment.resources
     with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as device:
-        frames = Predictor(results, None, device).frames(data, observer)
+        predictor = Predictor(results, None, device)
+        frames = predictor.frames(data, observer, allow_empty=allow_empty or ())
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
     _tell_of_escapes(written.escaped)

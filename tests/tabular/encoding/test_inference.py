@@ -245,3 +245,25 @@ def test_none_among_class_codes_is_missing_and_among_words_a_class(prepare):
     codes, words = (prepare({"x": [0.5] * 30, "y": [*y, "None"] * 10}) for y in ("01", "ab"))
     assert (codes.folds[0].schema["y"].classes, codes.summary["unlabelled"]) == (("0", "1"), 10)
     assert words.folds[0].schema["y"].classes == ("None", "a", "b")
+
+
+@pytest.mark.parametrize(
+    ("distinct", "repeats", "reason"),
+    [(1900, 1, "most values occur once"), (1900, 3, "over 1,000 categories")],
+)
+def test_the_reason_to_leave_out_text_is_true_of_the_whole_column(
+    prepare, labelled, distinct, repeats, reason
+):
+    products = [f"P-{number}" for number in range(distinct)] * repeats
+    prepared = prepare(labelled(product=products, x=[0.5] * len(products)), split="random")
+    assert reason in prepared.notices[0]
+
+
+def test_a_spreadsheets_numbers_for_dates_are_dates(prepare, labelled):
+    days = [row * 7 % 31 for row in range(31)]
+    spelled = prepare(labelled(order_date=[f"2024-01-{day + 1:02} 06:00" for day in days]))
+    serials = [45292.25 + day for day in days]
+    counted = prepare(labelled(order_date=serials))
+    assert counted.fingerprint == spelled.fingerprint
+    assert "'order_date' is taken as dates" in counted.notices[0]
+    assert prepare(labelled(price=serials)).spec.inputs["price"].type == "number"

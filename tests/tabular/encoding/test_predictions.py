@@ -4,7 +4,7 @@ import pytest
 
 from feedline.errors import DataError
 from feedline.tabular.encoding.output import write_predictions
-from feedline.tabular.encoding.predictions import predict_frames
+from feedline.tabular.encoding.predictions import Remark, predict_frames
 
 PLAIN = {"type": "number", "standardize": False}
 TRAINING = {
@@ -97,10 +97,25 @@ def test_a_training_file_with_another_separator_makes_no_thousands(predict):
         predict("x;code\n1,250;01\n")
 
 
-def test_rows_of_empty_cells_are_counted_since_they_get_no_prediction(predict):
-    notices = []
-    assert len(predict("id,x,code\na,1,01\n,,\n\nb,0,02\n", notice=notices.append)) == 2
-    assert notices == ["Skipped 1 row(s) of new.csv in which all cells are empty."]
+@pytest.mark.parametrize("chunk_bytes", [8, 1 << 20])
+def test_empty_rows_keep_their_place_unless_they_are_the_last(predict, streaming, chunk_bytes):
+    streaming(chunk_bytes)
+    notices, gap = [], ",,\n" * 5
+    frame = predict(f"id,x,code\n,,\na,1,01\n{gap}\nb,0,02\n{gap}", notice=notices.append)
+    assert frame["y_Yes"].to_list() == [0.5, 1, *[0.5] * 5, 0]
+    assert notices == ["Skipped 5 row(s) of new.csv in which all cells are empty."]
+    assert isinstance(notices[0], Remark)
+
+
+def test_a_blank_line_is_a_row_if_there_is_one_column(predict):
+    assert predict("x\n1\n\n\n0\n\n", inputs={"x": PLAIN})["y_Yes"].to_list() == [1, 0.5, 0.5, 0]
+
+
+def test_a_saved_index_and_a_rare_unseen_category_are_no_reason_to_warn(predict):
+    notices, rows = [], "".join(f"{n},a,1,0{1 if n else 3}\n" for n in range(200))
+    predict(f",id,x,code\n{rows}", notice=notices.append)
+    assert notices == ["'code' has 1 row(s) with a category that is unseen in training."]
+    assert isinstance(notices[0], Remark)
 
 
 def test_a_sequence_without_a_label_in_the_training_file_can_be_predicted(prepare, write):

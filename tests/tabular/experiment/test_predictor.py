@@ -112,13 +112,32 @@ def test_a_record_gets_the_warnings_and_errors_of_a_frame(tuned, capsys):
     capsys.readouterr()
     run.predict([{"a": 1e9, "b": None, "colour": "blue"}])
     warnings = capsys.readouterr().err
-    assert "no meta column 'id'" in warnings
+    assert "meta column" not in warnings
     assert "'colour' has 1 row(s) with a category that is unseen" in warnings
     assert "were bounded: 1 in 'a'" in warnings
     with pytest.raises(DataError, match="row 1, column 'b': 'much' is not a number"):
         run.predict([{"a": 1, "b": "much", "colour": "red"}])
     with pytest.raises(DataError, match="has no column 'colour'"):
         run.predict([{"a": 1, "b": 2, "color": "red"}])
+
+
+def test_an_input_that_was_never_missing_may_not_be_wholly_empty(tuned, capsys, command, tmp_path):
+    run, few = tuned(trials=1), rows().with_columns(a=None, colour=None).head(20)
+    for empty in (few, pl.concat([few] * 5)):
+        with pytest.raises(DataError, match=r"has a value in 'a', 'colour'.*--allow-empty 'a'"):
+            run.predict(empty)
+    capsys.readouterr()
+    assert len(run.predict(few, allow_empty=["a", "colour"])) == 20
+    assert len(run.predict(few.head(1))) == 1
+    assert capsys.readouterr().err == ""
+    run.predict(few.head(3), allow_empty="colour")
+    assert "Of the 3 rows, 3 lack 'a'." in capsys.readouterr().err
+    with pytest.raises(ArgumentError, match="Did you mean 'colour'"):
+        run.predict(few, allow_empty="color")
+    few.write_csv(tmp_path / "new.csv")
+    arguments = "predict", run.path, tmp_path / "new.csv", "--out", tmp_path / "out.csv"
+    command(*arguments, "--allow-empty", "a", status=2)
+    command(*arguments, "--allow-empty", "a", "--allow-empty", "colour")
 
 
 @pytest.mark.parametrize("model", [None, "ByName"])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,7 @@ from feedline.common.usercode import Code
 from feedline.data.table import Table, TableWriter
 from feedline.data.table.blocks import BlockedColumns
 from feedline.errors import DataError
-from feedline.tabular.encoding import leaks
+from feedline.tabular.encoding import extremes, leaks
 from feedline.tabular.encoding.blocks import encoded_chunks
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types import ColumnType, column_type
@@ -73,6 +73,7 @@ def build(
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
         profiling = thread.submit(profile, found)
+        extremes.refuse_coded_labels(found)
         labels, advice = found.spec.labels, stage.missing_label_advice()
         targets = {
             name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
@@ -81,6 +82,8 @@ def build(
             stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
         )
         extents, hashes = profiling.result()
+        notices += extremes.coded_inputs(found, extents)
+        found = replace(found, wild=extremes.wild_rows(found, extents))
         gapped = [name for name in found.inputs if extents[name].missing]
 
         def fit(split: Split, fold: int) -> Encoders:
@@ -154,6 +157,8 @@ def _fit(
         learned |= zip(
             names, column_type(kind).fit_each(columns, specs, training, code), strict=True
         )
+    for name, wild in survey.wild.items():
+        learned[name] = learned[name].fit(stage[name], survey.inputs[name], training & ~wild, code)
     inputs = {}
     for name, column in survey.inputs.items():
         layout = learned[name].layout

@@ -15,7 +15,7 @@ from feedline.tabular.encoding.cells.categories import (
     count_spellings,
     whole_numbers,
 )
-from feedline.tabular.encoding.cells.dates import are_dates
+from feedline.tabular.encoding.cells.dates import SERIALS, are_dates
 from feedline.tabular.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
 from feedline.tabular.encoding.cells.vectors import are_vectors, holds_vectors
@@ -40,6 +40,7 @@ _SCALE_NAME = re.compile(
     r"^[xt]$|(?i:(^|[\W_])(time|second|minute|hour|day|week|month|year|age|dose|pos|position)s?$)"
 )
 """Such a column measures something, even if it counts up. X is R's name for the row numbers."""
+_DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datetime|timestamp)([\W_]|$)|^day$)|[a-z]Date")
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -65,6 +66,12 @@ def infer_input(
         return _vectors(column, listed)
     remarks: list[str] = []
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
+        if _holds_serial_dates(column):
+            notice(
+                f"{name!r} is taken as dates, in the numbers that a spreadsheet gives them. If it "
+                "is a number, say so under data.inputs."
+            )
+            return InputSpec(type="date")
         if listed or _starts_with_fraction(column):
             return _NUMBER
         if all(absent(piece).all() for piece in column):
@@ -85,6 +92,16 @@ def infer_input(
 
 def _is_categorical(column: StagedColumn) -> bool:
     return any(isinstance(dtype, (pl.Categorical, pl.Enum)) for dtype in column.dtypes)
+
+
+def _holds_serial_dates(column: StagedColumn) -> bool:
+    if not (_DATE_NAME.search(column.name) and column.read.rules.infers_serial_dates):
+        return False
+    for cells in column.texts():
+        days = cells.drop_nulls().str.replace(",", ".").cast(pl.Float64, strict=False)
+        if not days.is_between(*SERIALS, closed="left").all(ignore_nulls=False):
+            return False
+    return len(column.sample()) > 0
 
 
 def _starts_with_fraction(column: StagedColumn) -> bool:
@@ -206,13 +223,21 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         raise LeftOut(f"paths of images, which {{type: image, embed: {DEFAULT_MODEL}}} would use")
     if scattered and _mostly(sample.str.contains(r"\p{L}\W*\s\W*\p{L}|\p{Lo}{3}")):
         raise LeftOut(f"free text, which {EMBEDDED_TEXT} would use")
-    if scattered:
+    if scattered and _mostly_unique(column):
         raise LeftOut("an id or free text, since most values occur once")
+    if scattered and counts is not None:
+        raise LeftOut("an id, since its values have fewer than two rows each on average")
     if counts is None:
         raise LeftOut(
             f"over {CATEGORIES_UNASKED:,} categories; max_categories keeps the most frequent"
         )
     return _CATEGORY
+
+
+def _mostly_unique(column: StagedColumn) -> bool:
+    """The first rows cannot tell, since the repeats of many values may be far apart."""
+    hashes = pl.concat(cells.drop_nulls().hash() for cells in column.texts())
+    return _mostly(hashes.unique_counts() == 1)
 
 
 def _have_unit(sample: pl.Series) -> bool:

@@ -14,15 +14,18 @@ from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.direct import EncodedRows
 from feedline.tabular.encoding.encoders.fitted import stage_new_rows
 from feedline.tabular.encoding.encoders.labels import spell_answers
-from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.reading.frames import FRAME_NAME
 from feedline.tabular.encoding.schema import Schema
-from feedline.tabular.encoding.staging.column import StagedColumn, text_of
+from feedline.tabular.encoding.staging.column import StagedColumn, absent, text_of
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, silent
 
 PredictFunction = Callable[[Sequence[Table]], Mapping[str, NDArray[Any]]]
 """A model maps rows, as each fold encodes them, to each label's probabilities or own units."""
+
+
+class Remark(str):
+    """A notice of this type tells of something that is usual in new rows, and is no warning."""
 
 
 def predict_frames(
@@ -33,12 +36,20 @@ def predict_frames(
     rows: int = 1 << 16,
     progress: ProgressCallback | None = None,
     notice: Callable[[str], None] | None = None,
+    check: Callable[[Mapping[str, int], int], None] | None = None,
+    thresholds: Mapping[str, float] | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """Yield the meta columns, labels and probabilities of a path or a frame, `rows` at a time."""
+    """Yield the meta columns, labels and probabilities of a path or a frame, `rows` at a time.
+
+    First, `check` gets the number of missing values in each input, and the number of rows.
+    """
     first, report = encoders[0], progress or silent
     unknown: list[Counter[str]] = [Counter() for _ in encoders]
     with Spool() as spool:
         stage = stage_new_rows(first.saved, source, spool, report, labels=False)
+        if check:
+            gaps = {n: sum(int(absent(p).sum()) for p in stage[n]) for n in first.schema.inputs}
+            check(gaps, len(stage))
         meta = [stage[name] for name in first.saved.meta if name in stage.columns]
         # An image's path tells which row an answer is for. Embedding replaces the staged cells.
         inputs = first.schema.inputs.values()
@@ -52,16 +63,17 @@ def predict_frames(
             for start in range(0, len(tables[0]), rows):
                 part = slice(start, start + rows)
                 answers = model([table.select(part) for table in tables])
-                frame = _frame(first.schema, {n: c[part] for n, c in carried.items()}, answers)
+                columns = {name: cells[part] for name, cells in carried.items()}
+                frame = _frame(first.schema, columns, answers, thresholds or {})
                 report("Predicting", done := done + len(frame), len(stage))
                 yield frame
     if notice:
-        for text in stage.reader.notices:
-            if isinstance(text, Omission):
-                notice(text)
+        for text in stage.reader.skipped_files:
+            notice(text)
         if empty := stage.reader.empty_rows:
-            notice(f"Skipped {empty:,} row(s) of {stage.name} in which all cells are empty.")
-        for text in _notices(first, stage.name, stage.columns, unknown):
+            text = f"Skipped {empty:,} row(s) of {stage.name} in which all cells are empty."
+            notice(Remark(text) if stage.read.rules.keeps_empty_rows else text)
+        for text in _notices(first, stage.name, stage.columns, unknown, len(stage)):
             notice(text)
 
 
@@ -70,30 +82,42 @@ def predict_encoded(
     rows: EncodedRows,
     model: Callable[[NDArray[Any]], Mapping[str, NDArray[Any]]],
     notice: Callable[[str], None],
+    thresholds: Mapping[str, float] | None = None,
 ) -> pl.DataFrame:
     """Return what `predict_frames` yields, for a `model` that takes the folds' input matrices."""
-    frame = _frame(encoders.schema, dict(rows.meta), model(rows.matrices))
-    for text in _notices(encoders, FRAME_NAME, rows.meta, rows.unknown):
+    frame = _frame(encoders.schema, dict(rows.meta), model(rows.matrices), thresholds or {})
+    for text in _notices(encoders, FRAME_NAME, rows.meta, rows.unknown, len(frame)):
         notice(text)
     return frame
 
 
 def _notices(
-    encoders: Encoders, source: str, columns: Container[str], unknown: Sequence[Counter[str]]
+    encoders: Encoders,
+    source: str,
+    columns: Container[str],
+    unknown: Sequence[Counter[str]],
+    rows: int,
 ) -> Iterator[str]:
     for name in encoders.saved.meta:
         if name not in columns:
-            yield f"{source} has no meta column {name!r} to carry along."
-    yield from encoders.unknown_notices(unknown[0])
+            yield Remark(f"{source} has no meta column {name!r} to carry along.")
+    if any(unknown[0].values()):
+        frequent = encoders.frequent(unknown[0], rows)
+        yield from encoders.unknown_notices(frequent)
+        yield from map(Remark, encoders.unknown_notices(unknown[0] - frequent))
     yield from encoders.outlier_warnings(reduce(operator.or_, unknown))
 
 
 def _frame(
-    schema: Schema, columns: dict[str, pl.Series], answers: Mapping[str, NDArray[Any]]
+    schema: Schema,
+    columns: dict[str, pl.Series],
+    answers: Mapping[str, NDArray[Any]],
+    thresholds: Mapping[str, float],
 ) -> pl.DataFrame:
     taken = {*columns, *schema.labels}
     for label in schema.labels.values():
-        for name, values in spell_answers(label, answers[label.name]).items():
+        spelled = spell_answers(label, answers[label.name], thresholds.get(label.name))
+        for name, values in spelled.items():
             while name != label.name and name in taken:
                 name += "_"
             taken.add(name)

@@ -55,3 +55,17 @@ class Rules:
     """
     refuses_lakehouse_tables = _since(4)
     """The folder of a Delta, Iceberg or Hudi table is an error, since it holds deleted rows too."""
+    prefers_true_as_positive = _since(4)
+    """The positive class of 0 and 1, or of no and yes, is the second, even if it is not rarer."""
+    refuses_doubtful_labels = _since(4)
+    """A label with NA among codes, or with a number like -999, needs a setting that decides it."""
+    reads_all_sheets = _since(4)
+    """A second sheet with the table's columns is never dropped, unless `sheet` says so."""
+    keeps_empty_rows = _since(4)
+    """An empty row among new rows gets its prediction, so that the later ones stay in place."""
+    refuses_empty_inputs = _since(4)
+    """New rows may not all lack an input that no training row lacked, unless that is allowed."""
+    ignores_wild_values = _since(4)
+    """A wild value in a training row does not count for the scale and bounds of its column."""
+    infers_serial_dates = _since(4)
+    """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""

@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from feedline.data.table import Table
 
 MISSING_CODE = 0
@@ -100,6 +102,17 @@ class Label:
     def size(self) -> int:
         """The model gives this many outputs for the label."""
         return len(self.classes) if self.form == "category" else 1
+
+
+def decide(
+    probabilities: "NDArray[Any]", positive: int | None, threshold: float | None
+) -> "NDArray[Any]":
+    """Return each row's class: the positive of two from `threshold` on, or else the likeliest."""
+    if positive is None or threshold is None:
+        chosen: NDArray[Any] = probabilities.argmax(axis=1)
+    else:
+        chosen = (probabilities[:, positive] >= threshold) == bool(positive)
+    return chosen.astype("int64", copy=False)
 
 
 @dataclass(frozen=True)

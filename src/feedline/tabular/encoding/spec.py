@@ -218,7 +218,7 @@ class LabelSpec(_ColumnSpec):
     standardize: bool = True
     """number: train on scaled values. Results are in its own units either way."""
     positive: ScalarText | None = None
-    """category: the class that binary metrics count. Default: the rarer one."""
+    """category: the class that metrics count. Default: 1, true or yes, or else the rarer."""
     max_categories: int | None = Field(default=None, ge=2)
     """category: the most classes to accept."""
 
@@ -254,11 +254,11 @@ class ReadSpec(Settings):
     missing: ScalarTexts = Field(default=[])
     """More spellings of a missing value, such as -999."""
     not_missing: ScalarTexts = Field(default=[])
-    """Usual spellings of missing that are values here, such as NA for Namibia."""
+    """What looks like a missing value but is none here, such as NA for Namibia."""
     infinity: Literal["error", "missing"] = "error"
     """missing: an infinite number counts as a missing value."""
-    sheet: ScalarText | None = None
-    """xlsx: the sheet's name."""
+    sheet: ScalarText | list[ScalarText] | None = None
+    """xlsx: the sheet's name, or a list of sheets to join."""
 
     @field_validator("separator")
     @classmethod

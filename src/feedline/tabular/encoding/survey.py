@@ -1,10 +1,11 @@
 """A survey reads a source, and decides the type of each column that is used."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from feedline.common.usercode import Code
 from feedline.errors import DataError, abridged
+from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types import chunk_rows, column_type, keep_for, parse_columns
 from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_label
 from feedline.tabular.encoding.reading.chunk import Omission
@@ -27,6 +28,8 @@ class Survey:
     left_out: dict[str, str]
     """Each column that was not taken as an input maps to the reason."""
     notices: list[str]
+    wild: dict[str, Mask] = field(default_factory=dict)
+    """The encoders of these inputs do not learn from the marked rows."""
 
     @property
     def inputs(self) -> dict[str, InputSpec]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from feedline.errors import ArgumentError, RunError
 from feedline.sweeps.runs.observer import Observer
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.direct import DirectEncoder
-from feedline.tabular.encoding.predictions import predict_encoded, predict_frames
+from feedline.tabular.encoding.predictions import Remark, predict_encoded, predict_frames
 from feedline.tabular.encoding.reading.frames import as_frame
+from feedline.tabular.encoding.rules import Rules
+from feedline.tabular.experiment.empty_inputs import EmptyInputs
 from feedline.tabular.experiment.ensembling import trained
 from feedline.tabular.experiment.manifest import encoders_in
 from feedline.tabular.experiment.request import stored_code
@@ -59,27 +61,39 @@ class Predictor:
             if results.lacks_ensemble
             else None
         )
+        rules = Rules(self.encoders[0].saved.format)
+        self._empty = EmptyInputs(manifest.summary, refuses=rules.refuses_empty_inputs)
         # Whole batches, since a row's last bits may depend on the batch that it is in.
         batch = evaluated_rows(schemas[0], trials[0].config)
         values = batch * max(schemas[0].out_features, 16)
         self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
 
-    def frames(self, data: Any, observer: Observer) -> Iterator[pl.DataFrame]:
+    def frames(
+        self, data: Any, observer: Observer, *, allow_empty: Sequence[str] = ()
+    ) -> Iterator[pl.DataFrame]:
         """The predictions for a file, a data frame or records, a chunk at a time."""
+
+        def tell(text: str) -> None:
+            (observer.note if isinstance(text, Remark) else observer.warn)(text)
+
+        self._empty.require_inputs(allow_empty)
+        check = partial(self._empty.check, allow_empty, observer)
         if self._lack:
             observer.warn(self._lack)
         source = self._source(data)
         is_few = isinstance(source, pl.DataFrame) and len(source) <= self.ensemble.few_rows
         if is_few and (rows := self._direct.encode(source)):
+            check(rows.missing, len(source))
             model = self.ensemble.predict_matrices
-            return iter([predict_encoded(self.encoders[0], rows, model, observer.warn)])
+            return iter([predict_encoded(self.encoders[0], rows, model, tell)])
         return predict_frames(
             self.encoders,
             source,
             self.ensemble.predict,
             rows=self._rows,
             progress=observer.progress,
-            notice=observer.warn,
+            notice=tell,
+            check=check,
         )
 
     def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:

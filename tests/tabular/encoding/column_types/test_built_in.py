@@ -4,9 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 
+from feedline.common.usercode import Code
 from feedline.errors import DataError
+from feedline.tabular.encoding import cache
 from feedline.tabular.encoding.column_types.number import moments
 from feedline.tabular.encoding.schema import MISSING_CODE, UNSEEN_CODE
+from feedline.tabular.encoding.spec import DataSpec
 
 
 def test_a_number_is_standardised_by_the_training_rows_alone(in_order):
@@ -32,6 +35,7 @@ def test_there_is_no_flag_that_training_never_sees(in_order):
 def test_a_constant_stays_finite_and_is_bounded_to_itself(in_order):
     prepared, values = in_order([0.1] * 7 + [1.1])
     assert values == [0] * 8
+    assert in_order(["", "", "", "", 7, ""], "number")[1][-2:] == [0, 0]
     assert prepared.encoders[0].saved.encoders["x"].scale == 1
 
 
@@ -39,8 +43,7 @@ def test_a_constant_stays_finite_and_is_bounded_to_itself(in_order):
     ("cells", "spec", "expected"),
     [
         ([10, 30, 10, 30, -1e9, 50], {"type": "number", "standardize": False}, [-10, 50]),
-        (["[0, 5]", "[2, 5]"] * 2 + ["[1, 6]", "[3, 5]"], "vector", [[0, 0], [2, 0]]),
-        (["", "", "", "", 7, ""], "number", [0, 0]),
+        (["[0, 5]", "[2, 5]"] * 2 + ["[1, 6]", "[90, 5]"], "vector", [[0, 0], [3, 0]]),
     ],
 )
 def test_a_value_far_outside_the_training_range_is_bounded_and_counted(
@@ -52,7 +55,7 @@ def test_a_value_far_outside_the_training_range_is_bounded_and_counted(
     assert "1 in 'x'" in prepared.warnings[0]
 
 
-def test_a_wild_training_value_a_late_date_and_a_label_are_not_bounded(in_order, prepare):
+def test_a_lone_training_value_a_late_date_and_a_label_are_not_bounded(in_order, prepare):
     assert in_order([0] * 100 + [101, 0, 0])[1][100] == pytest.approx(10)
     assert in_order(["2024-01-01", "2024-01-03"] * 2 + ["2024-04-11"] * 2)[1][-1][0] == 100
     columns = {"x": [1] * 5, "y": [0.5, 2.5, 0.5, 2.5, 101.5], "side": [0, 0, 0, 0, 1]}
@@ -171,7 +174,19 @@ def test_a_number_label_is_scaled_by_the_training_rows(prepare):
     assert fold.validation["y"].tolist() == [2]
 
 
-def test_the_positive_class_is_the_rarer_one_unless_it_is_named(prepare):
+@pytest.mark.parametrize(
+    ("negative", "positive"),
+    [(0, 1), ("0.0", "1.0"), (-1, 1), ("False", "True"), ("no", "yes"), ("Negative", "Positive")],
+)
+def test_the_positive_class_is_one_true_or_yes_even_if_it_is_frequent(write, negative, positive):
+    path = write({"x": [0.5] * 12, "y": [negative, positive, positive] * 4})
+    for version, expected in ((4, positive), (3, negative)):
+        spec = DataSpec(labels="y").under(version)
+        label = cache.prepare(spec, source=path, code=Code()).folds[0].schema["y"]
+        assert label.classes[label.positive] == str(expected)
+
+
+def test_another_positive_class_is_the_rarer_one_unless_it_is_named(prepare):
     columns = {"x": [0.5] * 12, "y": ["ill", "well", "well"] * 4}
     assert prepare(columns).folds[0].schema["y"].positive == 0
     named = {"y": {"type": "category", "positive": "well"}}

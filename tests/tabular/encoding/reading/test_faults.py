@@ -172,11 +172,29 @@ def test_rows_without_any_label_are_left_out_and_counted(prepare):
 
 def test_a_class_that_is_spelled_like_missing_is_named_with_the_setting_that_keeps_it(prepare):
     advice = "'NA' counts as missing, in 10 row(s): if it is a class, list it under data.read.not_"
-    columns = {"x": [0.5] * 30, "y": ["NA", "EU", "AS"] * 10}
+    columns = {"x": [0.5] * 30, "y": ["NA", "low", "high"] * 10}
     assert advice in prepare(columns).notices[0]
     with pytest.raises(DataError, match="only one class") as caught:
         prepare(columns | {"y": ["NA", "EU", "EU"] * 10})
     assert advice in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "classes", [("NA", "EU", "AS"), ("NA", "EMEA", "APAC"), ("na", "en", "fr")]
+)
+@pytest.mark.parametrize("labels", [["y"], ["y", "z"]])
+def test_na_among_codes_needs_the_setting_that_decides_it(prepare, classes, labels):
+    columns, word = {"x": [0.5] * 30, "y": classes * 10, "z": ["a", "b"] * 15}, classes[0]
+    with pytest.raises(DataError, match=rf"'{word}' in 10 row.*not_missing to \[{word}\]"):
+        prepare(columns, labels=labels)
+    for setting, expected in (("not_missing", classes), ("missing", classes[1:])):
+        label = prepare(columns, labels=labels, read={setting: word}).folds[0].schema["y"]
+        assert label.classes == tuple(sorted(expected))
+
+
+@pytest.mark.parametrize("classes", [("NO", "YES"), ("M", "F"), ("LOW", "HIGH")])
+def test_na_among_other_classes_is_missing(prepare, classes):
+    assert prepare({"x": [0.5] * 30, "y": ["NA", *classes] * 10}).summary["unlabelled"] == 10
 
 
 def workbook(path, cells):

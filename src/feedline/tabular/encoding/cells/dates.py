@@ -48,6 +48,9 @@ FORMS = [
     )
 ]
 _OPEN_FORM = FORMS[1]
+SERIALS = 25_569, 73_051
+"""A spreadsheet counts days, and gives these numbers to the starts of 1970 and 2100."""
+_SERIAL = r"^([1-9][0-9]{4}(?:[.,][0-9]+)?)$"
 _MONTH_FIRST = {"day": "month", "month": "day"}
 _VERSION = r"^([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}$"
 
@@ -100,6 +103,8 @@ def parse_dates(cells: pl.Series, day_first: bool | None) -> Floats:
             seconds[rows.to_numpy()] = _seconds(partial(_field_of_frame, fields))
     if not len(distinct):
         return np.full(len(cells), np.nan)
+    serials = distinct.str.extract(_SERIAL).str.replace(",", ".").cast(pl.Float64).to_numpy()
+    seconds = np.where(serials < SERIALS[1], np.round((serials - SERIALS[0]) * 86400), seconds)
     parsed = cells.replace_strict(distinct, pl.Series(seconds), default=None)
     refuse(parsed.is_nan(), _NOT_A_DATE)
     return parsed.to_numpy()

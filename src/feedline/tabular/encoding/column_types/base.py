@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     values: Dense | Ragged
     missing: Mask
     unknown: int = 0
-    """This counts the categories or letters that the encoder does not know, or bounded values."""
+    """This counts the categories or letters that the encoder does not know, or wild values."""
 
 
 class ColumnType(ABC):

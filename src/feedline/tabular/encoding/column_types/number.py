@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.common.usercode import Code
 from feedline.data.table.columns import Dense
@@ -19,6 +20,9 @@ from feedline.tabular.encoding.staging.column import Keep, StagedColumn, absent
 _BLOCK_VALUES = 1 << 16
 _MARGIN = 2
 """The bounds are this many standard deviations beyond the training rows' range."""
+_WILD = 4
+"""A wild value is beyond the bounds by at least this many times their width."""
+_FEWEST_SHIFTED = 10
 
 _PerColumn: TypeAlias = tuple[float, ...]
 
@@ -41,12 +45,11 @@ class Bounded(ColumnType):
         return replace(self, low=low, high=high)
 
     def encode(self, piece: Floats, mean: Any, scale: Any, fill: Any) -> Encoded:
-        outside = 0
-        if self.low:
-            outside = int(np.count_nonzero((piece < self.low) | (piece > self.high)))
-        if outside:
+        alarming = 0
+        if self.low and ((piece < self.low) | (piece > self.high)).any():
+            alarming = int(count_alarming(piece, self.low, self.high, fill).sum())
             piece = piece.clip(self.low, self.high)
-        return Encoded(scaled(piece, mean, scale, fill), absent(piece), outside)
+        return Encoded(scaled(piece, mean, scale, fill), absent(piece), alarming)
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,39 @@ def _bounds(pieces: Iterable[Floats], deviation: Any) -> tuple[_PerColumn, _PerC
         low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
     empty = np.isnan(low)
     low[empty] = high[empty] = 0
+    low, high = bounds_of(low, high, deviation)
+    return tuple(low.tolist()), tuple(high.tolist())
+
+
+def bounds_of(lowest: Any, highest: Any, deviation: Any) -> tuple[Any, Any]:
     # A constant gets no margin: its weights have learned nothing.
-    margin = np.minimum(np.multiply(deviation, _MARGIN), high - low)
-    return tuple((low - margin).tolist()), tuple((high + margin).tolist())
+    margin = np.minimum(np.multiply(deviation, _MARGIN), highest - lowest)
+    return lowest - margin, highest + margin
+
+
+def is_wild(values: Floats, low: Any, high: Any, mean: Any) -> Mask:
+    """Mark the values that are too far beyond the bounds to be from the column's own tail.
+
+    Where the bounds reach further from the mean on one side, that tail is heavy and may be longer.
+    Of a constant, nothing is known.
+
+    >>> is_wild(np.array([-50, 30, 50]), -5, 5, 0), is_wild(np.array([-50, 50]), -1, 9, 0)
+    (array([ True, False,  True]), array([ True, False]))
+    """
+    below, above = np.subtract(mean, low), np.subtract(high, mean)
+    with np.errstate(all="ignore"):
+        reach, skew = _WILD * (below + above), np.sqrt(above / below)
+        too_high = values > high + reach * np.maximum(skew, 1)
+        return np.asarray(too_high | (values < low - reach / np.minimum(skew, 1)))
+
+
+def count_alarming(rows: Floats, low: Any, high: Any, mean: Any) -> NDArray[np.intp]:
+    """Count each column's wild values, or all bounded ones if they are most, as in another unit."""
+    bounded = np.count_nonzero((rows < low) | (rows > high), axis=0)
+    if not bounded.any():
+        return np.asarray(bounded)
+    are_most = (bounded >= _FEWEST_SHIFTED) & (bounded > len(rows) / 2)
+    return np.where(are_most, bounded, np.count_nonzero(is_wild(rows, low, high, mean), axis=0))
 
 
 def moments(

@@ -27,7 +27,7 @@ from feedline.tabular.encoding.cells.spelling import (
     missing_spellings,
 )
 from feedline.tabular.encoding.cells.vectors import holds_vectors
-from feedline.tabular.encoding.column_types.number import scaled
+from feedline.tabular.encoding.column_types.number import count_alarming, scaled
 from feedline.tabular.encoding.encoders.saved import Saved
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.schema import FIRST_CLASS_CODE
@@ -46,6 +46,8 @@ class EncodedRows(NamedTuple):
     meta: dict[str, pl.Series]
     unknown: list[Counter[str]]
     """Each fold has the counts that `Encoders.chunks` makes."""
+    missing: dict[str, int]
+    """This counts the rows without a value, for each input that has any."""
 
 
 class _NotPlain(Exception):
@@ -93,13 +95,14 @@ class DirectEncoder:
             return None
         try:
             meta = {name: _carried(columns[name]) for name in self._saved.meta if name in columns}
-            matrices, counts = self._encode([columns[name] for name in self._names])
+            matrices, counts, missing = self._encode([columns[name] for name in self._names])
         except (_NotPlain, BadCell):
             return None
         unknown: list[Counter[str]] = [Counter() for _ in self._folds]
         for fold, index in np.argwhere(counts).tolist():
             unknown[fold][self._names[index]] = int(counts[fold, index])
-        return EncodedRows(matrices, meta, unknown)
+        gaps = {self._names[index]: int(missing[index]) for index in np.flatnonzero(missing)}
+        return EncodedRows(matrices, meta, unknown, gaps)
 
     def _fits(self, columns: dict[str, pl.Series]) -> bool:
         """Return whether all inputs are there, under names that need no tidying."""
@@ -110,7 +113,7 @@ class DirectEncoder:
             and not saved.is_shifted(columns)
         )
 
-    def _encode(self, columns: list[pl.Series]) -> tuple[NDArray[np.float32], NDArray[Any]]:
+    def _encode(self, columns: list[pl.Series]) -> tuple[NDArray[Any], ...]:
         rows, folds = len(columns[0]), len(self._folds)
         joined = np.zeros((rows, folds * self._width + 1), np.float32)
         missing = np.zeros((rows, 1, len(columns)), bool)
@@ -121,7 +124,7 @@ class DirectEncoder:
             low, high, *scaling = self._scaling
             joined[:, self._starts[:, places]] = scaled(numbers.clip(low, high), *scaling).values
             missing[..., places] = np.isnan(numbers)
-            counts[:, places] = ((numbers < low) | (numbers > high)).sum(axis=0)
+            counts[:, places] = count_alarming(numbers, low, high, scaling[-1])
 
         if places := self._categories:
             texts = zip(*(self._texts(columns[i]) for i in places), strict=True)
@@ -145,7 +148,7 @@ class DirectEncoder:
                 missing[:, 0, index], counts[fold, index] = encoded.missing, encoded.unknown
 
         joined[:, self._marks] = missing
-        return joined[:, :-1].reshape(rows, folds, -1).swapaxes(0, 1), counts
+        return joined[:, :-1].reshape(rows, folds, -1).swapaxes(0, 1), counts, missing.sum((0, 1))
 
     def _encoders(self, places: Sequence[int]) -> list[list[Any]]:
         return [[fold.encoders[self._names[index]] for index in places] for fold in self._folds]

@@ -38,6 +38,7 @@ from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
 
 _ABOUT_THE_FILE = ("format", "encoding", "separator", "quote", "header_line", "names", "sheet")
+_USUAL_UNKNOWN = 0.01
 
 
 class Encoders:
@@ -88,7 +89,8 @@ class Encoders:
             stage = stage_new_rows(self.saved, data, spool, silent, labels=labels)
             meta = [name for name in self.saved.meta if name in stage.columns]
             chunks = list(self.chunks(stage, unknown, meta))
-        for text in (*self.unknown_notices(unknown), *self.outlier_warnings(unknown)):
+        frequent = self.frequent(unknown, len(stage))
+        for text in (*self.unknown_notices(frequent), *self.outlier_warnings(unknown)):
             warnings.warn(text, stacklevel=2)
         return Table({name: _joined([c[name] for c in chunks]) for name in chunks[0]}, copy=False)
 
@@ -127,8 +129,19 @@ class Encoders:
             notices.append(f"{name!r} has {count:,} {what}.")
         return notices
 
+    def frequent(self, unknown: Counter[str], rows: int) -> Counter[str]:
+        """Return those counts that are too high for the rare categories or letters of any data."""
+
+        def is_frequent(name: str) -> bool:
+            if (column := self.schema.inputs.get(name)) is None:
+                return True
+            cells = rows * (column.shape[0] if column.form == "sequence" else 1)
+            return unknown[name] > _USUAL_UNKNOWN * cells
+
+        return Counter({name: unknown[name] for name in +unknown if is_frequent(name)})
+
     def outlier_warnings(self, unknown: Counter[str]) -> list[str]:
-        """Return one warning for all the values that `chunks` bounded, if there are any."""
+        """Return one warning for all the wild values that `chunks` bounded, if there are any."""
         counts = {
             name: count
             for name, count in (+unknown).most_common()
@@ -203,7 +216,9 @@ def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
     errors = {}
     for attempt in attempts:
         try:
-            reader = open_reader(source, attempt, wanted, legacy_encoding=read.encoding)
+            reader = open_reader(
+                source, attempt, wanted, legacy_encoding=read.encoding, new_rows=True
+            )
             require_columns(reader, wanted)
             return reader
         except DataError as error:

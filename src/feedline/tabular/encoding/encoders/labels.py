@@ -1,7 +1,7 @@
 """This module encodes labels for a loss, and turns a model's answers back into the file's terms."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,15 +18,19 @@ from feedline.tabular.encoding.cells.categories import (
     UNKNOWN,
     Vocabulary,
     count_spellings,
+    whole_numbers,
 )
-from feedline.tabular.encoding.cells.spelling import Mask
+from feedline.tabular.encoding.cells.spelling import Mask, are_truths
 from feedline.tabular.encoding.column_types import Encoded
 from feedline.tabular.encoding.column_types.number import NumberColumn
-from feedline.tabular.encoding.schema import Label
+from feedline.tabular.encoding.schema import Label, decide
 from feedline.tabular.encoding.spec import LabelSpec
 from feedline.tabular.encoding.staging.column import StagedColumn, absent
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_SIGNS = ("negative", "positive"), ("neg", "pos"), ("-", "+")
+_CODES_LIKE = {"NA": "[A-Z]{2}", "na": "[a-z]{2}"}
+_REGIONS = frozenset({"eu", "emea", "apac", "latam", "europe", "asia"})
 _vocabulary = lru_cache(maxsize=64)(Vocabulary)
 
 
@@ -53,6 +57,7 @@ class LabelValues:
             _require_variety(column)
             return cls(column, spec, present)
         vocabulary = _classes(column, spec, advice)
+        _refuse_dropped_class(column, vocabulary.classes)
         indices = np.concatenate([vocabulary.indices(piece) for piece in column])
         return cls(column, spec, present, vocabulary.classes, indices)
 
@@ -82,6 +87,9 @@ class LabelValues:
                 )
             return None
         if wanted is None:
+            is_conventional = self.column.read.rules.prefers_true_as_positive
+            if is_conventional and (meant := _conventional_positive(self.classes)) is not None:
+                return meant
             first, second = (np.count_nonzero(self.indices == index) for index in (0, 1))
             return int(second <= first)
         if (index := _vocabulary(self.classes).find(wanted)) == UNKNOWN:
@@ -101,7 +109,9 @@ def encode_label(label: Label, piece: Any) -> Encoded:
     return Encoded(Dense(indices.clip(min=0).astype(np.int64)), indices < 0, unknown)
 
 
-def spell_answers(label: Label, answers: NDArray[Any]) -> Mapping[str, pl.Series]:
+def spell_answers(
+    label: Label, answers: NDArray[Any], threshold: float | None = None
+) -> Mapping[str, pl.Series]:
     """Return the columns for a number in its own units, or for probabilities `[N, classes]`."""
     if label.form == "number":
         return {label.name: pl.Series(answers.reshape(-1))}
@@ -113,7 +123,44 @@ def spell_answers(label: Label, answers: NDArray[Any]) -> Mapping[str, pl.Series
     shares = {
         f"{label.name}_{name}": pl.Series(answers[:, i]) for i, name in enumerate(label.classes)
     }
-    return {label.name: classes[answers.argmax(axis=1)], **shares}
+    return {label.name: classes[decide(answers, label.positive, threshold)], **shares}
+
+
+def _conventional_positive(classes: tuple[str, ...]) -> int | None:
+    """Return which of two classes is positive by its name, if one is.
+
+    >>> [_conventional_positive(pair) for pair in [("0.0", "1.0"), ("N", "Y"), ("1", "2")]]
+    [1, 1, None]
+    """
+    numbers = set((whole_numbers(classes) or {}).values())
+    words = [name.lower() for name in classes]
+    if are_truths(classes) or numbers in ({0, 1}, {-1, 1}):
+        return 1  # A vocabulary has them in this order.
+    for negative, positive in _SIGNS:
+        if set(words) == {negative, positive}:
+            return words.index(positive)
+    return None
+
+
+def _refuse_dropped_class(column: StagedColumn, classes: Sequence[str]) -> None:
+    """Refuse NA among codes such as EU, unless a setting says whether it is a class."""
+    blanks = column.blanks
+    if not column.read.rules.refuses_doubtful_labels or are_truths(classes):
+        return
+    for word, like in _CODES_LIKE.items():
+        is_open = blanks[word] and word not in column.read.missing
+        if is_open and _are_codes(classes, like):
+            raise DataError(
+                f"The label {column.name!r} is {word!r} in {blanks[word]:,} row(s), beside classes "
+                f"such as {classes[0][:60]!r}. If that is a class, set data.read.not_missing to "
+                f"[{word}]. If it stands for a missing value, set data.read.missing to [{word}]."
+            )
+
+
+def _are_codes(classes: Sequence[str], pattern: str) -> bool:
+    """Return whether most classes have two letters like the pattern's, or one is a world region."""
+    codes = sum(bool(re.fullmatch(pattern, name)) for name in classes)
+    return 2 * codes >= len(classes) or not _REGIONS.isdisjoint(map(str.lower, classes))
 
 
 def _require_variety(column: StagedColumn) -> None:

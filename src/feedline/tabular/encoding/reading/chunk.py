@@ -74,14 +74,15 @@ class Chunk:
     location: SourceLocation
     done: float
     """This share of the input has been read, these rows included."""
-    empty: int = 0
-    """This many rows had a cell for each column, all blank, and were taken out."""
+    empty: pl.Series | None = None
+    """This marks the rows that have a cell for each column, all blank, if there may be any."""
 
-    def without_empty_rows(self) -> "Chunk":
+    def with_empty_rows_marked(self) -> "Chunk":
         if not is_blank(self.frame.to_series()).any():
             return self
-        empty = pl.select(pl.all_horizontal(map(is_blank, self.frame))).to_series()
-        return replace(self.only(~empty), empty=int(empty.sum()))
+        return replace(
+            self, empty=pl.select(pl.all_horizontal(map(is_blank, self.frame))).to_series()
+        )
 
     def slices(self, most: int | None) -> Iterator["Chunk"]:
         """Yield the rows in chunks of at most this many."""

@@ -201,8 +201,8 @@ class Header:
         return [Omission("Left out the first column: it has no name, and labels the rows.")]
 
     def select(self, chunk: Chunk, columns: Sequence[str]) -> Chunk:
-        """Return the `columns` of a chunk that has every cell of its rows, less the empty rows."""
-        chunk = chunk.without_empty_rows()
+        """Return the `columns` of a chunk that has every cell of its rows, and mark empty rows."""
+        chunk = chunk.with_empty_rows_marked()
         cells = chunk.frame.get_columns()
         for index in range(self.index, len(cells)):
             if not self.names[index] and len(rows := (~is_blank(cells[index])).arg_true()):

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from feedline.tabular.encoding.reading.image_folder import ImageFolder
 from feedline.tabular.encoding.reading.jsonlines import JsonPart
 from feedline.tabular.encoding.reading.listing import File, Listing, list_files
 from feedline.tabular.encoding.reading.text import TextFile
-from feedline.tabular.encoding.reading.workbook import SheetPart
+from feedline.tabular.encoding.reading.workbook import WorkbookPart
 from feedline.tabular.encoding.spec import ReadSpec
 
 _SIGNATURES = {
@@ -43,8 +43,10 @@ class SourceReader:
         folder: Path,
         parts: Sequence[tuple[Part, File]],
         skipped: Sequence[str] = (),
+        keeps_empty_rows: bool = False,
     ) -> None:
         self.name, self._parts, self._skipped = name, parts, skipped
+        self._keeps_empty_rows = keeps_empty_rows
         self.folder = folder.absolute()
         """A path in a cell is relative to this: the table's folder, or the working directory."""
         self.empty_rows = 0
@@ -66,13 +68,16 @@ class SourceReader:
 
     @property
     def notices(self) -> list[str]:
-        notices = list(dict.fromkeys(notice for part, _ in self._parts for notice in part.notices))
-        if self._skipped:
-            text = (
-                f"Skipped what is no part of the table in {self.name}: {abridged(self._skipped)}."
-            )
-            notices.append(Omission(text))
-        return notices
+        notices = dict.fromkeys(notice for part, _ in self._parts for notice in part.notices)
+        return [*notices, *self.skipped_files]
+
+    @property
+    def skipped_files(self) -> list[str]:
+        """This holds the notice of the files in a folder that were not read, if there are any."""
+        if not self._skipped:
+            return []
+        text = f"Skipped what is no part of the table in {self.name}: {abridged(self._skipped)}."
+        return [Omission(text)]
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         """Yield the chunks that are not empty. Each call starts from the first row."""
@@ -81,8 +86,7 @@ class SourceReader:
             stored = set(part.columns)
             wanted = [name for name in columns if name in stored] or part.columns[:1]
             with _reading(file.name):
-                for chunk in part.chunks(wanted, likely):
-                    self.empty_rows += chunk.empty
+                for chunk in self._without_empty_rows(part.chunks(wanted, likely)):
                     if rows := len(chunk.frame):
                         keys = [
                             pl.Series(name, [file.keys[name]]).new_from_index(0, rows)
@@ -92,11 +96,37 @@ class SourceReader:
                         frame = chunk.frame.hstack(keys)[list(columns)] if keys else chunk.frame
                         yield Chunk(frame, chunk.location, (index + chunk.done) / len(self._parts))
 
+    def _without_empty_rows(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """A reader that keeps empty rows skips only those at the end, where they shift no other."""
+        held: list[Chunk] = []
+        for chunk in chunks:
+            if (skipped := chunk.empty) is not None and self._keeps_empty_rows:
+                skipped = skipped.cum_min(reverse=True)
+            if self._keeps_empty_rows and len(chunk.frame) and (skipped is None or not skipped[0]):
+                yield from held
+                self.empty_rows -= sum(len(each.frame) for each in held)
+                held.clear()
+            if skipped is None:
+                yield chunk
+                continue
+            self.empty_rows += int(skipped.sum())
+            if self._keeps_empty_rows:
+                held.append(chunk.only(skipped))
+            yield chunk.only(~skipped)
+
 
 def open_reader(
-    source: Any, read: ReadSpec, wanted: Collection[str], *, legacy_encoding: str | None = None
+    source: Any,
+    read: ReadSpec,
+    wanted: Collection[str],
+    *,
+    legacy_encoding: str | None = None,
+    new_rows: bool = False,
 ) -> SourceReader:
-    """Open a path or a data frame. The `wanted` column names help to find the header."""
+    """Open a path or a data frame. The `wanted` column names help to find the header.
+
+    Each of a source's `new_rows` needs a prediction, on whichever sheet it is, and even if empty.
+    """
     if not isinstance(source, str | os.PathLike):
         return _frame_reader(frames.as_frame(source), frames.FRAME_NAME, Path(), read)
     if images := ImageFolder.at(source):
@@ -106,9 +136,10 @@ def open_reader(
     files, skipped = _list(Path(source), read)
     for file in files:
         with _reading(file.name):
-            parts.append((_open(file, read, wanted, legacy_encoding), file))
+            parts.append((_open(file, read, wanted, legacy_encoding, new_rows), file))
     root = files[0].path.parents[len(Path(files[0].name).parts) - 1]
-    return SourceReader(Path(source).name or str(source), root, parts, skipped)
+    keeps_empty_rows = new_rows and read.rules.keeps_empty_rows
+    return SourceReader(Path(source).name or str(source), root, parts, skipped, keeps_empty_rows)
 
 
 def _frame_reader(
@@ -142,7 +173,9 @@ def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
     return digest.hexdigest()
 
 
-def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | None) -> Part:
+def _open(
+    file: File, read: ReadSpec, wanted: Collection[str], legacy: str | None, new_rows: bool
+) -> Part:
     with file.path.open("rb") as stream:
         start = stream.read(8)
     signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
@@ -153,7 +186,7 @@ def _open(file: File, read: ReadSpec, wanted: Collection[str], legacy: str | Non
         frame = (open_parquet if kind == "parquet" else open_arrow)(file.path, read.rules)
         return frames.FramePart(frame, file.name, read.rules)
     if kind == "xlsx":
-        return SheetPart(file.path, file.name, read, wanted)
+        return WorkbookPart(file.path, file.name, read, wanted, joins=new_rows)
     text = TextFile(file.path, file.name, read.rules, read.encoding, legacy)
     head = text.head()
     opening = _JSON.match(head)

@@ -1,16 +1,17 @@
-"""This module reads one sheet of an Excel workbook, whole: it has at most about a million rows."""
+"""This module reads an Excel workbook. Each sheet is read whole: it has at most a million rows."""
 
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from feedline.errors import DataError, suggest
+from feedline.errors import DataError, abridged, suggest
 from feedline.tabular.encoding.cells.spelling import as_text
 from feedline.tabular.encoding.reading.chunk import Chunk, Likely, SourceLocation
 from feedline.tabular.encoding.reading.header import Header, find_header, first_data_row, header_row
@@ -28,8 +29,16 @@ _ERRORS = {
 }
 
 
-class SheetPart:
-    def __init__(self, path: Path, name: str, read: ReadSpec, wanted: Collection[str]) -> None:
+_Sample = dict[int, list[str]]
+
+
+class WorkbookPart:
+    """With `joins`, all sheets that have the table's columns are read, unless `read` names some."""
+
+    def __init__(
+        self, path: Path, name: str, read: ReadSpec, wanted: Collection[str], *, joins: bool
+    ) -> None:
+        self._name, self._read, self._wanted = name, read, wanted
         try:
             import fastexcel
         except ImportError:
@@ -39,7 +48,7 @@ class SheetPart:
         # It logs a line for each empty column.
         logging.getLogger("fastexcel.types.dtype").setLevel(logging.ERROR)
         try:
-            self._load(fastexcel.read_excel(path.read_bytes()), name, read, wanted)
+            self._load(fastexcel.read_excel(path.read_bytes()), joins)
         except fastexcel.FastExcelError as error:
             reason = str(error).splitlines()[0]
             raise DataError(
@@ -47,23 +56,96 @@ class SheetPart:
                 "unpack it; otherwise save it again as xlsx or CSV."
             ) from error
 
-    def _load(self, book: Any, name: str, read: ReadSpec, wanted: Collection[str]) -> None:
-        if read.sheet is not None and read.sheet not in book.sheet_names:
+    def _load(self, book: Any, joins: bool) -> None:
+        name, read = self._name, self._read
+        listed = list(
+            dict.fromkeys([read.sheet] if isinstance(read.sheet, str) else read.sheet or ())
+        )
+        if absent := [sheet for sheet in listed if sheet not in book.sheet_names]:
             raise DataError(
-                f"{name} has no sheet {read.sheet!r} (data.read.sheet). "
-                f"{suggest(read.sheet, book.sheet_names)}"
+                f"{name} has no sheet {absent[0]!r} (data.read.sheet). "
+                f"{suggest(absent[0], book.sheet_names)}"
             )
         above = (read.header_line or 1) - 1
         samples = {
             sheet: sample
-            for sheet in ([read.sheet] if read.sheet else book.sheet_names)
+            for sheet in listed or book.sheet_names
             if (sample := _first_rows(book, sheet, above))
         }
         if not samples:
             raise DataError(f"{name} is empty. It needs a header and rows.")
-        sheet = max(samples, key=lambda s: find_header(list(samples[s].values()), wanted)[1])
-        numbers, rows = list(samples[sheet]), list(samples[sheet].values())
+        titles = list(samples) if listed else self._find(samples, joins)
+        self._sheets = [
+            _Sheet(
+                book,
+                title,
+                samples[title],
+                f"{name}, sheet {title!r}" if titles[1:] else name,
+                read,
+                self._wanted,
+            )
+            for title in titles
+        ]
+        self.columns = self._sheets[0].header.columns
+        for title, sheet in zip(titles, self._sheets, strict=True):
+            if odd := sorted(set(self.columns) ^ set(sheet.header.columns)):
+                if not joins:
+                    raise DataError(
+                        f"Only one of the sheets {titles[0]!r} and {title!r} of {name} has the "
+                        f"column {odd[0]!r}. All under data.read.sheet must have the same columns."
+                    )
+                self.columns = [column for column in self.columns if column not in odd]
+        self.notices = [notice for sheet in self._sheets for notice in sheet.notices]
+        if len(samples) > len(titles):
+            self.notices.append(
+                f"Read only the sheet {titles[0]!r}. data.read.sheet names another."
+            )
 
+    def _find(self, samples: dict[str, _Sample], joins: bool) -> list[str]:
+        """Return the sheets of the table. A second one may be more rows, or a copy of the first."""
+        rows = {title: list(sample.values()) for title, sample in samples.items()}
+        found = {title: find_header(each, self._wanted) for title, each in rows.items()}
+        best = max(found, key=lambda title: found[title][1])
+        if not self._read.rules.reads_all_sheets:
+            return [best]
+        header = rows[best][found[best][0]]
+        names = set(filter(str.strip, header))
+        has_header = (
+            not self._read.names and first_data_row(rows[best], self._read, self._wanted) is None
+        )
+
+        def is_alike(title: str) -> bool:
+            if not has_header:
+                return len(rows[title][0]) == len(header)
+            has_wanted = found[title][1] == found[best][1]
+            return has_wanted and find_header(rows[title], names)[1] > len(names) / 2
+
+        titles = [title for title in rows if title == best or (rows[title][1:] and is_alike(title))]
+        if titles[1:] and not joins:
+            shown = abridged(list(map(repr, titles)))
+            raise DataError(
+                f"Several sheets of {self._name} have the table's columns: {shown}. Set "
+                "data.read.sheet to the one to read, or to a list of those to join."
+            )
+        return titles
+
+    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
+        for done, sheet in enumerate(self._sheets, 1):
+            chunk = sheet.header.select(sheet.chunk, columns)
+            yield replace(chunk, done=done / len(self._sheets))
+
+
+class _Sheet:
+    def __init__(
+        self,
+        book: Any,
+        sheet: str,
+        sample: _Sample,
+        name: str,
+        read: ReadSpec,
+        wanted: Collection[str],
+    ) -> None:
+        numbers, rows = list(sample), list(sample.values())
         index = header_row(rows, read, wanted)
         skipped = numbers[index]
         if read.names and not read.header_line:
@@ -75,27 +157,21 @@ class SheetPart:
             )
         where = f"{name}, row {skipped}"
         if read.names or (first := first_data_row(rows, read, wanted)) is None:
-            self._header = Header.of(
+            self.header = Header.of(
                 read.names or rows[index], rows[index + 1 :], where, listed=True
             )
         else:
             index, skipped = first, numbers[first] - 1
-            self._header = Header.numbering(rows[first:], name)
+            self.header = Header.numbering(rows[first:], name)
         frame = _cells(book, sheet, skipped, len(rows[0]))
         location = SourceLocation(name, "row", range(skipped + 1, skipped + 1 + len(frame)))
-        self._chunk = Chunk(frame, location, 1.0)
-        self.columns = self._header.columns
-        self.notices = self._header.notices
+        self.chunk = Chunk(frame, location, 1.0)
+        self.notices = self.header.notices
         if index > 0:
             self.notices.append(f"Skipped {numbers[index] - 1} row(s) above the header.")
-        if len(samples) > 1:
-            self.notices.append(f"Read only the sheet {sheet!r}. data.read.sheet names another.")
-
-    def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
-        yield self._header.select(self._chunk, columns)
 
 
-def _first_rows(book: Any, sheet: str, above: int) -> dict[int, list[str]]:
+def _first_rows(book: Any, sheet: str, above: int) -> _Sample:
     """Return the first rows that are not empty, as text, by their number in the sheet."""
     loaded = book.load_sheet(
         sheet, header_row=None, skip_rows=0, n_rows=above + _SAMPLE_ROWS, dtypes="string"

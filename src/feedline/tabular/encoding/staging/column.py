@@ -1,7 +1,7 @@
 """A staged column holds a source's cells, and names the location of a bad one."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -82,6 +82,8 @@ class StagedColumn:
         """Each separator maps to the type of number that all its text has plainly been so far."""
         self.longest_unlabelled = 0
         """The longest cell of the rows that were left out has this many characters."""
+        self.blanks: Counter[str] = Counter()
+        """This counts the words that stand for a missing value, if the column is a label."""
         self._locations, self._spool = locations, spool
         self._handles: list[PieceHandle] = []
 

@@ -66,12 +66,13 @@ class Stage:
 
     def missing_label_advice(self) -> str:
         """Return a sentence to append if rows were left out for a label that may be a class."""
-        words = sorted(w for w in self._blanks if w.isalpha() and w not in self.read.missing)
+        blanks = sum((self[name].blanks for name in self._labels), Counter[str]())
+        words = sorted(w for w in blanks if w.isalpha() and w not in self.read.missing)
         if not words:
             return ""
-        word = max(words, key=self._blanks.__getitem__)
+        word = max(words, key=blanks.__getitem__)
         return (
-            f" {word!r} counts as missing, in {self._blanks[word]:,} row(s): if it is a class, "
+            f" {word!r} counts as missing, in {blanks[word]:,} row(s): if it is a class, "
             "list it under data.read.not_missing."
         )
 
@@ -86,7 +87,6 @@ class Stage:
 
     def _load(self, keeps: Mapping[str, Keep]) -> None:
         self.locations, self.unlabelled = SourceLocations(), 0
-        self._blanks: Counter[str] = Counter()
         columns = {
             name: StagedColumn(
                 name,
@@ -125,7 +125,11 @@ class Stage:
         for name in self._labels:
             cells = nameless(chunk.frame.get_column(tidy_name(name)))
             if not cells.dtype.is_numeric():
-                cells = without(as_text(cells), missing_spellings(self.read))
+                spelled = as_text(cells)
+                cells = without(spelled, missing_spellings(self.read))
+                if name in columns and cells.null_count() > spelled.null_count():
+                    blanks = spelled.filter(cells.is_null()).drop_nulls().value_counts()
+                    columns[name].blanks.update(dict(blanks.iter_rows()))
             present = (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_not_null()
             kept = present if kept is None else kept | present
         if kept is None or kept.all():
@@ -142,8 +146,6 @@ class Stage:
             cells = as_text(cells).fill_null("")
             longest = int(cells.str.len_chars().to_numpy().max())
             column.longest_unlabelled = max(column.longest_unlabelled, longest)
-            if name in self._labels:
-                self._blanks.update(dict(cells.value_counts().iter_rows()))
 
 
 def _in_plain_types(chunk: Chunk, carried: Collection[str]) -> Chunk:
