@@ -28,7 +28,7 @@ MOVED = {
     "order.batched.Bucketed": "data.order.batched.Bucketed",
     "order.batched.Grouped": "data.order.batched.Grouped",
     "order.blocks.Blocks": "data.order.blocks.Blocks",
-    "order.mixture.WeightChange": "data.order.mixture.WeightChange",
+    "order.mixture.WeightChange": "data.order.mixture.WeightRecord",
     "order.steps.Position": "data.order.steps.Position",
     "order.steps.Span": "data.order.steps.Span",
     "order.steps.Step": "data.order.steps.Step",

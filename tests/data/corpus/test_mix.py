@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from corpus_fixtures import as_table, global_batches, plain, write_shards
+from loader_states import details, meaning
 from places import TESTS
 from torch.utils.data import TensorDataset
 
@@ -103,10 +104,8 @@ def test_seek_and_peek():
 
 def test_a_resume_may_change_the_weights_and_each_source_goes_on_where_it_was():
     first, state = rows_of(mix(web=7, code=3), 4)
-    assert {name: s["count"] for name, s in state["mix"]["sources"].items()} == {
-        "web": 28,
-        "code": 12,
-    }
+    counts = {name: count for name, (*_, count) in details(state)["mix"]["sources"].items()}
+    assert counts == {"web": 28, "code": 12}
     changed = mix(web=1, code=3, math=1)
     second, later = rows_of(changed, 6, state, ranks=3)
     assert [len(of_source(name, second)) for name in IDS] == [12, 36, 12]
@@ -119,16 +118,14 @@ def test_a_resume_may_change_the_weights_and_each_source_goes_on_where_it_was():
     loader = fl.Loader(changed, 10, shuffle=True, seed=1, repeat=True)
     loader.load_state_dict(later)
     for each in (loader, pickle.loads(pickle.dumps(loader))):
-        with pytest.raises(fl.FeedlineError, match="weights changed at row 40"):
-            each.seek(20)
         assert each.state_dict() == later
-    loader.load_state_dict(rows_of(changed, 2)[1])
-    loader.seek(20)
+        each.seek(0)
+        assert [row for batch in islice(each, 10) for row in batch["id"].tolist()] == first + second
 
 
 def test_a_state_of_version_3_still_resumes():
     state = json.loads(SAMPLE.read_text())
-    assert rows_of(mix(web=1, code=3), 0, state)[1] == state
+    assert meaning(rows_of(mix(web=1, code=3), 0, state)[1]) == meaning(state)
     assert rows_of(mix(web=1, code=3), 1, state)[0] == [
         105,
         13,

@@ -19,6 +19,7 @@ import torch
 from corpus_fixtures import global_batches, plain, write_shards
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from loader_states import details, with_details
 
 import feedline as fl
 
@@ -197,7 +198,8 @@ def test_a_resume_may_add_sources_though_that_changes_the_default_windows(tmp_pa
         return fl.Loader(mix, 10, shuffle=True, repeat=True, seed=0)
 
     first, second = loader(1), loader(3)
-    assert first.state_dict()["mix"]["sources"]["a"] != second.state_dict()["mix"]["sources"]["a"]
+    one, other = (details(each.state_dict())["mix"]["sources"]["a"] for each in (first, second))
+    assert one != other
     list(islice(first, 3))
     second.load_state_dict(first.state_dict())
     assert list(map(plain, islice(second, 30))) == list(map(plain, islice(first, 30)))
@@ -320,8 +322,9 @@ def test_a_state_is_refused_where_an_edited_step_gives_other_counts(tmp_path, mo
         list(second)
     for windows in ([[0, 0, 99, 0, 0, 5]], [[], []], [[0, 0, 0, 0, 0, "5"]]):
         state = first.state_dict()
+        lanes = details(state)["lanes"] | {"windows": windows}
         with pytest.raises(fl.StateMismatch, match="damaged"):
-            loader().load_state_dict(state | {"lanes": state["lanes"] | {"windows": windows}})
+            loader().load_state_dict(with_details(state, lanes=lanes))
 
 
 def fails_at_160(each):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from loader_states import as_released
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -122,8 +123,7 @@ def test_an_epoch_that_begins_with_other_rows_is_not_resumed(make):
         take(other := resumed(make, loader))
     other.set_epoch(2)
     assert len(take(other)) == 3
-    released = {key: value for key, value in loader.state_dict().items() if key != "first_rows"}
-    (other := make()).load_state_dict(released | {"version": 1})
+    (other := make()).load_state_dict(as_released(loader.state_dict()))
     assert len(take(other)) == 2
 
 
@@ -148,8 +148,7 @@ def test_a_state_recognises_its_split(data):
     state = loader.state_dict()
     with pytest.raises(fl.StateMismatch, match="Subset with other indices"):
         make(1).load_state_dict(state)
-    del state["split"]
-    make(1).load_state_dict(state | {"version": 1})
+    make(1).load_state_dict(as_released(state))
 
 
 def test_stored_states_with_digests_and_an_origin_resume():

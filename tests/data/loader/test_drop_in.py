@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from loader_states import as_released
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -108,7 +109,7 @@ def test_next_goes_on_after_an_error_in_a_transform():
 
 def test_an_error_that_cuts_a_resume_short_is_raised():
     loader = fl.Loader(DyingStream(), 2)
-    loader.load_state_dict(loader.state_dict() | {"offset": 4})
+    loader.load_state_dict(as_released(loader.state_dict()) | {"offset": 4})
     with pytest.raises(ZeroDivisionError):
         list(loader)
 

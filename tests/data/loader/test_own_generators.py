@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from loader_states import as_released, details
 from torch.utils.data import ConcatDataset, Subset
 
 import feedline as fl
@@ -208,7 +209,7 @@ def test_a_resume_draws_what_the_whole_run_does():
 
 
 def test_a_released_state_leaves_the_generators_alone_for_good():
-    state = fl.Loader(range(12), 4, seed=0).state_dict() | {"version": 1}
+    state = as_released(fl.Loader(range(12), 4, seed=0).state_dict())
     for _ in range(2):
         loader, alone = fl.Loader(Augmented(random.Random(5).random), 4, seed=0), random.Random(5)
         loader.load_state_dict(state)
@@ -219,7 +220,7 @@ def test_a_released_state_leaves_the_generators_alone_for_good():
 def test_a_released_state_that_is_refused_changes_nothing():
     loader = fl.Loader(Augmented(closure()), 4, seed=0)
     with pytest.raises(fl.StateMismatch):
-        loader.load_state_dict(fl.Loader(range(13), 4, seed=0).state_dict() | {"version": 1})
+        loader.load_state_dict(as_released(fl.Loader(range(13), 4, seed=0).state_dict()))
     assert torch.cat(list(loader)).tolist() == draws(Augmented(closure()))[:12]
 
 
@@ -227,4 +228,4 @@ def test_a_run_of_an_earlier_release_leaves_the_generators_alone():
     loader, alone = fl.Loader(Augmented(random.Random(5).random), 4, seed=0), random.Random(5)
     with TrialSeeds(None).applied():
         assert torch.cat(list(loader)).tolist() == [alone.random() for _ in range(12)]
-        assert loader.state_dict()["version"] == 1
+        assert details(loader.state_dict())["released"]

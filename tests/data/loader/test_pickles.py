@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from loader_states import meaning
 from pickled_loaders import continued, publish
 
 SAMPLES = {
@@ -22,12 +23,16 @@ def test_a_pickled_loader_continues_as_it_did_in_its_release(release, case, tmp_
     monkeypatch.chdir(tmp_path)
     Path("rows.table").write_bytes(files["rows.table"])
     publish(files.get("shards.zip", b""))
-    pickled, expected = cases[case]
+    pickled, (first, batches, last) = cases[case]
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "fl.cached has no store")  # It ended with its process.
-        assert continued(pickled) == expected
-        again = pickle.dumps(pickle.loads(pickled))
-        assert continued(again) == expected
+        for each in (pickled, pickle.dumps(pickle.loads(pickled))):
+            before, found, after = continued(each)
+            assert (meaning(before), found, meaning(after)) == (
+                meaning(first),
+                batches,
+                meaning(last),
+            )
 
 
 def test_only_the_names_that_pickles_hold_are_found_at_their_old_paths():

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from loader_states import meaning
 
 import feedline as fl
 
@@ -20,7 +21,7 @@ def make(rows=range(10), **options):
 def test_a_state_of_version_1_still_resumes():
     loader = make()
     loader.load_state_dict(SAMPLE)
-    assert loader.state_dict() == SAMPLE
+    assert meaning(loader.state_dict()) == meaning(SAMPLE)
     assert [batch["row"].tolist() for batch in loader] == [[8, 4, 0, 6], [2, 1]]
     assert (loader.current.epoch, loader.current.step) == (1, 5)
 

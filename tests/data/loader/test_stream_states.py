@@ -3,6 +3,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from loader_states import meaning
 from torch.utils.data import IterableDataset, get_worker_info
 
 import feedline as fl
@@ -68,9 +69,9 @@ def take(loader, count):
 def test_a_state_of_version_2_resumes_without_reading_again():
     loader = fl.Loader(data := Resumable(), 4, seed=0)
     loader.load_state_dict(SAMPLE)
-    assert loader.state_dict() == SAMPLE
+    assert meaning(loader.state_dict()) == meaning(SAMPLE)
     assert (rows(loader), data.read) == ([[104, 105, 106, 107], [108, 109, 110]], [*range(4, 11)])
-    assert take(fl.Loader(Resumable(), 4, seed=0), 4)[-1][1] == SAMPLE
+    assert meaning(take(fl.Loader(Resumable(), 4, seed=0), 4)[-1][1]) == meaning(SAMPLE)
 
 
 @pytest.mark.parametrize(
@@ -154,4 +155,4 @@ def test_a_hugging_face_stream_resumes_exactly(buffered):
     for step in (2, 6):
         (loader := make()).load_state_dict(state := expected[step - 1][1])
         assert [rows for rows, _ in take(loader, 12 - step)] == [r for r, _ in expected[step:]]
-        assert (state["version"], "dataset" in state) == (4, not buffered)
+        assert (state["dataset"] is None) == buffered

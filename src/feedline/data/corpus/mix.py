@@ -28,7 +28,9 @@ from feedline.data.corpus.base import (
     steps_of,
     types_of,
 )
-from feedline.data.order.interleave import SMALLEST_SHARE, whole_parts
+from feedline.data.order.inputs import whole
+from feedline.data.order.interleave import SMALLEST_SHARE
+from feedline.data.order.mixture import Phase, merged
 from feedline.data.order.permutation import Rows
 from feedline.data.rows import (
     RowSeeds,
@@ -42,12 +44,15 @@ from feedline.data.table.columns import offsets_of
 from feedline.data.table.table import storage
 from feedline.errors import ArgumentError, DataError, suggest
 
+Weights = Mapping[str, float]
+
 
 class Mix(Identified):
     """Named datasets that take turns in proportion to their `weights`, for `Loader(repeat=True)`.
 
     Any stretch of the stream holds each source's share to within two rows, and each source runs
-    through its own epochs without replacement. A resume may change the weights.
+    through its own epochs without replacement. A resume may change the weights. So may a schedule
+    such as `[(0, {...}), (1_000_000, {...})]`, which has the weights from that many rows on.
 
     >>> import feedline as fl
     >>> mix = Mix({"a": Table({"x": [1, 2]}), "b": Table({"x": [7, 8, 9]})}, {"a": 2, "b": 1})
@@ -56,17 +61,19 @@ class Mix(Identified):
     ([1, 2, 7, 1, 2, 8], ['a', 'a', 'b', 'a', 'a', 'b'])
     """
 
-    def __init__(self, sources: Mapping[str, Any], weights: Mapping[str, float]) -> None:
-        for name, given in {"sources": sources, "weights": weights}.items():
-            if not (isinstance(given, Mapping) and given and all(type(k) is str for k in given)):
-                raise ArgumentError(
-                    f"{name} must be a dict with an entry for each source's name, since a saved "
-                    f"state knows them by name. This {type(given).__name__} is not."
-                )
+    _later: Sequence[tuple[int, Weights]] = ()
+    """The entries of a schedule that follow the first `_weights`."""
+
+    def __init__(
+        self, sources: Mapping[str, Any], weights: Weights | Sequence[tuple[int, Weights]]
+    ) -> None:
+        _check_names("sources", sources)
         # In the order of their names, so that the order in which they are written changes nothing.
         self._sources = {name: _as_source(name, sources[name]) for name in sorted(sources)}
-        self._parts = _parts(list(self._sources), weights)
-        self._weights = dict(weights)
+        (_, self._weights), *later = _schedule(list(self._sources), weights)
+        if later:
+            self._later = later
+        self._parts = self._phases()[0].parts
         self._rows = None if any(map(is_uncounted, self._sources.values())) else self._joined()
         """The sources' rows, one source after another, if all their lengths are known."""
 
@@ -75,11 +82,22 @@ class Mix(Identified):
         return MappingProxyType(self._sources)
 
     @property
-    def weights(self) -> Mapping[str, float]:
-        return MappingProxyType(self._weights)
+    def weights(self) -> Weights | list[tuple[int, Weights]]:
+        """The weights by name, or their schedule."""
+        schedule = [(0, self._weights), *self._later]
+        shown: list[tuple[int, Weights]] = [(n, MappingProxyType(each)) for n, each in schedule]
+        return shown if self._later else shown[0][1]
 
     def __repr__(self) -> str:
-        return f"Mix({', '.join(f'{name!r}: {w}' for name, w in self._weights.items())})"
+        shown = ", ".join(f"{name!r}: {weight}" for name, weight in self._weights.items())
+        rest = f", until row {self._later[0][0]}" if self._later else ""
+        return f"Mix({shown}{rest})"
+
+    def _phases(self) -> tuple[Phase, ...]:
+        return merged(
+            Phase(start, tuple(float(weights[name]) for name in self._sources))
+            for start, weights in [(0, self._weights), *self._later]
+        )
 
     def _refresh(self) -> list[tuple[str, ...]]:
         """Return the steps' identities, and join the sources anew after a change."""
@@ -116,7 +134,7 @@ class Mix(Identified):
         return common if all(types.values()) else None
 
     def _identity(self) -> object:
-        return self._sources, self._parts
+        return self._sources, self._parts, *((p.start, p.parts) for p in self._phases()[1:])
 
 
 class _JoinedColumns(Corpus):
@@ -214,7 +232,37 @@ def _as_source(name: str, source: Any) -> Any:
     return source
 
 
-def _parts(names: list[str], weights: Mapping[str, Any]) -> list[int]:
+def _check_names(argument: str, given: Any) -> None:
+    if not (isinstance(given, Mapping) and given and all(type(key) is str for key in given)):
+        raise ArgumentError(
+            f"{argument} must be a dict with an entry for each source's name, since a saved "
+            f"state knows them by name. This {type(given).__name__} is not."
+        )
+
+
+def _schedule(names: list[str], given: Any) -> list[tuple[int, Weights]]:
+    """Return the checked weights, each with the number of rows from which they hold."""
+    if not (isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)):
+        return [(0, _checked(names, given))]
+    schedule: list[tuple[int, Weights]] = []
+    for entry in given:
+        if not (isinstance(entry, list | tuple) and len(entry) == 2):
+            raise ArgumentError(
+                f"A schedule of weights lists pairs such as (1000, {{...}}), not {entry!r:.80}."
+            )
+        rows = int(entry[0]) if isinstance(entry[0], float) and entry[0].is_integer() else entry[0]
+        start = whole("The number of rows in a schedule of weights", rows, 0)
+        if start <= schedule[-1][0] if schedule else start:
+            raise ArgumentError(
+                f"The schedule of weights has the row {start} out of order. It must begin at "
+                "row 0, and each later entry must have a higher row."
+            )
+        schedule.append((start, _checked(names, entry[1])))
+    return schedule
+
+
+def _checked(names: list[str], weights: Any) -> Weights:
+    _check_names("weights", weights)
     for name, weight in weights.items():
         if name not in names:
             raise ArgumentError(
@@ -226,7 +274,6 @@ def _parts(names: list[str], weights: Mapping[str, Any]) -> list[int]:
             )
     if lacking := [name for name in names if name not in weights]:
         raise ArgumentError(f"The source {lacking[0]!r} has no weight. Give it one, if only 0.")
-    # As they are written, 0.7 and 0.3 are in the ratio of 7 to 3.
     exact = [Fraction(repr(float(weights[name]))) for name in names]
     if not (total := sum(exact)):
         raise ArgumentError("All the weights are 0. Give at least one source a weight above that.")
@@ -236,7 +283,7 @@ def _parts(names: list[str], weights: Mapping[str, Any]) -> list[int]:
                 f"The weight of {name!r} is less than {SMALLEST_SHARE} of the sum of all. "
                 "Raise it, or make it 0."
             )
-    return whole_parts(exact)
+    return dict(weights)
 
 
 def _types(source: Any) -> Types | None:

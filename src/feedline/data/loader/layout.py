@@ -96,8 +96,8 @@ class Order(ABC):
         """Return the user's samplers or dataset, whose `set_epoch` is called at each pass."""
         return []
 
-    def check_seek(self, step: int) -> None:  # noqa: B027
-        """Raise if a step's number no longer decides its rows."""
+    def check_seek(self, position: Position) -> None:  # noqa: B027
+        """Raise if the order has no record of its rows at `position`."""
 
     def name_for(self, saved: str) -> str:
         """Return the name that this order takes when it loads a state with the order `saved`."""
@@ -150,10 +150,16 @@ class RankLayout:
         """Whether each rank was given another dataset."""
         return self.shards > 1 and not self.order.from_sampler
 
-    def numbered(self, position: Position) -> Position:
-        """Return `position` with its step number for `seek`, where the plan can work that out."""
-        step = self.plan.step_at(position.epoch, position.offset)
-        return position if step is None else position._replace(step=step)
+    @property
+    def global_batch_size(self) -> int | None:
+        size = self.order.own_batch_size or self.batch_size
+        return size and size * self.shards
+
+    def resized(self, size: int) -> "RankLayout":
+        """Return the layout at another global batch size."""
+        if size == self.global_batch_size:
+            return self
+        return lay_out(self.order, self.order.options, self.rank, self.world_size, size)
 
     def steps(self, start: Position) -> Iterator[Step]:
         steps = self.plan.walk(start)
@@ -191,9 +197,12 @@ class RankLayout:
         return full * self.share.count(self.plan.batch_size) + self.share.count(rest)
 
 
-def lay_out(order: Order, options: Options, rank: int, world_size: int) -> RankLayout:
+def lay_out(
+    order: Order, options: Options, rank: int, world_size: int, size: int | None = None
+) -> RankLayout:
+    """Return a rank's layout. A global batch `size` takes the place of that of the options."""
     shards = world_size if order.is_sharded(rank, world_size) else 1
-    size = options.global_batch_size
+    size = size or options.global_batch_size
     budgeted = getattr(options.order, "_max_tokens", None) is not None
     if size is None and (options.batch_size or not (budgeted or options.batch_sampler is not None)):
         size = (options.batch_size or 1) * world_size

@@ -9,16 +9,17 @@ from typing import Any, Protocol
 import torch
 
 from feedline.common.identity import StandIn
-from feedline.data.loader import attributes, gathering, state
+from feedline.data.loader import attributes, gathering, restoring, state
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
 from feedline.data.loader.devices import BatchStream, parse_device
 from feedline.data.loader.epochs import EpochWatch
 from feedline.data.loader.failures import FailedBatch
+from feedline.data.loader.history import Change, History
 from feedline.data.loader.layout import NoLength, Order, RankLayout, lay_out
 from feedline.data.loader.options import Options, OrderArgument
-from feedline.data.loader.passes import LoaderIterator, Pass, visited
+from feedline.data.loader.passes import LoaderIterator, Moves, Pass, visited
 from feedline.data.loader.position import Current, PositionTracker
 from feedline.data.loader.ranks import detect_device
 from feedline.data.loader.reading import Reading
@@ -35,7 +36,7 @@ from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
-from feedline.data.order.steps import Position
+from feedline.data.order.steps import START, Position
 from feedline.errors import ArgumentError, StateMismatch
 
 
@@ -193,6 +194,7 @@ class Loader(StandIn):
         self._show_attributes()
         self._pass: Pass | None = None  # The one that delivered last.
         self._newest: Pass | None = None  # The one that owns the position.
+        self._moves = Moves()
         self._watcher: Watcher | None = None
         self._epochs = EpochWatch(self._order.told_the_epoch())
         self._was_told = False  # Whether the user chose the epoch of the last pass.
@@ -284,6 +286,9 @@ class Loader(StandIn):
         if self._options.repeat:
             raise NoLength("A loader with repeat=True never ends, so it has no length.")
         layout = self._announced_layout()
+        if self._tracker.changes:
+            history, position = self._history(layout, self._tracker.position)
+            layout = history.layout_at(position.step)
         if (length := layout.plan.length(layout.share)) is None:
             raise NoLength("The loader has no length: its dataset or sampler does not tell one.")
         return length
@@ -296,29 +301,41 @@ class Loader(StandIn):
         return LoaderIterator.over(self._runs(), self)
 
     def _runs(self) -> Generator[Iterator[Any], None, None]:
-        """Yield one pass as runs of batches. A failed batch is a run of its own, which raises."""
+        """Yield one loop as runs of batches. A failed batch is a run of its own, which raises."""
         is_prefetched = attributes.begin_pass_for_lightning(self)
         self._adopt_generator()
         layout, tracker = self._fresh_layout(begins=True), self._tracker
         self._was_told = tracker.chosen is not None and not tracker.is_restored
         if tracker.skips and self._pass and self._pass.left_after_one:
             self._check.note_look()
-        this = Pass(layout, layout.numbered(tracker.next_start()))
-        if tracker.nothing_left:
-            tracker.begin(this.start)
-            return
-        feed = self._open(this)
-        if is_prefetched:
-            with closing(this.prefetched(feed, self._deliver)) as run:
-                yield run
-            return
+        continues = False
         while True:
-            with closing(self._deliver(this, feed)) as run:
+            history, start = self._history(layout, tracker.next_start())
+            this = Pass(history.layout_at(start.step), start, history, self._moves.count, continues)
+            if tracker.nothing_left:
+                tracker.begin(start, history.changes)
+                self._moves.take(this)
+                return
+            yield from self._runs_of(this, is_prefetched=is_prefetched)
+            if not self._moves.awaits(this) or tracker.has_finished(start.epoch):
+                return
+            layout, continues = self._fresh_layout(begins=True), True
+
+    def _runs_of(self, this: Pass, *, is_prefetched: bool) -> Iterator[Iterator[Any]]:
+        feed, moves = self._open(this), self._moves
+        while not (this.ended or moves.awaits(this)):
+            run = (
+                this.prefetched(feed, self._deliver) if is_prefetched else self._deliver(this, feed)
+            )
+            moves.watch(run)
+            before = moves.count
+            with closing(run):
                 yield run
             failed, this.failed = this.failed, None
-            if failed is None:
+            if failed is not None:
+                yield map(FailedBatch.reraise, [failed])
+            elif moves.count == before:
                 return
-            yield map(FailedBatch.reraise, [failed])
 
     def _deliver(self, this: Pass, feed: BatchStream) -> Generator[Any, None, None]:
         tracker = self._tracker
@@ -329,13 +346,14 @@ class Loader(StandIn):
                     tracker.within = 0
                 this.failed = batch
                 return
+            if self._newest is not this and self._moves.awaits(this):
+                return
             if self._pass is not this:
                 self._turn_to(this)
             if self._newest is this:
                 if self._watcher is not None and not tracker.within:
-                    self._watcher.before_batch(
-                        begins_pass=this.delivered is None, endless=self._options.repeat
-                    )
+                    begins = this.delivered is None and not this.continues
+                    self._watcher.before_batch(begins_pass=begins, endless=self._options.repeat)
                 if step.sync:
                     tracker.delivered, tracker.within = step, 0
                 else:
@@ -344,6 +362,8 @@ class Loader(StandIn):
                 self._delivered_rows += len(step.rows)
             this.delivered = step
             yield batch
+        if self._moves.awaits(this):
+            return
         self._turn_to(this)
         this.ended = True
         if self._newest is this:
@@ -351,7 +371,8 @@ class Loader(StandIn):
 
     def _turn_to(self, this: Pass) -> None:
         if this.delivered is None:
-            self._tracker.begin(this.start)
+            self._tracker.begin(this.start, this.history.changes)
+            self._moves.take(this)
             self._newest = this
             self._epochs.accept()
         self._pass = this
@@ -360,8 +381,9 @@ class Loader(StandIn):
         """Return the next batch without moving the position."""
         # A batch of data that is read only once is kept for the pass, so it needs the final seed.
         layout = self._fresh_layout(begins=self._order.read_once)
+        history, start = self._history(layout, self._tracker.position)
         try:
-            return self._reading.peek(layout)
+            return self._reading.peek(history.layout_at(start.step), start)
         finally:
             self._epochs.accept()
 
@@ -371,15 +393,24 @@ class Loader(StandIn):
         return rows
 
     def seek(self, step: int) -> None:
-        """Start the next pass at `step`, counted from the start of training."""
-        step = whole("step", step, 0)
-        self._order.check_seek(step)
-        if (position := self._layout().plan.locate(step) if step else Position()) is None:
-            raise ArgumentError(
-                f"Cannot seek to step {step}, since the length of an epoch is unknown. "
-                "Use set_epoch, or load_state_dict."
-            )
-        self._tracker.seek(position)
+        """Continue with the batch that `step` has, counted from the start of training.
+
+        A running loop continues there too. Later changes of batch size and weights are replayed.
+        """
+        step, layout, tracker = whole("step", step, 0), self._layout(), self._tracker
+        if not step and tracker.changes and tracker.changes[0].size_before is None:
+            layout.order.check_seek(START)
+            tracker.changes = ()  # With no record of its first steps, the run starts anew.
+        tracker.seek(History(layout, tracker.changes).locate(step, tracker.left))
+        self._moved()
+
+    def _moved(self) -> None:
+        self._newest = None
+        self._moves.announce()
+
+    def _history(self, layout: RankLayout, start: Position) -> tuple[History, Position]:
+        """Return the run's history if it continues from `start`, and that position's own step."""
+        return History(layout, self._tracker.changes).continued(self._tracker.left, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`.
@@ -398,44 +429,43 @@ class Loader(StandIn):
         """
         self._agree_on_seed(begins=False)
         layout = self._layout()
-        position = layout.numbered(self._tracker.position)
+        history, position = self._history(layout, self._tracker.position)
         own = self._source.dump_state(layout, position, self._tracker.source_state)
+        if history.changes:
+            own["changes"] = history.changes
         if (origin := self._reading.origin_of(position)) is not None:
             own["origin"] = [origin.epoch, origin.offset]
-        if is_new := not is_from_release(self._options):
+        if is_from_release(self._options):
+            own["released"] = True
+        else:
             replays = None if "dataset" in own else origin or position
             own |= state.dump_checks(layout, self._dataset, replays=replays)
-        seeds_own = is_new and self._may_own_generators()
-        return state.dump(layout, self._source.identity, position, own, seeds_own=seeds_own)
+        return state.dump(layout, self._source.identity, position, own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Start the next pass at the first row that the saved loader had not delivered."""
-        state.check_form(state_dict)
+        """Continue with the first row that the saved loader had not delivered, in a loop too."""
+        saved = state.read(state_dict)
         self._follow_seed()
         before, order_state = self._options, self._tracker.source_state.order
         try:
             if before.seed_is_drawn:
-                self._adopt_seed(with_final_seed(before, state_dict["seed"]))
+                self._adopt_seed(with_final_seed(before, saved["seed"]))
             if self._may_own_generators():
-                seed_own_generators(self, state.seeds_own_generators(state_dict))
-            layout = self._layout()
-            position = state.load(state_dict, layout, self._source.identity)
-            state.check_split(state_dict, layout, self._dataset)
-            own = self._source.load_state(layout, position, state_dict)
+                seed_own_generators(self, "released" not in saved)
+            position, own, changes = restoring.restore(saved, self._source, self._layout())
         except StateMismatch:
             seed_own_generators(self, before.seeds_own_generators)
             self._adopt_seed(before)
             raise
-        if "origin" in state_dict:
-            own = own._replace(origin=tuple(state_dict["origin"]))
-        self._tracker.restore(position, own)
+        restoring.warn_of_other_size(saved, self._layout())
+        self._tracker.restore(position, own, changes)
         self._next_seed = None
+        self._moved()
         if own.order != order_state:
-            self._newest = None
             self._open_source()
         if own.reader is not None or own.origin is not None:
             self._reading.ahead = None
-        self._order.replay.expect((own.origin or position)[0], state_dict.get("first_rows"))
+        self._order.replay.expect((own.origin or position)[0], saved.get("first_rows"))
 
     def gather(self, outputs: Iterable[Any], *, pad_value: Any = None) -> Any:
         """Join an entry for each batch of a pass into one result per row, in the dataset's order.
@@ -575,7 +605,8 @@ class Loader(StandIn):
             layout = self._laid_out = lay_out(self._order, self._options, *ranks)
             # A step has other rows once more ranks make the global batch larger.
             if (sought := self._tracker.sought) is not None:
-                self.seek(sought)
+                start = Position(self._tracker.position.epoch)
+                self._tracker.seek(History(layout, self._tracker.changes).locate(sought, start))
         return layout
 
     def _open(self, this: Pass) -> BatchStream:
@@ -585,7 +616,19 @@ class Loader(StandIn):
             feed = self._check.around(feed, this, self._source)
         if not (order.pure or options.repeat):
             feed = this.tracing(feed, limit=size)
+        if (change := this.history.next_change(start.step)) is not None:
+            feed = self._until(change, feed)
         return feed if options.count is None else counted(feed, this, options.count, options.group)
+
+    def _until(self, change: Change, feed: BatchStream) -> BatchStream:
+        """Replay the steps before a recorded change, and move there unless it ends the pass."""
+        for item in feed:
+            if item[0].step >= change.step:
+                if self._options.repeat or change.offset:
+                    self._tracker.seek(change.position)
+                    self._moved()
+                return
+            yield item
 
 
 def seed_own_generators(loader: Loader, wanted: bool) -> None:

@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, cast
+from weakref import WeakSet
 
 import numpy as np
 
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
+from feedline.data.loader.history import History
 from feedline.data.loader.layout import RankLayout
 from feedline.data.loader.options import Options
 from feedline.data.order.permutation import Rows
@@ -43,16 +46,47 @@ class LoaderIterator(chain[Any]):
         self._runs.close()
 
 
+class Moves:
+    """Tells a loader's running loops of a `seek` or a loaded state, at no cost to a batch.
+
+    It closes their present runs. The loop that next asks for a batch takes the move.
+    """
+
+    def __init__(self) -> None:
+        self.count = self._taken = 0
+        self._runs: WeakSet[Generator[Any, None, None]] = WeakSet()
+
+    def watch(self, run: Generator[Any, None, None]) -> None:
+        self._runs.add(run)
+
+    def announce(self) -> None:
+        self.count += 1
+        for run in list(self._runs):
+            with suppress(ValueError):  # A run that is making a batch will ask `awaits` itself.
+                run.close()
+
+    def awaits(self, this: "Pass") -> bool:
+        """Tell whether a move that no pass has taken came after the start of this one."""
+        return self.count > max(self._taken, this.moves)
+
+    def take(self, this: "Pass") -> None:
+        self._taken = max(self._taken, this.moves)
+
+
 @dataclass(eq=False, slots=True)
 class Pass:
     """One loop over a loader. Unless its order is pure, `trail` records the rows that it visits.
 
-    `weight` replaces that of the step `delivered`, if the loader has a `count`. `failed` is
-    the batch whose error is raised next.
+    After one of the loader's `moves`, another pass `continues` the same loop. `weight` replaces
+    that of the step `delivered`, if the loader has a `count`. `failed` is the batch whose error is
+    raised next.
     """
 
     layout: RankLayout
     start: Position
+    history: History
+    moves: int
+    continues: bool
     delivered: Step | None = None
     weight: float | None = None
     failed: FailedBatch | None = None
@@ -80,7 +114,7 @@ class Pass:
                 batch.reraise()
             weight, self.weight = self.weight, weight
             if held:
-                next(delivering)
+                next(delivering, None)
             held.append((step, batch))
             yield batch
         self.weight = weight

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from feedline.data.loader.history import Change
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Position, Step
 
@@ -63,7 +64,11 @@ class PositionTracker:
 
     `delivered` is the last step of a whole global batch, and `within` counts the micro-batches
     that have followed it. `sought` is the step of a `seek` that no pass has begun at yet.
+    `changes` are those of the run's `History`.
     """
+
+    changes: tuple[Change, ...] = ()
+    _left: Position | None = None
 
     def __init__(self, *, endless: bool) -> None:
         self._endless = endless
@@ -107,10 +112,22 @@ class PositionTracker:
         begun = self.position.offset > 0 or self.within > 0
         return self._chosen is None and not self._endless and begun
 
+    @property
+    def left(self) -> Position:
+        """Where the run had come to, before any `set_epoch` that no pass has followed."""
+        return self._left if self._left and self.delivered is None else self.position
+
+    def has_finished(self, epoch: int) -> bool:
+        """Tell whether the next pass is to start at the end of `epoch`."""
+        chosen = self._chosen
+        return (
+            not self._endless and chosen is not None and chosen.arrived and chosen[0] == epoch + 1
+        )
+
     def next_start(self) -> Position:
-        if self._chosen is not None:
-            return self._chosen
         here = self.position
+        if self._chosen is not None:  # A running pass may have taken further steps.
+            return self._chosen._replace(step=here.step)
         return Position(here.epoch + 1, 0, here.step) if self.skips else here
 
     def reader_state_at(self, start: Position) -> Any:
@@ -132,8 +149,10 @@ class PositionTracker:
         self._move(position)
         self.sought = position.step
 
-    def restore(self, position: Position, source_state: SourceState) -> None:
-        self._restored = position
+    def restore(
+        self, position: Position, source_state: SourceState, changes: tuple[Change, ...]
+    ) -> None:
+        self._restored, self.changes = position, changes
         self._move(position)
         self._source_state = source_state
 
@@ -148,20 +167,24 @@ class PositionTracker:
             self._move(restored)
             self.nothing_left = True
         else:
+            left = self.left
             self._move(Position(epoch, 0, self.position.step))
+            self._left = left
 
-    def begin(self, start: Position) -> None:
+    def begin(self, start: Position, changes: tuple[Change, ...]) -> None:
         self._move(start)
-        self._chosen = self._restored = None
+        self._chosen, self._restored, self.changes = None, None, changes
 
     def finish(self, epoch: int) -> None:
         """End the pass over `epoch`, whose last batch this rank may not have had."""
         end = Position(epoch + 1, 0, self.position.step, arrived=True)
-        self._go(self._chosen or end)
+        self._go(self._chosen._replace(step=end.step) if self._chosen else end)
+        self._left = end
 
     def _move(self, position: Position) -> None:
         self._go(position)
         self._chosen, self.sought, self.nothing_left = position, None, False
+        self._left = None
 
     def _go(self, position: Position) -> None:
         own, stays = self.source_state, position[:2] == self.position[:2]

@@ -20,14 +20,15 @@ _exchanges: WeakKeyDictionary[GroupStore, CountExchange] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class ReadAhead:
-    """The read `plans` of a loader's data. `places` turns a position into a place in each plan.
+    """The read `plans` of a loader's data. `places` turns a position into a place in each plan,
+    or into None where that plan gives no rows.
 
     A reader looks at most `stride` rows of the order ahead, so that ranks stay in one window. A
     batch lists its rows by so many `lanes`.
     """
 
     plans: Sequence[ReadPlan]
-    places: Callable[[Position], Sequence[Place]]
+    places: Callable[[Position], Sequence[Place | None]]
     stride: int
     lanes: int
     repeat: bool
@@ -59,8 +60,10 @@ class ReadAhead:
                 if share.world_size > 1 and isinstance(step, LanedStep):
                     this.own = own.after(step)
                 starts = self.places(Position(pending[0].epoch, pending[0].place))
-                for expect, *span in zip(expects, starts, self.places(step.after()), strict=True):
-                    expect(*span)
+                stops = self.places(step.after())
+                for expect, start, stop in zip(expects, starts, stops, strict=True):
+                    if start and stop:
+                        expect(start, stop)
                 yield step
 
         with ExitStack() as stack:

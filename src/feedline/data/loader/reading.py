@@ -42,9 +42,9 @@ class Reading:
             return self._guarded(reader, self._lookahead(reader, start))
         return self._guarded(reader, self._new_feed(reader, start, start))
 
-    def peek(self, layout: RankLayout) -> Any:
-        """Return the batch at the loader's position, or else the first of the next epoch."""
-        start, within = layout.numbered(self._tracker.position), self._tracker.within
+    def peek(self, layout: RankLayout, start: Position) -> Any:
+        """Return the batch at the loader's position `start`, or the first of the next epoch."""
+        within = self._tracker.within
         if within and layout.order.read_once:
             raise ArgumentError(
                 "Data that is read only once cannot be peeked at between the micro-batches of a "

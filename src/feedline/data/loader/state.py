@@ -1,7 +1,14 @@
-"""The stored format of a loader's state."""
+"""The stored format of a loader's state.
 
-import warnings
+Every state has the same keys, and none holds a dict. torch.distributed.checkpoint would split that
+into keys of its own, and load only those that the state of the new loader has. So all that varies
+is JSON text under `details`. A stream's own state may be any object, and is in a tuple under
+`dataset`, which torch stores whole.
+"""
+
+import json
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from types import NoneType
 from typing import Any
 
@@ -14,13 +21,6 @@ DataIdentity = Callable[[], str | int | None]
 """A function that returns the data's fingerprint or length. Its first call may read all rows."""
 
 VERSION = 4
-_OLDER_VERSIONS: dict[int, set[str]] = {1: set(), 2: {"dataset"}}
-"""Versions up to 3 differ only in the keys that a source may add, and from 3 on allow any. In
-version 4, the loader also seeds the generators that the user's code owns, and a corpus may have
-lanes.
-
-So an older state is read as it is. A state is written in the oldest version that can hold it.
-"""
 
 _TYPES: dict[str, tuple[type, ...]] = {
     "version": (int,),
@@ -38,16 +38,75 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 
 def dump(
-    layout: RankLayout,
-    data: DataIdentity,
-    position: Position,
-    of_source: dict[str, Any],
-    *,
-    seeds_own: bool,
+    layout: RankLayout, data: DataIdentity, position: Position, entries: dict[str, Any]
 ) -> dict[str, Any]:
-    older = next((n for n, keys in _OLDER_VERSIONS.items() if keys == set(of_source)), 3)
-    version = VERSION if seeds_own else older
-    return {"version": version, **_settings(layout, data), **position._asdict(), **of_source}
+    """Return a state. All `entries` but `dataset` must be JSON values."""
+    details = {key: value for key, value in entries.items() if key != "dataset"}
+    dataset = (entries["dataset"],) if "dataset" in entries else None
+    state = {"version": VERSION, **_settings(layout, data), **position._asdict()}
+    details["belongs_to"] = _mark(state, dataset)
+    return state | {"details": json.dumps(details, separators=(",", ":")), "dataset": dataset}
+
+
+def read(state: Any) -> dict[str, Any]:
+    """Return the entries of a state of any version as one dict, or raise if it is not whole.
+
+    It has the entry `released` if the loader must continue as the releases would have.
+    """
+    _check_form(state)
+    saved = {**state, **_unpacked(state)} if state["version"] == VERSION else _upgraded(state)
+    if saved.get("dataset") is None:
+        saved.pop("dataset", None)
+    _check_entries(saved)
+    return saved
+
+
+def _mark(state: Mapping[str, Any], dataset: Any) -> list[Any]:
+    """Return what ties the details to the other keys, which a partial load may have left out."""
+    return [state["epoch"], state["offset"], state["step"], dataset is not None]
+
+
+def _unpacked(state: Mapping[str, Any]) -> dict[str, Any]:
+    for key in {"details", "dataset"} - set(state):
+        raise damaged(f"it has no {key!r}")
+    try:
+        details = dict(json.loads(state["details"]))
+    except (TypeError, ValueError):
+        raise damaged(f"its 'details' is {state['details']!r:.80}") from None
+    # JSON turns the tuple into a list.
+    dataset = state["dataset"]
+    if not (dataset is None or (isinstance(dataset, tuple | list) and len(dataset) == 1)):
+        raise damaged(f"its 'dataset' is {dataset!r:.200}")
+    if details.get("belongs_to") != _mark(state, dataset):
+        raise StateMismatch(
+            "The loader state was edited, or loaded only in part: its details belong to another "
+            "position. Load all of its keys from one checkpoint, and move with seek or set_epoch."
+        )
+    return details | {"dataset": dataset and dataset[0]}
+
+
+def _upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Versions 1 to 3 have a source's entries as keys: in 2 a stream's, and in 3 a Mix's."""
+    if "details" in state:
+        raise StateMismatch(
+            "Only a part of the loader state was loaded, because an earlier release saved it with "
+            "other keys. Leave the loader out of torch.distributed.checkpoint.load, and call "
+            "loader.load_state_dict(feedline.read_loader_state(folder))."
+        )
+    if state["version"] == 2 and "dataset" not in state:
+        raise damaged("it has no 'dataset'")
+    saved = {**state, "released": True}
+    if (mix := state.get("mix")) is not None:
+        try:
+            sources, since = mix["sources"], mix["changed_at"]
+            saved["mix"] = {
+                "sources": {n: [s["data"], s["order"], s["count"]] for n, s in sources.items()},
+                "weights": [[since, list(enumerate(s["part"] for s in sources.values()))]],
+                "changed_at": since,
+            }
+        except (KeyError, TypeError, AttributeError):
+            raise damaged(f"its 'mix' is {mix!r:.200}") from None
+    return saved
 
 
 def dump_checks(layout: RankLayout, dataset: Any, *, replays: Position | None) -> dict[str, Any]:
@@ -71,11 +130,6 @@ def check_split(state: Mapping[str, Any], layout: RankLayout, dataset: Any) -> N
         )
 
 
-def seeds_own_generators(state: Mapping[str, Any]) -> bool:
-    """Return whether the saved loader seeded a dataset's own generators, as no release did."""
-    return bool(state["version"] >= 4)
-
-
 def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Position:
     """Return the position in `state`, if it means the same to a loader with this layout."""
     own, size = _settings(layout, data), "global_batch_size"
@@ -92,32 +146,24 @@ def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Po
     extent = layout.plan.extent if layout.shards == 1 and layout.order.pure else None
     if position.offset and extent is not None and position.offset >= extent:
         raise damaged(f"its offset is {position.offset}, but an epoch ends at {extent}")
-    if state[size] != own[size]:
-        warnings.warn(
-            f"The state was saved at a global batch size of {state[size]}, and this "
-            f"loader's is {own[size]}. No row is lost or repeated, but the batches "
-            "differ. Pass global_batch_size= to keep them on any number of ranks.",
-            stacklevel=3,
-        )
     return position
 
 
 def _settings(layout: RankLayout, data: DataIdentity) -> dict[str, Any]:
     """Return what two loaders must share for a position to mean the same in both."""
-    size = layout.order.own_batch_size or layout.batch_size
     return {
         "seed": layout.order.options.seed,
         "order": layout.order.name,
         # Ranks that each have a dataset of their own must still agree on the state.
         "data": None if layout.has_own_dataset else data(),
-        "global_batch_size": size and size * layout.shards,
+        "global_batch_size": layout.global_batch_size,
         "shards": layout.shards,
         "readers": layout.order.readers,
     }
 
 
-def check_form(state: Any) -> None:
-    """Raise unless the state has a known version, and all the keys of that version."""
+def _check_form(state: Any) -> None:
+    """Raise unless the state has a known version, and the keys that all versions have."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateMismatch(
             f"This is not the state of a feedline Loader: {state!r:.200}. "
@@ -136,18 +182,30 @@ def check_form(state: Any) -> None:
             raise damaged(f"its {key!r} is {value!r:.80}")
     if state["version"] < 1:
         raise damaged(f"its 'version' is {state['version']}")
-    for key in _OLDER_VERSIONS.get(state["version"], set()) - set(state):
-        raise damaged(f"it has no {key!r}")
-    origin, marks = state.get("origin", [0, 0]), state.get("first_rows", [])
-    if not (isinstance(origin, list) and len(origin) == 2 and all(map(is_count, origin))):
-        raise damaged(f"its 'origin' is {origin!r:.80}")
-    if not (isinstance(marks, list) and all(isinstance(mark, str) for mark in marks)):
-        raise damaged(f"its 'first_rows' is {marks!r:.80}")
     if state["arrived"] and (state["offset"] or not state["epoch"]):
         raise damaged(
             f"it claims to follow an epoch's end, at offset {state['offset']} "
             f"of epoch {state['epoch']}"
         )
+
+
+def _check_entries(state: Mapping[str, Any]) -> None:
+    origin, marks = state.get("origin", [0, 0]), state.get("first_rows", [])
+    if not (isinstance(origin, list) and len(origin) == 2 and all(map(is_count, origin))):
+        raise damaged(f"its 'origin' is {origin!r:.80}")
+    if not (isinstance(marks, list) and all(isinstance(mark, str) for mark in marks)):
+        raise damaged(f"its 'first_rows' is {marks!r:.80}")
+    changes = state.get("changes", [])
+    is_sound = isinstance(changes, list) and all(map(_is_change, changes))
+    if not is_sound or any(one[0] >= other[0] for one, other in pairwise(changes)):
+        raise damaged(f"its 'changes' is {changes!r:.200}")
+
+
+def _is_change(value: Any) -> bool:
+    if not (isinstance(value, list) and len(value) == 4):
+        return False
+    *position, size = value
+    return all(map(is_count, position)) and (size is None or (is_count(size) and size > 0))
 
 
 def check_same(state: Mapping[str, Any], own: Mapping[str, Any], key: str, what: str) -> None:

@@ -25,7 +25,9 @@ def whole_parts(weights: Sequence[Fraction]) -> list[int]:
     """
     total = sum(weights)
     shares = [weight / total for weight in weights]
-    scale = min(math.lcm(*(share.denominator for share in shares)), _FINEST)
+    scale = math.lcm(*(share.denominator for share in shares))
+    # Rounded parts may sum to a little more, and must stay as they are when a state gives them.
+    scale = scale if scale <= _FINEST + len(shares) else _FINEST
     return [round(share * scale) for share in shares]
 
 
@@ -65,7 +67,7 @@ class Interleave:
     def _block(self, first: int) -> tuple[Rows, Rows]:
         if (block := self._blocks.get(first)) is None:
             if (earlier := self._blocks.get(first - self._size)) is None:
-                before = np.array(self._counts_anew(first))
+                before = np.array(self.counts_anew(first))
             else:
                 before = earlier[0] + np.bincount(earlier[1], minlength=len(self._parts))
             block = before, self._take_turns(first, before.tolist())
@@ -95,7 +97,7 @@ class Interleave:
             heapq.heappush(waiting, (self._opening(source, counts[source]), source))
         return np.array(turns, np.int64)
 
-    def _counts_anew(self, place: int) -> list[int]:
+    def counts_anew(self, place: int) -> list[int]:
         """Find the counts at `place` without taking the turns before it.
 
         Only each source's latest turn is in doubt. It has been taken if, at some place since it

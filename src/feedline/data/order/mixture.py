@@ -1,15 +1,18 @@
 """An endless order over several sources, each of which runs through its own epochs."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from operator import add, sub
 
 import numpy as np
 
-from feedline.data.order.interleave import Interleave
+from feedline.data.order.interleave import Interleave, whole_parts
 from feedline.data.order.permutation import Rows
 from feedline.data.order.plans import RowPlan
-from feedline.data.order.steps import Position
+from feedline.data.order.steps import START, Position
 from feedline.data.order.streams import RowOrder
 from feedline.errors import ArgumentError
 
@@ -17,34 +20,111 @@ _CHUNK = 1 << 13
 
 
 @dataclass(frozen=True)
-class WeightChange:
-    """The `place` of an `epoch` at which the weights last changed, and the sources' `counts`."""
+class Phase:
+    """The sources' `weights` from the place `start` on."""
+
+    start: int
+    weights: tuple[float, ...]
+
+    @cached_property
+    def parts(self) -> list[int]:
+        # As they are written, 0.7 and 0.3 are in the ratio of 7 to 3.
+        return whole_parts([Fraction(repr(float(weight))) for weight in self.weights])
+
+
+def merged(phases: Iterable[Phase]) -> tuple[Phase, ...]:
+    """Leave out each phase that has the ratio of the one before, so that the turns continue."""
+    kept: list[Phase] = []
+    for phase in phases:
+        if not kept or kept[-1].parts != phase.parts:
+            kept.append(phase)
+    return tuple(kept)
+
+
+@dataclass(frozen=True)
+class WeightRecord:
+    """The `phases` of an `epoch` in which a resume changed the weights, last at `changed_at`.
+
+    The sources' `counts` at one `place` decide their counts at all others.
+    """
 
     epoch: int
     place: int
     counts: tuple[int, ...]
+    phases: tuple[Phase, ...] = ()
+    changed_at: int = 0
+
+
+class Schedule:
+    """The sources' turns through some `phases`, given their `counts` at one `place`.
+
+    >>> schedule = Schedule([Phase(0, (1, 1)), Phase(4, (0, 1))], 6, [2, 4])
+    >>> schedule.counts(3), schedule.counts(100)
+    ([2, 1], [2, 98])
+    """
+
+    def __init__(self, phases: Sequence[Phase], place: int, counts: Sequence[int]) -> None:
+        self.phases, self._starts = phases, [phase.start for phase in phases]
+        self._turns = lru_cache(maxsize=4)(lambda number: Interleave(phases[number].parts))
+        number = self.number_at(place)
+        self._before = {number: list(map(sub, counts, self._taken(number, place)))}
+        """The counts at the starts of some consecutive phases."""
+
+    def number_at(self, place: int) -> int:
+        """Return the number of the phase that `place` is in."""
+        if place < self._starts[0]:
+            raise ArgumentError(
+                f"The Mix's weights changed at row {self._starts[0]}, and the state has no record "
+                f"of those before, so it cannot go back to row {place}. Load an earlier state."
+            )
+        return bisect_right(self._starts, place) - 1
+
+    def counts(self, place: int) -> list[int]:
+        """Return how many turns each source has had before `place`."""
+        number, before = self.number_at(place), self._before
+        while number not in before:
+            if number > (n := max(before)):
+                before[n + 1] = list(map(add, before[n], self._taken(n, self._starts[n + 1])))
+            else:
+                n = min(before)
+                before[n - 1] = list(map(sub, before[n], self._taken(n - 1, self._starts[n])))
+        later = self._turns(number).counts(place - self._starts[number])
+        return list(map(add, before[number], later))
+
+    def sources(self, place: int, most: int) -> Rows:
+        """Return the sources of up to `most` turns from `place`, which all are in one phase."""
+        number = self.number_at(place)
+        start, stop = self._starts[number], min([place + most, *self._starts[number + 1 :][:1]])
+        return self._turns(number).between(place - start, stop - start)
+
+    def _taken(self, number: int, place: int) -> list[int]:
+        return self._turns(number).counts_anew(place - self._starts[number])
 
 
 class Mixture:
-    """Sources with these `orders` take turns in the ratio of `parts`.
+    """Sources with these `orders` take turns by the weights of the `phases`, or of a `record`.
 
     Rows are numbered through the sources, one after another. An epoch never ends, and epoch `e`
     begins with epoch `e` of each source.
     """
 
     def __init__(
-        self, orders: Sequence[RowOrder], parts: Sequence[int], change: WeightChange | None
+        self, orders: Sequence[RowOrder], phases: Sequence[Phase], record: WeightRecord | None
     ) -> None:
-        self._sizes, self._change = [order.size for order in orders], change
+        self._sizes = [order.size for order in orders]
         self._epochs = [lru_cache(maxsize=1)(order.epoch) for order in orders]
         self._starts = np.cumsum([0, *self._sizes])
-        self._turns = Interleave(parts)
+        self._planned = Schedule(phases, 0, [0] * len(orders))
+        self._recorded = {
+            each.epoch: Schedule(each.phases, each.place, each.counts) for each in [record] if each
+        }
+
+    def schedule(self, epoch: int) -> Schedule:
+        return self._recorded.get(epoch, self._planned)
 
     def counts(self, epoch: int, place: int) -> list[int]:
         """Return how many rows each source has given in this epoch before `place`."""
-        since, earlier = self._origin(epoch, place)
-        later = self._turns.counts(place - since)
-        return [one + other for one, other in zip(earlier, later, strict=True)]
+        return self.schedule(epoch).counts(place)
 
     def locate(self, rows: Rows) -> tuple[Rows, Rows]:
         """Return each row's source, and its number within that."""
@@ -52,11 +132,11 @@ class Mixture:
         return sources, rows - self._starts[sources]
 
     def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
-        counts = self.counts(epoch, start)
-        turn = start - self._origin(epoch, start)[0]
+        schedule = self.schedule(epoch)
+        counts = schedule.counts(start)
         while True:
-            sources = self._turns.between(turn, turn := turn + _CHUNK)
-            rows = np.empty(_CHUNK, np.int64)
+            sources = schedule.sources(start, _CHUNK)
+            rows, start = np.empty(len(sources), np.int64), start + len(sources)
             for source, size in enumerate(self._sizes):
                 if len(places := np.flatnonzero(sources == source)):
                     first = epoch * size + counts[source]
@@ -73,22 +153,12 @@ class Mixture:
         rows: Rows = np.concatenate(pieces) + self._starts[source]
         return rows
 
-    def _origin(self, epoch: int, place: int) -> tuple[int, Sequence[int]]:
-        if (change := self._change) is None or change.epoch != epoch:
-            return 0, [0] * len(self._sizes)
-        if place < change.place:
-            raise ArgumentError(
-                f"The Mix's weights changed at row {change.place}, so it cannot go back to row "
-                f"{place}. Load an earlier state, or build a new loader."
-            )
-        return change.place, change.counts
-
 
 class MixturePlan(RowPlan):
     """The batches of a mixture. All are in one epoch, so their numbers need no `extent`."""
 
-    def step_at(self, epoch: int, offset: int) -> int:
-        return offset // self.batch_size
+    def step_at(self, epoch: int, offset: int, since: Position = START) -> int:
+        return since.step + (offset - since.offset) // self.batch_size
 
-    def locate(self, step: int) -> Position:
-        return Position(0, step * self.batch_size, step)
+    def locate(self, step: int, since: Position = START) -> Position:
+        return Position(since.epoch, since.offset + (step - since.step) * self.batch_size, step)

@@ -1,7 +1,8 @@
 """Cutting an order into global batches, from any position.
 
 A plan's `extent` is the offset at which an epoch ends. It is None, as are the counts that follow
-from it, if an epoch's length is unknown.
+from it, if an epoch's length is unknown. Steps are numbered `since` a position from which the plan
+has cut the batches.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from itertools import chain
 import numpy as np
 
 from feedline.data.order.permutation import Rows
-from feedline.data.order.steps import Position, RankShare, Span, Step
+from feedline.data.order.steps import START, Position, RankShare, Span, Step
 from feedline.errors import ArgumentError
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -42,22 +43,33 @@ class RowPlan:
         rest = 0 if self.drop_last else rest
         return full * share.pieces(self.batch_size) + share.pieces(rest)
 
-    def step_at(self, epoch: int, offset: int) -> int | None:
+    def step_at(self, epoch: int, offset: int, since: Position = START) -> int | None:
         """Return the number of the step that begins at this position."""
         if self.extent is None or not self.regular:
             return None
-        if self.repeat:
-            return (epoch * self.extent + offset) // self.batch_size
-        return epoch * (self.length(RankShare()) or 0) + offset // self.batch_size
+        epochs, size = epoch - since.epoch, self.batch_size
+        if self.repeat or not epochs:
+            return since.step + (epochs * self.extent + offset - since.offset) // size
+        between = self._steps_from(since.offset) + (epochs - 1) * self._steps_from(0)
+        return since.step + between + offset // size
 
-    def locate(self, step: int) -> Position | None:
+    def locate(self, step: int, since: Position = START) -> Position | None:
         """Return the position at which `step` begins."""
         if self.extent is None or not self.regular:
             return None
+        steps, size = step - since.step, self.batch_size
         if self.repeat:
-            return Position(*divmod(step * self.batch_size, self.extent or 1), step)
-        epoch, within = divmod(step, self.length(RankShare()) or 1)
-        return Position(epoch, within * self.batch_size, step)
+            epochs, offset = divmod(since.offset + steps * size, self.extent or 1)
+            return Position(since.epoch + epochs, offset, step)
+        if steps < max(rest := self._steps_from(since.offset), 1):
+            return Position(since.epoch, since.offset + steps * size, step)
+        epochs, within = divmod(steps - rest, self._steps_from(0) or 1)
+        return Position(since.epoch + 1 + epochs, within * size, step)
+
+    def _steps_from(self, offset: int) -> int:
+        """Return the number of batches in the rest of an epoch."""
+        full, rest = divmod(max((self.extent or 0) - offset, 0), self.batch_size)
+        return full + bool(rest and not self.drop_last)
 
     def walk(self, start: Position) -> Iterator[Step]:
         """Yield the global batches of one pass."""
@@ -142,11 +154,16 @@ class BatchPlan:
         sizes, counts = np.unique(self.sizes, return_counts=True)
         return int(counts @ np.array([share.pieces(size) for size in sizes.tolist()], np.int64))
 
-    def step_at(self, epoch: int, offset: int) -> int | None:
-        return None if self.extent is None else epoch * self.extent + offset
+    def step_at(self, epoch: int, offset: int, since: Position = START) -> int | None:
+        if self.extent is None:
+            return None
+        return since.step + (epoch - since.epoch) * self.extent + offset - since.offset
 
-    def locate(self, step: int) -> Position | None:
-        return None if self.extent is None else Position(*divmod(step, self.extent or 1), step)
+    def locate(self, step: int, since: Position = START) -> Position | None:
+        if self.extent is None:
+            return None
+        epochs, offset = divmod(since.offset + step - since.step, self.extent or 1)
+        return Position(since.epoch + epochs, offset, step)
 
     def walk(self, start: Position) -> Iterator[Step]:
         epoch, offset, number, _ = start

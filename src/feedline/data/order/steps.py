@@ -24,6 +24,9 @@ class Position(NamedTuple):
     arrived: bool = False
 
 
+START = Position()
+
+
 class Span(NamedTuple):
     """The places from `start` to `stop` in one epoch's order."""
 
