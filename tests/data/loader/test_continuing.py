@@ -1,6 +1,7 @@
 """A loop that is left early loses no row, and a resume gives the right rows or raises."""
 
 import json
+import queue
 import random
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -45,6 +46,47 @@ class Restarting(Counter):
         return self
 
 
+class Wrapping(IterableDataset):
+    """As in the docs, it keeps its place in a number."""
+
+    position = 0
+
+    def __iter__(self):
+        while self.position < 12:
+            self.position += 1
+            yield self.position
+        self.position = 0
+
+
+class Sized(Wrapping):
+    def __len__(self):
+        return 6
+
+
+class Stateful(Wrapping):
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Taking(Holder):
+    def __init__(self, rows, take):
+        self.rows, self.take = rows, take
+
+    def __iter__(self):
+        while True:
+            yield self.take(self.rows)
+
+
+def filled_queue():
+    rows = queue.SimpleQueue()
+    for row in range(99):
+        rows.put(row)
+    return rows
+
+
 class Shuffled:
     def __init__(self, seed=None):
         self.generator = random.Random(seed)
@@ -68,6 +110,14 @@ LOADERS = {
     "iterator": lambda kind: kind(Counter(), 2),
     "restarting": lambda kind: kind(Restarting(), 2),
     "list": lambda kind: kind(Holder(range(15)), 2),
+    "number": lambda kind: kind(Wrapping(), 2),
+    "short batch": lambda kind: kind(Wrapping(), 5),
+    "drop_last": lambda kind: kind(Wrapping(), 5, drop_last=True),
+    "outruns its length": lambda kind: kind(Sized(), 2),
+    "collated": lambda kind: kind(Stateful(), 2, collate_fn=torch.tensor),
+    "inner iterator": lambda kind: kind(Taking(count(), next), 2),
+    "long list": lambda kind: kind(Taking(list(range(999)), list.pop), 2),
+    "queue": lambda kind: kind(Taking(filled_queue(), queue.SimpleQueue.get), 2),
     "sampler": lambda kind: kind(range(15), 2, sampler=cycle(range(15))),
     "batches": lambda kind: kind(range(15), batch_sampler=BatchSampler(iter(range(15)), 2, False)),
 }
@@ -78,8 +128,8 @@ LOADERS = {
 def test_the_loop_after_a_break_gets_the_rows_that_torch_gives(name, batches):
     ours, theirs = map(LOADERS[name], (fl.Loader, DataLoader))
     for epoch in range(3):
-        assert take(ours, batches) == take(theirs, batches)
-        assert ours.current.epoch == epoch
+        assert (found := take(ours, batches)) == take(theirs, batches)
+        assert not found or ours.current.epoch == epoch
     ours.set_epoch(7)
     assert take(ours, batches) == take(theirs, batches)
 
@@ -96,6 +146,13 @@ def test_a_continued_iterator_resumes(name, between):
     assert take(other, 1) == take(loader if between else rest, 1)
     assert take(other, 2) == take(loader, 2)
     assert other.state_dict() == loader.state_dict()
+
+
+@pytest.mark.parametrize("batches", [1, 2, 3])
+def test_a_stream_that_keeps_its_place_resumes_after_a_break(batches):
+    take(loader := fl.Loader(Stateful(), 4), 1), take(loader, batches)
+    other = resumed(lambda: fl.Loader(Stateful(), 4), loader)
+    assert [take(other), take(other)] == [take(loader), take(loader)]
 
 
 def test_an_iterator_that_was_reset_or_replaced_starts_anew():

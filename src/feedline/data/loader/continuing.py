@@ -1,9 +1,29 @@
 """Data that continues where the last loop stopped, as a generator does."""
 
 import dis
+import multiprocessing.connection
+import multiprocessing.queues
+import queue
+import socket
+from collections import deque
 from collections.abc import Iterator
 from io import IOBase
+from itertools import chain
+from operator import is_
 from typing import Any
+
+from feedline.common.reach import Reach
+
+_RESTARTING = ("datasets.", "ray.", "torch.", "webdataset.")
+_SHRINKING = (list, deque, dict, set)
+_CONSUMED = (
+    Iterator,
+    queue.Queue,
+    queue.SimpleQueue,
+    multiprocessing.queues.Queue,
+    multiprocessing.connection.Connection,
+    socket.socket,
+)
 
 
 def lasting_iterator(data: Any) -> Iterator[Any] | None:
@@ -28,3 +48,32 @@ def lasting_iterator(data: Any) -> Iterator[Any] | None:
 def attributes_of(iterator: Iterator[Any] | None) -> list[Any]:
     """Return the objects that an iterator holds. Others show that the user has reset it."""
     return list(getattr(iterator, "__dict__", {}).values())
+
+
+class PlaceWatch:
+    """Tells whether a stream may keep its place from one loop to the next, once it has been read.
+
+    One that does must store its place: it changes a variable, or takes its rows from an iterator, a
+    queue or a connection. One that starts anew may do the same, so this errs on the side of yes.
+    """
+
+    def __init__(self, data: Any) -> None:
+        is_known = type(data).__module__.startswith(_RESTARTING)
+        reach = Reach([] if is_known else [data], _CONSUMED)
+        self._namespaces = reach.namespaces
+        self._consumes = not all(map(_is_output, reach.found))
+        self._values, self._lengths = self._look()
+
+    def may_keep_place(self) -> bool:
+        values, lengths = self._look()
+        is_same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        return self._consumes or not is_same or lengths != self._lengths
+
+    def _look(self) -> tuple[list[Any], list[int]]:
+        values = list(chain(*self._namespaces))
+        return values, [len(value) for value in values if isinstance(value, _SHRINKING)]
+
+
+def _is_output(value: Any) -> bool:
+    """Tell whether it is a file that cannot be read, such as a logger's."""
+    return isinstance(value, IOBase) and (value.closed or not value.readable())

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, gra
 from feedline.common.generators import seed_data_generators, seeded_generators
 from feedline.data.loader import state
 from feedline.data.loader.builder import BatchBuilder
-from feedline.data.loader.continuing import lasting_iterator
+from feedline.data.loader.continuing import PlaceWatch, lasting_iterator
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.digests import rows_digest
 from feedline.data.loader.failures import FailedBatch
@@ -23,6 +23,7 @@ from feedline.data.loader.nested import map_leaves
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState, StatefulStep
 from feedline.data.loader.replay import ReplayCheck, marks_of
+from feedline.data.loader.seeds import is_from_release
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.splitters import split_of, splits_itself
 from feedline.data.loader.streams import Cursor, Stream, StreamPosition
@@ -146,6 +147,7 @@ class StreamReader(Reader):
         self._read: ReadEpoch = partial(read, dataset, batcher, self.builder)
         is_stacked = options.batched and options.collate_fn is None
         self._may_share = not (is_stacked or workers.num_workers)
+        self._dataset, self._keeps_place = dataset, False
         if workers.num_workers:
             stream = StreamDataset(dataset, batcher, self.builder)
             self._read = StreamPool(
@@ -153,38 +155,63 @@ class StreamReader(Reader):
             )
 
     def feed(self, start: Position, state: StreamPosition | None) -> BatchStream:
-        """Yield one pass. It reads one batch ahead, to recognise an epoch's last."""
+        """Yield one pass. It reads one batch ahead, to recognise an epoch's last.
+
+        A stream that may keep its place is read on demand, since a `break` would lose that batch.
+        """
         position, repeat, even = start, self.options.repeat, self.layout.share.even
         order = self.layout.order
-        order.first_rows = None
+        order.first_rows, watch = None, self._watch()
         while True:
             feed, state = self._read(position.epoch, position.offset, state), None
-            feed = _unshared(feed) if self._may_share else feed
-            if (ahead := next(feed, None)) is None:
+            ahead = next(feed, None)
+            on_demand = watch is not None and (self._keeps_place or watch.may_keep_place())
+            self._keeps_place |= on_demand
+            if ahead is not None and self._may_share and not on_demand:
+                ahead = next(feed := _unshared(ahead, feed))
+            if ahead is None:
                 if repeat and not position.offset:
                     raise nothing_to_repeat()
                 position = Position(position.epoch + 1, 0, position.step)
             elif position is start:
                 order.first_rows = ahead[0][0].first_rows
             while ahead is not None:
-                parts, ahead = ahead, next(feed, None)
-                last = ahead is None or ahead[0][0].epoch > parts[0][0].after().epoch
+                parts, last = ahead, self._is_last(ahead[-1][0]) if on_demand else None
+                if reads_ahead := last is None:
+                    ahead = next(feed, None)
+                    last = ahead is None or ahead[0][0].epoch > parts[0][0].after().epoch
                 for step, batch in parts:
                     step.step, step.last = position.step, last
                     if even or step.weight:
                         yield step, batch
                 position = step.after()
+                ahead = ahead if reads_ahead else next(feed, None)
             if not repeat:
                 return
 
+    def _watch(self) -> PlaceWatch | None:
+        """Return None if the next pass gets what this one reads ahead, or reads other copies."""
+        options = self.options
+        if options.repeat or options.workers.num_workers or is_from_release(options):
+            return None
+        return PlaceWatch(self._dataset) if lasting_iterator(self._dataset) is None else None
 
-def _unshared(feed: Iterator[Parts]) -> Iterator[Parts]:
+    def _is_last(self, step: StatefulStep) -> bool | None:
+        """Tell whether the step ends its epoch, or return None if reading ahead loses no row."""
+        size, length = self.layout.batch_size or 1, self.layout.plan.extent
+        if step.end - step.place < size:
+            return None
+        if length is None or not 0 <= length - step.end < (size if self.options.drop_last else 1):
+            return False
+        # The dataset's own state must be past the rows that are dropped.
+        return None if step.end < length and step.reader_state else True
+
+
+def _unshared(first: Parts, feed: Iterator[Parts]) -> Iterator[Parts]:
     """Copy the batches if the user's code refills one buffer, which reading ahead would overwrite.
 
     The first two batches show whether it does.
     """
-    if (first := next(feed, None)) is None:
-        return
     copied, addresses = _copied(first)
     if (second := next(feed, None)) is None:
         yield first
