@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from feedline.common.generators import may_seed, seed_data_generators, seeded_generators
 from feedline.common.own_generators import OwnGenerators
 from feedline.data.loader.devices import upload
 from feedline.data.loader.nested import like, map_leaves
 from feedline.data.loader.rng import Rng
+from feedline.data.loader.workers import INLINE_BYTES
 from feedline.data.order import derive_seed
 from feedline.data.order.counter import derive_seeds
 from feedline.data.order.permutation import Rows
@@ -161,9 +163,19 @@ def _stacked(samples: Any) -> Any:
         return [_stacked(column) for column in zip(*samples, strict=True)]
     if kind is dict:
         return {key: _stacked([sample[key] for sample in samples]) for key in samples[0]}
+    if kind is torch.Tensor and _stacks_plainly(samples):
+        return torch.stack(samples)
     if kind is int and set(map(type, samples)) == {int}:
         return torch.from_numpy(np.array(samples, np.int64))
     return default_collate(samples)
+
+
+def _stacks_plainly(tensors: Sequence[torch.Tensor]) -> bool:
+    """In a worker, torch stacks into new shared memory, which a small batch would not travel in."""
+    first = tensors[0]
+    is_usual = default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn
+    is_dense = first.layout is torch.strided and not first.is_nested
+    return is_usual and is_dense and first.nbytes * len(tensors) <= INLINE_BYTES
 
 
 def _mismatch(values: Sequence[Any], rows: Sequence[Any], path: str) -> str | None:

@@ -88,10 +88,10 @@ class Gatherer:
 
     def _groups(self, steps: Iterator[Step]) -> Iterator[BatchStream]:
         # The groups start small, so that the first batch does not wait for hundreds of others.
-        count, most_rows = 8, min(_GROUP_ROWS, _GROUP_BYTES // max(1, sum(self.narrow)))
+        count, most_rows = 1, min(_GROUP_ROWS, _GROUP_BYTES // max(1, sum(self.narrow)))
         while group := list(islice(steps, count)):
             yield zip(group, self.batches([step.rows for step in group]), strict=True)
-            count = max(1, min(4 * count, 1024, most_rows // len(group[0].rows)))
+            count = max(1, min(8 * count, 1024, most_rows // len(group[0].rows)))
 
     def batches(self, batches: list[Rows]) -> Iterator[Any]:
         group = BatchGroup(batches, self.selection, sort=len(self.narrow) >= _SORT_FROM_COLUMNS)

@@ -26,8 +26,9 @@ NEED_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persis
 
 # A tuple pickles several times faster than a dataclass.
 _fields_of = attrgetter(*(field.name for field in fields(Step)))
-_INLINE_BYTES = 1 << 18
 _SEEDED_EPOCHS = 1 << 20
+INLINE_BYTES = 1 << 18
+"""A tensor up to this size comes from a worker as bytes, and not in shared memory."""
 
 
 class WorkerDataset(Dataset[Any]):
@@ -217,7 +218,7 @@ class _BatchPickler(ProcessPickler):
         if type(value) is not torch.Tensor:
             return super().reducer_override(value)
         is_plain = value.layout == torch.strided and not vars(value)
-        if not is_plain or value.is_nested or value.nbytes > _INLINE_BYTES:
+        if not is_plain or value.is_nested or value.nbytes > INLINE_BYTES:
             return NotImplemented
         try:
             return torch.from_numpy, (value.numpy(),)
