@@ -97,7 +97,7 @@ class Run:
     @property
     def encoders(self) -> "list[Encoders]":
         """The fitted encoders of each fold."""
-        return list(self._predictor.encoders)
+        return list(self._predictor.fold_encoders)
 
     def inputs(self, data: Any, fold: int = 0) -> Any:
         """What `models[fold]` takes for these rows: a tensor, or a dict if it names its columns."""

@@ -63,6 +63,10 @@ def print_summary(results: Results) -> None:
             _print_metrics(results, best)
             if results.ensemble:
                 _print_ensemble(results.ensemble)
+            if results.final_fit == "complete":
+                say("  After these scores, its members were trained once more, on all rows.", "dim")
+            elif results.final_fit == "failed":
+                say(f"  {results.stand_in}", "red")
         else:
             metrics = best.metrics.items()
             print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))

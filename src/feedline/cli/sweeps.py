@@ -128,6 +128,7 @@ def check(
     from feedline.sweeps.engines.inline import open_inline
     from feedline.sweeps.settings.foreign import refuse_foreign_spaces
     from feedline.tabular.experiment.check import check_corners, describe_data, fusing_advice
+    from feedline.tabular.experiment.jobs import TableData
     from feedline.tabular.experiment.request import Request
     from feedline.tabular.experiment.workload import TableWorkload
 
@@ -143,7 +144,7 @@ def check(
         describe_data(request, prepared, observer)
     print_columns(prepared.folds[0].schema)
     with open_inline(TableWorkload.runner, request.experiment.resources) as pool:
-        pool.provide(prepared.folds, request.code)
+        pool.provide(TableData(prepared.folds), request.code)
         findings = check_corners(request, prepared.folds, pool)
     for warning in findings.warnings:
         observer.warn(warning)

@@ -13,7 +13,7 @@ _ACTIVITIES = {"loading": ORANGE, "compute": BLUE, "validation": FAINT}
 @dataclass(frozen=True)
 class Timing:
     seconds: dict[str, float]
-    """Each activity's time is summed over all trials and controls."""
+    """Each activity's time is summed over all trials and extra trainings."""
     figure: Figure
 
 
@@ -21,7 +21,9 @@ def timing_of(study: Study) -> Timing | None:
     kinds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for record in [*study.leaderboard(), *study.unranked.values()]:
         for epoch in record.seconds:
-            spent = kinds[f"{record.state} trials" if record.is_ranked else record.kind]
+            spent = kinds[
+                f"{record.state} trials" if record.is_ranked else record.kind.replace("_", " ")
+            ]
             for activity, value in epoch.items():
                 spent[activity] += value
     timed = [name for name in _ACTIVITIES if any(name in spent for spent in kinds.values())]

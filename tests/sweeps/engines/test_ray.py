@@ -87,6 +87,14 @@ def test_fused_folds_and_the_control_are_as_without_ray_and_callbacks_see_each_t
     wait_until_all_is_free()
 
 
+def test_the_final_fit_is_as_without_ray(project, tune_here, outcome):
+    model = {"class": "tabular", "params": {"width": 8}}
+    experiment = project.experiment(model=model, search={"folds": 2}, resources=ON_CPU)
+    shown = fl.tune(experiment, out="run", engine="ray", jobs=2).to_dict()
+    assert shown["final_fit"] == "complete"
+    assert outcome("run") == tune_here(experiment, "here")
+
+
 def test_a_local_run_resumes_on_one_reused_actor_with_pruning_a_failure_and_a_death(
     project, tune_here, outcome, capfd, monkeypatch
 ):

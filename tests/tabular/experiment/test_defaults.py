@@ -101,6 +101,7 @@ def test_check_measures_the_gain_of_fusing_trials_with_all_their_folds(command, 
 def test_the_results_are_the_same_for_any_number_of_jobs(project):
     one, two = (fl.tune({"data": DATA}, out=f"run{jobs}", jobs=jobs, **BRIEF) for jobs in (1, 2))
     assert one.to_dict() == two.to_dict()
+    assert one.predict("data.csv").equals(two.predict("data.csv"))
 
 
 @pytest.mark.slow
@@ -109,6 +110,8 @@ def test_two_workers_train_each_fold_together(project):
     sections = {"search": {"folds": 2}, "resources": {"workers": 2}}
     run = fl.tune({"data": DATA, **sections}, trials=1, epochs=4, quiet=True)
     assert run.best["metrics"]["test_roc_auc"] > 0.9
+    assert run.to_dict()["final_fit"] == "complete"
+    assert (run.predict("data.csv")["kind"] == pl.read_csv("data.csv")["kind"]).mean() > 0.9
 
 
 def test_a_table_of_few_but_long_rows_gets_no_folds(project, foreground, monkeypatch):

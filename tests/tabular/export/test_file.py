@@ -85,7 +85,7 @@ def test_an_unfinished_sweep_is_exported_with_a_warning(project, tune_here, expo
     with pytest.raises(SystemExit):
         tune_here(project.experiment(search={"ensemble": True}), "run", reports=8)
     model = exported(fl.Run("run"))
-    assert "the file holds the best trial alone" in capsys.readouterr().err
+    assert "predicts alone" in capsys.readouterr().err
     model.assert_agrees(pl.read_csv("data.csv"))
 
 

@@ -14,6 +14,7 @@ from feedline.sweeps.engines.worker import WorkerSpec
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.snapshot import take_snapshot
 from feedline.tabular.experiment.check import describe_data
+from feedline.tabular.experiment.jobs import TableData
 from feedline.tabular.experiment.request import Request, Source
 from feedline.tabular.experiment.script_values import ScriptModules, require_fresh_values
 from feedline.tabular.experiment.workload import TableWorkload
@@ -53,7 +54,7 @@ def trainable(
         raise ExperimentError(request.located(ExperimentError.at("resources.workers", found)))
     snapshot = take_snapshot(request.code, settings.references())
     _require_fresh_values(request)
-    prepared = request.prepare(observer.progress)
+    prepared = request.with_overrides(ensemble=False).prepare(observer.progress)  # No final fit.
     describe_data(request, prepared, observer)
     code = Code(places=snapshot.places, objects=request.code.objects)
     assets = PortableAssets(WorkerAssets(prepared.folds, code).pickled(), snapshot.files)
@@ -66,6 +67,6 @@ def _require_fresh_values(request: Request) -> None:
     if imported := [modules for modules in found if modules.names]:
         plan = WorkerPlan()
         with WorkerPool(LocalBackend(WorkerSpec(TableWorkload.runner, plan), gpus=0), plan) as pool:
-            pool.provide((), request.code)
+            pool.provide(TableData(()), request.code)
             for modules in imported:
                 require_fresh_values(modules, pool)

@@ -52,10 +52,15 @@ class Observer:
             params = f" ({listed(record.params)})" if record.params else ""
             self.note(f"{title_of(record)} failed{params}: {record.error}", "red")
             return
+        ending = (
+            f"{title_of(record)} {record.state} after {counted(len(record.history), record.unit)}"
+        )
+        if record.value is None and not record.is_ranked:
+            self.note(ending)
+            return
         mark = " (best so far)" if record is study.best else ""
         self.note(
-            f"{title_of(record)} {record.state} after {counted(len(record.history), record.unit)}: "
-            f"{study.metric} {short(record.value)}{mark}"
+            f"{ending}: {study.metric} {short(record.value)}{mark}"
             f"  {listed(record.params)}".rstrip(),
             "green" if record is study.best else "dim" if record.state == "pruned" else "",
         )
@@ -65,7 +70,9 @@ class Observer:
 
 
 def title_of(record: TrialRecord) -> str:
-    return f"Trial {record.number}" if record.is_ranked else record.kind.capitalize()
+    if record.is_ranked:
+        return f"Trial {record.number}"
+    return f"{record.kind.replace('_', ' ').capitalize()} of trial {record.number}"
 
 
 def position_of(record: TrialRecord, steps: int | None) -> str:

@@ -8,6 +8,8 @@ from feedline.common.formatting import counted
 from feedline.errors import ArgumentError, WorkFailed
 from feedline.sweeps.engines import open_pool
 from feedline.sweeps.engines.options import EngineOptions
+from feedline.sweeps.engines.pool import WorkerPool
+from feedline.sweeps.runs.data_files import DataFiles
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
@@ -49,18 +51,16 @@ def run_sweep(
         retry_machine_failures(study)
         _announce(results, pool.plan.jobs, observer)
         sweep = Sweep(workload, study, start.files, pool.plan.jobs, observer, listeners)
-        with start.files, stopped_by_signals(sweep.stop):
-            pool.run(sweep)
-            while sweep.is_suspended:  # By now, all trials have told which files they wrote.
-                if changes := start.files.changes():
-                    raise _files_changed(changes)
-                sweep.is_suspended = False
-                pool.run(sweep)
+        with start.files:
+            _run_jobs(sweep, pool, start.files)
         if sweep.outage:
             raise _machine_failed(sweep.outage)
         if (best := study.best) is not None:
             if (metrics := workload.finish(pool)) is not None:
                 plain.call(best, metrics)
+            if queue := workload.closing_queue():
+                sweep.close_with(queue)
+                _run_jobs(sweep, pool, start.files)
         elif not results.remaining:
             raise _no_trial_completed(results)
         if results.pending:
@@ -70,6 +70,16 @@ def run_sweep(
                 f"{counted(failures, 'trial')} failed for a cause that may lie in the machine, so "
                 "the best trial may be missing. Run the same command again to retry."
             )
+
+
+def _run_jobs(sweep: Sweep, pool: WorkerPool, files: DataFiles) -> None:
+    with stopped_by_signals(sweep.stop):
+        pool.run(sweep)
+        while sweep.is_suspended:  # By now, all trials have told which files they wrote.
+            if changes := files.changes():
+                raise _files_changed(changes)
+            sweep.is_suspended = False
+            pool.run(sweep)
 
 
 def _announce(results: Results, jobs: int, observer: Observer) -> None:

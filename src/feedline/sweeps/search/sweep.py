@@ -22,6 +22,7 @@ from feedline.sweeps.runs.data_files import DataFiles
 from feedline.sweeps.runs.folder import TRACEBACK, Entry
 from feedline.sweeps.runs.observer import Observer, title_of
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
+from feedline.sweeps.search.queue import TrialQueue
 from feedline.sweeps.search.workload import Workload
 from feedline.sweeps.settings.sections import seconds_of
 
@@ -67,6 +68,7 @@ class Sweep:
         self._timeout = seconds_of(self._search.trial_timeout)
         self._silent_since: dict[Job, float] = {}
         self._signalled, self._end = False, math.inf
+        self._seconds = seconds_of(self._search.time)
         self._files = files
         self.is_suspended = False
         """Whether a data file seems to have changed, so that no more results are kept."""
@@ -75,6 +77,10 @@ class Sweep:
 
     def stop(self) -> None:
         self._signalled = True
+
+    def close_with(self, queue: TrialQueue) -> None:
+        """Take all further jobs from this queue, with no limit on their time."""
+        self._queue, self._seconds, self._end = queue, math.inf, math.inf
 
     @property
     def stopping(self) -> bool:
@@ -115,7 +121,7 @@ class Sweep:
         self._running[job] = {record.number: record for record in records}
         self._silent_since[job] = now = time.monotonic()
         # The time counts from the first job, so that a slow start cannot use it all up.
-        self._end = min(self._end, now + seconds_of(self._search.time))
+        self._end = min(self._end, now + self._seconds)
         for record in records:
             self._steps[record] = self._workload.steps(record)
             self._announce(record)
@@ -220,7 +226,9 @@ def retrain_if_damaged(
         try:
             study.folder.weights(record, files)
         except Damaged:
-            observer.warn(f"The weights of trial {record.number} are damaged, so it trains again.")
+            title = title_of(record).lower()
+            subject = title if record.is_ranked else f"the {title}"
+            observer.warn(f"The weights of {subject} are damaged, so it trains again.")
             study.log([entry_for(record, "retrain")])
 
 

@@ -53,3 +53,7 @@ class Workload(ExitStack, ABC):
     def finish(self, pool: WorkerPool) -> Metrics | None:
         """Do what is left once there is a best trial. Return the metrics that this adds to it."""
         return None
+
+    def closing_queue(self) -> TrialQueue | None:
+        """Return the extra trainings that follow `finish`. They run even if the time is up."""
+        return None

@@ -26,9 +26,9 @@ from feedline.tabular.encoding.encoders.labels import LabelValues
 from feedline.tabular.encoding.encoders.saved import Saved
 from feedline.tabular.encoding.profile import long_sequences, misspelled, profile, summarise
 from feedline.tabular.encoding.reading.chunk import Omission
-from feedline.tabular.encoding.schema import Fold, Input
+from feedline.tabular.encoding.schema import FINAL, Fold, Input
 from feedline.tabular.encoding.spec import DataSpec
-from feedline.tabular.encoding.splits import Folds, Split, split_rows
+from feedline.tabular.encoding.splits import SPLITS, Folds, Split, split_rows
 from feedline.tabular.encoding.staging.column import MANY_COLUMNS, absent
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage
@@ -38,6 +38,14 @@ _MOST_COST_FOR_AUTO_FOLDS = 200_000
 """A table of few but long rows, such as images, is not small. Each fold would store it again."""
 _MOST_WARNINGS = 5
 """At most this many warnings of one kind are given."""
+
+
+@dataclass(frozen=True)
+class FinalData:
+    """The data of the final fit: a fold that trains on all rows, and the encoders that saw them."""
+
+    fold: Fold
+    encoders: Encoders
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,11 @@ class BuiltData:
     """These are the notices that tell of rows or columns that were left out."""
     warnings: list[str]
     summary: dict[str, Any]
+    final: FinalData | None
+    """It is there if it was asked for, unless the user has named the test rows."""
 
 
-def table_path(folder: Path, fold: int, split: str) -> Path:
+def table_path(folder: Path, fold: int | str, split: str) -> Path:
     return folder / str(fold) / f"{split}.table"
 
 
@@ -67,6 +77,7 @@ def build(
     seed: int,
     folds: Folds,
     meta: bool,
+    final: bool,
     progress: ProgressCallback,
 ) -> BuiltData:
     with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
@@ -116,6 +127,10 @@ def build(
             outliers |= unknown
             encoded.append(Fold(encoders.schema, *tables))
             fitted.append(encoders)
+        whole = None
+        if final and not _has_named_test_rows(found.spec, split):
+            encoders = _fit(found, targets, split.used, split.used, gapped, code)
+            whole = _final_data(folder, stage, split.used, encoders, code, progress)
         oddities = [
             *misspelled(stage, encoded[0].schema)[:_MOST_WARNINGS],
             *misordered_shapes(stage, encoded[0].schema),
@@ -134,8 +149,30 @@ def build(
     summary = summarise(found, extents, encoded[0].schema, first, folds)
     omissions = [str(notice) for notice in notices if isinstance(notice, Omission)]
     return BuiltData(
-        encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary
+        encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary, whole
     )
+
+
+def _has_named_test_rows(spec: DataSpec, split: Split) -> bool:
+    _, drawn = spec.split.fractions()
+    return not drawn and bool(split.rows(0)["test"].any())
+
+
+def _final_data(
+    folder: Path,
+    stage: Stage,
+    used: Mask,
+    encoders: Encoders,
+    code: Code,
+    progress: ProgressCallback,
+) -> FinalData:
+    tables = _write(
+        {table_path(folder, FINAL, name): used & (name == "train") for name in SPLITS},
+        stage,
+        encoded_chunks(encoders, code, stage, Counter(), ()),
+        partial(progress, "Encoding for the final fit"),
+    )
+    return FinalData(Fold(encoders.schema, *tables), encoders)
 
 
 def _fit(

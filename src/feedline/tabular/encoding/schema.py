@@ -15,6 +15,9 @@ MISSING_CODE = 0
 UNSEEN_CODE = 1
 FIRST_CLASS_CODE = 2
 
+FINAL = "final"
+"""The final fit's tables and encoders are in a folder of this name, beside those of the folds."""
+
 Form = Literal["number", "vector", "category", "sequence"]
 OPTIONAL = {"optional": True}
 """A field with this metadata is left out of `encoders.json` while it has its default."""

@@ -6,8 +6,18 @@ from typing import Any
 
 from feedline.errors import FeedlineError
 from feedline.sweeps.events import Metrics
+from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.findings import Probe
+
+
+@dataclass(frozen=True)
+class TableData:
+    """What the workload provides to every worker."""
+
+    folds: Sequence[Fold]
+    final: Fold | None = None
+    """It trains on all rows, if the run has a final fit."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ TEST_PREDICTIONS = "test.safetensors"
 @dataclass(frozen=True, kw_only=True)
 class TableManifest(Manifest):
     workload = "table"
-    folders = ("controls", "encoders")
+    folders = ("controls", "encoders", "final_fits")
     parse = staticmethod(parse)
     accepts_edits = False  # The weights of earlier trials are of use only with their own code.
 
@@ -36,6 +36,8 @@ class TableManifest(Manifest):
     baseline: Metrics
     default_loss: bool
     """Whether the trials use the default loss. The baseline has no score in any other loss."""
+    final_fit: bool = False
+    """Whether the ensemble's members are trained once more, on all rows."""
 
     @property
     def folds(self) -> int:

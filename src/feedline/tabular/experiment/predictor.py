@@ -1,4 +1,4 @@
-"""A run folder's ensemble, or else its best trial, applied to new rows."""
+"""A run folder's final fit, or else its ensemble or its best trial, applied to new rows."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,15 @@ from feedline.tabular.encoding.encoders.direct import DirectEncoder
 from feedline.tabular.encoding.predictions import Remark, predict_encoded, predict_frames
 from feedline.tabular.encoding.reading.frames import as_frame
 from feedline.tabular.encoding.rules import Rules
+from feedline.tabular.encoding.schema import FINAL
 from feedline.tabular.experiment.empty_inputs import EmptyInputs
 from feedline.tabular.experiment.ensembling import trained
+from feedline.tabular.experiment.final_fit import trained_finals
 from feedline.tabular.experiment.manifest import encoders_in
 from feedline.tabular.experiment.request import stored_code
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.training.batches import evaluated_rows
-from feedline.tabular.training.ensemble import load_ensemble
+from feedline.tabular.training.ensemble import Member, load_ensemble
 
 _VALUES_AT_ONCE = 2**21
 
@@ -46,27 +48,40 @@ class Predictor:
                 f"{folder.path} has no complete trial yet, and so no model. "
                 f"To continue it: feedline tune {folder.path}"
             )
-        code = stored_code(folder, manifest, model, encoders)
-        folds = manifest.folds
-        self.encoders = [Encoders.load(encoders_in(folder) / str(i), code) for i in range(folds)]
-        shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
-        trials = [trained(results.study, manifest, *member) for member in shares.items()]
+        self._results, self._best, self._device = results, best.number, device
+        self._code = stored_code(folder, manifest, model, encoders)
+        self._stand_in = results.stand_in
+        self._is_final = results.final_fit == "complete"
+        if self._is_final:
+            self.encoders = [Encoders.load(encoders_in(folder) / FINAL, self._code)]
+            trials = trained_finals(results.study, manifest)
+        else:
+            self.encoders = self.fold_encoders
+            shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
+            trials = [trained(results.study, manifest, *member) for member in shares.items()]
         schemas = [encoders.schema for encoders in self.encoders]
-        self.ensemble = load_ensemble(trials, schemas, code, device)
-        self.best = self.ensemble.members[: len(trials[0].weights)]
-        """The best trial's members, which every ensemble begins with."""
-        self._lack = (
-            f"The ensemble of {folder.path} has yet to be chosen, so trial {best.number} predicts "
-            f"alone. To finish the sweep: feedline tune {folder.path}"
-            if results.lacks_ensemble
-            else None
-        )
+        self.ensemble = load_ensemble(trials, schemas, self._code, device)
         rules = Rules(self.encoders[0].saved.format)
         self._empty = EmptyInputs(manifest.summary, refuses=rules.refuses_empty_inputs)
         # Whole batches, since a row's last bits may depend on the batch that it is in.
         batch = evaluated_rows(schemas[0], trials[0].config)
         values = batch * max(schemas[0].out_features, 16)
         self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
+
+    @cached_property
+    def fold_encoders(self) -> list[Encoders]:
+        root, folds = encoders_in(self._results.folder), self._results.manifest.folds
+        return [Encoders.load(root / str(fold), self._code) for fold in range(folds)]
+
+    @cached_property
+    def best(self) -> list[Member]:
+        """The best trial's models, one for each fold and repeat."""
+        study, manifest = self._results.study, self._results.manifest
+        if not self._is_final:  # Every ensemble begins with them.
+            return self.ensemble.members[: manifest.models_per_trial]
+        schemas = [encoders.schema for encoders in self.fold_encoders]
+        trial = trained(study, manifest, self._best)
+        return load_ensemble([trial], schemas, self._code, self._device).members
 
     def frames(
         self, data: Any, observer: Observer, *, allow_empty: Sequence[str] = ()
@@ -78,8 +93,8 @@ class Predictor:
 
         self._empty.require_inputs(allow_empty)
         check = partial(self._empty.check, allow_empty, observer)
-        if self._lack:
-            observer.warn(self._lack)
+        if self._stand_in:
+            observer.warn(self._stand_in)
         source = self._source(data)
         is_few = isinstance(source, pl.DataFrame) and len(source) <= self.ensemble.few_rows
         if is_few and (rows := self._direct.encode(source)):
@@ -98,13 +113,13 @@ class Predictor:
 
     def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:
         """What the best trial's model of a fold takes for these rows."""
-        folds = len(self.encoders)
+        folds = len(self.fold_encoders)
         if not isinstance(fold, int | np.integer) or not 0 <= fold < folds:
             raise ArgumentError(
                 f"fold is {fold!r}, but the run has {counted(folds, 'fold')}, numbered from 0."
             )
         network = self.best[fold].network
-        rows = self.encoders[fold].transform(self._source(data), labels=False)
+        rows = self.fold_encoders[fold].transform(self._source(data), labels=False)
         arguments = network.arguments(rows)
         return arguments if network.wiring.by_name else arguments[network.wiring.names[0]]
 

@@ -14,6 +14,7 @@ from feedline.tabular.encoding.encoder_classes import by_reference, with_named_e
 from feedline.tabular.encoding.reading.image_folder import LABEL, ImageFolder
 from feedline.tabular.experiment.manifest import TableManifest, encoders_in
 from feedline.tabular.experiment.settings import Experiment, load, parse, parse_data
+from feedline.tabular.training.config import TABULAR
 
 if TYPE_CHECKING:
     from feedline.tabular.encoding.cache import Prepared
@@ -125,7 +126,13 @@ class Request:
             seed=self.experiment.seed,
             folds=self.experiment.search.folds,
             progress=progress,
+            final=self._wants_final_fit(),
         )
+
+    def _wants_final_fit(self) -> bool:
+        if self.resumes is not None and not TableManifest.read(self.resumes).final_fit:
+            return False
+        return self.experiment.model.reference == TABULAR and self.experiment.search.ensemble
 
     def _data(self) -> "DataSpec":
         """Return the `data` section, under the rules that the run began with."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.results import Results
-from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.runs.study import State, TrialRecord
 from feedline.tabular.experiment.ensembling import EnsembleRecord
+from feedline.tabular.experiment.final_fit import final_fits
 from feedline.tabular.experiment.manifest import TableManifest
 from feedline.tabular.experiment.study import TableStudy
 
@@ -30,7 +31,35 @@ class TableResults(Results):
             return "The control"
         if self.study.test is None and self.manifest.summary["rows"]["test"]:
             return "The test of the best trial"
-        return "The ensemble" if self.lacks_ensemble else None
+        if self.lacks_ensemble:
+            return "The ensemble"
+        return "The final fit" if self.final_fit == "unfinished" else None
+
+    @property
+    def final_fit(self) -> State | None:
+        """The state of the ensemble's final fit, which `predict` uses if it is complete."""
+        records = final_fits(self.study, self.manifest).values()
+        states = {record.state if record else "unfinished" for record in records}
+        worst_first: list[State] = ["unfinished", "failed", "complete"]
+        return next((state for state in worst_first if state in states), None)
+
+    @property
+    def stand_in(self) -> str | None:
+        """Why other models predict than those that the finished sweep should have, if they do."""
+        run = self.folder.path
+        finish = f"To finish the sweep: feedline tune {run}"
+        if self.lacks_ensemble and (best := self.study.best):
+            return (
+                f"The ensemble of {run} has yet to be chosen, so trial {best.number} predicts "
+                f"alone. {finish}"
+            )
+        instead = "so the models that were trained on a part of the rows predict"
+        if self.final_fit == "unfinished":
+            return f"The final fit of {run} is unfinished, {instead}. {finish}"
+        for record in final_fits(self.study, self.manifest).values():
+            if record and record.state == "failed":
+                return f"The final fit of trial {record.number} failed, {instead}: {record.error}"
+        return None
 
     @property
     def ensemble(self) -> EnsembleRecord | None:
@@ -54,6 +83,8 @@ class TableResults(Results):
             values["control"] = self.trial(self.study.control)
         if self.manifest.experiment.search.ensemble:
             values["ensemble"] = self.ensemble and self.ensemble.to_dict()
+        if self.manifest.final_fit:
+            values["final_fit"] = self.final_fit or "unfinished"
         return values
 
     def baseline(self) -> Metrics:

@@ -24,7 +24,7 @@ from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.sweeps.script.global_options import set_options
 from feedline.sweeps.script.own_values import Place
 from feedline.tabular.encoding.schema import Fold
-from feedline.tabular.experiment.jobs import Checked, Chosen, TableJob, Tested
+from feedline.tabular.experiment.jobs import Checked, Chosen, TableData, TableJob, Tested
 from feedline.tabular.experiment.script_values import ScriptModules
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.ensemble import Answers, Ensemble, load_ensemble
@@ -41,12 +41,14 @@ from feedline.tabular.training.trained import TrainedTrial
 class TableRunner:
     def __init__(self, context: WorkerContext) -> None:
         self._context, self._code, self._dist = context, context.code, context.dist
-        self._folds: Sequence[Fold] = context.data
+        data: TableData = context.data
+        self._folds, self._final = data.folds, data.final
 
     def run(self, job: Job) -> None:
         work: TableJob = job.payload
         set_options(work.options)
-        shared = self._folds, self._code, self._dist, CheckpointTimer(self._context.stopping)
+        timer = CheckpointTimer(self._context.stopping)
+        shared = self._folds_for(work.configs[0]), self._code, self._dist, timer
         self._context.relay(
             run_trials(
                 work.configs,
@@ -59,7 +61,11 @@ class TableRunner:
         )
 
     def failure(self, error: Exception, job: Job) -> Failed:
-        return failure(error, job.payload.configs[0], self._folds[0], self._code, self._dist)
+        config = job.payload.configs[0]
+        return failure(error, config, self._folds_for(config)[0], self._code, self._dist)
+
+    def _folds_for(self, config: TrialConfig) -> Sequence[Fold]:
+        return [self._final] if self._final and config.stop_after else self._folds
 
     def identify(self, name: str, reference: str, moves: Moves | None) -> Summary:
         """Return the identity of a user's object, under this name."""

@@ -1,4 +1,4 @@
-"""What a table's run adds to the journal: controls, the test of the best trial, the ensemble."""
+"""What a table's run adds to the journal: extra trainings, and what is found after the trials."""
 
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.folder import Entry
@@ -6,6 +6,8 @@ from feedline.sweeps.runs.study import Study, TrialRecord
 
 CONTROL = "control"
 """The kind of record that trains with the best trial's parameters on shuffled labels."""
+FINAL_FIT = "final_fit"
+"""The kind of record that trains with the parameters of an ensemble's member on all rows."""
 
 
 class TableStudy(Study):
@@ -30,7 +32,7 @@ class TableStudy(Study):
                 self.ensemble = entry
             case "end" if record.is_ranked and record.state == "complete":
                 self.ensemble = None
-            case "retrain":
+            case "retrain" if record.is_ranked:
                 self.ensemble = None
                 record.attrs.pop("test", None)
         return record

@@ -1,4 +1,4 @@
-"""A sweep of an experiment, on the driver: encode, check, search, test."""
+"""A sweep of an experiment, on the driver: encode, check, search, test, fit on all rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,8 +30,9 @@ from feedline.tabular.experiment.ensembling import (
     choose_ensemble,
     trained,
 )
+from feedline.tabular.experiment.final_fit import FinalQueue, final_config, refit_if_damaged
 from feedline.tabular.experiment.fusing import fusing_obstacle
-from feedline.tabular.experiment.jobs import TableJob, Tested
+from feedline.tabular.experiment.jobs import TableData, TableJob, Tested
 from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, TableManifest, encoders_in
 from feedline.tabular.experiment.queue import TableQueue, is_fused
 from feedline.tabular.experiment.request import Request
@@ -42,7 +43,9 @@ from feedline.tabular.experiment.script_values import (
     require_fresh_values,
 )
 from feedline.tabular.experiment.settings import Experiment
+from feedline.tabular.experiment.study import FINAL_FIT
 from feedline.tabular.experiment.trials import config_for, config_of, derived_settings
+from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.scores import score_baseline, summarise
 
 if TYPE_CHECKING:
@@ -75,9 +78,11 @@ class TableWorkload(Workload):
         if start.stored and (change := _change_of_data(start.stored.manifest, prepared)):
             raise start.refusal([change])
         self._folds, places = prepared.folds, start.store_code()
+        self._final = prepared.final.fold if prepared.final else None
         references = self.settings.references() if follows_script(start.first_format) else ()
         imported = [ScriptModules.of(self.code, reference) for reference in references]
-        pool.provide(prepared.folds, Code(self._folder.code, places, self.code.objects))
+        data = TableData(self._folds, self._final)
+        pool.provide(data, Code(self._folder.code, places, self.code.objects))
         model = self.code.objects.get(self.settings.model.reference)
         if follows_script(start.first_format):
             self._follow_script(pool, imported)
@@ -91,6 +96,7 @@ class TableWorkload(Workload):
             results = start.commit(source=path, **own)
         self._manifest, self._study = manifest, study = results.manifest, results.study
         retrain_if_damaged(study, candidates(study, manifest), manifest.models_per_trial, observer)
+        refit_if_damaged(study, observer)
         return results
 
     def prepare_replay(self, results: TableResults, observer: Observer) -> WorkerAssets:
@@ -102,7 +108,7 @@ class TableWorkload(Workload):
             raise DataError(f"{error} {hint}") from error
         if _change_of_data(results.manifest, prepared):
             raise RunError(f"The data is not what {results.folder.path} was tuned on. {hint}")
-        return WorkerAssets(prepared.folds, self.code)
+        return WorkerAssets(TableData(prepared.folds), self.code)
 
     def queue(self, jobs: int, observer: Observer) -> TableQueue:
         manifest = self._manifest
@@ -111,14 +117,23 @@ class TableWorkload(Workload):
         return TableQueue(manifest, self._study, jobs, observer)
 
     def steps(self, record: TrialRecord | None = None) -> int:
+        if record and record.kind == FINAL_FIT:
+            return self._config(record).stop_after
         space = self.settings.space
         point = space.point(record.picks) if record else space.corner_points()[0]
         config = config_for(self.settings, self._manifest.derived, point, 0)
         return config.validations(self._folds, self.settings.resources.workers)
 
     def payload(self, records: Sequence[TrialRecord]) -> TableJob:
-        configs = [config_of(record, self._manifest) for record in records]
+        configs = list(map(self._config, records))
         return TableJob(configs, bool(is_fused(records[0])), options=self._options)
+
+    def _config(self, record: TrialRecord) -> TrialConfig:
+        if record.kind != FINAL_FIT:
+            return config_of(record, self._manifest)
+        assert self._final is not None
+        trial = self._study.trials[record.number]
+        return final_config(trial, self._manifest, self._folds, self._final)
 
     def finish(self, pool: WorkerPool) -> Metrics | None:
         best, was_tested = self._study.best, self._study.test is not None
@@ -129,6 +144,13 @@ class TableWorkload(Workload):
             with _worker_must_survive("made the ensemble"):
                 self._ensemble(best, pool)
         return None if was_tested else self._study.test
+
+    def closing_queue(self) -> FinalQueue | None:
+        # An ensemble that the remaining trials will replace is not worth the time.
+        goes_on = TableResults(self._manifest, self._study).remaining
+        if goes_on and not self._manifest.experiment.search.is_open_ended:
+            return None
+        return FinalQueue(self._manifest, self._study) if self._manifest.final_fit else None
 
     def _test(self, best: TrialRecord, pool: WorkerPool) -> None:
         study, path = self._study, self._folder.of(best) / TEST_PREDICTIONS
@@ -216,7 +238,8 @@ class TableWorkload(Workload):
 
         encoders, train = encoders_in(self._folder), self.settings.train
         with self._folder.writing():
-            models = save_folds(prepared.encoders, encoders, self._folder.denied)
+            final = prepared.final.encoders if prepared.final else None
+            models = save_folds(prepared.encoders, encoders, self._folder.denied, final)
         # A resume or a replay from the run folder takes these copies, and needs no hub.
         copies = {m.place_key: f"../{encoders.name}/{m.copy_path}" for m in models}
         own_loss = any(probe.own_loss for probe in findings.probes)
@@ -231,6 +254,7 @@ class TableWorkload(Workload):
             "warnings": prepared.warnings,
             "baseline": self._baseline("val", default_loss),
             "default_loss": default_loss,
+            "final_fit": final is not None,
         }
 
     def _baseline(self, split: str, with_loss: bool) -> Metrics:

@@ -44,11 +44,8 @@ def export_run(
             raise ArgumentError(f"{path} is a terminal, which cannot show a model. Name a file.")
         graph = _graph(predictor, observer)
         file.write(_described(graph).SerializeToString())
-    if results.lacks_ensemble:
-        observer.warn(
-            f"The ensemble of {results.folder.path} has yet to be chosen, so the file holds the "
-            f"best trial alone. To finish the sweep: feedline tune {results.folder.path}"
-        )
+    if results.stand_in:
+        observer.warn(results.stand_in)
     for port in graph.inputs:
         if not port.raw:
             observer.warn(

@@ -117,6 +117,8 @@ class TrialConfig(TrainConfig):
     repeats: int = 1
     shuffle_labels: bool = False
     """The control trains on labels that belong to other rows."""
+    stop_after: int | None = None
+    """The final fit has no validation rows. It ends after this many reports, with those weights."""
 
     def steps_per_epoch(self, rows: int, workers: int) -> int:
         """The steps over `rows`. A last one that leaves a worker under two rows is skipped.

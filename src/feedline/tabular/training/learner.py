@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,12 @@ from feedline.sweeps.events import Metrics
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.training.accumulation import micro_batches, partial_terms
 from feedline.tabular.training.averaging import WeightAverage
-from feedline.tabular.training.batches import Batch, TrainingBatches, sampled_matrix
+from feedline.tabular.training.batches import (
+    Batch,
+    EvaluationBatches,
+    TrainingBatches,
+    sampled_matrix,
+)
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.network import Evaluation, Network
 from feedline.tabular.training.optimizers import build_optimizer, optimizer_step
@@ -50,7 +55,6 @@ class Learner:
         if isinstance(network.model, Tabular) and network.model.numbers:
             network.model.fit(sampled_matrix(network.pipeline, fold.train))
         self.batches = TrainingBatches(network.pipeline, config, fold.train, repeat=member[1])
-        self.validation = network.batches(fold.validation)
         if any(map(nn.parameter.is_lazy, network.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
                 network.forward(next(self.batches.epoch(0)), network.model.eval())
@@ -68,6 +72,10 @@ class Learner:
         fewest = config.fewest_steps(folds, dist.world_size)
         self.position = StepCounter(config, self.batches.steps, fewest)
         self._loss_sum = torch.zeros((), dtype=torch.float64, device=dist.device)
+
+    @cached_property
+    def validation(self) -> EvaluationBatches:
+        return self.network.batches(self.fold.validation)
 
     def train(self, pause: Callable[[], bool]) -> bool:
         """Train until a validation is due and return True, or until `pause()` and return False."""
@@ -135,8 +143,10 @@ class Learner:
         if self.dist.world_size > 1:  # Each rank's BatchNorm has seen other rows.
             for buffer in self.network.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
-        with self._average.applied():
-            evaluation = self.network.evaluate(self.validation)
+        evaluation = None
+        if len(self.fold.validation):
+            with self._average.applied():
+                evaluation = self.network.evaluate(self.validation)
         metrics = validation_metrics(self.fold, evaluation, training_loss, self.position)
         self.position.validated()
         self._loss_sum.zero_()
@@ -183,8 +193,11 @@ def checked_loss(loss: float, epoch: int, network: Network) -> float:
 
 
 def validation_metrics(
-    fold: Fold, evaluation: Evaluation, training_loss: float, position: StepCounter
+    fold: Fold, evaluation: Evaluation | None, training_loss: float, position: StepCounter
 ) -> Metrics:
+    """The final fit has no validation rows, and so no `evaluation`."""
+    if evaluation is None:
+        return {"train_loss": training_loss}
     outcomes: list[Any] = [*evaluation.predictions.values(), list(evaluation.losses.values())]
     if not all(np.isfinite(values).all() for values in outcomes):
         raise Diverged(f"the validation loss is not finite after {position}")

@@ -57,14 +57,15 @@ class TrialState:
         metrics, spread = summarise(members)
         self._history.append(metrics)
         weights = partial(group.weights, number)
-        report = recorder.record(
-            metrics, weights, last=group.finished, seconds=seconds, spread=spread
-        )
+        last = group.finished or len(self._history) == config.stop_after
+        report = recorder.record(metrics, weights, last=last, seconds=seconds, spread=spread)
         if config.validate_every:
             rows = report.step * config.validate_every * config.batch_size * config.accumulate
             report = replace(report, rows=rows, in_pass=True)
         if not report.last:
             return [report]
+        if config.stop_after:
+            return [report, Completed(number, list(map(pack, weights())))]
         if recorder.best_cost is not None:
             return [report, Completed(number, list(map(pack, recorder.best_state)))]
         unit = "validation" if config.validate_every else "epoch"

@@ -20,11 +20,11 @@ from feedline.common.permissions import PRIVATE
 from feedline.common.usercode import Code
 from feedline.data.table import Table
 from feedline.errors import DataError
-from feedline.tabular.encoding.building import BuiltData, table_path
+from feedline.tabular.encoding.building import BuiltData, FinalData, table_path
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.fitted import save_folds
 from feedline.tabular.encoding.encoders.saved import FILE_NAME
-from feedline.tabular.encoding.schema import Fold
+from feedline.tabular.encoding.schema import FINAL, Fold
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS
 
@@ -55,13 +55,14 @@ def is_leased(folder: Path) -> bool:
     return locks.is_refused(folder.with_suffix(LEASE))
 
 
-def fingerprint_of(folds: list[Fold]) -> str:
+def fingerprint_of(built: BuiltData) -> str:
+    folds = [*built.folds, built.final.fold] if built.final else built.folds
     tables = [getattr(fold, split).fingerprint for fold in folds for split in SPLITS]
     return xxh3_128_hexdigest(" ".join(tables).encode())
 
 
 def commit(folder: Path, built: BuiltData, source: str) -> None:
-    save_folds(built.encoders, folder, PRIVATE)
+    save_folds(built.encoders, folder, PRIVATE, built.final and built.final.encoders)
     content = {
         "source": source,
         "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),
@@ -69,8 +70,9 @@ def commit(folder: Path, built: BuiltData, source: str) -> None:
         "omissions": built.omissions,
         "warnings": built.warnings,
         "summary": built.summary,
-        "fingerprint": fingerprint_of(built.folds),
+        "fingerprint": fingerprint_of(built),
         "encoders": [_encoders_hash(folder, fold) for fold in range(len(built.folds))],
+        "final": built.final and _encoders_hash(folder, FINAL),
     }
     index = {"format": FORMAT_VERSION, "hash": _hash(content), "content": content}
     atomic.write(folder / INDEX, json.dumps(index).encode())
@@ -90,9 +92,12 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     """Return the entry once every byte of it is checked, or None if it has to be built."""
     if (content := read_index(folder)) is None:
         return None
+    hashes: dict[int | str, str] = dict(enumerate(content["encoders"]))
+    if content.get("final"):
+        hashes[FINAL] = content["final"]
     folds, fitted = [], []
     try:
-        for fold, expected in enumerate(content["encoders"]):
+        for fold, expected in hashes.items():
             if _encoders_hash(folder, fold) != expected:
                 return None
             fitted.append(Encoders.load(folder / str(fold), code))
@@ -100,14 +105,14 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
             folds.append(Fold(fitted[-1].schema, *tables))
     except (OSError, DataError):
         return None
-    if fingerprint_of(folds) != content["fingerprint"]:
-        return None
+    final = FinalData(folds.pop(), fitted.pop()) if FINAL in hashes else None
     spec = DataSpec.model_validate({**content["spec"], "path": path})
     texts = content["notices"], content.get("omissions", []), content["warnings"]
-    return BuiltData(folds, fitted, spec, *texts, content["summary"])
+    built = BuiltData(folds, fitted, spec, *texts, content["summary"], final)
+    return built if fingerprint_of(built) == content["fingerprint"] else None
 
 
-def _encoders_hash(folder: Path, fold: int) -> str:
+def _encoders_hash(folder: Path, fold: int | str) -> str:
     return xxh3_128_hexdigest((folder / str(fold) / FILE_NAME).read_bytes())
 
 

@@ -40,9 +40,11 @@ def prepare(
     folds: Folds = 1,
     progress: ProgressCallback | None = None,
     meta: bool = False,
+    final: bool = False,
 ) -> Prepared:
     """Return the encoded folds of a path or a frame. With `meta`, they hold those columns too.
 
+    With `final`, all rows are also encoded as one table, for the final fit.
     The entry cannot be cleared while one of its tables is alive in this process.
     """
     report = progress or silent
@@ -50,7 +52,8 @@ def prepare(
     source = Path(source) if is_path else as_frame(source, spec.may_stack)
     spec, notices = with_folder_defaults(spec, source)
     digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)
-    folder = location() / _key(digest, spec, code_digests(spec, code, report), seed, folds, meta)
+    sources = code_digests(spec, code, report)
+    folder = location() / _key(digest, spec, sources, seed, folds, meta, final)
     with _writing(folder), _lock(folder, report), _collecting_seldom():
         built = entry.restore(folder, spec.path, code)
         cached = built is not None
@@ -64,6 +67,7 @@ def prepare(
                     seed=seed,
                     folds=folds,
                     meta=meta,
+                    final=final,
                     progress=report,
                 )
                 origin = str(source) if isinstance(source, Path) else "a frame"
@@ -75,7 +79,7 @@ def prepare(
         lease = _Lease(folder)
     for table in (getattr(fold, split) for fold in built.folds for split in SPLITS):
         weakref.finalize(table, id, lease)  # Holds on to the lease until the table is gone.
-    fingerprint = entry.fingerprint_of(built.folds)
+    fingerprint = entry.fingerprint_of(built)
     built = replace(built, notices=[*notices, *built.notices])
     return Prepared(**vars(built), source_digest=digest, fingerprint=fingerprint, cached=cached)
 
@@ -99,11 +103,17 @@ def _lock(folder: Path, report: ProgressCallback) -> ExitStack:
 
 
 def _key(
-    digest: str, spec: DataSpec, sources: list[Any], seed: int, folds: Folds, meta: bool
+    digest: str,
+    spec: DataSpec,
+    sources: list[Any],
+    seed: int,
+    folds: Folds,
+    meta: bool,
+    final: bool,
 ) -> str:
     settings = spec.model_dump(mode="json", exclude={"path"})
     version = spec.read.rules.version
-    parts = [entry.FORMAT_VERSION, version, digest, settings, sources, seed, folds, meta]
+    parts = [entry.FORMAT_VERSION, version, digest, settings, sources, seed, folds, meta, final]
     return xxh3_128_hexdigest(json.dumps(parts).encode())
 
 

@@ -31,7 +31,7 @@ from feedline.tabular.encoding.pretrained import Pretrained
 from feedline.tabular.encoding.reading.frames import as_frame
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.source import SourceReader, open_reader
-from feedline.tabular.encoding.schema import Schema
+from feedline.tabular.encoding.schema import FINAL, Schema
 from feedline.tabular.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.tabular.encoding.staging.column import Keep, text_of
 from feedline.tabular.encoding.staging.spool import Spool
@@ -156,8 +156,10 @@ class Encoders:
         ]
 
 
-def save_folds(folds: Sequence[Encoders], root: Path, denied: int) -> list[Pretrained]:
-    """Save each fold's encoders under its number, and return the models that they share.
+def save_folds(
+    folds: Sequence[Encoders], root: Path, denied: int, final: Encoders | None = None
+) -> list[Pretrained]:
+    """Save each fold's encoders and the final fit's, and return the models that they share.
 
     The encoders' files lack the permissions in `denied`.
     """
@@ -166,6 +168,8 @@ def save_folds(folds: Sequence[Encoders], root: Path, denied: int) -> list[Pretr
         pretrained.copy_to(root)
     for number, encoders in enumerate(folds):
         _write(encoders.saved, root / str(number), denied)
+    if final:
+        _write(final.saved, root / FINAL, denied)
     return models
 
 

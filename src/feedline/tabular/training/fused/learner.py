@@ -22,7 +22,7 @@ from feedline.tabular.training.fused.stack import (
     plain_attributes,
 )
 from feedline.tabular.training.learner import Diverged, Learner, checked_loss, validation_metrics
-from feedline.tabular.training.network import Assessment
+from feedline.tabular.training.network import Assessment, Evaluation
 from feedline.tabular.training.tabular import Tabular
 
 
@@ -146,10 +146,7 @@ class StackedLearner:
         self._loss_sums.zero_()
         outcomes: list[list[Metrics | Diverged]] = [[] for _ in self._configs]
         with self._average.applied():
-            by_lane = [
-                lane.network.evaluate_each(lane.validation, partial(self._assess, index))
-                for index, lane in enumerate(self.lanes)
-            ]
+            by_lane = [self._evaluate(index) for index in range(len(self.lanes))]
         for index, (lane, evaluations) in enumerate(zip(self.lanes, by_lane, strict=True)):
             for trial, evaluation in enumerate(evaluations):
                 try:
@@ -160,6 +157,12 @@ class StackedLearner:
                     outcomes[trial].append(error)
         position.validated()
         return outcomes
+
+    def _evaluate(self, index: int) -> Sequence[Evaluation | None]:
+        lane = self.lanes[index]
+        if not len(lane.fold.validation):
+            return [None] * len(self._configs)
+        return lane.network.evaluate_each(lane.validation, partial(self._assess, index))
 
     def weights(self, trial: int) -> list[dict[str, Tensor]]:
         first = trial * len(self.lanes)
