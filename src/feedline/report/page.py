@@ -16,6 +16,7 @@ from feedline.common.formatting import counted, printable
 from feedline.report import figures, search_plots, text
 from feedline.report.evidence import DETAILED_LABELS, evidence_of
 from feedline.report.importance import importance_of
+from feedline.report.inputs import input_plots
 from feedline.report.parameters import short_names, spell
 from feedline.report.prediction_plots import prediction_plots
 from feedline.report.timing import timing_of
@@ -65,6 +66,7 @@ def _of_table(results: TableResults) -> dict[str, Any]:
         "verdict": judge(results, evidence),
         "evidence": evidence,
         "detailed": [(item, prediction_plots(item)) for item in evidence[:DETAILED_LABELS]],
+        "inputs": input_plots(results, evidence),
         "curves": search_plots.learning_curves(results),
     }
 

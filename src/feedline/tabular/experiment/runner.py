@@ -28,9 +28,11 @@ from feedline.tabular.experiment.jobs import Checked, Chosen, TableData, TableJo
 from feedline.tabular.experiment.script_values import ScriptModules
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.ensemble import Answers, Ensemble, load_ensemble
+from feedline.tabular.training.findings import InputImportance
 from feedline.tabular.training.greedy import Mixer, mean_costs, select
 from feedline.tabular.training.model import load_isolated
 from feedline.tabular.training.network import Evaluation
+from feedline.tabular.training.permutation import permutation_importance
 from feedline.tabular.training.probe import probe
 from feedline.tabular.training.rescoring import Rescorer
 from feedline.tabular.training.runner import failure, run_trials
@@ -114,6 +116,13 @@ class TableRunner:
     def test(self, trial: TrainedTrial) -> Tested:
         """Run a finished trial's models on the test rows. The losses are the means of theirs."""
         return self._tested(self._ensemble([trial]).evaluate([fold.test for fold in self._folds]))
+
+    def importance(self, trial: TrainedTrial) -> dict[str, InputImportance]:
+        """Find the inputs that matter to a finished trial's models, one for each fold."""
+        ensemble = self._ensemble([trial])
+        networks = [member.network for member in ensemble.members[: len(self._folds)]]
+        with ensemble.running():
+            return permutation_importance(networks, self._folds)
 
     def validate(self, trial: TrainedTrial) -> list[Answers]:
         """Return what each of a finished trial's models predicts for its own validation rows."""

@@ -3,6 +3,7 @@
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.folder import Entry
 from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.tabular.training.findings import InputImportance, ShuffledInputs
 
 CONTROL = "control"
 """The kind of record that trains with the best trial's parameters on shuffled labels."""
@@ -25,6 +26,15 @@ class TableStudy(Study):
         entry = self.best and self.best.attrs.get("test")
         return entry["metrics"] if entry else None
 
+    @property
+    def importance(self) -> dict[str, InputImportance]:
+        """For each label, the inputs that matter to the best trial, once they are known."""
+        entry = self.best and self.best.attrs.get("importance")
+        return {
+            label: InputImportance(**own | {"inputs": [ShuffledInputs(**i) for i in own["inputs"]]})
+            for label, own in (entry["labels"] if entry else {}).items()
+        }
+
     def apply(self, entry: Entry) -> TrialRecord:
         record = super().apply(entry)
         match entry["event"]:
@@ -35,4 +45,5 @@ class TableStudy(Study):
             case "retrain" if record.is_ranked:
                 self.ensemble = None
                 record.attrs.pop("test", None)
+                record.attrs.pop("importance", None)
         return record

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -138,6 +138,8 @@ class TableWorkload(Workload):
     def finish(self, pool: WorkerPool) -> Metrics | None:
         best, was_tested = self._study.best, self._study.test is not None
         assert best is not None
+        with _worker_must_survive("shuffled the best trial's inputs"):
+            self._importance(best, pool)
         with _worker_must_survive("tested the best trial"):
             self._test(best, pool)
         if self.settings.search.ensemble:
@@ -151,6 +153,21 @@ class TableWorkload(Workload):
         if goes_on and not self._manifest.experiment.search.is_open_ended:
             return None
         return FinalQueue(self._manifest, self._study) if self._manifest.final_fit else None
+
+    def _importance(self, best: TrialRecord, pool: WorkerPool) -> None:
+        study = self._study
+        if "importance" in best.attrs or len(self._folds[0].schema.inputs) == 1:
+            return
+        trial = trained(study, self._manifest, best.number)
+        try:
+            found = pool.call("importance", trial)
+        except WorkerDied:
+            raise
+        except (ModelError, WorkFailed) as error:  # A model may insist that its inputs agree.
+            study.log([entry_for(best, "importance", labels={}, error=str(error))])
+        else:
+            labels = {label: asdict(each) for label, each in found.items()}
+            study.log([entry_for(best, "importance", labels=labels)])
 
     def _test(self, best: TrialRecord, pool: WorkerPool) -> None:
         study, path = self._study, self._folder.of(best) / TEST_PREDICTIONS

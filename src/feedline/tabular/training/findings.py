@@ -1,4 +1,4 @@
-"""What a probe learns about a healthy model, as plain values that need no torch to read."""
+"""What a worker learns about a model, as plain values that need no torch to read."""
 
 from dataclasses import dataclass
 
@@ -35,3 +35,25 @@ class Probe:
     """Whether the model's `loss` method replaces the default."""
     warnings: tuple[str, ...] = ()
     """These things look wrong but may be meant, so they do not stop a sweep."""
+
+
+@dataclass(frozen=True)
+class ShuffledInputs:
+    """One input, or in a wide table `count` neighbours that were shuffled together."""
+
+    first: str
+    last: str
+    count: int
+    fall: float
+    """The score falls by this much when their values come from other rows."""
+
+
+@dataclass(frozen=True)
+class InputImportance:
+    """The inputs that matter most for one label, the most important first."""
+
+    metric: str
+    score: float
+    """The metric on the sampled rows, with nothing shuffled."""
+    rows: int
+    inputs: list[ShuffledInputs]

@@ -151,6 +151,12 @@ class Wiring:
             for name in self.names
         }
 
+    def names_from(self, inputs: Sequence[Input]) -> set[str]:
+        """Return the names by which `forward` may ask for these inputs, their masks and lengths."""
+        own = {column.name: column for column in inputs}
+        others = self.schema.inputs.keys() - own.keys()
+        return _offered(Schema(own, {})).keys() - others
+
     def unused_masks(self) -> frozenset[str]:
         """Return the stored missing-value masks that `arguments` does not read."""
         return frozenset(
