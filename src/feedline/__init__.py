@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from feedline.data.corpus.pack import Pack
     from feedline.data.corpus.shards.dataset import Shards
     from feedline.data.loader import Loader, all_gather, topology
+    from feedline.data.loader.distributed_checkpoint import read_loader_state
     from feedline.data.order import Blocks, Bucketed, Grouped, Weighted
     from feedline.data.sharing import lazy, share, with_parameters
     from feedline.data.table import Table
@@ -60,6 +61,7 @@ __all__ = [
     "encode",
     "explain",
     "lazy",
+    "read_loader_state",
     "samplers",
     "share",
     "sweep",
@@ -86,6 +88,7 @@ _HOMES = {
     "encode": "tabular.encoding.api",
     "explain": "diagnosis",
     "lazy": "data.sharing",
+    "read_loader_state": "data.loader.distributed_checkpoint",
     "share": "data.sharing",
     "sweep": "api.sweep",
     "topology": "data.loader",

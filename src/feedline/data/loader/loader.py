@@ -21,7 +21,7 @@ from feedline.data.loader.layout import NoLength, Order, RankLayout, lay_out
 from feedline.data.loader.options import Options, OrderArgument
 from feedline.data.loader.passes import LoaderIterator, Moves, Pass, visited
 from feedline.data.loader.position import Current, PositionTracker
-from feedline.data.loader.ranks import detect_device
+from feedline.data.loader.ranks import detect_device, process_group
 from feedline.data.loader.reading import Reading
 from feedline.data.loader.seeds import (
     Default,
@@ -152,7 +152,7 @@ class Loader(StandIn):
             resident=resident,
             rank=rank,
             world_size=world_size,
-            group=group,
+            group=process_group(group),
             sharded=sharded,
             seed_rows=seed_rows,
             sampler=sampler,
@@ -407,6 +407,7 @@ class Loader(StandIn):
     def _moved(self) -> None:
         self._newest = None
         self._moves.announce()
+        self._reading.rewind()
 
     def _history(self, layout: RankLayout, start: Position) -> tuple[History, Position]:
         """Return the run's history if it continues from `start`, and that position's own step."""

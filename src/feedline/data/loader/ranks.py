@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from feedline.errors import ArgumentError
 
@@ -39,10 +40,10 @@ class Topology:
 def topology(group: Any = None) -> Topology:
     """Ask Ray Train, `torch.distributed` or torchrun's variables, else assume a single process.
 
-    The rank and the world size count within `group`, if one is given. The device is the one that
-    the launcher assigned, and the CPU outside any launcher.
+    The rank and the world size count within `group`, a process group or a one-dimensional
+    `DeviceMesh`. The device is the one that the launcher assigned, and the CPU outside any.
     """
-    rank, world_size = detect_ranks(group)
+    rank, world_size = detect_ranks(process_group(group))
     if (context := _ray_train_context()) is not None:
         local_rank = context.get_local_rank()
     elif (local_rank := _launchers_local_rank()) is None:
@@ -57,7 +58,26 @@ def all_gather(obj: T, group: Any = None) -> list[T]:
     >>> all_gather({"loss": 0.5})
     [{'loss': 0.5}]
     """
+    group = process_group(group)
     return exchange(obj, detect_ranks(group)[1], group)
+
+
+def process_group(group: Any) -> Any:
+    """Return the process group that the argument `group=` stands for."""
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.ndim != 1:
+        raise ArgumentError(
+            f"group= is a mesh of the shape {tuple(group.shape)}, but it must have one dimension. "
+            'Pass the data-parallel one, as in mesh["dp"]. If several are data-parallel, build a '
+            "second mesh in which they are one."
+        )
+    if group.get_coordinate() is None:
+        raise ArgumentError(
+            f"This process, rank {dist.get_rank()}, is not in the given mesh. "
+            "Pass each rank the data-parallel mesh that it belongs to."
+        )
+    return group.get_group()
 
 
 def exchange(obj: T, world_size: int, group: Any) -> list[T]:

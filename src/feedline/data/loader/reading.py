@@ -63,6 +63,11 @@ class Reading:
                 return found[1].reraise() if isinstance(found[1], FailedBatch) else found[1]
         raise ArgumentError("There is no batch to peek at: this rank's epochs are empty.")
 
+    def rewind(self) -> None:
+        """After a move, put a stream that keeps its own place back to where a new one begins."""
+        if self.ahead and not self.ahead.is_at(self._tracker.position) and self._source.rewind():
+            self.ahead = self._reader = None  # Persistent workers have their own copies.
+
     def _reader_for(self, layout: RankLayout) -> Reader:
         device = self._options.device or detect_device()
         if self._reader is None or self._reader.layout is not layout or self._device != device:

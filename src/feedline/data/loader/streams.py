@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
 from types import WrapperDescriptorType
@@ -30,16 +31,47 @@ class StreamPosition:
     turn: int = 0
 
 
+class FirstState:
+    """A dataset's own state before the loader read it, which no position has."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._is_taken = dataset, False
+        self._state: Any = None
+
+    def take(self) -> None:
+        if not self._is_taken and _has_whole_state(self._dataset):
+            with suppress(Exception):  # It may have no state until it is iterated.
+                self._state = _saved(self._dataset)
+        self._is_taken = True
+
+    def restore(self) -> bool:
+        """Return whether the dataset has a state at all."""
+        _load(self._dataset, self._state)
+        return _has_whole_state(self._dataset)
+
+
 class Stream:
     """One epoch's iterator over a dataset, which begins at a `cursor` if it is given one."""
 
-    def __init__(self, dataset: Any, epoch: int, cursor: Cursor | None, *, midway: bool) -> None:
-        self._dataset = dataset if _is_stateful(dataset) and not _loses_rows(dataset) else None
+    def __init__(
+        self,
+        dataset: Any,
+        epoch: int,
+        cursor: Cursor | None,
+        first: FirstState | None,
+        *,
+        midway: bool,
+    ) -> None:
+        self._dataset = dataset if _has_whole_state(dataset) else None
+        if first and cursor is not None:
+            first.take()
         # Within an epoch the state must override `set_epoch`, and between epochs the reverse.
         if cursor is not None and not midway:
             _load(dataset, cursor.dataset)
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
+        if first:  # Asking for a state may start an iterator, which must know its epoch.
+            first.take()
         if cursor is not None and midway:
             _load(dataset, cursor.dataset)
         self.samples: Iterator[Any] = iter(dataset)
@@ -88,9 +120,9 @@ def _load(value: Any, state: Any) -> None:
     value.load_state_dict(copy.deepcopy(state))
 
 
-def _loses_rows(dataset: Any) -> bool:
-    """Tell whether it is a Hugging Face stream with a shuffle buffer, which its state omits."""
-    return bool(_shuffle_buffers(dataset))
+def _has_whole_state(dataset: Any) -> bool:
+    """The state of a Hugging Face stream omits the rows in its shuffle buffer."""
+    return _is_stateful(dataset) and not _shuffle_buffers(dataset)
 
 
 def shuffle_seeds(dataset: Any) -> list[int]:

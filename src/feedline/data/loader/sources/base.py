@@ -97,6 +97,10 @@ class Source(ABC):
         """Handle `loader.set_epoch`. Return True if a batch that was read ahead is now invalid."""
         return False
 
+    def rewind(self) -> bool:
+        """Put a dataset that keeps its own place back to its start. Return whether it is one."""
+        return False
+
     def identity(self) -> str | int | None:
         """Return the value by which a saved state recognises the data."""
         return identity_of(self.dataset) or self.size

@@ -26,7 +26,7 @@ from feedline.data.loader.replay import ReplayCheck, marks_of
 from feedline.data.loader.seeds import is_from_release
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.splitters import split_of, splits_itself
-from feedline.data.loader.streams import Cursor, Stream, StreamPosition
+from feedline.data.loader.streams import Cursor, FirstState, Stream, StreamPosition
 from feedline.data.loader.workers import WorkerBatch, WorkerDataset, WorkerProcesses, Workers
 from feedline.data.order import derive_seed
 from feedline.data.order.counter import derive_seeds
@@ -47,6 +47,7 @@ class IterableSource(Source):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, length_of(dataset))
+        self._first = FirstState(dataset)
 
     @classmethod
     def accepts(cls, dataset: Any) -> bool:
@@ -57,7 +58,7 @@ class IterableSource(Source):
         return StreamOrder(self, options)
 
     def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
-        read = partial(read_samples, replay=layout.order.replay)
+        read = partial(read_samples, replay=layout.order.replay, first=self._first)
         return StreamReader(self.dataset, options, layout, read)
 
     def set_epoch(self, epoch: int) -> bool:
@@ -65,6 +66,9 @@ class IterableSource(Source):
         if is_told := self.size is not None and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         return is_told
+
+    def rewind(self) -> bool:
+        return self._first.restore()
 
     def dump_state(self, layout: RankLayout, at: Position, own: SourceState) -> dict[str, Any]:
         if own.reader is None:
@@ -272,6 +276,7 @@ def read_samples(
     offset: int,
     resumed: StreamPosition | None,
     replay: ReplayCheck,
+    first: FirstState | None = None,
 ) -> Iterator[Parts]:
     """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
     size, stream, seed_at = batcher.batch_size, None, derive_seeds(builder.key, "stream")
@@ -287,7 +292,7 @@ def read_samples(
         count = ((offset - place) % size or size) if skipping else size - len(held)
         with seeded_generators(seed_at(epoch, place)):
             if stream is None:
-                stream = Stream(dataset, epoch, cursor, midway=place > 0)
+                stream = Stream(dataset, epoch, cursor, first, midway=place > 0)
                 samples = _seeded_rows(stream.samples, builder, epoch, place)
             pulled, failed = _pull(samples, count, failed)
             if not place and failed is None:

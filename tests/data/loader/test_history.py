@@ -1,0 +1,299 @@
+"""A run whose ranks, batch size and weights change, and which is rolled back."""
+
+import json
+from collections import Counter
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from corpus_fixtures import write_shards
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import feedline as fl
+
+pytestmark = pytest.mark.usefixtures("new_machine")
+
+SIZES = {"a": 23, "b": 7, "c": 12}
+"""The `id` of a row is its index, plus 100 for each source before its own."""
+
+
+class Settings(NamedTuple):
+    ranks: int
+    size: int
+    weights: tuple[int, ...]
+
+
+def is_kept(row):
+    return row["id"] % 5 != 3
+
+
+def add_draw(batch, rng):
+    return batch | {"draw": rng.normal(batch["id"].shape)}
+
+
+def tables():
+    return {name: {"id": np.arange(SIZES[name]) + 100 * n} for n, name in enumerate(SIZES)}
+
+
+class Job:
+    """The loaders of all ranks, each in a running loop."""
+
+    def __init__(self, data, options, chosen, state=None):
+        self.settings = chosen
+        if isinstance(data, dict):
+            data = fl.Mix(data, dict(zip(data, chosen.weights, strict=True)))
+        options = options | {"global_batch_size": chosen.size, "world_size": chosen.ranks}
+        self.loaders = [
+            fl.Loader(data, shuffle=True, seed=3, transform=add_draw, rank=rank, **options)
+            for rank in range(chosen.ranks)
+        ]
+        self._loops = [self._loop(loader) for loader in self.loaders]
+        if state is not None:
+            self.load(state)
+
+    @staticmethod
+    def _loop(loader):
+        while True:
+            yield from loader
+
+    def take(self):
+        """Return the next step's number, and the id and the draw of each of its rows."""
+        rows, steps = [], set()
+        for loader, loop in zip(self.loaders, self._loops, strict=True):
+            batch = next(loop)
+            steps.add(loader.current.step)
+            if loader.current.weight:
+                rows += zip(batch["id"].tolist(), batch["draw"].tolist(), strict=True)
+        [step] = steps
+        return step, rows
+
+    def save(self):
+        [text] = {json.dumps(loader.state_dict()) for loader in self.loaders}
+        return json.loads(text)
+
+    def load(self, state):
+        for loader in self.loaders:
+            loader.load_state_dict(state)
+
+    def seek(self, step):
+        for loader in self.loaders:
+            loader.seek(step)
+
+
+def play(data, options, first, actions):
+    """Run the actions, and check that a step is always the same. Return the job and its steps."""
+    job, step, delivered, saves = Job(data, options, first), 0, {}, []
+
+    def save():
+        saves.append((job.save(), job.settings, step, dict(delivered)))
+
+    save()
+    for action, number, chosen in actions:
+        if action in ("resume", "roll back"):
+            if action == "resume":
+                save()
+            state, before, step, delivered = saves[
+                -1 if action == "resume" else number % len(saves)
+            ]
+            if chosen is None:  # Inside the running loops.
+                job.load(state)
+            else:
+                job = Job(data, options, chosen, state)
+            is_same = job.settings.size == before.size and (
+                job.settings.weights == before.weights or not isinstance(data, dict)
+            )
+            delivered = {n: rows for n, rows in delivered.items() if is_same or n < step}
+        elif action == "seek":
+            job.seek(step := number)
+        for _ in range(number % 5):
+            found, rows = job.take()
+            assert found == step
+            assert delivered.setdefault(step, rows) == rows
+            step += 1
+        save()
+    return job, delivered
+
+
+def check_epochs(batches, ids, *, drops):
+    """Check that no source gives a row again before it has given all the others."""
+    seen = Counter()
+    for rows in batches:
+        seen.update(number for number, _ in rows)
+        assert seen.keys() <= set(ids)
+        for source in {number // 100 for number in ids} if not drops else ():
+            counts = [seen[number] for number in ids if number // 100 == source]
+            assert max(counts) - min(counts) <= 1
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("history"), sizes=(9, 14), group=3)
+
+
+def open_data(kind, folder):
+    """Return the data or the sources of a Mix, the loader's options, and the ids of all rows."""
+    ids, endless = list(range(SIZES["a"])), {"repeat": True}
+    if "shards" in kind:
+        data = fl.Shards(folder, columns=["id"], lanes=2, window=2)
+    else:
+        data = fl.Table(tables()["a"])
+    if "filtered" in kind:
+        data, ids = data.filter(is_kept), [n for n in ids if is_kept({"id": n})]
+    if "mix" in kind:
+        others = {name: tables()[name] for name in "bc"}
+        ids += [n for table in others.values() for n in table["id"].tolist()]
+        return {"a": data, **others}, endless, ids
+    return data, {"drop_last": "dropping" in kind} if "epochs" in kind else endless, ids
+
+
+SETTINGS = st.builds(
+    Settings,
+    st.integers(1, 3),
+    st.sampled_from([2, 5, 6, 9]),
+    st.sampled_from([(1, 1, 1), (5, 2, 0), (0, 1, 3), (7, 1, 2)]),
+)
+ACTIONS = st.tuples(
+    st.sampled_from(["train", "resume", "resume", "roll back", "seek"]),
+    st.integers(0, 19),
+    st.none() | SETTINGS,
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "table",
+        "table in epochs",
+        "table in epochs, dropping",
+        "shards",
+        "filtered shards",
+        "filtered shards in epochs",
+        "mix",
+        "mix with shards",
+        "mix with filtered shards",
+    ],
+)
+@settings(
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(first=SETTINGS, actions=st.lists(ACTIONS, min_size=4, max_size=10), order=st.randoms())
+def test_every_step_keeps_its_rows_through_any_changes(folder, kind, first, actions, order):
+    data, options, ids = open_data(kind, folder)
+    job, delivered = play(data, options, first, actions)
+    later = Job(data, options, job.settings._replace(ranks=1), job.save())
+    for step in order.sample(sorted(delivered), len(delivered)):
+        later.seek(step)
+        assert later.take() == (step, delivered[step])
+    job.seek(0)
+    replayed = dict(job.take() for _ in range(max(delivered, default=0) + 3))
+    assert list(replayed) == list(range(len(replayed)))
+    assert {step: replayed[step] for step in delivered} == delivered
+    check_epochs(replayed.values(), ids, drops=options.get("drop_last"))
+
+
+def numbers(size=4, **options):
+    options = {"shuffle": True, "seed": 1, "repeat": True} | options
+    return fl.Loader({"id": np.arange(50)}, global_batch_size=size, **options)
+
+
+def mixed(weights, size=4):
+    return fl.Loader(fl.Mix(tables(), weights), global_batch_size=size, seed=1, repeat=True)
+
+
+def take(loader, steps):
+    return [batch["id"].tolist() for batch in islice(loader, steps)]
+
+
+def shares(batches):
+    return Counter("abc"[number // 100] for batch in batches for number in batch)
+
+
+def test_steps_count_on_across_a_larger_batch_and_are_replayed_at_their_sizes():
+    before = take(first := numbers(2), 10)
+    (ramped := numbers(5)).load_state_dict(first.state_dict())
+    after = take(ramped, 2)
+    assert ramped.current.step == 11
+    assert [*map(len, after)] == [5, 5]
+    ramped.seek(8)
+    assert take(ramped, 4) == before[8:] + after
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("repeat", [True, False])
+def test_a_running_loop_goes_back_and_skips(repeat, workers):
+    expected, found = take(numbers(repeat=repeat), 12), []
+    loader = numbers(repeat=repeat, num_workers=workers)
+    for batch in islice(loader, 8):
+        found.append((loader.current.step, batch["id"].tolist()))
+        if len(found) == 2:
+            good = loader.state_dict()
+        elif len(found) == 4:
+            loader.load_state_dict(good)
+        elif len(found) == 6:
+            loader.seek(9)
+    assert found == [(step, expected[step]) for step in (0, 1, 2, 3, 2, 3, 9, 10)]
+
+
+def test_a_move_between_micro_batches_starts_a_whole_global_batch():
+    loader, found = numbers(6, batch_size=2), []
+    for batch in islice(loader, 7):
+        found.append(batch["id"].tolist())
+        if len(found) == 4:
+            loader.seek(0)
+    assert found[4:] == found[:3]
+    assert (loader.current.step, loader.current.sync) == (0, True)
+
+
+def test_a_schedule_changes_the_weights_at_its_row_as_a_resume_would():
+    early, late = {"a": 1, "b": 1, "c": 0}, {"a": 0, "b": 1, "c": 3}
+    batches = take(mixed([(0, early), (20, late)]), 15)
+    assert shares(batches[:5]) == {"a": 10, "b": 10}
+    assert shares(batches[5:]) == {"b": 10, "c": 30}
+    take(first := mixed(early), 5)
+    for weights in (late, [(0, early), (20, late)]):
+        (resumed := mixed(weights)).load_state_dict(first.state_dict())
+        assert take(resumed, 10) == batches[5:]
+    in_threes = take(mixed([(0, early), (20, late)], size=3), 20)
+    assert np.concatenate(in_threes).tolist() == np.concatenate(batches).tolist()
+
+
+def test_a_resume_with_another_schedule_keeps_the_past():
+    early, late = {"a": 1, "b": 1, "c": 0}, {"a": 0, "b": 0, "c": 1}
+    before = take(first := mixed(early), 5)
+    (resumed := mixed([(0, late), (8, early), (28, late)])).load_state_dict(first.state_dict())
+    after = take(resumed, 4)
+    assert (shares(after[:2]), shares(after[2:])) == ({"a": 4, "b": 4}, {"c": 8})
+    resumed.seek(0)
+    assert take(resumed, 9) == before + after
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [((5,), "row 5 out of order"), ((0, 9, 9), "row 9 out of order"), ((0, 1.5), "1.5")],
+)
+def test_a_schedule_needs_rising_rows_from_0(rows, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        mixed([(row, dict.fromkeys(SIZES, 1)) for row in rows])
+
+
+@pytest.mark.slow
+def test_the_state_of_200_sources_and_100_changes_is_small():
+    sources = {f"corpus/source-{n:03}": fl.Table({"id": np.arange(9) + n}) for n in range(200)}
+    weights, state = {name: 1 / (7 + n) for n, name in enumerate(sources)}, None
+    for change in range(101):
+        weights["corpus/source-007"] = 1 / (3 + change)
+        mix = fl.Mix(sources, weights)
+        loader = fl.Loader(mix, global_batch_size=4096, shuffle=True, seed=1, repeat=True)
+        if state is not None:
+            loader.load_state_dict(state)
+        loader.seek(10_000 * (change + 1))
+        state = loader.state_dict()
+    assert len(json.loads(state["details"])["mix"]["weights"]) == 101
+    assert len(json.dumps(state)) < 64_000
