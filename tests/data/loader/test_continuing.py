@@ -100,8 +100,8 @@ def take(loader, batches=None):
 
 
 def resumed(make, loader):
-    (other := make()).load_state_dict(state := json.loads(json.dumps(loader.state_dict())))
-    assert other.state_dict() == state
+    (other := make()).load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert other.state_dict() == loader.state_dict()
     return other
 
 

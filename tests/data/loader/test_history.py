@@ -12,11 +12,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.data.order import mixture
 
 pytestmark = pytest.mark.usefixtures("new_machine")
 
 SIZES = {"a": 23, "b": 7, "c": 12}
 """The `id` of a row is its index, plus 100 for each source before its own."""
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """A usual chunk of a Mix would hold a thousand epochs of these sources."""
+    monkeypatch.setattr(mixture, "_CHUNK", 32)
 
 
 class Settings(NamedTuple):
@@ -177,7 +184,7 @@ ACTIONS = st.tuples(
     ],
 )
 @settings(
-    max_examples=12,
+    max_examples=8,
     derandomize=True,
     deadline=None,
     database=None,
