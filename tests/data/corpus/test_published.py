@@ -47,18 +47,21 @@ def test_rows_that_a_filter_drops_do_not_decide_the_types(tmp_path):
     assert str(corpus.types["id"]) == "int64"
 
 
-def test_a_key_that_the_sample_lacks_does_not_stop_the_pass(tmp_path):
+def test_a_key_that_the_sample_lacks_is_kept(tmp_path):
     rows = [{"text": str(number), "meta": {"url": "u"}} for number in range(30)]
-    rows[1] = {"text": "1", "meta": {"title": "t"}, "extra": 5}
-    batch = whole(shards(tmp_path, rows))
-    assert list(batch) == ["text", "meta.url"]
-    assert (batch["text"][:3], batch["meta.url"][:3]) == (["0", "1", "2"], ["u", None, "u"])
+    rows[1] = {"content": "1", "meta": {"title": "t"}}
+    assert {name: values[:2] for name, values in whole(shards(tmp_path, rows)).items()} == {
+        "text": ["0", None],
+        "meta.url": ["u", None],
+        "content": [None, "1"],
+        "meta.title": [None, "t"],
+    }
 
 
-def test_a_key_in_the_place_of_a_known_one_is_refused(tmp_path):
-    rows = [{"content" if number == 1 else "text": "a"} for number in range(30)]
-    with pytest.raises(fl.DataError, match=r"'content' in line 1 of .*001.jsonl, and no 'text'"):
-        whole(shards(tmp_path, rows))
+def test_a_pack_refuses_a_fraction_among_its_tokens(tmp_path):
+    corpus = shards(tmp_path, [{"ids": [1]}, {"ids": [2]}, {"ids": [0.5]}])
+    with pytest.raises(fl.DataError, match=r"has the value \[0.5\] in line 1 of .*002.jsonl"):
+        whole(fl.Pack(corpus, "ids", 1))
 
 
 def test_a_key_with_a_dot_does_not_hide_a_field(tmp_path):

@@ -24,10 +24,10 @@ from feedline.data.corpus.base import (
     identity_of,
     is_corpus,
     is_uncounted,
-    merge,
     steps_of,
     types_of,
 )
+from feedline.data.corpus.irregular import merge_all
 from feedline.data.order.inputs import whole
 from feedline.data.order.interleave import SMALLEST_SHARE
 from feedline.data.order.mixture import Phase, merged
@@ -168,7 +168,7 @@ class _JoinedColumns(Corpus):
             else:
                 columns, selection = storage(source)
                 parts.append(Part(columns, own if selection is None else selection[own], places))
-        return merge(parts, self._types)
+        return merge_all(parts, self._types)
 
 
 class _JoinedRows:

@@ -10,6 +10,7 @@ it first converts Python values, so tensors, text and bytes are converted throug
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -86,6 +87,22 @@ def mixed_array(values: Iterable[Any]) -> Any:
     return MIXED.wrap_array(binary_array(rows))
 
 
+def exact_array(values: list[Any]) -> Any:
+    """Return an Arrow array of the values, which is a mixed one if another would change them."""
+    kinds = set(map(type, values)) - {type(None)}
+    # pyarrow would turn a boolean among floats into one of them.
+    if (len(kinds) < 2 or kinds == {int, float}) and not {bool, float} <= _kinds_within(values):
+        with suppress(*_MISFITS):
+            return pa.array(values)
+    return mixed_array(values)
+
+
+def _kinds_within(value: Any) -> set[type]:
+    if not isinstance(value, list | dict):
+        return {type(value)}
+    return set().union(*map(_kinds_within, value.values() if isinstance(value, dict) else value))
+
+
 @cache
 def preload() -> None:
     """Make pyarrow import now what it needs to convert Python values. Call it before threads do."""
@@ -98,21 +115,63 @@ def to_columns(table: Any, types: Types | None, where: Callable[[int], str]) -> 
     """Turn an Arrow table into columns, in which a struct's fields have dotted names.
 
     With `types`, the columns are those. A value that they cannot hold exactly is an error, for
-    which `where` names the place of a row. Other columns are left out, unless one seems to stand
-    in for a wanted column under another name.
+    which `where` names the place of a row.
     """
-    found: dict[str, Any] = {}
-    for name, array in flattened(table.column_names, table.columns, types or ()):
-        if found.setdefault(name, array) is not array and (types is None or name in types):
-            raise DataError(f"Two columns or fields are named {name!r}. Rename one in a map().")
+    found = _by_name(table, types)
     if types is None:
         types = {name: _type_of(array) for name, array in found.items()}
-    else:
-        _refuse_renamed(table, types, where)
-    return {
-        name: _conformed(name, found[name] if name in found else pa.nulls(len(table)), kind, where)
-        for name, kind in types.items()
-    }
+    return {name: _conformed(name, found[name], kind, where) for name, kind in types.items()}
+
+
+def to_all_columns(table: Any, types: Types, where: Callable[[int], str]) -> Columns:
+    """Like `to_columns`, but what `types` lacks or cannot hold is kept as Python values."""
+    columns = {}
+    for name, array in _by_name(table, types).items():
+        if name in types or not _is_empty(array):
+            try:
+                columns[name] = _column(array, types.get(name, VALUES))
+            except _MISFITS:
+                columns[name] = _conformed(name, array, VALUES, where)
+    return columns
+
+
+def from_python(values: list[Any], usual: StoredType) -> Column:
+    """Return a column of the `usual` type if that holds the values, or else of a wider one.
+
+    >>> integers = StoredType("dense", "int64", ())
+    >>> [str(StoredType.of(from_python([1, x], integers))) for x in (2.0, 0.5, None)]
+    ['int64', 'float64', 'object']
+    """
+    array = exact_array(values)
+    with suppress(*_MISFITS):
+        return _column(array, usual)
+    # A null alone makes no floats of integers.
+    if usual.kind in ("dense", "ragged") and float in _kinds_within(values):
+        with suppress(*_MISFITS):
+            return _column(array, replace(usual, dtype="float64"))
+    return Values.from_values(values)
+
+
+def _by_name(table: Any, types: Types | None) -> dict[str, Any]:
+    """Return the table's arrays and its structs' fields, with nulls for those that it lacks."""
+    found: dict[str, Any] = {}
+    for outer, whole in flattened(table.column_names, table.columns, types or ()):
+        for name, array in _mixed_fields(outer, whole, types or {}):
+            if found.setdefault(name, array) is not array and (types is None or name in types):
+                raise DataError(f"Two columns or fields are named {name!r}. Rename one in a map().")
+    return dict.fromkeys(types or (), pa.nulls(len(table))) | found
+
+
+def _mixed_fields(name: str, array: Any, types: Types) -> Iterator[tuple[str, Any]]:
+    """Yield the fields of a mixed array's objects if `types` has some, and its other values."""
+    if array.type == MIXED and name not in types and any(n.startswith(f"{name}.") for n in types):
+        rows = array.to_pylist()
+        objects = [row if isinstance(row, dict) else {} for row in rows]
+        for key in dict.fromkeys(key for each in objects for key in each):
+            field = mixed_array(each.get(key) for each in objects)
+            yield from _mixed_fields(f"{name}.{key}", field, types)
+        array = mixed_array(None if isinstance(row, dict) else row for row in rows)
+    yield name, array
 
 
 def common_types(tables: Sequence[Any]) -> dict[str, StoredType]:
@@ -138,24 +197,6 @@ def common_types(tables: Sequence[Any]) -> dict[str, StoredType]:
 
 def _is_empty(array: Any) -> bool:
     return bool(array.null_count == len(array) or array.type == pa.struct([]))
-
-
-def _refuse_renamed(table: Any, types: Types, where: Callable[[int], str]) -> None:
-    """Refuse a row with a new column and no value in a known one, such as a png among jpgs."""
-    known = [name for name, kind in types.items() if kind != VALUES and "." not in name]
-    for name, array in zip(table.column_names, table.columns, strict=True):
-        if _is_empty(array) or any(f"{own}.".startswith(f"{name}.") for own in types):
-            continue
-        for other in known:
-            is_odd = _to_numpy(array.is_valid())
-            if other in table.column_names:
-                is_odd = is_odd & _to_numpy(table[other].is_null())
-            if is_odd.any():
-                raise DataError(
-                    f"There is a column {name!r} in {where(int(is_odd.argmax()))}, and no "
-                    f"{other!r} as in the first rows of the data. Name all the columns that you "
-                    "need with columns=, or give every row the same columns in a map()."
-                )
 
 
 def to_arrow(columns: Columns) -> Any:
@@ -276,7 +317,7 @@ def _column(array: Any, kind: StoredType) -> Column:
     if kind in (TEXT, BYTES):
         return typed(_strings(array, kind), kind)
     if array.type == MIXED:
-        array = pa.array(array.to_pylist())
+        array = exact_array(array.to_pylist())
     if kind.kind == "dense":
         return Dense(_numbers(array, kind.shape, np.dtype(kind.dtype)))
     if array.null_count == len(array):

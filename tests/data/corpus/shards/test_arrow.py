@@ -32,10 +32,37 @@ def test_batches_of_any_size_give_the_rows(tmp_path, read, catalog, new, batch, 
     assert (list(row), listed.where(unit, number, 2)) == (["id"], f"row {row['id']} of {path}")
 
 
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_file_has_a_length_from_its_headers(tmp_path, spans, compression):
+    rows = [
+        {
+            "meta": {"kind": "xy"[n % 2], "tags": [[n]], "year": n} if n != 7 else None,
+            "ids": list(range(n % 90)),
+            "gaps": [n] if n % 150 else None,
+            "late": n if n < 499 else None,
+            "id": n,
+        }
+        for n in range(500)
+    ]
+    table, options = pa.Table.from_pylist(rows), pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.ipc.new_file(path := tmp_path / "a.arrow", table.schema, options=options) as writer:
+        for start, stop in [(0, 100), (100, 100), (100, 130), (130, 500)]:
+            writer.write_batch(table.to_batches()[0][start:stop])
+    data = fl.Shards(path)
+    assert (len(data), len(fl.Pack(data, "ids", 1))) == (500, sum(n % 90 for n in range(500)))
+    assert sum(stop - start for call in spans for start, stop in call) < path.stat().st_size / 3
+    assert len(fl.Pack(data, "gaps", 1)) == 496
+    batch = data[[7, 499]]
+    assert (batch["id"].tolist(), batch["late"]) == ([7, 499], [7, None])
+    assert (batch["meta.year"], batch["meta.tags"]) == ([None, 499], [None, [[499]]])
+    assert fl.Shards(path, columns=["id"])[130] == {"id": 130}
+
+
 def test_the_files_of_polars(tmp_path, read):
     pl.DataFrame(ROWS).write_ipc(tmp_path / "0.feather")
     pl.DataFrame(ROWS).write_ipc_stream(tmp_path / "1.arrows")
     assert read(tmp_path) == ROWS + ROWS
+    assert fl.Shards(tmp_path / "0.feather")[499] == ROWS[499]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
+from corpus_fixtures import plain
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -45,7 +46,8 @@ def write(path, content):
     ids=["plain", "windows", "blanks", "array"],
 )
 def test_each_way_of_writing_gives_the_rows(tmp_path, read, name, content):
-    assert read(write(tmp_path / name, content)) == ROWS
+    write(tmp_path / name, content)
+    assert read(tmp_path) == ROWS
 
 
 @settings(deadline=None, max_examples=30, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -99,20 +101,45 @@ def test_later_blocks_take_the_types_of_the_first(tmp_path, read):
         (b'{"id": 1} {"id": 2}', "no valid JSON object in {} .*Extra data"),
         (b'{"id": 1, "text": "\xff"}', "no valid JSON object in {} .*utf-8"),
         (b"null", "no valid JSON object in {} .*it has null"),
-        (b'{"id": 1.5}', "'id' holds int64, but has the value 1.5 in {}"),
-        (b'{"id": "7"}', "'id' holds int64, but has the value '7' in {}"),
-        (b'{"text": ""}', "'id' holds int64, but has a missing value in {}"),
-        (b'{"id": 1, "text": 5}', "'text' holds str, but has the value 5 in {}"),
-        (b'{"id": 1, "new": 5}', "a column 'new' in {}, and no 'text'.* columns="),
         (b'{"text": "%s"}' % (b"a" * 70_000), "more than 60,000 bytes in {}"),
     ],
-    ids=range(10),
+    ids=range(5),
 )
 def test_a_bad_line_is_named(tmp_path, read, monkeypatch, name, line, message):
     monkeypatch.setattr(json_lines, "LONGEST_LINE", 60_000)
     path = write(tmp_path / name, b"%s\n%s\n%s" % (lines(ROWS[:150]), line, lines(ROWS[150:])))
     with pytest.raises(fl.DataError, match=message.format(f"line 152 of {path}")):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"id": 1.5}, {"id": 1.5}),
+        ({"id": None}, {"id": None}),
+        ({"id": "7", "text": 5}, {"id": "7", "text": 5}),
+        ({"score": True, "ids": [0.5]}, {"score": True, "ids": [0.5]}),
+        ({"new": 5, "meta": {"url": "u", "new": [1]}}, {"new": 5, "meta.new": [1]}),
+        ({"meta": "none"}, {"meta": "none", "meta.url": None}),
+    ],
+    ids=ascii,
+)
+def test_a_row_outside_the_sample_changes_only_its_own_batch(tmp_path, change, expected):
+    rows = [row | {"score": 0.5, "ids": [1], "meta": {"url": "u"}} for row in ROWS]
+    usual = fl.Shards(write(tmp_path / "a.jsonl.gz", lines(rows)))
+    rows[150] = rows[150] | change
+    data = fl.Shards(write(tmp_path / "b.jsonl.gz", lines(rows)))
+    assert data.types == usual.types
+    batches, others = (list(fl.Loader(each, 4)) for each in (data, usual))
+    found, other = plain(batches.pop(37)), plain(others.pop(37))
+    assert repr(batches) == repr(others)
+    for name, value in expected.items():
+        other.setdefault(name, [None] * 4)[2] = value
+    assert found == other
+    assert [repr(found[name][2]) for name in expected] == list(map(repr, expected.values()))
+    mixed = fl.Loader(fl.Mix({"a": usual, "b": data}, {"a": 1, "b": 1}), 302, repeat=True)
+    batch = plain(next(iter(mixed)))
+    assert {name: batch[name][-1] for name in expected} == expected
 
 
 def test_only_the_wanted_columns_matter(tmp_path, read):

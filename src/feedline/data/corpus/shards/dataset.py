@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from feedline.data.corpus.base import Columns, Corpus, Part, Types, by_value, merge
+from feedline.data.corpus.base import Columns, Corpus, Part, Types, by_value
+from feedline.data.corpus.irregular import merge_all
 from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.order.counted import Pieces
 from feedline.data.order.inputs import parse_size, whole
@@ -183,7 +184,7 @@ class Shards(Corpus):
     def _merged(self, blocks: Iterator[Columns], wanted: list[tuple[Rows, Rows]]) -> Columns:
         """Copy some rows of each block to their places."""
         parts = [Part(columns, *own) for own, columns in zip(wanted, blocks, strict=True)]
-        return merge(parts, self.types)
+        return merge_all(parts, self.types)
 
     def _over(self, source: "ShardSource") -> Self:
         other = copy.copy(self)

@@ -80,7 +80,7 @@ class FileSystems:
         client = self._client(url)
 
         def choose(names: list[str]) -> list[str]:
-            return data_files(masked(url), [name for name in names if name.endswith(suffixes)])
+            return data_files(masked(url), [n for n in names if n.lower().endswith(suffixes)])
 
         def described() -> list[Shard]:
             client.refresh()

@@ -16,7 +16,7 @@ from feedline.data.corpus.shards.ledger import Ledger
 from feedline.data.corpus.shards.units import StoredUnits
 from feedline.data.corpus.steps.base import ORIGIN, BlockContext, BlockStep
 from feedline.data.corpus.steps.purity import is_transient
-from feedline.data.corpus.values import common_types, to_columns
+from feedline.data.corpus.values import common_types, to_all_columns, to_columns
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Rows
 from feedline.data.table.columns import offsets_of
@@ -209,7 +209,8 @@ class Pipeline:
         def where(row: int) -> str:
             return self.units.where(block, table[ORIGIN][row].as_py())
 
-        return to_columns(self._wanted(table), self.types, where)
+        convert = to_all_columns if self._output.names is None else to_columns
+        return convert(self._wanted(table), self.types, where)
 
     def _wanted(self, table: pa.Table) -> pa.Table:
         names = self._output.names

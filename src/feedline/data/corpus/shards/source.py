@@ -30,7 +30,7 @@ from feedline.data.table.columns import Ragged, offsets_of
 from feedline.data.table.table import storage
 from feedline.errors import DataError
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 """It is part of every key in the cache, so a new format needs no reader for the old."""
 _MANY_UNITS = 1 << 18
 

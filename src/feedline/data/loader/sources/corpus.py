@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline.data.corpus.base import Columns, Corpus, is_corpus, no_rows
+from feedline.data.corpus.base import Columns, Corpus, Types, is_corpus, no_rows
+from feedline.data.corpus.irregular import is_regular
 from feedline.data.loader.builder import BatchBuilder
-from feedline.data.loader.columnar import Gatherer, gatherer
+from feedline.data.loader.columnar import gatherer
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch, attempt
 from feedline.data.loader.sources.columns import ColumnSource, unwrap
@@ -26,7 +27,7 @@ class CorpusSource(ColumnSource):
 
     def gatherer(self, builder: BatchBuilder, most_rows: int | None = None) -> "CorpusGatherer":
         gatherer(no_rows(self.base.types), None, builder)  # It refuses options that fit no column.
-        return CorpusGatherer(self._take, builder, most_rows)
+        return CorpusGatherer(self._take, self.base.types, builder, most_rows)
 
     def values(self, name: str) -> ArrayLike:
         raise ArgumentError(
@@ -46,33 +47,35 @@ class CorpusGatherer:
     def __init__(
         self,
         take: Callable[[Sequence[Step]], Columns],
+        types: Types,
         builder: BatchBuilder,
         most_rows: int | None,
     ) -> None:
-        self._take, self._builder = take, builder
+        self._take, self._types, self._builder = take, types, builder
         self._most_rows = _GROUP_BYTES if most_rows is None else most_rows
 
     def batch(self, step: Step) -> Any:
-        return self._gatherer([step])[0].read(np.arange(len(step.rows)))
+        return gatherer(self._take([step]), None, self._builder).read(np.arange(len(step.rows)))
 
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         count = 1
         while group := list(islice(steps, count)):
-            sizes = [len(step.rows) for step in group]
             try:
-                taken, size = self._gatherer(group)
+                columns = self._take(group)
+                taken = gatherer(columns, None, self._builder)
             except Exception as error:
-                # The error belongs to the first batch that needs what is at fault.
-                for step in group:
-                    yield step, attempt(self.batch, step) if group[1:] else FailedBatch(error)
+                yield from self._singly(group) if group[1:] else [(group[0], FailedBatch(error))]
                 continue
+            if group[1:] and not is_regular(columns, self._types):
+                yield from self._singly(group)
+                count = 1
+                continue
+            sizes, size = [len(s.rows) for s in group], sum(c.nbytes for c in columns.values())
             rows = [np.arange(*span) for span in pairwise(accumulate(sizes, initial=0))]
             yield from zip(group, taken.batches(rows), strict=True)
             fitting = min(_GROUP_BYTES * count // (size + 1), self._most_rows // max(sizes))
             count = max(1, min(4 * count, 1024, fitting))
 
-    def _gatherer(self, steps: Sequence[Step]) -> tuple[Gatherer, int]:
-        """Return a gatherer over a copy of the rows, and their size."""
-        columns = self._take(steps)
-        size = sum(column.nbytes for column in columns.values())
-        return gatherer(columns, None, self._builder), size
+    def _singly(self, steps: Sequence[Step]) -> BatchStream:
+        """An error, or the form that an irregular row needs, belongs only to that row's batch."""
+        return ((step, attempt(self.batch, step)) for step in steps)

@@ -164,8 +164,9 @@ class _RequestReader(MapReader):
     def _batches(self, steps: Iterator[Step]) -> BatchStream:
         if not self._gathers:
             return ((step, attempt(self._worker_task(), step)) for step in steps)
-        builder = self.builder
-        feed = CorpusGatherer(self._take, builder, self._most_rows).feed(steps)
+        builder, types = self.builder, self._data.types
+        assert types is not None
+        feed = CorpusGatherer(self._take, types, builder, self._most_rows).feed(steps)
         return ((step, attempt(builder.finish, batch, step)) for step, batch in feed)
 
     def _worker_task(self) -> Callable[[Step], Any]:

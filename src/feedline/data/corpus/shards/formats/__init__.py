@@ -47,8 +47,8 @@ def data_files(folder: str, names: list[str]) -> list[str]:
             "test rows would be mixed. Pass the folder of one split, such as 'folder/train'."
         )
     names = [name for name in names if not _CACHED_RESULT.search(name)]
-    names = [name for name in names if not name.endswith(".json")] or names
-    examples = [next((n for n in names if n.endswith(each.suffixes)), None) for each in FORMATS]
+    names = [name for name in names if not name.lower().endswith(".json")] or names
+    examples = [next((n for n in names if n.lower().endswith(f.suffixes)), None) for f in FORMATS]
     if len(found := [name.rpartition("/")[2] for name in examples if name]) > 1:
         raise DataError(
             f"The folder {folder} has files of several formats, such as {found[0]} and {found[1]}. "

@@ -1,6 +1,7 @@
 """Arrow's two formats: streams, as Hugging Face saves them, and files, which Feather also writes.
 
-Neither tells its numbers of rows in one place. A stream is read in order, and a file at random.
+A file has an index of its record batches, so it is read at random and its counts are known. A
+stream has none, and is read in order.
 """
 
 import io
@@ -10,8 +11,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from feedline.data.corpus.shards.formats.arrow_index import Counts, record_batches
 from feedline.data.corpus.shards.formats.base import (
     UNKNOWN,
     Block,
@@ -28,12 +31,16 @@ from feedline.data.corpus.shards.formats.streams import (
     opened,
     sequential_listing,
 )
+from feedline.data.corpus.shards.schemas import choose, project
+from feedline.data.corpus.values import has_fields, stored_type
 from feedline.errors import FeedlineError
 
 MAGIC = b"ARROW1"
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
 
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+_MOST_COUNTED = 4096
+"""Each record batch costs a request at opening, so a file with more is not counted."""
 
 
 def _accepts(file: ShardFile) -> bool:
@@ -51,13 +58,30 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
         Block(number, UNKNOWN, size * (stop - first) // count, {})
         for number, (first, stop) in enumerate(pairwise(bounds))
     ]
-    return Listing(fingerprint(file), None, blocks, reader.schema)
+    if count > _MOST_COUNTED:
+        return Listing(fingerprint(file), None, blocks, reader.schema)
+    columns = dict(_columns(reader.schema))
+    counts = record_batches(file, sum(map(_count_nodes, reader.schema.types)))
+    types, items = {}, {}
+    for name in choose(columns, wanted):
+        kind, outer, own = columns[name]
+        is_ragged = stored_type(kind).kind == "ragged"
+        holders = own[1:] if is_ragged else [*outer, *own]  # A null list is an empty one.
+        types[name] = stored_type(kind, has_nulls=bool(counts.nulls[:, holders].any()))
+        if types[name].kind == "ragged":
+            items[name] = _items(counts, kind, outer, own)
+    for number, (first, stop) in enumerate(pairwise(bounds)):
+        own_items = {name: _total(each[first:stop]) for name, each in items.items()}
+        rows = int(counts.rows[first:stop].sum())
+        blocks[number] = Block(number, rows, blocks[number].size, own_items)
+    return Listing(fingerprint(file), types, [b for b in blocks if b.rows], reader.schema)
 
 
 def _read_block(file: ShardFile, footer: bytes, number: int, wanted: Sequence[str] | None) -> Any:
     with _decoding(file, f"block {number}"):
         reader, bounds = _open_file(file)
-        return _table(file, list(map(reader.get_batch, range(*bounds[number : number + 2]))))
+        batches = list(map(reader.get_batch, range(*bounds[number : number + 2])))
+    return project(_table(file, batches), wanted)
 
 
 def _read_in_order(file: ShardFile, wanted: Sequence[str] | None) -> Iterator[Chunk]:
@@ -90,6 +114,35 @@ def _open_file(file: ShardFile) -> tuple[Any, list[int]]:
     batches = reader.num_record_batches
     count = min(-(-file.shard.size // BLOCK_BYTES), batches)
     return reader, [*(number * batches // count for number in range(count)), batches]
+
+
+def _columns(
+    fields: Any, prefix: str = "", outer: Sequence[int] = (), node: int = 0
+) -> Iterator[tuple[str, tuple[Any, Sequence[int], range]]]:
+    """Yield each column's name, its type, the nodes of the structs around it, and its own nodes."""
+    for field in fields:
+        own = range(node, node := node + _count_nodes(field.type))
+        if has_fields(field.type):
+            yield from _columns(field.type, f"{prefix}{field.name}.", (*outer, own[0]), own[0] + 1)
+        else:
+            yield prefix + field.name, (field.type, outer, own)
+
+
+def _count_nodes(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return 1 + sum(_count_nodes(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _items(counts: Counts, kind: Any, outer: Sequence[int], own: range) -> Any:
+    """Return a list column's values in each record batch. Nulls and views may leave some out."""
+    if not isinstance(kind, pa.ListType | pa.LargeListType):
+        return np.full_like(counts.rows, UNKNOWN)
+    has_nulls = counts.nulls[:, [*outer, own[0]]].any(1)
+    return np.where(has_nulls, UNKNOWN, counts.lengths[:, own[1]])
+
+
+def _total(items: Any) -> int:
+    return UNKNOWN if (items == UNKNOWN).any() else int(items.sum())
 
 
 def _table(file: ShardFile, batches: list[Any]) -> Any:

@@ -38,7 +38,7 @@ from feedline.data.corpus.shards.formats.streams import (
     sequential_listing,
 )
 from feedline.data.corpus.shards.schemas import project
-from feedline.data.corpus.values import mixed_array, without_columns
+from feedline.data.corpus.values import exact_array, without_columns
 from feedline.errors import DataError
 
 LONGEST_LINE = 256 << 20
@@ -224,17 +224,7 @@ def _array(values: list[Any], name: str, wanted: Sequence[str]) -> Any:
         if fields := _fields(objects, f"{name}.", wanted):
             mask = pa.array([not isinstance(value, dict) for value in values])
             return pa.StructArray.from_arrays(fields.values(), list(fields), mask=mask)
-    # pyarrow would turn a boolean among floats into one of them.
-    if (len(kinds) < 2 or kinds == {int, float}) and not {bool, float} <= _kinds_within(values):
-        with suppress(pa.ArrowException, OverflowError, ValueError):
-            return pa.array(values)
-    return mixed_array(values)
-
-
-def _kinds_within(value: Any) -> set[type]:
-    if not isinstance(value, list | dict):
-        return {type(value)}
-    return set().union(*map(_kinds_within, value.values() if isinstance(value, dict) else value))
+    return exact_array(values)
 
 
 def _is_array(head: bytes) -> bool:
