@@ -14,12 +14,16 @@ def kept(part, column, key=0):
     return values(run(part.step, {"x": column}, context(key)))["x"]
 
 
+def units(part):
+    return np.concatenate(list(part.units.pieces())).tolist()
+
+
 def test_whole_units_are_assigned_if_each_part_gets_ten():
     parts = split([0.9, 0.1], None, 0, 100)
-    assert [(len(part.units), part.step) for part in parts] == [(90, None), (10, None)]
-    assert sorted([*parts[0].units, *parts[1].units]) == list(range(100))
+    assert [(len(units(part)), part.step) for part in parts] == [(90, None), (10, None)]
+    assert sorted(units(parts[0]) + units(parts[1])) == list(range(100))
     assert split([9, 1], None, 0, 100)[1].description == parts[1].description
-    assert split([9, 1], None, 1, 100)[1].units.tolist() != parts[1].units.tolist()
+    assert units(split([9, 1], None, 1, 100)[1]) != units(parts[1])
     assert all(part.units is None for part in split([0.9, 0.1], None, 0, 90))
     assert all(part.units is None for part in split([0.9, 0.1], "x", 0, 1000))
 
@@ -65,7 +69,7 @@ def test_a_part_can_be_split_again_with_the_same_seed():
 
 
 def test_the_parts_never_change():
-    assert split([2, 1], None, 3, 30)[1].units.tolist() == [0, 2, 3, 10, 12, 14, 16, 20, 25, 26]
+    assert units(split([2, 1], None, 3, 30)[1]) == [0, 2, 3, 10, 12, 14, 16, 20, 25, 26]
     assert kept(split([2, 1], None, 3, 1)[1], np.arange(20), key=7) == [4, 8, 9, 15, 16, 19]
     assert kept(split([2, 1], "x", 3, 1)[1], np.arange(20)) == [3, 5, 9, 11, 13, 14]
     assert kept(split([2, 1], "x", 3, 1)[1], list("abcdefghij")) == ["g", "j"]

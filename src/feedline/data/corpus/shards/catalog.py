@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -87,13 +87,14 @@ class Catalog:
     def shard(self, unit: int) -> Shard:
         return self._shards[self._place(unit)]
 
-    def items(self, column: str) -> Rows:
-        """Return the number of values that each unit has in a ragged column, or `UNKNOWN`."""
-        items = np.full(len(self.rows), UNKNOWN)
-        for place in range(len(self._shards)):
-            if (counts := self._items(place).get(column)) is not None:
-                items[self._firsts[place] : self._firsts[place + 1]] = counts
-        return items
+    def items(self, column: str, units: Rows) -> Rows:
+        """Return the number of values in a ragged column of ascending units, or `UNKNOWN`."""
+        first, last = self._place(units[0]), self._place(units[-1])
+        firsts = self._firsts[first : last + 2] - self._firsts[first]
+        items = np.full(firsts[-1], UNKNOWN)
+        for place, (start, stop) in enumerate(pairwise(firsts.tolist()), first):
+            items[start:stop] = self._items(place).get(column, UNKNOWN)
+        return items.take(units - self._firsts[first])
 
     def arrow(self, unit: int, number: int, patient: bool) -> Any:
         """Return block `number` of a unit as an Arrow table, or None past the unit's end."""

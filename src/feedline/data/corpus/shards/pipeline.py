@@ -1,6 +1,6 @@
 """The way from a stored block through a corpus's steps, with a cache after each costly one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
 class Pipeline:
     """The blocks of the `chosen` units after some `steps`, as they are when this is made.
 
-    `key` covers the stored blocks on this machine. `shared(name, make)` returns arrays that the
+    `key` covers the stored blocks on this machine. `shared(name, pieces)` joins an array that the
     machine's processes need to make only once.
     """
 
@@ -63,7 +63,7 @@ class Pipeline:
         chosen: Rows | None,
         steps: Sequence[BlockStep],
         output: Output,
-        shared: Callable[[str, Callable[[], Sequence[Rows]]], Sequence[Rows]],
+        shared: Callable[[str, Callable[[], Iterable[Rows]]], Rows],
     ) -> None:
         self.steps, self._output, self._shared = steps, output, shared
         self._catalog, self._folder, self._chosen = catalog, folder, chosen
@@ -86,21 +86,26 @@ class Pipeline:
     @cached_property
     def layout(self) -> Layout | None:
         """The blocks' rows, if the files' metadata give them."""
-        if not self._catalog.is_counted:
+        if not is_counted(self._catalog, self.steps):
             return None
         if self._chosen is None and not self.steps:
             return Layout(self._catalog.starts)
-        none = np.empty(0, np.int64)
-        if any(step.count(none, none) is None for step in self.steps):
-            return None
-        return Layout(*self._shared("layout", self._list_blocks))
+        shared, listed = self._shared, self._list_blocks
+        starts = shared("starts", lambda: running_offsets(rows for _, rows, _ in listed()))
+        if not self.steps:
+            return Layout(starts, self._chosen)
+        blocks = shared("blocks", lambda: (blocks for blocks, _, _ in listed()))
+        return Layout(
+            starts, blocks, shared("units", lambda: running_offsets(u for *_, u in listed()))
+        )
 
-    def _list_blocks(self) -> list[Rows]:
-        blocks, rows, lengths = self.units.listed()
-        for step in self.steps:
-            rows = np.asarray(step.count(rows, blocks))
-        starts = offsets_of(rows)
-        return [starts, blocks, starts[offsets_of(lengths)]] if self.steps else [starts, blocks]
+    def _list_blocks(self) -> Iterator[tuple[Rows, Rows, Rows]]:
+        """Yield stretches of the blocks, with their rows and those of their units."""
+        for blocks, stored, lengths in map(self.units.blocks_of, self.units.stretches()):
+            rows = stored
+            for step in self.steps:
+                rows = np.asarray(step.count(rows, blocks))
+            yield blocks, rows, np.diff(offsets_of(rows)[offsets_of(lengths)])
 
     @cached_property
     def types(self) -> Types:
@@ -226,6 +231,19 @@ class Pipeline:
             names = [*types, *(table.column_names[:-1] if table is not None else ())]
             raise ArgumentError(f"The data has no column {name!r}. {suggest(name, names)}")
         return name
+
+
+def is_counted(catalog: Catalog, steps: Sequence[BlockStep]) -> bool:
+    """Tell whether the files' metadata give each block's rows after these steps."""
+    none = np.empty(0, np.int64)
+    return catalog.is_counted and all(step.count(none, none) is not None for step in steps)
+
+
+def running_offsets(lengths: Iterable[Rows]) -> Iterator[Rows]:
+    """Yield the pieces of `offsets_of` for lengths that come in pieces, of which none is empty."""
+    yield (ends := np.zeros(1, np.int64))
+    for piece in lengths:
+        yield (ends := ends[-1] + piece.cumsum())
 
 
 def no_rows_left(steps: Sequence[BlockStep]) -> DataError:

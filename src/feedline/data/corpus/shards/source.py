@@ -2,14 +2,15 @@
 
 import json
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from feedline.data.corpus.base import joined
 from feedline.data.corpus.read_plan import Measure, ReadPlan
 from feedline.data.corpus.shards.catalog import Catalog
 from feedline.data.corpus.shards.counting import Counts
@@ -18,15 +19,15 @@ from feedline.data.corpus.shards.folder import SHARED, CacheFolder
 from feedline.data.corpus.shards.formats import FORMATS, data_files
 from feedline.data.corpus.shards.formats.base import UNKNOWN
 from feedline.data.corpus.shards.inputs import has_edited_input
-from feedline.data.corpus.shards.pipeline import Output, Pipeline
+from feedline.data.corpus.shards.pipeline import Output, Pipeline, is_counted, running_offsets
 from feedline.data.corpus.shards.plans import PlanRequest
 from feedline.data.corpus.steps.base import BlockStep
+from feedline.data.corpus.steps.split import Units
 from feedline.data.corpus.values import preload
 from feedline.data.order.counted import Pieces
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Rows
 from feedline.data.table import Table
-from feedline.data.table.columns import Ragged, offsets_of
 from feedline.data.table.table import storage
 from feedline.errors import DataError
 
@@ -92,26 +93,24 @@ class ShardFiles:
     def index(self, name: str, chunks: Any) -> Table:
         return self.folder.index(self.key, self.version, name, chunks)
 
-    def shared(self, key: int, make: Callable[[], Sequence[Rows]]) -> Sequence[Rows]:
-        """Return the arrays that `make` gives. For many units, a machine's processes map one copy.
+    def shared(self, key: int, pieces: Callable[[], Iterable[Rows]]) -> Rows:
+        """Join some pieces into an array. For many units, a machine's processes map one copy.
 
-        `key` covers all that they depend on besides the files.
+        `key` covers all that it depends on besides the files.
         """
         if len(self.catalog.rows) < _MANY_UNITS:
-            return make()
-
-        def chunks() -> Iterator[dict[str, Ragged]]:
-            return ({"values": Ragged(array, offsets_of([len(array)]))} for array in make())
-
-        column: Any = storage(self.index(f"{key:016x}", chunks)).columns["values"]
-        return np.split(column.values, column.offsets[1:-1])
+            return joined(pieces())
+        table = self.index(f"{key:016x}", lambda: ({"values": piece} for piece in pieces()))
+        column: Any = storage(table).columns["values"]
+        return cast(Rows, column.values)
 
 
 @dataclass(eq=False)
 class ShardSource:
     """The `chosen` units of some files, or all, after some `steps`.
 
-    `splits` describes how the units were chosen. `lanes` and `window` are the user's arguments.
+    `splits` describes how the units were chosen, and `choice` is a key for them. `lanes` and
+    `window` are the user's arguments.
     """
 
     files: ShardFiles
@@ -120,6 +119,7 @@ class ShardSource:
     steps: tuple[BlockStep, ...] = ()
     chosen: Rows | None = None
     splits: tuple[str, ...] = ()
+    choice: int = 0
     _pipelines: dict[Output, Pipeline] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -137,17 +137,18 @@ class ShardSource:
 
     @property
     def is_counted(self) -> bool:
-        none = np.empty(0, np.int64)
-        counts_follow = all(step.count(none, none) is not None for step in self.steps)
-        return self.files.catalog.is_counted and counts_follow
+        return is_counted(self.files.catalog, self.steps)
 
     def then(self, step: BlockStep) -> Self:
         return replace(self, steps=(*self.steps, step))
 
-    def part(self, units: Rows, description: str) -> Self:
-        chosen = units if self.chosen is None else self.chosen[units]
-        [chosen] = self.files.shared(derive_seed("units", _digest(chosen)), lambda: [chosen])
-        return replace(self, chosen=chosen, splits=(*self.splits, description))
+    def part(self, units: Units, description: str) -> Self:
+        def pieces() -> Iterable[Rows]:
+            return units.pieces() if self.chosen is None else map(self.chosen.take, units.pieces())
+
+        choice = derive_seed("units", self.choice, *units)
+        chosen = self.files.shared(choice, pieces)
+        return replace(self, chosen=chosen, splits=(*self.splits, description), choice=choice)
 
     def fingerprint(self) -> str:
         """Return the text by which a loader's state recognises the data, on any machine."""
@@ -209,27 +210,22 @@ class ShardSource:
 
     def token_bounds(self, column: str, gap: int) -> Rows:
         """Return where each block begins among the joined tokens, if there are no steps."""
-        [bounds] = self._shared(f"{column}, {gap}", lambda: [self._token_bounds(column, gap)])
-        return bounds
+        return self._shared(f"{column}, {gap}", lambda: running_offsets(self._tokens(column, gap)))
 
-    def _shared(self, name: str, make: Callable[[], Sequence[Rows]]) -> Sequence[Rows]:
-        """Share arrays that follow from the files' metadata, and so from no step's code."""
+    def _shared(self, name: str, pieces: Callable[[], Iterable[Rows]]) -> Rows:
+        """Share an array that follows from the files' metadata, and so from no step's code."""
         steps = (step.describe() for step in self.steps)
-        return self.files.shared(derive_seed(name, _digest(self.chosen), *steps), make)
+        return self.files.shared(derive_seed(name, self.choice, *steps), pieces)
 
-    def _token_bounds(self, column: str, gap: int) -> Rows:
+    def _tokens(self, column: str, gap: int) -> Iterator[Rows]:
         catalog, pipeline = self.files.catalog, self.pipeline([column])
-        units = slice(None) if self.chosen is None else self.chosen
-        rows, kind = catalog.rows[units], pipeline.types[column]
-        items = rows * kind.shape[0] if kind.kind == "dense" else catalog.items(column)[units]
-        if len(unknown := np.flatnonzero(items == UNKNOWN)):  # The footers have no statistics.
-            assert pipeline.layout is not None
-            items[unknown] = Counts(pipeline, Measure(column)).of(pipeline.layout.named(unknown))
-        return offsets_of(items + gap * rows)
-
-
-def _digest(units: Rows | None) -> str:
-    return "all" if units is None else xxh3_64_hexdigest(np.ascontiguousarray(units).data)
+        kind = pipeline.types[column]
+        for units in pipeline.units.stretches():
+            rows = catalog.rows[units]
+            items = rows * kind.shape[0] if kind.kind == "dense" else catalog.items(column, units)
+            if len(unknown := np.flatnonzero(items == UNKNOWN)):  # The footers have no statistics.
+                items[unknown] = Counts(pipeline, Measure(column)).of(units[unknown])
+            yield items + gap * rows
 
 
 def _hash(value: Any) -> str:

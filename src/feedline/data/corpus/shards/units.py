@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ from feedline.errors import FeedlineError
 
 _LONGEST_GAP = 256
 """A decoder that passes up to so many blocks stores them, since their readers will come soon."""
-_STRETCH = 1 << 18
+_STRETCH = 1 << 15
 
 
 class StoredUnits:
@@ -57,8 +58,7 @@ class StoredUnits:
     @cached_property
     def size(self) -> CorpusSize:
         totals = np.zeros(3, np.int64)
-        for start in range(0, len(self), _STRETCH):
-            units = self._in_catalog(np.arange(start, min(start + _STRETCH, len(self))))
+        for units in self.stretches():
             arrays = self._lengths(units), self.catalog.stored[units], self.catalog.sizes[units]
             totals += [array.sum() for array in arrays]
         return CorpusSize(*totals.tolist())
@@ -69,9 +69,15 @@ class StoredUnits:
         sizes: Rows = self.catalog.sizes[units] // self._lengths(units)
         return sizes
 
-    def listed(self) -> tuple[Rows, Rows, Rows]:
-        """Return all blocks, their rows, and each unit's number of blocks, in counted files."""
-        units = self._in_catalog(np.arange(len(self)))
+    def stretches(self) -> Iterator[Rows]:
+        """Yield the units by their numbers in the catalog, a few thousand neighbours at a time."""
+        edges = np.append(np.arange(0, self._all, _STRETCH), self._all)
+        edges = edges if self._chosen is None else self._chosen.searchsorted(edges)
+        for start, stop in pairwise(np.unique(edges).tolist()):
+            yield self._in_catalog(np.arange(start, stop))
+
+    def blocks_of(self, units: Rows) -> tuple[Rows, Rows, Rows]:
+        """Return the blocks of counted units, their rows, and each unit's number of blocks."""
         lengths = self._lengths(units)
         numbers = spread(np.zeros_like(lengths), lengths)
         units, rows, pieces = (

@@ -1,7 +1,7 @@
 """Splitting a corpus into parts. Held-out rows must stay held out, so no rule here may change."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -23,14 +23,32 @@ from feedline.data.order.permutation import Permutation, Rows
 from feedline.errors import ArgumentError, DataError, suggest
 
 _LEAST_UNITS = 10
+_PIECE = 1 << 16
 _BITS = 32
 """A part's bounds are whole multiples of 2 ** -_BITS."""
+
+
+class Units(NamedTuple):
+    """The units from `start` to `stop`, once all the `total` are shuffled by `key`."""
+
+    total: int
+    key: int
+    start: int
+    stop: int
+
+    def pieces(self) -> Iterator[Rows]:
+        """Yield the units in ascending order. This takes only a byte for each of the total."""
+        order, is_own = Permutation(self.total, self.key), np.zeros(self.total, bool)
+        for first in range(self.start, self.stop, _PIECE):
+            is_own[order.between(first, min(first + _PIECE, self.stop))] = True
+        for first in range(0, self.total, _PIECE):
+            yield first + np.flatnonzero(is_own[first : first + _PIECE])
 
 
 class Part(NamedTuple):
     """A part is some whole `units`, or else what `step` keeps of every block."""
 
-    units: Rows | None
+    units: Units | None
     step: BlockStep | None
     description: str
 
@@ -52,8 +70,7 @@ def split(
     settings = f"split([{', '.join(map(str, fractions))}], by={by!r}, seed={seed})"
     spans = list(pairwise(round(bound * units) for bound in bounds))
     if by is None and all(stop - start >= _LEAST_UNITS for start, stop in spans):
-        order = Permutation(units, key)
-        chosen = [np.sort(order.between(*span)) for span in spans]
+        chosen = [Units(units, key, *span) for span in spans]
         return [Part(own, None, f"{settings}[{n}] of units") for n, own in enumerate(chosen)]
     parts = []
     for n, (start, stop) in enumerate(pairwise(round(bound * 2**_BITS) for bound in bounds)):
