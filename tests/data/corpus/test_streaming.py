@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 from loader_states import details, with_details
 
 import feedline as fl
+from feedline.data.corpus.shards.catalog import Catalog
 
 pytestmark = pytest.mark.usefixtures("new_machine", "small_blocks")
 
@@ -124,6 +125,17 @@ def test_packed_rows_hold_the_tokens_of_a_plain_loop(
     for each in rows:  # A document continues until its end, and then another begins.
         for one, other in pairwise(each):
             assert other == one + 1 or (other % 100 == 0 and one % 100 == one // 100 % 13 - 1)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_small_cache_makes_no_block_twice(tmp_path, monkeypatch, shuffle):
+    made, arrow = [], Catalog.arrow
+    monkeypatch.setattr(Catalog, "arrow", lambda *given: made.append(given[1]) or arrow(*given))
+    data = opened(tmp_path, "jsonl", [3000], lanes=2, cache_limit="120KB")
+    loader = fl.Loader(data, 20, shuffle=shuffle)
+    made.clear()  # These blocks have decided the types.
+    assert sorted(n for batch in loader for n in batch["id"].tolist()) == list(range(3000))
+    assert len(made) == len(set(made)) > 60
 
 
 def test_whole_examples_are_packed_and_none_is_dropped(tmp_path):
@@ -307,6 +319,8 @@ def test_the_lists_of_a_large_corpus_are_mapped_and_give_the_same_batches(tmp_pa
     write_shards(tmp_path)
     expected = [global_batches(each, 1, column="tokens") for each in corpora()]
     monkeypatch.setattr("feedline.data.corpus.shards.source._MANY_UNITS", 0)
+    monkeypatch.setattr("feedline.data.corpus.shards.units._STRETCH", 7)
+    monkeypatch.setattr("feedline.data.corpus.steps.split._PIECE", 3)
     assert [global_batches(each, 1, column="tokens") for each in corpora()] == expected
     assert not corpora()[1]._source.pipeline().layout.starts.flags.owndata
 

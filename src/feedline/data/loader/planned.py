@@ -27,7 +27,11 @@ class PlannedOrder(Order):
         super().__init__(plan.order.name, options)
         self.indexed = plan.is_counted
         self.read_ahead = ReadAhead(
-            [plan], lambda at: [Place(*at[:2])], plan.window_rows // 4, plan.lanes, options.repeat
+            [plan],
+            lambda at: [Place(*at[:2])],
+            lambda: plan.window_rows // 4,
+            plan.lanes,
+            options.repeat,
         )
 
     def plan(self, batch_size: int | None) -> RowPlan:

@@ -23,13 +23,13 @@ class ReadAhead:
     """The read `plans` of a loader's data. `places` turns a position into a place in each plan,
     or into None where that plan gives no rows.
 
-    A reader looks at most `stride` rows of the order ahead, so that ranks stay in one window. A
-    batch lists its rows by so many `lanes`.
+    A reader looks at most `stride()` rows of the order ahead, so that ranks stay in one window.
+    A batch lists its rows by so many `lanes`.
     """
 
     plans: Sequence[ReadPlan]
     places: Callable[[Position], Sequence[Place | None]]
-    stride: int
+    stride: Callable[[], int]
     lanes: int
     repeat: bool
 

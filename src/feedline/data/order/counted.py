@@ -129,6 +129,11 @@ class Lane:
             return None
         return self._windows[bisect_right(self._windows, index, key=attrgetter("first")) - 1]
 
+    def last_size(self) -> tuple[int, int]:
+        """Return the rows and the blocks of the last opened window."""
+        last = self._windows[-1] if self._windows else None
+        return (self._rows_of(last), len(last.counts)) if last else (0, 0)
+
     def has_forgotten(self, index: int) -> bool:
         return bool(self._windows) and index < self._windows[0].first
 

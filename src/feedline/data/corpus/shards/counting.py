@@ -1,9 +1,11 @@
 """The read plan of a corpus whose counts are found while it is read."""
 
 from bisect import bisect_right, insort
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,8 @@ _MOST_PLACES = 1 << 44
 _CHUNK = 1 << 16
 _LEAST_AHEAD = 32
 """At least so many blocks are processed ahead, which keeps that many cores busy."""
+_LEAST_WINDOW = 8
+"""A reader may take a window of fewer blocks for one of so many."""
 _EPOCHS_REMEMBERED = 4096
 
 
@@ -98,6 +102,7 @@ class CountingPlan(ReadPlan):
 
     is_counted = False
     window_rows = _CHUNK
+    """It follows the windows that were opened last."""
 
     def __init__(
         self, pipeline: Pipeline, measure: Measure, mixing: Mixing, seed: int | None
@@ -112,6 +117,8 @@ class CountingPlan(ReadPlan):
         self._starts: dict[int, list[Place]] = {}
         """For a first epoch, some later epochs and the number of rows from the one to the other."""
         self._passes: list[_CountingPass] = []
+        self._reached: tuple[int, int] | None = None
+        self._prepared: set[int] = set()
 
     def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
         while (known := self._reach(epoch, start)) > start:
@@ -144,9 +151,10 @@ class CountingPlan(ReadPlan):
     def prepare(self, pieces: Pieces) -> None:
         cache = self._pipeline.cache
         with suppress(Exception):  # The batch that needs the block raises the error.
-            for block in np.unique(pieces.blocks).tolist():
+            for block in sorted(set(pieces.blocks.tolist()) - self._prepared):
                 if not cache.has(block):
                     cache.get(block)
+                self._prepared.add(block)
 
     def dump(self, place: Place) -> Any:
         if not place.count:
@@ -174,6 +182,8 @@ class CountingPlan(ReadPlan):
     def reading(self, share: RankPass) -> Iterator[Expect]:
         def expect(start: Place, stop: Place) -> None:
             if share.repeat or stop.epoch == start.epoch:
+                epoch, before = self._epoch_at(start)
+                this.release(Place(epoch, start.count - before))
                 epoch, before = self._epoch_at(stop)
                 this.expect(epoch, stop.count - before)
 
@@ -203,7 +213,12 @@ class CountingPlan(ReadPlan):
             del starts[:-_EPOCHS_REMEMBERED]
 
     def _reach(self, epoch: int, place: int) -> int:
-        known = self._epoch(epoch).reach(max(place, 0), partial(self._count, epoch, place))
+        order = self._epoch(epoch)
+        known = order.reach(max(place, 0), partial(self._count, epoch, place))
+        if known and self._reached != (epoch, known):
+            self._reached, self._prepared = (epoch, known), set()
+            rows, blocks = map(sum, zip(*(lane.last_size() for lane in order.lanes), strict=True))
+            self.window_rows = rows * max(blocks, _LEAST_WINDOW) // blocks
         if known:
             return known
         if (column := self._measure.column) is None:
@@ -231,7 +246,12 @@ class _CountingPass:
         self._prefetcher = self._stack.enter_context(closing(prefetcher))
         if share.exchange:
             self._stack.enter_context(share.exchange.showing_progress(self._is_busy))
-        self._last: tuple[object, Prefetch] | None = None
+        self._windows: object = None
+        self._due: list[int] = []
+        self._later: list[int] = []
+        self._earlier: deque[tuple[Place, list[int]]] = deque()
+        """The blocks of earlier windows, which are due until the pass has delivered that place."""
+        self._prefetch: Prefetch | None = None
 
     def close(self) -> None:
         self._stack.close()
@@ -244,22 +264,29 @@ class _CountingPass:
         key = [
             (lane, lane.window_at(index) or (lane.rows, lane.has_ended)) for lane in own.values()
         ]
-        if self._last is None or self._last[0] != key:
+        if key != self._windows:
             usual = share.usual_of(len(order.lanes))
             ahead = {
                 n: lane.ahead(index, -(-_LEAST_AHEAD // len(usual))) for n, lane in own.items()
             }
+            self._earlier.append((Place(epoch, place), self._due))
             # Another rank's lane may be this one's for a moment only.
-            due, later = (
-                in_turn(a[0] for a in ahead.values()),
-                in_turn(ahead[n][1] for n in usual),
-            )
-            if share.repeat and len(later) < len(usual):
+            self._due = in_turn(due for due, _ in ahead.values())
+            self._later = in_turn(ahead[n][1] for n in usual)
+            if share.repeat and len(self._later) < len(usual):
                 lanes = self._epoch(epoch + 1).lanes
-                later += in_turn(lanes[n].ahead(0, 0)[0] for n in share.usual_of(len(lanes)))
-            blocks = np.array(list(dict.fromkeys(due + later)), np.int64)
-            self._last = key, Prefetch(blocks, len(set(due)), len(blocks))
-        self._prefetcher.expect(self._last[1], ahead=share.is_running)
+                self._later += in_turn(lanes[n].ahead(0, 0)[0] for n in share.usual_of(len(lanes)))
+            self._windows, self._prefetch = key, None
+        if self._prefetch is None:
+            due = dict.fromkeys(chain(*(blocks for _, blocks in self._earlier), self._due))
+            blocks = np.array(list(due | dict.fromkeys(self._later)), np.int64)
+            self._prefetch = Prefetch(blocks, len(due), len(blocks))
+        self._prefetcher.expect(self._prefetch, ahead=share.is_running)
+
+    def release(self, delivered: Place) -> None:
+        while self._earlier and self._earlier[0][0] <= delivered:
+            self._earlier.popleft()
+            self._prefetch = None
 
     def count(self, epoch: int, place: int, lane: int, block: int) -> int:
         share, lanes = self._share, len(self._epoch(epoch).lanes)

@@ -23,6 +23,8 @@ from feedline.data.rows import reads_like
 from feedline.data.table import Table
 from feedline.data.table.selection import as_rows, narrow
 
+MostRows = Callable[[], int] | None
+
 
 class Gathers(Protocol):
     """A gatherer makes a batch for one step, or for each step of a pass."""
@@ -56,8 +58,8 @@ class ColumnSource(MapSource):
         self.size = len(self.base if self.selection is None else self.selection)
 
     @abstractmethod
-    def gatherer(self, builder: BatchBuilder, most_rows: int | None = None) -> Gathers:
-        """Return a maker of batches, which reads at most `most_rows` rows ahead of its batch."""
+    def gatherer(self, builder: BatchBuilder, most_rows: MostRows = None) -> Gathers:
+        """Return a maker of batches, which reads at most `most_rows()` rows ahead of its batch."""
 
     def check(self, options: Options) -> None:
         if not isinstance(self.base, Table):

@@ -13,7 +13,7 @@ from feedline.data.loader.builder import BatchBuilder
 from feedline.data.loader.columnar import gatherer
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch, attempt
-from feedline.data.loader.sources.columns import ColumnSource, unwrap
+from feedline.data.loader.sources.columns import ColumnSource, MostRows, unwrap
 from feedline.data.order.steps import Step
 from feedline.errors import ArgumentError
 
@@ -25,7 +25,7 @@ class CorpusSource(ColumnSource):
     def accepts(cls, dataset: Any) -> bool:
         return is_corpus(unwrap(dataset)[0])
 
-    def gatherer(self, builder: BatchBuilder, most_rows: int | None = None) -> "CorpusGatherer":
+    def gatherer(self, builder: BatchBuilder, most_rows: MostRows = None) -> "CorpusGatherer":
         gatherer(no_rows(self.base.types), None, builder)  # It refuses options that fit no column.
         return CorpusGatherer(self._take, self.base.types, builder, most_rows)
 
@@ -49,10 +49,10 @@ class CorpusGatherer:
         take: Callable[[Sequence[Step]], Columns],
         types: Types,
         builder: BatchBuilder,
-        most_rows: int | None,
+        most_rows: MostRows,
     ) -> None:
         self._take, self._types, self._builder = take, types, builder
-        self._most_rows = _GROUP_BYTES if most_rows is None else most_rows
+        self._most_rows = most_rows or (lambda: _GROUP_BYTES)
 
     def batch(self, step: Step) -> Any:
         return gatherer(self._take([step]), None, self._builder).read(np.arange(len(step.rows)))
@@ -73,7 +73,7 @@ class CorpusGatherer:
             sizes, size = [len(s.rows) for s in group], sum(c.nbytes for c in columns.values())
             rows = [np.arange(*span) for span in pairwise(accumulate(sizes, initial=0))]
             yield from zip(group, taken.batches(rows), strict=True)
-            fitting = min(_GROUP_BYTES * count // (size + 1), self._most_rows // max(sizes))
+            fitting = min(_GROUP_BYTES * count // (size + 1), self._most_rows() // max(sizes))
             count = max(1, min(4 * count, 1024, fitting))
 
     def _singly(self, steps: Sequence[Step]) -> BatchStream:

@@ -131,10 +131,10 @@ class MapReader(Reader):
         return pool.feed(steps) if pool else self._batches(steps)
 
     @property
-    def _most_rows(self) -> int | None:
-        """The number of rows that may be read ahead of a batch."""
-        ahead = self.layout.order.read_ahead
-        return ahead.stride // self.layout.share.world_size if ahead else None
+    def _most_rows(self) -> Callable[[], int] | None:
+        """A function for the number of rows that may be read ahead of a batch."""
+        ahead, ranks = self.layout.order.read_ahead, self.layout.share.world_size
+        return None if ahead is None else lambda: ahead.stride() // ranks
 
     def _steps(self, start: Position) -> Iterator[Step]:
         return self.layout.steps(start)

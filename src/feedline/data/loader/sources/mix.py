@@ -114,10 +114,12 @@ class MixOrder(Order):
             used = schedule.phases[phase].weights
             return [Place(at.epoch, counts[n]) if used[n] else None for n in drawn]
 
+        def stride() -> int:
+            return min(drawn[n].window_rows * total // part for n, part, total in shares) // 4
+
+        shares = {(n, p.parts[n], sum(p.parts)) for p in phases for n in drawn if p.weights[n]}
         self._lanes_in = lanes_in
         if drawn:
-            shares = ((n, p.parts[n], sum(p.parts)) for p in phases for n in drawn if p.weights[n])
-            stride = min(drawn[n].window_rows * total // part for n, part, total in shares) // 4
             self.read_ahead = ReadAhead(list(drawn.values()), places, stride, self._lanes, True)
 
     def check_seek(self, position: Position) -> None:

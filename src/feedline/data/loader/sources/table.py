@@ -14,7 +14,7 @@ from feedline.data.loader.devices import Resident, resident_columns
 from feedline.data.loader.layout import RankLayout
 from feedline.data.loader.options import Options
 from feedline.data.loader.sources.base import Reader
-from feedline.data.loader.sources.columns import ColumnReader, ColumnSource, unwrap
+from feedline.data.loader.sources.columns import ColumnReader, ColumnSource, MostRows, unwrap
 from feedline.data.rows import reads_like
 from feedline.data.table import Table
 from feedline.data.table.columns import Dense, Ragged, Text
@@ -42,7 +42,7 @@ class TableSource(ColumnSource):
             return all(type(t) is torch.Tensor and t.layout == torch.strided for t in base.tensors)
         return reads_like(base, Table)
 
-    def gatherer(self, builder: BatchBuilder, most_rows: int | None = None) -> Gatherer:
+    def gatherer(self, builder: BatchBuilder, most_rows: MostRows = None) -> Gatherer:
         return gatherer(self._columns, self.selection, builder)
 
     def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
