@@ -132,7 +132,8 @@ class Ragged:
         longest = int(lengths.max(initial=0))
         shape = (len(rows), longest, *values.shape[1:])
         padded = np.full(shape, pad_value, values.dtype if dtype is None else dtype)
-        padded[np.arange(longest) < lengths[:, None]] = values
+        narrow = np.min_scalar_type(longest)  # It is compared several times as fast as int64.
+        padded[np.arange(longest, dtype=narrow) < lengths.astype(narrow)[:, None]] = values
         return padded, lengths
 
     def _packed(self, rows: Rows) -> tuple[Array, Rows]:

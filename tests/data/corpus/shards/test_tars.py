@@ -17,14 +17,14 @@ ROWS = [
 FILES = [(f"{row['__key__']}.{end}", row[end]) for row in ROWS for end in ("jpg", "seg.png")]
 
 
-def tar(files):
+def tar(files, mtime=0):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
         for name, data in files:
             member = tarfile.TarInfo(name)
             if data in (tarfile.DIRTYPE, tarfile.LNKTYPE) and name.startswith("special"):
                 member.type, data = data, b""
-            member.size = len(data)
+            member.size, member.mtime = len(data), mtime
             archive.addfile(member, io.BytesIO(data))
     return content.getvalue()
 
@@ -34,7 +34,8 @@ def tar(files):
 )
 def test_neighbouring_files_make_a_row(tmp_path, read, catalog, name, codec):
     others = [("special.d", tarfile.DIRTYPE), ("README", b"a"), ("v1.0/._0.jpg", b"b")]
-    content = tar([*others, *FILES, ("é" * 200 + ".JPG", b"c")])
+    # A fraction of a second, like a long name, goes into an extended header.
+    content = tar([*others, *FILES, ("é" * 200 + ".JPG", b"c")], mtime=0.5)
     (tmp_path / name).write_bytes(pa.compress(content, codec, asbytes=True) if codec else content)
     assert read(tmp_path) == [*ROWS, {"__key__": "é" * 200, "jpg": b"c", "seg.png": None}]
     listed = catalog(tmp_path)
@@ -42,9 +43,9 @@ def test_neighbouring_files_make_a_row(tmp_path, read, catalog, name, codec):
     assert listed.where(0, 3, 1) == f"row {row} of {tmp_path / name}"
 
 
-def test_an_extension_that_comes_late_must_be_named(tmp_path, read):
+def test_an_extension_that_comes_late_is_kept(tmp_path, read):
     (tmp_path / "a.tar").write_bytes(tar([*FILES, ("v1.0/29.txt", b"late")]))
-    assert read(tmp_path) == ROWS
+    assert list(fl.Loader(fl.Shards(tmp_path), 3))[-1]["txt"] == [None, None, b"late"]
     assert read(tmp_path, ["jpg", "txt"]) == [
         {"jpg": row["jpg"], "txt": b"late" if row is ROWS[-1] else None} for row in ROWS
     ]

@@ -5,7 +5,7 @@ All corpora without a limit of their own share one folder. In each:
 - `*.index` are Tables that describe the shards;
 - `blocks/` has each block as a Table, under a key that covers all that its content depends on;
 - `readers/` has the `Prefetch` of each running pass, whose process holds a claim on its name;
-- `used` holds the size of `blocks/`.
+- `used` holds at least the size of `blocks/`.
 
 The file `claims` beside the folders is locked byte by byte. Any file may be deleted at any time,
 and each Table is checked against its hashes when it is mapped.
@@ -18,7 +18,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ SHARED = "shared"
 # The seconds after which the holder of a claim is taken to be suspended.
 _INDEX_PATIENCE, _ROOM_PATIENCE = 300.0, 30.0
 _COLUMN_OVERHEAD = 512
+_SPARE_BLOCKS = 64
+"""With room for so many more, no eviction will soon add up the files, so writes need no turns."""
 _OVERWRITE = os.O_WRONLY | os.O_CREAT
 _DUE, _UNANNOUNCED = 0, 1 << 40
 """How many blocks are needed before one that a reader uses now, and before one that none lists."""
@@ -120,18 +122,21 @@ class CacheFolder:
         """
         table, path = Table(columns, copy=False), Path(self._file(key))
         size = padded_size(table.nbytes, columns)
-        with suppress(OSError, ArgumentError), self.claim("room", _ROOM_PATIENCE) as is_held:
-            if not is_held:
+        with suppress(OSError, ArgumentError), ExitStack() as claim:
+            if not claim.enter_context(self.claim("room", _ROOM_PATIENCE)):
                 return
             used = self._used()
-            if used is None or used + size > self._budget(used):
+            if used is None or used + size > (budget := self._budget(used)):
                 used = self._evict(key, size, is_awaited)
-            if used + size <= self._budget(used):
-                self._note_used(used + size)  # First, so that a kill leaves it too high.
-                write_file(path, len(table), columns, None, durable=False)
-                # Any write from now on changes the stamp.
-                os.utime(path, ns=(now := time.time_ns(), now - _CLOCK_TICK))
-                self._note_used(used + path.stat().st_size)
+                budget = self._budget(used)
+            if used + size > budget:
+                return
+            self._note_used(used + size)  # First, so that a kill leaves it too high.
+            if used + _SPARE_BLOCKS * size <= budget:
+                claim.close()
+            write_file(path, len(table), columns, None, durable=False)
+            # Any write from now on changes the stamp.
+            os.utime(path, ns=(now := time.time_ns(), now - _CLOCK_TICK))
 
     def admits(self, key: int, size: int) -> bool:
         """Tell whether the block fits beside all those that the readers need no later."""

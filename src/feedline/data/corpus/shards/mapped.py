@@ -143,7 +143,9 @@ class _Located(SeededDataset):
         return list(read_rows(self._data._samples, [(self, row) for row in rows], seeds))
 
     def stored(self, row: int) -> Any:
-        return self._tables[self._blocks[row]].slice(self._within[row], 1).to_pylist()[0]
+        table, within = self._tables[self._blocks[row]], self._within[row]
+        columns = zip(table.schema.names, table.columns, strict=True)
+        return {name: column[within].as_py() for name, column in columns}
 
     def where(self, row: int, origin: int) -> str:
         return self._data._pipeline.units.where(self._blocks[row], origin)

@@ -4,6 +4,7 @@ The row has the column `__key__`, which is the path up to the first dot of the f
 column of bytes for each extension.
 """
 
+import re
 import tarfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -25,6 +26,10 @@ from feedline.errors import DataError
 
 LARGEST_MEMBER = 1 << 30
 SUFFIXES = (".tar", ".tgz", *(f".tar{end}" for end in COMPRESSED))
+
+_ONLY_TIMES = re.compile(rb"(?s).{124}0{8}.{24}x.{100}ustar.{250}(\d+ [acm]time=[-\d.]+\n)+\0*")
+"""An extended header that only refines a file's times. WebDataset writes one for each file, and
+`tarfile` would spend most of its time on them."""
 
 _Samples = list[tuple[str, dict[str, memoryview]]]
 
@@ -85,6 +90,8 @@ class _Forward:
         self.view(place - self._place)
 
     def read(self, size: int) -> bytes:
+        if size == tarfile.BLOCKSIZE and _ONLY_TIMES.fullmatch(self._rest[: 2 * size]):
+            self.view(2 * size)
         self.last = bytes(self.view(size))
         return self.last
 
