@@ -77,6 +77,16 @@ def test_a_new_loader_is_restored_whole(kind, dcp, tmp_path):
     assert take(third, 9) == expected
 
 
+def test_a_save_in_the_background_keeps_a_streams_state(dcp, tmp_path):
+    take(batches := iter(first := KINDS["stream"]()), 2)
+    saving = dcp.async_save({"loader": first}, checkpoint_id=tmp_path)
+    expected = take(batches, 3)
+    saving.result()
+    dcp.load({"loader": (second := KINDS["stream"]())}, checkpoint_id=tmp_path)
+    assert take(second, 3) == expected
+    assert second.dataset.made < 20
+
+
 def test_a_resume_adds_a_source_and_a_running_loop_goes_back(dcp, tmp_path):
     before = take(first := mixed(web=1), 5)
     dcp.save({"loader": first}, checkpoint_id=tmp_path)
@@ -90,14 +100,14 @@ def test_a_resume_adds_a_source_and_a_running_loop_goes_back(dcp, tmp_path):
     assert take(batches, 8) == before + after
 
 
-@pytest.mark.parametrize("missing", ["details", "dataset", "offset", "step"])
+@pytest.mark.parametrize("missing", ["details", "dataset", "offset", "step", "seed"])
 def test_a_partial_load_raises(missing, dcp, tmp_path):
-    take(first := KINDS["stream"](), 2)
+    take(first := fl.Loader(Stream(), 4), 2)
     state = {key: value for key, value in first.state_dict().items() if key != missing}
     dcp.save({"loader": state}, checkpoint_id=tmp_path)
     partial = dcp.DefaultLoadPlanner(allow_partial_load=True)
     with pytest.raises(fl.StateMismatch, match="loaded only in part"):
-        dcp.load({"loader": KINDS["stream"]()}, checkpoint_id=tmp_path, planner=partial)
+        dcp.load({"loader": fl.Loader(Stream(), 4)}, checkpoint_id=tmp_path, planner=partial)
 
 
 @pytest.mark.parametrize(

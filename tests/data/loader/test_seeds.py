@@ -120,7 +120,7 @@ def test_a_state_brings_its_own_seed_unless_it_is_refused(options):
     next(batches := iter(first))
     own = second.state_dict()
     with pytest.raises(fl.StateMismatch):
-        second.load_state_dict(first.state_dict() | {"data": 13})
+        second.load_state_dict(fl.Loader(range(13), 4, True, **options).state_dict())
     assert second.state_dict() == own
     second.load_state_dict(first.state_dict())
     assert torch.equal(torch.cat([*second, *second]), torch.cat([*batches, *first]))

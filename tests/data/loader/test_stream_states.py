@@ -98,6 +98,49 @@ def test_a_resume_gives_what_the_first_loader_would(options, steps):
         assert [rows for rows, _ in take(loader, count - step)] == [r for r, _ in expected[step:]]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"repeat": True},
+        pytest.param({"num_workers": 1, "persistent_workers": True}, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_running_loop_over_a_stream_goes_back_to_a_state(options, step):
+    loader = fl.Loader(Resumable(), 3, seed=0, **options)
+    states, found, batches = [loader.state_dict()], [], iter(loader)
+    for batch in islice(batches, 3):
+        states.append(loader.state_dict())
+        found.append(batch.tolist())
+    loader.load_state_dict(states[step])
+    assert rows(islice(batches, 3 - step)) == found[step:]
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_a_generator_cannot_go_back(repeat):
+    loader = fl.Loader((row for row in range(99)), 4, repeat=repeat)
+    state = loader.state_dict()
+    rows(islice(batches := iter(loader), 3))
+    loader.load_state_dict(state)
+    for loop in (batches, iter(loader)):
+        with pytest.raises(fl.FeedlineError, match="from step 3 to step 0, since a generator"):
+            next(loop)
+
+
+def test_a_seek_notices_that_a_stream_does_not_give_the_same_rows_again():
+    class Sized(Resumable):
+        def __len__(self):
+            return 11
+
+    rows(islice(batches := iter(loader := fl.Loader(Sized(), 2, repeat=True)), 3))
+    loader.seek(1)
+    assert rows(islice(batches, 8))[0] == [2, 3]
+    loader.seek(7)
+    with pytest.raises(fl.StateMismatch, match="begins epoch 1 with other rows"):
+        next(batches)
+
+
 def test_an_iterators_state_is_used_too():
     class Fresh:
         def __iter__(self):

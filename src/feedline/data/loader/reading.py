@@ -34,6 +34,7 @@ class Reading:
         self._reader: Reader | None = None
         self._device = CPU
         self.ahead: Lookahead | None = None
+        self._spent: Lookahead | None = None  # The one that the last move has left.
 
     def feed(self, layout: RankLayout, start: Position) -> BatchStream:
         """Return the batches of one pass from `start`."""
@@ -65,8 +66,14 @@ class Reading:
 
     def rewind(self) -> None:
         """After a move, put a stream that keeps its own place back to where a new one begins."""
-        if self.ahead and not self.ahead.is_at(self._tracker.position) and self._source.rewind():
+        ahead, target = self.ahead, self._tracker.position
+        if ahead is None or ahead.is_at(target):
+            return
+        ahead.layout.order.replay.expect_again(target.epoch)
+        if self._source.rewind():
             self.ahead = self._reader = None  # Persistent workers have their own copies.
+        else:
+            self._spent = ahead
 
     def _reader_for(self, layout: RankLayout) -> Reader:
         device = self._options.device or detect_device()
@@ -79,6 +86,9 @@ class Reading:
         return self._placed(reader, reader.feed(origin, self._tracker.reader_state_at(start)))
 
     def _lookahead(self, reader: Reader, start: Position) -> "Lookahead":
+        if self._spent is not None:
+            self._spent.check_move(start)
+            self._spent = None
         ahead = self.ahead
         if ahead is not None and ahead.layout is reader.layout:
             if ahead.is_at(start):
@@ -132,7 +142,8 @@ class Lookahead(BatchStream):
         self._position: Position | None = start
         self._held: tuple[Step, Any] | None = None
         is_lasting = not (endless or is_from_release(layout.order.options))
-        self._iterator = layout.order.lasting_iterator() if is_lasting else None
+        self._consumed = layout.order.lasting_iterator()
+        self._iterator = self._consumed if is_lasting else None
         self._attributes = attributes_of(self._iterator)
         self._origin = self._start = start  # One place, as the feed and as the pass number it.
 
@@ -148,6 +159,19 @@ class Lookahead(BatchStream):
 
     def is_at(self, position: Position) -> bool:
         return self._position is not None and self._position[:2] == position[:2]
+
+    def check_move(self, start: Position) -> None:
+        """Raise if `start` needs rows again that are gone for certain, as a generator's are."""
+        iterator, here = self._consumed, self._position
+        if iterator is None or here is None or self.is_at(start) or attributes_of(iterator):
+            return
+        reads_again = start.step < here.step or start.offset
+        if reads_again and iterator is self.layout.order.lasting_iterator():
+            raise ArgumentError(
+                f"Cannot move from step {here.step} to step {start.step}, since a "
+                f"{type(iterator).__name__} gives its rows only once. Build a new loader over a "
+                "new one, and load the state there."
+            )
 
     def origin_of(self, position: Position) -> Position | None:
         """Return the feed's own name for a position in this pass, or for the start of the next."""

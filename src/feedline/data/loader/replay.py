@@ -31,13 +31,17 @@ class ReplayCheck:
         self._expected = {epoch: marks} if marks else {}
         self._seen = dict(self._expected)
 
+    def expect_again(self, epoch: int) -> None:
+        """Expect an epoch to begin as it did when this loader last read it."""
+        self._expected = {epoch: self._seen[epoch]} if epoch in self._seen else {}
+
     def note(self, epoch: int, marks: list[str], *, resumes: bool, kind: str) -> None:
         """Take the marks of an epoch, and raise if they are not those of the saved state."""
         count, *digests = marks
         saved = self._expected.get(epoch) if resumes else None
         if saved and saved[0] == count and digests and set(digests).isdisjoint(saved[1:]):
             raise StateMismatch(
-                f"The {kind} begins epoch {epoch} with other rows than when the state was saved, "
+                f"The {kind} begins epoch {epoch} with other rows than it did before, "
                 "so resuming in the middle of that epoch would lose some rows and repeat others. "
                 "If it shuffles with a generator or a pass counter of its own, draw from the "
                 "global generators instead, or seed it in a set_epoch(epoch) method. To continue "

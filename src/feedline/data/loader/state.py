@@ -7,6 +7,7 @@ is JSON text under `details`. A stream's own state may be any object, and is in 
 """
 
 import json
+import zlib
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from types import NoneType
@@ -61,9 +62,9 @@ def read(state: Any) -> dict[str, Any]:
     return saved
 
 
-def _mark(state: Mapping[str, Any], dataset: Any) -> list[Any]:
+def _mark(state: Mapping[str, Any], dataset: Any) -> int:
     """Return what ties the details to the other keys, which a partial load may have left out."""
-    return [state["epoch"], state["offset"], state["step"], dataset is not None]
+    return zlib.crc32(json.dumps([*(state[key] for key in _TYPES), dataset is not None]).encode())
 
 
 def _unpacked(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def _unpacked(state: Mapping[str, Any]) -> dict[str, Any]:
     if details.get("belongs_to") != _mark(state, dataset):
         raise StateMismatch(
             "The loader state was edited, or loaded only in part: its details belong to another "
-            "position. Load all of its keys from one checkpoint, and move with seek or set_epoch."
+            "state. Load all of its keys from one checkpoint, and move with seek or set_epoch."
         )
     return details | {"dataset": dataset and dataset[0]}
 
