@@ -5,6 +5,7 @@ It signals only its own descendants, and damages only files in its own temporary
 
 import argparse
 import ctypes
+import gc
 import os
 import random
 import resource
@@ -32,6 +33,8 @@ from preloading import Python
 PR_SET_CHILD_SUBREAPER = 36
 PRELOADED = ["torch._dynamo", "feedline.sweeps.engines.worker"]
 PRELOADED += ["feedline.sweeps.function.runner", "feedline.tabular.experiment.runner"]
+OF_DRIVERS = ["optuna", "feedline.api.sweep", "feedline.api.tune", "feedline.sweeps.engines.local"]
+OF_DRIVERS += [f"feedline.tabular.experiment.{name}" for name in ("workload", "predictor")]
 SIGNALS = [
     *[signal.SIGKILL, signal.SIGTERM] * 3,
     *[signal.SIGINT, signal.SIGHUP, signal.SIGSEGV, signal.SIGBUS, signal.SIGUSR1, signal.SIGALRM],
@@ -288,8 +291,9 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` would ignore it.
     os.environ["FEEDLINE_CHECKPOINT_SECONDS"] = "always"
     torch.set_num_threads(1)
-    for name in ["optuna", "feedline.api.sweep", "feedline.sweeps.engines.local"]:
+    for name in OF_DRIVERS:
         import_module(name)  # Or each driver would.
+    gc.freeze()  # Or each driver's collections would copy the pages of all these objects.
     with tempfile.TemporaryDirectory() as folder, Python().preload(*PRELOADED) as python:
         os.chdir(folder)
         os.environ["FEEDLINE_CACHE"] = str(Path(folder, "cache"))

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import sys
@@ -19,6 +20,22 @@ TABLE = fl.Table({"row": np.arange(40), "text": [f"row {i}" for i in range(40)]}
 
 def jitter(batch, rng):
     return batch | {"noise": rng.uniform(len(batch["row"]))}
+
+
+def test_persistent_workers_end_when_asked_even_if_their_loader_is_in_a_cycle(monkeypatch):
+    terminated, before = [], set(multiprocessing.active_children())
+    terminate = multiprocessing.process.BaseProcess.terminate
+    monkeypatch.setattr(
+        multiprocessing.process.BaseProcess,
+        "terminate",
+        lambda process: terminated.append(terminate(process)),
+    )
+    cycle = [fl.Loader(list(range(4)), 2, num_workers=1, persistent_workers=True)]
+    cycle += [cycle, list(cycle[0])]
+    del cycle
+    gc.collect()
+    assert not terminated
+    assert set(multiprocessing.active_children()) <= before
 
 
 @pytest.mark.parametrize("dataset", [TABLE, list(TABLE)], ids=["table", "samples"])

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -122,7 +123,7 @@ class WorkerProcesses:
         With an `epoch`, the workers' seeds are those of that pass in a run from epoch 0.
         """
         loader = self._new() if self._idle is None or fresh else self._idle
-        self._idle = None
+        is_new, self._idle = loader is not self._idle, None
         if epoch is not None and not loader.persistent_workers:
             loader.generator.manual_seed(self._seed)
             # torch draws one such number for each pass.
@@ -130,6 +131,10 @@ class WorkerProcesses:
                 generator=loader.generator
             )
         batches: Any = iter(loader)
+        if loader.persistent_workers and is_new:
+            # In a reference cycle, the queues would be finalised before torch tells the workers to
+            # end, and it would wait 5 s for each. A finaliser's arguments are never garbage.
+            weakref.finalize(batches, len, batches._index_queues)
         try:
             yield from batches
         finally:
