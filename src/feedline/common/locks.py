@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from feedline.common.reads import unrecorded
+
 
 def acquire(
     path: Path, *, shared: bool = False, wait: bool = False, create: bool = True
@@ -41,7 +43,8 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
 def is_refused(path: Path, *, shared: bool = False) -> bool:
     """Tell whether the file exists, and someone holds a lock that excludes one of this kind."""
     try:
-        acquire(path, shared=shared, create=False).close()
+        with unrecorded():
+            acquire(path, shared=shared, create=False).close()
     except (BlockingIOError, FileNotFoundError, NotADirectoryError, PermissionError) as error:
         return isinstance(error, BlockingIOError)
     return False

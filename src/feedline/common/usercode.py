@@ -19,6 +19,7 @@ from typing import Any
 
 from feedline.errors import ModelError, suggest
 
+_INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 _imported: dict[tuple[Path, Path], tuple[dict[str, bytes], ModuleType]] = {}
 _siblings: set[str] = set()
 
@@ -167,8 +168,7 @@ def _location_of(error: BaseException, path: Path, home: Path) -> str:
 
 def is_installed(file: str) -> bool:
     """Whether `file` belongs to Python or to an installed package, and not to the user."""
-    folders = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return "site-packages" in Path(file).parts or any(map(Path(file).is_relative_to, folders))
+    return "site-packages" in Path(file).parts or any(map(Path(file).is_relative_to, _INSTALLED))
 
 
 def is_users(code: FunctionType | type | ModuleType) -> bool:

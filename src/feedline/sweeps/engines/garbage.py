@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _GROWTH_BYTES = 32 << 20
 _WORK_PER_COLLECTION = 200
+_SECONDS_BETWEEN_LOOKS = 0.01  # Memory cannot grow by much in so short a time.
 
 
 @contextmanager
@@ -39,9 +40,12 @@ class GarbageCollector:
     def __init__(self, device: "torch.device") -> None:
         self._device, self._process = device, psutil.Process()
         self._lowest, self._due = self._used(), 0.0
+        self._next_look = 0.0
 
     def collect_if_due(self) -> None:
-        used, began = self._used(), time.monotonic()
+        if (began := time.monotonic()) < self._next_look:
+            return
+        used, self._next_look = self._used(), began + _SECONDS_BETWEEN_LOOKS
         self._lowest = min(self._lowest, used)
         if used - self._lowest > _GROWTH_BYTES or began >= self._due:
             gc.collect()

@@ -59,9 +59,9 @@ class _Process:
     def has_ended(self) -> bool:
         return self.popen.poll() is not None
 
-    def receive(self) -> Message:
+    def receive(self, *, is_readable: bool) -> Message:
         with suppress(EOFError, OSError):
-            if self.connection.poll():
+            if is_readable or self.connection.poll():
                 message: Message = self.connection.recv()
                 return message
         with suppress(subprocess.TimeoutExpired):
@@ -113,7 +113,7 @@ class LocalBackend:
         for connection, (group, process) in senders.items():
             # A child that a library has forked in C may keep a dead worker's connection open.
             if group in self._groups and (connection in readable or process.has_ended()):
-                deliver(group, process.receive())
+                deliver(group, process.receive(is_readable=connection in readable))
 
     def stop(self, group: _LocalGroup) -> None:
         self._groups.remove(group)

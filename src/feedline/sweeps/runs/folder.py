@@ -63,7 +63,7 @@ class RunFolder:
 
     def of(self, record: TrialKey) -> Path:
         """The folder for a trial's own files."""
-        return self.root / f"{record.kind}s" / str(record.number)
+        return self.root / f"{record.kind}s/{record.number}"
 
     def metadata(self, parse: Callable[[dict[str, Any]], T]) -> T:
         """Return what `parse` makes of the values in run.json, which have today's keys."""
@@ -165,8 +165,9 @@ class RunFolder:
         self.write({self.of(record) / CHECKPOINT: content})
 
     def remove_checkpoint(self, record: TrialKey) -> None:
-        with self.writing():
-            (self.of(record) / CHECKPOINT).unlink(missing_ok=True)
+        if (path := self.of(record) / CHECKPOINT).exists():
+            with self.writing():
+                path.unlink(missing_ok=True)
 
     def keep_checkpoints(self, records: Sequence[TrialKey]) -> None:
         """Remove all others: those of trials that have ended, or that the journal has lost."""
@@ -303,7 +304,8 @@ class RunFolder:
         self._has_begun = True
 
     def write_weights(self, record: TrialKey, weights: Sequence[bytes]) -> None:
-        self.write({self.of(record) / _weights_name(i): file for i, file in enumerate(weights)})
+        for index, content in enumerate(weights):
+            self.write({self.of(record) / _weights_name(index): content})
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Add entries to the journal. If it has any, `read_journal` must have read it."""

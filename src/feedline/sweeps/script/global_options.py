@@ -83,7 +83,7 @@ def _accessors(torch: Any) -> dict[str, _Accessors]:
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         # Without an index, "cuda" is each worker's own GPU.
         "default device": (
-            lambda: torch.get_default_device().type,
+            lambda: torch.empty(0).device.type,
             lambda kind: torch.set_default_device(None if kind == "cpu" else kind),
         ),
         # torch has no getter for this one, which changes all arithmetic of the thread.
