@@ -10,6 +10,7 @@ records  `identify` alone, on lists of small objects.
 
 import argparse
 import dataclasses
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -60,6 +61,11 @@ def sweep(samples, out, trials):
     fl.sweep(lambda trial: len(data), {}, out=out, trials=trials, **options)
 
 
+def stat_all(samples):
+    for path, _ in samples:
+        os.stat(path)  # noqa: PTH116
+
+
 def files(rows=1_000_000):
     with tempfile.TemporaryDirectory() as folder:
         samples = [(f"{folder}/{row % 1000}/{row}.jpg", row % 1000) for row in range(rows)]
@@ -67,6 +73,7 @@ def files(rows=1_000_000):
             Path(folder, str(label)).mkdir()
         for path, _ in samples:
             Path(path).touch()
+        print(f"One stat call for each file: {seconds(stat_all, samples):.1f} s")
         sweep(samples[:10], f"{folder}/warm", 1)
         for name, trials in (("A new sweep", 1), ("A resume", 2)):
             small = seconds(sweep, samples[:10], f"{folder}/small", trials)

@@ -84,9 +84,15 @@ def test_recorders_nest_and_keep_to_their_threads():
     assert [len(each.files) for each in (inner, outer, everywhere)] == [1, 2, 3]
 
 
-def test_stamps_keep_their_order_when_threads_take_them(monkeypatch):
-    monkeypatch.setattr(module, "_SLOW_STAMP_SECONDS", 0)
+@pytest.mark.parametrize("limit", ["_SLOW_STAMP_SECONDS", "_PATHS_FOR_ARROW"])
+def test_stamps_keep_their_order_when_threads_take_them(monkeypatch, limit):
+    monkeypatch.setattr(module, limit, 0)
+    monkeypatch.setattr(module, "_PATHS_OF_A_THREAD", 4)
+    Path("link").symlink_to("images/c")
+    os.utime("images/c", ns=(0, -1))
     paths = ["images", "images/c", "absent", "images/a.jpg", "\0"] * 400
+    paths += ["link", os.devnull, "images/c/d", "images/c", "x" * 300, "\udcff", "s3://a/b", ""]
+    paths += ["images/c/", "images/c", "images/c", "images/c"]
     assert stamps_of(paths) == list(map(stamp_of, paths))
     assert [stamp and stamp.size for stamp in stamps_of(paths[:5])] == [FOLDER, 1, None, 5, None]
 

@@ -28,7 +28,7 @@ from feedline.common.bulk import Bulk, texts_in
 from feedline.common.bytecode import FunctionCode
 from feedline.common.library_states import BACKEND_NAMES, KNOWN_BY_CLASS, backend_of, lasting_state
 from feedline.common.lookups import WHOLE, Lookups, after, lookups_of, parameter_lookups, split
-from feedline.common.named_files import find_named
+from feedline.common.named_files import find_files, find_named
 from feedline.common.reads import FOLDER, Stamp, absolute, stamps_of, unrecorded
 from feedline.common.usercode import assigned_since_import, is_users, module_sources
 
@@ -94,8 +94,7 @@ class Identity:
         return self.values | ({"the mapped files": self.mapped_paths} if self.mapped else {})
 
     def summary(self) -> "Summary":
-        named = find_named(chain(self.texts_of_data, self.mapped))
-        files = {path: stamp for path, stamp in named.items() if stamp.size != FOLDER}
+        files = find_files(chain(self.texts_of_data, self.mapped))
         sources = (getattr(sys.modules.get(name), "__file__", None) for name in self.modules)
         covered = {*_paths_in(self.identified, set()), *map(absolute, filter(None, sources))}
         return Summary(self.parts, self.texts, files, covered)
@@ -168,6 +167,13 @@ def identify_without(objects: Sequence[Any], **named: Any) -> Identity:
         walker._object_digests |= {id(each): str(n) for n, each in enumerate(objects)}
         walker.add_variables(named)
         return walker.finish()
+
+
+def texts_of_data(value: Any) -> list[str]:
+    """Return that part of a value's identity, without hashing its arrays."""
+    with unrecorded():
+        identity = _TextWalker({"value": value}, None).identity
+    return identity.texts_of_data + identity.mapped
 
 
 def digest_of(tokens: Iterable[Any], separator: bytes = b",") -> str:
@@ -461,6 +467,16 @@ class _UseWalker(Walker):
             for name, source in module_sources(module).items():
                 identity.values[f"the code in {name}"] = xxhash.xxh3_128_hexdigest(source)
         return identity
+
+
+class _TextWalker(_UseWalker):
+    def compound(self, value: Any) -> Iterator[Any]:
+        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind not in "OSU"
+        if is_numbers and (mapped := _place_in_file(value)):
+            self.identity.mapped.append(str(mapped[0]))
+        elif not (is_numbers or isinstance(value, (Identified, bytearray, tensor))):
+            yield from super().compound(value)
 
 
 def reduce(value: Any) -> Any:

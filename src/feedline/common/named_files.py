@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 
 from feedline.common.reads import (
     FOLDER,
@@ -15,7 +15,17 @@ from feedline.common.reads import (
     unrecorded,
 )
 
+MANY_FILES = 1000
+"""If a dataset names more files with one suffix, a run stores them in groups, without names."""
+OF_OUTPUTS = {".ckpt", ".err", ".json", ".log", ".out", ".pt", ".pth", ".yaml"}
+"""A dataset that holds the script's settings names its outputs too, which have such suffixes."""
+
 _LONGEST_PATH, _FEW_TEXTS, _MOST_FOLDERS = 1024, 64, 16
+
+
+def suffix_of(path: str) -> str:
+    _, dot, suffix = path.rpartition(".")
+    return f".{suffix}" if dot and "/" not in suffix else ""
 
 
 @collector_paused()
@@ -24,22 +34,30 @@ def find_named(texts: Iterable[str]) -> dict[str, Stamp]:
 
     A text may be relative to the working folder, or to one of the first few folders found.
     """
-    full: list[str] = []
-    relative: list[str] = []
-    for text in dict.fromkeys(texts):
-        if 0 < len(text) <= _LONGEST_PATH:
-            if text[0] == "~" and text.startswith("~/"):
-                text = os.path.expanduser(text)  # noqa: PTH111
-            (full if text[0] == "/" else relative).append(text)
+    distinct = [text for text in dict.fromkeys(texts) if 0 < len(text) <= _LONGEST_PATH]
+    full, relative = [text for text in distinct if text[0] == "/"], list[str]()
+    if len(full) < len(distinct):
+        full += [os.path.expanduser(text) for text in distinct if text[:2] == "~/"]  # noqa: PTH111
+        relative = [text for text in distinct if text[0] != "/" and text[:2] != "~/"]
     found = _found_in("/", full)
-    bases, searched = [absolute(".")], 0
-    while relative and searched < len(bases):
-        found |= _found_in(bases[searched], relative)
-        folders = (path for path, stamp in found.items() if stamp.size == FOLDER)
-        if len(bases) < _MOST_FOLDERS:
-            bases = list(dict.fromkeys([*bases, *islice(folders, _MOST_FOLDERS)]))[:_MOST_FOLDERS]
-        searched += 1
+    if not relative:
+        return found
+    bases, searched = list(dict.fromkeys([absolute("."), *_folders_in(found)])), 0
+    while searched < min(len(bases), _MOST_FOLDERS):
+        found |= (more := _found_in(bases[searched], relative))
+        bases, searched = list(dict.fromkeys([*bases, *_folders_in(more)])), searched + 1
     return found
+
+
+def find_files(texts: Iterable[str]) -> dict[str, Stamp]:
+    found = find_named(texts)
+    for folder in _folders_in(found):
+        del found[folder]
+    return found
+
+
+def _folders_in(found: Mapping[str, Stamp]) -> list[str]:
+    return [path for path, stamp in found.items() if stamp.size == FOLDER]
 
 
 def _found_in(folder: str, names: Sequence[str]) -> dict[str, Stamp]:
@@ -64,7 +82,8 @@ def _found_in(folder: str, names: Sequence[str]) -> dict[str, Stamp]:
             paths.append(name if parent and full == parent else f"{full}/{last}")
         elif name.strip("./"):
             paths.append(absolute(f"{full}/{last}"))
-    return {path: stamp for path, stamp in zip(paths, stamps_of(paths), strict=True) if stamp}
+    stamps = stamps_of(paths)
+    return dict(zip(compress(paths, stamps), filter(None, stamps), strict=True))
 
 
 def _entries(folder: str) -> set[str] | None:

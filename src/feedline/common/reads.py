@@ -16,14 +16,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
+from operator import attrgetter
 from stat import S_ISDIR, S_ISREG
 from types import FrameType
 from typing import Any, NamedTuple, Self
+
+from feedline.common import audit
 
 FOLDER = -1
 """The size in a folder's stamp."""
 
 _STAMPS_AT_ONCE, _SLOW_STAMP_SECONDS, _THREADS = 256, 100e-6, 16
+_PATHS_FOR_ARROW, _PATHS_OF_A_THREAD = 200_000, 4096
 _SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/lib/", "/usr/share/fonts/", "/usr/share/zoneinfo/")
 _NO_DATA = re.compile(
     r"^/dev/(?!shm/)|/(?:(?:site|dist)-packages|__pycache__|feedline-\d+|[^/]+\.(?:egg|dist)-info)/"
@@ -32,6 +36,7 @@ _NO_DATA = re.compile(
 _IMPORTING = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "linecache", "tokenize")
 _WITH_DIR_FD = ("os.remove", "os.mkdir", "os.rename", "os.link", "os.symlink")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_SIZE_AND_TIME = attrgetter("size", "mtime_ns")
 _stat = os.stat  # `fl.cached` wraps that name while it computes a row.
 
 
@@ -73,6 +78,8 @@ def stamps_of(paths: Sequence[str]) -> list[Stamp | None]:
 
     if len(paths) <= _STAMPS_AT_ONCE:
         return some(0)
+    if len(paths) >= _PATHS_FOR_ARROW:
+        return _stamps_from_arrow(paths)
     stamps: list[Stamp | None] = []
     starts, slow_in_a_row = iter(range(0, len(paths), _STAMPS_AT_ONCE)), 0
     with collector_paused():
@@ -84,6 +91,28 @@ def stamps_of(paths: Sequence[str]) -> list[Stamp | None]:
                 with ThreadPoolExecutor(_THREADS) as threads:
                     stamps += chain.from_iterable(threads.map(some, starts))
     return stamps
+
+
+@collector_paused()
+def _stamps_from_arrow(paths: Sequence[str]) -> list[Stamp | None]:
+    """Arrow makes many `stat` calls without the GIL, so threads use all cores, on any disk."""
+    from pyarrow import ArrowException
+    from pyarrow.fs import LocalFileSystem
+
+    def some(start: int) -> list[Stamp | None]:
+        part = paths[start : start + _PATHS_OF_A_THREAD]
+        try:
+            stamps = list(map(_SIZE_AND_TIME, LocalFileSystem().get_file_info(part)))
+        except (ArrowException, OSError, ValueError):  # One of them may not be looked up.
+            return list(map(stamp_of, part))
+        return [
+            stamp_of(path) if None in stamp else tuple.__new__(Stamp, stamp)
+            for path, stamp in zip(part, stamps, strict=True)
+        ]
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        parts = threads.map(some, range(0, len(paths), _PATHS_OF_A_THREAD))
+        return list(chain.from_iterable(parts))
 
 
 class Reads:
@@ -110,7 +139,7 @@ class Reads:
         self._all_threads = all_threads
 
     def __enter__(self) -> Self:
-        _add_hook()
+        _listen()
         self._thread = None if self._all_threads else threading.get_ident()
         _active.append(self)
         return self
@@ -124,6 +153,9 @@ class Reads:
 
     def on_reuse(self, path: str, stamp: Stamp) -> None:
         """A cache has served something that was made from this file, without opening it."""
+
+    def on_name(self, texts: Sequence[str]) -> None:
+        """A dataset that is about to be read holds these texts, some of which may be paths."""
 
     def on_list(self, path: str) -> None:
         """Called for a folder that is listed."""
@@ -146,6 +178,12 @@ def reused(path: str, stamp: Stamp | None) -> None:
     if stamp and stamp.size != FOLDER:
         for recorder in _active:
             recorder.on_reuse(path, stamp)
+
+
+def named(texts: Sequence[str]) -> None:
+    """Tell the recorders of the texts in a dataset."""
+    for recorder in _active:
+        recorder.on_name(texts)
 
 
 def leave_out(folder: str | os.PathLike[str]) -> None:
@@ -225,15 +263,14 @@ _EVENTS: dict[str, Callable[..., list[tuple[str, Any]]]] = {
 
 
 @functools.cache
-def _add_hook() -> None:
-    """A hook cannot be removed, so it is added only once it is needed."""
-    sys.addaudithook(_hook)
+def _listen() -> None:
+    audit.listen(_EVENTS, _on_event)
 
 
-def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and _active and not _this_thread.is_hidden:
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _active and not _this_thread.is_hidden:
         try:
-            _record(event, arguments, sys._getframe(1))
+            _record(event, arguments, sys._getframe(2))
         except (OSError, ValueError, TypeError):  # The call itself reports a bad path.
             return
 

@@ -13,19 +13,12 @@ import xxhash
 
 from feedline.common.reads import Stamp, stamps_of, unrecorded
 
-MANY_FILES = 1000
-"""If a dataset names more files with one suffix, they are stored in groups, without their names."""
 _GROUPS = 1024
 _CHUNK_BYTES, _BYTES_FOR_OPENING = 1 << 20, 1 << 15
 _BYTES_AT_ONCE = 1 << 27
 """So much is hashed before the sweep continues."""
 _SECONDS_UNHURRIED, _SHARE_OF_TIME, _SECONDS_TO_FINISH = 10, 0.25, 2
 _MOST_FILES_TO_FINISH = 50_000
-
-
-def suffix_of(path: str) -> str:
-    _, dot, suffix = path.rpartition(".")
-    return f".{suffix}" if dot and "/" not in suffix else ""
 
 
 def group_of(path: str) -> str:

@@ -8,7 +8,7 @@ from feedline.common.identity import CODE, Summary
 from feedline.common.moves import Moves
 from feedline.common.usercode import Code, file_of, own_path
 from feedline.errors import RunError
-from feedline.sweeps.runs.data_files import DataFiles
+from feedline.sweeps.runs.file_comparison import FileComparison
 from feedline.sweeps.runs.file_record import FileRecord
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.manifest import Manifest, timestamp
@@ -88,8 +88,8 @@ class RunStart(Generic[_ResultsT]):
         summary = summarise(None)
         self._identity = summary.parts
         record = FileRecord.read(self.folder) if self.stored else FileRecord()
-        self.files = DataFiles(self.folder, record)
-        of_files, moves = self.files.compare(summary)
+        comparison = FileComparison(self.folder, record, summary)
+        self.files, moves = comparison.files, comparison.moves
         if self.stored is None:
             return
         if not self._changes:
@@ -98,13 +98,12 @@ class RunStart(Generic[_ResultsT]):
                 # The files were compared. Unlike bytecode, they stay the same under another Python.
                 changes = [change for change in changes if not change.startswith(CODE)]
             cause = cause_of_other_data(self.stored.manifest.format)
-            self._require_accepted(changes + of_files, cause)
+            self._require_accepted(changes + comparison.changes, cause)
         if self._changes and self.may_restart:
             observer.note(f"{self.folder.path} held only failed trials, so the sweep starts over.")
             self.folder.clear()
             self.stored, self._places = None, {}
-            self.files = DataFiles(self.folder, FileRecord())
-            self.files.compare(summary)
+            self.files = FileComparison(self.folder, FileRecord(), summary).files
         elif self._changes:
             observer.note(f"Continuing despite changes to {', '.join(self._changes)}.")
 
@@ -157,9 +156,10 @@ class RunStart(Generic[_ResultsT]):
 
 def changes_since(results: Results, summarise: Summarise, subject: Any) -> list[str]:
     """Name the parts of the identity and the data files that differ from the run's."""
-    files, summary = DataFiles(results.folder, FileRecord.read(results.folder)), summarise(None)
-    of_files, moves = files.compare(summary)
-    return _changed_values(results.manifest, summary, summarise, moves, subject) + of_files
+    summary = summarise(None)
+    files = FileComparison(results.folder, FileRecord.read(results.folder), summary)
+    values = _changed_values(results.manifest, summary, summarise, files.moves, subject)
+    return values + files.changes
 
 
 def _changed_values(

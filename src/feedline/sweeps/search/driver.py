@@ -9,7 +9,7 @@ from feedline.errors import ArgumentError, WorkFailed
 from feedline.sweeps.engines import open_pool
 from feedline.sweeps.engines.options import EngineOptions
 from feedline.sweeps.engines.pool import WorkerPool
-from feedline.sweeps.runs.data_files import DataFiles
+from feedline.sweeps.runs.file_watch import FileWatch
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
@@ -50,9 +50,10 @@ def run_sweep(
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
         retry_machine_failures(study)
         _announce(results, pool.plan.jobs, observer)
-        sweep = Sweep(workload, study, start.files, pool.plan.jobs, observer, listeners)
-        with start.files:
-            _run_jobs(sweep, pool, start.files)
+        files = FileWatch(start.files)
+        sweep = Sweep(workload, study, files, pool.plan.jobs, observer, listeners)
+        with files:
+            _run_jobs(sweep, pool, files)
         if sweep.outage:
             raise _machine_failed(sweep.outage)
         if (best := study.best) is not None:
@@ -60,7 +61,7 @@ def run_sweep(
                 plain.call(best, metrics)
             if queue := workload.closing_queue():
                 sweep.close_with(queue)
-                _run_jobs(sweep, pool, start.files)
+                _run_jobs(sweep, pool, files)
         elif not results.remaining:
             raise _no_trial_completed(results)
         if results.pending:
@@ -72,7 +73,7 @@ def run_sweep(
             )
 
 
-def _run_jobs(sweep: Sweep, pool: WorkerPool, files: DataFiles) -> None:
+def _run_jobs(sweep: Sweep, pool: WorkerPool, files: FileWatch) -> None:
     with stopped_by_signals(sweep.stop):
         pool.run(sweep)
         while sweep.is_suspended:  # By now, all trials have told which files they wrote.

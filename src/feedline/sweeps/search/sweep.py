@@ -18,7 +18,7 @@ from feedline.sweeps.events import (
     UsedFiles,
 )
 from feedline.sweeps.runs.checksums import Damaged
-from feedline.sweeps.runs.data_files import DataFiles
+from feedline.sweeps.runs.file_watch import FileWatch
 from feedline.sweeps.runs.folder import TRACEBACK, Entry
 from feedline.sweeps.runs.observer import Observer, title_of
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
@@ -50,7 +50,7 @@ class Sweep:
         self,
         workload: Workload,
         study: Study,
-        files: DataFiles,
+        files: FileWatch,
         jobs: int,
         observer: Observer,
         listeners: Sequence[Listener] = (),
