@@ -1,6 +1,7 @@
 """The processes that a trial starts. They take signals as in a script, and end with the worker."""
 
 import fcntl
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType
+from typing import Any
 
 import psutil
 
@@ -73,6 +75,11 @@ def stop_on_sigterm(stop: Callable[[], None]) -> None:
     unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _DEFAULTS)
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
     unblock()  # A private Ray instance starts its workers with SIGTERM blocked.
+
+
+def for_spawned_children() -> dict[str, Any]:
+    """Return the dict that multiprocessing pickles for every process that it spawns."""
+    return getattr(multiprocessing.current_process(), "_config", {})
 
 
 def signal_group(worker: int, number: int) -> None:

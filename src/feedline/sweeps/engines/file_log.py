@@ -3,21 +3,22 @@
 import fcntl
 import inspect
 import marshal
-import multiprocessing
 import os
 import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import BytesIO
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any, Self
 
 from feedline.common.compiled_io import announce_compiled_io
+from feedline.common.named_files import MANY_FILES, find_files, suffix_of
 from feedline.common.reads import FOLDER, Reads, Stamp, stamp_of, unrecorded
 from feedline.common.usercode import is_installed
+from feedline.sweeps.engines.children import for_spawned_children
 from feedline.sweeps.events import FileUse
 
 # Libraries keep their settings, their credentials and their compiled code in these.
@@ -52,15 +53,17 @@ class FileLog(Reads):
         self.send_now: Callable[[], None] | None = None
         """Called before a write that would look like another's edit if the sweep were killed."""
         self._listed: set[str] = set()
+        self._named: list[str] = []
+        self._suffixes_read: set[str] = set()
 
     def __enter__(self) -> Self:
         announce_compiled_io()
         self._sender = os.getpid(), threading.get_ident()
-        _inherited()[_KEY] = self
+        for_spawned_children()[_KEY] = self
         return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        _inherited().pop(_KEY, None)
+        for_spawned_children().pop(_KEY, None)
         super().__exit__(*exception)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,11 +74,28 @@ class FileLog(Reads):
             self.on_reuse(path, stamp)
 
     def on_reuse(self, path: str, stamp: Stamp) -> None:
-        if hash(("wrote", path, None)) not in self._told and self._is_news("read", path, stamp):
-            self._tell(("read", path, tuple(stamp)))
-            announce_compiled_io()  # The trial may later overwrite the file.
-            if path.endswith(_DATABASES):
-                self.on_update(path)
+        if self._tell_read(path, stamp):
+            self._suffixes_read.add(suffix_of(path))
+
+    def _tell_read(self, path: str, stamp: Stamp) -> bool:
+        if hash(("wrote", path, None)) in self._told or not self._is_news("read", path, stamp):
+            return False
+        self._tell(("read", path, tuple(stamp)))
+        announce_compiled_io()  # The trial may later overwrite the file.
+        if path.endswith(_DATABASES):
+            self.on_update(path)
+        return True
+
+    def on_name(self, texts: Sequence[str]) -> None:
+        """Many wait for the next `take`, when it is known whether Python is seen to read them."""
+        if len(texts) > MANY_FILES:
+            self._named += texts
+        else:
+            self._tell_named(texts)
+
+    def _tell_named(self, texts: Sequence[str]) -> None:
+        for path, stamp in find_files(texts).items():
+            self._tell_read(path, stamp)
 
     def on_list(self, path: str) -> None:
         if (stamp := stamp_of(path)) and self._is_news("listed", path, stamp):
@@ -114,6 +134,14 @@ class FileLog(Reads):
 
     def take(self) -> list[FileUse]:
         """Return the entries since the last call."""
+        entries = self._take()
+        if self._named:
+            texts, self._named = self._named, []
+            self._tell_named([text for text in texts if suffix_of(text) not in self._suffixes_read])
+            entries += self._take()
+        return entries
+
+    def _take(self) -> list[FileUse]:
         entries = self._entries[:]
         del self._entries[: len(entries)]  # Another thread may have added more.
         if size := os.fstat(self._spool).st_size - self._taken:
@@ -125,6 +153,8 @@ class FileLog(Reads):
                     break
                 whole = stream.tell()
                 entries.append(entry)
+                if kind == "read":
+                    self._suffixes_read.add(suffix_of(path))
                 if kind != "listed":  # Later children inherit this, and need not tell it again.
                     self._told.add(hash((kind, path, detail)))
             self._taken += whole
@@ -135,11 +165,6 @@ class FileLog(Reads):
         if self._taken:
             os.ftruncate(self._spool, 0)
             self._taken = 0
-
-
-def _inherited() -> dict[str, Any]:
-    """Return the dict that multiprocessing pickles for every process that it spawns."""
-    return getattr(multiprocessing.current_process(), "_config", {})
 
 
 def _in_spawned_child(spool: Any) -> FileLog:

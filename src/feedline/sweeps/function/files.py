@@ -8,12 +8,14 @@ written file's digest, and a resumed call compares it when it first touches that
 import functools
 import hashlib
 import inspect
-import mmap
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import DupFd
 from pathlib import Path
+from typing import IO, Any
 
 import xxhash
 
@@ -21,8 +23,10 @@ from feedline.common.compiled_io import announce_compiled_io
 from feedline.common.identity import digest_of
 from feedline.common.reads import FOLDER, Reads, Stamp, stamp_of, unrecorded
 from feedline.common.usercode import is_installed
+from feedline.sweeps.engines.children import for_spawned_children
 
 _STALE, _MISSING = "stale", "missing"
+_KEY = "feedline_trial_files"
 _MOST_BYTES_TO_HASH, _LONGEST_PATH = 1 << 28, 4096
 # What these read back are caches and logs, which never reach a trial's results.
 _KEEPERS = (
@@ -49,8 +53,8 @@ class TrialFiles(Reads):
         self.is_in_loop = False
         self._misread: str | None = None
         self._process = os.getpid()
-        self._misread_by_child: mmap.mmap | None = None
-        """Memory that a resumed call shares with its forks, such as a loader's workers."""
+        self._misread_by_child: IO[bytes] | None = None
+        """A file that a resumed call shares with its children, such as a loader's workers."""
         self._own: dict[str, tuple[Stamp | None, str] | None] = {}
         """What this call has written, each with its last digest unless it was written since."""
         self._expected: dict[str, str] = {}
@@ -63,8 +67,8 @@ class TrialFiles(Reads):
     @property
     def misread(self) -> str | None:
         """A file that this call has read back, and that an earlier call may have left changed."""
-        if self._misread is None and (shared := self._misread_by_child) and shared[0]:
-            return os.fsdecode(shared[:].rstrip(b"\0"))
+        if self._misread is None and (shared := self._misread_by_child):
+            return os.fsdecode(os.pread(shared.fileno(), _LONGEST_PATH, 0).rstrip(b"\0")) or None
         return self._misread
 
     def resume(self, ranks: Sequence[Mapping[str, str]], rank: int, at: int) -> None:
@@ -72,7 +76,23 @@ class TrialFiles(Reads):
         own = ranks[rank] if rank < len(ranks) else {}
         self._expected = {path: each[path] for each in (*ranks, own) for path in each}
         self._of_other_ranks, self._since = self._expected.keys() - own.keys(), at - 60 * 10**9
-        self._misread_by_child = mmap.mmap(-1, _LONGEST_PATH)
+        if self._expected:
+            with unrecorded():
+                self._misread_by_child = tempfile.TemporaryFile()  # noqa: SIM115
+            for_spawned_children()[_KEY] = self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if self._misread_by_child:
+            for_spawned_children().pop(_KEY, None)
+            self._misread = self.misread
+            self._misread_by_child.close()
+            self._misread_by_child = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        shared = self._misread_by_child and DupFd(self._misread_by_child.fileno())
+        names = ("_expected", "_of_other_ranks", "_began", "_process")
+        return _in_spawned_child, (shared, {name: vars(self)[name] for name in names})
 
     def digests(self) -> dict[str, str]:
         """Return what a checkpoint records: the written files, and the lists of their folders."""
@@ -88,9 +108,10 @@ class TrialFiles(Reads):
         if path not in self._expected:
             self._use(path, "read")
         elif self._misread_by_child is not None and os.getpid() != self._process:
-            # A fork never learns that the call has caught up, and its batches outlast that.
+            # A child never learns that the call has caught up, and its batches outlast that.
             if not self._is_as_expected(path) and _matters():
-                self._misread_by_child[:] = os.fsencode(path).ljust(_LONGEST_PATH, b"\0")
+                name = os.fsencode(path).ljust(_LONGEST_PATH, b"\0")
+                os.pwrite(self._misread_by_child.fileno(), name, 0)
         elif not self._is_catching_up() and not self._is_as_expected(path) and _matters():
             self._misread = path
 
@@ -166,6 +187,12 @@ class TrialFiles(Reads):
         if path in self._own:
             self._own[path] = stamp, digest
         return digest
+
+
+def _in_spawned_child(shared: Any, attributes: Mapping[str, Any]) -> TrialFiles:
+    files = TrialFiles(is_repeating=lambda: False, is_catching_up=lambda: False)
+    vars(files).update(attributes, _misread_by_child=shared and os.fdopen(shared.detach(), "wb"))
+    return files.__enter__()
 
 
 def _digest_of_content(path: Path, stamp: Stamp) -> str:
