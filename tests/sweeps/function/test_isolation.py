@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
@@ -78,6 +79,73 @@ def test_a_trial_inherits_no_value_of_a_module_and_no_folder(sweep, tmp_path, mo
     assert [history[0]["loss"] for history in histories(cached)] == [0, 0]
 
 
+ARRAYS = """
+import functools, os, numpy as np, pandas as pd, torch
+numbers, weights = np.zeros((2, 3))[:, 1:], torch.zeros(3)
+net, data = torch.nn.Linear(1, 1), torch.utils.data.TensorDataset(torch.zeros(2))
+optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+torch.nn.init.ones_(net.bias), torch.nn.init.ones_(net.weight)
+
+large = torch.nn.Embedding.from_pretrained(torch.zeros(2**26 + 1, 1))
+rows, frame = [{"x": 0} for _ in range(1001)], pd.DataFrame({"x": [0], "text": ["a"]})
+
+@functools.cache
+def set_up():
+    os.environ["SET_UP"] = "yes"
+"""
+
+
+@pytest.fixture
+def arrays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("arrays.py").write_text(ARRAYS)
+    yield __import__("arrays")
+    del sys.modules["arrays"]
+
+
+def test_a_trial_inherits_no_variable_but_those_of_an_import(sweep, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("REMOVED", "1")
+    monkeypatch.setenv("AT_IMPORT", "")
+    Path("setting.py").write_text("import os\nos.environ['AT_IMPORT'] = 'yes'\n")
+
+    def train(trial):
+        import setting  # noqa: F401
+
+        seen = {"added": "ADDED" in os.environ, "removed": "REMOVED" not in os.environ}
+        os.environ["ADDED"] = os.environ.pop("REMOVED", "")
+        return {"loss": len(os.environ["AT_IMPORT"]), **seen}
+
+    try:
+        run = sweep(train, SPACE, trials=2)
+    finally:
+        sys.modules.pop("setting", None)
+    assert histories(run) == [[{"step": 1, "loss": 3, "added": 0, "removed": 0}]] * 2
+
+
+@pytest.mark.slow
+def test_a_trial_inherits_no_content_and_only_large_content_costs_a_worker(arrays, preloaded):
+    def train(trial):
+        arrays.set_up()
+        small = [arrays.numbers, arrays.weights, arrays.data.tensors[0]]
+        seen = [*small, arrays.net.bias, arrays.large.weight[0], arrays.frame["x"]]
+        loss = sum(each.sum().item() for each in seen) + arrays.rows[-1]["x"]
+        loss += len(arrays.optimizer.state) + ("SET_UP" not in os.environ)
+        for each in small:
+            each += 1
+        arrays.net.double()(torch.ones(1).double()).backward()
+        arrays.optimizer.step()
+        arrays.large.weight[0] += trial.number == 1
+        arrays.rows[-1]["x"] += trial.number == 2
+        arrays.frame.loc[0, "x"] += trial.number == 3
+        return {"loss": loss, "worker": os.getpid()}
+
+    rows = [row for [row] in histories(fl.sweep(train, SPACE, trials=5, jobs=1, **OPTIONS))]
+    assert [row["loss"] for row in rows] == [1] * 5
+    assert np.diff([row["worker"] for row in rows]).astype(bool).tolist() == [0, 1, 1, 1]
+
+
 @pytest.mark.slow
 def test_no_trial_is_ranked_by_the_weights_of_another(tmp_path, monkeypatch, preloaded):
     monkeypatch.chdir(tmp_path)
@@ -113,7 +181,10 @@ def test_all_workers_have_one_hash_seed(tmp_path, monkeypatch, preloaded):
 
 
 @pytest.mark.slow
-def test_a_file_that_only_a_loaders_worker_reads_back_is_compared(tmp_path, monkeypatch, preloaded):
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_file_that_only_a_loaders_worker_reads_back_is_compared(
+    tmp_path, monkeypatch, preloaded, start
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
 
@@ -126,7 +197,7 @@ def test_a_file_that_only_a_loaders_worker_reads_back_is_compared(tmp_path, monk
 
     def train(trial):
         Path("labels.txt").write_text("1")
-        loader = fl.Loader(Labels(), 1, num_workers=1)
+        loader = fl.Loader(Labels(), 1, num_workers=1, multiprocessing_context=start)
         trial.track(loader=loader)
         for epoch in range(trial.step, 4):
             for batch in loader:

@@ -74,6 +74,52 @@ def test_a_removed_file_is_refused(foreground, kind):
         sweep(total, 2, data=data)
 
 
+class Compiled:
+    """Opens its files in C, as h5py and OpenCV do."""
+
+    def __init__(self, *paths):
+        self.paths, self.settings = list(paths), {"results": "results.csv"}
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return pa.OSFile(self.paths[index]).size()
+
+
+def over_given(trial, data):
+    return data[0]
+
+
+def over_own(trial, loader, count):
+    return next(iter(loader(Compiled(*(f"{n}.h5" for n in range(count))), 1))).item()
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (over_given, {"data": Compiled("0.h5")}),
+        (over_own, {"loader": fl.Loader, "count": 1}),
+        (over_own, {"loader": torch.utils.data.DataLoader, "count": 1001}),
+    ],
+)
+def test_a_file_that_a_dataset_names_counts_whoever_builds_the_dataset_and_opens_the_file(
+    foreground, function, parameters
+):
+    Path("0.h5").write_text("0")
+    sweep(function, 1, **parameters)
+    Path("0.h5").write_text("00")
+    with refused(r"the file 0.h5 \(edited\)"):
+        sweep(function, 2, **parameters)
+
+
+def test_the_outputs_that_a_trials_own_dataset_names_do_not_count(foreground):
+    Path("0.h5").touch()
+    for trials in (1, 2):
+        Path("results.csv").write_text("x" * trials)
+        assert len(sweep(over_own, trials, loader=fl.Loader, count=1).trials) == trials
+
+
 def test_a_file_that_is_added_to_a_listed_folder_is_refused(foreground):
     data = Listed(write_data("data"))
     sweep(total, 1, data=data)

@@ -1,5 +1,6 @@
 """The Loader: a thin shell that holds a position in a pure order."""
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -38,6 +39,9 @@ from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
 from feedline.data.order.steps import START, Position
 from feedline.errors import ArgumentError, StateMismatch
+
+LOADS_DATASET = "feedline.load_dataset"
+"""The audit event by which a sweep's worker learns of a dataset."""
 
 
 class NoBatchYet(ArgumentError, AttributeError):
@@ -187,6 +191,7 @@ class Loader(StandIn):
         self._epochs.accept()
 
     def _set_up(self, dataset: Any, options: Options, tracker: PositionTracker) -> None:
+        sys.audit(LOADS_DATASET, dataset)
         self._dataset, self._options, self._tracker = dataset, options, tracker
         self._home, self._drawn = HomeThread(), DrawnSeed(self._options, is_new=False)
         self._check = RankCheck(self._options)

@@ -52,6 +52,9 @@ class Started:
 class Idle:
     """A worker has carried out a `Setup`, a `Job` or a `Task`."""
 
+    retires: bool = False
+    """Whether its group must be replaced before it is given more work."""
+
 
 @dataclass(frozen=True)
 class Events:

@@ -52,6 +52,8 @@ class WorkerContext:
     """Tells the sweep of events, and returns the trials that the pruner has ended."""
     stopping: Callable[[], bool]
     """Says whether the job should take a checkpoint and return."""
+    retire: Callable[[], None]
+    """Has the worker replaced after this job, which has changed what cannot be put back."""
 
     def relay(self, stream: EventStream) -> None:
         """Emit all that `stream` yields, and send it the pruner's decisions."""

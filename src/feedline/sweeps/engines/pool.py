@@ -66,6 +66,7 @@ class _GroupState:
     work: Job | Task | None = None
     has_started: bool = False
     """Whether all of its ranks have been idle once."""
+    retires: bool = False
 
 
 class WorkerPool:
@@ -161,8 +162,12 @@ class WorkerPool:
                     self.backend.send(group, PruneDecision(pruned))
             case Result(value), _:
                 self._results.append(value)
-            case Idle(), _:
+            case Idle(retires), _:
+                # Replacing a worker that has run no job would gain nothing, and might never end.
+                state.retires |= retires and isinstance(state.work, Job)
                 self._count_idle_rank(state)
+                if state.retires and not state.busy_ranks:
+                    self._replace(group, "it has retired")
             case Died(reason), _:
                 self._replace(group, reason)
 

@@ -44,7 +44,7 @@ class WorkerSpec:
     rank: int = 0
 
 
-class _Retire(Exception):
+class _Unfit(Exception):
     """The worker must be replaced. The argument says why."""
 
 
@@ -67,12 +67,12 @@ def serve(
         while True:
             worker.handle(channel.receive())
             if reason := why_unfit(worker.dist.device):
-                raise _Retire(reason)
-            channel.send(Idle())
+                raise _Unfit(reason)
+            channel.send(Idle(worker.retires))
             garbage.collect_if_due()
     except SystemExit as error:
         channel.send(Died(f"exit status {error.code or 0}"))
-    except _Retire as error:
+    except _Unfit as error:
         channel.send(Died(str(error)))
     except BaseException as error:  # Unless it is told, the driver waits for this worker.
         channel.send(Died(traceback.format_exception_only(error)[0].strip()))
@@ -89,6 +89,7 @@ class Worker:
         self.dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
         self._store: Any = None
         self._jobs, self._files = 0, FileLog()
+        self.retires = False
 
     def start(self, host: str) -> None:
         self._host = host
@@ -143,8 +144,13 @@ class Worker:
             self._join(setup.rendezvous)
         assets, stopping = setup.open_assets(), self._channel.stopping.is_set
         self._files.code = assets.code.root.resolve()
-        context = WorkerContext(assets.data, assets.code, self.dist, self._emit, stopping)
+        context = WorkerContext(
+            assets.data, assets.code, self.dist, self._emit, stopping, self._retire
+        )
         self._runner = self._runner_class(context)
+
+    def _retire(self) -> None:
+        self.retires = True
 
     def _call(self, call: Task) -> Any:
         try:
@@ -172,7 +178,7 @@ class Worker:
             if self.dist.rank == 0 or not together:
                 self._channel.send(Events([*self._used_files(), self._runner.failure(error, job)]))
             if not together:  # The others may be waiting for this rank in a collective.
-                raise _Retire("one of its ranks failed") from error
+                raise _Unfit("one of its ranks failed") from error
         self._send_used_files()
         self._files.empty_spool()
         self._channel.stopping.clear()

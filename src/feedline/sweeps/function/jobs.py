@@ -8,12 +8,13 @@ from feedline.sweeps.events import Mode
 from feedline.sweeps.script.loggers import LoggerSettings
 from feedline.sweeps.script.own_values import Place
 
+Function = Callable[[Any], Any]
 ModuleValues = Mapping[Place, Any]
 
 
 @dataclass(frozen=True)
 class SharedFunction:
-    get: Callable[[], tuple[Callable[[Any], Any], ModuleValues]]
+    get: Callable[[], tuple[Function, ModuleValues]]
     """Gives a fresh copy of the function, so that no trial sees what another has changed.
 
     With it come the objects that it has in common with the user's imported modules.

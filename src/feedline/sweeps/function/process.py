@@ -16,7 +16,9 @@ import torch
 from torch.nn.modules import module as torch_modules
 from torch.optim import optimizer as torch_optimizers
 
+from feedline.common.reach import are_same_objects
 from feedline.common.usercode import is_users
+from feedline.sweeps.function.saved_objects import items_of
 from feedline.sweeps.function.uses import Uses
 from feedline.sweeps.script.global_options import Options, read_options
 
@@ -46,11 +48,8 @@ class ProcessState:
         if added := [hooks[key] for hooks, key in self._added_hooks()]:
             yield "torch's global hooks", added
         for key in self._variables_named_by(uses):
-            name, now = f"os.environ[{key!r}]", os.environ.get(key)
-            if self._is_new(name):
-                self._undo.callback(_set_variable, key, now)
-            if now != self._environment.get(key):
-                yield name, now
+            if (now := os.environ.get(key)) != self._environment.get(key):
+                yield f"os.environ[{key!r}]", now
         for name, (owner, key) in sorted(uses.library_values.items()):
             value = getattr(owner, key, _MISSING)
             if self._is_new(name):
@@ -101,20 +100,9 @@ def _is_users(hook: Any) -> bool:
     )
 
 
-def _set_variable(key: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(key, None)
-    elif os.environ.get(key) != value:
-        os.environ[key] = value
-
-
 def _put_back(owner: Any, key: str, value: Any, content: Any) -> None:
-    if content is not None and _ids_in(content) != _ids_in(value):
+    if content is not None and not are_same_objects(items_of(content), items_of(value)):
         value.clear()
         (value.extend if isinstance(value, list) else value.update)(content)
     if getattr(owner, key, _MISSING) is not value:
         delattr(owner, key) if value is _MISSING else setattr(owner, key, value)
-
-
-def _ids_in(container: Any) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FunctionType
@@ -10,11 +10,10 @@ from typing import Any
 
 from feedline.common.usercode import Code, signature_of
 from feedline.errors import ArgumentError, FeedlineError, ModelError, RunError
+from feedline.sweeps.function.jobs import Function
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
 from feedline.sweeps.runs.snapshot import NO_FILE, reference_to
-
-Function = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)

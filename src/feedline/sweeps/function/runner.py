@@ -14,12 +14,13 @@ from feedline.errors import FeedlineError, ModelError
 from feedline.sweeps.engines.health import is_machine_failure, lost_a_child, note_failure
 from feedline.sweeps.engines.job import Job, WorkerContext
 from feedline.sweeps.events import Failed, Metrics
+from feedline.sweeps.function.environ import Environ
 from feedline.sweeps.function.failures import reason_for
-from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
+from feedline.sweeps.function.jobs import Function, FunctionJob, ModuleValues, SharedFunction
 from feedline.sweeps.function.module_state import ModuleState
+from feedline.sweeps.function.named_data import NamedData
 from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import Ranks
-from feedline.sweeps.function.request import Function
 from feedline.sweeps.function.trial import Trial, TrialEnded, TrialRun
 from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.upgrade import as_begun_in
@@ -37,7 +38,8 @@ class FunctionRunner:
         self._options = {**read_options(), **self._function.options}
         self._environment = dict(os.environ)
         self._module_state: ModuleState | None = None
-        self._loggers = self._function.loggers
+        self._environ, self._named_data = Environ(), NamedData()
+        self._loggers, self._imported = self._function.loggers, 0
         if self._function.path:  # A node that lacks those folders has the run's copy of the code.
             sys.path[:] = dict.fromkeys([*self._function.path, *sys.path, str(context.code.root)])
 
@@ -83,17 +85,20 @@ class FunctionRunner:
             set_loggers(self._loggers)
             self._loggers = ()
             with self._modules_restored(), using_values({**values(), **shared}):
-                set_options(self._options)  # Only now, since a module's import may set others.
+                if self._imported != len(sys.modules):  # A module's import may have set others.
+                    set_options(self._options)
                 try:
-                    yield function
+                    with self._environ.restored():
+                        yield function
                 finally:
                     set_options(self._options)
+                    self._imported = len(sys.modules)
 
     def _modules_restored(self) -> AbstractContextManager[None]:
         if (modules := self._function.modules) is None:
             return nullcontext()
-        self._module_state = self._module_state or ModuleState(modules)
-        return self._module_state.restored()
+        self._module_state = self._module_state or ModuleState(modules, self._environ)
+        return self._module_state.restored(self._context.retire)
 
     def _call(
         self,
@@ -116,6 +121,7 @@ class FunctionRunner:
                 chdir(os.curdir),  # The next trial starts in the same folder.
                 run.files,
                 weights,
+                self._named_data.noted(function),
                 script_as_main(),
                 assigned(device),
                 run.seeds.applied(),

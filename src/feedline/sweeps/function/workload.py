@@ -14,8 +14,8 @@ from feedline.data.sharing.handle import share, share_named
 from feedline.errors import WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerPool
-from feedline.sweeps.function.jobs import FunctionJob, ModuleValues, SharedFunction
-from feedline.sweeps.function.request import Function, FunctionRequest, innermost, name_of
+from feedline.sweeps.function.jobs import Function, FunctionJob, ModuleValues, SharedFunction
+from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
 from feedline.sweeps.runs.observer import Observer

@@ -69,14 +69,14 @@ def is_unfilled_cache(place: Place, value: Any) -> bool:
 
 
 def _digests(values: Mapping[Place, Any]) -> dict[Place, str]:
-    digests = {}
-    for place, value in values.items():
-        try:
-            walker = _ValueWalker({"value": value})
-            digests[place] = digest_of(walker.identity.values.items())
-        except Exception:  # A module may hold anything, and the function may never use it.
-            digests[place] = type(value).__name__
-    return digests
+    return {place: digest_of_value(value) for place, value in values.items()}
+
+
+def digest_of_value(value: Any) -> str:
+    try:
+        return digest_of(_ValueWalker({"value": value}).identity.values.items())
+    except Exception:  # A module may hold anything, and the function may never use it.
+        return type(value).__name__
 
 
 def shared_with(modules: Iterable[str], names: Iterable[tuple[str, str]]) -> dict[Place, Any]:
