@@ -197,7 +197,8 @@ def test_a_file_that_only_a_loaders_worker_reads_back_is_compared(
 
     def train(trial):
         Path("labels.txt").write_text("1")
-        loader = fl.Loader(Labels(), 1, num_workers=1, multiprocessing_context=start)
+        workers = {"multiprocessing_context": start, "persistent_workers": start == "spawn"}
+        loader = fl.Loader(Labels(), 1, num_workers=1, **workers)
         trial.track(loader=loader)
         for epoch in range(trial.step, 4):
             for batch in loader:
