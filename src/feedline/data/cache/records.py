@@ -190,7 +190,7 @@ class _Reader:
     def value(self, outline: Any) -> Any:
         if type(outline) is not list:
             return outline
-        return getattr(self, f"_read_{outline[0]}")(*outline[1:])
+        return _READERS[outline[0]](self, *outline[1:])
 
     def _take(self, size: int) -> int:
         """Return where the next buffer begins."""
@@ -207,13 +207,16 @@ class _Reader:
         return items
 
     def _read_list(self, parts: list[Any]) -> list[Any]:
-        return list(map(self.value, parts))
+        for place, part in enumerate(parts):
+            if type(part) is list:
+                parts[place] = _READERS[part[0]](self, *part[1:])
+        return parts
 
     def _read_tuple(self, parts: list[Any]) -> tuple[Any, ...]:
-        return tuple(map(self.value, parts))
+        return tuple(self._read_list(parts))
 
     def _read_dict(self, keys: list[Any], parts: list[Any]) -> dict[Any, Any]:
-        return dict(zip(self._read_list(keys), map(self.value, parts), strict=True))
+        return dict(zip(self._read_list(keys), self._read_list(parts), strict=True))
 
     def _read_mapping(self, name: str, content: Any) -> Any:
         return self._class(name)(self.value(content))
@@ -236,7 +239,8 @@ class _Reader:
         return np.ndarray(shape, dtype, self._record, start, strides)
 
     def _read_tensor(self, array: Any) -> torch.Tensor:
-        return torch.from_numpy(self._read_array(*array[1:]))
+        _, code, shape, strides = array
+        return torch.from_numpy(self._read_array(code, shape, strides))
 
     def _read_subclass(self, name: str, values: Any, names: list[str], parts: list[Any]) -> Any:
         tensor = self.value(values).as_subclass(self._class(name))
@@ -287,3 +291,10 @@ class _Reader:
             image.putpalette(*palette)
         image.info = self.value(info)
         return image
+
+
+_READERS = {
+    name.removeprefix("_read_"): read
+    for name, read in vars(_Reader).items()
+    if name.startswith("_read_")
+}
