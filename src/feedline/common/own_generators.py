@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_intdigest
 
+from feedline.common.chosen_seeds import chosen_seed
 from feedline.common.generators import GENERATORS, is_foreground
 from feedline.common.reach import Reach
 
@@ -33,6 +34,11 @@ def find_generators(owner: Any) -> list[Any]:
         for each in Reach([owner], _KINDS).found
     ]
     return list({id(each): each for each in found if _is_own(each)}.values())
+
+
+def chosen_seeds(owner: Any) -> tuple[int, ...]:
+    """Return the seeds that the user gave the generators which an object can reach."""
+    return tuple(seed for each in find_generators(owner) for seed in chosen_seed(each))
 
 
 @dataclass

@@ -145,18 +145,48 @@ def test_batched_reads_collate_functions_and_transforms_are_seeded_for_each_batc
     assert len(set(expected)) == len(expected)
 
 
+SEEDED = [
+    lambda seed: random.Random(seed).random,
+    lambda seed: np.random.RandomState(seed).rand,
+    lambda seed: np.random.default_rng(seed).random,
+    lambda seed: np.random.default_rng([2**70, seed]).random,
+    lambda seed: np.random.default_rng(np.random.SeedSequence(7).spawn(3)[seed]).random,
+    lambda seed: functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(seed)),
+]
+
+
 @pytest.mark.usefixtures("shared_files")
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda seed: random.Random(seed).random,
-        lambda seed: np.random.RandomState(seed).rand,
-        lambda seed: np.random.default_rng(seed).random,
-        lambda seed: functools.partial(
-            torch.rand, (), generator=torch.Generator().manual_seed(seed)
-        ),
-    ],
-)
+@pytest.mark.parametrize("make", SEEDED)
+def test_datasets_that_were_seeded_apart_draw_apart_under_one_loader_seed(make, tmp_path):
+    class Batched(Augmented):
+        def __getitems__(self, rows):
+            return [self[row] for row in rows]
+
+    training, validation = draws(Augmented(make(0))), draws(Augmented(make(1)))
+    assert set(training).isdisjoint(validation)
+    assert set(draws(Batched(make(0)))).isdisjoint(draws(Batched(make(1))))
+    for seed, expected in enumerate([training, validation]):
+        assert draws(fl.cached(Augmented(make(seed)), folder=tmp_path / "store"), 3) == expected
+
+
+def test_a_datasets_seed_is_the_one_that_it_had_when_the_loader_was_built():
+    def reseed(worker):
+        generator.seed(worker)
+
+    expected = draws(Augmented(random.Random(5).random))[:12]
+    data = Augmented((generator := random.Random(5)).random)
+    loader = fl.Loader(data, 4, seed=0, worker_init_fn=reseed, **WORKERS)
+    data[0]
+    assert torch.cat(list(loader)).tolist() == expected
+
+
+def test_a_seed_that_was_drawn_does_not_count():
+    """MONAI seeds its transforms with 32 bits that differ in each process."""
+    assert draws(Augmented(SEEDED[1](2**31))) == draws(Augmented(np.random.RandomState().rand))
+
+
+@pytest.mark.usefixtures("shared_files")
+@pytest.mark.parametrize("make", SEEDED)
 def test_generators_that_were_seeded_alike_still_draw_alike(make):
     class Segmentation(Augmented):
         def __getitem__(self, index):

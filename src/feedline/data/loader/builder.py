@@ -50,6 +50,7 @@ class BatchBuilder:
     pads_by_name: bool = True
     """Whether a column such as `labels` has a padding of its own, which earlier runs lack."""
     seeds_own_generators: bool = False
+    dataset_seeds: tuple[int, ...] = ()
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))
@@ -78,7 +79,7 @@ class BatchBuilder:
                 samples = read_rows(dataset, rows, self._row_seeds(step, lambda _: None, own))
             else:
                 if own is not None and owns_some:
-                    own.seed(dataset, derive_seed(self.batch_seed(step), "dataset"))
+                    own.seed(dataset, derive_seed(self.batch_seed(step), "dataset", *self._salt))
                 samples = read_rows(dataset, rows) if self.batched else [dataset[rows[0]]]
             if own is not None and own.of(self._code):
                 own.seed(self._code, self.batch_seed(step))
@@ -87,8 +88,17 @@ class BatchBuilder:
     def _row_seeds(
         self, step: Step, apply: Callable[[int], None], own: OwnGenerators | None
     ) -> RowSeeds:
-        values = step.row_keys(derive_seed(self.key, "rows")).tolist()
+        values = step.row_keys(self._rows_key).tolist()
         return RowSeeds(values, (step.epoch, step.place), apply, own)
+
+    @cached_property
+    def _rows_key(self) -> int:
+        return derive_seed(self.key, "rows", *self._salt)
+
+    @property
+    def _salt(self) -> tuple[int, ...]:
+        """Datasets that the user has seeded apart must not draw alike under one loader seed."""
+        return self.dataset_seeds if self.seeds_own_generators else ()
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""

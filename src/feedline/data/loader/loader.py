@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from feedline.common.identity import StandIn
+from feedline.common.own_generators import chosen_seeds
 from feedline.data.loader import attributes, gathering, restoring, state
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.checking import RankCheck
@@ -170,6 +171,10 @@ class Loader(StandIn):
             **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
         self._set_up(dataset, options, PositionTracker(endless=options.repeat))
+        runs_dataset = self._order.indexed and not self._source.has_stored_rows
+        if runs_dataset and (seeds := chosen_seeds(dataset)):
+            self._options = replace(options, dataset_seeds=seeds)
+            self._open_source(keep_sampler=True)
         self._adopt_epoch()
         self._generator: torch.Generator | None = generator
         self._home.claim()
@@ -211,7 +216,7 @@ class Loader(StandIn):
         """A loader counts as its data and its arguments, whatever its position and its device."""
         given = self._options.given()
         ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
-        ignored.add("seeds_own_generators")
+        ignored |= {"seeds_own_generators", "dataset_seeds"}
         if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
             ignored |= {"seed", "seed_is_shared", "seed_is_default", "seed_follows"}
         return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}

@@ -76,6 +76,8 @@ class Options:
     """Whether the seed came from torch's generator by default, and no pass has begun."""
     seeds_own_generators: bool = False
     """Whether the generators that the user's code owns are seeded, as no release did."""
+    dataset_seeds: tuple[int, ...] = ()
+    """The seeds that the user had given the dataset's generators when the loader was built."""
 
     def __post_init__(self) -> None:
         # NumPy's integers become Python's, since they end up in a state of JSON values.
