@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from posixpath import dirname, splitext
 
+from feedline.common.named_files import LONGEST_PATH
 from feedline.common.reads import absolute, stamp_of
 
-_FIRST_ANCHORS, _MOST_ANCHORS, _LONGEST_PATH = 100, 400, 1024
+_FIRST_ANCHORS, _MOST_ANCHORS = 100, 400
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def anchors_in(texts: Sequence[str]) -> dict[int, str]:
         folder = text.rpartition("/")[0]
         if folder in folders and len(first) == _FIRST_ANCHORS:
             continue
-        if len(text) <= _LONGEST_PATH and text[:1] + text[1:].partition("/")[0] in tops:
+        if len(text) <= LONGEST_PATH and text[:1] + text[1:].partition("/")[0] in tops:
             folders.setdefault(folder, index)
             if len(first) < _FIRST_ANCHORS:
                 first.append(index)

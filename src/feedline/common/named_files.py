@@ -19,8 +19,10 @@ MANY_FILES = 1000
 """If a dataset names more files with one suffix, a run stores them in groups, without names."""
 OF_OUTPUTS = {".ckpt", ".err", ".json", ".log", ".out", ".pt", ".pth", ".yaml"}
 """A dataset that holds the script's settings names its outputs too, which have such suffixes."""
+LONGEST_PATH = 1024
+"""A longer text is taken for no path."""
 
-_LONGEST_PATH, _FEW_TEXTS, _MOST_FOLDERS = 1024, 64, 16
+_FEW_TEXTS, _MOST_FOLDERS = 64, 16
 
 
 def suffix_of(path: str) -> str:
@@ -34,7 +36,7 @@ def find_named(texts: Iterable[str]) -> dict[str, Stamp]:
 
     A text may be relative to the working folder, or to one of the first few folders found.
     """
-    distinct = [text for text in dict.fromkeys(texts) if 0 < len(text) <= _LONGEST_PATH]
+    distinct = [text for text in dict.fromkeys(texts) if 0 < len(text) <= LONGEST_PATH]
     full, relative = [text for text in distinct if text[0] == "/"], list[str]()
     if len(full) < len(distinct):
         full += [os.path.expanduser(text) for text in distinct if text[:2] == "~/"]  # noqa: PTH111

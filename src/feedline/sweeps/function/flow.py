@@ -53,7 +53,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Store:
+class Assignment:
     index: int
     name: str
     value: ast.expr
@@ -68,7 +68,7 @@ class Flow:
         self.lines = [(step.positions and step.positions.lineno) or 0 for step in self.steps]
         self._constants = code.co_consts
         self._handlers = self._find_handlers(code)
-        self.stores: list[Store] = []
+        self.assignments: list[Assignment] = []
         self.stacks = self._find_stacks()
         """The stack before each instruction."""
         self.loops = self._find_loops()
@@ -201,7 +201,7 @@ class Flow:
         if variables := _variables(step):
             for variable, is_read in variables:
                 if not is_read:
-                    self.stores.append(Store(index, variable, stack[-1]))
+                    self.assignments.append(Assignment(index, variable, stack[-1]))
                 stack = (*stack, ast.Name(variable)) if is_read else stack[:-1]
             return stack
         if name == "GET_YIELD_FROM_ITER":  # Its SEND follows the value that is sent.

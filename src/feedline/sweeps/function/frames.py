@@ -16,7 +16,7 @@ from typing import Any
 
 from feedline.data.loader.loader import Loader
 from feedline.data.loader.passes import LoaderIterator
-from feedline.sweeps.function.flow import Iteration, Loop, Store, flow_of, names_in
+from feedline.sweeps.function.flow import Assignment, Iteration, Loop, flow_of, names_in
 
 CLOCKS = (
     *(time.time, time.monotonic, time.perf_counter, time.process_time),
@@ -37,7 +37,7 @@ _OPERATORS = {
 
 
 @dataclass(frozen=True)
-class Counts:
+class CountingLoop:
     """A loop whose variable shows its position, as over a `range`. `limits` decide its end."""
 
     start: ast.expr
@@ -109,20 +109,24 @@ class Frame:
             return self.locals.get(name, UNKNOWN)
         return self.globals.get(name, self._builtins.get(name, UNKNOWN))
 
-    def stores(self, loop: Loop) -> list[Store]:
-        return [store for store in self.flow.stores if store.index in loop]
+    def assignments(self, loop: Loop) -> list[Assignment]:
+        return [assignment for assignment in self.flow.assignments if assignment.index in loop]
 
     def targets(self, loop: Iteration) -> list[str]:
         """Return the variables that a `for` assigns."""
         is_target = ("STORE_", "UNPACK_")
         after = range(loop.head + 1, len(self.flow.steps))
         end = next(i for i in after if not self.flow.steps[i].opname.startswith(is_target))
-        return [store.name for store in self.flow.stores if loop.head < store.index < end]
+        return [
+            assignment.name
+            for assignment in self.flow.assignments
+            if loop.head < assignment.index < end
+        ]
 
-    def definition(self, name: str, before: int) -> Store | None:
+    def definition(self, name: str, before: int) -> Assignment | None:
         """Return the last assignment to a variable above an instruction."""
-        found = (s for s in self.flow.stores if s.name == name and s.index < before)
-        return max(found, key=lambda store: store.index, default=None)
+        found = (s for s in self.flow.assignments if s.name == name and s.index < before)
+        return max(found, key=lambda assignment: assignment.index, default=None)
 
     @cached_property
     def timers(self) -> set[str]:
@@ -140,8 +144,8 @@ class Frame:
                     yield UNKNOWN
 
         sources: dict[str, set[Any]] = {}
-        for store in self.flow.stores:
-            sources.setdefault(store.name, set()).update(inputs(store.value))
+        for assignment in self.flow.assignments:
+            sources.setdefault(assignment.name, set()).update(inputs(assignment.value))
         found: set[Any] = {CLOCKS}
         while more := {
             name
@@ -167,11 +171,11 @@ class Frame:
                 value = self.variable(name)
                 if index is None or not isinstance(value, int | float) or name not in self.own:
                     return value
-                if (store := self.definition(name, index)) is None:
+                if (assignment := self.definition(name, index)) is None:
                     return UNKNOWN  # The caller may have computed it from the trial's position.
-                if any(store.index == loop.head + 1 for loop in self.loops):
+                if any(assignment.index == loop.head + 1 for loop in self.loops):
                     return value
-                return self._evaluate(store.value, store.index)
+                return self._evaluate(assignment.value, assignment.index)
             case ast.Attribute(owner, name):
                 return _attribute(self._evaluate(owner, index), name)
             case ast.Subscript(owner, key):
@@ -200,11 +204,11 @@ class Frame:
             getattr(called, "__init__", None)
         )
 
-    def source(self, node: ast.expr, loader: Loader | None) -> Counts | TakesBatches | None:
+    def source(self, node: ast.expr, loader: Loader | None) -> CountingLoop | TakesBatches | None:
         """Say what a loop over this expression does, or return None if that is unknown."""
         match node:
             case ast.Constant(items) if _are_distinct(items):
-                return Counts(ast.Subscript(node, ast.Constant(0)), ast.Set([]))
+                return CountingLoop(ast.Subscript(node, ast.Constant(0)), ast.Set([]))
             case ast.BoolOp(_, [first, second]):
                 one, other = self.source(first, loader), self.source(second, loader)
                 if not (isinstance(one, TakesBatches) and isinstance(other, TakesBatches)):
@@ -217,10 +221,12 @@ class Frame:
         if _is_bar(type(value)):
             value = getattr(value, "iterable", None)
         if isinstance(value, range):
-            store = self.definition(node.id, self.index) if isinstance(node, ast.Name) else None
-            if store is not None and isinstance(store.value, ast.Call):
-                return self.source(store.value, loader)
-            return Counts(ast.Set([]), ast.Constant(value.step))
+            assignment = (
+                self.definition(node.id, self.index) if isinstance(node, ast.Name) else None
+            )
+            if assignment is not None and isinstance(assignment.value, ast.Call):
+                return self.source(assignment.value, loader)
+            return CountingLoop(ast.Set([]), ast.Constant(value.step))
         if loader is not None and value is loader:
             return TakesBatches(is_plain=True, is_pass=True)
         if is_feeding(value, loader):  # A comprehension gets its iterator as ".0".
@@ -229,10 +235,10 @@ class Frame:
 
     def _source_of_call(
         self, function: ast.expr, arguments: list[ast.expr], loader: Loader | None
-    ) -> Counts | TakesBatches | None:
+    ) -> CountingLoop | TakesBatches | None:
         called, zero, one = self.value(function), ast.Constant(0), ast.Constant(1)
         if called is itertools.count:
-            return Counts([*arguments, zero][0], [*arguments[1:], one][0])
+            return CountingLoop([*arguments, zero][0], [*arguments[1:], one][0])
         if inspect.isgeneratorfunction(called) and not _is_bar(called):
             return TakesBatches(is_plain=True, is_pass=False)  # Its own frame shows the rest.
         if not arguments:
@@ -242,14 +248,14 @@ class Frame:
             within = {ast.dump(each) for limit in limits for each in ast.walk(limit)}
             if not isinstance(start, ast.Constant) and ast.dump(start) in within:
                 return None  # Its end moves with its start.
-            return Counts(start, [*limits, one][1] if limits else one, tuple(limits))
+            return CountingLoop(start, [*limits, one][1] if limits else one, tuple(limits))
         if called is iter or _is_bar(called):
             return self.source(arguments[0], loader)
-        inner: Counts | TakesBatches | None
+        inner: CountingLoop | TakesBatches | None
         if called is zip:
             sources = [self.source(argument, loader) for argument in arguments]
             others = [a for a, s in zip(arguments, sources, strict=True) if s is None]
-            first = next((s for s in sources if not isinstance(s, Counts)), None)
+            first = next((s for s in sources if not isinstance(s, CountingLoop)), None)
             inner = first if all(isinstance(self.value(a), Loader) for a in others) else None
         elif called is enumerate or called is itertools.islice or isinstance(function, ast.Set):
             inner = self.source(arguments[0], loader)  # The last of these is a comprehension.

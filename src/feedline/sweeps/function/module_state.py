@@ -27,13 +27,13 @@ from feedline.common.generators import GENERATORS
 from feedline.common.usercode import is_installed, is_users
 from feedline.sweeps.function.environ import Environ
 from feedline.sweeps.function.saved_objects import (
-    Saved,
     SavedAttributes,
     SavedBytes,
     SavedCachedFunction,
     SavedDigest,
     SavedGenerator,
     SavedItems,
+    SavedObject,
     SavedTensor,
     items_of,
 )
@@ -106,12 +106,12 @@ class ModuleState:
         finally:
             self._is_importing, self._saved = False, self._save() | by_trial
 
-    def _changed(self) -> dict[tuple[int, type], Saved]:
+    def _changed(self) -> dict[tuple[int, type], SavedObject]:
         return {key: saved for key, saved in self._saved.items() if saved.has_changed()}
 
-    def _save(self) -> dict[tuple[int, type], Saved]:
+    def _save(self) -> dict[tuple[int, type], SavedObject]:
         modules = [sys.modules[name] for name in self._modules if name in sys.modules]
-        found: dict[tuple[int, type], Saved] = {}
+        found: dict[tuple[int, type], SavedObject] = {}
         met: dict[int, Any] = {}
         waiting: list[Any] = list(modules)
         self._bytes_to_copy = _MOST_BYTES_TO_COPY
@@ -134,7 +134,7 @@ class ModuleState:
                     waiting += value.__defaults__ or ()
         return found
 
-    def _saved_parts_of(self, value: Any) -> Iterator[Saved]:
+    def _saved_parts_of(self, value: Any) -> Iterator[SavedObject]:
         kind = type(value)
         if issubclass(kind, torch.Tensor | torch.UntypedStorage | np.ndarray):
             yield from self._saved_array(value)
@@ -159,7 +159,7 @@ class ModuleState:
         elif issubclass(kind, _OPEN) or (kind.__module__ in self._modules and kind.__dictoffset__):
             yield SavedAttributes(value)
 
-    def _saved_array(self, value: Any) -> Iterator[Saved]:
+    def _saved_array(self, value: Any) -> Iterator[SavedObject]:
         if isinstance(value, torch.Tensor):
             is_plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             if is_lazy(value):

@@ -4,7 +4,6 @@ No checkpoint restores these, so they are compared like variables. What a loop h
 back after the call, because the same worker may run the trial again.
 """
 
-import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -16,9 +15,8 @@ import torch
 from torch.nn.modules import module as torch_modules
 from torch.optim import optimizer as torch_optimizers
 
-from feedline.common.reach import are_same_objects
 from feedline.common.usercode import is_users
-from feedline.sweeps.function.saved_objects import items_of
+from feedline.sweeps.function.saved_objects import SavedItems
 from feedline.sweeps.function.uses import Uses
 from feedline.sweeps.script.global_options import Options, read_options
 
@@ -53,7 +51,7 @@ class ProcessState:
         for name, (owner, key) in sorted(uses.library_values.items()):
             value = getattr(owner, key, _MISSING)
             if self._is_new(name):
-                content = copy.copy(value) if type(value) in (dict, list, set) else None
+                content = SavedItems(value) if type(value) in (dict, list, set) else None
                 self._undo.callback(_put_back, owner, key, value, content)
             yield name, value
 
@@ -100,9 +98,8 @@ def _is_users(hook: Any) -> bool:
     )
 
 
-def _put_back(owner: Any, key: str, value: Any, content: Any) -> None:
-    if content is not None and not are_same_objects(items_of(content), items_of(value)):
-        value.clear()
-        (value.extend if isinstance(value, list) else value.update)(content)
+def _put_back(owner: Any, key: str, value: Any, content: SavedItems | None) -> None:
+    if content is not None and content.has_changed():
+        content.restore()
     if getattr(owner, key, _MISSING) is not value:
         delattr(owner, key) if value is _MISSING else setattr(owner, key, value)

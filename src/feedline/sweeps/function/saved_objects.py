@@ -17,7 +17,7 @@ from feedline.sweeps.script.module_values import is_unfilled_cache
 _BYTES_AT_ONCE = 1 << 26
 
 
-class Saved(ABC):
+class SavedObject(ABC):
     """An object's own content. `parts` are the objects in it, which are saved separately."""
 
     parts: Sequence[Any] = ()
@@ -36,7 +36,7 @@ class Saved(ABC):
         return False
 
 
-class SavedCachedFunction(Saved):
+class SavedCachedFunction(SavedObject):
     def __init__(self, function: Any) -> None:
         self._function, self._misses = function, function.cache_info().misses
 
@@ -51,7 +51,7 @@ class SavedCachedFunction(Saved):
         return True
 
 
-class SavedGenerator(Saved):
+class SavedGenerator(SavedObject):
     def __init__(self, generator: Any) -> None:
         self._generator, self._state = generator, generator_state(generator)
 
@@ -65,7 +65,7 @@ class SavedGenerator(Saved):
         set_generator_state(self._generator, self._state)
 
 
-class SavedTensor(Saved):
+class SavedTensor(SavedObject):
     """Which memory a tensor uses, and how. The content is saved as its part."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -93,7 +93,7 @@ def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-class SavedBytes(Saved):
+class SavedBytes(SavedObject):
     """The content of a tensor's storage, or of a contiguous array."""
 
     def __init__(self, owner: torch.UntypedStorage | np.ndarray, *, keeps_copy: bool) -> None:
@@ -123,7 +123,7 @@ class SavedBytes(Saved):
         self._bytes().copy_(self._copy)
 
 
-class SavedDigest(Saved):
+class SavedDigest(SavedObject):
     """Something that is too large or too intricate to put back."""
 
     def __init__(self, value: Any, digest_of: Callable[[Any], object]) -> None:
@@ -143,7 +143,7 @@ def items_of(container: Any) -> list[Any]:
     return list(container.values() if isinstance(container, dict) else container)
 
 
-class SavedItems(Saved):
+class SavedItems(SavedObject):
     def __init__(self, container: Any) -> None:
         self._container, self.parts = container, items_of(container)
         self._keys = list(container) if isinstance(container, dict) else None
@@ -162,7 +162,7 @@ class SavedItems(Saved):
             self._container.extend(self.parts)
 
 
-class SavedAttributes(Saved):
+class SavedAttributes(SavedObject):
     """Leaves out modules, which an import may add."""
 
     def __init__(self, owner: Any) -> None:

@@ -33,14 +33,14 @@ from feedline.sweeps.events import (
 )
 from feedline.sweeps.function import sharded, tracking
 from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
-from feedline.sweeps.function.files import TrialFiles
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
 from feedline.sweeps.function.frameworks import advice_inside_trainer, refuse_resumed_trainer
 from feedline.sweeps.function.jobs import FunctionJob
-from feedline.sweeps.function.position import LoopPosition, Position
+from feedline.sweeps.function.loop_position import CallState, LoopPosition
 from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
+from feedline.sweeps.function.trial_files import TrialFiles
 from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
@@ -138,7 +138,7 @@ class TrialRun:
         """The checkpoint to resume from, until the function is back where it was taken."""
         self._fallback: bytes | None = None
         """The last checkpoint at the start of a pass."""
-        self._first: dict[Landing, Position] = {}
+        self._first: dict[Landing, CallState] = {}
         """The position at which a resumed call would land in each way, as this call had it."""
         self._warned: set[bool] = set()
 
@@ -450,7 +450,7 @@ class TrialRun:
             f"Call trial.report({metric}=...), or return the number."
         )
 
-    def _save(self, landing: Landing, position: Position | None, *, is_fallback: bool) -> None:
+    def _save(self, landing: Landing, position: CallState | None, *, is_fallback: bool) -> None:
         own = {
             "generators": generator_states(self.device),
             "loaders_built": self.seeds.built,

@@ -16,7 +16,7 @@ from feedline.common.named_files import MANY_FILES, OF_OUTPUTS, suffix_of
 from feedline.common.reads import Stamp, absolute, unrecorded
 from feedline.sweeps.runs import file_digests as digests
 from feedline.sweeps.runs.file_digests import joint_stamp
-from feedline.sweeps.runs.file_record import FileRecord, Known
+from feedline.sweeps.runs.file_record import FileRecord, KnownFile
 from feedline.sweeps.runs.folder import RunFolder
 
 
@@ -48,10 +48,10 @@ class DataFiles:
                 if counts[suffix] == 1 and suffix in OF_OUTPUTS:  # It counts once it is read.
                     del self.stamps[path]
                 else:
-                    record.set("files", path, Known(*stamp))
+                    record.set("files", path, KnownFile(*stamp))
         for key, members, stamp in digests.grouped(many):
             self.groups[key] = members
-            record.set("files", key, Known(*stamp))
+            record.set("files", key, KnownFile(*stamp))
 
     def members(self, key: str) -> Sequence[str]:
         return self.groups.get(key, []) if key.isdigit() else [key]
@@ -63,7 +63,7 @@ class DataFiles:
         """Record a file or a group with the stamps that it has in `stamps`."""
         members = self.members(key)
         stamp = joint_stamp(members, [self.stamps[path] for path in members])
-        self.record.set("files", key, stamp and Known(*stamp, content))
+        self.record.set("files", key, stamp and KnownFile(*stamp, content))
 
     def add_output(self, path: str) -> None:
         if self.is_output(path):

@@ -15,7 +15,7 @@ from feedline.common.reads import absolute, collector_paused, stamps_of
 from feedline.sweeps.runs import file_digests as digests
 from feedline.sweeps.runs.data_files import DataFiles, at_most_ten, entries_of, shown
 from feedline.sweeps.runs.file_digests import joint_stamp
-from feedline.sweeps.runs.file_record import FileRecord, Known
+from feedline.sweeps.runs.file_record import FileRecord, KnownFile
 from feedline.sweeps.runs.folder import RunFolder
 
 
@@ -69,7 +69,7 @@ class FileComparison:
 
     def _compare_singles(
         self,
-        singles: Mapping[str, Known],
+        singles: Mapping[str, KnownFile],
         places: Sequence[str],
         where: Whereabouts,
         changed_midway: Collection[str],
@@ -91,7 +91,7 @@ class FileComparison:
                     self.files.writable.add(path)
                 yield f"the file {shown(path)}{why}"
 
-    def _why_not(self, known: Known | None, key: str, originals: Sequence[str]) -> str | None:
+    def _why_not(self, known: KnownFile | None, key: str, originals: Sequence[str]) -> str | None:
         """Say why a recorded file or group is not the `known` one, which was at `originals`."""
         members, now = self.files.members(key), self.files.record.files.get(key)
         if known is None or now is None or now.size != known.size:

@@ -21,7 +21,7 @@ from feedline.errors import RunError
 from feedline.sweeps.runs.folder import DATA_FILES, RunFolder
 
 
-class Known(NamedTuple):
+class KnownFile(NamedTuple):
     """A file, or a group of files, as the run found it."""
 
     size: int
@@ -38,7 +38,7 @@ class Known(NamedTuple):
 class FileRecord:
     """Each field is a dict, whose entries `set` changes and `save` then stores."""
 
-    files: dict[str, Known] = field(default_factory=dict)
+    files: dict[str, KnownFile] = field(default_factory=dict)
     """By a file's absolute path, or by the number of a group of a dataset's many files."""
     grouped: dict[str, bool] = field(default_factory=dict)
     """The suffixes of the files in those groups."""
@@ -48,7 +48,7 @@ class FileRecord:
     """The files and folders that the run's own code has made or written."""
     changed_midway: dict[str, bool] = field(default_factory=dict)
     """Files whose change has stopped the last sweep. A trial may have written them unseen."""
-    former: dict[str, Known] = field(default_factory=dict)
+    former: dict[str, KnownFile] = field(default_factory=dict)
     """Files that seem to have moved. They count again if a trial reads them in their old place."""
     anchors: dict[str, str] = field(default_factory=dict)
     """Some of the paths that the identity holds, by their position among its texts."""
@@ -70,7 +70,7 @@ class FileRecord:
                     for name, entries in json.loads(line).items():
                         for key, value in entries.items():
                             is_known = value and name in ("files", "former")
-                            record.set(name, key, Known(*value) if is_known else value)
+                            record.set(name, key, KnownFile(*value) if is_known else value)
         except (OSError, zlib.error, AttributeError, KeyError, TypeError, ValueError) as error:
             raise RunError(
                 f"{folder.path / DATA_FILES} is damaged. Restore it from a copy, or delete it to "

@@ -11,7 +11,7 @@ from feedline.common.reads import Stamp, stamp_of
 from feedline.sweeps.events import FileUse
 from feedline.sweeps.runs import file_digests as digests
 from feedline.sweeps.runs.data_files import DataFiles, at_most_ten, entries_of, shown
-from feedline.sweeps.runs.file_record import Known
+from feedline.sweeps.runs.file_record import KnownFile
 
 _FILES_IN_A_POLL, _SHARE_OF_TIME_TO_POLL = 64, 0.01
 
@@ -73,7 +73,7 @@ class FileWatch:
     def _save(self) -> None:
         for key, stamp, content in self._hasher.take():
             if (known := self._record.files.get(key)) and known.stamp == stamp:
-                self._record.set("files", key, Known(*stamp, content))
+                self._record.set("files", key, KnownFile(*stamp, content))
         self._record.save(self._files.folder)
 
     def _add_read(self, path: str, read: Stamp) -> None:

@@ -3,7 +3,7 @@
 A resumed call runs its set-up and the top of its loop, and then reaches its first safe point. It
 continues as the first call did if it stands at the same place, no iterator holds a position that
 the variables do not show, and all variables that will be read before they are written are the same.
-A `Position` records that, a checkpoint stores its `digests`, and a resume compares them.
+A `CallState` records that, a checkpoint stores its `digests`, and a resume compares them.
 
 That comparison alone decides whether a checkpoint is used. `LoopPosition.obstacle` predicts it when
 the checkpoint is due, so that a useless one does not replace a good one, and the user hears early.
@@ -20,7 +20,7 @@ from feedline.data.loader.loader import Loader
 from feedline.sweeps.function.flow import Iteration, Loop, flow_of, names_in
 from feedline.sweeps.function.frames import (
     UNKNOWN,
-    Counts,
+    CountingLoop,
     Frame,
     TakesBatches,
     is_trial,
@@ -56,7 +56,7 @@ class Obstacle:
 
 
 @dataclass
-class Position:
+class CallState:
     """Where the function stands at a safe point, and what it holds beside the tracked objects."""
 
     line: str
@@ -151,7 +151,11 @@ class LoopPosition:
             if flow.steps[index].opname == "LOAD_ATTR"
         ):
             return None  # The header is a later place to land, which has all variables bound.
-        timed = {flow.lines[store.index] for store in flow.stores if store.name in frame.timers}
+        timed = {
+            flow.lines[assignment.index]
+            for assignment in flow.assignments
+            if assignment.name in frame.timers
+        }
         for index in range(frame.index + 1, flow.header(loop)):
             acts = flow.steps[index].opname in ("STORE_ATTR", "STORE_SUBSCR") or flow.is_call(index)
             if acts and flow.lines[index] not in timed:
@@ -165,7 +169,7 @@ class LoopPosition:
         is_last = len(loops) == 1 and loops == frames[0].loops
         return loops[0] if is_last and frames[0].flow.ends(loops[0], frames[0].index) else None
 
-    def here(self, top_of: Loop | None = None, *, is_quick: bool = False) -> Position:
+    def here(self, top_of: Loop | None = None, *, is_quick: bool = False) -> CallState:
         """Describe the present position, or else that at the top of the innermost frame's loop."""
         self.is_looking = True
         try:
@@ -176,11 +180,11 @@ class LoopPosition:
         except Exception as error:  # The variables may hold anything at all.
             cause = f"its variables cannot be read ({type(error).__name__}: {error})"
             fix = "Keep the loop's state in tracked objects."
-            return Position("The function", hidden=[Obstacle("The function", cause, fix)])
+            return CallState("The function", hidden=[Obstacle("The function", cause, fix)])
         finally:
             self.is_looking = False
 
-    def obstacle(self, now: Position, first: Position | None) -> Obstacle | None:
+    def obstacle(self, now: CallState, first: CallState | None) -> Obstacle | None:
         """Say why a resumed call would not come back to `now`. This call came to `first` first."""
         if self.begins_pass:
             self._at_pass_start = now.digests
@@ -198,7 +202,7 @@ class LoopPosition:
             found += self._changes(now, first)
         return _joined([each for each in found if each.lasts] or found) if found else None
 
-    def _changes(self, now: Position, first: Position) -> list[Obstacle]:
+    def _changes(self, now: CallState, first: CallState) -> list[Obstacle]:
         found = []
         if (
             not first.large
@@ -221,8 +225,8 @@ class LoopPosition:
             found.append(Obstacle(now.lines.get(name, now.line), cause, fix, lasts))
         return found
 
-    def _describe(self, frames: list[Frame], top_of: Loop | None) -> tuple[Position, Variables]:
-        position, places = Position(frames[-1].line(), recomputed={_LOADER}), []
+    def _describe(self, frames: list[Frame], top_of: Loop | None) -> tuple[CallState, Variables]:
+        position, places = CallState(frames[-1].line(), recomputed={_LOADER}), []
         variables = Variables(self._tracked, self.loader, self._began)
         # The frames down to the loop over the pass have stood still since the pass began.
         passes = [bool(self._pass_loop(frame)) and not frame.is_generator for frame in frames]
@@ -250,8 +254,8 @@ class LoopPosition:
             is_inside_loop |= bool(frame.loops)
             for name in sorted(live):
                 variables.add(name, frame.variable(name))
-                if store := frame.definition(name, index):
-                    position.lines[name] = frame.line(store.index)
+                if assignment := frame.definition(name, index):
+                    position.lines[name] = frame.line(assignment.index)
         position.recomputed -= set_up  # A helper may have the same name for it.
         position.steady &= position.recomputed
         position.fixes = variables.fixes
@@ -269,7 +273,7 @@ class LoopPosition:
         return None
 
     def _read_stack(
-        self, position: Position, frame: Frame, variables: Variables, counters: Mapping[str, Any]
+        self, position: CallState, frame: Frame, variables: Variables, counters: Mapping[str, Any]
     ) -> set[str]:
         """Account for what a frame holds in no variable. Return the variables that this uses."""
         used = set[str]()
@@ -282,9 +286,9 @@ class LoopPosition:
                     position.hidden.append(Obstacle(frame.line(), cause, fix))
                 continue
             source = frame.source(node.iterable, self.loader)
-            if isinstance(source, Counts) and (name := self._counter(frame, node)):
+            if isinstance(source, CountingLoop) and (name := self._counter(frame, node)):
                 shadowed = (
-                    sum(s.name == name for s in frame.flow.stores if s.index >= node.head) > 1
+                    sum(s.name == name for s in frame.flow.assignments if s.index >= node.head) > 1
                 )
                 value = frame.variable(name)
                 value = counters.get(name, value) if shadowed else value
@@ -316,8 +320,8 @@ class LoopPosition:
     def _counter(self, frame: Frame, loop: Iteration) -> str | None:
         """Return a counting loop's variable, unless it was assigned again on the way here."""
         name, *others = frame.targets(loop) or [""]
-        store = frame.definition(name, frame.index)
-        is_intact = store is not None and store.index == loop.head + 1
+        assignment = frame.definition(name, frame.index)
+        is_intact = assignment is not None and assignment.index == loop.head + 1
         return name if is_intact and not others and not frame.flow.collects(loop.head) else None
 
     def _is_first_round(self, frame: Frame, head: int, source: TakesBatches) -> bool:
@@ -330,10 +334,10 @@ class LoopPosition:
 
     def _check_start(
         self,
-        position: Position,
+        position: CallState,
         frame: Frame,
         loop: Iteration,
-        counts: Counts,
+        counts: CountingLoop,
         name: str,
         value: Any,
     ) -> None:
@@ -348,12 +352,12 @@ class LoopPosition:
                 )
             position.elsewhere.append(obstacle)
 
-    def _check_next_round(self, position: Position, frame: Frame) -> None:
+    def _check_next_round(self, position: CallState, frame: Frame) -> None:
         """After a round's last statement, a resumed `for` must begin with the next round."""
         for node in frame.pending:
             if isinstance(node, Iteration) and node.head < frame.index:
                 counts, name = frame.source(node.iterable, None), self._counter(frame, node)
-                if not isinstance(counts, Counts) or name is None:
+                if not isinstance(counts, CountingLoop) or name is None:
                     position.hidden.append(_unknown_loop(frame, node))
                     continue
                 start = frame.resumed_value(counts.start, node.head)
@@ -369,7 +373,7 @@ class LoopPosition:
         )
         return Obstacle(frame.line(loop.head), f"`{name}` would not continue from its value", fix)
 
-    def _read_loops(self, position: Position, frame: Frame, live: set[str]) -> set[str]:
+    def _read_loops(self, position: CallState, frame: Frame, live: set[str]) -> set[str]:
         """Note the variables that the frame's running loops carry, and return all that they assign.
 
         One that the set-up derives from the checkpoint, as in `epoch = trial.step`, is no obstacle.
@@ -377,21 +381,25 @@ class LoopPosition:
         batches, assigned = self._pass_loop(frame), set[str]()
         for loop in frame.loops:
             is_pass = batches is not None and batches.head == loop.head
-            stored = {store.name for store in frame.stores(loop)} & frame.own
+            stored = {assignment.name for assignment in frame.assignments(loop)} & frame.own
             assigned |= stored
             if is_pass and self.begins_pass:
                 continue
             for name in stored & live & frame.flow.carried_by(loop):
-                value, store = frame.variable(name), frame.definition(name, loop.head)
-                is_computed = store and names_in(store.value) and isinstance(value, int | float)
+                value, assignment = frame.variable(name), frame.definition(name, loop.head)
+                is_computed = (
+                    assignment and names_in(assignment.value) and isinstance(value, int | float)
+                )
                 if not (
-                    store and is_computed and frame.resumed_value(store.value, store.index) == value
+                    assignment
+                    and is_computed
+                    and frame.resumed_value(assignment.value, assignment.index) == value
                 ):
                     position.carried.setdefault(name, not is_pass)
         return assigned
 
     def _read_surroundings(
-        self, position: Position, frames: list[Frame], variables: Variables, *, is_quick: bool
+        self, position: CallState, frames: list[Frame], variables: Variables, *, is_quick: bool
     ) -> None:
         """Add what the frames' variables do not show, and complete the digests.
 
@@ -434,7 +442,7 @@ class LoopPosition:
         position.looks_for_files = not _EXISTENCE.isdisjoint(variables.uses.attributes)
 
     def _read_data(
-        self, position: Position, variables: Variables, data: LoaderData, *, is_quick: bool
+        self, position: CallState, variables: Variables, data: LoaderData, *, is_quick: bool
     ) -> None:
         for path, value in () if is_quick else data.large.items():
             position.large.add(path)
