@@ -10,6 +10,7 @@ import pytest
 from corpus_fixtures import write_shards
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from loader_states import as_released
 
 import feedline as fl
 from feedline.data.order import mixture
@@ -230,6 +231,19 @@ def test_steps_count_on_across_a_larger_batch_and_are_replayed_at_their_sizes():
     assert [*map(len, after)] == [5, 5]
     ramped.seek(8)
     assert take(ramped, 4) == before[8:] + after
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": False, "sampler": range(50)}])
+def test_a_released_state_after_a_ramp_is_exact_from_its_own_step_on(options):
+    take(first := numbers(4, **options), 9)
+    # The releases counted its 36 rows anew, as 5 steps of 7.
+    state = as_released(first.state_dict()) | {"global_batch_size": 7, "step": 5}
+    (loader := numbers(7, **options)).load_state_dict(state)
+    batches = take(loader, 4)
+    loader.seek(6)
+    assert take(loader, 3) == batches[1:]
+    with pytest.raises(fl.FeedlineError, match="begins at step 5"):
+        loader.seek(4)
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])

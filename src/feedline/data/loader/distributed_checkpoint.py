@@ -16,10 +16,12 @@ def read_loader_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
     "app.loader". This reads nothing else and needs no other rank. It also reads the states of
     earlier releases, which `torch.distributed.checkpoint.load` cannot restore.
     """
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+    from torch.distributed.checkpoint.state_dict_loader import load
 
     is_path = isinstance(checkpoint, str | os.PathLike)
-    reader = dcp.FileSystemReader(checkpoint) if is_path else checkpoint
+    reader = FileSystemReader(checkpoint) if is_path else checkpoint
     metadata = reader.read_metadata()
     stored = metadata.state_dict_metadata
     if f"{key}.arrived" not in stored:
@@ -28,14 +30,14 @@ def read_loader_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
         raise StateMismatch(f"The checkpoint has no loader under the key {key!r}. {fix}")
     values = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        if isinstance(entry, dcp.TensorStorageMetadata)
+        if isinstance(entry, TensorStorageMetadata)
         else None
         for name, entry in stored.items()
         if name.startswith(f"{key}.")
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        dcp.load(values, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        load(values, storage_reader=reader, no_dist=True)
     paths = metadata.planner_data
     depth = len(paths[f"{key}.arrived"]) - 1
     state: dict[str, Any] = _nested({paths[name][depth:]: value for name, value in values.items()})
