@@ -1,11 +1,13 @@
 """A loop that is left early loses no row, and a resume gives the right rows or raises."""
 
 import json
+import multiprocessing
 import queue
 import random
 from itertools import count, cycle, islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from loader_states import as_released
@@ -105,6 +107,16 @@ def resumed(make, loader):
     return other
 
 
+def count_in_place(counter):
+    counter += 1
+    return int(counter[0])
+
+
+def count_in_value(counter):
+    counter.value += 1
+    return counter.value
+
+
 LOADERS = {
     "generator": lambda kind: kind(Holder(row for row in range(15)), 2),
     "iterator": lambda kind: kind(Counter(), 2),
@@ -118,6 +130,9 @@ LOADERS = {
     "inner iterator": lambda kind: kind(Taking(count(), next), 2),
     "long list": lambda kind: kind(Taking(list(range(999)), list.pop), 2),
     "queue": lambda kind: kind(Taking(filled_queue(), queue.SimpleQueue.get), 2),
+    "array": lambda kind: kind(Taking(np.zeros(1, int), count_in_place), 2),
+    "tensor": lambda kind: kind(Taking(torch.zeros(1, dtype=int), count_in_place), 2),
+    "shared value": lambda kind: kind(Taking(multiprocessing.Value("i"), count_in_value), 2),
     "sampler": lambda kind: kind(range(15), 2, sampler=cycle(range(15))),
     "batches": lambda kind: kind(range(15), batch_sampler=BatchSampler(iter(range(15)), 2, False)),
 }

@@ -3,6 +3,7 @@
 import dis
 import multiprocessing.connection
 import multiprocessing.queues
+import multiprocessing.sharedctypes
 import queue
 import socket
 from collections import deque
@@ -12,10 +13,14 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+import numpy as np
+import torch
+
 from feedline.common.reach import Reach
 
 _RESTARTING = ("datasets.", "ray.", "torch.", "webdataset.")
 _SHRINKING = (list, deque, dict, set)
+_MOST_COUNTERS = 64
 _CONSUMED = (
     Iterator,
     queue.Queue,
@@ -62,16 +67,29 @@ class PlaceWatch:
         reach = Reach([] if is_known else [data], _CONSUMED)
         self._namespaces = reach.namespaces
         self._consumes = not all(map(_is_output, reach.found))
-        self._values, self._lengths = self._look()
+        self._values, self._contents = self._look()
 
     def may_keep_place(self) -> bool:
-        values, lengths = self._look()
+        values, contents = self._look()
         is_same = len(values) == len(self._values) and all(map(is_, values, self._values))
-        return self._consumes or not is_same or lengths != self._lengths
+        return self._consumes or not is_same or contents != self._contents
 
-    def _look(self) -> tuple[list[Any], list[int]]:
+    def _look(self) -> tuple[list[Any], list[Any]]:
         values = list(chain(*self._namespaces))
-        return values, [len(value) for value in values if isinstance(value, _SHRINKING)]
+        return values, list(map(_content, values))
+
+
+def _content(value: Any) -> Any:
+    """Return what a stream may change within the value to keep its place, such as a counter."""
+    if isinstance(value, _SHRINKING):
+        return len(value)
+    if isinstance(value, multiprocessing.sharedctypes.Synchronized):
+        return bytes(value.get_obj())
+    if type(value) is np.ndarray and value.size <= _MOST_COUNTERS:
+        return value.tobytes()
+    is_dense = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu
+    is_small = is_dense and not value.is_nested and value.numel() <= _MOST_COUNTERS
+    return value.tolist() if is_small and not value.is_floating_point() else None
 
 
 def _is_output(value: Any) -> bool:
