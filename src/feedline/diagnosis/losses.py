@@ -21,6 +21,7 @@ _REARRANGING = (
 )
 _AFFINE = ("Addmm", "MmBackward", "Convolution")
 _SQUASHING = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
+_SIGMOID_READERS = ("Sigmoid", "LogSigmoid", "BinaryCrossEntropyWithLogits", "SoftMarginLoss")
 
 
 def failed_loss_fault(call: Call) -> Fault | None:
@@ -128,6 +129,8 @@ def silent_loss_fault(call: Call) -> Fault | None:
 def squashing_of(output: Tensor) -> str | None:
     """Name the softmax or sigmoid that made `output`, with its line where that is known."""
     maker = _maker(output)
+    if maker is not None and maker.name().startswith("Clamp"):  # As before a logarithm.
+        maker = _before_rearranging(maker.next_functions[0][0])
     if maker is not None and maker.name() in _SQUASHING:
         return f"a {_SQUASHING[maker.name()]}{at(maker.metadata.get('feedline.line'))}"
     # A softmax that was written out shows in the values, given enough of them to rule out chance.
@@ -138,6 +141,22 @@ def squashing_of(output: Tensor) -> str | None:
     if sums_to_one and _are_shares(values) and len(torch.unique(values)) > len(values):
         return "a softmax (each row sums to 1)"
     return None
+
+
+def is_read_by_sigmoid(output: Tensor, loss: Tensor) -> bool:
+    """Return whether `loss` puts the values of `output` through a sigmoid, and not a softmax."""
+    maker, readers = _maker(output), set()
+    waiting = [loss.grad_fn] if maker and loss.grad_fn else []
+    seen: set[object] = set()
+    while waiting:
+        node = waiting.pop()
+        sources = {source for source, _ in node.next_functions if source is not None}
+        if any(_before_rearranging(source) is maker for source in sources):
+            readers.add(node.name())
+        waiting += sources - seen - {maker}
+        seen |= sources
+    has_softmax = any("Softmax" in name for name in readers)
+    return not has_softmax and any(name.startswith(_SIGMOID_READERS) for name in readers)
 
 
 def broadcast_fault(call: Call, output: Tensor, other: Tensor, is_whole: bool) -> Fault | None:
@@ -179,7 +198,10 @@ def _are_shares(values: Tensor) -> bool:
 
 def _maker(output: Tensor) -> Any:
     """Return the node of the autograd graph that computed the values of `output`."""
-    node: Any = output.grad_fn
+    return _before_rearranging(output.grad_fn)
+
+
+def _before_rearranging(node: Any) -> Any:
     while node is not None and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]
     return node

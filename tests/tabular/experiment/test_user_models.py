@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import feedline as fl
 
@@ -119,3 +120,50 @@ def test_an_error_in_predict_names_the_line(project, command):
     done = command("predict", "run", "data.csv", "--out", "predictions.csv", status=1)
     assert "model.py:16" in done.stderr
     assert not Path("predictions.csv").exists()
+
+
+ENDINGS = """
+import torch.nn.functional as F
+from torch import nn
+
+
+class Net(nn.Linear):
+    def __init__(self, in_features, out_features, width):
+        super().__init__(in_features, out_features)
+
+    def forward(self, x):
+        z = super().forward(x)
+        return {ending}
+
+    def loss(self, output, labels, mask):
+        y = labels["kind"]
+        hot = F.one_hot(y, 2).float()
+        return {loss}
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "loss", "chances"),
+    [
+        ("z.softmax(1)", "F.nll_loss(output.log(), y)", lambda output: output),
+        ("z.softmax(1)", "F.binary_cross_entropy(output[:, 1], hot[:, 1])", lambda output: output),
+        ("z.sigmoid().clamp(0.01, 0.99)", "F.binary_cross_entropy(output, hot)", lambda p: p),
+        ("z.log_softmax(1)", "F.nll_loss(output, y)", torch.exp),
+        ("z", "F.binary_cross_entropy_with_logits(output, hot)", torch.sigmoid),
+        ("z", "F.binary_cross_entropy_with_logits(output.diff()[:, 0], hot[:, 1])", torch.exp),
+    ],
+)
+def test_predictions_read_the_output_as_the_models_own_loss_does(
+    project, foreground, capsys, ending, loss, chances
+):
+    (project.folder / "net.py").write_text(ENDINGS.format(ending=ending, loss=loss))
+    search = {"trials": 1, "ensemble": True}
+    experiment = project.experiment(model={"class": "net.py:Net"}, search=search)
+    run = fl.tune(experiment, out="run", quiet=True)
+    assert capsys.readouterr().err == ""
+    with torch.no_grad():
+        own = chances(run.model(run.inputs("data.csv")))
+    expected = (own[:, 1] / own.sum(1)).numpy()
+    assert run.predict("data.csv")["kind_Yes"].to_numpy() == pytest.approx(expected, abs=1e-6)
+    test_loss = run.best["metrics"]["test_loss"]
+    assert run.ensemble["metrics"]["test_loss"] == pytest.approx(test_loss, rel=1e-4)

@@ -64,6 +64,7 @@ def seeds_loaders(first_format: int) -> bool:
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}, "final_fit": False} | values
+    values.setdefault("links", {})
     if values["format"] == FORMAT_VERSION:
         return values
     if values.get("workload") == "function":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from feedline.common.formatting import counted, listed, short
 from feedline.common.machine import usable_memory
-from feedline.errors import ExperimentError, FeedlineError, suggest
+from feedline.errors import ExperimentError, FeedlineError, ModelError, suggest
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces
@@ -79,6 +79,11 @@ def check_corners(
             fault.add_note(result.traceback)
             faults[str(result.error)] = fault
     probes = [result.probe for result in results if result.probe is not None]
+    if any(probe.links != probes[0].links for probe in probes):
+        raise ModelError(
+            "The model's outputs are logits for some parameters and probabilities for others, or "
+            "its loss reads them in different ways. Return the logits of a softmax in all cases."
+        )
     # A model that always fails does so with other figures at each corner. One of them is enough.
     return Findings(probes, list(faults.values())[: None if probes else 1])
 

@@ -1,6 +1,6 @@
 """What a table's run stores beyond any other run: facts about its data, and files of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class TableManifest(Manifest):
     summary: dict[str, Any]
     notices: list[str]
     warnings: list[str]
+    links: dict[str, str] = field(default_factory=dict)
+    """This is `TrialConfig.links`, as the check of the model found it."""
     baseline: Metrics
     default_loss: bool
     """Whether the trials use the default loss. The baseline has no score in any other loss."""

@@ -102,7 +102,9 @@ class TableRunner:
                 if why_unfit(device) == DEVICE_FAILED:  # The other corners would all fail for it.
                     break
             else:
-                if seconds is not None and time.monotonic() - began > seconds:
+                is_late = seconds is not None and time.monotonic() - began > seconds
+                # All trials' outputs are read alike, so all corners must agree on an unusual way.
+                if is_late and not any(each.probe and each.probe.links for each in results):
                     break
         return results
 

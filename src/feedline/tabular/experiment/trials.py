@@ -49,4 +49,5 @@ def config_for(
 def config_of(record: TrialRecord, manifest: TableManifest) -> TrialConfig:
     experiment, number = manifest.experiment, record.number
     point = experiment.space.point(record.picks)
-    return config_for(experiment, manifest.derived, point, number, control=record.kind == CONTROL)
+    config = config_for(experiment, manifest.derived, point, number, control=record.kind == CONTROL)
+    return config.model_copy(update={"links": manifest.links})

@@ -269,6 +269,7 @@ class TableWorkload(Workload):
             "summary": prepared.summary,
             "notices": prepared.notices,
             "warnings": prepared.warnings,
+            "links": dict(findings.probes[0].links) if findings.probes else {},
             "baseline": self._baseline("val", default_loss),
             "default_loss": default_loss,
             "final_fit": final is not None,

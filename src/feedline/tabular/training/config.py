@@ -114,6 +114,8 @@ class TrialConfig(TrainConfig):
     """Whether the experiment gives any input a `shape`."""
     metric: str = "val_loss"
     mode: Mode = "min"
+    links: Mapping[str, str] = {}
+    """By label, how the model's own loss reads the output, if not as the logits of a softmax."""
     repeats: int = 1
     shuffle_labels: bool = False
     """The control trains on labels that belong to other rows."""

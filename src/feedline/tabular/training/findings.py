@@ -1,6 +1,7 @@
 """What a worker learns about a model, as plain values that need no torch to read."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Probe:
     """Whether the model's `loss` method replaces the default."""
     warnings: tuple[str, ...] = ()
     """These things look wrong but may be meant, so they do not stop a sweep."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """This is what `TrialConfig.links` must be for the model."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,8 +26,18 @@ _softmax = partial(torch.softmax, dim=1)
 _log_softmax = partial(torch.log_softmax, dim=1)
 
 
-def _one_against_rest(logits: Tensor) -> Tensor:
+def one_against_rest(logits: Tensor) -> Tensor:
     return nn.functional.logsigmoid(logits).softmax(1)
+
+
+def normalised(probabilities: Tensor) -> Tensor:
+    """A softmax's results stay as they are, and those of a sigmoid for each class sum to 1 too."""
+    positive = probabilities.clamp(min=torch.finfo(torch.float32).tiny)
+    return positive / positive.sum(1, keepdim=True)
+
+
+PROBABILITIES, SIGMOID_LOGITS = "probabilities", "sigmoid logits"
+_LINKS = {PROBABILITIES: normalised, SIGMOID_LOGITS: one_against_rest}
 
 
 def _as_stored(labels: Tensor, classes: int) -> Tensor:
@@ -61,10 +71,10 @@ _ADAPTERS = {
         "CrossEntropyLoss": _Adapter(prediction=_softmax),
         "NLLLoss": _Adapter(_log_softmax, prediction=_softmax),
         "KLDivLoss": _Adapter(_log_softmax, _one_hot, _softmax),
-        "BCELoss": _Adapter(torch.sigmoid, _one_hot, _one_against_rest),
-        "BCEWithLogitsLoss": _Adapter(_same, _one_hot, _one_against_rest),
-        "MultiLabelSoftMarginLoss": _Adapter(_same, _one_hot, _one_against_rest),
-        "SoftMarginLoss": _Adapter(_same, _signs, _one_against_rest),
+        "BCELoss": _Adapter(torch.sigmoid, _one_hot, one_against_rest),
+        "BCEWithLogitsLoss": _Adapter(_same, _one_hot, one_against_rest),
+        "MultiLabelSoftMarginLoss": _Adapter(_same, _one_hot, one_against_rest),
+        "SoftMarginLoss": _Adapter(_same, _signs, one_against_rest),
         "MultiMarginLoss": _Adapter(prediction=_softmax),
         "MultiLabelMarginLoss": _Adapter(_same, _index_lists, _softmax),
         **dict.fromkeys(_DISTANCES, _Adapter(_softmax, _one_hot, _softmax)),
@@ -128,6 +138,10 @@ class Objective:
             name: _label_loss(label, settings.get(name), weights.get(name, 1.0), device)
             for name, label in labels.items()
         }
+        for name, link in config.links.items():
+            self.losses[name] = replace(
+                self.losses[name], adapter=_Adapter(prediction=_LINKS[link])
+            )
 
     def terms(self, output: Any, batch: Batch) -> dict[str | None, Tensor]:
         """Return the loss of each label, or the model's own loss under the key None."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from feedline.common.usercode import signature_of
 from feedline.diagnosis.faults import Fault
-from feedline.diagnosis.losses import squashing_of
+from feedline.diagnosis.losses import is_read_by_sigmoid, squashing_of
 from feedline.errors import ModelError
 from feedline.tabular.encoding.schema import Label
-from feedline.tabular.training.objective import LabelLoss, Objective
+from feedline.tabular.training.objective import PROBABILITIES, SIGMOID_LOGITS, LabelLoss
 
 
 def require_loss_signature(method: Callable[..., object]) -> None:
@@ -25,38 +26,48 @@ def require_loss_signature(method: Callable[..., object]) -> None:
 
 
 def squashing_fault(output: Tensor, loss: LabelLoss) -> Fault | None:
+    """Find a softmax or a sigmoid that does not suit one of torch's losses."""
     label, criterion = loss.label, loss.criterion
     takes_logits = label.form == "category" or isinstance(
         criterion, nn.BCELoss | nn.BCEWithLogitsLoss
     )
-    if not takes_logits or not (squashing := squashing_of(output)):
+    is_standardised = (label.mean, label.scale) != (0, 1)
+    if not (takes_logits or is_standardised) or not (squashing := squashing_of(output)):
         return None
+    found = f"The output for the label {label.name!r} is the result of {squashing}"
+    if not takes_logits:
+        return Fault(
+            f"{found} and is between 0 and 1, but the label is standardised around 0.",
+            "Remove that step, or set the label to {type: number, standardize: false}.",
+        )
     return Fault(
-        f"The output for the label {label.name!r} is the result of {squashing}, but "
-        f"{type(criterion).__name__} gets raw logits and squashes them itself. Doing so twice "
-        "flattens the gradients, so the model learns slowly or not at all.",
+        f"{found}, but {type(criterion).__name__} gets raw logits and squashes them itself. Doing "
+        "so twice flattens the gradients, so the model learns slowly or not at all.",
         "Remove that step and return the logits. Metrics and predictions still get probabilities.",
     )
 
 
-def range_warnings(output: Tensor, label: Label) -> list[str]:
-    is_standardised = label.form == "number" and (label.mean, label.scale) != (0, 1)
-    if not is_standardised or not (squashing := squashing_of(output)):
-        return []
-    return [
-        f"The output for the label {label.name!r} is the result of {squashing} and is between 0 "
-        "and 1, but the label is standardised around 0. Remove that step."
-    ]
+def link_of(output: Tensor, loss: Tensor, label: Label) -> str | None:
+    """Return how a model's own `loss` reads a category's output, unless as a softmax's logits.
 
-
-def probability_warnings(outputs: Mapping[str, Tensor], objective: Objective) -> list[str]:
-    """Warn of outputs that are probabilities, which only the model's own loss may take."""
-    return [
-        f"The output for the label {name!r} is the result of {squashing}, but predictions read it "
-        "as logits. Return the logits, and move the softmax into the loss method."
-        for name, output in outputs.items()
-        if objective.labels[name].form == "category" and (squashing := squashing_of(output))
-    ]
+    The logarithm of a softmax or of a sigmoid needs no link, since it is such logits too.
+    """
+    if squashing := squashing_of(output):
+        link = PROBABILITIES
+    elif is_read_by_sigmoid(output, loss):
+        link = SIGMOID_LOGITS
+    else:
+        return None
+    if "softmax" not in (squashing or "") and output.requires_grad and loss.requires_grad:
+        (gradient,) = torch.autograd.grad(loss, output, retain_graph=True, allow_unused=True)
+        if gradient is not None and 0 < (used := gradient.any(0)).sum() < label.size:
+            raise ModelError(
+                f"The model's loss method ignores the output for the class "
+                f"{label.classes[int(used.byte().argmin())]!r} of {label.name!r}, but predictions "
+                "compare the outputs of all classes. Return logits, and give F.cross_entropy all "
+                "of them, or a binary loss their difference, output[:, 1] - output[:, 0]."
+            )
+    return link
 
 
 def mixing_warnings(

@@ -125,19 +125,21 @@ class DryRun:
             with self._tracer.running():
                 batch = self._training_batch(rows)
                 inputs, labels = _specs(batch.arguments), _specs(batch.labels)
-                loss, warnings = self._loss(batch)
+                loss = self._loss(batch)
                 # Only now do lazy layers have their parameters.
                 parameters: list[Tensor] = [
                     p for p in self._network.model.parameters() if p.requires_grad
                 ]
                 optimizer = build_optimizer(self._config, parameters)
                 self._backward(loss)
-                warnings += self._check_gradients(batch)
+                warnings = self._check_gradients(batch)
                 self._check_batch_size()
                 warnings += self._evaluate(rows) + _lightning_warnings(self._network.model)
+                links = self._links(rows)
             self._step(optimizer, parameters, loss.detach())
         own_loss = self._network.objective.custom is not None
-        return Probe(inputs, labels, sum(p.numel() for p in parameters), own_loss, tuple(warnings))
+        size = sum(p.numel() for p in parameters)
+        return Probe(inputs, labels, size, own_loss, tuple(warnings), links)
 
     def report(self, error: Exception) -> Report:
         if isinstance(error, FeedlineError) and not isinstance(error, SilentMistake):
@@ -208,16 +210,12 @@ class DryRun:
         except OutputError as error:
             raise SilentMistake(Fault(*error.args), self._tracer.line) from None
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, list[str]]:
+    def _loss(self, batch: Batch) -> Tensor:
         output, objective = self._forward(batch), self._network.objective
-        warnings = []
         if objective.custom is not None:
             outputs.require_loss_signature(objective.custom)
         else:
-            for name, values in self._by_label(output, batch.rows).items():
-                if fault := outputs.squashing_fault(values, objective.losses[name]):
-                    raise SilentMistake(fault, self._tracer.line)
-                warnings += outputs.range_warnings(values, objective.labels[name])
+            self._refuse_squashing(self._by_label(output, batch.rows))
         terms = objective.terms(output, batch)
         for label, term in terms.items():
             whose = (
@@ -225,7 +223,15 @@ class DryRun:
             )
             if fault := self._tracer.finiteness.fault(term, f"The loss {whose}"):
                 raise SilentMistake(fault)
-        return objective.total(terms), warnings
+        loss: Tensor = objective.total(terms)
+        return loss
+
+    def _refuse_squashing(self, by_label: dict[str, Tensor]) -> None:
+        if self._network.objective.custom is not None:
+            return
+        for name, values in by_label.items():
+            if fault := outputs.squashing_fault(values, self._network.objective.losses[name]):
+                raise SilentMistake(fault, self._tracer.line)
 
     def _backward(self, loss: Tensor) -> None:
         if loss.requires_grad:
@@ -291,16 +297,41 @@ class DryRun:
                 if fault := self._tracer.finiteness.fault(values, subject):
                     raise SilentMistake(fault)
             if batch.rows > 1:
+                self._refuse_squashing(by_label)
                 network.objective.terms(output, batch)
             return by_label
 
         together = predict(table)
         last = table.select([len(next(iter(together.values()))) - 1])
         alone = predict(last)
-        warnings = outputs.probability_warnings(together, network.objective)
-        if self._config.precision == "float32":
-            warnings += outputs.mixing_warnings(together, alone, lambda: predict(last))
-        return warnings
+        if self._config.precision != "float32":
+            return []
+        return outputs.mixing_warnings(together, alone, lambda: predict(last))
+
+    def _links(self, rows: int) -> dict[str, str]:
+        """Find what the outputs are in evaluation, from the graph that autograd records of them."""
+        network, table = self._network, _sample(self._fold.train, self._fold.schema, rows)
+        objective, batch = network.objective, next(iter(network.batches(table)))
+
+        def assess() -> tuple[dict[str, Tensor], Tensor]:
+            output = network.forward(batch)
+            loss = objective.total(objective.terms(output, batch))
+            return self._by_label(output, batch.rows), loss
+
+        with self._tracer.paused():
+            try:
+                by_label, loss = assess()
+            except RuntimeError:  # In evaluation, a model may count on having no gradients.
+                by_label, loss = torch.no_grad()(assess)()
+            if objective.custom is None:
+                self._refuse_squashing(by_label)
+                return {}
+            links = {
+                name: outputs.link_of(by_label[name], loss, label)
+                for name, label in objective.labels.items()
+                if label.form == "category"
+            }
+        return {name: link for name, link in links.items() if link}
 
     def _step(self, optimizer: Optimizer, parameters: list[Tensor], loss: Tensor) -> None:
         name, lr = self._config.optimizer["name"], self._config.optimizer.get("lr", 0)

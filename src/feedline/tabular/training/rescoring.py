@@ -11,17 +11,14 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from feedline.data.table import Table
 from feedline.tabular.training.batches import Batch
 from feedline.tabular.training.model import outputs_by_label
 from feedline.tabular.training.network import Network
-from feedline.tabular.training.objective import LabelLoss
+from feedline.tabular.training.objective import LabelLoss, normalised, one_against_rest
 
-_ONE_AGAINST_REST = (
-    nn.BCELoss | nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss | nn.SoftMarginLoss
-)
 _TINY = torch.finfo(torch.float32).tiny
 _BELOW_ONE = 1 - torch.finfo(torch.float64).eps
 
@@ -84,7 +81,9 @@ def outputs_for(loss: LabelLoss, predictions: Tensor, own: Tensor) -> Tensor:
             values = values.clamp(min=_TINY).log()
         elif loss.adapter.prediction is torch.sigmoid:
             values = values.clamp(_TINY, _BELOW_ONE).logit()
-    elif isinstance(loss.criterion, _ONE_AGAINST_REST):
+    elif loss.adapter.prediction is normalised:
+        values = (values * own.double().sum(-1, keepdim=True)).clamp(max=1)
+    elif loss.adapter.prediction is one_against_rest:
         highest = own.double().amax(-1, keepdim=True).sigmoid()
         values = (values / values.amax(-1, keepdim=True) * highest).clamp(_TINY, _BELOW_ONE).logit()
     else:

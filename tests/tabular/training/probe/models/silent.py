@@ -199,20 +199,31 @@ class DropoutInEvaluation(Linear):
 
 class SigmoidForAStandardisedNumber(Linear):
     labels = ("price",)
-    warns = "'price' is the result of a sigmoid"
+    says = ("'price' is the result of a sigmoid", "standardize: false")
 
     def forward(self, x):
         return self.head(x).sigmoid()
 
 
-class ProbabilitiesForOwnLoss(Linear):
-    warns = "predictions read it as logits"
+class SoftmaxInEvaluation(Linear):
+    says = ("'kind' is the result of a softmax", "return the logits")
 
     def forward(self, x):
-        return self.head(x).softmax(1)
+        return self.head(x) if self.training else self.head(x).softmax(1)
+
+
+class SigmoidInEvaluation(Linear):
+    says = ("'kind' is the result of a sigmoid", "return the logits")
+
+    def forward(self, x):
+        return self.head(x) if self.training else self.head(x).sigmoid()
+
+
+class OneLogitInOwnLoss(Linear):
+    says = ("ignores the output for the class 'x' of 'kind'",)
 
     def loss(self, output, labels, mask):
-        return F.nll_loss(output.log(), labels["kind"])
+        return F.binary_cross_entropy_with_logits(output[:, 1], (labels["kind"] == 1).float())
 
 
 class ExpertThatNoRowChooses(nn.Module):
