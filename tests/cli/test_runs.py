@@ -19,7 +19,8 @@ def shown(command, project):
 
 
 def test_show_json_has_the_documented_form(shown):
-    assert list(shown) == ["best", "trials"]
+    assert list(shown) == ["best", "trials", "positive"]
+    assert shown["positive"] == {"kind": "Yes"}
     trial = shown["trials"][1]
     assert list(trial) == ["number", "state", "params", "metrics", "history"]
     assert (trial["number"], trial["state"]) == (1, "complete")

@@ -1,5 +1,8 @@
+import numpy as np
+import polars as pl
 import pytest
 
+import feedline as fl
 from feedline.report.evidence import evidence_of
 from feedline.report.verdict import judge
 
@@ -66,6 +69,17 @@ def test_each_doubt_is_a_reservation(made_run, finish, doubt):
     answer, checks = verdict_on(finish(made_run(skill=3, search={"control": True, "repeats": 2})))
     assert answer == "Yes, with reservations."
     assert [title for title in checks if checks[title] == "doubt"] == [doubt]
+
+
+def test_there_is_no_yes_beside_a_leak(made_run):
+    table = pl.DataFrame({"x": np.arange(200) % 7, "copy": np.arange(200) / 9, "y": range(200)})
+    with pytest.warns(UserWarning, match="gives the label 'y' away") as told:
+        fl.encode(table, labels={"y": "number"})
+    warnings = ["Another warning.", *(str(each.message) for each in told)]
+    run = made_run(skill=3).trials(1).test().amend(warnings=warnings)
+    verdict = judge(run.results, evidence_of(run.results))
+    assert verdict.answer == "Unclear. The score may come from a leak."
+    assert any("'copy'" in check.detail for check in verdict.checks)
 
 
 def test_one_label_that_is_learnt_does_not_vouch_for_another(made_run):

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -103,24 +103,36 @@ class Run:
         """What `models[fold]` takes for these rows: a tensor, or a dict if it names its columns."""
         return self._predictor.inputs(data, fold)
 
-    def predict(self, data: Any, *, allow_empty: str | Sequence[str] = ()) -> "pl.DataFrame":
+    def predict(
+        self,
+        data: Any,
+        *,
+        threshold: float | Mapping[str, float] | None = None,
+        allow_empty: str | Sequence[str] = (),
+    ) -> "pl.DataFrame":
         """One row of predictions for each row of a file, a frame or a list of dicts, in order.
 
         Args:
             data: A path, a data frame or a list of dicts.
+            threshold: The probability from which the positive class is predicted, in place of the
+                run's own. A dict gives one by label.
             allow_empty: Inputs that all rows may lack, although no training row did.
         """
         import polars as pl
 
         allowed = [allow_empty] if isinstance(allow_empty, str) else allow_empty
-        return pl.concat(self._predictor.frames(data, Observer(quiet=True), allow_empty=allowed))
+        observer = Observer(quiet=True)
+        frames = self._predictor.frames(data, observer, threshold=threshold, allow_empty=allowed)
+        return pl.concat(frames)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(
+        self, path: str | os.PathLike[str], *, threshold: float | Mapping[str, float] | None = None
+    ) -> None:
         """Write what `predict` does as one ONNX file, which takes the raw columns."""
         from feedline.tabular.export.file import export_run
 
         results, observer = table_results(self._results), Observer(quiet=True)
-        export_run(results, self._predictor, Path(path).expanduser(), observer)
+        export_run(results, self._predictor, Path(path).expanduser(), observer, threshold)
 
     def replay(self, trial: int, *, data: Any = None) -> dict[str, Any]:
         """Train a trial again in this process, and return it. An error in the model is raised."""

@@ -24,6 +24,7 @@ def tune(
     trials: int | None = None,
     epochs: int | None = None,
     seed: int | None = None,
+    threshold: float | Mapping[str, float] | None = None,
     time: str | float | timedelta | None = None,
     trial_timeout: str | float | timedelta | None = None,
     start_with: Sequence[Mapping[str, Any]] | None = None,
@@ -47,6 +48,7 @@ def tune(
         trials: In place of `search.trials`. A larger number extends a finished sweep.
         epochs: In place of `train.epochs`.
         seed: In place of `seed`.
+        threshold: In place of `search.threshold`.
         time: A time limit, such as "2h". When it is reached, running trials take a checkpoint,
             and the same call continues the sweep later. Without `trials`, it is the only limit.
         trial_timeout: A trial that reports nothing for this long fails.
@@ -65,7 +67,7 @@ def tune(
     """
     workload, path = workload_for(
         experiment,
-        {"data": data, "model": model, "epochs": epochs, "split": split},
+        {"data": data, "model": model, "epochs": epochs, "split": split, "threshold": threshold},
         out=None if out is None else Path(out),
         seed=seed,
         trials=trials,

@@ -78,7 +78,7 @@ def workload_for(
 
     data, model = table.get("data"), table.get("model")
     asked = Request.of(experiment, data=data, model=model, out=out, may_resume=True)
-    own = {name: table.get(name) for name in ("epochs", "split")}
+    own = {name: table.get(name) for name in ("epochs", "split", "threshold")}
     return TableWorkload(asked.with_overrides(**own, **overrides)), asked.out
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from feedline.cli.runs import RunPath, open_run
-from feedline.cli.sweeps import Debug
+from feedline.cli.sweeps import Debug, Thresholds, parse_thresholds
 from feedline.cli.terminal import say_written
 from feedline.errors import abridged
 
@@ -21,22 +21,26 @@ if TYPE_CHECKING:
 def export(
     run: RunPath,
     out: Annotated[Path, Option(metavar="FILE", help="The file to write, such as model.onnx.")],
+    threshold: Thresholds = None,
     debug: Debug = False,
 ) -> None:
     """Write what predict does as one ONNX file. This runs the folder's copy of model.py."""
     from feedline.api.workloads import table_results
     from feedline.sweeps.runs.observer import Observer
 
-    results = table_results(open_run(run))
+    results, given = table_results(open_run(run)), parse_thresholds(threshold)
 
     from feedline.data.loader.ranks import CPU
     from feedline.tabular.experiment.predictor import Predictor
+    from feedline.tabular.experiment.thresholds import describe_decisions
     from feedline.tabular.export.file import export_run
 
     with redirect_stdout(sys.stderr):
-        graph = export_run(results, Predictor(results, None, CPU), out, Observer())
+        predictor = Predictor(results, None, CPU)
+        graph = export_run(results, predictor, out, Observer(), given)
     lines = [f"Wrote {out}", "Inputs:", *_listed(graph.inputs), "Outputs:"]
     lines.append(f"  {abridged([port.name for port in graph.outputs])}")
+    lines += describe_decisions(results.binary_labels, predictor.thresholds(given))
     say_written(out, "\n".join(lines))
 
 

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from feedline.cli.failures import WORK_FAILED
-from feedline.cli.sweeps import Debug
+from feedline.cli.sweeps import Debug, Thresholds, parse_thresholds
 from feedline.cli.terminal import print_file, say_written
 from feedline.common import atomic
 from feedline.common.formatting import counted
@@ -61,6 +61,7 @@ def predict(
     run: RunPath,
     data: Annotated[Path, Argument(metavar="DATA", help="The rows. Labels may be absent.")],
     out: Annotated[Path, Option(metavar="FILE", help="A .csv, .tsv, .jsonl, .parquet or .arrow.")],
+    threshold: Thresholds = None,
     allow_empty: Annotated[
         list[str] | None,
         Option(metavar="COLUMN", help="An input that all rows may lack. May be repeated."),
@@ -72,18 +73,21 @@ def predict(
     from feedline.api.workloads import table_results
     from feedline.cli.progress import watching
 
-    results = table_results(open_run(run))
+    results, given = table_results(open_run(run)), parse_thresholds(threshold)
     if out.exists() and data.exists() and out.samefile(data):
         raise ArgumentError(f"--out would overwrite the data in {data}. Give another file.")
 
     from feedline.sweeps.engines.inline import in_foreground
     from feedline.tabular.encoding.output import write_predictions
     from feedline.tabular.experiment.predictor import Predictor
+    from feedline.tabular.experiment.thresholds import describe_decisions
 
     resources = results.manifest.experiment.resources
     with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as device:
         predictor = Predictor(results, None, device)
-        frames = predictor.frames(data, observer, allow_empty=allow_empty or ())
+        for sentence in describe_decisions(results.binary_labels, predictor.thresholds(given)):
+            observer.note(sentence)
+        frames = predictor.frames(data, observer, threshold=given, allow_empty=allow_empty or ())
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
     _tell_of_escapes(written.escaped)
@@ -144,11 +148,17 @@ def open_run(run: Path) -> "Results":
 
 
 def _print_csv(results: "Results", *, raw: bool) -> None:
+    from feedline.sweeps.runs.observer import Observer
     from feedline.tabular.encoding.output import escape_formulas
+    from feedline.tabular.experiment.results import TableResults
+    from feedline.tabular.experiment.thresholds import describe_decisions
 
     frame, escaped = (results.frame(), 0) if raw else escape_formulas(results.frame())
     print_file(frame.write_csv())
     _tell_of_escapes(escaped)
+    if isinstance(results, TableResults):
+        for sentence in describe_decisions(results.binary_labels, {}):
+            Observer().note(sentence)
 
 
 def _tell_of_escapes(cells: int) -> None:

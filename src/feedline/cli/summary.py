@@ -13,7 +13,9 @@ from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.encoding.schema import Input, Label, Schema
 from feedline.tabular.experiment.ensembling import EnsembleRecord
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.thresholds import describe_decisions
 from feedline.tabular.training.findings import Probe, TensorSpec
+from feedline.tabular.training.scores import metric_name
 
 _LEADERS = 20
 _MOST_METRICS = 8
@@ -67,6 +69,7 @@ def print_summary(results: Results) -> None:
                 say("  After these scores, its members were trained once more, on all rows.", "dim")
             elif results.final_fit == "failed":
                 say(f"  {results.stand_in}", "red")
+            _print_decisions(results)
         else:
             metrics = best.metrics.items()
             print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))
@@ -147,9 +150,26 @@ def _print_ensemble(ensemble: EnsembleRecord) -> None:
         ["validation", *(_with_spread(metrics, ensemble.spread, f"val_{name}") for name in names)],
     ]
     if "test_loss" in metrics:
-        columns.append(["test", *(short(metrics[f"test_{name}"]) for name in names)])
+        columns.append(["test", *(short(metrics.get(f"test_{name}")) for name in names)])
     header, *rows = zip(*columns, strict=True)
     print_table(header, rows)
+
+
+def _print_decisions(results: TableResults) -> None:
+    labels, scored = results.binary_labels, results.ensemble or results.study.best
+    if not labels or not scored:
+        return
+    say()
+    for sentence in describe_decisions(labels, results.thresholds):
+        say(sentence)
+    for name in labels:
+        if scored.metrics.get(metric_name("val", results.schema, name, "recall")) == 0:
+            f1 = metric_name("val", results.schema, name, "f1")
+            say(
+                f"The model never predicts that class of {name!r} where it is true. To have a "
+                f"threshold chosen, tune with search.metric: {f1}, or give predict a --threshold.",
+                "yellow",
+            )
 
 
 def _validation(record: TrialRecord, metric: str) -> str:

@@ -32,6 +32,14 @@ Split = Annotated[
         help="random, group=COLUMN or column=COLUMN. Default: as the table suggests.",
     ),
 ]
+Thresholds = Annotated[
+    list[str] | None,
+    Option(
+        "--threshold",
+        metavar="[LABEL=]P",
+        help="Predict the positive class from this probability on. May be repeated.",
+    ),
+]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks.")]
 
 
@@ -56,6 +64,7 @@ def tune(
     epochs: Annotated[int | None, _count("The most epochs of a trial.")] = None,
     jobs: Annotated[int | None, _count("Trials at once. Default: by the cores and GPUs.")] = None,
     seed: Annotated[int | None, _count("Decides the split, the order and the weights.", 0)] = None,
+    threshold: Thresholds = None,
     time: Annotated[
         str | None,
         Option(metavar="DURATION", help="A time limit, such as 2h. You can resume later."),
@@ -78,7 +87,7 @@ def tune(
     from feedline.sweeps.search.driver import run_sweep
 
     experiment = _experiment(target, labels, meta)
-    table = {"epochs": epochs, "split": _split(split)}
+    table = {"epochs": epochs, "split": _split(split), "threshold": parse_thresholds(threshold)}
     overrides = {"trials": trials, "seed": seed, "time": time}
     options = EngineOptions(engine and engine.value, jobs, address)
     workload, out = workload_for(experiment, table, out=out, **overrides)
@@ -164,6 +173,22 @@ def schema(
         from feedline.tabular.experiment.settings import json_schema
 
     print(json.dumps(json_schema(), indent=2))
+
+
+def parse_thresholds(options: list[str] | None) -> float | dict[str, float] | None:
+    """What `--threshold` stands for: one probability for all labels, or one for each of some."""
+    thresholds = {}
+    for option in options or ():
+        label, _, probability = option.rpartition("=")
+        try:
+            thresholds[label] = float(probability)
+        except ValueError:
+            raise ArgumentError(
+                f"--threshold is {option!r}. Give a probability such as 0.2, or LABEL=0.2."
+            ) from None
+    if "" in thresholds and len(options or ()) > 1:
+        raise ArgumentError("Several --threshold options each need their label, as in LABEL=0.2.")
+    return thresholds.get("", thresholds or None)
 
 
 def _split(option: str | None) -> str | dict[str, str] | None:

@@ -11,10 +11,9 @@ from feedline.data.order import derive_seed
 from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.sweeps.events import Metrics, Mode
 from feedline.sweeps.runs.study import TrialRecord
-from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
-from feedline.tabular.encoding.schema import Label, Schema
+from feedline.tabular.encoding.schema import Label, Schema, decide
 from feedline.tabular.experiment.ensembling import ENSEMBLE_PREDICTIONS
-from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, encoders_in
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
 from feedline.tabular.training.scores import label_metrics, metric_name
@@ -59,16 +58,21 @@ class Evidence:
     headline: Score
     """The result is judged by this score."""
     predictions: Predictions | None
+    threshold: float | None = None
+    """The positive class is predicted from this probability on. Without, the likeliest class is."""
+
+    @property
+    def chosen(self) -> NDArray[Any]:
+        """The class that is predicted for each test row."""
+        assert self.predictions is not None
+        return decide(self.predictions.predicted, self.label.positive, self.threshold)
 
 
 def evidence_of(results: TableResults) -> list[Evidence]:
     """Collect each label's evidence, the searched label first. The first few get predictions."""
-    folder, best = results.folder, results.study.best
-    if best is None:
+    if (best := results.study.best) is None:
         return []
-    path = encoders_in(folder) / "0" / FILE_NAME
-    saved = Saved.from_json(folder.read(path), path)
-    schema = Schema(saved.inputs, saved.labels)
+    schema = results.schema
     labels = sorted(schema.labels.values(), key=lambda label: not _searched(best, schema, label))
     return [
         _evidence(results, best, schema, label, detailed=index < DETAILED_LABELS)
@@ -96,12 +100,12 @@ def _evidence(
         own = results.trial(best)
         metrics, spread, file = own["metrics"], own.get("spread", {}), TEST_PREDICTIONS
     tested = {name: metrics.get(test[name]) for name in test}
-    predictions, bounds = None, {}
+    predictions, bounds, threshold = None, {}, results.thresholds.get(label.name)
     if detailed and results.study.test is not None:
         predictions = _read(results.folder.intact(results.folder.of(best) / file), label)
     if predictions is not None:
         seed = derive_seed(results.manifest.experiment.seed, "bootstrap", label.name)
-        bounds = _intervals(label, predictions, tested, seed)
+        bounds = _intervals(label, predictions, tested, seed, threshold)
 
     baseline, control = results.baseline(), results.study.control
     shuffled = control.metrics if control and control.state == "complete" else {}
@@ -121,7 +125,7 @@ def _evidence(
         for name in val
     }
     headline = _headline(label, scores, _searched(best, schema, label))
-    return Evidence(label, scores, headline, predictions)
+    return Evidence(label, scores, headline, predictions, threshold)
 
 
 def _headline(label: Label, scores: dict[str, Score], searched: str | None) -> Score:
@@ -151,7 +155,7 @@ def _read(content: bytes, label: Label) -> Predictions | None:
 
 
 def _intervals(
-    label: Label, predictions: Predictions, observed: Metrics, seed: int
+    label: Label, predictions: Predictions, observed: Metrics, seed: int, threshold: float | None
 ) -> dict[str, tuple[float, float]]:
     truth, predicted, plan = predictions.truth, predictions.predicted, predictions.plan
     if label.size > _CLASSES_WITH_ALL_INTERVALS:
@@ -159,6 +163,6 @@ def _intervals(
         return intervals(lambda rows: {"accuracy": hits[rows].mean()}, observed, plan, seed)
 
     def measure(rows: NDArray[Any]) -> Metrics:
-        return label_metrics(label, truth.take(rows), predicted.take(rows, axis=0))
+        return label_metrics(label, truth.take(rows), predicted.take(rows, axis=0), threshold)
 
     return intervals(measure, observed, plan, seed)

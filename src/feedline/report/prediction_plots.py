@@ -20,6 +20,7 @@ from feedline.report.figures import (
 )
 from feedline.report.text import clipped, inert
 from feedline.tabular.encoding.schema import Label
+from feedline.tabular.training.thresholds import CRITERIA, outcomes
 
 NumpyArray = NDArray[Any]
 
@@ -40,14 +41,18 @@ def prediction_plots(evidence: Evidence) -> list[Figure]:
     predicted = evidence.predictions.predicted
     if label.form == "number":
         return [_against_actual(truth, predicted), _errors(predicted - truth)]
-    chosen = predicted.argmax(axis=1)
+    chosen = evidence.chosen
     true, said, hits = (
         np.bincount(classes, minlength=label.size)
         for classes in (truth, chosen, truth[truth == chosen])
     )
     by_f1 = np.argsort(2 * hits / np.maximum(true + said, 1), kind="stable")
     weakest = [int(index) for index in by_f1 if true[index]]
-    return [_confusion(label, truth, chosen, weakest), *_curves(label, truth, predicted, weakest)]
+    curves = _curves(label, truth, predicted, weakest)
+    if curves and label.positive is not None:
+        scores, is_positive = predicted[:, label.positive], truth == label.positive
+        curves.append(_trade_off(scores, is_positive, evidence.threshold))
+    return [_confusion(label, truth, chosen, weakest), *curves]
 
 
 def _confusion(label: Label, truth: NumpyArray, chosen: NumpyArray, weakest: list[int]) -> Figure:
@@ -133,6 +138,30 @@ def _curves(
         figure("ROC curve", rocs, "false positive rate", "true positive rate"),
         figure("Precision and recall", recalls, "recall", "precision"),
     ]
+
+
+def _trade_off(scores: NumpyArray, is_positive: NumpyArray, threshold: float | None) -> Figure:
+    """The axis ends where the scores do, since those of a rare class are all small."""
+    used, highest = 0.5 if threshold is None else threshold, float(scores.max())
+    thresholds = np.union1d(np.linspace(0, highest, 2 * _THRESHOLDS), min(used, highest))
+    tp, fp, fn, _ = counts = outcomes(scores, is_positive, thresholds)
+    curves = {"precision": tp / (tp + fp), "recall": tp / (tp + fn), "F1": CRITERIA["f1"](*counts)}
+    data = [
+        line(name, thresholds, values, colour)
+        for (name, values), colour in zip(curves.items(), SERIES, strict=False)
+    ]
+    data.append(guide(f"threshold {used:.3g}", [used, used], [0, 1]))
+    end = max(highest, used)
+    layout = {
+        "xaxis": axis("threshold", range=[-0.02 * end, 1.02 * end]),
+        "yaxis": axis("on the test rows", **_UNIT),
+        "showlegend": True,
+    }
+    note = (
+        "A lower threshold finds more of the positive class, with more false alarms. predict and "
+        "export use the dotted one, unless --threshold sets another."
+    )
+    return Figure("The decision threshold", data, layout, note, _HEIGHT)
 
 
 def operating_points(

@@ -4,12 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from feedline.common.formatting import counted
 from feedline.report.evidence import DETAILED_LABELS, Evidence, Score
 from feedline.report.text import clipped, metric_title, number
+from feedline.tabular.encoding.leaks import is_leak
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.training.scores import metric_name
 
 Status = Literal["pass", "doubt", "fail", "open"]
+_ROWS_OF_A_CLASS = 10
+"""Among many classes, one with fewer test rows may be missed by chance."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
         if (check := compare(results, item.headline, _subject(item, evidence)))
         and (item is evidence[0] or check.status == "doubt")
     )
-    checks = [*tests, *others, *_circumstances(results)]
+    unfound = list(filter(None, (_unfound(results, item) for item in evidence[:DETAILED_LABELS])))
+    checks = [*tests, *unfound, *others, *_circumstances(results)]
     if len(evidence) > len(tests):
         rest = counted(len(evidence) - len(tests), "more label")
         checks.append(Check("open", f"{rest} not judged", "Their metrics are listed below."))
@@ -54,6 +61,10 @@ def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
         return Verdict("doubt", "Unclear. It may be chance.", checks)
     if "pass" not in outcomes:
         return Verdict("open", "It has not been tested.", checks)
+    if any(map(is_leak, results.manifest.warnings)):
+        return Verdict("doubt", "Unclear. The score may come from a leak.", checks)
+    if unfound:
+        return Verdict("doubt", "Not for every class.", checks)
     if outcomes != {"pass"}:
         return Verdict("doubt", "For some labels only.", checks)
     if any(check.status == "doubt" for check in checks):
@@ -99,6 +110,31 @@ def _untested(results: TableResults, score: Score, subject: str) -> Check:
         f"{number(score.baseline)}. Those rows chose the trial, so they flatter it."
     )
     return Check("open", title, detail)
+
+
+def _unfound(results: TableResults, item: Evidence) -> Check | None:
+    """A model may rank the rows well, and yet never predict a rare class where it is true."""
+    label = item.label
+    if label.form == "number" or item.predictions is None:
+        return None
+    truth = item.predictions.truth
+    true, hits = (
+        np.bincount(t, minlength=label.size) for t in (truth, truth[truth == item.chosen])
+    )
+    missed = np.where(hits, 0, true)
+    if missed.max() < (_ROWS_OF_A_CLASS if label.positive is None else 1):
+        return None
+    name = clipped(label.classes[missed.argmax()], 40)
+    detail = f"It misses all {counted(int(missed.max()), 'test row')} of that class"
+    if len(results.schema.labels) > 1:
+        detail += f" of {clipped(label.name, 40)}"
+    if label.positive is None:
+        fix = "train.balance: true gives rare classes more weight."
+    else:
+        f1 = clipped(metric_name("val", results.schema, label.name, "f1"), 60)
+        fix = f"Tune with search.metric: {f1} to have a threshold chosen, or set --threshold."
+        fix = fix if item.threshold is None else "Another --threshold may find it."
+    return Check("fail", f"It never finds the class {name}", f"{detail}. {fix}")
 
 
 def _against_validation(results: TableResults, score: Score, subject: str) -> Check | None:
@@ -154,7 +190,7 @@ def _circumstances(results: TableResults) -> list[Check]:
     checks = []
     if warnings := results.manifest.warnings:
         title = f"{counted(len(warnings), 'warning')} about the data"
-        checks.append(Check("doubt", title, clipped(warnings[0], 400)))
+        checks.append(Check("doubt", title, clipped(max(warnings, key=is_leak), 400)))
     failed = [record for record in results.study.trials.values() if record.state == "failed"]
     if failed and results.study.best is None:
         title = f"{counted(len(failed), 'trial')} failed"

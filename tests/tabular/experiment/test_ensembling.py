@@ -198,7 +198,7 @@ def test_the_summary_and_the_report_give_its_test_result(noisy, command):
     assert f"{area:.4g}" in section
     command("report", "run")
     page = " ".join(Path("run/report.html").read_text().split())
-    assert f"<strong>{number(area)}</strong> test ROC AUC by the ensemble" in page
+    assert f"<strong>{number(area)}</strong> test ROC AUC for the class Yes by the ensemble" in page
     assert f"trial {first['trial']} alone" in page
     stored = safetensors.numpy.load_file(f"run/trials/{first['trial']}/ensemble.safetensors")
     predicted = answers(fl.Run("run"), "test")[1]["kind_Yes"]

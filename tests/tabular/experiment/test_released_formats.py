@@ -28,7 +28,7 @@ def test_a_stored_run_shows_predicts_reports_and_resumes(command, project, foreg
     shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
     before = contents(name)
     run, expected = fl.Run(name), EXPECTED[name]
-    assert run.to_dict() == expected["shown"]
+    assert run.to_dict() == expected["shown"] | {"positive": {"kind": "Yes"}}
     predicted = run.predict("data.csv")["kind_Yes"].head(5).to_list()
     assert predicted == pytest.approx(expected["predicted"], rel=1e-4)
     command("report", name, "--out", "report.html")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnxruntime
 import polars as pl
 import pytest
 
@@ -17,6 +18,16 @@ session = onnxruntime.InferenceSession("model.onnx")
 columns = {"a": [1.3, np.nan], "b": [0.8, -2.0], "colour": ["red", ""]}
 answers = session.run(None, {name: np.array(values) for name, values in columns.items()})
 print(json.dumps({port.name: a.tolist() for port, a in zip(session.get_outputs(), answers)}))
+"""
+PROBABILITIES = """
+from torch import nn
+
+class Net(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).softmax(1)
+
+    def loss(self, output, labels, mask):
+        return nn.functional.nll_loss(output.log(), labels["kind"])
 """
 
 
@@ -33,6 +44,7 @@ def test_the_file_runs_with_neither_feedline_nor_torch(command, project):
         '  colour: str [rows]. The category as text, or "" if it is missing.',
         "Outputs:",
         "  kind, kind_no, kind_Yes",
+        "The positive class of 'kind' is 'Yes'.",
     ]
     found = json.loads(subprocess.check_output([sys.executable, "-c", ALONE]))
     rows = {"a": [1.3, None], "b": [0.8, -2.0], "colour": ["red", None]}
@@ -63,6 +75,34 @@ def test_the_metadata_describes_inputs_and_outputs_of_any_name(project, tuned, e
     }
     expected = model.run.predict(table)["kind_Yes_"].to_list()
     assert model.predict(table)["kind_Yes_"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("positive", ["Yes", "no"])
+def test_the_file_decides_by_the_runs_threshold_or_a_given_one(command, tuned, exported, positive):
+    table = pl.read_csv("data.csv").drop("id", "price")
+    labels = {"kind": {"type": "category", "positive": positive}}
+    model = exported(tuned(table, labels, search={"metric": "val_f1"}))
+    model.assert_agrees(table)
+    metadata = json.loads(model.session.get_modelmeta().custom_metadata_map["feedline"])
+    assert metadata["positive"] == {"kind": positive}
+    assert metadata["thresholds"] == {"kind": model.run.best["metrics"]["val_threshold"]}
+
+    shares = model.run.predict(table)[f"kind_{positive}"]
+    threshold = shares.top_k(6).tail(2).mean()
+    command("export", "run", "--out", model.path, "--threshold", threshold)
+    model.session = onnxruntime.InferenceSession(model.path)
+    said = pl.Series(model.predict(table)["kind"])
+    assert (said == positive).to_list() == (shares >= threshold).to_list()
+
+
+@pytest.mark.slow
+def test_a_model_that_ends_in_softmax_gets_no_second_one(project, tuned, exported):
+    Path("net.py").write_text(PROBABILITIES)
+    table = pl.read_csv("data.csv").drop("id", "price")
+    model = exported(tuned(table, "kind", model={"class": "net.py:Net"}))
+    own = model.run.model(model.run.inputs(table))[:, 1].tolist()
+    assert model.predict(table)["kind_Yes"] == pytest.approx(own, abs=1e-6)
 
 
 def test_out_is_like_that_of_the_other_commands(command, project):

@@ -66,6 +66,11 @@ def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
     return warnings
 
 
+def is_leak(warning: str) -> bool:
+    """Return whether a warning about the data tells of a leak. A run stores only its text."""
+    return "is a leak" in warning
+
+
 def _sample(hashes: Bits) -> Rows:
     """Draw rows at random. A row's own copy would be its neighbour, so copies are left out."""
     rows = Permutation(len(hashes), key=0).between(0, min(len(hashes), _SAMPLE_ROWS))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from feedline.common.formatting import counted, listed, short
 from feedline.common.machine import usable_memory
-from feedline.errors import ExperimentError, FeedlineError, ModelError, suggest
+from feedline.errors import ArgumentError, ExperimentError, FeedlineError, ModelError, suggest
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces
@@ -15,6 +15,7 @@ from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.experiment.fusing import fusing_obstacle, largest_group
 from feedline.tabular.experiment.jobs import Checked
 from feedline.tabular.experiment.request import Request
+from feedline.tabular.experiment.thresholds import describe_decisions, given_thresholds
 from feedline.tabular.experiment.trials import config_for, derived_settings
 from feedline.tabular.training.scores import metric_names
 
@@ -61,6 +62,12 @@ def check_corners(
     if metric not in metrics:
         found = f"these labels have no {metric!r}. {suggest(metric, metrics)}"
         raise ExperimentError(request.located(ExperimentError.at("search.metric", found)))
+
+    try:
+        given_thresholds(experiment.search.threshold, folds[0].schema.labels)
+    except ArgumentError as error:
+        mistake = ExperimentError.at("search.threshold", str(error))
+        raise ExperimentError(request.located(mistake)) from None
 
     refuse_foreign_spaces(experiment.model.params, ("model", "params"))
     derived = derived_settings(experiment, folds[0])
@@ -110,7 +117,7 @@ def describe_data(request: Request, prepared: "Prepared", observer: Observer) ->
         f"{len(fold.train):,} training and {len(fold.validation):,} validation rows{folds}, "
         f"{counted(len(fold.test), 'test row')}"
     )
-    for notice in prepared.notices:
+    for notice in (*prepared.notices, *describe_decisions(fold.schema.labels, {})):
         observer.note(notice)
     for warning in filter(None, [*prepared.warnings, _memory_advice(request, prepared.folds)]):
         observer.warn(warning)

@@ -25,6 +25,7 @@ from feedline.tabular.experiment.final_fit import trained_finals
 from feedline.tabular.experiment.manifest import encoders_in
 from feedline.tabular.experiment.request import stored_code
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.thresholds import GivenThreshold, given_thresholds
 from feedline.tabular.training.batches import evaluated_rows
 from feedline.tabular.training.ensemble import Member, load_ensemble
 
@@ -61,6 +62,7 @@ class Predictor:
             trials = [trained(results.study, manifest, *member) for member in shares.items()]
         schemas = [encoders.schema for encoders in self.encoders]
         self.ensemble = load_ensemble(trials, schemas, self._code, device)
+        self._thresholds = results.thresholds
         rules = Rules(self.encoders[0].saved.format)
         self._empty = EmptyInputs(manifest.summary, refuses=rules.refuses_empty_inputs)
         # Whole batches, since a row's last bits may depend on the batch that it is in.
@@ -83,14 +85,24 @@ class Predictor:
         trial = trained(study, manifest, self._best)
         return load_ensemble([trial], schemas, self._code, self._device).members
 
+    def thresholds(self, given: GivenThreshold) -> dict[str, float]:
+        """The run's decision thresholds by label, with the `given` ones in their place."""
+        return self._thresholds | given_thresholds(given, self.encoders[0].schema.labels)
+
     def frames(
-        self, data: Any, observer: Observer, *, allow_empty: Sequence[str] = ()
+        self,
+        data: Any,
+        observer: Observer,
+        *,
+        threshold: GivenThreshold = None,
+        allow_empty: Sequence[str] = (),
     ) -> Iterator[pl.DataFrame]:
         """The predictions for a file, a data frame or records, a chunk at a time."""
 
         def tell(text: str) -> None:
             (observer.note if isinstance(text, Remark) else observer.warn)(text)
 
+        thresholds = self.thresholds(threshold)
         self._empty.require_inputs(allow_empty)
         check = partial(self._empty.check, allow_empty, observer)
         if self._stand_in:
@@ -100,7 +112,7 @@ class Predictor:
         if is_few and (rows := self._direct.encode(source)):
             check(rows.missing, len(source))
             model = self.ensemble.predict_matrices
-            return iter([predict_encoded(self.encoders[0], rows, model, tell)])
+            return iter([predict_encoded(self.encoders[0], rows, model, tell, thresholds)])
         return predict_frames(
             self.encoders,
             source,
@@ -109,6 +121,7 @@ class Predictor:
             progress=observer.progress,
             notice=tell,
             check=check,
+            thresholds=thresholds,
         )
 
     def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:

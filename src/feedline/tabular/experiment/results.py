@@ -1,15 +1,18 @@
 """The results of a run that tuned a model on a table."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.study import State, TrialRecord
+from feedline.tabular.encoding.schema import Label, Schema
 from feedline.tabular.experiment.ensembling import EnsembleRecord
 from feedline.tabular.experiment.final_fit import final_fits
-from feedline.tabular.experiment.manifest import TableManifest
+from feedline.tabular.experiment.manifest import TableManifest, encoders_in
 from feedline.tabular.experiment.study import TableStudy
+from feedline.tabular.experiment.thresholds import positive_classes, thresholds_in
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,28 @@ class TableResults(Results):
         """Whether `search.ensemble` is on, and none was chosen since a trial last completed."""
         return self.manifest.experiment.search.ensemble and self.ensemble is None
 
+    @cached_property
+    def schema(self) -> Schema:
+        """The schema of the first fold. All folds have the same labels and classes."""
+        from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
+
+        path = encoders_in(self.folder) / "0" / FILE_NAME
+        saved = Saved.from_json(self.folder.read(path), path)
+        return Schema(saved.inputs, saved.labels)
+
+    @property
+    def binary_labels(self) -> dict[str, Label]:
+        """The labels of two classes. Without any, the encoders need not be read."""
+        columns = self.manifest.summary["columns"]
+        names = [c["name"] for c in columns if c["role"] == "label" and c.get("class_count") == 2]
+        return {name: self.schema.labels[name] for name in names}
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The decision thresholds of the ensemble, or else of the best trial, by label."""
+        scored = self.ensemble or self.study.best
+        return thresholds_in(scored.metrics, self.schema) if scored and self.binary_labels else {}
+
     def summary(self, record: TrialRecord) -> dict[str, Any]:
         """The best trial's metrics include those of its test."""
         trial = super().summary(record)
@@ -79,6 +104,10 @@ class TableResults(Results):
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
+        if labels := self.binary_labels:
+            values["positive"] = positive_classes(labels)
+        if thresholds := self.thresholds:
+            values["thresholds"] = thresholds
         if self.study.control:
             values["control"] = self.trial(self.study.control)
         if self.manifest.experiment.search.ensemble:

@@ -4,7 +4,7 @@ import copy
 import statistics
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -115,9 +115,10 @@ class TableRunner:
             return False
         return Path(error.filename).resolve().is_relative_to(self._code.root.resolve())
 
-    def test(self, trial: TrainedTrial) -> Tested:
+    def test(self, trial: TrainedTrial, thresholds: Mapping[str, float]) -> Tested:
         """Run a finished trial's models on the test rows. The losses are the means of theirs."""
-        return self._tested(self._ensemble([trial]).evaluate([fold.test for fold in self._folds]))
+        evaluation = self._ensemble([trial]).evaluate([fold.test for fold in self._folds])
+        return self._tested(evaluation, thresholds)
 
     def importance(self, trial: TrainedTrial) -> dict[str, InputImportance]:
         """Find the inputs that matter to a finished trial's models, one for each fold."""
@@ -143,7 +144,9 @@ class TableRunner:
             metrics, spread = summarise([mixer.metrics(weights) for mixer in mixers])
         return Chosen(weights.tolist(), metrics, spread)
 
-    def test_ensemble(self, trials: Sequence[TrainedTrial]) -> Tested:
+    def test_ensemble(
+        self, trials: Sequence[TrainedTrial], thresholds: Mapping[str, float]
+    ) -> Tested:
         """Score the trials' mean prediction for the test rows, by the loss of the first."""
         ensemble, tables = self._ensemble(trials), [fold.test for fold in self._folds]
         predictions = ensemble.evaluate(tables).predictions
@@ -154,19 +157,21 @@ class TableRunner:
                 for member in ensemble.members[: len(trials[0].weights)]
             ]
         means = {name: statistics.fmean(each[name] for each in losses) for name in losses[0]}
-        return self._tested(Evaluation(predictions, means))
+        return self._tested(Evaluation(predictions, means), thresholds)
 
     def _ensemble(self, trials: Sequence[TrainedTrial]) -> Ensemble:
         schemas = [fold.schema for fold in self._folds]
         return load_ensemble(trials, schemas, self._code, self._dist.device)
 
-    def _tested(self, evaluation: Evaluation) -> Tested:
+    def _tested(self, evaluation: Evaluation, thresholds: Mapping[str, float]) -> Tested:
         schema, table = self._folds[0].schema, self._folds[0].test
         arrays = {}
         for name, label in schema.labels.items():
             present, arrays[f"truth/{name}"] = truth_of(table, label)
             predicted = evaluation.predictions[name][present]
             arrays[f"predicted/{name}"] = np.ascontiguousarray(predicted)
-        metrics = score("test", schema, table, evaluation.predictions, evaluation.losses)
+        metrics = score(
+            "test", schema, table, evaluation.predictions, evaluation.losses, thresholds
+        )
         content = safetensors.numpy.save(arrays, metadata=checksums.metadata())
         return Tested(metrics, checksums.sealed(content))

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.runs.upgrade import chooses_thresholds
 from feedline.sweeps.settings.spaces import Point
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.experiment.manifest import TableManifest
 from feedline.tabular.experiment.settings import Experiment
 from feedline.tabular.experiment.settings.defaults import default_length
 from feedline.tabular.experiment.study import CONTROL
+from feedline.tabular.experiment.thresholds import trial_thresholds
 from feedline.tabular.training.config import TrialConfig
 
 
@@ -40,6 +42,7 @@ def config_for(
         optimizer_names=tuple(experiment.optimizer_names()),
         metric=experiment.search.metric,
         mode=experiment.mode,
+        thresholds=trial_thresholds(experiment, chooses=False),
         repeats=experiment.search.repeats,
         shuffle_labels=control,
         **train | settled,
@@ -50,4 +53,5 @@ def config_of(record: TrialRecord, manifest: TableManifest) -> TrialConfig:
     experiment, number = manifest.experiment, record.number
     point = experiment.space.point(record.picks)
     config = config_for(experiment, manifest.derived, point, number, control=record.kind == CONTROL)
-    return config.model_copy(update={"links": manifest.links})
+    thresholds = trial_thresholds(experiment, chooses=chooses_thresholds(manifest.first_format))
+    return config.model_copy(update={"thresholds": thresholds, "links": manifest.links})

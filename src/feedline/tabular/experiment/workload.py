@@ -44,6 +44,7 @@ from feedline.tabular.experiment.script_values import (
 )
 from feedline.tabular.experiment.settings import Experiment
 from feedline.tabular.experiment.study import FINAL_FIT
+from feedline.tabular.experiment.thresholds import thresholds_in
 from feedline.tabular.experiment.trials import config_for, config_of, derived_settings
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.scores import score_baseline, summarise
@@ -173,7 +174,8 @@ class TableWorkload(Workload):
         study, path = self._study, self._folder.of(best) / TEST_PREDICTIONS
         if not len(self._folds[0].test) or (study.test is not None and self._is_intact(path)):
             return
-        tested: Tested = pool.call("test", trained(study, self._manifest, best.number))
+        thresholds = thresholds_in(best.metrics, self._folds[0].schema)
+        tested: Tested = pool.call("test", trained(study, self._manifest, best.number), thresholds)
         self._folder.write({path: tested.predictions})
         baseline = self._baseline("test", self._manifest.default_loss)
         study.log([entry_for(best, "test", metrics=tested.metrics, baseline=baseline)])
@@ -187,7 +189,8 @@ class TableWorkload(Workload):
         metrics = ensemble.metrics
         if has_test:
             trials = [trained(study, self._manifest, *each) for each in ensemble.weights.items()]
-            tested: Tested = pool.call("test_ensemble", trials)
+            thresholds = thresholds_in(metrics, self._folds[0].schema)
+            tested: Tested = pool.call("test_ensemble", trials, thresholds)
             self._folder.write({path: tested.predictions})
             metrics = metrics | tested.metrics
         values = {"members": ensemble.members(), "metrics": metrics, "spread": ensemble.spread}

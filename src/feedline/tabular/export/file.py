@@ -1,7 +1,7 @@
 """This module joins the encoders, the networks and the labels into one model, and describes it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -19,6 +19,11 @@ from feedline.tabular.encoding.encoders.saved import Saved
 from feedline.tabular.encoding.schema import Label
 from feedline.tabular.experiment.predictor import Predictor
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.thresholds import (
+    GivenThreshold,
+    describe_decisions,
+    positive_classes,
+)
 from feedline.tabular.export.arguments import arguments_of
 from feedline.tabular.export.columns import FoldColumns
 from feedline.tabular.export.graph import Graph, Port, Value, op, pick
@@ -36,14 +41,20 @@ _DESCRIPTION = (
 
 
 def export_run(
-    results: TableResults, predictor: Predictor, path: Path, observer: Observer
+    results: TableResults,
+    predictor: Predictor,
+    path: Path,
+    observer: Observer,
+    threshold: GivenThreshold = None,
 ) -> Graph:
     """Write what the run's predictor does as one ONNX model, and return its graph."""
+    thresholds = predictor.thresholds(threshold)
     with writing_to(path), atomic.output(path) as file:
         if file.isatty():
             raise ArgumentError(f"{path} is a terminal, which cannot show a model. Name a file.")
-        graph = _graph(predictor, observer)
-        file.write(_described(graph).SerializeToString())
+        graph = _graph(predictor, thresholds, observer)
+        labels = predictor.encoders[0].schema.labels
+        file.write(_described(graph, labels, thresholds).SerializeToString())
     if results.stand_in:
         observer.warn(results.stand_in)
     for port in graph.inputs:
@@ -55,11 +66,11 @@ def export_run(
     return graph
 
 
-def _graph(predictor: Predictor, observer: Observer) -> Graph:
+def _graph(predictor: Predictor, thresholds: Mapping[str, float], observer: Observer) -> Graph:
     saved = [encoders.saved for encoders in predictor.encoders]
     folds = [FoldColumns(saved, fold) for fold in range(len(saved))]
     answers = _mean(predictor.ensemble.members, folds, observer)
-    graph = Graph(dict(_outputs(answers, saved[0])), folds[0].raw_ports.values())
+    graph = Graph(dict(_outputs(answers, saved[0], thresholds)), folds[0].raw_ports.values())
     if graph.weight_bytes > _MOST_BYTES:
         raise ModelError(
             f"The run's models have {graph.weight_bytes / 1e9:.1f} GB of weights, and an ONNX file "
@@ -85,7 +96,9 @@ def _mean(members: Sequence[Member], folds: Sequence[FoldColumns], observer: Obs
     return op("Sum", *terms)
 
 
-def _outputs(answers: Value, saved: Saved) -> Iterator[tuple[Port, Value]]:
+def _outputs(
+    answers: Value, saved: Saved, thresholds: Mapping[str, float]
+) -> Iterator[tuple[Port, Value]]:
     """Name the outputs as `predict` does. In a graph, the inputs' names are taken too."""
     taken, start = {*saved.meta, *saved.inputs, *saved.labels}, 0
     for label in saved.labels.values():
@@ -93,17 +106,22 @@ def _outputs(answers: Value, saved: Saved) -> Iterator[tuple[Port, Value]]:
             what = "The label in its own units."
             yield Port(label.name, label.name, "float64", (), what), answers.take(start)
         else:
-            yield from _class_outputs(label, answers.slice(start, start + label.size), taken)
+            shares = answers.slice(start, start + label.size)
+            yield from _class_outputs(label, shares, thresholds.get(label.name), taken)
         start += label.size
 
 
-def _class_outputs(label: Label, shares: Value, taken: set[str]) -> Iterator[tuple[Port, Value]]:
+def _class_outputs(
+    label: Label, shares: Value, threshold: float | None, taken: set[str]
+) -> Iterator[tuple[Port, Value]]:
     (_, classes), *columns = spell_answers(label, np.eye(label.size, dtype=np.uint8)).items()
-    likeliest = pick(classes.to_list(), op("ArgMax", shares, axis=1, keepdims=0))
-    yield (
-        Port(label.name, label.name, _DTYPES[classes.dtype], (), "The likeliest class."),
-        likeliest,
-    )
+    chosen, what = op("ArgMax", shares, axis=1, keepdims=0), "The likeliest class."
+    if label.positive is not None and threshold is not None:
+        is_negative = shares.take(label.positive) < threshold
+        chosen = (~is_negative if label.positive else is_negative).cast("int64")
+        (what,) = describe_decisions({label.name: label}, {label.name: threshold})
+    port = Port(label.name, label.name, _DTYPES[classes.dtype], (), what)
+    yield port, pick(classes.to_list(), chosen)
     for index, (name, _) in enumerate(columns):
         while name in taken:
             name += "_"
@@ -112,7 +130,9 @@ def _class_outputs(label: Label, shares: Value, taken: set[str]) -> Iterator[tup
         yield Port(name, label.name, "float64", (), what), shares.take(index)
 
 
-def _described(graph: Graph) -> onnx.ModelProto:
+def _described(
+    graph: Graph, labels: Mapping[str, Label], thresholds: Mapping[str, float]
+) -> onnx.ModelProto:
     model = graph.model()
     model.producer_name, model.producer_version = "feedline", __version__
     model.doc_string = _DESCRIPTION
@@ -120,6 +140,8 @@ def _described(graph: Graph) -> onnx.ModelProto:
         "format": METADATA_FORMAT,
         "inputs": list(map(asdict, graph.inputs)),
         "outputs": list(map(asdict, graph.outputs)),
+        "positive": positive_classes(labels),
+        "thresholds": thresholds,
     }
     onnx.helper.set_model_props(model, {"feedline": json.dumps(metadata)})
     return model

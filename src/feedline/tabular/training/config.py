@@ -114,6 +114,8 @@ class TrialConfig(TrainConfig):
     """Whether the experiment gives any input a `shape`."""
     metric: str = "val_loss"
     mode: Mode = "min"
+    thresholds: Mapping[str, float | str] = {}
+    """By label, the decision threshold of its metrics, or the metric for which that is chosen."""
     links: Mapping[str, str] = {}
     """By label, how the model's own loss reads the output, if not as the logits of a softmax."""
     repeats: int = 1

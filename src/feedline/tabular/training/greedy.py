@@ -65,7 +65,7 @@ class Mixer:
         self, network: Network, table: Table, predictions: Sequence[Mapping[str, NDArray[Any]]]
     ) -> None:
         self._schema, self._table, self._mode = network.schema, table, network.config.mode
-        self._rescorer = Rescorer(network, table)
+        self._rescorer, self._thresholds = Rescorer(network, table), network.config.thresholds
         labels = network.schema.labels
         self._stacks = {name: np.stack([each[name] for each in predictions]) for name in labels}
         names: dict[str, tuple[str | None, str]] = {
@@ -87,15 +87,18 @@ class Mixer:
             return [each.get(self._label) for each in losses]
         label = self._schema.labels[self._label]
         present, truth = truth_of(self._table, label)
+        threshold = self._thresholds.get(label.name)
         values = (
-            label_metrics(label, truth, mean[present])[self._key] for mean in means(label.name)
+            label_metrics(label, truth, mean[present], threshold)[self._key]
+            for mean in means(label.name)
         )
         return [None if value is None else cost(value, self._mode) for value in values]
 
     def metrics(self, weights: NDArray[Any]) -> Metrics:
         """Return all validation metrics of the mean by `weights`, which sum to 1."""
         mean = {name: self._sum(name, weights) for name in self._stacks}
-        return score("val", self._schema, self._table, mean, self._rescorer.losses(mean))
+        losses = self._rescorer.losses(mean)
+        return score("val", self._schema, self._table, mean, losses, self._thresholds)
 
     def _sum(self, label: str, weights: NDArray[Any]) -> NDArray[Any]:
         # A matrix product would go to BLAS, whose rounding depends on its number of threads.

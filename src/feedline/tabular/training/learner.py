@@ -147,7 +147,9 @@ class Learner:
         if len(self.fold.validation):
             with self._average.applied():
                 evaluation = self.network.evaluate(self.validation)
-        metrics = validation_metrics(self.fold, evaluation, training_loss, self.position)
+        metrics = validation_metrics(
+            self.fold, evaluation, training_loss, self.position, self.network.config
+        )
         self.position.validated()
         self._loss_sum.zero_()
         return metrics
@@ -193,7 +195,11 @@ def checked_loss(loss: float, epoch: int, network: Network) -> float:
 
 
 def validation_metrics(
-    fold: Fold, evaluation: Evaluation | None, training_loss: float, position: StepCounter
+    fold: Fold,
+    evaluation: Evaluation | None,
+    training_loss: float,
+    position: StepCounter,
+    config: TrialConfig,
 ) -> Metrics:
     """The final fit has no validation rows, and so no `evaluation`."""
     if evaluation is None:
@@ -201,5 +207,12 @@ def validation_metrics(
     outcomes: list[Any] = [*evaluation.predictions.values(), list(evaluation.losses.values())]
     if not all(np.isfinite(values).all() for values in outcomes):
         raise Diverged(f"the validation loss is not finite after {position}")
-    scores = score("val", fold.schema, fold.validation, evaluation.predictions, evaluation.losses)
+    scores = score(
+        "val",
+        fold.schema,
+        fold.validation,
+        evaluation.predictions,
+        evaluation.losses,
+        config.thresholds,
+    )
     return {"train_loss": training_loss, **scores}

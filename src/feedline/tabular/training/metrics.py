@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.sweeps.events import Metrics, Mode
+from feedline.tabular.encoding.schema import decide
 
 CATEGORY_METRICS: dict[str, Mode] = dict.fromkeys(
     ["accuracy", "precision", "recall", "f1", "mcc", "roc_auc", "pr_auc"], "max"
@@ -32,20 +33,24 @@ def metric_modes(labels: Collection[str]) -> dict[str, Mode]:
 
 
 def category_metrics(
-    truth: NDArray[Any], probabilities: NDArray[Any], positive: int | None
+    truth: NDArray[Any],
+    probabilities: NDArray[Any],
+    positive: int | None,
+    threshold: float | None = None,
 ) -> Metrics:
     """Return the metrics of class indices `[N]` against probabilities `[N, classes]`.
 
     The predicted class is the likeliest, and the first on a tie. With `positive`, the metrics are
-    those of that class. Without, they are macro averages as in scikit-learn: precision, recall and
-    F1 over the classes that are true or predicted somewhere, where an undefined term counts as 0,
-    and the two areas over the classes that are true somewhere, each against the rest. `pr_auc` is
-    the average precision. Nothing is defined if a probability is not finite.
+    those of that class, which a `threshold` may decide. Without, they are macro averages as in
+    scikit-learn: precision, recall and F1 over the classes that are true or predicted somewhere,
+    where an undefined term counts as 0, and the two areas over the classes that are true somewhere,
+    each against the rest. `pr_auc` is the average precision. Nothing is defined if a probability is
+    not finite.
     """
     if not len(truth) or not np.isfinite(probabilities).all():
         return dict.fromkeys(CATEGORY_METRICS)
     rows, classes = probabilities.shape
-    chosen = probabilities.argmax(axis=1)
+    chosen = decide(probabilities, positive, threshold)
     true = np.bincount(truth, minlength=classes)
     predicted = np.bincount(chosen, minlength=classes)
     hits = np.bincount(truth[chosen == truth], minlength=classes)

@@ -17,6 +17,7 @@ from feedline.tabular.training.metrics import (
     category_metrics,
     number_metrics,
 )
+from feedline.tabular.training.thresholds import Threshold, best_threshold
 
 
 def metric_name(split: str, schema: Schema, label: str | None, metric: str) -> str:
@@ -42,10 +43,17 @@ def truth_of(table: Table, label: Label) -> tuple[NDArray[Any], NDArray[Any]]:
     return present, values
 
 
-def label_metrics(label: Label, truth: NDArray[Any], predicted: NDArray[Any]) -> Metrics:
-    if label.form == "category":
-        return category_metrics(truth, predicted, label.positive)
-    return number_metrics(truth, predicted)
+def label_metrics(
+    label: Label, truth: NDArray[Any], predicted: NDArray[Any], threshold: Threshold | None = None
+) -> Metrics:
+    """If a label of two classes has a `threshold`, its value is among the metrics."""
+    if label.form == "number":
+        return number_metrics(truth, predicted)
+    if (positive := label.positive) is None or threshold is None:
+        return category_metrics(truth, predicted, positive)
+    if isinstance(threshold, str):
+        threshold = best_threshold(threshold, predicted[:, positive], truth == positive)
+    return category_metrics(truth, predicted, positive, threshold) | {"threshold": threshold}
 
 
 def score(
@@ -54,13 +62,14 @@ def score(
     table: Table,
     predictions: Mapping[str, NDArray[Any]],
     losses: Mapping[str | None, float],
+    thresholds: Mapping[str, Threshold],
 ) -> Metrics:
     scores: Metrics = {f"{split}_loss": losses.get(None)}
     for name, label in schema.labels.items():
         if len(schema.labels) > 1:
             scores[metric_name(split, schema, name, "loss")] = losses.get(name)
         present, truth = truth_of(table, label)
-        metrics = label_metrics(label, truth, predictions[name][present])
+        metrics = label_metrics(label, truth, predictions[name][present], thresholds.get(name))
         scores |= {metric_name(split, schema, name, key): metrics[key] for key in metrics}
     return {
         name: value if value is not None and math.isfinite(value) else None
@@ -103,4 +112,4 @@ def score_baseline(split: str, fold: Fold, with_loss: bool) -> Metrics:
             losses[name] = float(errors.mean())
     if losses:
         losses[None] = sum(losses.values())
-    return score(split, schema, table, predictions, losses)
+    return score(split, schema, table, predictions, losses, {})

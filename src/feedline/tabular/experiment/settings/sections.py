@@ -88,11 +88,40 @@ _Folds = Annotated[
 ]
 
 
+def _checked_threshold(threshold: Any) -> Any:
+    values = threshold.values() if isinstance(threshold, dict) else [threshold]
+    if threshold is None or all(
+        type(value) in (int, float) and 0 <= value <= 1 for value in values
+    ):
+        return threshold
+    raise ValueError(
+        f"Expected a probability from 0 to 1, or one by label, but found {shown(threshold)}."
+    )
+
+
+_PROBABILITY = {"type": "number", "minimum": 0, "maximum": 1}
+_Threshold = Annotated[
+    float | dict[str, float] | None,
+    PlainValidator(_checked_threshold),
+    WithJsonSchema(
+        {
+            "anyOf": [
+                _PROBABILITY,
+                {"type": "object", "additionalProperties": _PROBABILITY},
+                {"type": "null"},
+            ]
+        }
+    ),
+]
+
+
 class TableSearchSpec(SearchSpec):
     """How trials are proposed, compared and stopped."""
 
     metric: str = "val_loss"
     """val_<metric>, or val_<label>_<metric> with several labels."""
+    threshold: _Threshold = None
+    """The probability from which the positive class is predicted, or one by label."""
     folds: _Folds = 1
     """Cross-validation: a trial's metrics are means over this many folds. auto: by the data."""
     repeats: int = Field(default=1, ge=1, le=100)

@@ -151,7 +151,9 @@ class StackedLearner:
             for trial, evaluation in enumerate(evaluations):
                 try:
                     loss = checked_loss(losses[trial][index], position.epoch + 1, lane.network)
-                    metrics = validation_metrics(lane.fold, evaluation, loss, position)
+                    metrics = validation_metrics(
+                        lane.fold, evaluation, loss, position, lane.network.config
+                    )
                     outcomes[trial].append(metrics)
                 except Diverged as error:
                     outcomes[trial].append(error)
