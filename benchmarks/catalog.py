@@ -69,9 +69,12 @@ def sampled_memory():
 
 
 def listing(folder):
-    began = time.perf_counter()
-    fl.Shards(folder)
-    return time.perf_counter() - began
+    """Return the seconds to list the files, and the peak of the memory."""
+    fl.Shards(folder / "000000.parquet")
+    with sampled_memory() as samples:
+        began = time.perf_counter()
+        fl.Shards(folder)
+    return time.perf_counter() - began, (max(samples) - samples[0]) / 1e6
 
 
 def rank(kind, folder):
@@ -95,8 +98,9 @@ if __name__ == "__main__":
     for count in arguments.files:
         with tempfile.TemporaryDirectory() as temporary:
             corpus, cache = write_corpus(Path(temporary, "corpus"), count), Path(temporary, "cache")
-            listed = alone(listing, corpus, cache=cache)
-            print(f"{count:,} files with {count * GROUPS:,} row groups, listed in {listed:.1f} s")
+            seconds, peak = alone(listing, corpus, cache=cache)
+            print(f"{count:,} files with {count * GROUPS:,} row groups")
+            print(f"Listed in {seconds:.1f} s, with a peak of {peak:.0f} MB")
             print(f"{'':10}{'opening':>10}{'first batch':>13}{'memory':>11}{'peak':>11}")
             for name in arguments.only:
                 opening, first, held, peak = alone(rank, name, corpus, cache=cache)

@@ -42,7 +42,7 @@ from feedline.errors import DataError, suggest
 Index = Callable[[str, Callable[[], Iterable[Mapping[str, Any]]]], Table]
 """A function that returns the Table with a name, and makes it from some chunks if there is none."""
 
-_CHUNK = 256
+_CHUNK = 32
 _FEW_UNITS, _FEW_BYTES = 8, 1 << 24
 
 

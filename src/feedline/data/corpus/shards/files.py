@@ -3,9 +3,11 @@
 import os
 import re
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import fsspec
@@ -29,7 +31,7 @@ RETRY_SECONDS = 60.0
 # Until a listing has succeeded, a wrong address is likelier than an outage.
 LISTING_RETRY_SECONDS = 5.0
 
-_QUEUED = 512
+_QUEUED_FOR_THREAD = 4
 _SERVER = re.compile(r"([^/]*://[^/]*)?")
 
 
@@ -210,10 +212,11 @@ def in_parallel(
         return
     pool = ThreadPoolExecutor(threads)
     try:
-        for start in range(0, len(items), _QUEUED):
-            some = items[start : start + _QUEUED]
-            futures = [pool.submit(function, item, False) for item in some]
-            for item, future in zip(some, futures, strict=True):
-                yield function(item, True) if future.exception() else future.result()
+        futures = (pool.submit(function, item, False) for item in items)
+        queued = deque(islice(futures, _QUEUED_FOR_THREAD * threads))
+        for item in items:
+            queued.extend(islice(futures, 1))
+            future = queued.popleft()
+            yield function(item, True) if future.exception() else future.result()
     finally:
         pool.shutdown(cancel_futures=True)
