@@ -2,6 +2,7 @@
 
 import http.client
 import itertools
+import json
 import socket
 import subprocess
 import sys
@@ -62,6 +63,19 @@ def global_batches(data, ranks, steps=None, state=None, column="id", **options):
     states = [loader.state_dict() for loader in loaders]
     assert states == states[:1] * ranks
     return batches, states[0]
+
+
+def check_any_ranks(data, column="id", ranks=(2, 3), **options):
+    """Check that ranks and a resume change nothing, and return the rows of one pass."""
+    options |= {"column": column, "global_batch_size": 12}
+    expected, _ = global_batches(data, 1, **options)
+    for count in ranks:
+        assert global_batches(data, count, **options)[0] == expected
+    half = len(expected) // 2
+    _, state = global_batches(data, 2, **options | {"steps": half})
+    state, rest = json.loads(json.dumps(state)), len(expected) - half
+    assert global_batches(data, 3, state=state, **options | {"steps": rest})[0] == expected[half:]
+    return [each for batch in expected for each in batch]
 
 
 def folder_size(folder):

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from corpus_fixtures import global_batches, plain, write_shards
+from corpus_fixtures import check_any_ranks, global_batches, plain, write_shards
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from loader_states import details, with_details
@@ -44,8 +44,9 @@ def write(folder, suffix, sizes=SIZES):
             pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=90)
         elif suffix == "table":
             fl.Table.from_frame(pa.Table.from_pylist(rows)).save(path)
-        elif suffix == "arrow":
-            with pa.ipc.new_stream(path, (table := pa.Table.from_pylist(rows)).schema) as writer:
+        elif suffix in ("arrow", "feather"):
+            new = pa.ipc.new_stream if suffix == "arrow" else pa.ipc.new_file
+            with new(path, (table := pa.Table.from_pylist(rows)).schema) as writer:
                 writer.write_table(table, 20)
         elif suffix == "tar":
             with tarfile.open(path, "w") as archive:
@@ -72,22 +73,9 @@ def tokens(each):
     return {"id": each["id"], "tokens": [each["id"] * 100 + n for n in range(each["id"] % 13)]}
 
 
-def check_any_ranks(data, column="id", ranks=(2, 3), **options):
-    """Check that ranks and a resume change nothing, and return the rows of one pass."""
-    options |= {"column": column, "global_batch_size": 12}
-    expected, _ = global_batches(data, 1, **options)
-    for count in ranks:
-        assert global_batches(data, count, **options)[0] == expected
-    half = len(expected) // 2
-    _, state = global_batches(data, 2, **options | {"steps": half})
-    state, rest = json.loads(json.dumps(state)), len(expected) - half
-    assert global_batches(data, 3, state=state, **options | {"steps": rest})[0] == expected[half:]
-    return [each for batch in expected for each in batch]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "suffix", ["parquet", "table", "arrow", "jsonl", "jsonl.gz", "jsonl.zst", "tar"]
+    "suffix", ["parquet", "table", "arrow", "feather", "jsonl", "jsonl.gz", "jsonl.zst", "tar"]
 )
 def test_every_format_gives_each_kept_row_once_on_any_ranks(tmp_path, suffix):
     data, everything = opened(tmp_path, suffix), list(range(sum(SIZES)))
@@ -95,6 +83,35 @@ def test_every_format_gives_each_kept_row_once_on_any_ranks(tmp_path, suffix):
     assert sorted(rows := check_any_ranks(data)) == everything != rows
     kept = check_any_ranks(data.filter(is_kept), ranks=(4, 20))
     assert sorted(kept) == [number for number in everything if is_kept(row(number))]
+
+
+def tokenized(data):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {word: n for n, word in enumerate(["</s>", "word", *map(str, range(sum(SIZES)))])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(["</s>"])
+    return data.tokenize(tokenizer).map(lambda each: {"sum": sum(each["input_ids"])})
+
+
+STEPS = {
+    "tokenize": (tokenized, "sum"),
+    "split": (lambda data: data.split([2, 1])[0], "id"),
+    "split by": (lambda data: data.split([2, 1], by="text")[0], "id"),
+    "uncached": (lambda data: data.map(dict, cache=False), "id"),
+    "whole": (lambda data: fl.Pack(data.map(tokens), "tokens", 30, whole=True), "tokens"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl.gz"])
+def test_every_step_gives_its_stored_rows_on_any_ranks(tmp_path, suffix, step):
+    make, column = STEPS[step]
+    data = make(opened(tmp_path, suffix))
+    expected = [np.trim_zeros(np.ravel(each[column]), "b").tolist() for each in data]
+    found = check_any_ranks(data, column, ranks=(4, 20))
+    assert sorted(np.trim_zeros(np.ravel(each), "b").tolist() for each in found) == sorted(expected)
 
 
 @pytest.mark.slow

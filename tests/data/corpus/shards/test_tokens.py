@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from corpus_fixtures import as_table, document
+from corpus_fixtures import as_table, check_any_ranks, document
 
 import feedline as fl
 from feedline.data.corpus.shards.formats import tokens
@@ -61,6 +61,19 @@ def test_a_flat_file_is_packed_for_an_embedding(tmp_path, name, write, dtype):
     [batch] = fl.Loader(pack, len(pack))
     assert batch["tokens"].dtype == torch.int64
     assert batch["tokens"].tolist() == TOKENS[:480].reshape(20, 24).tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["megatron", "npy"])
+def test_tokens_come_once_on_any_ranks(tmp_path, kind):
+    for name, part in zip("ab", np.split(TOKENS, [450]), strict=True):
+        if kind == "npy":
+            np.save(tmp_path / name, part)
+        else:
+            write_megatron(tmp_path / name, np.array_split(part, 7))
+    pack = fl.Pack(fl.Shards(tmp_path, lanes=4, window=2), "tokens", 4)
+    rows = check_any_ranks(pack, "tokens", ranks=(2, 3, 4, 20))
+    assert sorted(rows) == TOKENS.reshape(-1, 4).tolist() != rows
 
 
 def test_another_dtype_is_other_data(tmp_path):
