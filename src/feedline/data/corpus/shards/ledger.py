@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
+from io import FileIO
 
 from xxhash import xxh3_64_digest
 
@@ -22,7 +22,7 @@ class Ledger:
         self._folder, self._name = location() / "counts", f"{key:016x}"
 
     def get(self, block: int) -> int | None:
-        with suppress(OSError), self._file(block).open("rb", buffering=0) as file:
+        with suppress(OSError), FileIO(self._file(block)) as file:
             return self._decoded(block, os.pread(file.fileno(), _RECORD, _offset(block)))
         return None
 
@@ -45,8 +45,8 @@ class Ledger:
                 total += self._decoded(block, content[start : start + _RECORD]) or 0
         return total
 
-    def _file(self, block: int) -> Path:
-        return self._folder / f"{self._name}-{block // _RECORDS}"
+    def _file(self, block: int) -> str:
+        return f"{self._folder}/{self._name}-{block // _RECORDS}"  # A Path costs more than a read.
 
     def _decoded(self, block: int, record: bytes) -> int | None:
         is_sound = record[8:] == self._checksum(block, record[:8])

@@ -135,17 +135,25 @@ class _Located(SeededDataset):
     def __init__(self, data: MappedRows, blocks: Rows, within: Rows, tables: Iterator[Any]) -> None:
         self._data, self._blocks, self._within = data, blocks.tolist(), within.tolist()
         self._tables = dict(zip(np.unique(blocks).tolist(), tables, strict=True))
+        self._converted: dict[int, dict[str, Any]] = {}
 
     def __getitem__(self, row: int) -> Any:
         return self._data._samples[self, row]
 
     def read_seeded(self, rows: Sequence[int], seeds: RowSeeds | None) -> list[Any]:
+        # Between the user's calls, which empty the CPU's caches, this takes several times as long.
+        self._converted = self._convert(rows)
         return list(read_rows(self._data._samples, [(self, row) for row in rows], seeds))
 
-    def stored(self, row: int) -> Any:
-        table, within = self._tables[self._blocks[row]], self._within[row]
-        columns = zip(table.schema.names, table.columns, strict=True)
-        return {name: column[within].as_py() for name, column in columns}
+    def stored(self, row: int) -> dict[str, Any]:
+        """Return a copy of the row, which the caller may change."""
+        return self._converted.pop(row, None) or self._convert([row])[row]
+
+    def _convert(self, rows: Sequence[int]) -> dict[int, dict[str, Any]]:
+        tables = {block: self._tables[block] for block in map(self._blocks.__getitem__, rows)}
+        columns = {b: list(zip(t.schema.names, t.columns, strict=True)) for b, t in tables.items()}
+        places = ((row, columns[self._blocks[row]], self._within[row]) for row in rows)
+        return {row: {name: c[at].as_py() for name, c in own} for row, own, at in places}
 
     def where(self, row: int, origin: int) -> str:
         return self._data._pipeline.units.where(self._blocks[row], origin)
