@@ -162,6 +162,8 @@ class Lane:
         if (window := self.window_at(index)) is not None:
             cursors = self._cursors(window)
             due = [self._block(c) for c, n in zip(cursors, window.counts, strict=False) if n > 0]
+            if window.start.skip:  # Only one row needs the block in which the last window ended.
+                due = due[1:] + due[:1]
             size = max(self._size(window.number + 1, cursors[-1]), least)
             return due, self._guess(cursors[-1], size)
         number = self._windows[-1].number + 1 if self._windows else 0
