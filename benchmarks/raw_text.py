@@ -2,7 +2,7 @@
 
     python benchmarks/raw_text.py speed [--megabytes 60]
     python benchmarks/raw_text.py zephon [--megabytes 60] [--only NAME ...]
-    python benchmarks/raw_text.py start [--megabytes 20] [--batch-size 8]
+    python benchmarks/raw_text.py start [--megabytes 20] [--batch-size 8] [--window BLOCKS]
 
 The text is the installed packages' Python source. Each reader is a process of its own with an empty
 cache. Its clock starts after the imports, and covers opening the files and loading the tokenizer.
@@ -69,7 +69,8 @@ def tokenizer_alone(folder, options):
 def feedline(folder, options):
     import feedline as fl
 
-    rows = fl.Pack(fl.Shards(folder).tokenize(options.tokenizer), "input_ids", LENGTH)
+    shards = fl.Shards(folder, lanes=options.window and 16, window=options.window)
+    rows = fl.Pack(shards.tokenize(options.tokenizer), "input_ids", LENGTH)
     return fl.Loader(rows, options.batch_size, shuffle=True, seed=0)
 
 
@@ -209,7 +210,8 @@ if __name__ == "__main__":
     parser.add_argument("case", choices=cases)
     parser.add_argument("--megabytes", type=float)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--only", nargs="+", choices=ZEPHON, default=list(ZEPHON)[:3])
+    parser.add_argument("--window", type=int, help="the blocks that each of 16 lanes mixes")
+    parser.add_argument("--only", nargs="+", choices=ZEPHON, default=list(ZEPHON))
     arguments = parser.parse_args()
     arguments.megabytes = arguments.megabytes or (20 if arguments.case == "start" else 60)
     files = ["config.json", "tokenizer.json", "tokenizer_config.json"]
