@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from html import unescape
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,22 @@ def test_tune_ends_with_the_best_parameters_a_baseline_and_the_next_command(comm
     assert "feedline predict 'my run' DATA" in result.stdout
     assert re.findall(r"^Trial (\d)", result.stderr, re.MULTILINE) == ["0", "1"]
     assert "\x1b" not in result.output
+
+
+def test_the_split_is_told_printed_and_resampled_in_the_report(command):
+    rows = (f"{row // 4},{row // 30},{row * 7 % 11 / 3},{row % 9 / 2}\n" for row in range(200))
+    Path("visits.csv").write_text("patient,week,x,y\n" + "".join(rows))
+    table = "visits.csv", "--label", "y"
+    line = "Split: by the 50 subjects in 'patient'"
+    assert line in command("tune", *table, "--trials", 1, "--epochs", 1, "--out", "run").stderr
+    command("report", "run", "--out", "report.html")
+    page = unescape(Path("report.html").read_text())
+    assert line in page
+    assert re.search(r"test rows, drawn as [78] whole groups", page)
+    assert "split: {group: patient}" in command("init", *table).stdout
+    assert "split: {time: [week]}" in command("init", *table, "--split", "time=week").stdout
+    assert "data.split.random" in command("tune", "run", "--split", "random", status=2).stderr
+    assert "group=COLUMN" in command("tune", *table, "--split", "patient", status=2).stderr
 
 
 def test_the_file_that_init_prints_gives_the_same_sweep(command):

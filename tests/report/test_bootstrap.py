@@ -5,9 +5,10 @@ from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.report.evidence import evidence_of
 
 
-def mean_interval(values, plan, seed=0):
+def mean_interval(values, plan, seed=0, clusters=None):
     observed = {"mean": values.mean()}
-    return intervals(lambda rows: {"mean": values[rows].mean()}, observed, plan, seed).get("mean")
+    found = intervals(lambda rows: {"mean": values[rows].mean()}, observed, plan, seed, clusters)
+    return found.get("mean")
 
 
 @pytest.mark.parametrize(("rows", "drawn"), [(2000, 2000), (1_000_000, 2000)])
@@ -17,6 +18,22 @@ def test_the_interval_of_a_mean_is_the_textbook_one_however_many_rows_are_drawn(
     reach = 1.96 / np.sqrt(rows)
     assert values.mean() - low == pytest.approx(reach, rel=0.15)
     assert high - values.mean() == pytest.approx(reach, rel=0.15)
+
+
+@pytest.mark.parametrize(("clusters", "each", "drawn"), [(200, 10, 2000), (400, 500, 2000)])
+def test_rows_that_are_alike_are_resampled_as_whole_clusters(clusters, each, drawn):
+    rng = np.random.default_rng(1)
+    members = rng.permutation(np.arange(clusters * each) // each)
+    values = (effects := rng.normal(size=clusters))[members]
+    low, high = mean_interval(values, BootstrapPlan(len(values), drawn, 500), clusters=members)
+    assert (high - low) / 2 == pytest.approx(1.96 * effects.std() / np.sqrt(clusters), rel=0.15)
+
+
+def test_few_clusters_get_a_wider_interval_and_a_handful_get_none():
+    values, plan = np.repeat(np.arange(8.0), 10), BootstrapPlan(80, 80, 1000)
+    low, high = mean_interval(values, plan, clusters=values)
+    assert (high - low) / 2 == pytest.approx(2.365 * np.arange(8).std(ddof=1) / 8**0.5, rel=0.1)
+    assert mean_interval(values, plan, clusters=values // 2) is None
 
 
 def test_the_seed_alone_decides_the_interval():

@@ -29,7 +29,7 @@ Split = Annotated[
     str | None,
     Option(
         metavar="HOW",
-        help="random, group=COLUMN or column=COLUMN. Default: as the table suggests.",
+        help="random, group=COLUMN, time=COLUMN or column=COLUMN. Default: as the table shows.",
     ),
 ]
 Thresholds = Annotated[
@@ -191,14 +191,16 @@ def parse_thresholds(options: list[str] | None) -> float | dict[str, float] | No
     return thresholds.get("", thresholds or None)
 
 
-def _split(option: str | None) -> str | dict[str, str] | None:
-    """The `data.split` that `--split` stands for."""
-    if option in (None, "random"):
+def _split(option: str | None) -> str | dict[str, Any] | None:
+    """The `data.split` that `--split` stands for. Commas separate the parts of a time."""
+    if option is None or option == "random":
         return option
-    kind, _, column = str(option).partition("=")
-    if kind not in ("group", "column") or not column:
-        raise ArgumentError(f"--split is {option!r}. Give random, group=COLUMN or column=COLUMN.")
-    return {kind: column}
+    kind, _, column = option.partition("=")
+    if kind not in ("group", "time", "column") or not column:
+        raise ArgumentError(
+            f"--split is {option!r}. Give random, group=COLUMN, time=COLUMN or column=COLUMN."
+        )
+    return {kind: column.split(",") if kind == "time" else column}
 
 
 def _experiment(target: Path, labels: list[str] | None, meta: list[str] | None) -> Any:

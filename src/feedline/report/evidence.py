@@ -49,6 +49,12 @@ class Predictions:
     truth: NDArray[Any]
     predicted: NDArray[Any]
     plan: BootstrapPlan
+    clusters: NDArray[Any] | None = None
+    """Rows with the same number are of one group, stretch of time or set of copies."""
+
+    @property
+    def cluster_count(self) -> int:
+        return 0 if self.clusters is None else len(np.unique(self.clusters))
 
 
 @dataclass(frozen=True)
@@ -151,18 +157,19 @@ def _read(content: bytes, label: Label) -> Predictions | None:
         return None
     cost = label.size if label.form == "category" else _COST_OF_RANKS
     plan = BootstrapPlan.affordable(len(truth), 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
-    return Predictions(truth, predicted, plan)
+    return Predictions(truth, predicted, plan, arrays.get(f"clusters/{label.name}"))
 
 
 def _intervals(
     label: Label, predictions: Predictions, observed: Metrics, seed: int, threshold: float | None
 ) -> dict[str, tuple[float, float]]:
-    truth, predicted, plan = predictions.truth, predictions.predicted, predictions.plan
+    truth, predicted = predictions.truth, predictions.predicted
+    resampling = predictions.plan, seed, predictions.clusters
     if label.size > _CLASSES_WITH_ALL_INTERVALS:
         hits = predicted.argmax(axis=1) == truth
-        return intervals(lambda rows: {"accuracy": hits[rows].mean()}, observed, plan, seed)
+        return intervals(lambda rows: {"accuracy": hits[rows].mean()}, observed, *resampling)
 
     def measure(rows: NDArray[Any]) -> Metrics:
         return label_metrics(label, truth.take(rows), predicted.take(rows, axis=0), threshold)
 
-    return intervals(measure, observed, plan, seed)
+    return intervals(measure, observed, *resampling)

@@ -187,6 +187,11 @@ def test_the_summary_is_json_that_describes_each_column(prepare):
         "rows": {"train": 14, "validation": 3, "test": 3},
         "unlabelled": 0,
         "folds": 1,
+        "split": {
+            "kind": "random",
+            "reason": "at random, since the table shows no subjects and no time order.",
+            "clusters": "sets of equal rows",
+        },
         "columns": [
             {"name": "x", "role": "input", "type": "number", "missing": 0, "range": [0, 28.5]},
             {

@@ -67,8 +67,8 @@ LEFT_OUT = {
     "cabin": ([f"C{n % 45}" if n < 50 else "" for n in range(ROWS)], "free text"),
     "weight": ([f"{n / 4} kg" for n in range(ROWS)], "a unit, such as '0.0 kg'"),
     "customer": ([f"{n:04}-{word}" for n, word in enumerate(letters("VHEGX", 5))], "an id"),
-    "split": (drawn(0, 1, 2), "data.split.column"),
-    "part": (drawn("Train", "val", "test"), "data.split.column"),
+    "split": (drawn(0, 1, 2), "the rows' splits"),
+    "part": (drawn("Train", "val", "test"), "the rows' splits"),
     "comment": ([""] * ROWS, "no values"),
 }
 

@@ -18,7 +18,7 @@ def test_identical_rows_in_training_and_validation_are_counted(prepare):
     rows = [*range(400), 0, 1, 2]
     columns = {"x": X[rows], "y": Y[rows], "side": [0] * 383 + [1] * 20}
     (warning,) = prepare(columns, split={"column": "side"}).warnings
-    assert warning.startswith("3 of 20 validation rows (15.0%) are identical to a training row")
+    assert warning.startswith("3 of 20 validation rows (15.0%) are copies")
 
 
 def test_copies_that_stay_together_are_no_leak(prepare):

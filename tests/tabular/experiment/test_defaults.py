@@ -30,8 +30,8 @@ def test_a_small_table_gets_folds_an_ensemble_and_test_rows_of_its_own(project, 
     assert run.model(torch.zeros(3, run.encoders[0].schema.in_features)).shape == (3, 2)
 
 
-@pytest.mark.parametrize("split", [{"validation": 0.2}, {"group": "id"}, None])
-def test_a_stated_split_or_a_rare_class_means_no_folds(project, foreground, split):
+@pytest.mark.parametrize("split", [{"validation": 0.2}, {"time": "price"}, None])
+def test_a_stated_share_a_time_or_a_rare_class_means_no_folds(project, foreground, split):
     frame = pl.read_csv("data.csv")
     if split is None:
         frame[[0, 1, 2, 3], "kind"] = "rare"

@@ -34,6 +34,8 @@ class EncodedData:
     encoders: Encoders
     notices: list[str] = field(repr=False)
     """The notices say what was inferred or left out."""
+    split: str = field(default="", repr=False)
+    """This says how the rows were split, and why."""
 
     @property
     def schema(self) -> Schema:
@@ -80,4 +82,5 @@ def encode(
     for text in (*prepared.omissions, *prepared.warnings):
         warnings.warn(text, stacklevel=2)
     (fold,), (encoders,) = prepared.folds, prepared.encoders
-    return EncodedData(fold.train, fold.validation, fold.test, encoders, prepared.notices)
+    reason = prepared.summary["split"]["reason"]
+    return EncodedData(fold.train, fold.validation, fold.test, encoders, prepared.notices, reason)

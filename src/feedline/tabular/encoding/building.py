@@ -29,6 +29,7 @@ from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.schema import FINAL, Fold, Input
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS, Folds, Split, split_rows
+from feedline.tabular.encoding.splits.copies import find_copies
 from feedline.tabular.encoding.staging.column import MANY_COLUMNS, absent
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage
@@ -89,10 +90,11 @@ def build(
         targets = {
             name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
         }
-        split = split_rows(
-            stage, spec.split, targets, seed=seed, folds=folds, notice=notices.append
-        )
-        extents, hashes = profiling.result()
+        extents, input_hashes, hashes = profiling.result()
+        copies = find_copies(stage, found.inputs, input_hashes)
+        together = copies if spec.read.rules.keeps_copies_together else None
+        draw = partial(split_rows, stage, found.plan, targets, together, seed=seed)
+        split = draw(folds=folds, notice=notices.append)
         notices += extremes.coded_inputs(found, extents)
         found = replace(found, wild=extremes.wild_rows(found, extents))
         gapped = [name for name in found.inputs if extents[name].missing]
@@ -103,9 +105,7 @@ def build(
         encoders = fit(split, 0)
         cost = len(stage) * encoders.schema.row_cost
         if folds == "auto" and split.folds > 1 and cost > _MOST_COST_FOR_AUTO_FOLDS:
-            split = split_rows(
-                stage, spec.split, targets, seed=seed, folds=1, notice=lambda _: None
-            )
+            split = draw(folds=1, notice=lambda _: None)
             encoders = fit(split, 0)
         folds = split.folds
 
@@ -128,7 +128,7 @@ def build(
             encoded.append(Fold(encoders.schema, *tables))
             fitted.append(encoders)
         whole = None
-        if final and not _has_named_test_rows(found.spec, split):
+        if final and not found.plan.names_test_rows:
             encoders = _fit(found, targets, split.used, split.used, gapped, code)
             whole = _final_data(folder, stage, split.used, encoders, code, progress)
         oddities = [
@@ -139,23 +139,20 @@ def build(
         ]
 
     first = split.rows(0)
+    encoded[0] = replace(encoded[0], test_clusters=split.test_clusters())
     warnings = [
         *oddities,
         *_unlearnable(encoded),
         *_unmeasurable(targets, first),
-        *leaks.repeated_rows(hashes, split),
+        *leaks.copied_rows(copies, split),
         *leaks.telling_inputs(encoded[0], hashes[first["train"]]),
     ]
     summary = summarise(found, extents, encoded[0].schema, first, folds)
+    summary["split"] = split.describe()
     omissions = [str(notice) for notice in notices if isinstance(notice, Omission)]
     return BuiltData(
         encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary, whole
     )
-
-
-def _has_named_test_rows(spec: DataSpec, split: Split) -> bool:
-    _, drawn = spec.split.fractions()
-    return not drawn and bool(split.rows(0)["test"].any())
 
 
 def _final_data(

@@ -116,7 +116,7 @@ def _why_no_input(column: StagedColumn) -> str | None:
         if dtype.is_nested() and not holds_vectors(dtype) and not _holds_words(dtype):
             return f"values of the type {dtype}, which need an encoder of your own"
     if not any(map(holds_vectors, column.dtypes)) and _holds_splits(column):
-        return "the rows' splits, which are used if data.split.column names the column"
+        return "the names of the rows' splits"
     return None
 
 

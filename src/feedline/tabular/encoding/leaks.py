@@ -10,30 +10,38 @@ from feedline.data.order.counter import Bits
 from feedline.data.order.permutation import Permutation, Rows
 from feedline.tabular.encoding.schema import Fold, Label
 from feedline.tabular.encoding.splits import Split
+from feedline.tabular.encoding.splits.stratify import Codes
 
 _SAMPLE_ROWS = 2000
 _FEWEST_ROWS = 30
 _NEARLY_ALL = 0.98
 _INPUTS_AT_ONCE = 64
+_HARMLESS_SHARE = 0.01
+"""Copies among fewer of the held-out rows than this hardly move a score."""
 
 
-def repeated_rows(hashes: Bits, split: Split) -> list[str]:
-    """Return a warning if a fold's validation rows also occur among its training rows."""
-    repeated = total = 0
+def copied_rows(copies: Codes | None, split: Split) -> list[str]:
+    """Return a warning if held-out rows have the inputs of rows that the model learns from."""
+    if copies is None:
+        return []
+    counts = {"test": np.zeros(2, int), "validation": np.zeros(2, int)}
     for fold in range(split.folds):
         rows = split.rows(fold)
-        training, validation = hashes[rows["train"]], hashes[rows["validation"]]
-        training.sort()
-        validation.sort()
-        nearest = training.take(training.searchsorted(validation), mode="clip")
-        repeated += int(np.count_nonzero(nearest == validation))
-        total += len(validation)
-    if not repeated:
+        seen = np.zeros(len(copies), bool)
+        for learnt, held in (("train", "validation"), ("validation", "test"))[: 1 if fold else 2]:
+            seen[copies[rows[learnt]]] = True
+            counts[held] += np.count_nonzero(seen[copies[rows[held]]]), np.count_nonzero(rows[held])
+    found = [
+        f"{copied:,} of {total:,} {name} rows ({copied / total:.1%})"
+        for name, (copied, total) in counts.items()
+        if copied > _HARMLESS_SHARE * total
+    ]
+    if not found:
         return []
     return [
-        f"{repeated:,} of {total:,} validation rows ({repeated / total:.1%}) are identical to a "
-        "training row in all inputs and labels. If they are duplicates, the scores are too good: "
-        "remove them, or keep them together with data.split.group."
+        f"{' and '.join(found)} are copies: they have the same inputs as a row that the model "
+        "learns from. That is a leak, and the scores are too good. Remove the copies, or put them "
+        "on one side of the split."
     ]
 
 

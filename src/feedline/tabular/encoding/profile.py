@@ -29,6 +29,8 @@ from feedline.tabular.encoding.survey import Survey
 
 _SHOWN_CLASSES = 50
 _LONG_SEQUENCE = 1000
+_NUCLEOTIDES = ("ACGT", "ACGU", "ACGTN", "ACGUN")
+_COMPLEMENT = str.maketrans("ACGTRYKMBDHV", "TGCAYRMKVHDB")
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
@@ -41,13 +43,17 @@ class Extent:
     """`low` and `high` bound the numbers, or the lengths of text. Without values they are NaN."""
 
 
-def profile(survey: Survey) -> tuple[dict[str, Extent], Bits]:
-    """Return each column's extent, and hashes that are equal for equal inputs and labels."""
+def profile(survey: Survey) -> tuple[dict[str, Extent], Bits, Bits]:
+    """Return each column's extent, the rows' hashes of the inputs, and those with the labels."""
     hashes = np.zeros(len(survey.stage), np.uint64)
     numbers = [name for name, spec in survey.inputs.items() if spec.type == "number"]
     extents = _scan_numbers(survey.stage, numbers, hashes) if len(numbers) > MANY_COLUMNS else {}
-    others = [name for name in (*survey.inputs, *survey.spec.labels) if name not in extents]
-    return extents | {name: _scan(survey.stage[name], hashes) for name in others}, hashes
+    for name, spec in survey.inputs.items():
+        if name not in extents:
+            extents[name] = _scan(survey.stage[name], hashes, spec.alphabet)
+    labelled = hashes.copy()
+    extents |= {name: _scan(survey.stage[name], labelled) for name in survey.spec.labels}
+    return extents, hashes, labelled
 
 
 def summarise(
@@ -113,7 +119,7 @@ def long_sequences(stage: Stage, schema: Schema) -> list[str]:
     return warnings
 
 
-def _scan(column: StagedColumn, hashes: Bits) -> Extent:
+def _scan(column: StagedColumn, hashes: Bits, alphabet: str | None = None) -> Extent:
     missing, low, high = 0, np.nan, np.nan
     for start, piece in column.placed():
         piece = text_of(piece) if isinstance(piece, pl.Series) else piece
@@ -122,7 +128,7 @@ def _scan(column: StagedColumn, hashes: Bits) -> Extent:
         low = np.fmin(low, np.fmin.reduce(sizes, axis=None))
         high = np.fmax(high, np.fmax.reduce(sizes, axis=None))
         mixed = hashes[start : start + len(piece)]
-        mixed ^= _bits(piece)
+        mixed ^= _bits(_one_strand(piece) if alphabet in _NUCLEOTIDES else piece)
         mixed ^= mixed >> _HALF
         mixed *= _ODD
     return Extent(missing, float(low), float(high))
@@ -140,6 +146,12 @@ def _scan_numbers(stage: Stage, names: list[str], hashes: Bits) -> dict[str, Ext
             # A sum does not depend on how many columns a chunk's blocks have.
             hashes[start : start + piece.shape[1]] += _row_bits(piece.T, weights[part])
     return dict(zip(names, map(Extent, missing.tolist(), low.tolist(), high.tolist()), strict=True))
+
+
+def _one_strand(cells: pl.Series) -> pl.Series:
+    """Return the same text for a sequence and for its reverse complement."""
+    strands = cells.fill_null("").str.to_uppercase().str.replace_all("U", "T", literal=True)
+    return pl.Series([min(each, each.translate(_COMPLEMENT)[::-1]) for each in strands.to_list()])
 
 
 def _bits(piece: Piece) -> Bits:

@@ -69,3 +69,7 @@ class Rules:
     """A wild value in a training row does not count for the scale and bounds of its column."""
     infers_serial_dates = _since(4)
     """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""
+    infers_split = _since(4)
+    """The default split follows the table's split names, subjects or time order."""
+    keeps_copies_together = _since(4)
+    """Rows with equal inputs stay on one side of a random split, unless chance explains them."""

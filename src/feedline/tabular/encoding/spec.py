@@ -30,7 +30,7 @@ from feedline.sweeps.settings.sections import Count, Settings
 from feedline.tabular.encoding.rules import Rules
 
 EMBEDDED_TEXT = "{type: text, embed: sentence-transformers/all-MiniLM-L6-v2}"
-_DEFAULT_FRACTION = 0.15
+DEFAULT_FRACTION = 0.15
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
 
@@ -319,7 +319,7 @@ SplitShare = Annotated[
 
 
 class SplitSpec(Settings):
-    """Which rows are for training, for validation and for the final test."""
+    """Which rows are for training, validation and the final test. Default: as the table shows."""
 
     column: ScalarText | None = Field(
         default=None,
@@ -332,6 +332,8 @@ class SplitSpec(Settings):
     """A fraction of the rows (default 0.15), or values of the split column."""
     group: ScalarText | None = None
     """Rows with the same value in this column stay on the same side."""
+    time: ScalarTexts = Field(default=[])
+    """The latest rows by this column are held out. A list has a time's parts, the year first."""
     random: bool = False
     """Draw the rows at random, whatever the table has. `split: random` is short for this."""
 
@@ -344,7 +346,8 @@ class SplitSpec(Settings):
             return {"random": True}
         if isinstance(value, str):
             raise ValueError(
-                f"{value!r} is no split. Give random, or a mapping such as {{group: COLUMN}}."
+                f"{value!r} is no split. Give random, or a mapping such as {{group: COLUMN}} or "
+                "{time: COLUMN}."
             )
         return {} if value is None else value
 
@@ -356,9 +359,9 @@ class SplitSpec(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.random and (self.column or self.group):
-            other = "column" if self.column else "group"
-            raise ValueError(f"A random split has no {other!r}. Give one of the two.")
+        kinds = [kind for kind in ("random", "group", "time") if getattr(self, kind)]
+        if len(kinds := kinds + ["column"] * bool(self.random and self.column)) > 1:
+            raise ValueError(f"{kinds[0]!r} and {kinds[1]!r} are two kinds of split. Give one.")
         lists = [share for share in (self.validation, self.test) if isinstance(share, list)]
         if lists and self.column is None:
             raise ValueError(f"The values {lists[0]} need 'column', the column that holds them.")
@@ -376,12 +379,17 @@ class SplitSpec(Settings):
             raise ValueError(f"validation {validation} and test {test} leave no rows to train on.")
         return self
 
+    def columns(self) -> dict[str, list[str]]:
+        """Return the columns that are named, by setting."""
+        named = {"column": [self.column], "group": [self.group], "time": self.time}
+        return {key: kept for key, names in named.items() if (kept := list(filter(None, names)))}
+
     def fractions(self) -> tuple[float, float]:
-        """Return the shares of validation and test rows that are drawn at random."""
+        """Return the shares of validation and test rows that are drawn."""
         if self.column is None:
-            defaults = _DEFAULT_FRACTION, _DEFAULT_FRACTION
+            defaults = DEFAULT_FRACTION, DEFAULT_FRACTION
         else:
-            defaults = _DEFAULT_FRACTION if self.test is not None else 0.0, 0.0
+            defaults = DEFAULT_FRACTION if self.test is not None else 0.0, 0.0
         validation, test = (
             default if share is None else 0.0 if isinstance(share, list) else share
             for share, default in zip((self.validation, self.test), defaults, strict=True)

@@ -13,6 +13,7 @@ from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
 from feedline.tabular.encoding.reading.source import open_reader
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, LabelSpec
+from feedline.tabular.encoding.splits.plan import SplitPlan, columns_to_inspect, plan_split
 from feedline.tabular.encoding.staging.column import Keep
 from feedline.tabular.encoding.staging.parsing import ParseHints
 from feedline.tabular.encoding.staging.spool import Spool
@@ -28,6 +29,7 @@ class Survey:
     left_out: dict[str, str]
     """Each column that was not taken as an input maps to the reason."""
     notices: list[str]
+    plan: SplitPlan
     wild: dict[str, Mask] = field(default_factory=dict)
     """The encoders of these inputs do not learn from the marked rows."""
 
@@ -43,6 +45,8 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
     spec, notices = with_folder_defaults(spec, source)
     with Spool() as spool:
         found = survey(spec, source, spool, silent)
+    if found.plan.kind != "random":
+        notices.append(f"Split: {found.plan.reason}.")
     return found.spec, [*notices, *map(str, found.notices)]
 
 
@@ -50,9 +54,13 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     named = named_columns(spec)
     reader = open_reader(source, spec.read, named)
     require_columns(reader, named)
-    taken, untyped = set(map(tidy_name, named)), InputSpec()
+    taken = {tidy_name(name) for name, by in named.items() if by != "data.split.time names"}
+    untyped = InputSpec()
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
     keeps = dict.fromkeys(named, Keep.ALL)
+    if spec.inputs:
+        others = (name for name in reader.columns if name not in taken)
+        keeps |= dict.fromkeys(columns_to_inspect(spec, others), Keep.ALL)
     keeps |= {name: keep_for(column) for name, column in (asked | spec.labels).items()}
     # A label's spelling is that of the predictions, so it must outlast the choice of its type.
     keeps |= {name: Keep.TEXT for name, label in spec.labels.items() if label.type is None}
@@ -77,13 +85,21 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
             inputs[name] = column_type(column.type).complete(stage[name], column)
         except LeftOut as reason:
             left_out[name] = str(reason)
-    reasons = _left_out_notices(left_out)
     if not inputs:
+        reasons = _left_out_notices(left_out)
         besides = "" if left_out else f", besides {', '.join(map(repr, named))}"
         raise DataError(" ".join([f"{stage.name} has no column to learn from{besides}.", *reasons]))
     hints = replace(parse_columns(stage, inputs | labels), numbered=reader.numbered)
-    complete = spec.model_copy(update={"inputs": inputs, "labels": labels})
-    return Survey(complete, stage, hints, left_out, notices + reasons)
+    remarks: list[str] = []
+    plan = plan_split(stage, spec, inputs, remarks.append)
+    for name, role in plan.roles().items():
+        if name in asked and spec.inputs is None:
+            left_out[name] = role
+            inputs.pop(name, None)
+            notices = [notice for notice in notices if not notice.startswith(repr(name))]
+    complete = spec.model_copy(update={"inputs": inputs, "labels": labels, "split": plan.spec})
+    notices += [*_left_out_notices(left_out), *remarks]
+    return Survey(complete, stage, hints, left_out, notices, plan)
 
 
 def named_columns(spec: DataSpec) -> dict[str, str]:
@@ -92,8 +108,7 @@ def named_columns(spec: DataSpec) -> dict[str, str]:
         "data.labels": spec.labels,
         "data.inputs": spec.inputs or (),
         "data.meta": spec.meta,
-        "data.split.column": filter(None, [spec.split.column]),
-        "data.split.group": filter(None, [spec.split.group]),
+        **{f"data.split.{key}": names for key, names in spec.split.columns().items()},
     }
     named: dict[str, str] = {}
     for setting, names in settings.items():

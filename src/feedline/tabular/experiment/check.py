@@ -117,6 +117,7 @@ def describe_data(request: Request, prepared: "Prepared", observer: Observer) ->
         f"{len(fold.train):,} training and {len(fold.validation):,} validation rows{folds}, "
         f"{counted(len(fold.test), 'test row')}"
     )
+    observer.note(f"Split: {prepared.summary['split']['reason']}")
     for notice in (*prepared.notices, *describe_decisions(fold.schema.labels, {})):
         observer.note(notice)
     for warning in filter(None, [*prepared.warnings, _memory_advice(request, prepared.folds)]):

@@ -170,6 +170,8 @@ class TableRunner:
             present, arrays[f"truth/{name}"] = truth_of(table, label)
             predicted = evaluation.predictions[name][present]
             arrays[f"predicted/{name}"] = np.ascontiguousarray(predicted)
+            if (clusters := self._folds[0].test_clusters) is not None:
+                arrays[f"clusters/{name}"] = np.ascontiguousarray(clusters[present])
         metrics = score(
             "test", schema, table, evaluation.predictions, evaluation.losses, thresholds
         )

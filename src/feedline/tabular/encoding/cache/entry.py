@@ -7,12 +7,14 @@ processes open by their paths, share its lease. A lease is taken only under the 
 """
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from feedline.common import atomic, locks
@@ -27,6 +29,7 @@ from feedline.tabular.encoding.encoders.saved import FILE_NAME
 from feedline.tabular.encoding.schema import FINAL, Fold
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS
+from feedline.tabular.encoding.splits.stratify import Codes
 
 FORMAT_VERSION = 1
 """This is the format of the entry. `ENCODING_VERSION` covers what a source is encoded as."""
@@ -70,6 +73,7 @@ def commit(folder: Path, built: BuiltData, source: str) -> None:
         "omissions": built.omissions,
         "warnings": built.warnings,
         "summary": built.summary,
+        "test_clusters": _packed(built.folds[0].test_clusters),
         "fingerprint": fingerprint_of(built),
         "encoders": [_encoders_hash(folder, fold) for fold in range(len(built.folds))],
         "final": built.final and _encoders_hash(folder, FINAL),
@@ -106,10 +110,19 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     except (OSError, DataError):
         return None
     final = FinalData(folds.pop(), fitted.pop()) if FINAL in hashes else None
+    folds[0] = replace(folds[0], test_clusters=_unpacked(content.get("test_clusters")))
     spec = DataSpec.model_validate({**content["spec"], "path": path})
     texts = content["notices"], content.get("omissions", []), content["warnings"]
     built = BuiltData(folds, fitted, spec, *texts, content["summary"], final)
     return built if fingerprint_of(built) == content["fingerprint"] else None
+
+
+def _packed(codes: Codes | None) -> str | None:
+    return None if codes is None else b64encode(codes.astype("<i4").tobytes()).decode()
+
+
+def _unpacked(text: str | None) -> Codes | None:
+    return None if text is None else np.frombuffer(b64decode(text), "<i4")
 
 
 def _encoders_hash(folder: Path, fold: int | str) -> str:

@@ -59,6 +59,10 @@ class SourceLocations:
         self._locations.append(location)
         self.rows += len(location.numbers)
 
+    def origins(self) -> list[str]:
+        """Return the name of each chunk's file."""
+        return [location.origin for location in self._locations]
+
     def locate(self, row: int) -> tuple[int, int, str]:
         """Return the row's chunk, its place in that, and its location in the user's file."""
         index = bisect_right(self.starts, row) - 1

@@ -34,6 +34,11 @@ _LIVE_ROWS = (
     "Read its live rows with polars.read_delta(path), polars.scan_iceberg(path).collect() or the "
     "table's own library. Then pass that frame, or save it as one Parquet file."
 )
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,17 @@ def list_files(path: Path, rules: Rules) -> Listing:
 
 def is_table_name(name: str) -> bool:
     return bool(_TABLE_NAME.search(name) or _PART_NAME.fullmatch(name))
+
+
+def split_in_name(name: str) -> str:
+    """Return the split that a file or one of its folders is named for, or else an empty text.
+
+    >>> list(map(split_in_name, ["dev/part-0.csv", "adultTest.csv", "trainset.csv", "latest.csv"]))
+    ['validation', 'test', 'train', '']
+    """
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    stems = (re.sub(r"(data)?(set)?$", "", word.lower()) for word in reversed(words))
+    return next((SPLIT_WORDS[stem] for stem in stems if stem in SPLIT_WORDS), "")
 
 
 def _matches(path: Path) -> tuple[Path, list[Path]]:

@@ -18,7 +18,7 @@ from feedline.tabular.encoding.reading.chunk import Chunk, Likely, Omission, Par
 from feedline.tabular.encoding.reading.delimited import DelimitedPart
 from feedline.tabular.encoding.reading.image_folder import ImageFolder
 from feedline.tabular.encoding.reading.jsonlines import JsonPart
-from feedline.tabular.encoding.reading.listing import File, Listing, list_files
+from feedline.tabular.encoding.reading.listing import File, Listing, list_files, split_in_name
 from feedline.tabular.encoding.reading.text import TextFile
 from feedline.tabular.encoding.reading.workbook import WorkbookPart
 from feedline.tabular.encoding.spec import ReadSpec
@@ -157,7 +157,10 @@ def files_of(source: Path, read: ReadSpec) -> list[Path]:
 
 
 def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
-    """Hash the content alone, so that a file may be moved, renamed or touched."""
+    """Hash the content alone, so that a file may be moved, renamed or touched.
+
+    Of several files' names, only the splits that they name count.
+    """
     digest = xxhash.xxh3_128()
     if isinstance(source, pl.DataFrame):
         frames.feed_frame(source, digest.update)
@@ -170,6 +173,8 @@ def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
         with _reading(file.name), file.path.open("rb") as stream:
             content = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
         digest.update(repr((content, file.keys)).encode())
+        if len(files) > 1 and read.rules.infers_split:
+            digest.update(split_in_name(file.name).encode())
     return digest.hexdigest()
 
 

@@ -21,7 +21,7 @@ _COMMENTS = {
     "data.inputs": ", ".join([*INPUT_TYPES, "file.py:Encoder"]),
     "data.labels": "number or category",
     "data.meta": "carried along, never shown to the model",
-    "data.split": "add group: COLUMN to keep groups together",
+    "data.split": "random, {group: COLUMN} or {time: COLUMN}",
     "model.class": "tabular, mlp, or your own as model.py:Net",
     "train.epochs": "null: by the number of rows",
     "train.batch_size": "null: by the number of rows",

@@ -9,7 +9,7 @@ ROWS = 200
 COLUMNS = {
     "row": range(ROWS),
     "x": [row * 0.5 for row in range(ROWS)],
-    "patient": [f"p{row // 5}" for row in range(ROWS)],
+    "litter": [f"p{row // 5}" for row in range(ROWS)],
     "chrom": [f"chr{row % 4 + 1}" for row in range(ROWS)],
     "y": ["rare"] * 40 + ["usual"] * 160,
 }
@@ -56,8 +56,8 @@ def test_even_the_rarest_class_is_trained_on(drawn):
 
 @pytest.mark.parametrize("folds", [1, 4])
 def test_groups_stay_together_and_are_stratified(drawn, folds):
-    for sides in drawn(split={"group": "patient", "validation": 0.2, "test": 0.2}, folds=folds):
-        assert sum(len(values("patient", rows)) for rows in sides) == 40
+    for sides in drawn(split={"group": "litter", "validation": 0.2, "test": 0.2}, folds=folds):
+        assert sum(len(values("litter", rows)) for rows in sides) == 40
         assert list(map(len, sides)) == [120, 40, 40]
         assert all(values("y", rows)["rare"] for rows in sides)
 
@@ -89,10 +89,10 @@ def test_a_column_may_name_the_sides(drawn, names):
     [
         ({"column": "chrom", "test": ["chr33"]}, "lists 'chr33'.*Did you mean 'chr3'"),
         ({"column": "chrom"}, "line 2, column 'chrom': 'chr1' is not train"),
-        ({"column": "chrom", "test": ["chr3"], "group": "patient"}, "'p0' is a group .* two sides"),
+        ({"column": "chrom", "test": ["chr3"], "group": "litter"}, "'p0' is a group .* two sides"),
         ({"column": "y", "validation": ["rare"]}, "All training rows have one class"),
         ({"column": "y", "validation": ["rare"], "test": ["usual"]}, "no row for train"),
-        ({"group": "patients"}, "data.split.group names. Did you mean 'patient'"),
+        ({"group": "litters"}, "data.split.group names. Did you mean 'litter'"),
     ],
 )
 def test_a_split_that_cannot_work_is_refused(drawn, split, message):

@@ -1,0 +1,88 @@
+"""This module finds the rows that have equal inputs, unless chance explains them.
+
+Equal rows are no leak where the inputs are coarse, since new rows will equal old ones just as
+often. So they count as copies only if there are far more of them than independent columns with the
+same values would give.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from feedline.data.order.counter import Bits
+from feedline.data.order.permutation import Permutation, Rows
+from feedline.tabular.encoding.spec import InputSpec
+from feedline.tabular.encoding.splits.stratify import Codes
+from feedline.tabular.encoding.staging.column import StagedColumn, text_of
+from feedline.tabular.encoding.staging.stage import Stage
+
+_COARSE_TYPES = ("number", "category", "rank", "date")
+_FEWEST_DISTINCT = 20
+_MANY_DIGITS = 10
+_COMMON_SHARE = 0.05
+"""Inputs that this share of the rows have, such as all zeros, are a common case and no copies."""
+_SAMPLE_ROWS = 20_000
+_RARE = 0.05
+"""A row is rare if chance gives it fewer equal rows than this."""
+_TIMES_CHANCE = 20
+
+
+def find_copies(stage: Stage, inputs: Mapping[str, InputSpec], hashes: Bits) -> Codes | None:
+    """Return for each row the first row that it is a copy of, or itself. None is for no copies."""
+    ordered = np.sort(hashes)
+    if not _FEWEST_DISTINCT <= 1 + np.count_nonzero(ordered[1:] != ordered[:-1]) < len(hashes):
+        return None
+    _, first, members, sizes = np.unique(
+        hashes, return_index=True, return_inverse=True, return_counts=True
+    )
+    is_copied = (sizes > 1) & (sizes <= max(3, _COMMON_SHARE * len(hashes)))
+    sample = np.sort(Permutation(len(hashes), key=0).between(0, min(len(hashes), _SAMPLE_ROWS)))
+    equal = sizes[members[sample]]
+    expected = _equal_by_chance(stage, inputs, sample, equal)
+    rare = expected < _RARE
+    observed = np.count_nonzero(rare & is_copied[members[sample]])
+    if observed <= _TIMES_CHANCE * expected[rare].sum():
+        return None
+    return np.where(is_copied[members], first[members], np.arange(len(hashes)))
+
+
+def _equal_by_chance(
+    stage: Stage, inputs: Mapping[str, InputSpec], sample: Rows, equal: Codes
+) -> NDArray[np.float64]:
+    """Return how many equal rows each row of `sample` would have. It does have `equal` - 1."""
+    chosen = np.zeros(len(stage), bool)
+    chosen[sample] = True
+    # A row's own copies say nothing about how common its values are.
+    own = 1 + (equal - 1) * len(sample) / len(stage)
+    expected = np.full(len(sample), float(len(stage)))
+    for name, spec in inputs.items():
+        if spec.type in _COARSE_TYPES:
+            cells = pl.concat(map(text_of, stage[name].among(chosen)))
+            hashes = cells.hash().to_numpy()
+            _, codes, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+            least = 0.0 if spec.type in ("number", "rank") and _is_continuous(cells) else 0.5
+            expected *= (counts[codes] - own).clip(min=least) / len(sample)
+        else:
+            expected *= _chance_of_equal_cells(stage[name], spec)
+        if expected.sum() * _TIMES_CHANCE < 1:
+            break
+    return expected
+
+
+def _is_continuous(cells: pl.Series) -> bool:
+    """Whether numbers have many digits and lie on no grid, as scaled whole numbers would."""
+    distinct = cells.drop_nulls().unique()
+    if len(distinct) < _FEWEST_DISTINCT or np.median(distinct.str.len_bytes()) < _MANY_DIGITS:
+        return False
+    gaps = np.diff(distinct.cast(pl.Float64).sort().to_numpy())
+    return bool(gaps.min() < np.median(gaps) / _FEWEST_DISTINCT)
+
+
+def _chance_of_equal_cells(column: StagedColumn, spec: InputSpec) -> float:
+    """Two texts, images or vectors are never equal by chance, but two short sequences are."""
+    if spec.type != "sequence" or not spec.alphabet:
+        return 0.0
+    lengths = column.sample().str.len_chars().to_numpy()
+    return float(len(spec.alphabet) ** -np.median(lengths)) if len(lengths) else 1.0

@@ -1,0 +1,164 @@
+"""This module decides which kind of split a table gets, and says why."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from feedline.common.formatting import counted
+from feedline.errors import DataError
+from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
+from feedline.tabular.encoding.splits import named
+from feedline.tabular.encoding.splits.stratify import Codes
+from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
+from feedline.tabular.encoding.splits.times import Times, find_times, may_name_times
+from feedline.tabular.encoding.staging.column import StagedColumn
+from feedline.tabular.encoding.staging.stage import Stage
+
+Kind = Literal["named", "group", "time", "random"]
+_PLAIN_TYPES = ("number", "category", "rank", "date")
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    """The rows in `sides` are named, and the others are drawn by group, by time or at random."""
+
+    spec: SplitSpec
+    """These are the user's settings, with the groups or times that were found."""
+    reason: str
+    """This says which split it is and why, after the words "Split: "."""
+    sides: Codes | None = None
+    column: str | None = None
+    """This column names the sides. Without it, the files do."""
+    groups: Groups | None = None
+    times: Times | None = None
+
+    @property
+    def kind(self) -> Kind:
+        if self.sides is not None:
+            return "named"
+        return "group" if self.groups else "time" if self.times else "random"
+
+    @property
+    def names_test_rows(self) -> bool:
+        return self.sides is not None and bool((self.sides == named.TEST).any())
+
+    def roles(self) -> dict[str, str]:
+        """Return the columns that the split uses in place of the model, with what each holds."""
+        roles = {self.column: "the names of the rows' splits"} if self.column else {}
+        if self.groups:
+            roles[self.groups.column] = "the subjects by which the rows are split"
+        return roles
+
+
+def columns_to_inspect(spec: DataSpec, names: Iterable[str]) -> list[str]:
+    """List the columns that may decide the split, even if the user lists other inputs."""
+    if not _is_open(spec):
+        return []
+    tests = named.may_name_splits, may_name_subjects, may_name_times
+    return [name for name in names if any(test(name) for test in tests)]
+
+
+def plan_split(
+    stage: Stage, spec: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
+) -> SplitPlan:
+    """Plan the split that `spec` gives, or else the first that fits the parsed `stage`."""
+    plan = _follow_table(stage, spec, inputs, notice) if _is_open(spec) else _as_given(stage, spec)
+    if plan.groups and (blank := np.count_nonzero(plan.groups.blank)):
+        notice(f"{blank:,} row(s) have no {plan.groups.column!r}, and each is a group of its own.")
+    if plan.times and (blank := np.count_nonzero(np.isnan(plan.times.values))):
+        notice(f"{blank:,} row(s) have no {_quoted(plan.times)}, and are used for training.")
+    return plan
+
+
+def _is_open(spec: DataSpec) -> bool:
+    return spec.read.rules.infers_split and not (spec.split.random or spec.split.columns())
+
+
+def _as_given(stage: Stage, data: DataSpec) -> SplitPlan:
+    spec = data.split
+    sides = named.sides_of_column(stage[spec.column], spec) if spec.column else None
+    groups = Groups.of(stage[spec.group]) if spec.group else None
+    times = Times.of([stage[name] for name in spec.time]) if spec.time else None
+    if spec.column:
+        how = f"by the column {spec.column!r}"
+    elif groups:
+        how = f"by the {counted(len(groups.sizes), 'group')} of {groups.column!r}"
+    else:
+        how = f"by the time in {_quoted(times)}" if times else "at random"
+    reason = f"{how}, as you asked" if spec.random or spec.columns() else how
+    return SplitPlan(spec, reason, sides, spec.column, groups, times)
+
+
+def _follow_table(
+    stage: Stage, data: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
+) -> SplitPlan:
+    columns = {
+        name: column
+        for name, column in stage.columns.items()
+        if name not in data.labels and (name not in inputs or inputs[name].type in _PLAIN_TYPES)
+    }
+    dates = {name for name, spec in inputs.items() if spec.type == "date"}
+    plan = _named(stage, data, [c for n, c in columns.items() if n not in (data.inputs or ())])
+    # Without its only input, a model would have nothing to learn from.
+    spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
+    candidates = [column for name, column in columns.items() if name not in spared]
+    found = find_subjects(candidates, [stage[name] for name in data.labels])
+    groups, times = found.subjects, find_times(columns, dates)
+    if plan:
+        return _drawn_alike(plan, groups, times, notice)
+    if groups:
+        return SplitPlan(
+            data.split.model_copy(update={"group": groups.column}),
+            f"by the {len(groups.sizes):,} subjects in {groups.column!r}, since they have several "
+            "rows each. The score is that on new subjects",
+            groups=groups,
+        )
+    if times:
+        return SplitPlan(
+            data.split.model_copy(update={"time": list(times.columns)}),
+            f"by time, since the rows are in the order of {_quoted(times)}. The score is that on "
+            "the latest rows",
+            times=times,
+        )
+    if groups := found.doubtful:
+        raise DataError(
+            f"The column {groups.column!r} has {len(groups.sizes):,} values, and the rows of each "
+            "have similar labels, so the score depends on how they are split. If the model must "
+            f"work for new values, as for new patients, give --split group={groups.column} "
+            "(data.split.group). If it will meet the same ones again, as with cities, give "
+            "--split random (data.split: random)."
+        )
+    return SplitPlan(data.split, "at random, since the table shows no subjects and no time order")
+
+
+def _named(stage: Stage, data: DataSpec, columns: list[StagedColumn]) -> SplitPlan | None:
+    if column := named.find_column(columns):
+        reason = f"by the column {column.name!r}, since it names each row's split"
+        return SplitPlan(data.split, reason, named.sides_of_column(column, data.split), column.name)
+    if (sides := named.sides_of_files(stage)) is not None:
+        return SplitPlan(data.split, "by file, since the files are named for the splits", sides)
+    return None
+
+
+def _drawn_alike(
+    plan: SplitPlan, groups: Groups | None, times: Times | None, notice: Callable[[str], None]
+) -> SplitPlan:
+    """If the named split keeps subjects apart or follows the time, so do the drawn rows."""
+    assert plan.sides is not None
+    if groups and groups.lie_within(plan.sides):
+        return replace(plan, groups=groups)
+    if groups:
+        notice(
+            f"The table's own split has subjects of {groups.column!r} on several sides, so the "
+            f"score is that on known subjects. For new ones, give --split group={groups.column}."
+        )
+    trains = plan.sides == named.TRAIN
+    if times and times.values[trains].max() <= times.values[~trains].min():
+        return replace(plan, times=times)
+    return plan
+
+
+def _quoted(times: Times) -> str:
+    return ", ".join(map(repr, times.columns))

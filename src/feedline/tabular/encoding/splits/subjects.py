@@ -1,0 +1,314 @@
+"""This module finds the column that identifies a subject with several rows.
+
+A model must work for new subjects, such as patients, but for the same categories, such as cities.
+The values cannot tell the two apart: a city's rows are as alike as a patient's. So the column's
+name decides, and the values must agree with it. If the name says neither, the values look like a
+subject's, and the choice would change the score, the column is in doubt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from feedline.data.order.permutation import Permutation, Rows
+from feedline.tabular.encoding.cells.spelling import Mask, missing_spellings
+from feedline.tabular.encoding.splits.named import without_zero_decimals
+from feedline.tabular.encoding.splits.names import vocabulary, words_of
+from feedline.tabular.encoding.splits.stratify import Codes
+from feedline.tabular.encoding.staging.column import MANY_COLUMNS, StagedColumn, is_date, text_of
+
+_SUBJECTS = vocabulary(
+    "subject subj sub sbj usubj patient pat pt participant ppt proband person individual volunteer "
+    "respondent interviewee user customer cust client subscriber visitor borrower applicant "
+    "employee worker student pupil learner infant donor speaker talker signer writer athlete "
+    "player mouse rat cow pig dog chick monkey specimen lesion paciente sujeto sujet usuario kunde"
+)
+_SUBJECTS_IF_NUMBERED = vocabulary(
+    "family household child mother member account driver author actor animal bird fish tree "
+    "device machine engine unit battery session recording case"
+)
+"""Such a column may also hold kinds or amounts, as a `device` that is `mobile`."""
+_SUBJECT_IDS = vocabulary("pid mrn eid rid seqn uid username")
+_CATEGORIES = vocabulary(
+    "category cat class type kind group grade level rank tier status state code label tag segment "
+    "cluster zone area region district county province country nation city town village borough "
+    "neighborhood neighbourhood suburb zip zipcode postcode postal location place market territory "
+    "geo origin destination dest route line airport station port site store shop branch outlet "
+    "warehouse office plant factory hospital clinic ward school department dept division team "
+    "company brand make manufacturer vendor supplier seller merchant carrier airline provider "
+    "product item sku article asin model series version variant style color colour size material "
+    "genre movie film book song track game app page ad campaign channel source medium platform "
+    "browser os language currency plan package service payment method mode reason topic course "
+    "question task occupation job role industry sector education degree race ethnicity gender sex "
+    "species breed variety crop drug treatment condition arm diagnosis disease gene chrom chr "
+    "chromosome weather season period quarter year month week weekday day date hour minute second "
+    "time step round stage phase wave visit fold age dose count number num quantity floor pos "
+    "position"
+)
+"""These name what new rows share with the old ones, or a scale."""
+_ID_WORDS = vocabulary("id ids uuid guid identifier")
+_WORDS_AFTER_A_SUBJECT = vocabulary("no nr num nbr number code key name idx index hash")
+_CODE = r"^[^0-9]{0,12}[0-9][0-9_.-]*[^0-9]{0,2}$|^[0-9a-fA-F-]{8,}$"
+
+_FEWEST_SUBJECTS = 5
+_FEWEST_IF_UNNAMED = 10
+_SOME_REPEATS, _MANY_REPEATS = 0.02, 0.45
+_ALIKE, _SAME = 0.2, 0.9
+_MOST_ROWS_COMPARED = 100_000
+_MOST_TRAITS = 100
+
+
+class _Name(Enum):
+    """What a column's name says that its values are."""
+
+    SUBJECT_ID = auto()
+    SUBJECT = auto()
+    SUBJECT_IF_NUMBERED = auto()
+    OWN_ID = auto()
+    """A plain `id` identifies whatever the table is about."""
+    OTHER_ID = auto()
+    CATEGORY = auto()
+    NOTHING = auto()
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows that have the same value in a column. A row without one is a group of its own."""
+
+    column: str
+    codes: Codes
+    """Each row has its group's number."""
+    blank: Mask
+
+    @classmethod
+    def of(cls, column: StagedColumn) -> "Groups":
+        missing = missing_spellings(column.read)
+        hashes, blanks = [], []
+        for cells in column.texts():
+            hashes.append(without_zero_decimals(cells).hash().to_numpy())
+            blanks.append(cells.is_in(missing).fill_null(True).to_numpy())
+        keys, blank = np.concatenate(hashes), np.concatenate(blanks)
+        keys[blank] = np.flatnonzero(blank)
+        return cls(column.name, np.unique(keys, return_inverse=True)[1], blank)
+
+    @cached_property
+    def sizes(self) -> Codes:
+        """The rows of each value that the column has."""
+        sizes = np.bincount(self.codes[~self.blank])
+        return sizes[sizes > 0]
+
+    @property
+    def repeats(self) -> float:
+        """The share of the rows whose value an earlier row has."""
+        return float((self.sizes - 1).sum() / len(self.codes))
+
+    def leading(self, values: Codes) -> Codes:
+        """Return for each row the value of its group's first row."""
+        return values[np.unique(self.codes, return_index=True)[1]][self.codes]
+
+    def lie_within(self, parts: Codes) -> bool:
+        return bool((parts == self.leading(parts)).all())
+
+    def likeness(self, column: StagedColumn) -> float:
+        """Return how alike two rows of a group are in this column: 0 by chance, and 1 if equal."""
+        one, other = self._pairs
+        values = _first_values(column)
+        known = ~np.isnan(values)
+        one, other = (rows[known[one] & known[other]] for rows in (one, other))
+        _, codes, sizes = np.unique(values, return_inverse=True, return_counts=True)
+        if not len(one) or len(np.unique(codes[known])) < 2:
+            return 0.0
+        if values.dtype.kind == "f":
+            ranks = (sizes.cumsum() - sizes / 2)[codes]
+            within, overall = np.mean((ranks[one] - ranks[other]) ** 2), 2 * ranks[known].var()
+        else:
+            within, overall = (
+                np.mean(codes[one] != codes[other]),
+                1 - sizes @ sizes / len(codes) ** 2,
+            )
+        likeness = float(1 - within / overall)
+        return likeness if likeness > 4 / len(one) ** 0.5 else 0.0
+
+    @cached_property
+    def _pairs(self) -> tuple[Rows, Rows]:
+        """Pair rows of a group at random, since neighbours in a file are alike anyway."""
+        count = min(len(self.codes), _MOST_ROWS_COMPARED)
+        rows = Permutation(count, key=0).between(0, count)
+        rows = rows[self.codes[rows].argsort(kind="stable")]
+        paired = self.codes[rows[:-1]] == self.codes[rows[1:]]
+        return rows[:-1][paired], rows[1:][paired]
+
+
+@dataclass(frozen=True)
+class Found:
+    subjects: Groups | None
+    doubtful: Groups | None
+
+
+def may_name_subjects(name: str) -> bool:
+    return _meaning(name) not in (_Name.CATEGORY, _Name.NOTHING)
+
+
+def find_subjects(columns: Sequence[StagedColumn], labels: Sequence[StagedColumn]) -> Found:
+    """Look for subjects among `columns`. A wide table is searched by its columns' names only."""
+    sure, doubtful = [], []
+    for column in columns:
+        name = _meaning(column.name)
+        if name is _Name.CATEGORY or (name is _Name.NOTHING and len(columns) > MANY_COLUMNS):
+            continue
+        if not _may_identify(column, name):
+            continue
+        candidate = _Candidate(column, name, Groups.of(column), columns, labels)
+        if candidate.groups.repeats < _SOME_REPEATS or candidate.is_what_is_predicted():
+            continue
+        if candidate.is_subject():
+            sure.append(candidate)
+        elif candidate.is_in_doubt():
+            doubtful.append(candidate)
+    return Found(_foremost(sure), _foremost(doubtful))
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    column: StagedColumn
+    name: _Name
+    groups: Groups
+    columns: Sequence[StagedColumn]
+    labels: Sequence[StagedColumn]
+
+    def is_subject(self) -> bool:
+        if len(self.groups.sizes) < _FEWEST_SUBJECTS:
+            return False
+        match self.name:
+            case _Name.SUBJECT_ID:
+                return True
+            case _Name.SUBJECT:  # A school's or a letter's subjects are words.
+                return words_of(self.column.name) != ["subject"] or _holds_codes(self.column)
+            case _Name.SUBJECT_IF_NUMBERED:
+                return self._has_many and self._is_numbered()
+            case _Name.OWN_ID:  # Joined files may each number their rows from 1.
+                return self.label_likeness >= _ALIKE or self._has_traits()
+            case _Name.OTHER_ID:
+                return self._has_many and self.label_likeness >= _SAME and self._has_traits()
+        return False
+
+    def is_in_doubt(self) -> bool:
+        if self.groups.repeats < _MANY_REPEATS or self.label_likeness < _ALIKE:
+            return False
+        if self.name is _Name.SUBJECT_ID:
+            return True
+        if self.name is _Name.OTHER_ID:
+            return self._has_many
+        named = self.name is _Name.SUBJECT
+        return self._has_many and (named or self._is_numbered()) and self._has_traits()
+
+    def is_what_is_predicted(self) -> bool:
+        """If most classes belong to one subject each, the task is to recognise known subjects."""
+        for label in self.labels:
+            if (values := _first_values(label)).dtype.kind != "f":
+                pairs = pl.DataFrame({"class": values, "group": self.groups.codes[: len(values)]})
+                groups = pairs.group_by("class").agg(pl.col("group").n_unique())["group"]
+                if (groups == 1).sum() > len(groups) / 2:
+                    return True
+        return False
+
+    @cached_property
+    def label_likeness(self) -> float:
+        return max(map(self.groups.likeness, self.labels[:_MOST_TRAITS]))
+
+    @property
+    def _has_many(self) -> bool:
+        return len(self.groups.sizes) >= _FEWEST_IF_UNNAMED
+
+    def _has_traits(self) -> bool:
+        """Whether another column is all but the same in a group's rows, as a patient's age is."""
+        others = (c for c in self.columns[:_MOST_TRAITS] if c is not self.column and _is_flat(c))
+        return any(self.groups.likeness(other) >= _SAME for other in others)
+
+    def _is_numbered(self) -> bool:
+        """Whether the values are codes like P07, or numbers that count things and measure none."""
+        numbers = pl.concat(self.column.texts()).cast(pl.Float64, strict=False).drop_nulls()
+        if not len(numbers):
+            return _holds_codes(self.column)
+        values, sizes = numbers.to_numpy(), self.groups.sizes
+        is_even = sizes.max() <= 5 * np.median(sizes)
+        return bool(is_even and values.max() - values.min() < 2 * len(sizes))
+
+
+def _foremost(candidates: list[_Candidate]) -> Groups | None:
+    """Prefer a family to its members, and otherwise the column that says most about the labels."""
+    outer = [
+        inner
+        for inner in candidates
+        if not any(
+            len(other.groups.sizes) < len(inner.groups.sizes)
+            and inner.groups.lie_within(other.groups.codes)
+            for other in candidates
+        )
+    ]
+    if len(outer) > 1:
+        outer.sort(key=lambda candidate: -candidate.label_likeness)
+    return outer[0].groups if outer else None
+
+
+@lru_cache(maxsize=MANY_COLUMNS)
+def _meaning(name: str) -> _Name:
+    words, nouns = words_of(name), _SUBJECTS | _SUBJECTS_IF_NUMBERED
+    if not words:
+        return _Name.NOTHING
+    if words[-1].endswith("id") and words[-1][:-2] in nouns:
+        words[-1:] = words[-1][:-2], "id"
+    rest = [word for word in words if word not in _ID_WORDS]
+    if not rest:
+        return _Name.OWN_ID
+    is_id = words[0] in _ID_WORDS or words[-1] in _ID_WORDS
+    if len(rest) > 1 and rest[-1] in _WORDS_AFTER_A_SUBJECT and rest[-2] in nouns:
+        rest.pop()
+        is_id |= rest[-1] in _SUBJECTS and words != ["subject", "name"]
+    if rest[-1] in _SUBJECT_IDS or (is_id and rest[-1] in nouns):
+        return _Name.SUBJECT_ID
+    if len(rest) == 1 and rest[0] in nouns and not any(map(str.isdigit, name)):
+        return _Name.SUBJECT if rest[0] in _SUBJECTS else _Name.SUBJECT_IF_NUMBERED
+    if is_id and rest[-1] in ("group", "cluster"):
+        return _Name.OTHER_ID
+    if rest[-1] in _CATEGORIES:
+        return _Name.CATEGORY
+    return _Name.OTHER_ID if is_id else _Name.NOTHING
+
+
+def _may_identify(column: StagedColumn, name: _Name) -> bool:
+    """A glance spares most columns a pass over all rows."""
+    if not _is_flat(column) or any(map(is_date, column.dtypes)):
+        return False
+    if not isinstance(first := column[0], np.ndarray):
+        return name is not _Name.NOTHING or _holds_codes(column)
+    first = first[:1000]
+    if name is _Name.NOTHING and not (np.diff(first) >= 0).all():
+        return False  # Without a name, numbers are taken for ids only if they count up.
+    return name is _Name.SUBJECT_ID or not (np.floor(first) < first).any()
+
+
+def _holds_codes(column: StagedColumn) -> bool:
+    cells = text_of(column[0][:1000]).drop_nulls()
+    return bool(len(cells) and cells.str.contains(_CODE).sum() >= 0.9 * len(cells))
+
+
+def _is_flat(column: StagedColumn) -> bool:
+    first = column[0]
+    return bool(first.ndim == 1 if isinstance(first, np.ndarray) else not first.dtype.is_nested())
+
+
+def _first_values(column: StagedColumn) -> NDArray[Any]:
+    """Return the first rows as numbers, with NaN where missing, or else as hashes of their text."""
+    placed = takewhile(lambda item: item[0] < _MOST_ROWS_COMPARED, column.placed())
+    pieces = [piece for _, piece in placed]
+    if all(isinstance(piece, np.ndarray) for piece in pieces):
+        return np.concatenate(pieces)[:_MOST_ROWS_COMPARED]
+    return pl.concat(map(text_of, pieces)).head(_MOST_ROWS_COMPARED).hash().to_numpy()

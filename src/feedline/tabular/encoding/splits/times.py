@@ -1,0 +1,222 @@
+"""This module gives each row its time, and finds the columns by whose time the rows are ordered."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from feedline.errors import DataError
+from feedline.tabular.encoding.cells.dates import (
+    MONTHS,
+    are_dates,
+    is_day_first,
+    parse_dates,
+    typed_seconds,
+)
+from feedline.tabular.encoding.cells.spelling import (
+    NO_NUMBER,
+    Floats,
+    missing_spellings,
+    refuse,
+    without,
+)
+from feedline.tabular.encoding.splits.names import vocabulary, words_of
+from feedline.tabular.encoding.staging.column import StagedColumn, is_date, text_of
+from feedline.tabular.encoding.staging.spool import Piece
+
+_UNITS = {
+    word: unit
+    for unit, words in {
+        "year": "year yr yyyy",
+        "quarter": "quarter qtr",
+        "month": "month mnth mon mo mm",
+        "week": "week wk weekofyear",
+        "day": "day dy dd dayofmonth dayofyear doy",
+        "hour": "hour hr hh",
+        "minute": "minute min",
+    }.items()
+    for word in words.split()
+}
+_CALENDARS = (
+    ("year", "month", "day", "hour", "minute"),
+    ("year", "day", "hour", "minute"),
+    ("year", "week", "day"),
+    ("year", "quarter"),
+    ("month", "day", "hour", "minute"),
+    ("day", "hour", "minute"),
+)
+"""A time may be spread over the first two or more units of one of these."""
+_CLOCKS = vocabulary("date datetime timestamp yyyymmdd yyyymm yearmonth unixtime")
+_CLOCKS_ALONE = vocabulary("time ts day week month period")
+_CLOCKS_IF_LARGE = vocabulary("time ts at on dt epoch created utc")
+"""Under such a name, small numbers may be durations, as in `delivery_time`."""
+_LARGE = 10_000_000
+_BIRTH = vocabulary("birth born dob birthday birthdate")
+_PERIOD = r"(?i)^((?:19|20)[0-9]{2})(?:[-/ ]?[qwm]|[-/])([0-9]{1,2})$"
+
+_FEWEST_ROWS, _FEWEST_DATES, _FEWEST_NUMBERS = 20, 5, 25
+_NEARLY_ALL = 0.9
+
+
+@dataclass(frozen=True)
+class Times:
+    columns: tuple[str, ...]
+    values: Floats
+    """These numbers are in the order of time. They are NaN where a row has none."""
+
+    @classmethod
+    def of(cls, columns: Sequence[StagedColumn]) -> "Times":
+        """The columns hold a time's parts, from the largest unit on."""
+        values = _joined([_values(column, column.read.day_first) for column in columns])
+        return cls(tuple(column.name for column in columns), values)._filled()
+
+    def _filled(self) -> "Times":
+        """In an ordered table, a row without a time has that of the row above it."""
+        if not np.isnan(self.values).any() or not _is_ordered(self.values, 1):
+            return self
+        values = pl.Series(self.values).fill_nan(None).forward_fill().backward_fill()
+        return Times(self.columns, values.to_numpy())
+
+
+def may_name_times(name: str) -> bool:
+    words = words_of(name)
+    return bool(_unit(words) or (_CLOCKS | _CLOCKS_ALONE | _CLOCKS_IF_LARGE) & set(words))
+
+
+def find_times(columns: Mapping[str, StagedColumn], dates: Collection[str]) -> Times | None:
+    """Return the time in whose order the rows are, if any. The columns `dates` are parsed dates."""
+    for name, column in columns.items():
+        if name in dates or not column.ready or may_name_times(name):
+            with suppress(DataError):
+                if (values := _ordered_times(column, name in dates)) is not None:
+                    return Times((name,), values)._filled()
+    for parts in _calendars(columns):
+        with suppress(DataError):
+            values = _joined([_values(columns[name], None) for name in parts.values()])
+            if _is_ordered(values, _FEWEST_DATES):
+                if "year" not in parts:
+                    values = _unwrapped(values)
+                return Times(tuple(parts.values()), values)._filled()
+    return None
+
+
+def _ordered_times(column: StagedColumn, is_parsed_date: bool) -> Floats | None:
+    words, first = words_of(column.name), column[0][:100]
+    if _BIRTH & set(words):
+        return None
+    if is_parsed_date or _holds_dates(first):
+        # If no date says whether the day comes first, either reading has the same order.
+        values = _values(column, column.read.day_first is not False)
+        return values if _is_ordered(values, _FEWEST_DATES) else None
+    if not may_name_times(column.name):
+        return None
+    values = _values(column, None)
+    if np.fmin.reduce(values) >= _LARGE and (_CLOCKS | _CLOCKS_IF_LARGE) & set(words):
+        return values if _is_ordered(values, _FEWEST_DATES) else None
+    is_clock = _CLOCKS & set(words) or " ".join(words) in _CLOCKS_ALONE
+    is_year = 1900 <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= 2100
+    steps = np.diff(values[~np.isnan(values)])
+    # Small numbers that start again may count from the start of each run or day.
+    is_sorted = (steps >= 0).all() and _is_ordered(values, _FEWEST_NUMBERS)
+    return values if is_clock and is_sorted and not is_year else None
+
+
+def _is_ordered(values: Floats, fewest: int) -> bool:
+    """Whether nearly all steps go one way. The dates may start again, as for each of some shops."""
+    known = values[~np.isnan(values)]
+    if len(known) < max(_FEWEST_ROWS, _NEARLY_ALL * len(values)):
+        return False
+    steps = np.diff(known)
+    forward, back = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
+    return max(forward, back) >= _NEARLY_ALL * (forward + back) and len(np.unique(known)) >= fewest
+
+
+def _unwrapped(values: Floats) -> Floats:
+    """Without a year, a long step against the order is taken to begin the next one."""
+    steps = np.diff(pl.Series(values).fill_nan(None).forward_fill().to_numpy(), prepend=np.nan)
+    way = 1 if np.count_nonzero(steps > 0) > np.count_nonzero(steps < 0) else -1
+    span = np.nanmax(values) - np.nanmin(values) + 1
+    return np.asarray(values + way * span * np.cumsum(way * steps < -span / 2))
+
+
+def _calendars(names: Collection[str]) -> Iterator[dict[str, str]]:
+    """Yield columns by unit that may hold one time together, with the most parts first."""
+    by_prefix: defaultdict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for name in names:
+        if (found := _unit(words := words_of(name))) and not _BIRTH & set(words):
+            by_prefix[found[0]].setdefault(found[1], name)
+    for parts in by_prefix.values():
+        for units in _CALENDARS:
+            if units[0] == "year" or not parts.keys() & {"year", "month"} - {units[0]}:
+                for count in range(len(units), 1, -1):
+                    if parts.keys() >= set(units[:count]):
+                        yield {unit: parts[unit] for unit in units[:count]}
+
+
+def _unit(words: list[str]) -> tuple[tuple[str, ...], str] | None:
+    """Return a name's other words and its unit.
+
+    >>> _unit(["arrival", "day", "of", "month"]), _unit(["day", "of", "week"])
+    ((('arrival',), 'day'), None)
+    """
+    for start in range(max(len(words) - 3, 0), len(words)):
+        if unit := _UNITS.get("".join(words[start:])):
+            return None if "of" in words[:start] else (tuple(words[:start]), unit)
+    return None
+
+
+def _joined(parts: Sequence[Floats]) -> Floats:
+    """Return numbers that are in the order of the first part, then of the second, and so on."""
+    values = parts[0]
+    for part in parts[1:]:
+        low, high = np.fmin.reduce(part), np.fmax.reduce(part)
+        values = values * (high - low + 1) + (part - low)
+    return values
+
+
+def _holds_dates(piece: Piece) -> bool:
+    if isinstance(piece, np.ndarray) or piece.dtype.is_nested() or piece.dtype.is_numeric():
+        return False
+    if is_date(piece.dtype):
+        return True
+    cells = text_of(piece).drop_nulls()
+    if not cells.str.contains("[0-9]").any():
+        return False
+    return bool((are_dates(cells) | cells.str.contains(_PERIOD)).sum() > len(cells) / 2)
+
+
+def _values(column: StagedColumn, day_first: bool | None) -> Floats:
+    """Parse dates, periods such as 2024-Q1, names of months, or numbers."""
+    missing = [*missing_spellings(column.read), *NO_NUMBER]
+    parts, checked = [], False
+    for start, piece in column.placed():
+        if isinstance(piece, np.ndarray) and piece.ndim == 1:
+            parts.append(piece)
+            continue
+        if isinstance(piece, pl.Series) and is_date(piece.dtype):
+            parts.append(typed_seconds(piece))
+            continue
+        cells = without(text_of(piece), missing)
+        if are_dates(cells.drop_nulls().head(100)).any():
+            if not checked:
+                with column.blamed():
+                    texts = ((first, text_of(each)) for first, each in column.placed())
+                    day_first, checked = is_day_first(texts, day_first), True
+            with column.blamed(start):
+                parts.append(parse_dates(cells, day_first))
+            continue
+        year, period = cells.str.extract_groups(_PERIOD).struct.unnest().cast(pl.Float64)
+        months = cells.str.to_lowercase().replace_strict(MONTHS, default=None, return_dtype=pl.Int8)
+        numbers = cells.cast(pl.Float64, strict=False).fill_null(100 * year + period)
+        numbers = numbers.fill_null(months)
+        with column.blamed(start):
+            refuse(
+                numbers.is_null() & cells.is_not_null(),
+                "is neither a date nor a number, so data.split.time cannot order it. Correct it, "
+                "or give the column the type date and its format under data.inputs.",
+            )
+        parts.append(numbers.to_numpy())
+    return np.concatenate(parts)

@@ -1,0 +1,59 @@
+"""Rows with equal inputs stay on one side, and are a leak where the user's split parts them."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from feedline.common.usercode import Code
+from feedline.tabular.encoding import cache
+from feedline.tabular.encoding.spec import DataSpec
+
+RNG = np.random.default_rng(0)
+ORIGINAL = np.tile(np.arange(100), 2)
+A, B, C = RNG.normal(size=(3, 100))
+LABELS = RNG.normal(size=200)
+DNA = ["".join(RNG.choice(list("ACGT"), 30)) for _ in range(100)]
+OTHER_STRAND = [each[::-1].translate(str.maketrans("ACGT", "tgca")) for each in DNA]
+
+COPIES = {
+    "rounded numbers": {name: v.round(2)[ORIGINAL] for name, v in {"a": A, "b": B, "c": C}.items()},
+    "one number": {"a": A[ORIGINAL]},
+    "sequences": {"dna": DNA * 2},
+    "reverse complements": {"dna": DNA + OTHER_STRAND},
+}
+COARSE = {
+    "scores": {name: RNG.integers(4, size=200) for name in "abcd"},
+    "one rounded number": {"a": RNG.normal(size=200).round(2)},
+    "redundant columns": {name: ORIGINAL % 12 * n for n, name in enumerate("abcdefgh", 1)},
+    "mostly zeros": {name: RNG.normal(size=200) * (ORIGINAL < 70) for name in "abc"},
+    "short sequences": {"dna": ["".join(RNG.choice(list("ACGT"), 4)) for _ in range(200)]},
+}
+SIDES = {"side": ["train"] * 160 + ["validation"] * 20 + ["test"] * 20}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_copies_stay_on_one_side_whatever_their_labels(prepare, name):
+    prepared = prepare(COPIES[name] | {"of": ORIGINAL, "y": LABELS}, meta="of", folds=2)
+    for fold in prepared.folds:
+        assert sum(len(set(t["of"])) for t in (fold.train, fold.validation, fold.test)) == 100
+    assert "100 row(s) repeat another row's inputs" in prepared.summary["split"]["reason"]
+    assert np.bincount(prepared.folds[0].test_clusters).tolist() == [2] * 15
+    assert prepared.warnings == []
+
+
+def test_copies_across_the_users_split_are_a_leak(prepare):
+    prepared = prepare(COPIES["reverse complements"] | SIDES | {"y": LABELS})
+    (warning,) = prepared.warnings
+    assert warning.startswith("20 of 20 test rows (100.0%) and 20 of 20 validation rows (100.0%)")
+    assert "is a leak" in warning
+
+
+@pytest.mark.parametrize("name", COARSE)
+def test_equal_rows_that_chance_explains_are_no_leak(prepare, name):
+    assert prepare(COARSE[name] | SIDES | {"y": LABELS}).warnings == []
+
+
+def test_the_earlier_rules_keep_their_split_and_tell_of_the_leak():
+    table = pl.DataFrame(COPIES["one number"] | {"y": LABELS})
+    prepared = cache.prepare(DataSpec(labels="y").under(3), source=table, code=Code())
+    assert "are copies" in prepared.warnings[0]

@@ -1,0 +1,269 @@
+"""The default split follows the table: its split names, its subjects, or its time order."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import feedline as fl
+from feedline.errors import ArgumentError, DataError
+from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.staging.spool import Spool
+from feedline.tabular.encoding.staging.stage import silent
+from feedline.tabular.encoding.survey import survey
+
+ROWS, EACH = 240, 8
+RNG = np.random.default_rng(0)
+ROW, WHO = np.arange(ROWS), np.arange(ROWS) // EACH
+X, NOISE = RNG.normal(size=(2, ROWS))
+TRAIT, EFFECT = RNG.integers(20, 90, ROWS)[WHO], RNG.normal(size=ROWS)[WHO]
+PLAIN = {"x": X, "y": X + NOISE}
+PANEL = {"x": X, "trait": TRAIT, "y": EFFECT + 0.5 * NOISE}
+"""Rows with the same `WHO` share a trait and have similar labels, be they patients or cities."""
+CODES = [f"P{who:03}" for who in WHO]
+WORDS = [f"{'abcdef'[who % 6]}o{'klmnp'[who // 6]}ia" for who in WHO]
+SHUFFLE = RNG.permutation(ROWS)
+
+HOURS = pl.Series(np.datetime64("2022-10-20T00", "ms") + ROW * np.timedelta64(12, "h"))
+DAYS = HOURS.dt.date()
+PARTS = {"year": HOURS.dt.year(), "month": HOURS.dt.month(), "day": HOURS.dt.day()}
+MONTHS = pl.Series((np.datetime64("2021-03") + ROW // 8).astype("datetime64[D]"))
+SIDES = ["train"] * 160 + ["validation"] * 40 + ["test"] * 40
+
+
+def planned(columns, **settings):
+    """Return the columns by which a table is split, after the kind of split."""
+    source = pl.DataFrame(columns) if isinstance(columns, dict) else columns
+    with Spool() as spool:
+        plan = survey(DataSpec(labels="y", **settings), source, spool, silent).plan
+    return [plan.kind, *(name for names in plan.spec.columns().values() for name in names)]
+
+
+def shuffled(columns):
+    return pl.DataFrame(columns)[SHUFFLE]
+
+
+def sides_of(prepared, fold=0):
+    tables = (getattr(prepared.folds[fold], name) for name in ("train", "validation", "test"))
+    return [np.array(list(table["row"]), int) for table in tables]
+
+
+SUBJECTS = {
+    "subject#": WHO + 1,
+    "subject": WHO,
+    "Patient": WORDS,
+    "anonPatientID": RNG.integers(10**9, size=ROWS)[WHO],
+    "userid": [f"{who * 2654435761:032x}" for who in WHO],
+    "customer_no": CODES,
+    "speaker_name": WORDS,
+    "ID_participant": WHO + 100.0,
+    "USUBJID": CODES,
+    "id": WHO,
+    "family": CODES,
+    "unit": WHO + 1,
+}
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_a_subject_with_several_rows_is_a_group(name):
+    assert planned(shuffled({name: SUBJECTS[name]} | PANEL)) == ["group", name]
+
+
+NO_SUBJECTS = {
+    "city": WORDS,
+    "grade": WHO,
+    "product": CODES,
+    "product_id": WHO,
+    "StoreID": CODES,
+    "zip_code": WHO + 10_000,
+    "cuisine": WORDS,
+    "Stadt": WORDS,
+    "patient_age": WHO + 20,
+    "customer_type": CODES,
+    "visits_per_patient": RNG.permutation(ROWS)[WHO],
+    "student": np.where(WHO % 2, "yes", "no"),
+    "family": np.minimum(WHO, 3),
+    "device": WORDS,
+    "engine": 1000 + 100 * WHO,
+    "year": WHO + 1990,
+    "patient_id": ROW,
+}
+
+
+@pytest.mark.parametrize("name", NO_SUBJECTS)
+def test_a_category_is_no_subject_however_alike_its_rows_are(name):
+    assert planned({name: NO_SUBJECTS[name]} | PANEL) == ["random"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("well_id", CODES), ("tag7x", CODES), ("c1", WHO), ("subject", WORDS), ("pid", WHO // 10)],
+)
+def test_what_may_be_a_subject_is_asked_about_only_if_the_score_depends_on_it(name, values):
+    label = {"y": WHO // 10 + 0.3 * NOISE}
+    with pytest.raises(DataError, match=f"--split group={name} .* --split random"):
+        planned({name: values} | PANEL | label)
+    assert planned({name: values} | PANEL | label, split="random") == ["random"]
+    assert planned({name: values} | PANEL | PLAIN) == ["random"]
+
+
+def test_a_subject_is_found_wherever_the_settings_leave_it():
+    columns = {"patient": CODES} | PANEL
+    for settings in ({"meta": "patient"}, {"inputs": "x"}, {"split": {"test": 0.3}}):
+        assert planned(columns, **settings) == ["group", "patient"]
+
+
+def test_a_family_goes_before_its_members_and_a_subject_before_the_time():
+    columns = {"person_id": ROW // 2, "family_id": WHO, "date": DAYS}
+    assert planned(columns | PANEL) == ["group", "family_id"]
+
+
+def test_subjects_that_are_the_classes_are_not_held_out():
+    assert planned({"speaker_id": WHO, "x": X, "y": WORDS}) == ["random"]
+
+
+def test_subjects_stay_together_in_five_folds_and_are_no_input(prepare):
+    prepared = prepare({"row": ROW, "patient_id": WHO} | PANEL, meta="row", folds="auto")
+    assert list(prepared.folds[0].schema.inputs) == ["x", "trait"]
+    assert "30 subjects in 'patient_id'" in prepared.summary["split"]["reason"]
+    assert not any("category" in notice for notice in prepared.notices)
+    for fold in range(5):
+        assert sum(len(set(WHO[rows])) for rows in sides_of(prepared, fold)) == 30
+    again = prepare({"row": ROW, "patient_id": WHO} | PANEL, meta="row", folds="auto")
+    tested = WHO[sides_of(again)[2]]
+    assert again.cached
+    assert list(again.folds[0].test_clusters) == list(np.unique(tested, return_inverse=True)[1])
+
+
+TIMES = {
+    "dates": {"when": DAYS},
+    "text": {"when": HOURS.dt.strftime("%m/%d/%Y %H:%M")},
+    "latest first": {"when": DAYS.reverse()},
+    "for each shop": {"when": DAYS[ROW % 60]},
+    "with gaps": {"when": DAYS.clone().scatter([0, 50, 230], None)},
+    "seconds": {"created_at": HOURS.dt.epoch("s")},
+    "digits": {"order_date": DAYS.dt.strftime("%Y%m%d").cast(int)},
+    "a counter": {"Time": ROW // 2},
+    "months": {"when": MONTHS.dt.strftime("%Y-%m")},
+    "parts": PARTS | {"hour": HOURS.dt.hour()},
+    "named months": {"arrival_yr": MONTHS.dt.year(), "arrival_month": MONTHS.dt.strftime("%B")},
+    "no year": {"month": PARTS["month"], "day": PARTS["day"]},
+}
+
+
+@pytest.mark.parametrize("name", TIMES)
+def test_rows_in_the_order_of_a_time_are_split_by_it(name):
+    assert planned(TIMES[name] | PLAIN) == ["time", *TIMES[name]]
+    assert planned(shuffled(TIMES[name] | PLAIN)) == ["random"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"year": 1990 + WHO},
+        {"date": 1990 + WHO},
+        {"year": 1990 + WHO, "month": RNG.integers(1, 13, ROWS)},
+        {"birth_date": DAYS},
+        {"delivery_time": ROW},
+        {"time": ROW % 40},
+        {"month": WHO // 3 + 1, "day_of_week": ROW % 7},
+    ],
+    ids=lambda columns: " ".join(columns),
+)
+def test_a_year_alone_a_birth_or_a_duration_is_no_time_order(columns):
+    assert planned(columns | PLAIN) == ["random"]
+
+
+@pytest.mark.parametrize("name", ["text", "with gaps", "parts", "no year"])
+def test_the_latest_rows_are_held_out_in_one_fold(prepare, name):
+    prepared = prepare(pl.DataFrame({"row": ROW} | TIMES[name] | PLAIN), meta="row", folds="auto")
+    assert list(np.concatenate(sides_of(prepared))) == list(ROW)
+    assert [len(rows) for rows in sides_of(prepared)] == pytest.approx([168, 36, 36], abs=2)
+    assert (len(prepared.folds), prepared.warnings) == (1, [])
+    assert set(TIMES[name]) < set(prepared.folds[0].schema.inputs)
+    stretches = prepared.folds[0].test_clusters
+    assert (np.diff(stretches) >= 0).all()
+    assert stretches[-1] == 9
+
+
+@pytest.mark.parametrize("settings", [{"meta": ["row", "when"]}, {"meta": "row", "inputs": "x"}])
+def test_a_time_that_is_asked_for_needs_no_order_and_is_never_cut(prepare, settings):
+    table = shuffled({"row": ROW, "when": DAYS.dt.strftime("%d.%m.%Y")} | PLAIN)
+    prepared = prepare(table, split={"time": "when"}, folds=3, **settings)
+    train, validation, test = (DAYS[rows] for rows in sides_of(prepared))
+    assert train.max() < validation.min() <= validation.max() < test.min()
+    assert "search.folds is 3, but a split by time has one fold." in prepared.notices
+
+
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        ({"time": "word"}, "column 'word': 'aokia' is neither a date nor a number"),
+        ({"time": "half"}, "'half' has too few different times"),
+        ({"time": "half", "group": "word"}, "two kinds of split"),
+        ("temporal", "'temporal' is no split"),
+    ],
+)
+def test_a_split_that_cannot_work_is_refused(split, message):
+    with pytest.raises((DataError, ArgumentError), match=message):
+        fl.encode({"word": WORDS, "half": ROW // 120} | PLAIN, "y", split=split)
+
+
+@pytest.mark.parametrize(
+    "names", [("Train", "dev", "TEST"), ("train", "eval", "holdout"), (0, 1, 2)]
+)
+def test_a_column_of_split_names_is_the_split(prepare, names):
+    column = np.repeat(names, [160, 40, 40])
+    prepared = prepare({"row": ROW, "split": column} | PLAIN, meta="row", folds="auto")
+    assert [rows[0] for rows in sides_of(prepared)] == [0, 160, 200]
+    assert (list(prepared.folds[0].schema.inputs), len(prepared.folds)) == (["x"], 1)
+
+
+def test_files_that_are_named_for_the_splits_are_the_split(prepare, tmp_path):
+    table, folder = pl.DataFrame({"row": ROW, "patient": CODES} | PANEL), tmp_path / "parts"
+    (folder / "train").mkdir(parents=True)
+    table[:200].write_csv(folder / "train" / "part-0.csv")
+    table[200:].write_csv(folder / "visits_test.csv")
+    for folds in (1, "auto"):
+        train, validation, test = sides_of(prepare(folder, meta="row", folds=folds))
+        assert list(test) == list(ROW[200:])
+        assert not set(WHO[train]) & set(WHO[validation])
+    (folder / "visits_test.csv").rename(folder / "visits.csv")
+    assert prepare(folder, meta="row").summary["split"]["kind"] == "group"
+    table[:8].write_csv(folder / "test.csv")
+    with pytest.raises(
+        DataError, match=r"named for the splits, except visits\.csv.*--split random"
+    ):
+        prepare(folder)
+
+
+def test_the_tables_own_split_goes_before_its_subjects(prepare):
+    prepared = prepare({"set": SIDES, "patient": ROW % 30} | PLAIN)
+    assert len(prepared.folds[0].test) == 40
+    assert "the score is that on known subjects" in " ".join(prepared.notices)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"split": ROW // 200}, r"\{column: split, test: \[1\]\}"),
+        ({"part": [*SIDES[:-1], "unused"]}, "'unused' is not train, validation or test"),
+        ({"first": SIDES, "second": SIDES[::-1]}, "--split column=COLUMN"),
+    ],
+)
+def test_unclear_split_names_are_asked_about(columns, message):
+    with pytest.raises(DataError, match=message):
+        planned(columns | PLAIN)
+
+
+def test_a_train_among_vehicles_names_no_split():
+    assert planned({"mode": ["train", "bus", "car"] * 80} | PLAIN) == ["random"]
+
+
+@pytest.mark.parametrize(
+    "columns", [{"patient": CODES}, {"when": DAYS}, {"split": SIDES}], ids=" ".join
+)
+def test_random_and_the_earlier_rules_ignore_what_the_table_shows(columns):
+    table = pl.DataFrame(columns | PLAIN)
+    assert planned(table, split="random") == ["random"]
+    with Spool() as spool:
+        assert survey(DataSpec(labels="y").under(3), table, spool, silent).plan.kind == "random"
