@@ -114,6 +114,7 @@ def test_every_plot_of_a_real_sweep_is_drawn(page):
         *("The course of the search", "The leaders' spread over folds and seeds"),
         *("All trials", "The best trial's loss"),
         *("<i>p</i>", "q"),
+        "Waiting for data",
     ]
     assert page.locator("#importance .point").count() == 2
     assert "control" in page.locator("#curves .legendtext").all_text_contents()

@@ -44,6 +44,15 @@ def test_the_time_is_summed_over_trials_and_the_control(made_run, text_of):
     assert "90.0 s in all 10% loading 60% compute 30% validation" in text
 
 
+def test_a_table_that_is_slow_to_load_gets_advice(made_run, text_of, figures_of):
+    results = made_run().trials(3).results
+    assert figures_of(render(results))[-1]["data"][0]["y"] == [0.1] * 3
+    assert "waited" not in text_of(render(results))
+    for record in results.study.trials.values():
+        record.seconds = [{"loading": 3.0, "compute": 1.0}]
+    assert "waited for data 75% of their time. That is the time" in text_of(render(results))
+
+
 def test_labels_beyond_the_first_few_are_listed_without_plots(made_run, text_of):
     run = made_run({f"y{index}": None for index in range(11)}, rows=8).trials(1).test()
     text = text_of(render(run.results))
@@ -57,7 +66,7 @@ def test_the_same_run_gives_the_same_page_of_figures_that_plotly_accepts(made_ru
     results = run.trials(8, by_rate, spread=0.1).trials(1, state="failed").control().test().results
     page = render(results)
     assert page == render(results)
-    assert len([go.Figure(figure) for figure in figures_of(page)]) == 16
+    assert len([go.Figure(figure) for figure in figures_of(page)]) == 17
 
 
 def test_a_wild_trial_does_not_flatten_the_others(made_run, figures_of):

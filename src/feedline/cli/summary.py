@@ -74,6 +74,9 @@ def print_summary(results: Results) -> None:
             metrics = best.metrics.items()
             print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))
     say()
+    if advice := results.waiting_advice():
+        say(advice, "yellow")
+        say()
     if results.pending and isinstance(results, FunctionResults) and not results.has_file:
         say(f"{results.pending} to go. If the sweep has stopped, call fl.sweep as before.")
     elif results.pending:

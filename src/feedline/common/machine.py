@@ -24,6 +24,22 @@ def usable_cpus(system: Path = _SYSTEM) -> int:
     return min(limits)
 
 
+def local_ranks() -> int:
+    """The ranks that share this machine's cores, as far as the launcher tells."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def idle_seconds() -> float | None:
+    """How long the cores that this process may run on have been idle in all, if Linux tells."""
+    with suppress(OSError, AttributeError, ValueError, IndexError):
+        own = {f"cpu{number}".encode() for number in os.sched_getaffinity(0)}
+        lines = (line.split(maxsplit=6) for line in Path("/proc/stat").read_bytes().splitlines())
+        # Some sandboxes show only zeros.
+        if ticks := sum(int(line[4]) + int(line[5]) for line in lines if line[0] in own):
+            return ticks / os.sysconf("SC_CLK_TCK")
+    return None
+
+
 def usable_memory(system: Path = _SYSTEM) -> int:
     """The bytes of memory that are free, or fewer under a container's or a job's limit."""
     import psutil

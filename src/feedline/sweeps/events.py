@@ -28,6 +28,8 @@ class Reported:
     """The rows that its loader has delivered so far, if it has one."""
     in_pass: bool = False
     """Whether that loader's pass has not ended, so that the steps of trials may be unlike."""
+    advice: str | None = None
+    """What makes the trial wait for its data, and the remedy. Like `seconds`, it is no result."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.data.corpus.base import Columns, Corpus, Types, identity_of, steps_of, types_of
 from feedline.data.corpus.fitting import Fit, fit
-from feedline.data.corpus.packing import Documents, Packing, Stretches, split
+from feedline.data.corpus.packing import Documents, Packing, Stretches, documents_in, split
 from feedline.data.corpus.read_plan import Measure, ReadPlan
 from feedline.data.corpus.shards.dataset import Shards
 from feedline.data.order.counted import Pieces
@@ -147,6 +147,14 @@ class Pack(Corpus):
         stretches = Stretches(pieces.starts, pieces.stops, places)
         count, read = int(pieces.rows.max()) + 1, partial(self._documents, lambda _: blocks)
         return Table(self._copy(count, pieces.blocks, stretches, read), copy=False)
+
+    def _table_rows(self, rows: Rows) -> tuple[Table, list[Rows]]:
+        """Return the Table that is packed, and those of its rows that each of `rows` holds."""
+        assert isinstance(self._data, Table)
+        if fit := self._fit:
+            return self._data, [fit.examples[fit.bounds[n] : fit.bounds[n + 1]] for n in rows]
+        bounds, length = self._whole_table.bounds, self._packing.length
+        return self._data, [documents_in(bounds, n * length, (n + 1) * length) for n in rows]
 
     @property
     def _pipeline(self) -> "Pipeline":

@@ -199,6 +199,16 @@ def split(stretches: Stretches, bounds: Rows) -> tuple[Rows, Stretches]:
     return parts, _within(stretches, counts, bounds[parts], bounds[parts + 1])
 
 
+def documents_in(bounds: Rows, start: int, stop: int) -> Rows:
+    """Return the documents that have some of the joined tokens from `start` to `stop`.
+
+    >>> documents_in(np.array([0, 3, 3, 5, 9]), 2, 5)
+    array([0, 2])
+    """
+    numbers = np.arange(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop, "left"))
+    return numbers[bounds[numbers + 1] > bounds[numbers]]
+
+
 def _within(stretches: Stretches, counts: Rows, origins: Rows, ends: Rows) -> Stretches:
     """Cut each stretch into so many pieces, whose parts reach from `origins` to `ends`."""
     starts, stops, places = (np.repeat(values, counts) for values in stretches)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -92,6 +92,26 @@ class SavedOrder(NamedTuple):
     windows: Any = None
 
 
+class StoredRow(NamedTuple):
+    """A row of a `file`, counted from 0. Without a file, it is an index into the data."""
+
+    file: str | None
+    row: Any
+
+
+class Provenance(Protocol):
+    """What has become of a corpus's stored rows."""
+
+    def of_rows(self, rows: Rows) -> list[list[StoredRow]]:
+        """Return the stored rows that went into each of these rows, if the plan `is_counted`."""
+
+    def of_pieces(self, pieces: Pieces, count: int) -> list[list[StoredRow]]:
+        """Return the stored rows that went into each of the pieces' `count` rows."""
+
+    def skipped(self) -> Mapping[int, int]:
+        """Return the number of rows that each step has left out after errors, by the step's key."""
+
+
 Expect = Callable[[Place, Place], None]
 """A function that is told between which places a pass is reading."""
 
@@ -106,6 +126,7 @@ class ReadPlan(ABC):
     order: RowOrder
     window_rows: int
     remake: Callable[[int, str | None], "ReadPlan"]
+    provenance: Provenance
     lanes = 1
     is_counted = True
     """Whether the order's size is known. Otherwise its rows are places, which `pieces` finds."""
@@ -123,6 +144,10 @@ class ReadPlan(ABC):
         first = start.epoch * size + start.count
         for epoch in range(first // size, (first + count - 1) // size + 1):
             yield Span(epoch, max(first - epoch * size, 0), min(first + count - epoch * size, size))
+
+    def epochs(self, place: Place) -> float:
+        """Return how many epochs have been read at `place`."""
+        return place.epoch + place.count / self.order.size
 
     def lanes_of(self, span: Span, lanes: int) -> Rows:
         """Return the lane of each place, in a batch with so many `lanes`."""

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
+from feedline.common import stages
 from feedline.common.generators import may_seed, seed_data_generators, seeded_generators
 from feedline.common.own_generators import OwnGenerators
 from feedline.data.loader.devices import upload
@@ -102,20 +103,33 @@ class BatchBuilder:
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""
+        left = stages.enter(stages.COLLATE)
         if not self.batched:
             batch = (self.collate_fn or default_convert)(samples[0])
         else:
             batch = self.collate_fn(samples) if self.collate_fn else collate(samples, step.rows)
         batch = cast(batch, self.dtypes)
-        return batch if self.transform is None else self.transform(batch, self._rng(step, None))
+        if self.transform is not None:
+            stages.enter(stages.TRANSFORM)
+            batch = self.transform(batch, self._rng(step, None))
+        stages.enter(left)
+        return batch
 
     def finish(self, batch: Any, step: Step, device: torch.device | None = None) -> Any:
         """Transform a batch that was gathered from columns."""
         if self.transform is None:
             return batch
+        left = stages.enter(stages.TRANSFORM)
+        batch = self._transformed(self.transform, batch, step, device)
+        stages.enter(left)
+        return batch
+
+    def _transformed(
+        self, transform: Transform, batch: Any, step: Step, device: torch.device | None
+    ) -> Any:
         if device is not None:  # A resident table's ragged columns are padded on the CPU.
             batch = upload(batch, device)
-        work = partial(self.transform, batch, self._rng(step, device))
+        work = partial(transform, batch, self._rng(step, device))
         with self.seeded(step):
             if (own := self._own_generators(step)) is None:
                 return work()

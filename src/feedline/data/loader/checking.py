@@ -6,12 +6,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from feedline.data.loader.advice import advise
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.digests import content_digest
 from feedline.data.loader.layout import RankLayout
+from feedline.data.loader.meter import Meter
 from feedline.data.loader.monitor import BegunPass, RankMonitor, monitor_of, wait_seconds
 from feedline.data.loader.options import Options
 from feedline.data.loader.passes import Pass
+from feedline.data.loader.slow_ranks import SlowRanks
 from feedline.data.loader.sources.base import Source
 from feedline.data.loader.store import group_store
 from feedline.data.loader.streams import shuffle_seeds
@@ -26,7 +29,9 @@ _played: dict[str, dict[int, list[int]]] = {}
 class RankCheck:
     """One loader's part in the check. Ranks know a loader by the line that built it."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, meter: Meter) -> None:
+        self._meter = meter
+        self._slow_ranks: tuple[RankMonitor, SlowRanks] | None = None
         self._line = self._name = ""
         self._passes = self._looks = 0
         self._content: str | None = None
@@ -47,10 +52,18 @@ class RankCheck:
         layout = this.layout
         monitor = _monitor(layout.order.options, (layout.rank, layout.world_size))
         if monitor is not None:
+            if self._slow_ranks is None or self._slow_ranks[0] is not monitor:
+                self._slow_ranks = monitor, monitor.compare_waiting(self._name, self._meter)
             return self._checked(feed, this, source, monitor)
         if wait_seconds() and (layout.shards == 1 or layout.order.is_split_by_epoch):
             self._refuse_unseeded_shuffle(layout, source)
         return feed
+
+    def advice(self) -> str | None:
+        """Return what holds the loop up, which may be another rank."""
+        if self._slow_ranks is None:
+            return advise(self._meter.recent(), self._meter.setup)
+        return self._slow_ranks[1].advice()
 
     def _refuse_unseeded_shuffle(self, layout: RankLayout, source: Source) -> None:
         """Without a store, only the ranks that one process plays can be compared."""

@@ -111,6 +111,10 @@ class Order(ABC):
         """Return the order's own state from the entries of `dump`, or raise a `StateMismatch`."""
         return None
 
+    def epochs(self, position: Position, extent: int | None) -> dict[str | None, float]:
+        """Return how often each source has been read at `position`, in epochs of this `extent`."""
+        return {None: position.epoch + (position.offset / extent if extent else 0.0)}
+
     def uncounted_plans(self) -> dict[int, ReadPlan]:
         """Return the plans whose rows are places, by the number that `split` gives their source."""
         return {}

@@ -20,6 +20,7 @@ from feedline.data.loader.epochs import EpochWatch
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.history import Change, History
 from feedline.data.loader.layout import NoLength, Order, RankLayout, lay_out
+from feedline.data.loader.meter import Meter
 from feedline.data.loader.options import Options, OrderArgument
 from feedline.data.loader.passes import LoaderIterator, Moves, Pass, visited
 from feedline.data.loader.position import Current, PositionTracker
@@ -199,7 +200,8 @@ class Loader(StandIn):
         sys.audit(LOADS_DATASET, dataset)
         self._dataset, self._options, self._tracker = dataset, options, tracker
         self._home, self._drawn = HomeThread(), DrawnSeed(self._options, is_new=False)
-        self._check = RankCheck(self._options)
+        self._meter = Meter()
+        self._check = RankCheck(self._options, self._meter)
         self._open_source()
         self._show_attributes()
         self._pass: Pass | None = None  # The one that delivered last.
@@ -497,6 +499,24 @@ class Loader(StandIn):
             pad_value=pad_value,
         )
 
+    def stats(self) -> dict[str, Any]:
+        """Return how long the loop has waited for data, and why. Any rank may ask on its own.
+
+        `elapsed` and `waiting` are seconds since the first batch was asked for. `stages` has the
+        seconds of work in fetch, process, collate, transform and transfer, over all of this
+        loader's threads and processes. `fetched` counts a corpus's bytes, `skipped` the rows that
+        its steps have left out after errors, and `epochs` how often each source has been read.
+        `advice` names what holds the loop up and the remedy, or is None.
+        """
+        layout = self._layout()
+        plans = layout.order.read_ahead.plans if layout.order.read_ahead else ()
+        skipped = {key: rows for plan in plans for key, rows in plan.provenance.skipped().items()}
+        return self._meter.stats() | {
+            "skipped": sum(skipped.values()),
+            "epochs": layout.order.epochs(self._tracker.position, layout.plan.extent),
+            "advice": self._check.advice(),
+        }
+
     def _may_own_generators(self) -> bool:
         """Whether code of the user's runs where the generators that it owns can be seeded."""
         options = self._options
@@ -622,7 +642,7 @@ class Loader(StandIn):
 
     def _open(self, this: Pass) -> BatchStream:
         options, order, start, size = self._options, self._order, this.start, self._source.size
-        feed = self._reading.feed(this.layout, start)
+        feed = self._reading.feed(this.layout, start, self._meter)
         if this.layout.world_size > 1:
             feed = self._check.around(feed, this, self._source)
         if not (order.pure or options.repeat):

@@ -20,11 +20,14 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 from feedline.common.identity import digest_of
 from feedline.data.loader import mismatches
 from feedline.data.loader.activity import ThreadWatch, collective_counts, is_ahead
+from feedline.data.loader.meter import Meter
 from feedline.data.loader.mismatches import WAIT_VARIABLE
+from feedline.data.loader.slow_ranks import SlowRanks
 from feedline.data.loader.store import GroupStore
 from feedline.errors import ArgumentError
 
@@ -82,6 +85,7 @@ class RankMonitor:
         self.error: ArgumentError | None = None
         self.watch = ThreadWatch()
         self._store, self._process = store, os.getpid()
+        self._slow_ranks: WeakSet[SlowRanks] = WeakSet()
         following = ((store.rank + step + 1) % store.world_size for step in range(_NEIGHBOURS))
         self._peers = sorted({0, *following} - {store.rank})
         self._tick = max(0.1, store.world_size / 200)  # All ranks share one server.
@@ -99,6 +103,12 @@ class RankMonitor:
         self._thread = threading.Thread(target=self._run, name="feedline ranks", daemon=True)
         self._thread.start()
         atexit.register(self._end)
+
+    def compare_waiting(self, name: str, meter: Meter) -> SlowRanks:
+        """Tell the other ranks how long this one waits for a loader, while the result is kept."""
+        with self._lock:
+            self._slow_ranks.add(slow_ranks := SlowRanks(self._store, name, meter))
+        return slow_ranks
 
     def begin(self, this: BegunPass) -> None:
         """Post a pass. This waits for no other rank."""
@@ -264,6 +274,9 @@ class RankMonitor:
                     self._review()
                 if is_blocked:
                     self._print_error()
+                compared = list(self._slow_ranks)
+            while compared:
+                compared.pop().tick()
         with self._lock:
             self._ended = True
             self._post()

@@ -1,22 +1,29 @@
 """Reading a source: keeping its reader, peeking, and placing the batches on their device."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from feedline.common import stages
+from feedline.data.corpus.mix import Mix
 from feedline.data.loader import devices
+from feedline.data.loader.advice import Setup
 from feedline.data.loader.continuing import attributes_of
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
 from feedline.data.loader.layout import RankLayout
+from feedline.data.loader.meter import Meter, in_trial
 from feedline.data.loader.nested import map_leaves
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import PositionTracker
-from feedline.data.loader.ranks import CPU, detect_device
+from feedline.data.loader.ranks import CPU, detect_device, in_tune_trial
 from feedline.data.loader.seeds import is_from_release
 from feedline.data.loader.sources.base import Reader, Source
 from feedline.data.loader.threads import HomeThread
 from feedline.data.order.steps import Position, Step
+from feedline.data.rows import wants_seeds
 from feedline.errors import ArgumentError
 
 
@@ -36,12 +43,17 @@ class Reading:
         self.ahead: Lookahead | None = None
         self._spent: Lookahead | None = None  # The one that the last move has left.
 
-    def feed(self, layout: RankLayout, start: Position) -> BatchStream:
-        """Return the batches of one pass from `start`."""
-        reader = self._reader_for(layout)
-        if layout.order.read_once:
-            return self._guarded(reader, self._lookahead(reader, start))
-        return self._guarded(reader, self._new_feed(reader, start, start))
+    def feed(self, layout: RankLayout, start: Position, meter: Meter) -> BatchStream:
+        """Return the batches of one pass from `start`, which the `meter` times."""
+        reader, order = self._reader_for(layout), layout.order
+        if order.read_once:
+            feed: BatchStream = self._lookahead(reader, start)
+        else:
+            feed = self._new_feed(reader, start, start)
+        setup = self._setup(reader)
+        varies = reader.runs_user_code or setup.workers or order.read_ahead or not order.pure
+        is_steady = not varies and self._device.type == "cpu"
+        return meter.around(self._guarded(reader, feed), setup, is_steady=is_steady)
 
     def peek(self, layout: RankLayout, start: Position) -> Any:
         """Return the batch at the loader's position `start`, or the first of the next epoch."""
@@ -82,6 +94,21 @@ class Reading:
             self._reader, self._device = self._source.reader(self._options, layout, device), device
         return self._reader
 
+    def _setup(self, reader: Reader) -> Setup:
+        source, workers, order = self._source, self._options.workers, reader.layout.order
+        may_share = order.indexed and not source.has_stored_rows and (in_trial() or in_tune_trial())
+        data = (
+            source.dataset.sources.values() if isinstance(source.dataset, Mix) else [source.dataset]
+        )
+        return Setup(
+            workers.num_workers,
+            workers.persistent_workers,
+            takes_workers=not (self._options.resident or "num_workers" in source.unsupported),
+            is_stream=order.read_once and not order.indexed,
+            gathers=reader.gathers,
+            may_share=may_share and not any(map(wants_seeds, data)),
+        )
+
     def _new_feed(self, reader: Reader, start: Position, origin: Position) -> BatchStream:
         return self._placed(reader, reader.feed(origin, self._tracker.reader_state_at(start)))
 
@@ -112,12 +139,12 @@ class Reading:
     def _placed(self, reader: Reader, feed: BatchStream) -> BatchStream:
         options, device = self._options, self._device
         if device.type != "cpu":
-            return devices.on_device(feed, device)
+            return _as_transfer(partial(devices.on_device, device=device), feed)
         if reader.pins and not options.workers.num_workers:
-            feed = ((step, devices.pin(batch)) for step, batch in feed)
+            feed = _as_transfer(_pinned, feed)
         # Unless the CPU was asked for, a batch stays wherever the user's code put it.
         is_there = options.device is None or reader.stays_on_cpu
-        return feed if is_there else devices.on_device(feed, device)
+        return feed if is_there else _as_transfer(partial(devices.on_device, device=device), feed)
 
     def _guarded(self, reader: Reader, feed: BatchStream) -> BatchStream:
         order = reader.layout.order
@@ -214,6 +241,14 @@ class Lookahead(BatchStream):
             if self._iterator is not None:
                 self._attributes = attributes_of(self._iterator)
         return self._held
+
+
+def _as_transfer(move: Callable[[BatchStream], BatchStream], feed: BatchStream) -> BatchStream:
+    return stages.in_stage(stages.TRANSFER, move(stages.in_stage(stages.ROWS, feed)))
+
+
+def _pinned(feed: BatchStream) -> BatchStream:
+    return ((step, devices.pin(batch)) for step, batch in feed)
 
 
 def _copied(leaf: Any) -> Any:

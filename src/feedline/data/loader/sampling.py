@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 
 from feedline import samplers
+from feedline.common import stages
 from feedline.common.generators import may_seed, saved_generators, seeded_generators
 from feedline.data.loader.continuing import lasting_iterator
 from feedline.data.loader.layout import EpochPlan, Order
@@ -161,7 +162,8 @@ class SamplerOrder(Order):
         for missed in range(passes, epoch):
             for _ in islice(self._pulls(sampler, missed, self._per_pull), most):
                 pass
-        return self._pulls(sampler, epoch, per_batch if self.runs_user_code else self._per_pull)
+        pulls = self._pulls(sampler, epoch, per_batch if self.runs_user_code else self._per_pull)
+        return stages.in_stage(stages.SAMPLER, pulls)
 
     def _pulls(self, sampler: Any, epoch: int, piece: int) -> Iterator[list[Any]]:
         """Yield an epoch's items, at most `piece` at a time if the sampler may react to training.

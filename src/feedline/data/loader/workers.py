@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterDataPipe, get_worker_info, graph_settings
 
+from feedline.common import stages
 from feedline.common.generators import allow_seeding
 from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.failures import FailedBatch
@@ -130,13 +131,16 @@ class WorkerProcesses:
             torch.empty(epoch % _SEEDED_EPOCHS, dtype=torch.int64).random_(
                 generator=loader.generator
             )
-        batches: Any = iter(loader)
+        with stages.stage(stages.FOR_WORKERS):
+            batches: Any = iter(loader)
         if loader.persistent_workers and is_new:
             # In a reference cycle, the queues would be finalised before torch tells the workers to
             # end, and it would wait 5 s for each. A finaliser's arguments are never garbage.
             weakref.finalize(batches, len, batches._index_queues)
         try:
-            yield from batches
+            for batch, work in stages.in_stage(stages.FOR_WORKERS, batches):
+                stages.add_work(work, of_worker=True)
+                yield batch
         finally:
             self._idle = loader
             if not loader.persistent_workers:
@@ -179,6 +183,7 @@ class _StepDataset(WorkerDataset):
         self._load = load
 
     def __getitem__(self, values: Any) -> Any:
+        stages.begin_work()
         step = values if isinstance(values, Step) else Step(*values)
         try:
             return WorkerBatch(self._load(step))
@@ -204,16 +209,25 @@ def _start_worker(worker: int) -> None:
 
 
 class WorkerBatch:
-    """A batch that is pickled at once, where torch reports a failure, and unpickles as itself.
+    """A batch that is pickled at once, where torch reports a failure.
 
+    It unpickles as the batch and the worker's account of making it.
     Small tensors travel as bytes, which is several times cheaper than torch's shared memory.
     """
 
     def __init__(self, batch: Any) -> None:
-        self._bytes = _BatchPickler.dumps(batch)
+        stages.enter(stages.TRANSFER)
+        self._parts = _BatchPickler.dumps(batch), stages.end_work()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._bytes,)
+        return _received, self._parts
+
+
+def _received(pickled: bytes, work: bytes) -> tuple[Any, bytes]:
+    left = stages.enter(stages.TRANSFER)
+    batch = pickle.loads(pickled)
+    stages.enter(left)
+    return batch, work
 
 
 class _BatchPickler(ProcessPickler):

@@ -213,6 +213,12 @@ def storage(table: Table) -> Storage:
     return Storage(sliced, None)
 
 
+def place_in_file(table: Table, row: int) -> tuple[str, int] | None:
+    """Return the file that `table` was opened from, if any, and the number of its `row` there."""
+    source = table._source
+    return (str(source.path), int(table._rows[row])) if isinstance(source, TableFile) else None
+
+
 def without(table: Table, names: frozenset[str]) -> Table:
     """Return a view of `table` without the named columns. Only feedline's own layers call it."""
     columns = {name: column for name, column in table._columns.items() if name not in names}

@@ -125,6 +125,7 @@ class FunctionRunner:
                 script_as_main(),
                 assigned(device),
                 run.seeds.applied(),
+                run.waits.applied(),
                 torch.enable_grad(),
             ):
                 if checkpoint is not None:

@@ -18,6 +18,7 @@ from feedline.common.generators import generator_states, restore_generators
 from feedline.common.identity import Settings
 from feedline.data.loader.access import delivered_rows, is_in_pass, watch
 from feedline.data.loader.loader import Loader
+from feedline.data.loader.meter import TrialWaits
 from feedline.data.loader.seeds import TrialSeeds
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.sweeps.engines.job import WorkerContext
@@ -121,6 +122,7 @@ class TrialRun:
         self._context, self._ranks, self._weights = context, ranks, weights
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
         self.seeds = TrialSeeds(job.sweep_seed)
+        self.waits = TrialWaits()
         self.has_ended = False
         self.error: FeedlineError | None = None
         """The misuse that has ended the trial."""
@@ -407,9 +409,13 @@ class TrialRun:
         self._refuse_if_strayed()
         began, self._since = self._since, time.perf_counter()
         seconds = {"compute": self._since - began}
+        if loading := min(self.waits.take_seconds(), seconds["compute"]):
+            seconds = {"loading": loading, "compute": seconds["compute"] - loading}
         event = self.recorder.record(
             values, self._tracked_state(values), last=last, seconds=seconds
         )
+        if loading and (advice := self.waits.new_advice(f"Trial {self.job.number}")):
+            event = replace(event, advice=advice)
         if (loader := self._position.loader) is None:
             for obj in self.objects.values():
                 if isinstance(obj, tracking.CountsRows):

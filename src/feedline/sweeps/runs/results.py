@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from feedline.sweeps.settings.sections import SweepSettings
 
+_NOTABLE_SHARE, _NOTABLE_SECONDS = 0.2, 0.2
+
 
 @dataclass(frozen=True)
 class Results:
@@ -59,6 +61,21 @@ class Results:
     def baseline(self) -> Metrics:
         """Return the metrics that a trial must beat to be of any use, if the workload knows any."""
         return {}
+
+    def waiting_advice(self) -> str | None:
+        """Say why the trials waited for their data, if that took a good part of their time."""
+        waits = {record: record.waiting for record in self.study.trials.values()}
+        loading, total = (sum(seconds[n] for seconds in waits.values()) for n in (0, 1))
+        if loading < max(_NOTABLE_SHARE * total, _NOTABLE_SECONDS):
+            return None
+        advice = self._remedy(sorted(waits, key=waits.__getitem__, reverse=True), loading)
+        return (
+            advice and f"The trials waited for data {loading / total:.0%} of their time. {advice}"
+        )
+
+    def _remedy(self, records: list[TrialRecord], seconds: float) -> str | None:
+        """Return the advice for trials that waited so many `seconds`, the longest first."""
+        return next((record.advice for record in records if record.advice), None)
 
     def how_to_replay(self, number: int) -> str:
         return f"feedline replay {shlex.quote(str(self.folder.path))} --trial {number} --debug"

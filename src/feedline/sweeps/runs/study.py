@@ -37,6 +37,8 @@ class TrialRecord:
     """For each report, the rows that the trial had trained on, or 0 if that is unknown."""
     reports_in_pass: bool = False
     """Whether it has reported the sweep's metric inside a pass over its loader."""
+    advice: str | None = None
+    """The last that its loaders have given on its waiting for data."""
     furthest_step: int = 0
     """The most reports that it has had. It has fewer while a resume repeats some."""
     _delivered: list[int] = field(default_factory=list)
@@ -52,6 +54,12 @@ class TrialRecord:
     def machine_failed(self) -> bool:
         """Whether it failed for a cause that may lie in the machine, and is to be tried again."""
         return self.state == "failed" and "machine" in self.attrs["end"]
+
+    @property
+    def waiting(self) -> tuple[float, float]:
+        """The seconds that it has waited for data up to its last report, and all its seconds."""
+        loading = sum(seconds.get("loading", 0.0) for seconds in self.seconds)
+        return loading, sum(sum(seconds.values()) for seconds in self.seconds)
 
     @property
     def best_index(self) -> int | None:
@@ -192,6 +200,7 @@ class Study:
                 step, metrics, rows = entry["epoch"], entry["metrics"], entry.get("rows", 0)
                 record.add_report(step, metrics, entry["spread"], entry["seconds"], rows)
                 record.reports_in_pass |= "in_pass" in entry and self.metric in metrics
+                record.advice = entry.get("advice", record.advice)
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
                 record.attrs["end"], record.returned = entry, entry.get("returned", False)

@@ -250,6 +250,6 @@ def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | No
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:
     seconds = {activity: round(value, 6) for activity, value in event.seconds.items()}
     values = {"metrics": event.metrics, "spread": event.spread, "seconds": seconds}
-    rows = {"rows": event.rows, "in_pass": event.in_pass}
-    known = {key: value for key, value in rows.items() if value}
+    optional = {"rows": event.rows, "in_pass": event.in_pass, "advice": event.advice}
+    known = {key: value for key, value in optional.items() if value}
     return entry_for(record, "epoch", epoch=event.step, **values, **known)

@@ -14,6 +14,8 @@ from feedline.tabular.experiment.manifest import TableManifest, encoders_in
 from feedline.tabular.experiment.study import TableStudy
 from feedline.tabular.experiment.thresholds import positive_classes, thresholds_in
 
+_NOTABLE_SECONDS = 5.0
+
 
 @dataclass(frozen=True)
 class TableResults(Results):
@@ -115,6 +117,15 @@ class TableResults(Results):
         if self.manifest.final_fit:
             values["final_fit"] = self.final_fit or "unfinished"
         return values
+
+    def _remedy(self, records: list[TrialRecord], seconds: float) -> str | None:
+        """A table's loaders are feedline's own, so the remedy lies in the experiment's settings."""
+        if seconds < _NOTABLE_SECONDS:
+            return None
+        return (
+            "That is the time to gather and augment batches of the encoded table. Drop or shrink "
+            "the widest inputs, or augment less. If the table exceeds the memory, set train.blocks."
+        )
 
     def baseline(self) -> Metrics:
         best = self.study.best

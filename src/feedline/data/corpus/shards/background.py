@@ -22,8 +22,9 @@ from typing import NoReturn
 
 import numpy.ma  # noqa: F401  NumPy would import it in a thread, which can hang a forked worker.
 
+from feedline.common import stages
 from feedline.common.generators import allow_seeding
-from feedline.common.machine import usable_cpus
+from feedline.common.machine import local_ranks, usable_cpus
 from feedline.data.corpus.shards.blocks import PATIENCE, THREADS
 from feedline.data.corpus.shards.pipeline import Pipeline
 
@@ -95,7 +96,8 @@ class _StepProcess:
             while not self._connection.poll(_LONG_SLEEP):
                 if time.monotonic() > deadline and not is_wanted(block):
                     return False
-            return bool(self._connection.recv())
+            stages.add_work(self._connection.recv(), of_worker=False)
+            return True
         return False
 
     def end(self) -> None:
@@ -143,8 +145,7 @@ class Background:
 
     def __init__(self) -> None:
         self._pid, self._users, self._threads = os.getpid(), 0, 0
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        self.cores = min(-(-usable_cpus() // ranks), _MOST_PROCESSES)
+        self.cores = min(-(-usable_cpus() // local_ranks()), _MOST_PROCESSES)
         self._tasks: SimpleQueue[Callable[[], bool] | None] = SimpleQueue()
         self._pipelines = weakref.WeakValueDictionary[int, Pipeline]()
         self._processes: _StepProcesses | None = None
@@ -184,7 +185,8 @@ class Background:
     def process(self, pipeline: Pipeline, block: int, is_wanted: Callable[[int], bool]) -> None:
         """Have a process make the block, and wait for that."""
         if (processes := self._processes) and id(pipeline) in processes.pipelines:
-            processes.make(pipeline, block, is_wanted)
+            with stages.stage(stages.FOR_STEPS):
+                processes.make(pipeline, block, is_wanted)
 
     def _work(self) -> None:
         while task := self._tasks.get():
@@ -213,10 +215,11 @@ def _serve(
         threading.Thread(target=_end_with, args=[parent], daemon=True).start()
         while True:
             pipeline, block = own.recv()
+            stages.begin_work(stages.FILES)
             with suppress(Exception):  # The read that needs the block raises the error.
                 pipelines[pipeline].cache.store(block)
             _flush()
-            own.send(True)
+            own.send(stages.end_work())
     finally:
         os._exit(0)
 

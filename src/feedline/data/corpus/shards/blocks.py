@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from feedline.common import stages
 from feedline.data.corpus.base import Columns
 from feedline.data.corpus.shards.files import in_parallel
 from feedline.data.corpus.shards.folder import CacheFolder, FileVersion
@@ -91,11 +92,12 @@ class BlockCache:
                 self._release(self.capacity - len(some))
                 found |= {block: held for block in missing if (held := self._mapped(block))}
                 missing = [block for block in missing if block not in found]
-                if self.is_thread_safe:
-                    made = in_parallel(self._obtain, missing, THREADS)
+                if self.is_thread_safe and len(missing) > 1:
+                    made = in_parallel(stages.in_background(self._obtain), missing, THREADS)
                 else:
                     made = (self._obtain(block, True) for block in missing)
-                found.update(zip(missing, made, strict=True))
+                with stages.stage(stages.FOR_BLOCK):
+                    found.update(zip(missing, made, strict=True))
             self._held.update(found)
             yield from (found[block].block for block in some)
 
@@ -133,7 +135,8 @@ class BlockCache:
         return found and Held(self._codec.decode(found[0]), found[1])
 
     def _obtain(self, block: int, patient: bool) -> Held:
-        with self.folder.claim(block ^ self.key, PATIENCE):
+        with stages.stage(stages.FOR_BLOCK), self.folder.claim(block ^ self.key, PATIENCE):
+            stages.enter(stages.FILES)
             if (held := self._mapped(block)) is not None:
                 return held
             if (made := self._make(block, patient)) is not None:

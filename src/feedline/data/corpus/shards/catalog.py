@@ -23,7 +23,15 @@ from feedline.data.corpus.shards import schemas
 from feedline.data.corpus.shards.decoders import DECODERS, Decoder
 from feedline.data.corpus.shards.files import FileSystems, Shard, in_parallel
 from feedline.data.corpus.shards.formats import FORMATS, format_of
-from feedline.data.corpus.shards.formats.base import UNKNOWN, Chunk, ShardFile, ShardFormat, damaged
+from feedline.data.corpus.shards.formats.base import (
+    UNKNOWN,
+    Chunk,
+    Locate,
+    ShardFile,
+    ShardFormat,
+    damaged,
+    rows_from,
+)
 from feedline.data.corpus.values import (
     VALUES,
     preload,
@@ -65,7 +73,7 @@ class Catalog:
     ) -> None:
         self._systems, self._shards, self._wanted, self._dtype = systems, shards, wanted, dtype
         self._key = object()
-        self._located: tuple[int, int, Chunk | None] | None = None
+        self._located: tuple[int, int, Locate] | None = None
         self._listed = _columns(index("shards", self._list))
         self.rows: Rows = self._listed["rows"].flat
         self.stored: Rows = self._listed["stored"].flat
@@ -142,19 +150,22 @@ class Catalog:
         return columns
 
     def where(self, unit: int, number: int, row: int) -> str:
-        """Name a block's row by its file and its place there. This may read the file up to it."""
-        place = self._place(unit)
-        first, shard = int(self._firsts[place]), self._shards[place]
+        """Name a block's row by its file and its place there."""
+        if (located := self._located) is None or located[:2] != (unit, number):
+            located = self._located = unit, number, self.locator(unit, number)
+        return f"{located[2](row)} of {self.shard(unit)}"
+
+    def locator(self, unit: int, number: int) -> Locate:
+        """Return what finds a block's rows in its file. This may read the file up to the block."""
         if self.is_sequential[unit]:
-            if (located := self._located) is None or located[:2] != (unit, number):
-                located = self._located = unit, number, self._chunk(unit, number, True)
-            assert located[2] is not None
-            return f"{located[2].locate(row)} of {shard}"
-        if locate := self._format(place).locate:
-            return f"{locate(self._file(shard, True), unit - first, row)} of {shard}"
-        for earlier, count in enumerate(self.rows[first:unit].tolist(), first):
-            row += len(self._block(earlier, True)) if count == UNKNOWN else count
-        return f"row {row} of {shard}"
+            chunk = self._chunk(unit, number, True)
+            assert chunk is not None
+            return chunk.locate
+        first = int(self._firsts[place := self._place(unit)])
+        if locator := self._format(place).locator:
+            return locator(self._file(self._shards[place], True), unit - first)
+        counts = enumerate(self.rows[first:unit].tolist(), first)
+        return rows_from(sum(len(self._block(n, True)) if c == UNKNOWN else c for n, c in counts))
 
     def _place(self, unit: int) -> int:
         """Return the number of the unit's shard."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.common import stages
 from feedline.data.corpus.read_plan import (
     Expect,
     Measure,
@@ -134,6 +135,12 @@ class CountingPlan(ReadPlan):
             if (first := max(first, end)) < stop:
                 epoch, before = epoch + 1, end
                 self._note_start(start.epoch, Place(epoch, before))
+
+    def epochs(self, place: Place) -> float:
+        """The running epoch counts by the mean length of those before it, if there are any."""
+        epoch, before = self._epoch_at(place)
+        part = (place.count - before) * (epoch - place.epoch) / before if before else 0.0
+        return epoch + min(part, 1.0)
 
     def lanes_of(self, span: Span, lanes: int) -> Rows:
         self._reach(span.epoch, span.stop - 1)
@@ -294,7 +301,8 @@ class _CountingPass:
         if (count := self._counts.known(block)) is None:
             self.expect(epoch, place)
             if share.exchange and not is_own:
-                count = share.exchange.wait(self._key, block, share.owner(lane, lanes))
+                with stages.stage(stages.FOR_BLOCK):
+                    count = share.exchange.wait(self._key, block, share.owner(lane, lanes))
             count = self._make(block) if count is None else self._counts.note(block, count)
         if share.exchange and is_own:
             share.exchange.post(self._key, block, count)

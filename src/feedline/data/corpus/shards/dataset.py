@@ -146,7 +146,7 @@ class Shards(Corpus):
     @property
     def skipped(self) -> int:
         """The number of rows that `on_error="skip"` has left out on this machine so far."""
-        return self._source.pipeline().skipped()
+        return sum(self._source.pipeline().skipped().values())
 
     @property
     def size(self) -> int | None:

@@ -19,6 +19,7 @@ from tenacity import (
     wait_exponential,
 )
 
+from feedline.common import stages
 from feedline.data.corpus.shards.clients import Client, connect
 from feedline.data.corpus.shards.faults import explained, failure, is_outage, is_timeout, masked
 from feedline.data.corpus.shards.listing import list_files
@@ -138,6 +139,7 @@ class FileSystems:
             if start == stop:  # HTTP has no empty range.
                 return b""
             content = client.read(shard.path, start, stop)
+            stages.note_fetched(len(content))
             if len(content) != stop - start:
                 problem = f"{len(content):,} bytes came for a range of {stop - start:,}"
                 raise OSError(problem) if len(content) < stop - start else ValueError(problem)

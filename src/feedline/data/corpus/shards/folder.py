@@ -26,6 +26,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_digest
 
+from feedline.common import stages
 from feedline.common.claims import Claims
 from feedline.common.permissions import make_private_folder
 from feedline.data.corpus.base import Columns
@@ -120,6 +121,7 @@ class CacheFolder:
 
         So the blocks of a window that exceeds the limit do not evict each other at every batch.
         """
+        stages.note_block(key)
         table, path = Table(columns, copy=False), Path(self._file(key))
         size = padded_size(table.nbytes, columns)
         with suppress(OSError, ArgumentError), ExitStack() as claim:

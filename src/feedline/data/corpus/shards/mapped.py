@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from feedline.common import stages
 from feedline.data.corpus.base import PlannedRows, by_value
 from feedline.data.corpus.read_plan import ReadPlan
 from feedline.data.corpus.steps.base import ORIGIN
@@ -143,7 +144,8 @@ class _Located(SeededDataset):
     def read_seeded(self, rows: Sequence[int], seeds: RowSeeds | None) -> list[Any]:
         # Between the user's calls, which empty the CPU's caches, this takes several times as long.
         self._converted = self._convert(rows)
-        return list(read_rows(self._data._samples, [(self, row) for row in rows], seeds))
+        with stages.stage(stages.UNCACHED):
+            return list(read_rows(self._data._samples, [(self, row) for row in rows], seeds))
 
     def stored(self, row: int) -> dict[str, Any]:
         """Return a copy of the row, which the caller may change."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from feedline.common import stages
 from feedline.data.corpus.base import Columns, Types, no_rows
 from feedline.data.corpus.shards.blocks import ARROW, COLUMNS, BlockCache
 from feedline.data.corpus.shards.catalog import Catalog
@@ -163,8 +164,9 @@ class Pipeline:
         """Return a ledger for numbers that follow from the output."""
         return Ledger(derive_seed(self._keys[-1], *name))
 
-    def skipped(self) -> int:
-        return sum(Ledger(derive_seed(key, "skipped")).total() for key in self._keys[1:])
+    def skipped(self) -> dict[int, int]:
+        """Return the rows that each step has left out on this machine, by the step's key."""
+        return {key: Ledger(derive_seed(key, "skipped")).total() for key in self._keys[1:]}
 
     def _apply(self, level: int, block: int, patient: bool) -> pa.Table | None:
         if (table := self.table(block, patient, level - 1)) is None or not len(table):
@@ -176,7 +178,7 @@ class Pipeline:
                 "pass, so its rows would be a mixture of old and new. Change it between passes, "
                 "or run the function in map(..., cache=False)."
             )
-        with noting_inputs(step):
+        with noting_inputs(step), stages.stage(stages.STEPS):
             table = step.apply(table, context)
         if context.skipped:
             Ledger(derive_seed(self._keys[level], "skipped")).put(block, len(context.skipped))

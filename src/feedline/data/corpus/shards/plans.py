@@ -20,6 +20,7 @@ from feedline.data.corpus.read_plan import (
 from feedline.data.corpus.shards.counting import CountingPlan
 from feedline.data.corpus.shards.pipeline import Layout, Pipeline
 from feedline.data.corpus.shards.prefetch import Prefetcher
+from feedline.data.corpus.shards.provenance import ShardProvenance
 from feedline.data.order.lanes import EqualLanes
 from feedline.data.order.mixing import Mixing
 from feedline.data.order.permutation import Rows
@@ -54,6 +55,7 @@ class PlanRequest:
     def plan(self, sources: int = 1, saved: str | None = None) -> ReadPlan:
         plan = self._new_plan(sources, saved or "")
         plan.remake = self.plan
+        plan.provenance = ShardProvenance(self.pipeline, self.measure, self.bounds)
         return plan
 
     def _new_plan(self, sources: int, saved: str) -> ReadPlan:

@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from feedline.common import stages
 from feedline.data.corpus.read_plan import Prefetch
 from feedline.data.corpus.shards.background import GATE, Background
 from feedline.data.corpus.shards.blocks import THREADS
@@ -63,7 +64,7 @@ class Prefetcher:
         self._blocked_since = None
         threads = THREADS + self._background.cores if self._pipeline.steps else THREADS
         for _ in range(min(threads, len(self._queue))):
-            self._background.repeat(partial(self._make_next, self._queue))
+            self._background.repeat(stages.in_background(partial(self._make_next, self._queue)))
 
     def close(self) -> None:
         self._queue.clear()

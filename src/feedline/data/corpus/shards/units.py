@@ -95,8 +95,12 @@ class StoredUnits:
         return table[number * len(table) // pieces : (number + 1) * len(table) // pieces]
 
     def where(self, block: int, origin: int) -> str:
+        return self.catalog.where(*self.stored_block(block), origin)
+
+    def stored_block(self, block: int) -> tuple[int, int]:
+        """Return the catalog's unit and the block of it in which a block's `ORIGIN` counts."""
         number, unit = divmod(block, self._all)
-        return self.catalog.where(unit, number if self.catalog.is_sequential[unit] else 0, origin)
+        return unit, number if self.catalog.is_sequential[unit] else 0
 
     def _lengths(self, units: Rows | int) -> Rows:
         """Return the number of blocks in some of the catalog's units, or else an estimate."""

@@ -1,7 +1,7 @@
 """What a step must do: name itself, and turn the rows of one block into new rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -37,6 +37,8 @@ class BlockStep(ABC):
     """Whether its output is worth keeping when further steps follow."""
     keeps_columns = False
     """Whether it only leaves rows out."""
+    keeps_origins = True
+    """Whether each new row is made from just the one row whose `ORIGIN` it has."""
 
     @abstractmethod
     def identity(self) -> str:
@@ -49,6 +51,10 @@ class BlockStep(ABC):
     @abstractmethod
     def apply(self, rows: pa.Table, block: BlockContext) -> pa.Table:
         """Return the new rows with their `ORIGIN`. `rows` has at least one, the result any."""
+
+    def inputs(self, rows: pa.Table, block: BlockContext) -> Sequence[Sequence[int]]:
+        """Return the `ORIGIN` of all the rows that go into each row that `apply` gives."""
+        return [[origin] for origin in self.apply(rows, block)[ORIGIN].to_pylist()]
 
     def files(self) -> Mapping[str, Stamp]:
         """Return the files whose stamps are part of the last `identity`."""

@@ -3,6 +3,7 @@
 import sys
 from abc import abstractmethod
 from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -205,6 +206,27 @@ class Map(_FunctionStep):
         self, function: Callable[[Any], Any], batched: bool = False, on_error: str = "raise"
     ) -> None:
         super().__init__(function, batched, on_error)
+        self.keeps_origins = not batched
+
+    def inputs(self, rows: pa.Table, block: BlockContext) -> Sequence[Sequence[int]]:
+        """A batch's new rows are recognised among those that each of its rows gives alone."""
+        if not self.batched:
+            return super().inputs(rows, block)
+        with self._identity.in_use(), watched_generators():
+            run, values = self._run_batch(rows, block), _values(rows)
+            alone = [self._attempt({n: [v[row]] for n, v in values.items()}) for row in run.kept]
+        origins = rows[ORIGIN].to_numpy()[run.kept].tolist()
+        made = _row_digests(run.results[0]) if run.kept else []
+        makers = defaultdict[str, deque[int]](deque)
+        for origin, outcome in zip(origins, alone, strict=True):
+            for digest in () if isinstance(outcome, Exception) else _row_digests(outcome[0]):
+                makers[digest].append(origin)
+        with suppress(IndexError):
+            return [[makers[digest].popleft()] for digest in made]
+        # The rows depend on each other, as when they are padded alike, or joined and cut anew.
+        return (
+            [[origin] for origin in origins] if len(made) == len(origins) else [origins] * len(made)
+        )
 
     def count(self, rows: Rows, keys: Rows) -> Rows | None:
         return None if self.batched or self.on_error == "skip" else rows
@@ -304,6 +326,11 @@ def _column(name: str, values: list[Any], rows: pa.Table, given: dict[str, list[
     # New integers that fit a narrow type in this block may not in a later one.
     is_narrow = old is not None and pa.types.is_integer(old) and old.bit_width < 64
     return to_arrow(values, None if is_narrow else old)
+
+
+def _row_digests(batch: Any) -> list[str]:
+    columns = [_as_list(v) or [] for v in batch.values()] if isinstance(batch, dict) else []
+    return list(map(content_digest, zip(*columns, strict=False)))
 
 
 def _is_refused_by(values: list[Any]) -> Callable[[int], bool]:

@@ -27,6 +27,8 @@ class Reader(ABC):
 
     runs_user_code = True
     """Whether it calls code that may draw from the global generators."""
+    gathers = False
+    """Whether it copies whole batches out of stored columns."""
     stays_on_cpu = False
     """Whether its batches are certain to be on the CPU."""
 

@@ -86,6 +86,8 @@ class ColumnReader(MapReader):
     With `resident_on`, the source's columns are on that device, and so are the batches.
     """
 
+    gathers = True
+
     def __init__(
         self,
         source: ColumnSource,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, graph_settings
 
+from feedline.common import stages
 from feedline.common.generators import seed_data_generators, seeded_generators
 from feedline.data.loader import state
 from feedline.data.loader.builder import BatchBuilder
@@ -404,8 +405,10 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
         resumed, self.resumed = self.resumed, None
         if resumed is not None and info.id < resumed.turn:
             yield WorkerBatch((info.id, []))  # torch begins with worker 0, so this passes.
+        stages.begin_work()
         for parts in self._read(info.id, resumed.cursors[info.id] if resumed else None):
             yield _pickled(info.id, parts)
+            stages.begin_work()
 
     def _read(self, worker: int, cursor: Cursor | None) -> Iterator[Parts]:
         if cursor is not None and cursor.ended:

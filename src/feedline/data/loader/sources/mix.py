@@ -43,6 +43,7 @@ class MixSource(Source):
         else:
             self._joined = (CorpusSource if is_corpus(rows) else MapSource)(rows)
         self.always_batched = self._joined.always_batched
+        self.unsupported = self._joined.unsupported
         super().__init__(dataset, self._joined.size)
 
     @classmethod
@@ -140,6 +141,17 @@ class MixOrder(Order):
     def locate(self, rows: Rows) -> tuple[list[str], Rows]:
         sources, within = self.split(rows)
         return [self._names[source] for source in sources.tolist()], within
+
+    def epochs(self, position: Position, extent: int | None) -> dict[str | None, float]:
+        counts = self._mixture.counts(position.epoch, position.offset)
+        places = [Place(position.epoch, count) for count in counts]
+        uncounted = self.uncounted_plans()
+        return {
+            name: uncounted[n].epochs(at) if n in uncounted else at.epoch + at.count / order.size
+            for n, (name, order, at) in enumerate(
+                zip(self._names, self._orders, places, strict=True)
+            )
+        }
 
     def dump(self, position: Position) -> dict[str, Any]:
         """Describe each source at `position`. `changed_at` is 0 unless a resume changed weights."""

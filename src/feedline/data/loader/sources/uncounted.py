@@ -151,18 +151,18 @@ class _RequestReader(MapReader):
     ) -> None:
         super().__init__(dataset, options, layout)
         self._data, self._plans = data, layout.order.uncounted_plans()
-        self._gathers = options.collate_fn is None and data.types is not None
-        self.runs_user_code = not self._gathers or options.transform is not None
+        self.gathers = options.collate_fn is None and data.types is not None
+        self.runs_user_code = not self.gathers or options.transform is not None
         self.stays_on_cpu = not self.runs_user_code
 
     def _steps(self, start: Position) -> Iterator[Step]:
         steps = super()._steps(start)
-        if self._gathers and not self.options.workers.num_workers:
+        if self.gathers and not self.options.workers.num_workers:
             return steps
         return map(self._with_request, steps)
 
     def _batches(self, steps: Iterator[Step]) -> BatchStream:
-        if not self._gathers:
+        if not self.gathers:
             return ((step, attempt(self._worker_task(), step)) for step in steps)
         builder, types = self.builder, self._data.types
         assert types is not None
@@ -170,7 +170,7 @@ class _RequestReader(MapReader):
         return ((step, attempt(builder.finish, batch, step)) for step, batch in feed)
 
     def _worker_task(self) -> Callable[[Step], Any]:
-        return partial(_gather if self._gathers else RequestedRows.load, self._data, self.builder)
+        return partial(_gather if self.gathers else RequestedRows.load, self._data, self.builder)
 
     def _take(self, steps: Sequence[Step]) -> Columns:
         return self._data.gather(self._request(steps))

@@ -80,18 +80,36 @@ class Listing:
     is_sequential: bool = False
 
 
+class RowInFile(NamedTuple):
+    """A row's number in its file, from 0. Where a row `is_line`, blank lines count too."""
+
+    row: int
+    is_line: bool = False
+
+    def __str__(self) -> str:
+        return f"line {self.row + 1}" if self.is_line else f"row {self.row}"
+
+
+Locate = Callable[[int], RowInFile]
+"""A function that finds a row of one block in the whole file."""
+
+
+def rows_from(first: int) -> Locate:
+    return lambda row: RowInFile(first + row)
+
+
 class Chunk(NamedTuple):
     """A block of a file that is read in order. Passing over it costs less than decoding it.
 
-    `decode` returns an Arrow table, and `locate` names the place of a row in the whole file.
+    `decode` returns an Arrow table.
     """
 
     decode: Callable[[], Any]
-    locate: Callable[[int], str]
+    locate: Locate
 
     @classmethod
     def of_rows(cls, decode: Callable[[], Any], first: int) -> "Chunk":
-        return cls(decode, lambda row: f"row {first + row}")
+        return cls(decode, rows_from(first))
 
 
 @dataclass(frozen=True)
@@ -103,8 +121,8 @@ class ShardFormat:
     on the blocks, so a released format must always cut a file in the same way.
     `read_block(file, footer, number, wanted)` decodes one block, as an Arrow table or as columns,
     and `read_in_order(file, wanted)` yields the blocks of a sequential file. Where the types are
-    not known, both may give further columns. `locate(file, number, row)` names the place of a
-    block's row, if that is not simply its number in the file.
+    not known, both may give further columns. `locator(file, number)` finds a block's rows,
+    if the file counts them in another way than one after another.
     """
 
     name: str
@@ -113,7 +131,7 @@ class ShardFormat:
     list_blocks: Callable[[ShardFile, Sequence[str] | None], Listing]
     read_block: Callable[[ShardFile, bytes, int, Sequence[str] | None], Any] | None
     read_in_order: Callable[[ShardFile, Sequence[str] | None], Iterator[Chunk]] | None = None
-    locate: Callable[[ShardFile, int, int], str] | None = None
+    locator: Callable[[ShardFile, int], Locate] | None = None
 
 
 def read_joined(file: ShardFile, spans: Sequence[tuple[int, int]]) -> list[memoryview]:

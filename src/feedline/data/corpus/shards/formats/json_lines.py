@@ -10,7 +10,7 @@ import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -23,6 +23,8 @@ from feedline.data.corpus.shards.formats.base import (
     Block,
     Chunk,
     Listing,
+    Locate,
+    RowInFile,
     ShardFile,
     ShardFormat,
     damaged,
@@ -73,9 +75,9 @@ def _read_block(file: ShardFile, footer: bytes, number: int, wanted: _Wanted) ->
     return _decoded(file.shard, lines, first, wanted)
 
 
-def _locate(file: ShardFile, number: int, row: int) -> str:
+def _locator(file: ShardFile, number: int) -> Locate:
     lines, first = _stretch(file, number)
-    return _line_of(lines, first(), row)
+    return _lines_from(first(), lines)
 
 
 def _read_in_order(file: ShardFile, wanted: _Wanted) -> Iterator[Chunk]:
@@ -90,16 +92,14 @@ def _read_in_order(file: ShardFile, wanted: _Wanted) -> Iterator[Chunk]:
             _read_lines(shard, stream, BLOCK_BYTES, line, lines)
             if not lines:
                 return
-            yield Chunk(
-                partial(_decoded, shard, lines, line, wanted), partial(_line_of, lines, first)
-            )
+            yield Chunk(partial(_decoded, shard, lines, line, wanted), _lines_from(first, lines))
             first += len(lines)
     except InflateError as error:
         raise damaged(shard, f"line {first + len(lines)} cannot be inflated ({error})") from None
 
 
 FORMAT = ShardFormat(
-    "JSON Lines file", SUFFIXES, _accepts, _list_blocks, _read_block, _read_in_order, _locate
+    "JSON Lines file", SUFFIXES, _accepts, _list_blocks, _read_block, _read_in_order, _locator
 )
 
 
@@ -144,8 +144,9 @@ def _filled(lines: list[bytes]) -> list[int]:
     return [index for index, line in enumerate(lines) if line and not line.isspace()]
 
 
-def _line_of(lines: list[bytes], first: int, row: int) -> str:
-    return f"line {first + _filled(lines)[row]}"
+def _lines_from(first: int, lines: list[bytes]) -> Locate:
+    filled = cache(partial(_filled, lines))
+    return lambda row: RowInFile(first - 1 + filled()[row], is_line=True)
 
 
 def _decoded(shard: Shard, lines: list[bytes], first: Callable[[], int], wanted: _Wanted) -> Any:
