@@ -90,6 +90,15 @@ class Job:
             loader.seek(step)
 
 
+def traced(loader, step, state=None):
+    """Return the ids of the rows that `trace` names. The second file begins with the id 9."""
+    return [
+        100 * "abc".index(row["source"] or "a") + 9 * str(file).endswith("001.parquet") + number
+        for row in loader.trace(step, state)
+        for file, number in map(dict.values, row["rows"])
+    ]
+
+
 def play(data, options, first, actions):
     """Run the actions, and check that a step is always the same. Return the job and its steps."""
     job, step, delivered, saves = Job(data, options, first), 0, {}, []
@@ -119,6 +128,7 @@ def play(data, options, first, actions):
             found, rows = job.take()
             assert found == step
             assert delivered.setdefault(step, rows) == rows
+            assert traced(job.loaders[-1], step) == [number for number, _ in rows]
             step += 1
         save()
     return job, delivered
@@ -196,7 +206,11 @@ def test_every_step_keeps_its_rows_through_any_changes(folder, kind, first, acti
     data, options, ids = open_data(kind, folder)
     job, delivered = play(data, options, first, actions)
     later = Job(data, options, job.settings._replace(ranks=1), job.save())
+    outsider, state = Job(data, options, first).loaders[0], job.save()
     for step in order.sample(sorted(delivered), len(delivered)):
+        expected = [number for number, _ in delivered[step]]
+        assert traced(later.loaders[0], step) == expected
+        assert traced(outsider, step, state) == expected
         later.seek(step)
         assert later.take() == (step, delivered[step])
     job.seek(0)

@@ -11,7 +11,7 @@ import torch
 
 from feedline.common.identity import StandIn
 from feedline.common.own_generators import chosen_seeds
-from feedline.data.loader import attributes, gathering, restoring, state
+from feedline.data.loader import attributes, gathering, restoring, state, tracing
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
@@ -498,6 +498,17 @@ class Loader(StandIn):
             group=self._options.group,
             pad_value=pad_value,
         )
+
+    def trace(self, step: int, state: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        """Tell where each row of the global batch at `step` comes from. This moves nothing.
+
+        Each dict has the `source` of a Mix, and `rows`: the `file` and the `row` there, from 0, of
+        every stored row that went into it. `file` is None for data that has none. The run is this
+        loader's, or else the one that saved `state`. One process can ask on its own.
+        """
+        run = self.state_dict() if state is None else state
+        layout, position = restoring.find_step(self._source, self._options, run, step)
+        return tracing.trace(self._dataset, layout, position)
 
     def stats(self) -> dict[str, Any]:
         """Return how long the loop has waited for data, and why. Any rank may ask on its own.
