@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from loader_states import as_released
 
 import feedline as fl
-from feedline.data.order import mixture
+from feedline.data.order import interleave, mixture
 
 pytestmark = pytest.mark.usefixtures("new_machine")
 
@@ -25,6 +25,7 @@ SIZES = {"a": 23, "b": 7, "c": 12}
 def small_chunks(monkeypatch):
     """A usual chunk of a Mix would hold a thousand epochs of these sources."""
     monkeypatch.setattr(mixture, "_CHUNK", 32)
+    monkeypatch.setattr(interleave, "_BLOCK", 32)
 
 
 class Settings(NamedTuple):

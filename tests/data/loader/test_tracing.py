@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 from corpus_fixtures import as_table, document, write_shards
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DistributedSampler, IterableDataset, Subset
 
 import feedline as fl
 from feedline.data.corpus.shards.catalog import Catalog
@@ -181,11 +181,43 @@ class ByKey:
         return key
 
 
+class ToldTheEpoch:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 7
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.epoch).permutation(7).tolist())
+
+
+class WithGenerator:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 7
+
+    def __iter__(self):
+        return iter(self.generator.permutation(7).tolist())
+
+
+class Unsized:
+    def __iter__(self):
+        return iter(range(8))
+
+
 ORDERS = {
     "shuffled": (range(20), {"batch_size": 3, "shuffle": True}),
     "micro-batches": (range(20), {"global_batch_size": 3, "batch_size": 3, "seed": None}),
     "weighted": (range(20), {"batch_size": 3, "order": fl.Weighted(np.arange(20))}),
     "sampler": (range(20), {"batch_size": 3, "sampler": [7, 7, 1, 19, 4, 2, 0]}),
+    "set_epoch": (range(7), {"batch_size": 3, "sampler": ToldTheEpoch()}),
+    "own generator": (range(7), {"batch_size": 3, "sampler": WithGenerator()}),
+    "distributed": (range(7), {"batch_size": 3, "sampler": DistributedSampler(range(7), 1, 0)}),
     "batch_sampler": (range(20), {"batch_sampler": [[4, 2], [9], [1, 0, 3]]}),
     "keys": (ByKey(), {"batch_size": 1, "sampler": ["b", "a"]}),
     "stream": (Counting(), {"batch_size": 3}),
@@ -196,7 +228,7 @@ ORDERS = {
 def test_data_without_files_gives_its_indices_and_the_loop_is_not_disturbed(case):
     data, options = ORDERS[case]
     loader, batches = fl.Loader(data, collate_fn=list, **options), []
-    for _ in range(2):
+    for _ in range(3):
         for batch in loader:
             assert loader.current.step == len(batches)
             batches.append([{"source": None, "rows": [{"file": None, "row": n}]} for n in batch])
@@ -210,11 +242,14 @@ def test_data_without_files_gives_its_indices_and_the_loop_is_not_disturbed(case
         ({}, -1, "step must be"),
         ({"sharded": True, "rank": 0, "world_size": 2}, 0, "rows of its own"),
         ({"sampler": iter(range(8))}, 0, "read only once"),
+        ({"sampler": Unsized()}, 2, "sampler has no length"),
+        ({"dataset": iter(range(8))}, 0, "dataset has no length"),
+        ({"dataset": Counting(), "num_workers": 2}, 0, "stream of its own"),
     ],
 )
 def test_what_cannot_be_traced_is_refused(options, step, message):
     with pytest.raises(fl.FeedlineError, match=message):
-        fl.Loader(range(8), 2, **options).trace(step)
+        fl.Loader(**{"dataset": range(8), "batch_size": 2} | options).trace(step)
 
 
 def test_the_state_of_other_data_is_refused():

@@ -88,6 +88,10 @@ class Order(ABC):
         """Return a context in which listing an epoch does not count as a pass."""
         return nullcontext()
 
+    def copied_options(self) -> Options:
+        """Return options for a second order, which has the same epochs and disturbs none here."""
+        return self.options
+
     def lasting_iterator(self) -> Iterator[Any] | None:
         """Return the user's iterator, if each pass continues it where the last one stopped."""
         return None

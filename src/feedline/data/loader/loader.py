@@ -507,8 +507,8 @@ class Loader(StandIn):
         loader's, or else the one that saved `state`. One process can ask on its own.
         """
         run = self.state_dict() if state is None else state
-        layout, position = restoring.find_step(self._source, self._options, run, step)
-        return tracing.trace(self._dataset, layout, position)
+        history, known = restoring.saved_run(self._source, self._order.copied_options(), run)
+        return tracing.trace(self._dataset, history, known, whole("step", step, 0))
 
     def stats(self) -> dict[str, Any]:
         """Return how long the loop has waited for data, and why. Any rank may ask on its own.

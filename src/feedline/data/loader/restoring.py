@@ -11,7 +11,6 @@ from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState
 from feedline.data.loader.seeds import with_final_seed
 from feedline.data.loader.sources.base import Source
-from feedline.data.order.inputs import whole
 from feedline.data.order.steps import Position
 
 
@@ -31,14 +30,14 @@ def restore(saved: Mapping[str, Any], source: Source, layout: RankLayout) -> Res
     return Restored(position, own, _history(saved, layout, position).changes)
 
 
-def find_step(
-    source: Source, options: Options, state_dict: Mapping[str, Any], step: int
-) -> tuple[RankLayout, Position]:
-    """Return the layout and the position of `step` in the run that saved this state.
+def saved_run(
+    source: Source, options: Options, state_dict: Mapping[str, Any]
+) -> tuple[History, Position]:
+    """Return the history and the position of the run that saved this state.
 
-    The layout has an order of its own, so no pass is disturbed and no other rank is asked.
+    The history has an order of its own, so no pass is disturbed and no other rank is asked.
     """
-    step, saved = whole("step", step, 0), state.read(state_dict)
+    saved = state.read(state_dict)
     if options.seed_is_drawn:
         options = with_final_seed(options, saved["seed"])
     ranks = options.ranks() if saved["shards"] > 1 else (0, 1)
@@ -48,8 +47,7 @@ def find_step(
         return lay_out(source.order(options, order_state), options, *ranks, size)
 
     known, own, changes = restore(saved, source, layout := laid_out(None))
-    history = History(layout if own.order is None else laid_out(own.order), changes)
-    return history.layout_at(step), history.locate(step, known)
+    return History(layout if own.order is None else laid_out(own.order), changes), known
 
 
 def warn_of_other_size(saved: Mapping[str, Any], layout: RankLayout) -> None:

@@ -109,6 +109,12 @@ class SamplerOrder(Order):
         extent = length_of(self._sampler) if epoch is None else self._extent_in(epoch)
         return plan if extent == plan.extent else replace(plan, extent=extent)
 
+    def copied_options(self) -> Options:
+        sampler = _snapshot(self._unused if self._stateful else self._sampler)
+        if self._batched:
+            return replace(self.options, batch_sampler=sampler)
+        return replace(self.options, sampler=sampler)
+
     def lasting_iterator(self) -> Iterator[Any] | None:
         return lasting_iterator(next(x for x in self._links if type(x) is not BatchSampler))
 

@@ -11,7 +11,7 @@ from feedline.data.corpus.base import by_value
 from feedline.data.corpus.mix import Mix
 from feedline.data.corpus.pack import Pack
 from feedline.data.corpus.read_plan import StoredRow
-from feedline.data.loader.layout import RankLayout
+from feedline.data.loader.history import History
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import LanedStep, Position, Step
 from feedline.data.rows import reads_like
@@ -22,9 +22,9 @@ from feedline.errors import ArgumentError
 Traced = list[list[StoredRow]]
 
 
-def trace(dataset: Any, layout: RankLayout, position: Position) -> list[dict[str, Any]]:
-    """Describe each row of the global batch at `position`. No other code uses this `layout`."""
-    order, step = layout.order, _step_at(layout, position)
+def trace(dataset: Any, history: History, known: Position, number: int) -> list[dict[str, Any]]:
+    """Describe each row of a step's global batch, in the run that came to `known`."""
+    order, step = history.layout.order, _step_at(history, known, number)
     names, (sources, rows) = order.locate(step.rows)[0], order.split(step.rows)
     plans, traced = order.uncounted_plans(), dict[int, list[StoredRow]]()
     for source, own in by_value(sources if names else np.zeros(len(rows), np.int64)).items():
@@ -41,19 +41,23 @@ def trace(dataset: Any, layout: RankLayout, position: Position) -> list[dict[str
     ]
 
 
-def _step_at(layout: RankLayout, position: Position) -> Step:
-    order, problem = layout.order, None
+def _step_at(history: History, known: Position, number: int) -> Step:
+    layout = history.layout_at(number)
+    order, problem = layout.order, "the data has no batch there"
     if layout.shards > 1:
         problem = "each rank has rows of its own, which this one cannot see"
     elif order.read_once and order.from_sampler:
         problem = "the sampler is an iterator, which can be read only once"
+    elif order.readers > 1:
+        problem = "each worker reads a stream of its own"
+    elif not order.pure and layout.plan.extent is None:
+        problem = f"the {'sampler' if order.from_sampler else 'dataset'} has no length"
     else:
         with order.peeking():
-            if (step := next(layout.plan.walk(position), None)) is not None:
+            if (step := next(layout.plan.walk(history.locate(number, known)), None)) is not None:
                 return step
     raise ArgumentError(
-        f"Cannot trace step {position.step}, since {problem or 'the data has no batch there'}. "
-        "Log loader.current.rows in the loop instead."
+        f"Cannot trace step {number}, since {problem}. Log loader.current.rows in the loop instead."
     )
 
 
