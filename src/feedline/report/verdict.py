@@ -37,7 +37,7 @@ def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
         answer = "No trial is complete" if results.study.trials else "No trial has begun"
         return Verdict("open", f"{answer}.", _circumstances(results))
     tests = [
-        _against_baseline(results, item.headline, _subject(item, evidence))
+        _against_baseline(results, item, _subject(item, evidence))
         for item in evidence[:DETAILED_LABELS]
     ]
     # Every label gets every check, but beyond the first only the doubts are listed.
@@ -82,7 +82,8 @@ def _lead(score: Score, value: float, other: float) -> float:
     return value - other if score.mode == "max" else other - value
 
 
-def _against_baseline(results: TableResults, score: Score, subject: str) -> Check:
+def _against_baseline(results: TableResults, item: Evidence, subject: str) -> Check:
+    score = item.headline
     if score.test is None or score.test_baseline is None:
         return _untested(results, score, subject)
     detail = (
@@ -92,7 +93,9 @@ def _against_baseline(results: TableResults, score: Score, subject: str) -> Chec
     if _lead(score, score.test, score.test_baseline) <= 0:
         return Check("fail", "No better than the baseline", f"{detail}.")
     if score.interval is None:
-        return Check("doubt", "Too few test rows to tell", f"{detail}.")
+        is_clustered = item.predictions and item.predictions.cluster_count
+        rows = "independent test rows" if is_clustered else "test rows"
+        return Check("doubt", f"Too few {rows} to tell", f"{detail}.")
     if all(_lead(score, end, score.test_baseline) > 0 for end in score.interval):
         return Check("pass", "Beats the baseline", f"{detail}, outside the 95% interval.")
     return Check("doubt", "Not clearly beyond the baseline", f"{detail}, inside the 95% interval.")

@@ -49,7 +49,7 @@ def write(tmp_path):
 def prepare(tmp_path, write):
     """Encodes a path, a frame, or what `write` takes. The label is `y` unless one is given."""
 
-    def prepare(source, *, seed=0, folds=1, progress=None, **settings):
+    def prepare(source, *, seed=0, folds=1, progress=None, final=False, **settings):
         if isinstance(source, dict | str | bytes):
             source = write(source)
         spec = DataSpec.model_validate({"labels": "y", **settings})
@@ -61,6 +61,7 @@ def prepare(tmp_path, write):
             folds=folds,
             progress=progress,
             meta=True,
+            final=final,
         )
 
     return prepare

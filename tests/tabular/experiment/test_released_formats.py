@@ -7,9 +7,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
 
 import feedline as fl
+from feedline.tabular.experiment.request import Request
+from feedline.tabular.experiment.workload import TableWorkload
 
 SAMPLES = Path(__file__).with_name("samples")
 EXPECTED = {
@@ -40,3 +44,25 @@ def test_a_stored_run_shows_predicts_reports_and_resumes(command, project, foreg
     losses = fl.Run(name).trials["val_loss"].to_list()
     assert losses == pytest.approx(expected["resumed"], rel=1e-4)
     assert json.loads(Path(name, "run.json").read_text())["format"] == 3
+
+
+def test_a_run_from_before_the_default_split_keeps_its_own(project, foreground, monkeypatch):
+    """Such a run may have today's encoders, but its summary tells of no split."""
+    x = np.random.default_rng(0).normal(size=100)
+    frame = pl.DataFrame({"patient": np.arange(200) % 20, "x": [*x, *x], "y": np.arange(200) % 7})
+    experiment = {"data": {"labels": ["y"]}, "model": {"class": "mlp"}, "train": {"epochs": 1}}
+    begin = TableWorkload._begin
+
+    def begin_as_before(*arguments):
+        values = begin(*arguments)
+        del values["summary"]["split"]
+        return values
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Request, "_data", lambda request: request.experiment.data.under(4, True))
+        patch.setattr(TableWorkload, "_begin", begin_as_before)
+        fl.tune(experiment, data=frame, out="run", trials=1, quiet=True)
+    resumed = fl.tune(experiment, data=frame, out="run", trials=2, quiet=True)
+    assert (len(resumed.trials), list(resumed.encoders[0].schema.inputs)) == (2, ["patient", "x"])
+    new = fl.tune(experiment, data=frame, out="new", trials=1, quiet=True)
+    assert list(new.encoders[0].schema.inputs) == ["x"]

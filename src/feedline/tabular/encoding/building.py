@@ -91,8 +91,8 @@ def build(
             name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
         }
         extents, input_hashes, hashes = profiling.result()
-        copies = find_copies(stage, found.inputs, input_hashes)
-        together = copies if spec.read.rules.keeps_copies_together else None
+        copies = find_copies(stage, found.inputs, input_hashes, found.plan)
+        together = copies if spec.read.rules.infers_split else None
         draw = partial(split_rows, stage, found.plan, targets, together, seed=seed)
         split = draw(folds=folds, notice=notices.append)
         notices += extremes.coded_inputs(found, extents)

@@ -21,6 +21,8 @@ class Rules:
     """Each attribute says whether its rule applies in this version."""
 
     version: int = ENCODING_VERSION
+    earlier_split: bool = False
+    """The first runs of version 4 split their rows as version 3 does."""
 
     sifts_folders = _since(2)
     """Of a folder, only the parts of the table are read, and not cache or metadata files."""
@@ -69,7 +71,8 @@ class Rules:
     """A wild value in a training row does not count for the scale and bounds of its column."""
     infers_serial_dates = _since(4)
     """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""
-    infers_split = _since(4)
-    """The default split follows the table's split names, subjects or time order."""
-    keeps_copies_together = _since(4)
-    """Rows with equal inputs stay on one side of a random split, unless chance explains them."""
+
+    @property
+    def infers_split(self) -> bool:
+        """The split follows the table's split names, subjects, time order and copies of rows."""
+        return self.version >= 4 and not self.earlier_split

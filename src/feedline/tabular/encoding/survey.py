@@ -59,8 +59,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
     keeps = dict.fromkeys(named, Keep.ALL)
     if spec.inputs:
-        others = (name for name in reader.columns if name not in taken)
-        keeps |= dict.fromkeys(columns_to_inspect(spec, others), Keep.ALL)
+        others = [name for name in reader.columns if name not in taken and name not in named]
+        keeps |= dict.fromkeys(columns_to_inspect(spec, reader, others), Keep.ALL)
     keeps |= {name: keep_for(column) for name, column in (asked | spec.labels).items()}
     # A label's spelling is that of the predictions, so it must outlast the choice of its type.
     keeps |= {name: Keep.TEXT for name, label in spec.labels.items() if label.type is None}

@@ -141,7 +141,8 @@ class Request:
         data = self.experiment.data
         if self.resumes is None:
             return data
-        return data.under(Saved.load(encoders_in(self.resumes) / "0").format)
+        version = Saved.load(encoders_in(self.resumes) / "0").format
+        return data.under(version, "split" not in TableManifest.read(self.resumes).summary)
 
     def located(self, error: FeedlineError) -> str:
         """The error's message, after the line of the setting at fault if the file has one."""

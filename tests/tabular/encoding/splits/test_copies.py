@@ -57,3 +57,26 @@ def test_the_earlier_rules_keep_their_split_and_tell_of_the_leak():
     table = pl.DataFrame(COPIES["one number"] | {"y": LABELS})
     prepared = cache.prepare(DataSpec(labels="y").under(3), source=table, code=Code())
     assert "are copies" in prepared.warnings[0]
+
+
+def test_a_subject_under_two_ids_stays_on_one_side(prepare):
+    columns = COPIES["rounded numbers"] | {"patient": np.arange(200) // 5, "y": LABELS}
+    prepared = prepare(columns | {"of": ORIGINAL}, meta="of", folds="auto")
+    for fold in prepared.folds:
+        assert sum(len(set(t["of"])) for t in (fold.train, fold.validation, fold.test)) == 100
+    assert np.bincount(prepared.folds[0].test_clusters).tolist() == [10] * 3
+    assert prepared.warnings == []
+
+
+def test_subjects_whose_traits_agree_by_chance_are_no_copies(prepare):
+    who = np.arange(1200) // 6
+    traits = {name: np.random.default_rng(n).integers(14, size=200) for n, name in enumerate("abc")}
+    columns = {name: values[who] for name, values in traits.items()}
+    prepared = prepare(columns | {"patient": who, "y": np.tile(LABELS, 6)}, folds="auto")
+    assert prepared.warnings == []
+    assert set(np.bincount(prepared.folds[0].test_clusters)) == {6}
+
+
+def test_later_rows_may_repeat_earlier_ones(prepare):
+    columns = COPIES["rounded numbers"] | {"step": np.arange(200), "y": LABELS}
+    assert prepare(columns, meta="step", split={"time": "step"}).warnings == []

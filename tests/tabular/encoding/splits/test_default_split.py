@@ -5,11 +5,13 @@ import polars as pl
 import pytest
 
 import feedline as fl
+from feedline.common.usercode import Code
 from feedline.errors import ArgumentError, DataError
+from feedline.tabular.encoding import cache
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import silent
-from feedline.tabular.encoding.survey import survey
+from feedline.tabular.encoding.survey import infer, survey
 
 ROWS, EACH = 240, 8
 RNG = np.random.default_rng(0)
@@ -236,6 +238,16 @@ def test_files_that_are_named_for_the_splits_are_the_split(prepare, tmp_path):
         prepare(folder)
 
 
+def test_a_test_file_beside_others_is_not_joined_unasked(prepare, tmp_path):
+    table, folder = pl.DataFrame(PLAIN), tmp_path / "parts"
+    folder.mkdir()
+    table[:200].write_csv(folder / "data.csv")
+    table[200:].write_csv(folder / "test.csv")
+    with pytest.raises(DataError, match=r"except data\.csv.*--split random"):
+        prepare(folder)
+    assert len(prepare(folder, split="random").folds[0].test) == 36
+
+
 def test_the_tables_own_split_goes_before_its_subjects(prepare):
     prepared = prepare({"set": SIDES, "patient": ROW % 30} | PLAIN)
     assert len(prepared.folds[0].test) == 40
@@ -267,3 +279,61 @@ def test_random_and_the_earlier_rules_ignore_what_the_table_shows(columns):
     assert planned(table, split="random") == ["random"]
     with Spool() as spool:
         assert survey(DataSpec(labels="y").under(3), table, spool, silent).plan.kind == "random"
+
+
+@pytest.mark.parametrize("settings", [{"inputs": "x"}, {"meta": "which"}], ids=" ".join)
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [(SIDES, "named"), (DAYS, "time"), (DAYS.dt.strftime("%-m/%-d/%Y"), "time")],
+    ids=["sides", "dates", "month first"],
+)
+def test_a_column_that_is_no_input_decides_the_split_under_any_name(
+    tmp_path, settings, values, kind
+):
+    table = pl.DataFrame({"which": values} | PLAIN)
+    table.write_csv(tmp_path / "table.csv")
+    table.write_parquet(tmp_path / "table.parquet")
+    for source in (table, tmp_path / "table.csv", tmp_path / "table.parquet"):
+        assert planned(source, **settings)[0] == kind
+
+
+@pytest.mark.parametrize("split", [{"group": "site"}, {"time": "row"}])
+def test_given_groups_or_times_keep_the_tables_test_rows_if_they_can(prepare, split):
+    columns = {"row": ROW, "site": WHO} | PLAIN
+    sides = np.repeat(["train", "test"], [160, 80])
+    prepared = prepare(columns | {"part": sides}, meta="row", split=split, final=True)
+    train, validation, test = sides_of(prepared)
+    assert (list(test), prepared.final) == (list(ROW[160:]), None)
+    assert "time" in split or not set(WHO[train]) & set(WHO[validation])
+    assert "group" in split or train.max() < validation.min()
+
+    prepared = prepare(columns | {"part": sides[SHUFFLE]}, meta="row", split=split)
+    assert prepared.summary["split"]["kind"] in split
+    assert "own split is at odds with that" in prepared.summary["split"]["reason"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"which": np.repeat(["train", "test"], [200, 40])}, {"patient": CODES}, *TIMES.values()],
+    ids=["sides", "subjects", *TIMES],
+)
+def test_the_settings_that_init_prints_give_the_same_split(columns):
+    table = pl.DataFrame(columns | {"row": ROW} | PANEL)
+    spec = DataSpec(labels="y", meta="row")
+    written = DataSpec.model_validate(infer(spec, source=table, code=Code())[0].model_dump())
+    one, other = (
+        cache.prepare(each, source=table, code=Code(), folds="auto", meta=True)
+        for each in (spec, written)
+    )
+    assert one.summary["split"]["kind"] != "random"
+    assert one.fingerprint == other.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows"),
+    [({"patient": CODES}, ROWS), ({"when": DAYS}, ROWS), ({}, ROWS), ({"split": SIDES}, None)],
+    ids=["group", "time", "random", "named"],
+)
+def test_the_final_fit_gets_all_rows_unless_the_table_names_its_test_rows(prepare, columns, rows):
+    final = prepare(pl.DataFrame(columns | PANEL), folds="auto", final=True).final
+    assert (final and len(final.fold.train)) == rows

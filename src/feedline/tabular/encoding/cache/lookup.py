@@ -7,7 +7,7 @@ import shutil
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -112,8 +112,8 @@ def _key(
     final: bool,
 ) -> str:
     settings = spec.model_dump(mode="json", exclude={"path"})
-    version = spec.read.rules.version
-    parts = [entry.FORMAT_VERSION, version, digest, settings, sources, seed, folds, meta, final]
+    rules = astuple(spec.read.rules)
+    parts = [entry.FORMAT_VERSION, rules, digest, settings, sources, seed, folds, meta, final]
     return xxh3_128_hexdigest(json.dumps(parts).encode())
 
 

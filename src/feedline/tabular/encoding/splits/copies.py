@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from feedline.data.order.counter import Bits
 from feedline.data.order.permutation import Permutation, Rows
 from feedline.tabular.encoding.spec import InputSpec
+from feedline.tabular.encoding.splits.plan import SplitPlan
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.staging.column import StagedColumn, text_of
 from feedline.tabular.encoding.staging.stage import Stage
@@ -29,18 +30,23 @@ _RARE = 0.05
 _TIMES_CHANCE = 20
 
 
-def find_copies(stage: Stage, inputs: Mapping[str, InputSpec], hashes: Bits) -> Codes | None:
+def find_copies(
+    stage: Stage, inputs: Mapping[str, InputSpec], hashes: Bits, plan: SplitPlan
+) -> Codes | None:
     """Return for each row the first row that it is a copy of, or itself. None is for no copies."""
+    if plan.kind == "time":  # New rows will repeat earlier ones as the latest rows do.
+        return None
     ordered = np.sort(hashes)
     if not _FEWEST_DISTINCT <= 1 + np.count_nonzero(ordered[1:] != ordered[:-1]) < len(hashes):
         return None
-    _, first, members, sizes = np.unique(
-        hashes, return_index=True, return_inverse=True, return_counts=True
-    )
-    is_copied = (sizes > 1) & (sizes <= max(3, _COMMON_SHARE * len(hashes)))
-    sample = np.sort(Permutation(len(hashes), key=0).between(0, min(len(hashes), _SAMPLE_ROWS)))
-    equal = sizes[members[sample]]
-    expected = _equal_by_chance(stage, inputs, sample, equal)
+    _, first, members = np.unique(hashes, return_index=True, return_inverse=True)
+    rows = np.arange(len(hashes))
+    if plan.groups:  # A group's equal rows stay together anyway, so they count once.
+        rows = np.sort(np.unique(plan.groups.codes * len(first) + members, return_index=True)[1])
+    sizes = np.bincount(members[rows])
+    is_copied = (sizes > 1) & (sizes <= max(3, _COMMON_SHARE * len(rows)))
+    sample = rows[np.sort(Permutation(len(rows), key=0).between(0, min(len(rows), _SAMPLE_ROWS)))]
+    expected = _equal_by_chance(stage, inputs, sample, sizes[members[sample]], len(rows))
     rare = expected < _RARE
     observed = np.count_nonzero(rare & is_copied[members[sample]])
     if observed <= _TIMES_CHANCE * expected[rare].sum():
@@ -49,14 +55,14 @@ def find_copies(stage: Stage, inputs: Mapping[str, InputSpec], hashes: Bits) -> 
 
 
 def _equal_by_chance(
-    stage: Stage, inputs: Mapping[str, InputSpec], sample: Rows, equal: Codes
+    stage: Stage, inputs: Mapping[str, InputSpec], sample: Rows, equal: Codes, total: int
 ) -> NDArray[np.float64]:
-    """Return how many equal rows each row of `sample` would have. It does have `equal` - 1."""
+    """Return how many of `total` rows would equal each row of `sample`. `equal` - 1 do."""
     chosen = np.zeros(len(stage), bool)
     chosen[sample] = True
     # A row's own copies say nothing about how common its values are.
-    own = 1 + (equal - 1) * len(sample) / len(stage)
-    expected = np.full(len(sample), float(len(stage)))
+    own = 1 + (equal - 1) * len(sample) / total
+    expected = np.full(len(sample), float(total))
     for name, spec in inputs.items():
         if spec.type in _COARSE_TYPES:
             cells = pl.concat(map(text_of, stage[name].among(chosen)))

@@ -1,7 +1,7 @@
 """This module assigns each row to training, validation or the final test, in each fold."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -96,6 +96,8 @@ def split_rows(
         notice(Omission(f"Left out {unused:,} row(s) without a label."))
     if plan.groups and plan.sides is not None:
         _require_whole_groups(stage, plan.groups, sides)
+    elif plan.groups and copies is not None:
+        plan = replace(plan, groups=plan.groups.joined(copies))
     sampler = _Sampler(_strata(targets, len(stage)), plan.groups, copies, seed)
 
     validation, test = plan.spec.fractions()

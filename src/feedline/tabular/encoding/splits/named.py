@@ -15,6 +15,7 @@ from feedline.tabular.encoding.spec import SplitSpec
 from feedline.tabular.encoding.splits.names import vocabulary, words_of
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.staging.column import StagedColumn, text_of
+from feedline.tabular.encoding.staging.spool import Piece
 from feedline.tabular.encoding.staging.stage import Stage
 
 UNUSED, TEST, TRAIN, VALIDATION = -3, -2, -1, 0
@@ -30,6 +31,12 @@ _USUAL_NAMES = vocabulary("split set subset dataset part partition fold usage st
 
 def may_name_splits(name: str) -> bool:
     return not _USUAL_NAMES.isdisjoint(words_of(name)[-1:])
+
+
+def has_split_name(piece: Piece) -> bool:
+    if isinstance(piece, np.ndarray) or piece.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return False
+    return bool(_plain(text_of(piece)).is_in(list(_BY_WORD)).any())
 
 
 def find_column(columns: Iterable[StagedColumn]) -> StagedColumn | None:
@@ -48,10 +55,8 @@ def _names_splits(column: StagedColumn) -> bool:
     coded = _CODED_NAME.fullmatch(column.name)
     if (column.ready and not coded) or any(map(holds_vectors, column.dtypes)):
         return False
-    glance = text_of(column[0][:1]), text_of(column[-1][-1:])
-    if not may_name_splits(column.name) and not any(
-        cell and cell.lower() in _BY_WORD for (cell,) in glance
-    ):
+    glance = column[0][:1], column[-1][-1:]
+    if not may_name_splits(column.name) and not any(map(has_split_name, glance)):
         return False
     counts = count_spellings(map(_plain, column.texts()), _MOST_SPELLINGS) or {}
     if coded and len(counts) > 1 and counts.keys() <= _BY_CODE.keys():
@@ -73,7 +78,8 @@ def sides_of_files(stage: Stage) -> Codes | None:
     """Return each row's side, if the files are named for the splits."""
     origins = stage.locations.origins()
     sides = {origin: _SIDES.get(split_in_name(origin)) for origin in origins}
-    if not _holds_out(set(sides.values())):
+    found = set(sides.values())
+    if not _holds_out(found) and not found >= {TEST, None}:
         return None
     if others := [origin for origin, side in sides.items() if side is None]:
         raise DataError(

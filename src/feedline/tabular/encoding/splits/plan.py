@@ -1,23 +1,27 @@
 """This module decides which kind of split a table gets, and says why."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from feedline.common.formatting import counted
 from feedline.errors import DataError
+from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
-from feedline.tabular.encoding.splits.times import Times, find_times, may_name_times
-from feedline.tabular.encoding.staging.column import StagedColumn
+from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
+from feedline.tabular.encoding.staging.column import MANY_COLUMNS, StagedColumn
 from feedline.tabular.encoding.staging.stage import Stage
 
 Kind = Literal["named", "group", "time", "random"]
 _PLAIN_TYPES = ("number", "category", "rank", "date")
+_GLANCE = 100
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,19 @@ class SplitPlan:
         return roles
 
 
-def columns_to_inspect(spec: DataSpec, names: Iterable[str]) -> list[str]:
-    """List the columns that may decide the split, even if the user lists other inputs."""
+def columns_to_inspect(spec: DataSpec, reader: SourceReader, names: list[str]) -> list[str]:
+    """List which of these unused columns may decide the split, by name or by their first cells."""
     if not _is_open(spec):
         return []
     tests = named.may_name_splits, may_name_subjects, may_name_times
-    return [name for name in names if any(test(name) for test in tests)]
+    found = {name for name in names if any(test(name) for test in tests)}
+    if 0 < len(others := [name for name in names if name not in found]) <= MANY_COLUMNS:
+        with suppress(DataError):  # The user may have left a column out since it cannot be read.
+            for chunk in islice(reader.chunks(others, lambda _: {}), 1):
+                for name, cells in zip(others, chunk.frame.head(_GLANCE), strict=True):
+                    if named.has_split_name(cells) or holds_dates(cells):
+                        found.add(name)
+    return [name for name in names if name in found]
 
 
 def plan_split(
@@ -73,7 +84,7 @@ def plan_split(
 
 
 def _is_open(spec: DataSpec) -> bool:
-    return spec.read.rules.infers_split and not (spec.split.random or spec.split.columns())
+    return spec.read.rules.infers_split and not (spec.split.random or spec.split.column)
 
 
 def _as_given(stage: Stage, data: DataSpec) -> SplitPlan:
@@ -100,7 +111,10 @@ def _follow_table(
         if name not in data.labels and (name not in inputs or inputs[name].type in _PLAIN_TYPES)
     }
     dates = {name for name, spec in inputs.items() if spec.type == "date"}
-    plan = _named(stage, data, [c for n, c in columns.items() if n not in (data.inputs or ())])
+    unlisted = [column for name, column in columns.items() if name not in (data.inputs or ())]
+    if data.split.columns():
+        return _within_named(_as_given(stage, data), lambda: _named(stage, data, unlisted))
+    plan = _named(stage, data, unlisted)
     # Without its only input, a model would have nothing to learn from.
     spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
     candidates = [column for name, column in columns.items() if name not in spared]
@@ -154,10 +168,28 @@ def _drawn_alike(
             f"The table's own split has subjects of {groups.column!r} on several sides, so the "
             f"score is that on known subjects. For new ones, give --split group={groups.column}."
         )
-    trains = plan.sides == named.TRAIN
-    if times and times.values[trains].max() <= times.values[~trains].min():
-        return replace(plan, times=times)
-    return plan
+    return replace(plan, times=times) if times and _trains_first(plan.sides, times) else plan
+
+
+def _within_named(given: SplitPlan, find: Callable[[], SplitPlan | None]) -> SplitPlan:
+    """The table's own split stays, unless it is at odds with the given groups or times."""
+    try:
+        own = find()
+    except DataError:
+        return replace(given, reason=f"{given.reason}. The table's own split is unclear")
+    if own is None or own.sides is None:
+        return given
+    groups, times = given.groups, given.times
+    if (groups and groups.lie_within(own.sides)) or (times and _trains_first(own.sides, times)):
+        reason = f"{own.reason}. That agrees with the split {given.reason}"
+        return replace(own, reason=reason, groups=groups, times=times)
+    reason = f"{given.reason}. The table's own split is at odds with that, and is not used"
+    return replace(given, reason=reason)
+
+
+def _trains_first(sides: Codes, times: Times) -> bool:
+    trains = sides == named.TRAIN
+    return bool(np.fmax.reduce(times.values[trains]) <= np.fmin.reduce(times.values[~trains]))
 
 
 def _quoted(times: Times) -> str:

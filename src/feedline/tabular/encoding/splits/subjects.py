@@ -7,7 +7,7 @@ subject's, and the choice would change the score, the column is in doubt.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 from itertools import takewhile
@@ -115,6 +115,19 @@ class Groups:
 
     def lie_within(self, parts: Codes) -> bool:
         return bool((parts == self.leading(parts)).all())
+
+    def joined(self, copies: Codes) -> "Groups":
+        """Join two groups if most rows of one are copies of the other's: a subject has two ids."""
+        count = int(self.codes.max()) + 1
+        pairs, shared = np.unique(self.codes * count + self.codes[copies], return_counts=True)
+        own, other = np.divmod(pairs, count)
+        same = (own != other) & (2 * shared > np.bincount(self.codes)[own])
+        own, other, leaders = own[same], other[same], np.arange(count)
+        while (leaders[own] != leaders[other]).any():
+            lowest = np.minimum(leaders[own], leaders[other])
+            np.minimum.at(leaders, own, lowest)
+            np.minimum.at(leaders, other, lowest)
+        return replace(self, codes=leaders[self.codes])
 
     def likeness(self, column: StagedColumn) -> float:
         """Return how alike two rows of a group are in this column: 0 by chance, and 1 if equal."""

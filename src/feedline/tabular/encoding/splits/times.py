@@ -71,6 +71,9 @@ class Times:
     def of(cls, columns: Sequence[StagedColumn]) -> "Times":
         """The columns hold a time's parts, from the largest unit on."""
         values = _joined([_values(column, column.read.day_first) for column in columns])
+        largest = _unit(words_of(columns[0].name))
+        if len(columns) > 1 and largest and largest[1] != "year" and _is_ordered(values, 1):
+            values = _unwrapped(values)
         return cls(tuple(column.name for column in columns), values)._filled()
 
     def _filled(self) -> "Times":
@@ -95,11 +98,9 @@ def find_times(columns: Mapping[str, StagedColumn], dates: Collection[str]) -> T
                     return Times((name,), values)._filled()
     for parts in _calendars(columns):
         with suppress(DataError):
-            values = _joined([_values(columns[name], None) for name in parts.values()])
-            if _is_ordered(values, _FEWEST_DATES):
-                if "year" not in parts:
-                    values = _unwrapped(values)
-                return Times(tuple(parts.values()), values)._filled()
+            times = Times.of([columns[name] for name in parts])
+            if _is_ordered(times.values, _FEWEST_DATES):
+                return times
     return None
 
 
@@ -107,7 +108,7 @@ def _ordered_times(column: StagedColumn, is_parsed_date: bool) -> Floats | None:
     words, first = words_of(column.name), column[0][:100]
     if _BIRTH & set(words):
         return None
-    if is_parsed_date or _holds_dates(first):
+    if is_parsed_date or holds_dates(first):
         # If no date says whether the day comes first, either reading has the same order.
         values = _values(column, column.read.day_first is not False)
         return values if _is_ordered(values, _FEWEST_DATES) else None
@@ -142,8 +143,8 @@ def _unwrapped(values: Floats) -> Floats:
     return np.asarray(values + way * span * np.cumsum(way * steps < -span / 2))
 
 
-def _calendars(names: Collection[str]) -> Iterator[dict[str, str]]:
-    """Yield columns by unit that may hold one time together, with the most parts first."""
+def _calendars(names: Collection[str]) -> Iterator[list[str]]:
+    """Yield columns that may hold one time together, with the most parts first."""
     by_prefix: defaultdict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for name in names:
         if (found := _unit(words := words_of(name))) and not _BIRTH & set(words):
@@ -153,7 +154,7 @@ def _calendars(names: Collection[str]) -> Iterator[dict[str, str]]:
             if units[0] == "year" or not parts.keys() & {"year", "month"} - {units[0]}:
                 for count in range(len(units), 1, -1):
                     if parts.keys() >= set(units[:count]):
-                        yield {unit: parts[unit] for unit in units[:count]}
+                        yield [parts[unit] for unit in units[:count]]
 
 
 def _unit(words: list[str]) -> tuple[tuple[str, ...], str] | None:
@@ -177,7 +178,7 @@ def _joined(parts: Sequence[Floats]) -> Floats:
     return values
 
 
-def _holds_dates(piece: Piece) -> bool:
+def holds_dates(piece: Piece) -> bool:
     if isinstance(piece, np.ndarray) or piece.dtype.is_nested() or piece.dtype.is_numeric():
         return False
     if is_date(piece.dtype):
