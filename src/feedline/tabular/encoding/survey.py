@@ -98,7 +98,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
             inputs.pop(name, None)
             notices = [notice for notice in notices if not notice.startswith(repr(name))]
     complete = spec.model_copy(update={"inputs": inputs, "labels": labels, "split": plan.spec})
-    notices += [*_left_out_notices(left_out), *remarks]
+    unused = {name: why for name, why in left_out.items() if name not in spec.split.time}
+    notices += [*_left_out_notices(unused), *remarks]
     return Survey(complete, stage, hints, left_out, notices, plan)
 
 

@@ -141,6 +141,7 @@ TIMES = {
     "text": {"when": HOURS.dt.strftime("%m/%d/%Y %H:%M")},
     "latest first": {"when": DAYS.reverse()},
     "for each shop": {"when": DAYS[ROW % 60]},
+    "short series": {"when": MONTHS[ROW % 6 * 8]},
     "with gaps": {"when": DAYS.clone().scatter([0, 50, 230], None)},
     "seconds": {"created_at": HOURS.dt.epoch("s")},
     "digits": {"order_date": DAYS.dt.strftime("%Y%m%d").cast(int)},
@@ -220,6 +221,16 @@ def test_a_column_of_split_names_is_the_split(prepare, names):
     assert (list(prepared.folds[0].schema.inputs), len(prepared.folds)) == (["x"], 1)
 
 
+@pytest.mark.parametrize(
+    "flag", [{"is_test": (ROW >= 200).astype(int)}, {"isTrain": ROW < 200}], ids=" ".join
+)
+def test_a_flag_may_name_the_test_rows(prepare, flag):
+    prepared = prepare(pl.DataFrame({"row": ROW} | flag | PLAIN), meta="row")
+    assert list(sides_of(prepared)[2]) == list(ROW[200:])
+    assert list(prepared.folds[0].schema.inputs) == ["x"]
+    assert planned({"test": ROW >= 200} | PLAIN) == ["random"]
+
+
 def test_files_that_are_named_for_the_splits_are_the_split(prepare, tmp_path):
     table, folder = pl.DataFrame({"row": ROW, "patient": CODES} | PANEL), tmp_path / "parts"
     (folder / "train").mkdir(parents=True)
@@ -259,6 +270,7 @@ def test_the_tables_own_split_goes_before_its_subjects(prepare):
     [
         ({"split": ROW // 200}, r"\{column: split, test: \[1\]\}"),
         ({"part": [*SIDES[:-1], "unused"]}, "'unused' is not train, validation or test"),
+        ({"Usage": ["Training", "PublicTest"] * 120}, "'PublicTest' is not train"),
         ({"first": SIDES, "second": SIDES[::-1]}, "--split column=COLUMN"),
     ],
 )
@@ -337,3 +349,14 @@ def test_the_settings_that_init_prints_give_the_same_split(columns):
 def test_the_final_fit_gets_all_rows_unless_the_table_names_its_test_rows(prepare, columns, rows):
     final = prepare(pl.DataFrame(columns | PANEL), folds="auto", final=True).final
     assert (final and len(final.fold.train)) == rows
+
+
+@pytest.mark.parametrize("name", ["odd", "patient_id", "date", "split", "month"])
+@pytest.mark.parametrize(
+    "cell",
+    [pl.struct("x"), pl.concat_list("x"), pl.lit(b"\xff"), pl.duration(days=1), pl.lit(None)],
+    ids=["struct", "list", "bytes", "duration", "empty"],
+)
+def test_a_column_that_is_no_input_may_hold_anything(name, cell):
+    table = pl.DataFrame(PLAIN | {"day": ROW % 7}).with_columns(cell.alias(name))
+    assert planned(table, inputs="x") == planned(table, meta=name) == ["random"]

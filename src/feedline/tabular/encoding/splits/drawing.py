@@ -174,7 +174,8 @@ class _Sampler:
             raise DataError(
                 f"data.split.group: {groups.column!r} has too few groups. {count} of its "
                 f"{groups.codes.max() + 1} cannot be dealt into {len(shares)} parts. Group by "
-                "a finer column, use fewer search.folds, or set data.split.test to 0."
+                "a finer column, use fewer search.folds, set data.split.test to 0, or give --split "
+                "random."
             )
         return stratify.assign_groups(groups.codes[pool], self.strata[pool], shares, key)
 

@@ -24,13 +24,22 @@ UNUSED, TEST, TRAIN, VALIDATION = -3, -2, -1, 0
 _SIDES = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 _BY_WORD = {word: _SIDES[split] for word, split in SPLIT_WORDS.items()}
 _BY_CODE = {"0": TRAIN, "1": VALIDATION, "2": TEST}
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_FLAG_NAME = re.compile(r"(?i)is[\W_]?(?:(test)|train(?:ing)?)")
 _MOST_SPELLINGS = 12
 _CODED_NAME = re.compile(r"(?i)(data[\W_]?)?split")
 _USUAL_NAMES = vocabulary("split set subset dataset part partition fold usage stage phase test")
 
 
 def may_name_splits(name: str) -> bool:
-    return not _USUAL_NAMES.isdisjoint(words_of(name)[-1:])
+    return bool(_by_flag(name)) or not _USUAL_NAMES.isdisjoint(words_of(name)[-1:])
+
+
+def _by_flag(name: str) -> dict[str, int]:
+    """Return the side of each value, if the column is named as `is_test` or `is_train` is."""
+    if not (match := _FLAG_NAME.fullmatch(name)):
+        return {}
+    return {word: TEST if flag == bool(match[1]) else TRAIN for word, flag in _FLAGS.items()}
 
 
 def has_split_name(piece: Piece) -> bool:
@@ -52,8 +61,10 @@ def find_column(columns: Iterable[StagedColumn]) -> StagedColumn | None:
 
 
 def _names_splits(column: StagedColumn) -> bool:
-    coded = _CODED_NAME.fullmatch(column.name)
-    if (column.ready and not coded) or any(map(holds_vectors, column.dtypes)):
+    coded, by_word = _CODED_NAME.fullmatch(column.name), _by_flag(column.name) or _BY_WORD
+    if (column.ready and not coded and by_word is _BY_WORD) or any(
+        map(holds_vectors, column.dtypes)
+    ):
         return False
     glance = column[0][:1], column[-1][-1:]
     if not may_name_splits(column.name) and not any(map(has_split_name, glance)):
@@ -67,7 +78,10 @@ def _names_splits(column: StagedColumn) -> bool:
                 f"[{min(counts, key=counts.__getitem__)}]}}, or give the split random."
             )
         return True
-    return _holds_out({_BY_WORD.get(word) for word in counts})
+    sides = {by_word.get(word) for word in counts}
+    if may_name_splits(column.name) and any("test" in word for word in counts):
+        sides.add(TEST)  # As with `PublicTest`, which the user must then assign.
+    return _holds_out(sides)
 
 
 def _holds_out(sides: set[int | None]) -> bool:
@@ -111,9 +125,9 @@ def sides_of_column(column: StagedColumn, spec: SplitSpec) -> Codes:
             )
         codes = np.array([TRAIN, *listed.values()], np.int16)
         return np.asarray(codes[found.clip(min=-1) + 1])
-    parts = []
+    parts, known = [], _BY_WORD | _BY_CODE | _by_flag(column.name)
     for start, piece in column.placed():
-        sides = _plain(text_of(piece)).replace_strict(_BY_WORD | _BY_CODE, default=None)
+        sides = _plain(text_of(piece)).replace_strict(known, default=None)
         with column.blamed(start):
             refuse(
                 sides.is_null(),

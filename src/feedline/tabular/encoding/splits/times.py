@@ -58,7 +58,7 @@ _BIRTH = vocabulary("birth born dob birthday birthdate")
 _PERIOD = r"(?i)^((?:19|20)[0-9]{2})(?:[-/ ]?[qwm]|[-/])([0-9]{1,2})$"
 
 _FEWEST_ROWS, _FEWEST_DATES, _FEWEST_NUMBERS = 20, 5, 25
-_NEARLY_ALL = 0.9
+_MOST, _NEARLY_ALL = 0.7, 0.9
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,15 @@ def _is_ordered(values: Floats, fewest: int) -> bool:
         return False
     steps = np.diff(known)
     forward, back = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
-    return max(forward, back) >= _NEARLY_ALL * (forward + back) and len(np.unique(known)) >= fewest
+    if max(forward, back) < _MOST * (forward + back):
+        return False
+    distinct = np.unique(known)
+    if max(forward, back) >= _NEARLY_ALL * (forward + back):
+        return len(distinct) >= fewest
+    # Short series start again often. Their other steps go to the very next time.
+    steps = np.diff(distinct.searchsorted(known))
+    to_next = np.count_nonzero(steps == (1 if forward > back else -1))
+    return len(distinct) >= max(fewest, _FEWEST_DATES) and to_next >= _MOST * (forward + back)
 
 
 def _unwrapped(values: Floats) -> Floats:
@@ -179,10 +187,10 @@ def _joined(parts: Sequence[Floats]) -> Floats:
 
 
 def holds_dates(piece: Piece) -> bool:
-    if isinstance(piece, np.ndarray) or piece.dtype.is_nested() or piece.dtype.is_numeric():
+    if isinstance(piece, np.ndarray):
         return False
-    if is_date(piece.dtype):
-        return True
+    if piece.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return is_date(piece.dtype)
     cells = text_of(piece).drop_nulls()
     if not cells.str.contains("[0-9]").any():
         return False
