@@ -300,6 +300,12 @@ def test_a_schedule_changes_the_weights_at_its_row_as_a_resume_would():
     assert np.concatenate(in_threes).tolist() == np.concatenate(batches).tolist()
 
 
+def test_a_state_is_traced_by_its_own_weights_and_size_also_beyond_its_step():
+    job = mixed([(0, {"a": 1, "b": 1, "c": 0}), (20, {"a": 0, "b": 1, "c": 3})])
+    state, other = job.state_dict(), mixed(dict.fromkeys(SIZES, 1), size=3)
+    assert [traced(other, step, state) for step in range(8)] == take(job, 8)
+
+
 def test_a_resume_with_another_schedule_keeps_the_past():
     early, late = {"a": 1, "b": 1, "c": 0}, {"a": 0, "b": 0, "c": 1}
     before = take(first := mixed(early), 5)

@@ -115,6 +115,10 @@ class Order(ABC):
         """Return the order's own state from the entries of `dump`, or raise a `StateMismatch`."""
         return None
 
+    def as_saved(self, loaded: Any, saved: Mapping[str, Any], position: Position) -> Any:
+        """Return the result of `load` without the changes that a resume in this order brings."""
+        return loaded
+
     def epochs(self, position: Position, extent: int | None) -> dict[str | None, float]:
         """Return how often each source has been read at `position`, in epochs of this `extent`."""
         return {None: position.epoch + (position.offset / extent if extent else 0.0)}

@@ -47,7 +47,8 @@ def saved_run(
         return lay_out(source.order(options, order_state), options, *ranks, size)
 
     known, own, changes = restore(saved, source, layout := laid_out(None))
-    return History(layout if own.order is None else laid_out(own.order), changes), known
+    order_state = layout.order.as_saved(own.order, saved, known)
+    return History(layout if order_state is None else laid_out(order_state), changes), known
 
 
 def warn_of_other_size(saved: Mapping[str, Any], layout: RankLayout) -> None:

@@ -188,6 +188,10 @@ class MixOrder(Order):
         continued = weights.continued(record, self._phases)
         return MixState(continued, orders) if continued or orders else None
 
+    def as_saved(self, loaded: Any, saved: Mapping[str, Any], position: Position) -> MixState:
+        record = weights.load(saved["mix"], position, self._names)
+        return MixState(record, loaded.orders if loaded else {})
+
     def _by_lane(self, step: Step) -> LanedStep:
         """List a batch's rows by lane. A source without lanes deals its rows to them in turn."""
         schedule = self._mixture.schedule(step.epoch)
