@@ -43,13 +43,16 @@ class Account:
 
     `made` counts the blocks that were fetched or processed, and `remade` those of them that had
     been made before. `batches` are the workers', and `cpu` is the time of other processes.
+    Of the loop's wait for workers, `handover` is the part in which the batch was already made.
     """
 
     def __init__(self) -> None:
         self.loop, self.workers = _NO_SECONDS.copy(), _NO_SECONDS.copy()
         self.background = _NO_SECONDS.copy()
         self.fetched = self.made = self.remade = self.batches = 0
-        self.cpu = 0.0
+        self.cpu = self.handover = 0.0
+        self.waited_before = 0.0
+        """The loop's wait for workers up to their last batch."""
         self.blocks: set[int] = set()
 
     def add_block(self, key: int) -> None:
@@ -147,18 +150,21 @@ def end_work() -> bytes:
     before, thread.cpu = thread.cpu, process_time()
     seconds = {name: value for name, value in own.loop.items() if value}
     cpu = max(thread.cpu - before, 0.0)  # A forked process begins at 0.
-    return marshal.dumps((seconds, own.fetched, own.blocks, cpu))
+    return marshal.dumps((seconds, own.fetched, own.blocks, cpu, perf_counter()))
 
 
 def add_work(work: bytes, *, of_worker: bool) -> None:
     """Count the result of a worker's or a background process's `end_work`."""
     if (watch := thread.stopwatch) is None:
         return
-    account, (seconds, fetched, blocks, cpu) = watch.account, marshal.loads(work)
+    account, (seconds, fetched, blocks, cpu, ended) = watch.account, marshal.loads(work)
     for name, value in seconds.items():
         (account.workers if of_worker else account.background)[name] += value
     for key in blocks:
         account.add_block(key)
     account.fetched += fetched
-    account.batches += of_worker
     account.cpu += cpu
+    if of_worker:  # All processes of a machine have the same clock.
+        before, account.waited_before = account.waited_before, account.loop[FOR_WORKERS]
+        account.handover += min(max(watch.since - ended, 0.0), account.waited_before - before)
+        account.batches += 1

@@ -45,6 +45,24 @@ CASES = {
         Setup(2),
         "in transfer.*num_workers=0",
     ),
+    "batches that are ready, from workers with time to spare": (
+        WAIT,
+        FREE | {"workers": {ROWS: 350}, "batches": 10_000, "handover": 45},
+        Setup(7),
+        "in transfer.*already made",
+    ),
+    "short batches that the loop could not make in time": (
+        WAIT,
+        FREE | {"workers": {ROWS: 150}, "batches": 200_000, "handover": 45},
+        Setup(8),
+        "already made",
+    ),
+    "busy workers hand over late": (
+        WAIT,
+        FREE | {"workers": {ROWS: 190}, "batches": 10_000, "handover": 45},
+        Setup(2),
+        "num_workers=4",
+    ),
     "short passes": (WAIT, FREE | {"turnover": 40}, Setup(2), "persistent_workers=True"),
     "short passes of persistent workers": (
         WAIT,
@@ -88,6 +106,12 @@ CASES = {
         {"made": 3000, "remade": 2000},
         Setup(),
         "Of 3,000 blocks, 2,000 had been made before.*cache_limit",
+    ),
+    "a small cache slows the copying": (
+        {ROWS: 60, stages.FOR_BLOCK: 25},
+        {"background": {FILES: 170}, "made": 115, "remade": 79},
+        Setup(gathers=True),
+        "cache_limit",
     ),
     "a few blocks made twice": ({FILES: 50}, {"made": 3000, "remade": 20}, Setup(), "storage"),
     "a device": ({stages.TRANSFER: 50}, FREE, Setup(), "in transfer.*fewer bytes"),

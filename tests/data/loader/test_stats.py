@@ -12,6 +12,7 @@ import pytest
 import torch
 from corpus_fixtures import write_shards
 from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 import feedline as fl
 from feedline.data.corpus.shards.files import FileSystems
@@ -116,6 +117,14 @@ def test_workers_that_start_slowly_in_each_pass_should_persist():
     loader = fl.Loader(range(4), 1, num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))
     after(loader)
     assert "persistent_workers=True" in after(loader)["advice"]
+
+
+@pytest.mark.slow
+def test_a_wait_for_a_batch_that_is_made_already_is_not_blamed_on_the_workers(monkeypatch):
+    receive = _MultiProcessingDataLoaderIter._get_data
+    monkeypatch.setattr(_MultiProcessingDataLoaderIter, "_get_data", lambda i: slowly(receive(i)))
+    loader = fl.Loader(Slow(), 1, num_workers=4, repeat=True)
+    assert "in transfer (from the workers)" in after(loader, 20)["advice"]
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ LEAST_SHARE, LEAST_SECONDS = 0.1, 0.05
 
 _NEXT_TO_NO_CPU = 0.25
 """Processes that together use less of a core than this are waiting for something else."""
+_BUSY = 0.7
+"""Workers that work for this share of their time are what the loop waits for."""
 _SHORT_BATCH = 0.001
 
 _WORK = {
@@ -53,6 +55,7 @@ class Measured:
     workers: Mapping[str, float] = field(default_factory=dict)
     background: Mapping[str, float] = field(default_factory=dict)
     turnover: float = 0.0
+    handover: float = 0.0
     batches: int = 0
     made: int = 0
     remade: int = 0
@@ -101,16 +104,22 @@ def _cause(measured: Measured, setup: Setup) -> str:
         return "mostly while its workers start and end in each pass. Pass persistent_workers=True."
     waited = measured.loop.get(stages.FOR_WORKERS, 0.0)
     worked = sum(measured.workers.values())
-    if waited > measured.waiting / 2 and worked < setup.workers * waited / 2:
-        if worked < _SHORT_BATCH * measured.batches:
+    if waited > measured.waiting / 2 and worked < _BUSY * setup.workers * measured.elapsed:
+        if worked < min(waited, max(measured.handover, _SHORT_BATCH * measured.batches)):
             return (
                 "mostly in transfer (from the workers), since a batch takes longer to hand over "
                 "than to make. Pass num_workers=0, or a larger batch size."
             )
-        return (
-            "although its workers are mostly idle, since some batches take far longer than "
-            "others. Raise prefetch_factor, so that the workers get further ahead."
-        )
+        if measured.handover > waited / 2:
+            return (
+                "mostly in transfer (from the workers), for batches that are already made. Send "
+                "fewer and larger batches, with fewer bytes and Python objects in a row."
+            )
+        if worked < setup.workers * waited / 2:
+            return (
+                "although its workers are mostly idle, since some batches take far longer than "
+                "others. Raise prefetch_factor, so that the workers get further ahead."
+            )
     blame = _blame(measured)
     stage = max(blame, key=blame.__getitem__)
     work = _WORK.get(stage) or _reading(setup)
@@ -146,7 +155,7 @@ def _reading(setup: Setup) -> str:
 
 
 def _remedy(stage: str, measured: Measured, setup: Setup) -> str:
-    if stage in (stages.FILES, stages.STEPS) and measured.remade > max(measured.made / 10, 1):
+    if _needs_larger_cache(stage, measured, setup):
         return (
             f"Of {measured.made:,} blocks, {measured.remade:,} had been made before, and the cache "
             "had no room to keep them. Raise cache_limit, or set FEEDLINE_CACHE to a larger disk."
@@ -174,6 +183,15 @@ def _remedy(stage: str, measured: Measured, setup: Setup) -> str:
         case stages.ROWS if setup.may_share:
             return "Every trial repeats that work. Wrap the dataset in fl.cached to do it once."
     return _in_parallel(measured, setup)
+
+
+def _needs_larger_cache(stage: str, measured: Measured, setup: Setup) -> bool:
+    if measured.remade <= max(measured.made / 10, 1):
+        return False
+    # Threads that make blocks also slow down the copying of batches.
+    making = sum(measured.background.get(name, 0.0) for name in (stages.FILES, stages.STEPS))
+    is_slowed = stage == stages.ROWS and setup.gathers and making > measured.waiting / 2
+    return is_slowed or stage in (stages.FILES, stages.STEPS)
 
 
 def _in_parallel(measured: Measured, setup: Setup) -> str:

@@ -149,7 +149,7 @@ class Meter:
         account = self.account
         seconds = account.loop.copy(), account.workers.copy(), account.background.copy()
         counts = account.batches, account.made, account.remade
-        return Measured(self.elapsed, *seconds, self._turnover, *counts)
+        return Measured(self.elapsed, *seconds, self._turnover, account.handover, *counts)
 
     def _read_cpu(self) -> _Cpu:
         if (now := perf_counter()) > self._cpu.now + _CPU_INTERVAL:
