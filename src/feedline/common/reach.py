@@ -121,10 +121,9 @@ class Reach:
             if not origin:
                 self.attributes[id(namespace)] = attributes
         for kind in type(value).__mro__:
-            for member in vars(kind).values() if "__slots__" in vars(kind) else ():
-                if type(member) is MemberDescriptorType:
-                    with suppress(AttributeError):
-                        self._queue([member.__get__(value)], origin)
+            if "__slots__" in vars(kind):
+                slots = [each for each in vars(kind).values() if type(each) is MemberDescriptorType]
+                self._watch(_Variables(functools.partial(_in_slot, value), slots), origin)
         self._queue(type(value).__mro__[:-1], 0)
 
     def _visit_class(self, kind: type, origin: int) -> None:
@@ -171,6 +170,13 @@ def _content(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # It has no value yet.
+        return None
+
+
+def _in_slot(instance: Any, slot: MemberDescriptorType) -> Any:
+    try:
+        return slot.__get__(instance)
+    except AttributeError:
         return None
 
 

@@ -4,6 +4,8 @@ import json
 import multiprocessing
 import queue
 import random
+from collections import deque
+from dataclasses import dataclass
 from itertools import count, cycle, islice
 from pathlib import Path
 
@@ -117,6 +119,35 @@ def count_in_value(counter):
     return counter.value
 
 
+def count_in_item(counters):
+    counters[0] += 1
+    return counters[0]
+
+
+def rotate(rows):
+    rows.rotate()
+    return rows[0]
+
+
+def mark_next(seen):
+    seen[row := int(seen.argmin())] = True
+    return row
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: int = 0
+
+
+class Sharded(IterableDataset):
+    shard = 0
+
+    def __iter__(self):
+        while True:
+            yield from range(6 * self.shard, 6 * self.shard + 6)
+            self.shard += 1
+
+
 LOADERS = {
     "generator": lambda kind: kind(Holder(row for row in range(15)), 2),
     "iterator": lambda kind: kind(Counter(), 2),
@@ -133,6 +164,14 @@ LOADERS = {
     "array": lambda kind: kind(Taking(np.zeros(1, int), count_in_place), 2),
     "tensor": lambda kind: kind(Taking(torch.zeros(1, dtype=int), count_in_place), 2),
     "shared value": lambda kind: kind(Taking(multiprocessing.Value("i"), count_in_value), 2),
+    "raw value": lambda kind: kind(Taking(multiprocessing.RawValue("i"), count_in_value), 2),
+    "slot": lambda kind: kind(Taking(Slotted(), count_in_value), 2),
+    "float tensor": lambda kind: kind(Taking(torch.zeros(1), count_in_place), 2),
+    "bytes": lambda kind: kind(Taking(bytearray(2), count_in_item), 2),
+    "counters": lambda kind: kind(Taking([0] * 999, count_in_item), 2),
+    "rotation": lambda kind: kind(Taking(deque(range(999)), rotate), 2),
+    "mask": lambda kind: kind(Taking(np.zeros(999, bool), mark_next), 2),
+    "shard": lambda kind: kind(Sharded(), 2),
     "sampler": lambda kind: kind(range(15), 2, sampler=cycle(range(15))),
     "batches": lambda kind: kind(range(15), batch_sampler=BatchSampler(iter(range(15)), 2, False)),
 }
@@ -168,6 +207,29 @@ def test_a_stream_that_keeps_its_place_resumes_after_a_break(batches):
     take(loader := fl.Loader(Stateful(), 4), 1), take(loader, batches)
     other = resumed(lambda: fl.Loader(Stateful(), 4), loader)
     assert [take(other), take(other)] == [take(loader), take(loader)]
+
+
+def test_a_generator_loses_no_row_to_a_new_attribute_or_a_new_loader():
+    loader = fl.Loader(holder := Holder(row for row in range(15)), 2)
+    assert take(loader, 1) == [[0, 1]]
+    loader.collate_fn = torch.tensor
+    assert take(loader, 1) == [[2, 3]]
+    loader.generator = torch.Generator()
+    assert take(loader, 1) == [[4, 5]]
+    assert take(fl.Loader(holder, 2), 1) == [[6, 7]]
+
+
+@pytest.mark.parametrize("name", ["generator", "sampler", "batches"])
+def test_an_attribute_that_would_lose_rows_read_ahead_is_refused(name):
+    take(loader := LOADERS[name](fl.Loader), 1)
+    loader.peek()
+    with pytest.raises(fl.FeedlineError, match="generator now would lose rows"):
+        loader.generator = torch.Generator()
+    loader.drop_last = True
+    with pytest.raises(fl.FeedlineError, match="drop_last"):
+        take(loader, 1)
+    loader.drop_last = False
+    assert take(loader, 1) == [[2, 3]]
 
 
 def test_an_iterator_that_was_reset_or_replaced_starts_anew():

@@ -8,19 +8,20 @@ import queue
 import socket
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from io import IOBase
-from itertools import chain
+from itertools import chain, islice
 from operator import is_
+from types import CodeType
 from typing import Any
 
-import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from feedline.common.reach import Reach
 
 _RESTARTING = ("datasets.", "ray.", "torch.", "webdataset.")
-_SHRINKING = (list, deque, dict, set)
-_MOST_COUNTERS = 64
+_END_ITEMS, _MOST_BYTES = 64, 1 << 20
 _CONSUMED = (
     Iterator,
     queue.Queue,
@@ -39,10 +40,9 @@ def lasting_iterator(data: Any) -> Iterator[Any] | None:
     """
     if isinstance(data, IOBase) or hasattr(data, "set_epoch"):
         return None
-    if (code := getattr(getattr(type(data), "__iter__", None), "__code__", None)) is not None:
+    if (code := _code_of_iter(data)) is not None:
         names = set(code.co_names) - {"iter"}
-        stores = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(code))
-        if stores or code.co_freevars or len(names) > 1:
+        if _assigns(code) or code.co_freevars or len(names) > 1:
             return None
         if names:
             inner = getattr(data, "__dict__", {}).get(names.pop())
@@ -66,13 +66,18 @@ class PlaceWatch:
         is_known = type(data).__module__.startswith(_RESTARTING)
         reach = Reach([] if is_known else [data], _CONSUMED)
         self._namespaces = reach.namespaces
-        self._consumes = not all(map(_is_output, reach.found))
+        self._is_likely = (
+            not all(map(_is_output, reach.found))
+            or lasting_iterator(data) is not None
+            # It may store its place only after a whole shard, which the first batch would not show.
+            or (not is_known and _assigns(_code_of_iter(data)))
+        )
         self._values, self._contents = self._look()
 
     def may_keep_place(self) -> bool:
         values, contents = self._look()
         is_same = len(values) == len(self._values) and all(map(is_, values, self._values))
-        return self._consumes or not is_same or contents != self._contents
+        return self._is_likely or not is_same or contents != self._contents
 
     def _look(self) -> tuple[list[Any], list[Any]]:
         values = list(chain(*self._namespaces))
@@ -81,15 +86,32 @@ class PlaceWatch:
 
 def _content(value: Any) -> Any:
     """Return what a stream may change within the value to keep its place, such as a counter."""
-    if isinstance(value, _SHRINKING):
+    if isinstance(value, set):
         return len(value)
-    if isinstance(value, multiprocessing.sharedctypes.Synchronized):
-        return bytes(value.get_obj())
-    if type(value) is np.ndarray and value.size <= _MOST_COUNTERS:
-        return value.tobytes()
-    is_dense = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu
-    is_small = is_dense and not value.is_nested and value.numel() <= _MOST_COUNTERS
-    return value.tolist() if is_small and not value.is_floating_point() else None
+    if isinstance(value, list | deque | dict):
+        items = dict.values(value) if isinstance(value, dict) else value
+        ends = chain(islice(items, _END_ITEMS), islice(reversed(items), _END_ITEMS))
+        return len(items), list(map(id, ends))
+    if isinstance(value, multiprocessing.sharedctypes.SynchronizedBase):
+        value = value.get_obj()
+    with suppress(TypeError, ValueError, RuntimeError, BufferError):  # It has no buffer.
+        if type(value) is torch.Tensor and value.is_cpu and value.nbytes <= _MOST_BYTES:
+            value = value.clone().numpy()  # Sharing it would forbid resizing it.
+        with memoryview(value) as buffer:
+            is_compared = not buffer.readonly and buffer.nbytes <= _MOST_BYTES
+            return xxh3_64_intdigest(buffer.tobytes()) if is_compared else None
+    return None
+
+
+def _code_of_iter(data: Any) -> CodeType | None:
+    return getattr(getattr(type(data), "__iter__", None), "__code__", None)
+
+
+def _assigns(code: CodeType | None) -> bool:
+    """Tell whether the code assigns a variable that outlasts the call."""
+    return code is not None and any(
+        each.opname in ("STORE_ATTR", "STORE_GLOBAL") for each in dis.get_instructions(code)
+    )
 
 
 def _is_output(value: Any) -> bool:

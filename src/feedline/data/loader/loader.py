@@ -251,6 +251,7 @@ class Loader(StandIn):
                 "This endless loader is in the middle of an epoch, where another generator would "
                 "lose some rows and repeat others. Pass generator= when you build it."
             )
+        self._reading.check_reopening("generator")
         drawn, self._generator = choose_seed(None, generator, options.own_sampler), generator
         if not (is_midway and tracker.is_restored):  # The rest of that epoch needs its seed.
             self._next_seed = drawn
@@ -557,6 +558,7 @@ class Loader(StandIn):
         if changed := {name: own[name] for name, v in self._shown.items() if own[name] != v}:
             options = attributes.with_attributes(self._options, changed)
             self._source.check(options)
+            self._reading.check_reopening(min(changed))
             self._options = options
             self._show_attributes()
             self._open_source(keep_sampler="drop_last" not in changed)

@@ -87,6 +87,14 @@ class Reading:
         else:
             self._spent = ahead
 
+    def check_reopening(self, changed: str) -> None:
+        """Raise if a new reader would lack rows that this one has taken from an iterator."""
+        if self.ahead is not None and self.ahead.holds_consumed_rows():
+            raise ArgumentError(
+                f"Setting loader.{changed} now would lose rows, which the loader has already read "
+                "from an iterator that gives them only once. Set it before the first batch."
+            )
+
     def _reader_for(self, layout: RankLayout) -> Reader:
         device = self._options.device or detect_device()
         if self._reader is None or self._reader.layout is not layout or self._device != device:
@@ -186,6 +194,11 @@ class Lookahead(BatchStream):
 
     def is_at(self, position: Position) -> bool:
         return self._position is not None and self._position[:2] == position[:2]
+
+    def holds_consumed_rows(self) -> bool:
+        """Whether it has rows of a lasting iterator. A sampler is always read ahead."""
+        is_ahead = self._held is not None or self.layout.order.from_sampler
+        return is_ahead and self._iterator is not None and self._position is not None
 
     def check_move(self, start: Position) -> None:
         """Raise if `start` needs rows again that are gone for certain, as a generator's are."""

@@ -195,11 +195,11 @@ class StreamReader(Reader):
                 return
 
     def _watch(self) -> PlaceWatch | None:
-        """Return None if the next pass gets what this one reads ahead, or reads other copies."""
+        """Return None if the pass has no end, reads copies, or must continue as a release would."""
         options = self.options
         if options.repeat or options.workers.num_workers or is_from_release(options):
             return None
-        return PlaceWatch(self._dataset) if lasting_iterator(self._dataset) is None else None
+        return PlaceWatch(self._dataset)
 
     def _is_last(self, step: StatefulStep) -> bool | None:
         """Tell whether the step ends its epoch, or return None if reading ahead loses no row."""
