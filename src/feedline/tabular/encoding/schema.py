@@ -153,5 +153,5 @@ class Fold:
     train: "Table"
     validation: "Table"
     test: "Table"
-    test_clusters: "NDArray[Any] | None" = field(default=None, compare=False)
+    test_clusters: "NDArray[Any] | None" = field(default=None, compare=False, kw_only=True)
     """In the first fold, this numbers each test row's group, stretch of time or set of copies."""

@@ -381,8 +381,9 @@ class SplitSpec(Settings):
 
     def columns(self) -> dict[str, list[str]]:
         """Return the columns that are named, by setting."""
-        named = {"column": [self.column], "group": [self.group], "time": self.time}
-        return {key: kept for key, names in named.items() if (kept := list(filter(None, names)))}
+        single = {"column": self.column, "group": self.group}
+        named = {key: [name] for key, name in single.items() if name}
+        return named | {"time": self.time} if self.time else named
 
     def fractions(self) -> tuple[float, float]:
         """Return the shares of validation and test rows that are drawn."""

@@ -80,3 +80,11 @@ def test_subjects_whose_traits_agree_by_chance_are_no_copies(prepare):
 def test_later_rows_may_repeat_earlier_ones(prepare):
     columns = COPIES["rounded numbers"] | {"step": np.arange(200), "y": LABELS}
     assert prepare(columns, meta="step", split={"time": "step"}).warnings == []
+
+
+@pytest.mark.parametrize(("cells", "leaks"), [(ORIGINAL % 70, False), (DNA * 2, True)])
+def test_the_cells_of_a_users_encoder_may_be_coarse_too(prepare, tmp_path, cells, leaks):
+    code = "class Size:\n    def transform(self, cells):\n        return list(map(len, cells))\n"
+    (tmp_path / "size.py").write_text(code)
+    prepared = prepare({"a": cells, "y": LABELS} | SIDES, inputs={"a": "size.py:Size"})
+    assert any("are copies" in warning for warning in prepared.warnings) == leaks

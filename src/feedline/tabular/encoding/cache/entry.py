@@ -65,7 +65,7 @@ def fingerprint_of(built: BuiltData) -> str:
 
 
 def commit(folder: Path, built: BuiltData, source: str) -> None:
-    save_folds(built.encoders, folder, PRIVATE, built.final and built.final.encoders)
+    save_folds(built.encoders, folder, PRIVATE, built.final.encoders if built.final else None)
     content = {
         "source": source,
         "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),

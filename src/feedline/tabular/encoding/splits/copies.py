@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from feedline.common.usercode import is_reference
 from feedline.data.order.counter import Bits
 from feedline.data.order.permutation import Permutation, Rows
 from feedline.tabular.encoding.spec import InputSpec
@@ -64,11 +65,11 @@ def _equal_by_chance(
     own = 1 + (equal - 1) * len(sample) / total
     expected = np.full(len(sample), float(total))
     for name, spec in inputs.items():
-        if spec.type in _COARSE_TYPES:
+        if spec.type in _COARSE_TYPES or is_reference(spec.type):
             cells = pl.concat(map(text_of, stage[name].among(chosen)))
             hashes = cells.hash().to_numpy()
             _, codes, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-            least = 0.0 if spec.type in ("number", "rank") and _is_continuous(cells) else 0.5
+            least = 0.0 if _has_endless_values(spec, cells) else 0.5
             expected *= (counts[codes] - own).clip(min=least) / len(sample)
         else:
             expected *= _chance_of_equal_cells(stage[name], spec)
@@ -77,11 +78,15 @@ def _equal_by_chance(
     return expected
 
 
-def _is_continuous(cells: pl.Series) -> bool:
-    """Whether numbers have many digits and lie on no grid, as scaled whole numbers would."""
+def _has_endless_values(spec: InputSpec, cells: pl.Series) -> bool:
+    """Whether the cells are long texts for a user's encoder, or long numbers on no grid."""
+    if spec.type in ("category", "date"):
+        return False
     distinct = cells.drop_nulls().unique()
     if len(distinct) < _FEWEST_DISTINCT or np.median(distinct.str.len_bytes()) < _MANY_DIGITS:
         return False
+    if is_reference(spec.type):
+        return True
     gaps = np.diff(distinct.cast(pl.Float64).sort().to_numpy())
     return bool(gaps.min() < np.median(gaps) / _FEWEST_DISTINCT)
 

@@ -1,6 +1,7 @@
 """This module reads the split that a table names itself, in a column or in its files' names."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -69,7 +70,7 @@ def _names_splits(column: StagedColumn) -> bool:
     glance = column[0][:1], column[-1][-1:]
     if not may_name_splits(column.name) and not any(map(has_split_name, glance)):
         return False
-    counts = count_spellings(map(_plain, column.texts()), _MOST_SPELLINGS) or {}
+    counts = count_spellings(map(_plain, column.texts()), _MOST_SPELLINGS) or Counter[str]()
     if coded and len(counts) > 1 and counts.keys() <= _BY_CODE.keys():
         if len(counts) < len(_BY_CODE):
             raise DataError(
@@ -125,9 +126,9 @@ def sides_of_column(column: StagedColumn, spec: SplitSpec) -> Codes:
             )
         codes = np.array([TRAIN, *listed.values()], np.int16)
         return np.asarray(codes[found.clip(min=-1) + 1])
-    parts, known = [], _BY_WORD | _BY_CODE | _by_flag(column.name)
+    parts, by_word = [], _BY_WORD | _BY_CODE | _by_flag(column.name)
     for start, piece in column.placed():
-        sides = _plain(text_of(piece)).replace_strict(known, default=None)
+        sides = _plain(text_of(piece)).replace_strict(by_word, default=None)
         with column.blamed(start):
             refuse(
                 sides.is_null(),

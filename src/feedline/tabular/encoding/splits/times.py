@@ -139,8 +139,8 @@ def _is_ordered(values: Floats, fewest: int) -> bool:
         return len(distinct) >= fewest
     # Short series start again often. Their other steps go to the very next time.
     steps = np.diff(distinct.searchsorted(known))
-    to_next = np.count_nonzero(steps == (1 if forward > back else -1))
-    return len(distinct) >= max(fewest, _FEWEST_DATES) and to_next >= _MOST * (forward + back)
+    to_next = np.count_nonzero(steps == (1 if forward > back else -1)) / (forward + back)
+    return len(distinct) >= max(fewest, _FEWEST_DATES) and bool(to_next >= _MOST)
 
 
 def _unwrapped(values: Floats) -> Floats:
