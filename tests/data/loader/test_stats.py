@@ -3,6 +3,8 @@
 import json
 import pickle
 import re
+import subprocess
+import sys
 import time
 from itertools import islice
 
@@ -201,6 +203,20 @@ def test_a_fast_loop_has_few_batches_timed_and_its_pauses_are_its_own(monkeypatc
     assert torch.cat(delivered).tolist() == list(range(30_000))
     assert clock[1] < 2 * 30_000 / 4
     assert loader.stats()["waiting"] == pytest.approx(30_000 * 1e-6, rel=0.25)
+
+
+LEFT_OPEN = """
+import feedline as fl
+make = lambda: fl.Loader(fl.Mix({"a": {"x": [1, 2]}}, {"a": 1}), 1, repeat=True)
+batches = iter(make())
+[next(batches) for _ in range(2000)]
+"""
+
+
+@pytest.mark.slow
+def test_a_pass_that_is_open_at_the_exit_prints_nothing():
+    done = subprocess.run([sys.executable, "-c", LEFT_OPEN], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 SLOW_RANK = """

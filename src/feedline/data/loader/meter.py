@@ -1,5 +1,6 @@
 """Measuring how long a loop waits for its loader, for `Loader.stats` and for a sweep's trials."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -115,6 +116,7 @@ class Meter:
         if _trial.waits is not None and stages.thread.stopwatch is None:
             _trial.waits.follow(self)
         self._began, self.open_passes = self._began or perf_counter(), self.open_passes + 1
+        is_exiting = sys.is_finalizing  # A pass may be closed after the modules were emptied.
         try:
             before = self.waiting
             yield timed.run(1)
@@ -127,8 +129,9 @@ class Meter:
                     try:
                         yield islice(timed.feed, _UNTIMED)
                     finally:
-                        seconds = min(share * (perf_counter() - began), most)
-                        self.account.loop[stages.ROWS] += seconds
+                        if not is_exiting():
+                            seconds = min(share * (perf_counter() - began), most)
+                            self.account.loop[stages.ROWS] += seconds
                     yield timed.run(1)  # It shows whether the pass has ended.
                 else:
                     before = self.waiting
@@ -136,8 +139,9 @@ class Meter:
                     self._note_run(timed.count, began, self.waiting - before)
             self._turnover += timed.ending
         finally:
-            self._ended, self.open_passes = perf_counter(), self.open_passes - 1
-            self._read_cpu()
+            if not is_exiting():
+                self._ended, self.open_passes = perf_counter(), self.open_passes - 1
+                self._read_cpu()
 
     def _note_run(self, count: int, began: float, waited: float) -> None:
         seconds = (now := perf_counter()) - began
