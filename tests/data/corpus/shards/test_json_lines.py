@@ -159,6 +159,7 @@ def test_only_the_wanted_columns_matter(tmp_path, read):
         (b"[1, 2]", "There is 1 in row 0 of .*a.json, and no object"),
         (b'[{"a": 1},\n{"a": }]', "a.json is no valid JSON array .*line 2"),
         (b'{\n"data": []\n}', "line 1 of .*a.json .*Each line must hold one whole object"),
+        (b'{"a": 1}\r{"a": 2}\r', "line 1 of .*a.json .*end in a carriage return alone"),
         ('{"a": 1}'.encode("utf-16"), "a.json is in UTF-16"),
     ],
 )

@@ -164,6 +164,8 @@ def _decoded(shard: Shard, lines: list[bytes], first: Callable[[], int], wanted:
             cause = str(error)
             if isinstance(error, json.JSONDecodeError):  # Its own text would name line 1.
                 cause = f"{error.msg}: character {error.pos}"
+                if error.doc[: error.pos].endswith("\r") and error.msg == "Extra data":
+                    cause = "its lines end in a carriage return alone, and need a line feed"
             raise DataError(
                 f"There is no valid JSON object in line {first() + index} of {shard} ({cause}). "
                 "Each line must hold one whole object. Fix or remove the line."
