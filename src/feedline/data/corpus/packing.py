@@ -177,7 +177,9 @@ class Packing:
             restarts = np.flatnonzero(is_padding)
         if self._is_labels(LABELS) and LABELS in flat:
             flat[LABELS][restarts] = IGNORED
-        flat[self.positions] = spread(np.zeros_like(restarts), np.diff(restarts, append=size))
+        begun = (restarts % self.length).repeat(np.diff(restarts, append=size))
+        flat[self.positions] = begun = begun.reshape(count, self.length)
+        np.subtract(np.arange(self.length), begun, out=begun)
         return {name: Dense(flat[name].reshape(count, *types[name].shape)) for name in flat}
 
     @property

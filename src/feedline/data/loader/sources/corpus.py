@@ -17,7 +17,8 @@ from feedline.data.loader.sources.columns import ColumnSource, MostRows, unwrap
 from feedline.data.order.steps import Step
 from feedline.errors import ArgumentError
 
-_GROUP_BYTES = 1 << 22
+_GROUP_BYTES = 1 << 24
+"""A shuffle takes rows from hundreds of blocks, and each block costs some time in each group."""
 
 
 class CorpusSource(ColumnSource):
