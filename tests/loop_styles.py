@@ -4,6 +4,7 @@ Each trains 3 epochs of 4 batches, and calls `tick` once for each. Workers impor
 """
 
 import copy
+import functools
 import io
 import itertools
 import logging
@@ -11,11 +12,13 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -1070,6 +1073,245 @@ def tracked_dataset_changed_at_the_top_of_the_epoch(trial):
         data.weights *= 0.5
         for batch in loader:
             step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("start", "copy.deepcopy(model.state_dict())")
+def best_weights_that_are_no_copy(trial):
+    model, optimizer, loader = tracked(trial, state=(state := {}))
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        state.setdefault("best", model.state_dict())
+        trial.report(loss=error(model))
+    model.load_state_dict(state["best"])
+    return error(model)
+
+
+@resumes("start", "`best` has changed")
+def best_weights_in_a_buffer(trial):
+    (model, optimizer, loader), best = tracked(trial), io.BytesIO()
+    for epoch in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        if epoch == 0:
+            torch.save(model.state_dict(), best)
+        trial.report(loss=error(model))
+    best.seek(0)
+    model.load_state_dict(torch.load(best))
+    return error(model)
+
+
+def fit_at_rates(trial, rate_of):
+    model, optimizer, loader = tracked(trial)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            optimizer.param_groups[0]["lr"] = rate_of(model)
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("start", "has changed")
+def schedule_read_from_a_buffer(trial):
+    schedule = io.StringIO("".join(f"{0.1 / (1 + n)}\n" for n in range(STEPS)))
+    fit_at_rates(trial, lambda _: float(next(schedule)))
+
+
+@resumes("start", "has changed")
+def counter_of_a_thread(trial):
+    def rate(model):
+        own.count += 1
+        return 0.1 / own.count
+
+    own = threading.local()
+    own.count = 0
+    fit_at_rates(trial, rate)
+
+
+@resumes("start", "`draw's cache` has changed")
+def cached_draw(trial):
+    @functools.cache
+    def draw():
+        return random.uniform(0.01, 0.1)
+
+    fit_at_rates(trial, lambda _: draw())
+
+
+@resumes("start", "`bar.n` has changed")
+def warm_up_by_a_bar(trial):
+    (model, optimizer, loader), bar = tracked(trial), tqdm(total=STEPS, file=io.StringIO())
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            bar.update()
+            optimizer.param_groups[0]["lr"] = 0.1 * bar.n / STEPS
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("start", "`model.scale` has changed")
+def tensor_on_a_model_of_torch(trial):
+    model, optimizer, loader = tracked(trial)
+    model.scale = torch.ones(())
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        model.scale *= 2
+        trial.report(loss=error(model) * model.scale)
+
+
+class Decaying(torch.optim.SGD):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.1 / self.count
+        super().step()
+
+
+class Wrapping(torch.optim.Optimizer):
+    """As sharpness-aware minimisation is usually written, it does not save the inner momentum."""
+
+    def __init__(self, parameters, rate):
+        super().__init__(parameters, {"lr": rate})
+        self.inner = torch.optim.SGD(self.param_groups, rate, momentum=0.9)
+
+    def step(self):
+        self.inner.step()
+
+
+class Halving(torch.optim.Optimizer):
+    def __init__(self, parameters, rate):
+        super().__init__(parameters, {"lr": rate})
+        self.factor = 0.5
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+            weight -= self.defaults["lr"] * velocity.lerp_(weight.grad, self.factor)
+
+
+def fit_by(trial, kind):
+    model, loader = learner()[0], fl.Loader(DATA, 4, shuffle=True)
+    trial.track(model=model, optimizer=(optimizer := kind(model.parameters(), 0.1)), loader=loader)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=error(model))
+
+
+@resumes("start", "`optimizer.count` has changed")
+def optimizer_with_a_counter(trial):
+    fit_by(trial, Decaying)
+
+
+@resumes("start", "`optimizer.inner` has changed")
+def optimizer_around_another(trial):
+    fit_by(trial, Wrapping)
+
+
+@resumes("mid-epoch")
+def optimizer_that_keeps_all_in_its_state(trial):
+    fit_by(trial, Halving)
+
+
+@resumes("start", "`model.0.weight.average` has changed")
+def average_on_a_weight(trial):
+    model, optimizer, loader = tracked(trial)
+    model[0].weight.average = torch.zeros(4, 2)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+            model[0].weight.average.lerp_(model[0].weight.detach(), 0.5)
+        trial.report(loss=model[0].weight.average.sum())
+
+
+@resumes("start", "`noise` has changed")
+def mode_of_an_untracked_module(trial):
+    (model, optimizer, loader), noise = tracked(trial), nn.Dropout(0.5)
+    for _ in range(trial.step, EPOCHS):
+        for x, y in loader:
+            step(model, optimizer, (noise(x), y))
+        noise.eval()
+        trial.report(loss=error(model))
+
+
+@resumes("start", "`probe.grad` has changed")
+def gradient_of_an_untracked_tensor(trial):
+    (model, optimizer, loader), probe = tracked(trial), torch.ones(1, 2, requires_grad=True)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        model(probe).sum().backward()
+        trial.report(loss=probe.grad.sum())
+
+
+@resumes("mid-epoch")
+def default_dict_and_shared_list_in_a_tracked_dict(trial):
+    state = {"sums": defaultdict(float), "losses": []}
+    model, optimizer, loader = tracked(trial, state=state)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            state["losses"].append(loss := step(model, optimizer, batch))
+            state["sums"][len(state["losses"]) % 2] += loss
+        state.setdefault("first", state["losses"])
+        sums, state["sums"] = state["sums"], defaultdict(float)
+        trial.report(loss=sum(sums.values()), total=sum(state["first"]))
+
+
+@resumes("start", "`state's classes` has changed")
+def special_dict_in_a_tracked_dict(trial):
+    model, optimizer, loader = tracked(trial, state=(state := {}))
+    for epoch in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+        trial.report(loss=state.setdefault("by epoch", defaultdict(lambda: 1.0))[epoch])
+
+
+def fit_by_factor(trial, factor):
+    (model, optimizer), loader = learner(), fl.Loader(DATA, 4, shuffle=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    trial.track(model=model, optimizer=optimizer, loader=loader, scheduler=scheduler)
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+            scheduler.step()
+        trial.report(loss=error(model))
+
+
+@resumes("start", "`factors` has changed")
+def scheduler_whose_function_counts(trial):
+    factors = [1 / (1 + n) for n in range(STEPS + 1)]
+    fit_by_factor(trial, lambda _: factors.pop(0))
+
+
+@resumes("mid-epoch")
+def scheduler_with_a_pure_function(trial):
+    fit_by_factor(trial, lambda count: 1 / (1 + count))
+
+
+@resumes("start", "`loader.seen` has changed")
+def counter_on_the_loader(trial):
+    model, optimizer, loader = tracked(trial)
+    loader.seen = 0
+    for _ in range(trial.step, EPOCHS):
+        for batch in loader:
+            step(model, optimizer, batch)
+            loader.seen += 1
+        trial.report(loss=error(model) / loader.seen)
+
+
+@resumes("mid-epoch")
+def pure_cache_log_in_memory_and_bar_beside_another_n(trial):
+    rate = functools.cache(lambda epoch: 0.1 / (1 + epoch))
+    log, bar, options = io.StringIO(), tqdm(file=io.StringIO()), SimpleNamespace(n=EPOCHS)
+    model, optimizer, loader = tracked(trial, state=(state := {}))
+    for epoch in range(trial.step, options.n):
+        for batch in loader:
+            optimizer.param_groups[0]["lr"] = rate(epoch)
+            print(step(model, optimizer, batch), file=log)
+            bar.update()
+        state["best"] = copy.deepcopy(model.state_dict())
         trial.report(loss=error(model))
 
 

@@ -218,7 +218,7 @@ class Frame:
             case ast.Call(function, arguments):
                 return self._source_of_call(function, arguments, loader)
         value = self.value(node)
-        if _is_bar(type(value)):
+        if is_bar(type(value)):
             value = getattr(value, "iterable", None)
         if isinstance(value, range):
             assignment = (
@@ -239,17 +239,17 @@ class Frame:
         called, zero, one = self.value(function), ast.Constant(0), ast.Constant(1)
         if called is itertools.count:
             return CountingLoop([*arguments, zero][0], [*arguments[1:], one][0])
-        if inspect.isgeneratorfunction(called) and not _is_bar(called):
+        if inspect.isgeneratorfunction(called) and not is_bar(called):
             return TakesBatches(is_plain=True, is_pass=False)  # Its own frame shows the rest.
         if not arguments:
             return None
-        if called is range or (_is_bar(called) and called.__name__.endswith("range")):
+        if called is range or (is_bar(called) and called.__name__.endswith("range")):
             start, *limits = arguments if len(arguments) > 1 else [zero, *arguments]
             within = {ast.dump(each) for limit in limits for each in ast.walk(limit)}
             if not isinstance(start, ast.Constant) and ast.dump(start) in within:
                 return None  # Its end moves with its start.
             return CountingLoop(start, [*limits, one][1] if limits else one, tuple(limits))
-        if called is iter or _is_bar(called):
+        if called is iter or is_bar(called):
             return self.source(arguments[0], loader)
         inner: CountingLoop | TakesBatches | None
         if called is zip:
@@ -284,7 +284,7 @@ def _are_distinct(items: Any) -> bool:
     return isinstance(items, tuple) and len(set(items)) == len(items)
 
 
-def _is_bar(kind: Any) -> bool:
+def is_bar(kind: Any) -> bool:
     return f"{getattr(kind, '__module__', '')}.".startswith(_BARS)
 
 

@@ -57,6 +57,8 @@ class LoaderData:
                 self.small[f"{name}.{key}"] = options.get(key)
             elif key in ("collate_fn", "transform"):
                 self._visit(f"{name}.{key}", options.get(key), 1)
+        added = (vars(loader).keys() - loader._shown.keys()) & uses.attributes
+        self.small |= {f"{name}.{k}": vars(loader)[k] for k in sorted(added) if k[0] != "_"}
         is_saved = hasattr(dataset, "state_dict") and hasattr(dataset, "__iter__")  # By the loader.
         if not is_saved and not self._is_tracked(f"{name}.dataset", dataset):
             self._visit_dataset(f"{name}.dataset", dataset, is_reached=uses.reaches_data)

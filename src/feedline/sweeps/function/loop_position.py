@@ -417,9 +417,11 @@ class LoopPosition:
 
         for name, obj in self._tracked.items():
             variables.add_structure(name, obj)
-            for attribute in attributes_of(name, obj):
+            for attribute in attributes_of(name, obj, variables.uses.attributes):
                 add(*attribute)
+        variables.add_dicts()
         variables.add_modules()
+        variables.add_read_back()
         for name, value in self._process.changes(variables.uses):
             variables.add(name, value)
             position.fixes[name] = (

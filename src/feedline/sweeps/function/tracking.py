@@ -1,7 +1,7 @@
 """The objects that a trial tracks: what can be tracked, and their state."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from feedline.sweeps.runs.checkpoint import pack
 
 DictParts = Mapping[tuple[Any, ...], Any]
 """The containers, tensors, arrays and generators in a plain dict, by the keys that lead to each."""
+
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, float, int, list)}
 
 
 class PerRank:
@@ -102,6 +104,42 @@ def parts_of(obj: object) -> DictParts:
     return dict(walk(obj, ())) if is_plain(obj) else {}
 
 
+def special_dicts(obj: object) -> list[str]:
+    """Describe the dicts inside a plain dict whose class a checkpoint cannot make again."""
+    return [
+        f"{path} {type(part).__name__}"
+        for path, part in parts_of(obj).items()
+        if path and isinstance(part, dict) and type(part) not in (dict, Counter, OrderedDict)
+        if not _factory_of(part)
+    ]
+
+
+def _factory_of(part: Any) -> str | None:
+    factory = part.default_factory if type(part) is defaultdict else None
+    return next((name for name, kind in _FACTORIES.items() if kind is factory), None)
+
+
+def views_of_weights(obj: object, tracked: Iterable[Any]) -> list[tuple[Any, ...]]:
+    """Return the paths in a plain dict that lead to memory which training changes in place."""
+    held = {path: at for path, part in parts_of(obj).items() if (at := _memory_of(part))}
+    live: list[Any] = []
+    for each in tracked if held else ():
+        if isinstance(each, nn.Module):
+            live += [*each.parameters(), *each.buffers(), *(p.grad for p in each.parameters())]
+        elif isinstance(each, torch.optim.Optimizer):
+            live += parts_of(dict(enumerate(each.state.values()))).values()
+    changing = set(map(_memory_of, live))
+    return [path for path, at in held.items() if at in changing]
+
+
+def _memory_of(part: Any) -> int:
+    """Return the address of the storage behind a tensor or its array, or 0 if there is none."""
+    while isinstance(part, np.ndarray):
+        part = part.base
+    is_plain = type(part) in (Tensor, nn.Parameter) and part.layout == torch.strided
+    return int(part.untyped_storage().data_ptr()) if is_plain else 0
+
+
 def own_state(obj: Any, tracked: DictParts) -> Any:
     """What each rank keeps for itself in a checkpoint, beside rank 0's `state_of`.
 
@@ -121,7 +159,16 @@ def own_state(obj: Any, tracked: DictParts) -> Any:
         moved = [path for path, part in parts if isinstance(part, Tensor) and not part.is_cpu]
         kept = [path for path, part in parts if tracked.get(path) is part]
         drawing = [path for path, part in parts if type(part) in GENERATORS]
-        return {"items": _saveable(obj), "on_device": moved, "kept": kept, "generators": drawing}
+        first: dict[int, tuple[Any, ...]] = {id(tracked[path]): path for path in kept}
+        same = [(path, first.setdefault(id(part), path)) for path, part in parts]
+        return {
+            "items": _saveable(obj),
+            "on_device": moved,
+            "kept": kept,
+            "generators": drawing,
+            "same": [pair for pair in same if pair[0] != pair[1]],
+            "factories": [(path, name) for path, part in parts if (name := _factory_of(part))],
+        }
     return {"rows": delivered_rows(obj)} if isinstance(obj, Loader) else None
 
 
@@ -150,8 +197,16 @@ def _restore_dict(own: Any, tracked: DictParts, device: torch.device) -> None:
     """The parts that the function never replaced are filled in place, since it may hold them."""
     kept = {path: tracked[path] for path in own["kept"] if path in tracked}
     on_device, generators = set(own["on_device"]), set(own.get("generators", ()))
+    same, factories = dict(own.get("same", ())), dict(own.get("factories", ()))
+    done: dict[tuple[Any, ...], Any] = {}
 
     def restored(saved: Any, path: tuple[Any, ...]) -> Any:
+        """Several paths may lead to one object."""
+        if (path := same.get(path, path)) not in done:
+            done[path] = rebuilt(saved, path)
+        return done[path]
+
+    def rebuilt(saved: Any, path: tuple[Any, ...]) -> Any:
         if path in generators:
             generator = kept[path] if path in kept else generator_from(saved, device)
             set_generator_state(generator, saved)
@@ -162,6 +217,8 @@ def _restore_dict(own: Any, tracked: DictParts, device: torch.device) -> None:
         elif isinstance(saved, list | tuple):
             saved = type(saved)(restored(item, (*path, i)) for i, item in enumerate(saved))
         if (part := kept.get(path)) is None:
+            if path in factories:
+                return defaultdict(_FACTORIES[factories[path]], saved)
             return saved.to(device) if path in on_device else saved
         if isinstance(part, dict):
             part.clear()

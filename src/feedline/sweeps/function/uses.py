@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dis import Instruction
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -11,6 +11,7 @@ from feedline.common.bytecode import instructions, nested
 from feedline.common.identity import PLAIN
 from feedline.common.usercode import is_users
 from feedline.data.loader.loader import Loader
+from feedline.sweeps.function.frames import is_bar
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMING = (*_LOADS, "STORE_ATTR", "IMPORT_FROM")
@@ -32,6 +33,8 @@ class Uses:
         """What it may change in installed libraries, each as a module or class and a name."""
         self.reaches_data = False
         """Whether it may take a loader's `dataset` for more than its length."""
+        self.reads_a_count = False
+        """Whether it may read the `n` of a progress bar."""
 
     def note(self, outermost: CodeType, known: Mapping[str, Any]) -> None:
         """`known` has the values of the code's variables, as far as they have any."""
@@ -49,7 +52,9 @@ class Uses:
                 elif step.opname in _NAMING and not _is_harmless(steps, index):
                     self.attributes.add(step.argval)
                     if step.argval == "dataset" and step.opname in _LOADS:
-                        self.reaches_data |= _may_be_a_loader(steps[index - 1], known)
+                        self.reaches_data |= _may_be(_is_loader, steps[index - 1], known)
+                    elif step.argval == "n" and step.opname in _LOADS:
+                        self.reads_a_count |= _may_be(is_bar, steps[index - 1], known)
                 elif (name := _variable(step)) is not None:
                     root = known.get(name)
                     root = self.modules.get(name) if root is None else root
@@ -66,10 +71,14 @@ def _variable(step: Instruction) -> str | None:
     return str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
 
 
-def _may_be_a_loader(step: Instruction, known: Mapping[str, Any]) -> bool:
-    """Whether this may hold for what an instruction has loaded. It does not for `args`."""
+def _may_be(is_kind: Callable[[type], bool], step: Instruction, known: Mapping[str, Any]) -> bool:
+    """Whether an instruction may have loaded such an object. A variable `args` holds none."""
     value = known.get(name := _variable(step) or "")
-    return name != "self" and (value is None or isinstance(value, Loader))
+    return name != "self" and (value is None or is_kind(type(value)))
+
+
+def _is_loader(kind: type) -> bool:
+    return issubclass(kind, Loader)
 
 
 def _changed_in_library(

@@ -1,13 +1,15 @@
 """Digests of what a trial's variables hold beyond the objects that a checkpoint restores."""
 
 import io
+import re
 import sys
+import threading
 import time
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -22,15 +24,23 @@ from feedline.common.usercode import is_users
 from feedline.data.loader.access import has_equal_passes, place_of, seed_of
 from feedline.data.loader.loader import Loader
 from feedline.sweeps.function import tracking
-from feedline.sweeps.function.frames import CLOCKS, UNKNOWN, is_feeding, is_trial
+from feedline.sweeps.function.frames import CLOCKS, UNKNOWN, is_bar, is_feeding, is_trial
 from feedline.sweeps.function.tracked_generators import spawned_by
 from feedline.sweeps.function.uses import Uses
 
 # What these libraries' objects hold goes out of the trial, and never back into its results.
 _OUTPUTS = ("_csv.", "_thread.", "logging.", "tensorboardX.", "torch.distributed.")
+_IN_MEMORY, _CACHED_FUNCTION = (io.BytesIO, io.StringIO), type(cache(int))
+_READING_BACK = {"getbuffer", "getvalue", "seek"}
+_DRAWING = re.compile(r"rand.*|(choice|normal|uniform|shuffle|permutation|multinomial)_?")
 SCALARS = (type(None), int, float, str)
 _FEW_ITEMS = 64
 _OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
+_OF_EVERY_OPTIMIZER = {
+    *("state", "param_groups", "step", "_opt_called", "_numel_cache", "_zero_grad_profile_name"),
+    "_warned_capturable_if_run_uncaptured",
+}
+_OF_MODULES_WITH_MODES = ("p", "dropout", "running_mean")
 _OF_EVERY_TRIAL = {"_run", "params", "number", "seed", "device"}
 _HOOKS = (
     *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
@@ -66,6 +76,9 @@ class Variables(Walker):
         """What to do about each variable that does not belong in a tracked dict."""
         self.uses = Uses()
         self._arguments = tracked, loader, began
+        self._name, self._meets_tracked = "", False
+        self._in_doubt: dict[int, tuple[str, Any]] = {}
+        """The bars, buffers, caches and tensors with gradients, each with its variable."""
 
     def add(self, name: str, value: Any) -> None:
         """Add a variable. A plain object of the user's gets a digest for each attribute."""
@@ -77,7 +90,7 @@ class Variables(Walker):
             for key, item in vars(value).items():
                 self.add(f"{name}.{key}", item)
             value = type(value)
-        self.identity.is_complete = True
+        self.identity.is_complete, self._name = True, name
         self.add_variables({name: "unbound" if value is UNKNOWN else value})
         if not self.identity.is_complete:
             self.unreadable.append(name)
@@ -111,6 +124,8 @@ class Variables(Walker):
         if spawned := sum(spawned_by(part) for part in parts if type(part) in GENERATORS):
             self.add(path := f"{name}'s children", spawned)
             self.fixes[path] = "Spawn generators before the loop, and track them."
+        if functions := _functions_in(obj):
+            self.add(f"{name}'s functions", functions)
         kinds = [k for k in map(type, parts) if issubclass(k, nn.Module) or is_users(k)]
         parts += obj.parameters() if isinstance(obj, nn.Module) else ()
         hooks = [(index, found) for index, part in enumerate(parts) if (found := _hooks(part))]
@@ -121,6 +136,44 @@ class Variables(Walker):
             self.fixes[path] = (
                 f"Set up the {key} before the loop, and keep what they change in a tracked dict."
             )
+
+    def add_dicts(self) -> None:
+        """Add what a checkpoint loses of the tracked dicts, since it restores plain copies."""
+        tracked = self._arguments[0]
+        for name, obj in tracked.items():
+            if kinds := tracking.special_dicts(obj):
+                self.add(path := f"{name}'s classes", kinds)
+                self.fixes[path] = "Put only plain dicts into a tracked dict during the loop."
+            if paths := tracking.views_of_weights(obj, tracked.values()):
+                self.add(path := f"{name}[{paths[0][0]!r}]", repr(paths))
+                self.fixes[path] = (
+                    "It shares its memory with a tracked model or optimizer, and so follows the "
+                    "training. Keep a copy, as from copy.deepcopy(model.state_dict())."
+                )
+
+    def add_read_back(self) -> None:
+        """Add what the code that was met may read of bars, buffers, caches and gradients."""
+        for name, value in list(self._in_doubt.values()):
+            if isinstance(value, _IN_MEMORY):
+                is_log = _READING_BACK.isdisjoint(self.uses.attributes)
+                content = value.getvalue()[value.tell() if is_log else 0 :]
+                self.add_part(name, self.tokens([content, is_log or value.tell()]))
+            elif type(value) is _CACHED_FUNCTION:
+                if self._depends_on_the_moment(value.__wrapped__):
+                    path = f"{value.__name__}'s cache"
+                    self.add(path, value.cache_info().currsize)
+                    self.fixes[path] = "Keep what that function returns in a tracked dict."
+            elif type(value) is torch.Tensor:
+                if "grad" in self.uses.attributes:
+                    self.add(f"{name}.grad", value.grad)
+            elif self.uses.reads_a_count:
+                self.add(path := f"{name}.n", getattr(value, "n", None))
+                self.fixes[path] = "Count with loader.current.step, or in a tracked dict."
+
+    def _depends_on_the_moment(self, function: Any) -> bool:
+        alone = Variables(*self._arguments)
+        alone.add_variables({"function": function})
+        return alone._meets_tracked or any(map(_DRAWING.fullmatch, alone.uses.attributes))
 
     def add_modules(self) -> None:
         """Add what the code that was met may use of the user's modules that were met."""
@@ -150,7 +203,12 @@ class Variables(Walker):
 
     def compound(self, value: Any) -> Iterator[Any]:
         kind = type(value)
+        is_buffer = isinstance(value, _IN_MEMORY) and not _is_closed_or_standard(value)
+        has_grad = kind is torch.Tensor and value.is_leaf and value.grad is not None
+        if is_buffer or has_grad or kind is _CACHED_FUNCTION or is_bar(kind):
+            self._in_doubt.setdefault(id(value), (self._name, value))
         if id(value) in self._restored:
+            self._meets_tracked = True
             yield self._restored[id(value)]
         elif is_feeding(value, self._loader):
             yield "the loader's iterator"
@@ -159,9 +217,13 @@ class Variables(Walker):
         elif isinstance(value, nn.Module):
             own = [*value.parameters(recurse=False), *value.buffers(recurse=False)]
             hooks = list(map(_hooks, [value, *own]))
+            has_modes = is_users(kind) or any(hasattr(value, n) for n in _OF_MODULES_WITH_MODES)
+            yield from ["eval"] if has_modes and not value.training else ()
             yield from self.tokens([kind, own, hooks, _attributes(value), list(value.children())])
         elif isinstance(value, ModuleType):
             yield self.uses.modules.setdefault(value.__name__, value).__name__
+        elif isinstance(value, threading.local):
+            yield from self.tokens([kind, vars(value)])
         elif f"{kind.__module__}.".startswith(_OUTPUTS) or _is_output_file(value):
             yield kind.__name__
         elif isinstance(value, Loader):
@@ -179,40 +241,79 @@ class Variables(Walker):
             yield from super().compound(value)
 
 
-def attributes_of(name: str, obj: Any) -> Iterator[tuple[str, Any, bool]]:
+def attributes_of(name: str, obj: Any, used: Container[str]) -> Iterator[tuple[str, Any, bool]]:
     """Yield what a tracked object holds that its `state_dict` may lack.
 
     Each is a dotted name, a value, and whether the object's own code seems to restore it.
+    `used` has the attributes that the user's code names.
     """
     owners: list[tuple[str, Any]] = []
     if isinstance(obj, nn.Module):
         owners += obj.named_modules(prefix=name)
-    elif is_users(type(obj)) and not isinstance(obj, torch.optim.Optimizer):
+        for path, parameter in obj.named_parameters(prefix=name):
+            yield from ((f"{path}.{k}", v, False) for k, v in vars(parameter).items() if k in used)
+    elif is_users(type(obj)) or isinstance(obj, torch.optim.Optimizer):
         owners.append((name, obj))
     for path, owner in owners:
         loads = (getattr(type(owner), m, None) for m in ("load_state_dict", "set_extra_state"))
         codes = filter(None, (getattr(load, "__code__", None) for load in loads))
         named = {key for code in codes for key in code.co_names}
-        is_module = isinstance(owner, nn.Module)
-        loads_all = not is_module and not named.isdisjoint({"__dict__", "setattr", "vars"})
-        for key, value in _attributes(owner).items():
+        is_own = not isinstance(owner, nn.Module) and _loads_by_itself(owner)
+        loads_all = is_own and not named.isdisjoint({"__dict__", "setattr", "vars"})
+        for key, value in _attributes(owner, used).items():
             yield f"{path}.{key}", value, loads_all or key in named
 
 
-def _attributes(obj: Any) -> dict[str, Any]:
+def _loads_by_itself(obj: Any) -> bool:
+    return getattr(type(obj), "load_state_dict", None) is not torch.optim.Optimizer.load_state_dict
+
+
+def _attributes(obj: Any, used: Container[str] = ()) -> dict[str, Any]:
     """Return an object's attributes, without those that torch keeps in a module or scheduler."""
     items = dict(getattr(obj, "__dict__", {}))
     if isinstance(obj, nn.parallel.DistributedDataParallel):
         return {}
+    if isinstance(obj, torch.optim.Optimizer):
+        return _attributes_of_optimizer(obj, used)
     if isinstance(obj, nn.Module):
-        items |= dict(obj.named_buffers(recurse=False))
         if not is_users(type(obj)):
-            return {
+            items = {
                 key: value
                 for key, value in items.items()
-                if key[0] != "_" and key != "training" and isinstance(value, SCALARS)
+                if key[0] != "_" and (isinstance(value, SCALARS) or key in used)
+                if getattr(value, "grad_fn", None) is None  # As `weight_norm` computes a weight.
             }
+        items |= dict(obj.named_buffers(recurse=False))
     return {key: value for key, value in items.items() if key not in _OF_EVERY_MODULE}
+
+
+def _attributes_of_optimizer(optimizer: Any, used: Container[str]) -> dict[str, Any]:
+    """Return those such as a counter, slow weights, or an inner optimizer with its own state."""
+    items = {}
+    for key, value in vars(optimizer).items():
+        if key in _OF_EVERY_OPTIMIZER or key.startswith("_optimizer_"):
+            continue
+        if isinstance(value, torch.optim.Optimizer):
+            items |= {} if value.state is optimizer.state else {key: value}
+        elif key == "defaults":  # Loading a state adds that entry.
+            kept = {k: v for k, v in value.items() if k != "differentiable"}
+            items |= {key: kept} if key in used else {}
+        elif key in used or is_users(type(optimizer)):
+            items[key] = value
+    return items
+
+
+def _functions_in(obj: Any) -> list[Any]:
+    """Return the user's functions that a scheduler or an averaged model calls."""
+    calls = torch.optim.lr_scheduler.LRScheduler, torch.optim.swa_utils.AveragedModel
+    held = vars(obj).values() if isinstance(obj, calls) else ()
+    items = chain.from_iterable(each if type(each) is list else [each] for each in held)
+    return [
+        found
+        for item in items
+        for found in ([item] if type(item) is FunctionType else _functions_in(item))
+        if is_users(found)
+    ]
 
 
 def _hooks(owner: Any) -> list[Any]:
@@ -260,6 +361,10 @@ def _is_plain_object(value: Any) -> bool:
 def _is_output_file(value: Any) -> bool:
     if not isinstance(value, io.IOBase):
         return False
-    if value.closed or value is sys.stdout or value is sys.stderr:
+    if _is_closed_or_standard(value):
         return True
     return value.writable() and not (value.readable() and hasattr(value, "name"))
+
+
+def _is_closed_or_standard(stream: Any) -> bool:
+    return bool(stream.closed) or stream is sys.stdout or stream is sys.stderr
