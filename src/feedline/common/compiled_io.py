@@ -16,12 +16,19 @@ class _Opener(NamedTuple):
     keyword: str
     """That of the path, as `position` is."""
     flags: int = os.O_WRONLY | os.O_TRUNC
+    takes_mode: bool = False
+    """Whether the path is followed by a `mode`, which replaces `flags` if it is given."""
 
 
 _POLARS_WRITES = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet")
 _POLARS_SINKS = ("csv", "ipc", "ndjson", "parquet")
 _POLARS_READS = ("read_csv", "read_parquet", "scan_csv", "scan_parquet")
+_FLAGS_OF_MODES = {
+    **dict.fromkeys(["r+", "a"], os.O_RDWR),
+    **dict.fromkeys(["w", "w-", "x"], os.O_WRONLY | os.O_TRUNC),
+}
 _waiting = {
+    "h5py": [_Opener("File.__init__", 1, "name", os.O_RDONLY, takes_mode=True)],
     "torch.serialization": [_Opener("_open_zipfile_writer", 0, "name_or_buffer")],
     "torch.jit": [_Opener(f"{kind}ScriptModule.save", 1, "f") for kind in ("", "Recursive")],
     "safetensors.torch": [
@@ -60,10 +67,12 @@ def _announcing(original: Callable[..., Any], opener: _Opener) -> Callable[..., 
     def call(*arguments: Any, **keywords: Any) -> Any:
         path = (*arguments[opener.position :], keywords.get(opener.keyword))[0]
         if isinstance(path, str | os.PathLike):
-            is_dataset = opener.flags == os.O_RDONLY and os.path.isdir(path)  # noqa: PTH112
+            mode = (*arguments[opener.position + 1 :], keywords.get("mode"))[0]
+            flags = _FLAGS_OF_MODES.get(mode, opener.flags) if opener.takes_mode else opener.flags
+            is_dataset = flags == os.O_RDONLY and os.path.isdir(path)  # noqa: PTH112
             files: Iterable[Any] = filter(Path.is_file, Path(path).rglob("*"))
             for file in files if is_dataset else [path]:  # Parquet files may be in a folder.
-                sys.audit("open", file, None, opener.flags)
+                sys.audit("open", file, None, flags)
         return original(*arguments, **keywords)
 
     return call

@@ -113,6 +113,28 @@ def test_a_file_that_a_dataset_names_counts_whoever_builds_the_dataset_and_opens
         sweep(function, 2, **parameters)
 
 
+def test_what_h5py_reads_counts_and_what_it_writes_does_not(foreground):
+    h5py = pytest.importorskip("h5py")
+
+    def write(value):
+        with h5py.File("data.h5", "w") as file:
+            file["value"] = value
+
+    def function(trial):
+        with h5py.File("data.h5") as data, h5py.File("log.h5", "a") as log:
+            log[str(trial.number)] = value = data["value"][()]
+        with h5py.File("last.h5", mode="w") as last:
+            last["number"] = trial.number
+        return value
+
+    write(1.0)
+    for trials in (2, 3):
+        assert len(sweep(function, trials).trials) == trials
+    write(2.0)
+    with refused(r"the file data.h5 \(edited\)"):
+        sweep(function, 4)
+
+
 def test_the_outputs_that_a_trials_own_dataset_names_do_not_count(foreground):
     Path("0.h5").touch()
     for trials in (1, 2):
