@@ -2,10 +2,13 @@
 
 import json
 import math
-from dataclasses import replace
+from collections import namedtuple
+from dataclasses import make_dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
+import pandas as pd
 import pytest
 import torch
 from optuna.storages.journal import JournalFileBackend, JournalStorage
@@ -23,6 +26,11 @@ FORMS = {
     "dict": lambda mean: {"score": mean},
     "other dict": lambda mean: {"mean": mean},
     "list": lambda mean: [mean],
+    "series": lambda mean: pd.Series({"score": mean, "spread": 0.1}),
+    "dataclass": lambda mean: make_dataclass("Result", ["score", "name"])(mean, "best"),
+    "named tuple": lambda mean: namedtuple("Result", ["spread", "score"])(0.1, mean),
+    "namespace": lambda mean: SimpleNamespace(score=mean),
+    "other namespace": lambda mean: SimpleNamespace(mean=mean),
     "nothing": lambda mean: None,
 }
 
@@ -39,11 +47,12 @@ def folds(trial):
 def test_a_trial_is_ranked_by_what_it_returns_or_else_by_its_best_report(sweep, form):
     run = sweep(folds, SPACE | {"form": form}, **GRID)
     found = run.best["params"]["model"], run.trials["score"].to_list(), run.state("state")["fold"]
-    if form in ("other dict", "nothing"):
+    if form in ("other dict", "other namespace", "nothing"):
         assert found == ("erratic", [1, 0.875], 1)
     else:
         assert found == ("steady", [0.625, 0.75], "end")
     assert run.replay(run.best["number"]) == run.best
+    assert run.to_dict() == fl.Run(run.path).to_dict()
 
 
 def test_show_the_report_and_optuna_agree_on_the_returned_value(sweep, command):

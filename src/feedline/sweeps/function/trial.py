@@ -2,11 +2,12 @@
 
 import math
 import numbers
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -499,6 +500,8 @@ class TrialRun:
 
 def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
     """Return the metrics in what the function returned, if that holds any."""
+    if metric in (named := _fields_of(returned)) and not is_in_earlier_run():
+        returned = named
     if isinstance(returned, Mapping):
         return {k: v for k, v in returned.items() if k == metric or v is None or _is_number(v)}
     if _is_number(returned):
@@ -515,6 +518,17 @@ def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
             f"{metric} alone, or name each value in a dict: {{{metric!r}: ..., 'other': ...}}."
         )
     return None
+
+
+def _fields_of(record: Any) -> Mapping[str, Any]:
+    """Return the named values of a record that is no mapping, such as a dataclass."""
+    if isinstance(record, getattr(sys.modules.get("pandas"), "Series", ())):
+        return dict(record.items())
+    if is_dataclass(record):
+        return {field.name: getattr(record, field.name, None) for field in fields(record)}
+    if isinstance(record, tuple):
+        return dict(zip(getattr(record, "_fields", ()), record, strict=False))
+    return vars(record) if isinstance(record, SimpleNamespace) else {}
 
 
 def _is_number(value: object) -> bool:
