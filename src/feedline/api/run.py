@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import polars as pl
     from torch import nn
 
+    from feedline.sweeps.runs.results import Results
     from feedline.tabular.encoding.encoders import Encoders
     from feedline.tabular.experiment.predictor import Predictor
 
@@ -40,8 +41,19 @@ class Run:
         function: Any = None,
         encoders: Sequence[type] = (),
     ) -> None:
-        self._folder = RunFolder(Path(path))
-        self._results = read_results(self._folder)
+        self._hold(read_results(RunFolder(Path(path))), model, function, encoders)
+
+    @classmethod
+    def _after_sweep(cls, results: "Results", function: Any) -> "Run":
+        """Take the sweep's own results, since a long journal is slow to read again."""
+        run = cls.__new__(cls)
+        run._hold(results, None, function, ())
+        return run
+
+    def _hold(
+        self, results: "Results", model: Any, function: Any, encoders: Sequence[type]
+    ) -> None:
+        self._folder, self._results = results.folder, results
         self._class, self._function, self._encoders = model, function, encoders
 
     @property

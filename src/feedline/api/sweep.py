@@ -85,5 +85,7 @@ def sweep(
     code = Code(objects={experiment.function: function})
     workload = FunctionWorkload(FunctionRequest(experiment, code))
     options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
-    run_sweep(workload, Path(out), options, observer, callbacks, accept_changes=accept_changes)
-    return Run(out, function=function)
+    results = run_sweep(
+        workload, Path(out), options, observer, callbacks, accept_changes=accept_changes
+    )
+    return Run._after_sweep(results, function)

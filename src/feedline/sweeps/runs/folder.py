@@ -155,8 +155,12 @@ class RunFolder:
         return content
 
     def checkpoint(self, record: TrialKey) -> bytes | None:
-        path = self.of(record) / CHECKPOINT
-        return self.read(path) if path.exists() else None
+        return self.read(self.of(record) / CHECKPOINT) if self._has_checkpoint(record) else None
+
+    def _has_checkpoint(self, record: TrialKey) -> bool:
+        """This is asked twice for each trial, and making a `Path` takes longer than the call."""
+        path = f"{self.root}/{record.kind}s/{record.number}/{CHECKPOINT}"
+        return os.access(path, os.F_OK)
 
     def write_checkpoint(self, record: TrialKey, content: bytes) -> None:
         # A checkpoint that outlasts its journal entries in a power cut would be of no use.
@@ -165,9 +169,9 @@ class RunFolder:
         self.write({self.of(record) / CHECKPOINT: content})
 
     def remove_checkpoint(self, record: TrialKey) -> None:
-        if (path := self.of(record) / CHECKPOINT).exists():
+        if self._has_checkpoint(record):
             with self.writing():
-                path.unlink(missing_ok=True)
+                (self.of(record) / CHECKPOINT).unlink(missing_ok=True)
 
     def keep_checkpoints(self, records: Sequence[TrialKey]) -> None:
         """Remove all others: those of trials that have ended, or that the journal has lost."""

@@ -30,7 +30,7 @@ def run_sweep(
     callbacks: Any = (),
     *,
     accept_changes: bool,
-) -> None:
+) -> Results:
     """Begin the sweep in `out`, or continue it, until it is finished or its time is up."""
     results_type, settings = workload.results_type, workload.settings
     folder = RunFolder(out, results_type.manifest_type.folders)
@@ -71,6 +71,7 @@ def run_sweep(
                 f"{counted(failures, 'trial')} failed for a cause that may lie in the machine, so "
                 "the best trial may be missing. Run the same command again to retry."
             )
+    return results
 
 
 def _run_jobs(sweep: Sweep, pool: WorkerPool, files: FileWatch) -> None:
