@@ -70,7 +70,7 @@ CASES = {
         Setup(2, is_persistent=True),
         "in fetch.*num_workers=4",
     ),
-    "a trial": ({ROWS: 50}, FREE, Setup(may_share=True), "fl.cached"),
+    "a trial": ({ROWS: 50}, FREE, Setup(may_share=True), "fl.cached.*outside the trials"),
     "a trial's transform is not cached": (
         {stages.TRANSFORM: 50},
         FREE,

@@ -181,7 +181,10 @@ def _remedy(stage: str, measured: Measured, setup: Setup) -> str:
                 "memory needs a fast local disk."
             )
         case stages.ROWS if setup.may_share:
-            return "Every trial repeats that work. Wrap the dataset in fl.cached to do it once."
+            return (
+                "Every trial repeats that work. Wrap the dataset in fl.cached to do it once. Make "
+                "that call outside the trials, and pass its result in with fl.with_parameters."
+            )
     return _in_parallel(measured, setup)
 
 
