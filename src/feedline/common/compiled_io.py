@@ -67,7 +67,7 @@ def _announcing(original: Callable[..., Any], opener: _Opener) -> Callable[..., 
     def call(*arguments: Any, **keywords: Any) -> Any:
         path = (*arguments[opener.position :], keywords.get(opener.keyword))[0]
         if isinstance(path, str | os.PathLike):
-            mode = (*arguments[opener.position + 1 :], keywords.get("mode"))[0]
+            mode: Any = (*arguments[opener.position + 1 :], keywords.get("mode"))[0]
             flags = _FLAGS_OF_MODES.get(mode, opener.flags) if opener.takes_mode else opener.flags
             is_dataset = flags == os.O_RDONLY and os.path.isdir(path)  # noqa: PTH112
             files: Iterable[Any] = filter(Path.is_file, Path(path).rglob("*"))

@@ -108,7 +108,7 @@ class SavedBytes(SavedObject):
 
     def _current_digest(self) -> bytes:
         digest = xxhash.xxh3_128()
-        for part in self._bytes().split(_BYTES_AT_ONCE):
+        for part in torch.split(self._bytes(), _BYTES_AT_ONCE):
             digest.update(part.cpu().numpy().data)
         return digest.digest()
 

@@ -522,7 +522,7 @@ def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
 
 def _fields_of(record: Any) -> Mapping[str, Any]:
     """Return the named values of a record that is no mapping, such as a dataclass."""
-    if isinstance(record, getattr(sys.modules.get("pandas"), "Series", ())):
+    if (pandas := sys.modules.get("pandas")) and isinstance(record, pandas.Series):
         return dict(record.items())
     if is_dataclass(record):
         return {field.name: getattr(record, field.name, None) for field in fields(record)}

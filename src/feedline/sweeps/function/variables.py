@@ -289,7 +289,7 @@ def _attributes(obj: Any, used: Container[str] = ()) -> dict[str, Any]:
 
 def _attributes_of_optimizer(optimizer: Any, used: Container[str]) -> dict[str, Any]:
     """Return those such as a counter, slow weights, or an inner optimizer with its own state."""
-    items = {}
+    items: dict[str, Any] = {}
     for key, value in vars(optimizer).items():
         if key in _OF_EVERY_OPTIMIZER or key.startswith("_optimizer_"):
             continue
