@@ -4,7 +4,8 @@
 
 Without a file, the table has eight numbers, six categories and a date. The trials train on 2,000 of
 the rows for one epoch, which leaves the networks their size. In place of the ensemble that they
-would give, it measures the smallest and the largest: the best trial alone, and all trials.
+would give, it measures the smallest and the largest: the best trial alone, and all trials. The
+test rows are named, so that the models of five folds predict. A final fit has fewer networks.
 """
 
 import argparse
@@ -63,8 +64,10 @@ def milliseconds(run, requests):
 
 
 def measure(name, table, label, folder):
-    table.write_parquet(data := Path(folder, "data.parquet"))
-    experiment = {"data": {"path": str(data), "labels": [label]}}
+    parts = table.with_columns(part=np.arange(len(table)) % 7)
+    parts.write_parquet(data := Path(folder, "data.parquet"))
+    section = {"path": str(data), "labels": [label], "split": {"column": "part", "test": [0]}}
+    experiment = {"data": section, "search": {"folds": 5}}
     tuned = fl.tune(experiment, epochs=1, out=f"{folder}/run", quiet=True)
     rows = table.select(list(tuned.encoders[0].schema.inputs)).head(64)
     requests = [

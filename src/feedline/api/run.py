@@ -98,7 +98,10 @@ class Run:
 
     @property
     def models(self) -> "list[nn.Module]":
-        """The best trial's models on the CPU, ready to evaluate: one per fold and repeat."""
+        """The best trial's models on the CPU, ready to evaluate: one per fold and repeat.
+
+        They never include those of the final fit, which `predict` uses if the run has one.
+        """
         return [member.network.model for member in self._predictor.best]
 
     @property

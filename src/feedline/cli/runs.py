@@ -69,7 +69,7 @@ def predict(
     raw: Raw = False,
     debug: Debug = False,
 ) -> None:
-    """Apply the ensemble or best trial to new rows. This runs the folder's copy of model.py."""
+    """Apply the tuned model to new rows. This runs the folder's copy of model.py."""
     from feedline.api.workloads import table_results
     from feedline.cli.progress import watching
 
