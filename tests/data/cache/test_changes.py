@@ -290,6 +290,22 @@ def test_a_computed_path_that_appears_or_goes_costs_its_own_row(root, opened, as
     assert os.stat is stat
 
 
+class AskingInThread(Asking):
+    def __init__(self, root):
+        self.root = root
+
+    def __getitem__(self, index):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit((self.root / f"mask{index}").exists).result()
+
+
+def test_a_path_that_a_rows_thread_asks_about_costs_its_own_row(root, opened):
+    make = functools.partial(AskingInThread, root)
+    assert visit(opened(make)) == ([False] * 5, 5)
+    (root / "mask3").touch()
+    assert visit(opened(make)) == ([False, False, False, True, False], 1)
+
+
 def test_a_size_counts_and_the_other_files_of_an_unlisted_folder_do_not(root):
     def size(path):
         shutil.copystat(path, path.parent, follow_symlinks=False)  # It inspects `os.stat`.

@@ -80,6 +80,8 @@ class _ThisThread(threading.local):
 
 
 _thread = _ThisThread()
+_running: list["_RowReads"] = []
+"""The rows that any thread is computing."""
 
 
 class _RowReads(Reads):
@@ -99,25 +101,29 @@ class _RowReads(Reads):
     def of(self, read: Callable[[], T]) -> tuple[T, Stamps]:
         """Return the row and its inputs."""
         outer, _thread.row = _thread.row, self
+        _running.append(self)
         try:
             with self, _stat_calls:
                 row = read()
         finally:
             _thread.row = outer
+            _running.remove(self)
         inputs = self.files.copy()
         for path in self.written:
             inputs.pop(path, None)
         return row, inputs
 
+    def _is_own(self, path: str) -> bool:
+        return _thread.row is self or (_thread.row is None and path.startswith(self._folders))
+
     def on_read(self, path: str) -> None:
-        is_own = _thread.row is self or (_thread.row is None and path.startswith(self._folders))
-        if is_own and (path not in self.files or type(self.files[path]) is _Unopened):
+        if self._is_own(path) and (path not in self.files or type(self.files[path]) is _Unopened):
             self.files[path] = self._known.get(path) or stamp_of(path)
 
     on_list = on_read
 
     def on_stat(self, path: str, *, follows_links: bool) -> None:
-        if path in self.files:
+        if path in self.files or not self._is_own(path):
             return
         stamp = self._known.get(path) or stamp_of(path)
         if stamp is None or stamp.size != FOLDER:
@@ -132,8 +138,9 @@ class _RowReads(Reads):
 
 
 def _on_stat(name: Any, follows_links: bool) -> None:
-    if (row := _thread.row) is not None and (path := data_path(name, sys._getframe(2))):
-        row.on_stat(path, follows_links=follows_links)
+    if path := data_path(name, sys._getframe(2)):
+        for row in tuple(_running):
+            row.on_stat(path, follows_links=follows_links)
 
 
 _stat_calls = StatCalls(_on_stat)
