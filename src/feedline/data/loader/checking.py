@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from feedline.data.loader.advice import advise
@@ -148,4 +147,4 @@ def _users_line() -> str:
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith("feedline."):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"

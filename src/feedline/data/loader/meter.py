@@ -141,7 +141,8 @@ class Meter:
         finally:
             if not is_exiting():
                 self._ended, self.open_passes = perf_counter(), self.open_passes - 1
-                self._read_cpu()
+                if self._marks:
+                    self._read_cpu()
 
     def _note_run(self, count: int, began: float, waited: float) -> None:
         seconds = (now := perf_counter()) - began

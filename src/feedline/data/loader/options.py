@@ -115,8 +115,7 @@ class Options:
 
     def builder(self, key: int) -> BatchBuilder:
         """Return the options that shape a batch. The others may not pickle for a worker."""
-        names = (field.name for field in fields(BatchBuilder) if hasattr(self, field.name))
-        return BatchBuilder(key, **{name: getattr(self, name) for name in names})
+        return BatchBuilder(key, **{name: getattr(self, name) for name in _OF_BUILDER})
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """Raise if one of the named arguments was given. The `reason` follows it in the message."""
@@ -187,3 +186,6 @@ def _check_transform(transform: Transform) -> None:
             f"transform takes {signature}, but is called as transform(batch, rng). "
             "Give it both parameters, even if it draws nothing."
         ) from None
+
+
+_OF_BUILDER = {each.name for each in fields(BatchBuilder)} & {each.name for each in fields(Options)}

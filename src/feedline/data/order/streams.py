@@ -9,7 +9,7 @@ import numpy as np
 from feedline.data.order.counter import derive_seed
 from feedline.data.order.permutation import Permutation, Rows
 
-_FIRST_CHUNK = 1 << 12
+_FIRST_CHUNK, _FIRST_RESUMED_CHUNK = 1 << 12, 1 << 9
 _LARGEST_CHUNK = 1 << 16
 
 EpochRows = Callable[[int, int], Rows]
@@ -26,7 +26,7 @@ class RowOrder:
 
     def chunks(self, epoch: int, start: int) -> Iterator[Rows]:
         """Yield the rest of an epoch in growing pieces, so that the first comes without delay."""
-        stretch, count = self.epoch(epoch), _FIRST_CHUNK
+        stretch, count = self.epoch(epoch), _FIRST_RESUMED_CHUNK if start else _FIRST_CHUNK
         while start < self.size:
             yield stretch(start, min(start + count, self.size))
             start += count

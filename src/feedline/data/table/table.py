@@ -76,7 +76,7 @@ class Table(Identified):
         """
         if "://" in os.fspath(path):
             raise ArgumentError("Table.open maps a local file. Open a URL with feedline.Shards.")
-        file = open_file(Path(path).resolve())
+        file = open_file(Path(os.path.realpath(path)))
         if verify:
             file.verify()
         return cls._over(file, None, file.fingerprint)
