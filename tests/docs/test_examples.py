@@ -36,6 +36,7 @@ FIXTURES = {
 }
 """A page gets a fixture if its examples hold these words."""
 SLOW = ("s3://", "photos", "private_ray", "from ray", "import lightning", "mlflow", "onnx")
+SLOW += (".tokenize(",)
 OFFLINE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
