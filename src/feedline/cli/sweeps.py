@@ -155,8 +155,8 @@ def check(
     with open_inline(TableWorkload.runner, request.experiment.resources) as pool:
         pool.provide(TableData(prepared.folds), request.code)
         findings = check_corners(request, prepared.folds, pool)
-    for warning in findings.warnings:
-        observer.warn(warning)
+    for notice in findings.notices:
+        observer.note(notice)
     findings.raise_faults()
     print_verdict(findings.probes, fusing_advice(request, prepared.folds))
 

@@ -88,3 +88,19 @@ def test_version_3_takes_codes_and_wild_values_as_measured(write):
     path = write({"x": with_value(X, 5000.5, 1), "y": with_value(AMOUNTS, -200, 100)})
     prepared = cache.prepare(DataSpec(labels="y").under(3), source=path, code=Code(), folds=2)
     assert max(each.saved.encoders["x"].scale for each in prepared.encoders) > 100
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("label", ["y", "shop"])
+def test_a_row_of_totals_is_refused(prepare, streaming, label, first):
+    streaming()
+    x, y = np.random.default_rng(0).gamma(2, 5, (2, 60)).round(2)
+    rows = [*zip(["north", "south"] * 30, x, x[::-1], y, strict=True)]
+    totals = [("Total", round(x.sum(), 1), round(x.sum(), 2), round(y.sum(), 2))]
+
+    def table(rows):
+        return dict(zip(["shop", "a", "b", "y"], zip(*rows, strict=True), strict=True))
+
+    with pytest.raises(DataError, match=f"line {2 if first else 62} is a row of totals"):
+        prepare(table(totals + rows if first else rows + totals), labels=label)
+    assert sum(prepare(table(rows), labels=label).summary["rows"].values()) == 60

@@ -267,3 +267,5 @@ def test_a_spreadsheets_numbers_for_dates_are_dates(prepare, labelled):
     assert counted.fingerprint == spelled.fingerprint
     assert "'order_date' is taken as dates" in counted.notices[0]
     assert prepare(labelled(price=serials)).spec.inputs["price"].type == "number"
+    assert prepare(labelled(dteday=sorted(serials))).spec.inputs["dteday"].type == "date"
+    assert prepare(labelled(per_day=serials)).spec.inputs["per_day"].type == "number"

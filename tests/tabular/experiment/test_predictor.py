@@ -153,3 +153,12 @@ def test_each_folds_model_takes_its_inputs(tuned, model):
     assert np.mean(chances, 0) == pytest.approx(run.predict(many)["kind_Yes"].to_numpy(), rel=1e-5)
     with pytest.raises(ArgumentError, match="fold is 2, but the run has 2 folds"):
         run.inputs(many, fold=2)
+
+
+def test_a_category_may_not_be_wholly_unseen(tuned):
+    run, renamed = tuned(trials=1), rows().with_columns(pl.col("colour").str.to_uppercase())
+    for new in (renamed.head(20), renamed):
+        with pytest.raises(DataError, match=r"a class of 'colour' that.*--allow-empty 'colour'"):
+            run.predict(new)
+        assert len(run.predict(new, allow_empty="colour")) == len(new)
+        assert len(run.predict(pl.concat([new, rows().head(5)]))) == len(new) + 5

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -11,8 +12,9 @@ from feedline.report import render
 from feedline.report.evidence import evidence_of
 from feedline.report.verdict import judge
 from feedline.sweeps.runs.folder import RunFolder
-from feedline.tabular.experiment import trials
+from feedline.tabular.encoding.rules import Rules
 from feedline.tabular.experiment.results import TableResults
+from feedline.tabular.experiment.workload import TableWorkload
 from feedline.tabular.training.thresholds import best_threshold
 
 pytestmark = pytest.mark.usefixtures("foreground")
@@ -115,9 +117,46 @@ def test_the_threshold_of_a_sweep_holds_for_its_metrics_and_predictions(project,
         fl.tune({"data": {"path": "data.csv", "labels": "price"}}, threshold=0.3, quiet=True)
 
 
-def test_a_run_of_an_earlier_release_predicts_the_likeliest_class(tuned, monkeypatch):
-    chooses = trials.chooses_thresholds
-    monkeypatch.setattr(trials, "chooses_thresholds", lambda first_format: chooses(2))
-    run = tuned(metric="val_f1")
-    assert run.best["metrics"]["test_f1"] == 0
-    assert set(run.predict(TEST)["state"]) == {"well"}
+@pytest.mark.slow
+def test_a_chosen_threshold_stays_with_the_models_that_chose_it(project):
+    data, train = {"labels": "state"}, {"epochs": 4, "batch_size": 128}
+    experiment = {"data": data, "train": train, "search": {"metric": "val_f1", "folds": 2}}
+    tune = partial(
+        fl.tune, experiment, data=TABLE.filter(pl.col("part") != "test").drop("part"), quiet=True
+    )
+    tune(trials=1, out="run")
+    run = tune(trials=2, out="run")
+    shown, predicted = run.to_dict(), run.predict(TEST)
+    threshold = run.ensemble["metrics"]["val_threshold"]
+    assert (shown.get("final_fit"), shown["thresholds"]) == (None, {"state": threshold})
+    assert (predicted["state"] == "ill").equals(predicted["state_ill"] >= threshold)
+    assert f1_score(TEST["state"], predicted["state"], pos_label="ill") > 0.25
+    assert tune(trials=1, threshold=0.2, out="given").to_dict()["final_fit"] == "complete"
+
+
+def test_a_resumed_run_keeps_its_positive_class_and_its_decisions(project, monkeypatch):
+    TABLE.with_columns(state=pl.col("state") == "well").drop("part").write_csv("rare.csv")
+    experiment = project.experiment(
+        data={"path": "rare.csv", "labels": "state", "meta": []},
+        train={"epochs": 2, "batch_size": 128, "optimizer": {"name": "Adam", "lr": 0.05}},
+        search={"metric": "val_f1", "sampler": "random", "pruner": "none"},
+    )
+    with monkeypatch.context() as earlier:
+        begin = TableWorkload._begin
+        earlier.setattr(
+            TableWorkload, "_begin", lambda *given: begin(*given) | {"chooses_thresholds": False}
+        )
+        earlier.setattr(Rules, "prefers_true_as_positive", False)
+        earlier.setenv("FEEDLINE_CACHE", "earlier")
+        fl.tune(experiment, trials=1, out="run", quiet=True)
+    run = fl.tune(experiment, trials=2, out="run", quiet=True)
+    assert run.to_dict()["positive"] == {"state": "false"}
+    assert [trial["metrics"]["val_f1"] for trial in run.to_dict()["trials"]] == [0, 0]
+    assert run.predict(TEST)["state"].all()
+
+
+def test_validation_rows_of_one_class_are_refused(project):
+    state = pl.when(part="validation").then(pl.lit("well")).otherwise("state")
+    experiment = {"data": {"labels": "state", "split": {"column": "part"}}, "search": {"folds": 1}}
+    with pytest.raises(ExperimentError, match=r"data.split.*one class of 'state'"):
+        fl.tune(experiment, data=TABLE.with_columns(state=state), out="run", quiet=True)

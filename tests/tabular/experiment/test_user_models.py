@@ -45,7 +45,8 @@ def test_the_tuned_model_has_what_its_constructor_drew_in_the_trial(project):
 def test_a_model_that_draws_in_evaluation_predicts_alike_each_time(project):
     import torch
 
-    run = fl.tune(project.experiment(forward="x = nn.functional.dropout(x)", train={"epochs": 1}))
+    settings = {"model": {"allow": ["random_output"]}, "train": {"epochs": 1}}
+    run = fl.tune(project.experiment(forward="x = nn.functional.dropout(x)", **settings))
     state = torch.get_rng_state()
     first = run.predict("data.csv")
     assert torch.get_rng_state().equal(state)
@@ -167,3 +168,34 @@ def test_predictions_read_the_output_as_the_models_own_loss_does(
     assert run.predict("data.csv")["kind_Yes"].to_numpy() == pytest.approx(expected, abs=1e-6)
     test_loss = run.best["metrics"]["test_loss"]
     assert run.ensemble["metrics"]["test_loss"] == pytest.approx(test_loss, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("forward", "name"),
+    [
+        ("x = x - x.mean(0)", "batch_dependence"),
+        ("x = torch.nn.functional.dropout(x)", "random_output"),
+    ],
+)
+def test_a_doubtful_model_runs_only_if_that_is_allowed(project, capsys, forward, name):
+    experiment = project.experiment(forward=forward, search={"trials": 1})
+    with pytest.raises(fl.ModelError, match=f"list {name} under model.allow"):
+        fl.tune(experiment, out="run", quiet=True)
+    experiment = project.experiment(forward=forward, search={"trials": 1}, model={"allow": [name]})
+    assert fl.tune(experiment, out="run", quiet=True).best["state"] == "complete"
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_the_check_is_made_again_if_its_worker_dies(project):
+    (project.folder / "net.py").write_text(
+        ENDINGS.format(ending="z.softmax(1)", loss="F.nll_loss(output.log(), y)")
+        + f"\nimport os\nif not os.path.exists(mark := {str(project.folder / 'died')!r}):\n"
+        + "    Net.forward = lambda self, x: (os.mkdir(mark), os._exit(3))\n"
+    )
+    experiment = project.experiment(model={"class": "net.py:Net"}, search={"trials": 1})
+    project.run("tune", experiment, "--jobs", 1, "--out", "run")
+    run = fl.Run("run")
+    own = run.model(run.inputs("data.csv"))[:, 1].tolist()
+    assert Path("died").exists()
+    assert run.predict("data.csv")["kind_Yes"].to_list() == pytest.approx(own, abs=1e-6)

@@ -145,3 +145,13 @@ def test_telemetry_is_off_before_onnxruntime_is_imported(monkeypatch):
         "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 False\n"
+
+
+@pytest.mark.slow
+def test_merged_spellings_are_one_class_everywhere(tuned, exported):
+    table = pl.read_csv("data.csv").drop("id", "price")
+    loud = table.with_columns(pl.col("colour").str.to_uppercase())
+    model = exported(tuned(pl.concat([table.head(-20), loud.tail(20)]), "kind"))
+    model.assert_agrees(loud)
+    for rows in (5, len(table)):
+        assert model.run.predict(loud.head(rows)).equals(model.run.predict(table.head(rows)))

@@ -119,7 +119,12 @@ def test_folds_of_unequal_width_each_get_their_own_matrix(table, tuned, exported
     ],
 )
 def test_a_model_that_cannot_be_exported_is_explained(project, foreground, capfd, forward, reason):
-    run = fl.tune(project.experiment(forward=forward), trials=1, epochs=1, quiet=True)
+    run = fl.tune(
+        project.experiment(forward=forward, model={"allow": ["random_output", "batch_dependence"]}),
+        trials=1,
+        epochs=1,
+        quiet=True,
+    )
     capfd.readouterr()
     with pytest.raises(ModelError, match=reason) as caught:
         run.export("model.onnx")

@@ -61,15 +61,10 @@ def seeds_loaders(first_format: int) -> bool:
     return first_format >= 3
 
 
-def chooses_thresholds(first_format: int) -> bool:
-    """Return whether a table's run chooses the decision threshold that its metric depends on."""
-    return first_format >= 3
-
-
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}, "final_fit": False} | values
-    values.setdefault("links", {})
+    values = {"links": {}, "chooses_thresholds": False} | values
     if values["format"] == FORMAT_VERSION:
         return values
     if values.get("workload") == "function":

@@ -20,11 +20,11 @@ from feedline.tabular.encoding import extremes, leaks
 from feedline.tabular.encoding.blocks import encoded_chunks
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types import ColumnType, column_type
-from feedline.tabular.encoding.column_types.vector import misordered_shapes
+from feedline.tabular.encoding.column_types.vector import refuse_misordered_shapes
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.labels import LabelValues
 from feedline.tabular.encoding.encoders.saved import Saved
-from feedline.tabular.encoding.profile import long_sequences, misspelled, profile, summarise
+from feedline.tabular.encoding.profile import long_sequences, profile, summarise
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.schema import FINAL, Fold, Input
 from feedline.tabular.encoding.spec import DataSpec
@@ -85,6 +85,7 @@ def build(
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
         profiling = thread.submit(profile, found)
+        extremes.refuse_totals(found)
         extremes.refuse_coded_labels(found)
         labels, advice = found.spec.labels, stage.missing_label_advice()
         targets = {
@@ -103,6 +104,7 @@ def build(
             return _fit(found, targets, split.rows(fold)["train"], split.used, gapped, code)
 
         encoders = fit(split, 0)
+        refuse_misordered_shapes(stage, encoders.schema)
         cost = len(stage) * encoders.schema.row_cost
         if folds == "auto" and split.folds > 1 and cost > _MOST_COST_FOR_AUTO_FOLDS:
             split = draw(folds=1, notice=lambda _: None)
@@ -131,18 +133,12 @@ def build(
         if final and not found.plan.names_test_rows:
             encoders = _fit(found, targets, split.used, split.used, gapped, code)
             whole = _final_data(folder, stage, split.used, encoders, code, progress)
-        oddities = [
-            *misspelled(stage, encoded[0].schema)[:_MOST_WARNINGS],
-            *misordered_shapes(stage, encoded[0].schema),
-            *long_sequences(stage, encoded[0].schema),
-            *fitted[0].outlier_warnings(outliers),
-        ]
+        notices += [*long_sequences(stage, encoded[0].schema), *_unlearnable(encoded)]
 
     first = split.rows(0)
     encoded[0] = replace(encoded[0], test_clusters=split.test_clusters())
     warnings = [
-        *oddities,
-        *_unlearnable(encoded),
+        *fitted[0].outlier_warnings(outliers),
         *_unmeasurable(targets, first),
         *leaks.copied_rows(copies, split),
         *leaks.telling_inputs(encoded[0], hashes[first["train"]]),
@@ -271,7 +267,8 @@ def _unlearnable(folds: Sequence[Fold]) -> list[str]:
         if not count
     )
     return [
-        f"No training row has the class {value!r} of {name!r}, so the model cannot learn it."
+        f"No training row has the class {value!r} of {name!r}, so the scores count its rows as "
+        "errors. To learn it, change data.split."
         for name, value in list(lacking)[:_MOST_WARNINGS]
     ]
 

@@ -1,11 +1,11 @@
-"""This module finds the numbers that are no measurements: wild values, and codes for missing."""
+"""This module finds the numbers that are no measurements: wild values, codes and totals."""
 
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
-from feedline.errors import DataError
+from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.cells.numbers import without_codes
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.column_types.number import bounds_of, is_wild
@@ -15,11 +15,35 @@ from feedline.tabular.encoding.survey import Survey
 
 _FEWEST_ROWS = 20
 _FEWEST_REPEATS = 3
+_FEWEST_SUMMED = 10
 _FEWEST_VALUES = 10
 """Fewer distinct values do not show how a column is distributed."""
 _ROWS_FOR_EACH_WILD = 1000
 _GLANCE = 1000
 _NINES = re.compile(r"-?9{2,}(\.9+)?")
+
+
+def refuse_totals(survey: Survey) -> None:
+    """Refuse a first or last row that sums up a number label, or two number inputs."""
+    stage = survey.stage
+    if not survey.spec.read.rules.refuses_totals or len(stage) < _FEWEST_SUMMED:
+        return
+    labels = [name for name, label in survey.spec.labels.items() if label.type == "number"]
+    for end, row in ((-1, len(stage) - 1), (0, 0)):
+        names = [n for n in (*labels, *_numbers(survey)) if _is_total(stage[n], end)]
+        if len(names) > 1 or set(names) & set(labels):
+            place, where = stage.locations.locate(row)[2], abridged(list(map(repr, names)))
+            raise DataError(
+                f"{place} is a row of totals: in {where} it holds the sum of all other rows. "
+                "Remove that row."
+            )
+
+
+def _is_total(column: StagedColumn, end: int) -> bool:
+    total, near = float(column[end][end]), column[end][:_GLANCE]
+    if not total or np.count_nonzero(np.abs(near) * 2 > abs(total)) > 1:
+        return False  # This glance spares most columns a pass. A total dwarfs each of its terms.
+    return bool(np.isclose(sum(np.nansum(piece) for piece in column) - total, total, 1e-4, 0))
 
 
 def refuse_coded_labels(survey: Survey) -> None:

@@ -12,7 +12,10 @@ import polars as pl
 from feedline.errors import DataError
 from feedline.tabular.encoding.cells.categories import (
     CATEGORIES_UNASKED,
+    Vocabulary,
+    are_misspelled,
     count_spellings,
+    lookalikes,
     whole_numbers,
 )
 from feedline.tabular.encoding.cells.dates import SERIALS, are_dates
@@ -41,6 +44,8 @@ _SCALE_NAME = re.compile(
 )
 """Such a column measures something, even if it counts up. X is R's name for the row numbers."""
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datetime|timestamp)([\W_]|$)|^day$)|[a-z]Date")
+_DAY_NAME = re.compile(r"(?i)day$|(^|[\W_])(dt|ds|time|when)$")
+"""Such a column may also count something, so its numbers are dates only if they ascend."""
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -90,17 +95,40 @@ def infer_input(
     return spec
 
 
+def infer_spellings(
+    column: StagedColumn, spec: InputSpec, notice: Callable[[str], None]
+) -> InputSpec:
+    """Decide whether a category's spellings that look alike are one class."""
+    counts = count_spellings(column, 2 * CATEGORIES_UNASKED)
+    if not counts or not (pair := lookalikes(classes := Vocabulary.of(counts).classes)):
+        return spec
+    merges = column.read.rules.merges_spellings and are_misspelled(classes)
+    taken, other = ("one class", "two") if merges else ("two classes", "one")
+    notice(
+        f"{column.name!r} has both {pair[0][:60]!r} and {pair[1][:60]!r}, which count as {taken}. "
+        f"If they are {other}, list it under data.inputs as {{type: category, merge_spellings: "
+        f"{str(not merges).lower()}}}."
+    )
+    return spec.model_copy(update={"merge_spellings": True}) if merges else spec
+
+
 def _is_categorical(column: StagedColumn) -> bool:
     return any(isinstance(dtype, (pl.Categorical, pl.Enum)) for dtype in column.dtypes)
 
 
 def _holds_serial_dates(column: StagedColumn) -> bool:
-    if not (_DATE_NAME.search(column.name) and column.read.rules.infers_serial_dates):
+    is_named = _DATE_NAME.search(column.name)
+    if not (column.read.rules.infers_serial_dates and (is_named or _DAY_NAME.search(column.name))):
         return False
+    last = -np.inf
     for cells in column.texts():
         days = cells.drop_nulls().str.replace(",", ".").cast(pl.Float64, strict=False)
         if not days.is_between(*SERIALS, closed="left").all(ignore_nulls=False):
             return False
+        if not is_named and len(days):
+            if days[0] < last or not days.is_sorted():
+                return False
+            last = days[-1]
     return len(column.sample()) > 0
 
 

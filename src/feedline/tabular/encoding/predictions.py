@@ -10,6 +10,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.data.table import Table
+from feedline.tabular.encoding.column_types import ColumnType
+from feedline.tabular.encoding.column_types.category import CategoryColumn
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.direct import EncodedRows
 from feedline.tabular.encoding.encoders.fitted import stage_new_rows
@@ -36,12 +38,13 @@ def predict_frames(
     rows: int = 1 << 16,
     progress: ProgressCallback | None = None,
     notice: Callable[[str], None] | None = None,
-    check: Callable[[Mapping[str, int], int], None] | None = None,
+    check: Callable[[Mapping[str, int], Sequence[str], int], None] | None = None,
     thresholds: Mapping[str, float] | None = None,
 ) -> Iterator[pl.DataFrame]:
     """Yield the meta columns, labels and probabilities of a path or a frame, `rows` at a time.
 
-    First, `check` gets the number of missing values in each input, and the number of rows.
+    First, `check` gets the number of missing values in each input, the categories of which no row
+    has a known class, and the number of rows.
     """
     first, report = encoders[0], progress or silent
     unknown: list[Counter[str]] = [Counter() for _ in encoders]
@@ -49,7 +52,8 @@ def predict_frames(
         stage = stage_new_rows(first.saved, source, spool, report, labels=False)
         if check:
             gaps = {n: sum(int(absent(p).sum()) for p in stage[n]) for n in first.schema.inputs}
-            check(gaps, len(stage))
+            unseen = [n for n, c in first.saved.encoders.items() if _is_unseen(c, stage[n])]
+            check(gaps, unseen, len(stage))
         meta = [stage[name] for name in first.saved.meta if name in stage.columns]
         # An image's path tells which row an answer is for. Embedding replaces the staged cells.
         inputs = first.schema.inputs.values()
@@ -89,6 +93,12 @@ def predict_encoded(
     for text in _notices(encoders, FRAME_NAME, rows.meta, rows.unknown, len(frame)):
         notice(text)
     return frame
+
+
+def _is_unseen(encoder: ColumnType, cells: StagedColumn) -> bool:
+    if not isinstance(encoder, CategoryColumn):
+        return False
+    return not any((encoder.vocabulary.indices(piece) >= 0).any() for piece in cells)
 
 
 def _notices(

@@ -7,12 +7,6 @@ import numpy as np
 import polars as pl
 
 from feedline.data.order.counter import Bits, bits_between
-from feedline.tabular.encoding.cells.categories import (
-    CATEGORIES_UNASKED,
-    Vocabulary,
-    count_spellings,
-    lookalikes,
-)
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.column_types import column_type
 from feedline.tabular.encoding.schema import Input, Schema
@@ -84,24 +78,9 @@ def summarise(
     return {"rows": sizes, "unlabelled": unlabelled, "folds": folds, "columns": columns}
 
 
-def misspelled(stage: Stage, schema: Schema) -> list[str]:
-    """Return a warning for each category that has two spellings of one class, in any split."""
-    warnings = []
-    for name in (*schema.labels, *schema.inputs):
-        if schema[name].form != "category":
-            continue
-        counts = count_spellings(stage[name], 2 * CATEGORIES_UNASKED)
-        if pair := lookalikes(Vocabulary.of(counts).classes if counts else schema[name].classes):
-            warnings.append(
-                f"{name!r} has both {pair[0][:60]!r} and {pair[1][:60]!r}, which count as two "
-                "classes. If they are one, spell them alike."
-            )
-    return warnings
-
-
 def long_sequences(stage: Stage, schema: Schema) -> list[str]:
-    """Return a warning for each sequence whose length is set by a few very long rows."""
-    warnings = []
+    """Return a notice for each sequence whose length is set by a few very long rows."""
+    notices = []
     for name, column in schema.inputs.items():
         if column.form != "sequence" or column.shape[0] < _LONG_SEQUENCE:
             continue
@@ -110,13 +89,13 @@ def long_sequences(stage: Stage, schema: Schema) -> list[str]:
         if (row := lengths.arg_max()) is not None and min(
             lengths[row], column.shape[0]
         ) > 5 * usual:
-            warnings.append(
+            notices.append(
                 f"{stage.locations.locate(row)[2]}, column {name!r} has {lengths[row]:,} letters, "
                 f"though 95% of the rows have at most {usual:,}. Every row is padded to "
                 f"{column.shape[0]:,}, which slows training. To cut the long ones, set "
                 f"data.inputs.{name} to {{type: sequence, length: {usual}, truncate: true}}."
             )
-    return warnings
+    return notices
 
 
 def _scan(column: StagedColumn, hashes: Bits, alphabet: str | None = None) -> Extent:

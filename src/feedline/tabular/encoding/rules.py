@@ -60,7 +60,7 @@ class Rules:
     prefers_true_as_positive = _since(4)
     """The positive class of 0 and 1, or of no and yes, is the second, even if it is not rarer."""
     refuses_doubtful_labels = _since(4)
-    """A label with NA among codes, or with a number like -999, needs a setting that decides it."""
+    """A label with NA among codes, a number like -999, or bad beside BAD needs a setting."""
     reads_all_sheets = _since(4)
     """A second sheet with the table's columns is never dropped, unless `sheet` says so."""
     keeps_empty_rows = _since(4)
@@ -69,6 +69,10 @@ class Rules:
     """New rows may not all lack an input that no training row lacked, unless that is allowed."""
     ignores_wild_values = _since(4)
     """A wild value in a training row does not count for the scale and bounds of its column."""
+    merges_spellings = _since(4)
+    """Words such as male and MALE are one class of an input."""
+    refuses_totals = _since(4)
+    """A first or last row that holds the sums of the others is an error."""
     infers_serial_dates = _since(4)
     """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""
 

@@ -98,6 +98,8 @@ class Label:
     """Each class has this many training rows."""
     positive: int | None = None
     """Of two classes, binary metrics count the one with this index as positive."""
+    aliases: tuple[str, ...] = field(default=(), metadata=OPTIONAL)
+    """These other spellings of the classes were merged with them."""
     mean: float = 0.0
     scale: float = 1.0
 

@@ -67,7 +67,9 @@ class RegisteredType(NamedTuple):
 _TYPES = "feedline.tabular.encoding.column_types"
 INPUT_TYPES = {
     "number": RegisteredType(f"{_TYPES}.number:NumberColumn", {"standardize"}),
-    "category": RegisteredType(f"{_TYPES}.category:CategoryColumn", {"max_categories"}),
+    "category": RegisteredType(
+        f"{_TYPES}.category:CategoryColumn", {"max_categories", "merge_spellings"}
+    ),
     "rank": RegisteredType(f"{_TYPES}.rank:RankColumn"),
     "date": RegisteredType(f"{_TYPES}.date:DateColumn", {"format"}),
     "vector": RegisteredType(f"{_TYPES}.vector:VectorColumn", {"standardize", "shape"}),
@@ -78,7 +80,10 @@ INPUT_TYPES = {
     "text": RegisteredType(f"{_TYPES}.text:TextColumn", {"tokenizer", "length", "embed"}),
 }
 _CUSTOM = RegisteredType(f"{_TYPES}.custom:CustomColumn", {"params"})
-_LABEL_SETTINGS = {"number": {"standardize"}, "category": {"positive", "max_categories"}}
+_LABEL_SETTINGS = {
+    "number": {"standardize"},
+    "category": {"positive", "max_categories", "merge_spellings"},
+}
 
 
 def registered_type(name: str) -> RegisteredType:
@@ -159,6 +164,8 @@ class InputSpec(_ColumnSpec):
     """number, vector: scale to the training rows' mean 0 and deviation 1."""
     max_categories: int | None = Field(default=None, ge=1)
     """category: keep this many of the most frequent; the rest count as unseen."""
+    merge_spellings: bool | None = None
+    """category: whether spellings such as red and RED are one class. Default: if they are words."""
     alphabet: ScalarText | None = None
     """sequence: its letters, such as ACGT. Default: inferred."""
     length: int | None = Field(default=None, ge=1)
@@ -221,6 +228,8 @@ class LabelSpec(_ColumnSpec):
     """category: the class that metrics count. Default: 1, true or yes, or else the rarer."""
     max_categories: int | None = Field(default=None, ge=2)
     """category: the most classes to accept."""
+    merge_spellings: bool | None = None
+    """category: whether spellings such as bad, BAD and bad. are one class."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

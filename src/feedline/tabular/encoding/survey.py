@@ -7,7 +7,7 @@ from feedline.common.usercode import Code
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types import chunk_rows, column_type, keep_for, parse_columns
-from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_label
+from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_label, infer_spellings
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
@@ -82,6 +82,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
         try:
             if column.type is None:
                 column = infer_input(stage, name, notices.append, listed=spec.inputs is not None)
+            if column.type == "category" and column.merge_spellings is None:
+                column = infer_spellings(stage[name], column, notices.append)
             inputs[name] = column_type(column.type).complete(stage[name], column)
         except LeftOut as reason:
             left_out[name] = str(reason)

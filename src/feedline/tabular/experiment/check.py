@@ -1,13 +1,23 @@
 """Finding what would break a sweep before it starts."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from feedline.common.formatting import counted, listed, short
 from feedline.common.machine import usable_memory
-from feedline.errors import ArgumentError, ExperimentError, FeedlineError, ModelError, suggest
-from feedline.sweeps.engines.pool import WorkerPool
+from feedline.errors import (
+    ArgumentError,
+    ExperimentError,
+    FeedlineError,
+    ModelError,
+    abridged,
+    suggest,
+)
+from feedline.sweeps.engines.pool import WorkerDied, WorkerPool
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces
 from feedline.sweeps.settings.spaces import Point
@@ -17,7 +27,8 @@ from feedline.tabular.experiment.jobs import Checked
 from feedline.tabular.experiment.request import Request
 from feedline.tabular.experiment.thresholds import describe_decisions, given_thresholds
 from feedline.tabular.experiment.trials import config_for, derived_settings
-from feedline.tabular.training.scores import metric_names
+from feedline.tabular.training.config import TrialConfig
+from feedline.tabular.training.scores import metric_names, truth_of
 
 if TYPE_CHECKING:
     from feedline.tabular.encoding.cache import Prepared
@@ -40,8 +51,8 @@ class Findings:
     """Each different fault, with the parameters that caused it and its traceback as a note."""
 
     @property
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for probe in self.probes for text in probe.warnings))
+    def notices(self) -> list[str]:
+        return list(dict.fromkeys(text for probe in self.probes for text in probe.notices))
 
     def raise_faults(self) -> None:
         if self.faults:
@@ -69,11 +80,12 @@ def check_corners(
         mistake = ExperimentError.at("search.threshold", str(error))
         raise ExperimentError(request.located(mistake)) from None
 
+    _require_two_classes(request, folds)
     refuse_foreign_spaces(experiment.model.params, ("model", "params"))
     derived = derived_settings(experiment, folds[0])
     points = experiment.space.corner_points()
     configs = [config_for(experiment, derived, point, 0) for point in points]
-    results: list[Checked] = pool.call("check", configs, experiment.resources.workers, seconds)
+    results = _checked(pool, configs, experiment.resources.workers, seconds)
     passed = [point for point, result in zip(points, results, strict=False) if not result.error]
 
     faults: dict[str, FeedlineError] = {}
@@ -86,6 +98,9 @@ def check_corners(
             fault.add_note(result.traceback)
             faults[str(result.error)] = fault
     probes = [result.probe for result in results if result.probe is not None]
+    for name, doubt in (item for probe in probes for item in probe.doubts.items()):
+        if name not in experiment.model.allow:
+            raise ModelError(f"{doubt} If it is meant, list {name} under model.allow.")
     if any(probe.links != probes[0].links for probe in probes):
         raise ModelError(
             "The model's outputs are logits for some parameters and probabilities for others, or "
@@ -93,6 +108,39 @@ def check_corners(
         )
     # A model that always fails does so with other figures at each corner. One of them is enough.
     return Findings(probes, list(faults.values())[: None if probes else 1])
+
+
+def _require_two_classes(request: Request, folds: Sequence[Fold]) -> None:
+    """Validation rows of one class would choose the model that always predicts it."""
+    labels = folds[0].schema.labels.values()
+    if any(label.form == "number" for label in labels):
+        return
+    for fold in folds:
+        if any(len(np.unique(truth_of(fold.validation, label)[1])) > 1 for label in labels):
+            return
+    found = (
+        f"all validation rows have one class of {abridged([repr(each.name) for each in labels])}, "
+        "so they cannot tell a good model from one that always predicts it. Split the rows in "
+        "another way, hold out more for validation, or add rows of the other classes."
+    )
+    raise ExperimentError(request.located(ExperimentError.at("data.split", found)))
+
+
+def _checked(
+    pool: WorkerPool, configs: Sequence[TrialConfig], workers: int, seconds: float | None
+) -> list[Checked]:
+    """If a worker dies, try the configs singly until one passes, since a run needs its probe."""
+    with suppress(WorkerDied):
+        return list(pool.call("check", configs, workers, seconds))
+    results: list[Checked] = []
+    for config in configs:
+        try:
+            results += pool.call("check", [config], workers, seconds)
+        except WorkerDied as death:
+            results.append(Checked(None, ModelError(f"The model ended its worker ({death}).")))
+        if results[-1].probe:
+            break
+    return results
 
 
 def _blame(point: Point, passed: Sequence[Point]) -> str:

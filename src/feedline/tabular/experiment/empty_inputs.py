@@ -1,10 +1,10 @@
 """New rows that lack an input on which the models could always count."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from feedline.errors import ArgumentError, DataError, abridged, suggest
 from feedline.sweeps.runs.observer import Observer
+from feedline.tabular.experiment.manifest import TableManifest
 
 _RARELY = 0.05
 _FEWEST_REFUSED = 10
@@ -12,11 +12,15 @@ _FEWEST_REFUSED = 10
 
 
 class EmptyInputs:
-    """Compares the gaps of new rows with those in the `summary` of the training data."""
+    """Compares the gaps of new rows with those in the summary of the training data."""
 
-    def __init__(self, summary: Mapping[str, Any], *, refuses: bool) -> None:
+    def __init__(self, manifest: TableManifest, *, refuses: bool) -> None:
+        summary, specs = manifest.summary, manifest.experiment.data.inputs or {}
         self._refuses, self._rows = refuses, sum(summary["rows"].values())
         self._gaps = {c["name"]: c["missing"] for c in summary["columns"] if c["role"] == "input"}
+        # Under max_categories, the models have learnt what an unseen class means.
+        self._closed = {c["name"] for c in summary["columns"] if c.get("type") == "category"}
+        self._closed -= {name for name, spec in specs.items() if spec.max_categories}
 
     def require_inputs(self, allowed: Collection[str]) -> None:
         for name in allowed:
@@ -27,9 +31,17 @@ class EmptyInputs:
                 )
 
     def check(
-        self, allowed: Collection[str], observer: Observer, gaps: Mapping[str, int], rows: int
+        self,
+        allowed: Collection[str],
+        observer: Observer,
+        gaps: Mapping[str, int],
+        unseen: Collection[str],
+        rows: int,
     ) -> None:
-        """Refuse an input that is wholly empty and never was, and warn of one that is mostly so."""
+        """Refuse an input that is wholly empty and never was, and warn of one that is mostly so.
+
+        An input whose classes are all `unseen` tells the models as little as an empty one.
+        """
         lacking = [
             name
             for name, count in gaps.items()
@@ -37,12 +49,22 @@ class EmptyInputs:
             if self._gaps[name] < _RARELY * self._rows
         ]
         empty = [name for name in lacking if gaps[name] == rows and not self._gaps[name]]
-        if empty and self._refuses and rows >= _FEWEST_REFUSED:
+        unknown = [
+            name
+            for name in unseen
+            if name in self._closed and name not in allowed and gaps.get(name, 0) < rows
+        ]
+        if (names := empty or unknown) and self._refuses and rows >= _FEWEST_REFUSED:
+            where = abridged(list(map(repr, names)))
+            found, fix = (
+                (f"a value in {where}, though every training row had one", "Fill in the values")
+                if empty
+                else (f"a class of {where} that occurs in training", "Spell them as in training")
+            )
             raise DataError(
-                f"None of the {rows:,} rows has a value in {abridged(list(map(repr, empty)))}, "
-                "though every training row had one, so the predictions would be worse than the "
-                "run's scores say. Fill in the values, or tune without that input. To predict "
-                f"anyway, pass --allow-empty {empty[0]!r}, or allow_empty={empty[:8]} in Python."
+                f"None of the {rows:,} rows has {found}, so the predictions would be worse than "
+                f"the run's scores say. {fix}, or tune without that input. To predict anyway, "
+                f"pass --allow-empty {names[0]!r}, or allow_empty={names[:8]} in Python."
             )
         if lacking:
             where = abridged([f"{gaps[name]:,} lack {name!r}" for name in lacking])

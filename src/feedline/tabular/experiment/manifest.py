@@ -40,6 +40,8 @@ class TableManifest(Manifest):
     """Whether the trials use the default loss. The baseline has no score in any other loss."""
     final_fit: bool = False
     """Whether the ensemble's members are trained once more, on all rows."""
+    chooses_thresholds: bool = True
+    """Whether a decision threshold is chosen if `search.metric` depends on one."""
 
     @property
     def folds(self) -> int:

@@ -64,7 +64,7 @@ class Predictor:
         self.ensemble = load_ensemble(trials, schemas, self._code, device)
         self._thresholds = results.thresholds
         rules = Rules(self.encoders[0].saved.format)
-        self._empty = EmptyInputs(manifest.summary, refuses=rules.refuses_empty_inputs)
+        self._empty = EmptyInputs(manifest, refuses=rules.refuses_empty_inputs)
         # Whole batches, since a row's last bits may depend on the batch that it is in.
         batch = evaluated_rows(schemas[0], trials[0].config)
         values = batch * max(schemas[0].out_features, 16)
@@ -110,7 +110,10 @@ class Predictor:
         source = self._source(data)
         is_few = isinstance(source, pl.DataFrame) and len(source) <= self.ensemble.few_rows
         if is_few and (rows := self._direct.encode(source)):
-            check(rows.missing, len(source))
+            unseen = [
+                n for n, k in rows.unknown[0].items() if k + rows.missing.get(n, 0) == len(source)
+            ]
+            check(rows.missing, unseen, len(source))
             model = self.ensemble.predict_matrices
             return iter([predict_encoded(self.encoders[0], rows, model, tell, thresholds)])
         return predict_frames(

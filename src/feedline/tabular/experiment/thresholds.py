@@ -29,6 +29,13 @@ def trial_thresholds(experiment: Experiment, *, chooses: bool) -> dict[str, Thre
     return thresholds if search.threshold is None else dict.fromkeys(labels, search.threshold)
 
 
+def chooses_threshold(experiment: Experiment, schema: Schema) -> bool:
+    """Return whether a new run chooses the threshold of any label on the validation rows."""
+    thresholds = trial_thresholds(experiment, chooses=True)
+    binary = positive_classes(schema.labels)
+    return any(isinstance(thresholds.get(name), str) for name in binary)
+
+
 def thresholds_in(metrics: Metrics, schema: Schema) -> dict[str, float]:
     """Return the thresholds at which these validation metrics were taken, as means over folds."""
     found = {n: metrics.get(metric_name("val", schema, n, "threshold")) for n in schema.labels}

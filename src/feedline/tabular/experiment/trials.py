@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.sweeps.runs.study import TrialRecord
-from feedline.sweeps.runs.upgrade import chooses_thresholds
 from feedline.sweeps.settings.spaces import Point
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.experiment.manifest import TableManifest
@@ -53,5 +52,5 @@ def config_of(record: TrialRecord, manifest: TableManifest) -> TrialConfig:
     experiment, number = manifest.experiment, record.number
     point = experiment.space.point(record.picks)
     config = config_for(experiment, manifest.derived, point, number, control=record.kind == CONTROL)
-    thresholds = trial_thresholds(experiment, chooses=chooses_thresholds(manifest.first_format))
+    thresholds = trial_thresholds(experiment, chooses=manifest.chooses_thresholds)
     return config.model_copy(update={"thresholds": thresholds, "links": manifest.links})

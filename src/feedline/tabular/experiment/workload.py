@@ -237,17 +237,13 @@ class TableWorkload(Workload):
 
     def _check(self, pool: WorkerPool, observer: Observer) -> Findings:
         """Refuse a sweep that cannot work. One that fails for some parameters only may run."""
-        try:
-            findings = check_corners(self._request, self._folds, pool, _SECONDS_TO_CHECK)
-        except WorkerDied as death:
-            observer.warn(f"A worker died while it checked the model ({death}).")
-            return Findings([], [])
+        findings = check_corners(self._request, self._folds, pool, _SECONDS_TO_CHECK)
         if not findings.probes or any(isinstance(f, ExperimentError) for f in findings.faults):
             findings.raise_faults()
         for fault in findings.faults:
             observer.warn(f"The model is faulty for some parameters. {fault}")
-        for warning in findings.warnings:
-            observer.warn(warning)
+        for notice in findings.notices:
+            observer.note(notice)
         return findings
 
     def _begin(
@@ -272,7 +268,7 @@ class TableWorkload(Workload):
             "summary": prepared.summary,
             "notices": prepared.notices,
             "warnings": prepared.warnings,
-            "links": dict(findings.probes[0].links) if findings.probes else {},
+            "links": dict(findings.probes[0].links),
             "baseline": self._baseline("val", default_loss),
             "default_loss": default_loss,
             "final_fit": final is not None,

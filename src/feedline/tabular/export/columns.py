@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from feedline.tabular.encoding.cells.categories import Vocabulary
 from feedline.tabular.encoding.cells.numbers import LARGEST
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, missing_spellings
 from feedline.tabular.encoding.column_types.date import PERIODS
@@ -91,7 +90,7 @@ class FoldColumns:
         # onnxruntime gives the graph Python's None as text.
         is_class = any("None" in fold.inputs[column.name].classes for fold in self._folds)
         cells = self._cells(column.name, "The category as text", () if is_class else ("None",))
-        indices = class_indices(cells, Vocabulary(column.classes))
+        indices = class_indices(cells, encoder.vocabulary)
         return Encoded(indices + FIRST_CLASS_CODE, cells.equals(""))
 
     def _date(self, column: Input, encoder: Any) -> Encoded:

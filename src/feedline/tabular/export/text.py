@@ -80,9 +80,10 @@ def as_truths(cells: Value) -> Value:
 
 def class_indices(cells: Value, vocabulary: Vocabulary) -> Value:
     """Return what `Vocabulary.indices` gives for cleaned cells."""
-    decomposed = (unicodedata.normalize("NFD", name) for name in vocabulary.classes)
+    names = *vocabulary.classes, *vocabulary.aliases
+    decomposed = (unicodedata.normalize("NFD", name) for name in names)
     truths = (spelling for word in TRUTH for spelling in in_any_case(word))
-    spellings = {text: text for text in (*vocabulary.classes, *decomposed, *truths)}
+    spellings = {text: text for text in (*names, *decomposed, *truths)}
     indices = look_up(cells, _known(spellings, vocabulary) | {"": ABSENT}, UNKNOWN)
 
     # No class is spelled like this, so `find` matches by the number's value alone.

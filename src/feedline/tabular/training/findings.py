@@ -34,8 +34,10 @@ class Probe:
     """The number of values that training changes."""
     own_loss: bool
     """Whether the model's `loss` method replaces the default."""
-    warnings: tuple[str, ...] = ()
-    """These things look wrong but may be meant, so they do not stop a sweep."""
+    notices: tuple[str, ...] = ()
+    """These things look wrong, but change no result."""
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """Each is most often a mistake, and stands under the name by which `model.allow` lists it."""
     links: Mapping[str, str] = field(default_factory=dict)
     """This is what `TrialConfig.links` must be for the model."""
 

@@ -70,27 +70,29 @@ def link_of(output: Tensor, loss: Tensor, label: Label) -> str | None:
     return link
 
 
-def mixing_warnings(
-    together: Mapping[str, Tensor],
-    alone: Mapping[str, Tensor],
-    again: Callable[[], Mapping[str, Tensor]],
-) -> list[str]:
-    """`alone` is the output for the last row of `together` without the others, as is `again()`."""
+def mixing_doubts(
+    together: Mapping[str, Tensor], again: Mapping[str, Tensor], alone: Mapping[str, Tensor]
+) -> dict[str, str]:
+    """`again` is a second output for the rows of `together`, and `alone` that for the last one."""
     for name, output in together.items():
-        if not _are_close(output[-1:], alone[name]):
-            if not _are_close(again()[name], alone[name]):
-                return [
-                    f"The output for the label {name!r} is random in evaluation. If that is not "
-                    "meant, pass training=self.training to F.dropout."
-                ]
-            return [
-                f"A row's output for the label {name!r} depends on the other rows of its batch. "
-                "Look for an LSTM, GRU or attention without batch_first=True, a reduction over "
-                "dimension 0, a view that mixes rows, or padding that is not masked."
-            ]
-    return []
+        if not _are_close(output, again[name]):
+            return {
+                "random_output": f"The output for the label {name!r} is random in evaluation. "
+                "Look for F.dropout without training=self.training."
+            }
+        if not _are_close(output, alone[name]):
+            return {
+                "batch_dependence": f"A row's output for the label {name!r} depends on the other "
+                "rows of its batch. Look for an LSTM, GRU or attention without batch_first=True, a "
+                "reduction over dimension 0, a view that mixes rows, or padding that is not masked."
+            }
+    return {}
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
-    """Loose enough for the rounding of another kernel, which TF32 makes about 1e-3."""
-    return bool((first - second).abs().max() <= 1e-2 * first.abs().max() + 1e-4)
+    """Compare `second` with the last rows of `first`, relative to the size of all its rows.
+
+    This is loose enough for the rounding of another kernel, which TF32 makes about 1e-3.
+    """
+    gaps = (first[-len(second) :] - second).abs()
+    return bool(gaps.max() <= 1e-2 * first.abs().max() + 1e-4)

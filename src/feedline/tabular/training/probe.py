@@ -132,14 +132,14 @@ class DryRun:
                 ]
                 optimizer = build_optimizer(self._config, parameters)
                 self._backward(loss)
-                warnings = self._check_gradients(batch)
+                notices = self._check_gradients(batch)
                 self._check_batch_size()
-                warnings += self._evaluate(rows) + _lightning_warnings(self._network.model)
+                doubts = self._evaluate(rows) | _lightning_doubts(self._network.model)
                 links = self._links(rows)
             self._step(optimizer, parameters, loss.detach())
         own_loss = self._network.objective.custom is not None
         size = sum(p.numel() for p in parameters)
-        return Probe(inputs, labels, size, own_loss, tuple(warnings), links)
+        return Probe(inputs, labels, size, own_loss, tuple(notices), doubts, links)
 
     def report(self, error: Exception) -> Report:
         if isinstance(error, FeedlineError) and not isinstance(error, SilentMistake):
@@ -284,7 +284,7 @@ class DryRun:
             ) from error
 
     @torch.no_grad()
-    def _evaluate(self, rows: int) -> list[str]:
+    def _evaluate(self, rows: int) -> dict[str, str]:
         network, table = self._network, _sample(self._fold.train, self._fold.schema, rows)
         network.model.eval()
 
@@ -305,8 +305,8 @@ class DryRun:
         last = table.select([len(next(iter(together.values()))) - 1])
         alone = predict(last)
         if self._config.precision != "float32":
-            return []
-        return outputs.mixing_warnings(together, alone, lambda: predict(last))
+            return {}
+        return outputs.mixing_doubts(together, predict(table), alone)
 
     def _links(self, rows: int) -> dict[str, str]:
         """Find what the outputs are in evaluation, from the graph that autograd records of them."""
@@ -344,14 +344,14 @@ class DryRun:
             ) from error
 
 
-def _lightning_warnings(model: torch.nn.Module) -> list[str]:
+def _lightning_doubts(model: torch.nn.Module) -> dict[str, str]:
     if not any(base.__name__ == "LightningModule" for base in type(model).__mro__):
-        return []
-    return [
-        f"{type(model).__name__} is a LightningModule, but a sweep of a table calls only its "
-        "forward: training_step and configure_optimizers are ignored. To train it with Lightning, "
-        "use fl.sweep with feedline.integrations.lightning.ReportCallback."
-    ]
+        return {}
+    return {
+        "lightning_module": f"{type(model).__name__} is a LightningModule, but a sweep of a table "
+        "calls only its forward: training_step and configure_optimizers are ignored. To train it "
+        "with Lightning, use fl.sweep with feedline.integrations.lightning.ReportCallback."
+    }
 
 
 def _specs(tensors: dict[str, Tensor]) -> tuple[TensorSpec, ...]:

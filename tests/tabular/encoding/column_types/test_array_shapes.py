@@ -55,8 +55,10 @@ def test_a_stated_shape_does_not_hide_that_of_the_training_rows(stated, tmp_path
     assert direct.encode(pl.DataFrame({"img": CHANNELS_LAST})) is None
 
 
-def test_a_stated_shape_in_another_order_is_warned_of():
-    with pytest.warns(UserWarning, match=r"\[4, 5, 3\], which are reshaped to \[3, 4, 5\]"):
+def test_a_stated_shape_in_another_order_is_refused():
+    with pytest.raises(
+        fl.DataError, match=r"\[4, 5, 3\], and data.inputs.img.shape is \[3, 4, 5\]"
+    ):
         encode(records(CHANNELS_LAST), shape=[3, 4, 5])
 
 

@@ -63,17 +63,28 @@ def test_a_lone_training_value_a_late_date_and_a_label_are_not_bounded(in_order,
 
 
 def test_a_second_spelling_is_found_outside_the_training_rows(in_order):
-    prepared, _ = in_order(["male", "female"] * 3 + ["MALE", "male"])
-    assert "'x' has both 'MALE' and 'male'" in prepared.warnings[0]
+    cells = ["male", "female"] * 3 + ["MALE", "male"]
+    prepared, codes = in_order(cells)
+    assert "'x' has both 'MALE' and 'male', which count as one class" in " ".join(prepared.notices)
+    assert codes[-2] == codes[-1] == codes[0]
+    assert in_order(cells, {"type": "category", "merge_spellings": False})[1][-2] != codes[0]
+
+
+@pytest.mark.parametrize("cells", [["Aa", "aa"], ["mW", "MW"], ["AaBbCc", "aabbcc"]])
+def test_codes_whose_case_may_count_stay_apart(in_order, cells):
+    prepared, codes = in_order(cells * 4)
+    assert len(set(codes)) == 2
+    assert "which count as two classes" in " ".join(prepared.notices)
+    assert len(set(in_order(cells * 4, {"type": "category", "merge_spellings": True})[1])) == 1
 
 
 def test_one_very_long_sequence_is_named_with_the_setting_that_cuts_it(in_order):
     cells = ["ACGT" * 5] * 3 + ["ACGT" * 500] + ["ACGT" * 5] * 30
-    warning = in_order(cells)[0].warnings[0]
-    assert "line 5, column 'x' has 2,000 letters" in warning
-    assert "{type: sequence, length: 20, truncate: true}" in warning
+    notice = in_order(cells)[0].notices[-1]
+    assert "line 5, column 'x' has 2,000 letters" in notice
+    assert "{type: sequence, length: 20, truncate: true}" in notice
     cut = in_order(cells, {"type": "sequence", "length": 20, "truncate": True})[0]
-    assert "letters" not in "".join(cut.warnings)
+    assert "letters" not in "".join(cut.notices)
 
 
 def test_a_large_offset_costs_no_precision(in_order, streaming):
@@ -202,11 +213,19 @@ def test_spellings_of_one_number_are_one_class_and_classes_sort_as_numbers(prepa
 
 
 @pytest.mark.parametrize("odd", ["BAD", "bad.", "\uff42\uff41\uff44"])
-def test_classes_that_look_alike_get_a_warning(prepare, odd):
+def test_a_labels_classes_that_look_alike_need_a_setting(prepare, odd):
     columns = {"x": np.arange(21) / 3, "y": ["good", "bad"] * 10 + [odd]}
-    (warning,) = prepare(columns).warnings
-    assert repr(odd) in warning
-    assert "count as two classes" in warning
+    with pytest.raises(DataError, match=f"{odd!r}.*merge_spellings"):
+        prepare(columns)
+    for merges, classes in ((True, {"bad", "good"}), (False, {"bad", "good", odd})):
+        prepared = prepare(columns, labels={"y": {"type": "category", "merge_spellings": merges}})
+        (fold,) = prepared.folds
+        names = fold.schema["y"].classes
+        assert (set(names), prepared.warnings) == (classes, [])
+        found = [names[i] for rows in (fold.train, fold.validation, fold.test) for i in rows["y"]]
+        assert found.count("bad") == 10 + merges
+        new = prepared.encoders[0].transform({"x": [1.0], "y": [odd]})
+        assert names[new["y"][0]] == ("bad" if merges else odd)
 
 
 def test_moments_do_not_depend_on_where_the_chunks_end():

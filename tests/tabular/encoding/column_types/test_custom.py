@@ -195,7 +195,7 @@ def test_a_class_from_python_feeds_a_model_ragged_integers(labelled, tmp_path, f
     class Net(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.letters = torch.nn.Embedding(3, 2)
+            self.letters = torch.nn.Embedding(3, 2, padding_idx=0)
 
         def forward(self, x, x_lengths):
             seen.append((x.dtype, x.shape[1] - int(x_lengths.max())))

@@ -29,6 +29,11 @@ def models(file, attribute=None):
     return found
 
 
+def remarks(arguments):
+    found = probe(*arguments, device=CPU)
+    return [*found.notices, *found.doubts.values()]
+
+
 def refusal(arguments, kind=ModelError, **options):
     with pytest.raises(kind) as caught:
         probe(*arguments, device=CPU, **options)
@@ -62,16 +67,16 @@ def test_a_shape_error_shows_the_line_the_shapes_so_far_and_a_fix(trial):
 
 
 @pytest.mark.parametrize("model", models("silent.py", "warns"))
-def test_what_may_be_meant_gets_a_warning(model, trial):
+def test_what_may_be_meant_is_told(model, trial):
     *_, code = arguments = trial(model)
-    [warning] = probe(*arguments, device=CPU).warnings
-    assert code.load(model).warns in warning
+    [text] = remarks(arguments)
+    assert code.load(model).warns in text
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("model", [None, *models("sound.py")])
 def test_a_sound_model_raises_no_alarm(model, trial):
-    assert probe(*trial(model), device=CPU).warnings == ()
+    assert remarks(trial(model)) == []
 
 
 @pytest.mark.parametrize(
@@ -89,7 +94,7 @@ def test_a_sound_model_raises_no_alarm(model, trial):
     ids=str,
 )
 def test_sound_settings_raise_no_alarm(settings, trial):
-    assert probe(*trial(None, **settings), device=CPU).warnings == ()
+    assert remarks(trial(None, **settings)) == []
 
 
 def test_a_probe_describes_the_model(trial):
@@ -114,7 +119,7 @@ def test_a_batch_of_one_row_may_not_reach_batch_norm(batch_size, workers, trial)
 
 
 def test_one_row_may_reach_a_batch_norm_over_positions(trial):
-    assert probe(*trial("sound.py:ConvNet", batch_size=1), device=CPU).warnings == ()
+    assert remarks(trial("sound.py:ConvNet", batch_size=1)) == []
 
 
 def test_a_data_parallel_trial_may_have_no_idle_parameter(trial):

@@ -20,6 +20,8 @@ ABSENT = -2
 CATEGORIES_UNASKED = 1_000
 """Beyond this, a column needs `max_categories`: each category is a column of the input matrix."""
 MAX_CATEGORIES = 1_000_000
+_FEWEST_LETTERS = 3
+"""A spelling with fewer distinct letters may be a unit or a genotype, such as mW or aabb."""
 
 # Without leading zeros: 007 and 7 are different codes.
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]*)([.,]0{1,2}|\.0{4,})?")
@@ -38,6 +40,24 @@ class Vocabulary:
     """
 
     classes: tuple[str, ...]
+    aliases: tuple[str, ...] = ()
+    """Each of these spellings stands for the class that it looks like."""
+
+    @classmethod
+    def merged(
+        cls, counts: Mapping[str, int], most: int | None = None, others: Iterable[str] = ()
+    ) -> "Vocabulary":
+        """Make one class of all spellings that look alike. The `others` may only be aliases.
+
+        >>> Vocabulary.merged({"low": 2, "Low.": 1, "high": 1}, others=["LOW", "none"])
+        Vocabulary(classes=('high', 'low'), aliases=('LOW', 'Low.'))
+        """
+        names: dict[str, str] = {}
+        totals: Counter[str] = Counter()
+        for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
+            totals[names.setdefault(_plain(spelling), spelling)] += counts[spelling]
+        aliases = {_composed(each) for each in (*counts, *others) if _plain(each) in names}
+        return cls(cls.of(totals, most).classes, tuple(sorted(aliases - {*map(_composed, totals)})))
 
     @classmethod
     def of(cls, counts: Mapping[str, int], most: int | None = None) -> "Vocabulary":
@@ -76,7 +96,12 @@ class Vocabulary:
 
     @cached_property
     def _by_spelling(self) -> dict[str, int]:
-        return {name: index for index, name in enumerate(self.classes)}
+        found = {name: index for index, name in enumerate(self.classes)}
+        plain = {_plain(name): index for name, index in found.items()} if self.aliases else {}
+        for alias in self.aliases:
+            meant = self._by_meaning.get(_meaning(_plain(alias)), UNKNOWN)
+            found[alias] = plain.get(_plain(alias), meant)
+        return found
 
     @cached_property
     def _by_meaning(self) -> dict[object, int]:
@@ -107,14 +132,32 @@ def count_spellings(pieces: Iterable[pl.Series], most: int) -> Counter[str] | No
 def lookalikes(classes: Iterable[str]) -> tuple[str, str] | None:
     """Return two classes that differ only in case, width, spacing or a final period.
 
-    They are not merged, since the difference may be meant, as in the genotypes Aa and aa.
+    The difference may be meant, as in the genotypes Aa and aa.
     """
     seen: dict[str, str] = {}
     for name in classes:
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
-        if (first := seen.setdefault(plain, name)) != name:
+        if (first := seen.setdefault(_plain(name), name)) != name:
             return first, name
     return None
+
+
+def are_misspelled(classes: Iterable[str]) -> bool:
+    """Return whether all `lookalikes` are words in a usual case, and not codes whose case counts.
+
+    >>> are_misspelled(["male", "MALE", "F", "F."]), are_misspelled(["male", "MALE", "Aa", "aa"])
+    (True, False)
+    """
+    groups: dict[str, set[str]] = {}
+    for name in classes:
+        groups.setdefault(_plain(name), set()).add(_tidy(name))
+    return all(
+        len(set(filter(str.isalpha, plain))) >= _FEWEST_LETTERS
+        and all(
+            name in (name.lower(), name.upper(), name.title(), name.capitalize()) for name in names
+        )
+        for plain, names in groups.items()
+        if len(names) > 1
+    )
 
 
 def whole_numbers(spellings: Collection[str]) -> dict[str, int] | None:
@@ -140,6 +183,14 @@ def _key_for(spellings: Collection[str]) -> Callable[[str], object]:
     if are_truths(spellings):
         return _truth
     return _number if all(map(_WHOLE.fullmatch, spellings)) else _composed
+
+
+def _plain(spelling: str) -> str:
+    return _tidy(spelling).casefold()
+
+
+def _tidy(spelling: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", spelling).rstrip(".").split())
 
 
 def _composed(spelling: str) -> str:

@@ -1,6 +1,6 @@
 """The type `category` gives each class a code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -20,7 +20,7 @@ from feedline.tabular.encoding.cells.categories import (
 )
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types.base import ColumnType, Encoded, InputLayout
-from feedline.tabular.encoding.schema import FIRST_CLASS_CODE, MISSING_CODE, UNSEEN_CODE
+from feedline.tabular.encoding.schema import FIRST_CLASS_CODE, MISSING_CODE, OPTIONAL, UNSEEN_CODE
 from feedline.tabular.encoding.spec import InputSpec
 from feedline.tabular.encoding.staging.column import StagedColumn
 
@@ -31,6 +31,7 @@ assert (ABSENT + FIRST_CLASS_CODE, UNKNOWN + FIRST_CLASS_CODE) == (MISSING_CODE,
 @dataclass(frozen=True)
 class CategoryColumn(ColumnType):
     classes: tuple[str, ...]
+    aliases: tuple[str, ...] = field(default=(), metadata=OPTIONAL)
 
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
@@ -47,14 +48,17 @@ class CategoryColumn(ColumnType):
                 "be a column of the model's input. Say how many of the most frequent to keep, as "
                 "in {type: category, max_categories: 100}, or leave it out of data.inputs."
             )
-        return cls(Vocabulary.of(counts, most).classes)
+        if not spec.merge_spellings:
+            return cls(Vocabulary.of(counts, most).classes)
+        merged = Vocabulary.merged(counts, most, count_spellings(column, MAX_CATEGORIES) or ())
+        return cls(merged.classes, merged.aliases)
 
     @property
     def layout(self) -> InputLayout:
         return InputLayout("category", classes=self.classes)
 
     def transform(self, piece: pl.Series) -> Encoded:
-        indices = self._vocabulary.indices(piece)
+        indices = self.vocabulary.indices(piece)
         unseen = int(np.count_nonzero(indices == UNKNOWN))
         return Encoded(Dense(indices + np.int32(FIRST_CLASS_CODE)), indices == ABSENT, unseen)
 
@@ -62,5 +66,5 @@ class CategoryColumn(ColumnType):
         return "row(s) with a category that is unseen in training"
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.classes)
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.classes, self.aliases)

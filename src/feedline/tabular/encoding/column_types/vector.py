@@ -96,17 +96,17 @@ class VectorColumn(Bounded):
         return Encoded(Dense(rows.values.reshape(len(piece), *self.layout.shape)), missing, bounded)
 
 
-def misordered_shapes(stage: Stage, schema: Schema) -> list[str]:
-    """Warn of each stated shape that has the dimensions of its arrays in another order."""
-    return [
-        f"{name!r} has arrays of the shape {list(given)}, which are reshaped to "
-        f"{list(column.shape)} and not transposed. To swap their axes, transpose the data."
-        for name, column in schema.inputs.items()
-        if column.type == "vector"
-        for given in _array_shapes(stage[name], column.size)
-        if layout_of(given) != layout_of(column.shape)
-        and sorted(layout_of(given)) == sorted(layout_of(column.shape))
-    ]
+def refuse_misordered_shapes(stage: Stage, schema: Schema) -> None:
+    """Refuse a stated shape that has the dimensions of its arrays in another order."""
+    for name, column in schema.inputs.items():
+        for given in _array_shapes(stage[name], column.size) if column.type == "vector" else ():
+            found, stated = layout_of(given), layout_of(column.shape)
+            if found != stated and sorted(found) == sorted(stated):
+                raise DataError(
+                    f"{name!r} has arrays of the shape {list(given)}, and data.inputs.{name}.shape "
+                    f"is {list(column.shape)}. A reshape would scramble their values. To swap "
+                    "their axes, transpose the data. To reshape them anyway, give them flat."
+                )
 
 
 def _array_shapes(column: StagedColumn, width: int) -> list[tuple[int, ...]]:

@@ -85,7 +85,7 @@ class DirectEncoder:
         ]
         self._scaling = np.reshape(scaling, (len(folds), -1, 5)).transpose(2, 0, 1)
         self._vocabularies = [
-            [Vocabulary(each.classes) for each in fold] for fold in self._encoders(self._categories)
+            [each.vocabulary for each in fold] for fold in self._encoders(self._categories)
         ]
 
     def encode(self, frame: pl.DataFrame) -> EncodedRows | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +18,7 @@ from feedline.tabular.encoding.cells.categories import (
     UNKNOWN,
     Vocabulary,
     count_spellings,
+    lookalikes,
     whole_numbers,
 )
 from feedline.tabular.encoding.cells.spelling import Mask, are_truths
@@ -44,6 +45,7 @@ class LabelValues:
     classes: tuple[str, ...] = ()
     indices: NDArray[np.int32] | None = None
     """Each row has its class here, or a negative code if it has none."""
+    aliases: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, column: StagedColumn, spec: LabelSpec, advice: str) -> "LabelValues":
@@ -58,8 +60,9 @@ class LabelValues:
             return cls(column, spec, present)
         vocabulary = _classes(column, spec, advice)
         _refuse_dropped_class(column, vocabulary.classes)
+        _refuse_lookalikes(column, spec, vocabulary.classes)
         indices = np.concatenate([vocabulary.indices(piece) for piece in column])
-        return cls(column, spec, present, vocabulary.classes, indices)
+        return cls(column, spec, present, vocabulary.classes, indices, vocabulary.aliases)
 
     def fit(self, training: Mask, used: Mask, missing: str) -> Label:
         name, complete = self.column.name, bool(self.present[used].all())
@@ -75,7 +78,8 @@ class LabelValues:
                 "Change data.split, or add rows of the other classes."
             )
         sizes = tuple(counts.tolist())
-        return Label(name, "category", missing, complete, self.classes, sizes, self._positive())
+        label = Label(name, "category", missing, complete, self.classes, sizes, self._positive())
+        return replace(label, aliases=self.aliases)
 
     def _positive(self) -> int | None:
         name, wanted = self.column.name, self.spec.positive
@@ -92,7 +96,7 @@ class LabelValues:
                 return meant
             first, second = (np.count_nonzero(self.indices == index) for index in (0, 1))
             return int(second <= first)
-        if (index := _vocabulary(self.classes).find(wanted)) == UNKNOWN:
+        if (index := _vocabulary(self.classes, self.aliases).find(wanted)) == UNKNOWN:
             raise DataError(
                 f"data.labels.{name}.positive is {wanted!r}, which is no class of the label. "
                 f"{suggest(wanted, self.classes)}"
@@ -104,7 +108,7 @@ def encode_label(label: Label, piece: Any) -> Encoded:
     """A class that the label does not have counts as missing."""
     if label.form == "number":
         return NumberColumn(label.mean, label.scale, fill=label.mean).transform(piece)
-    indices = _vocabulary(label.classes).indices(piece)
+    indices = _vocabulary(label.classes, label.aliases).indices(piece)
     unknown = int(np.count_nonzero(indices == UNKNOWN))
     return Encoded(Dense(indices.clip(min=0).astype(np.int64)), indices < 0, unknown)
 
@@ -157,6 +161,16 @@ def _refuse_dropped_class(column: StagedColumn, classes: Sequence[str]) -> None:
             )
 
 
+def _refuse_lookalikes(column: StagedColumn, spec: LabelSpec, classes: Sequence[str]) -> None:
+    is_open = spec.merge_spellings is None and column.read.rules.refuses_doubtful_labels
+    if is_open and (pair := lookalikes(classes)):
+        raise DataError(
+            f"The label {column.name!r} has both {pair[0][:60]!r} and {pair[1][:60]!r}. If they "
+            f"are one class, set data.labels.{column.name} to {{type: category, merge_spellings: "
+            "true}. If they are two, set merge_spellings to false."
+        )
+
+
 def _are_codes(classes: Sequence[str], pattern: str) -> bool:
     """Return whether most classes have two letters like the pattern's, or one is a world region."""
     codes = sum(bool(re.fullmatch(pattern, name)) for name in classes)
@@ -175,7 +189,8 @@ def _require_variety(column: StagedColumn) -> None:
 def _classes(column: StagedColumn, spec: LabelSpec, advice: str) -> Vocabulary:
     name, most = column.name, min(spec.max_categories or CATEGORIES_UNASKED, MAX_CATEGORIES)
     counts = count_spellings(column, MAX_CATEGORIES if spec.max_categories else 2 * most)
-    vocabulary = Vocabulary.of(counts) if counts else None
+    make = Vocabulary.merged if spec.merge_spellings else Vocabulary.of
+    vocabulary = make(counts) if counts else None
     if vocabulary is None or len(vocabulary.classes) > most:
         raise DataError(
             f"The label {name!r} has over {most:,} classes. If it is a quantity, give it the type "

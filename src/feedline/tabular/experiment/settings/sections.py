@@ -58,6 +58,8 @@ class ModelSpec(Settings):
     """Your torch.nn.Module, as file.py:Name, or the built-in tabular or mlp."""
     params: dict[str, Any] = {}
     """Its constructor's arguments; each may be a search space. Built in: width, depth, dropout."""
+    allow: list[Literal["batch_dependence", "random_output", "lightning_module"]] = []
+    """What the check of the model would refuse, but is meant."""
 
     @field_validator("reference")
     @classmethod
