@@ -1,4 +1,5 @@
 import pytest
+import scipy.sparse
 
 import feedline as fl
 from feedline.errors import ArgumentError
@@ -52,3 +53,17 @@ def test_a_cached_entry_warns_again():
         first = fl.encode(COLUMNS, "y")
     with pytest.warns(UserWarning, match="Left out 'id'"):
         assert fl.encode(COLUMNS, "y").notices == first.notices
+
+
+def test_a_matrix_of_labels_is_no_category_unasked():
+    tasks = [[row % 2, row // 2 % 2] for row in range(20)]
+    with pytest.raises(fl.DataError, match="'y' has 2 values in each row"):
+        fl.encode({"x": COLUMNS["x"], "y": tasks}, "y")
+    asked = fl.encode({"x": COLUMNS["x"], "y": tasks}, {"y": "category"})
+    one_hot = fl.encode({"x": COLUMNS["x"], "y": [[a, 1 - a] for a, _ in tasks]}, "y")
+    assert (asked.schema["y"].size, one_hot.schema["y"].size) == (4, 2)
+
+
+def test_a_sparse_matrix_is_refused():
+    with pytest.raises(fl.DataError, match="'x' is a sparse matrix"):
+        fl.encode({"x": scipy.sparse.eye(20, format="csr"), "y": COLUMNS["y"]}, "y")

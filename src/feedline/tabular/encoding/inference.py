@@ -296,6 +296,7 @@ def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
     if _is_categorical(column):
         return "category"
     if not holds_numbers(column, notice, truths=False):
+        _refuse_several_labels(column)
         if remark := _combinations(column):
             notice(remark)
         return "category"
@@ -315,6 +316,20 @@ def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
             "data.labels."
         )
     return taken
+
+
+def _refuse_several_labels(column: StagedColumn) -> None:
+    """Refuse a matrix, unless it has no more distinct rows than columns, as a one-hot one has."""
+    if not (column.read.rules.refuses_doubtful_labels and any(map(holds_vectors, column.dtypes))):
+        return
+    rows = column.sample().unique()
+    width = max((row.count(",") + 1 for row in rows), default=0)
+    if 1 < width < len(rows):
+        raise DataError(
+            f"The label {column.name!r} has {width} values in each row. If each is a label, give "
+            "each a column of its own. If each combination is one class, give the label the type "
+            "category under data.labels."
+        )
 
 
 def are_class_codes(counts: Mapping[int, int]) -> bool:

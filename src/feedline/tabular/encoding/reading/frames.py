@@ -83,6 +83,9 @@ def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
             f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
             "a list of dicts, or a data frame of polars, pandas or Arrow."
         )
+    for name, cells in data.items() if isinstance(data, dict) else ():
+        if hasattr(cells, "toarray"):  # polars would repeat it in every row, as one object.
+            raise DataError(f"The column {name!r} is a sparse matrix. Give its .toarray().")
     try:
         if not isinstance(data, dict) and not hasattr(data, "dtype"):  # A series is no table.
             from feedline.tabular.encoding.reading.arrow import from_stream
