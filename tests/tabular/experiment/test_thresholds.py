@@ -141,12 +141,17 @@ def test_a_resumed_run_keeps_its_positive_class_and_its_decisions(project, monke
         train={"epochs": 2, "batch_size": 128, "optimizer": {"name": "Adam", "lr": 0.05}},
         search={"metric": "val_f1", "sampler": "random", "pruner": "none"},
     )
+    begin = TableWorkload._begin
+
+    def begin_as_earlier(*given):
+        fields = begin(*given)
+        summary = {key: value for key, value in fields["summary"].items() if key != "split"}
+        return fields | {"summary": summary, "chooses_thresholds": False}
+
     with monkeypatch.context() as earlier:
-        begin = TableWorkload._begin
-        earlier.setattr(
-            TableWorkload, "_begin", lambda *given: begin(*given) | {"chooses_thresholds": False}
-        )
+        earlier.setattr(TableWorkload, "_begin", begin_as_earlier)
         earlier.setattr(Rules, "prefers_true_as_positive", False)
+        earlier.setattr(Rules, "infers_split", False)
         earlier.setenv("FEEDLINE_CACHE", "earlier")
         fl.tune(experiment, trials=1, out="run", quiet=True)
     run = fl.tune(experiment, trials=2, out="run", quiet=True)

@@ -16,13 +16,17 @@ def _since(version: int) -> Any:
     return property(lambda rules: rules.version >= version)
 
 
+def _since_late_4() -> Any:
+    return property(lambda rules: rules.version >= 4 and not rules.is_early)
+
+
 @dataclass(frozen=True)
 class Rules:
     """Each attribute says whether its rule applies in this version."""
 
     version: int = ENCODING_VERSION
-    earlier_split: bool = False
-    """The first runs of version 4 split their rows as version 3 does."""
+    is_early: bool = False
+    """The first runs of version 4 lack the rules that were added to it later."""
 
     sifts_folders = _since(2)
     """Of a folder, only the parts of the table are read, and not cache or metadata files."""
@@ -57,26 +61,23 @@ class Rules:
     """
     refuses_lakehouse_tables = _since(4)
     """The folder of a Delta, Iceberg or Hudi table is an error, since it holds deleted rows too."""
-    prefers_true_as_positive = _since(4)
+    prefers_true_as_positive = _since_late_4()
     """The positive class of 0 and 1, or of no and yes, is the second, even if it is not rarer."""
-    refuses_doubtful_labels = _since(4)
+    refuses_doubtful_labels = _since_late_4()
     """A label with NA among codes, a number like -999, or bad beside BAD needs a setting."""
-    reads_all_sheets = _since(4)
+    reads_all_sheets = _since_late_4()
     """A second sheet with the table's columns is never dropped, unless `sheet` says so."""
-    keeps_empty_rows = _since(4)
+    keeps_empty_rows = _since_late_4()
     """An empty row among new rows gets its prediction, so that the later ones stay in place."""
-    refuses_empty_inputs = _since(4)
+    refuses_empty_inputs = _since_late_4()
     """New rows may not all lack an input that no training row lacked, unless that is allowed."""
-    ignores_wild_values = _since(4)
+    ignores_wild_values = _since_late_4()
     """A wild value in a training row does not count for the scale and bounds of its column."""
-    merges_spellings = _since(4)
+    merges_spellings = _since_late_4()
     """Words such as male and MALE are one class of an input."""
-    refuses_totals = _since(4)
+    refuses_totals = _since_late_4()
     """A first or last row that holds the sums of the others is an error."""
-    infers_serial_dates = _since(4)
+    infers_serial_dates = _since_late_4()
     """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""
-
-    @property
-    def infers_split(self) -> bool:
-        """The split follows the table's split names, subjects, time order and copies of rows."""
-        return self.version >= 4 and not self.earlier_split
+    infers_split = _since_late_4()
+    """The split follows the table's split names, subjects, time order and copies of rows."""

@@ -12,7 +12,6 @@ from feedline.sweeps.runs.folder import RunFolder, default_folder
 from feedline.sweeps.runs.snapshot import NO_FILE, reference_to
 from feedline.tabular.encoding.encoder_classes import by_reference, with_named_encoders
 from feedline.tabular.encoding.reading.image_folder import LABEL, ImageFolder
-from feedline.tabular.encoding.schema import Fold, Label
 from feedline.tabular.experiment.manifest import TableManifest, encoders_in
 from feedline.tabular.experiment.settings import Experiment, load, parse, parse_data
 from feedline.tabular.experiment.thresholds import chooses_threshold
@@ -20,7 +19,6 @@ from feedline.tabular.training.config import TABULAR
 
 if TYPE_CHECKING:
     from feedline.tabular.encoding.cache import Prepared
-    from feedline.tabular.encoding.encoders.saved import Saved
     from feedline.tabular.encoding.spec import DataSpec
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -132,10 +130,8 @@ class Request:
             progress=progress,
             final=self._wants_final_fit(),
         )
-        if self.resumes is not None:
-            stored = self._saved().labels
-            return replace(prepared, folds=[_with_positives(f, stored) for f in prepared.folds])
-        if prepared.final and chooses_threshold(self.experiment, prepared.folds[0].schema):
+        is_new, schema = self.resumes is None, prepared.folds[0].schema
+        if is_new and prepared.final and chooses_threshold(self.experiment, schema):
             # A threshold suits only the networks on whose probabilities it was chosen.
             prepared = replace(prepared, final=None)
             return replace(prepared, fingerprint=fingerprint_of(prepared))
@@ -148,17 +144,13 @@ class Request:
 
     def _data(self) -> "DataSpec":
         """Return the `data` section, under the rules that the run began with."""
+        from feedline.tabular.encoding.encoders.saved import Saved
+
         data = self.experiment.data
         if self.resumes is None:
             return data
-        summary = TableManifest.read(self.resumes).summary
-        return data.under(self._saved().format, "split" not in summary)
-
-    def _saved(self) -> "Saved":
-        from feedline.tabular.encoding.encoders.saved import Saved
-
-        assert self.resumes is not None
-        return Saved.load(encoders_in(self.resumes) / "0")
+        version = Saved.load(encoders_in(self.resumes) / "0").format
+        return data.under(version, "split" not in TableManifest.read(self.resumes).summary)
 
     def located(self, error: FeedlineError) -> str:
         """The error's message, after the line of the setting at fault if the file has one."""
@@ -203,14 +195,3 @@ def _source(data: Any, written: str | None, base: Path) -> Any:
     if written is None:
         raise ExperimentError("data.path is missing. Name the table there, or pass it as data=.")
     return base / Path(written).expanduser()
-
-
-def _with_positives(fold: Fold, stored: Mapping[str, Label]) -> Fold:
-    """A run keeps its positive classes, which the fingerprint of its tables does not cover."""
-    labels = {
-        name: replace(label, positive=stored[name].positive)
-        if name in stored and label.classes == stored[name].classes
-        else label
-        for name, label in fold.schema.labels.items()
-    }
-    return replace(fold, schema=replace(fold.schema, labels=labels))
