@@ -145,7 +145,8 @@ def count_alarming(rows: Floats, low: Any, high: Any, mean: Any) -> NDArray[np.i
     if not bounded.any():
         return np.asarray(bounded)
     are_most = (bounded >= _FEWEST_SHIFTED) & (bounded > len(rows) / 2)
-    return np.where(are_most, bounded, np.count_nonzero(is_wild(rows, low, high, mean), axis=0))
+    wild = np.count_nonzero(is_wild(rows, low, high, mean), axis=0)
+    return np.asarray(np.where(are_most, bounded, wild))
 
 
 def moments(
