@@ -79,12 +79,12 @@ def _deeper(dataset: Any, rows: Rows) -> list[Any]:
         rows = rows % len(dataset)
         parts = np.array([bisect_right(starts, row) - 1 for row in rows.tolist()])
         for part, own in by_value(parts).items():
-            inner = _deeper(dataset.datasets[part], rows[own] - starts[part])
-            found.update(zip(own.tolist(), inner, strict=True))
+            places = _deeper(dataset.datasets[part], rows[own] - starts[part])
+            found.update(zip(own.tolist(), places, strict=True))
         return [found[n] for n in range(len(rows))]
     if isinstance(dataset, Table):
-        places = (place_in_file(dataset, row) for row in rows.tolist())
-        return [place and [StoredRow(*place)] for place in places]
+        in_file = (place_in_file(dataset, row) for row in rows.tolist())
+        return [place and [StoredRow(*place)] for place in in_file]
     if hasattr(type(dataset), "read_plan") and (plan := dataset.read_plan(None)) is not None:
         return list(plan.provenance.of_rows(rows % len(dataset)))
     if isinstance(dataset, Pack):
