@@ -14,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 import file_datasets
+import h5py
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -114,8 +115,6 @@ def test_a_file_that_a_dataset_names_counts_whoever_builds_the_dataset_and_opens
 
 
 def test_what_h5py_reads_counts_and_what_it_writes_does_not(foreground):
-    h5py = pytest.importorskip("h5py")
-
     def write(value):
         with h5py.File("data.h5", "w") as file:
             file["value"] = value
