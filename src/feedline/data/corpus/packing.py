@@ -178,8 +178,8 @@ class Packing:
         if self._is_labels(LABELS) and LABELS in flat:
             flat[LABELS][restarts] = IGNORED
         begun = (restarts % self.length).repeat(np.diff(restarts, append=size))
-        flat[self.positions] = begun = begun.reshape(count, self.length)
-        np.subtract(np.arange(self.length), begun, out=begun)
+        flat[self.positions] = positions = begun.reshape(count, self.length)
+        np.subtract(np.arange(self.length), positions, out=positions)
         return {name: Dense(flat[name].reshape(count, *types[name].shape)) for name in flat}
 
     @property

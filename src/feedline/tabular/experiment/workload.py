@@ -118,8 +118,8 @@ class TableWorkload(Workload):
         return TableQueue(manifest, self._study, jobs, observer)
 
     def steps(self, record: TrialRecord | None = None) -> int:
-        if record and record.kind == FINAL_FIT:
-            return self._config(record).stop_after
+        if record and record.kind == FINAL_FIT and (steps := self._config(record).stop_after):
+            return steps
         space = self.settings.space
         point = space.point(record.picks) if record else space.corner_points()[0]
         config = config_for(self.settings, self._manifest.derived, point, 0)

@@ -102,7 +102,8 @@ class Catalog:
         items = np.full(firsts[-1], UNKNOWN)
         for place, (start, stop) in enumerate(pairwise(firsts.tolist()), first):
             items[start:stop] = self._items(place).get(column, UNKNOWN)
-        return items.take(units - self._firsts[first])
+        found: Rows = items.take(units - self._firsts[first])
+        return found
 
     def arrow(self, unit: int, number: int, patient: bool) -> Any:
         """Return block `number` of a unit as an Arrow table, or None past the unit's end."""
