@@ -85,7 +85,7 @@ def test_the_language_model_resumes_on_other_ranks_to_the_weights_of_a_plain_loo
     output += run(frameworks_python, [*torchrun(script, 3), *options, "--stop-at=24"], tmp_path)
 
     # One process, which takes each global batch whole.
-    example = runpy.run_path(EXAMPLES / script)
+    example = runpy.run_path(str(EXAMPLES / script))
     data, held_out = example["corpora"](example["parser"].parse_args(options))
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(language_model)

@@ -20,7 +20,7 @@ def test_fsdp_resumes_on_a_mesh_of_another_shape_with_the_losses_of_a_plain_loop
     output = run(python, [*torchrun(script, 4), "run", "--tp=2", "--stop-at=6"], tmp_path)
     output += run(python, [*torchrun(script, 3), "run"], tmp_path)
 
-    model, data = runpy.run_path(EXAMPLES / script)["build"]()
+    model, data = runpy.run_path(str(EXAMPLES / script))["build"]()
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.03), []
     loader = fl.Loader(data, global_batch_size=32, shuffle=True, repeat=True, device="cpu")
     for batch in islice(loader, 20):

@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from loader_states import FLAT
 from places import TESTS
 
 import feedline as fl
@@ -49,11 +50,12 @@ def test_a_state_from_before_the_lanes_keeps_its_order_for_good(folder, kind):
         assert first_tokens(loader) == sample["rows"]
 
 
-def test_a_state_of_version_4_resumes(folder):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_state_of_version_4_resumes(folder, is_flat):
     sample, loader = (
         json.loads((SAMPLES / "state-version-4-lanes.json").read_text()),
         loader_of("lanes", folder),
     )
-    loader.load_state_dict(sample["state"])
+    loader.load_state_dict(FLAT["lanes"] if is_flat else sample["state"])
     assert loader.state_dict() == sample["state"]
     assert first_tokens(loader) == sample["rows"]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loader_states import as_released
+from loader_states import FLAT, as_released
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -285,8 +285,10 @@ def test_a_state_recognises_its_split(data):
     make(1).load_state_dict(as_released(state))
 
 
-def test_stored_states_with_digests_and_an_origin_resume():
-    stored = json.loads((Path(__file__).parent / "samples/state-checks.json").read_text())
+@pytest.mark.parametrize(
+    "stored", [json.loads((Path(__file__).parent / "samples/state-checks.json").read_text()), FLAT]
+)
+def test_stored_states_with_digests_and_an_origin_resume(stored):
     (loader := fl.Loader(iter(range(10)), 2)).load_state_dict(stored["generator"])
     assert (take(loader), loader.epoch) == ([[6, 7], [8, 9]], 2)
     (loader := fl.Loader(Subset(range(9), [7, 2, 5, 1]), 2)).load_state_dict(stored["subset"])

@@ -1,8 +1,10 @@
 """A run whose ranks, batch size and weights change, and which is rolled back."""
 
 import json
+import pickle
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -259,6 +261,12 @@ def test_a_released_state_after_a_ramp_is_exact_from_its_own_step_on(options):
     assert take(loader, 3) == batches[1:]
     with pytest.raises(fl.FeedlineError, match="begins at step 5"):
         loader.seek(4)
+
+
+def test_a_pickle_of_an_earlier_release_continues_after_a_change_of_weights():
+    sample = Path(__file__).parent / "samples/mix-d1c6c97.pickle"
+    loader, following = pickle.loads(sample.read_bytes())
+    assert take(loader, len(following)) == following
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loader_states import as_released, details
+from loader_states import FLAT, as_released, details
 from torch.utils.data import ConcatDataset, Subset
 
 import feedline as fl
@@ -228,12 +228,13 @@ def test_the_search_visits_few_samples_unless_each_has_a_generator():
     assert find_generators([random.random, np.random.rand, random.SystemRandom()]) == []
 
 
-def test_a_resume_draws_what_the_whole_run_does():
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_resume_draws_what_the_whole_run_does(is_flat):
     state = json.loads((Path(__file__).parent / "samples/state-version-4.json").read_text())
     saved, resumed = (fl.Loader(Augmented(random.Random().random), 4, seed=0) for _ in range(2))
     next(batches := iter(saved))
     assert saved.state_dict() == state
-    resumed.load_state_dict(state)
+    resumed.load_state_dict(FLAT["own generator"] if is_flat else state)
     assert torch.cat(list(resumed)).tolist() == (rest := torch.cat(list(batches)).tolist())
     assert rest[0] == 0.026009488075960485
 

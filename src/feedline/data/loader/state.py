@@ -55,11 +55,17 @@ def read(state: Any) -> dict[str, Any]:
     It has the entry `released` if the loader must continue as the releases would have.
     """
     _check_form(state)
-    saved = {**state, **_unpacked(state)} if state["version"] == VERSION else _upgraded(state)
+    is_packed = state["version"] == VERSION and not _is_flat(state)
+    saved = {**state, **_unpacked(state)} if is_packed else _upgraded(state)
     if saved.get("dataset") is None:
         saved.pop("dataset", None)
     _check_entries(saved)
     return saved
+
+
+def _is_flat(state: Mapping[str, Any]) -> bool:
+    """Tell whether it has a source's entries as keys, as the first states of version 4 had too."""
+    return "details" not in state and isinstance(state.get("dataset", {}), Mapping)
 
 
 def _mark(state: Mapping[str, Any], dataset: Any) -> int:
@@ -81,13 +87,15 @@ def _unpacked(state: Mapping[str, Any]) -> dict[str, Any]:
     if details.get("belongs_to") != _mark(state, dataset):
         raise StateMismatch(
             "The loader state was edited, or loaded only in part: its details belong to another "
-            "state. Load all of its keys from one checkpoint, and move with seek or set_epoch."
+            "state. Load all of its keys from one checkpoint, and move with seek or set_epoch. If "
+            "an earlier release saved it through torch.distributed.checkpoint, read it with "
+            "feedline.read_loader_state."
         )
     return details | {"dataset": dataset and dataset[0]}
 
 
 def _upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Versions 1 to 3 have a source's entries as keys: in 2 a stream's, and in 3 a Mix's."""
+    """Read a flat state. From version 2 on it may have a stream's entries, and from 3 a Mix's."""
     if "details" in state:
         raise StateMismatch(
             "Only a part of the loader state was loaded, because an earlier release saved it with "
@@ -96,7 +104,7 @@ def _upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
         )
     if state["version"] == 2 and "dataset" not in state:
         raise damaged("it has no 'dataset'")
-    saved = {**state, "released": True}
+    saved = dict(state) if state["version"] == VERSION else {**state, "released": True}
     if (mix := state.get("mix")) is not None:
         try:
             sources, since = mix["sources"], mix["changed_at"]

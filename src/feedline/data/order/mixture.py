@@ -55,6 +55,10 @@ class WeightRecord:
     changed_at: int = 0
 
 
+WeightChange = WeightRecord
+"""Its name in the loaders that earlier releases pickled."""
+
+
 class Schedule:
     """The sources' turns through some `phases`, given their `counts` at one `place`.
 

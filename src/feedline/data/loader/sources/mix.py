@@ -67,10 +67,11 @@ class MixSource(Source):
         return bool(self.dataset._refresh() != self._steps)
 
     def order(self, options: Options, state: MixState | WeightRecord | None) -> Order:
-        if isinstance(state, WeightRecord):  # The releases pickled only the last change's counts.
-            phase = replace(self.dataset._phases()[0], start=state.place)
-            state = MixState(replace(state, phases=(phase,), changed_at=state.place), {})
-        return MixOrder(self.dataset, options, state or MixState(None, {}))
+        record, orders = state if isinstance(state, MixState) else (state, {})
+        if record and not record.phases:  # The releases pickled only the last change's counts.
+            phase = replace(self.dataset._phases()[0], start=record.place)
+            record = replace(record, phases=(phase,), changed_at=record.place)
+        return MixOrder(self.dataset, options, MixState(record, orders))
 
     def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
         return self._joined.reader(options, layout, device)
