@@ -150,6 +150,17 @@ TIMES = {
     "parts": PARTS | {"hour": HOURS.dt.hour()},
     "named months": {"arrival_yr": MONTHS.dt.year(), "arrival_month": MONTHS.dt.strftime("%B")},
     "no year": {"month": PARTS["month"], "day": PARTS["day"]},
+    "month and year": {"when": MONTHS.dt.strftime("%b %Y")},
+    "month in digits": {"when": MONTHS.dt.strftime("%m/%Y")},
+    "short years": {"when": MONTHS.dt.offset_by("-22y").dt.strftime("%b-%y")},
+    "quarter first": {"when": [f"Q{who % 4 + 1} {2000 + who // 4}" for who in WHO]},
+    "named quarters": {"year": 2000 + WHO // 4, "quarter": [f"Q{who % 4 + 1}" for who in WHO]},
+    "fractions of a year": {"year": 1990 + ROW / 12},
+    "German": dict(zip(("Jahr", "Monat", "Tag"), PARTS.values(), strict=True)),
+    "times of day": {"time": [f"{8 + row // 60}:{row % 60:02}:00" for row in ROW]},
+    "roughly": {
+        "when": DAYS[np.clip(ROW + np.random.default_rng(1).integers(-9, 9, ROWS), 0, 239)]
+    },
 }
 
 
@@ -168,6 +179,7 @@ def test_rows_in_the_order_of_a_time_are_split_by_it(name):
         {"birth_date": DAYS},
         {"delivery_time": ROW},
         {"time": ROW % 40},
+        {"when": DAYS.dt.strftime("%b %d")},
         {"month": WHO // 3 + 1, "day_of_week": ROW % 7},
     ],
     ids=lambda columns: " ".join(columns),
@@ -186,6 +198,16 @@ def test_the_latest_rows_are_held_out_in_one_fold(prepare, name):
     stretches = prepared.folds[0].test_clusters
     assert (np.diff(stretches) >= 0).all()
     assert stretches[-1] == 9
+
+
+@pytest.mark.parametrize("name", ["month and year", "short years", "quarter first", "times of day"])
+def test_periods_and_times_of_day_are_in_the_order_of_time(prepare, name):
+    prepared = prepare(pl.DataFrame({"row": ROW} | TIMES[name] | PLAIN), meta="row")
+    assert list(np.concatenate(sides_of(prepared))) == list(ROW)
+
+
+def test_a_time_in_exact_order_goes_before_one_in_rough_order():
+    assert planned(TIMES["roughly"] | {"ordered": DAYS} | PLAIN) == ["time", "ordered"]
 
 
 @pytest.mark.parametrize("settings", [{"meta": ["row", "when"]}, {"meta": "row", "inputs": "x"}])

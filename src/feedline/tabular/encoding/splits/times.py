@@ -30,12 +30,12 @@ from feedline.tabular.encoding.staging.spool import Piece
 _UNITS = {
     word: unit
     for unit, words in {
-        "year": "year yr yyyy",
-        "quarter": "quarter qtr",
-        "month": "month mnth mon mo mm",
-        "week": "week wk weekofyear",
-        "day": "day dy dd dayofmonth dayofyear doy",
-        "hour": "hour hr hh",
+        "year": "year yr yyyy jahr año année annee",
+        "quarter": "quarter qtr quartal trimestre",
+        "month": "month mnth mon mo mm monat mes mois",
+        "week": "week wk weekofyear woche semana semaine",
+        "day": "day dy dd dayofmonth dayofyear doy tag dia día jour",
+        "hour": "hour hr hh stunde hora heure",
         "minute": "minute min",
     }.items()
     for word in words.split()
@@ -55,10 +55,22 @@ _CLOCKS_IF_LARGE = vocabulary("time ts at on dt epoch created utc")
 """Under such a name, small numbers may be durations, as in `delivery_time`."""
 _LARGE = 10_000_000
 _BIRTH = vocabulary("birth born dob birthday birthdate")
-_PERIOD = r"(?i)^((?:19|20)[0-9]{2})(?:[-/ ]?[qwm]|[-/])([0-9]{1,2})$"
+_YEAR, _MONTH = "(?P<year>(?:19|20)[0-9]{2})", f"(?P<part>{'|'.join(MONTHS)})"
+_SHORT_YEAR = f"(?i)^(?P<part>{'|'.join(filter(str.isalpha, MONTHS))})[-/ ']+(?P<year>[0-9]{{2}})$"
+_PERIODS = (
+    f"(?i)^{_YEAR}(?:[-/ ]?[qwm]|[-/])(?P<part>[0-9]{{1,2}})$",
+    f"(?i)^{_YEAR}[-/ ]{_MONTH}$",
+    f"(?i)^[qwm](?P<part>[0-9]{{1,2}})[-/ ]{_YEAR}$",
+    f"(?i)^{_MONTH}[-/, ]+{_YEAR}$",
+    _SHORT_YEAR,
+)
+_FIRST_SHORT_YEAR = 1940
+_PARTS = MONTHS | {f"q{quarter}": quarter for quarter in range(1, 5)}
+_TIME_OF_DAY = r"^([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?$"
 
 _FEWEST_ROWS, _FEWEST_DATES, _FEWEST_NUMBERS = 20, 5, 25
 _MOST, _NEARLY_ALL = 0.7, 0.9
+_IN_STEP, _ROWS_COMPARED = 0.95, 10_000
 
 
 @dataclass(frozen=True)
@@ -91,34 +103,41 @@ def may_name_times(name: str) -> bool:
 
 def find_times(columns: Mapping[str, StagedColumn], dates: Collection[str]) -> Times | None:
     """Return the time in whose order the rows are, if any. The columns `dates` are parsed dates."""
+    rough = None
     for name, column in columns.items():
         if name in dates or not column.ready or may_name_times(name):
             with suppress(DataError):
-                if (values := _ordered_times(column, name in dates)) is not None:
+                if (values := _times_in(column, name in dates)) is None:
+                    continue
+                if _is_ordered(values, _FEWEST_DATES):
                     return Times((name,), values)._filled()
+                if not rough and _is_roughly_ordered(values):
+                    rough = Times((name,), values)
     for parts in _calendars(columns):
         with suppress(DataError):
             times = Times.of([columns[name] for name in parts])
             if _is_ordered(times.values, _FEWEST_DATES):
                 return times
-    return None
+    return rough
 
 
-def _ordered_times(column: StagedColumn, is_parsed_date: bool) -> Floats | None:
+def _times_in(column: StagedColumn, is_parsed_date: bool) -> Floats | None:
+    """Return the column's times, if it holds any. Small numbers are times only if they rise."""
     words, first = words_of(column.name), column[0][:100]
     if _BIRTH & set(words):
         return None
     if is_parsed_date or holds_dates(first):
         # If no date says whether the day comes first, either reading has the same order.
-        values = _values(column, column.read.day_first is not False)
-        return values if _is_ordered(values, _FEWEST_DATES) else None
+        return _values(column, column.read.day_first is not False)
     if not may_name_times(column.name):
         return None
     values = _values(column, None)
     if np.fmin.reduce(values) >= _LARGE and (_CLOCKS | _CLOCKS_IF_LARGE) & set(words):
-        return values if _is_ordered(values, _FEWEST_DATES) else None
+        return values
     is_clock = _CLOCKS & set(words) or " ".join(words) in _CLOCKS_ALONE
     is_year = 1900 <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= 2100
+    if is_year and (values % 1 > 0).any():  # As in 1958.21
+        is_clock, is_year = is_clock or "year" in words, False
     steps = np.diff(values[~np.isnan(values)])
     # Small numbers that start again may count from the start of each run or day.
     is_sorted = (steps >= 0).all() and _is_ordered(values, _FEWEST_NUMBERS)
@@ -141,6 +160,18 @@ def _is_ordered(values: Floats, fewest: int) -> bool:
     steps = np.diff(distinct.searchsorted(known))
     to_next = np.count_nonzero(steps == (1 if forward > back else -1)) / (forward + back)
     return len(distinct) >= max(fewest, _FEWEST_DATES) and bool(to_next >= _MOST)
+
+
+def _is_roughly_ordered(values: Floats) -> bool:
+    """Whether the times follow the rows though neighbours do not, as when ids set the order."""
+    sample = values[:: len(values) // _ROWS_COMPARED + 1]
+    known = sample[~np.isnan(sample)]
+    if len(known) < max(_FEWEST_ROWS, _NEARLY_ALL * len(sample)):
+        return False
+    if len(np.unique(known)) < _FEWEST_DATES:
+        return False
+    ranks = pl.Series(known).rank().to_numpy()
+    return bool(abs(np.corrcoef(ranks, np.arange(len(known)))[0, 1]) >= _IN_STEP)
 
 
 def _unwrapped(values: Floats) -> Floats:
@@ -194,11 +225,38 @@ def holds_dates(piece: Piece) -> bool:
     cells = text_of(piece).drop_nulls()
     if not cells.str.contains("[0-9]").any():
         return False
-    return bool((are_dates(cells) | cells.str.contains(_PERIOD)).sum() > len(cells) / 2)
+    return bool((are_dates(cells) | _periods(cells).is_not_null()).sum() > len(cells) / 2)
+
+
+def _periods(cells: pl.Series) -> pl.Series:
+    """Return 202403 for 2024-03, Mar 2024 or Q3 2024, and null for what is no period."""
+    found = pl.repeat(None, len(cells), dtype=pl.Float64, eager=True)
+    for form in _PERIODS:
+        if not cells.str.contains(form).any():
+            continue
+        fields = cells.str.extract_groups(form).struct.unnest()
+        year = fields["year"].cast(pl.Float64)
+        part = fields["part"].cast(pl.Float64, strict=False).fill_null(_named_parts(fields["part"]))
+        if form == _SHORT_YEAR:
+            # Where the number changes more often than the month, Jan 24 is a day.
+            if (year.diff() != 0).sum() > (part.diff() != 0).sum():
+                continue
+            year = _FIRST_SHORT_YEAR + (year - _FIRST_SHORT_YEAR) % 100
+        found = found.fill_null(100 * year + part)
+    return found
+
+
+def _named_parts(cells: pl.Series) -> pl.Series:
+    return cells.str.to_lowercase().replace_strict(_PARTS, default=None, return_dtype=pl.Float64)
+
+
+def _seconds_of_day(cells: pl.Series) -> pl.Series:
+    hour, minute, second = cells.str.extract_groups(_TIME_OF_DAY).struct.unnest().cast(pl.Float64)
+    return 3600 * hour + 60 * minute + second.fill_null(0)
 
 
 def _values(column: StagedColumn, day_first: bool | None) -> Floats:
-    """Parse dates, periods such as 2024-Q1, names of months, or numbers."""
+    """Parse dates, periods such as 2024-Q1, names of months, times of day, or numbers."""
     missing = [*missing_spellings(column.read), *NO_NUMBER]
     parts, checked = [], False
     for start, piece in column.placed():
@@ -217,10 +275,10 @@ def _values(column: StagedColumn, day_first: bool | None) -> Floats:
             with column.blamed(start):
                 parts.append(parse_dates(cells, day_first))
             continue
-        year, period = cells.str.extract_groups(_PERIOD).struct.unnest().cast(pl.Float64)
-        months = cells.str.to_lowercase().replace_strict(MONTHS, default=None, return_dtype=pl.Int8)
-        numbers = cells.cast(pl.Float64, strict=False).fill_null(100 * year + period)
-        numbers = numbers.fill_null(months)
+        numbers = cells.cast(pl.Float64, strict=False)
+        for parse in (_periods, _named_parts, _seconds_of_day):
+            if numbers.null_count() > cells.null_count():
+                numbers = numbers.fill_null(parse(cells))
         with column.blamed(start):
             refuse(
                 numbers.is_null() & cells.is_not_null(),
