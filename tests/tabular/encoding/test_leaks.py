@@ -26,6 +26,23 @@ def test_copies_that_stay_together_are_no_leak(prepare):
     assert prepare({"x": X[rows], "y": Y[rows], "g": rows}, split={"group": "g"}).warnings == []
 
 
+def test_a_subjects_trait_is_no_leak_if_the_subjects_are_held_out(prepare):
+    who = np.arange(400) // 8
+    columns = {"patient": who, "height": X[who], "pulse": NOISE, "y": Y[who]}
+    assert prepare(columns).warnings == []
+    assert "'height' alone" in prepare(columns, split="random").warnings[-1]
+    (warning,) = prepare(columns | {"dose": 10 * Y[who] + NOISE}).warnings
+    assert warning.startswith("The input 'dose' alone")
+
+
+def test_a_trend_is_no_leak_if_the_latest_rows_are_held_out(prepare):
+    days = (np.datetime64("2020-01-01") + np.arange(400)).astype(str)
+    columns = {"date": days, "x": X, "y": np.arange(400) + NOISE}
+    assert prepare(columns).warnings == []
+    (warning,) = prepare(columns, split="random").warnings
+    assert warning.startswith("The input 'date' alone")
+
+
 @pytest.mark.parametrize(
     ("leak", "label"),
     [

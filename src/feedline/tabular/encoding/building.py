@@ -141,7 +141,7 @@ def build(
         *fitted[0].outlier_warnings(outliers),
         *_unmeasurable(targets, first),
         *leaks.copied_rows(copies, split),
-        *leaks.telling_inputs(encoded[0], hashes[first["train"]]),
+        *leaks.telling_inputs(encoded[0], hashes, split),
     ]
     summary = summarise(found, extents, encoded[0].schema, first, folds)
     summary["split"] = split.describe()

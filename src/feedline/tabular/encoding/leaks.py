@@ -45,26 +45,35 @@ def copied_rows(copies: Codes | None, split: Split) -> list[str]:
     ]
 
 
-def telling_inputs(fold: Fold, hashes: Bits) -> list[str]:
+def telling_inputs(fold: Fold, hashes: Bits, split: Split) -> list[str]:
     """Return a warning for each label that one number or category alone all but determines.
 
-    `hashes` are those of the training rows.
+    `hashes` are those of all rows. What the split already guards against is no leak: that rows of
+    one group have one label, or that rows which are near in time have similar labels.
     """
-    rows = _sample(hashes)
-    inputs = [c.name for c in fold.schema.inputs.values() if not c.shape or c.type == "date"]
+    train, plan = split.rows(0)["train"], split.plan
+    rows = _sample(hashes[train])
+    groups = plan.groups.codes[train] if plan.groups else None
+    inputs = [
+        column.name
+        for column in fold.schema.inputs.values()
+        if (not column.shape or column.type == "date")
+        and not (plan.times and (column.type == "date" or column.name in plan.times.columns))
+    ]
     warnings = []
     for name, label in fold.schema.labels.items():
         labelled = rows[~fold.train[label.missing][rows]]
         truth = fold.train[name][labelled]
         if len(truth) < _FEWEST_ROWS or truth.min() == truth.max():
             continue
+        owners = labelled if groups is None else groups[labelled]
         telling: list[str] = []
         for start in range(0, len(inputs), _INPUTS_AT_ONCE):
             batch = inputs[start : start + _INPUTS_AT_ONCE]
             values = np.array(
                 [_first(fold.train[column][labelled]) for column in batch], np.float64
             )
-            scores = _scores(label, truth, _guesses(values, truth))
+            scores = _scores(label, truth, _guesses(values, truth, owners))
             telling += map(repr, compress(batch, scores >= _NEARLY_ALL))
         if telling:
             warnings.append(
@@ -90,13 +99,19 @@ def _first(values: NDArray[Any]) -> NDArray[Any]:
     return values[:, 0] if values.ndim > 1 else values
 
 
-def _guesses(values: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
-    """Return for each input and row, the label of the other row that is nearest in value."""
+def _guesses(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> NDArray[Any]:
+    """Return for each input and row, the label of another group's row that is nearest in value."""
     # A stable sort takes six times as long. The row's number breaks ties instead, in the low bits
     # that float32 leaves empty, so that the order is the same on every machine.
     order = (values.view(np.int64) | np.arange(len(truth))).view(np.float64).argsort()
-    gaps = np.diff(np.take_along_axis(values, order, 1), prepend=-np.inf, append=np.inf)
-    nearest = np.arange(len(truth)) + np.where(gaps[:, :-1] <= gaps[:, 1:], -1, 1)
+    places, last = np.arange(len(truth)), len(truth) - 1
+    edges = np.diff(groups[order], prepend=-1, append=-1) != 0
+    before = np.maximum.accumulate(np.where(edges[:, :-1], places, 0), 1) - 1
+    after = np.minimum.accumulate(np.where(edges[:, 1:], places, last)[:, ::-1], 1)[:, ::-1] + 1
+    ordered = np.take_along_axis(values, order, 1)
+    padded = np.pad(ordered, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
+    below, above = (np.take_along_axis(padded, side + 1, 1) for side in (before, after))
+    nearest = np.where(ordered - below <= above - ordered, before, after).clip(0, last)
     guesses = np.empty(values.shape, truth.dtype)
     np.put_along_axis(guesses, order, truth[np.take_along_axis(order, nearest, 1)], 1)
     return guesses
