@@ -234,7 +234,14 @@ def test_a_split_that_cannot_work_is_refused(split, message):
 
 
 @pytest.mark.parametrize(
-    "names", [("Train", "dev", "TEST"), ("train", "eval", "holdout"), (0, 1, 2)]
+    "names",
+    [
+        ("Train", "dev", "TEST"),
+        ("train", "eval", "holdout"),
+        (0, 1, 2),
+        ("Training set", "val_data", "testset"),
+        ("train.csv", "valid.csv", "test.csv"),
+    ],
 )
 def test_a_column_of_split_names_is_the_split(prepare, names):
     column = np.repeat(names, [160, 40, 40])
@@ -244,7 +251,15 @@ def test_a_column_of_split_names_is_the_split(prepare, names):
 
 
 @pytest.mark.parametrize(
-    "flag", [{"is_test": (ROW >= 200).astype(int)}, {"isTrain": ROW < 200}], ids=" ".join
+    "flag",
+    [
+        {"is_test": (ROW >= 200).astype(int)},
+        {"isTrain": ROW < 200},
+        {"test_set": ROW >= 200},
+        {"in_train": np.where(ROW < 200, "T", "F")},
+        {"is_holdout": ROW >= 200},
+    ],
+    ids=" ".join,
 )
 def test_a_flag_may_name_the_test_rows(prepare, flag):
     prepared = prepare(pl.DataFrame({"row": ROW} | flag | PLAIN), meta="row")

@@ -25,8 +25,14 @@ UNUSED, TEST, TRAIN, VALIDATION = -3, -2, -1, 0
 _SIDES = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 _BY_WORD = {word: _SIDES[split] for word, split in SPLIT_WORDS.items()}
 _BY_CODE = {"0": TRAIN, "1": VALIDATION, "2": TEST}
-_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_FLAG_NAME = re.compile(r"(?i)is[\W_]?(?:(test)|train(?:ing)?)")
+_FLAGS = dict.fromkeys(vocabulary("1 true t yes y"), True) | dict.fromkeys(
+    vocabulary("0 false f no n"), False
+)
+_FLAG_NAME = re.compile(
+    r"(?i)(is|in|for)?[\W_]?(train|training|test|holdout|val|validation)[\W_]?(set|split|data)?"
+)
+"""A bare `test` may be a medical one, and `is_valid` may mark sound rows."""
+_SUFFIX = rf"^({'|'.join(SPLIT_WORDS)})[ _-]?(data)?(set)?(\.(csv|tsv|txt|parquet|jsonl?|xlsx))?$"
 _MOST_SPELLINGS = 12
 _CODED_NAME = re.compile(r"(?i)(data[\W_]?)?split")
 _USUAL_NAMES = vocabulary("split set subset dataset part partition fold usage stage phase test")
@@ -38,9 +44,11 @@ def may_name_splits(name: str) -> bool:
 
 def _by_flag(name: str) -> dict[str, int]:
     """Return the side of each value, if the column is named as `is_test` or `is_train` is."""
-    if not (match := _FLAG_NAME.fullmatch(name)):
+    if not (match := _FLAG_NAME.fullmatch(name)) or not (match[1] or match[3]):
         return {}
-    return {word: TEST if flag == bool(match[1]) else TRAIN for word, flag in _FLAGS.items()}
+    side = _BY_WORD[match[2].lower()]
+    other = TEST if side == TRAIN else TRAIN
+    return _BY_WORD | {word: side if flag else other for word, flag in _FLAGS.items()}
 
 
 def has_split_name(piece: Piece) -> bool:
@@ -134,14 +142,14 @@ def sides_of_column(column: StagedColumn, spec: SplitSpec) -> Codes:
                 sides.is_null(),
                 "is not train, validation or test, nor 0, 1 or 2. Correct it, or name the column "
                 "in data.split.column and list its values under data.split.validation and "
-                "data.split.test.",
+                "data.split.test. If the column names no splits, give --split random.",
             )
         parts.append(sides.cast(pl.Int16).to_numpy())
     return np.concatenate(parts)
 
 
 def _plain(cells: pl.Series) -> pl.Series:
-    return without_zero_decimals(cells.str.to_lowercase())
+    return without_zero_decimals(cells.str.to_lowercase().str.replace(_SUFFIX, "${1}"))
 
 
 def without_zero_decimals(cells: pl.Series) -> pl.Series:
