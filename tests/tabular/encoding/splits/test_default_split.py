@@ -136,6 +136,15 @@ def test_subjects_stay_together_in_five_folds_and_are_no_input(prepare):
     assert list(again.folds[0].test_clusters) == list(np.unique(tested, return_inverse=True)[1])
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("visits", [range(EACH), [EACH - 1]], ids=["always", "at the last visit"])
+def test_the_subjects_of_a_rare_class_are_on_every_side(prepare, seed, visits):
+    label = (WHO % 6 == 1) & np.isin(ROW % EACH, visits)
+    columns = {"row": ROW, "patient": CODES, "x": X, "y": label.astype(int)}
+    sides = sides_of(prepare(columns, meta="row", seed=seed))
+    assert [len(set(WHO[rows[label[rows]]])) for rows in sides] == [3, 1, 1]
+
+
 TIMES = {
     "dates": {"when": DAYS},
     "text": {"when": HOURS.dt.strftime("%m/%d/%Y %H:%M")},

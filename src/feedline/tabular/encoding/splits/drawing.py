@@ -98,7 +98,10 @@ def split_rows(
         _require_whole_groups(stage, plan.groups, sides)
     elif plan.groups and copies is not None:
         plan = replace(plan, groups=plan.groups.joined(copies))
-    sampler = _Sampler(_strata(targets, len(stage)), plan.groups, copies, seed)
+    strata = _strata(targets, len(stage))
+    if plan.groups and stage.read.rules.infers_split:
+        strata = stratify.rarest_in_group(plan.groups.codes, strata)
+    sampler = _Sampler(strata, plan.groups, copies, seed)
 
     validation, test = plan.spec.fractions()
     names_validation_rows = bool((sides == VALIDATION).any())

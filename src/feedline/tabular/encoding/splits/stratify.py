@@ -68,6 +68,22 @@ def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: in
     return assigned[members]
 
 
+def rarest_in_group(groups: Codes, strata: Codes) -> Codes:
+    """Give each row the rarest stratum of its group, and number the strata from the rarest on.
+
+    `assign_groups` then deals the groups of a rare class first, so that each part gets its share.
+
+    >>> rarest_in_group(np.array([0, 0, 1, 1]), np.array([5, 5, 5, 7])).tolist()
+    [1, 1, 0, 0]
+    """
+    _, first, members, sizes = np.unique(
+        strata, return_index=True, return_inverse=True, return_counts=True
+    )
+    rarest = np.full(groups.max() + 1, len(sizes))
+    np.minimum.at(rarest, groups, np.lexsort((first, sizes)).argsort()[members])
+    return np.asarray(rarest[groups])
+
+
 def _shuffled(strata: Codes, key: int) -> Iterator[tuple[int, Rows, Rows]]:
     """Yield stretches of each stratum's rows, with each row's position in the stratum's shuffle."""
     order, end = strata.argsort(kind="stable"), 0
