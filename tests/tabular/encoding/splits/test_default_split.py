@@ -62,6 +62,7 @@ SUBJECTS = {
     "id": WHO,
     "family": CODES,
     "unit": WHO + 1,
+    "email": [f"{word}@example.org" for word in WORDS],
 }
 
 
@@ -88,6 +89,9 @@ NO_SUBJECTS = {
     "engine": 1000 + 100 * WHO,
     "year": WHO + 1990,
     "patient_id": ROW,
+    "product_name": WORDS,
+    "customer": np.array(["retail", "trade", "public", "school", "charity", "other"])[ROW % 6],
+    "visitor": np.random.default_rng(1).poisson(20, ROWS),
 }
 
 
@@ -98,7 +102,14 @@ def test_a_category_is_no_subject_however_alike_its_rows_are(name):
 
 @pytest.mark.parametrize(
     ("name", "values"),
-    [("well_id", CODES), ("tag7x", CODES), ("c1", WHO), ("subject", WORDS), ("pid", WHO // 10)],
+    [
+        ("well_id", CODES),
+        ("tag7x", CODES),
+        ("c1", WHO),
+        ("subject", WORDS),
+        ("Name", WORDS),
+        ("pid", WHO // 10),
+    ],
 )
 def test_what_may_be_a_subject_is_asked_about_only_if_the_score_depends_on_it(name, values):
     label = {"y": WHO // 10 + 0.3 * NOISE}

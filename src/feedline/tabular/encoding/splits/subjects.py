@@ -28,14 +28,20 @@ _SUBJECTS = vocabulary(
     "subject subj sub sbj usubj patient pat pt participant ppt proband person individual volunteer "
     "respondent interviewee user customer cust client subscriber visitor borrower applicant "
     "employee worker student pupil learner infant donor speaker talker signer writer athlete "
-    "player mouse rat cow pig dog chick monkey specimen lesion paciente sujeto sujet usuario kunde"
+    "player mouse rat cow pig dog chick monkey specimen lesion paciente sujeto sujet usuario kunde "
+    "email"
 )
 _SUBJECTS_IF_NUMBERED = vocabulary(
     "family household child mother member account driver author actor animal bird fish tree "
     "device machine engine unit battery session recording case"
 )
 """Such a column may also hold kinds or amounts, as a `device` that is `mobile`."""
+_SUBJECTS_OR_KINDS = vocabulary(
+    "customer client user visitor subscriber borrower applicant employee worker student email"
+)
+"""A few words under such a name are kinds, as a `customer` that is `retail`."""
 _SUBJECT_IDS = vocabulary("pid mrn eid rid seqn uid username")
+_OWN_NAMES = vocabulary("name fullname firstname lastname surname")
 _CATEGORIES = vocabulary(
     "category cat class type kind group grade level rank tier status state code label tag segment "
     "cluster zone area region district county province country nation city town village borough "
@@ -73,6 +79,8 @@ class _Name(Enum):
     SUBJECT_IF_NUMBERED = auto()
     OWN_ID = auto()
     """A plain `id` identifies whatever the table is about."""
+    OWN_NAME = auto()
+    """A plain `name` may be a person's or a product's."""
     OTHER_ID = auto()
     CATEGORY = auto()
     NOTHING = auto()
@@ -202,8 +210,13 @@ class _Candidate:
         match self.name:
             case _Name.SUBJECT_ID:
                 return True
-            case _Name.SUBJECT:  # A school's or a letter's subjects are words.
-                return words_of(self.column.name) != ["subject"] or _holds_codes(self.column)
+            case _Name.SUBJECT:
+                if _holds_codes(self.column):
+                    return not self._is_amount()
+                noun = words_of(self.column.name)[0]
+                if noun in _SUBJECTS_OR_KINDS:
+                    return self._has_many or self._has_traits()
+                return noun != "subject"  # A school's or a letter's subjects are words.
             case _Name.SUBJECT_IF_NUMBERED:
                 return self._has_many and self._is_numbered()
             case _Name.OWN_ID:  # Joined files may each number their rows from 1.
@@ -219,7 +232,7 @@ class _Candidate:
             return True
         if self.name is _Name.OTHER_ID:
             return self._has_many
-        named = self.name is _Name.SUBJECT
+        named = self.name in (_Name.SUBJECT, _Name.OWN_NAME)
         return self._has_many and (named or self._is_numbered()) and self._has_traits()
 
     def is_what_is_predicted(self) -> bool:
@@ -244,6 +257,21 @@ class _Candidate:
         """Whether another column is all but the same in a group's rows, as a patient's age is."""
         others = (c for c in self.columns[:_MOST_TRAITS] if c is not self.column and _is_flat(c))
         return any(self.groups.likeness(other) >= _SAME for other in others)
+
+    def _is_in_runs(self) -> bool:
+        """Whether a group's rows follow each other, as when the subjects' files were joined."""
+        return bool(np.count_nonzero(np.diff(self.groups.codes)) < 2 * len(self.groups.sizes))
+
+    def _is_amount(self) -> bool:
+        """Whether the numbers count something, as visitors: near ones are about as frequent."""
+        values = _first_values(self.column)
+        if values.dtype.kind != "f" or self._is_in_runs():
+            return False
+        sizes = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+        if len(sizes) < _FEWEST_SUBJECTS or sizes.max() <= 5 * sizes.min():
+            return False
+        is_smooth = np.mean(np.diff(sizes) ** 2) < sizes.var()
+        return bool(is_smooth) and not self._has_traits()
 
     def _is_numbered(self) -> bool:
         """Whether the values are codes like P07, or numbers that count things and measure none."""
@@ -276,6 +304,8 @@ def _meaning(name: str) -> _Name:
     words, nouns = words_of(name), _SUBJECTS | _SUBJECTS_IF_NUMBERED
     if not words:
         return _Name.NOTHING
+    if "".join(words) in _OWN_NAMES:
+        return _Name.OWN_NAME
     if words[-1].endswith("id") and words[-1][:-2] in nouns:
         words[-1:] = words[-1][:-2], "id"
     rest = [word for word in words if word not in _ID_WORDS]
