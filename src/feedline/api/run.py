@@ -85,8 +85,8 @@ class Run:
         """What `show --json` prints."""
         return copy.deepcopy(self._results.to_dict())
 
-    def state(self, name: str) -> Any:
-        """The state of what a function's best trial tracked as `name`.
+    def state(self, name: str, *, trial: int | None = None) -> Any:
+        """The state of what a function's best trial, or the given one, tracked as `name`.
 
         It is the state at the trial's end if that returned its value, or else at its best report.
         """
@@ -94,7 +94,7 @@ class Run:
 
         if not isinstance(self._results, FunctionResults):
             raise ArgumentError(f"{self._folder.path} tuned a table. Use run.model.state_dict().")
-        return self._results.state(name)
+        return self._results.state(name, trial)
 
     @property
     def models(self) -> "list[nn.Module]":

@@ -39,6 +39,7 @@ def sweep(
     trial_timeout: str | float | timedelta | None = None,
     start_with: Sequence[Mapping[str, Any]] = (),
     lag: int | None = None,
+    keep: int | None = None,
     callbacks: Sequence[Any] = (),
     accept_changes: bool = False,
     jobs: int | None = None,
@@ -79,6 +80,7 @@ def sweep(
         "trial_timeout": trial_timeout,
         "start_with": start_with,
         "lag": lag,
+        "keep": keep,
     }
     settings = {"seed": seed, "params": space, "search": search, "resources": resources}
     experiment = parse({"function": reference_for(function), **settings}, "The sweep")

@@ -29,6 +29,7 @@ def tune(
     trial_timeout: str | float | timedelta | None = None,
     start_with: Sequence[Mapping[str, Any]] | None = None,
     lag: int | None = None,
+    keep: int | None = None,
     accept_changes: bool = False,
     jobs: int | None = None,
     engine: Literal["local", "ray"] | None = None,
@@ -55,6 +56,7 @@ def tune(
         start_with: Points to try first, each with some searched values by name.
         lag: Trial n uses only the results of trials up to n - lag, so that a parallel sweep is
             reproducible.
+        keep: Only this many of the best trials keep their weights, and an ensemble's members.
         accept_changes: Resume although values that your code reads have changed. For a swept
             function, this also covers its code and its data.
         jobs: How many trials run at once. Default: as many as the cores and GPUs allow.
@@ -75,6 +77,7 @@ def tune(
         trial_timeout=trial_timeout,
         start_with=start_with,
         lag=lag,
+        keep=keep,
     )
     options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
     run_sweep(workload, path, options, observer, callbacks, accept_changes=accept_changes)

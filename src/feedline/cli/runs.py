@@ -34,19 +34,31 @@ def show(
     as_json: AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print the trials as CSV.")] = False,
     raw: Raw = False,
-    every: Annotated[bool, Option("--all", help="List all trials, not just the best.")] = False,
+    every: Annotated[bool, Option("--all", help="List all trials and all metrics.")] = False,
+    trial: Annotated[
+        int | None, Option(metavar="N", help="Show one trial, with its history and its output.")
+    ] = None,
     study: Annotated[
         Path | None,
         Option(metavar="FILE", help="Write an Optuna journal file, for optuna-dashboard."),
     ] = None,
 ) -> None:
     """Show a sweep's trials and its best result, also while it runs."""
-    from feedline.cli.summary import print_leaderboard, print_summary
+    from feedline.cli.summary import print_leaderboard, print_output, print_summary, print_trial
 
     if as_json + as_csv + (study is not None) > 1:
         raise ArgumentError("--json, --csv and --study are different outputs. Give one of them.")
+    if trial is not None and (as_csv or study is not None):
+        raise ArgumentError("--csv and --study cover all trials. Leave out --trial, or use --json.")
     results = open_run(run)
-    if as_json:
+    if trial is not None:
+        record = results.study.trial(trial)
+        if as_json:
+            print(json.dumps(results.trial(record) | {"output": results.folder.output(record)}))
+        else:
+            print_trial(record)
+            print_output(results.folder, record)
+    elif as_json:
         print(json.dumps(results.to_dict()))
     elif as_csv:
         _print_csv(results, raw=raw)

@@ -3,11 +3,13 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from feedline.cli.terminal import print_table, say
-from feedline.common.formatting import brief_names, counted, short
+from feedline.common.formatting import brief_names, counted, printable_output, short
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.function.results import FunctionResults
+from feedline.sweeps.runs.folder import TRACEBACK, RunFolder
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.encoding.schema import Input, Label, Schema
@@ -18,15 +20,18 @@ from feedline.tabular.training.findings import Probe, TensorSpec
 from feedline.tabular.training.scores import metric_name
 
 _LEADERS = 20
-_MOST_METRICS = 8
+_MOST_METRICS = 20
 
 
 def print_leaderboard(results: Results, *, every: bool) -> None:
     records = results.study.leaderboard()
     shown = records if every else records[:_LEADERS]
     names = brief_names(list(dict.fromkeys(name for record in shown for name in record.params)))
+    metric, values = results.study.metric, {record: record.metrics for record in shown}
+    others = list(dict.fromkeys(n for each in values.values() for n in each if n != metric))
+    listed = others if every else others[:_MOST_METRICS]
     print_table(
-        ["trial", "state", f"{results.study.unit}s", results.study.metric, *names.values()],
+        ["trial", "state", f"{results.study.unit}s", metric, *names.values(), *listed],
         (
             [
                 str(record.number),
@@ -34,12 +39,15 @@ def print_leaderboard(results: Results, *, every: bool) -> None:
                 str(len(record.history)),
                 _validation(record, record.metric),
                 *(short(record.params[name]) if name in record.params else "" for name in names),
+                *(short(values[record].get(name)) for name in listed),
             ]
             for record in shown
         ),
     )
     if len(shown) < len(records):
         say(f"  and {len(records) - len(shown):,} more, which --all lists")
+    if len(listed) < len(others):
+        say(f"  and {counted(len(others) - len(listed), 'more metric')}, which --all lists")
     failed = [record for record in records if record.state == "failed"]
     for record in failed if every else failed[:_LEADERS]:
         say()
@@ -94,9 +102,7 @@ def print_trial(record: TrialRecord) -> None:
     _print_params(record)
     if record.history:
         say()
-        reported = list(dict.fromkeys(name for metrics in record.history for name in metrics))
-        losses = [name for name in ("train_loss", "val_loss") if name in reported]
-        names = list(dict.fromkeys([*(losses or reported[:_MOST_METRICS]), record.metric]))
+        names = list(dict.fromkeys(name for metrics in record.history for name in metrics))
         print_table(
             [record.unit, *names],
             (
@@ -107,6 +113,23 @@ def print_trial(record: TrialRecord) -> None:
     if record.error:
         say()
         say(record.error, "red")
+
+
+def print_output(folder: RunFolder, record: TrialRecord) -> None:
+    """What the run has stored of a trial besides its results."""
+    trace, files = folder.of(record) / TRACEBACK, Path(folder.users_files(record))
+    parts = {
+        "Output": folder.output(record),
+        "Traceback": folder.read(trace).decode(errors="replace") if trace.is_file() else "",
+    }
+    for title, text in parts.items():
+        if text:
+            say()
+            say(f"{title}:", "bold")
+            say(printable_output(text).rstrip("\n"))
+    if files.is_dir():
+        say()
+        say(f"Its files are in {folder.path / files.relative_to(folder.root)}")
 
 
 def _print_params(record: TrialRecord) -> None:

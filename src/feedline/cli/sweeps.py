@@ -69,6 +69,7 @@ def tune(
         str | None,
         Option(metavar="DURATION", help="A time limit, such as 2h. You can resume later."),
     ] = None,
+    keep: Annotated[int | None, _count("Keep only the weights of the best N trials.")] = None,
     accept_changes: Annotated[
         bool,
         Option("--accept-changes", help="Resume despite changed globals, or an edited function."),
@@ -88,7 +89,7 @@ def tune(
 
     experiment = _experiment(target, labels, meta)
     table = {"epochs": epochs, "split": _split(split), "threshold": parse_thresholds(threshold)}
-    overrides = {"trials": trials, "seed": seed, "time": time}
+    overrides = {"trials": trials, "seed": seed, "time": time, "keep": keep}
     options = EngineOptions(engine and engine.value, jobs, address)
     workload, out = workload_for(experiment, table, out=out, **overrides)
     with watching() as observer:

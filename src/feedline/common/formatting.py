@@ -7,6 +7,9 @@ from typing import Any
 
 # Control characters, and those that reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Colours, and what a progress bar needs to draw itself again.
+_HARMLESS = re.compile(r"(\x1b\[[0-9;]*[mAK]|[\t\r\x08])")
 
 
 def printable(text: str, *, lines: bool = False) -> str:
@@ -17,6 +20,24 @@ def printable(text: str, *, lines: bool = False) -> str:
     """
     spelled = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
     return spelled if lines else spelled.replace("\n", r"\n")
+
+
+def printable_output(text: str, *, live: bool = False) -> str:
+    r"""A program's output, without colours and with each progress bar in its last state.
+
+    If it is shown `live`, those stay. All else that a terminal would act on is spelled out.
+
+    >>> print(printable_output("1%\r\x1b[32m100%\x1b[0m\r\n\x1b]0;title\x07"))
+    100%
+    \x1b]0;title\x07
+    """
+    if not live:
+        lines = _SEQUENCE.sub("", text).split("\n")
+        last = (line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines)
+        return printable("\n".join(last), lines=True)
+    parts = _HARMLESS.split(text)
+    parts[::2] = [printable(part, lines=True) for part in parts[::2]]
+    return "".join(parts)
 
 
 def short(value: Any) -> str:

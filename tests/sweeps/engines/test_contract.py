@@ -98,6 +98,9 @@ class Script:
     def ended(self, job):
         self.seen[job.payload[0]].append("ended")
 
+    def printed(self, job, text):
+        self.seen[job.payload[0]].append(text)
+
     def lost(self, job, reason):
         self.seen[job.payload[0]].append("lost")
 

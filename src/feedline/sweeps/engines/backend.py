@@ -63,6 +63,13 @@ class Events:
 
 
 @dataclass(frozen=True)
+class Printed:
+    """Output of a worker or its children. It arrives before the messages that were sent later."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Result:
     """A call returned `value`, or raised it if it is a FeedlineError."""
 
@@ -76,7 +83,7 @@ class Died:
     reason: str
 
 
-Message = Started | Idle | Events | Result | Died
+Message = Started | Idle | Events | Printed | Result | Died
 Deliver = Callable[[Any, Message], None]
 """Receives each message, with the worker group that sent it."""
 

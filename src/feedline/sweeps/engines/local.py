@@ -16,11 +16,12 @@ from typing import Any
 
 from feedline.errors import RunError
 from feedline.sweeps.engines.assets import WorkerAssets
-from feedline.sweeps.engines.backend import Command, Deliver, Died, Message, Stop
+from feedline.sweeps.engines.backend import Command, Deliver, Died, Message, Printed, Stop
 from feedline.sweeps.engines.children import kill_descendants, signal_group
 from feedline.sweeps.engines.job import Work
 from feedline.sweeps.engines.plan import WorkerPlan, plan_for, this_machine
 from feedline.sweeps.engines.pool import WorkerPool
+from feedline.sweeps.engines.printing import OutputPipe
 from feedline.sweeps.engines.worker import WorkerSpec
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -45,13 +46,15 @@ class _Process:
             **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _LOOPBACK),
         }
         arguments = [str(theirs.fileno()), device, json.dumps(asdict(spec))]
-        with theirs:
+        self.output = OutputPipe()
+        with theirs, os.fdopen(self.output.writer, "wb") as output:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", "feedline.sweeps.engines.local_worker", *arguments],
                 env=os.environ | environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # The worker ends when this closes, however we end.
-                stdout=2,  # What a model prints must not mix with the results.
+                stdout=output,
+                stderr=output,
                 process_group=0,  # Ctrl-C is for the driver, which says when to stop.
             )
         self.connection: Connection[Any, Any] = Connection(ours.detach())
@@ -109,11 +112,16 @@ class LocalBackend:
 
     def poll(self, deliver: Deliver) -> None:
         senders = {each.connection: (group, each) for group in self._groups for each in group}
-        readable = wait(senders, timeout=0.1)
+        outputs = [each.output for _, each in senders.values() if not each.output.has_ended]
+        readable = wait([*senders, *(output.fileno() for output in outputs)], timeout=0.1)
         for connection, (group, process) in senders.items():
             # A child that a library has forked in C may keep a dead worker's connection open.
-            if group in self._groups and (connection in readable or process.has_ended()):
-                deliver(group, process.receive(is_readable=connection in readable))
+            has_message = connection in readable or process.has_ended()
+            if group in self._groups and (has_message or process.output.fileno() in readable):
+                if text := process.output.read():
+                    deliver(group, Printed(text))
+                if has_message:
+                    deliver(group, process.receive(is_readable=connection in readable))
 
     def stop(self, group: _LocalGroup) -> None:
         self._groups.remove(group)
@@ -156,6 +164,7 @@ def _kill(processes: tuple[_Process, ...]) -> None:
         process.kill()
     for process in processes:
         process.connection.close()
+        process.output.close()
         process.popen.communicate()
 
 

@@ -15,6 +15,7 @@ from feedline.sweeps.engines.backend import (
     Events,
     Idle,
     Message,
+    Printed,
     PruneDecision,
     Result,
     Setup,
@@ -24,6 +25,7 @@ from feedline.sweeps.engines.backend import (
 )
 from feedline.sweeps.engines.job import Job
 from feedline.sweeps.engines.plan import WorkerPlan
+from feedline.sweeps.engines.printing import echo
 from feedline.sweeps.events import Event
 
 _FAILED_STARTS = 3
@@ -51,6 +53,9 @@ class Scheduler(Protocol):
 
     def report(self, job: Job, events: Sequence[Event]) -> Collection[int]:
         """Keep the job's events, and return the numbers of the trials that it must end."""
+
+    def printed(self, job: Job, text: str) -> None:
+        """Keep what the job has printed."""
 
     def ended(self, job: Job) -> None:
         """The job's workers are free."""
@@ -160,6 +165,10 @@ class WorkerPool:
                 self._stop_if_asked()
                 if awaits_decision:
                     self.backend.send(group, PruneDecision(pruned))
+            case Printed(text), work:
+                echo(text)
+                if isinstance(work, Job):
+                    self._scheduler.printed(work, text)
             case Result(value), _:
                 self._results.append(value)
             case Idle(retires), _:

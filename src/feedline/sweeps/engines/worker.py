@@ -27,6 +27,7 @@ from feedline.sweeps.engines.file_log import FileLog
 from feedline.sweeps.engines.garbage import GarbageCollector, without_collecting
 from feedline.sweeps.engines.job import Job, Runner, WorkerContext
 from feedline.sweeps.engines.plan import WorkerPlan
+from feedline.sweeps.engines.printing import flush_output
 from feedline.sweeps.events import Event, UsedFiles
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ def serve(
         garbage = GarbageCollector(torch.device(worker.dist.device.type))
         while True:
             worker.handle(channel.receive())
+            flush_output()
             if reason := why_unfit(worker.dist.device):
                 raise _Unfit(reason)
             channel.send(Idle(worker.retires))

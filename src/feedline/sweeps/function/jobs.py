@@ -44,5 +44,7 @@ class FunctionJob:
     """The loaders' default seeds follow from this. With None, they are all 0."""
     script_values: Callable[[], ModuleValues] = dict
     """Gives the values of the user's modules that a worker's import of them does not."""
+    folder: str = ""
+    """The path of `trial.folder`, which may not exist yet."""
     catch: bool = True
     """Whether an error in the function fails its trial. Otherwise it is raised."""

@@ -42,15 +42,22 @@ class FunctionResults(Results):
             return super().how_to_replay(number)
         return f"fl.Run({str(self.folder.path)!r}, function=...).replay({number})"
 
-    def state(self, name: str) -> Any:
-        """Return the state that a tracked object had when the best trial got its value."""
+    def state(self, name: str, trial: int | None = None) -> Any:
+        """Return a tracked object's state when a trial got its value, by default the best trial."""
         from feedline.sweeps.runs.checkpoint import unpack
 
-        if (best := self.study.best) is None:
+        if (record := self.study.best if trial is None else self.study.trial(trial)) is None:
             raise RunError(f"{self.folder.path} has no complete trial, and so no state.")
-        files = self.folder.weights(best, best.attrs["end"]["files"])
+        if record.state != "complete":
+            raise RunError(f"Trial {trial} is {record.state}. Only a complete trial has a state.")
+        if "discard" in record.attrs:
+            raise RunError(
+                f"The state of trial {record.number} was deleted, since `keep` spares only the "
+                "best trials. Choose a better trial."
+            )
+        files = self.folder.weights(record, record.attrs["end"]["files"])
         states = unpack(files[0]) if files else {}
         if name not in states:
             fix = suggest(name, states) or f"Call trial.track({name}=...) before it reports."
-            raise ArgumentError(f"Trial {best.number} tracked nothing as {name!r}. {fix}")
+            raise ArgumentError(f"Trial {record.number} tracked nothing as {name!r}. {fix}")
         return states[name]

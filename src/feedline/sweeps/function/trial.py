@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ import torch
 
 from feedline.common.generators import generator_states, restore_generators
 from feedline.common.identity import Settings
+from feedline.common.reads import unrecorded
 from feedline.data.loader.access import delivered_rows, is_in_pass, watch
 from feedline.data.loader.loader import Loader
 from feedline.data.loader.meter import TrialWaits
@@ -45,6 +47,7 @@ from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ra
 from feedline.sweeps.function.trial_files import TrialFiles
 from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.checkpoint import pack
+from feedline.sweeps.runs.folder import made_for_trial
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.sweeps.runs.upgrade import is_in_earlier_run
@@ -80,6 +83,12 @@ class Trial(Settings):
         """The number of reports so far, those before a resume included."""
         self._run.approach_loop(in_header=True)
         return self._run.recorder.step
+
+    @property
+    def folder(self) -> Path:
+        """A folder in the run for this trial's own files. It is created when it is first used."""
+        with unrecorded():
+            return made_for_trial(self._run.job.folder)
 
     def track(self, /, **objects: Any) -> None:
         """Keep these in checkpoints and at the best report, and restore them in a resumed trial.

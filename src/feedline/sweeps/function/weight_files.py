@@ -49,7 +49,7 @@ class WeightFiles(Reads):
             if (last := Path(self._notes, digest_of([path])).read_text()) not in ("", self._number):
                 self._problem = (
                     f"the trial loads {path}, which trial {last} has overwritten since this one "
-                    "saved it. Put trial.number into that file's name, or pass jobs=1."
+                    "saved it. Save it in trial.folder, or put trial.number into its name."
                 )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from feedline.common.identity import Identity, Summary, identify_as
@@ -18,6 +19,7 @@ from feedline.sweeps.function.jobs import Function, FunctionJob, ModuleValues, S
 from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
 from feedline.sweeps.function.results import FunctionResults
 from feedline.sweeps.function.settings import FunctionExperiment
+from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changes_since
 from feedline.sweeps.runs.study import TrialRecord
@@ -90,13 +92,15 @@ class FunctionWorkload(Workload):
                 self._script_values = self.enter_context(share(values)).get
                 pool.call("check", [], self._script_values)
         self._results = results = start.commit()
-        self._first_format = results.manifest.first_format
+        self._first_format, self._folder = results.manifest.first_format, results.folder
         if best := results.study.best:
             retrain_if_damaged(results.study, [best], best.attrs["end"]["files"], observer)
         return results
 
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
         first_format = self._first_format = results.manifest.first_format
+        scratch = self.enter_context(TemporaryDirectory(prefix="feedline-replay-"))
+        self._folder = RunFolder(Path(scratch))
         with as_begun_in(first_format):
             function = self._request.load()
         options = read_options() if follows_script(first_format) else {}
@@ -118,7 +122,8 @@ class FunctionWorkload(Workload):
         seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
         objective = search.metric, search.mode, search.steps
         sweep_seed = self.settings.seed if seeds_loaders(self._first_format) else None
-        return FunctionJob(record.number, seed, params, *objective, sweep_seed, self._script_values)
+        own = self._script_values, self._folder.users_files(record)
+        return FunctionJob(record.number, seed, params, *objective, sweep_seed, *own)
 
 
 def _summary(

@@ -25,7 +25,12 @@ from feedline.sweeps.runs.upgrade import FORMAT_VERSION, upgrade_entry, upgrade_
 
 CHECKPOINT = "checkpoint.safetensors"
 TRACEBACK = "traceback.txt"
+OUTPUT = "output.txt"
 DATA_FILES = "files.jsonl.gz"
+
+_USERS_FILES = "files"
+_MOST_OUTPUT, _OUTPUT_HEAD, _OUTPUT_TAIL = 1 << 20, 1 << 17, 1 << 19
+_GAP = b"\n[Some output is left out here.]\n"
 
 T = TypeVar("T")
 Entry = dict[str, Any]
@@ -64,6 +69,31 @@ class RunFolder:
     def of(self, record: TrialKey) -> Path:
         """The folder for a trial's own files."""
         return self.root / f"{record.kind}s/{record.number}"
+
+    def users_files(self, record: TrialKey) -> str:
+        """The path of `trial.folder`. It is the one place where workers write."""
+        return f"{self.root}/{record.kind}s/{record.number}/{_USERS_FILES}"
+
+    def has_users_files(self) -> bool:
+        return any(self.root.glob(f"*/*/{_USERS_FILES}*/*"))
+
+    def output(self, record: TrialKey) -> str:
+        """What the trial has printed, in all of its attempts."""
+        path = self.of(record) / OUTPUT
+        return self.read(path).decode(errors="replace") if path.is_file() else ""
+
+    def add_output(self, record: TrialKey, text: str) -> None:
+        """Append to the trial's output, and cut out its middle whenever it has grown too long."""
+        path = self.of(record) / OUTPUT
+        with self.writing():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._appending(path) as file:
+                file.write(text.encode())
+                size = file.tell()
+            if size > _MOST_OUTPUT:
+                content = path.read_bytes()
+                with atomic.replacing(path, durable=False, denied=self.denied) as file:
+                    file.write(content[:_OUTPUT_HEAD] + _GAP + content[-_OUTPUT_TAIL:])
 
     def metadata(self, parse: Callable[[dict[str, Any]], T]) -> T:
         """Return what `parse` makes of the values in run.json, which have today's keys."""
@@ -164,7 +194,7 @@ class RunFolder:
 
     def write_checkpoint(self, record: TrialKey, content: bytes) -> None:
         # A checkpoint that outlasts its journal entries in a power cut would be of no use.
-        with self.writing(), self._open_journal() as journal:
+        with self.writing(), self._appending(self._journal) as journal:
             os.fsync(journal.fileno())
         self.write({self.of(record) / CHECKPOINT: content})
 
@@ -311,24 +341,41 @@ class RunFolder:
         for index, content in enumerate(weights):
             self.write({self.of(record) / _weights_name(index): content})
 
+    def remove_weights(self, record: TrialKey) -> None:
+        with self.writing():
+            for path in self.of(record).glob(_weights_name("*")):
+                path.unlink()
+
     def append(self, entries: Sequence[Entry]) -> None:
         """Add entries to the journal. If it has any, `read_journal` must have read it."""
         lines, checksum = [], self._journal_checksum
         for entry in entries:
             lines.append(checked_json.dumps(entry, checksum, allow_nan=False))
             checksum = zlib.crc32(lines[-1], checksum)
-        with self.writing(), self._open_journal() as journal:
+        with self.writing(), self._appending(self._journal) as journal:
             journal.write(b"".join(lines))
         self._journal_checksum = checksum
 
-    def _open_journal(self) -> BinaryIO:
+    def _appending(self, path: Path) -> BinaryIO:
         mode = 0o666 & ~self.denied
-        return open(self._journal, "ab", opener=lambda path, flags: os.open(path, flags, mode))
+        return open(path, "ab", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+def made_for_trial(users_files: str) -> Path:
+    """Create `trial.folder` in a worker, unless its machine would keep the files to itself."""
+    path = Path(users_files)
+    if not (root := path.parents[2]).is_dir():
+        raise WorkFailed(
+            f"trial.folder is in {root}, which this worker's machine does not have. Put the run "
+            "folder on a file system that all nodes share, at the same path."
+        )
+    path.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def default_folder(name: str) -> Path:
     return Path("runs", re.sub(r"[^\w.-]+", "_", name).strip("._-")[:80] or "run")
 
 
-def _weights_name(index: int) -> str:
+def _weights_name(index: int | str) -> str:
     return f"weights-{index}.safetensors"

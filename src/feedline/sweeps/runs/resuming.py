@@ -182,4 +182,5 @@ def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str
 def _has_only_failed(study: Study) -> bool:
     """Whether trials have failed and none has a result, so that nothing is worth keeping."""
     records = study.trials.values()
-    return all(r.value is None for r in records) and any(r.state == "failed" for r in records)
+    failed = all(r.value is None for r in records) and any(r.state == "failed" for r in records)
+    return failed and not study.folder.has_users_files()

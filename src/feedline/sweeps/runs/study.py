@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from feedline.errors import ArgumentError
 from feedline.sweeps.events import Metrics, Mode, cost
 from feedline.sweeps.runs.folder import Entry, RunFolder
 
@@ -162,6 +163,13 @@ class Study:
         """The number of trials that have ended, in any way."""
         return sum(record.state != "unfinished" for record in self.trials.values())
 
+    def trial(self, number: int) -> TrialRecord:
+        """Return the trial that the user has asked for."""
+        if number not in self.trials:
+            has = f"trials 0 to {len(self.trials) - 1}" if self.trials else "no trial yet"
+            raise ArgumentError(f"There is no trial {number!r}: {self.folder.path} has {has}.")
+        return self.trials[number]
+
     def log(self, entries: Sequence[Entry]) -> list[TrialRecord]:
         """Add entries to the journal in one write, and return the record of each."""
         if entries:
@@ -204,6 +212,7 @@ class Study:
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
                 record.attrs["end"], record.returned = entry, entry.get("returned", False)
+                record.attrs.pop("discard", None)
                 if record.state == "complete" and record.is_ranked:
                     self.best = min(self.best or record, record, key=self.rank)
             case "retry":

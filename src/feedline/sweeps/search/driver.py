@@ -17,6 +17,7 @@ from feedline.sweeps.runs.resuming import RunStart
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.runs.timer import checkpoint_seconds
 from feedline.sweeps.search.callbacks import FunctionCallbacks, sorted_callbacks
+from feedline.sweeps.search.keeping import WeightKeeper
 from feedline.sweeps.search.signals import stopped_by_signals
 from feedline.sweeps.search.sweep import Listener, Sweep, retry_machine_failures
 from feedline.sweeps.search.workload import Workload
@@ -48,6 +49,8 @@ def run_sweep(
             from feedline.sweeps.engines.ray.callbacks import TuneCallbacks
 
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
+        if keeper := settings.search.keep and WeightKeeper(workload, study, settings.search.keep):
+            listeners.append(keeper)
         retry_machine_failures(study)
         _announce(results, pool.plan.jobs, observer)
         files = FileWatch(start.files)
@@ -59,6 +62,8 @@ def run_sweep(
         if (best := study.best) is not None:
             if (metrics := workload.finish(pool)) is not None:
                 plain.call(best, metrics)
+            if keeper:
+                keeper.discard()
             if queue := workload.closing_queue():
                 sweep.close_with(queue)
                 _run_jobs(sweep, pool, files)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from feedline.common.formatting import short
-from feedline.errors import ArgumentError
 from feedline.sweeps.engines.job import Job
 from feedline.sweeps.events import Completed, Event, Failed, Notice, Reported, Restarted
 from feedline.sweeps.runs.observer import Observer
@@ -19,14 +18,10 @@ def replay_trial(
     """Train a trial again, as far as it got in the sweep. Without `catch`, its error is raised."""
     from feedline.sweeps.engines.inline import open_inline
 
-    trials = results.study.trials
-    if number not in trials:
-        has = f"trials 0 to {len(trials) - 1}" if trials else "no trial yet"
-        raise ArgumentError(f"There is no trial {number}: {results.folder.path} has {has}.")
-    original, assets = trials[number], workload.prepare_replay(results, observer)
+    original, assets = results.study.trial(number), workload.prepare_replay(results, observer)
     payload = replace(workload.payload([original]), catch=catch)
     scheduler = _Replay(original, Job(payload, prunable=original.state == "pruned"), observer)
-    with open_inline(workload.runner, workload.settings.resources) as pool:
+    with workload, open_inline(workload.runner, workload.settings.resources) as pool:
         pool.provide(assets.data, assets.code)
         pool.run(scheduler)
     steps = enumerate(zip(original.history, scheduler.record.history, strict=False), 1)
@@ -74,6 +69,9 @@ class _Replay:
             record.state = "pruned"
             return {record.number}
         return set()
+
+    def printed(self, job: Job, text: str) -> None:
+        """A replay leaves the run folder as it is."""
 
     def ended(self, job: Job) -> None:
         """The record is complete."""

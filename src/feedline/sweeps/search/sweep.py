@@ -167,6 +167,10 @@ class Sweep:
             self._announce(record)
         return pruned
 
+    def printed(self, job: Job, text: str) -> None:
+        for record in self._running[job].values():
+            self._folder.add_output(record, text)
+
     def ended(self, job: Job) -> None:
         """Trials that the job left unfinished are handed out again."""
         del self._silent_since[job]

@@ -50,6 +50,10 @@ class Workload(ExitStack, ABC):
     def payload(self, records: Sequence[TrialRecord]) -> Any:
         """Return what the runner needs to train these trials: a dataclass with a field `catch`."""
 
+    def needed(self) -> Sequence[TrialRecord]:
+        """Return the trials that must keep their weights for now, whatever `search.keep` says."""
+        return ()
+
     def finish(self, pool: WorkerPool) -> Metrics | None:
         """Do what is left once there is a best trial. Return the metrics that this adds to it."""
         return None

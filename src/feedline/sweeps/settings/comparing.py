@@ -20,7 +20,7 @@ _ABSENT = object()
 _FREE_TO_CHANGE = {
     ("version",),
     ("resources",),
-    *(("search", key) for key in ("trials", "time", "trial_timeout")),
+    *(("search", key) for key in ("trials", "time", "trial_timeout", "keep")),
 }
 
 

@@ -111,6 +111,8 @@ class SearchSpec(Settings):
     """Points to try first, each with the values of some searched settings by name."""
     lag: Count | None = None
     """Trial n uses only the results of trials up to n - lag, so the sweep is reproducible."""
+    keep: Count | None = None
+    """Only this many of the best trials keep their weights. Default: all do."""
 
     if TYPE_CHECKING:  # Each workload declares this field, with its own default and description.
         metric: str = ""

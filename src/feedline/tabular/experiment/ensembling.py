@@ -53,6 +53,7 @@ class EnsembleRecord:
 def candidates(study: TableStudy, manifest: TableManifest) -> list[TrialRecord]:
     """Return the trials whose weights the run's result depends on, best first."""
     complete = [record for record in study.leaderboard() if record.state == "complete"]
+    complete[1:] = [record for record in complete[1:] if "discard" not in record.attrs]
     return complete[: _MOST_CANDIDATES if manifest.experiment.search.ensemble else 1]
 
 

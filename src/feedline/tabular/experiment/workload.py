@@ -136,6 +136,13 @@ class TableWorkload(Workload):
         trial = self._study.trials[record.number]
         return final_config(trial, self._manifest, self._folds, self._final)
 
+    def needed(self) -> list[TrialRecord]:
+        """Any candidate may join the ensemble, until that was chosen after the last trial."""
+        results = TableResults(self._manifest, self._study)
+        if (ensemble := results.ensemble) is None or results.remaining:
+            return candidates(self._study, self._manifest)
+        return [self._study.trials[number] for number in ensemble.weights]
+
     def finish(self, pool: WorkerPool) -> Metrics | None:
         best, was_tested = self._study.best, self._study.test is not None
         assert best is not None

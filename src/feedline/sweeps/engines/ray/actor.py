@@ -1,19 +1,21 @@
 """The actor that each of the Ray backend's workers is. It imports little, to start at once."""
 
-import io
+import os
 import signal
 import sys
 import threading
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
 from feedline.sweeps.engines import children
 from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
-from feedline.sweeps.engines.backend import Command, Died, Message, Stop
+from feedline.sweeps.engines.backend import Command, Died, Message, Printed, Stop
+from feedline.sweeps.engines.printing import OutputPipe, flush_output
 from feedline.sweeps.engines.worker import WorkerSpec, serve
 
 if TYPE_CHECKING:
@@ -41,9 +43,7 @@ class WorkerActor:
                 self._channel.send(Died(str(error).strip()))
 
     def _serve(self, spec: WorkerSpec) -> None:
-        output: Any = _Printer(self._channel)
-        with redirect_stdout(output), redirect_stderr(output):
-            serve(self._channel, spec, _device, ray.util.get_node_ip_address())
+        serve(self._channel, spec, _device, ray.util.get_node_ip_address())
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
@@ -55,8 +55,8 @@ class WorkerActor:
         else:
             self._channel.inbox.put(command)
 
-    def collect(self) -> list[Message | str]:
-        """Wait for messages or printed text, and return all that there is."""
+    def collect(self) -> list[Message]:
+        """Wait for messages, and return all that there is."""
         messages = [self._channel.outbox.get()]
         with suppress(Empty):
             while True:
@@ -65,32 +65,39 @@ class WorkerActor:
 
 
 class _QueueChannel:
+    """It also carries the process's output. Ray's forwarding would mix that with the results."""
+
     def __init__(self) -> None:
         self.stopping = threading.Event()
         self.inbox: SimpleQueue[Command] = SimpleQueue()
-        self.outbox: SimpleQueue[Message | str] = SimpleQueue()
+        self.outbox: SimpleQueue[Message] = SimpleQueue()
+        self._output, self._reading = OutputPipe(), threading.RLock()
+        flush_output()
+        for descriptor in (1, 2):
+            os.dup2(self._output.writer, descriptor)
+        os.close(self._output.writer)
+        sys.stdout, sys.stderr = (
+            open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            for descriptor in (1, 2)
+        )
+        threading.Thread(target=self._follow_output, daemon=True).start()
 
     def send(self, message: Message) -> None:
+        self._forward_output()
         self.outbox.put(message)
 
     def receive(self) -> Command:
         return self.inbox.get()
 
+    def _follow_output(self) -> None:
+        while not self._output.has_ended:
+            wait([self._output.fileno()])
+            self._forward_output()
 
-class _Printer(io.TextIOBase):
-    """Forwards a trial's output by lines. Ray's forwarding would mix it with the results."""
-
-    def __init__(self, channel: _QueueChannel) -> None:
-        self._channel, self._rest = channel, ""
-
-    def write(self, text: str) -> int:
-        lines, end, self._rest = (self._rest + text).rpartition("\n")
-        if end:
-            self._channel.outbox.put(lines + end)
-        return len(text)
-
-    def fileno(self) -> int:
-        return 2
+    def _forward_output(self) -> None:
+        with self._reading:
+            if text := self._output.read():
+                self.outbox.put(Printed(text))
 
 
 def _device() -> "torch.device":

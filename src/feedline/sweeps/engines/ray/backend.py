@@ -1,7 +1,6 @@
 """The backend whose workers are Ray's actors. A trial's ranks are placed whole, or not at all."""
 
 import math
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +13,6 @@ from ray.exceptions import OutOfMemoryError, RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from feedline.common.streams import SafeStream
 from feedline.data.sharing.handle import Shared, share
 from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Died
@@ -93,10 +91,7 @@ class RayBackend:
                 rank.is_running = True
                 self._collecting[rank.actor.collect.remote()] = group, rank
             for message in messages:
-                if isinstance(message, str):
-                    print(message, end="", file=SafeStream(sys.stderr), flush=True)
-                else:
-                    deliver(group, message)
+                deliver(group, message)
 
     def stop(self, group: _RayGroup) -> None:
         self._groups.remove(group)
