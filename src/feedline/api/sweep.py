@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 def sweep(
     function: "Callable[[Trial], Any]",
-    space: Mapping[str, Any],
+    space: Mapping[str, Any] | None = None,
     *,
-    metric: str,
-    mode: Literal["min", "max"],
+    metric: str = "value",
+    mode: Literal["min", "max"] | None = None,
     out: str | os.PathLike[str],
     steps: int | None = None,
     trials: int | None = None,
@@ -54,14 +54,15 @@ def sweep(
         function: Any callable of one `fl.Trial`. Large arrays that it captures, or that
             `fl.with_parameters` binds, are held once per machine.
         space: What a trial gets as `params`. Spaces are written as in an experiment file.
+            Leave it out if the function asks for its parameters, as an objective of Optuna does.
         metric: The name under which the function reports the value to compare trials by.
-        mode: Whether a lower or a higher value is better.
+        mode: Whether a lower or a higher value is better. Default: `min`.
         out: The run folder.
-        steps: How many reports a trial makes. A pruner needs this.
+        steps: How many reports a trial makes. ASHA needs this.
         trials: Default: a grid's size, as many as fit into `time`, or else 16. A larger number
             extends a finished sweep.
         seed: Decides the random parameters, and each trial's seed.
-        pruner: Default: `asha` if `steps` is given.
+        pruner: Default: `asha` if `steps` is given. Otherwise `median` answers `should_prune`.
         accept_changes: Resume although the function's code or data has changed.
         resources: Each worker's `cpus` and `gpus`, and a trial's number of `workers`.
 

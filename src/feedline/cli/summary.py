@@ -136,6 +136,9 @@ def _print_params(record: TrialRecord) -> None:
     if record.params:
         rows = ([name, short(value)] for name, value in record.params.items())
         print_table(["parameter", "value"], rows)
+    if record.user_attrs:
+        rows = ([name, short(value)] for name, value in record.user_attrs.items())
+        print_table(["attribute", "value"], rows)
 
 
 def _print_metrics(results: TableResults, best: TrialRecord) -> None:

@@ -66,7 +66,7 @@ def _range_of(values: dict[TrialRecord, Any], space: SearchSpace) -> FloatDistri
     ranges = (
         distribution
         for key, distribution in distributions_of(record, space).items()
-        if isinstance(distribution, FloatDistribution) and record.picks[key] == values[record]
+        if isinstance(distribution, FloatDistribution) and record.all_picks[key] == values[record]
     )
     return next(ranges, None)
 

@@ -59,7 +59,10 @@ class TrialScatter:
     @classmethod
     def of(cls, results: Results) -> "TrialScatter | None":
         study = results.study
-        ended = [record for record in study.leaderboard() if record.state != "unfinished"]
+        # A function may give up its trial before the first report.
+        ended = [
+            r for r in study.leaderboard() if r.state != "unfinished" and (r.history or r.error)
+        ]
         values = [v for r in ended if r.state != "failed" and (v := r.value) is not None]
         if not values:
             return None

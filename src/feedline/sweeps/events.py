@@ -30,6 +30,24 @@ class Reported:
     """Whether that loader's pass has not ended, so that the steps of trials may be unlike."""
     advice: str | None = None
     """What makes the trial wait for its data, and the remedy. Like `seconds`, it is no result."""
+    at: int | None = None
+    """The step that a report in Optuna's form names. The pruner then only advises the trial."""
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """The trial has set one of its user attributes."""
+
+    trial: int
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """The trial's function has given it up."""
+
+    trial: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +102,17 @@ class UsedFiles:
     uses: list[FileUse]
 
 
-Event = Reported | Checkpointed | Completed | Failed | Restarted | Notice | UsedFiles
+Event = (
+    Reported
+    | Annotated
+    | Checkpointed
+    | Completed
+    | Pruned
+    | Failed
+    | Restarted
+    | Notice
+    | UsedFiles
+)
 EventStream = Generator[list[Event], Collection[int] | None, None]
 """Yields events, and is sent the numbers of the trials that the pruner has ended."""
 

@@ -279,3 +279,22 @@ def test_a_trainables_trial_that_diverges_says_so(in_process):
 def test_a_trainable_has_one_worker(project):
     with pytest.raises(ExperimentError, match=r"resources\.workers: it is 2"):
         fl.trainable(project.experiment(resources={"workers": 2}))
+
+
+def test_an_objective_of_optuna_is_as_without_ray_and_callbacks_get_its_parameters(project):
+    from inline_engine import Foreground
+    from optuna_objectives import curve
+    from ray import tune
+
+    configs = {}
+
+    class Logger(tune.Callback):
+        def on_trial_start(self, trial, **_):
+            configs[str(trial)] = trial.config
+
+    options = {"trials": 12, "lag": 2, "resources": {"gpus": 0}}
+    with Foreground().installed():
+        whole = fl.sweep(curve, out="whole", **options).to_dict()
+    run = fl.sweep(curve, out="run", engine="ray", jobs=2, callbacks=[Logger()], **options)
+    assert run.to_dict() == whole
+    assert configs == {f"trial_{trial['number']}": trial["params"] for trial in whole["trials"]}

@@ -34,11 +34,18 @@ class PruneDecision:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What the scheduler has replied to a `Question`."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
 class Stop:
     """The job is to take a checkpoint and end. This command overtakes the others."""
 
 
-Command = Setup | Job | Task | PruneDecision | Stop
+Command = Setup | Job | Task | PruneDecision | Answer | Stop
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,13 @@ class Printed:
 
 
 @dataclass(frozen=True)
+class Question:
+    """A job waits for the scheduler's `Answer` to this."""
+
+    content: Any
+
+
+@dataclass(frozen=True)
 class Result:
     """A call returned `value`, or raised it if it is a FeedlineError."""
 
@@ -83,7 +97,7 @@ class Died:
     reason: str
 
 
-Message = Started | Idle | Events | Printed | Result | Died
+Message = Started | Idle | Events | Printed | Question | Result | Died
 Deliver = Callable[[Any, Message], None]
 """Receives each message, with the worker group that sent it."""
 

@@ -37,7 +37,8 @@ class Job:
 
     def awaits_decision(self, events: Sequence[Event]) -> bool:
         """Whether the worker must hear from the pruner before it continues."""
-        return self.prunable and any(isinstance(e, Reported) and not e.last for e in events)
+        reports = (e for e in events if isinstance(e, Reported) and not e.last)
+        return any(self.prunable or report.at is not None for report in reports)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class WorkerContext:
     dist: "DistributedContext"
     emit: Callable[[Sequence[Event]], Collection[int]]
     """Tells the sweep of events, and returns the trials that the pruner has ended."""
+    ask: Callable[[Any], Any]
+    """Returns the scheduler's answer to a question. All ranks must ask, and rank 0's counts."""
     stopping: Callable[[], bool]
     """Says whether the job should take a checkpoint and return."""
     retire: Callable[[], None]

@@ -10,6 +10,7 @@ from feedline.common.usercode import Code
 from feedline.errors import FeedlineError, WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import (
+    Answer,
     Backend,
     Died,
     Events,
@@ -17,6 +18,7 @@ from feedline.sweeps.engines.backend import (
     Message,
     Printed,
     PruneDecision,
+    Question,
     Result,
     Setup,
     Started,
@@ -56,6 +58,9 @@ class Scheduler(Protocol):
 
     def printed(self, job: Job, text: str) -> None:
         """Keep what the job has printed."""
+
+    def answer(self, job: Job, question: Any) -> Any:
+        """Reply to what the job's runner has asked."""
 
     def ended(self, job: Job) -> None:
         """The job's workers are free."""
@@ -169,6 +174,8 @@ class WorkerPool:
                 echo(text)
                 if isinstance(work, Job):
                     self._scheduler.printed(work, text)
+            case Question(content), Job() as job:
+                self.backend.send(group, Answer(self._scheduler.answer(job, content)))
             case Result(value), _:
                 self._results.append(value)
             case Idle(retires), _:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.errors import FeedlineError, WorkFailed
 from feedline.sweeps.engines.backend import (
+    Answer,
     Channel,
     Command,
     Died,
     Events,
     Idle,
     PruneDecision,
+    Question,
     Result,
     Setup,
     Started,
@@ -147,7 +149,7 @@ class Worker:
         assets, stopping = setup.open_assets(), self._channel.stopping.is_set
         self._files.code = assets.code.root.resolve()
         context = WorkerContext(
-            assets.data, assets.code, self.dist, self._emit, stopping, self._retire
+            assets.data, assets.code, self.dist, self._emit, self._ask, stopping, self._retire
         )
         self._runner = self._runner_class(context)
 
@@ -203,6 +205,13 @@ class Worker:
         decision = self._channel.receive()
         assert isinstance(decision, PruneDecision)
         return decision.pruned
+
+    def _ask(self, question: Any) -> Any:
+        if self.dist.rank == 0:
+            self._channel.send(Question(question))
+        answer = self._channel.receive()
+        assert isinstance(answer, Answer)
+        return answer.value
 
     def _all_ranks_raised(self, error: Exception) -> bool:
         """Whether all ranks fail at the same line within seconds, and so are still in step."""

@@ -10,8 +10,15 @@ from torch import distributed
 from feedline.errors import ModelError
 from feedline.sweeps.engines.distributed import DistributedContext
 
-_DOINGS = ("reports", "asks for a batch", "calls trial.checkpoint()", "returns")
-REPORT, BATCH, CHECKPOINT, RETURN = range(4)
+_DOINGS = (
+    "reports",
+    "asks for a batch",
+    "calls trial.checkpoint()",
+    "returns",
+    "asks for a parameter",
+    "raises TrialPruned",
+)
+REPORT, BATCH, CHECKPOINT, RETURN, SUGGEST, PRUNE = range(6)
 
 # Rank 0 often works alone, as in an evaluation, so the others wait longer for it than it for them.
 _SECONDS_FOR_OTHERS, _SECONDS_FOR_FIRST = 30, 600
@@ -65,6 +72,6 @@ class Ranks:
 
 def _mismatch(found: str) -> ModelError:
     return ModelError(
-        f"{found}. All ranks must call trial.report and trial.checkpoint, and take batches from "
-        "the first tracked loader, equally often. Only rank 0's metrics count."
+        f"{found}. All ranks must call trial.report and trial.checkpoint, ask for parameters, and "
+        "take batches from the first tracked loader, equally often. Only rank 0's metrics count."
     )

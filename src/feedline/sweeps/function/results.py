@@ -35,7 +35,8 @@ class FunctionResults(Results):
     def summary(self, record: TrialRecord) -> dict[str, Any]:
         """Its `params` are all that the function got, the constants too."""
         params = self.settings.space.point(record.picks).values["params"]
-        return super().summary(record) | {"params": params}
+        asked = {name: each.value for name, each in record.suggestions.items()}
+        return super().summary(record) | {"params": params | asked}
 
     def how_to_replay(self, number: int) -> str:
         if self.has_file:

@@ -1,5 +1,6 @@
 """The experiment of a function: its name, its space and its search."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from feedline.common.usercode import is_reference
 from feedline.sweeps.events import Mode
 from feedline.sweeps.settings.comparing import changes
 from feedline.sweeps.settings.document import Document, from_python
-from feedline.sweeps.settings.mistakes import Mistake, shown
+from feedline.sweeps.settings.mistakes import KeyPath, Mistake, shown
 from feedline.sweeps.settings.schema import schema_of
 from feedline.sweeps.settings.searchable import Searchable
 from feedline.sweeps.settings.sections import Count, ResourcesSpec, SearchSpec, Settings
@@ -18,19 +19,22 @@ from feedline.sweeps.settings.spaces import SearchSpace
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 
 _PARAMS = Searchable(("params",), passed_to="the function")
+_HIGHER_IS_BETTER = re.compile(
+    r"(?<![a-z])(acc|accuracy|auc|auroc|bleu|f1|iou|precision|r2|recall|reward|score)(?![a-z])"
+)
 
 
 class FunctionSearchSpec(SearchSpec):
     """How trials are proposed, compared and stopped."""
 
-    metric: str = Field(min_length=1)
+    metric: str = Field(default="value", min_length=1)
     """The name under which the function reports the value that trials are compared by."""
-    mode: Mode
+    mode: Mode = "min"
     """Whether a lower or a higher value is the better one."""
     steps: Count | None = None
-    """How many reports a trial makes. A pruner needs this."""
-    pruner: Literal["asha", "median", "none"] = "none"
-    """What stops unpromising trials early. Default: asha, if steps is given."""
+    """How many reports a trial makes. ASHA needs this."""
+    pruner: Literal["asha", "median", "none"] | None = None  # type: ignore[assignment]
+    """Default: asha with steps. Without them, median answers trial.should_prune()."""
 
 
 class FunctionExperiment(Settings):
@@ -46,7 +50,7 @@ class FunctionExperiment(Settings):
     """A function that is called once, as file.py:name. Its dict becomes the other's keywords."""
     params: dict[str, Any] = Field(default_factory=dict)
     """What the function gets as trial.params. Any value may be a search space."""
-    search: FunctionSearchSpec
+    search: FunctionSearchSpec = Field(default_factory=FunctionSearchSpec)
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
 
     @field_validator("function", "setup")
@@ -84,7 +88,10 @@ class FunctionExperiment(Settings):
 
     def differences(self, now: "FunctionExperiment") -> list[str]:
         """Return a line for each change that results depend on. Code is compared by its content."""
-        return changes(self, now, free={("function",), ("setup",)})
+        free: set[KeyPath] = {("function",), ("setup",)}
+        if {self.search.pruner, now.search.pruner} == {None, "none"}:
+            free.add(("search", "pruner"))  # Earlier releases stored the default as none.
+        return changes(self, now, free=free)
 
 
 def parse(mapping: Mapping[str, Any], source: str = "The experiment") -> FunctionExperiment:
@@ -97,9 +104,12 @@ def checked(document: Document) -> FunctionExperiment:
     search, mistakes = mapping_at(settings, "search"), []
     if "steps" in search:
         search.setdefault("pruner", "asha")
-    elif search.get("pruner") in ("asha", "median"):
-        text = "A pruner needs to know how many reports a trial makes. Give that as steps."
+    elif search.get("pruner") == "asha":
+        text = "ASHA needs to know how many reports a trial makes. Give that as steps."
         mistakes.append(Mistake(("search", "pruner"), text))
+    if "mode" not in search and _HIGHER_IS_BETTER.search(str(search.get("metric")).lower()):
+        text = f"The default is min, but {shown(search['metric'])} may need max. Give one of them."
+        mistakes.append(Mistake(("search", "mode"), text))
     document = replace(document, value=settings)
     return validate(document, FunctionExperiment, [_PARAMS], mistakes=mistakes)
 

@@ -26,12 +26,14 @@ from feedline.data.loader.seeds import TrialSeeds
 from feedline.errors import FeedlineError, ModelError, RunError, suggest
 from feedline.sweeps.engines.job import WorkerContext
 from feedline.sweeps.events import (
+    Annotated,
     Checkpointed,
     Completed,
     Event,
     Failed,
     Metrics,
     Notice,
+    Pruned,
     Reported,
     Restarted,
 )
@@ -40,15 +42,17 @@ from feedline.sweeps.function.checkpoints import Checkpoint, Landing, as_array
 from feedline.sweeps.function.flow import Loop
 from feedline.sweeps.function.frames import is_called_by_integration
 from feedline.sweeps.function.frameworks import advice_inside_trainer, refuse_resumed_trainer
-from feedline.sweeps.function.jobs import FunctionJob
+from feedline.sweeps.function.jobs import Function, FunctionJob
 from feedline.sweeps.function.loop_position import CallState, LoopPosition
 from feedline.sweeps.function.process import ProcessState
-from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, REPORT, RETURN, Ranks
+from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, PRUNE, REPORT, RETURN, SUGGEST, Ranks
+from feedline.sweeps.function.suggestions import Suggestions, as_json, is_pruning
 from feedline.sweeps.function.trial_files import TrialFiles
 from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.folder import made_for_trial
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
+from feedline.sweeps.runs.suggestion import Parameter
 from feedline.sweeps.runs.timer import CheckpointTimer
 from feedline.sweeps.runs.upgrade import is_in_earlier_run
 
@@ -63,7 +67,7 @@ class Trial(Settings):
     """One call of the swept function, with its parameters. The sweep creates it.
 
     Attributes:
-        params: The space, with a value in place of each range and choice.
+        params: The space, with a value in place of each range and choice, and what was suggested.
         number: Its number in the sweep, from 0.
         seed: The global generators were seeded with this before the call.
         device: Its device, which is also that of a loader with `device="auto"`.
@@ -100,8 +104,50 @@ class Trial(Settings):
         self._run.track(objects)
 
     def report(self, /, *unnamed: Any, **metrics: Any) -> None:
-        """Record numbers or one-element tensors. If the trial is pruned, this does not return."""
+        """Record numbers or one-element tensors. If the trial is pruned, this does not return.
+
+        Optuna's form, `report(value, step)`, always returns, and `should_prune` follows it.
+        """
         self._run.report(metrics, unnamed)
+
+    def should_prune(self) -> bool:
+        """Whether to raise `optuna.TrialPruned`, judged by the last `report(value, step)`."""
+        return self._run.should_prune()
+
+    def suggest_float(
+        self, name: str, low: float, high: float, *, step: float | None = None, log: bool = False
+    ) -> float:
+        """Return the trial's value of a real parameter, as Optuna does."""
+        return self._run.suggestions.real(name, low, high, step, log)
+
+    def suggest_int(self, name: str, low: int, high: int, step: int = 1, log: bool = False) -> int:
+        """Return the trial's value of a whole parameter. Both ends are included."""
+        return self._run.suggestions.integer(name, low, high, step, log)
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        """Return the trial's pick among `choices`, which may be any objects."""
+        return self._run.suggestions.option(name, choices)
+
+    def suggest_uniform(self, name: str, low: float, high: float) -> float:
+        """Optuna's older name for `suggest_float`."""
+        return self.suggest_float(name, low, high)
+
+    def suggest_loguniform(self, name: str, low: float, high: float) -> float:
+        """Optuna's older name for `suggest_float` with `log=True`."""
+        return self.suggest_float(name, low, high, log=True)
+
+    def suggest_discrete_uniform(self, name: str, low: float, high: float, q: float) -> float:
+        """Optuna's older name for `suggest_float` with `step=q`."""
+        return self.suggest_float(name, low, high, step=q)
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        """Keep a value with the trial's results. What JSON cannot hold is kept as text."""
+        self._run.set_user_attr(str(key), value)
+
+    @property
+    def user_attrs(self) -> dict[str, Any]:
+        """What `set_user_attr` has set."""
+        return dict(self._run.user_attrs)
 
     def checkpoint(self) -> None:
         """Mark a safe point, in a loop that tracks no `fl.Loader`. It saves only if that is due."""
@@ -153,6 +199,10 @@ class TrialRun:
         self._first: dict[Landing, CallState] = {}
         """The position at which a resumed call would land in each way, as this call had it."""
         self._warned: set[bool] = set()
+        self.suggestions = Suggestions(job.params, self._ask)
+        self.user_attrs: dict[str, Any] = {}
+        self._named_steps: set[int] = set()
+        self._is_advised = self._heeds_advice = self._has_unread_advice = False
 
     @property
     def _is_catching_up(self) -> bool:
@@ -179,7 +229,9 @@ class TrialRun:
             return
         self.recorder.restore(reports, saved["best_state"].tobytes())
         self._checkpoint, self._names, self._had_safe_point = checkpoint, saved["names"], True
-        self._has_resumed = True
+        self._has_resumed, self._named_steps = True, set(saved.get("named_steps", ()))
+        self._heeds_advice = saved.get("heeds_advice", False)
+        self.user_attrs = saved.get("user_attrs", {})
         self.files.resume(saved.get("files", []), self._ranks.rank, saved.get("time", 0))
 
     def track(self, objects: Mapping[str, Any]) -> None:
@@ -216,14 +268,14 @@ class TrialRun:
     def report(self, metrics: Mapping[str, Any], unnamed: tuple[Any, ...]) -> None:
         job = self.job
         with self._guarded():
-            if unnamed:
-                raise ModelError(
-                    f"trial.report takes metrics by name, as in trial.report({job.metric}=0.5). "
-                    "Pass a dict as trial.report(**metrics)."
-                )
+            metrics, at = self._arguments_of_report(metrics, unnamed)
             refuse_resumed_trainer(self._began)
             if self._is_catching_up:
                 return
+            if at in self._named_steps:
+                self._warn("A trial reports a step twice. As in Optuna, only the first counts.")
+                return
+            self._named_steps.update(() if at is None else [at])
             self._checkpoint = None
             self.files.is_in_loop = True
             stopping, is_misled = self._ranks.meet(
@@ -232,13 +284,53 @@ class TrialRun:
             if is_misled:
                 self._go_back(self._misread())
             last = job.steps is not None and self.recorder.step + 1 >= job.steps
-            event = self._record(metrics, last=last)
+            event = replace(self._record(metrics, last=last), at=at)
             self._position.reported()
-        if job.number in self._context.emit([*self._advice(event.metrics), event]):
+        is_pruned = job.number in self._context.emit([*self._advice(event.metrics), event])
+        if at is not None:
+            self._is_advised = self._has_unread_advice = is_pruned
+        elif is_pruned:
             self._end()
         # Without safe points there is nothing to wait for. A trial's end is worth waiting for.
         if stopping and not self._had_safe_point and not last:
             self._end()
+
+    def _arguments_of_report(
+        self, named: Mapping[str, Any], unnamed: tuple[Any, ...]
+    ) -> tuple[Mapping[str, Any], int | None]:
+        """Return a report's metrics, and the step that it names if it has Optuna's form."""
+        metric, keywords = self.job.metric, ["value", "step"][len(unnamed) :]
+        # Without a suggestion, value= and step= are two metrics like any others.
+        if not unnamed and not (self.suggestions.is_used and named.keys() == {*keywords}):
+            return named, None
+        if (
+            len(unnamed) > 2
+            or named.keys() != {*keywords}
+            or isinstance(next(iter(unnamed), 0), Mapping)
+        ):
+            raise ModelError(
+                f"trial.report takes metrics by name, as in trial.report({metric}=0.5), or a value "
+                "and its step. Pass a dict as trial.report(**metrics)."
+            )
+        value, step = *unnamed, *(named[key] for key in keywords)
+        if not _is_number(step) or not 0 <= step < math.inf:
+            raise ModelError(f"The step of a report is {step!r:.80}. Give a whole number from 0.")
+        return {metric: value}, int(step)
+
+    def should_prune(self) -> bool:
+        self._heeds_advice, self._has_unread_advice = True, False
+        return self._is_advised
+
+    def _ask(self, parameter: Parameter) -> Any:
+        with self._guarded():
+            self._ranks.meet(SUGGEST)
+        return self._context.ask(parameter)
+
+    def set_user_attr(self, name: str, value: Any) -> None:
+        if self._is_catching_up and name in self.user_attrs:  # The checkpoint's value is later.
+            return
+        self.user_attrs[name] = value
+        self._context.emit([Annotated(self.job.number, name, as_json(value))])
 
     def before_batch(self, *, begins_pass: bool, endless: bool) -> None:
         if threading.get_ident() != self._thread:  # Another thread would be reading ahead.
@@ -269,6 +361,9 @@ class TrialRun:
             self._checkpoint = None
         if landing not in self._first and landing in ("batch", "call") and self.objects:
             self._first[landing] = self._position.here(is_quick=True)
+        # A resume from here would skip the `should_prune` that is about to end the trial.
+        if self._has_unread_advice and (self._heeds_advice or self.recorder.step == 1):
+            return
         timer = self._timers[kind]
         if self._ranks.size == 1 and not timer.due():
             return
@@ -327,7 +422,26 @@ class TrialRun:
             self._go_back(why or "a variable of another rank is not as it was")
         self._checkpoint, self._fallback = None, checkpoint.fallback
 
-    def finish(self, returned: Any) -> None:
+    def call(self, function: Function) -> None:
+        """Run the function, and emit the trial's end."""
+        try:
+            returned = function(Trial(self))
+        except Exception as error:
+            if not is_pruning(error):
+                raise
+            self._give_up()
+        else:
+            self._finish(returned)
+
+    def _give_up(self) -> None:
+        if self._is_catching_up and not self.has_ended:
+            self._go_back(_NOT_BACK)
+        with self._guarded():
+            if self._ranks.meet(PRUNE, self._is_misled)[0]:
+                self._go_back(self._misread())
+        self._context.emit([Pruned(self.job.number)])
+
+    def _finish(self, returned: Any) -> None:
         """Emit the trial's end, now that the function has returned."""
         number, metric = self.job.number, self.job.metric
         if self._is_catching_up and not self.has_ended:
@@ -484,6 +598,9 @@ class TrialRun:
                 "digest": self.recorder.digest,
                 "landing": landing,
                 "names": self._names,
+                "named_steps": sorted(self._named_steps),
+                "heeds_advice": self._heeds_advice,
+                "user_attrs": as_json(self.user_attrs),
                 "best": self.recorder.best_cost,
                 "best_state": as_array(self.recorder.best_state),
                 "objects": tracking.states_of(self.objects, whole),

@@ -107,14 +107,19 @@ class Results:
             f"{unit}s": pl.Series([len(record.history) for record in records], dtype=pl.Int64),
             f"best_{unit}": pl.Series([i if i is None else i + 1 for i in indices], dtype=pl.Int64),
         }
-        for part, suffix in (("params", ""), ("metrics", ""), ("spread", "_std")):
+        for part, suffix in (
+            ("params", ""),
+            ("metrics", ""),
+            ("spread", "_std"),
+            ("user_attrs", ""),
+        ):
             rows = [trial.get(part, {}) for trial in trials]
             for name in dict.fromkeys(name for row in rows for name in row):
                 values = _of_one_type([row.get(name) for row in rows])
                 title = name + suffix
                 while title in columns or title == "error":
                     title = f"{part}.{title}"
-                dtype = None if part == "params" else pl.Float64
+                dtype = pl.Float64 if part in ("metrics", "spread") else None
                 columns[title] = pl.Series(values, dtype=dtype, strict=False)
         columns["error"] = pl.Series([record.error for record in records], dtype=pl.String)
         return pl.DataFrame(columns)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from feedline.errors import ArgumentError
 from feedline.sweeps.events import Metrics, Mode, cost
 from feedline.sweeps.runs.folder import Entry, RunFolder
+from feedline.sweeps.runs.suggestion import Suggestion
 
 State = Literal["complete", "pruned", "failed", "unfinished"]
 
@@ -42,6 +43,19 @@ class TrialRecord:
     """The last that its loaders have given on its waiting for data."""
     furthest_step: int = 0
     """The most reports that it has had. It has fewer while a resume repeats some."""
+    suggestions: dict[str, Suggestion] = field(default_factory=dict)
+    """What its function has asked for, by name. `params` has their values too."""
+    drafts: list[Suggestion] = field(default_factory=list)
+    """What the sampler picked at its start, for the parameters that it was likely to ask for."""
+    fixed: dict[str, Any] = field(default_factory=dict)
+    """The values that `start_with` gives to parameters that its function asks for."""
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    named_steps: list[int | None] = field(default_factory=list)
+    """For each report, the step that it named if it had Optuna's form."""
+    first_named: int | None = None
+    """The number of the first such report."""
+    advised: set[int] = field(default_factory=set)
+    """The reports in Optuna's form at which the pruner advised it to stop."""
     _delivered: list[int] = field(default_factory=list)
     """For each report, the rows of the trial's loader at that time."""
     _best: list[int | None] = field(default_factory=list)
@@ -50,6 +64,11 @@ class TrialRecord:
     @property
     def is_ranked(self) -> bool:
         return self.kind == "trial"
+
+    @property
+    def all_picks(self) -> dict[str, Any]:
+        """Its picks from the space, and those that it has asked for."""
+        return self.picks | {each.parameter.key: each.pick for each in self.suggestions.values()}
 
     @property
     def machine_failed(self) -> bool:
@@ -96,8 +115,12 @@ class TrialRecord:
     def blank(self) -> "TrialRecord":
         """Return the record of the same trial as it was before its first report."""
         return TrialRecord(
-            self.number, self.metric, self.mode, self.picks, self.params, self.kind, self.unit
+            self.number, self.metric, self.mode, self.picks, dict(self.params), self.kind, self.unit
         )
+
+    def add_suggestion(self, suggestion: Suggestion) -> None:
+        name = suggestion.parameter.name
+        self.suggestions[name], self.params[name] = suggestion, suggestion.value
 
     def rows_with(self, delivered: int) -> int:
         """Return the trial's rows at its next report. A count that has fallen is a new loader's."""
@@ -105,11 +128,17 @@ class TrialRecord:
         return rows + (delivered - before if delivered >= before else delivered)
 
     def add_report(
-        self, step: int, metrics: Metrics, spread: Metrics, seconds: Any, delivered: int = 0
+        self,
+        step: int,
+        metrics: Metrics,
+        spread: Metrics,
+        seconds: Any,
+        delivered: int = 0,
+        at: int | None = None,
     ) -> None:
         # A resumed trial repeats the reports since its checkpoint.
         columns = self.history, self.spreads, self.seconds, self.rows, self._delivered, self._best
-        for column in columns:
+        for column in (*columns, self.named_steps):
             del column[step - 1 :]
         self.furthest_step = max(self.furthest_step, step)
         self.rows.append(self.rows_with(delivered))
@@ -122,6 +151,9 @@ class TrialRecord:
         self.history.append(metrics)
         self.spreads.append(spread)
         self.seconds.append(seconds)
+        self.named_steps.append(at)
+        if at is not None and self.first_named is None:
+            self.first_named = step
 
     def numbered_history(self, start: int = 0) -> list[dict[str, Any]]:
         """Return the reports from the index `start` on, each with its number."""
@@ -138,6 +170,8 @@ class TrialRecord:
         }
         if index is not None and self.spreads[index]:
             trial["spread"] = self.spreads[index]
+        if self.user_attrs:
+            trial["user_attrs"] = self.user_attrs
         if self.error is not None:
             trial["error"] = self.error
         return trial
@@ -204,9 +238,20 @@ class Study:
             )
         record = records[key]
         match entry["event"]:
+            case "start":
+                record.drafts = list(map(Suggestion.from_dict, entry.get("drafts", ())))
+                record.fixed = entry.get("fixed", {})
+            case "suggest":
+                record.add_suggestion(Suggestion.from_dict(entry))
+            case "user_attr":
+                record.user_attrs[entry["name"]] = entry["value"]
             case "epoch":  # The journal's name for a report, whatever its unit.
                 step, metrics, rows = entry["epoch"], entry["metrics"], entry.get("rows", 0)
-                record.add_report(step, metrics, entry["spread"], entry["seconds"], rows)
+                record.add_report(
+                    step, metrics, entry["spread"], entry["seconds"], rows, entry.get("at")
+                )
+                if "advised" in entry:
+                    record.advised.add(step)
                 record.reports_in_pass |= "in_pass" in entry and self.metric in metrics
                 record.advice = entry.get("advice", record.advice)
             case "end":
@@ -221,7 +266,7 @@ class Study:
                 record.state, record.attrs["retrain"], record.returned = "unfinished", entry, False
                 complete = [other for other in self.trials.values() if other.state == "complete"]
                 self.best = min(complete, key=self.rank, default=None)
-            case event if event != "start":
+            case event:
                 record.attrs[event] = entry
         return record
 

@@ -14,7 +14,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from feedline.common.formatting import short
-from feedline.sweeps.events import Mode
+from feedline.sweeps.events import Metrics, Mode
 from feedline.sweeps.runs.study import Study, TrialRecord
 from feedline.sweeps.settings.spaces import Choice, Dimension, Int, SearchSpace
 
@@ -49,12 +49,14 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
     if isinstance(dimension, Choice):
         return CategoricalDistribution(range(dimension.size))
     if isinstance(dimension, Int):
-        return IntDistribution(dimension.low, dimension.high)
-    return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
+        return IntDistribution(dimension.low, dimension.high, dimension.log, dimension.step)
+    return FloatDistribution(dimension.low, dimension.high, dimension.log, dimension.step)
 
 
 def distributions_of(record: TrialRecord, space: SearchSpace) -> dict[str, BaseDistribution]:
-    distributions = {}
+    """Return the distribution of each of the record's `all_picks`."""
+    asked = (suggestion.parameter for suggestion in record.suggestions.values())
+    distributions = {each.key: distribution_of(each.dimension) for each in asked}
 
     def pick(key: str, dimension: Dimension) -> Any:
         distributions[key] = distribution_of(dimension)
@@ -64,16 +66,23 @@ def distributions_of(record: TrialRecord, space: SearchSpace) -> dict[str, BaseD
     return distributions
 
 
+def steps_of(record: TrialRecord) -> dict[int, Metrics]:
+    """Return the reports by their number, or those in Optuna's form by the step that they name."""
+    named = zip(record.named_steps, record.history, strict=True)
+    return {at: row for at, row in named if at is not None} or dict(enumerate(record.history, 1))
+
+
 def frozen(
     record: TrialRecord, params: dict[str, Any], distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
-    values = (metrics.get(record.metric) for metrics in record.history)
+    values = {step: row.get(record.metric) for step, row in steps_of(record).items()}
     return optuna.trial.create_trial(
         state=STATES[record.state],
         value=record.value if record.state in ("complete", "pruned") else None,
         params=params,
         distributions=distributions,
-        intermediate_values={e: value for e, value in enumerate(values, 1) if value is not None},
+        intermediate_values={step: value for step, value in values.items() if value is not None},
+        user_attrs=record.user_attrs,
     )
 
 
@@ -81,31 +90,33 @@ def export_study(study: Study, space: SearchSpace, path: Path) -> None:
     """Write a journal file that optuna-dashboard and `optuna.load_study` open."""
     records = list(study.trials.values())
     shown = [{key: _plain(value) for key, value in record.params.items()} for record in records]
-    searched = [distributions_of(record, space) for record in records]
-    # A choice is picked by its index, but people want to see its values.
-    ranges = {
-        key: distribution
-        for distributions in searched
-        for key, distribution in distributions.items()
-        if not isinstance(distribution, CategoricalDistribution)
-    }
-    values: dict[str, dict[Any, None]] = {}
-    for params in shown:
-        for key, value in params.items():
-            values.setdefault(key, {})[value] = None
-    every = {
-        key: ranges[key]
-        if all(record.picks.get(key) == record.params.get(key) for record in records)
-        and key in ranges
-        else CategoricalDistribution(list(values[key]))
-        for key in values
-    }
+    ranges = [_ranges_of(record, space) for record in records]
+    for name in dict.fromkeys(name for params in shown for name in params):
+        having = [i for i, params in enumerate(shown) if name in params]
+        found = [ranges[i].get(name) for i in having]
+        # A choice is picked by its index, but people want to see its values.
+        if None in found or len({(type(each), each and each.log) for each in found}) > 1:
+            values = CategoricalDistribution(list(dict.fromkeys(shown[i][name] for i in having)))
+            for i in having:
+                ranges[i][name] = values
     storage = JournalStorage(JournalFileBackend(str(path)))
     exported = new_study(study.mode, storage=storage, study_name=study.folder.root.name)
     exported.add_trials(
-        frozen(record, params, {key: every[key] for key in params})
-        for record, params in zip(records, shown, strict=True)
+        frozen(record, params, own)
+        for record, params, own in zip(records, shown, ranges, strict=True)
     )
+
+
+def _ranges_of(record: TrialRecord, space: SearchSpace) -> dict[str, Any]:
+    """Return the distributions of the parameters that were drawn from a range, by their name."""
+    names = {each.parameter.key: name for name, each in record.suggestions.items()}
+    picks, ranges = record.all_picks, {}
+    for key, distribution in distributions_of(record, space).items():
+        name = names.get(key, key.removeprefix("params."))
+        is_range = not isinstance(distribution, CategoricalDistribution)
+        if is_range and record.params.get(name) == picks[key]:
+            ranges[name] = distribution
+    return ranges
 
 
 def _plain(value: Any) -> Any:

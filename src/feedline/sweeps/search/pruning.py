@@ -9,38 +9,41 @@ from feedline.sweeps.events import Mode, Reported
 from feedline.sweeps.runs.study import Study, TrialRecord
 from feedline.sweeps.runs.upgrade import prunes_by_steps_alone
 from feedline.sweeps.search.optuna_bridge import STATES, WINDOW, lagged_window, new_study
-from feedline.sweeps.search.row_pruning import REDUCTION, STARTUP_TRIALS, prunes_by_rows
+from feedline.sweeps.search.pruning_rule import PruningRule
+from feedline.sweeps.search.row_pruning import prunes_by_rows
 
 
 class _Comparison:
     """Trials that one of Optuna's pruners compares with each other."""
 
-    def __init__(self, name: str, grace: int, mode: Mode) -> None:
+    def __init__(self, rule: PruningRule, mode: Mode) -> None:
         pruner = (
-            optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=REDUCTION)
-            if name == "asha"
-            else optuna.pruners.MedianPruner(n_startup_trials=STARTUP_TRIALS, n_warmup_steps=grace)
+            optuna.pruners.SuccessiveHalvingPruner(rule.grace, reduction_factor=rule.reduction)
+            if rule.name == "asha"
+            else optuna.pruners.MedianPruner(n_startup_trials=rule.startup)
         )
         self.optuna = new_study(mode, pruner=pruner, sampler=optuna.samplers.RandomSampler(0))
         self.ended: list[int] = []
-        self._worst = -math.inf if mode == "max" else math.inf
+        self._rule, self._worst = rule, -math.inf if mode == "max" else math.inf
         self._running: dict[int, tuple[optuna.Trial, int]] = {}
 
-    def prunes(self, number: int, step: int, value: float | None) -> bool:
+    def prunes(self, number: int, step: int, at: int | None, value: float | None) -> bool:
+        """Take in report number `step`. ASHA's rungs count reports, whatever step they name."""
         trial, seen = self._running.get(number) or (self.optuna.ask(), 0)
         self._running[number] = trial, max(step, seen)
         if step <= seen:
             return False
-        trial.report(self._worst if value is None else value, step)
-        return trial.should_prune()
+        place = step if at is None or self._rule.name == "asha" else at
+        trial.report(self._worst if value is None else value, place)
+        return step >= self._rule.grace and trial.should_prune()
 
     def add(self, record: TrialRecord) -> None:
         """Take in a trial's history. One that failed is no yardstick: it could prune sound ones."""
         if record.state == "failed":
             return
-        for step, metrics in enumerate(record.history, 1):
-            if record.metric in metrics:
-                self.prunes(record.number, step, metrics[record.metric])
+        for step, (at, row) in enumerate(zip(record.named_steps, record.history, strict=True), 1):
+            if record.metric in row and self._rule.judges(record, step, at):
+                self.prunes(record.number, step, at, row[record.metric])
         if record.state != "unfinished":
             self.close(record)
 
@@ -53,18 +56,20 @@ class _Comparison:
 
 
 class _BasePruner(ABC):
-    def __init__(self, name: str, steps: int, study: Study) -> None:
-        # The first epochs favour a high learning rate more than a good one.
-        self._name, self._grace, self._study = name, math.ceil(steps / 5), study
+    def __init__(self, rule: PruningRule, study: Study) -> None:
+        self._rule, self._study = rule, study
 
     def prunes(self, event: Reported) -> bool:
         """Whether to end the trial at this report. A step that it once passed, it passes again."""
         study, number = self._study, event.trial
-        by_steps = self._comparison(number).prunes(number, event.step, event.metrics[study.metric])
+        if not self._rule.judges(study.trials[number], event.step, event.at):
+            return False
+        value = event.metrics[study.metric]
+        by_steps = self._comparison(number).prunes(number, event.step, event.at, value)
         if not event.rows or prunes_by_steps_alone(study.first_format):
             return by_steps
         others = [study.trials[other] for other in self._rivals(number)]
-        by_rows = prunes_by_rows(self._name, self._grace, study.trials[number], event, others)
+        by_rows = prunes_by_rows(self._rule, study.trials[number], event, others)
         return by_steps if by_rows is None else by_rows
 
     @abstractmethod
@@ -80,14 +85,14 @@ class _BasePruner(ABC):
         """Return the trials that this one is compared with at equal rows."""
 
     def _new(self) -> _Comparison:
-        return _Comparison(self._name, self._grace, self._study.mode)
+        return _Comparison(self._rule, self._study.mode)
 
 
 class Pruner(_BasePruner):
     """Starts from the study's histories, so that a resumed sweep prunes in the same way."""
 
-    def __init__(self, name: str, steps: int, study: Study) -> None:
-        super().__init__(name, steps, study)
+    def __init__(self, rule: PruningRule, study: Study) -> None:
+        super().__init__(rule, study)
         self._rebuild()
 
     def _comparison(self, number: int) -> _Comparison:
@@ -113,8 +118,8 @@ class Pruner(_BasePruner):
 class LaggedPruner(_BasePruner):
     """Compares each trial with the ended trials of its own window, taken in their order."""
 
-    def __init__(self, name: str, steps: int, study: Study, lag: int) -> None:
-        super().__init__(name, steps, study)
+    def __init__(self, rule: PruningRule, study: Study, lag: int) -> None:
+        super().__init__(rule, study)
         self._lag = lag
         self._own: dict[int, _Comparison] = {}
         self._earlier, self._window = self._new(), range(0)

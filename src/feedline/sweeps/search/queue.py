@@ -1,15 +1,21 @@
 """Which trial runs next."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import count, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from feedline.errors import ArgumentError
 from feedline.sweeps.events import Event, Failed
-from feedline.sweeps.runs.study import Study, TrialRecord
+from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
+from feedline.sweeps.runs.suggestion import Parameter, Suggestion
+from feedline.sweeps.settings.mistakes import shown
 from feedline.sweeps.settings.sections import SweepSettings
-from feedline.sweeps.settings.spaces import Point
+from feedline.sweeps.settings.spaces import Choice, pick_of
+
+if TYPE_CHECKING:
+    from feedline.sweeps.search.tpe import Tpe
 
 FAILURES_THAT_STOP = 5
 
@@ -20,7 +26,7 @@ class TrialQueue:
     def __init__(self, settings: SweepSettings, study: Study) -> None:
         self.study, self.trial_count = study, settings.trial_count
         self._space, self._search = settings.space, settings.search
-        self._sample = _sampler(settings, study)
+        self._tpe = _tpe_for(settings, study)
         self._resumed = [r for r in study.trials.values() if r.state == "unfinished"]
         self._held = deque(self._resumed)
         """The resumed trials that `lag` does not allow to continue yet."""
@@ -38,16 +44,60 @@ class TrialQueue:
         if self._held:
             self._release()
             return
-        begun, first = len(self.study.trials), self._search.start_with
+        begun = len(self.study.trials)
         for number in range(begun, min(begun + count, self.trial_count)):
             if self._must_wait(number):
                 return
-            if number < len(first):
-                point = self._space.point_with(first[number], number)
-            else:
-                point = self._sample(number)
-            entry = {"trial": number, "picks": point.picks, "params": point.params}
-            self.waiting += self.study.log([{"event": "start", **entry}])
+            self.waiting += self.study.log([{"event": "start", **self._proposal(number)}])
+
+    def _proposal(self, number: int) -> dict[str, Any]:
+        space, first, extras = self._space, self._search.start_with, dict[str, Any]()
+        if number < len(first) and space.is_empty:
+            point, extras = space.random_point(number), {"fixed": first[number]}
+        elif number < len(first):
+            point = space.point_with(first[number], number)
+        elif self._tpe is not None:
+            point, drafts = self._tpe.propose(number)
+            extras = {"drafts": [draft.to_dict() for draft in drafts]} if drafts else {}
+        elif self._search.sampler == "grid":
+            point = space.grid_point(number)
+        else:
+            point = space.random_point(number)
+        return {"trial": number, "picks": point.picks, "params": point.params, **extras}
+
+    def suggest(self, record: TrialRecord, parameter: Parameter) -> float:
+        """Pick what a trial asks for. It gets the same answer whenever it asks again."""
+        known = record.suggestions.get(parameter.name)
+        if known is None or known.parameter != parameter:
+            known = Suggestion(parameter, self._pick(record, parameter))
+            self.study.log([entry_for(record, "suggest", **known.to_dict())])
+        pick: float = known.pick
+        return pick
+
+    def _pick(self, record: TrialRecord, parameter: Parameter) -> float:
+        name, space = parameter.name, parameter.space
+        if self._search.sampler == "grid":
+            raise ArgumentError(
+                f"The function asks for {name!r}, which the grid lacks. List its values in the "
+                f"space, as in {{{name!r}: {{'choice': [...]}}}}, or use another sampler."
+            )
+        # Accepted changes may have given another range to a trial that has already used a value.
+        earlier = record.suggestions.get(name)
+        if earlier and (pick := pick_of(space, earlier.value)) is not None:
+            return pick
+        if name in record.fixed:
+            if (pick := pick_of(space, record.fixed[name])) is None:
+                raise ArgumentError(
+                    f"start_with has {name}: {shown(record.fixed[name])}, but the function asks "
+                    f"for it from {space}. Widen that, or give a value within it."
+                )
+            return pick
+        pick = next((draft.pick for draft in record.drafts if draft.parameter == parameter), None)
+        if pick is None and self._tpe is not None:
+            pick = self._tpe.suggest(record.number, parameter)
+        if pick is None:
+            pick = self._space.draw(record.number, parameter.key, parameter.dimension)
+        return pick
 
     def restart(self, record: TrialRecord, reason: str) -> None:
         """Take note that the trial has lost its checkpoint, and will be handed out again."""
@@ -77,9 +127,14 @@ class TrialQueue:
     def one_value_explains(self, failed: Sequence[TrialRecord]) -> bool:
         """Whether these trials share a value of a searched parameter that has never worked."""
         worked = [r for r in self.study.trials.values() if r.state in ("complete", "pruned")]
-        for key in self._searched:
-            pick, *others = {record.picks.get(key) for record in failed}
-            if not others and pick is not None and all(r.picks.get(key) != pick for r in worked):
+        asked = [each.parameter for each in failed[0].suggestions.values()]
+        for key in [*self._searched, *(each.key for each in asked if _has_several_values(each))]:
+            pick, *others = {record.all_picks.get(key) for record in failed}
+            if (
+                not others
+                and pick is not None
+                and all(r.all_picks.get(key) != pick for r in worked)
+            ):
                 return True
         return False
 
@@ -104,11 +159,14 @@ class TrialQueue:
         return any(r and r.number <= number - lag and r.state == "unfinished" for r in earlier)
 
 
-def _sampler(settings: SweepSettings, study: Study) -> Callable[[int], Point]:
-    if settings.search.sampler == "grid":
-        return settings.space.grid_point
-    if settings.search.sampler == "random":
-        return settings.space.random_point
+def _has_several_values(parameter: Parameter) -> bool:
+    dimension = parameter.dimension
+    return dimension.size > 1 if isinstance(dimension, Choice) else dimension.low < dimension.high
+
+
+def _tpe_for(settings: SweepSettings, study: Study) -> "Tpe | None":
+    if settings.search.sampler in ("grid", "random"):
+        return None
     from feedline.sweeps.search.tpe import Tpe  # Optuna is slow to import, and not always needed.
 
-    return Tpe(settings.space, study, settings.search.lag).propose
+    return Tpe(settings.space, study, settings.search.lag)

@@ -2,14 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from feedline.common.formatting import short
 from feedline.sweeps.engines.job import Job
-from feedline.sweeps.events import Completed, Event, Failed, Notice, Reported, Restarted
+from feedline.sweeps.events import (
+    Annotated,
+    Completed,
+    Event,
+    Failed,
+    Notice,
+    Pruned,
+    Reported,
+    Restarted,
+)
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.runs.suggestion import Parameter, Suggestion
 from feedline.sweeps.search.workload import Workload
+from feedline.sweeps.settings.spaces import SearchSpace, pick_of
 
 
 def replay_trial(
@@ -20,7 +32,8 @@ def replay_trial(
 
     original, assets = results.study.trial(number), workload.prepare_replay(results, observer)
     payload = replace(workload.payload([original]), catch=catch)
-    scheduler = _Replay(original, Job(payload, prunable=original.state == "pruned"), observer)
+    job = Job(payload, prunable=original.state == "pruned" and original.first_named is None)
+    scheduler = _Replay(original, job, workload.settings.space, observer)
     with workload, open_inline(workload.runner, workload.settings.resources) as pool:
         pool.provide(assets.data, assets.code)
         pool.run(scheduler)
@@ -39,9 +52,11 @@ class _Replay:
 
     stopping = False
 
-    def __init__(self, original: TrialRecord, job: Job, observer: Observer) -> None:
+    def __init__(
+        self, original: TrialRecord, job: Job, space: SearchSpace, observer: Observer
+    ) -> None:
         self._original, self._jobs, self._observer = original, [job], observer
-        self.record = original.blank()
+        self._space, self.record = space, original.blank()
 
     def overdue(self) -> list[Job]:
         return []
@@ -53,22 +68,40 @@ class _Replay:
         return self._jobs.pop() if self._jobs else None
 
     def report(self, job: Job, events: Sequence[Event]) -> set[int]:
-        record = self.record
+        record, advised = self.record, set[int]()
         for event in events:
             if isinstance(event, Reported):
                 record.add_report(event.step, event.metrics, event.spread, event.seconds)
+                advised = {record.number} if event.step in self._original.advised else set()
                 value = short(event.metrics.get(record.metric))
                 self._observer.note(f"{record.unit.title()} {event.step}: {record.metric} {value}")
+            elif isinstance(event, Annotated):
+                record.user_attrs[event.name] = event.value
+            elif isinstance(event, Pruned):
+                record.state = "pruned"
             elif isinstance(event, Notice):
                 self._observer.warn_once(event.text)
             elif isinstance(event, Completed):
                 record.state, record.returned = "complete", event.returned
             elif isinstance(event, Failed | Restarted):
                 record.state, record.error = "failed", event.reason
-        if job.prunable and len(record.history) == len(self._original.history):
+        has_reported = any(isinstance(event, Reported) for event in events)
+        if job.prunable and has_reported and len(record.history) == len(self._original.history):
             record.state = "pruned"
             return {record.number}
-        return set()
+        return advised
+
+    def answer(self, job: Job, question: Parameter) -> Any:
+        """Give the value that the trial had, if it got that far and the range still holds it."""
+        known = self._original.suggestions.get(question.name)
+        if known is None or known.parameter != question:
+            pick = known and pick_of(question.space, known.value)
+            if pick is None:
+                self._observer.warn(f"The sweep gave no such {question.name!r}, so it is random.")
+                pick = self._space.draw(self.record.number, question.key, question.dimension)
+            known = Suggestion(question, pick)
+        self.record.add_suggestion(known)
+        return known.pick
 
     def printed(self, job: Job, text: str) -> None:
         """A replay leaves the run folder as it is."""

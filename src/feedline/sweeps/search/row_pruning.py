@@ -12,37 +12,33 @@ from collections.abc import Sequence
 
 from feedline.sweeps.events import Mode, Reported, cost
 from feedline.sweeps.runs.study import TrialRecord
-
-REDUCTION = 3
-"""ASHA keeps one in this many trials at each rung, and the rungs are this factor apart."""
-STARTUP_TRIALS = 3
-"""The median pruner needs this many complete trials."""
+from feedline.sweeps.search.pruning_rule import PruningRule
 
 
 def prunes_by_rows(
-    pruner: str, grace: int, record: TrialRecord, event: Reported, others: Sequence[TrialRecord]
+    rule: PruningRule, record: TrialRecord, event: Reported, others: Sequence[TrialRecord]
 ) -> bool | None:
     """Judge a report that `record` does not hold yet. None means that steps can be compared."""
     if not event.rows or not (event.in_pass or any(r.reports_in_pass for r in [record, *others])):
         return None
-    if event.step < grace or event.step <= record.furthest_step:
+    if event.step < rule.grace or event.step <= record.furthest_step:
         return False
     rows, own = record.rows_with(event.rows), _cost(event.metrics[record.metric], record.mode)
-    if pruner == "asha":
-        if not _reaches_a_rung(record, event.step, grace):
+    if rule.name == "asha":
+        if not _reaches_a_rung(record, event.step, rule):
             return False
         rivals = [other for other in others if other is not record and other.state != "failed"]
         costs = sorted([own, *_costs_at(rows, rivals)])
-        return own > costs[max(len(costs) // REDUCTION - 1, 0)]
+        return own > costs[max(len(costs) // rule.reduction - 1, 0)]
     rivals = [other for other in others if other.state == "complete"]
-    costs = _costs_at(rows, rivals) if len(rivals) >= STARTUP_TRIALS else []
+    costs = _costs_at(rows, rivals) if len(rivals) >= rule.startup else []
     return bool(costs) and min(own, _cost(record.value, record.mode)) > statistics.median(costs)
 
 
-def _reaches_a_rung(record: TrialRecord, step: int, rung: int) -> bool:
-    previous = _last_scored(record, step - 1)
+def _reaches_a_rung(record: TrialRecord, step: int, rule: PruningRule) -> bool:
+    previous, rung = _last_scored(record, step - 1), rule.grace
     while previous is not None and rung <= previous + 1:
-        rung *= REDUCTION
+        rung *= rule.reduction
     return rung <= step
 
 

@@ -4,15 +4,18 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from feedline.errors import ArgumentError, suggest
 from feedline.sweeps.engines.job import Job
 from feedline.sweeps.events import (
+    Annotated,
     Checkpointed,
     Completed,
     Event,
     Failed,
     Notice,
+    Pruned,
     Reported,
     Restarted,
     UsedFiles,
@@ -22,6 +25,8 @@ from feedline.sweeps.runs.file_watch import FileWatch
 from feedline.sweeps.runs.folder import TRACEBACK, Entry
 from feedline.sweeps.runs.observer import Observer, title_of
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
+from feedline.sweeps.runs.suggestion import Parameter
+from feedline.sweeps.search.pruning_rule import pruning_rule
 from feedline.sweeps.search.queue import TrialQueue
 from feedline.sweeps.search.workload import Workload
 from feedline.sweeps.settings.sections import seconds_of
@@ -63,8 +68,8 @@ class Sweep:
         self._running: dict[Job, dict[int, TrialRecord]] = {}
         self._steps: dict[TrialRecord, int | None] = {}
         self._losses: Counter[TrialRecord] = Counter()
-        self._pruner = _pruner_for(workload, study)
         self._search = workload.settings.search
+        self._pruner = _pruner_for(workload, study) if self._search.pruner else None
         self._timeout = seconds_of(self._search.trial_timeout)
         self._silent_since: dict[Job, float] = {}
         self._signalled, self._end = False, math.inf
@@ -115,7 +120,7 @@ class Sweep:
         job = Job(
             self._workload.payload(records),
             {number: content for number, content in checkpoints.items() if content is not None},
-            prunable=self._pruner is not None and _may_be_pruned(records[0]),
+            prunable=self._search.pruner not in (None, "none") and _may_be_pruned(records[0]),
             histories={record.number: list(record.history) for record in records},
         )
         self._running[job] = {record.number: record for record in records}
@@ -146,10 +151,18 @@ class Sweep:
                 case Reported():
                     self._silent_since[job] = time.monotonic()
                     entries.append(_report_entry(record, event))
-                    if self._prunes(job, event):
+                    if self._prunes(job, record, event):
                         pruned.add(event.trial)
-                        entries.append(entry_for(record, "end", state="pruned"))
+                        if event.at is None:
+                            entries.append(entry_for(record, "end", state="pruned"))
+                        else:
+                            entries[-1]["advised"] = True
+                case Annotated(_, name, value):
+                    self._study.log([entry_for(record, "user_attr", name=name, value=value)])
+                case Pruned():
+                    entries.append(entry_for(record, "end", state="pruned"))
                 case Completed():
+                    self._warn_of_unused_values(record)
                     folder.write_weights(record, event.weights)
                     end = entry_for(record, "end", state="complete", files=len(event.weights))
                     entries.append(end | {"returned": True} if event.returned else end)
@@ -170,6 +183,13 @@ class Sweep:
     def printed(self, job: Job, text: str) -> None:
         for record in self._running[job].values():
             self._folder.add_output(record, text)
+
+    def answer(self, job: Job, question: Parameter) -> Any:
+        [record] = self._running[job].values()
+        try:
+            return self._queue.suggest(record, question)
+        except ArgumentError as error:
+            return error
 
     def ended(self, job: Job) -> None:
         """Trials that the job left unfinished are handed out again."""
@@ -192,10 +212,21 @@ class Sweep:
                 self.report(job, [self._queue.give_up(record, failed)])
         self.ended(job)
 
-    def _prunes(self, job: Job, event: Reported) -> bool:
-        if not job.prunable or self._pruner is None or self._study.metric not in event.metrics:
+    def _prunes(self, job: Job, record: TrialRecord, event: Reported) -> bool:
+        may_prune = job.prunable if event.at is None else _may_be_pruned(record)
+        if not may_prune or self._study.metric not in event.metrics:
             return False
-        return self._pruner.prunes(event) and not event.last
+        if (pruner := self._pruner or _pruner_for(self._workload, self._study)) is None:
+            return False
+        self._pruner = pruner  # The default one is made at the first report in Optuna's form.
+        return (pruner.prunes(event) or event.step in record.advised) and not event.last
+
+    def _warn_of_unused_values(self, record: TrialRecord) -> None:
+        for name in sorted(record.fixed.keys() - record.suggestions.keys()):
+            self._observer.warn(
+                f"start_with gives {name!r} to trial {record.number}, which never asked for it. "
+                f"{suggest(name, record.suggestions)}".rstrip()
+            )
 
     def _announce(self, record: TrialRecord) -> None:
         if record.state == "unfinished":
@@ -242,13 +273,12 @@ def _may_be_pruned(record: TrialRecord) -> bool:
 
 def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | None":
     search = workload.settings.search
-    if search.pruner == "none" or (steps := workload.steps()) is None:
+    if search.pruner == "none":
         return None
     from feedline.sweeps.search.pruning import LaggedPruner, Pruner  # Optuna is slow to import.
 
-    if search.lag:
-        return LaggedPruner(search.pruner, steps, study, search.lag)
-    return Pruner(search.pruner, steps, study)
+    rule = pruning_rule(search.pruner, workload.steps())
+    return LaggedPruner(rule, study, search.lag) if search.lag else Pruner(rule, study)
 
 
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:
@@ -256,4 +286,5 @@ def _report_entry(record: TrialRecord, event: Reported) -> Entry:
     values = {"metrics": event.metrics, "spread": event.spread, "seconds": seconds}
     optional = {"rows": event.rows, "in_pass": event.in_pass, "advice": event.advice}
     known = {key: value for key, value in optional.items() if value}
+    known |= {} if event.at is None else {"at": event.at}
     return entry_for(record, "epoch", epoch=event.step, **values, **known)

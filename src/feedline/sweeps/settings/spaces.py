@@ -10,6 +10,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Protocol, TypeGuard
 
 from feedline.data.order import derive_seed
@@ -34,12 +35,26 @@ class Uniform:
     low: float
     high: float
     log: bool = False
+    step: float | None = None
+    """With a step, it is `low` plus a whole number of steps, and so is `high`."""
+
+    @property
+    def size(self) -> int:
+        """The number of its values. It must have a step."""
+        assert self.step is not None
+        return round((self.high - self.low) / self.step) + 1
+
+    def nth(self, number: int) -> float:
+        """One of its values. It must have a step."""
+        return float(_decimal(self.low) + number * _decimal(self.step))
 
     def at(self, share: float) -> float:
         """The value at this `share` of the range.
 
         It is rounded, since the last bits of `exp` and `log` differ between platforms.
         """
+        if self.step is not None:
+            return self.nth(min(int(share * self.size), self.size - 1))
         low, high = (math.log(self.low), math.log(self.high)) if self.log else (self.low, self.high)
         value = low * (1 - share) + high * share
         rounded = float(f"{math.exp(value) if self.log else value:.12g}")
@@ -52,6 +67,20 @@ class Int:
 
     low: int
     high: int
+    log: bool = False
+    step: int = 1
+
+    @property
+    def size(self) -> int:
+        return (self.high - self.low) // self.step + 1
+
+    def nth(self, number: int) -> int:
+        return self.low + number * self.step
+
+    def at(self, share: float) -> int:
+        """The value at this `share` of the range's logarithm."""
+        real = Uniform(self.low - 0.5, self.high + 0.5, log=True).at(share)
+        return min(max(round(real), self.low), self.high)
 
 
 Dimension = Choice | Uniform | Int
@@ -60,13 +89,53 @@ Pick = Callable[[str, Dimension], Any]
 Picks = dict[str, Any]
 
 
+def _decimal(number: float | None) -> Fraction:
+    """The number as it is written, so that three steps of 0.1 make 0.3."""
+    return Fraction(str(number))
+
+
+def dimension_of(space: Mapping[str, Any]) -> Dimension:
+    """The dimension of one choice or range. A range ends at its last whole step."""
+    if "choice" in space:
+        return Choice(len(space["choice"]))
+    [kind] = space.keys() & RANGES
+    (low, high), step = space[kind], space.get("step")
+    if step is not None:
+        high = _decimal(high) - (_decimal(high) - _decimal(low)) % _decimal(step)
+    if kind == "int":
+        return Int(low, int(high), space.get("log", False), step or 1)
+    return Uniform(float(low), float(high), kind == "loguniform", step)
+
+
+def pick_of(space: Mapping[str, Any], value: Any) -> float | None:
+    """The pick that gives `value` from a range, or from a choice of constants, if any does."""
+    dimension = dimension_of(space)
+    if isinstance(dimension, Choice):
+        return space["choice"].index(value) if value in space["choice"] else None
+    return value if _holds(dimension, value) else None
+
+
+def _holds(dimension: Uniform | Int, value: Any) -> bool:
+    types = (int,) if isinstance(dimension, Int) else (int, float)
+    if type(value) not in types or not dimension.low <= value <= dimension.high:
+        return False
+    return dimension.step is None or math.isclose(nearest(dimension, value), value, rel_tol=1e-12)
+
+
+def nearest(dimension: Dimension, value: float) -> float:
+    """A sampler's `value` in the dimension's type, and without the rounding error of its steps."""
+    if not isinstance(dimension, Choice) and dimension.step is not None:
+        return dimension.nth(round(Fraction(value - dimension.low) / _decimal(dimension.step)))
+    return float(value) if isinstance(dimension, Uniform) else int(value)
+
+
 def middle(dimension: Dimension) -> float:
     match dimension:
         case Choice(size):
             return (size - 1) // 2
-        case Int(low, high):
-            return (low + high) // 2
-        case Uniform():
+        case Int(log=False):
+            return dimension.nth((dimension.size - 1) // 2)
+        case _:
             return dimension.at(0.5)
 
 
@@ -75,9 +144,9 @@ def drawn(dimension: Dimension, bits: int) -> float:
     match dimension:
         case Choice(size):
             return bits % size
-        case Int(low, high):
-            return low + bits % (high - low + 1)
-        case Uniform():
+        case Int(log=False):
+            return dimension.nth(bits % dimension.size)
+        case _:
             return dimension.at(bits % 2**53 / 2**53)
 
 
@@ -145,6 +214,11 @@ class SearchSpace:
         ]
         self._tree = _Parts(dict(sections), parts)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no setting at all, as for a function that asks for its parameters."""
+        return not any(self._tree.written.values())
+
     def resolve(self, pick: Pick) -> Point:
         """The point that `pick` selects. It is asked once for each dimension that is in play."""
         picks: Picks = {}
@@ -162,7 +236,7 @@ class SearchSpace:
 
     def random_point(self, number: int) -> Point:
         """Each value depends on the seed, `number` and its own key alone."""
-        return self.resolve(lambda key, dimension: self._draw(number, key, dimension))
+        return self.resolve(lambda key, dimension: self.draw(number, key, dimension))
 
     def point_with(self, values: Mapping[str, Any], number: int) -> Point:
         """The point with these values, by dotted name or its last parts. The rest is random."""
@@ -179,7 +253,7 @@ class SearchSpace:
                     "Widen the space, or give a value within it."
                 )
         chosen = picks or {}
-        return self.resolve(lambda key, dim: chosen.get(key, self._draw(number, key, dim)))
+        return self.resolve(lambda key, dim: chosen.get(key, self.draw(number, key, dim)))
 
     def _enter(self, wanted: dict[str, Any], name: str, value: Any) -> bool:
         """Put `value` at its dotted `name` in the nested `wanted`, if the name has a section."""
@@ -196,7 +270,7 @@ class SearchSpace:
                 return True
         return False
 
-    def _draw(self, number: int, key: str, dimension: Dimension) -> float:
+    def draw(self, number: int, key: str, dimension: Dimension) -> float:
         return drawn(dimension, derive_seed(self.seed, "pick", number, key))
 
     def grid_size(self) -> int:
@@ -231,7 +305,7 @@ def _within(dimension: Dimension, value: Any, key: str) -> float:
         raise ExperimentError(
             f"The pick for {key} is {shown(value)}, which is not in this experiment's {dimension}."
         )
-    return float(value) if isinstance(dimension, Uniform) else int(value)
+    return nearest(dimension, value)
 
 
 class Tree(Protocol):
@@ -262,19 +336,17 @@ class _Range:
         return value
 
     def size(self) -> int:
-        return int(self.dimension.high - self.dimension.low) + 1
+        return self.dimension.size
 
     def nth(self, number: int) -> Picks:
-        return {self.key: self.dimension.low + number}
+        return {self.key: self.dimension.nth(number)}
 
     def corners(self) -> Iterator[Picks]:
         yield {self.key: self.dimension.low}
         yield {self.key: self.dimension.high}
 
     def match(self, value: Any) -> Picks | None:
-        types = (int,) if isinstance(self.dimension, Int) else (int, float)
-        fits = type(value) in types and self.dimension.low <= value <= self.dimension.high
-        return {self.key: value} if fits else None
+        return {self.key: value} if _holds(self.dimension, value) else None
 
 
 @dataclass(frozen=True)
@@ -434,7 +506,6 @@ def _grow(value: Any, key: str, name: str) -> Tree:
         return _Alternatives(key, name, content, options)
     if kind == "layers":
         return _Layers(key, name, _grow(content["depth"], f"{key}.depth", ""), content["width"])
-    low, high = content
-    if kind == "int":
-        return _Range(key, name, Int(low, high))
-    return _Range(key, name, Uniform(float(low), float(high), log=kind == "loguniform"))
+    dimension = dimension_of(value)
+    assert not isinstance(dimension, Choice)
+    return _Range(key, name, dimension)

@@ -123,7 +123,7 @@ def _start_mistakes(
         text = "A grid runs each of its points in turn. Leave this out, or use another sampler."
         yield Mistake(("search", "start_with"), text)
         return
-    for index, values in enumerate(points):
+    for index, values in enumerate(() if space.is_empty else points):
         try:
             space.point_with(values, index)
         except ArgumentError as error:

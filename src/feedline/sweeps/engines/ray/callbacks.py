@@ -28,7 +28,7 @@ class _ShownTrial(Trial):
             stub=True,
         )
         self._run = run
-        self.reports_shown = len(record.history)
+        self.reports_shown = 0
 
     @property
     def experiment_dir_name(self) -> str:
@@ -54,6 +54,7 @@ class TuneCallbacks:
     def __init__(self, callbacks: Sequence[Callback], run: Path) -> None:
         self._callbacks, self._run = CallbackList(list(callbacks)), run
         self._open: dict[TrialRecord, _ShownTrial] = {}
+        self._shown_before: dict[TrialRecord, int] = {}
         self._trials: list[Trial] = []
         self._calls = 0
 
@@ -65,16 +66,24 @@ class TuneCallbacks:
         self._callbacks.on_experiment_end(trials=self._trials)
 
     def advanced(self, record: TrialRecord, steps: int | None) -> None:
+        self._shown_before.setdefault(record, len(record.history))
+        # Loggers take the parameters at the start, and a function may have yet to ask for them.
+        if record.params or record.history:
+            self._show_results(record)
+
+    def _begin(self, record: TrialRecord) -> _ShownTrial:
         if record not in self._open:
             self._open[record] = trial = _ShownTrial(record, self._run)
+            trial.reports_shown = self._shown_before[record]
             self._trials.append(trial)
             trial.init_local_path()
             trial.set_status(Trial.RUNNING)
             self._callbacks.on_trial_start(**self._about(trial))
-        self._show_results(record)
+        return self._open[record]
 
     def ended(self, record: TrialRecord, study: Study) -> None:
         self._show_results(record)
+        del self._shown_before[record]
         trial = self._open.pop(record)
         if record.state == "failed":
             trial.set_status(Trial.ERROR)
@@ -84,7 +93,7 @@ class TuneCallbacks:
             self._callbacks.on_trial_complete(**self._about(trial))
 
     def _show_results(self, record: TrialRecord) -> None:
-        trial = self._open[record]
+        trial = self._begin(record)
         while trial.reports_shown < len(record.history):
             trial.reports_shown += 1
             result = _result(record, trial)

@@ -1,0 +1,32 @@
+"""A pruner's settings, with the defaults that depend on the number of steps."""
+
+import math
+from dataclasses import dataclass
+
+from feedline.sweeps.runs.study import TrialRecord
+
+
+@dataclass(frozen=True)
+class PruningRule:
+    name: str
+    grace: int
+    """The first report at which a trial may be pruned."""
+    reduction: int = 3
+    """ASHA keeps one in this many trials at each rung, and the rungs are this factor apart."""
+    startup: int = 3
+    """The median pruner needs this many complete trials."""
+    is_implied: bool = False
+    """Whether the sweep names no pruner, so that only reports in Optuna's form are judged."""
+
+    def judges(self, record: TrialRecord, step: int, at: int | None) -> bool:
+        """Whether a report is compared. A trial that names its steps is compared only at those."""
+        if at is not None or self.is_implied:
+            return at is not None
+        return record.first_named is None or step < record.first_named
+
+
+def pruning_rule(name: str | None, steps: int | None) -> PruningRule:
+    if steps is None:  # These are Optuna's defaults.
+        return PruningRule(name or "median", grace=1, startup=5, is_implied=name is None)
+    # The first epochs favour a high learning rate more than a good one.
+    return PruningRule(name or "asha", grace=math.ceil(steps / 5))
