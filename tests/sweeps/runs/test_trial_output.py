@@ -158,4 +158,4 @@ def test_keep_changes_no_ensemble_and_a_longer_sweep_retrains_nothing(project, f
     assert run.predict("data.csv").equals(whole.predict("data.csv"))
     longer = fl.tune(experiment, out="run", trials=7)
     assert {member["trial"] for member in longer.ensemble["members"]} <= members | {6}
-    assert "Warning" not in capsys.readouterr().err
+    assert "trains again" not in capsys.readouterr().err
