@@ -42,6 +42,7 @@ def sweep(
     keep: int | None = None,
     callbacks: Sequence[Any] = (),
     accept_changes: bool = False,
+    retry_failed: bool = False,
     jobs: int | None = None,
     resources: Mapping[str, Any] | None = None,
     engine: Literal["local", "ray"] | None = None,
@@ -63,7 +64,7 @@ def sweep(
             extends a finished sweep.
         seed: Decides the random parameters, and each trial's seed.
         pruner: Default: `asha` if `steps` is given. Otherwise `median` answers `should_prune`.
-        accept_changes: Resume although the function's code or data has changed.
+        accept_changes: Resume although the search, or the function's code or data, has changed.
         resources: Each worker's `cpus` and `gpus`, and a trial's number of `workers`.
 
     The other arguments are those of `fl.tune`. It needs no `__main__` guard. An interruption takes
@@ -89,6 +90,12 @@ def sweep(
     workload = FunctionWorkload(FunctionRequest(experiment, code))
     options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
     results = run_sweep(
-        workload, Path(out), options, observer, callbacks, accept_changes=accept_changes
+        workload,
+        Path(out),
+        options,
+        observer,
+        callbacks,
+        accept_changes=accept_changes,
+        retry_failed=retry_failed,
     )
     return Run._after_sweep(results, function)

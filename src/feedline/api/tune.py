@@ -31,6 +31,7 @@ def tune(
     lag: int | None = None,
     keep: int | None = None,
     accept_changes: bool = False,
+    retry_failed: bool = False,
     jobs: int | None = None,
     engine: Literal["local", "ray"] | None = None,
     address: str | None = None,
@@ -57,8 +58,9 @@ def tune(
         lag: Trial n uses only the results of trials up to n - lag, so that a parallel sweep is
             reproducible.
         keep: Only this many of the best trials keep their weights, and an ensemble's members.
-        accept_changes: Resume although values that your code reads have changed. For a swept
-            function, this also covers its code and its data.
+        accept_changes: Resume although the space, `start_with`, the sampler, the pruner or values
+            that your code reads have changed. For a function, this also covers its code and data.
+        retry_failed: Run the failed trials again, with their parameters and from their checkpoints.
         jobs: How many trials run at once. Default: as many as the cores and GPUs allow.
         engine: Where trials run. Default: `local`, or `ray` if there is an `address`.
         address: The address of a Ray cluster. Default: a private instance on this machine.
@@ -80,6 +82,14 @@ def tune(
         keep=keep,
     )
     options, observer = EngineOptions(engine, jobs, address), Observer(quiet=quiet)
-    run_sweep(workload, path, options, observer, callbacks, accept_changes=accept_changes)
+    run_sweep(
+        workload,
+        path,
+        options,
+        observer,
+        callbacks,
+        accept_changes=accept_changes,
+        retry_failed=retry_failed,
+    )
     _, encoders = with_named_encoders(experiment)
     return Run(path, model=model, encoders=list(encoders.values()))

@@ -72,7 +72,10 @@ def tune(
     keep: Annotated[int | None, _count("Keep only the weights of the best N trials.")] = None,
     accept_changes: Annotated[
         bool,
-        Option("--accept-changes", help="Resume despite changed globals, or an edited function."),
+        Option("--accept-changes", help="Resume despite a changed search, globals or function."),
+    ] = False,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Run the failed trials again, from their checkpoints.")
     ] = False,
     engine: Annotated[EngineName | None, Option(help="Where trials run. Default: local.")] = None,
     address: Annotated[
@@ -93,7 +96,14 @@ def tune(
     options = EngineOptions(engine and engine.value, jobs, address)
     workload, out = workload_for(experiment, table, out=out, **overrides)
     with watching() as observer:
-        run_sweep(workload, out, options, observer, accept_changes=accept_changes)
+        run_sweep(
+            workload,
+            out,
+            options,
+            observer,
+            accept_changes=accept_changes,
+            retry_failed=retry_failed,
+        )
 
     from feedline.cli.summary import print_summary
 

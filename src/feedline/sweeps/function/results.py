@@ -34,7 +34,7 @@ class FunctionResults(Results):
 
     def summary(self, record: TrialRecord) -> dict[str, Any]:
         """Its `params` are all that the function got, the constants too."""
-        params = self.settings.space.point(record.picks).values["params"]
+        params = self.manifest.point_of(record).values["params"]
         asked = {name: each.value for name, each in record.suggestions.items()}
         return super().summary(record) | {"params": params | asked}
 

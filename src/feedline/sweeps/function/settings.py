@@ -79,6 +79,9 @@ class FunctionExperiment(Settings):
     def references(self) -> list[str]:
         return [name for name in (self.function, self.setup) if name]
 
+    def search_keys(self) -> list[str]:
+        return ["params", "search.steps"]
+
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 

@@ -48,7 +48,6 @@ class FunctionWorkload(Workload):
     def __init__(self, request: FunctionRequest) -> None:
         super().__init__()
         self._request, self.settings, self.code = request, request.experiment, request.code
-        self._space = self.settings.space
         self._script_values: Callable[[], ModuleValues] = dict
         self._first_format = FORMAT_VERSION
 
@@ -98,6 +97,7 @@ class FunctionWorkload(Workload):
         return results
 
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
+        self._results = results
         first_format = self._first_format = results.manifest.first_format
         scratch = self.enter_context(TemporaryDirectory(prefix="feedline-replay-"))
         self._folder = RunFolder(Path(scratch))
@@ -117,7 +117,8 @@ class FunctionWorkload(Workload):
 
     def payload(self, records: Sequence[TrialRecord]) -> FunctionJob:
         [record] = records
-        params, search = self._space.point(record.picks).values["params"], self.settings.search
+        params = self._results.manifest.point_of(record).values["params"]
+        search = self.settings.search
         # NumPy and Lightning take seeds of 32 bits at most.
         seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
         objective = search.metric, search.mode, search.steps
@@ -137,7 +138,7 @@ class _FunctionQueue(TrialQueue):
     """Ends the sweep if the first trials all fail in one way, whatever their parameters."""
 
     def __init__(self, results: FunctionResults) -> None:
-        super().__init__(results.settings, results.study)
+        super().__init__(results.manifest, results.study)
         self._results, self._first = results, len(results.study.trials)
         self._can_succeed = any(record.value is not None for record in self.study.trials.values())
 

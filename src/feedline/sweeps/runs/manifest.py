@@ -4,6 +4,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from feedline import __version__
@@ -12,7 +13,9 @@ from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.upgrade import FORMAT_VERSION
 
 if TYPE_CHECKING:
+    from feedline.sweeps.runs.study import TrialRecord
     from feedline.sweeps.settings.sections import SweepSettings
+    from feedline.sweeps.settings.spaces import Point, SearchSpace
 
 
 def timestamp() -> str:
@@ -57,7 +60,10 @@ class Manifest:
     code_checksums: dict[str, int] = field(default_factory=dict)
     """The CRC-32 of each file in the folder `code`."""
     accepted: list[dict[str, Any]] = field(default_factory=list)
-    """The changes that resumes have accepted, each with the number of trials ended by then."""
+    """The changes that resumes have accepted, each with the number of trials ended by then.
+
+    A change of the search also has the `experiment` before it, and the trials `begun` under that.
+    """
     versions: dict[str, str] = field(default_factory=_versions)
     created: str = field(default_factory=timestamp)
 
@@ -73,6 +79,26 @@ class Manifest:
             return {each.name: values[each.name] for each in fields(cls)}
 
         return cls(**folder.metadata(arguments))
+
+    @cached_property
+    def earlier_settings(self) -> list[tuple[int, "SweepSettings"]]:
+        """The settings before each change of the search, with the trials that had begun by then."""
+        changes = (each for each in self.accepted if "experiment" in each)
+        return [(each["begun"], type(self).parse(each["experiment"])) for each in changes]
+
+    def settings_of(self, record: "TrialRecord") -> Any:
+        """Return the settings under which the trial began. It keeps them for good."""
+        earlier = (settings for end, settings in self.earlier_settings if record.number < end)
+        return next(earlier, self.experiment)
+
+    def point_of(self, record: "TrialRecord") -> "Point":
+        if id(settings := self.settings_of(record)) not in self._spaces:
+            self._spaces[id(settings)] = settings.space
+        return self._spaces[id(settings)].point(record.picks)
+
+    @cached_property
+    def _spaces(self) -> dict[int, "SearchSpace"]:
+        return {}
 
     def write(self, folder: RunFolder) -> None:
         values = asdict(self) | {"experiment": self.experiment.to_dict()}

@@ -3,10 +3,12 @@
 import json
 import shlex
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from feedline.common.formatting import counted
 from feedline.sweeps.events import Metrics
+from feedline.sweeps.runs.agenda import Agenda, carry_over
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.manifest import Manifest
 from feedline.sweeps.runs.study import Study, TrialRecord
@@ -36,6 +38,7 @@ class Results:
         study = cls.study_type(
             folder, settings.search.metric, settings.mode, settings.unit, manifest.first_format
         )
+        carry_over(manifest, study)
         return cls(manifest, study)
 
     @property
@@ -46,12 +49,16 @@ class Results:
     def folder(self) -> RunFolder:
         return self.study.folder
 
+    @cached_property
+    def trial_count(self) -> int:
+        return Agenda.of(self.manifest, self.study).trial_count
+
     @property
     def remaining(self) -> int:
         """The trials that have yet to end."""
         if self.settings.search.is_open_ended:
             return len(self.study.trials) - self.study.finished
-        return self.settings.trial_count - self.study.finished
+        return self.trial_count - self.study.finished
 
     @property
     def pending(self) -> str | None:

@@ -8,6 +8,7 @@ from feedline.common.identity import CODE, Summary
 from feedline.common.moves import Moves
 from feedline.common.usercode import Code, file_of, own_path
 from feedline.errors import RunError
+from feedline.sweeps.runs.agenda import Agenda, carry_over
 from feedline.sweeps.runs.file_comparison import FileComparison
 from feedline.sweeps.runs.file_record import FileRecord
 from feedline.sweeps.runs.folder import RunFolder
@@ -22,13 +23,18 @@ from feedline.sweeps.runs.upgrade import (
     comparable_identity,
     keeps_its_trials,
 )
-from feedline.sweeps.settings.sections import SweepSettings
+from feedline.sweeps.settings.sections import MAX_TRIALS, SweepSettings
 
 Summarise = Callable[[Moves | None], Summary]
 """Identifies the user's objects, as they would be if their paths were renamed."""
 
 _ResultsT = TypeVar("_ResultsT", bound=Results)
 _ACCEPT = "To continue regardless, pass accept_changes=True, or --accept-changes."
+_ACCEPT_SEARCH = (
+    "To keep the trials so far and continue with the new search, pass accept_changes=True, or "
+    "--accept-changes."
+)
+_OF_EVERY_SEARCH = ("search.start_with", "search.sampler", "search.pruner", "the order of the grid")
 _NO_EDITS = "The weights of its trials need the code that trained them, so no edit is accepted."
 
 
@@ -36,8 +42,9 @@ class RunStart(Generic[_ResultsT]):
     """Takes a locked folder for a sweep, which begins a run there or continues the stored one.
 
     The constructor compares the settings and the user's files, and `check_identity` compares the
-    loaded code. Other settings are always refused. Other code and values are refused unless
-    `accept_changes` is set. A workload calls `store_code` and `check_identity`, and then `commit`.
+    loaded code. Another search, other code and other values are refused unless `accept_changes`
+    is set, and all other settings always are. A workload calls `store_code` and `check_identity`,
+    and then `commit`.
     """
 
     def __init__(
@@ -55,8 +62,13 @@ class RunStart(Generic[_ResultsT]):
         self.may_restart = bool(restarts and stored and _has_only_failed(stored.study))
         """Whether a change makes the sweep start over, because the run holds only failures."""
         self._changes = stored.settings.differences(settings) if stored else []
-        if self._changes and not self.may_restart:
-            raise self.refusal(self._changes)
+        self._revises = bool(self._changes) and not self.may_restart
+        """Whether the run continues with another search."""
+        if stored and self._revises:
+            if not _are_of_search(self._changes, stored.manifest, settings):
+                raise self.refusal(self._changes)
+            if not accept_changes:
+                raise self.refusal(self._changes, _ACCEPT_SEARCH)
 
         files = [name for name in settings.references() if file_of(name) != NO_FILE]
         self._snapshot = take_snapshot(replace(code, objects={}), files)
@@ -92,7 +104,7 @@ class RunStart(Generic[_ResultsT]):
         self.files, moves = comparison.files, comparison.moves
         if self.stored is None:
             return
-        if not self._changes:
+        if not (self._changes and self.may_restart):
             changes = _changed_values(self.stored.manifest, summary, summarise, moves, subject)
             if self._has_copies and not any(subject is each for each in self._objects.values()):
                 # The files were compared. Unlike bytecode, they stay the same under another Python.
@@ -131,15 +143,26 @@ class RunStart(Generic[_ResultsT]):
             self._results.manifest_type(experiment=self._settings, **values).write(self.folder)
             return self._results.read(self.folder)
         before, study = self.stored.manifest, self.stored.study
+        begun = len(study.trials)
+        # The trials that were deleted from a damaged journal begin again under these settings.
+        accepted = [
+            a | {"begun": begun} if a.get("begun", 0) > begun else a for a in before.accepted
+        ]
         if self._changes:
-            accepted = {"at": timestamp(), "finished": study.finished, "changes": self._changes}
-            values["accepted"] = [*before.accepted, accepted]
+            accepted += [{"at": timestamp(), "finished": study.finished, "changes": self._changes}]
+        if self._revises:
+            accepted[-1] |= {"begun": begun, "experiment": before.experiment.to_dict()}
+        manifest = replace(before, format=FORMAT_VERSION, accepted=accepted, **values)
         search = self._settings.search
         if search.is_open_ended and keeps_its_trials(before.first_format):
             search = before.experiment.search
-        trials = max(search.trials, len(study.trials))
-        experiment = self._settings.with_overrides(trials=trials)
-        manifest = replace(before, format=FORMAT_VERSION, experiment=experiment, **values)
+        trials = search.trials
+        if search.sampler == "grid" and "trials" not in search.model_fields_set:
+            agenda = Agenda.of(replace(manifest, experiment=self._settings), study)
+            trials = min(agenda.first + len(agenda.grid), MAX_TRIALS)
+        experiment = self._settings.with_overrides(trials=max(trials, begun))
+        manifest = replace(manifest, experiment=experiment)
+        carry_over(manifest, study)
         if manifest != before:
             manifest.write(self.folder)
         return replace(self.stored, manifest=manifest)
@@ -152,6 +175,17 @@ class RunStart(Generic[_ResultsT]):
         if changes and not (self._accept_changes or self.may_restart):
             raise self.refusal(changes, _ACCEPT if all(edited) else f"{_ACCEPT}\n{cause}")
         self._changes += changes
+
+
+def _are_of_search(changes: Sequence[str], stored: Manifest, now: SweepSettings) -> bool:
+    """Whether these differences leave the earlier trials comparable with those to come."""
+    before = stored.experiment
+    if not stored.accepts_edits and {*before.references()} != {*now.references()}:
+        return False
+    keys = (*_OF_EVERY_SEARCH, *before.search_keys(), *now.search_keys())
+    return all(
+        line.startswith(tuple(key + end for key in keys for end in ".:")) for line in changes
+    )
 
 
 def changes_since(results: Results, summarise: Summarise, subject: Any) -> list[str]:

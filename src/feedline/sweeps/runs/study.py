@@ -43,6 +43,8 @@ class TrialRecord:
     """The last that its loaders have given on its waiting for data."""
     furthest_step: int = 0
     """The most reports that it has had. It has fewer while a resume repeats some."""
+    carried: dict[str, Any] | None = None
+    """If the space has changed since it began, the picks of its values that the space holds."""
     suggestions: dict[str, Suggestion] = field(default_factory=dict)
     """What its function has asked for, by name. `params` has their values too."""
     drafts: list[Suggestion] = field(default_factory=list)
@@ -67,8 +69,9 @@ class TrialRecord:
 
     @property
     def all_picks(self) -> dict[str, Any]:
-        """Its picks from the space, and those that it has asked for."""
-        return self.picks | {each.parameter.key: each.pick for each in self.suggestions.values()}
+        """Its picks from the present space, and those that it has asked for."""
+        picks = self.picks if self.carried is None else self.carried
+        return picks | {each.parameter.key: each.pick for each in self.suggestions.values()}
 
     @property
     def machine_failed(self) -> bool:

@@ -19,7 +19,7 @@ from feedline.sweeps.runs.timer import checkpoint_seconds
 from feedline.sweeps.search.callbacks import FunctionCallbacks, sorted_callbacks
 from feedline.sweeps.search.keeping import WeightKeeper
 from feedline.sweeps.search.signals import stopped_by_signals
-from feedline.sweeps.search.sweep import Listener, Sweep, retry_machine_failures
+from feedline.sweeps.search.sweep import Listener, Sweep, retry_failures
 from feedline.sweeps.search.workload import Workload
 
 
@@ -31,6 +31,7 @@ def run_sweep(
     callbacks: Any = (),
     *,
     accept_changes: bool,
+    retry_failed: bool = False,
 ) -> Results:
     """Begin the sweep in `out`, or continue it, until it is finished or its time is up."""
     results_type, settings = workload.results_type, workload.settings
@@ -51,7 +52,7 @@ def run_sweep(
             listeners.append(stack.enter_context(TuneCallbacks(tunes, folder.root)))
         if keeper := settings.search.keep and WeightKeeper(workload, study, settings.search.keep):
             listeners.append(keeper)
-        retry_machine_failures(study)
+        retry_failures(study, every=retry_failed)
         _announce(results, pool.plan.jobs, observer)
         files = FileWatch(start.files)
         sweep = Sweep(workload, study, files, pool.plan.jobs, observer, listeners)
@@ -91,7 +92,7 @@ def _run_jobs(sweep: Sweep, pool: WorkerPool, files: FileWatch) -> None:
 
 def _announce(results: Results, jobs: int, observer: Observer) -> None:
     study, search, path = results.study, results.settings.search, results.folder.path
-    trials = None if search.is_open_ended else results.settings.trial_count
+    trials = None if search.is_open_ended else results.trial_count
     all_trials = counted(trials, "trial") if trials else f"trials for {search.time}"
     if study.trials:
         finished = f"of {all_trials} finished" if trials else f"finished, and more {all_trials}"

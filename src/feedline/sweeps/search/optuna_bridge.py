@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 from feedline.common.formatting import short
 from feedline.sweeps.events import Metrics, Mode
 from feedline.sweeps.runs.study import Study, TrialRecord
-from feedline.sweeps.settings.spaces import Choice, Dimension, Int, SearchSpace
+from feedline.sweeps.settings.spaces import Choice, Dimension, Int, SearchSpace, middle
 
 WINDOW = 200
 """Optuna's samplers and pruners read every trial of their study at each call. So that a long sweep
@@ -57,10 +57,13 @@ def distributions_of(record: TrialRecord, space: SearchSpace) -> dict[str, BaseD
     """Return the distribution of each of the record's `all_picks`."""
     asked = (suggestion.parameter for suggestion in record.suggestions.values())
     distributions = {each.key: distribution_of(each.dimension) for each in asked}
+    picks = record.all_picks
 
     def pick(key: str, dimension: Dimension) -> Any:
+        if key not in picks:  # The trial began before the space changed.
+            return middle(dimension)
         distributions[key] = distribution_of(dimension)
-        return record.picks[key]
+        return picks[key]
 
     space.resolve(pick)
     return distributions

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.errors import ArgumentError
 from feedline.sweeps.events import Event, Failed
+from feedline.sweeps.runs.agenda import Agenda
+from feedline.sweeps.runs.manifest import Manifest
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
 from feedline.sweeps.runs.suggestion import Parameter, Suggestion
 from feedline.sweeps.settings.mistakes import shown
@@ -23,8 +25,9 @@ FAILURES_THAT_STOP = 5
 class TrialQueue:
     """Unfinished trials come first, then new ones. Each is a job of its own."""
 
-    def __init__(self, settings: SweepSettings, study: Study) -> None:
-        self.study, self.trial_count = study, settings.trial_count
+    def __init__(self, manifest: Manifest, study: Study) -> None:
+        settings, self._agenda = manifest.experiment, Agenda.of(manifest, study)
+        self.study, self.trial_count = study, self._agenda.trial_count
         self._space, self._search = settings.space, settings.search
         self._tpe = _tpe_for(settings, study)
         self._resumed = [r for r in study.trials.values() if r.state == "unfinished"]
@@ -51,16 +54,17 @@ class TrialQueue:
             self.waiting += self.study.log([{"event": "start", **self._proposal(number)}])
 
     def _proposal(self, number: int) -> dict[str, Any]:
-        space, first, extras = self._space, self._search.start_with, dict[str, Any]()
-        if number < len(first) and space.is_empty:
-            point, extras = space.random_point(number), {"fixed": first[number]}
-        elif number < len(first):
-            point = space.point_with(first[number], number)
+        space, first, extras = self._space, self._agenda.start_with, dict[str, Any]()
+        index = number - self._agenda.first
+        if index < len(first) and space.is_empty:
+            point, extras = space.random_point(number), {"fixed": first[index]}
+        elif index < len(first):
+            point = space.point_with(first[index], number)
         elif self._tpe is not None:
             point, drafts = self._tpe.propose(number)
             extras = {"drafts": [draft.to_dict() for draft in drafts]} if drafts else {}
         elif self._search.sampler == "grid":
-            point = space.grid_point(number)
+            point = space.grid_point(self._agenda.grid[index])
         else:
             point = space.random_point(number)
         return {"trial": number, "picks": point.picks, "params": point.params, **extras}

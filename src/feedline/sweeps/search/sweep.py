@@ -63,7 +63,7 @@ class Sweep:
         self._workload, self._study, self._folder = workload, study, study.folder
         self._observer, self._listeners = observer, [observer, *listeners]
         records = [*study.trials.values(), *study.unranked.values()]
-        self._folder.keep_checkpoints([r for r in records if r.state == "unfinished"])
+        self._folder.keep_checkpoints([r for r in records if _may_continue(r)])
         self._queue = workload.queue(jobs, observer)
         self._running: dict[Job, dict[int, TrialRecord]] = {}
         self._steps: dict[TrialRecord, int | None] = {}
@@ -234,9 +234,9 @@ class Sweep:
                 listener.advanced(record, self._steps[record])
             return
         del self._steps[record]
-        if record.machine_failed:  # Its retry continues from the checkpoint.
+        if record.machine_failed:
             self.outage = self.outage or self._queue.outage(record)
-        else:
+        if not _may_continue(record):
             self._folder.remove_checkpoint(record)
         if self._pruner is not None and record.is_ranked:
             self._pruner.ended(record)
@@ -244,9 +244,10 @@ class Sweep:
             listener.ended(record, self._study)
 
 
-def retry_machine_failures(study: Study) -> None:
-    """Reopen the trials that the machine has failed, since it may work by now."""
-    records = [r for r in [*study.trials.values(), *study.unranked.values()] if r.machine_failed]
+def retry_failures(study: Study, *, every: bool) -> None:
+    """Reopen `every` failed trial, or those that the machine has failed, which may work by now."""
+    records = [*study.trials.values(), *study.unranked.values()]
+    records = [r for r in records if r.machine_failed or (every and r.state == "failed")]
     with study.folder.writing():
         for record in records:
             (study.folder.of(record) / TRACEBACK).unlink(missing_ok=True)
@@ -265,6 +266,12 @@ def retrain_if_damaged(
             subject = title if record.is_ranked else f"the {title}"
             observer.warn(f"The weights of {subject} are damaged, so it trains again.")
             study.log([entry_for(record, "retrain")])
+
+
+def _may_continue(record: TrialRecord) -> bool:
+    """Whether its checkpoint is of use. A retry would only diverge again from there."""
+    has_failed = record.state == "failed" and not str(record.error).startswith("diverged")
+    return has_failed or record.state == "unfinished"
 
 
 def _may_be_pruned(record: TrialRecord) -> bool:

@@ -189,6 +189,9 @@ class SweepSettings(Protocol):
     def references(self) -> list[str]:
         """List every `file.py:name` in the settings."""
 
+    def search_keys(self) -> list[str]:
+        """List the dotted keys that `accept_changes` covers, besides those of every search."""
+
     def differences(self, now: Any) -> list[str]:
         """Return a line for each change that results depend on. `now` has the same type."""
 

@@ -255,6 +255,10 @@ class SearchSpace:
         chosen = picks or {}
         return self.resolve(lambda key, dim: chosen.get(key, self.draw(number, key, dim)))
 
+    def picks_within(self, values: Mapping[str, Any]) -> Picks:
+        """The picks for those of another space's `Point.values` that this space holds too."""
+        return _picks_within(self._tree, values)
+
     def _enter(self, wanted: dict[str, Any], name: str, value: Any) -> bool:
         """Put `value` at its dotted `name` in the nested `wanted`, if the name has a section."""
         for section, written in self._tree.written.items():
@@ -423,6 +427,16 @@ class _Alternatives:
             if (picks := option.match(value)) is not None:
                 return {self.key: index} | picks
         return None
+
+
+def _picks_within(tree: Tree, value: Any) -> Picks:
+    if not (
+        isinstance(tree, _Parts) and isinstance(tree.written, dict) and isinstance(value, dict)
+    ):
+        return tree.match(value) or {}
+    parts = zip(tree.written, tree.parts, strict=True)
+    found = (_picks_within(part, value[key]) for key, part in parts if key in value)
+    return {key: pick for picks in found for key, pick in picks.items()}
 
 
 def _fixed_part(written: Any, value: Any) -> Any:

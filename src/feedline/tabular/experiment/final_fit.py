@@ -33,7 +33,7 @@ class FinalQueue(TrialQueue):
     """Holds the final fits that the ensemble lacks, and proposes no trial."""
 
     def __init__(self, manifest: TableManifest, study: TableStudy) -> None:
-        super().__init__(manifest.experiment, study)
+        super().__init__(manifest, study)
         self.waiting.clear()
         for number, record in final_fits(study, manifest).items():
             if record is None:

@@ -25,7 +25,7 @@ class TableQueue(TrialQueue):
     def __init__(
         self, manifest: TableManifest, study: TableStudy, jobs: int, observer: Observer
     ) -> None:
-        super().__init__(manifest.experiment, study)
+        super().__init__(manifest, study)
         self._manifest, self._experiment = manifest, manifest.experiment
         self._jobs, self._observer = jobs, observer
         self._fuse = self._experiment.search.fuse and self._experiment.resources.workers == 1

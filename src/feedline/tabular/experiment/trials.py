@@ -49,8 +49,8 @@ def config_for(
 
 
 def config_of(record: TrialRecord, manifest: TableManifest) -> TrialConfig:
-    experiment, number = manifest.experiment, record.number
-    point = experiment.space.point(record.picks)
+    experiment, number = manifest.settings_of(record), record.number
+    point = manifest.point_of(record)
     config = config_for(experiment, manifest.derived, point, number, control=record.kind == CONTROL)
     thresholds = trial_thresholds(experiment, chooses=manifest.chooses_thresholds)
     return config.model_copy(update={"thresholds": thresholds, "links": manifest.links})

@@ -120,8 +120,9 @@ class TableWorkload(Workload):
     def steps(self, record: TrialRecord | None = None) -> int:
         if record and record.kind == FINAL_FIT and (steps := self._config(record).stop_after):
             return steps
-        space = self.settings.space
-        point = space.point(record.picks) if record else space.corner_points()[0]
+        point = (
+            self._manifest.point_of(record) if record else self.settings.space.corner_points()[0]
+        )
         config = config_for(self.settings, self._manifest.derived, point, 0)
         return config.validations(self._folds, self.settings.resources.workers)
 

@@ -17,7 +17,7 @@ from feedline.sweeps.settings.mistakes import KeyPath
 from feedline.sweeps.settings.schema import schema_of
 from feedline.sweeps.settings.searchable import Searchable
 from feedline.sweeps.settings.sections import ResourcesSpec, Settings
-from feedline.sweeps.settings.spaces import SearchSpace, entries, options_of
+from feedline.sweeps.settings.spaces import SearchSpace, entries, options_of, spaces_in
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.experiment.settings.defaults import default_trials, section_defaults
@@ -91,6 +91,13 @@ class Experiment(Settings):
     def training_references(self) -> list[str]:
         """List the `file.py:name` that training loads: the model first, then those in `train`."""
         return list(dict.fromkeys(_references_in([self.model.reference, dict(self.train)])))
+
+    def search_keys(self) -> list[str]:
+        """List the searched settings, but none that the run's baseline or its unit depends on."""
+        sections = {"model.params": self.model.params, "train": dict(self.train)}
+        values = {f"{name}.{key}": v for name, own in sections.items() for key, v in own.items()}
+        fixed = ("train.loss", "train.loss_weights", "train.validate_every")
+        return [key for key in values if key not in fixed and any(spaces_in(values[key]))]
 
     def differences(self, now: "Experiment") -> list[str]:
         """Return one line per change that a run's results depend on."""
