@@ -33,8 +33,8 @@ def sweep(
     steps: int | None = None,
     trials: int | None = None,
     seed: int = 0,
-    sampler: Literal["tpe", "random", "grid"] = "tpe",
-    pruner: Literal["asha", "median", "none"] | None = None,
+    sampler: Literal["tpe", "random", "grid"] | Mapping[str, Any] = "tpe",
+    pruner: Literal["asha", "median", "none"] | Mapping[str, Any] | None = None,
     time: str | float | timedelta | None = None,
     trial_timeout: str | float | timedelta | None = None,
     start_with: Sequence[Mapping[str, Any]] = (),
@@ -63,7 +63,9 @@ def sweep(
         trials: Default: a grid's size, as many as fit into `time`, or else 16. A larger number
             extends a finished sweep.
         seed: Decides the random parameters, and each trial's seed.
-        pruner: Default: `asha` if `steps` is given. Otherwise `median` answers `should_prune`.
+        sampler: A name, or a dict with its settings, such as `{"name": "tpe", "startup": 10}`.
+        pruner: A name, or a dict such as `{"name": "asha", "grace": 2, "reduction": 4}`.
+            Default: `asha` if `steps` is given. Otherwise `median` answers `should_prune`.
         accept_changes: Resume although the search, or the function's code or data, has changed.
         resources: Each worker's `cpus` and `gpus`, and a trial's number of `workers`.
 

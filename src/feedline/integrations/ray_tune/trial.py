@@ -13,7 +13,14 @@ from feedline.sweeps.engines.plan import plan_for
 from feedline.sweeps.engines.ray.callbacks import tune_metrics
 from feedline.sweeps.engines.ray.cluster import bundle_of, live_nodes
 from feedline.sweeps.events import Failed, Reported
-from feedline.sweeps.settings.spaces import entries, is_space, options_of
+from feedline.sweeps.settings.spaces import (
+    Choice,
+    dimension_of,
+    entries,
+    is_space,
+    kind_and_content,
+    options_of,
+)
 from feedline.tabular.experiment.settings import Experiment, parse
 from feedline.tabular.experiment.trials import config_for, derived_settings
 
@@ -132,20 +139,26 @@ def _domains(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: _domains(item) for key, item in value.items()}
         return list(map(_domains, value)) if isinstance(value, list) else value
-    [(kind, content)] = value.items()
+    kind, content = kind_and_content(value)
+    if "step" in value:  # Tune's steps count from 0, and not from the low end.
+        return tune.choice(list(_all(value)))
     match kind:
         case "choice":
             return tune.choice(_domains(content))
         case "int":
-            return tune.randint(content[0], content[1] + 1)
+            whole = tune.lograndint if value.get("log") else tune.randint
+            return whole(content[0], content[1] + 1)
         case "layers":
             return tune.choice([_domains([content["width"]] * n) for n in _all(content["depth"])])
     return (tune.uniform if kind == "uniform" else tune.loguniform)(*content)
 
 
-def _all(whole_numbers: Any) -> Iterator[int]:
-    for option in options_of(whole_numbers):
-        yield from range(option["int"][0], option["int"][1] + 1) if is_space(option) else [option]
+def _all(numbers: Any) -> Iterator[Any]:
+    for option in options_of(numbers):
+        if is_space(option) and not isinstance(dimension := dimension_of(option), Choice):
+            yield from map(dimension.nth, range(dimension.size))
+        else:
+            yield option
 
 
 def configured(experiment: Experiment, config: Mapping[str, Any]) -> Experiment:

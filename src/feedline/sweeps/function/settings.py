@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, field_validator
 
@@ -14,7 +14,13 @@ from feedline.sweeps.settings.document import Document, from_python
 from feedline.sweeps.settings.mistakes import KeyPath, Mistake, shown
 from feedline.sweeps.settings.schema import schema_of
 from feedline.sweeps.settings.searchable import Searchable
-from feedline.sweeps.settings.sections import Count, ResourcesSpec, SearchSpec, Settings
+from feedline.sweeps.settings.sections import (
+    Count,
+    PrunerSetting,
+    ResourcesSpec,
+    SearchSpec,
+    Settings,
+)
 from feedline.sweeps.settings.spaces import SearchSpace
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
 
@@ -33,7 +39,7 @@ class FunctionSearchSpec(SearchSpec):
     """Whether a lower or a higher value is the better one."""
     steps: Count | None = None
     """How many reports a trial makes. ASHA needs this."""
-    pruner: Literal["asha", "median", "none"] | None = None  # type: ignore[assignment]
+    pruner: PrunerSetting | None = None  # type: ignore[assignment]
     """Default: asha with steps. Without them, median answers trial.should_prune()."""
 
 
@@ -105,10 +111,11 @@ def checked(document: Document) -> FunctionExperiment:
     """Return the document's experiment. One ExperimentError lists all its mistakes."""
     settings = given(document, FunctionExperiment)
     search, mistakes = mapping_at(settings, "search"), []
+    pruner = mapping_at(search, "pruner")
     if "steps" in search:
         search.setdefault("pruner", "asha")
-    elif search.get("pruner") == "asha":
-        text = "ASHA needs to know how many reports a trial makes. Give that as steps."
+    elif "asha" in (search.get("pruner"), pruner.get("name")) and pruner.get("grace") is None:
+        text = "ASHA needs to know how many reports a trial makes. Give steps, or its grace."
         mistakes.append(Mistake(("search", "pruner"), text))
     if "mode" not in search and _HIGHER_IS_BETTER.search(str(search.get("metric")).lower()):
         text = f"The default is min, but {shown(search['metric'])} may need max. Give one of them."

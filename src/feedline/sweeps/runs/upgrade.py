@@ -43,6 +43,11 @@ def prunes_by_steps_alone(first_format: int) -> bool:
     return first_format < 3
 
 
+def avoids_running_trials(first_format: int) -> bool:
+    """Return whether TPE keeps away from the points of trials that have no result yet."""
+    return first_format >= 3
+
+
 def keeps_its_trials(first_format: int) -> bool:
     """Return whether the run keeps its number of trials when it is resumed with a time alone."""
     return first_format < 3

@@ -1,9 +1,10 @@
 """A pruner's settings, with the defaults that depend on the number of steps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from feedline.sweeps.runs.study import TrialRecord
+from feedline.sweeps.settings.sections import PrunerSpec
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,11 @@ class PruningRule:
         return record.first_named is None or step < record.first_named
 
 
-def pruning_rule(name: str | None, steps: int | None) -> PruningRule:
+def pruning_rule(pruner: str | PrunerSpec | None, steps: int | None) -> PruningRule:
     if steps is None:  # These are Optuna's defaults.
-        return PruningRule(name or "median", grace=1, startup=5, is_implied=name is None)
-    # The first epochs favour a high learning rate more than a good one.
-    return PruningRule(name or "asha", grace=math.ceil(steps / 5))
+        rule = PruningRule("median", grace=1, startup=5, is_implied=pruner is None)
+    else:  # The first epochs favour a high learning rate more than a good one.
+        rule = PruningRule("asha", grace=math.ceil(steps / 5))
+    if isinstance(pruner, PrunerSpec):
+        return replace(rule, **pruner.model_dump(exclude_none=True))
+    return replace(rule, name=pruner or rule.name)

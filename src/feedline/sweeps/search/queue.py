@@ -169,8 +169,8 @@ def _has_several_values(parameter: Parameter) -> bool:
 
 
 def _tpe_for(settings: SweepSettings, study: Study) -> "Tpe | None":
-    if settings.search.sampler in ("grid", "random"):
+    if (tpe := settings.search.tpe) is None:
         return None
     from feedline.sweeps.search.tpe import Tpe  # Optuna is slow to import, and not always needed.
 
-    return Tpe(settings.space, study, settings.search.lag)
+    return Tpe(settings.space, study, tpe, settings.search.lag)

@@ -75,9 +75,9 @@ def reworded(
         **{k: name for name in sections for k in _listed("properties", (name,), model)},
     }
     details = error.errors()
-    unknown = [detail["loc"] for detail in details if detail["type"] == "extra_forbidden"]
+    unknown = [_untagged(detail) for detail in details if detail["type"] == "extra_forbidden"]
     for detail in details:
-        path, kind, found = detail["loc"], detail["type"], detail["input"]
+        path, kind, found = _untagged(detail), detail["type"], detail["input"]
         if kind == "missing":
             typed = [str(other[-1]) for other in unknown if other[:-1] == path[:-1]]
             if not get_close_matches(str(path[-1]), typed):
@@ -91,6 +91,11 @@ def reworded(
         else:
             expected = detail["msg"].replace("Input should be", "Expected a value")
             yield Mistake(path, f"{expected}, but found {shown(found)}.")
+
+
+def _untagged(detail: ErrorDetails) -> KeyPath:
+    """Return an error's place without the tags of `ScalarOr`."""
+    return tuple(step for step in detail["loc"] if step not in ("<one>", "<many>"))
 
 
 def _specific(

@@ -20,6 +20,10 @@ _RANGES: dict[str, tuple[JsonSchemaValue, str]] = {
     ),
     "int": ({"type": "integer"}, "A whole number, both ends included."),
 }
+_DETAILS: dict[str, JsonSchemaValue] = {
+    "uniform": {"step": {"type": "number", "exclusiveMinimum": 0}},
+    "int": {"step": {"type": "integer", "minimum": 1}, "log": {"type": "boolean"}},
+}
 
 
 def schema_of(model: type[BaseModel], searchable: Sequence[Searchable]) -> JsonSchemaValue:
@@ -76,7 +80,7 @@ def schema_of(model: type[BaseModel], searchable: Sequence[Searchable]) -> JsonS
 def _space(kind: str, content: JsonSchemaValue) -> JsonSchemaValue:
     return {
         "type": "object",
-        "properties": {kind: content},
+        "properties": {kind: content, **_DETAILS.get(kind, {})},
         "required": [kind],
         "additionalProperties": False,
     }

@@ -15,7 +15,14 @@ from pydantic_core import ErrorDetails
 from feedline.sweeps.settings.messages import reworded_setting
 from feedline.sweeps.settings.mistakes import KeyPath, Mistake, shown
 from feedline.sweeps.settings.sections import Count, Depth, Settings
-from feedline.sweeps.settings.spaces import KINDS, RANGES, entries, is_space
+from feedline.sweeps.settings.spaces import (
+    DETAILS,
+    KINDS,
+    RANGES,
+    entries,
+    is_space,
+    kind_and_content,
+)
 
 _FORMS = {
     "choice": "{choice: [a, b, ...]}",
@@ -123,7 +130,7 @@ def _samples(value: Any, path: KeyPath, names: Container[str]) -> list[_Sample]:
         return [_Sample(_MALFORMED, value, path)]
     if not is_space(value):
         return list(_samples_of_parts(value, path, names))
-    [(kind, content)] = value.items()
+    kind, content = kind_and_content(value)
     inner = (*path, kind)
     if kind == "choice":
         options = (_samples(option, (*inner, index), names) for index, option in enumerate(content))
@@ -157,11 +164,14 @@ def notation_mistake(value: object, path: KeyPath, names: Container[str]) -> Mis
     """Return what is wrong with `value` itself as a space. Keys in `names` are the user's own."""
     if not is_space(value):
         return _near_miss(value, path, names)
-    [(kind, content)] = value.items()
+    kind, content = kind_and_content(value)
     if kind == "choice" and not content:
         return Mistake((*path, kind), "There is nothing to choose from. List at least one value.")
     if kind in RANGES and (problem := _range_problem(kind, content)):
         return Mistake((*path, kind), problem)
+    for key in filter(value.__contains__, DETAILS):
+        if problem := _detail_problem(value, key):
+            return Mistake((*path, key), problem)
     return None
 
 
@@ -173,7 +183,8 @@ def _near_miss(value: object, path: KeyPath, names: Container[str]) -> Mistake |
         if key in names:
             continue
         if len(value) > 1 and is_space({key: content}) and key != "layers":
-            others = ", ".join(repr(other) for other in value if other != key)
+            allowed = (key, *DETAILS) if key in RANGES else (key,)
+            others = ", ".join(repr(other) for other in value if other not in allowed)
             return Mistake(path, f"A search space has one key, as in {_FORMS[key]}: drop {others}.")
         if len(value) == 1 and key in KINDS and key != "layers":
             return Mistake((*path, key), f"Found {shown(content)}. Write {_FORMS[key]}.")
@@ -197,6 +208,23 @@ def _range_problem(kind: str, ends: list[Any]) -> str | None:
         return f"The low end {low} is above the high end {high}. Swap them."
     if kind == "loguniform" and low <= 0:
         return f"The low end is {low}, but both must be above 0. Raise it, or use 'uniform'."
+    return None
+
+
+def _detail_problem(space: dict[str, Any], key: str) -> str | None:
+    (kind, (low, _)), found = kind_and_content(space), space[key]
+    if key == "step":
+        if kind == "loguniform" or space.get("log") is True:
+            return "A range on a log scale takes no step. Drop one, or use 'choice'."
+        if not _is_number(found) or found <= 0 or (kind == "int" and not isinstance(found, int)):
+            noun = "whole number" if kind == "int" else "number"
+            return f"Expected a {noun} above 0, but found {shown(found)}."
+    elif kind != "int":
+        return f"For fractions, drop 'log' and write {_FORMS['loguniform']}."
+    elif not isinstance(found, bool):
+        return f"Expected true or false, but found {shown(found)}."
+    elif found and low < 1:
+        return f"The low end is {low}, but a log scale needs at least 1. Raise it."
     return None
 
 

@@ -15,6 +15,7 @@ from pydantic import (
     ValidationInfo,
     WithJsonSchema,
     field_validator,
+    model_validator,
 )
 
 from feedline.errors import suggest
@@ -31,7 +32,9 @@ _One = TypeVar("_One")
 _Many = TypeVar("_Many")
 ScalarOr = Annotated[
     Annotated[_One, Tag("<one>")] | Annotated[_Many, Tag("<many>")],
-    Discriminator(lambda value: "<many>" if isinstance(value, dict | list) else "<one>"),
+    Discriminator(
+        lambda value: "<many>" if isinstance(value, dict | list | BaseModel) else "<one>"
+    ),
 ]
 """A scalar, or else a list or mapping. Only the one that is written is checked."""
 
@@ -92,6 +95,54 @@ class Settings(BaseModel):
     """The latest format, if these settings are a whole file's."""
 
 
+class TpeSpec(Settings):
+    """The settings of TPE. The other samplers have none."""
+
+    model_config = ConfigDict(strict=True)
+
+    name: Literal["tpe"]
+    startup: int | None = Field(default=None, ge=1, le=175)
+    """Trials are random until this many have ended. Default: 5, or 10 without a space."""
+    candidates: int = Field(default=24, ge=1, le=10_000)
+    """It proposes the most promising of this many draws. With fewer, it explores more."""
+    multivariate: bool | None = None
+    """Whether it models the parameters jointly. Default: yes, with one metric."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _check_name(cls, name: Any) -> Any:
+        if name != "tpe":
+            raise ValueError(f"Only tpe takes settings, but found {shown(name)}. Drop them.")
+        return name
+
+
+class PrunerSpec(Settings):
+    """A pruner with its settings."""
+
+    model_config = ConfigDict(strict=True)
+
+    name: Literal["asha", "median", "none"]
+    grace: Count | None = None
+    """The first epoch or report at which a trial may be pruned. Default: a fifth of them."""
+    reduction: int | None = Field(default=None, ge=2)
+    """asha keeps one in this many trials at each rung. Default: 3."""
+    startup: int | None = Field(default=None, ge=1, le=200)
+    """median prunes nothing until this many trials are complete."""
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.name == "none":
+            raise ValueError("none takes no settings. Write it as the name alone.")
+        foreign = "startup" if self.name == "asha" else "reduction"
+        if getattr(self, foreign) is not None:
+            raise ValueError(f"{self.name} has no {foreign}. Drop it, or name the other pruner.")
+        return self
+
+
+SamplerSetting = ScalarOr[Literal["tpe", "random", "grid"], TpeSpec]
+PrunerSetting = ScalarOr[Literal["asha", "median", "none"], PrunerSpec]
+
+
 class SearchSpec(Settings):
     """How trials are proposed, compared and stopped."""
 
@@ -99,9 +150,9 @@ class SearchSpec(Settings):
 
     trials: int = Field(default=DEFAULT_TRIALS, ge=1, le=MAX_TRIALS)
     """How many to run. A grid runs its size at most and by default, and time alone has no limit."""
-    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    sampler: SamplerSetting = "tpe"
     """tpe learns from finished trials; random and grid do not depend on them."""
-    pruner: Literal["asha", "median", "none"] = "asha"
+    pruner: PrunerSetting = "asha"
     """What stops unpromising trials early."""
     time: Duration | None = None
     """Such as 2h or 90m. Then running trials take a checkpoint, and the sweep ends for now."""
@@ -116,6 +167,13 @@ class SearchSpec(Settings):
 
     if TYPE_CHECKING:  # Each workload declares this field, with its own default and description.
         metric: str = ""
+
+    @property
+    def tpe(self) -> TpeSpec | None:
+        """The sampler's settings, if it is TPE."""
+        if isinstance(self.sampler, TpeSpec):
+            return self.sampler
+        return TpeSpec(name="tpe") if self.sampler == "tpe" else None
 
     @property
     def may_fill_its_time(self) -> bool:

@@ -19,6 +19,8 @@ from feedline.sweeps.settings.mistakes import KeyPath, shown
 
 RANGES = ("uniform", "loguniform", "int")
 KINDS = ("choice", *RANGES, "layers")
+DETAILS = ("step", "log")
+"""The keys that a range may have beside its kind."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,7 @@ def dimension_of(space: Mapping[str, Any]) -> Dimension:
     """The dimension of one choice or range. A range ends at its last whole step."""
     if "choice" in space:
         return Choice(len(space["choice"]))
-    [kind] = space.keys() & RANGES
-    (low, high), step = space[kind], space.get("step")
+    (kind, (low, high)), step = kind_and_content(space), space.get("step")
     if step is not None:
         high = _decimal(high) - (_decimal(high) - _decimal(low)) % _decimal(step)
     if kind == "int":
@@ -152,12 +153,22 @@ def drawn(dimension: Dimension, bits: int) -> float:
 
 def is_space(value: object) -> TypeGuard[dict[str, Any]]:
     """Whether `value` itself has a space's form. `{layers: 3}` is an ordinary mapping."""
-    if not isinstance(value, dict) or len(value) != 1:
+    if not isinstance(value, dict) or len(value.keys() - DETAILS) != 1:
         return False
-    [(kind, content)] = value.items()
+    kind, content = kind_and_content(value)
+    if len(value) > 1 and kind not in RANGES:
+        return False
     if kind == "layers":
         return isinstance(content, dict) and bool({"depth", "width"} & content.keys())
     return kind in KINDS and isinstance(content, list)
+
+
+def kind_and_content(space: Mapping[str, Any]) -> tuple[str, Any]:
+    return next(pair for pair in space.items() if pair[0] not in DETAILS)
+
+
+def is_continuous(space: Mapping[str, Any]) -> bool:
+    return kind_and_content(space)[0] in ("uniform", "loguniform") and "step" not in space
 
 
 def entries(value: object) -> list[tuple[str | int, Any]]:
@@ -167,10 +178,10 @@ def entries(value: object) -> list[tuple[str | int, Any]]:
     return list(enumerate(value)) if isinstance(value, list) else []
 
 
-def spaces_in(value: object, place: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
-    """The place and kind of each space in `value`, at any depth."""
+def spaces_in(value: object, place: KeyPath = ()) -> Iterator[tuple[KeyPath, dict[str, Any]]]:
+    """Each space in `value` with its place, at any depth."""
     if is_space(value):
-        yield place, next(iter(value))
+        yield place, value
     for step, item in entries(value):
         yield from spaces_in(item, (*place, step))
 
@@ -514,7 +525,7 @@ def _parts(value: Any, key: str, name: str) -> _Parts:
 def _grow(value: Any, key: str, name: str) -> Tree:
     if not is_space(value):
         return _parts(value, key, name)
-    [(kind, content)] = value.items()
+    kind, content = kind_and_content(value)
     if kind == "choice":
         options = [_grow(option, f"{key}[{i}]", name) for i, option in enumerate(content)]
         return _Alternatives(key, name, content, options)

@@ -12,7 +12,7 @@ from feedline.sweeps.settings.messages import reworded
 from feedline.sweeps.settings.mistakes import MOST_SOUGHT, KeyPath, Mistake, dotted, refusal, shown
 from feedline.sweeps.settings.searchable import Searchable
 from feedline.sweeps.settings.sections import DEFAULT_TRIALS, MAX_TRIALS, Settings, SweepSettings
-from feedline.sweeps.settings.spaces import SearchSpace, spaces_in
+from feedline.sweeps.settings.spaces import SearchSpace, is_continuous, kind_and_content, spaces_in
 
 _SettingsT = TypeVar("_SettingsT", bound=Settings)
 
@@ -36,6 +36,10 @@ def given(document: Document, model: type[Settings]) -> dict[str, Any]:
         is_section = Settings in getattr(field.annotation, "__mro__", ())
         if is_section and isinstance(section := settings.setdefault(name, {}), dict):
             settings[name] = {key: value for key, value in section.items() if value is not None}
+    search = mapping_at(settings, "search")
+    for key in search.keys() & {"sampler", "pruner"}:
+        if mapping_at(search, key).keys() == {"name"}:
+            search[key] = search[key]["name"]
     return settings
 
 
@@ -133,10 +137,10 @@ def _start_mistakes(
 def _continuous_mistakes(sections: Mapping[KeyPath, dict[str, Any]]) -> Iterator[Mistake]:
     values = {(*path, key): v for path, section in sections.items() for key, v in section.items()}
     for path, value in values.items():
-        for inner, kind in spaces_in(value, path):
-            if kind in ("uniform", "loguniform"):
+        for inner, space in spaces_in(value, path):
+            if is_continuous(space):
                 yield Mistake(
-                    (*inner, kind),
+                    (*inner, kind_and_content(space)[0]),
                     "A grid cannot cover a continuous range. List its values as {choice: [...]}, "
-                    "or set search.sampler to tpe or random.",
+                    "give a uniform range a step, or set search.sampler to tpe or random.",
                 )

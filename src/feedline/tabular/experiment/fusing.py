@@ -22,7 +22,7 @@ def kind_of(config: TrialConfig) -> str:
 
 def lookahead(experiment: Experiment, folds: int, jobs: int) -> int:
     """How many trials to propose before they run, so as to find those of one kind."""
-    if experiment.search.sampler != "tpe":
+    if experiment.search.tpe is None:
         return _MOST_PROPOSALS
     # TPE learns only from trials that have ended, so it gets two rounds at least.
     most = group_size(experiment, folds, math.inf, 1)

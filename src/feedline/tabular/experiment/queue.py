@@ -71,7 +71,7 @@ class TableQueue(TrialQueue):
 
     def _refill(self, running_jobs: int) -> None:
         search = self._experiment.search
-        one_by_one = not self._fuse or (self._unfusable and search.sampler == "tpe")
+        one_by_one = not self._fuse or (self._unfusable and search.tpe)
         ahead = lookahead(self._experiment, self._manifest.folds, self._jobs)
         self.propose(1 if one_by_one else ahead)
         if self._fuse:

@@ -55,7 +55,7 @@ def require_ray(user: str, advice: str = "", *, tune: bool) -> None:
 
 def _import_ahead(workload: "Work") -> None:
     search = workload.settings.search
-    optuna = ["optuna"] if search.sampler == "tpe" or search.pruner != "none" else []
+    optuna = ["optuna"] if search.tpe or search.pruner != "none" else []
     with suppress(ImportError):  # It is raised again where the module is needed.
         for name in [*workload.slow_imports, *optuna]:
             import_module(name)
