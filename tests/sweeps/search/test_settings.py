@@ -99,7 +99,8 @@ def test_parallel_trials_keep_away_from_each_other(sweep, monkeypatch, space):
 
     def gap(name):
         """The typical distance from a trial to the nearest of those that ran beside it."""
-        runs = [sweep(objective, space, trials=30, lag=6, seed=s, out=f"{name}{s}") for s in (0, 1)]
+        options = {"trials": 30, "lag": 6, "sampler": {"name": "tpe", "startup": 5}}
+        runs = [sweep(objective, space, seed=s, out=f"{name}{s}", **options) for s in (0, 1)]
         xs = [run.trials["x"].to_list() for run in runs]
         gaps = [min(abs(x[n] - y) for y in x[n - 5 : n]) for x in xs for n in range(12, 30)]
         return statistics.median(gaps)
