@@ -21,6 +21,7 @@ from typer.main import get_command
 
 import feedline as fl
 from feedline.cli.app import app
+from feedline.sweeps.command import settings as command_settings
 from feedline.sweeps.function import settings as function_settings
 from feedline.sweeps.settings.document import from_yaml
 from feedline.tabular.experiment import settings as table_settings
@@ -36,7 +37,7 @@ FIXTURES = {
 }
 """A page gets a fixture if its examples hold these words."""
 SLOW = ("s3://", "photos", "private_ray", "from ray", "import lightning", "mlflow", "onnx")
-SLOW += (".tokenize(",)
+SLOW += (".tokenize(", "command: ")
 OFFLINE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
@@ -74,6 +75,8 @@ class Reader:
         assert document.mistakes == []
         if "function" in written:
             settings, experiment = function_settings, document.value
+        elif "command" in written:
+            settings, experiment = command_settings, document.value
         else:
             settings, experiment = table_settings, {"data": {"labels": ["y"]}, **document.value}
         assert settings.parse(experiment).space.corner_points()
@@ -217,7 +220,14 @@ def the_file_answers_as_the_run_does(answers, **_):
     assert answers["relapse_yes"] == pytest.approx(expected.to_list(), abs=1e-5)
 
 
+def the_script_is_pruned_and_saves_its_files(**_):
+    run = fl.Run("runs/sweep")
+    assert set(run.trials["state"]) == {"complete", "pruned"}
+    assert (run.path / f"trials/{run.best['number']}/files/weight.txt").exists()
+
+
 OUTCOMES = {
+    "docs/sweeps/commands.md": the_script_is_pruned_and_saves_its_files,
     "README.md": the_sweep_and_the_loop_learn,
     "docs/loading/corpora.md": the_mix_continues_with_new_weights,
     "docs/loading/frameworks.md": lightning_and_the_trainer_finish,

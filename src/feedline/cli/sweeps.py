@@ -2,6 +2,7 @@
 
 import json
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -142,7 +143,7 @@ def check(
     debug: Debug = False,
 ) -> None:
     """Find what would break the sweep, in seconds."""
-    from feedline.api.workloads import function_request
+    from feedline.api.workloads import command_request, function_request
     from feedline.cli.progress import watching
     from feedline.cli.summary import print_columns, print_verdict
     from feedline.sweeps.engines.inline import open_inline
@@ -157,6 +158,10 @@ def check(
         refuse_foreign_spaces(found[0].experiment.params, ("params",))
         found[0].load()
         say(f"The settings are valid, and {found[0].experiment.function} takes a trial.", "green")
+        return
+    if (named := command_request(experiment)) is not None:
+        named[0].check()
+        say("The settings are valid, and the command's program exists.", "green")
         return
     request = Request.of(experiment).with_overrides(split=_split(split))
     with watching() as observer:
@@ -176,14 +181,15 @@ def schema(
     function: Annotated[
         bool, Option("--function", help="For a file that names a function.")
     ] = False,
+    command: Annotated[bool, Option("--command", help="For a file that names a command.")] = False,
 ) -> None:
     """Print the experiment file's JSON Schema, for editors."""
-    if function:
-        from feedline.sweeps.function.settings import json_schema
-    else:
-        from feedline.tabular.experiment.settings import json_schema
-
-    print(json.dumps(json_schema(), indent=2))
+    if function and command:
+        raise ArgumentError("--function and --command are different schemas. Give one of them.")
+    package = (
+        "sweeps.function" if function else "sweeps.command" if command else "tabular.experiment"
+    )
+    print(json.dumps(import_module(f"feedline.{package}.settings").json_schema(), indent=2))
 
 
 def parse_thresholds(options: list[str] | None) -> float | dict[str, float] | None:

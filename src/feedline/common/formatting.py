@@ -22,6 +22,11 @@ def printable(text: str, *, lines: bool = False) -> str:
     return spelled if lines else spelled.replace("\n", r"\n")
 
 
+def without_escapes(text: str) -> str:
+    """`text` without the sequences that set colours or move the cursor."""
+    return _SEQUENCE.sub("", text)
+
+
 def printable_output(text: str, *, live: bool = False) -> str:
     r"""A program's output, without colours and with each progress bar in its last state.
 
@@ -32,7 +37,7 @@ def printable_output(text: str, *, live: bool = False) -> str:
     \x1b]0;title\x07
     """
     if not live:
-        lines = _SEQUENCE.sub("", text).split("\n")
+        lines = without_escapes(text).split("\n")
         last = (line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines)
         return printable("\n".join(last), lines=True)
     parts = _HARMLESS.split(text)

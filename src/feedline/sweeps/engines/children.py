@@ -88,9 +88,9 @@ def signal_group(worker: int, number: int) -> None:
         os.killpg(worker, number)
 
 
-def kill_descendants(worker: int) -> None:
-    """Kill what a running worker has started, even if that has left its process group."""
+def signal_descendants(worker: int, number: int) -> None:
+    """Signal what a running worker has started, even if that has left its process group."""
     with suppress(psutil.Error):
         for process in psutil.Process(worker).children(recursive=True):
             with suppress(psutil.Error):
-                process.kill()
+                process.send_signal(number)

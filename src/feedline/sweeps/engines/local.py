@@ -17,7 +17,7 @@ from typing import Any
 from feedline.errors import RunError
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import Command, Deliver, Died, Message, Printed, Stop
-from feedline.sweeps.engines.children import kill_descendants, signal_group
+from feedline.sweeps.engines.children import signal_descendants, signal_group
 from feedline.sweeps.engines.job import Work
 from feedline.sweeps.engines.plan import WorkerPlan, plan_for, this_machine
 from feedline.sweeps.engines.pool import WorkerPool
@@ -80,7 +80,7 @@ class _Process:
     def kill(self) -> None:
         """End the worker and the processes that its trials have started."""
         if not self.has_ended():
-            kill_descendants(self.popen.pid)
+            signal_descendants(self.popen.pid, signal.SIGKILL)
         signal_group(self.popen.pid, signal.SIGKILL)
         self.popen.kill()
 
@@ -138,6 +138,7 @@ class LocalBackend:
         def signal_workers(number: int) -> None:
             for process in sum(self._groups, ()):
                 signal_group(process.popen.pid, number)
+                signal_descendants(process.popen.pid, number)
 
         def suspend(number: int, frame: object) -> None:
             signal_workers(signal.SIGSTOP)

@@ -70,7 +70,7 @@ def _end_with_driver() -> None:
 
 def _end() -> NoReturn:
     if sys.platform != "linux":  # The driver may be gone, and nothing else would end the children.
-        children.kill_descendants(os.getpid())
+        children.signal_descendants(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
 

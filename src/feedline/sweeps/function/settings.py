@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, field_validator
 
@@ -43,28 +43,17 @@ class FunctionSearchSpec(SearchSpec):
     """Default: asha with steps. Without them, median answers trial.should_prune()."""
 
 
-class FunctionExperiment(Settings):
-    """A sweep of your own training function."""
+class ParamsExperiment(Settings):
+    """What the experiments of a function and of a command share."""
 
     version: int = Field(1, ge=1, le=Settings.newest_version, strict=True)
     """The version of this file's format."""
     seed: int = Field(0, ge=0, lt=2**63, strict=True)
     """Decides the random parameters, and each trial's seed."""
-    function: str
-    """The function of one trial, as file.py:name."""
-    setup: str | None = None
-    """A function that is called once, as file.py:name. Its dict becomes the other's keywords."""
     params: dict[str, Any] = Field(default_factory=dict)
-    """What the function gets as trial.params. Any value may be a search space."""
+    """What each trial is given. Any value may be a search space."""
     search: FunctionSearchSpec = Field(default_factory=FunctionSearchSpec)
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
-
-    @field_validator("function", "setup")
-    @classmethod
-    def _check_reference(cls, reference: str | None) -> str | None:
-        if reference is not None and not is_reference(reference):
-            raise ValueError(f"{shown(reference)} names no function. Write it as 'train.py:train'.")
-        return reference
 
     @property
     def space(self) -> SearchSpace:
@@ -83,7 +72,7 @@ class FunctionExperiment(Settings):
         return "step"
 
     def references(self) -> list[str]:
-        return [name for name in (self.function, self.setup) if name]
+        return []
 
     def search_keys(self) -> list[str]:
         return ["params", "search.steps"]
@@ -91,38 +80,63 @@ class FunctionExperiment(Settings):
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
-    def with_overrides(self, *, seed: int | None = None, **search: Any) -> "FunctionExperiment":
+    def with_overrides(self, *, seed: int | None = None, **search: Any) -> Self:
         """Return a checked copy with these values, the rest under `search`. None is no change."""
-        return parse(overridden(self, seed, search=search))
+        return self.checked(from_python(overridden(self, seed, search=search)))
 
-    def differences(self, now: "FunctionExperiment") -> list[str]:
+    def differences(self, now: Self) -> list[str]:
         """Return a line for each change that results depend on. Code is compared by its content."""
         free: set[KeyPath] = {("function",), ("setup",)}
         if {self.search.pruner, now.search.pruner} == {None, "none"}:
             free.add(("search", "pruner"))  # Earlier releases stored the default as none.
         return changes(self, now, free=free)
 
+    @classmethod
+    def checked(cls, document: Document) -> Self:
+        """Return the document's experiment. One ExperimentError lists all its mistakes."""
+        settings = given(document, cls)
+        search, mistakes = mapping_at(settings, "search"), []
+        pruner = mapping_at(search, "pruner")
+        if "steps" in search:
+            search.setdefault("pruner", "asha")
+        elif "asha" in (search.get("pruner"), pruner.get("name")) and pruner.get("grace") is None:
+            text = "ASHA needs to know how many reports a trial makes. Give steps, or its grace."
+            mistakes.append(Mistake(("search", "pruner"), text))
+        if "mode" not in search and _HIGHER_IS_BETTER.search(str(search.get("metric")).lower()):
+            text = (
+                f"The default is min, but {shown(search['metric'])} may need max. Give one of them."
+            )
+            mistakes.append(Mistake(("search", "mode"), text))
+        document = replace(document, value=settings)
+        return validate(document, cls, [_PARAMS], mistakes=mistakes)
+
+
+class FunctionExperiment(ParamsExperiment):
+    """A sweep of your own training function."""
+
+    function: str
+    """The function of one trial, as file.py:name."""
+    setup: str | None = None
+    """A function that is called once, as file.py:name. Its dict becomes the other's keywords."""
+
+    @field_validator("function", "setup")
+    @classmethod
+    def _check_reference(cls, reference: str | None) -> str | None:
+        if reference is not None and not is_reference(reference):
+            raise ValueError(f"{shown(reference)} names no function. Write it as 'train.py:train'.")
+        return reference
+
+    @property
+    def title(self) -> str:
+        return self.function.rpartition(":")[2]
+
+    def references(self) -> list[str]:
+        return [name for name in (self.function, self.setup) if name]
+
 
 def parse(mapping: Mapping[str, Any], source: str = "The experiment") -> FunctionExperiment:
-    return checked(replace(from_python(mapping), source=source))
+    return FunctionExperiment.checked(replace(from_python(mapping), source=source))
 
 
-def checked(document: Document) -> FunctionExperiment:
-    """Return the document's experiment. One ExperimentError lists all its mistakes."""
-    settings = given(document, FunctionExperiment)
-    search, mistakes = mapping_at(settings, "search"), []
-    pruner = mapping_at(search, "pruner")
-    if "steps" in search:
-        search.setdefault("pruner", "asha")
-    elif "asha" in (search.get("pruner"), pruner.get("name")) and pruner.get("grace") is None:
-        text = "ASHA needs to know how many reports a trial makes. Give steps, or its grace."
-        mistakes.append(Mistake(("search", "pruner"), text))
-    if "mode" not in search and _HIGHER_IS_BETTER.search(str(search.get("metric")).lower()):
-        text = f"The default is min, but {shown(search['metric'])} may need max. Give one of them."
-        mistakes.append(Mistake(("search", "mode"), text))
-    document = replace(document, value=settings)
-    return validate(document, FunctionExperiment, [_PARAMS], mistakes=mistakes)
-
-
-def json_schema() -> dict[str, Any]:
-    return schema_of(FunctionExperiment, [_PARAMS])
+def json_schema(model: type[ParamsExperiment] = FunctionExperiment) -> dict[str, Any]:
+    return schema_of(model, [_PARAMS])

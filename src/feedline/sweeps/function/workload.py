@@ -18,7 +18,7 @@ from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.function.jobs import Function, FunctionJob, ModuleValues, SharedFunction
 from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
 from feedline.sweeps.function.results import FunctionResults
-from feedline.sweeps.function.settings import FunctionExperiment
+from feedline.sweeps.function.settings import FunctionExperiment, ParamsExperiment
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changes_since
@@ -40,7 +40,42 @@ from feedline.sweeps.settings.foreign import refuse_foreign_spaces
 _NAME = "the function"
 
 
-class FunctionWorkload(Workload):
+class ParamsWorkload(Workload):
+    """What the sweeps of a function and of a command share: each job is one trial's `params`."""
+
+    settings: ParamsExperiment
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._script_values: Callable[[], ModuleValues] = dict
+
+    def follow(self, results: FunctionResults, *, replays: bool = False) -> None:
+        """Make jobs of this run's trials. A replay's `trial.folder` is a temporary one."""
+        self._results, self._folder = results, results.folder
+        self._first_format = results.manifest.first_format
+        if replays:
+            scratch = self.enter_context(TemporaryDirectory(prefix="feedline-replay-"))
+            self._folder = RunFolder(Path(scratch))
+
+    def queue(self, jobs: int, observer: Observer) -> TrialQueue:
+        return _FunctionQueue(self._results)
+
+    def steps(self, record: TrialRecord | None = None) -> int | None:
+        return self.settings.search.steps
+
+    def payload(self, records: Sequence[TrialRecord]) -> FunctionJob:
+        [record] = records
+        params = self._results.manifest.point_of(record).values["params"]
+        search = self.settings.search
+        # NumPy and Lightning take seeds of 32 bits at most.
+        seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
+        objective = search.metric, search.mode, search.steps
+        sweep_seed = self.settings.seed if seeds_loaders(self._first_format) else None
+        own = self._script_values, self._folder.users_files(record)
+        return FunctionJob(record.number, seed, params, *objective, sweep_seed, *own)
+
+
+class FunctionWorkload(ParamsWorkload):
     runner = "feedline.sweeps.function.runner:FunctionRunner"
     results_type = FunctionResults
     settings: FunctionExperiment
@@ -48,8 +83,6 @@ class FunctionWorkload(Workload):
     def __init__(self, request: FunctionRequest) -> None:
         super().__init__()
         self._request, self.settings, self.code = request, request.experiment, request.code
-        self._script_values: Callable[[], ModuleValues] = dict
-        self._first_format = FORMAT_VERSION
 
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
@@ -90,17 +123,14 @@ class FunctionWorkload(Workload):
             if values := values_to_send(modules, theirs, identity.globals, in_common):
                 self._script_values = self.enter_context(share(values)).get
                 pool.call("check", [], self._script_values)
-        self._results = results = start.commit()
-        self._first_format, self._folder = results.manifest.first_format, results.folder
+        self.follow(results := start.commit())
         if best := results.study.best:
             retrain_if_damaged(results.study, [best], best.attrs["end"]["files"], observer)
         return results
 
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
-        self._results = results
-        first_format = self._first_format = results.manifest.first_format
-        scratch = self.enter_context(TemporaryDirectory(prefix="feedline-replay-"))
-        self._folder = RunFolder(Path(scratch))
+        self.follow(results, replays=True)
+        first_format = results.manifest.first_format
         with as_begun_in(first_format):
             function = self._request.load()
         options = read_options() if follows_script(first_format) else {}
@@ -108,23 +138,6 @@ class FunctionWorkload(Workload):
         if changes := changes_since(results, summarise, function):
             observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
         return WorkerAssets(SharedFunction(lambda: (function, {}), first_format), Code())
-
-    def queue(self, jobs: int, observer: Observer) -> TrialQueue:
-        return _FunctionQueue(self._results)
-
-    def steps(self, record: TrialRecord | None = None) -> int | None:
-        return self.settings.search.steps
-
-    def payload(self, records: Sequence[TrialRecord]) -> FunctionJob:
-        [record] = records
-        params = self._results.manifest.point_of(record).values["params"]
-        search = self.settings.search
-        # NumPy and Lightning take seeds of 32 bits at most.
-        seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
-        objective = search.metric, search.mode, search.steps
-        sweep_seed = self.settings.seed if seeds_loaders(self._first_format) else None
-        own = self._script_values, self._folder.users_files(record)
-        return FunctionJob(record.number, seed, params, *objective, sweep_seed, *own)
 
 
 def _summary(

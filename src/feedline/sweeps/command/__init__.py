@@ -1,0 +1,1 @@
+"""The workload that runs an unchanged program, and reads its metrics from its output."""
