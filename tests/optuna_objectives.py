@@ -76,3 +76,10 @@ def curve(trial):
         if trial.should_prune():
             raise optuna.TrialPruned
     return x**2 + y**2
+
+
+def two_objectives(trial):
+    model = network(trial)
+    optimizer = torch.optim.Adam(model.parameters(), trial.suggest_float("lr", 1e-4, 1, log=True))
+    accuracy = fit(model, optimizer, slice(80), slice(80, None))
+    return sum(parameter.numel() for parameter in model.parameters()), accuracy

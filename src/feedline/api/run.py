@@ -67,6 +67,11 @@ class Run:
         return copy.deepcopy(self._results.trial(best)) if best else None
 
     @property
+    def front(self) -> list[dict[str, Any]]:
+        """The complete trials that no other beats in all metrics, in the order of the first."""
+        return copy.deepcopy(list(map(self._results.trial, self._results.study.front)))
+
+    @property
     def ensemble(self) -> dict[str, Any] | None:
         """The ensemble as `show --json` gives it, or None if there is none, or none yet."""
         return self.to_dict().get("ensemble")

@@ -27,9 +27,11 @@ def sweep(
     function: "Callable[[Trial], Any]",
     space: Mapping[str, Any] | None = None,
     *,
-    metric: str = "value",
-    mode: Literal["min", "max"] | None = None,
+    metric: str | Sequence[str] | None = None,
+    mode: Literal["min", "max"] | Sequence[Literal["min", "max"]] | None = None,
     out: str | os.PathLike[str],
+    constraints: Mapping[str, Mapping[str, float]] | None = None,
+    repeats: int = 1,
     steps: int | None = None,
     trials: int | None = None,
     seed: int = 0,
@@ -56,8 +58,12 @@ def sweep(
             `fl.with_parameters` binds, are held once per machine.
         space: What a trial gets as `params`. Spaces are written as in an experiment file.
             Leave it out if the function asks for its parameters, as an objective of Optuna does.
-        metric: The name under which the function reports the value to compare trials by.
-        mode: Whether a lower or a higher value is better. Default: `min`.
+        metric: The name under which the function reports the value to compare trials by,
+            or a list of several. Default: `value`.
+        mode: Whether a lower or a higher value is better, or that for each metric. Default: `min`.
+        constraints: By metric, such as `{"latency": {"max": 5}}`. A trial outside them is never
+            the best.
+        repeats: A trial runs this often, with other seeds, and is ranked by the mean.
         out: The run folder.
         steps: How many reports a trial makes. ASHA needs this.
         trials: Default: a grid's size, as many as fit into `time`, or else 16. A larger number
@@ -76,6 +82,8 @@ def sweep(
     search = {
         "metric": metric,
         "mode": mode,
+        "constraints": constraints,
+        "repeats": repeats,
         "steps": steps,
         "trials": trials,
         "sampler": sampler,

@@ -35,7 +35,7 @@ def print_leaderboard(results: Results, *, every: bool) -> None:
         (
             [
                 str(record.number),
-                record.state,
+                record.outcome,
                 str(len(record.history)),
                 _validation(record, record.metric),
                 *(short(record.params[name]) if name in record.params else "" for name in names),
@@ -58,13 +58,15 @@ def print_leaderboard(results: Results, *, every: bool) -> None:
 def print_summary(results: Results) -> None:
     """The best parameters, their metrics beside the baseline's, and what to run next."""
     best, run = results.study.best, shlex.quote(str(results.folder.path))
-    states = Counter(record.state for record in results.study.trials.values())
+    states = Counter(record.outcome for record in results.study.trials.values())
     tally = ", ".join(f"{count:,} {state}" for state, count in sorted(states.items()))
     if best is None:
-        say(f"No trial is complete{f' ({tally})' if tally else ''}.")
+        found = "meets the constraints" if states["infeasible"] else "is complete"
+        say(f"No trial {found}{f' ({tally})' if tally else ''}.")
     else:
         epoch = f"{best.unit} {(best.best_index or 0) + 1} of {len(best.history)}"
         when = "as it returned" if best.returned else epoch
+        when = f"as the mean of {len(best.repeats) + 1} runs" if best.repeats else when
         trials = counted(len(results.study.trials), "trial")
         say(f"Best by {best.metric}: trial {best.number}, {when}. {trials}: {tally}.", "bold")
         _print_params(best)
@@ -79,8 +81,11 @@ def print_summary(results: Results) -> None:
                 say(f"  {results.stand_in}", "red")
             _print_decisions(results)
         else:
-            metrics = best.metrics.items()
-            print_table(["metric", "value"], ([name, short(value)] for name, value in metrics))
+            metrics, spread = best.metrics, best.spread
+            rows = ([name, _with_spread(metrics, spread, name)] for name in metrics)
+            print_table(["metric", "value"], rows)
+        if results.study.objective.has_several:
+            _print_front(results.study.front)
     say()
     if advice := results.waiting_advice():
         say(advice, "yellow")
@@ -97,8 +102,18 @@ def print_summary(results: Results) -> None:
         say(f"  feedline report {run}")
 
 
+def _print_front(front: Sequence[TrialRecord]) -> None:
+    names = front[0].objective.names
+    say()
+    say(f"The front has {counted(len(front), 'trial')}, which no other beats:", "bold")
+    rows = ([str(r.number), *(_validation(r, name) for name in names)] for r in front[:_LEADERS])
+    print_table(["trial", *names], rows)
+    if len(front) > _LEADERS:
+        say(f"  and {len(front) - _LEADERS:,} more, which show --json lists")
+
+
 def print_trial(record: TrialRecord) -> None:
-    say(f"Trial {record.number}: {record.state}", "bold")
+    say(f"Trial {record.number}: {record.outcome}", "bold")
     _print_params(record)
     if record.history:
         say()
@@ -203,14 +218,12 @@ def _print_decisions(results: TableResults) -> None:
 
 def _validation(record: TrialRecord, metric: str) -> str:
     """A metric beside the trial's value, with its spread if the trial has several models."""
-    if (index := record.best_index) is None:
-        return short(None)
-    return _with_spread(record.history[index], record.spreads[index], metric)
+    return _with_spread(record.metrics, record.spread, metric)
 
 
 def _with_spread(metrics: Metrics, spreads: Metrics, metric: str) -> str:
     spread = spreads.get(metric)
-    return short(metrics[metric]) + ("" if spread is None else f" ± {spread:.2g}")
+    return short(metrics.get(metric)) + ("" if spread is None else f" ± {spread:.2g}")
 
 
 def print_columns(schema: Schema) -> None:

@@ -62,7 +62,7 @@ def importance_of(results: Results) -> Importance:
     records = [record for record in results.study.trials.values() if record.state != "unfinished"]
     parameters = parameters_of(records, results.settings.space)
     wanted = max(_ENOUGH, _ENOUGH_PER_PARAMETER * len(parameters))
-    keys = [math.inf if r.state == "failed" else results.study.rank(r)[0] for r in records]
+    keys = [math.inf if r.state == "failed" else r.objective.cost(r.value) for r in records]
     if not parameters or len(records) < _FEWEST or len(set(keys)) == 1:
         return Importance(parameters, [], [], len(records), wanted)
 

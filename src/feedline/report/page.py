@@ -47,8 +47,9 @@ def render(results: Results) -> str:
         results=results,
         study=study,
         run=shlex.quote(str(results.folder.path)),
-        states=sorted(Counter(record.state for record in leaderboard).items()),
+        states=sorted(Counter(record.outcome for record in leaderboard).items()),
         leaderboard=leaderboard,
+        front=study.front if study.objective.has_several else [],
         names=short_names(leaderboard),
         failures=sorted(failures.items(), key=lambda pair: -len(pair[1])),
         timing=timing_of(study),
@@ -86,6 +87,7 @@ def _search(results: Results) -> dict[str, Any]:
     return {
         "importance": importance,
         "shares": search_plots.shares(importance) if importance.shares else None,
+        "trade_offs": search_plots.trade_offs(scatter) if scatter else [],
         "overview": list(filter(None, overview)),
         "effects": [search_plots.against_metric(scatter, p) for p in shown] if scatter else [],
     }

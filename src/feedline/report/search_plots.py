@@ -25,7 +25,7 @@ from feedline.report.figures import (
 from feedline.report.importance import Importance
 from feedline.report.parameters import MOST_LEVELS, Parameter
 from feedline.report.text import inert, number
-from feedline.sweeps.events import Mode, cost
+from feedline.sweeps.events import Mode
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.experiment.results import TableResults
@@ -40,6 +40,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 _MARKERS = {
     "pruned": {"color": FAINT, "size": 7},
     "complete": {"color": BLUE, "size": 7, "opacity": 0.65},
+    "infeasible": {"color": BLUE, "size": 7, "symbol": "circle-open", "opacity": 0.65},
     "off the scale": {"color": FAINT, "size": 8, "symbol": "diamond-open"},
     "failed": {"color": RED, "size": 7, "symbol": "x", "opacity": 0.7},
     "best": {"color": ORANGE, "size": 11, "line": {"color": "white", "width": 1.5}},
@@ -97,9 +98,9 @@ class TrialScatter:
             return "failed", self.edge
         if record is self.results.study.best:
             return "best", value
-        if cost(value, record.mode) > cost(self.edge, record.mode):
+        if record.objective.cost(value) > record.objective.cost(self.edge):
             return "off the scale", self.edge
-        return record.state, value
+        return record.outcome, value
 
 
 def worst_shown(values: Sequence[float], mode: Mode, baseline: float | None) -> float:
@@ -122,9 +123,7 @@ def progress(scatter: TrialScatter) -> Figure:
     study = scatter.results.study
     leaders: list[TrialRecord] = []
     for record in sorted(study.trials.values(), key=lambda record: record.number):
-        if record.state == "complete" and (
-            not leaders or study.rank(record) < study.rank(leaders[-1])
-        ):
+        if record.is_feasible and (not leaders or study.rank(record) < study.rank(leaders[-1])):
             leaders.append(record)
     data = scatter.points(lambda record: (record.number, ""))
     if leaders := thinned(leaders, MOST_POINTS):
@@ -137,6 +136,50 @@ def progress(scatter: TrialScatter) -> Figure:
     sampled = len(scatter.records) == MOST_POINTS < len(study.trials)
     note = f"Here and below, the points are {MOST_POINTS} trials of all ranks." if sampled else ""
     return Figure("The course of the search", data, layout | {"showlegend": True}, note)
+
+
+def trade_offs(scatter: TrialScatter) -> list[Figure]:
+    """Plot the first metric against each other one that counts, with the front and the limits."""
+    study = scatter.results.study
+    front = thinned(study.front, MOST_POINTS) if study.objective.has_several else []
+    metrics = {record: record.metrics for record in [*scatter.records, *front]}
+
+    def against(name: str) -> Figure:
+        def locate(record: TrialRecord) -> tuple[float, str] | None:
+            value = metrics[record].get(name)
+            return None if value is None else (value, f"<br>{inert(name)}: {number(value)}")
+
+        data = scatter.points(locate)
+        if front:
+            x, y = [metrics[r][name] for r in front], [record.value for record in front]
+            # A line would zigzag if the front has more dimensions than the plot.
+            style = {
+                "mode": "lines+markers" if len(study.objective.metrics) == 2 else "markers",
+                "marker": {"color": ORANGE, "size": 13, "symbol": "circle-open"},
+                "text": [f"trial {record.number}" for record in front],
+                "hovertemplate": "%{text}<br>%{x:.4~g}, %{y:.4~g}<extra></extra>",
+            }
+            is_joined = name in study.objective.metrics
+            data.insert(
+                0,
+                line("front", x, y, ORANGE, 1) | style | ({} if is_joined else {"mode": "markers"}),
+            )
+        ends = [end for n, *both in study.objective.limits if n == name for end in both]
+        mark = {
+            "type": "line",
+            "y0": 0,
+            "y1": 1,
+            "yref": "paper",
+            "line": {"color": RED, "width": 1, "dash": "dot"},
+        }
+        shapes = [mark | {"x0": end, "x1": end} for end in ends if math.isfinite(end)]
+        layout = {"xaxis": axis(name), "yaxis": axis(study.metric), "shapes": shapes}
+        notes = ["No trial beats one on the front in all metrics."] * bool(front)
+        notes += ["The dotted line is a constraint."] * bool(shapes)
+        title = f"The front, along {name}" if front else f"The constraint on {name}"
+        return Figure(title, data, layout | {"showlegend": True}, " ".join(notes))
+
+    return list(map(against, study.objective.names[1:_MOST_METRICS]))
 
 
 def _counting_axis(title: str, count: int) -> dict[str, Any]:
@@ -206,8 +249,7 @@ def spread(results: Results) -> Figure | None:
     found = [
         (record, deviation)
         for record in results.study.leaderboard()[:10]
-        if record.state == "complete"
-        and (deviation := record.spreads[record.best_index or 0].get(metric)) is not None
+        if record.state == "complete" and (deviation := record.spread.get(metric)) is not None
     ]
     if not found:
         return None
@@ -223,7 +265,8 @@ def spread(results: Results) -> Figure | None:
     names = [str(record.number) for record, _ in found]
     layout = {"xaxis": axis("trial", **ticks(names)), "yaxis": axis(metric)}
     note = "Mean and standard deviation. Where the bars overlap, the order may be chance."
-    return Figure("The leaders' spread over folds and seeds", [points], layout, note)
+    over = "seeds" if found[0][0].repeats else "folds and seeds"
+    return Figure(f"The leaders' spread over {over}", [points], layout, note)
 
 
 def learning_curves(results: TableResults) -> list[Figure]:
@@ -292,7 +335,7 @@ def _of_trials(
     # The axis leaves out wild trials, but none of the lines that have a name.
     named = [value for curve in data[others:] for value in curve["y"] if value is not None]
     values += named
-    best = max(values) if results.study.mode == "max" else min(values)
+    best = min(values, key=results.study.objective.cost)
     ends = [best, worst_shown(values, results.study.mode, baseline), *named]
     margin = 0.04 * (max(ends) - min(ends))
     layout = {

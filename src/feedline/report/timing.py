@@ -22,7 +22,7 @@ class Timing:
 def timing_of(study: Study) -> Timing | None:
     kinds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for record in [*study.leaderboard(), *study.unranked.values()]:
-        for epoch in record.seconds:
+        for epoch in record.all_seconds:
             spent = kinds[
                 f"{record.state} trials" if record.is_ranked else record.kind.replace("_", " ")
             ]

@@ -35,6 +35,8 @@ class Verdict:
 def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
     if not evidence:
         answer = "No trial is complete" if results.study.trials else "No trial has begun"
+        if any(record.state == "complete" for record in results.study.trials.values()):
+            answer = "No trial meets the constraints"
         return Verdict("open", f"{answer}.", _circumstances(results))
     tests = [
         _against_baseline(results, item, _subject(item, evidence))

@@ -184,3 +184,13 @@ def test_an_edit_of_the_script_stops_the_sweep(foreground):
     with pytest.raises(WorkFailed, match=r"the file train.py \(edited\)"):
         fl.tune(settings, out="run", callbacks=[edit])
     assert 0.5 not in fl.Run("run").trials["loss"].to_list()
+
+
+def test_a_command_has_a_front_constraints_and_repeats():
+    script = "import sys; x, s = map(int, sys.argv[1:]); print(f'loss={x + s / 2**32} size={-x}')"
+    search = {"metric": ["loss", "size"], "constraints": {"size": {"max": -1}}, "repeats": 2}
+    settings = experiment(script, "{x} {trial.seed}", {"x": {"int": [0, 2]}}, **search)
+    settings["metrics"]["size"] = r"size=(\S+)"
+    run = fl.tune(settings, out="run", jobs=1)
+    assert [trial["params"]["x"] for trial in run.front] == [1, 2]
+    assert run.best["spread"]["loss"] > 0 == run.best["spread"]["size"]

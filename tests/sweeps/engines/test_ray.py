@@ -298,3 +298,13 @@ def test_an_objective_of_optuna_is_as_without_ray_and_callbacks_get_its_paramete
     run = fl.sweep(curve, out="run", engine="ray", jobs=2, callbacks=[Logger()], **options)
     assert run.to_dict() == whole
     assert configs == {f"trial_{trial['number']}": trial["params"] for trial in whole["trials"]}
+
+
+def test_several_metrics_and_repeats_are_as_without_ray(project):
+    from inline_engine import Foreground
+    from optuna_objectives import two_objectives
+
+    options = {"mode": ["min", "max"], "repeats": 2, "trials": 4, "resources": {"gpus": 0}}
+    with Foreground().installed():
+        whole = fl.sweep(two_objectives, out="whole", **options).to_dict()
+    assert fl.sweep(two_objectives, out="run", engine="ray", jobs=2, **options).to_dict() == whole

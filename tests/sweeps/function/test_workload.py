@@ -61,15 +61,15 @@ def test_a_change_is_refused_by_name(sweep, function, space, named):
     assert len(sweep(closure(np.ones(3)), SPACE, trials=2).trials) == 2
 
 
-def test_accepted_changes_are_recorded_but_another_space_is_never_accepted(sweep, command):
+def test_accepted_changes_are_recorded_but_another_metric_is_never_accepted(sweep, command):
     sweep(closure(np.ones(3)), SPACE)
     sweep(closure(np.zeros(3)), SPACE, trials=2, accept_changes=True)
     [accepted] = json.loads(Path("run/run.json").read_text())["accepted"]
     assert (accepted["finished"], accepted["changes"]) == (1, ["data"])
     command("report", "run")
     assert "despite changes to data" in Path("run/report.html").read_text()
-    with pytest.raises(RunError, match=r"params\.x"):
-        sweep(closure(np.zeros(3)), {"x": 1}, accept_changes=True)
+    with pytest.raises(RunError, match=r"search\.metric"):
+        sweep(closure(np.zeros(3)), SPACE, metric=["loss", "size"], accept_changes=True)
 
 
 def generator(trial):
@@ -83,7 +83,7 @@ def generator(trial):
         ({"function": lambda trial, data: 0}, ArgumentError, "'data'.*with_parameters"),
         ({"function": generator}, ArgumentError, "is a generator"),
         ({"function": closure(threading.Lock())}, SharingError, "variable data.*fl.lazy"),
-        ({"pruner": "asha"}, ExperimentError, "Give that as steps"),
+        ({"pruner": "asha"}, ExperimentError, "Give steps, or its grace"),
         ({"mode": "minimize"}, ExperimentError, "'min'"),
         ({"space": {"x": {"loguniform": [0, 1]}}}, ExperimentError, "must be above 0"),
     ],

@@ -12,6 +12,7 @@ import pytest
 
 import feedline as fl
 from feedline.errors import ArgumentError, RunError, WorkFailed
+from feedline.sweeps.objective import Objective
 from feedline.sweeps.runs.folder import RunFolder, made_for_trial
 from feedline.sweeps.runs.study import TrialRecord
 
@@ -69,7 +70,7 @@ def test_the_last_words_of_a_table_whose_worker_crashes_are_kept(project):
 
 
 def test_long_output_keeps_its_beginning_and_its_end(tmp_path):
-    folder, record = RunFolder(tmp_path), TrialRecord(0, "loss", "min", {}, {})
+    folder, record = RunFolder(tmp_path), TrialRecord(0, Objective(("loss",), ("min",)), {}, {})
     lines = [f"{number:099}\n" for number in range(40_000)]
     for first in range(0, len(lines), 500):
         folder.add_output(record, "".join(lines[first : first + 500]))

@@ -52,7 +52,7 @@ class _CommandRun:
         self._trial, self._context = trial, context
         self._data: CommandData = context.data
         self._scanner, self._since = Scanner(self._data.patterns), time.perf_counter()
-        self._recorder = Recorder(trial.number, trial.metric, trial.mode, best_state=None)
+        self._recorder = Recorder(trial.number, trial.objective, best_state=None)
         self._names: set[str] = set()
 
     def run(self, arguments: Sequence[str]) -> Event | None:
@@ -68,14 +68,14 @@ class _CommandRun:
         self._report(self._scanner.finish(), last=True)
         if status := process.returncode:
             return self._failure(status)
-        if self._recorder.best_cost is not None:
-            return Completed(number, [])
-        if metric in self._names:
+        for name in self._trial.objective.names:
+            if name not in self._names:
+                pattern = self._data.patterns[name]
+                reason = f"the command printed no line that matches {pattern}, for {name!r}."
+                return Failed(number, reason)
+        if self._recorder.best_rank is None:
             return Failed(number, f"diverged: {metric} is not finite in any report.")
-        pattern = self._data.patterns[metric]
-        return Failed(
-            number, f"the command printed no line that matches {pattern}, for {metric!r}."
-        )
+        return Completed(number, [])
 
     def _report(self, reports: Iterable[Metrics], *, last: bool) -> bool:
         """Return whether the pruner has ended the trial."""

@@ -91,9 +91,10 @@ def keeps_spelling(path: KeyPath) -> bool:
 
 def _mistakes(experiment: CommandExperiment) -> Iterator[Mistake]:
     search, patterns = experiment.search, experiment.metrics
-    if search.metric not in patterns:
-        text = f"metrics has no pattern for {search.metric!r}. {suggest(search.metric, patterns)}"
-        yield Mistake(("search", "metric"), text)
+    for name in experiment.objective.names:
+        if name not in patterns:
+            text = f"metrics has no pattern for {name!r}. {suggest(name, patterns)}"
+            yield Mistake(("search", "metric" if name in search.metrics else "constraints"), text)
     if experiment.resources.workers > 1:
         text = "A command runs once for each trial. Leave this out, and let it start its own ranks."
         yield Mistake(("resources", "workers"), text)

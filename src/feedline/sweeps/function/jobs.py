@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline.sweeps.events import Mode
+from feedline.sweeps.objective import Objective
 from feedline.sweeps.script.loggers import LoggerSettings
 from feedline.sweeps.script.own_values import Place
 
@@ -37,8 +37,7 @@ class FunctionJob:
     number: int
     seed: int
     params: dict[str, Any]
-    metric: str
-    mode: Mode
+    objective: Objective
     steps: int | None
     sweep_seed: int | None = None
     """The loaders' default seeds follow from this. With None, they are all 0."""
@@ -48,3 +47,7 @@ class FunctionJob:
     """The path of `trial.folder`, which may not exist yet."""
     catch: bool = True
     """Whether an error in the function fails its trial. Otherwise it is raised."""
+
+    @property
+    def metric(self) -> str:
+        return self.objective.metric

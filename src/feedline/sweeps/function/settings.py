@@ -7,8 +7,10 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator
 
+from feedline.common.formatting import counted
 from feedline.common.usercode import is_reference
 from feedline.sweeps.events import Mode
+from feedline.sweeps.objective import Objective
 from feedline.sweeps.settings.comparing import changes
 from feedline.sweeps.settings.document import Document, from_python
 from feedline.sweeps.settings.mistakes import KeyPath, Mistake, shown
@@ -16,8 +18,10 @@ from feedline.sweeps.settings.schema import schema_of
 from feedline.sweeps.settings.searchable import Searchable
 from feedline.sweeps.settings.sections import (
     Count,
+    MetricSetting,
     PrunerSetting,
     ResourcesSpec,
+    ScalarOr,
     SearchSpec,
     Settings,
 )
@@ -33,10 +37,12 @@ _HIGHER_IS_BETTER = re.compile(
 class FunctionSearchSpec(SearchSpec):
     """How trials are proposed, compared and stopped."""
 
-    metric: str = Field(default="value", min_length=1)
-    """The name under which the function reports the value that trials are compared by."""
-    mode: Mode = "min"
-    """Whether a lower or a higher value is the better one."""
+    metric: MetricSetting = "value"
+    """The name under which the function reports the value that ranks trials, or several."""
+    mode: ScalarOr[Mode, list[Mode]] = "min"
+    """Whether a lower or a higher value is the better one, or that for each metric."""
+    repeats: int = Field(default=1, ge=1, le=100)
+    """A trial runs this often, with other seeds, and is ranked by the mean."""
     steps: Count | None = None
     """How many reports a trial makes. ASHA needs this."""
     pruner: PrunerSetting | None = None  # type: ignore[assignment]
@@ -60,8 +66,9 @@ class ParamsExperiment(Settings):
         return SearchSpace({"params": self.params}, self.seed)
 
     @property
-    def mode(self) -> Mode:
-        return self.search.mode
+    def objective(self) -> Objective:
+        mode, count = self.search.mode, len(self.search.metrics)
+        return self.search.objective_with(mode if isinstance(mode, list) else [mode] * count)
 
     @property
     def trial_count(self) -> int:
@@ -102,11 +109,10 @@ class ParamsExperiment(Settings):
         elif "asha" in (search.get("pruner"), pruner.get("name")) and pruner.get("grace") is None:
             text = "ASHA needs to know how many reports a trial makes. Give steps, or its grace."
             mistakes.append(Mistake(("search", "pruner"), text))
-        if "mode" not in search and _HIGHER_IS_BETTER.search(str(search.get("metric")).lower()):
-            text = (
-                f"The default is min, but {shown(search['metric'])} may need max. Give one of them."
-            )
-            mistakes.append(Mistake(("search", "mode"), text))
+        if isinstance(mode := search.get("mode"), list) and len(mode) > 1:
+            search.setdefault("metric", [f"value_{index}" for index in range(len(mode))])
+        if problem := _mode_problem(search.get("metric"), mode):
+            mistakes.append(Mistake(("search", "mode"), problem))
         document = replace(document, value=settings)
         return validate(document, cls, [_PARAMS], mistakes=mistakes)
 
@@ -136,6 +142,16 @@ class FunctionExperiment(ParamsExperiment):
 
 def parse(mapping: Mapping[str, Any], source: str = "The experiment") -> FunctionExperiment:
     return FunctionExperiment.checked(replace(from_python(mapping), source=source))
+
+
+def _mode_problem(metric: Any, mode: Any) -> str | None:
+    names = metric if isinstance(metric, list) else [metric]
+    if isinstance(mode, list) and len(mode) != len(names):
+        return f"Found {len(mode)} for {counted(len(names), 'metric')}. Give one mode for each."
+    for name in names if mode is None else ():
+        if _HIGHER_IS_BETTER.search(str(name).lower()):
+            return f"The default is min, but {shown(name)} may need max. Give one of them."
+    return None
 
 
 def json_schema(model: type[ParamsExperiment] = FunctionExperiment) -> dict[str, Any]:

@@ -49,6 +49,7 @@ from feedline.sweeps.function.ranks import BATCH, CHECKPOINT, PRUNE, REPORT, RET
 from feedline.sweeps.function.suggestions import Suggestions, as_json, is_pruning
 from feedline.sweeps.function.trial_files import TrialFiles
 from feedline.sweeps.function.weight_files import WeightFiles
+from feedline.sweeps.objective import Objective
 from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.folder import made_for_trial
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
@@ -176,7 +177,7 @@ class TrialRun:
         """`history` has the reports of the trial's earlier calls."""
         self.job, self.device = job, context.dist.device
         self._context, self._ranks, self._weights = context, ranks, weights
-        self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
+        self.recorder = Recorder(job.number, job.objective, best_state=b"")
         self.seeds = TrialSeeds(job.sweep_seed)
         self.waits = TrialWaits()
         self.has_ended = False
@@ -315,7 +316,9 @@ class TrialRun:
         value, step = *unnamed, *(named[key] for key in keywords)
         if not _is_number(step) or not 0 <= step < math.inf:
             raise ModelError(f"The step of a report is {step!r:.80}. Give a whole number from 0.")
-        return {metric: value}, int(step)
+        names = self.job.objective.metrics
+        is_several = isinstance(value, tuple | list) and len(value) == len(names)
+        return dict(zip(names, value, strict=True)) if is_several else {metric: value}, int(step)
 
     def should_prune(self) -> bool:
         self._heeds_advice, self._has_unread_advice = True, False
@@ -447,7 +450,7 @@ class TrialRun:
         if self._is_catching_up and not self.has_ended:
             self._go_back(_NOT_BACK)
         with self._guarded():
-            last = _last_report(returned, metric) if self._ranks.rank == 0 else None
+            last = _last_report(returned, self.job.objective) if self._ranks.rank == 0 else None
             has_report, is_misled = self._ranks.meet(RETURN, last is not None, self._is_misled)
             if is_misled:
                 self._go_back(self._misread())
@@ -455,12 +458,15 @@ class TrialRun:
                 last = last or {}
             is_value = last is not None and metric in last and not is_in_earlier_run()
             if is_value:
-                self.recorder.best_cost = None  # No earlier report competes with it.
+                self.recorder.best_rank = None  # No earlier report competes with it.
             events: list[Event] = [] if last is None else [self._record(last, last=True)]
             self._refuse_if_strayed()
         if self.files.misread is not None:
             events.append(Notice(f"Trial {number} has started over, and {self._leftover()}"))
-        if self.recorder.best_cost is not None:
+        lacking = [name for name in self.job.objective.names if name not in self._names]
+        if self.recorder.best_rank is not None and lacking:
+            events.append(Failed(number, self._never_reported(lacking[0])))
+        elif self.recorder.best_rank is not None:
             state = self.recorder.best_state
             events.append(Completed(number, [state] if state else [], returned=is_value))
         elif is_value:
@@ -573,12 +579,15 @@ class TrialRun:
                 f"diverged: {metric} is not finite in any report. A lower learning rate may help."
             )
         if self._names:
-            return f"the function never reported {metric!r}. {suggest(metric, self._names)}"
+            return self._never_reported(metric)
         found = "" if returned is None else f", and returned a {type(returned).__name__}"
         return (
             f"the function reported nothing{found}. "
             f"Call trial.report({metric}=...), or return the number."
         )
+
+    def _never_reported(self, metric: str) -> str:
+        return f"the function never reported {metric!r}. {suggest(metric, self._names)}"
 
     def _save(self, landing: Landing, position: CallState | None, *, is_fallback: bool) -> None:
         own = {
@@ -601,7 +610,6 @@ class TrialRun:
                 "named_steps": sorted(self._named_steps),
                 "heeds_advice": self._heeds_advice,
                 "user_attrs": as_json(self.user_attrs),
-                "best": self.recorder.best_cost,
                 "best_state": as_array(self.recorder.best_state),
                 "objects": tracking.states_of(self.objects, whole),
             }
@@ -624,24 +632,29 @@ class TrialRun:
             self.seeds.built = saved.get("loaders_built", 0)
 
 
-def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
+def _last_report(returned: Any, objective: Objective) -> Mapping[str, Any] | None:
     """Return the metrics in what the function returned, if that holds any."""
+    metric, metrics = objective.metric, objective.metrics
     if metric in (named := _fields_of(returned)) and not is_in_earlier_run():
         returned = named
     if isinstance(returned, Mapping):
-        return {k: v for k, v in returned.items() if k == metric or v is None or _is_number(v)}
+        return {k: v for k, v in returned.items() if k in metrics or v is None or _is_number(v)}
     if _is_number(returned):
         return {metric: returned}
+    if objective.has_several and isinstance(returned, torch.Tensor | np.ndarray):
+        returned = returned.tolist()
     if not isinstance(returned, tuple | list) or is_in_earlier_run():
         return None
     count = sum(map(_is_number, returned))
-    if count == len(returned) == 1:
-        return {metric: returned[0]}
+    if count == len(returned) == len(metrics):
+        return dict(zip(metrics, returned, strict=True))
     if count:
         found = f"{count} numbers" if count == len(returned) else f"{len(returned)} values"
+        has = f"{len(metrics)} metrics" if objective.has_several else "one metric"
         raise ModelError(
-            f"the function returned {found}, but the sweep has one metric. Return "
-            f"{metric} alone, or name each value in a dict: {{{metric!r}: ..., 'other': ...}}."
+            f"the function returned {found}, but the sweep has {has}. Return "
+            f"{', '.join(metrics)} alone, or name each value in a dict: "
+            f"{{{metric!r}: ..., 'other': ...}}."
         )
     return None
 

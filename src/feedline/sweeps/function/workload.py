@@ -53,6 +53,7 @@ class ParamsWorkload(Workload):
         """Make jobs of this run's trials. A replay's `trial.folder` is a temporary one."""
         self._results, self._folder = results, results.folder
         self._first_format = results.manifest.first_format
+        self.runs_per_trial = self.settings.search.repeats
         if replays:
             scratch = self.enter_context(TemporaryDirectory(prefix="feedline-replay-"))
             self._folder = RunFolder(Path(scratch))
@@ -66,13 +67,17 @@ class ParamsWorkload(Workload):
     def payload(self, records: Sequence[TrialRecord]) -> FunctionJob:
         [record] = records
         params = self._results.manifest.point_of(record).values["params"]
-        search = self.settings.search
+        settings, folder = self.settings, self._folder.users_files(record)
+        sweep_seed = settings.seed
+        if record.current_run is not record:
+            sweep_seed = derive_seed(sweep_seed, "repeat", len(record.repeats))
+            folder = f"{folder}-repeat-{len(record.repeats)}"
         # NumPy and Lightning take seeds of 32 bits at most.
-        seed = derive_seed(self.settings.seed, "trial", record.number) % 2**32
-        objective = search.metric, search.mode, search.steps
-        sweep_seed = self.settings.seed if seeds_loaders(self._first_format) else None
-        own = self._script_values, self._folder.users_files(record)
-        return FunctionJob(record.number, seed, params, *objective, sweep_seed, *own)
+        seed = derive_seed(sweep_seed, "trial", record.number) % 2**32
+        objective = settings.objective, settings.search.steps
+        loaders_seed = sweep_seed if seeds_loaders(self._first_format) else None
+        own = self._script_values, folder
+        return FunctionJob(record.number, seed, params, *objective, loaders_seed, *own)
 
 
 class FunctionWorkload(ParamsWorkload):
@@ -164,7 +169,8 @@ class _FunctionQueue(TrialQueue):
         # Failures come quickly. A trial that began before them and still runs may well succeed.
         failed = list(takewhile(lambda record: record.state == "failed", records))
         causes = {re.sub(r"[\d.]+", "", str(record.error)) for record in failed}
-        scored = any(self.study.metric in row for record in records for row in record.history)
+        reported = {name for record in records for row in record.history for name in row}
+        scored = reported.issuperset(self.study.objective.names)
         self._can_succeed = scored or len(causes) > 1
         if self._can_succeed or len(failed) < FAILURES_THAT_STOP or self.one_value_explains(failed):
             return

@@ -53,15 +53,14 @@ class Observer:
             self.note(f"{title_of(record)} failed{params}: {record.error}", "red")
             return
         ending = (
-            f"{title_of(record)} {record.state} after {counted(len(record.history), record.unit)}"
+            f"{title_of(record)} {record.outcome} after {counted(len(record.history), record.unit)}"
         )
         if record.value is None and not record.is_ranked:
             self.note(ending)
             return
         mark = " (best so far)" if record is study.best else ""
         self.note(
-            f"{ending}: {study.metric} {short(record.value)}{mark}"
-            f"  {listed(record.params)}".rstrip(),
+            f"{ending}: {scores_of(record)}{mark}  {listed(record.params)}".rstrip(),
             "green" if record is study.best else "dim" if record.state == "pruned" else "",
         )
 
@@ -75,5 +74,13 @@ def title_of(record: TrialRecord) -> str:
     return f"{record.kind.replace('_', ' ').capitalize()} of trial {record.number}"
 
 
+def scores_of(record: TrialRecord) -> str:
+    """List the values that the trial is judged by."""
+    metrics, names = record.metrics, record.objective.names
+    return ", ".join(f"{name} {short(metrics.get(name))}" for name in names)
+
+
 def position_of(record: TrialRecord, steps: int | None) -> str:
-    return f"{record.unit} {len(record.history)}" + (f" of {steps}" if steps else "")
+    run = f"run {len(record.repeats) + 1}, " if record.repeats else ""
+    position = f"{run}{record.unit} {len(record.current_run.history)}"
+    return position + (f" of {steps}" if steps else "")

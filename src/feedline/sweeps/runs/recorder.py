@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from feedline.errors import RunError
-from feedline.sweeps.events import Metrics, Mode, Notice, Reported, cost
+from feedline.sweeps.events import Metrics, Notice, Reported
+from feedline.sweeps.objective import Objective, Rank
 
 State = TypeVar("State")
 
@@ -24,8 +25,7 @@ class Recorder(Generic[State]):
     """
 
     trial: int
-    metric: str
-    mode: Mode
+    objective: Objective
     best_state: State
     patience: int | None = None
     """A report is the last if this many in a row have not improved on the best."""
@@ -33,8 +33,8 @@ class Recorder(Generic[State]):
     """The number of reports so far."""
     digest: int = 0
     """A checksum of the reports so far."""
-    best_cost: float | None = None
-    """The best value of the metric, as `cost` gives it. None until a report has a value."""
+    best_rank: Rank | None = None
+    """That of the best report. None until a report has a value."""
     _best_step: int = 1
 
     def record(
@@ -62,11 +62,10 @@ class Recorder(Generic[State]):
         """Count a report, and return whether it is the best so far."""
         self.step += 1
         self.digest = _digest([metrics], self.digest)
-        if (value := metrics.get(self.metric)) is None:
+        rank = self.objective.report_rank(metrics)
+        if rank is None or (self.best_rank is not None and rank >= self.best_rank):
             return False
-        if self.best_cost is not None and cost(value, self.mode) >= self.best_cost:
-            return False
-        self.best_cost, self._best_step = cost(value, self.mode), self.step
+        self.best_rank, self._best_step = rank, self.step
         return True
 
 

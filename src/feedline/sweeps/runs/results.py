@@ -35,9 +35,7 @@ class Results:
     def read(cls, folder: RunFolder) -> Self:
         manifest = cls.manifest_type.read(folder)
         settings = manifest.experiment
-        study = cls.study_type(
-            folder, settings.search.metric, settings.mode, settings.unit, manifest.first_format
-        )
+        study = cls.study_type(folder, settings.objective, settings.unit, manifest.first_format)
         carry_over(manifest, study)
         return cls(manifest, study)
 
@@ -99,6 +97,7 @@ class Results:
         study = self.study
         return {
             "best": study.best and self.trial(study.best),
+            **({"front": [r.number for r in study.front]} if study.objective.has_several else {}),
             "trials": [self.trial(record) for record in study.trials.values()],
         }
 
@@ -114,6 +113,11 @@ class Results:
             f"{unit}s": pl.Series([len(record.history) for record in records], dtype=pl.Int64),
             f"best_{unit}": pl.Series([i if i is None else i + 1 for i in indices], dtype=pl.Int64),
         }
+        if self.study.objective.limits:
+            columns["feasible"] = pl.Series([r.is_feasible for r in records], dtype=pl.Boolean)
+        if self.study.objective.has_several:
+            front = set(self.study.front)
+            columns["front"] = pl.Series([r in front for r in records], dtype=pl.Boolean)
         for part, suffix in (
             ("params", ""),
             ("metrics", ""),

@@ -1,12 +1,14 @@
 """What is known of a sweep's trials, from the entries in its journal."""
 
+import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from feedline.errors import ArgumentError
-from feedline.sweeps.events import Metrics, Mode, cost
+from feedline.sweeps.events import Metrics, Mode
+from feedline.sweeps.objective import Objective, Rank, front_of
 from feedline.sweeps.runs.folder import Entry, RunFolder
 from feedline.sweeps.runs.suggestion import Suggestion
 
@@ -18,8 +20,7 @@ class TrialRecord:
     """One trial, or an extra training with its parameters that a workload has added."""
 
     number: int
-    metric: str
-    mode: Mode
+    objective: Objective
     picks: dict[str, Any]
     params: dict[str, Any]
     kind: str = "trial"
@@ -58,10 +59,21 @@ class TrialRecord:
     """The number of the first such report."""
     advised: set[int] = field(default_factory=set)
     """The reports in Optuna's form at which the pruner advised it to stop."""
+    repeats: list["TrialRecord"] = field(default_factory=list)
+    """The later runs of a function under `search.repeats`. All else here is the first run's."""
     _delivered: list[int] = field(default_factory=list)
     """For each report, the rows of the trial's loader at that time."""
     _best: list[int | None] = field(default_factory=list)
     """For each report, the index of the best one up to there. The earliest wins a tie."""
+
+    @property
+    def metric(self) -> str:
+        return self.objective.metric
+
+    @property
+    def current_run(self) -> "TrialRecord":
+        """The run that is under way or has ended the trial early, or else the first."""
+        return self.repeats[-1] if self.repeats and self.state != "complete" else self
 
     @property
     def is_ranked(self) -> bool:
@@ -81,8 +93,12 @@ class TrialRecord:
     @property
     def waiting(self) -> tuple[float, float]:
         """The seconds that it has waited for data up to its last report, and all its seconds."""
-        loading = sum(seconds.get("loading", 0.0) for seconds in self.seconds)
-        return loading, sum(sum(seconds.values()) for seconds in self.seconds)
+        loading = sum(seconds.get("loading", 0.0) for seconds in self.all_seconds)
+        return loading, sum(sum(seconds.values()) for seconds in self.all_seconds)
+
+    @property
+    def all_seconds(self) -> list[dict[str, float]]:
+        return [seconds for run in (self, *self.repeats) for seconds in run.seconds]
 
     @property
     def best_index(self) -> int | None:
@@ -93,20 +109,73 @@ class TrialRecord:
 
     @property
     def value(self) -> float | None:
-        """What the trial is ranked by: the value that it returned, or else its best report's."""
+        """What it returned, or else its best report's first metric. With repeats, the mean."""
+        if self._has_mean:
+            return self.metrics[self.metric]
         return None if (index := self.best_index) is None else self.history[index][self.metric]
+
+    @property
+    def rank(self) -> Rank:
+        objective = self.objective
+        return objective.rank({self.metric: self.value} if objective.is_plain else self.metrics)
+
+    @property
+    def is_feasible(self) -> bool:
+        """Whether it is complete, has a value of each metric, and meets the constraints."""
+        return self.state == "complete" and self.rank[0] == 0
+
+    @property
+    def outcome(self) -> str:
+        """Its state as people are shown it."""
+        is_outside = self.is_ranked and self.state == "complete" and not self.is_feasible
+        return "infeasible" if is_outside else self.state
 
     @property
     def metrics(self) -> Metrics:
         """The report that holds its value, with the other metrics that belong to that value."""
+        if self._has_mean:
+            return self._over_runs(statistics.fmean)
+        return self._own_metrics(has_ended=self.state != "unfinished")
+
+    @property
+    def spread(self) -> Metrics:
+        """The standard deviations of those of its metrics that are means."""
+        if self._has_mean:
+            return self._over_runs(statistics.stdev)
+        return {} if (index := self.best_index) is None else self.spreads[index]
+
+    @property
+    def _has_mean(self) -> bool:
+        return bool(self.repeats) and self.state == "complete"
+
+    def _metrics_of_runs(self) -> list[Metrics]:
+        return [run._own_metrics(has_ended=True) for run in (self, *self.repeats)]
+
+    def _over_runs(self, statistic: Callable[[list[float]], float]) -> Metrics:
+        """A metric that one of the runs lacks is undefined, since the others would flatter it."""
+        runs = self._metrics_of_runs()
+        found = {name: [v for run in runs if (v := run.get(name)) is not None] for name in runs[0]}
+        return {name: statistic(v) if len(v) == len(runs) else None for name, v in found.items()}
+
+    def _own_metrics(self, *, has_ended: bool) -> Metrics:
         if (index := self.best_index) is None:
             return {}
         own = self.history[index]
-        if self.state == "unfinished":
+        if not has_ended:
             return dict(own)
         latest = {name: value for row in self.history for name, value in row.items()}
         names = latest if self.returned else self._totals()
-        return own | {name: latest[name] for name in names if name not in own}
+        found = own | {name: latest[name] for name in names if name not in own}
+        others = [name for name in self.objective.names if name in latest and name not in found]
+        return found | {name: self._beside(index, name) for name in others}
+
+    def _beside(self, index: int, name: str) -> float | None:
+        """Return the value that belongs to a report, of a metric that has reports of its own."""
+        scored = [i for i, row in enumerate(self.history) if self.metric in row]
+        others = [i for i, row in enumerate(self.history) if name in row]
+        if len(scored) == len(others):
+            return self.history[others[scored.index(index)]][name]
+        return self.history[min(others, key=lambda i: abs(i - index))][name]
 
     def _totals(self) -> list[str]:
         """Name the metrics of the whole trial: those reported once, or after its last step."""
@@ -117,9 +186,8 @@ class TrialRecord:
 
     def blank(self) -> "TrialRecord":
         """Return the record of the same trial as it was before its first report."""
-        return TrialRecord(
-            self.number, self.metric, self.mode, self.picks, dict(self.params), self.kind, self.unit
-        )
+        params = dict(self.params)
+        return TrialRecord(self.number, self.objective, self.picks, params, self.kind, self.unit)
 
     def add_suggestion(self, suggestion: Suggestion) -> None:
         name = suggestion.parameter.name
@@ -146,8 +214,9 @@ class TrialRecord:
         self.furthest_step = max(self.furthest_step, step)
         self.rows.append(self.rows_with(delivered))
         self._delivered.append(delivered)
-        value, best = metrics.get(self.metric), self.value
-        if value is not None and (best is None or cost(value, self.mode) < cost(best, self.mode)):
+        rank_of, index = self.objective.report_rank, self.best_index
+        rank, best = rank_of(metrics), None if index is None else rank_of(self.history[index])
+        if rank is not None and (best is None or rank < best):
             self._best.append(len(self.history))
         else:
             self._best.append(self.best_index)
@@ -164,15 +233,18 @@ class TrialRecord:
 
     def summary(self) -> dict[str, Any]:
         """The trial as `show --json` prints it, without its history."""
-        index = self.best_index
         trial: dict[str, Any] = {
             "number": self.number,
             "state": self.state,
             "params": self.params,
             "metrics": self.metrics,
         }
-        if index is not None and self.spreads[index]:
-            trial["spread"] = self.spreads[index]
+        if spread := self.spread:
+            trial["spread"] = spread
+        if self._has_mean:
+            trial["repeats"] = self._metrics_of_runs()
+        if self.state == "complete" and not self.objective.is_plain:
+            trial["feasible"] = self.is_feasible
         if self.user_attrs:
             trial["user_attrs"] = self.user_attrs
         if self.error is not None:
@@ -184,15 +256,19 @@ class Study:
     """The trials in the journal when it was read, with those that were logged here since."""
 
     def __init__(
-        self, folder: RunFolder, metric: str, mode: Mode, unit: str, first_format: int
+        self, folder: RunFolder, objective: Objective, unit: str, first_format: int
     ) -> None:
-        self.folder, self.metric, self.mode, self.unit = folder, metric, mode, unit
+        self.folder, self.objective, self.unit = folder, objective, unit
+        self.metric: str = objective.metric
+        self.mode: Mode = objective.mode
         self.first_format = first_format
         self.trials: dict[int, TrialRecord] = {}
         self.unranked: dict[tuple[str, int], TrialRecord] = {}
         """The workload's extra trainings, by their kind and their trial's number."""
         self.best: TrialRecord | None = None
-        """The best complete trial; of equal ones, the first."""
+        """The best complete trial that meets the constraints; of equal ones, the first."""
+        self._front: dict[TrialRecord, Rank] = {}
+        """The front when it was last asked for, and the trials that have completed since."""
         folder.read_journal(self.apply)
 
     @property
@@ -213,11 +289,24 @@ class Study:
             self.folder.append(entries)
         return [self.apply(entry) for entry in entries]
 
-    def rank(self, record: TrialRecord) -> tuple[float, int]:
+    def rank(self, record: TrialRecord) -> tuple[Rank, int]:
         """A key that sorts better trials first."""
-        if (value := record.value) is None:
-            return float("inf"), record.number
-        return cost(value, self.mode), record.number
+        return record.rank, record.number
+
+    @property
+    def front(self) -> list[TrialRecord]:
+        """The trials that no other beats in all metrics, the best first."""
+        if not self.objective.has_several:
+            return [self.best] if self.best else []
+        self._front = {record: self._front[record] for record in front_of(self._front)}
+        return sorted(self._front, key=lambda record: (self._front[record], record.number))
+
+    def _admit(self, records: Iterable[TrialRecord]) -> None:
+        for record in records:
+            if record.is_ranked and record.is_feasible:
+                self.best = min(self.best or record, record, key=self.rank)
+                if self.objective.has_several:
+                    self._front[record] = record.rank
 
     def leaderboard(self) -> list[TrialRecord]:
         """Complete trials from best to worst, then the others likewise, and failed ones last."""
@@ -237,9 +326,10 @@ class Study:
         key = number if kind == "trial" else (kind, number)
         if entry["event"] == "start":
             records[key] = TrialRecord(
-                number, self.metric, self.mode, entry["picks"], entry["params"], kind, self.unit
+                number, self.objective, entry["picks"], entry["params"], kind, self.unit
             )
         record = records[key]
+        run = record.current_run
         match entry["event"]:
             case "start":
                 record.drafts = list(map(Suggestion.from_dict, entry.get("drafts", ())))
@@ -247,28 +337,30 @@ class Study:
             case "suggest":
                 record.add_suggestion(Suggestion.from_dict(entry))
             case "user_attr":
-                record.user_attrs[entry["name"]] = entry["value"]
+                run.user_attrs[entry["name"]] = entry["value"]
             case "epoch":  # The journal's name for a report, whatever its unit.
                 step, metrics, rows = entry["epoch"], entry["metrics"], entry.get("rows", 0)
-                record.add_report(
+                run.add_report(
                     step, metrics, entry["spread"], entry["seconds"], rows, entry.get("at")
                 )
                 if "advised" in entry:
                     record.advised.add(step)
-                record.reports_in_pass |= "in_pass" in entry and self.metric in metrics
+                run.reports_in_pass |= "in_pass" in entry and self.metric in metrics
                 record.advice = entry.get("advice", record.advice)
+            case "repeat":  # One of its runs is complete, and the next begins.
+                record.attrs["repeat"], run.returned = entry, entry.get("returned", False)
+                record.repeats.append(record.blank())
             case "end":
                 record.state, record.error = entry["state"], entry.get("error")
-                record.attrs["end"], record.returned = entry, entry.get("returned", False)
+                record.attrs["end"], run.returned = entry, entry.get("returned", False)
                 record.attrs.pop("discard", None)
-                if record.state == "complete" and record.is_ranked:
-                    self.best = min(self.best or record, record, key=self.rank)
+                self._admit([record])
             case "retry":
                 record.state, record.error, record.attrs["retry"] = "unfinished", None, entry
             case "retrain":
                 record.state, record.attrs["retrain"], record.returned = "unfinished", entry, False
-                complete = [other for other in self.trials.values() if other.state == "complete"]
-                self.best = min(complete, key=self.rank, default=None)
+                record.repeats, self.best, self._front = [], None, {}
+                self._admit(self.trials.values())
             case event:
                 record.attrs[event] = entry
         return record

@@ -11,7 +11,7 @@ from feedline.sweeps.engines.options import EngineOptions
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.runs.file_watch import FileWatch
 from feedline.sweeps.runs.folder import RunFolder
-from feedline.sweeps.runs.observer import Observer
+from feedline.sweeps.runs.observer import Observer, scores_of
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.resuming import RunStart
 from feedline.sweeps.runs.study import TrialRecord
@@ -121,6 +121,12 @@ def _machine_failed(records: list[TrialRecord]) -> WorkFailed:
 
 def _no_trial_completed(results: Results) -> WorkFailed:
     records = list(results.study.trials.values())
+    if complete := [record for record in records if record.state == "complete"]:
+        nearest = min(complete, key=results.study.rank)
+        return WorkFailed(
+            f"No trial has a value of each metric and meets the constraints. The nearest is trial "
+            f"{nearest.number}: {scores_of(nearest)}. Run more trials, or widen the space."
+        )
     cause = next((record for record in records if record.state == "failed"), None)
     if cause is None:
         return WorkFailed("No trial completed: all were pruned. Run more, or use no pruner.")

@@ -25,6 +25,7 @@ class WeightKeeper:
     def discard(self) -> None:
         study = self._study
         kept = {*sorted(self._holders, key=study.rank)[: self._keep], *self._workload.needed()}
+        kept.update(study.front)
         entries = [entry_for(record, "discard") for record in self._holders if record not in kept]
         self._holders = [record for record in self._holders if record in kept]
         for record in study.log(entries):

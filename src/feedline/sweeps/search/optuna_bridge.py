@@ -1,5 +1,8 @@
 """A sweep's trials in Optuna's terms."""
 
+import math
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +39,12 @@ def lagged_window(number: int, lag: int) -> range:
     return range(max(end // WINDOW - 1, 0) * WINDOW, end)
 
 
-def new_study(mode: Mode, **options: Any) -> optuna.Study:
+def new_study(*modes: Mode, **options: Any) -> optuna.Study:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        return optuna.create_study(direction="maximize" if mode == "max" else "minimize", **options)
+        directions = ["maximize" if mode == "max" else "minimize" for mode in modes]
+        return optuna.create_study(directions=directions, **options)
     finally:
         optuna.logging.set_verbosity(verbosity)
 
@@ -78,20 +82,30 @@ def steps_of(record: TrialRecord) -> dict[int, Metrics]:
 def frozen(
     record: TrialRecord, params: dict[str, Any], distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
-    values = {step: row.get(record.metric) for step, row in steps_of(record).items()}
+    objective, state = record.objective, STATES[record.state]
+    metrics = {record.metric: record.value} if objective.is_plain else record.metrics
+    values = [value for name in objective.metrics if (value := metrics.get(name)) is not None]
+    has_values = len(values) == len(objective.metrics) and record.state in ("complete", "pruned")
+    if record.state == "complete" and not has_values:
+        state = TrialState.FAIL
+    # Optuna takes no reports with several metrics.
+    steps = {} if objective.has_several else steps_of(record)
+    curve = {step: v for step, row in steps.items() if (v := row.get(record.metric)) is not None}
+    violation = objective.violation(metrics, missing=0 if record.state == "pruned" else math.inf)
     return optuna.trial.create_trial(
-        state=STATES[record.state],
-        value=record.value if record.state in ("complete", "pruned") else None,
+        state=state,
+        values=values if has_values else None,
         params=params,
         distributions=distributions,
-        intermediate_values={step: value for step, value in values.items() if value is not None},
+        intermediate_values=curve,
         user_attrs=record.user_attrs,
+        constraints={"violation": min(violation, sys.float_info.max)} if objective.limits else None,
     )
 
 
 def export_study(study: Study, space: SearchSpace, path: Path) -> None:
     """Write a journal file that optuna-dashboard and `optuna.load_study` open."""
-    records = list(study.trials.values())
+    records, objective = list(study.trials.values()), study.objective
     shown = [{key: _plain(value) for key, value in record.params.items()} for record in records]
     ranges = [_ranges_of(record, space) for record in records]
     for name in dict.fromkeys(name for params in shown for name in params):
@@ -103,7 +117,10 @@ def export_study(study: Study, space: SearchSpace, path: Path) -> None:
             for i in having:
                 ranges[i][name] = values
     storage = JournalStorage(JournalFileBackend(str(path)))
-    exported = new_study(study.mode, storage=storage, study_name=study.folder.root.name)
+    exported = new_study(*objective.modes, storage=storage, study_name=study.folder.root.name)
+    if objective.has_several:
+        with warnings.catch_warnings(action="ignore"):  # Optuna calls this experimental.
+            exported.set_metric_names(list(objective.metrics))
     exported.add_trials(
         frozen(record, params, own)
         for record, params, own in zip(records, shown, ranges, strict=True)

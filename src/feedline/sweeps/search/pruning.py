@@ -9,8 +9,8 @@ from feedline.sweeps.events import Mode, Reported
 from feedline.sweeps.runs.study import Study, TrialRecord
 from feedline.sweeps.runs.upgrade import prunes_by_steps_alone
 from feedline.sweeps.search.optuna_bridge import STATES, WINDOW, lagged_window, new_study
+from feedline.sweeps.search.own_pruning import counts_rows, prunes_by_front, prunes_by_rows
 from feedline.sweeps.search.pruning_rule import PruningRule
-from feedline.sweeps.search.row_pruning import prunes_by_rows
 
 
 class _Comparison:
@@ -55,51 +55,58 @@ class _Comparison:
             self.ended.append(record.number)
 
 
-class _BasePruner(ABC):
-    def __init__(self, rule: PruningRule, study: Study) -> None:
-        self._rule, self._study = rule, study
+class BasePruner:
+    """Judges by the study's records alone, as several metrics or constraints require."""
+
+    def __init__(self, rule: PruningRule, study: Study, lag: int | None) -> None:
+        self._rule, self._study, self._lag = rule, study, lag
 
     def prunes(self, event: Reported) -> bool:
         """Whether to end the trial at this report. A step that it once passed, it passes again."""
-        study, number = self._study, event.trial
-        if not self._rule.judges(study.trials[number], event.step, event.at):
-            return False
-        value = event.metrics[study.metric]
-        by_steps = self._comparison(number).prunes(number, event.step, event.at, value)
-        if not event.rows or prunes_by_steps_alone(study.first_format):
-            return by_steps
-        others = [study.trials[other] for other in self._rivals(number)]
-        by_rows = prunes_by_rows(self._rule, study.trials[number], event, others)
-        return by_steps if by_rows is None else by_rows
+        record = self._study.trials[event.trial]
+        return self._rule.judges(record, event.step, event.at) and self._judge(record, event)
 
-    @abstractmethod
     def ended(self, record: TrialRecord) -> None:
         """Take note of a trial that the study shows as ended."""
+
+    def _judge(self, record: TrialRecord, event: Reported) -> bool:
+        return prunes_by_front(self._rule, record, event, self._others(record.number))
+
+    def _others(self, number: int) -> list[TrialRecord]:
+        trials = self._study.trials
+        window = lagged_window(number, self._lag) if self._lag else range(len(trials))[-WINDOW:]
+        return [trials[other] for other in window]
+
+
+class _OptunaPruner(BasePruner, ABC):
+    """Has Optuna judge one metric, unless trials must be compared at equal rows."""
+
+    def _judge(self, record: TrialRecord, event: Reported) -> bool:
+        number, value = record.number, event.metrics[record.metric]
+        by_steps = self._comparison(number).prunes(number, event.step, event.at, value)
+        if not event.rows or prunes_by_steps_alone(self._study.first_format):
+            return by_steps
+        if not counts_rows(record, event, others := self._others(number)):
+            return by_steps
+        return prunes_by_rows(self._rule, record, event, others)
 
     @abstractmethod
     def _comparison(self, number: int) -> _Comparison:
         """Return the trials that this one is compared with at equal steps."""
 
-    @abstractmethod
-    def _rivals(self, number: int) -> range:
-        """Return the trials that this one is compared with at equal rows."""
-
     def _new(self) -> _Comparison:
         return _Comparison(self._rule, self._study.mode)
 
 
-class Pruner(_BasePruner):
+class _Pruner(_OptunaPruner):
     """Starts from the study's histories, so that a resumed sweep prunes in the same way."""
 
     def __init__(self, rule: PruningRule, study: Study) -> None:
-        super().__init__(rule, study)
+        super().__init__(rule, study, None)
         self._rebuild()
 
     def _comparison(self, number: int) -> _Comparison:
         return self._all
-
-    def _rivals(self, number: int) -> range:
-        return range(len(self._study.trials))[-WINDOW:]
 
     def ended(self, record: TrialRecord) -> None:
         if len(self._all.ended) >= 2 * WINDOW or (record.state == "failed" and record.history):
@@ -115,12 +122,13 @@ class Pruner(_BasePruner):
                 self._all.add(record)
 
 
-class LaggedPruner(_BasePruner):
+class _LaggedPruner(_OptunaPruner):
     """Compares each trial with the ended trials of its own window, taken in their order."""
 
+    _lag: int
+
     def __init__(self, rule: PruningRule, study: Study, lag: int) -> None:
-        super().__init__(rule, study)
-        self._lag = lag
+        super().__init__(rule, study, lag)
         self._own: dict[int, _Comparison] = {}
         self._earlier, self._window = self._new(), range(0)
 
@@ -130,9 +138,6 @@ class LaggedPruner(_BasePruner):
             own.optuna.add_trials(self._trials_of(lagged_window(number, self._lag)))
             own.add(self._study.trials[number])
         return self._own[number]
-
-    def _rivals(self, number: int) -> range:
-        return lagged_window(number, self._lag)
 
     def ended(self, record: TrialRecord) -> None:
         self._own.pop(record.number, None)
@@ -146,3 +151,9 @@ class LaggedPruner(_BasePruner):
         self._window = range(window.start, max(window.stop, self._window.stop))
         trials = zip(self._earlier.ended, self._earlier.optuna.get_trials(False), strict=True)
         return [trial for number, trial in trials if number in window]
+
+
+def pruner_for(rule: PruningRule, study: Study, lag: int | None) -> BasePruner:
+    if not study.objective.is_plain:
+        return BasePruner(rule, study, lag)
+    return _LaggedPruner(rule, study, lag) if lag else _Pruner(rule, study)

@@ -37,7 +37,7 @@ def replay_trial(
     with workload, open_inline(workload.runner, workload.settings.resources) as pool:
         pool.provide(assets.data, assets.code)
         pool.run(scheduler)
-    steps = enumerate(zip(original.history, scheduler.record.history, strict=False), 1)
+    steps = enumerate(zip(original.current_run.history, scheduler.record.history, strict=False), 1)
     if differing := [step for step, (before, now) in steps if before != now]:
         observer.warn(
             f"The history differs from the sweep's from {original.unit} {differing[0]} on. "
@@ -56,7 +56,7 @@ class _Replay:
         self, original: TrialRecord, job: Job, space: SearchSpace, observer: Observer
     ) -> None:
         self._original, self._jobs, self._observer = original, [job], observer
-        self._space, self.record = space, original.blank()
+        self._space, self._run, self.record = space, original.current_run, original.blank()
 
     def overdue(self) -> list[Job]:
         return []
@@ -72,7 +72,7 @@ class _Replay:
         for event in events:
             if isinstance(event, Reported):
                 record.add_report(event.step, event.metrics, event.spread, event.seconds)
-                advised = {record.number} if event.step in self._original.advised else set()
+                advised = {record.number} if event.step in self._run.advised else set()
                 value = short(event.metrics.get(record.metric))
                 self._observer.note(f"{record.unit.title()} {event.step}: {record.metric} {value}")
             elif isinstance(event, Annotated):
@@ -86,7 +86,7 @@ class _Replay:
             elif isinstance(event, Failed | Restarted):
                 record.state, record.error = "failed", event.reason
         has_reported = any(isinstance(event, Reported) for event in events)
-        if job.prunable and has_reported and len(record.history) == len(self._original.history):
+        if job.prunable and has_reported and len(record.history) == len(self._run.history):
             record.state = "pruned"
             return {record.number}
         return advised

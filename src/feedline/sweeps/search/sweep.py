@@ -32,7 +32,7 @@ from feedline.sweeps.search.workload import Workload
 from feedline.sweeps.settings.sections import seconds_of
 
 if TYPE_CHECKING:
-    from feedline.sweeps.search.pruning import LaggedPruner, Pruner
+    from feedline.sweeps.search.pruning import BasePruner
 
 ATTEMPTS = 3
 """How often a trial may lose its worker before it counts as failed."""
@@ -121,7 +121,7 @@ class Sweep:
             self._workload.payload(records),
             {number: content for number, content in checkpoints.items() if content is not None},
             prunable=self._search.pruner not in (None, "none") and _may_be_pruned(records[0]),
-            histories={record.number: list(record.history) for record in records},
+            histories={record.number: list(record.current_run.history) for record in records},
         )
         self._running[job] = {record.number: record for record in records}
         self._silent_since[job] = now = time.monotonic()
@@ -162,10 +162,7 @@ class Sweep:
                 case Pruned():
                     entries.append(entry_for(record, "end", state="pruned"))
                 case Completed():
-                    self._warn_of_unused_values(record)
-                    folder.write_weights(record, event.weights)
-                    end = entry_for(record, "end", state="complete", files=len(event.weights))
-                    entries.append(end | {"returned": True} if event.returned else end)
+                    entries.append(self._completion(record, event))
                 case Failed():
                     if event.traceback:
                         trace = event.traceback.encode(errors="backslashreplace")
@@ -211,6 +208,21 @@ class Sweep:
                 failed = Failed(record.number, cause, machine=True)
                 self.report(job, [self._queue.give_up(record, failed)])
         self.ended(job)
+
+    def _completion(self, record: TrialRecord, event: Completed) -> Entry:
+        """Return the entry for a complete run. The first of a trial's runs gives its weights."""
+        if record.repeats:
+            files = record.attrs["repeat"]["files"]
+        else:
+            self._warn_of_unused_values(record)
+            self._folder.write_weights(record, event.weights)
+            files = len(event.weights)
+        if len(record.repeats) + 1 < self._workload.runs_per_trial:
+            self._folder.remove_checkpoint(record)  # Before the entry, or the next run gets it.
+            entry = entry_for(record, "repeat", files=files)
+        else:
+            entry = entry_for(record, "end", state="complete", files=files)
+        return entry | {"returned": True} if event.returned else entry
 
     def _prunes(self, job: Job, record: TrialRecord, event: Reported) -> bool:
         may_prune = job.prunable if event.at is None else _may_be_pruned(record)
@@ -275,17 +287,16 @@ def _may_continue(record: TrialRecord) -> bool:
 
 
 def _may_be_pruned(record: TrialRecord) -> bool:
-    return record.is_ranked and "retrain" not in record.attrs
+    return record.is_ranked and "retrain" not in record.attrs and not record.repeats
 
 
-def _pruner_for(workload: Workload, study: Study) -> "Pruner | LaggedPruner | None":
+def _pruner_for(workload: Workload, study: Study) -> "BasePruner | None":
     search = workload.settings.search
     if search.pruner == "none":
         return None
-    from feedline.sweeps.search.pruning import LaggedPruner, Pruner  # Optuna is slow to import.
+    from feedline.sweeps.search.pruning import pruner_for  # Optuna is slow to import.
 
-    rule = pruning_rule(search.pruner, workload.steps())
-    return LaggedPruner(rule, study, search.lag) if search.lag else Pruner(rule, study)
+    return pruner_for(pruning_rule(search.pruner, workload.steps()), study, search.lag)
 
 
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:

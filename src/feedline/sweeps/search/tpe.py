@@ -8,6 +8,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from feedline.data.order import derive_seed
+from feedline.sweeps.objective import front_of
 from feedline.sweeps.runs.study import Study, TrialRecord
 from feedline.sweeps.runs.suggestion import Parameter, Suggestion
 from feedline.sweeps.runs.upgrade import avoids_running_trials
@@ -22,7 +23,7 @@ from feedline.sweeps.search.optuna_bridge import (
 from feedline.sweeps.settings.sections import TpeSpec
 from feedline.sweeps.settings.spaces import Choice, Dimension, Int, Point, SearchSpace, nearest
 
-_BEST_KEPT = 25
+_BEST_KEPT, _FRONT_KEPT = 25, 100
 
 
 class Tpe:
@@ -38,7 +39,7 @@ class Tpe:
         self._rebuild()
 
     def _forget(self) -> None:
-        self._optuna, self._results, self._size = new_study(self._study.mode), 0, 0
+        self._optuna, self._results, self._size = new_study(*self._study.objective.modes), 0, 0
         self._common: list[Parameter] | None = None
         """What all trials with a result have asked for."""
 
@@ -46,7 +47,7 @@ class Tpe:
         self._forget()
         records = self._study.trials
         running = {number for number in records if records[number].state == "unfinished"}
-        best = {record.number for record in self._study.leaderboard()[:_BEST_KEPT]}
+        best = self._leaders(len(records))
         self._awaited = running | best | set(list(records)[_BEST_KEPT - WINDOW :])
         self._known = len(records)
 
@@ -54,11 +55,18 @@ class Tpe:
         """Await the trials of `window`, and the best of those before it, but no others."""
         if self._window is None or window.start != self._window.start:
             self._forget()
-            earlier = [r for r in self._study.leaderboard() if r.number < window.start]
-            self._awaited = {record.number for record in earlier[:_BEST_KEPT]} | set(window)
+            self._awaited = self._leaders(window.start) | set(window)
         else:
             self._awaited.update(range(self._window.stop, window.stop))
         self._window = window
+
+    def _leaders(self, end: int) -> set[int]:
+        """Return the best of the trials before number `end`, and some all along their front."""
+        records, front = [r for r in self._study.leaderboard() if r.number < end], []
+        if self._study.objective.has_several:
+            front = front_of({r: r.rank for r in records if r.state == "complete"})
+        spaced = front[:: len(front) // _FRONT_KEPT + 1]
+        return {record.number for record in [*records[:_BEST_KEPT], *spaced]}
 
     def _catch_up(self) -> None:
         for number in sorted(self._awaited):
@@ -69,7 +77,7 @@ class Tpe:
             # TPE ignores failed trials, and would return to where they fail. As pruned ones
             # without a result, they count as the worst.
             trial = frozen(record, record.all_picks, distributions_of(record, self._space))
-            if record.state == "failed":
+            if trial.state == TrialState.FAIL:
                 trial.state, trial.intermediate_values = TrialState.PRUNED, {}
             else:
                 asked = [each.parameter for each in record.suggestions.values()]

@@ -29,6 +29,8 @@ class Workload(ExitStack, ABC):
     settings: SweepSettings
     code: Code
     """The user's code, where the user has it."""
+    runs_per_trial = 1
+    """How many complete jobs make a trial."""
 
     @abstractmethod
     def prepare(self, start: RunStart[Any], pool: WorkerPool, observer: Observer) -> Results:

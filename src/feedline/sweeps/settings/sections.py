@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from pydantic import (
@@ -20,6 +21,7 @@ from pydantic import (
 
 from feedline.errors import suggest
 from feedline.sweeps.events import Mode
+from feedline.sweeps.objective import Limit, Objective
 from feedline.sweeps.settings.mistakes import shown
 from feedline.sweeps.settings.spaces import SearchSpace
 
@@ -139,6 +141,35 @@ class PrunerSpec(Settings):
         return self
 
 
+class LimitSpec(Settings):
+    """The values that a metric may have."""
+
+    model_config = ConfigDict(strict=True)
+
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("Give min, max or both, as in {max: 5}.")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min is {self.min}, which is above max, {self.max}. Swap them.")
+        return self
+
+    def on(self, metric: str) -> Limit:
+        low = -math.inf if self.min is None else self.min
+        return Limit(metric, low, math.inf if self.max is None else self.max)
+
+
+def _checked_metrics(names: list[str]) -> list[str]:
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"Found {shown(names)}. List one or more metrics, each once.")
+    return names
+
+
+_Name = Annotated[str, Field(min_length=1)]
+MetricSetting = ScalarOr[_Name, Annotated[list[_Name], AfterValidator(_checked_metrics)]]
 SamplerSetting = ScalarOr[Literal["tpe", "random", "grid"], TpeSpec]
 PrunerSetting = ScalarOr[Literal["asha", "median", "none"], PrunerSpec]
 
@@ -162,11 +193,21 @@ class SearchSpec(Settings):
     """Points to try first, each with the values of some searched settings by name."""
     lag: Count | None = None
     """Trial n uses only the results of trials up to n - lag, so the sweep is reproducible."""
+    constraints: dict[str, LimitSpec] = Field(default_factory=dict)
+    """By metric, such as {latency: {max: 5}}. A trial outside them is never the best."""
     keep: Count | None = None
     """Only this many of the best trials keep their weights. Default: all do."""
 
     if TYPE_CHECKING:  # Each workload declares this field, with its own default and description.
-        metric: str = ""
+        metric: str | list[str] = ""
+
+    @property
+    def metrics(self) -> list[str]:
+        return [self.metric] if isinstance(self.metric, str) else self.metric
+
+    def objective_with(self, modes: Sequence[Mode]) -> Objective:
+        limits = tuple(limit.on(name) for name, limit in sorted(self.constraints.items()))
+        return Objective(tuple(self.metrics), tuple(modes), limits)
 
     @property
     def tpe(self) -> TpeSpec | None:
@@ -235,7 +276,7 @@ class SweepSettings(Protocol):
     def resources(self) -> ResourcesSpec: ...
 
     @property
-    def mode(self) -> Mode: ...
+    def objective(self) -> Objective: ...
 
     @property
     def trial_count(self) -> int: ...

@@ -69,10 +69,12 @@ def check_corners(
 ) -> Findings:
     """Try each choice and each end of a range, on one of the pool's workers."""
     experiment = request.experiment
-    metric, metrics = experiment.search.metric, metric_names("val", folds[0].schema)
-    if metric not in metrics:
-        found = f"these labels have no {metric!r}. {suggest(metric, metrics)}"
-        raise ExperimentError(request.located(ExperimentError.at("search.metric", found)))
+    objective, metrics = experiment.objective, metric_names("val", folds[0].schema)
+    for metric in objective.names:
+        if metric not in metrics:
+            found = f"these labels have no {metric!r}. {suggest(metric, metrics)}"
+            key = "search.metric" if metric in objective.metrics else "search.constraints"
+            raise ExperimentError(request.located(ExperimentError.at(key, found)))
 
     try:
         given_thresholds(experiment.search.threshold, folds[0].schema.labels)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from feedline.sweeps.events import Metrics, cost
+from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.experiment.jobs import Chosen
 from feedline.tabular.experiment.manifest import TableManifest
@@ -52,7 +52,7 @@ class EnsembleRecord:
 
 def candidates(study: TableStudy, manifest: TableManifest) -> list[TrialRecord]:
     """Return the trials whose weights the run's result depends on, best first."""
-    complete = [record for record in study.leaderboard() if record.state == "complete"]
+    complete = [record for record in study.leaderboard() if record.is_feasible]
     complete[1:] = [record for record in complete[1:] if "discard" not in record.attrs]
     return complete[: _MOST_CANDIDATES if manifest.experiment.search.ensemble else 1]
 
@@ -77,8 +77,8 @@ def choose_ensemble(
     if len(records) > 1 and len(predictions := _within_memory(answers)) > 1:
         chosen: Chosen = pool.call("choose", trained(study, manifest, best.number), predictions)
         weights = {r.number: w for r, w in zip(records, chosen.weights, strict=False) if w}
-        value = chosen.metrics[study.metric]
-        if len(weights) > 1 and value is not None and cost(value, study.mode) < study.rank(best)[0]:
+        # The violation and the first metric decide.
+        if len(weights) > 1 and study.objective.rank(chosen.metrics)[:2] < best.rank[:2]:
             return EnsembleRecord(weights, chosen.metrics, chosen.spread)
     metrics, spread = (
         {name: value for name, value in values.items() if name.startswith("val_")}

@@ -22,7 +22,7 @@ def trial_thresholds(experiment: Experiment, *, chooses: bool) -> dict[str, Thre
         label: metric
         for label in (labels if chooses else ())
         for metric in CRITERIA
-        if search.metric == (f"val_{label}_{metric}" if len(labels) > 1 else f"val_{metric}")
+        if search.metrics[0] == (f"val_{label}_{metric}" if len(labels) > 1 else f"val_{metric}")
     }
     if isinstance(search.threshold, dict):
         return thresholds | search.threshold

@@ -28,7 +28,7 @@ def config_for(
     *,
     control: bool = False,
 ) -> TrialConfig:
-    train = point.values["train"]
+    train, objective = point.values["train"], experiment.objective
     settled: dict[str, Any] = {key: train[key] or derived[key] for key in derived}
     if isinstance(train["optimizer"], str):
         settled["optimizer"] = {"name": train["optimizer"]}
@@ -39,8 +39,9 @@ def config_for(
         params=point.values["model.params"],
         states_shapes=any(column.shape for column in (experiment.data.inputs or {}).values()),
         optimizer_names=tuple(experiment.optimizer_names()),
-        metric=experiment.search.metric,
-        mode=experiment.mode,
+        metric=objective.metric,
+        mode=objective.mode,
+        limits=objective.limits,
         thresholds=trial_thresholds(experiment, chooses=False),
         repeats=experiment.search.repeats,
         shuffle_labels=control,

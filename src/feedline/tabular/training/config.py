@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, wit
 from typing_extensions import TypedDict
 
 from feedline.sweeps.events import Mode
+from feedline.sweeps.objective import Limit
 from feedline.sweeps.settings.sections import Count, ScalarOr, Settings, name_of
 
 if TYPE_CHECKING:
@@ -114,6 +115,8 @@ class TrialConfig(TrainConfig):
     """Whether the experiment gives any input a `shape`."""
     metric: str = "val_loss"
     mode: Mode = "min"
+    limits: tuple[Limit, ...] = ()
+    """The best report is the best of those that meet these constraints, if any does."""
     thresholds: Mapping[str, float | str] = {}
     """By label, the decision threshold of its metrics, or the metric for which that is chosen."""
     links: Mapping[str, str] = {}

@@ -15,6 +15,7 @@ from feedline.sweeps.events import (
     Failed,
     Metrics,
 )
+from feedline.sweeps.objective import Objective
 from feedline.sweeps.runs.checkpoint import pack, unpack
 from feedline.sweeps.runs.recorder import Recorder
 from feedline.sweeps.runs.timer import CheckpointTimer
@@ -33,8 +34,9 @@ class TrialState:
 
     def __init__(self, config: TrialConfig, checkpoint: bytes | None = None) -> None:
         self.config = config
+        objective = Objective((config.metric,), (config.mode,), config.limits)
         self.recorder = Recorder[list[dict[str, Any]]](
-            config.number, config.metric, config.mode, [], config.patience
+            config.number, objective, [], config.patience
         )
         self._history: list[Metrics] = []
         self.restored: Any = None
@@ -66,7 +68,7 @@ class TrialState:
             return [report]
         if config.stop_after:
             return [report, Completed(number, list(map(pack, weights())))]
-        if recorder.best_cost is not None:
+        if recorder.best_rank is not None:
             return [report, Completed(number, list(map(pack, recorder.best_state)))]
         unit = "validation" if config.validate_every else "epoch"
         reason = f"{config.metric} is undefined in every {unit}. Choose another search.metric."

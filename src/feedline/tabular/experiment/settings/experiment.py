@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import Field, ValidationError
 
 from feedline.common.usercode import is_reference
-from feedline.sweeps.events import Mode
+from feedline.sweeps.objective import Objective
 from feedline.sweeps.settings.comparing import changes
 from feedline.sweeps.settings.document import Document, from_file, from_python
 from feedline.sweeps.settings.mistakes import KeyPath
@@ -61,9 +61,9 @@ class Experiment(Settings):
         return SearchSpace(sections, self.seed)
 
     @property
-    def mode(self) -> Mode:
-        """The direction in which `search.metric` gets better."""
-        return metric_modes(self.data.labels)[self.search.metric]
+    def objective(self) -> Objective:
+        modes = metric_modes(self.data.labels)
+        return self.search.objective_with([modes[metric] for metric in self.search.metrics])
 
     @property
     def unit(self) -> str:
@@ -199,12 +199,11 @@ def _checked(document: Document, reference: str | None, begun: Experiment | None
         names["input"] = whole.inputs
     # Beside an unknown key, which may be a misspelt "class", the params may be any model's.
     params = BUILT_IN_PARAMS.get(kind) if model.keys() <= {"class", "params"} else None
-    metric = search.get("metric", "val_loss")
     return validate(
         replace(document, value=settings),
         Experiment,
         [replace(_PARAMS, model=params), replace(_TRAIN, names=names)],
-        mistakes=metric_mistakes(metric, types, train) if isinstance(metric, str) and types else (),
+        mistakes=metric_mistakes(search, types, train) if types else (),
         homes=_HOMES,
         start_advice=_OTHER_SPACE if kind == TABULAR else "",
         default_trials=default_trials(kind),

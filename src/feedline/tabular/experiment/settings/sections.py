@@ -15,9 +15,17 @@ from pydantic import (
 
 from feedline.common.usercode import is_reference
 from feedline.errors import suggest
-from feedline.sweeps.settings.mistakes import Mistake, shown
-from feedline.sweeps.settings.sections import Count, Depth, ScalarOr, SearchSpec, Settings
+from feedline.sweeps.settings.mistakes import KeyPath, Mistake, shown
+from feedline.sweeps.settings.sections import (
+    Count,
+    Depth,
+    MetricSetting,
+    ScalarOr,
+    SearchSpec,
+    Settings,
+)
 from feedline.sweeps.settings.spaces import spaces_in
+from feedline.sweeps.settings.validation import mapping_at
 from feedline.tabular.training.config import MLP_NAME, TABULAR, TrainConfig
 from feedline.tabular.training.metrics import CATEGORY_METRICS, NUMBER_METRICS
 
@@ -120,8 +128,8 @@ _Threshold = Annotated[
 class TableSearchSpec(SearchSpec):
     """How trials are proposed, compared and stopped."""
 
-    metric: str = "val_loss"
-    """val_<metric>, or val_<label>_<metric> with several labels."""
+    metric: MetricSetting = "val_loss"
+    """val_<metric>, or val_<label>_<metric> with several labels. A list gives a front."""
     threshold: _Threshold = None
     """The probability from which the positive class is predicted, or one by label."""
     folds: _Folds = 1
@@ -149,10 +157,20 @@ class TableSearchSpec(SearchSpec):
 
 
 def metric_mistakes(
-    metric: str, types: dict[str, str | None], train: dict[str, Any]
+    search: dict[str, Any], types: dict[str, str | None], train: dict[str, Any]
 ) -> Iterator[Mistake]:
-    """Check `search.metric` against the labels' `types`, and against what `train` searches."""
-    path = ("search", "metric")
+    """Check the metrics against the labels' `types`, and against what `train` searches."""
+    given = search.get("metric", "val_loss")
+    for metric in given if isinstance(given, list) else [given]:
+        if isinstance(metric, str):
+            yield from _mistakes_of(metric, ("search", "metric"), types, train)
+    for metric in mapping_at(search, "constraints"):
+        yield from _mistakes_of(metric, ("search", "constraints", metric), types, train)
+
+
+def _mistakes_of(
+    metric: str, path: KeyPath, types: dict[str, str | None], train: dict[str, Any]
+) -> Iterator[Mistake]:
     # Each metric's name, with the searched settings that would change its scale between trials.
     known = {"val_loss": ["loss", "loss_weights"]}
     for label, kind in types.items():
