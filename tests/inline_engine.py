@@ -89,5 +89,5 @@ class _WatchedBackend(InlineBackend):
 
         try:
             super().poll(deliver_and_tell)
-        except WorkerKilled:
-            deliver(list(self.jobs)[-1], Died("killed"))
+        except WorkerKilled as error:
+            deliver(list(self.jobs)[-1], Died(str(error) or "killed"))

@@ -1,7 +1,8 @@
-"""The ray engine on two nodes of two CPUs each. The last test takes one of them away."""
+"""The ray engine on two nodes of two CPUs each. Some tests add nodes, and take them away."""
 
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -171,3 +172,50 @@ def test_trials_run_on_both_nodes_and_removing_one_loses_none(
     assert "lost its worker (its node left the cluster)" in capfd.readouterr().err
     assert not Path(Path("far").read_text()).is_relative_to(project.folder)
     assert not cache.exists()  # Nothing has encoded the tables again.
+
+
+def test_nodes_that_come_and_go_get_trials_and_lose_only_the_last_step(
+    project, ray_cluster, monkeypatch, capfd
+):
+    def function(trial):
+        """Trial 0 holds the only room there was, until trial 1 has outlasted all its nodes."""
+        state = {"sum": 0}
+        trial.track(state=state)
+        for step in range(trial.step, 4):
+            stalls = trial.number == 1 and 1 <= step <= losses and not Path(f"lost-{step}").exists()
+            print(f"step {trial.number}.{step}")
+            while stalls or (trial.number == 0 and not Path("done").exists()):
+                time.sleep(0.05)
+            state["sum"] += step
+            trial.report(value=state["sum"])
+            trial.checkpoint()
+        Path("done").touch()
+
+    def wait_for_output(trial, text):
+        path = Path(f"run/trials/{trial}/output.txt")
+        wait_until(lambda: not sweep.is_alive() or (path.exists() and text in path.read_text()))
+
+    losses, nodes = 2, [ray_cluster.add_node(num_cpus=3)]
+    monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
+    options = {"trials": 2, "out": "run", "engine": "ray", "resources": {"cpus": 3}}
+    sweep = threading.Thread(target=fl.sweep, args=[function], kwargs=options, daemon=True)
+    try:
+        sweep.start()  # Only the main thread can add nodes.
+        wait_for_output(0, "step")
+        for step in range(1, losses + 1):
+            nodes.append(ray_cluster.add_node(num_cpus=3))
+            wait_for_output(1, f"step 1.{step}")
+            Path(f"lost-{step}").touch()
+            ray_cluster.remove_node(nodes.pop(), allow_graceful=step != 2)
+        nodes.append(ray_cluster.add_node(num_cpus=3))
+        sweep.join()
+    finally:
+        for node in nodes:
+            ray_cluster.remove_node(node)
+    for trial in fl.Run("run").to_dict()["trials"]:
+        assert [row["value"] for row in trial["history"]] == [0, 1, 3, 6]
+    steps = sorted([0, 1, 2, 3, *range(1, losses + 1)])
+    assert Path("run/trials/1/output.txt").read_text() == "".join(f"step 1.{n}\n" for n in steps)
+    errors = capfd.readouterr().err
+    assert "1 at once" in errors
+    assert errors.count("lost its worker (its node left the cluster)") == losses

@@ -97,6 +97,9 @@ class Died:
     reason: str
 
 
+NODE_LEFT = "its node left the cluster"
+"""The reason of a death for which the trial is seldom to blame."""
+
 Message = Started | Idle | Events | Printed | Question | Result | Died
 Deliver = Callable[[Any, Message], None]
 """Receives each message, with the worker group that sent it."""

@@ -63,8 +63,15 @@ def plan_for(settings: "SweepSettings", jobs: int | None, nodes: Sequence[Node])
             f"Set it to 1, and resources.workers to {gpus * resources.workers}."
         )
     plan = WorkerPlan(1, resources.workers, resources.cpus, gpus)
+    return replace(plan, jobs=jobs_for(settings, jobs, plan, nodes))
+
+
+def jobs_for(
+    settings: "SweepSettings", jobs: int | None, plan: WorkerPlan, nodes: Sequence[Node]
+) -> int:
+    """`jobs`, or else as many as fit on the nodes, but no more than the sweep can keep busy."""
     jobs = jobs or max(plan.room_on(nodes) // plan.workers, 1)
-    return replace(plan, jobs=min(jobs, settings.trial_count, settings.search.lag or jobs))
+    return min(jobs, settings.trial_count, settings.search.lag or jobs)
 
 
 def this_machine(settings: "SweepSettings") -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -10,6 +10,7 @@ from feedline.common.usercode import Code
 from feedline.errors import FeedlineError, WorkFailed
 from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.backend import (
+    NODE_LEFT,
     Answer,
     Backend,
     Died,
@@ -31,6 +32,7 @@ from feedline.sweeps.engines.printing import echo
 from feedline.sweeps.events import Event
 
 _FAILED_STARTS = 3
+_SECONDS_TO_RECOUNT = 1
 
 
 class WorkerDied(WorkFailed):
@@ -80,8 +82,12 @@ class _GroupState:
 
 
 class WorkerPool:
-    def __init__(self, backend: Backend, plan: WorkerPlan) -> None:
+    def __init__(
+        self, backend: Backend, plan: WorkerPlan, room: Callable[[], int] | None = None
+    ) -> None:
+        """`room` gives the number of jobs that fit by now. The pool grows to that."""
         self.backend, self.plan = backend, plan
+        self._room, self._recount_at = room, 0.0
         self._groups: dict[Any, _GroupState] = {}
         self._failed_starts = 0
         self._scheduler: Scheduler
@@ -104,8 +110,11 @@ class WorkerPool:
         """Make the data and the code available to all workers. Call it once, before any work."""
         self._assets = self.backend.pack(WorkerAssets(data, code))
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of some worker's runner. Raises its FeedlineError, or `WorkerDied`."""
+    def call(self, method: str, *arguments: Any, retries: int = 3) -> Any:
+        """Call a method of some worker's runner. Raises its FeedlineError, or `WorkerDied`.
+
+        If the worker's node leaves, another worker is asked, up to `retries` times.
+        """
         while not (idle := self._idle()):
             self.backend.poll(self._receive)
         group = idle[0]
@@ -113,6 +122,8 @@ class WorkerPool:
         while group in self._groups and self._groups[group].work is not None:
             self.backend.poll(self._receive)
         result, self._results = self._results[0], []  # A worker may retire after it has answered.
+        if isinstance(result, WorkerDied) and str(result) == NODE_LEFT and retries:
+            return self.call(method, *arguments, retries=retries - 1)
         if isinstance(result, FeedlineError):
             raise result
         return result
@@ -129,10 +140,18 @@ class WorkerPool:
                 self._assign(group, job)
             if exhausted and not self._working():
                 return
+            if not exhausted:
+                self._grow()
             self._stop_if_asked()
             self.backend.poll(self._receive)
             self._end(scheduler.overdue(), "it was overdue")
         self._end([self._groups[group].work for group in self._working()], "it did not stop")
+
+    def _grow(self) -> None:
+        if self._room is not None and time.monotonic() >= self._recount_at:
+            for slot in range(len(self._groups), self._room()):
+                self._start(slot)
+            self._recount_at = time.monotonic() + _SECONDS_TO_RECOUNT
 
     def _end(self, jobs: Collection[Any], reason: str) -> None:
         for group in self._working():
@@ -204,9 +223,9 @@ class WorkerPool:
             self._scheduler.lost(state.work, reason)
         elif state.work is not None:
             self._results.append(WorkerDied(reason))
-        elif not state.has_started:
+        elif not state.has_started and reason != NODE_LEFT:
             self._failed_starts += 1
-        if self._failed_starts >= _FAILED_STARTS * self.plan.jobs:
+        if self._failed_starts >= _FAILED_STARTS * (len(self._groups) + 1):
             raise WorkFailed(
                 f"The workers cannot start ({reason}). Check that `import torch` works in this "
                 "Python, and on a cluster that every node has this version of feedline."

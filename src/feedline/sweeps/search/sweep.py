@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from feedline.errors import ArgumentError, suggest
+from feedline.sweeps.engines.backend import NODE_LEFT
 from feedline.sweeps.engines.job import Job
 from feedline.sweeps.events import (
     Annotated,
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 
 ATTEMPTS = 3
 """How often a trial may lose its worker before it counts as failed."""
+_NODE_LOSSES = 10
+"""How often it may lose its node with no checkpoint between. It could be what brings them down."""
 
 _SECONDS_TO_CHECKPOINT = 25  # Slurm and Kubernetes kill 30 s after their SIGTERM.
 
@@ -68,6 +71,7 @@ class Sweep:
         self._running: dict[Job, dict[int, TrialRecord]] = {}
         self._steps: dict[TrialRecord, int | None] = {}
         self._losses: Counter[TrialRecord] = Counter()
+        self._node_losses: Counter[TrialRecord] = Counter()
         self._search = workload.settings.search
         self._pruner = _pruner_for(workload, study) if self._search.pruner else None
         self._timeout = seconds_of(self._search.trial_timeout)
@@ -148,6 +152,7 @@ class Sweep:
             match event:
                 case Checkpointed():
                     folder.write_checkpoint(record, event.content)
+                    del self._node_losses[record]
                 case Reported():
                     self._silent_since[job] = time.monotonic()
                     entries.append(_report_entry(record, event))
@@ -196,15 +201,17 @@ class Sweep:
 
     def lost(self, job: Job, reason: str) -> None:
         """The job's trials continue from their checkpoints, a few times."""
+        is_node = reason == NODE_LEFT
+        losses, most = (self._node_losses, _NODE_LOSSES) if is_node else (self._losses, ATTEMPTS)
         for record in self._running[job].values():
             if record.state != "unfinished" or self.stopping:
                 continue
-            self._losses[record] += 1
-            if self._losses[record] < ATTEMPTS:
+            losses[record] += 1
+            if losses[record] < most:
                 self._observer.warn(f"{title_of(record)} lost its worker ({reason}). Retrying.")
             else:
-                del self._losses[record]
-                cause = f"its worker died {ATTEMPTS} times ({reason})"
+                del losses[record]
+                cause = f"its worker died {most} times ({reason})"
                 failed = Failed(record.number, cause, machine=True)
                 self.report(job, [self._queue.give_up(record, failed)])
         self.ended(job)

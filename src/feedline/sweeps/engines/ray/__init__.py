@@ -24,9 +24,10 @@ def open_ray(
 ) -> Iterator["WorkerPool"]:
     advice = "Or leave out --engine ray: on one machine, the local engine gives the same trials."
     require_ray("The ray engine", advice, tune=False)
+    from feedline.sweeps.engines.plan import jobs_for
     from feedline.sweeps.engines.pool import WorkerPool
     from feedline.sweeps.engines.ray.backend import RayBackend
-    from feedline.sweeps.engines.ray.cluster import connected
+    from feedline.sweeps.engines.ray.cluster import connected, live_nodes
     from feedline.sweeps.engines.worker import WorkerSpec
 
     # Ray's start is seconds of waiting for one process after another, on one core.
@@ -35,7 +36,11 @@ def open_ray(
     with connected(options, workload.settings, observer) as plan:
         imports.join()
         backend = RayBackend(WorkerSpec(workload.runner, plan), observer)
-        with WorkerPool(backend, plan) as pool:
+
+        def room() -> int:
+            return jobs_for(workload.settings, None, plan, live_nodes())
+
+        with WorkerPool(backend, plan, None if options.jobs else room) as pool:
             yield pool
 
 

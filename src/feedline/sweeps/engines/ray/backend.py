@@ -1,6 +1,7 @@
 """The backend whose workers are Ray's actors. A trial's ranks are placed whole, or not at all."""
 
 import math
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,13 +16,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from feedline.data.sharing.handle import Shared, share
 from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
-from feedline.sweeps.engines.backend import Command, Deliver, Died
+from feedline.sweeps.engines.backend import NODE_LEFT, Command, Deliver, Died
 from feedline.sweeps.engines.ray.actor import WorkerActor, open_assets
 from feedline.sweeps.engines.ray.cluster import bundle_of
 from feedline.sweeps.engines.worker import WorkerSpec
 from feedline.sweeps.runs.observer import Observer
 
 _SECONDS_UNTIL_WARNING = 60
+_SECONDS_TO_ANSWER = 2
 
 
 @dataclass(eq=False)
@@ -91,7 +93,9 @@ class RayBackend:
                 rank.is_running = True
                 self._collecting[rank.actor.collect.remote()] = group, rank
             for message in messages:
-                deliver(group, message)
+                # The other ranks of a trial may notice a lost node before Ray's client does.
+                has_left = isinstance(message, Died) and any(map(_has_lost_its_node, group.ranks))
+                deliver(group, Died(NODE_LEFT) if has_left else message)
 
     def stop(self, group: _RayGroup) -> None:
         self._groups.remove(group)
@@ -119,13 +123,24 @@ class RayBackend:
             )
 
 
+def _has_lost_its_node(rank: _Rank) -> bool:
+    try:
+        name = ray.get(rank.node, timeout=1)
+    except RayError:  # It never ran.
+        return False
+    node = next((each for each in ray.nodes() if each["NodeID"] == name and each["Alive"]), None)
+    if node is not None:  # Ray lists a node that was cut off as alive for many more seconds.
+        address = node["NodeManagerAddress"], node["NodeManagerPort"]
+        with suppress(OSError), socket.create_connection(address, _SECONDS_TO_ANSWER):
+            return False
+    return True
+
+
 def _reason_for(error: RayError, rank: _Rank) -> str:
     """Why an actor is gone, in a few words. Ray's own account runs to a page."""
     if isinstance(error, OutOfMemoryError):
         return "Ray killed it, since its node ran out of memory"
     with suppress(RayError):
-        node = ray.get(rank.node, timeout=1)
-        if any(each["NodeID"] == node and not each["Alive"] for each in ray.nodes()):
-            return "its node left the cluster"
+        ray.get(rank.node, timeout=1)
         return "its process ended, as when it crashes or memory runs out"
     return str(error).strip().rpartition("\n")[2]  # It never ran.
