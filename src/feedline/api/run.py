@@ -97,6 +97,11 @@ class Run:
         """
         from feedline.sweeps.function.results import FunctionResults
 
+        if self._results.manifest.workload == "command":
+            raise ArgumentError(
+                f"{self._folder.path} swept a command, which tracks no state. What trial n has "
+                f"saved in {{trial.folder}} is in {self._folder.path / 'trials/<n>/files'}."
+            )
         if not isinstance(self._results, FunctionResults):
             raise ArgumentError(f"{self._folder.path} tuned a table. Use run.model.state_dict().")
         return self._results.state(name, trial)

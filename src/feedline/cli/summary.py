@@ -142,9 +142,11 @@ def print_output(folder: RunFolder, record: TrialRecord) -> None:
             say()
             say(f"{title}:", "bold")
             say(printable_output(text).rstrip("\n"))
-    if files.is_dir():
+    # Repeats and a command's earlier attempts have folders of their own.
+    if found := sorted(files.parent.glob(f"{files.name}*")):
         say()
-        say(f"Its files are in {folder.path / files.relative_to(folder.root)}")
+        paths = (str(folder.path / each.relative_to(folder.root)) for each in found)
+        say(f"Its files are in {', '.join(paths)}")
 
 
 def _print_params(record: TrialRecord) -> None:

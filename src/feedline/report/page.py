@@ -21,7 +21,7 @@ from feedline.report.parameters import short_names, spell
 from feedline.report.prediction_plots import prediction_plots
 from feedline.report.timing import timing_of
 from feedline.report.verdict import judge
-from feedline.sweeps.function.results import FunctionResults
+from feedline.sweeps.function.results import ParamsResults
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.settings.comparing import inline
 from feedline.tabular.experiment.results import TableResults
@@ -35,7 +35,7 @@ def render(results: Results) -> str:
     for record in study.trials.values():
         if record.state == "failed":
             failures[record.error or ""].append(record.number)
-    if isinstance(results, FunctionResults):
+    if isinstance(results, ParamsResults):
         template, own = "function.html", _of_function(results)
     else:
         assert isinstance(results, TableResults)
@@ -72,7 +72,7 @@ def _of_table(results: TableResults) -> dict[str, Any]:
     }
 
 
-def _of_function(results: FunctionResults) -> dict[str, Any]:
+def _of_function(results: ParamsResults) -> dict[str, Any]:
     settings = results.manifest.experiment.to_dict()
     return {
         "settings": "".join(f"{key}: {inline(value)}\n" for key, value in settings.items()),

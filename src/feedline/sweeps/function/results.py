@@ -5,7 +5,7 @@ from typing import Any
 
 from feedline.common.usercode import file_of
 from feedline.errors import ArgumentError, RunError, suggest
-from feedline.sweeps.function.settings import FunctionExperiment, parse
+from feedline.sweeps.function.settings import FunctionExperiment, ParamsExperiment, parse
 from feedline.sweeps.runs.manifest import Manifest
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.snapshot import NO_FILE
@@ -13,30 +13,47 @@ from feedline.sweeps.runs.study import TrialRecord
 
 
 @dataclass(frozen=True, kw_only=True)
-class FunctionManifest(Manifest):
-    workload = "function"
-    parse = staticmethod(parse)
+class ParamsManifest(Manifest):
     restarts_if_failed = True  # No check finds a function's faults before its first trial.
 
-    experiment: FunctionExperiment
+    experiment: ParamsExperiment
 
 
 @dataclass(frozen=True)
-class FunctionResults(Results):
-    manifest_type = FunctionManifest
+class ParamsResults(Results):
+    """What the results of a function and of a command share."""
 
-    manifest: FunctionManifest
+    manifest: ParamsManifest
 
     @property
     def has_file(self) -> bool:
-        """Whether the run folder holds the function, so that the command can run it."""
-        return file_of(self.manifest.experiment.function) != NO_FILE
+        """Whether the run folder says what to run, so that `feedline tune RUN` works."""
+        return True
 
     def summary(self, record: TrialRecord) -> dict[str, Any]:
         """Its `params` are all that the function got, the constants too."""
         params = self.manifest.point_of(record).values["params"]
         asked = {name: each.value for name, each in record.suggestions.items()}
         return super().summary(record) | {"params": params | asked}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionManifest(ParamsManifest):
+    workload = "function"
+    parse = staticmethod(parse)
+
+    experiment: FunctionExperiment
+
+
+@dataclass(frozen=True)
+class FunctionResults(ParamsResults):
+    manifest_type = FunctionManifest
+
+    manifest: FunctionManifest
+
+    @property
+    def has_file(self) -> bool:
+        return file_of(self.manifest.experiment.function) != NO_FILE
 
     def how_to_replay(self, number: int) -> str:
         if self.has_file:

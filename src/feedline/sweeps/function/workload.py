@@ -17,7 +17,7 @@ from feedline.sweeps.engines.assets import WorkerAssets
 from feedline.sweeps.engines.pool import WorkerPool
 from feedline.sweeps.function.jobs import Function, FunctionJob, ModuleValues, SharedFunction
 from feedline.sweeps.function.request import FunctionRequest, innermost, name_of
-from feedline.sweeps.function.results import FunctionResults
+from feedline.sweeps.function.results import FunctionResults, ParamsResults
 from feedline.sweeps.function.settings import FunctionExperiment, ParamsExperiment
 from feedline.sweeps.runs.folder import RunFolder
 from feedline.sweeps.runs.observer import Observer
@@ -49,7 +49,7 @@ class ParamsWorkload(Workload):
         super().__init__()
         self._script_values: Callable[[], ModuleValues] = dict
 
-    def follow(self, results: FunctionResults, *, replays: bool = False) -> None:
+    def follow(self, results: ParamsResults, *, replays: bool = False) -> None:
         """Make jobs of this run's trials. A replay's `trial.folder` is a temporary one."""
         self._results, self._folder = results, results.folder
         self._first_format = results.manifest.first_format
@@ -155,7 +155,7 @@ def _summary(
 class _FunctionQueue(TrialQueue):
     """Ends the sweep if the first trials all fail in one way, whatever their parameters."""
 
-    def __init__(self, results: FunctionResults) -> None:
+    def __init__(self, results: ParamsResults) -> None:
         super().__init__(results.manifest, results.study)
         self._results, self._first = results, len(results.study.trials)
         self._can_succeed = any(record.value is not None for record in self.study.trials.values())

@@ -1,4 +1,4 @@
-"""The run folder. Only the sweep's driver writes it, and a kill at any moment leaves it whole.
+"""The run folder. The sweep's driver writes it, and a kill at any moment leaves it whole.
 
 Files are replaced atomically, and the journal only grows. An entry is added after the files that
 it stands for, so what the journal knows of is there. Nothing needs a database or a local disk.
