@@ -79,6 +79,15 @@ def test_pruning_spares_a_trial_on_the_front(sweep, pruner, lag):
     assert run.trials["steps"].to_list() == [5, 1, 5, 1, 5, 1]
 
 
+def test_a_trial_that_falls_off_the_front_is_pruned_at_the_next_tenth(sweep):
+    def function(trial):
+        for step in range(1, 21):
+            is_ahead = trial.number and step < 7
+            trial.report(accuracy=0.5 + (0.1 if is_ahead else -0.1 * trial.number), size=1)
+
+    assert sweep(function, trials=2, steps=20, **BOTH).trials["steps"].to_list() == [20, 8]
+
+
 def test_several_metrics_are_pruned_in_optunas_form_and_a_size_may_come_once(sweep):
     def objective(trial):
         accuracy, size = [(0.9, 8), (0.2, 1), (0.1, 2)][trial.number]

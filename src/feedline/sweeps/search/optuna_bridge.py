@@ -43,7 +43,7 @@ def new_study(*modes: Mode, **options: Any) -> optuna.Study:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        directions = ["maximize" if mode == "max" else "minimize" for mode in modes]
+        directions: list[Any] = ["maximize" if mode == "max" else "minimize" for mode in modes]
         return optuna.create_study(directions=directions, **options)
     finally:
         optuna.logging.set_verbosity(verbosity)

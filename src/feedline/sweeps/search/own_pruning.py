@@ -93,7 +93,7 @@ def _rivals(
 def _reaches_a_rung(record: TrialRecord, step: int, rule: PruningRule) -> bool:
     previous, rung = _last_with(record.metric, record, step - 1), rule.grace
     while previous is not None and rung <= previous + 1:
-        rung *= rule.reduction
+        rung = rule.rung_after(rung)
     return rung <= step
 
 

@@ -303,7 +303,8 @@ def _pruner_for(workload: Workload, study: Study) -> "BasePruner | None":
         return None
     from feedline.sweeps.search.pruning import pruner_for  # Optuna is slow to import.
 
-    return pruner_for(pruning_rule(search.pruner, workload.steps()), study, search.lag)
+    rule = pruning_rule(search.pruner, workload.steps(), study.objective)
+    return pruner_for(rule, study, search.lag)
 
 
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:
