@@ -34,7 +34,8 @@ def test_an_objective_runs_unchanged_and_is_shown_exported_and_replayed(sweep, c
         assert run.replay(trial["number"]) == trial
     assert fl.Run("run").to_dict() == run.to_dict()
     assert "\x1b" not in command("show", "run").output
-    assert "<b>0" not in render(run._results)
+    note = f"&lt;b&gt;{run.best['number']}\\x1b[31m"
+    assert (note in render(run._results)) == (name == "attributes")
     command("show", "run", "--study", "study.log")
     storage = JournalStorage(JournalFileBackend("study.log"))
     study = optuna.load_study(study_name="run", storage=storage)
@@ -171,13 +172,15 @@ def tracked(trial):
 @pytest.mark.parametrize("objective", [objectives.curve, tracked])
 def test_with_lag_kills_at_any_moment_change_nothing(sweep, foreground, monkeypatch, objective):
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
-    whole = sweep(objective, trials=16, lag=3, out="whole")
+    for module in ("pruning", "tpe", "optuna_bridge"):  # The first two import it from the last.
+        monkeypatch.setattr(f"feedline.sweeps.search.{module}.WINDOW", 7)
+    whole = sweep(objective, trials=24, lag=3, out="whole")
     assert "pruned" in whole.trials["state"]
     foreground.jobs = 3
     for attempt in range(200):
         foreground.reports_left = 1 + attempt % 7
         try:
-            run = sweep(objective, trials=16, lag=3)
+            run = sweep(objective, trials=24, lag=3)
         except SystemExit:
             continue
         break

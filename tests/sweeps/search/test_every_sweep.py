@@ -105,7 +105,8 @@ def test_with_lag_a_long_sweep_is_the_same_for_any_jobs_and_interruptions(
         options = {"metric": "loss", "mode": "min", "steps": 3, "trials": 50, "lag": 4}
         return fl.sweep(bowl, {"x": {"uniform": [-1, 1]}}, out=tmp_path / out, **options).to_dict()
 
-    monkeypatch.setattr("feedline.sweeps.search.optuna_bridge.WINDOW", 8)
+    for module in ("pruning", "tpe", "optuna_bridge"):  # The first two import it from the last.
+        monkeypatch.setattr(f"feedline.sweeps.search.{module}.WINDOW", 8)
     whole = sweep("whole")
     for foreground.jobs, foreground.reports_left in [(4, 31), (2, 22), (3, 17)]:
         with pytest.raises(SystemExit):

@@ -223,6 +223,8 @@ def test_with_lag_kills_change_nothing(sweep, foreground, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "0")
     options = {"metric": ["value", "first"], "constraints": {"value": {"min": 1}}, "repeats": 2}
     options |= {"steps": 3, "trials": 9, "lag": 2, "sampler": {"name": "tpe", "startup": 2}}
+    for module in ("pruning", "tpe", "optuna_bridge"):  # The first two import it from the last.
+        monkeypatch.setattr(f"feedline.sweeps.search.{module}.WINDOW", 3)
     whole = sweep(noisy, LINE, out="whole", **options)
     foreground.jobs = 2
     for attempt in range(200):
