@@ -200,8 +200,12 @@ def _circumstances(results: TableResults) -> list[Check]:
     if failed and results.study.best is None:
         title = f"{counted(len(failed), 'trial')} failed"
         checks.append(Check("fail", title, clipped(failed[0].error or "", 300)))
-    if accepted := results.manifest.accepted:
-        changes = ", ".join(dict.fromkeys(name for each in accepted for name in each["changes"]))
+    accepted = dict.fromkeys(name for each in results.manifest.accepted for name in each["changes"])
+    settings = [line for line in accepted if ", now " in line]
+    if settings:
+        detail = f"The sweep continued with changes to {'; '.join(settings)}."
+        checks.append(Check("pass", "All trials of a changed search count", clipped(detail, 400)))
+    if changes := ", ".join(name for name in accepted if name not in settings):
         detail = f"The sweep continued despite changes to {changes}."
         checks.append(Check("doubt", "Not all trials ran the same code", clipped(detail, 400)))
     if results.remaining:

@@ -142,6 +142,11 @@ def test_a_tables_ensemble_spans_both_spaces(project, command):
     assert run.replay(0)["history"] == before.to_dict()["trials"][0]["history"]
     assert len(run.predict("data.csv")) == 300
     command("report", "run")
+    page = Path("run/report.html").read_text()
+    assert ("changes to model.params.width: 16" in page, "ran the same code" in page) == (
+        True,
+        False,
+    )
 
 
 def test_a_failed_trial_is_retried_on_request_from_its_checkpoint(monkeypatch, capsys):
