@@ -1,6 +1,6 @@
 """Objectives of Optuna under `fl.sweep`, beside Optuna's own study.
 
-    python benchmarks/objectives.py quality|trivial
+    python benchmarks/objectives.py quality|trivial [--seeds 10]
 
 quality  The best of 100 trials on standard test functions, with one job, over ten seeds.
 trivial  1,000 trials with three suggestions each, as whole processes, beside a journal file.
@@ -19,8 +19,6 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import feedline as fl
-
-SEEDS = range(10)
 
 
 def branin(trial):
@@ -61,11 +59,11 @@ def best_of_optuna(objective, trials, seed=0, storage=None):
     return study.best_value
 
 
-def quality():
+def quality(seeds):
     for objective in (branin, rosenbrock, styblinski_tang, conditional):
         for name, bests in {
-            "feedline": [best_of_feedline(objective, 100, seed=seed, jobs=1) for seed in SEEDS],
-            "Optuna": [best_of_optuna(objective, 100, seed) for seed in SEEDS],
+            "feedline": [best_of_feedline(objective, 100, seed=seed, jobs=1) for seed in seeds],
+            "Optuna": [best_of_optuna(objective, 100, seed) for seed in seeds],
         }.items():
             error = statistics.stdev(bests) / math.sqrt(len(bests))
             print(f"{objective.__name__}, {name}: {statistics.mean(bests):.4g} ± {error:.2g}")
@@ -93,5 +91,10 @@ if __name__ == "__main__":
     cases = {case.__name__: case for case in (quality, trivial, trivial_feedline, trivial_optuna)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("case", choices=cases)
+    parser.add_argument("--seeds", type=int, default=10)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    cases[parser.parse_args().case]()
+    arguments = parser.parse_args()
+    if arguments.case == "quality":
+        quality(range(arguments.seeds))
+    else:
+        cases[arguments.case]()

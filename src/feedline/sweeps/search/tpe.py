@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import optuna
+from optuna.samplers import TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from feedline.data.order import derive_seed
@@ -26,6 +27,17 @@ from feedline.sweeps.settings.spaces import Choice, Dimension, Int, Point, Searc
 _BEST_KEPT, _FRONT_KEPT = 25, 100
 
 
+class _SeededSampler(TPESampler):
+    """The sampler of one draw. A new one would read all trials again to find their common space."""
+
+    def __init__(self, lasting: TPESampler, **options: Any) -> None:
+        super().__init__(**options)
+        self.lasting = lasting
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> Any:
+        return self.lasting.infer_relative_search_space(study, trial)
+
+
 class Tpe:
     """Proposes points from the study's trials, and so has no state of its own to save."""
 
@@ -40,6 +52,7 @@ class Tpe:
 
     def _forget(self) -> None:
         self._optuna, self._results, self._size = new_study(*self._study.objective.modes), 0, 0
+        self._lasting = TPESampler(multivariate=self._spec.multivariate)
         self._common: list[Parameter] | None = None
         """What all trials with a result have asked for."""
 
@@ -171,9 +184,10 @@ class Tpe:
             self._earlier[number]._move_window(lagged_window(number, lag))
         return self._earlier[number]
 
-    def _sampler(self, *place: int | str) -> optuna.samplers.TPESampler:
+    def _sampler(self, *place: int | str) -> TPESampler:
         seed = derive_seed(self._space.seed, "tpe", *place) % 2**32
-        return optuna.samplers.TPESampler(
+        return _SeededSampler(
+            self._lasting,
             seed=seed,
             n_startup_trials=0,
             n_ei_candidates=self._spec.candidates,
