@@ -5,12 +5,14 @@ import ctypes
 import fcntl
 import os
 import sys
+import tempfile
 from contextlib import suppress
 
 from feedline.common.formatting import printable_output
 from feedline.common.streams import SafeStream
 
-_CAPACITY = 1 << 20
+_LARGEST_PIPE, _LARGEST_FILE = 1 << 20, 1 << 24
+_Decoder = codecs.getincrementaldecoder("utf-8")
 _LIBC = ctypes.CDLL(None)
 
 
@@ -20,10 +22,7 @@ class OutputPipe:
     def __init__(self) -> None:
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
-        if sys.platform == "linux":  # A trial then rarely waits for a busy reader.
-            with suppress(OSError):
-                fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, _CAPACITY)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._decoder = _Decoder("backslashreplace")
         self.has_ended = False
         """Whether all writers have closed it, and all that they wrote was read."""
 
@@ -33,7 +32,7 @@ class OutputPipe:
     def read(self) -> str:
         """Return what was written since the last call, without waiting for more."""
         try:
-            content = os.read(self._reader, _CAPACITY)
+            content = os.read(self._reader, _LARGEST_PIPE)
         except BlockingIOError:
             return ""
         self.has_ended = not content
@@ -41,6 +40,37 @@ class OutputPipe:
 
     def close(self) -> None:
         os.close(self._reader)
+
+
+class OwnOutput:
+    """Redirects this process's output to a file without a name, and reads it from there.
+
+    Compiled code that holds the GIL would fill a pipe, and then wait for its reader for ever.
+    """
+
+    def __init__(self) -> None:
+        flush_output()
+        with tempfile.TemporaryFile() as file:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+            self._file, self._position = os.dup(file.fileno()), 0
+        for descriptor in (1, 2):
+            os.dup2(self._file, descriptor)
+        sys.stdout, sys.stderr = (
+            SafeStream(open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))  # noqa: SIM115
+            for descriptor in (1, 2)
+        )
+        self._decoder = _Decoder("backslashreplace")
+
+    def read(self) -> str:
+        """Return what was written since the last call."""
+        size = os.fstat(self._file).st_size
+        start = self._position if self._position <= size else 0  # `> /dev/stderr` empties it.
+        content = os.pread(self._file, size - start, start)
+        self._position = start + len(content)
+        if self._position > _LARGEST_FILE:
+            os.ftruncate(self._file, 0)
+            self._position = 0
+        return self._decoder.decode(content)
 
 
 def flush_output() -> None:

@@ -1,11 +1,10 @@
 """The actor that each of the Ray backend's workers is. It imports little, to start at once."""
 
-import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
-from multiprocessing.connection import wait
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
@@ -15,13 +14,15 @@ import ray
 from feedline.sweeps.engines import children
 from feedline.sweeps.engines.assets import PortableAssets, WorkerAssets
 from feedline.sweeps.engines.backend import Command, Died, Message, Printed, Stop
-from feedline.sweeps.engines.printing import OutputPipe, flush_output
+from feedline.sweeps.engines.printing import OwnOutput
 from feedline.sweeps.engines.worker import WorkerSpec, serve
 
 if TYPE_CHECKING:
     import torch
 
     from feedline.data.sharing.handle import Shared
+
+_SECONDS_TO_POLL = 0.05
 
 
 class WorkerActor:
@@ -71,15 +72,7 @@ class _QueueChannel:
         self.stopping = threading.Event()
         self.inbox: SimpleQueue[Command] = SimpleQueue()
         self.outbox: SimpleQueue[Message] = SimpleQueue()
-        self._output, self._reading = OutputPipe(), threading.RLock()
-        flush_output()
-        for descriptor in (1, 2):
-            os.dup2(self._output.writer, descriptor)
-        os.close(self._output.writer)
-        sys.stdout, sys.stderr = (
-            open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-            for descriptor in (1, 2)
-        )
+        self._output, self._reading = OwnOutput(), threading.RLock()
         threading.Thread(target=self._follow_output, daemon=True).start()
 
     def send(self, message: Message) -> None:
@@ -90,8 +83,8 @@ class _QueueChannel:
         return self.inbox.get()
 
     def _follow_output(self) -> None:
-        while not self._output.has_ended:
-            wait([self._output.fileno()])
+        while True:
+            time.sleep(_SECONDS_TO_POLL)
             self._forward_output()
 
     def _forward_output(self) -> None:
