@@ -121,6 +121,29 @@ def test_a_stopped_or_killed_sweep_leaves_no_process(project, number):
     assert fl.Run("run").trials["state"].to_list() == ["unfinished"]
 
 
+@pytest.mark.parametrize("generation", [1, 2])
+def test_a_killed_supervisor_leaves_no_process(foreground, generation):
+    def kill(trial, metrics):
+        chain = max((each.parents() for each in survivors()), key=len)
+        chain[chain.index(psutil.Process()) - generation].kill()
+
+    with pytest.raises(WorkFailed, match="SIGKILL"):
+        fl.tune(experiment(TREE, "0 1"), out="run", callbacks=[kill])
+    assert survivors() == []
+
+
+def test_a_replay_shows_the_output_as_text(foreground, command):
+    fl.tune(experiment(r"print('\x1b]0;title\x07 loss=1')"), out="run")
+    shown = command("replay", "run", "--trial", 0)
+    assert ("\x1b" in shown.stdout + shown.stderr, r"\x1b]0;title" in shown.stderr) == (False, True)
+
+
+def test_the_run_is_as_private_as_a_folder_that_the_command_names(foreground):
+    Path("patients").mkdir(0o700)
+    fl.tune(experiment("print('loss=1')", "--data=patients"), out="run")
+    assert Path("run").stat().st_mode & 0o077 == 0
+
+
 def test_failures_name_their_cause_and_stay_text(foreground, command):
     script = r"""
 import os, sys
@@ -176,12 +199,14 @@ print("loss=1")
     assert len(fl.tune(settings, out="run", accept_changes=True).trials) == 3
 
 
-def test_an_edit_of_the_script_stops_the_sweep(foreground):
+@pytest.mark.parametrize("name", ["train.py", "config.json"])
+def test_an_edit_of_the_script_or_its_settings_stops_the_sweep(foreground, name):
     def edit(trial, metrics):
-        Path("train.py").write_text("print('loss=0.5')")
+        Path(name).write_text("print('loss=0.5')")
 
-    settings = experiment("print('loss=1')", "{x}", {"x": {"int": [0, 2]}})
-    with pytest.raises(WorkFailed, match=r"the file train.py \(edited\)"):
+    Path("config.json").write_text("{}")
+    settings = experiment("print('loss=1')", "{x} config.json", {"x": {"int": [0, 2]}})
+    with pytest.raises(WorkFailed, match=rf"the file {name} \(edited\)"):
         fl.tune(settings, out="run", callbacks=[edit])
     assert 0.5 not in fl.Run("run").trials["loss"].to_list()
 

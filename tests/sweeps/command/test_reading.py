@@ -24,6 +24,7 @@ CONDITIONAL = {"lr": {"choice": [{"a": 1}, {"a": 2, "b": {"int": [1, 2]}}]}}
         ({"metrics": {"loss": "(("}}, "is no regular expression"),
         ({"metrics": {"accuracy": "=(.*)"}}, "may need max"),
         ({"search": {"metric": "los"}}, "no pattern for 'los'"),
+        ({"search": {"keep": 1}}, "its files are never deleted"),
         ({"resources": {"workers": 2}}, "A command runs once for each trial"),
     ],
 )

@@ -17,7 +17,7 @@ from feedline.sweeps.command import template
 from feedline.sweeps.command.jobs import CommandData, CommandJob
 from feedline.sweeps.command.scanning import Scanner
 from feedline.sweeps.engines.job import Job, WorkerContext
-from feedline.sweeps.engines.printing import OutputPipe
+from feedline.sweeps.engines.printing import OutputPipe, echo
 from feedline.sweeps.events import Completed, Event, Failed, Metrics
 from feedline.sweeps.function.jobs import FunctionJob
 from feedline.sweeps.runs.folder import made_for_trial
@@ -147,5 +147,5 @@ def _output(process: "subprocess.Popen[bytes]", pipe: OutputPipe) -> Iterator[st
     while not (has_ended or pipe.has_ended):
         has_ended = process.poll() is not None
         wait([pipe.fileno()], 0 if has_ended else _SECONDS_TO_POLL)
-        print(text := pipe.read(), end="", flush=True)
+        echo(text := pipe.read())
         yield text

@@ -98,6 +98,9 @@ def _mistakes(experiment: CommandExperiment) -> Iterator[Mistake]:
     if experiment.resources.workers > 1:
         text = "A command runs once for each trial. Leave this out, and let it start its own ranks."
         yield Mistake(("resources", "workers"), text)
+    if search.keep is not None:
+        text = "A command has no weights in the run, and its files are never deleted. Remove this."
+        yield Mistake(("search", "keep"), text)
     if search.start_with and not experiment.params:
         yield Mistake(("search", "start_with"), "Nothing is searched. Leave this out.")
 

@@ -26,11 +26,14 @@ def main() -> int:
     python_path, *arguments = sys.argv[1:]
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, the command does not inherit this.
-    if inner := os.fork():  # When Ray ends a worker, it kills that worker's own children.
-        return _exit_code(os.waitpid(inner, 0)[1])
+    # Either process may be killed, as Ray kills a worker's own children. The other then cleans up.
+    inner = os.fork()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    os.environ.pop("PYTHONPATH", None)
+    if inner:
+        return _wait_for(inner)
+    for name in ("PYTHONPATH", "OPENBLAS_NUM_THREADS"):  # These are set for a worker alone.
+        os.environ.pop(name, None)
     os.environ.update({"PYTHONPATH": python_path} if python_path else {}, PYTHONUNBUFFERED="1")
     try:
         command = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, process_group=0)
@@ -38,15 +41,16 @@ def main() -> int:
         print(f"Cannot run {arguments[0]}: {error.strerror}.", file=sys.stderr)
         return 127
     threading.Thread(target=_end_with_worker, daemon=True).start()
+    return _wait_for(command.pid)
+
+
+def _wait_for(child: int) -> int:
+    """Return the child's status, once no other descendant is left either."""
     ended, status = 0, 1
     with suppress(ChildProcessError):  # The other thread has reaped it.
-        while ended != command.pid:
+        while ended != child:
             ended, status = os.wait()
     _end_all()
-    return _exit_code(status)
-
-
-def _exit_code(status: int) -> int:
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.common.identity import Summary
-from feedline.common.named_files import OF_OUTPUTS, find_files, suffix_of
+from feedline.common.named_files import OF_OUTPUTS, find_files, find_named, suffix_of
 from feedline.common.reads import Stamp
 from feedline.common.usercode import Code
 from feedline.errors import ModelError, RunError
@@ -25,6 +25,8 @@ from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.runs.resuming import RunStart, changes_since
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces
+
+_OF_OUTPUTS = OF_OUTPUTS - {".json", ".yaml"}  # A command is often given its settings in these.
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,15 @@ class CommandRequest:
 
     def summary(self, moves: object = None) -> Summary:
         """The files that the command names, and the user's modules that its scripts import."""
-        paths = [os.path.normpath(self.directory / name) for name in self._names()]
-        files = find_files(paths)
+        files = find_files(self.named_paths())
         for script in [path for path in files if path.endswith(".py")]:
             code, reference = Code(self.directory), f"{script}:main"
             with suppress(ModelError):
                 files |= find_files(str(code.home(reference) / n) for n in code.sources(reference))
         return Summary({}, [], files, set())
+
+    def named_paths(self) -> list[str]:
+        return [os.path.normpath(self.directory / name) for name in self._names() if name]
 
     def _names(self) -> Iterator[str]:
         for point in self.experiment.space.corner_points():
@@ -96,7 +100,8 @@ class CommandWorkload(ParamsWorkload):
         if start.stored is None or start.may_restart:
             refuse_foreign_spaces(self.settings.params, ("params",))
         summary = self._request.summary()
-        start.folder.restrict_to(filter(None, [self._request.file, *map(Path, summary.files)]))
+        sources = map(Path, [*summary.files, *find_named(self._request.named_paths())])
+        start.folder.restrict_to(filter(None, [self._request.file, *sources]))
         start.check_identity(lambda moves: summary, None, observer)
         _watch(start, summary.files)
         pool.provide(self._data, Code(start.folder.code))
@@ -128,5 +133,5 @@ def _watch(start: RunStart[CommandResults], named: Mapping[str, Stamp]) -> None:
             files.note(path, None)
         # A log, a model or a file that has appeared since the run began may be the command's own.
         suffix = suffix_of(path)
-        if suffix not in (".py", ".yaml") and (suffix in OF_OUTPUTS or path not in known):
+        if suffix in _OF_OUTPUTS or (path not in known and suffix not in (".py", ".yaml")):
             files.writable.add(path)
