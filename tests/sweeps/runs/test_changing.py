@@ -191,6 +191,27 @@ def test_a_trial_that_diverged_starts_over(monkeypatch):
     assert sweep(function, {}, trials=2, retry_failed=True).best["metrics"] == {"value": -1}
 
 
+def test_a_retry_that_starts_over_drops_the_attributes_and_names_a_new_value(capsys):
+    def broken(trial):
+        trial.suggest_int("kept", 0, 1000)
+        trial.suggest_int("x", 0, 0)
+        if trial.number:
+            trial.set_user_attr("cause", "unlucky")
+            raise ValueError
+        return 1
+
+    def fixed(trial):
+        return trial.suggest_int("kept", 0, 2000) + trial.suggest_int("x", 5, 5)
+
+    before = params_of(sweep(broken, {}, trials=2))[1]
+    capsys.readouterr()
+    sweep(fixed, {}, trials=2, retry_failed=True)
+    after = fl.Run("run").to_dict()["trials"][1]
+    assert (after["params"], "user_attrs" in after) == (before | {"x": 5}, False)
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "no longer" in line]
+    assert "Trial 1 had x=0" in warning
+
+
 def test_the_command_retries_a_tables_failed_trial(project, command, monkeypatch, outcome):
     forward = "assert self.width > 4 or len(x) <= 10 or 'BROKEN' not in os.environ"
     model, train = {"params": {"width": {"choice": [4, 8]}}}, {"optimizer": "Adam"}

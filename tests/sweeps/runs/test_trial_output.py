@@ -57,6 +57,22 @@ def test_each_trial_has_its_own_output_and_files(project, command, request, capf
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+def test_compiled_code_may_print_much_while_it_holds_the_gil(project, request, capfd, engine):
+    def function(trial):
+        if not trial.number:
+            ctypes.PyDLL(None).write(1, b"." * (17 << 20), 17 << 20)
+        else:
+            subprocess.run("echo next > /dev/stderr", shell=True, check=True)
+        return 0
+
+    request.getfixturevalue("ray_instance" if engine == "ray" else "preloaded")
+    fl.sweep(function, {"x": {"int": [0, 1]}}, engine=engine, jobs=1, **OPTIONS)
+    assert capfd.readouterr().err.count("." * 1024) == 17 << 10
+    assert Path("run/trials/1/output.txt").read_text() == "next\n"
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("preloaded")
 def test_the_last_words_of_a_table_whose_worker_crashes_are_kept(project):
     forward = """
@@ -98,6 +114,7 @@ def test_neither_a_replay_nor_a_fixed_function_touches_a_trials_files(project, f
     def broken(trial):
         with (trial.folder / "log").open("a") as file:
             file.write("once")
+        (trial.folder / ".download.partial").touch()
         raise ValueError("unlucky")
 
     with pytest.raises(WorkFailed):
@@ -107,6 +124,7 @@ def test_neither_a_replay_nor_a_fixed_function_touches_a_trials_files(project, f
     with pytest.raises(RunError, match="Nothing was overwritten"):
         fl.sweep(lambda trial: 1, {}, **OPTIONS)
     assert Path("run/trials/0/files/log").read_text() == "once"
+    assert Path("run/trials/0/files/.download.partial").exists()
 
 
 def test_a_machine_without_the_run_folder_makes_none_of_its_own(tmp_path):

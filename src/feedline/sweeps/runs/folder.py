@@ -7,6 +7,7 @@ Each entry ends with the checksum of the journal up to there, so a changed or lo
 """
 
 import errno
+import fnmatch
 import json
 import os
 import re
@@ -75,7 +76,7 @@ class RunFolder:
         return f"{self.root}/{record.kind}s/{record.number}/{_USERS_FILES}"
 
     def has_users_files(self) -> bool:
-        return any(self.root.glob(f"*/*/{_USERS_FILES}*/*"))
+        return any(self.root.glob(f"trials/*/{_USERS_FILES}*/*"))
 
     def output(self, record: TrialKey) -> str:
         """What the trial has printed, in all of its attempts."""
@@ -185,9 +186,9 @@ class RunFolder:
         return content
 
     def checkpoint(self, record: TrialKey) -> bytes | None:
-        return self.read(self.of(record) / CHECKPOINT) if self._has_checkpoint(record) else None
+        return self.read(self.of(record) / CHECKPOINT) if self.has_checkpoint(record) else None
 
-    def _has_checkpoint(self, record: TrialKey) -> bool:
+    def has_checkpoint(self, record: TrialKey) -> bool:
         """This is asked twice for each trial, and making a `Path` takes longer than the call."""
         path = f"{self.root}/{record.kind}s/{record.number}/{CHECKPOINT}"
         return os.access(path, os.F_OK)
@@ -199,7 +200,7 @@ class RunFolder:
         self.write({self.of(record) / CHECKPOINT: content})
 
     def remove_checkpoint(self, record: TrialKey) -> None:
-        if self._has_checkpoint(record):
+        if self.has_checkpoint(record):
             with self.writing():
                 (self.of(record) / CHECKPOINT).unlink(missing_ok=True)
 
@@ -299,8 +300,12 @@ class RunFolder:
         return not found or (self._lock in found and found <= ours)
 
     def _clear_leftovers(self) -> None:
-        for partial in self.root.rglob(f".*{atomic.PARTIAL_SUFFIX}"):
-            partial.unlink()
+        trials = str(self.root / "trials")
+        for place, folders, names in os.walk(self.root):
+            if place.rpartition("/")[0] == trials:
+                folders.clear()  # They are the user's.
+            for name in fnmatch.filter(names, f".*{atomic.PARTIAL_SUFFIX}"):
+                Path(place, name).unlink()
         if not self.exists():
             for path in (self.code, *self._folders):
                 shutil.rmtree(path, ignore_errors=True)

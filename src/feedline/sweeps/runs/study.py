@@ -357,6 +357,8 @@ class Study:
                 self._admit([record])
             case "retry":
                 record.state, record.error, record.attrs["retry"] = "unfinished", None, entry
+                if "anew" in entry:
+                    run.user_attrs.clear()
             case "retrain":
                 record.state, record.attrs["retrain"], record.returned = "unfinished", entry, False
                 record.repeats, self.best, self._front = [], None, {}

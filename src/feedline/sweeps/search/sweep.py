@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from feedline.common.formatting import short
 from feedline.errors import ArgumentError, suggest
 from feedline.sweeps.engines.backend import NODE_LEFT
 from feedline.sweeps.engines.job import Job
@@ -188,10 +189,17 @@ class Sweep:
 
     def answer(self, job: Job, question: Parameter) -> Any:
         [record] = self._running[job].values()
+        before = record.suggestions.get(name := question.name)
         try:
-            return self._queue.suggest(record, question)
+            pick = self._queue.suggest(record, question)
         except ArgumentError as error:
             return error
+        if before is not None and before.value != record.params[name]:
+            self._observer.warn(
+                f"{title_of(record)} had {name}={short(before.value)}, which the function no "
+                f"longer offers. It continues with {short(record.params[name])}."
+            )
+        return pick
 
     def ended(self, job: Job) -> None:
         """Trials that the job left unfinished are handed out again."""
@@ -270,7 +278,8 @@ def retry_failures(study: Study, *, every: bool) -> None:
     with study.folder.writing():
         for record in records:
             (study.folder.of(record) / TRACEBACK).unlink(missing_ok=True)
-    study.log([entry_for(record, "retry") for record in records])
+    anew = {r: {} if study.folder.has_checkpoint(r) else {"anew": True} for r in records}
+    study.log([entry_for(record, "retry", **anew[record]) for record in records])
 
 
 def retrain_if_damaged(
