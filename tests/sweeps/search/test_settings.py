@@ -124,3 +124,16 @@ def test_a_table_takes_these_settings(project, foreground):
     assert set(run.trials["train.batch_size"]) <= {16, 32, 48, 64}
     assert set(run.trials.filter(state="pruned")["epochs"]) == {2}
     assert fl.tune("run").to_dict() == run.to_dict()
+
+
+@pytest.mark.slow
+def test_ray_tune_draws_from_the_same_ranges(project):
+    from feedline.integrations.ray_tune.trial import search_space
+    from feedline.tabular.experiment.settings import load
+
+    train = {"epochs": STEPPED["a"], "clip": STEPPED["b"]}
+    train["batch_size"] = {"int": [1, 999], "log": True}
+    space = search_space(load(project.experiment(train=train)).experiment)
+    assert space["train.epochs"].categories == [1, 5, 9]
+    assert space["train.clip"].categories == [0.1, 0.2, 0.3, 0.4]
+    assert statistics.median(space["train.batch_size"].sample(size=200, random_state=0)) < 100
