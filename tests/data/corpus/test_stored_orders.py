@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from loader_states import FLAT
+from loader_states import FLAT, details
 from places import TESTS
 
 import feedline as fl
@@ -57,5 +57,8 @@ def test_a_state_of_version_4_resumes(folder, is_flat):
         loader_of("lanes", folder),
     )
     loader.load_state_dict(FLAT["lanes"] if is_flat else sample["state"])
-    assert loader.state_dict() == sample["state"]
+    marks = {"ignores_dataset_seeds": True} if is_flat else {}
+    state = loader.state_dict()
+    assert details(state) == details(sample["state"]) | marks
+    assert state | {"details": sample["state"]["details"]} == sample["state"]
     assert first_tokens(loader) == sample["rows"]

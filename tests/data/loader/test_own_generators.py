@@ -239,6 +239,19 @@ def test_a_resume_draws_what_the_whole_run_does(is_flat):
     assert rest[0] == 0.026009488075960485
 
 
+def test_a_flat_state_keeps_the_draws_that_ignored_the_datasets_seed():
+    def make():
+        return fl.Loader(Augmented(random.Random(5).random), 4, seed=0)
+
+    state = FLAT["own generator"]
+    for _ in range(2):
+        (loader := make()).load_state_dict(state)
+        assert loader.peek()[0].item() == 0.026009488075960485
+        state = loader.state_dict()
+    loader.load_state_dict(make().state_dict())
+    assert loader.peek().equal(make().peek())
+
+
 def test_a_released_state_leaves_the_generators_alone_for_good():
     state = as_released(fl.Loader(range(12), 4, seed=0).state_dict())
     for _ in range(2):

@@ -52,6 +52,7 @@ class BatchBuilder:
     """Whether a column such as `labels` has a padding of its own, which earlier runs lack."""
     seeds_own_generators: bool = False
     dataset_seeds: tuple[int, ...] = ()
+    uses_dataset_seeds: bool = False
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))
@@ -99,7 +100,7 @@ class BatchBuilder:
     @property
     def _salt(self) -> tuple[int, ...]:
         """Datasets that the user has seeded apart must not draw alike under one loader seed."""
-        return self.dataset_seeds if self.seeds_own_generators else ()
+        return self.dataset_seeds if self.seeds_own_generators and self.uses_dataset_seeds else ()
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""

@@ -52,7 +52,8 @@ def dump(
 def read(state: Any) -> dict[str, Any]:
     """Return the entries of a state of any version as one dict, or raise if it is not whole.
 
-    It has the entry `released` if the loader must continue as the releases would have.
+    It has the entry `released` if the loader must continue as versions 1 to 3 would have, and
+    `ignores_dataset_seeds` if it must continue as a flat state of version 4 would have.
     """
     _check_form(state)
     is_packed = state["version"] == VERSION and not _is_flat(state)
@@ -104,7 +105,7 @@ def _upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
         )
     if state["version"] == 2 and "dataset" not in state:
         raise damaged("it has no 'dataset'")
-    saved = dict(state) if state["version"] == VERSION else {**state, "released": True}
+    saved = {**state, "released" if state["version"] < VERSION else "ignores_dataset_seeds": True}
     if (mix := state.get("mix")) is not None:
         try:
             sources, since = mix["sources"], mix["changed_at"]
