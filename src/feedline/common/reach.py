@@ -63,6 +63,8 @@ class Reach:
         self.namespaces: list[Namespace] = []
         self.attributes: dict[int, dict[str, Any]] = {}
         """The dict behind each namespace that is an instance's, by the namespace's id."""
+        self.functions: list[FunctionType] = []
+        """The user's functions and methods."""
         self._wanted = wanted
         self._met: dict[int, Any] = {}
         # Each value is queued with the id of the long container that it was sampled from.
@@ -141,6 +143,7 @@ class Reach:
             self._watch(_Variables(_content, function.__closure__), origin)
         if not is_users(function):
             return
+        self.functions.append(function)
         code = FunctionCode.of(function)
         names = [name for name in code.variables if name in function.__globals__]
         self._watch(_Variables(function.__globals__.get, names), origin)

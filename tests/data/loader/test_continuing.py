@@ -10,6 +10,7 @@ from itertools import count, cycle, islice
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from loader_states import FLAT, as_released
@@ -124,6 +125,16 @@ def count_in_item(counters):
     return counters[0]
 
 
+def count_in_middle(counters):
+    counters[500] += 1
+    return int(counters[500])
+
+
+def count_in_record(records):
+    records[500].value += 1
+    return records[500].value
+
+
 def rotate(rows):
     rows.rotate()
     return rows[0]
@@ -171,6 +182,12 @@ LOADERS = {
     "counters": lambda kind: kind(Taking([0] * 999, count_in_item), 2),
     "rotation": lambda kind: kind(Taking(deque(range(999)), rotate), 2),
     "mask": lambda kind: kind(Taking(np.zeros(999, bool), mark_next), 2),
+    "large array": lambda kind: kind(Taking(np.zeros(1 << 18), count_in_middle), 2),
+    "large tensor": lambda kind: kind(Taking(torch.zeros(1 << 19), lambda t: int(t.add_(1)[0])), 2),
+    "middle": lambda kind: kind(Taking([0] * 999, count_in_middle), 2),
+    "records": lambda kind: kind(Taking(tuple(Slotted() for _ in range(999)), count_in_record), 2),
+    "inner lists": lambda kind: kind(Taking([[*range(99)]] * 999, lambda rows: rows[9].pop()), 2),
+    "series": lambda kind: kind(Taking(pd.Series([0] * 999), count_in_middle), 2),
     "shard": lambda kind: kind(Sharded(), 2),
     "sampler": lambda kind: kind(range(15), 2, sampler=cycle(range(15))),
     "batches": lambda kind: kind(range(15), batch_sampler=BatchSampler(iter(range(15)), 2, False)),
@@ -207,6 +224,16 @@ def test_a_stream_that_keeps_its_place_resumes_after_a_break(batches):
     take(loader := fl.Loader(Stateful(), 4), 1), take(loader, batches)
     other = resumed(lambda: fl.Loader(Stateful(), 4), loader)
     assert [take(other), take(other)] == [take(loader), take(loader)]
+
+
+@pytest.mark.parametrize("rows", [np.zeros(1 << 18), [0] * 999])
+def test_a_stream_that_only_reads_large_data_knows_its_last_batch(rows):
+    class Reading(Holder):
+        def __iter__(self):
+            yield from self.rows[:4]
+
+    loader = fl.Loader(Reading(rows), 2)
+    assert [loader.epoch for _ in loader] == [0, 1]
 
 
 def test_a_generator_loses_no_row_to_a_new_attribute_or_a_new_loader():

@@ -5,6 +5,7 @@ import multiprocessing.connection
 import multiprocessing.queues
 import multiprocessing.sharedctypes
 import queue
+import re
 import socket
 from collections import deque
 from collections.abc import Iterator
@@ -18,10 +19,14 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from feedline.common.reach import Reach
+from feedline.common.bytecode import instructions, nested
+from feedline.common.reach import LONG, Reach
 
 _RESTARTING = ("datasets.", "ray.", "torch.", "webdataset.")
 _END_ITEMS, _MOST_BYTES = 64, 1 << 20
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_IN_PLACE = re.compile(r"pop(left|item)?|remove|put|at|fill|[a-z]\w*_")
+_SETTING_UP = ("__init__", "__post_init__", "__setstate__", "load_state_dict", "set_epoch")
 _CONSUMED = (
     Iterator,
     queue.Queue,
@@ -73,6 +78,11 @@ class PlaceWatch:
             or (not is_known and _assigns(_code_of_iter(data)))
         )
         self._values, self._contents = self._look()
+        if not self._is_likely and any(map(_is_too_large, self._values, self._contents)):
+            codes = [f.__code__ for f in reach.functions if f.__name__ not in _SETTING_UP]
+            self._is_likely = any(
+                map(_writes_in_place, filter(None, [_code_of_iter(data), *codes]))
+            )
 
     def may_keep_place(self) -> bool:
         values, contents = self._look()
@@ -98,9 +108,26 @@ def _content(value: Any) -> Any:
         if type(value) is torch.Tensor and value.is_cpu and value.nbytes <= _MOST_BYTES:
             value = value.clone().numpy()  # Sharing it would forbid resizing it.
         with memoryview(value) as buffer:
-            is_compared = not buffer.readonly and buffer.nbytes <= _MOST_BYTES
-            return xxh3_64_intdigest(buffer.tobytes()) if is_compared else None
+            if buffer.readonly:
+                return "read-only"
+            return xxh3_64_intdigest(buffer.tobytes()) if buffer.nbytes <= _MOST_BYTES else None
     return None
+
+
+def _is_too_large(value: Any, content: Any) -> bool:
+    """Tell whether a change within the value may be missing from its `content`."""
+    if isinstance(value, list | tuple | deque | dict):
+        return len(value) > LONG
+    return content is None and hasattr(type(value), "__setitem__")
+
+
+def _writes_in_place(code: CodeType) -> bool:
+    return any(
+        each.opname in _STORES
+        or (each.opname in ("LOAD_ATTR", "LOAD_METHOD") and _IN_PLACE.fullmatch(each.argval))
+        for inner in nested(code)
+        for each in instructions(inner)
+    )
 
 
 def _code_of_iter(data: Any) -> CodeType | None:
