@@ -345,6 +345,8 @@ class Walker:
             return value._stands_for()
         if isinstance(value, MethodType):
             return value.__func__, value.__self__
+        if isinstance(value, os.DirEntry):
+            return value.path
         if isinstance(value, property):
             return value.fget
         if isinstance(value, functools.cached_property):

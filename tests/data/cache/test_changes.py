@@ -11,6 +11,8 @@ import shutil
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from os import lstat as link_status
+from os import stat
 from pathlib import Path
 
 import numpy as np
@@ -280,7 +282,7 @@ class Asking:
 
 @pytest.mark.parametrize("ask", QUESTIONS.values(), ids=QUESTIONS)
 def test_a_computed_path_that_appears_or_goes_costs_its_own_row(root, opened, ask):
-    make, stat = functools.partial(Asking, root, ask), os.stat
+    make = functools.partial(Asking, root, ask)
     assert visit(opened(make)) == ([False] * 5, 5)
     (root / "3").mkdir()
     (root / "3/mask3").touch()
@@ -288,6 +290,50 @@ def test_a_computed_path_that_appears_or_goes_costs_its_own_row(root, opened, as
     shutil.rmtree(root / "3")
     assert visit(opened(make)) == ([False] * 5, 1)
     assert os.stat is stat
+
+
+SIZES = {
+    "imported": lambda path: stat(path).st_size,  # noqa: PTH116
+    "renamed": lambda path: link_status(path).st_size,
+    "entry": lambda path: sum(entry.stat().st_size for entry in list(os.scandir(path.parent))),
+}
+
+
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_size_counts_however_it_is_asked_for(root, opened, size, is_nested):
+    def make():
+        data = Asking(root, size)
+        return Subset(fl.cached(data, static=True), range(5)) if is_nested else data
+
+    for number in range(5):
+        (root / str(number)).mkdir()
+        (root / f"{number}/mask{number}").touch()
+    assert visit(opened(make)) == ([0] * 5, 5)
+    edit(root / "1/mask1", "abc")
+    assert visit(opened(make)) == ([0, 3, 0, 0, 0], 1)
+    assert (stat, link_status) == (os.stat, os.lstat)
+
+
+def test_the_entries_of_a_folder_that_a_dataset_keeps_count_as_their_paths(root, tmp_path):
+    class Entries:
+        def __init__(self):
+            self.entries = sorted(os.scandir(root), key=os.fspath)
+
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return self.entries[index].stat().st_size
+
+    assert visit(fl.cached(Entries(), static=True, folder=tmp_path / "store"))[0] == [1] * 5
+    edit(root / "1.txt", "abc")
+    assert visit(fl.cached(Entries(), static=True, folder=tmp_path / "store"))[0] == [1, 3, 1, 1, 1]
+
+
+def test_a_function_whose_calls_cannot_be_seen_is_refused(root):
+    with pytest.raises(fl.DataError, match=r"keeps os.stat .* Write os.stat\(path\)"):
+        visit(fl.cached(Asking(root, lambda path, ask=os.stat: ask(root).st_size)))
 
 
 class AskingInThread(Asking):

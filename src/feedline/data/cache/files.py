@@ -18,8 +18,9 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
@@ -34,8 +35,9 @@ from feedline.common.reads import (
     reused,
     stamp_of,
     stamps_of,
+    unrecorded,
 )
-from feedline.data.cache.stat_calls import StatCalls
+from feedline.data.cache.stat_calls import StatCalls, StatUses
 from feedline.data.cache.store import Store
 
 T = TypeVar("T")
@@ -92,22 +94,29 @@ class _RowReads(Reads):
     """
 
     def __init__(
-        self, history: _History, known: Stamps, folders: tuple[str, ...], on_output: _OnOutput
+        self,
+        history: _History,
+        known: Stamps,
+        folders: tuple[str, ...],
+        on_output: _OnOutput,
+        stats: StatUses,
     ) -> None:
         super().__init__(all_threads=bool(folders))
         self.history, self._known, self._on_output = history, known, on_output
-        self._folders, self._home = folders, threading.get_ident()
+        self._folders, self._home, self._stats = folders, threading.get_ident(), stats
 
     def of(self, read: Callable[[], T]) -> tuple[T, Stamps]:
         """Return the row and its inputs."""
+        _stat_calls.begin(self._stats.aliases)
         outer, _thread.row = _thread.row, self
         _running.append(self)
         try:
-            with self, _stat_calls:
+            with self:
                 row = read()
         finally:
             _thread.row = outer
             _running.remove(self)
+            _stat_calls.end()
         inputs = self.files.copy()
         for path in self.written:
             inputs.pop(path, None)
@@ -120,7 +129,12 @@ class _RowReads(Reads):
         if self._is_own(path) and (path not in self.files or type(self.files[path]) is _Unopened):
             self.files[path] = self._known.get(path) or stamp_of(path)
 
-    on_list = on_read
+    def on_list(self, path: str) -> None:
+        self.on_read(path)
+        if self._stats.asks_entries and self._is_own(path):
+            with unrecorded(), suppress(OSError), os.scandir(path) as entries:
+                for entry in entries:
+                    self.on_stat(entry.path, follows_links=True)
 
     def on_stat(self, path: str, *, follows_links: bool) -> None:
         if path in self.files or not self._is_own(path):
@@ -152,16 +166,18 @@ def reading(
     known: Stamps,
     folders: tuple[str, ...] = (),
     on_output: _OnOutput = lambda path: None,
+    stats: StatUses | None = None,
 ) -> tuple[T, Stamps]:
     """Return a row and the files that it reads each time. Those that it keeps are remembered.
 
     A row whose files are of a new pattern is read twice, to tell the two apart.
     """
     history = _history_of(dataset)
-    row, files = _RowReads(history, known, folders, on_output).of(read)
+    arguments = history, known, folders, on_output, stats or StatUses.of(dataset)
+    row, files = _RowReads(*arguments).of(read)
     if not files or _pattern(files) in history.patterns:
         return row, files
-    _, again = _RowReads(history, known, folders, on_output).of(read)
+    _, again = _RowReads(*arguments).of(read)
     history.keep({path: stamp for path, stamp in files.items() if path not in again})
     history.patterns.add(_pattern(again))
     return row, again | {path: files[path] for path in again if path in files}
@@ -196,7 +212,7 @@ class RowFiles:
     def compute(self, read: Callable[[], T], texts: list[str]) -> tuple[T, bytes]:
         """Return a row and its trailer. `texts` are those of its entries."""
         named, missing = self._named_by(texts)
-        row, files = reading(self._dataset, read, named, self._folders, self._mark)
+        row, files = reading(self._dataset, read, named, self._folders, self._mark, self._stats)
         for text in missing:  # The row may have asked whether it exists, as of an optional label.
             if not any(path.endswith(text) for path in files):
                 named |= dict.fromkeys(map(absolute, self._paths_for(text)))
@@ -207,6 +223,10 @@ class RowFiles:
             self._chained += len(new)
             self._extend_chain({path: self._history.kept[path] for path in new})
         return row, _trailer(self._here, self._head, files | named)
+
+    @cached_property
+    def _stats(self) -> StatUses:
+        return StatUses.of(self._dataset)
 
     def is_current(self, record: bytearray) -> bool:
         """Tell whether no file of the record's has changed."""
