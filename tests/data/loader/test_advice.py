@@ -70,6 +70,12 @@ CASES = {
         Setup(2, is_persistent=True),
         "in fetch.*num_workers=4",
     ),
+    "first batches": (
+        WAIT,
+        FREE | {"turnover": 5, "first_batches": 40, "workers": {ROWS: 250}},
+        Setup(8),
+        "first batch of each pass.*repeat=True",
+    ),
     "a trial": ({ROWS: 50}, FREE, Setup(may_share=True), "fl.cached.*outside the trials"),
     "a trial's transform is not cached": (
         {stages.TRANSFORM: 50},

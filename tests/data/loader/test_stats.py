@@ -122,6 +122,17 @@ def test_workers_that_start_slowly_in_each_pass_should_persist():
 
 
 @pytest.mark.slow
+def test_the_wait_for_the_first_batch_of_each_pass_needs_no_more_workers():
+    def collate(rows):
+        time.sleep(0.2)
+
+    loader = fl.Loader(range(3), 1, collate_fn=collate, num_workers=3, persistent_workers=True)
+    for _ in range(3):
+        stats = after(loader, seconds=0.1)
+    assert "first batch of each pass" in stats["advice"]
+
+
+@pytest.mark.slow
 def test_a_wait_for_a_batch_that_is_made_already_is_not_blamed_on_the_workers(monkeypatch):
     receive = _MultiProcessingDataLoaderIter._get_data
     monkeypatch.setattr(_MultiProcessingDataLoaderIter, "_get_data", lambda i: slowly(receive(i)))

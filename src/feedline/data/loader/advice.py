@@ -46,8 +46,9 @@ class Setup(NamedTuple):
 class Measured:
     """A stretch of `elapsed` seconds, with the counts and the seconds of a `stages.Account`.
 
-    Of the loop's seconds, `turnover` went to beginning and ending passes. `used` and `free` are
-    the mean numbers of cores that the loader's processes kept busy, and that it could have had.
+    Of the loop's seconds, `turnover` went to beginning and ending passes, and `first_batches` to a
+    worker's making of each pass's first batch. `used` and `free` are the mean numbers of cores
+    that the loader's processes kept busy, and that it could have had.
     """
 
     elapsed: float
@@ -55,6 +56,7 @@ class Measured:
     workers: Mapping[str, float] = field(default_factory=dict)
     background: Mapping[str, float] = field(default_factory=dict)
     turnover: float = 0.0
+    first_batches: float = 0.0
     handover: float = 0.0
     batches: int = 0
     made: int = 0
@@ -114,6 +116,12 @@ def _cause(measured: Measured, setup: Setup) -> str:
             return (
                 "mostly in transfer (from the workers), for batches that are already made. Send "
                 "fewer and larger batches, with fewer bytes and Python objects in a row."
+            )
+        if measured.first_batches > waited / 2:
+            return (
+                "mostly for the first batch of each pass, which no worker makes ahead, so more "
+                "workers would not help. Make a batch cheaper"
+                f"{'' if setup.is_stream else ', or pass repeat=True to read ahead across epochs'}."
             )
         if worked < setup.workers * waited / 2:
             return (

@@ -67,7 +67,7 @@ class Meter:
     def __init__(self) -> None:
         self.account, self.setup = stages.Account(), Setup()
         self.open_passes = 0
-        self._began = self._ended = self._turnover = 0.0
+        self._began = self._ended = self._turnover = self._first_batches = 0.0
         self._marks: list[tuple[Measured, _Cpu]] = []
         """The totals at some moments. The advice is about the time since the first."""
         self._cpu = _Cpu(-_CPU_INTERVAL, 0.0, None)
@@ -118,9 +118,11 @@ class Meter:
         self._began, self.open_passes = self._began or perf_counter(), self.open_passes + 1
         is_exiting = sys.is_finalizing  # A pass may be closed after the modules were emptied.
         try:
-            before = self.waiting
+            before, worked = self.waiting, sum(self.account.workers.values())
             yield timed.run(1)
-            self._turnover += self.waiting - before
+            making = min(sum(self.account.workers.values()) - worked, self.waiting - before)
+            self._first_batches += making
+            self._turnover += self.waiting - before - making
             while timed.ending is None:
                 began, (until, share, most) = perf_counter(), self._estimate
                 if not self._marks or began > self._marks[-1][1].now + _RECENT:
@@ -154,7 +156,8 @@ class Meter:
         account = self.account
         seconds = account.loop.copy(), account.workers.copy(), account.background.copy()
         counts = account.batches, account.made, account.remade
-        return Measured(self.elapsed, *seconds, self._turnover, account.handover, *counts)
+        waits = self._turnover, self._first_batches, account.handover
+        return Measured(self.elapsed, *seconds, *waits, *counts)
 
     def _read_cpu(self) -> _Cpu:
         if (now := perf_counter()) > self._cpu.now + _CPU_INTERVAL:
