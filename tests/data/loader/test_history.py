@@ -263,6 +263,50 @@ def test_a_released_state_after_a_ramp_is_exact_from_its_own_step_on(options):
         loader.seek(4)
 
 
+@pytest.mark.parametrize("other", [{"drop_last": True, "repeat": False}, {"repeat": True}])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_steps_count_on_in_a_resume_that_ends_its_epochs_otherwise(other, is_reversed):
+    options = [{"repeat": False}, other][:: -1 if is_reversed else 1]
+    first, second = (numbers(7, **each) for each in options)
+    first.seek(27)
+    take(first, 1)
+    with pytest.raises(fl.FeedlineError, match="begins at step 28"):
+        second.trace(27, first.state_dict())
+    second.load_state_dict(first.state_dict())
+    batches = take(second, 1)
+    assert second.current.step == 28
+    second.seek(28)
+    assert take(second, 1) == batches
+
+
+class Shrinking:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 12 - 4 * self.epoch
+
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
+def test_steps_count_on_where_the_epochs_become_shorter():
+    def steps(loader, epochs):
+        for epoch in epochs:
+            loader.sampler.set_epoch(epoch)
+            yield from (loader.current.step for _ in loader)
+
+    first, second = (fl.Loader(range(12), 2, sampler=Shrinking(), seed=0) for _ in range(2))
+    running = steps(first, range(3))
+    assert list(islice(running, 8)) == list(range(8))
+    second.load_state_dict(first.state_dict())
+    assert list(running) == list(steps(second, [1, 2])) == [8, 9, 10, 11]
+    with pytest.raises(fl.FeedlineError, match="length changes with the epoch"):
+        first.trace(11)
+
+
 def test_a_pickle_of_an_earlier_release_continues_after_a_change_of_weights():
     sample = Path(__file__).parent / "samples/mix-d1c6c97.pickle"
     loader, following = pickle.loads(sample.read_bytes())

@@ -64,7 +64,7 @@ class History:
         """Return the position at which `step` begins, in the run that came to `known`."""
         if (change := self.next_change(step)) and change.size_before is None:
             raise ArgumentError(
-                f"Cannot seek to step {step}: the record of this run's batches begins at step "
+                f"Cannot find step {step}: the record of this run's batches begins at step "
                 f"{change.step}. Load a state from before that."
             )
         layout, since = self._stretch(bisect_right(self.changes, step, key=_step_of))
@@ -85,6 +85,9 @@ class History:
 
         Going back by `set_epoch` is no replay: it keeps the loader's own batch size.
         """
+        if (left.offset or left.arrived) and self.numbered(left).step < left.step:
+            # The epochs have become shorter, so the earlier steps can no longer be computed.
+            return History(self.layout).changed(left, None).continued(left, start)
         if left[:2] == start[:2]:
             return self, self.numbered(start)
         if self.layout.order.endless:  # Each of its epochs is a run of its own.

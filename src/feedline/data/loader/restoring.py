@@ -68,11 +68,14 @@ def _history(saved: Mapping[str, Any], layout: RankLayout, position: Position) -
         return History(layout).changed(position, None)
     history = History(layout, tuple(Change(*change) for change in saved.get("changes", ())))
     size = saved["global_batch_size"] if layout.order.options.batch_sampler is None else None
+    before = layout.resized(size) if size else layout
     if "details" not in saved and (layout.order.pure or layout.order.options.repeat):
         # The releases recorded no change of the batch size, and counted all steps at the last.
-        found = (layout.resized(size) if size else layout).plan.locate(position.step)
+        found = before.plan.locate(position.step)
         if found and found.offset != position.offset:
             return history.changed(position, None)
+    if layout.order.pure and History(before, history.changes).numbered(position) != position:
+        return History(layout).changed(position, None)  # It had another `drop_last` or `repeat`.
     if saved["global_batch_size"] != layout.global_batch_size:
         return history.changed(position, size)
     return history

@@ -53,9 +53,13 @@ def _step_at(history: History, known: Position, number: int) -> Step:
     elif not order.pure and layout.plan.extent is None:
         problem = f"the {'sampler' if order.from_sampler else 'dataset'} has no length"
     else:
-        with order.peeking():
-            if (step := next(layout.plan.walk(history.locate(number, known)), None)) is not None:
-                return step
+        start, plan = history.locate(number, known), layout.plan
+        if order.varies and any(order.measured(plan, e) is not plan for e in {0, start.epoch}):
+            problem = "the sampler's length changes with the epoch"
+        else:
+            with order.peeking():
+                if (step := next(plan.walk(start), None)) is not None:
+                    return step
     raise ArgumentError(
         f"Cannot trace step {number}, since {problem}. Log loader.current.rows in the loop instead."
     )
