@@ -131,6 +131,43 @@ def test_encode_in_a_trial_keeps_the_rules_that_the_run_began_with(project):
     assert dimensions(None) == 2
 
 
+VISITS = {"patient": np.arange(200) // 8, "x": np.arange(200.0) ** 0.5, "y": np.arange(200.0) % 7}
+
+
+def as_begun_before_the_default_split():
+    store({key: value for key, value in manifest().items() if key != "is_early"})
+
+
+def inputs_of_visits(trial):
+    return len(fl.encode(VISITS, "y").schema.inputs)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_encode_in_a_trial_keeps_the_split_that_the_run_began_with(project):
+    def sweep(trials):
+        return fl.sweep(inputs_of_visits, {}, metric="n", mode="min", out="run", trials=trials)
+
+    sweep(1)
+    as_begun_before_the_default_split()
+    sweep(2)
+    run = sweep(3)
+    assert run.trials["n"].to_list() == [1, 2, 2]
+    assert run.replay(2)["metrics"]["n"] == 2
+    assert inputs_of_visits(None) == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_rows_that_a_script_now_splits_in_another_way_are_refused_with_that_cause(project):
+    def sweep(split):
+        rows = fl.encode(VISITS, "y", split=split).train
+        return fl.sweep(lambda trial: len(rows), {}, metric="n", mode="min", out="run", trials=1)
+
+    sweep("random")
+    as_begun_before_the_default_split()
+    with pytest.raises(RunError, match=r"(?s)What changed:\n  rows\n.*its default split"):
+        sweep(None)
+
+
 def store_other_bytecode():
     identity = manifest()["identity"]
     other = {name: "0" for name in identity if name.startswith(CODE)}

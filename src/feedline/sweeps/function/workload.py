@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from tempfile import TemporaryDirectory
@@ -57,7 +58,8 @@ class FunctionWorkload(Workload):
             refuse_foreign_spaces(self.settings.params, ("params",))
         start.folder.restrict_to(filter(None, [self._request.file]))
         # A run that may start over must not begin again with data that was encoded by old rules.
-        with as_begun_in(FORMAT_VERSION if start.may_restart else start.first_format):
+        begun = start.first_format, start.is_early
+        with nullcontext() if start.may_restart else as_begun_in(*begun):
             function = self._request.load()
         identity = identify_as({_NAME: function}, None)
         sources = {name: module_sources(name) for name in identity.modules | identity.imports}
@@ -81,7 +83,14 @@ class FunctionWorkload(Workload):
         restored = modules if follows_script(start.first_format) else None
         notes = self.enter_context(TemporaryDirectory(prefix="feedline-weights-"))
         assets = SharedFunction(
-            shared.get, start.first_format, path, options, restored, notes, read_loggers()
+            shared.get,
+            start.first_format,
+            path,
+            options,
+            restored,
+            notes,
+            read_loggers(),
+            start.is_early,
         )
         pool.provide(assets, Code(start.folder.code))
         theirs = pool.call("check", modules, dict)
@@ -97,13 +106,14 @@ class FunctionWorkload(Workload):
 
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
         first_format = self._first_format = results.manifest.first_format
-        with as_begun_in(first_format):
+        with as_begun_in(first_format, is_early := results.manifest.is_early):
             function = self._request.load()
         options = read_options() if follows_script(first_format) else {}
         summarise = partial(_summary, function, identify_as({_NAME: function}, None), options)
         if changes := changes_since(results, summarise, function):
             observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
-        return WorkerAssets(SharedFunction(lambda: (function, {}), first_format), Code())
+        shared = SharedFunction(lambda: (function, {}), first_format, is_early=is_early)
+        return WorkerAssets(shared, Code())
 
     def queue(self, jobs: int, observer: Observer) -> TrialQueue:
         return _FunctionQueue(self._results)

@@ -49,6 +49,8 @@ class Manifest:
     """The format in which the run is stored, which tells how `identity` was computed."""
     first_format: int = FORMAT_VERSION
     """The format in which the run began, which tells the defaults that it keeps."""
+    is_early: bool = False
+    """Whether the run began before the default split followed the table."""
     experiment: "SweepSettings"
     identity: dict[str, str]
     """A digest for each part of the user's code and for each value that it uses, by name."""

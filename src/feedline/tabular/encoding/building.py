@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -104,7 +104,8 @@ def build(
             return _fit(found, targets, split.rows(fold)["train"], split.used, gapped, code)
 
         encoders = fit(split, 0)
-        refuse_misordered_shapes(stage, encoders.schema)
+        if spec.read.rules.refuses_misordered_shapes:
+            refuse_misordered_shapes(stage, encoders.schema)
         cost = len(stage) * encoders.schema.row_cost
         if folds == "auto" and split.folds > 1 and cost > _MOST_COST_FOR_AUTO_FOLDS:
             split = draw(folds=1, notice=lambda _: None)
@@ -203,9 +204,8 @@ def _fit(
     labels = {name: target.fit(training, used, marks[name]) for name, target in targets.items()}
     formats = {name: column.format for name, column in survey.inputs.items() if column.format}
     read = spec.read.model_dump(mode="json", exclude_defaults=True)
-    saved = Saved(
-        inputs, labels, learned, spec.meta, read, formats, survey.hints, spec.read.rules.version
-    )
+    rules = astuple(spec.read.rules)
+    saved = Saved(inputs, labels, learned, spec.meta, read, formats, survey.hints, *rules)
     return Encoders(saved, code)
 
 

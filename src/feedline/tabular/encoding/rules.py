@@ -77,6 +77,8 @@ class Rules:
     """Words such as male and MALE are one class of an input."""
     refuses_totals = _since_late_4()
     """A first or last row that holds the sums of the others is an error."""
+    refuses_misordered_shapes = _since_late_4()
+    """A stated shape may not have the dimensions of its arrays in another order."""
     infers_serial_dates = _since_late_4()
     """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""
     infers_split = _since_late_4()

@@ -17,7 +17,6 @@ from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.direct import DirectEncoder
 from feedline.tabular.encoding.predictions import Remark, predict_encoded, predict_frames
 from feedline.tabular.encoding.reading.frames import as_frame
-from feedline.tabular.encoding.rules import Rules
 from feedline.tabular.encoding.schema import FINAL
 from feedline.tabular.experiment.empty_inputs import EmptyInputs
 from feedline.tabular.experiment.ensembling import trained
@@ -63,7 +62,7 @@ class Predictor:
         schemas = [encoders.schema for encoders in self.encoders]
         self.ensemble = load_ensemble(trials, schemas, self._code, device)
         self._thresholds = results.thresholds
-        rules = Rules(self.encoders[0].saved.format)
+        rules = self.encoders[0].saved.rules
         self._empty = EmptyInputs(manifest, refuses=rules.refuses_empty_inputs)
         # Whole batches, since a row's last bits may depend on the batch that it is in.
         batch = evaluated_rows(schemas[0], trials[0].config)

@@ -149,8 +149,8 @@ class Request:
         data = self.experiment.data
         if self.resumes is None:
             return data
-        version = Saved.load(encoders_in(self.resumes) / "0").format
-        return data.under(version, "split" not in TableManifest.read(self.resumes).summary)
+        saved = Saved.load(encoders_in(self.resumes) / "0")
+        return data.under(saved.format, saved.is_early)
 
     def located(self, error: FeedlineError) -> str:
         """The error's message, after the line of the setting at fault if the file has one."""

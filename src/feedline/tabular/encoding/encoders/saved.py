@@ -37,11 +37,17 @@ class Saved:
     """How the training file spelled its values. The names of these fields are stored."""
     format: Annotated[int, Field(ge=1)] = ENCODING_VERSION
     """New rows are read by the rules of this version, as the training rows were."""
+    is_early: bool = False
+    """This is `Rules.is_early`. The file has the key only if it is false."""
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.format, self.is_early)
 
     def may_stack(self, name: str) -> bool:
         """Return whether this column is a vector input whose arrays keep their shape."""
         is_vector = name in self.inputs and self.inputs[name].type == "vector"
-        return is_vector and Rules(self.format).keeps_array_shapes
+        return is_vector and self.rules.keeps_array_shapes
 
     def is_shifted(self, columns: Iterable[str]) -> bool:
         """Return whether a gap or an addition may have moved a headerless file's inputs."""
@@ -55,6 +61,8 @@ class Saved:
         }
         stored = {_HINTS_KEY if name == "hints" else name: v for name, v in vars(self).items()}
         content = {"format": self.format, **stored, "encoders": encoders}
+        if self.is_early:
+            del content["is_early"]
         return checked_json.dumps(content, default=_fields)
 
     @staticmethod
@@ -75,7 +83,7 @@ class Saved:
             if (version := values["format"]) <= ENCODING_VERSION:
                 checked_json.verify(content)
                 saved: Saved = _adapter(Saved).validate_python(
-                    values | {"hints": values[_HINTS_KEY]}
+                    {"is_early": True} | values | {"hints": values[_HINTS_KEY]}
                 )
                 ReadSpec.model_validate(saved.read)
                 kinds = {name: each["kind"] for name, each in saved.encoders.items()}
