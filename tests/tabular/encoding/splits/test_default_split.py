@@ -208,6 +208,20 @@ def test_a_year_alone_a_birth_or_a_duration_is_no_time_order(columns):
     assert planned(columns | PLAIN) == ["random"]
 
 
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (HOURS.dt.strftime("%H.%M.%S"), "category"),
+        ([f"09.{minute:02}.00" for minute in ROW % 40], "category"),
+        (MONTHS.dt.strftime("%d.%m.%y"), "date"),
+    ],
+    ids=["hours", "minutes", "months"],
+)
+def test_a_time_of_day_with_periods_is_no_date(prepare, cells, kind):
+    table = pl.DataFrame({"Date": DAYS, "Time": cells} | PLAIN)
+    assert prepare(table, read={"day_first": True}).folds[0].schema["Time"].type == kind
+
+
 @pytest.mark.parametrize("name", ["text", "with gaps", "parts", "no year"])
 def test_the_latest_rows_are_held_out_in_one_fold(prepare, name):
     prepared = prepare(pl.DataFrame({"row": ROW} | TIMES[name] | PLAIN), meta="row", folds="auto")

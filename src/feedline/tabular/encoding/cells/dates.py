@@ -53,13 +53,23 @@ SERIALS = 25_569, 73_051
 _SERIAL = r"^([1-9][0-9]{4}(?:[.,][0-9]+)?)$"
 _MONTH_FIRST = {"day": "month", "month": "day"}
 _VERSION = r"^([0-9]\.[0-9]+|[0-9]+\.[0-9])\.[0-9]{2}$"
+_CLOCK = r"^([01]?[0-9]|2[0-4])\.([0-5][0-9])\.[0-5][0-9]$"
 
 
 def are_dates(cells: pl.Series) -> pl.Series:
     """Return which text cells look like a date; null where missing. `1.2.10` does not."""
     cells = without(cells).str.to_lowercase()
-    found = ~cells.str.contains(_VERSION)
+    found = ~cells.str.contains(_VERSION) & (not _are_times_of_day(cells))
     return found & pl.select(pl.any_horizontal(map(cells.str.contains, FORMS))).to_series()
+
+
+def _are_times_of_day(cells: pl.Series) -> bool:
+    """Whether all cells are like 18.00.00, and several can be no date. One may mean missing."""
+    if not cells.str.contains(_CLOCK).all():
+        return False
+    hour, minute = cells.unique().str.extract_groups(_CLOCK).struct.unnest().cast(pl.Int8)
+    is_no_date = (hour == 0) | (minute == 0) | (minute > 31) | ((hour > 12) & (minute > 12))
+    return bool(is_no_date.sum() > 1)
 
 
 def is_day_first(pieces: Iterable[tuple[int, pl.Series]], given: bool | None) -> bool | None:
