@@ -94,7 +94,7 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     hints = replace(parse_columns(stage, inputs | labels), numbered=reader.numbered)
     remarks: list[str] = []
     plan = plan_split(stage, spec, inputs, remarks.append)
-    for name, role in plan.roles().items():
+    for name, role in plan.roles(inputs).items():
         if name in asked and spec.inputs is None:
             left_out[name] = role
             inputs.pop(name, None)

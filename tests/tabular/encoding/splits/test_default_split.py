@@ -222,6 +222,13 @@ def test_a_time_of_day_with_periods_is_no_date(prepare, cells, kind):
     assert prepare(table, read={"day_first": True}).folds[0].schema["Time"].type == kind
 
 
+def test_a_period_that_splits_the_rows_is_no_category(prepare):
+    """`predict` would refuse the rows of every later period, as all of an unseen class."""
+    prepared = prepare(pl.DataFrame(TIMES["months"] | PLAIN))
+    assert prepared.summary["split"]["kind"] == "time"
+    assert list(prepared.folds[0].schema.inputs) == ["x"]
+
+
 @pytest.mark.parametrize("name", ["text", "with gaps", "parts", "no year"])
 def test_the_latest_rows_are_held_out_in_one_fold(prepare, name):
     prepared = prepare(pl.DataFrame({"row": ROW} | TIMES[name] | PLAIN), meta="row", folds="auto")

@@ -48,11 +48,15 @@ class SplitPlan:
     def names_test_rows(self) -> bool:
         return self.sides is not None and bool((self.sides == named.TEST).any())
 
-    def roles(self) -> dict[str, str]:
+    def roles(self, inputs: Mapping[str, InputSpec]) -> dict[str, str]:
         """Return the columns that the split uses in place of the model, with what each holds."""
         roles = {self.column: "the names of the rows' splits"} if self.column else {}
         if self.groups:
             roles[self.groups.column] = "the subjects by which the rows are split"
+        if self.times and len(self.times.columns) == 1 and len(inputs) > 1:
+            (name,) = self.times.columns
+            if name in inputs and inputs[name].type == "category":
+                roles[name] = "the periods by which the rows are split, since later ones are unseen"
         return roles
 
 
