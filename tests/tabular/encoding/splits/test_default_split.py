@@ -247,6 +247,19 @@ def test_periods_and_times_of_day_are_in_the_order_of_time(prepare, name):
     assert list(np.concatenate(sides_of(prepared))) == list(ROW)
 
 
+@pytest.mark.parametrize("form", ["frame", "csv", "parquet"])
+def test_an_unnamed_index_of_dates_decides_the_split_and_is_no_input(tmp_path, form):
+    source = pytest.importorskip("pandas").DataFrame({"row": ROW} | PLAIN, index=HOURS.to_numpy())
+    if form != "frame":
+        getattr(source, f"to_{form}")(source := tmp_path / f"table.{form}")
+    with pytest.warns(match="the index that pandas saved"):
+        data = fl.encode(source, "y", meta="row")
+    assert "in the order of the index" in data.split
+    assert list(map(int, data.test["row"])) == list(ROW[204:])
+    assert list(data.schema.inputs) == ["x"]
+    assert len(data.encoders.transform({"x": X[:3]})) == 3
+
+
 def test_a_time_in_exact_order_goes_before_one_in_rough_order():
     assert planned(TIMES["roughly"] | {"ordered": DAYS} | PLAIN) == ["time", "ordered"]
 

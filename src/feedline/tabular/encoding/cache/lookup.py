@@ -22,7 +22,7 @@ from feedline.tabular.encoding.cache import entry
 from feedline.tabular.encoding.cache.dependencies import code_digests, file_columns, source_digest
 from feedline.tabular.encoding.cache.entry import Prepared
 from feedline.tabular.encoding.cache.upkeep import location
-from feedline.tabular.encoding.reading.frames import as_frame
+from feedline.tabular.encoding.reading.frames import as_frame, with_time_index
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS, Folds
@@ -49,7 +49,11 @@ def prepare(
     """
     report = progress or silent
     is_path = isinstance(source, str | os.PathLike)
-    source = Path(source) if is_path else as_frame(source, spec.may_stack)
+    source = (
+        Path(source)
+        if is_path
+        else as_frame(with_time_index(source, spec.read.rules), spec.may_stack)
+    )
     spec, notices = with_folder_defaults(spec, source)
     digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)
     sources = code_digests(spec, code, report)

@@ -52,7 +52,7 @@ class DelimitedPart:
         self._titles: list[str] = []
         if read.names and not read.header_line:
             self._skipped = 0
-            self._header = Header.of(read.names, rows, "data.read.names", listed=True)
+            self._header = Header.of(read.names, rows, "data.read.names", read.rules, listed=True)
         elif (first := first_data_row(rows, read, wanted)) is not None:
             self._skipped = sample[first].line
             self._header = Header.numbering(rows[first:], file.name)
@@ -63,7 +63,7 @@ class DelimitedPart:
             self._skipped = above + text.count("\n", 0, sample[index].end)
             where = f"{file.name}, line {above + sample[index].line + 1}"
             cells, below = read.names or rows[index], rows[index + 1 :]
-            self._header = Header.of(cells, below, where, listed=bool(read.names))
+            self._header = Header.of(cells, below, where, read.rules, listed=bool(read.names))
             if index:
                 self._titles = [f"Skipped {sample[index].line} line(s) above the header."]
         self.columns = self._header.columns

@@ -17,7 +17,7 @@ from feedline.tabular.encoding.reading.chunk import (
     SourceLocation,
     chunk_bytes,
 )
-from feedline.tabular.encoding.reading.header import checked_names
+from feedline.tabular.encoding.reading.header import TIME_INDEX, checked_names
 from feedline.tabular.encoding.reading.records import records_frame
 from feedline.tabular.encoding.rules import Rules
 
@@ -94,6 +94,16 @@ def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
         return pl.DataFrame(data, strict=False)
     except (*_POLARS_ERRORS, TypeError, ValueError, NotImplementedError) as error:
         raise DataError(f"The data does not form a table: {error}") from error
+
+
+def with_time_index(data: Any, rules: Rules) -> Any:
+    """Give pandas' unnamed index of dates a name, so that it is read and can decide the split."""
+    if not (rules.infers_split and hasattr(data, "iloc") and hasattr(data, "columns")):
+        return data
+    import pandas as pd
+
+    is_time = isinstance(data.index, pd.DatetimeIndex | pd.PeriodIndex)
+    return data.rename_axis(TIME_INDEX) if is_time and data.index.name is None else data
 
 
 def _from_pandas(frame: Any, may_stack: MayStack) -> pl.DataFrame:

@@ -10,11 +10,15 @@ from itertools import pairwise
 import polars as pl
 
 from feedline.errors import DataError
+from feedline.tabular.encoding.cells.dates import are_dates
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, missing_spellings
 from feedline.tabular.encoding.reading.chunk import Chunk, Omission, is_blank
+from feedline.tabular.encoding.rules import Rules
 from feedline.tabular.encoding.spec import ReadSpec
 
 MAX_COLUMNS = 100_000
+TIME_INDEX = "__index_level_0__"
+"""An unnamed index of dates is read under pandas' name for it. It is no input, but may split."""
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,3})?")
 _CUT_TIME = re.compile(r"[0-9][-/.][0-9]+\t[0-9]{1,2}:[0-9]{2}")
 _RENAME = "in the file, or list all names in data.read.names, with data.read.header_line"
@@ -164,7 +168,13 @@ class Header:
 
     @classmethod
     def of(
-        cls, cells: Sequence[str], rows: Sequence[Sequence[str]], where: str, *, listed: bool
+        cls,
+        cells: Sequence[str],
+        rows: Sequence[Sequence[str]],
+        where: str,
+        rules: Rules,
+        *,
+        listed: bool,
     ) -> "Header":
         """Return the header for a table that begins with `rows`. The user may have `listed` it."""
         names = checked_names(cells, where)
@@ -176,6 +186,8 @@ class Header:
         elif not listed and _have_row_names(rows, len(names)):
             names.insert(0, "")
         unnamed = next((index for index, name in enumerate(names) if name), 0)
+        if unnamed == 1 and rules.infers_split and TIME_INDEX not in names and _are_dated(rows):
+            return cls([TIME_INDEX, *names[1:]], where)
         return cls(names, where, unnamed if _name_rows(rows, unnamed) else 0)
 
     @classmethod
@@ -213,6 +225,11 @@ class Header:
                 )
         named = dict(zip(self.names, cells, strict=True))
         return replace(chunk, frame=pl.DataFrame({name: named[name] for name in columns}))
+
+
+def _are_dated(rows: Sequence[Sequence[str]]) -> bool:
+    dated = are_dates(pl.Series([row[0].strip() for row in rows if row], dtype=pl.String))
+    return bool(dated.sum() > len(rows) / 2)
 
 
 def _have_row_names(rows: Sequence[Sequence[str]], width: int) -> bool:

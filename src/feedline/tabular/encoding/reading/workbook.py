@@ -158,7 +158,7 @@ class _Sheet:
         where = f"{name}, row {skipped}"
         if read.names or (first := first_data_row(rows, read, wanted)) is None:
             self.header = Header.of(
-                read.names or rows[index], rows[index + 1 :], where, listed=True
+                read.names or rows[index], rows[index + 1 :], where, read.rules, listed=True
             )
         else:
             index, skipped = first, numbers[first] - 1

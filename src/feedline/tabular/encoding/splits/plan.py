@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.common.formatting import counted
 from feedline.errors import DataError
+from feedline.tabular.encoding.reading.header import TIME_INDEX
 from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
@@ -197,4 +198,4 @@ def _trains_first(sides: Codes, times: Times) -> bool:
 
 
 def _quoted(times: Times) -> str:
-    return ", ".join(map(repr, times.columns))
+    return ", ".join("the index" if name == TIME_INDEX else repr(name) for name in times.columns)
