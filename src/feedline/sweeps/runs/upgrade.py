@@ -118,7 +118,8 @@ def cause_of_other_data(format: int, is_early: bool) -> str:
     if format == FORMAT_VERSION:
         return _OTHER_SPLIT if is_early else ""
     return (
-        f"{_OTHER_SPLIT}\nIf your script calls fl.encode on arrays of several dimensions, do not just accept the "
+        f"{_OTHER_SPLIT}\n"
+        "If your script calls fl.encode on arrays of several dimensions, do not just accept the "
         "change: fl.encode flattened them when this run began, and now keeps their shape. First "
         "state each flat shape, as in fl.encode(..., inputs={'img': {'type': 'vector', 'shape': "
         "[3072]}, 'age': None}), listing all inputs in their earlier order. Then resume with "

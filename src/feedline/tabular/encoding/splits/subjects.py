@@ -25,15 +25,15 @@ from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.staging.column import MANY_COLUMNS, StagedColumn, is_date, text_of
 
 _SUBJECTS = vocabulary(
-    "subject subj sub sbj usubj patient pat pt participant ppt proband person individual volunteer "
+    "subject subj sub sbj usubj patient pat participant proband person individual volunteer "
     "respondent interviewee user customer cust client subscriber visitor borrower applicant "
     "employee worker student pupil learner infant donor speaker talker signer writer athlete "
-    "player mouse rat cow pig dog chick monkey specimen lesion paciente sujeto sujet usuario kunde "
+    "player mouse rat pig dog chick monkey specimen lesion paciente sujeto sujet usuario kunde "
     "email"
 )
 _SUBJECTS_IF_NUMBERED = vocabulary(
     "family household child mother member account driver author actor animal bird fish tree "
-    "device machine engine unit battery session recording case"
+    "device machine engine unit battery session recording case cow pt ppt"
 )
 """Such a column may also hold kinds or amounts, as a `device` that is `mobile`."""
 _SUBJECTS_OR_KINDS = vocabulary(
@@ -218,7 +218,7 @@ class _Candidate:
                     return self._has_many or self._has_traits()
                 return noun != "subject"  # A school's or a letter's subjects are words.
             case _Name.SUBJECT_IF_NUMBERED:
-                return self._has_many and self._is_numbered()
+                return self._has_many and self._is_numbered() and not self._is_amount()
             case _Name.OWN_ID:  # Joined files may each number their rows from 1.
                 return self.label_likeness >= _ALIKE or self._has_traits()
             case _Name.OTHER_ID:
