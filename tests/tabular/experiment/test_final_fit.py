@@ -104,6 +104,39 @@ def test_test_rows_that_the_user_named_are_never_trained_on(named):
     assert Path("run/final_fits").exists() == (named == "validation")
 
 
+@pytest.mark.parametrize("form", ["column", "files"])
+def test_test_rows_that_the_table_names_are_never_trained_on(form):
+    frame = pl.read_csv("data.csv")
+    if form == "column":
+        frame.with_columns(part=pl.Series(["train"] * 250 + ["test"] * 50)).write_csv("named.csv")
+    else:
+        Path("named").mkdir()
+        frame.head(250).write_csv("named/train.csv")
+        frame.tail(50).write_csv("named/test.csv")
+    path = "named.csv" if form == "column" else "named"
+    run = fl.tune(BRIEF, data=path, out="run", trials=1, quiet=True)
+    assert "test_loss" in run.ensemble["metrics"]
+    assert "final_fit" not in run.to_dict()
+    assert not Path("run/final_fits").exists()
+
+
+def test_after_a_split_by_time_it_learns_from_the_latest_rows():
+    """A product with a level of its own appears only at the end, among the test rows."""
+    day = np.arange(600)
+    product = np.where((day >= 540) & (day % 2 == 0), "new", np.where(day % 3, "old", "other"))
+    x = np.random.default_rng(0).normal(size=600)
+    columns = {"day": np.datetime64("2020-01-01") + day, "product": product, "x": x}
+    frame = pl.DataFrame(columns | {"y": x + 3 * (product == "new")})
+    experiment = {"data": {"labels": ["y"]}, "train": {"epochs": 12}}
+    run = fl.tune(experiment, data=frame, out="run", trials=1, quiet=True)
+
+    def bias(run):
+        return (run.predict(frame)["y"] - frame["y"]).filter(product == "new").mean()
+
+    assert bias(before_final_fit("run", "before")) < -2
+    assert abs(bias(run)) < 0.5
+
+
 def test_if_it_fails_the_fold_models_predict_and_all_say_so(command, monkeypatch):
     from feedline.tabular.experiment import workload
 

@@ -80,3 +80,20 @@ def test_a_run_from_before_the_default_split_keeps_its_own(project, foreground, 
     assert (len(resumed.trials), list(resumed.encoders[0].schema.inputs)) == (2, ["patient", "x"])
     new = fl.tune(experiment, data=frame, out="new", trials=1, quiet=True)
     assert list(new.encoders[0].schema.inputs) == ["x"]
+
+
+@pytest.mark.slow
+def test_a_stored_final_fit_predicts_and_is_trained_again_if_it_is_lost(
+    command, project, foreground
+):
+    shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
+    name, expected = "final-run-3", pytest.approx([0.3684225, 0.3435175, 0.3684225], rel=1e-4)
+    assert fl.Run(name).predict("data.csv")["kind_Yes"].head(3).to_list() == expected
+    command("report", name, "--out", "report.html")
+    page = Path("report.html").read_text()
+    assert "Which inputs matter" in page
+    assert "trained once more on all rows" in page
+
+    shutil.rmtree(Path(name, "final_fits"))
+    assert "the final fit of trial 0 are damaged" in command("tune", name).stderr
+    assert fl.Run(name).predict("data.csv")["kind_Yes"].head(3).to_list() == expected

@@ -133,8 +133,9 @@ def with_odd_rows(table):
     return pl.concat([table, pl.DataFrame(rows, schema=table.schema)])
 
 
+@pytest.mark.parametrize("final_fit", ["complete", None])
 def test_the_default_model_agrees_with_predict_on_odd_cells_of_every_type(
-    table, tuned, exported, monkeypatch
+    table, tuned, exported, monkeypatch, final_fit
 ):
     monkeypatch.setattr(TableResults, "ensemble", EnsembleRecord({0: 0.75, 1: 0.25}, {}, {}))
     labels = {"kind": None, "price": None, "grade": "category", "healed": "category"}
@@ -146,6 +147,8 @@ def test_the_default_model_agrees_with_predict_on_odd_cells_of_every_type(
         model={"class": "tabular", "params": {"width": 8, "dropout": {"uniform": [0, 0.3]}}},
         search={"trials": 2, "folds": 3},
     )
+    assert run.to_dict()["final_fit"] == "complete"
+    monkeypatch.setattr(TableResults, "final_fit", final_fit)
     assert len({encoders.schema.in_features for encoders in run.encoders}) > 1
     model, rows = exported(run), with_odd_rows(table)
     assert len(onnx.load(model.path).functions) == 1
