@@ -2,8 +2,10 @@
 
     python benchmarks/quality.py FOLDER [--tables adult ...] [--only default ...] [--keep FILE]
 
-FOLDER holds the public tables of TABLES, which docs/performance.md credits. A quarter of each
-table's rows is held out from everyone. All get the columns that feedline takes as inputs.
+FOLDER holds the public tables of TABLES, which docs/performance.md credits. Those of FURTHER run
+only if `--tables` names them, and three of them come with scikit-learn. A random quarter of each
+table's rows is held out from everyone, so feedline gets `--split random`. All get the columns that
+feedline takes as inputs.
 """
 
 import argparse
@@ -16,10 +18,12 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import polars as pl
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
@@ -27,6 +31,7 @@ from feedline.common.usercode import Code
 from feedline.tabular.encoding.reading.source import open_reader
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.survey import infer
+from feedline.tabular.experiment.results import TableResults
 
 TABLES = {
     "adult.csv": "class",
@@ -45,7 +50,14 @@ TABLES = {
     "energy.csv": "Heating Load",
     "auto-mpg.data": "mpg",
 }
-SECOND_LABELS = {"Cooling Load"}
+BUNDLED = {
+    "diabetes.csv": load_diabetes,
+    "cancer.csv": load_breast_cancer,
+    "digits.csv": load_digits,
+}
+FURTHER = dict.fromkeys(BUNDLED, "target") | {"parkinsons_updrs.data": "total_UPDRS"}
+LABELS = TABLES | FURTHER
+SECOND_LABELS = {"Cooling Load", "motor_UPDRS"}
 
 
 @dataclass(frozen=True)
@@ -59,8 +71,8 @@ class Task:
 
     @classmethod
     def read(cls, path, seed):
-        label = TABLES[path.name]
-        spec, _ = infer(DataSpec(labels=[label]), source=path, code=Code())
+        label = LABELS[path.name]
+        spec, _ = infer(DataSpec(labels=[label], split="random"), source=path, code=Code())
         types = {name: c.type for name, c in spec.inputs.items() if name not in SECOND_LABELS}
         chunks = open_reader(path, spec.read, {label: ""}).chunks([*types, label], lambda _: {})
         frame = pl.concat(chunk.frame for chunk in chunks).cast(pl.String)
@@ -71,6 +83,14 @@ class Task:
         )
         classes = sorted(set(strata)) if is_class else None
         return cls(frame[rows[0]], frame[rows[1]], label, types, classes)
+
+    @classmethod
+    def named(cls, name, folder, seed):
+        if name not in BUNDLED:
+            return cls.read(folder / name, seed)
+        with tempfile.TemporaryDirectory() as temporary:
+            BUNDLED[name](as_frame=True).frame.to_csv(Path(temporary, name), index=False)
+            return cls.read(Path(temporary, name), seed)
 
     def truth(self, frame):
         values = frame[self.label]
@@ -111,7 +131,8 @@ def trees(task, classifier, regressor):
     began = time.process_time()
     model = (classifier if task.classes else regressor)(train).fit(train, task.truth(task.train))
     seconds = time.process_time() - began
-    return (model.predict_proba if task.classes else model.predict)(held_out), seconds
+    predicted = (model.predict_proba if task.classes else model.predict)(held_out)
+    return {"error": task.error(predicted), "seconds": seconds}
 
 
 def catboost(task):
@@ -138,24 +159,30 @@ def sklearn(task):
 
 
 def tuned(task, **sections):
-    """The predictions of a whole `feedline tune` from a cold cache, and its CPU seconds."""
+    """The errors of a whole `feedline tune` from a cold cache, and its CPU seconds."""
     import feedline as fl
+
+    def error(run):
+        frame = fl.Run(run).predict(task.held_out.drop(task.label))
+        if task.classes:
+            return task.error(frame[[f"{task.label}_{name}" for name in task.classes]].to_numpy())
+        return task.error(frame[task.label].to_numpy())
 
     with tempfile.TemporaryDirectory() as folder:
         task.train.write_csv(Path(folder, "train.csv"))
         experiment = {"data": {"path": "train.csv", "labels": [task.label]}, **sections}
         Path(folder, "experiment.json").write_text(json.dumps(experiment))
         command = [sys.executable, "-m", "feedline", "tune", "experiment.json", "--out", "run"]
+        command += ["--split", "random"]
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         cold = ["env", f"FEEDLINE_CACHE={folder}/cache"]
         if (done := subprocess.run([*cold, *command], cwd=folder, capture_output=True)).returncode:
             sys.exit(done.stderr.decode())
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        frame = fl.Run(Path(folder, "run")).predict(task.held_out.drop(task.label))
-    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    if task.classes:
-        return frame.select(f"{task.label}_{name}" for name in task.classes).to_numpy(), seconds
-    return frame[task.label].to_numpy(), seconds
+        seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        outcome = {"error": error(Path(folder, "run")), "seconds": seconds}
+        with mock.patch.object(TableResults, "final_fit", None):
+            return outcome | {"fold models' error": error(Path(folder, "run"))}
 
 
 CONTESTANTS = {
@@ -167,11 +194,12 @@ CONTESTANTS = {
 
 
 def print_table(results):
-    def ratios(name, key, base):
-        return [row[name][key] / row[base][key] for row in results.values()]
+    def ratios(name, key="error"):
+        return [row[name][key] / row["catboost"]["error"] for row in results.values()]
 
-    columns = {f"{name} error": ratios(name, "error", "catboost") for name in list(CONTESTANTS)[1:]}
-    columns["default CPU / mlp's"] = ratios("default", "seconds", "mlp")
+    ran = [name for name in list(CONTESTANTS)[1:] if all(name in row for row in results.values())]
+    columns = {f"{name} error": ratios(name) for name in ran}
+    columns["without the final fit"] = ratios("default", "fold models' error")
     print("| table | CatBoost's error |", " | ".join(columns), "| default CPU s | CatBoost's |")
     for index, (table, row) in enumerate(results.items()):
         cells = " | ".join(f"{values[index]:.2f}" for values in columns.values())
@@ -190,16 +218,15 @@ def main():
     parser.add_argument("--keep", type=Path, help="A JSON file that collects results across calls.")
     options = parser.parse_args()
     results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
-    for path in (options.folder / name for name in TABLES if Path(name).stem in options.tables):
-        task = Task.read(path, options.seed)
+    for path in (Path(name) for name in LABELS if Path(name).stem in options.tables):
+        task = Task.named(path.name, options.folder, options.seed)
         for name in options.only:
-            predicted, seconds = CONTESTANTS[name](task)
-            outcome = {"error": task.error(predicted), "seconds": seconds}
-            results.setdefault(path.stem, {})[name] = outcome
+            results.setdefault(path.stem, {})[name] = outcome = CONTESTANTS[name](task)
+            seconds = outcome["seconds"]
             print(f"{path.stem}, {name}: {outcome['error']:.4g}, {seconds:.1f} s", file=sys.stderr)
             if options.keep:
                 options.keep.write_text(json.dumps(results))
-    if all(row.keys() == CONTESTANTS.keys() for row in results.values()):
+    if all({"catboost", "default"} <= row.keys() for row in results.values()):
         print_table(results)
 
 
