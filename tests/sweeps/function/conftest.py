@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import feedline as fl
@@ -13,3 +15,14 @@ def sweep(tmp_path, monkeypatch, foreground):
         return fl.sweep(function, space or {}, **defaults | options)
 
     return sweep
+
+
+@pytest.fixture
+def make_early():
+    """Mark the stored run as one of the first of format 3."""
+
+    def make_early():
+        results = fl.Run("run")._results
+        replace(results.manifest, is_early=True).write(results.folder)
+
+    return make_early

@@ -32,6 +32,7 @@ from feedline.data.loader.seeds import (
     choose_seed,
     in_earlier_run,
     is_from_release,
+    uses_dataset_seeds,
     with_final_seed,
 )
 from feedline.data.loader.sources import open_source
@@ -455,7 +456,7 @@ class Loader(StandIn):
         else:
             replays = None if "dataset" in own else origin or position
             own |= state.dump_checks(layout, self._dataset, replays=replays)
-            if not self._options.uses_dataset_seeds and self._may_own_generators():
+            if not uses_dataset_seeds(self._options) and self._may_own_generators():
                 own["ignores_dataset_seeds"] = True
         return state.dump(layout, self._source.identity, position, own)
 

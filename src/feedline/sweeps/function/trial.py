@@ -47,7 +47,7 @@ from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.checkpoint import pack
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.timer import CheckpointTimer
-from feedline.sweeps.runs.upgrade import is_in_earlier_run
+from feedline.sweeps.runs.upgrade import is_in_earlier_run, is_in_early_run
 
 # A trial that is told to stop where it cannot resume continues this long, to reach a better place.
 _SECONDS_TO_A_SAFE_POINT = 5
@@ -122,7 +122,7 @@ class TrialRun:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks, self._weights = context, ranks, weights
         self.recorder = Recorder(job.number, job.metric, job.mode, best_state=b"")
-        self.seeds = TrialSeeds(job.sweep_seed)
+        self.seeds = TrialSeeds(job.sweep_seed, uses_dataset_seeds=not is_in_early_run())
         self.waits = TrialWaits()
         self.has_ended = False
         self.error: FeedlineError | None = None
@@ -500,7 +500,7 @@ class TrialRun:
 
 def _last_report(returned: Any, metric: str) -> Mapping[str, Any] | None:
     """Return the metrics in what the function returned, if that holds any."""
-    if metric in (named := _fields_of(returned)) and not is_in_earlier_run():
+    if metric in (named := _fields_of(returned)) and not is_in_early_run():
         returned = named
     if isinstance(returned, Mapping):
         return {k: v for k, v in returned.items() if k == metric or v is None or _is_number(v)}
