@@ -43,10 +43,11 @@ class Interleave:
     ([0, 0, 1, 0, 0, 1, 0, 0, 0, 1], [700000000003, 300000000001])
     """
 
-    def __init__(self, parts: Sequence[int]) -> None:
+    def __init__(self, parts: Sequence[int], needed: int = _LONGEST_PERIOD) -> None:
+        """Where only the first few turns are `needed`, no more are made at once."""
         self._parts, self._period = list(parts), sum(parts)
         short = self._period <= _LONGEST_PERIOD
-        self._size = -(-_BLOCK // self._period) * self._period if short else _BLOCK
+        self._size = min(-(-_BLOCK // self._period) * self._period if short else _BLOCK, needed)
         # The blocks last made, by their start within the period, with the counts before them.
         self._blocks: dict[int, tuple[Rows, Rows]] = {}
 

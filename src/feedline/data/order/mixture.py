@@ -1,11 +1,13 @@
 """An endless order over several sources, each of which runs through its own epochs."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from operator import add, sub
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,8 +61,41 @@ WeightChange = WeightRecord
 """Its name in the loaders that earlier releases pickled."""
 
 
+class _Opening(NamedTuple):
+    """At a phase's start, the sources' `counts` and the rows `owed` to them, since the first phase.
+
+    `repaid` has the sources of the turns with which the phase begins.
+    """
+
+    counts: tuple[int, ...]
+    owed: tuple[float, ...]
+    repaid: tuple[int, ...]
+
+
+@lru_cache(maxsize=1024)  # Each resume and each trace goes through a run's phases again.
+def _following(opening: _Opening, phase: Phase, following: Phase) -> _Opening:
+    """Return the opening of the phase after this one."""
+    length, total = following.start - phase.start, sum(phase.parts)
+    taken = Interleave(phase.parts).counts_anew(max(length - len(opening.repaid), 0))
+    for source in opening.repaid[:length]:
+        taken[source] += 1
+    owed = tuple(
+        before + (length * part - count * total) / total
+        for before, part, count in zip(opening.owed, phase.parts, taken, strict=True)
+    )
+    due = sorted(
+        (row - rows, source)
+        for source, rows in enumerate(owed)
+        for row in range(int(rows) if following.parts[source] else 0)
+    )
+    return _Opening(tuple(map(add, opening.counts, taken)), owed, tuple(n for _, n in due))
+
+
 class Schedule:
     """The sources' turns through some `phases`, given their `counts` at one `place`.
+
+    Each phase begins its turns anew, so short ones would never come to a small source. Therefore
+    a phase first gives the whole rows that the earlier ones still owe to its sources.
 
     >>> schedule = Schedule([Phase(0, (1, 1)), Phase(4, (0, 1))], 6, [2, 4])
     >>> schedule.counts(3), schedule.counts(100)
@@ -69,10 +104,10 @@ class Schedule:
 
     def __init__(self, phases: Sequence[Phase], place: int, counts: Sequence[int]) -> None:
         self.phases, self._starts = phases, [phase.start for phase in phases]
-        self._turns = lru_cache(maxsize=4)(lambda number: Interleave(phases[number].parts))
-        number = self.number_at(place)
-        self._before = {number: list(map(sub, counts, self._taken(number, place)))}
-        """The counts at the starts of some consecutive phases."""
+        self._lengths = [*map(sub, self._starts[1:], self._starts), sys.maxsize]
+        self._turns = lru_cache(maxsize=4)(lambda n: Interleave(phases[n].parts, self._lengths[n]))
+        self._given = place, counts
+        self._openings = {0: _Opening((0,) * len(counts), (0.0,) * len(counts), ())}
 
     def number_at(self, place: int) -> int:
         """Return the number of the phase that `place` is in."""
@@ -85,24 +120,35 @@ class Schedule:
 
     def counts(self, place: int) -> list[int]:
         """Return how many turns each source has had before `place`."""
-        number, before = self.number_at(place), self._before
-        while number not in before:
-            if number > (n := max(before)):
-                before[n + 1] = list(map(add, before[n], self._taken(n, self._starts[n + 1])))
-            else:
-                n = min(before)
-                before[n - 1] = list(map(sub, before[n], self._taken(n - 1, self._starts[n])))
-        later = self._turns(number).counts(place - self._starts[number])
-        return list(map(add, before[number], later))
+        return list(map(add, self._first_counts, self._since_first(place)))
 
     def sources(self, place: int, most: int) -> Rows:
         """Return the sources of up to `most` turns from `place`, which all are in one phase."""
         number = self.number_at(place)
-        start, stop = self._starts[number], min([place + most, *self._starts[number + 1 :][:1]])
-        return self._turns(number).between(place - start, stop - start)
+        repaid, start = self._opening(number).repaid, place - self._starts[number]
+        stop = min(start + most, self._lengths[number])
+        if start < len(repaid):
+            return np.array(repaid[start:stop], np.int64)
+        return self._turns(number).between(start - len(repaid), stop - len(repaid))
 
-    def _taken(self, number: int, place: int) -> list[int]:
-        return self._turns(number).counts_anew(place - self._starts[number])
+    @cached_property
+    def _first_counts(self) -> list[int]:
+        place, counts = self._given
+        return list(map(sub, counts, self._since_first(place)))
+
+    def _since_first(self, place: int) -> list[int]:
+        number = self.number_at(place)
+        (before, _, repaid), within = self._opening(number), place - self._starts[number]
+        counts = list(map(add, before, self._turns(number).counts(max(within - len(repaid), 0))))
+        for source in repaid[:within]:
+            counts[source] += 1
+        return counts
+
+    def _opening(self, number: int) -> _Opening:
+        openings = self._openings
+        for n in range(len(openings), number + 1):
+            openings[n] = _following(openings[n - 1], self.phases[n - 1], self.phases[n])
+        return openings[number]
 
 
 class Mixture:
