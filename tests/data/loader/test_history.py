@@ -329,6 +329,16 @@ def test_a_running_loop_goes_back_and_skips(repeat, workers):
     assert found == [(step, expected[step]) for step in (0, 1, 2, 3, 2, 3, 9, 10)]
 
 
+@pytest.mark.parametrize(("repeat", "epoch"), [(False, 1), (True, 1), (True, 0)])
+def test_the_set_epoch_of_a_usual_loop_does_not_undo_a_skip(repeat, epoch):
+    loader, expected = numbers(5, repeat=repeat), take(numbers(5), 16)
+    loader.seek(14)
+    loader.set_epoch(epoch)
+    assert take(loader, 2) == expected[14:]
+    loader.set_epoch(1)
+    assert take(loader, 2) == expected[10:12]
+
+
 def test_a_move_between_micro_batches_starts_a_whole_global_batch():
     loader, found = numbers(6, batch_size=2), []
     for batch in islice(loader, 7):
@@ -350,6 +360,24 @@ def test_a_schedule_changes_the_weights_at_its_row_as_a_resume_would():
         assert take(resumed, 10) == batches[5:]
     in_threes = take(mixed([(0, early), (20, late)], size=3), 20)
     assert np.concatenate(in_threes).tolist() == np.concatenate(batches).tolist()
+
+
+@pytest.mark.parametrize("length", [1, 3, 16])
+def test_a_finely_stepped_schedule_gives_each_source_its_share(length):
+    weights = np.array([(99 - n / 4, 1 + n / 4, 2 * (n % 2)) for n in range(320 // length)])
+    schedule = [(length * n, dict(zip(SIZES, row, strict=True))) for n, row in enumerate(weights)]
+    batches = take(mixed(schedule), 79)
+    given = np.concatenate(batches)[:, None] // 100 == np.arange(3)
+    due = (weights / weights.sum(1, keepdims=True)).repeat(length, 0)[: len(given)]
+    assert abs((given - due).cumsum(0)).max() < 3
+    assert not given[due == 0].any()
+    first, resumed = mixed(schedule), mixed(schedule[0][1])
+    for step in range(0, 79, 3):
+        first.seek(step)
+        assert take(first, 1) == [batches[step]]
+    resumed.load_state_dict(first.state_dict())
+    resumed.seek(0)
+    assert take(resumed, 79) == batches
 
 
 def test_a_state_is_traced_by_its_own_weights_and_size_also_beyond_its_step():

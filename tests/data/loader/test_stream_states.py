@@ -136,6 +136,9 @@ def test_a_seek_notices_that_a_stream_does_not_give_the_same_rows_again():
     rows(islice(batches := iter(loader := fl.Loader(Sized(), 2, repeat=True)), 3))
     loader.seek(1)
     assert rows(islice(batches, 8))[0] == [2, 3]
+    with pytest.raises(fl.FeedlineError, match="state of its own, which is not known for epoch 1"):
+        loader.seek(7)
+    Sized.set_epoch = lambda self, epoch: None
     loader.seek(7)
     with pytest.raises(fl.StateMismatch, match="begins epoch 1 with other rows"):
         next(batches)

@@ -77,8 +77,7 @@ class History:
                 f"Cannot seek to step {step}, since the length of an epoch is unknown. "
                 "Use set_epoch, or load_state_dict."
             )
-        layout.order.check_seek(position := position or START)
-        return position
+        return position or START
 
     def continued(self, left: Position, start: Position) -> tuple["History", Position]:
         """Return the record and the numbered `start` of a pass that goes there from `left`.

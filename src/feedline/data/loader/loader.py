@@ -40,7 +40,7 @@ from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
-from feedline.data.order.steps import START, Position
+from feedline.data.order.steps import Position
 from feedline.errors import ArgumentError, StateMismatch
 
 LOADS_DATASET = "feedline.load_dataset"
@@ -413,10 +413,12 @@ class Loader(StandIn):
         A running loop continues there too. Later changes of batch size and weights are replayed.
         """
         step, layout, tracker = whole("step", step, 0), self._layout(), self._tracker
-        if not step and tracker.changes and tracker.changes[0].size_before is None:
-            layout.order.check_seek(START)
-            tracker.changes = ()  # With no record of its first steps, the run starts anew.
-        tracker.seek(History(layout, tracker.changes).locate(step, tracker.left))
+        changes = tracker.changes
+        if not step and changes and changes[0].size_before is None:
+            changes = ()  # With no record of its first steps, the run starts anew.
+        layout.order.check_seek(position := History(layout, changes).locate(step, tracker.left))
+        tracker.changes = changes
+        tracker.seek(position)
         self._moved()
 
     def _moved(self) -> None:
@@ -431,7 +433,7 @@ class Loader(StandIn):
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`.
 
-        After a resume in the middle of that epoch, the restored position is kept.
+        After a resume or a `seek` into the middle of that epoch, that position is kept.
         """
         self._tracker.set_epoch(epoch := whole("epoch", epoch, 0))
         if self._source.set_epoch(epoch):

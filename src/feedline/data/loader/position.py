@@ -157,11 +157,13 @@ class PositionTracker:
         self._source_state = source_state
 
     def set_epoch(self, epoch: int) -> None:
-        restored = self._restored
-        # An endless pass from `epoch` holds all later epochs too.
-        if restored is not None and (
-            restored.epoch >= epoch if self._endless else restored.epoch == epoch
-        ):
+        def holds(position: Position) -> bool:
+            # An endless pass from `epoch` holds all later epochs too.
+            return position.epoch >= epoch if self._endless else position.epoch == epoch
+
+        if self.sought is not None and holds(self.position):
+            return
+        if (restored := self._restored) is not None and holds(restored):
             self._move(restored)
         elif restored is not None and restored.arrived and restored.epoch == epoch + 1:
             self._move(restored)

@@ -39,7 +39,7 @@ class FirstState:
         self._state: Any = None
 
     def take(self) -> None:
-        if not self._is_taken and _has_whole_state(self._dataset):
+        if not self._is_taken and has_whole_state(self._dataset):
             with suppress(Exception):  # It may have no state until it is iterated.
                 self._state = _saved(self._dataset)
         self._is_taken = True
@@ -47,7 +47,7 @@ class FirstState:
     def restore(self) -> bool:
         """Return whether the dataset has a state at all."""
         _load(self._dataset, self._state)
-        return _has_whole_state(self._dataset)
+        return has_whole_state(self._dataset)
 
 
 class Stream:
@@ -62,7 +62,7 @@ class Stream:
         *,
         midway: bool,
     ) -> None:
-        self._dataset = dataset if _has_whole_state(dataset) else None
+        self._dataset = dataset if has_whole_state(dataset) else None
         if first and cursor is not None:
             first.take()
         # Within an epoch the state must override `set_epoch`, and between epochs the reverse.
@@ -120,7 +120,7 @@ def _load(value: Any, state: Any) -> None:
     value.load_state_dict(copy.deepcopy(state))
 
 
-def _has_whole_state(dataset: Any) -> bool:
+def has_whole_state(dataset: Any) -> bool:
     """The state of a Hugging Face stream omits the rows in its shuffle buffer."""
     return _is_stateful(dataset) and not _shuffle_buffers(dataset)
 

@@ -27,7 +27,7 @@ from feedline.data.loader.replay import ReplayCheck, marks_of
 from feedline.data.loader.seeds import is_from_release
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.splitters import split_of, splits_itself
-from feedline.data.loader.streams import Cursor, FirstState, Stream, StreamPosition
+from feedline.data.loader.streams import Cursor, FirstState, Stream, StreamPosition, has_whole_state
 from feedline.data.loader.workers import WorkerBatch, WorkerDataset, WorkerProcesses, Workers
 from feedline.data.order import derive_seed
 from feedline.data.order.counter import derive_seeds
@@ -35,6 +35,7 @@ from feedline.data.order.plans import RowPlan, nothing_to_repeat
 from feedline.data.order.steps import Position, RankShare, Span
 from feedline.data.order.streams import sequential
 from feedline.data.rows import length_of
+from feedline.errors import ArgumentError
 
 Parts = list[tuple[StatefulStep, Any]]
 """This rank's part of one global batch: a step and a batch for each micro-batch."""
@@ -120,6 +121,15 @@ class StreamOrder(Order):
     def is_split_by_epoch(self) -> bool:
         dataset = self._source.dataset
         return split_of(dataset) is not None and hasattr(dataset, "set_epoch")
+
+    def check_seek(self, position: Position) -> None:
+        dataset = self._source.dataset
+        if position.epoch and has_whole_state(dataset) and not hasattr(dataset, "set_epoch"):
+            raise ArgumentError(
+                f"Cannot seek to step {position.step}, since the stream has a state of its own, "
+                f"which is not known for epoch {position.epoch}. Use load_state_dict, or give the "
+                "stream a set_epoch method that decides its rows."
+            )
 
     def plan(self, batch_size: int | None) -> RowPlan:
         size, options = self._source.size, self.options
