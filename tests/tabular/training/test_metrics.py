@@ -14,6 +14,7 @@ from feedline.tabular.training.metrics import (
     metric_modes,
     number_metrics,
 )
+from feedline.tabular.training.scores import summarise
 
 examples = settings(deadline=None, derandomize=True, max_examples=40)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::UserWarning")
@@ -131,3 +132,14 @@ def test_only_errors_are_minimised_whatever_the_label_is_called():
         ("val_r2_", several),
     ]:
         assert [name for name in names if modes[prefix + name] == "min"] == ["loss", "mae", "rmse"]
+
+
+def test_a_fold_that_never_predicts_the_class_lowers_the_mean():
+    def fold(truth, chosen):
+        metrics = category_metrics(np.array(truth), np.eye(2)[chosen], 1)
+        return {f"val_{name}": value for name, value in metrics.items()}
+
+    right, silent, unscorable = fold([0, 1], [0, 1]), fold([0, 1], [0, 0]), fold([0, 0], [0, 0])
+    means, _ = summarise([right, silent, unscorable])
+    assert means["val_precision"] == means["val_mcc"] == means["val_recall"] == 0.5
+    assert summarise([silent, silent])[0]["val_mcc"] is None

@@ -85,6 +85,10 @@ def summarise(members: Sequence[Metrics]) -> tuple[Metrics, Metrics]:
     spread: Metrics = {}
     for name in members[0]:
         values = [value for member in members if (value := member[name]) is not None]
+        if values and name.endswith(("_precision", "_mcc")):
+            # A model that predicts one class for rows of both has failed, and must not drop out.
+            area = f"{name.rpartition('_')[0]}_roc_auc"
+            values += [0.0 for each in members if each[name] is None and each[area] is not None]
         means[name] = statistics.fmean(values) if values else None
         spread[name] = float(np.std(values, ddof=1)) if len(values) > 1 else None
     return means, spread
