@@ -187,7 +187,21 @@ def test_a_number_label_is_scaled_by_the_training_rows(prepare):
 
 @pytest.mark.parametrize(
     ("negative", "positive"),
-    [(0, 1), ("0.0", "1.0"), (-1, 1), ("False", "True"), ("no", "yes"), ("Negative", "Positive")],
+    [
+        (0, 1),
+        ("0.0", "1.0"),
+        (-1, 1),
+        ("False", "True"),
+        ("no", "yes"),
+        ("Negative", "Positive"),
+        ("False.", "True."),
+        ("tested_negative", "tested_positive"),
+        ("NotChurned", "Churned"),
+        ("no_default", "default"),
+        ("nonspam", "spam"),
+        ("Absent", "Present"),
+        ("HER2-", "HER2+"),
+    ],
 )
 def test_the_positive_class_is_one_true_or_yes_even_if_it_is_frequent(write, negative, positive):
     path = write({"x": [0.5] * 12, "y": [negative, positive, positive] * 4})

@@ -29,7 +29,19 @@ from feedline.tabular.encoding.spec import LabelSpec
 from feedline.tabular.encoding.staging.column import StagedColumn, absent
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_SIGNS = ("negative", "positive"), ("neg", "pos"), ("-", "+")
+_CAMEL, _WORD = re.compile(r"(?<=[a-z])(?=[A-Z])"), re.compile(r"[^\W_]+|[+-]$")
+_AFFIRMED = {
+    "negative": "positive",
+    "neg": "pos",
+    "-": "+",
+    "absent": "present",
+    "absence": "presence",
+    "false": "true",
+    "no": "yes",
+    "not": "",
+    "non": "",
+    "without": "with",
+}
 _CODES_LIKE = {"NA": "[A-Z]{2}", "na": "[a-z]{2}"}
 _REGIONS = frozenset({"eu", "emea", "apac", "latam", "europe", "asia"})
 _vocabulary = lru_cache(maxsize=64)(Vocabulary)
@@ -137,13 +149,19 @@ def _conventional_positive(classes: tuple[str, ...]) -> int | None:
     [1, 1, None]
     """
     numbers = set((whole_numbers(classes) or {}).values())
-    words = [name.lower() for name in classes]
     if are_truths(classes) or numbers in ({0, 1}, {-1, 1}):
         return 1  # A vocabulary has them in this order.
-    for negative, positive in _SIGNS:
-        if set(words) == {negative, positive}:
-            return words.index(positive)
-    return None
+    first, second = (_WORD.findall(_CAMEL.sub(" ", name).lower()) for name in classes)
+    return 1 if _denies(first, second) else 0 if _denies(second, first) else None
+
+
+def _denies(words: list[str], other: list[str]) -> bool:
+    """Return whether `words` say no to `other`, as "not churned" or "tested negative" do."""
+    affirmed = "".join(_AFFIRMED.get(word, word) for word in words)
+    said = "".join(other)
+    if affirmed != "".join(words) and affirmed == said:
+        return True
+    return any("".join(words) == negation + said for negation in ("no", "not", "non"))
 
 
 def _refuse_dropped_class(column: StagedColumn, classes: Sequence[str]) -> None:
