@@ -24,7 +24,7 @@ from feedline.tabular.encoding.column_types.vector import refuse_misordered_shap
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.labels import LabelValues
 from feedline.tabular.encoding.encoders.saved import Saved
-from feedline.tabular.encoding.profile import long_sequences, profile, summarise
+from feedline.tabular.encoding.profile import long_sequences, profile, row_keys, summarise
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.schema import FINAL, Fold, Input
 from feedline.tabular.encoding.spec import DataSpec
@@ -84,7 +84,8 @@ def build(
     with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
         found = survey(spec, source, spool, progress)
         stage, notices = found.stage, found.notices
-        profiling = thread.submit(profile, found)
+        keys = row_keys(found)
+        profiling = thread.submit(profile, found, keys)
         extremes.refuse_totals(found)
         extremes.refuse_coded_labels(found)
         labels, advice = found.spec.labels, stage.missing_label_advice()
@@ -92,7 +93,8 @@ def build(
             name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
         }
         extents, input_hashes, hashes = profiling.result()
-        copies = find_copies(stage, found.inputs, input_hashes, found.plan)
+        compared = {name: each for name, each in found.inputs.items() if name not in keys}
+        copies = find_copies(stage, compared, input_hashes, found.plan)
         together = copies if spec.read.rules.infers_split else None
         draw = partial(split_rows, stage, found.plan, targets, together, seed=seed)
         split = draw(folds=folds, notice=notices.append)
@@ -137,6 +139,8 @@ def build(
         notices += [*long_sequences(stage, encoded[0].schema), *_unlearnable(encoded)]
 
     first = split.rows(0)
+    for name in split.plan.times.columns if split.plan.times else ():
+        del outliers[name]  # The held-out times lie beyond the others by design.
     encoded[0] = replace(encoded[0], test_clusters=split.test_clusters())
     warnings = [
         *fitted[0].outlier_warnings(outliers),

@@ -46,6 +46,7 @@ _SCALE_NAME = re.compile(
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datetime|timestamp)([\W_]|$)|^day$)|[a-z]Date")
 _DAY_NAME = re.compile(r"(?i)day$|(^|[\W_])(dt|ds|time|when)$")
 """Such a column may also count something, so its numbers are dates only if they ascend."""
+_COMPACT_DATE = "%Y%m%d"
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -71,6 +72,8 @@ def infer_input(
         return _vectors(column, listed)
     remarks: list[str] = []
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
+        if _holds_compact_dates(column):
+            return InputSpec(type="date", format=_COMPACT_DATE)
         if _holds_serial_dates(column):
             notice(
                 f"{name!r} is taken as dates, in the numbers that a spreadsheet gives them. If it "
@@ -114,6 +117,18 @@ def infer_spellings(
 
 def _is_categorical(column: StagedColumn) -> bool:
     return any(isinstance(dtype, (pl.Categorical, pl.Enum)) for dtype in column.dtypes)
+
+
+def _holds_compact_dates(column: StagedColumn) -> bool:
+    """Return whether all numbers are like 20240131, under a name that suits a date."""
+    is_named = _DATE_NAME.search(column.name) or _DAY_NAME.search(column.name)
+    if not (column.read.rules.infers_serial_dates and is_named and len(column.sample())):
+        return False
+    return all(
+        cells.str.contains("^(19|20)[0-9]{6}$").all()
+        and not cells.str.to_date(_COMPACT_DATE, strict=False).has_nulls()
+        for cells in map(pl.Series.drop_nulls, column.texts())
+    )
 
 
 def _holds_serial_dates(column: StagedColumn) -> bool:

@@ -1,5 +1,6 @@
 """One pass over the parsed columns finds what each holds, and which rows are alike."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,9 @@ from feedline.tabular.encoding.survey import Survey
 
 _SHOWN_CLASSES = 50
 _LONG_SEQUENCE = 1000
+_GLANCE, _DIGITS_OF_A_KEY = 1000, 6
+_CLASHES = 20
+"""Among n measurements with n² / 20 possible values, some ten pairs would be equal."""
 _NUCLEOTIDES = ("ACGT", "ACGU", "ACGTN", "ACGUN")
 _COMPLEMENT = str.maketrans("ACGTRYKMBDHV", "TGCAYRMKVHDB")
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -37,14 +41,39 @@ class Extent:
     """`low` and `high` bound the numbers, or the lengths of text. Without values they are NaN."""
 
 
-def profile(survey: Survey) -> tuple[dict[str, Extent], Bits, Bits]:
-    """Return each column's extent, the rows' hashes of the inputs, and those with the labels."""
+def row_keys(survey: Survey) -> list[str]:
+    """List the inputs that only number the rows, and so differ between a row and its copy."""
+    names = [name for name, spec in survey.inputs.items() if spec.type == "number"]
+    keys = [name for name in names[:MANY_COLUMNS] if _is_key(survey.stage[name])]
+    return keys if len(keys) < len(survey.inputs) else []
+
+
+def _is_key(column: StagedColumn) -> bool:
+    """Whether no whole number recurs, though they lie close together or are codes of one length."""
+
+    def are_distinct(values: Floats) -> bool:
+        return not (values % 1 != 0).any() and len(np.unique(values)) == len(values)
+
+    if not are_distinct(column[0][:_GLANCE]):
+        return False
+    values = np.concatenate(list(column))
+    low, high = values.min(), values.max()
+    are_codes = len(f"{low:.0f}") == len(f"{high:.0f}") >= _DIGITS_OF_A_KEY
+    return bool(are_codes or high - low < len(values) ** 2 / _CLASHES) and are_distinct(values)
+
+
+def profile(survey: Survey, keys: Container[str]) -> tuple[dict[str, Extent], Bits, Bits]:
+    """Return each column's extent, the rows' hashes of the inputs, and those with the labels.
+
+    The inputs among `keys` are not hashed.
+    """
     hashes = np.zeros(len(survey.stage), np.uint64)
-    numbers = [name for name, spec in survey.inputs.items() if spec.type == "number"]
+    numbers = [n for n, spec in survey.inputs.items() if spec.type == "number" and n not in keys]
     extents = _scan_numbers(survey.stage, numbers, hashes) if len(numbers) > MANY_COLUMNS else {}
     for name, spec in survey.inputs.items():
         if name not in extents:
-            extents[name] = _scan(survey.stage[name], hashes, spec.alphabet)
+            into = np.zeros_like(hashes) if name in keys else hashes
+            extents[name] = _scan(survey.stage[name], into, spec.alphabet)
     labelled = hashes.copy()
     extents |= {name: _scan(survey.stage[name], labelled) for name in survey.spec.labels}
     return extents, hashes, labelled

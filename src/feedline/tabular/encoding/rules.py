@@ -80,6 +80,6 @@ class Rules:
     refuses_misordered_shapes = _since_late_4()
     """A stated shape may not have the dimensions of its arrays in another order."""
     infers_serial_dates = _since_late_4()
-    """Numbers like 45304 under a name like `date` are a spreadsheet's dates."""
+    """Numbers like 45304 or 20240131 under a name like `date` are dates."""
     infers_split = _since_late_4()
     """The split follows the table's split names, subjects, time order and copies of rows."""

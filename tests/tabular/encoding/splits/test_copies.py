@@ -18,6 +18,8 @@ OTHER_STRAND = [each[::-1].translate(str.maketrans("ACGT", "tgca")) for each in 
 COPIES = {
     "rounded numbers": {name: v.round(2)[ORIGINAL] for name, v in {"a": A, "b": B, "c": C}.items()},
     "one number": {"a": A[ORIGINAL]},
+    "numbered rows": {"record": np.arange(5000, 5200)[::-1], "a": A[ORIGINAL]},
+    "coded rows": {"record": 100_000 + np.arange(200) * 4001, "a": A[ORIGINAL]},
     "sequences": {"dna": DNA * 2},
     "reverse complements": {"dna": DNA + OTHER_STRAND},
 }
@@ -25,6 +27,7 @@ COARSE = {
     "scores": {name: RNG.integers(4, size=200) for name in "abcd"},
     "one rounded number": {"a": RNG.normal(size=200).round(2)},
     "redundant columns": {name: ORIGINAL % 12 * n for n, name in enumerate("abcdefgh", 1)},
+    "beside a key": {"record": np.arange(5000, 5200), "a": ORIGINAL % 30},
     "mostly zeros": {name: RNG.normal(size=200) * (ORIGINAL < 70) for name in "abc"},
     "short sequences": {"dna": ["".join(RNG.choice(list("ACGT"), 4)) for _ in range(200)]},
 }

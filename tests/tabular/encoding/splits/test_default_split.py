@@ -24,6 +24,7 @@ PANEL = {"x": X, "trait": TRAIT, "y": EFFECT + 0.5 * NOISE}
 CODES = [f"P{who:03}" for who in WHO]
 WORDS = [f"{'abcdef'[who % 6]}o{'klmnp'[who // 6]}ia" for who in WHO]
 SHUFFLE = RNG.permutation(ROWS)
+LONG_NUMBERS = 100_000 + WHO * 2654435761 % 900_000
 
 HOURS = pl.Series(np.datetime64("2022-10-20T00", "ms") + ROW * np.timedelta64(12, "h"))
 DAYS = HOURS.dt.date()
@@ -62,6 +63,8 @@ SUBJECTS = {
     "id": WHO,
     "family": CODES,
     "unit": WHO + 1,
+    "serial_number": CODES,
+    "account_no": LONG_NUMBERS,
     "email": [f"{word}@example.org" for word in WORDS],
 }
 
@@ -78,6 +81,7 @@ NO_SUBJECTS = {
     "product_id": WHO,
     "StoreID": CODES,
     "zip_code": WHO + 10_000,
+    "store_number": WHO,
     "cuisine": WORDS,
     "Stadt": WORDS,
     "patient_age": WHO + 20,
@@ -109,6 +113,8 @@ def test_a_category_is_no_subject_however_alike_its_rows_are(name):
         ("well_id", CODES),
         ("tag7x", CODES),
         ("c1", WHO),
+        ("policy_number", CODES),
+        ("filename", WORDS),
         ("subject", WORDS),
         ("Name", WORDS),
         ("pid", WHO // 10),
@@ -120,6 +126,33 @@ def test_what_may_be_a_subject_is_asked_about_only_if_the_score_depends_on_it(na
         planned({name: values} | PANEL | label)
     assert planned({name: values} | PANEL | label, split="random") == ["random"]
     assert planned({name: values} | PANEL | PLAIN) == ["random"]
+
+
+@pytest.mark.parametrize("values", [WHO, LONG_NUMBERS], ids=["counted", "long"])
+def test_numbers_in_no_order_are_asked_about_unless_they_are_a_scale(values):
+    with pytest.raises(DataError, match="--split group=c1"):
+        planned(shuffled({"c1": values} | PANEL))
+    assert planned(shuffled({"c1": values} | PANEL | {"y": values.argsort().argsort()})) == [
+        "random"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "fix"),
+    [
+        (
+            [f"P{row // EACH}_v{row % EACH}" for row in ROW],
+            "as 'P0' in 'P0_v0'.* own, named subject",
+        ),
+        ([None if row % EACH else CODES[row] for row in ROW], "merged cells.* fill in the other"),
+    ],
+    ids=["stem", "merged"],
+)
+def test_subjects_that_a_column_does_not_spell_out_are_asked_about(values, fix):
+    with pytest.raises(DataError, match=f"{fix}.* --split random"):
+        planned({"patient_id": values} | PANEL)
+    assert planned({"patient_id": values} | PANEL, split="random") == ["random"]
+    assert planned({"patient_id": values} | PANEL | PLAIN) == ["random"]
 
 
 def test_a_subject_is_found_wherever_the_settings_leave_it():
@@ -454,3 +487,12 @@ def test_the_final_fit_gets_all_rows_unless_the_table_names_its_test_rows(prepar
 def test_a_column_that_is_no_input_may_hold_anything(name, cell):
     table = pl.DataFrame(PLAIN | {"day": ROW % 7}).with_columns(cell.alias(name))
     assert planned(table, inputs="x") == planned(table, meta=name) == ["random"]
+
+
+@pytest.mark.parametrize(("spelling", "kind"), [("%Y%m%d", "date"), ("%Y%m", "number")])
+def test_a_new_year_among_dates_in_digits_is_no_wild_value(prepare, spelling, kind):
+    days = pl.Series(np.datetime64("2023-05-20") + ROW).dt.strftime(spelling).cast(pl.Int64)
+    prepared = prepare(pl.DataFrame({"date": days.scatter(5, None)} | PLAIN))
+    assert prepared.summary["split"]["kind"] == "time"
+    assert prepared.folds[0].schema["date"].type == kind
+    assert prepared.warnings == []

@@ -149,6 +149,8 @@ def _follow_table(
             "(data.split.group). If it will meet the same ones again, as with cities, give "
             "--split random (data.split: random)."
         )
+    if found.hidden:
+        raise DataError(found.hidden)
     return SplitPlan(data.split, "at random, since the table shows no subjects and no time order")
 
 

@@ -33,7 +33,7 @@ _SUBJECTS = vocabulary(
 )
 _SUBJECTS_IF_NUMBERED = vocabulary(
     "family household child mother member account driver author actor animal bird fish tree "
-    "device machine engine unit battery session recording case cow pt ppt"
+    "device machine engine unit battery session recording case cow pt ppt serial phone"
 )
 """Such a column may also hold kinds or amounts, as a `device` that is `mobile`."""
 _SUBJECTS_OR_KINDS = vocabulary(
@@ -41,9 +41,9 @@ _SUBJECTS_OR_KINDS = vocabulary(
 )
 """A few words under such a name are kinds, as a `customer` that is `retail`."""
 _SUBJECT_IDS = vocabulary("pid mrn eid rid seqn uid username")
-_OWN_NAMES = vocabulary("name fullname firstname lastname surname")
+_OWN_NAMES = vocabulary("name fullname firstname lastname surname file filename")
 _CATEGORIES = vocabulary(
-    "category cat class type kind group grade level rank tier status state code label tag segment "
+    "category cat class type kind group grade level rank tier status state code label segment "
     "cluster zone area region district county province country nation city town village borough "
     "neighborhood neighbourhood suburb zip zipcode postcode postal location place market territory "
     "geo origin destination dest route line airport station port site store shop branch outlet "
@@ -62,13 +62,16 @@ _CATEGORIES = vocabulary(
 _ID_WORDS = vocabulary("id ids uuid guid identifier")
 _WORDS_AFTER_A_SUBJECT = vocabulary("no nr num nbr number code key name idx index hash")
 _CODE = r"^[^0-9]{0,12}[0-9][0-9_.-]*[^0-9]{0,2}$|^[0-9a-fA-F-]{8,}$"
+_STEM = r"^(.*[0-9].*?)[-_./ ][A-Za-z]{0,7}[0-9]{1,3}(?:\.[a-z0-9]{3,4})?$"
+"""This finds `P07` in `P07_visit2`. A stem without a digit, as in `NYC-001`, is a category."""
 
 _FEWEST_SUBJECTS = 5
 _FEWEST_IF_UNNAMED = 10
 _SOME_REPEATS, _MANY_REPEATS = 0.02, 0.45
-_ALIKE, _SAME = 0.2, 0.9
+_ALIKE, _MUCH_ALIKE, _SAME = 0.2, 0.7, 0.9
 _MOST_ROWS_COMPARED = 100_000
 _MOST_TRAITS = 100
+_FEWEST_CODES, _ROWS_FOR_CODES, _DIGITS_OF_A_CODE = 20, 20_000, 5
 
 
 class _Name(Enum):
@@ -171,6 +174,8 @@ class Groups:
 class Found:
     subjects: Groups | None
     doubtful: Groups | None
+    hidden: str | None
+    """This is the error for a column whose subjects have a form that cannot group the rows."""
 
 
 def may_name_subjects(name: str) -> bool:
@@ -179,21 +184,24 @@ def may_name_subjects(name: str) -> bool:
 
 def find_subjects(columns: Sequence[StagedColumn], labels: Sequence[StagedColumn]) -> Found:
     """Look for subjects among `columns`. A wide table is searched by its columns' names only."""
-    sure, doubtful = [], []
+    sure, doubtful, hidden = [], [], None
+    first_labels = [_first_values(label, _ROWS_FOR_CODES) for label in labels[:_MOST_TRAITS]]
     for column in columns:
         name = _meaning(column.name)
         if name is _Name.CATEGORY or (name is _Name.NOTHING and len(columns) > MANY_COLUMNS):
             continue
-        if not _may_identify(column, name):
+        if not _may_identify(column, name, first_labels):
             continue
         candidate = _Candidate(column, name, Groups.of(column), columns, labels)
-        if candidate.groups.repeats < _SOME_REPEATS or candidate.is_what_is_predicted():
+        if candidate.groups.repeats < _SOME_REPEATS:
+            hidden = hidden or candidate.hidden_subjects()
+        elif candidate.is_what_is_predicted():
             continue
-        if candidate.is_subject():
+        elif candidate.is_subject():
             sure.append(candidate)
         elif candidate.is_in_doubt():
             doubtful.append(candidate)
-    return Found(_foremost(sure), _foremost(doubtful))
+    return Found(_foremost(sure), _foremost(doubtful), hidden)
 
 
 @dataclass(frozen=True)
@@ -235,6 +243,33 @@ class _Candidate:
         named = self.name in (_Name.SUBJECT, _Name.OWN_NAME)
         return self._has_many and (named or self._is_numbered()) and self._has_traits()
 
+    def hidden_subjects(self) -> str | None:
+        """Look for an id that only a subject's first row has, or that ends in a row's number."""
+        if self.name not in (_Name.SUBJECT_ID, _Name.SUBJECT, _Name.OWN_ID, _Name.OWN_NAME):
+            return None
+        cells = text_of(self.column[0][:_ROWS_FOR_CODES])
+        if self.groups.blank.mean() >= _MANY_REPEATS and not self.groups.blank[0]:
+            keys = pl.Series(np.cumsum(~self.groups.blank[: len(cells)]))
+            found, fix = "only in their first rows, as merged cells do", "fill in the other rows"
+        else:
+            keys = cells.str.extract(_STEM)
+            if keys.null_count() > len(keys) / 10:
+                return None
+            keys = keys.fill_null(cells)
+            found = f"at the start of its values, as {keys[0]!r} in {cells[0]!r}"
+            fix = "give that part a column of its own, named subject"
+        codes = np.unique(keys.hash().to_numpy(), return_inverse=True)[1]
+        inner = replace(self, groups=Groups(self.column.name, codes, np.zeros(len(codes), bool)))
+        if not inner._has_many or inner.groups.repeats < _MANY_REPEATS:
+            return None
+        if inner.label_likeness < _ALIKE or not inner._has_traits(_MUCH_ALIKE):
+            return None
+        return (
+            f"The column {self.column.name!r} seems to name subjects {found}. A subject's rows "
+            "have similar labels, so a random split would give too good a score. If the model must "
+            f"work for new subjects, {fix}. Otherwise give --split random (data.split: random)."
+        )
+
     def is_what_is_predicted(self) -> bool:
         """If most classes belong to one subject each, the task is to recognise known subjects."""
         for label in self.labels:
@@ -253,10 +288,10 @@ class _Candidate:
     def _has_many(self) -> bool:
         return len(self.groups.sizes) >= _FEWEST_IF_UNNAMED
 
-    def _has_traits(self) -> bool:
+    def _has_traits(self, likeness: float = _SAME) -> bool:
         """Whether another column is all but the same in a group's rows, as a patient's age is."""
         others = (c for c in self.columns[:_MOST_TRAITS] if c is not self.column and _is_flat(c))
-        return any(self.groups.likeness(other) >= _SAME for other in others)
+        return any(self.groups.likeness(other) >= likeness for other in others)
 
     def _is_in_runs(self) -> bool:
         """Whether a group's rows follow each other, as when the subjects' files were joined."""
@@ -274,13 +309,15 @@ class _Candidate:
         return bool(is_smooth) and not self._has_traits()
 
     def _is_numbered(self) -> bool:
-        """Whether the values are codes like P07, or numbers that count things and measure none."""
+        """Whether the values are codes like P07 or 804117, or count things and measure none."""
         numbers = pl.concat(self.column.texts()).cast(pl.Float64, strict=False).drop_nulls()
         if not len(numbers):
             return _holds_codes(self.column)
         values, sizes = numbers.to_numpy(), self.groups.sizes
-        is_even = sizes.max() <= 5 * np.median(sizes)
-        return bool(is_even and values.max() - values.min() < 2 * len(sizes))
+        low, high = values.min(), values.max()
+        if len(f"{low:.0f}") == len(f"{high:.0f}") >= _DIGITS_OF_A_CODE:
+            return self._has_traits()
+        return bool(sizes.max() <= 5 * np.median(sizes) and high - low < 2 * len(sizes))
 
 
 def _foremost(candidates: list[_Candidate]) -> Groups | None:
@@ -321,21 +358,42 @@ def _meaning(name: str) -> _Name:
         return _Name.SUBJECT if rest[0] in _SUBJECTS else _Name.SUBJECT_IF_NUMBERED
     if is_id and rest[-1] in ("group", "cluster"):
         return _Name.OTHER_ID
+    if len(rest) > 1 and rest[-1] in ("number", "num"):  # As in policy_number
+        rest.pop()
     if rest[-1] in _CATEGORIES:
         return _Name.CATEGORY
     return _Name.OTHER_ID if is_id else _Name.NOTHING
 
 
-def _may_identify(column: StagedColumn, name: _Name) -> bool:
+def _may_identify(column: StagedColumn, name: _Name, labels: Sequence[NDArray[Any]]) -> bool:
     """A glance spares most columns a pass over all rows."""
     if not _is_flat(column) or any(map(is_date, column.dtypes)):
         return False
     if not isinstance(first := column[0], np.ndarray):
         return name is not _Name.NOTHING or _holds_codes(column)
     first = first[:1000]
-    if name is _Name.NOTHING and not (np.diff(first) >= 0).all():
-        return False  # Without a name, numbers are taken for ids only if they count up.
-    return name is _Name.SUBJECT_ID or not (np.floor(first) < first).any()
+    if name is not _Name.SUBJECT_ID and (np.floor(first) < first).any():
+        return False
+    if name is not _Name.NOTHING or (np.diff(first) >= 0).all():
+        return True
+    return _is_nominal(_first_values(column, _ROWS_FOR_CODES), labels)
+
+
+def _is_nominal(numbers: NDArray[Any], labels: Sequence[NDArray[Any]]) -> bool:
+    """Whether equal numbers have similar labels and near ones have not, unlike on any scale."""
+    for label in labels:
+        known = ~np.isnan(numbers) & ~np.isnan(label)
+        _, codes, sizes = np.unique(numbers[known], return_inverse=True, return_counts=True)
+        if not _FEWEST_CODES <= len(sizes) <= len(codes) - _FEWEST_CODES:
+            continue
+        values = label[known]
+        if values.dtype.kind != "f":
+            values = values == pl.Series(values).mode().min()
+        means = np.bincount(codes, values) / sizes
+        within = np.sum((values - means[codes]) ** 2) / (len(codes) - len(sizes))
+        if within < values.var() / 2 and np.mean(np.diff(means) ** 2) > means.var():
+            return True
+    return False
 
 
 def _holds_codes(column: StagedColumn) -> bool:
@@ -348,10 +406,10 @@ def _is_flat(column: StagedColumn) -> bool:
     return bool(first.ndim == 1 if isinstance(first, np.ndarray) else not first.dtype.is_nested())
 
 
-def _first_values(column: StagedColumn) -> NDArray[Any]:
+def _first_values(column: StagedColumn, rows: int = _MOST_ROWS_COMPARED) -> NDArray[Any]:
     """Return the first rows as numbers, with NaN where missing, or else as hashes of their text."""
-    placed = takewhile(lambda item: item[0] < _MOST_ROWS_COMPARED, column.placed())
+    placed = takewhile(lambda item: item[0] < rows, column.placed())
     pieces = [piece for _, piece in placed]
     if all(isinstance(piece, np.ndarray) for piece in pieces):
-        return np.concatenate(pieces)[:_MOST_ROWS_COMPARED]
-    return pl.concat(map(text_of, pieces)).head(_MOST_ROWS_COMPARED).hash().to_numpy()
+        return np.concatenate(pieces)[:rows]
+    return pl.concat(map(text_of, pieces)).head(rows).hash().to_numpy()

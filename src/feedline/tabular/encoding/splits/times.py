@@ -135,6 +135,8 @@ def _times_in(column: StagedColumn, is_parsed_date: bool) -> Floats | None:
     if np.fmin.reduce(values) >= _LARGE and (_CLOCKS | _CLOCKS_IF_LARGE) & set(words):
         return values
     is_clock = _CLOCKS & set(words) or " ".join(words) in _CLOCKS_ALONE
+    if is_clock and _are_compact_periods(values):
+        return values
     is_year = 1900 <= np.fmin.reduce(values) <= np.fmax.reduce(values) <= 2100
     if is_year and (values % 1 > 0).any():  # As in 1958.21
         is_clock, is_year = is_clock or "year" in words, False
@@ -142,6 +144,12 @@ def _times_in(column: StagedColumn, is_parsed_date: bool) -> Floats | None:
     # Small numbers that start again may count from the start of each run or day.
     is_sorted = (steps >= 0).all() and _is_ordered(values, _FEWEST_NUMBERS)
     return values if is_clock and is_sorted and not is_year else None
+
+
+def _are_compact_periods(values: Floats) -> bool:
+    """Whether all numbers are a year with a month or a week, as 202403 is."""
+    year, part = np.divmod(values[~np.isnan(values)], 100)
+    return bool(((year >= 1900) & (year <= 2100) & (part >= 1) & (part <= 53)).all())
 
 
 def _is_ordered(values: Floats, fewest: int) -> bool:
