@@ -95,6 +95,8 @@ NO_SUBJECTS = {
     "COW": np.clip(WHO - 20, 1, 8),
     "PT": np.random.default_rng(1).poisson(13, ROWS),
     "ppt": WHO[SHUFFLE] ** 2,
+    "person": SHUFFLE % 6 + 1,
+    "train": WHO < 5,
     "patient_id": ROW,
     "product_name": WORDS,
     "customer": np.array(["retail", "trade", "public", "school", "charity", "other"])[ROW % 6],
@@ -115,6 +117,7 @@ def test_a_category_is_no_subject_however_alike_its_rows_are(name):
         ("c1", WHO),
         ("policy_number", CODES),
         ("filename", WORDS),
+        ("unit_nr", 1000 + 7 * WHO),
         ("subject", WORDS),
         ("Name", WORDS),
         ("pid", WHO // 10),
@@ -496,3 +499,22 @@ def test_a_new_year_among_dates_in_digits_is_no_wild_value(prepare, spelling, ki
     assert prepared.summary["split"]["kind"] == "time"
     assert prepared.folds[0].schema["date"].type == kind
     assert prepared.warnings == []
+
+
+def test_a_log_is_split_by_time_if_its_label_follows_the_time_and_not_the_subject(prepare):
+    log, trend = {"date": DAYS, "customer_id": WHO[SHUFFLE], "x": X}, ROW / 50
+    assert planned(log | {"y": trend + NOISE / 2}) == ["time", "date"]
+    assert planned(log | {"y": NOISE}) == ["group", "customer_id"]
+    both = prepare(pl.DataFrame(log | {"y": trend + EFFECT[SHUFFLE]})).summary["split"]
+    assert both["kind"] == "group"
+    assert both["reason"].endswith("For later rows, give --split time=date.")
+
+
+def test_two_spellings_of_an_id_are_one_subject(prepare):
+    ids = np.where(ROW % 2, CODES, np.char.lower(CODES))
+    assert "the 30 subjects" in prepare({"patient": ids} | PANEL).summary["split"]["reason"]
+
+
+def test_a_bare_train_flag_and_a_step_decide_the_split(prepare):
+    assert prepare({"train": ROW % 4 > 0} | PLAIN).summary["rows"]["test"] == 60
+    assert planned({"step": ROW // 2} | PLAIN) == ["time", "step"]

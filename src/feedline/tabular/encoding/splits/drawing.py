@@ -55,8 +55,7 @@ class Split:
         """
         test, plan = self.sides == TEST, self.plan
         if plan.times:
-            times = plan.times.values[test]
-            keys = np.sort(times).searchsorted(times) * _STRETCHES // max(len(times), 1)
+            keys = plan.times.stretches(_STRETCHES, test)
         elif plan.groups:
             keys = plan.groups.codes[test]
         elif self.copies is not None and (np.bincount(self.copies[test]) > 1).any():
@@ -76,7 +75,8 @@ class Split:
         clusters = (
             "stretches of time" if plan.times else "groups" if plan.groups else "sets of equal rows"
         )
-        return {"kind": plan.kind, "reason": f"{reason}.", "clusters": clusters}
+        known = {"known_subjects": plan.known_subjects} if plan.known_subjects else {}
+        return {"kind": plan.kind, "reason": f"{reason}.", "clusters": clusters} | known
 
 
 def split_rows(

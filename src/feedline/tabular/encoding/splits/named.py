@@ -44,11 +44,15 @@ def may_name_splits(name: str) -> bool:
 
 def _by_flag(name: str) -> dict[str, int]:
     """Return the side of each value, if the column is named as `is_test` or `is_train` is."""
-    if not (match := _FLAG_NAME.fullmatch(name)) or not (match[1] or match[3]):
+    if not (match := _FLAG_NAME.fullmatch(name)) or not (match[1] or match[3] or _is_bare(name)):
         return {}
     side = _BY_WORD[match[2].lower()]
     other = TEST if side == TRAIN else TRAIN
     return _BY_WORD | {word: side if flag else other for word, flag in _FLAGS.items()}
+
+
+def _is_bare(name: str) -> bool:
+    return name.lower() == "train"
 
 
 def has_split_name(piece: Piece) -> bool:
@@ -87,6 +91,11 @@ def _names_splits(column: StagedColumn) -> bool:
                 f"[{min(counts, key=counts.__getitem__)}]}}, or give the split random."
             )
         return True
+    if (
+        _is_bare(column.name)
+        and 2 * sum(counts[w] for w in _FLAGS if not _FLAGS[w]) > counts.total()
+    ):
+        return False  # A few rows that are marked `train` may be those who travel by one.
     sides = {by_word.get(word) for word in counts}
     if may_name_splits(column.name) and any("test" in word for word in counts):
         sides.add(TEST)  # As with `PublicTest`, which the user must then assign.

@@ -23,6 +23,8 @@ from feedline.tabular.encoding.staging.stage import Stage
 Kind = Literal["named", "group", "time", "random"]
 _PLAIN_TYPES = ("number", "category", "rank", "date")
 _GLANCE = 100
+_STRETCHES = 20
+"""A label follows the time if it is similar within each of this many stretches."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class SplitPlan:
     """This column names the sides. Without it, the files do."""
     groups: Groups | None = None
     times: Times | None = None
+    known_subjects: str | None = None
+    """This column has subjects that the table's own split puts on several sides."""
 
     @property
     def kind(self) -> Kind:
@@ -123,15 +127,22 @@ def _follow_table(
     # Without its only input, a model would have nothing to learn from.
     spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
     candidates = [column for name, column in columns.items() if name not in spared]
-    found = find_subjects(candidates, [stage[name] for name in data.labels])
+    labels = [stage[name] for name in data.labels]
+    found = find_subjects(candidates, labels)
     groups, times = found.subjects, find_times(columns, dates)
     if plan:
         return _drawn_alike(plan, groups, times, notice)
-    if groups:
+    drifts = groups and times and _stretches(times).have_similar(labels)
+    if groups and (not drifts or groups.have_similar(labels)):
+        later = ""
+        if times and drifts:
+            later = (
+                f" of the same period. For later rows, give --split time={','.join(times.columns)}"
+            )
         return SplitPlan(
             data.split.model_copy(update={"group": groups.column}),
             f"by the {len(groups.sizes):,} subjects in {groups.column!r}, since they have several "
-            "rows each. The score is that on new subjects",
+            f"rows each. The score is that on new subjects{later}",
             groups=groups,
         )
     if times:
@@ -154,6 +165,10 @@ def _follow_table(
     return SplitPlan(data.split, "at random, since the table shows no subjects and no time order")
 
 
+def _stretches(times: Times) -> Groups:
+    return Groups("", times.stretches(_STRETCHES), np.isnan(times.values))
+
+
 def _named(stage: Stage, data: DataSpec, columns: list[StagedColumn]) -> SplitPlan | None:
     if column := named.find_column(columns):
         reason = f"by the column {column.name!r}, since it names each row's split"
@@ -171,6 +186,7 @@ def _drawn_alike(
     if groups and groups.lie_within(plan.sides):
         return replace(plan, groups=groups)
     if groups:
+        plan = replace(plan, known_subjects=groups.column)
         notice(
             f"The table's own split has subjects of {groups.column!r} on several sides, so the "
             f"score is that on known subjects. For new ones, give --split group={groups.column}."

@@ -103,7 +103,8 @@ class Groups:
         missing = missing_spellings(column.read)
         hashes, blanks = [], []
         for cells in column.texts():
-            hashes.append(without_zero_decimals(cells).hash().to_numpy())
+            ids = cells.str.to_lowercase() if column.read.rules.infers_split else cells
+            hashes.append(without_zero_decimals(ids).hash().to_numpy())
             blanks.append(cells.is_in(missing).fill_null(True).to_numpy())
         keys, blank = np.concatenate(hashes), np.concatenate(blanks)
         keys[blank] = np.flatnonzero(blank)
@@ -159,6 +160,9 @@ class Groups:
             )
         likeness = float(1 - within / overall)
         return likeness if likeness > 4 / len(one) ** 0.5 else 0.0
+
+    def have_similar(self, labels: Sequence[StagedColumn]) -> bool:
+        return any(self.likeness(label) >= _ALIKE for label in labels[:_MOST_TRAITS])
 
     @cached_property
     def _pairs(self) -> tuple[Rows, Rows]:
@@ -220,7 +224,7 @@ class _Candidate:
                 return True
             case _Name.SUBJECT:
                 if _holds_codes(self.column):
-                    return not self._is_amount()
+                    return not self._is_amount() and not self._is_small_count()
                 noun = words_of(self.column.name)[0]
                 if noun in _SUBJECTS_OR_KINDS:
                     return self._has_many or self._has_traits()
@@ -241,6 +245,7 @@ class _Candidate:
         if self.name is _Name.OTHER_ID:
             return self._has_many
         named = self.name in (_Name.SUBJECT, _Name.OWN_NAME)
+        named |= self.name is _Name.SUBJECT_IF_NUMBERED and len(words_of(self.column.name)) > 1
         return self._has_many and (named or self._is_numbered()) and self._has_traits()
 
     def hidden_subjects(self) -> str | None:
@@ -307,6 +312,12 @@ class _Candidate:
             return False
         is_smooth = np.mean(np.diff(sizes) ** 2) < sizes.var()
         return bool(is_smooth) and not self._has_traits()
+
+    def _is_small_count(self) -> bool:
+        """Whether a few numbers have nothing in common with their rows, as persons at a table."""
+        if self._has_many or _first_values(self.column).dtype.kind != "f" or self._is_in_runs():
+            return False
+        return self.label_likeness < _ALIKE and not self._has_traits(_ALIKE)
 
     def _is_numbered(self) -> bool:
         """Whether the values are codes like P07 or 804117, or count things and measure none."""

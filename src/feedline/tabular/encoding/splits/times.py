@@ -19,11 +19,13 @@ from feedline.tabular.encoding.cells.dates import (
 from feedline.tabular.encoding.cells.spelling import (
     NO_NUMBER,
     Floats,
+    Mask,
     missing_spellings,
     refuse,
     without,
 )
 from feedline.tabular.encoding.splits.names import vocabulary, words_of
+from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.staging.column import StagedColumn, is_date, text_of
 from feedline.tabular.encoding.staging.spool import Piece
 
@@ -49,8 +51,8 @@ _CALENDARS = (
     ("day", "hour", "minute"),
 )
 """A time may be spread over the first two or more units of one of these."""
-_CLOCKS = vocabulary("date datetime timestamp yyyymmdd yyyymm yearmonth unixtime")
-_CLOCKS_ALONE = vocabulary("time ts day week month period")
+_CLOCKS = vocabulary("date datetime timestamp timestep yyyymmdd yyyymm yearmonth unixtime")
+_CLOCKS_ALONE = vocabulary("time ts day week month period step")
 _CLOCKS_IF_LARGE = vocabulary("time ts at on dt epoch created utc")
 """Under such a name, small numbers may be durations, as in `delivery_time`."""
 _LARGE = 10_000_000
@@ -87,6 +89,11 @@ class Times:
         if len(columns) > 1 and largest and largest[1] != "year" and _is_ordered(values, 1):
             values = _unwrapped(values)
         return cls(tuple(column.name for column in columns), values)._filled()
+
+    def stretches(self, count: int, rows: Mask | slice = slice(None)) -> Codes:
+        """Number the rows by that many stretches of time, which have about as many rows each."""
+        values = self.values[rows]
+        return np.sort(values).searchsorted(values) * count // max(len(values), 1)
 
     def _filled(self) -> "Times":
         """In an ordered table, a row without a time has that of the row above it."""
