@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
 
 import feedline as fl
+from feedline.common.usercode import Code
 from feedline.report.evidence import evidence_of
 from feedline.report.verdict import judge
+from feedline.tabular.encoding import cache
+from feedline.tabular.encoding.spec import DataSpec
 
 
 def verdict_on(run):
@@ -111,3 +116,22 @@ def test_validation_alone_never_earns_a_yes(made_run, rows, reason):
     answer, checks = verdict_on(made_run(rows=rows).trials(1))
     assert answer == "It has not been tested."
     assert checks[reason] == checks["15 trials to go"] == "open"
+
+
+def test_subjects_on_both_sides_of_the_users_split_are_a_reservation(made_run):
+    row = np.arange(200)
+    table = {"patient": row // 8, "is_test": row % 4 == 0, "x": np.sin(row), "y": np.cos(3 * row)}
+    prepared = cache.prepare(DataSpec(labels="y"), source=table, code=Code())
+    run = made_run(skill=3).trials(1).test()
+    run = run.amend(summary=run.results.manifest.summary | {"split": prepared.summary["split"]})
+    answer, checks = verdict_on(run)
+    assert answer == "Yes, with reservations."
+    assert checks["The score is that on known subjects"] == "doubt"
+
+
+def test_there_is_no_yes_for_a_negative_r2_above_a_worse_baseline(made_run):
+    results = made_run({"y": None}).trials(1).test().results
+    [item] = evidence_of(results)
+    r2 = replace(item.scores["r2"], test=-12.0, test_baseline=-22.0, interval=(-14.0, -10.0))
+    verdict = judge(results, [replace(item, scores=item.scores | {"r2": r2})])
+    assert verdict.answer == "No. The test rows' own mean does better."

@@ -49,7 +49,8 @@ def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
         and (item is evidence[0] or check.status == "doubt")
     )
     unfound = list(filter(None, (_unfound(results, item) for item in evidence[:DETAILED_LABELS])))
-    checks = [*tests, *unfound, *others, *_circumstances(results)]
+    shifted = list(filter(None, (_shifted(item) for item in evidence[:DETAILED_LABELS])))
+    checks = [*tests, *unfound, *shifted, *others, *_circumstances(results)]
     if len(evidence) > len(tests):
         rest = counted(len(evidence) - len(tests), "more label")
         checks.append(Check("open", f"{rest} not judged", "Their metrics are listed below."))
@@ -65,8 +66,10 @@ def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
         return Verdict("doubt", "Unclear. The score may come from a leak.", checks)
     if unfound:
         return Verdict("doubt", "Not for every class.", checks)
-    if outcomes != {"pass"}:
+    if outcomes != {"pass"} or 0 < len(shifted) < len(tests):
         return Verdict("doubt", "For some labels only.", checks)
+    if shifted:
+        return Verdict("fail", "No. The test rows' own mean does better.", checks)
     if any(check.status == "doubt" for check in checks):
         return Verdict("doubt", "Yes, with reservations.", checks)
     return Verdict("pass", "Yes, on rows it has never seen.", checks)
@@ -140,6 +143,20 @@ def _unfound(results: TableResults, item: Evidence) -> Check | None:
     return Check("fail", f"It never finds the class {name}", f"{detail}. {fix}")
 
 
+def _shifted(item: Evidence) -> Check | None:
+    """If later rows have another level, a useless model may still beat the training rows' mean."""
+    r2 = item.scores.get("r2")
+    if r2 is None or r2.test is None or r2.test_baseline is None:
+        return None
+    if not r2.test_baseline < r2.test < 0:
+        return None
+    detail = (
+        f"Test R² of {clipped(item.label.name, 40)} is {number(r2.test)}. The label has another "
+        "level in the test rows than in training, and the model does not follow it."
+    )
+    return Check("fail", "Worse than the test rows' own mean", detail)
+
+
 def _against_validation(results: TableResults, score: Score, subject: str) -> Check | None:
     if score.validation is None or score.test is None or score.interval is None:
         return None
@@ -194,6 +211,12 @@ def _circumstances(results: TableResults) -> list[Check]:
     if warnings := results.manifest.warnings:
         title = f"{counted(len(warnings), 'warning')} about the data"
         checks.append(Check("doubt", title, clipped(max(warnings, key=is_leak), 400)))
+    if column := results.manifest.summary.get("split", {}).get("known_subjects"):
+        detail = (
+            f"The table's own split has subjects of {clipped(column, 40)} on several sides. The "
+            "score may be much lower on new subjects."
+        )
+        checks.append(Check("doubt", "The score is that on known subjects", detail))
     failed = [record for record in results.study.trials.values() if record.state == "failed"]
     if failed and results.study.best is None:
         title = f"{counted(len(failed), 'trial')} failed"
