@@ -269,3 +269,12 @@ def test_a_spreadsheets_numbers_for_dates_are_dates(prepare, labelled):
     assert prepare(labelled(price=serials)).spec.inputs["price"].type == "number"
     assert prepare(labelled(dteday=sorted(serials))).spec.inputs["dteday"].type == "date"
     assert prepare(labelled(per_day=serials)).spec.inputs["per_day"].type == "number"
+
+
+def test_two_digit_years_are_refused_where_they_would_be_a_century_apart(prepare):
+    def born(first):
+        return labelled(born=[f"01/15/{(first + row % 20) % 100:02}" for row in range(ROWS)])
+
+    assert prepare(born(90)).spec.inputs["born"].type == "date"
+    with pytest.raises(DataError, match="68 would be 2068 and 69 would be 1969"):
+        prepare(born(60))

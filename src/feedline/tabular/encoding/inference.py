@@ -47,6 +47,7 @@ _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datetime|timestamp)([\W_]|$)|^day$)
 _DAY_NAME = re.compile(r"(?i)day$|(^|[\W_])(dt|ds|time|when)$")
 """Such a column may also count something, so its numbers are dates only if they ascend."""
 _COMPACT_DATE = "%Y%m%d"
+_SHORT_YEAR = r"^\w{1,3}[-/. ]\w{1,3}[-/. ]([0-9]{2})(?:$|[ ,])"
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -250,6 +251,7 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         raise LeftOut("no values")
     digits = sample.str.contains("[0-9]").any()
     if digits and _mostly(are_dates(sample)):
+        _refuse_torn_years(column)
         return InputSpec(type="date")
     if digits and _mostly(are_vectors(sample)):
         return InputSpec(type="vector")
@@ -275,6 +277,19 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
             f"over {CATEGORIES_UNASKED:,} categories; max_categories keeps the most frequent"
         )
     return _CATEGORY
+
+
+def _refuse_torn_years(column: StagedColumn) -> None:
+    """Refuse two-digit years on both sides of 69, which would be read a century apart."""
+    if not column.read.rules.refuses_torn_years:
+        return
+    years = column.sample().str.extract(_SHORT_YEAR).cast(pl.Int8)
+    if (before := years.filter(years.is_between(55, 68)).max()) and years.is_between(69, 85).any():
+        raise DataError(
+            f"The dates in {column.name!r} have years of two digits, of which {before!s} would be "
+            f"20{before!s} and 69 would be 1969. Write the years with four digits, or leave the "
+            "column out."
+        )
 
 
 def _mostly_unique(column: StagedColumn) -> bool:

@@ -81,5 +81,7 @@ class Rules:
     """A stated shape may not have the dimensions of its arrays in another order."""
     infers_serial_dates = _since_late_4()
     """Numbers like 45304 or 20240131 under a name like `date` are dates."""
+    refuses_torn_years = _since_late_4()
+    """Dates with two-digit years on both sides of 69 are not inferred as an input."""
     infers_split = _since_late_4()
     """The split follows the table's split names, subjects, time order and copies of rows."""
