@@ -57,7 +57,8 @@ class SourceReader:
             if odd := sorted(set(columns) ^ set(self.columns)):
                 raise DataError(
                     f"Only one of {parts[0][1].name} and {file.name} has the column {odd[0]!r}. "
-                    "All parts must have the same columns."
+                    "All parts must have the same columns. If one holds rows without labels, "
+                    "leave it out here and give it to feedline predict."
                 )
 
     @property
