@@ -271,7 +271,7 @@ def test_a_spreadsheets_numbers_for_dates_are_dates(prepare, labelled):
     assert prepare(labelled(per_day=serials)).spec.inputs["per_day"].type == "number"
 
 
-def test_two_digit_years_are_refused_where_they_would_be_a_century_apart(prepare):
+def test_two_digit_years_are_refused_where_they_would_be_a_century_apart(prepare, labelled):
     def born(first):
         return labelled(born=[f"01/15/{(first + row % 20) % 100:02}" for row in range(ROWS)])
 

@@ -518,3 +518,10 @@ def test_two_spellings_of_an_id_are_one_subject(prepare):
 def test_a_bare_train_flag_and_a_step_decide_the_split(prepare):
     assert prepare({"train": ROW % 4 > 0} | PLAIN).summary["rows"]["test"] == 60
     assert planned({"step": ROW // 2} | PLAIN) == ["time", "step"]
+
+
+def test_an_earlier_run_keeps_reading_a_flag_as_the_codes_of_splits():
+    spec = DataSpec(labels="y", split={"column": "is_test"})
+    table = pl.DataFrame({"is_test": ROW // 200} | PLAIN)
+    for rules, side in ((spec, "test"), (spec.under(4, is_early=True), "validation")):
+        assert cache.prepare(rules, source=table, code=Code()).summary["rows"][side] == 40

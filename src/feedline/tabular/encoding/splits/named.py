@@ -143,7 +143,8 @@ def sides_of_column(column: StagedColumn, spec: SplitSpec) -> Codes:
             )
         codes = np.array([TRAIN, *listed.values()], np.int16)
         return np.asarray(codes[found.clip(min=-1) + 1])
-    parts, by_word = [], _BY_WORD | _BY_CODE | _by_flag(column.name)
+    flags = _by_flag(column.name) if column.read.rules.infers_split else {}
+    parts, by_word = [], _BY_WORD | _BY_CODE | flags
     for start, piece in column.placed():
         sides = _plain(text_of(piece)).replace_strict(by_word, default=None)
         with column.blamed(start):
