@@ -165,8 +165,10 @@ def _print_decisions(results: TableResults) -> None:
     say()
     for sentence in describe_decisions(labels, results.thresholds):
         say(sentence)
+    metrics = (results.study.test or {}) | scored.metrics
     for name in labels:
-        if scored.metrics.get(metric_name("val", results.schema, name, "recall")) == 0:
+        recalls = (metric_name(split, results.schema, name, "recall") for split in ("val", "test"))
+        if 0 in map(metrics.get, recalls):
             f1 = metric_name("val", results.schema, name, "f1")
             say(
                 f"The model never predicts that class of {name!r} where it is true. To have a "
