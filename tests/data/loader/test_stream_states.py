@@ -144,6 +144,53 @@ def test_a_seek_notices_that_a_stream_does_not_give_the_same_rows_again():
         next(batches)
 
 
+def test_a_replay_at_an_earlier_batch_size_loses_no_row_to_a_peek_or_a_new_loop():
+    class Sized(Resumable):
+        def __len__(self):
+            return 11
+
+    larger = fl.Loader(Sized(), global_batch_size=4, repeat=True)
+    larger.load_state_dict(take(fl.Loader(Sized(), 2, repeat=True), 3)[-1][1])
+    larger.seek(0)
+    assert larger.peek().tolist() == [0, 1]
+    assert [next(iter(larger)).tolist() for _ in range(4)] == [[0, 1], [2, 3], [4, 5], [6, 7, 8, 9]]
+
+
+class KeepsItsPlace(IterableDataset):
+    place = 0
+
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        own = range(get_worker_info().id, self.size, 2)
+        while self.place < len(own):
+            self.place += 1
+            yield own[self.place - 1]
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [16, 22])
+def test_persistent_workers_lose_no_rows_at_the_end_of_an_endless_loaders_epoch(size):
+    def make(**options):
+        return fl.Loader(KeepsItsPlace(size), 4, repeat=True, num_workers=2, **options)
+
+    expected = rows(islice(make(), 14))
+    loader = make(persistent_workers=True)
+    found = [(batch.tolist(), loader.state_dict()) for batch in islice(loader, 14)]
+    assert [batch for batch, _ in found] == expected
+    for step in (4, 6):
+        loader.load_state_dict(found[step][1])
+        assert rows(islice(loader, 7)) == expected[step + 1 :][:7]
+
+
 def test_an_iterators_state_is_used_too():
     class Fresh:
         def __iter__(self):

@@ -1,9 +1,10 @@
 """A loader's order, and one rank's share of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -169,9 +170,12 @@ class RankLayout:
 
     def resized(self, size: int) -> "RankLayout":
         """Return the layout at another global batch size."""
-        if size == self.global_batch_size:
-            return self
-        return lay_out(self.order, self.order.options, self.rank, self.world_size, size)
+        return self if size == self.global_batch_size else self._resized(size)
+
+    @cached_property
+    def _resized(self) -> Callable[[int], "RankLayout"]:
+        """Each size has one layout, since a reader and what it has read ahead belong to that."""
+        return cache(partial(lay_out, self.order, self.order.options, self.rank, self.world_size))
 
     def steps(self, start: Position) -> Iterator[Step]:
         steps = self.plan.walk(start)

@@ -288,8 +288,13 @@ def read_samples(
     resumed: StreamPosition | None,
     replay: ReplayCheck,
     first: FirstState | None = None,
+    ends: list[StreamPosition | None] | None = None,
 ) -> Iterator[Parts]:
-    """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
+    """Batch an iterable of samples. Every rank reads them all, under the same seeds.
+
+    With an empty list of `ends`, it reads beyond its epoch only to fill the last batch. The list
+    then gets the stream's position at each end of an epoch that it passes.
+    """
     size, stream, seed_at = batcher.batch_size, None, derive_seeds(builder.key, "stream")
     cursor = resumed.cursors[0] if resumed else None
     place = offset if cursor else 0
@@ -323,11 +328,15 @@ def read_samples(
             failed.reraise()  # It did not fail there before, or the position would not be past it.
         if steps:
             yield parts
+            if ends:
+                return
         if steps or place == offset:
             held, spans, failed = [], [], None
         if ended and cursor and not place:
             cursor = stream = None  # The state was that of an epoch's end, which is now passed.
-        elif ended and batcher.fills and place:
+        elif ended and batcher.fills and place and (held or ends is None):
+            if ends is not None:
+                ends.append(stream.position(place, ended=True))
             epoch, offset, place, cursor, stream = epoch + 1, 0, 0, None, None
         elif ended:
             return
@@ -409,6 +418,7 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
         # Shared memory, so that persistent workers see each new epoch.
         self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
         self.resumed: StreamPosition | None = None
+        self._ends: list[StreamPosition | None] = []
 
     def __iter__(self) -> Iterator[WorkerBatch]:
         info: Any = get_worker_info()
@@ -431,10 +441,12 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
         if worker:
             builder = replace(builder, key=derive_seed(builder.key, "worker", worker))
         offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (0, None)
-        replay = ReplayCheck()
-        for parts in read_samples(self.dataset, self._batcher, builder, epoch, offset, own, replay):
-            if parts[0][0].epoch > epoch:
-                return
+        if self._ends:  # A persistent worker goes back over the rows that filled its last batch.
+            own = self._ends[0]
+        replay, self._ends = ReplayCheck(), []
+        for parts in read_samples(
+            self.dataset, self._batcher, builder, epoch, offset, own, replay, ends=self._ends
+        ):
             if not parts[0][0].place:
                 parts[0][0].marks = replay.marks(epoch)
             # No position could say how far each worker has read into the next epoch to fill its
