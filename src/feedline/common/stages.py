@@ -43,14 +43,16 @@ class Account:
 
     `made` counts the blocks that were fetched or processed, and `remade` those of them that had
     been made before. `batches` are the workers', and `cpu` is the time of other processes.
-    Of the loop's wait for workers, `handover` is the part in which the batch was already made.
+    `squares` sums the squares of the batches' seconds. Of the loop's wait for workers, `handover`
+    is the part in which the batch was already made, `first_batches` went to making the first batch
+    of each of their passes, and `turnover` to ending and beginning those.
     """
 
     def __init__(self) -> None:
         self.loop, self.workers = _NO_SECONDS.copy(), _NO_SECONDS.copy()
         self.background = _NO_SECONDS.copy()
         self.fetched = self.made = self.remade = self.batches = 0
-        self.cpu = self.handover = 0.0
+        self.cpu = self.squares = self.handover = self.first_batches = self.turnover = 0.0
         self.waited_before = 0.0
         """The loop's wait for workers up to their last batch."""
         self.blocks: set[int] = set()
@@ -153,7 +155,7 @@ def end_work() -> bytes:
     return marshal.dumps((seconds, own.fetched, own.blocks, cpu, perf_counter()))
 
 
-def add_work(work: bytes, *, of_worker: bool) -> None:
+def add_work(work: bytes, *, of_worker: bool, is_first: bool = False) -> None:
     """Count the result of a worker's or a background process's `end_work`."""
     if (watch := thread.stopwatch) is None:
         return
@@ -166,5 +168,9 @@ def add_work(work: bytes, *, of_worker: bool) -> None:
     account.cpu += cpu
     if of_worker:  # All processes of a machine have the same clock.
         before, account.waited_before = account.waited_before, account.loop[FOR_WORKERS]
-        account.handover += min(max(watch.since - ended, 0.0), account.waited_before - before)
+        waited, worked = account.waited_before - before, sum(seconds.values())
+        account.handover += min(max(watch.since - ended, 0.0), waited)
+        account.first_batches += is_first * min(worked, waited)
+        account.turnover += is_first * max(waited - worked, 0.0)
+        account.squares += worked * worked
         account.batches += 1

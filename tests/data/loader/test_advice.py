@@ -35,9 +35,15 @@ CASES = {
     ),
     "uneven batches": (
         WAIT,
-        FREE | {"workers": {ROWS: 55}, "batches": 1000},
+        FREE | {"workers": {ROWS: 60}, "batches": 1000, "squares": 50},
+        Setup(2),
+        "often idle.*prefetch_factor",
+    ),
+    "idle workers with even batches": (
+        WAIT,
+        FREE | {"workers": {ROWS: 55}, "batches": 1000, "squares": 3.1},
         Setup(4),
-        "mostly idle.*prefetch_factor",
+        "more would not help",
     ),
     "tiny batches": (
         WAIT,

@@ -122,6 +122,26 @@ def test_workers_that_start_slowly_in_each_pass_should_persist():
 
 
 @pytest.mark.slow
+def test_so_should_those_that_start_in_each_epoch_of_an_endless_stream():
+    options = {"num_workers": 1, "worker_init_fn": lambda _: time.sleep(0.5), "repeat": True}
+    assert "persistent_workers" in after(fl.Loader(SlowStream(), 4, **options), 5)["advice"]
+
+
+@pytest.mark.slow
+def test_a_rare_slow_batch_needs_no_more_workers():
+    def collate(rows):
+        time.sleep(0.8 * (rows == [10]))
+
+    loader = fl.Loader(range(99), 1, collate_fn=collate, num_workers=2)
+    assert "prefetch_factor" in after(loader, 20, seconds=0.05)["advice"]
+
+
+def test_a_generator_is_not_sent_to_workers():
+    loader = fl.Loader((slowly(row) for row in range(5)), 1)
+    assert "cannot run it in workers" in after(loader)["advice"]
+
+
+@pytest.mark.slow
 def test_the_wait_for_the_first_batch_of_each_pass_needs_no_more_workers():
     def collate(rows):
         time.sleep(0.2)

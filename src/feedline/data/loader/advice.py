@@ -46,9 +46,8 @@ class Setup(NamedTuple):
 class Measured:
     """A stretch of `elapsed` seconds, with the counts and the seconds of a `stages.Account`.
 
-    Of the loop's seconds, `turnover` went to beginning and ending passes, and `first_batches` to a
-    worker's making of each pass's first batch. `used` and `free` are the mean numbers of cores
-    that the loader's processes kept busy, and that it could have had.
+    `used` and `free` are the mean numbers of cores that the loader's processes kept busy, and that
+    it could have had.
     """
 
     elapsed: float
@@ -58,6 +57,7 @@ class Measured:
     turnover: float = 0.0
     first_batches: float = 0.0
     handover: float = 0.0
+    squares: float = 0.0
     batches: int = 0
     made: int = 0
     remade: int = 0
@@ -103,7 +103,7 @@ def _minus(total: Any, earlier: Any) -> Any:
 
 def _cause(measured: Measured, setup: Setup) -> str:
     if setup.workers and not setup.is_persistent and measured.turnover > measured.waiting / 2:
-        return "mostly while its workers start and end in each pass. Pass persistent_workers=True."
+        return "mostly while its workers start and end in each epoch. Pass persistent_workers=True."
     waited = measured.loop.get(stages.FOR_WORKERS, 0.0)
     worked = sum(measured.workers.values())
     if waited > measured.waiting / 2 and worked < _BUSY * setup.workers * measured.elapsed:
@@ -123,10 +123,17 @@ def _cause(measured: Measured, setup: Setup) -> str:
                 "workers would not help. Make a batch cheaper"
                 f"{'' if setup.is_stream else ', or pass repeat=True to read ahead across epochs'}."
             )
+        if (
+            measured.batches * measured.squares > 2 * worked**2
+        ):  # They vary by more than their mean.
+            return (
+                "although its workers are often idle, since some batches take far longer than "
+                "others. Raise prefetch_factor, so that the workers get further ahead."
+            )
         if worked < setup.workers * waited / 2:
             return (
-                "although its workers are mostly idle, since some batches take far longer than "
-                "others. Raise prefetch_factor, so that the workers get further ahead."
+                "although its workers are mostly idle, so more would not help. "
+                "Make a batch cheaper."
             )
     blame = _blame(measured)
     stage = max(blame, key=blame.__getitem__)

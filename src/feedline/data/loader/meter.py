@@ -40,22 +40,21 @@ class _TimedFeed:
     feed: BatchStream
     watch: stages.Stopwatch
     count: int = 0
-    ending: float | None = None
-    """The seconds that it took to end, once it has."""
+    has_ended: bool = False
 
     def run(self, most: int) -> BatchStream:
         feed, watch, thread = self.feed, self.watch, stages.thread
         for count in range(most):
             outer, thread.stopwatch = thread.stopwatch, watch
             watch.stage = stages.ROWS
-            watch.since = began = perf_counter()
+            watch.since = perf_counter()
             try:
                 item = next(feed, None)
             finally:
                 watch.seconds[watch.stage] += perf_counter() - watch.since
                 thread.stopwatch = outer
             if item is None:
-                self.count, self.ending = count, perf_counter() - began
+                self.count, self.has_ended = count, True
                 return
             yield item
         self.count = most
@@ -67,7 +66,7 @@ class Meter:
     def __init__(self) -> None:
         self.account, self.setup = stages.Account(), Setup()
         self.open_passes = 0
-        self._began = self._ended = self._turnover = self._first_batches = 0.0
+        self._began = self._ended = 0.0
         self._marks: list[tuple[Measured, _Cpu]] = []
         """The totals at some moments. The advice is about the time since the first."""
         self._cpu = _Cpu(-_CPU_INTERVAL, 0.0, None)
@@ -118,12 +117,8 @@ class Meter:
         self._began, self.open_passes = self._began or perf_counter(), self.open_passes + 1
         is_exiting = sys.is_finalizing  # A pass may be closed after the modules were emptied.
         try:
-            before, worked = self.waiting, sum(self.account.workers.values())
             yield timed.run(1)
-            making = min(sum(self.account.workers.values()) - worked, self.waiting - before)
-            self._first_batches += making
-            self._turnover += self.waiting - before - making
-            while timed.ending is None:
+            while not timed.has_ended:
                 began, (until, share, most) = perf_counter(), self._estimate
                 if not self._marks or began > self._marks[-1][1].now + _RECENT:
                     self._marks = [*self._marks[-1:], (self._totals(), self._read_cpu())]
@@ -139,7 +134,6 @@ class Meter:
                     before = self.waiting
                     yield timed.run(_TIMED)
                     self._note_run(timed.count, began, self.waiting - before)
-            self._turnover += timed.ending
         finally:
             if not is_exiting():
                 self._ended, self.open_passes = perf_counter(), self.open_passes - 1
@@ -156,8 +150,8 @@ class Meter:
         account = self.account
         seconds = account.loop.copy(), account.workers.copy(), account.background.copy()
         counts = account.batches, account.made, account.remade
-        waits = self._turnover, self._first_batches, account.handover
-        return Measured(self.elapsed, *seconds, *waits, *counts)
+        waits = account.turnover, account.first_batches, account.handover
+        return Measured(self.elapsed, *seconds, *waits, account.squares, *counts)
 
     def _read_cpu(self) -> _Cpu:
         if (now := perf_counter()) > self._cpu.now + _CPU_INTERVAL:

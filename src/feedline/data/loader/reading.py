@@ -1,7 +1,7 @@
 """Reading a source: keeping its reader, peeking, and placing the batches on their device."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -108,10 +108,13 @@ class Reading:
         data = (
             source.dataset.sources.values() if isinstance(source.dataset, Mix) else [source.dataset]
         )
+        is_refused = self._options.resident or "num_workers" in source.unsupported
+        # Each worker would give all rows of a generator, and again in each pass.
+        is_copied = isinstance(source.dataset, Generator) and not workers.num_workers
         return Setup(
             workers.num_workers,
             workers.persistent_workers,
-            takes_workers=not (self._options.resident or "num_workers" in source.unsupported),
+            takes_workers=not (is_refused or is_copied),
             is_stream=order.read_once and not order.indexed,
             gathers=reader.gathers,
             may_share=may_share and not any(map(wants_seeds, data)),

@@ -138,8 +138,8 @@ class WorkerProcesses:
             # end, and it would wait 5 s for each. A finaliser's arguments are never garbage.
             weakref.finalize(batches, len, batches._index_queues)
         try:
-            for batch, work in stages.in_stage(stages.FOR_WORKERS, batches):
-                stages.add_work(work, of_worker=True)
+            for number, (batch, work) in enumerate(stages.in_stage(stages.FOR_WORKERS, batches)):
+                stages.add_work(work, of_worker=True, is_first=not number)
                 yield batch
         finally:
             self._idle = loader
