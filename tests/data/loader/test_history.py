@@ -279,6 +279,17 @@ def test_steps_count_on_in_a_resume_that_ends_its_epochs_otherwise(other, is_rev
     assert take(second, 1) == batches
 
 
+def test_a_state_from_the_replay_of_an_epoch_with_more_batches_is_sound():
+    options = {"shuffle": False, "repeat": False, "order": fl.Bucketed(np.arange(50) % 7 + 1)}
+    first, second, third = (numbers(size, **options) for size in (4, 9, 9))
+    batches = take(first, 99)
+    second.load_state_dict(first.state_dict())
+    second.seek(10)
+    assert second.stats()["epochs"] == {None: 10 / 13}
+    third.load_state_dict(second.state_dict())
+    assert take(third, 99) == batches[10:]
+
+
 class Shrinking:
     epoch = 0
 

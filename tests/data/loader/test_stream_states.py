@@ -156,6 +156,19 @@ def test_a_replay_at_an_earlier_batch_size_loses_no_row_to_a_peek_or_a_new_loop(
     assert [next(iter(larger)).tolist() for _ in range(4)] == [[0, 1], [2, 3], [4, 5], [6, 7, 8, 9]]
 
 
+@pytest.mark.slow
+def test_one_worker_loses_no_row_in_a_resume_at_another_batch_size():
+    class Plain(IterableDataset):
+        def __iter__(self):
+            return iter(range(11))
+
+    loader = fl.Loader(Plain(), global_batch_size=4, num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        loader.load_state_dict(take(fl.Loader(Plain(), 3), 2)[-1][1])
+        assert rows(loader) == [[6, 7, 8, 9], [10]]
+        assert rows(loader)[0] == [0, 1, 2, 3]
+
+
 class KeepsItsPlace(IterableDataset):
     place = 0
 

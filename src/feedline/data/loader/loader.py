@@ -527,12 +527,13 @@ class Loader(StandIn):
         its steps have left out after errors, and `epochs` how often each source has been read.
         `advice` names what holds the loop up and the remedy, or is None.
         """
-        layout = self._layout()
+        position = self._tracker.position
+        layout = History(self._layout(), self._tracker.changes).layout_at(position.step)
         plans = layout.order.read_ahead.plans if layout.order.read_ahead else ()
         skipped = {key: rows for plan in plans for key, rows in plan.provenance.skipped().items()}
         return self._meter.stats() | {
             "skipped": sum(skipped.values()),
-            "epochs": layout.order.epochs(self._tracker.position, layout.plan.extent),
+            "epochs": layout.order.epochs(position, layout.plan.extent),
             "advice": self._check.advice(),
         }
 

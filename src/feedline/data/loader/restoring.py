@@ -24,10 +24,12 @@ def restore(saved: Mapping[str, Any], source: Source, layout: RankLayout) -> Res
     """Continue from the result of `state.read` in this layout, or raise a `StateMismatch`."""
     position = state.load(saved, layout, source.identity)
     state.check_split(saved, layout, source.dataset)
+    history = _history(saved, layout, position)
+    state.check_offset(position, history.layout_at(position.step))
     own = source.load_state(layout, position, saved)
     if "origin" in saved:
         own = own._replace(origin=tuple(saved["origin"]))
-    return Restored(position, own, _history(saved, layout, position).changes)
+    return Restored(position, own, history.changes)
 
 
 def saved_run(

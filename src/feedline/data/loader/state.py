@@ -153,10 +153,13 @@ def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Po
         check_same(state, own, "data", "data (a fingerprint of its content, or else the length)")
     if position.offset and layout.order.needs_batch_size:
         check_same(state, own, size, "global batch size, on which this order depends,")
+    return position
+
+
+def check_offset(position: Position, layout: RankLayout) -> None:
     extent = layout.plan.extent if layout.shards == 1 and layout.order.pure else None
     if position.offset and extent is not None and position.offset >= extent:
         raise damaged(f"its offset is {position.offset}, but an epoch ends at {extent}")
-    return position
 
 
 def _settings(layout: RankLayout, data: DataIdentity) -> dict[str, Any]:

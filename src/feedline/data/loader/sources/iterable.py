@@ -392,11 +392,14 @@ class StreamPool:
         # A worker's copy is new at the start of an epoch, so its state does not carry over.
         resumed = resumed if offset else None
         cursors = list(resumed.cursors) if resumed else [None] * self._size
-        place = offset if resumed else 0
-        self._stream.epoch[0], self._stream.resumed = epoch, resumed
+        # After a change of the batch size, the rows before the offset are no whole batches.
+        is_cut = resumed is None and self._size == 1 and offset % self._stream.batcher.batch_size
+        skipped = offset if is_cut else 0
+        place, begins = offset if resumed else skipped, resumed is None
+        self._stream.start[0], self._stream.start[1], self._stream.resumed = epoch, skipped, resumed
         for worker, parts in self._pool.one_pass(fresh=resumed is not None, epoch=epoch):
             for step, _ in parts:
-                if step.marks and not place:
+                if step.marks and begins:
                     self._replay.note(epoch, step.marks, resumes=offset > 0, kind="stream")
                 # Each worker has counted its own rows only.
                 shift = place - step.place
@@ -405,7 +408,7 @@ class StreamPool:
                     cursors[worker] = step.reader_state.cursors[0]
                     step.reader_state = StreamPosition(tuple(cursors), (worker + 1) % self._size)
             if parts:
-                place = step.end
+                place, begins = step.end, False
                 if step.place >= offset:
                     yield parts
 
@@ -414,9 +417,9 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
     """The batches that one worker makes from its copy of an iterable dataset."""
 
     def __init__(self, dataset: Any, batcher: StreamBatcher, builder: BatchBuilder) -> None:
-        self.dataset, self._batcher, self._builder = dataset, batcher, builder
-        # Shared memory, so that persistent workers see each new epoch.
-        self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
+        self.dataset, self.batcher, self._builder = dataset, batcher, builder
+        # Shared memory, so that persistent workers see each pass's epoch and the rows to skip.
+        self.start = torch.tensor([0, 0]).share_memory_()  # type: ignore[no-untyped-call]
         self.resumed: StreamPosition | None = None
         self._ends: list[StreamPosition | None] = []
 
@@ -433,21 +436,21 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
     def _read(self, worker: int, cursor: Cursor | None) -> Iterator[Parts]:
         if cursor is not None and cursor.ended:
             return
-        builder, epoch = self._builder, int(self.epoch)
+        builder, (epoch, skipped) = self._builder, self.start.tolist()
         if isinstance(self.dataset, IterDataPipe):
             # The workers shard a pipe after it shuffles, so they must shuffle it alike.
             shared = torch.Generator().manual_seed(derive_seed(builder.key, "pipe", epoch))
             graph_settings.apply_random_seed(self.dataset, shared)
         if worker:
             builder = replace(builder, key=derive_seed(builder.key, "worker", worker))
-        offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (0, None)
+        offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (skipped, None)
         if self._ends:  # A persistent worker goes back over the rows that filled its last batch.
             own = self._ends[0]
         replay, self._ends = ReplayCheck(), []
         for parts in read_samples(
-            self.dataset, self._batcher, builder, epoch, offset, own, replay, ends=self._ends
+            self.dataset, self.batcher, builder, epoch, offset, own, replay, ends=self._ends
         ):
-            if not parts[0][0].place:
+            if parts[0][0].place == skipped:
                 parts[0][0].marks = replay.marks(epoch)
             # No position could say how far each worker has read into the next epoch to fill its
             # last batch, so that epoch starts afresh.
