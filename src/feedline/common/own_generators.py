@@ -41,6 +41,12 @@ def chosen_seeds(owner: Any) -> tuple[int, ...]:
     return tuple(seed for each in find_generators(owner) for seed in chosen_seed(each))
 
 
+def are_seeded_alike(first: list[Any], second: list[Any]) -> bool:
+    """Tell whether two lists hold different generators that are in the same states."""
+    states = [[_mark(_saved(each)) for each in generators] for generators in (first, second)]
+    return first != second and states[0] == states[1]
+
+
 @dataclass
 class _Owned:
     owner: Any  # Keeping it keeps its id unique.

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 import feedline as fl
 from feedline.common.own_generators import find_generators
 from feedline.data.loader.seeds import TrialSeeds
+from feedline.errors import ArgumentError
 
 GLOBAL = random.Random()
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -169,6 +170,79 @@ def test_datasets_that_were_seeded_apart_draw_apart_under_one_loader_seed(make, 
         assert draws(fl.cached(Augmented(make(seed)), folder=tmp_path / "store"), 3) == expected
 
 
+ONE = np.random.default_rng(0)
+UNTOLD = {
+    "unseeded": lambda number: np.random.default_rng().random,
+    "large seed": lambda number: random.Random(20240101 + number).random,
+    "shared": lambda number: ONE.random,
+    "lazy": lambda number: Lazy(),
+}
+
+
+class Sized(Augmented):
+    def __init__(self, draw, size):
+        super().__init__(draw)
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+
+@pytest.mark.parametrize("make", UNTOLD.values(), ids=UNTOLD)
+def test_datasets_of_other_sizes_draw_apart_whatever_their_seeds(make):
+    assert set(draws(Sized(make(0), 12))).isdisjoint(draws(Sized(make(1), 4)))
+
+
+def test_a_dataset_that_has_grown_draws_as_it_does_after_a_resume():
+    loader = fl.Loader(data := Sized(closure(), 4), 4, seed=0)
+    data.size = 12
+    assert torch.cat(list(loader)).tolist() == draws(Sized(closure(), 12))[:12]
+
+
+@pytest.mark.usefixtures("shared_files")
+@pytest.mark.parametrize("make", UNTOLD.values(), ids=UNTOLD)
+@pytest.mark.parametrize("wrap", [copy.copy, fl.cached])
+def test_two_datasets_that_would_give_the_same_random_rows_are_refused(make, wrap):
+    training = fl.Loader(wrap(Augmented(make(0))), 4, shuffle=True, seed=0)
+    validation = fl.Loader(wrap(Augmented(make(1))), 4, seed=0)
+    list(training)
+    with pytest.raises(ArgumentError, match=r"same random rows .* different seeds"):
+        list(validation)
+
+
+@pytest.mark.usefixtures("shared_files")
+def test_two_loaders_of_one_seed_are_not_refused_if_their_rows_are_as_expected():
+    def together(*datasets):
+        first, second = [fl.Loader(each, 12, seed=0) for each in datasets]
+        return [a.equal(b) for a, b in zip(first, second, strict=True)]
+
+    def fixed(generator):
+        return Augmented(lambda: generator.seed(1) or generator.random())
+
+    def shifted(generator, by):
+        return Augmented(lambda: generator.random() + by)
+
+    data = Augmented(closure())
+    assert together(data, fl.cached(data)) == [True]
+    assert together(*[Augmented(random.Random(2**20).random) for _ in range(2)]) == [True]
+    assert together(fixed(random.Random()), fixed(random.Random())) == [True]
+    assert together(shifted(random.Random(), 0), shifted(random.Random(), 1)) == [False]
+
+
+def test_augmented_rows_are_refused_as_two_views_but_not_in_two_orders():
+    class Jittered(Augmented):
+        def __getitem__(self, index):
+            return index + super().__getitem__(index)
+
+    first, second, in_order = (
+        fl.Loader(Jittered(closure()), 12, shuffle=shuffle, seed=0)
+        for shuffle in (True, True, False)
+    )
+    assert set(next(iter(first)).tolist()) != set(next(iter(in_order)).tolist())
+    with pytest.raises(ArgumentError, match="same random rows"):
+        list(second)
+
+
 def test_a_datasets_seed_is_the_one_that_it_had_when_the_loader_was_built():
     def reseed(worker):
         generator.seed(worker)
@@ -228,20 +302,20 @@ def test_the_search_visits_few_samples_unless_each_has_a_generator():
     assert find_generators([random.random, np.random.rand, random.SystemRandom()]) == []
 
 
-@pytest.mark.parametrize("is_flat", [False, True])
-def test_a_resume_draws_what_the_whole_run_does(is_flat):
+def test_a_resume_draws_what_the_whole_run_does():
     state = json.loads((Path(__file__).parent / "samples/state-version-4.json").read_text())
     saved, resumed = (fl.Loader(Augmented(random.Random().random), 4, seed=0) for _ in range(2))
     next(batches := iter(saved))
     assert saved.state_dict() == state
-    resumed.load_state_dict(FLAT["own generator"] if is_flat else state)
+    resumed.load_state_dict(state)
     assert torch.cat(list(resumed)).tolist() == (rest := torch.cat(list(batches)).tolist())
-    assert rest[0] == 0.026009488075960485
+    assert rest[0] == 0.8489735666456147
 
 
-def test_a_flat_state_keeps_the_draws_that_ignored_the_datasets_seed():
+@pytest.mark.parametrize("seed", [5, None])
+def test_a_flat_state_keeps_the_draws_that_ignored_the_datasets_seed(seed):
     def make():
-        return fl.Loader(Augmented(random.Random(5).random), 4, seed=0)
+        return fl.Loader(Augmented(random.Random(seed).random), 4, seed=0)
 
     state = FLAT["own generator"]
     for _ in range(2):

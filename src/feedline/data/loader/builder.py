@@ -28,6 +28,7 @@ from feedline.errors import ArgumentError, DataError, suggest
 Transform = Callable[[Any, Rng], Any]
 Collate = Callable[[list[Any]], Any]
 Dtypes = torch.dtype | dict[Any, torch.dtype] | None
+Salt = tuple[int, ...]
 
 _FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, OverflowError)
 
@@ -53,6 +54,7 @@ class BatchBuilder:
     seeds_own_generators: bool = False
     dataset_seeds: tuple[int, ...] = ()
     uses_dataset_seeds: bool = False
+    dataset_size: int = 0
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
         return seeded_generators(self.batch_seed(step))
@@ -70,37 +72,34 @@ class BatchBuilder:
 
     def _load(self, dataset: Any, step: Step, rows: list[Any], own: OwnGenerators | None) -> Any:
         owns_some = own is not None and bool(own.of(dataset))
+        salt = self._salt if owns_some else ()
         with self.seeded(step):
             if ((is_wanted := wants_seeds(dataset)) or self.seed_rows) and may_seed():
                 lent = own if is_wanted or owns_some else None
                 samples = read_rows(
-                    dataset, rows, self._row_seeds(step, seed_data_generators, lent)
+                    dataset, rows, self._row_seeds(step, salt, seed_data_generators, lent)
                 )
                 seed_data_generators(self.batch_seed(step))
             elif owns_some and not reads_batches(dataset):
-                samples = read_rows(dataset, rows, self._row_seeds(step, lambda _: None, own))
+                samples = read_rows(dataset, rows, self._row_seeds(step, salt, lambda _: None, own))
             else:
                 if own is not None and owns_some:
-                    own.seed(dataset, derive_seed(self.batch_seed(step), "dataset", *self._salt))
+                    own.seed(dataset, derive_seed(self.batch_seed(step), "dataset", *salt))
                 samples = read_rows(dataset, rows) if self.batched else [dataset[rows[0]]]
             if own is not None and own.of(self._code):
                 own.seed(self._code, self.batch_seed(step))
             return self.build(samples, step)
 
     def _row_seeds(
-        self, step: Step, apply: Callable[[int], None], own: OwnGenerators | None
+        self, step: Step, salt: Salt, apply: Callable[[int], None], own: OwnGenerators | None
     ) -> RowSeeds:
-        values = step.row_keys(self._rows_key).tolist()
+        values = step.row_keys(derive_seed(self.key, "rows", *salt)).tolist()
         return RowSeeds(values, (step.epoch, step.place), apply, own)
 
-    @cached_property
-    def _rows_key(self) -> int:
-        return derive_seed(self.key, "rows", *self._salt)
-
     @property
-    def _salt(self) -> tuple[int, ...]:
-        """Datasets that the user has seeded apart must not draw alike under one loader seed."""
-        return self.dataset_seeds if self.seeds_own_generators and self.uses_dataset_seeds else ()
+    def _salt(self) -> Salt:
+        """What keeps the generators of two datasets from drawing alike under one loader seed."""
+        return (self.dataset_size, *self.dataset_seeds) if self.uses_dataset_seeds else ()
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""

@@ -12,6 +12,7 @@ import torch
 from feedline.common.identity import StandIn
 from feedline.common.own_generators import chosen_seeds
 from feedline.data.loader import attributes, gathering, restoring, state, tracing
+from feedline.data.loader.alike_draws import DrawCheck
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
@@ -175,6 +176,7 @@ class Loader(StandIn):
         )
         self._set_up(dataset, options, PositionTracker(endless=options.repeat))
         runs_dataset = self._order.indexed and not self._source.has_stored_rows
+        self._draw_check = DrawCheck(dataset) if runs_dataset else None
         if runs_dataset and (seeds := chosen_seeds(dataset)):
             self._options = replace(options, dataset_seeds=seeds)
             self._open_source(keep_sampler=True)
@@ -212,6 +214,7 @@ class Loader(StandIn):
         self._watcher: Watcher | None = None
         self._epochs = EpochWatch(self._order.told_the_epoch())
         self._was_told = False  # Whether the user chose the epoch of the last pass.
+        self._draw_check = None
         self._generator = None
         self._next_seed: dict[str, Any] | None = None  # That of a newly assigned generator.
         self._delivered_rows = 0  # This rank's, while a trial watches.
@@ -320,6 +323,8 @@ class Loader(StandIn):
         is_prefetched = attributes.begin_pass_for_lightning(self)
         self._adopt_generator()
         layout, tracker = self._fresh_layout(begins=True), self._tracker
+        if self._draw_check is not None and uses_dataset_seeds(self._options):
+            self._draw_check.begin_pass(self._options, self._source.size, self._order.name)
         self._was_told = tracker.chosen is not None and not tracker.is_restored
         if tracker.skips and self._pass and self._pass.left_after_one:
             self._check.note_look()
@@ -480,7 +485,7 @@ class Loader(StandIn):
             raise
         restoring.warn_of_other_size(saved, self._layout())
         self._tracker.restore(position, own, changes)
-        self._next_seed = None
+        self._next_seed = self._draw_check = None  # The saved job's draws must continue.
         self._moved()
         if own.order != order_state:
             self._open_source()

@@ -1,6 +1,7 @@
 """Datasets that give a row for an index. The kinds that have columns build on this one."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -72,7 +73,7 @@ class MapSource(Source):
         return IndexOrder(given._apply(data, seed, options.drop_last, options.repeat), options)
 
     def reader(self, options: Options, layout: RankLayout, device: torch.device) -> Reader:
-        return MapReader(self.samples, options, layout)
+        return MapReader(self.samples, options, layout, self.size or 0)
 
     def values(self, name: str) -> ArrayLike:
         """Return the column that an order such as `Weighted("weight")` names."""
@@ -113,9 +114,10 @@ class IndexOrder(Order):
 class MapReader(Reader):
     """A reader that loads the rows of each step, in this process or in workers."""
 
-    def __init__(self, samples: Any, options: Options, layout: RankLayout) -> None:
+    def __init__(self, samples: Any, options: Options, layout: RankLayout, size: int = 0) -> None:
         super().__init__(options, layout)
         self._samples = samples
+        self.builder = replace(self.builder, dataset_size=size)
         self._pool: StepPool | None = None
 
     def feed(self, start: Position, state: Any) -> BatchStream:
