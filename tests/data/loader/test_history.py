@@ -1,6 +1,8 @@
 """A run whose ranks, batch size and weights change, and which is rolled back."""
 
+import gc
 import json
+import multiprocessing
 import pickle
 from collections import Counter
 from itertools import islice
@@ -350,6 +352,22 @@ def test_the_set_epoch_of_a_usual_loop_does_not_undo_a_skip(repeat, epoch):
     assert take(loader, 2) == expected[10:12]
 
 
+@pytest.mark.slow
+def test_a_rollback_leaves_no_workers_for_the_garbage_collector(folder, request):
+    data, options, _ = open_data("filtered shards", folder)
+    loader = fl.Loader(data, 4, num_workers=1, persistent_workers=True, **options)
+    others, batches = set(multiprocessing.active_children()), iter(loader)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    for _ in range(3):
+        next(batches)
+        loader.load_state_dict(loader.state_dict())
+    next(batches)
+    assert len(set(multiprocessing.active_children()) - others) == 1
+    del loader, batches
+    assert set(multiprocessing.active_children()) <= others
+
+
 def test_a_move_between_micro_batches_starts_a_whole_global_batch():
     loader, found = numbers(6, batch_size=2), []
     for batch in islice(loader, 7):
@@ -409,11 +427,13 @@ def test_a_resume_with_another_schedule_keeps_the_past():
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [((5,), "row 5 out of order"), ((0, 9, 9), "row 9 out of order"), ((0, 1.5), "1.5")],
+    [((5,), "Entry 0 .* row 5"), ((0, 9, 9), "Entry 2 .* row 9"), ((0, 1.5), "1.5")],
 )
 def test_a_schedule_needs_rising_rows_from_0(rows, message):
     with pytest.raises(fl.FeedlineError, match=message):
         mixed([(row, dict.fromkeys(SIZES, 1)) for row in rows])
+    with pytest.raises(fl.FeedlineError, match="list of pairs"):
+        mixed({row: dict.fromkeys(SIZES, 1) for row in rows})
 
 
 @pytest.mark.slow

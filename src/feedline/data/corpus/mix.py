@@ -242,6 +242,11 @@ def _check_names(argument: str, given: Any) -> None:
 
 def _schedule(names: list[str], given: Any) -> list[tuple[int, Weights]]:
     """Return the checked weights, each with the number of rows from which they hold."""
+    if isinstance(given, Mapping) and any(isinstance(each, Mapping) for each in given.values()):
+        raise ArgumentError(
+            "A schedule of weights is a list of pairs, as in [(0, {...}), (1000, {...})], and not "
+            "a dict. Pass list(schedule.items())."
+        )
     if not (isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)):
         return [(0, _checked(names, given))]
     schedule: list[tuple[int, Weights]] = []
@@ -254,8 +259,8 @@ def _schedule(names: list[str], given: Any) -> list[tuple[int, Weights]]:
         start = whole("The number of rows in a schedule of weights", rows, 0)
         if start <= schedule[-1][0] if schedule else start:
             raise ArgumentError(
-                f"The schedule of weights has the row {start} out of order. It must begin at "
-                "row 0, and each later entry must have a higher row."
+                f"Entry {len(schedule)} of the schedule of weights is for row {start}. The first "
+                "must be for row 0, and each later one for a higher row."
             )
         schedule.append((start, _checked(names, entry[1])))
     return schedule

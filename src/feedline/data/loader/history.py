@@ -73,8 +73,9 @@ class History:
         elif layout.order.pure:
             position = _walked(layout, known if since.step < known.step <= step else since, step)
         elif step:
+            cause = " with several workers on a stream" * (layout.order.readers > 1)
             raise ArgumentError(
-                f"Cannot seek to step {step}, since the length of an epoch is unknown. "
+                f"Cannot seek to step {step}, since the length of an epoch is unknown{cause}. "
                 "Use set_epoch, or load_state_dict."
             )
         return position or START

@@ -4,7 +4,8 @@ import multiprocessing
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
 from multiprocessing.context import BaseContext
@@ -159,14 +160,15 @@ class StepPool:
     def feed(self, steps: Iterator[Step]) -> BatchStream:
         sent: deque[Step] = deque()
 
-        def send() -> Iterator[Any]:
+        def send() -> Generator[Any, None, None]:
             for step in steps:
                 sent.append(step)
                 yield step if getattr(step, "request", None) else _fields_of(step)
 
-        self._sampler.steps = send()
-        for batch in self._pool.one_pass():
-            yield sent.popleft(), batch
+        # The steps may refer to this pool, and in such a cycle persistent workers would live on.
+        with closing(send()) as self._sampler.steps:
+            for batch in self._pool.one_pass():
+                yield sent.popleft(), batch
 
 
 class _StepSampler:
