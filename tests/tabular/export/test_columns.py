@@ -202,6 +202,13 @@ def test_a_date_with_a_format_is_fed_with_its_year_first(table, tuned, exported)
     assert model.predict(table)["price"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_date_of_eight_digits_is_fed_as_the_table_has_it(table, tuned, exported):
+    spelled = table.select("price", date=pl.col("stamp").dt.strftime("%Y%m%d"))
+    model = exported(tuned(spelled, "price"))
+    assert model.run.encoders[0].schema["date"].type == "date"
+    model.assert_agrees(spelled)
+
+
 @pytest.mark.parametrize("model", [None, {"class": "own.py:Pooled"}])
 def test_ragged_rows_are_fed_padded(table, tuned, exported, model):
     run = tuned(table, "price", inputs={"site": "own.py:Bytes"}, model=model)

@@ -18,7 +18,7 @@ from feedline.tabular.encoding.cells.categories import (
     lookalikes,
     whole_numbers,
 )
-from feedline.tabular.encoding.cells.dates import SERIALS, are_dates
+from feedline.tabular.encoding.cells.dates import COMPACT, SERIALS, are_dates
 from feedline.tabular.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
 from feedline.tabular.encoding.cells.vectors import are_vectors, holds_vectors
@@ -46,7 +46,6 @@ _SCALE_NAME = re.compile(
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datetime|timestamp)([\W_]|$)|^day$)|[a-z]Date")
 _DAY_NAME = re.compile(r"(?i)day$|(^|[\W_])(dt|ds|time|when)$")
 """Such a column may also count something, so its numbers are dates only if they ascend."""
-_COMPACT_DATE = "%Y%m%d"
 _SHORT_YEAR = r"^\w{1,3}[-/. ]\w{1,3}[-/. ]([0-9]{2})(?:$|[ ,])"
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
@@ -74,7 +73,7 @@ def infer_input(
     remarks: list[str] = []
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
         if _holds_compact_dates(column):
-            return InputSpec(type="date", format=_COMPACT_DATE)
+            return InputSpec(type="date", format=COMPACT)
         if _holds_serial_dates(column):
             notice(
                 f"{name!r} is taken as dates, in the numbers that a spreadsheet gives them. If it "
@@ -127,7 +126,7 @@ def _holds_compact_dates(column: StagedColumn) -> bool:
         return False
     return all(
         cells.str.contains("^(19|20)[0-9]{6}$").all()
-        and not cells.str.to_date(_COMPACT_DATE, strict=False).has_nulls()
+        and not cells.str.to_date(COMPACT, strict=False).has_nulls()
         for cells in map(pl.Series.drop_nulls, column.texts())
     )
 

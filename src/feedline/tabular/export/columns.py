@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from feedline.tabular.encoding.cells.numbers import LARGEST
+from feedline.tabular.encoding.cells.dates import COMPACT
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, missing_spellings
 from feedline.tabular.encoding.column_types.date import PERIODS
 from feedline.tabular.encoding.encoders.saved import Saved
@@ -94,14 +95,16 @@ class FoldColumns:
         return Encoded(indices + FIRST_CLASS_CODE, cells.equals(""))
 
     def _date(self, column: Input, encoder: Any) -> Encoded:
-        any_form = column.name not in self._saved.date_formats
+        spelling = self._saved.date_formats.get(column.name)
         day_first = self._saved.hints.day_first.get(column.name, self._read.day_first)
         forms = "2024-03-31 or 2024-03-31T14:30:00+02:00"
-        if any_form and day_first is not None:
+        if spelling == COMPACT:
+            forms = f"20240331, {forms}"
+        elif spelling is None and day_first is not None:
             forms = f"{'31/03/2024' if day_first else '03/31/2024'}, {forms}"
         cells = self._cells(column.name, f"The date as text, such as {forms}", NO_NUMBER)
         problem = f"{column.name!r} has a value that is not a date such as {forms}"
-        seconds = seconds_of(cells, day_first, any_form, problem)
+        seconds = seconds_of(cells, day_first, spelling, problem)
         missing = op("IsNaN", seconds)
         time = where(missing, 0.0, seconds).unsqueeze()
         phases = op("Mod", time, PERIODS, fmod=1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline.tabular.encoding.cells.dates import FORMS, MONTHS
+from feedline.tabular.encoding.cells.dates import COMPACT, FORMS, MONTHS
 from feedline.tabular.export.graph import Value, op, pick, where
 from feedline.tabular.export.text import as_numbers, find, find_all, in_any_case, look_up, matches
 
@@ -11,14 +11,14 @@ _NAMES = [spelling for spelling in MONTHS if spelling.isalpha() and len(spelling
 _DAYS_FROM_MARCH_OF_0_TO_1970 = 719_468
 
 
-def seconds_of(cells: Value, day_first: bool | None, any_form: bool, problem: str) -> Value:
+def seconds_of(cells: Value, day_first: bool | None, spelling: str | None, problem: str) -> Value:
     """Return seconds since 1970 for cleaned cells, with NaN where missing.
 
-    Without `any_form`, the year must come first. `day_first` decides for a date like 01/02/2024,
-    which is refused if that is None. `problem` is the error for what is no date.
+    If the column has a `spelling`, the year must come first. `day_first` decides for a date like
+    01/02/2024, which is refused if that is None. `problem` is the error for what is no date.
     """
     year_first, month_first = matches(cells, _YEAR_FIRST), matches(cells, _MONTH_FIRST)
-    valid = year_first
+    valid, any_form = year_first, spelling is None
     if any_form:
         valid = valid | month_first | matches(cells, _DAY_FIRST)
     if any_form and day_first is not None:
@@ -30,6 +30,13 @@ def seconds_of(cells: Value, day_first: bool | None, any_form: bool, problem: st
     year = _year(where(year_first, first, third))
     month = _month(where(month_first, first, second))
     day = _whole(where(year_first, third, where(month_first, second, first)))
+    if spelling == COMPACT:
+        valid = valid | (is_compact := matches(cells, "[0-9]{8}"))
+        number = where(is_compact, cells, "0").cast("int64")
+        year = where(is_compact, number / 10_000, year)
+        month = where(is_compact, op("Mod", number / 100, 100), month)
+        day = where(is_compact, op("Mod", number, 100), day)
+        valid = valid & (month < 13)
     start, following = (_first_day(year * 12 + month + ahead) for ahead in (-1, 0))
     time, hour = _time_of_day(cells)
     valid = valid & (month > 0) & (day > 0) & ~(day > following - start) & ~(hour > 24)

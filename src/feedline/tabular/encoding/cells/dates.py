@@ -48,6 +48,7 @@ FORMS = [
     )
 ]
 _OPEN_FORM = FORMS[1]
+COMPACT = "%Y%m%d"
 SERIALS = 25_569, 73_051
 """A spreadsheet counts days, and gives these numbers to the starts of 1970 and 2100."""
 _SERIAL = r"^([1-9][0-9]{4}(?:[.,][0-9]+)?)$"
