@@ -56,3 +56,11 @@ def test_a_trend_is_no_leak_if_the_latest_rows_are_held_out(prepare):
 def test_an_input_that_gives_the_label_away_is_named(prepare, leak, label):
     (warning,) = prepare({"x": X, "leak": leak, "y": label}).warnings
     assert warning.startswith("The input 'leak' alone gives the label 'y' away")
+
+
+def test_an_input_that_only_one_class_has_is_named(prepare):
+    row = np.arange(400)
+    columns = {"x": X, "y": row % 2}
+    (warning,) = prepare(columns | {"refund": row % 2 * (row % 32 > 1) * (5 + X)}).warnings
+    assert warning.startswith("The input 'refund' alone")
+    assert prepare(columns | {"symptom": row % 2 * (row % 8 > 1)}).warnings == []

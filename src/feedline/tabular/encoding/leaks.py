@@ -14,7 +14,7 @@ from feedline.tabular.encoding.splits.stratify import Codes
 
 _SAMPLE_ROWS = 2000
 _FEWEST_ROWS = 30
-_NEARLY_ALL = 0.98
+_MOST, _NEARLY_ALL = 0.9, 0.98
 _INPUTS_AT_ONCE = 64
 _HARMLESS_SHARE = 0.01
 """Copies among fewer of the held-out rows than this hardly move a score."""
@@ -74,7 +74,10 @@ def telling_inputs(fold: Fold, hashes: Bits, split: Split) -> list[str]:
                 [_first(fold.train[column][labelled]) for column in batch], np.float64
             )
             scores = _scores(label, truth, _guesses(values, truth, owners))
-            telling += map(repr, compress(batch, scores >= _NEARLY_ALL))
+            is_telling = scores >= _NEARLY_ALL
+            if label.positive is not None:
+                is_telling |= [_is_set_for_one_class(each, truth, owners) for each in values]
+            telling += map(repr, compress(batch, is_telling))
         if telling:
             warnings.append(
                 f"The input {' and also '.join(telling[:5])} alone gives the label {name!r} away. "
@@ -115,6 +118,17 @@ def _guesses(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> NDArra
     guesses = np.empty(values.shape, truth.dtype)
     np.put_along_axis(guesses, order, truth[np.take_along_axis(order, nearest, 1)], 1)
     return guesses
+
+
+def _is_set_for_one_class(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> bool:
+    """Whether one class always has one value, and the other seldom has: a refund of 0, or none."""
+    for own in (truth == 0, truth == 1):
+        if (values[own] == values[own][0]).all():
+            is_set = values != values[own][0]
+            fewest = min(len(np.unique(groups[rows])) for rows in (own, is_set))
+            if fewest >= _FEWEST_ROWS and is_set[~own].mean() >= _MOST:
+                return True
+    return False
 
 
 def _scores(label: Label, truth: NDArray[Any], guesses: NDArray[Any]) -> NDArray[Any]:
