@@ -135,3 +135,10 @@ def test_there_is_no_yes_for_a_negative_r2_above_a_worse_baseline(made_run):
     r2 = replace(item.scores["r2"], test=-12.0, test_baseline=-22.0, interval=(-14.0, -10.0))
     verdict = judge(results, [replace(item, scores=item.scores | {"r2": r2})])
     assert verdict.answer == "No. The test rows' own mean does better."
+
+
+def test_show_advises_a_threshold_if_the_test_rows_class_is_never_found(made_run, command):
+    run = made_run({"y": ["a", "b"]}).trials(1).test(skill=-99)
+    summary = run.results.manifest.summary
+    run.amend(summary=summary | {"columns": [summary["columns"][0] | {"class_count": 2}]})
+    assert "give predict a --threshold" in command("show", run.results.folder.path).output

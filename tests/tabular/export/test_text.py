@@ -61,13 +61,13 @@ def test_each_spelling_gets_the_class_that_a_file_would_give_it(classes):
 
 @pytest.mark.parametrize("day_first", [True, False])
 def test_each_spelling_of_a_date_gives_the_time_that_it_has_in_a_file(day_first):
-    found = evaluate(seconds_of(CELLS, day_first, True, "no date"), "float64", DATES)
+    found = evaluate(seconds_of(CELLS, day_first, None, "no date"), "float64", DATES)
     np.testing.assert_array_equal(found, parse_dates(as_read(DATES), day_first))
 
 
 def test_the_calendar_is_right_for_four_centuries():
     days = np.arange("1800-01-01", "2200-01-01", 13, "datetime64[D]")
-    found = evaluate(seconds_of(CELLS, None, True, "no date"), "float64", days.astype(str))
+    found = evaluate(seconds_of(CELLS, None, None, "no date"), "float64", days.astype(str))
     assert found == days.astype("datetime64[s]").astype(float).tolist()
 
 
@@ -79,10 +79,10 @@ def test_what_is_no_date_ends_the_run(cell):
     with pytest.raises(BadCell):
         parse_dates(as_read([cell]), True)
     with pytest.raises(Exception, match="no date"):
-        evaluate(seconds_of(CELLS, True, True, "no date"), "float64", ["2024-01-01", cell])
+        evaluate(seconds_of(CELLS, True, None, "no date"), "float64", ["2024-01-01", cell])
 
 
-@pytest.mark.parametrize(("day_first", "any_form"), [(None, True), (True, False)])
-def test_the_order_of_day_and_month_is_never_guessed(day_first, any_form):
+@pytest.mark.parametrize(("day_first", "spelling"), [(None, None), (True, "%d %j")])
+def test_the_order_of_day_and_month_is_never_guessed(day_first, spelling):
     with pytest.raises(Exception, match="no date"):
-        evaluate(seconds_of(CELLS, day_first, any_form, "no date"), "float64", ["01/02/2024"])
+        evaluate(seconds_of(CELLS, day_first, spelling, "no date"), "float64", ["01/02/2024"])

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from feedline.tabular.encoding.cells.numbers import LARGEST
 from feedline.tabular.encoding.cells.dates import COMPACT
+from feedline.tabular.encoding.cells.numbers import LARGEST
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, missing_spellings
 from feedline.tabular.encoding.column_types.date import PERIODS
 from feedline.tabular.encoding.encoders.saved import Saved

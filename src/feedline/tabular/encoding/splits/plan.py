@@ -182,8 +182,9 @@ def _drawn_alike(
     plan: SplitPlan, groups: Groups | None, times: Times | None, notice: Callable[[str], None]
 ) -> SplitPlan:
     """If the named split keeps subjects apart or follows the time, so do the drawn rows."""
-    assert plan.sides is not None
-    if groups and groups.lie_within(plan.sides):
+    sides = plan.sides
+    assert sides is not None
+    if groups and groups.lie_within(sides):
         return replace(plan, groups=groups)
     if groups:
         plan = replace(plan, known_subjects=groups.column)
@@ -191,7 +192,7 @@ def _drawn_alike(
             f"The table's own split has subjects of {groups.column!r} on several sides, so the "
             f"score is that on known subjects. For new ones, give --split group={groups.column}."
         )
-    return replace(plan, times=times) if times and _trains_first(plan.sides, times) else plan
+    return replace(plan, times=times) if times and _trains_first(sides, times) else plan
 
 
 def _within_named(given: SplitPlan, find: Callable[[], SplitPlan | None]) -> SplitPlan:
