@@ -12,7 +12,7 @@ from feedline.report import render
 from feedline.report.evidence import evidence_of
 from feedline.report.verdict import judge
 from feedline.sweeps.runs.folder import RunFolder
-from feedline.tabular.encoding.rules import Rules
+from feedline.tabular.experiment.request import Request
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.experiment.workload import TableWorkload
 from feedline.tabular.training.thresholds import best_threshold
@@ -150,8 +150,7 @@ def test_a_resumed_run_keeps_its_positive_class_and_its_decisions(project, monke
 
     with monkeypatch.context() as earlier:
         earlier.setattr(TableWorkload, "_begin", begin_as_earlier)
-        earlier.setattr(Rules, "prefers_true_as_positive", False)
-        earlier.setattr(Rules, "infers_split", False)
+        earlier.setattr(Request, "_data", lambda request: request.experiment.data.under(4, True))
         earlier.setenv("FEEDLINE_CACHE", "earlier")
         fl.tune(experiment, trials=1, out="run", quiet=True)
     run = fl.tune(experiment, trials=2, out="run", quiet=True)
