@@ -59,7 +59,8 @@ def test_show_tells_of_a_sweep_that_stopped_after_its_last_trial(project, comman
     command("tune", project.experiment(train={"epochs": 1}, search={"control": True}), "--out", "r")
     assert "to go" not in command("show", "r").stdout
     entries = Path("r/journal.jsonl").read_text().splitlines(keepends=True)
-    for lost, pending in [(1, "The test of the best trial to go"), (2, "The control to go")]:
+    # The journal ends with the control's end, the inputs' importances and the test.
+    for lost, pending in [(1, "The test of the best trial to go"), (3, "The control to go")]:
         Path("r/journal.jsonl").write_text("".join(entries[:-lost]))
         assert pending in command("show", "r").stdout
 
