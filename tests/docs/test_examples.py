@@ -204,7 +204,7 @@ def each_input_has_its_type_and_the_encoder_counts(**_):
     types = [column.type for column in encoded("experiment.yaml").schema.inputs.values()]
     assert types == ["number", "category", "sequence", "number"]
     counts = encoded("frequency.yaml").train["site"] ** 2
-    assert np.unique(counts).sum() == pytest.approx(len(counts))
+    assert np.sum(1 / counts) == pytest.approx(2)  # The rows of each of the two sites sum to 1.
 
 
 def the_ensemble_learns(run, **_):
