@@ -188,12 +188,16 @@ def test_a_killed_trial_goes_on_with_the_undisturbed_history(
     ],
     ids=str,
 )
-def test_the_pruner_is_told_the_rows_of_each_report(sweep, foreground, loader, options, expected):
+def test_the_pruner_is_told_the_rows_of_each_report(
+    sweep, foreground, outcome, loader, options, expected
+):
     space, foreground.reports_left = {"loader": loader, "trainer": options}, 3
     with pytest.raises(SystemExit):
         sweep(space)
     [record] = sweep(space)._results.study.trials.values()
     assert (record.rows, record.reports_in_pass) == expected
+    sweep(space, "whole")
+    assert outcome("run") == outcome("whole")
 
 
 def test_a_pruned_trial_trains_no_further(sweep, foreground):
@@ -258,6 +262,6 @@ def test_a_lightning_module_as_a_tables_model_is_pointed_to_the_callback(project
     experiment = project.experiment(forward="pass", search={"trials": 1})
     code = Path("model.py").read_text().replace("(nn.Module)", "(lightning.LightningModule)")
     Path("model.py").write_text("import lightning" + code)
-    output = " ".join(command("tune", experiment, "--out", "run").output.split())
+    output = " ".join(command("tune", experiment, "--out", "run", status=2).output.split())
     assert "training_step and configure_optimizers are ignored" in output
     assert "ReportCallback" in output

@@ -167,7 +167,9 @@ class _TrainerState(CountsRows):
         trainer = self._trainer
         trainer.lightning_module.on_load_checkpoint(self._hooks_view() | state["module"])
         for name, part in self._parts().items():
-            if saved := state["parts"].get(name):
+            # Lightning already holds a first batch, which it drops only for a later epoch.
+            is_at_start = isinstance(part, Loader) and not trainer.current_epoch
+            if (saved := state["parts"].get(name)) and not is_at_start:
                 part.load_state_dict(saved)
         trainer.fit_loop.epoch_loop.on_load_checkpoint(state["epoch_loop"])
         trainer.callback_metrics.update(state["metrics"])
