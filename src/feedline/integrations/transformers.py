@@ -337,7 +337,9 @@ def _restore(loader: Loader, saved: FeedlinePosition, accumulation: int) -> None
             f"batch size of {saved_size}, but this run has {accumulation} and {size}. The Trainer "
             "counts its place in optimizer steps, so keep the product of the two."
         )
-    loader.load_state_dict(saved.loader | {"global_batch_size": size})
+    with warnings.catch_warnings():  # An optimizer step has the same rows as before.
+        warnings.filterwarnings("ignore", "The state was saved at a global batch size")
+        loader.load_state_dict(saved.loader)
     if not has_length(loader):
         loader.set_epoch(0)  # As the Trainer will, which only an endless loader can ignore.
         if loader.epoch != saved.loader["epoch"]:
