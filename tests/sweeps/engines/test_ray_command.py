@@ -78,6 +78,8 @@ def test_sigterm_to_all_processes_checkpoints_and_leaves_no_clutter(
     assert (status, out) == (128 + signal.SIGTERM, "")
     assert [line.split()[0].rstrip(":") for line in errors.splitlines()] == [
         "Data",
+        "Split",
+        "The",
         "Running",
         "Stopping.",
         "Stopped",
