@@ -35,9 +35,15 @@ CASES = {
     ),
     "uneven batches": (
         WAIT,
-        FREE | {"workers": {ROWS: 55}, "batches": 1000},
+        FREE | {"workers": {ROWS: 60}, "batches": 1000, "squares": 50},
+        Setup(2),
+        "often idle.*prefetch_factor",
+    ),
+    "idle workers with even batches": (
+        WAIT,
+        FREE | {"workers": {ROWS: 55}, "batches": 1000, "squares": 3.1},
         Setup(4),
-        "mostly idle.*prefetch_factor",
+        "more would not help",
     ),
     "tiny batches": (
         WAIT,
@@ -69,6 +75,12 @@ CASES = {
         FREE | {"turnover": 40, "workers": {ROWS: 150}},
         Setup(2, is_persistent=True),
         "in fetch.*num_workers=4",
+    ),
+    "first batches": (
+        WAIT,
+        FREE | {"turnover": 5, "first_batches": 40, "workers": {ROWS: 250}},
+        Setup(8),
+        "first batch of each pass.*repeat=True",
     ),
     "a trial": ({ROWS: 50}, FREE, Setup(may_share=True), "fl.cached.*outside the trials"),
     "a trial's transform is not cached": (

@@ -1,6 +1,8 @@
 """A run whose ranks, batch size and weights change, and which is rolled back."""
 
+import gc
 import json
+import multiprocessing
 import pickle
 from collections import Counter
 from itertools import islice
@@ -263,6 +265,61 @@ def test_a_released_state_after_a_ramp_is_exact_from_its_own_step_on(options):
         loader.seek(4)
 
 
+@pytest.mark.parametrize("other", [{"drop_last": True, "repeat": False}, {"repeat": True}])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_steps_count_on_in_a_resume_that_ends_its_epochs_otherwise(other, is_reversed):
+    options = [{"repeat": False}, other][:: -1 if is_reversed else 1]
+    first, second = (numbers(7, **each) for each in options)
+    first.seek(27)
+    take(first, 1)
+    with pytest.raises(fl.FeedlineError, match="begins at step 28"):
+        second.trace(27, first.state_dict())
+    second.load_state_dict(first.state_dict())
+    batches = take(second, 1)
+    assert second.current.step == 28
+    second.seek(28)
+    assert take(second, 1) == batches
+
+
+def test_a_state_from_the_replay_of_an_epoch_with_more_batches_is_sound():
+    options = {"shuffle": False, "repeat": False, "order": fl.Bucketed(np.arange(50) % 7 + 1)}
+    first, second, third = (numbers(size, **options) for size in (4, 9, 9))
+    batches = take(first, 99)
+    second.load_state_dict(first.state_dict())
+    second.seek(10)
+    assert second.stats()["epochs"] == {None: 10 / 13}
+    third.load_state_dict(second.state_dict())
+    assert take(third, 99) == batches[10:]
+
+
+class Shrinking:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 12 - 4 * self.epoch
+
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
+def test_steps_count_on_where_the_epochs_become_shorter():
+    def steps(loader, epochs):
+        for epoch in epochs:
+            loader.sampler.set_epoch(epoch)
+            yield from (loader.current.step for _ in loader)
+
+    first, second = (fl.Loader(range(12), 2, sampler=Shrinking(), seed=0) for _ in range(2))
+    running = steps(first, range(3))
+    assert list(islice(running, 8)) == list(range(8))
+    second.load_state_dict(first.state_dict())
+    assert list(running) == list(steps(second, [1, 2])) == [8, 9, 10, 11]
+    with pytest.raises(fl.FeedlineError, match="length changes with the epoch"):
+        first.trace(11)
+
+
 def test_a_pickle_of_an_earlier_release_continues_after_a_change_of_weights():
     sample = Path(__file__).parent / "samples/mix-d1c6c97.pickle"
     loader, following = pickle.loads(sample.read_bytes())
@@ -283,6 +340,32 @@ def test_a_running_loop_goes_back_and_skips(repeat, workers):
         elif len(found) == 6:
             loader.seek(9)
     assert found == [(step, expected[step]) for step in (0, 1, 2, 3, 2, 3, 9, 10)]
+
+
+@pytest.mark.parametrize(("repeat", "epoch"), [(False, 1), (True, 1), (True, 0)])
+def test_the_set_epoch_of_a_usual_loop_does_not_undo_a_skip(repeat, epoch):
+    loader, expected = numbers(5, repeat=repeat), take(numbers(5), 16)
+    loader.seek(14)
+    loader.set_epoch(epoch)
+    assert take(loader, 2) == expected[14:]
+    loader.set_epoch(1)
+    assert take(loader, 2) == expected[10:12]
+
+
+@pytest.mark.slow
+def test_a_rollback_leaves_no_workers_for_the_garbage_collector(folder, request):
+    data, options, _ = open_data("filtered shards", folder)
+    loader = fl.Loader(data, 4, num_workers=1, persistent_workers=True, **options)
+    others, batches = set(multiprocessing.active_children()), iter(loader)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    for _ in range(3):
+        next(batches)
+        loader.load_state_dict(loader.state_dict())
+    next(batches)
+    assert len(set(multiprocessing.active_children()) - others) == 1
+    del loader, batches
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_a_move_between_micro_batches_starts_a_whole_global_batch():
@@ -308,6 +391,24 @@ def test_a_schedule_changes_the_weights_at_its_row_as_a_resume_would():
     assert np.concatenate(in_threes).tolist() == np.concatenate(batches).tolist()
 
 
+@pytest.mark.parametrize("length", [1, 3, 16])
+def test_a_finely_stepped_schedule_gives_each_source_its_share(length):
+    weights = np.array([(99 - n / 4, 1 + n / 4, 2 * (n % 2)) for n in range(320 // length)])
+    schedule = [(length * n, dict(zip(SIZES, row, strict=True))) for n, row in enumerate(weights)]
+    batches = take(mixed(schedule), 79)
+    given = np.concatenate(batches)[:, None] // 100 == np.arange(3)
+    due = (weights / weights.sum(1, keepdims=True)).repeat(length, 0)[: len(given)]
+    assert abs((given - due).cumsum(0)).max() < 3
+    assert not given[due == 0].any()
+    first, resumed = mixed(schedule), mixed(schedule[0][1])
+    for step in range(0, 79, 3):
+        first.seek(step)
+        assert take(first, 1) == [batches[step]]
+    resumed.load_state_dict(first.state_dict())
+    resumed.seek(0)
+    assert take(resumed, 79) == batches
+
+
 def test_a_state_is_traced_by_its_own_weights_and_size_also_beyond_its_step():
     job = mixed([(0, {"a": 1, "b": 1, "c": 0}), (20, {"a": 0, "b": 1, "c": 3})])
     state, other = job.state_dict(), mixed(dict.fromkeys(SIZES, 1), size=3)
@@ -326,11 +427,13 @@ def test_a_resume_with_another_schedule_keeps_the_past():
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [((5,), "row 5 out of order"), ((0, 9, 9), "row 9 out of order"), ((0, 1.5), "1.5")],
+    [((5,), "Entry 0 .* row 5"), ((0, 9, 9), "Entry 2 .* row 9"), ((0, 1.5), "1.5")],
 )
 def test_a_schedule_needs_rising_rows_from_0(rows, message):
     with pytest.raises(fl.FeedlineError, match=message):
         mixed([(row, dict.fromkeys(SIZES, 1)) for row in rows])
+    with pytest.raises(fl.FeedlineError, match="list of pairs"):
+        mixed({row: dict.fromkeys(SIZES, 1) for row in rows})
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ class History:
         """Return the position at which `step` begins, in the run that came to `known`."""
         if (change := self.next_change(step)) and change.size_before is None:
             raise ArgumentError(
-                f"Cannot seek to step {step}: the record of this run's batches begins at step "
+                f"Cannot find step {step}: the record of this run's batches begins at step "
                 f"{change.step}. Load a state from before that."
             )
         layout, since = self._stretch(bisect_right(self.changes, step, key=_step_of))
@@ -73,18 +73,21 @@ class History:
         elif layout.order.pure:
             position = _walked(layout, known if since.step < known.step <= step else since, step)
         elif step:
+            cause = " with several workers on a stream" * (layout.order.readers > 1)
             raise ArgumentError(
-                f"Cannot seek to step {step}, since the length of an epoch is unknown. "
+                f"Cannot seek to step {step}, since the length of an epoch is unknown{cause}. "
                 "Use set_epoch, or load_state_dict."
             )
-        layout.order.check_seek(position := position or START)
-        return position
+        return position or START
 
     def continued(self, left: Position, start: Position) -> tuple["History", Position]:
         """Return the record and the numbered `start` of a pass that goes there from `left`.
 
         Going back by `set_epoch` is no replay: it keeps the loader's own batch size.
         """
+        if (left.offset or left.arrived) and self.numbered(left).step < left.step:
+            # The epochs have become shorter, so the earlier steps can no longer be computed.
+            return History(self.layout).changed(left, None).continued(left, start)
         if left[:2] == start[:2]:
             return self, self.numbered(start)
         if self.layout.order.endless:  # Each of its epochs is a run of its own.

@@ -12,6 +12,7 @@ import torch
 from feedline.common.identity import StandIn
 from feedline.common.own_generators import chosen_seeds
 from feedline.data.loader import attributes, gathering, restoring, state, tracing
+from feedline.data.loader.alike_draws import DrawCheck
 from feedline.data.loader.builder import Collate, Transform, parse_dtypes
 from feedline.data.loader.checking import RankCheck
 from feedline.data.loader.counting import counted
@@ -32,6 +33,7 @@ from feedline.data.loader.seeds import (
     choose_seed,
     in_earlier_run,
     is_from_release,
+    uses_dataset_seeds,
     with_final_seed,
 )
 from feedline.data.loader.sources import open_source
@@ -39,7 +41,7 @@ from feedline.data.loader.sources.base import Source
 from feedline.data.loader.threads import HomeThread
 from feedline.data.loader.workers import Workers
 from feedline.data.order.inputs import whole
-from feedline.data.order.steps import START, Position
+from feedline.data.order.steps import Position
 from feedline.errors import ArgumentError, StateMismatch
 
 LOADS_DATASET = "feedline.load_dataset"
@@ -169,10 +171,12 @@ class Loader(StandIn):
             count=count,
             batched=batched,
             seeds_own_generators=True,
+            uses_dataset_seeds=True,
             **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
         self._set_up(dataset, options, PositionTracker(endless=options.repeat))
         runs_dataset = self._order.indexed and not self._source.has_stored_rows
+        self._draw_check = DrawCheck(dataset) if runs_dataset else None
         if runs_dataset and (seeds := chosen_seeds(dataset)):
             self._options = replace(options, dataset_seeds=seeds)
             self._open_source(keep_sampler=True)
@@ -210,6 +214,7 @@ class Loader(StandIn):
         self._watcher: Watcher | None = None
         self._epochs = EpochWatch(self._order.told_the_epoch())
         self._was_told = False  # Whether the user chose the epoch of the last pass.
+        self._draw_check = None
         self._generator = None
         self._next_seed: dict[str, Any] | None = None  # That of a newly assigned generator.
         self._delivered_rows = 0  # This rank's, while a trial watches.
@@ -218,7 +223,7 @@ class Loader(StandIn):
         """A loader counts as its data and its arguments, whatever its position and its device."""
         given = self._options.given()
         ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
-        ignored |= {"seeds_own_generators", "dataset_seeds"}
+        ignored |= {"seeds_own_generators", "dataset_seeds", "uses_dataset_seeds"}
         if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
             ignored |= {"seed", "seed_is_shared", "seed_is_default", "seed_follows"}
         return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}
@@ -318,6 +323,8 @@ class Loader(StandIn):
         is_prefetched = attributes.begin_pass_for_lightning(self)
         self._adopt_generator()
         layout, tracker = self._fresh_layout(begins=True), self._tracker
+        if self._draw_check is not None and uses_dataset_seeds(self._options):
+            self._draw_check.begin_pass(self._options, self._source.size, self._order.name)
         self._was_told = tracker.chosen is not None and not tracker.is_restored
         if tracker.skips and self._pass and self._pass.left_after_one:
             self._check.note_look()
@@ -411,10 +418,12 @@ class Loader(StandIn):
         A running loop continues there too. Later changes of batch size and weights are replayed.
         """
         step, layout, tracker = whole("step", step, 0), self._layout(), self._tracker
-        if not step and tracker.changes and tracker.changes[0].size_before is None:
-            layout.order.check_seek(START)
-            tracker.changes = ()  # With no record of its first steps, the run starts anew.
-        tracker.seek(History(layout, tracker.changes).locate(step, tracker.left))
+        changes = tracker.changes
+        if not step and changes and changes[0].size_before is None:
+            changes = ()  # With no record of its first steps, the run starts anew.
+        layout.order.check_seek(position := History(layout, changes).locate(step, tracker.left))
+        tracker.changes = changes
+        tracker.seek(position)
         self._moved()
 
     def _moved(self) -> None:
@@ -429,7 +438,7 @@ class Loader(StandIn):
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at the beginning of `epoch`.
 
-        After a resume in the middle of that epoch, the restored position is kept.
+        After a resume or a `seek` into the middle of that epoch, that position is kept.
         """
         self._tracker.set_epoch(epoch := whole("epoch", epoch, 0))
         if self._source.set_epoch(epoch):
@@ -454,6 +463,8 @@ class Loader(StandIn):
         else:
             replays = None if "dataset" in own else origin or position
             own |= state.dump_checks(layout, self._dataset, replays=replays)
+            if not uses_dataset_seeds(self._options) and self._may_own_generators():
+                own["ignores_dataset_seeds"] = True
         return state.dump(layout, self._source.identity, position, own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -465,15 +476,16 @@ class Loader(StandIn):
             if before.seed_is_drawn:
                 self._adopt_seed(with_final_seed(before, saved["seed"]))
             if self._may_own_generators():
-                seed_own_generators(self, "released" not in saved)
+                uses_seeds = "ignores_dataset_seeds" not in saved
+                seed_own_generators(self, "released" not in saved, uses_seeds)
             position, own, changes = restoring.restore(saved, self._source, self._layout())
         except StateMismatch:
-            seed_own_generators(self, before.seeds_own_generators)
+            seed_own_generators(self, before.seeds_own_generators, before.uses_dataset_seeds)
             self._adopt_seed(before)
             raise
         restoring.warn_of_other_size(saved, self._layout())
         self._tracker.restore(position, own, changes)
-        self._next_seed = None
+        self._next_seed = self._draw_check = None  # The saved job's draws must continue.
         self._moved()
         if own.order != order_state:
             self._open_source()
@@ -520,12 +532,13 @@ class Loader(StandIn):
         its steps have left out after errors, and `epochs` how often each source has been read.
         `advice` names what holds the loop up and the remedy, or is None.
         """
-        layout = self._layout()
+        position = self._tracker.position
+        layout = History(self._layout(), self._tracker.changes).layout_at(position.step)
         plans = layout.order.read_ahead.plans if layout.order.read_ahead else ()
         skipped = {key: rows for plan in plans for key, rows in plan.provenance.skipped().items()}
         return self._meter.stats() | {
             "skipped": sum(skipped.values()),
-            "epochs": layout.order.epochs(self._tracker.position, layout.plan.extent),
+            "epochs": layout.order.epochs(position, layout.plan.extent),
             "advice": self._check.advice(),
         }
 
@@ -675,7 +688,9 @@ class Loader(StandIn):
             yield item
 
 
-def seed_own_generators(loader: Loader, wanted: bool) -> None:
-    if loader._options.seeds_own_generators != wanted:
-        loader._options = replace(loader._options, seeds_own_generators=wanted)
+def seed_own_generators(loader: Loader, wanted: bool, uses_seeds: bool = True) -> None:
+    options = loader._options
+    if (options.seeds_own_generators, options.uses_dataset_seeds) != (wanted, uses_seeds):
+        options = replace(options, seeds_own_generators=wanted, uses_dataset_seeds=uses_seeds)
+        loader._options = options
         loader._open_source(keep_sampler=True)

@@ -24,10 +24,12 @@ def restore(saved: Mapping[str, Any], source: Source, layout: RankLayout) -> Res
     """Continue from the result of `state.read` in this layout, or raise a `StateMismatch`."""
     position = state.load(saved, layout, source.identity)
     state.check_split(saved, layout, source.dataset)
+    history = _history(saved, layout, position)
+    state.check_offset(position, history.layout_at(position.step))
     own = source.load_state(layout, position, saved)
     if "origin" in saved:
         own = own._replace(origin=tuple(saved["origin"]))
-    return Restored(position, own, _history(saved, layout, position).changes)
+    return Restored(position, own, history.changes)
 
 
 def saved_run(
@@ -68,11 +70,14 @@ def _history(saved: Mapping[str, Any], layout: RankLayout, position: Position) -
         return History(layout).changed(position, None)
     history = History(layout, tuple(Change(*change) for change in saved.get("changes", ())))
     size = saved["global_batch_size"] if layout.order.options.batch_sampler is None else None
+    before = layout.resized(size) if size else layout
     if "details" not in saved and (layout.order.pure or layout.order.options.repeat):
         # The releases recorded no change of the batch size, and counted all steps at the last.
-        found = (layout.resized(size) if size else layout).plan.locate(position.step)
+        found = before.plan.locate(position.step)
         if found and found.offset != position.offset:
             return history.changed(position, None)
+    if layout.order.pure and History(before, history.changes).numbered(position) != position:
+        return History(layout).changed(position, None)  # It had another `drop_last` or `repeat`.
     if saved["global_batch_size"] != layout.global_batch_size:
         return history.changed(position, size)
     return history

@@ -52,7 +52,8 @@ def dump(
 def read(state: Any) -> dict[str, Any]:
     """Return the entries of a state of any version as one dict, or raise if it is not whole.
 
-    It has the entry `released` if the loader must continue as the releases would have.
+    It has the entry `released` if the loader must continue as versions 1 to 3 would have, and
+    `ignores_dataset_seeds` if it must continue as a flat state of version 4 would have.
     """
     _check_form(state)
     is_packed = state["version"] == VERSION and not _is_flat(state)
@@ -104,7 +105,7 @@ def _upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
         )
     if state["version"] == 2 and "dataset" not in state:
         raise damaged("it has no 'dataset'")
-    saved = dict(state) if state["version"] == VERSION else {**state, "released": True}
+    saved = {**state, "released" if state["version"] < VERSION else "ignores_dataset_seeds": True}
     if (mix := state.get("mix")) is not None:
         try:
             sources, since = mix["sources"], mix["changed_at"]
@@ -152,10 +153,13 @@ def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Po
         check_same(state, own, "data", "data (a fingerprint of its content, or else the length)")
     if position.offset and layout.order.needs_batch_size:
         check_same(state, own, size, "global batch size, on which this order depends,")
+    return position
+
+
+def check_offset(position: Position, layout: RankLayout) -> None:
     extent = layout.plan.extent if layout.shards == 1 and layout.order.pure else None
     if position.offset and extent is not None and position.offset >= extent:
         raise damaged(f"its offset is {position.offset}, but an epoch ends at {extent}")
-    return position
 
 
 def _settings(layout: RankLayout, data: DataIdentity) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from feedline.tabular.encoding.cells.categories import (
     lookalikes,
     whole_numbers,
 )
-from feedline.tabular.encoding.cells.dates import SERIALS, are_dates
+from feedline.tabular.encoding.cells.dates import COMPACT, SERIALS, are_dates
 from feedline.tabular.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
 from feedline.tabular.encoding.cells.vectors import are_vectors, holds_vectors
@@ -46,6 +46,7 @@ _SCALE_NAME = re.compile(
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datetime|timestamp)([\W_]|$)|^day$)|[a-z]Date")
 _DAY_NAME = re.compile(r"(?i)day$|(^|[\W_])(dt|ds|time|when)$")
 """Such a column may also count something, so its numbers are dates only if they ascend."""
+_SHORT_YEAR = r"^\w{1,3}[-/. ]\w{1,3}[-/. ]([0-9]{2})(?:$|[ ,])"
 _WHOLE = r"^-?([0-9]+|[1-9][0-9]{0,2}([,. '][0-9]{3})+)([.,]00?)?$"
 _WITH_UNIT = r"^[+-]?[0-9][0-9.,]*\s?([^0-9]{1,8})$"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -71,6 +72,8 @@ def infer_input(
         return _vectors(column, listed)
     remarks: list[str] = []
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
+        if _holds_compact_dates(column):
+            return InputSpec(type="date", format=COMPACT)
         if _holds_serial_dates(column):
             notice(
                 f"{name!r} is taken as dates, in the numbers that a spreadsheet gives them. If it "
@@ -114,6 +117,18 @@ def infer_spellings(
 
 def _is_categorical(column: StagedColumn) -> bool:
     return any(isinstance(dtype, (pl.Categorical, pl.Enum)) for dtype in column.dtypes)
+
+
+def _holds_compact_dates(column: StagedColumn) -> bool:
+    """Return whether all numbers are like 20240131, under a name that suits a date."""
+    is_named = _DATE_NAME.search(column.name) or _DAY_NAME.search(column.name)
+    if not (column.read.rules.infers_serial_dates and is_named and len(column.sample())):
+        return False
+    return all(
+        cells.str.contains("^(19|20)[0-9]{6}$").all()
+        and not cells.str.to_date(COMPACT, strict=False).has_nulls()
+        for cells in map(pl.Series.drop_nulls, column.texts())
+    )
 
 
 def _holds_serial_dates(column: StagedColumn) -> bool:
@@ -235,6 +250,7 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         raise LeftOut("no values")
     digits = sample.str.contains("[0-9]").any()
     if digits and _mostly(are_dates(sample)):
+        _refuse_torn_years(column)
         return InputSpec(type="date")
     if digits and _mostly(are_vectors(sample)):
         return InputSpec(type="vector")
@@ -260,6 +276,19 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
             f"over {CATEGORIES_UNASKED:,} categories; max_categories keeps the most frequent"
         )
     return _CATEGORY
+
+
+def _refuse_torn_years(column: StagedColumn) -> None:
+    """Refuse two-digit years on both sides of 69, which would be read a century apart."""
+    if not column.read.rules.refuses_torn_years:
+        return
+    years = column.sample().str.extract(_SHORT_YEAR).cast(pl.Int8)
+    if (before := years.filter(years.is_between(55, 68)).max()) and years.is_between(69, 85).any():
+        raise DataError(
+            f"The dates in {column.name!r} have years of two digits, of which {before!s} would be "
+            f"20{before!s} and 69 would be 1969. Write the years with four digits, or leave the "
+            "column out."
+        )
 
 
 def _mostly_unique(column: StagedColumn) -> bool:

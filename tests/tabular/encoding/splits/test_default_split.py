@@ -24,6 +24,7 @@ PANEL = {"x": X, "trait": TRAIT, "y": EFFECT + 0.5 * NOISE}
 CODES = [f"P{who:03}" for who in WHO]
 WORDS = [f"{'abcdef'[who % 6]}o{'klmnp'[who // 6]}ia" for who in WHO]
 SHUFFLE = RNG.permutation(ROWS)
+LONG_NUMBERS = 100_000 + WHO * 2654435761 % 900_000
 
 HOURS = pl.Series(np.datetime64("2022-10-20T00", "ms") + ROW * np.timedelta64(12, "h"))
 DAYS = HOURS.dt.date()
@@ -62,6 +63,8 @@ SUBJECTS = {
     "id": WHO,
     "family": CODES,
     "unit": WHO + 1,
+    "serial_number": CODES,
+    "account_no": LONG_NUMBERS,
     "email": [f"{word}@example.org" for word in WORDS],
 }
 
@@ -78,6 +81,7 @@ NO_SUBJECTS = {
     "product_id": WHO,
     "StoreID": CODES,
     "zip_code": WHO + 10_000,
+    "store_number": WHO,
     "cuisine": WORDS,
     "Stadt": WORDS,
     "patient_age": WHO + 20,
@@ -88,6 +92,11 @@ NO_SUBJECTS = {
     "device": WORDS,
     "engine": 1000 + 100 * WHO,
     "year": WHO + 1990,
+    "COW": np.clip(WHO - 20, 1, 8),
+    "PT": np.random.default_rng(1).poisson(13, ROWS),
+    "ppt": WHO[SHUFFLE] ** 2,
+    "person": SHUFFLE % 6 + 1,
+    "train": WHO < 5,
     "patient_id": ROW,
     "product_name": WORDS,
     "customer": np.array(["retail", "trade", "public", "school", "charity", "other"])[ROW % 6],
@@ -106,6 +115,9 @@ def test_a_category_is_no_subject_however_alike_its_rows_are(name):
         ("well_id", CODES),
         ("tag7x", CODES),
         ("c1", WHO),
+        ("policy_number", CODES),
+        ("filename", WORDS),
+        ("unit_nr", 1000 + 7 * WHO),
         ("subject", WORDS),
         ("Name", WORDS),
         ("pid", WHO // 10),
@@ -117,6 +129,33 @@ def test_what_may_be_a_subject_is_asked_about_only_if_the_score_depends_on_it(na
         planned({name: values} | PANEL | label)
     assert planned({name: values} | PANEL | label, split="random") == ["random"]
     assert planned({name: values} | PANEL | PLAIN) == ["random"]
+
+
+@pytest.mark.parametrize("values", [WHO, LONG_NUMBERS], ids=["counted", "long"])
+def test_numbers_in_no_order_are_asked_about_unless_they_are_a_scale(values):
+    with pytest.raises(DataError, match="--split group=c1"):
+        planned(shuffled({"c1": values} | PANEL))
+    assert planned(shuffled({"c1": values} | PANEL | {"y": values.argsort().argsort()})) == [
+        "random"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "fix"),
+    [
+        (
+            [f"P{row // EACH}_v{row % EACH}" for row in ROW],
+            "as 'P0' in 'P0_v0'.* own, named subject",
+        ),
+        ([None if row % EACH else CODES[row] for row in ROW], "merged cells.* fill in the other"),
+    ],
+    ids=["stem", "merged"],
+)
+def test_subjects_that_a_column_does_not_spell_out_are_asked_about(values, fix):
+    with pytest.raises(DataError, match=f"{fix}.* --split random"):
+        planned({"patient_id": values} | PANEL)
+    assert planned({"patient_id": values} | PANEL, split="random") == ["random"]
+    assert planned({"patient_id": values} | PANEL | PLAIN) == ["random"]
 
 
 def test_a_subject_is_found_wherever_the_settings_leave_it():
@@ -208,6 +247,27 @@ def test_a_year_alone_a_birth_or_a_duration_is_no_time_order(columns):
     assert planned(columns | PLAIN) == ["random"]
 
 
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (HOURS.dt.strftime("%H.%M.%S"), "category"),
+        ([f"09.{minute:02}.00" for minute in ROW % 40], "category"),
+        (MONTHS.dt.strftime("%d.%m.%y"), "date"),
+    ],
+    ids=["hours", "minutes", "months"],
+)
+def test_a_time_of_day_with_periods_is_no_date(prepare, cells, kind):
+    table = pl.DataFrame({"Date": DAYS, "Time": cells} | PLAIN)
+    assert prepare(table, read={"day_first": True}).folds[0].schema["Time"].type == kind
+
+
+def test_a_period_that_splits_the_rows_is_no_category(prepare):
+    """`predict` would refuse the rows of every later period, as all of an unseen class."""
+    prepared = prepare(pl.DataFrame(TIMES["months"] | PLAIN))
+    assert prepared.summary["split"]["kind"] == "time"
+    assert list(prepared.folds[0].schema.inputs) == ["x"]
+
+
 @pytest.mark.parametrize("name", ["text", "with gaps", "parts", "no year"])
 def test_the_latest_rows_are_held_out_in_one_fold(prepare, name):
     prepared = prepare(pl.DataFrame({"row": ROW} | TIMES[name] | PLAIN), meta="row", folds="auto")
@@ -224,6 +284,19 @@ def test_the_latest_rows_are_held_out_in_one_fold(prepare, name):
 def test_periods_and_times_of_day_are_in_the_order_of_time(prepare, name):
     prepared = prepare(pl.DataFrame({"row": ROW} | TIMES[name] | PLAIN), meta="row")
     assert list(np.concatenate(sides_of(prepared))) == list(ROW)
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "parquet"])
+def test_an_unnamed_index_of_dates_decides_the_split_and_is_no_input(tmp_path, form):
+    source = pytest.importorskip("pandas").DataFrame({"row": ROW} | PLAIN, index=HOURS.to_numpy())
+    if form != "frame":
+        getattr(source, f"to_{form}")(source := tmp_path / f"table.{form}")
+    with pytest.warns(match="the index that pandas saved"):
+        data = fl.encode(source, "y", meta="row")
+    assert "in the order of the index" in data.split
+    assert list(map(int, data.test["row"])) == list(ROW[204:])
+    assert list(data.schema.inputs) == ["x"]
+    assert len(data.encoders.transform({"x": X[:3]})) == 3
 
 
 def test_a_time_in_exact_order_goes_before_one_in_rough_order():
@@ -417,3 +490,38 @@ def test_the_final_fit_gets_all_rows_unless_the_table_names_its_test_rows(prepar
 def test_a_column_that_is_no_input_may_hold_anything(name, cell):
     table = pl.DataFrame(PLAIN | {"day": ROW % 7}).with_columns(cell.alias(name))
     assert planned(table, inputs="x") == planned(table, meta=name) == ["random"]
+
+
+@pytest.mark.parametrize(("spelling", "kind"), [("%Y%m%d", "date"), ("%Y%m", "number")])
+def test_a_new_year_among_dates_in_digits_is_no_wild_value(prepare, spelling, kind):
+    days = pl.Series(np.datetime64("2023-05-20") + ROW).dt.strftime(spelling).cast(pl.Int64)
+    prepared = prepare(pl.DataFrame({"date": days.scatter(5, None)} | PLAIN))
+    assert prepared.summary["split"]["kind"] == "time"
+    assert prepared.folds[0].schema["date"].type == kind
+    assert prepared.warnings == []
+
+
+def test_a_log_is_split_by_time_if_its_label_follows_the_time_and_not_the_subject(prepare):
+    log, trend = {"date": DAYS, "customer_id": WHO[SHUFFLE], "x": X}, ROW / 50
+    assert planned(log | {"y": trend + NOISE / 2}) == ["time", "date"]
+    assert planned(log | {"y": NOISE}) == ["group", "customer_id"]
+    both = prepare(pl.DataFrame(log | {"y": trend + EFFECT[SHUFFLE]})).summary["split"]
+    assert both["kind"] == "group"
+    assert both["reason"].endswith("For later rows, give --split time=date.")
+
+
+def test_two_spellings_of_an_id_are_one_subject(prepare):
+    ids = np.where(ROW % 2, CODES, np.char.lower(CODES))
+    assert "the 30 subjects" in prepare({"patient": ids} | PANEL).summary["split"]["reason"]
+
+
+def test_a_bare_train_flag_and_a_step_decide_the_split(prepare):
+    assert prepare({"train": ROW % 4 > 0} | PLAIN).summary["rows"]["test"] == 60
+    assert planned({"step": ROW // 2} | PLAIN) == ["time", "step"]
+
+
+def test_an_earlier_run_keeps_reading_a_flag_as_the_codes_of_splits():
+    spec = DataSpec(labels="y", split={"column": "is_test"})
+    table = pl.DataFrame({"is_test": ROW // 200} | PLAIN)
+    for rules, side in ((spec, "test"), (spec.under(4, is_early=True), "validation")):
+        assert cache.prepare(rules, source=table, code=Code()).summary["rows"][side] == 40

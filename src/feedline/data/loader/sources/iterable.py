@@ -27,7 +27,7 @@ from feedline.data.loader.replay import ReplayCheck, marks_of
 from feedline.data.loader.seeds import is_from_release
 from feedline.data.loader.sources.base import Reader, Source, is_path_or_frame
 from feedline.data.loader.splitters import split_of, splits_itself
-from feedline.data.loader.streams import Cursor, FirstState, Stream, StreamPosition
+from feedline.data.loader.streams import Cursor, FirstState, Stream, StreamPosition, has_whole_state
 from feedline.data.loader.workers import WorkerBatch, WorkerDataset, WorkerProcesses, Workers
 from feedline.data.order import derive_seed
 from feedline.data.order.counter import derive_seeds
@@ -35,6 +35,7 @@ from feedline.data.order.plans import RowPlan, nothing_to_repeat
 from feedline.data.order.steps import Position, RankShare, Span
 from feedline.data.order.streams import sequential
 from feedline.data.rows import length_of
+from feedline.errors import ArgumentError
 
 Parts = list[tuple[StatefulStep, Any]]
 """This rank's part of one global batch: a step and a batch for each micro-batch."""
@@ -120,6 +121,15 @@ class StreamOrder(Order):
     def is_split_by_epoch(self) -> bool:
         dataset = self._source.dataset
         return split_of(dataset) is not None and hasattr(dataset, "set_epoch")
+
+    def check_seek(self, position: Position) -> None:
+        dataset = self._source.dataset
+        if position.epoch and has_whole_state(dataset) and not hasattr(dataset, "set_epoch"):
+            raise ArgumentError(
+                f"Cannot seek to step {position.step}, since the stream has a state of its own, "
+                f"which is not known for epoch {position.epoch}. Use load_state_dict, or give the "
+                "stream a set_epoch method that decides its rows."
+            )
 
     def plan(self, batch_size: int | None) -> RowPlan:
         size, options = self._source.size, self.options
@@ -278,8 +288,13 @@ def read_samples(
     resumed: StreamPosition | None,
     replay: ReplayCheck,
     first: FirstState | None = None,
+    ends: list[StreamPosition | None] | None = None,
 ) -> Iterator[Parts]:
-    """Batch an iterable of samples. Every rank reads them all, under the same seeds."""
+    """Batch an iterable of samples. Every rank reads them all, under the same seeds.
+
+    With an empty list of `ends`, it reads beyond its epoch only to fill the last batch. The list
+    then gets the stream's position at each end of an epoch that it passes.
+    """
     size, stream, seed_at = batcher.batch_size, None, derive_seeds(builder.key, "stream")
     cursor = resumed.cursors[0] if resumed else None
     place = offset if cursor else 0
@@ -313,11 +328,15 @@ def read_samples(
             failed.reraise()  # It did not fail there before, or the position would not be past it.
         if steps:
             yield parts
+            if ends:
+                return
         if steps or place == offset:
             held, spans, failed = [], [], None
         if ended and cursor and not place:
             cursor = stream = None  # The state was that of an epoch's end, which is now passed.
-        elif ended and batcher.fills and place:
+        elif ended and batcher.fills and place and (held or ends is None):
+            if ends is not None:
+                ends.append(stream.position(place, ended=True))
             epoch, offset, place, cursor, stream = epoch + 1, 0, 0, None, None
         elif ended:
             return
@@ -373,11 +392,14 @@ class StreamPool:
         # A worker's copy is new at the start of an epoch, so its state does not carry over.
         resumed = resumed if offset else None
         cursors = list(resumed.cursors) if resumed else [None] * self._size
-        place = offset if resumed else 0
-        self._stream.epoch[0], self._stream.resumed = epoch, resumed
+        # After a change of the batch size, the rows before the offset are no whole batches.
+        is_cut = resumed is None and self._size == 1 and offset % self._stream.batcher.batch_size
+        skipped = offset if is_cut else 0
+        place, begins = offset if resumed else skipped, resumed is None
+        self._stream.start[0], self._stream.start[1], self._stream.resumed = epoch, skipped, resumed
         for worker, parts in self._pool.one_pass(fresh=resumed is not None, epoch=epoch):
             for step, _ in parts:
-                if step.marks and not place:
+                if step.marks and begins:
                     self._replay.note(epoch, step.marks, resumes=offset > 0, kind="stream")
                 # Each worker has counted its own rows only.
                 shift = place - step.place
@@ -386,7 +408,7 @@ class StreamPool:
                     cursors[worker] = step.reader_state.cursors[0]
                     step.reader_state = StreamPosition(tuple(cursors), (worker + 1) % self._size)
             if parts:
-                place = step.end
+                place, begins = step.end, False
                 if step.place >= offset:
                     yield parts
 
@@ -395,10 +417,11 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
     """The batches that one worker makes from its copy of an iterable dataset."""
 
     def __init__(self, dataset: Any, batcher: StreamBatcher, builder: BatchBuilder) -> None:
-        self.dataset, self._batcher, self._builder = dataset, batcher, builder
-        # Shared memory, so that persistent workers see each new epoch.
-        self.epoch = torch.tensor([0]).share_memory_()  # type: ignore[no-untyped-call]
+        self.dataset, self.batcher, self._builder = dataset, batcher, builder
+        # Shared memory, so that persistent workers see each pass's epoch and the rows to skip.
+        self.start = torch.tensor([0, 0]).share_memory_()  # type: ignore[no-untyped-call]
         self.resumed: StreamPosition | None = None
+        self._ends: list[StreamPosition | None] = []
 
     def __iter__(self) -> Iterator[WorkerBatch]:
         info: Any = get_worker_info()
@@ -413,19 +436,21 @@ class StreamDataset(WorkerDataset, IterableDataset[Any]):
     def _read(self, worker: int, cursor: Cursor | None) -> Iterator[Parts]:
         if cursor is not None and cursor.ended:
             return
-        builder, epoch = self._builder, int(self.epoch)
+        builder, (epoch, skipped) = self._builder, self.start.tolist()
         if isinstance(self.dataset, IterDataPipe):
             # The workers shard a pipe after it shuffles, so they must shuffle it alike.
             shared = torch.Generator().manual_seed(derive_seed(builder.key, "pipe", epoch))
             graph_settings.apply_random_seed(self.dataset, shared)
         if worker:
             builder = replace(builder, key=derive_seed(builder.key, "worker", worker))
-        offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (0, None)
-        replay = ReplayCheck()
-        for parts in read_samples(self.dataset, self._batcher, builder, epoch, offset, own, replay):
-            if parts[0][0].epoch > epoch:
-                return
-            if not parts[0][0].place:
+        offset, own = (cursor.rows, StreamPosition((cursor,))) if cursor else (skipped, None)
+        if self._ends:  # A persistent worker goes back over the rows that filled its last batch.
+            own = self._ends[0]
+        replay, self._ends = ReplayCheck(), []
+        for parts in read_samples(
+            self.dataset, self.batcher, builder, epoch, offset, own, replay, ends=self._ends
+        ):
+            if parts[0][0].place == skipped:
                 parts[0][0].marks = replay.marks(epoch)
             # No position could say how far each worker has read into the next epoch to fill its
             # last batch, so that epoch starts afresh.

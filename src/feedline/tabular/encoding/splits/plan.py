@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.common.formatting import counted
 from feedline.errors import DataError
+from feedline.tabular.encoding.reading.header import TIME_INDEX
 from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
@@ -22,6 +23,8 @@ from feedline.tabular.encoding.staging.stage import Stage
 Kind = Literal["named", "group", "time", "random"]
 _PLAIN_TYPES = ("number", "category", "rank", "date")
 _GLANCE = 100
+_STRETCHES = 20
+"""A label follows the time if it is similar within each of this many stretches."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class SplitPlan:
     """This column names the sides. Without it, the files do."""
     groups: Groups | None = None
     times: Times | None = None
+    known_subjects: str | None = None
+    """This column has subjects that the table's own split puts on several sides."""
 
     @property
     def kind(self) -> Kind:
@@ -48,11 +53,15 @@ class SplitPlan:
     def names_test_rows(self) -> bool:
         return self.sides is not None and bool((self.sides == named.TEST).any())
 
-    def roles(self) -> dict[str, str]:
+    def roles(self, inputs: Mapping[str, InputSpec]) -> dict[str, str]:
         """Return the columns that the split uses in place of the model, with what each holds."""
         roles = {self.column: "the names of the rows' splits"} if self.column else {}
         if self.groups:
             roles[self.groups.column] = "the subjects by which the rows are split"
+        if self.times and len(self.times.columns) == 1 and len(inputs) > 1:
+            (name,) = self.times.columns
+            if name in inputs and inputs[name].type == "category":
+                roles[name] = "the periods by which the rows are split, since later ones are unseen"
         return roles
 
 
@@ -118,15 +127,22 @@ def _follow_table(
     # Without its only input, a model would have nothing to learn from.
     spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
     candidates = [column for name, column in columns.items() if name not in spared]
-    found = find_subjects(candidates, [stage[name] for name in data.labels])
+    labels = [stage[name] for name in data.labels]
+    found = find_subjects(candidates, labels)
     groups, times = found.subjects, find_times(columns, dates)
     if plan:
         return _drawn_alike(plan, groups, times, notice)
-    if groups:
+    drifts = groups and times and _stretches(times).have_similar(labels)
+    if groups and (not drifts or groups.have_similar(labels)):
+        later = ""
+        if times and drifts:
+            later = (
+                f" of the same period. For later rows, give --split time={','.join(times.columns)}"
+            )
         return SplitPlan(
             data.split.model_copy(update={"group": groups.column}),
             f"by the {len(groups.sizes):,} subjects in {groups.column!r}, since they have several "
-            "rows each. The score is that on new subjects",
+            f"rows each. The score is that on new subjects{later}",
             groups=groups,
         )
     if times:
@@ -144,7 +160,13 @@ def _follow_table(
             "(data.split.group). If it will meet the same ones again, as with cities, give "
             "--split random (data.split: random)."
         )
+    if found.hidden:
+        raise DataError(found.hidden)
     return SplitPlan(data.split, "at random, since the table shows no subjects and no time order")
+
+
+def _stretches(times: Times) -> Groups:
+    return Groups("", times.stretches(_STRETCHES), np.isnan(times.values))
 
 
 def _named(stage: Stage, data: DataSpec, columns: list[StagedColumn]) -> SplitPlan | None:
@@ -160,15 +182,17 @@ def _drawn_alike(
     plan: SplitPlan, groups: Groups | None, times: Times | None, notice: Callable[[str], None]
 ) -> SplitPlan:
     """If the named split keeps subjects apart or follows the time, so do the drawn rows."""
-    assert plan.sides is not None
-    if groups and groups.lie_within(plan.sides):
+    sides = plan.sides
+    assert sides is not None
+    if groups and groups.lie_within(sides):
         return replace(plan, groups=groups)
     if groups:
+        plan = replace(plan, known_subjects=groups.column)
         notice(
             f"The table's own split has subjects of {groups.column!r} on several sides, so the "
             f"score is that on known subjects. For new ones, give --split group={groups.column}."
         )
-    return replace(plan, times=times) if times and _trains_first(plan.sides, times) else plan
+    return replace(plan, times=times) if times and _trains_first(sides, times) else plan
 
 
 def _within_named(given: SplitPlan, find: Callable[[], SplitPlan | None]) -> SplitPlan:
@@ -193,4 +217,4 @@ def _trains_first(sides: Codes, times: Times) -> bool:
 
 
 def _quoted(times: Times) -> str:
-    return ", ".join(map(repr, times.columns))
+    return ", ".join("the index" if name == TIME_INDEX else repr(name) for name in times.columns)
