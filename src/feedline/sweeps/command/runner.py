@@ -1,5 +1,6 @@
 """What a worker does for a command: it runs it, and reports the metrics that it prints."""
 
+import math
 import os
 import signal
 import subprocess
@@ -24,7 +25,7 @@ from feedline.sweeps.runs.folder import made_for_trial
 from feedline.sweeps.runs.recorder import Recorder
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
-_SECONDS_TO_POLL = 0.1
+_SECONDS_TO_POLL, _SECONDS_TO_FAIL = 0.1, 5
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -57,17 +58,24 @@ class _CommandRun:
 
     def run(self, arguments: Sequence[str]) -> Event | None:
         """Return the trial's end, unless it was pruned or stopped."""
+        number, metric, deadline = self._trial.number, self._trial.metric, math.inf
         with _started(arguments, self._data) as (process, output):
             for text in output:
                 if self._context.stopping() or self._report(self._scanner.feed(text), last=False):
                     return None
+                # A traceback may quote the line that prints the metric, and then has the cause.
+                if mistake := self._scanner.mistake:
+                    deadline = min(deadline, time.monotonic() + _SECONDS_TO_FAIL)
+                    if time.monotonic() > deadline:
+                        return Failed(number, mistake)
         # A batch system's SIGTERM reaches the command too, which may then end with any status.
         if self._context.stopping():
             return None
-        number, metric = self._trial.number, self._trial.metric
         self._report(self._scanner.finish(), last=True)
         if status := process.returncode:
             return self._failure(status)
+        if mistake := self._scanner.mistake:
+            return Failed(number, mistake)
         for name in self._trial.objective.names:
             if name not in self._names:
                 pattern = self._data.patterns[name]

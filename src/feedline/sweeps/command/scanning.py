@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 
 from feedline.common.formatting import without_escapes
-from feedline.errors import ModelError
 from feedline.sweeps.events import Metrics
 
 _LONGEST_LINE = 1 << 20
@@ -21,6 +20,8 @@ class Scanner:
         self._drawn: list[tuple[str, str]] = []
         """What was found on the present line, which a progress bar may draw many times."""
         self.last_line = ""
+        self.mistake: str | None = None
+        """Why a match was no number, if one was. No later match is reported."""
 
     def feed(self, text: str) -> Iterator[Metrics]:
         *parts, rest = _LINE_END.split(self._rest + text)
@@ -41,27 +42,24 @@ class Scanner:
         matches = [(m, name) for name, each in self._patterns.items() for m in each.finditer(line)]
         matches.sort(key=lambda pair: pair[0].start())
         found = [(name, match[1]) for match, name in matches if match[1] is not None]
-        if not found or found == self._drawn:
+        if self.mistake or not found or found == self._drawn:
             return
         self._drawn = found
         for name, text in found:
+            try:
+                number = float(text.rstrip(",;.%)]}|"))
+            except ValueError:
+                self.mistake = (
+                    f"the pattern of {name!r} has found {text[:80]!r}, which is no number. "
+                    "Make the pattern match only the metric's value."
+                )
+                return
             if name in self._report:
                 yield self._take()
-            self._report[name] = _number(name, text)
+            self._report[name] = number if math.isfinite(number) else None
             if len(self._report) == len(self._patterns):
                 yield self._take()
 
     def _take(self) -> Metrics:
         report, self._report = self._report, {}
         return report
-
-
-def _number(name: str, text: str) -> float | None:
-    try:
-        number = float(text.rstrip(",;.%)]}|"))
-    except ValueError:
-        raise ModelError(
-            f"the pattern of {name!r} has found {text[:80]!r}, which is no number. "
-            "Make the pattern match only the metric's value."
-        ) from None
-    return number if math.isfinite(number) else None
