@@ -1,6 +1,7 @@
 """Sweeps of real programs."""
 
 import json
+import shutil
 import signal
 import time
 from contextlib import ExitStack
@@ -132,6 +133,15 @@ def test_a_killed_supervisor_leaves_no_process(foreground, generation):
     assert survivors() == []
 
 
+def test_a_stored_run_opens_and_resumes_in_another_place(foreground, command):
+    shutil.copytree(Path(__file__).parents[1] / "runs/samples", ".", dirs_exist_ok=True)
+    name = "command-run-3"
+    assert "Output:\nloss=6\nloss=3\n" in command("show", name, "--trial", 0).stdout
+    assert "Warning" not in command("tune", "sweep.yaml", "--out", name).stderr
+    assert fl.Run(name).to_dict() == json.loads(Path("expected.json").read_text())[name]
+    assert Path(name, "trials/2/files-1/x").read_text() == "1\n"
+
+
 def test_a_replay_shows_the_output_as_text(foreground, command):
     fl.tune(experiment(r"print('\x1b]0;title\x07 loss=1')"), out="run")
     shown = command("replay", "run", "--trial", 0)
@@ -146,23 +156,25 @@ def test_the_run_is_as_private_as_a_folder_that_the_command_names(foreground):
 
 def test_failures_name_their_cause_and_stay_text(foreground, command):
     script = r"""
-import os, sys
+import os, sys, time
 match sys.argv[1]:
     case "raises": raise ValueError("<b>\x1b]0;title\x07")
     case "killed": os.kill(os.getpid(), 9)
     case "silent": print("los=1")
+    case "quotes": print(f"loss={1 / 0}")
+    case "goes on": print("loss=?"), time.sleep(600)
     case text: print(f"loss={text}")
 """
-    params = {"how": {"choice": ["1", "raises", "killed", "silent", "nan", "none"]}}
+    ways = ["1", "raises", "killed", "silent", "nan", "none", "quotes", "goes on"]
+    params = {"how": {"choice": ways}}
     errors = fl.tune(experiment(script, "{how}", params), out="run").trials["error"].to_list()
     assert errors[:3] == [
         None,
         "the command ended with status 1: ValueError: <b>\x1b]0;title\x07",
         "the command ended with status 137 (SIGKILL).",
     ]
-    for error, words in zip(
-        errors[3:], ["no line", "diverged", "'none', which is no"], strict=True
-    ):
+    causes = ["no line", "diverged", "'none', which is no", "ZeroDivisionError", "'?', which is no"]
+    for error, words in zip(errors[3:], causes, strict=True):
         assert words in error
     assert "Trial 2 failed" in command("tune", "run").stderr  # It alone is the machine's failure.
     command("report", "run")
