@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import feedline as fl
-from feedline.errors import RunError
+from feedline.errors import ExperimentError, RunError
 
 pytestmark = pytest.mark.usefixtures("project", "foreground")
 
@@ -147,6 +148,39 @@ def test_a_tables_ensemble_spans_both_spaces(project, command):
         True,
         False,
     )
+
+
+def test_a_stored_run_with_a_changed_search_resumes(command):
+    shutil.copytree(Path(__file__).with_name("samples"), ".", dirs_exist_ok=True)
+    assert "Warning" not in command("tune", name := "changed-run-3").stderr
+    assert fl.Run(name).to_dict() == json.loads(Path("expected.json").read_text())[name]
+    assert list(map(str, Path(name).glob("trials/*/*"))) == [
+        f"{name}/trials/4/weights-0.safetensors"
+    ]
+
+
+@pytest.mark.slow
+def test_a_changed_search_is_checked_as_a_new_one_is(project, command):
+    sweep(constant, {"x": {"int": [0, 1]}}, trials=1)
+    with pytest.raises(ExperimentError, match="To search this"):
+        sweep(constant, {"x": {"min": 0, "max": 5}}, trials=2)
+
+    def tune(params, status):
+        forward = "if self.width > 8: return self.head(self.hidden(x)).softmax(-1)"
+        file = project.experiment(forward=forward, model={"params": params}, search={"trials": 1})
+        with Path("model.py").open("a") as model:
+            model.write("""
+    def loss(self, output, labels, mask):
+        logs = output.log() if self.width > 8 else output.log_softmax(-1)
+        return nn.functional.nll_loss(logs, labels["kind"])
+""")
+        return command("tune", file, "--out", "table", "--accept-changes", status=status).stderr
+
+    tune({"width": 8}, 0)
+    before = Path("table/run.json").read_text()
+    assert "widht" in tune({"width": 8, "widht": {"int": [1, 2]}}, 2)
+    assert "logits or probabilities" in tune({"width": {"int": [9, 10]}}, 2)
+    assert Path("table/run.json").read_text() == before
 
 
 def test_a_failed_trial_is_retried_on_request_from_its_checkpoint(monkeypatch, capsys):

@@ -97,7 +97,7 @@ class CommandWorkload(ParamsWorkload):
     def prepare(
         self, start: RunStart[CommandResults], pool: WorkerPool, observer: Observer
     ) -> CommandResults:
-        if start.stored is None or start.may_restart:
+        if start.stored is None or start.may_restart or start.revises:
             refuse_foreign_spaces(self.settings.params, ("params",))
         summary = self._request.summary()
         sources = map(Path, [*summary.files, *find_named(self._request.named_paths())])

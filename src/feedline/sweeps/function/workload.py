@@ -92,7 +92,7 @@ class FunctionWorkload(ParamsWorkload):
     def prepare(
         self, start: RunStart[FunctionResults], pool: WorkerPool, observer: Observer
     ) -> FunctionResults:
-        if start.stored is None or start.may_restart:
+        if start.stored is None or start.may_restart or start.revises:
             refuse_foreign_spaces(self.settings.params, ("params",))
         start.folder.restrict_to(filter(None, [self._request.file]))
         # A run that may start over must not begin again with data that was encoded by old rules.

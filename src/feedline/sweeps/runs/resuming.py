@@ -62,9 +62,9 @@ class RunStart(Generic[_ResultsT]):
         self.may_restart = bool(restarts and stored and _has_only_failed(stored.study))
         """Whether a change makes the sweep start over, because the run holds only failures."""
         self._changes = stored.settings.differences(settings) if stored else []
-        self._revises = bool(self._changes) and not self.may_restart
+        self.revises = bool(self._changes) and not self.may_restart
         """Whether the run continues with another search."""
-        if stored and self._revises:
+        if stored and self.revises:
             if not _are_of_search(self._changes, stored.manifest, settings):
                 raise self.refusal(self._changes)
             if not accept_changes:
@@ -154,7 +154,7 @@ class RunStart(Generic[_ResultsT]):
         ]
         if self._changes:
             accepted += [{"at": timestamp(), "finished": study.finished, "changes": self._changes}]
-        if self._revises:
+        if self.revises:
             accepted[-1] |= {"begun": begun, "experiment": before.experiment.to_dict()}
         manifest = replace(before, format=FORMAT_VERSION, accepted=accepted, **values)
         search = self._settings.search

@@ -1,6 +1,6 @@
 """Mappings that other tuners read as search spaces, and that would pass for constants here.
 
-They are refused only when a run begins, so a stored run that has such a constant still resumes.
+They are refused only when a search begins, so a stored run that has such a constant still resumes.
 """
 
 import json

@@ -91,6 +91,9 @@ class TableWorkload(Workload):
 
         path = str(source) if isinstance(source, Path) else None
         if start.stored:
+            links = start.stored.manifest.links
+            if start.revises and self._check(pool, observer).probes[0].links != links:
+                raise start.refusal(["whether the model's outputs are logits or probabilities"])
             results = start.commit(source=path or start.stored.manifest.source)
         else:
             own = self._begin(prepared, places, self._check(pool, observer))
