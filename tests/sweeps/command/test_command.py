@@ -130,7 +130,7 @@ def test_a_killed_supervisor_leaves_no_process(foreground, generation):
 
     with pytest.raises(WorkFailed, match="SIGKILL"):
         fl.tune(experiment(TREE, "0 1"), out="run", callbacks=[kill])
-    assert survivors() == []
+    wait_until(lambda: not survivors())
 
 
 def test_a_stored_run_opens_and_resumes_in_another_place(foreground, command):
