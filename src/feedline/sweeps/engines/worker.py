@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Sequence
@@ -89,6 +90,8 @@ class Worker:
         from feedline.sweeps.engines.distributed import DistributedContext
 
         self._channel, self._plan, self._gpu = channel, spec.plan, gpu
+        self._talking = threading.RLock()
+        """A trial's threads take turns, so that each message stays whole and gets its reply."""
         self._runner_class: type[Runner] = pkgutil.resolve_name(spec.runner)
         self.dist = DistributedContext(device, spec.rank, spec.plan.workers, spec.plan.gpus or 1)
         self._store: Any = None
@@ -196,20 +199,22 @@ class Worker:
 
     def _emit(self, events: Sequence[Event]) -> Collection[int]:
         awaits_decision = self._job.awaits_decision(events)
-        if self.dist.rank == 0:  # It speaks for all, and all hear the decision.
-            self._channel.send(Events([*self._used_files(), *events], awaits_decision))
-        else:
-            self._send_used_files()
-        if not awaits_decision:
-            return ()
-        decision = self._channel.receive()
+        with self._talking:
+            if self.dist.rank == 0:  # It speaks for all, and all hear the decision.
+                self._channel.send(Events([*self._used_files(), *events], awaits_decision))
+            else:
+                self._send_used_files()
+            if not awaits_decision:
+                return ()
+            decision = self._channel.receive()
         assert isinstance(decision, PruneDecision)
         return decision.pruned
 
     def _ask(self, question: Any) -> Any:
-        if self.dist.rank == 0:
-            self._channel.send(Question(question))
-        answer = self._channel.receive()
+        with self._talking:
+            if self.dist.rank == 0:
+                self._channel.send(Question(question))
+            answer = self._channel.receive()
         assert isinstance(answer, Answer)
         return answer.value
 
