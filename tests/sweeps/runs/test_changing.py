@@ -76,6 +76,19 @@ def test_earlier_trials_keep_their_values_when_resumed_replayed_and_shown(foregr
     assert [trial.params["x"] for trial in study.trials] == run.trials["x"].to_list()
 
 
+def test_an_earlier_trial_is_replayed_with_its_own_steps():
+    def function(trial):
+        for _ in range(trial.params["steps"]):
+            trial.report(value=trial.params["x"])
+
+    def run(steps):
+        space = {"x": {"int": [0, 3]}, "steps": steps}
+        return sweep(function, space, steps=steps, sampler="grid", pruner="median")
+
+    pruned = run(10).to_dict()["trials"][3]
+    assert (pruned["state"], run(2).replay(3)) == ("pruned", pruned)
+
+
 def test_earlier_trials_inform_the_sampler_by_their_values():
     def function(trial):
         return abs(trial.params["x"] - 1) + 10 * (trial.params["kind"] != "b")

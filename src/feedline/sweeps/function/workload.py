@@ -62,7 +62,12 @@ class ParamsWorkload(Workload):
         return _FunctionQueue(self._results)
 
     def steps(self, record: TrialRecord | None = None) -> int | None:
-        return self.settings.search.steps
+        steps = self.settings.search.steps
+        if record is None or steps is None:
+            return steps
+        # An earlier trial may keep its own length, or get that of an edited function.
+        own: int | None = self._results.manifest.settings_of(record).search.steps
+        return own and max(own, steps)
 
     def payload(self, records: Sequence[TrialRecord]) -> FunctionJob:
         [record] = records
@@ -74,7 +79,7 @@ class ParamsWorkload(Workload):
             folder = f"{folder}-repeat-{len(record.repeats)}"
         # NumPy and Lightning take seeds of 32 bits at most.
         seed = derive_seed(sweep_seed, "trial", record.number) % 2**32
-        objective = settings.objective, settings.search.steps
+        objective = settings.objective, self.steps(record)
         loaders_seed = sweep_seed if seeds_loaders(self._first_format) else None
         own = self._script_values, folder
         return FunctionJob(record.number, seed, params, *objective, loaders_seed, *own)

@@ -97,7 +97,10 @@ class _Replay:
         if known is None or known.parameter != question:
             pick = known and pick_of(question.space, known.value)
             if pick is None:
-                self._observer.warn(f"The sweep gave no such {question.name!r}, so it is random.")
+                self._observer.warn(
+                    f"The trial had no value of {question.name!r} that the function offers now, "
+                    "so it gets a random one."
+                )
                 pick = self._space.draw(self.record.number, question.key, question.dimension)
             known = Suggestion(question, pick)
         self.record.add_suggestion(known)
