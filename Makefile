@@ -28,7 +28,7 @@ demo: .venv/.demo  ## Tune a model on scikit-learn's digits, and predict with it
 test: .venv/.dev  ## Run all tests
 	$(BIN)/pytest -q $(IN_PARALLEL)
 
-test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or many processes, or trace models
+test-fast: .venv/.dev  ## Leave out the tests that start Ray, a browser or other processes, or run long
 	$(BIN)/pytest -q $(IN_PARALLEL) -m "not slow"
 
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -73,6 +73,7 @@ def imported_distributions():
     return {canonicalize_name(name) for top in tops for name in owners.get(top, ())}
 
 
+@pytest.mark.slow
 def test_the_source_imports_each_of_its_dependencies():
     assert requirements().keys() - imported_distributions() == set()
 

@@ -15,6 +15,7 @@ from feedline.errors import RunError, WorkFailed
 pytestmark = pytest.mark.usefixtures("foreground")
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_from_a_few_hundred_rows(project):
     run = fl.tune({"data": {"path": "data.csv", "labels": ["kind"]}}, trials=1, quiet=True)
     assert run.path == project.folder / "runs" / "data-kind"
@@ -22,6 +23,7 @@ def test_the_defaults_learn_from_a_few_hundred_rows(project):
     assert run.baseline["test_roc_auc"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_number_comes_back_in_its_own_units_from_a_data_frame(project):
     frame = pd.read_csv("data.csv")[["a", "b", "price"]]
     run = fl.tune({"data": {"labels": ["price"]}}, data=frame, trials=2, epochs=8, out="run")

@@ -33,6 +33,7 @@ def test_a_sweep_whose_log_has_lost_its_reader_fails_no_trial(project, unread):
     assert set(fl.Run("run").trials["state"]) == {"complete"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_results_for_a_full_disk_get_a_message():
     with Path("/dev/full").open("w") as full:

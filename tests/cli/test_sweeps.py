@@ -16,6 +16,7 @@ import feedline as fl
 TABLE = ["data.csv", "--label", "kind", "--meta", "id", "--meta", "price"]
 
 
+@pytest.mark.slow
 def test_tune_ends_with_the_best_parameters_a_baseline_and_the_next_command(command):
     result = command("tune", *TABLE, "--trials", 2, "--epochs", 2, "--seed", 5, "--out", "my run")
     best = fl.Run("my run").best
@@ -28,6 +29,7 @@ def test_tune_ends_with_the_best_parameters_a_baseline_and_the_next_command(comm
     assert "\x1b" not in result.output
 
 
+@pytest.mark.slow
 def test_the_split_is_told_printed_and_resampled_in_the_report(command):
     rows = (f"{row // 4},{row // 30},{row * 7 % 11 / 3},{row % 9 / 2}\n" for row in range(200))
     Path("visits.csv").write_text("patient,week,x,y\n" + "".join(rows))
@@ -44,6 +46,7 @@ def test_the_split_is_told_printed_and_resampled_in_the_report(command):
     assert "group=COLUMN" in command("tune", *table, "--split", "patient", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_file_that_init_prints_gives_the_same_sweep(command):
     Path("printed.yaml").write_text(command("init", *TABLE).stdout)
     assert "colour: category" in Path("printed.yaml").read_text()

@@ -37,7 +37,7 @@ FIXTURES = {
 }
 """A page gets a fixture if its examples hold these words."""
 SLOW = ("s3://", "photos", "private_ray", "from ray", "import lightning", "mlflow", "onnx")
-SLOW += (".tokenize(", "command: ")
+SLOW += (".tokenize(", "command: ", "feedline report")
 OFFLINE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",

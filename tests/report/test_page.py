@@ -77,6 +77,7 @@ def test_a_wild_trial_does_not_flatten_the_others(made_run, figures_of):
     assert curves["layout"]["yaxis"]["range"][1] < 3
 
 
+@pytest.mark.slow
 def test_two_thousand_trials_and_a_hundred_classes_stay_small(made_run, text_of):
     run = made_run({"y": [f"class {index}" for index in range(100)]}, rows=8)
     page = render(run.trials(2000, by_rate, epochs=2).test().results)
@@ -85,6 +86,7 @@ def test_two_thousand_trials_and_a_hundred_classes_stay_small(made_run, text_of)
     assert "And 1,900 more trials." in text_of(page)
 
 
+@pytest.mark.slow
 def test_a_million_test_rows_stay_small(made_run, text_of):
     page = render(made_run({"y": None}, rows=1_000_000).trials(1).test().results)
     assert len(page) - len(get_plotlyjs()) < 200_000

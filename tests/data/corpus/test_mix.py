@@ -76,6 +76,7 @@ def mixed(request, tmp_path):
     return fl.Mix({"a": fl.Shards(tmp_path, columns=["id"]), "b": [{"id": -1}]}, weights), "id"
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_with_workers_in_micro_batches_and_after_a_resume(mixed):
     data, column = mixed
     expected, _ = rows_of(data, 12, column=column)

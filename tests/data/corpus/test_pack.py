@@ -21,6 +21,7 @@ def by_hand(documents, length, separator):
     }
 
 
+@pytest.mark.slow
 @settings(deadline=None, max_examples=60, derandomize=True)
 @given(
     lengths=st.lists(st.sampled_from([0, 0, 1, 2, 3, 7, 130]), min_size=1, max_size=25),

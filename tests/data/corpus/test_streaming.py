@@ -324,6 +324,7 @@ def test_machines_exchange_counts_although_their_copies_of_a_steps_file_differ_i
     assert keys[0] == keys[1] != keys[2]
 
 
+@pytest.mark.slow
 def test_the_lists_of_a_large_corpus_are_mapped_and_give_the_same_batches(tmp_path, monkeypatch):
     def corpora():
         data = fl.Shards(tmp_path, lanes=3)
@@ -362,6 +363,7 @@ def fails_at_160(each):
     return {"id": each["id"], "x": 1 / (each["id"] - 160)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "place"), [("parquet", "row 6"), ("jsonl.gz", "line 7")])
 def test_an_error_names_the_file_and_the_row_or_the_row_is_skipped(tmp_path, suffix, place):
     data = opened(tmp_path, suffix).filter(lambda each: each["id"] != 155)

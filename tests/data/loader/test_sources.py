@@ -171,6 +171,7 @@ def test_every_row_comes_once_in_the_same_global_batches_on_any_ranks(case):
     assert sorted(list(chain(*one[0]))[: case.size]) == list(range(case.size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"repeat": True}])
 def test_a_state_resumes_at_any_step_on_other_ranks(case, options):
     expected, last = case.run(7, **options)

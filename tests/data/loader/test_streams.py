@@ -66,6 +66,7 @@ class Job:
         return json.loads(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @quickly
 @given(rows=st.integers(1, 25), size=st.integers(1, 12))
@@ -77,6 +78,7 @@ def test_global_batches_are_the_same_on_1_2_3_and_5_ranks(order, rows, size):
     assert [step for _, step, _ in one] == list(range(len(one)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @quickly
 @given(st.integers(1, 25), st.integers(1, 9), st.tuples(worlds, worlds, worlds), st.data())

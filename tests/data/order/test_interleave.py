@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,6 +18,7 @@ def test_any_stretch_holds_each_share_to_within_two(parts, start):
         assert np.ptp(ahead) < 2
 
 
+@pytest.mark.slow
 @quickly
 @given(parts, st.integers(0, 20_000))
 def test_a_place_is_found_without_the_turns_before_it(parts, place):

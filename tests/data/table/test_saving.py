@@ -196,6 +196,7 @@ def test_a_writer_keeps_no_chunk(tmp_path):
         assert writer.finish()["x"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_20000_columns_need_one_descriptor(tmp_path):
     chunk = {f"gene{number}": np.full(2, number) for number in range(20_000)}
     before = len(list(Path("/dev/fd").iterdir()))

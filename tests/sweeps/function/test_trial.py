@@ -193,6 +193,7 @@ def constantly(monkeypatch):
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 @pytest.mark.parametrize("events", [3, 4])
 def test_a_resume_from_any_batch_changes_no_bit(sweep, foreground, constantly, outcome, events):

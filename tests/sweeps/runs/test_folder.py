@@ -56,6 +56,7 @@ def test_a_running_sweep_stops_when_another_run_takes_its_place(project, command
     assert [content for _, content in sorted(contents("run").items())] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "warning"),
     [("journal", "ahead of the journal"), ("checkpoint", "checksum"), ("start", "")],
@@ -76,6 +77,7 @@ def test_a_checkpoint_that_cannot_be_trusted_costs_only_time(
     assert outcome("run") == tune_here(experiment, "whole")
 
 
+@pytest.mark.slow
 def test_tune_mends_the_best_trials_files_and_clears_old_checkpoints(project, command, outcome):
     command("tune", project.experiment(search={"pruner": "asha", "folds": 2}), "--out", "run")
     whole = outcome("run")

@@ -92,6 +92,7 @@ def test_an_entry_that_was_cut_short_is_ignored_and_a_damaged_one_named(project)
         fl.Run("run")
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_loses_nothing_that_was_complete(project, monkeypatch):
     experiment = project.experiment(search={"trials": 2})
     whole = fl.tune(experiment, out="whole").to_dict()

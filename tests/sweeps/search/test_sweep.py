@@ -43,6 +43,7 @@ def test_a_pruner_ends_poor_trials_early(project, pruner, folds):
     assert pruned["val_loss"].min() > run.best["metrics"]["val_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pruner", ["asha", "median"])
 def test_the_pruner_remembers_what_it_saw_before_each_interruption(project, foreground, pruner):
     search = {"pruner": pruner, "trials": 8}
@@ -89,6 +90,7 @@ def test_the_number_of_jobs_does_not_decide_whether_a_trial_is_fused(project, fo
     assert apart.to_list() == pytest.approx(together, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_fused_sweep_prunes_resumes_and_replays(project, foreground, monkeypatch):
     search = {"trials": 6, "fuse": True, "pruner": "asha", "folds": 2, "control": True}
     experiment = project.experiment(forward="pass", train={"epochs": 4}, search=search)

@@ -127,6 +127,7 @@ def test_a_damaged_entry_is_rebuilt(prepare, name, damage):
     assert prepare(COLUMNS).cached
 
 
+@pytest.mark.slow
 def test_two_processes_encode_once_and_import_neither_torch_nor_sklearn(start):
     first = start(pause="Encoding", until="Encoding")
     second = start(pause="", until="Waiting")

@@ -71,6 +71,7 @@ def test_version_2_takes_a_row_for_the_header_and_pandas_categories_for_numbers(
     assert inputs(source, "y") == {"x": "number"}
 
 
+@pytest.mark.slow
 def test_the_default_model_learns_the_same_from_arrays_that_version_3_flattened(
     tmp_path, foreground, monkeypatch
 ):
@@ -89,6 +90,7 @@ def test_the_default_model_learns_the_same_from_arrays_that_version_3_flattened(
     assert old.predict(columns).equals(new.predict(columns))
 
 
+@pytest.mark.slow
 def test_a_run_of_version_1_resumes_replays_and_predicts_by_its_rules(
     tmp_path, foreground, monkeypatch
 ):

@@ -18,6 +18,7 @@ TABLE = ["data.csv", "--label", "kind", "--meta", "id", "--meta", "price"]
 BRIEF = {"trials": 2, "epochs": 2, "quiet": True}
 
 
+@pytest.mark.slow
 def test_a_small_table_gets_folds_an_ensemble_and_test_rows_of_its_own(project, foreground):
     run = fl.tune({"data": DATA}, out="run", **BRIEF)
     assert len(run.encoders) == 5
@@ -30,6 +31,7 @@ def test_a_small_table_gets_folds_an_ensemble_and_test_rows_of_its_own(project, 
     assert run.model(torch.zeros(3, run.encoders[0].schema.in_features)).shape == (3, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [{"validation": 0.2}, {"time": "price"}, None])
 def test_a_stated_share_a_time_or_a_rare_class_means_no_folds(project, foreground, split):
     frame = pl.read_csv("data.csv")
@@ -39,6 +41,7 @@ def test_a_stated_share_a_time_or_a_rare_class_means_no_folds(project, foregroun
     assert len(run.encoders) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_with_other_resources_and_replays(command, project, foreground):
     whole = fl.tune({"data": DATA}, out="whole", **BRIEF)
     foreground.reports_left = 3
@@ -50,6 +53,7 @@ def test_a_killed_sweep_resumes_with_other_resources_and_replays(command, projec
     command("replay", "run", "--trial", 1)
 
 
+@pytest.mark.slow
 def test_a_setting_does_not_change_the_model(project, foreground):
     experiment = {"data": DATA, "search": {"metric": "val_roc_auc"}}
     run = fl.tune(experiment, start_with=[{"lr": 0.01}], out="run", **BRIEF)
@@ -82,6 +86,7 @@ def test_a_run_of_an_earlier_release_keeps_the_mlp_and_its_search_space(project,
         fl.tune({"data": DATA, "model": {"class": "tabular"}}, out=out, **BRIEF)
 
 
+@pytest.mark.slow
 def test_a_run_that_stored_the_default_width_as_a_choice_resumes(command, foreground):
     params = parse({"data": DATA}).model.params | {"width": {"choice": [128]}}
     store_in_format_2(fl.tune({"data": DATA, "model": {"params": params}}, out="run", **BRIEF))

@@ -96,6 +96,7 @@ def test_a_models_own_loss_method_scores_the_mean_prediction(noisy):
         assert run.ensemble["metrics"][f"{part}_loss"] == pytest.approx(brier, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("label", "metric", "sign", "loss"),
     [
@@ -162,6 +163,7 @@ def test_a_sweep_whose_time_is_up_has_an_ensemble_of_its_complete_trials(noisy):
     assert run.ensemble == before
 
 
+@pytest.mark.slow
 def test_lost_files_are_named_and_made_again(noisy, tune_here, command):
     whole = tune_here(noisy(), "run")
     best, *_, last = (member["trial"] for member in whole[0]["ensemble"]["members"])

@@ -92,6 +92,7 @@ def test_a_record_needs_no_stage_and_one_call_for_all_stackable_models(tuned, mo
     assert run.model.shapes == [(2 * len(run.ensemble["members"]), 1, 6)]
 
 
+@pytest.mark.slow
 def test_the_default_models_of_all_trials_and_unlike_folds_run_in_stacks(project):
     rare = pl.when(pl.int_range(pl.len()) < 6).then("id").otherwise("colour")
     rows().with_columns(colour=rare).write_csv("data.csv")

@@ -53,6 +53,7 @@ def test_the_file_runs_with_neither_feedline_nor_torch(command, project):
     assert found["kind_no"] == pytest.approx(expected["kind_no"].to_list(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_metadata_describes_inputs_and_outputs_of_any_name(project, tuned, exported):
     names = {"a": "kind_no", "b": "größe [cm]/2", "colour": "v0", "id": "kind_Yes"}
     table = pl.read_csv("data.csv").drop("price").rename(names)
@@ -105,6 +106,7 @@ def test_a_model_that_ends_in_softmax_gets_no_second_one(project, tuned, exporte
     assert model.predict(table)["kind_Yes"] == pytest.approx(own, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_out_is_like_that_of_the_other_commands(command, project):
     command("tune", project.experiment(), "--trials", 1, "--out", "run")
     assert "own files" in command("export", "run", "--out", "run/run.json", status=2).stderr
@@ -121,6 +123,7 @@ def test_out_is_like_that_of_the_other_commands(command, project):
     assert Path("new/folder/model.onnx").read_bytes() == Path("private.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_unfinished_sweep_is_exported_with_a_warning(project, tune_here, exported, capsys):
     with pytest.raises(SystemExit):
         tune_here(project.experiment(search={"ensemble": True}), "run", reports=8)

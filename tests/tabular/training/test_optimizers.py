@@ -63,6 +63,7 @@ def test_the_direct_adam_gives_the_results_of_torchs_class(name, private_kernel)
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.slow
 def test_adam_does_not_import_torchs_compiler():
     script = """
 import sys, torch

@@ -1,10 +1,12 @@
 import numpy as np
 import polars as pl
+import pytest
 
 import feedline as fl
 from feedline.tabular.training import packing
 
 
+@pytest.mark.slow
 def test_joined_number_columns_train_and_predict_as_separate_ones(tmp_path, tune_here, monkeypatch):
     values = np.random.default_rng(0).normal(size=(40, 5))
     values[::4, 1] = np.nan

@@ -74,6 +74,7 @@ def test_a_last_batch_of_one_row_is_skipped(train, make_folds, rows, sizes):
     assert list(map(len, seen)) == sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

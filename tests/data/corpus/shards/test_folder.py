@@ -54,6 +54,7 @@ def fetched(folder, settle):
     return lambda: settle() or Counter(groups[read] for read in reads if read in groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
 def test_five_times_the_limit_is_read_within_it(folder, new_machine, fetched, shuffle, packed):
@@ -118,6 +119,7 @@ def cut_short(cache):
             os.truncate(path, path.stat().st_size // 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [flip_a_byte, cut_short])
 def test_a_damaged_cache_changes_no_batch(folder, new_machine, harm):
     cache = new_machine()
@@ -196,6 +198,7 @@ def test_damage_to_mapped_blocks_changes_no_batch(tmp_path, new_machine, harm, h
     assert seen == expected
 
 
+@pytest.mark.slow
 def test_corpora_share_the_default_limit(folder, new_machine, monkeypatch, settle):
     cache, disk, usage = new_machine(), 2_000_000, shutil.disk_usage(folder)
 
@@ -210,6 +213,7 @@ def test_corpora_share_the_default_limit(folder, new_machine, monkeypatch, settl
     assert len(list(cache.glob("shards/*/blocks"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [1, 200_000])
 def test_a_default_window_beyond_the_limit_gives_the_same_batches_from_one_fetch(
     folder, new_machine, fetched, limit
@@ -315,6 +319,7 @@ def test_what_an_earlier_release_cached_is_deleted_once_it_has_ended(folder, new
     assert [folder_size(cache / "shards" / name) for name in ("ended", "running")] == [0, 300]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [None, "9MB"])
 def test_only_its_owner_can_read_the_cache(folder, new_machine, limit):
     cache = new_machine()

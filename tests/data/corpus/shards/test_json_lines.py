@@ -112,6 +112,7 @@ def test_a_bad_line_is_named(tmp_path, read, monkeypatch, name, line, message):
         read(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "expected"),
     [

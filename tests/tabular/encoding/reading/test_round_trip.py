@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -83,6 +84,7 @@ def read_back(content, types):
     return [tuple(map(original, row)) for row in zip(*columns, strict=True)]
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(tables(), DIALECTS, st.sampled_from([101, 1 << 20]))
 def test_any_table_in_any_dialect_reads_back_equal(table, dialect, chunk_bytes):

@@ -167,6 +167,7 @@ JUNK = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_junk_anywhere_is_either_usable_or_an_experiment_error(sample):
     valid = load(sample).experiment.to_dict()
 

@@ -23,6 +23,7 @@ def test_a_dump_is_short_commented_and_loads_back(sample, read):
     assert read(text).experiment == experiment
 
 
+@pytest.mark.slow
 def test_any_names_and_numbers_load_back_and_mean_the_same_to_other_readers(tmp_path):
     @settings(deadline=None, derandomize=True, max_examples=100)
     @given(st.lists(NAMES, min_size=4, max_size=4, unique=True), st.floats(0, 1e300))

@@ -163,6 +163,7 @@ def test_a_diverging_member_does_not_harm_the_others(train, make_folds):
     assert_alike(fused[::2], train(*variants, folds=make_folds(["price"]))[::2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
 def test_a_fused_job_goes_on_from_any_step_bit_for_bit(train, make_folds, name):
     settings = {"params": {"dropout": 0.2}, "folds": make_folds(sizes=[70, 100]), "epochs": 2}
