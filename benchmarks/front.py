@@ -1,6 +1,6 @@
 """What pruning saves with two metrics, and how much of the front it keeps.
 
-    python benchmarks/front.py [--sampler tpe] [--seeds 5]
+    python benchmarks/front.py [--sampler tpe] [--seeds 5] [--first-seed 0]
 
 An MLP learns scikit-learn's digits, and is judged by its accuracy and its number of parameters.
 The hypervolume is the area that the front covers above an accuracy of 0.8, over the logarithm of
@@ -50,13 +50,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sampler", choices=["tpe", "random"], default="tpe")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     function = fl.with_parameters(train, x=x[order].float() / 16, y=y[order])
     search = {"metric": ["accuracy", "size"], "mode": ["max", "min"], "steps": EPOCHS}
     search |= {"trials": TRIALS, "sampler": arguments.sampler, "jobs": 1, "quiet": True}
-    for seed in range(arguments.seeds):
+    for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
         with tempfile.TemporaryDirectory() as folder:
             whole, pruned = (
                 fl.sweep(function, SPACE, seed=seed, pruner=name, out=f"{folder}/{name}", **search)
