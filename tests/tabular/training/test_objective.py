@@ -5,7 +5,7 @@ from torch import nn
 from feedline.errors import ExperimentError
 from feedline.tabular.training.batches import Batch
 from feedline.tabular.training.config import TrialConfig
-from feedline.tabular.training.objective import Objective
+from feedline.tabular.training.objective import TrialLoss
 
 ADAM = {"name": "Adam", "lr": 0.02}
 
@@ -14,7 +14,7 @@ ADAM = {"name": "Adam", "lr": 0.02}
 def objective(make_folds):
     def objective(labels, model=None, **settings):
         labels = make_folds(labels)[0].schema.labels
-        return Objective(
+        return TrialLoss(
             TrialConfig(epochs=1, batch_size=32, **settings), labels, model, torch.device("cpu")
         )
 

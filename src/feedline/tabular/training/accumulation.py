@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from feedline.tabular.training.batches import Batch
 from feedline.tabular.training.model import outputs_by_label
-from feedline.tabular.training.objective import Objective
+from feedline.tabular.training.objective import TrialLoss
 
 
 def micro_batches(batch: Batch, size: int) -> list[Batch]:
@@ -28,7 +28,7 @@ def micro_batches(batch: Batch, size: int) -> list[Batch]:
 
 
 def partial_terms(
-    objective: Objective, output: Any, part: Batch, whole: Batch
+    objective: TrialLoss, output: Any, part: Batch, whole: Batch
 ) -> dict[str | None, Tensor]:
     """Return what the micro-batch `part` adds to each term of the loss on `whole`."""
     terms = objective.terms(output, part)
@@ -40,7 +40,7 @@ def partial_terms(
     return terms
 
 
-def _denominator(objective: Objective, label: str | None, batch: Batch) -> float:
+def _denominator(objective: TrialLoss, label: str | None, batch: Batch) -> float:
     """Return what a term's mean divides by: the rows with its label, or their class weights."""
     if label is None:
         return batch.rows

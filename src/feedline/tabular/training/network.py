@@ -20,7 +20,7 @@ from feedline.tabular.training.augment import Augmentation
 from feedline.tabular.training.batches import Batch, BatchPipeline, EvaluationBatches
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.model import build_model, wiring_for
-from feedline.tabular.training.objective import Objective
+from feedline.tabular.training.objective import TrialLoss
 
 Assessment = tuple[dict[str, Tensor], dict[str | None, Tensor]]
 """The pair of a batch's predictions by label and the terms of its loss."""
@@ -60,7 +60,7 @@ class Network:
         self.model = build_model(config, augmentation.schema, code, folds).to(dist.device)
         self.wiring = wiring_for(self.model, config, augmentation.schema, code)
         self.pipeline = BatchPipeline(schema, augmentation, self.wiring, dist)
-        self.objective = Objective(config, schema.labels, self.model, dist.device)
+        self.objective = TrialLoss(config, schema.labels, self.model, dist.device)
 
     def forward(self, batch: Batch, model: torch.nn.Module | None = None) -> Any:
         """Return the output for `batch`. `model` may be a wrapper of this network's model."""

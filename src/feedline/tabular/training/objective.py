@@ -109,7 +109,7 @@ class LabelLoss:
         return loss
 
 
-class Objective:
+class TrialLoss:
     """Computes a trial's loss, a weighted sum of terms, and turns outputs into predictions."""
 
     def __init__(
