@@ -1,6 +1,11 @@
 """Objectives that were written for Optuna."""
 
+import copy
 import math
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
@@ -90,10 +95,11 @@ def test_a_step_counts_once_and_a_trial_may_give_up_before_any(sweep, capsys):
             raise optuna.TrialPruned
         for value in (3, 1):
             trial.report(value=value, step=0)
+        return 2
 
     run = sweep(objective, trials=8)
     assert run.trials["state"].to_list() == ["complete"] + ["pruned"] * 7
-    assert run.best["history"] == [{"step": 1, "value": 3}]
+    assert run.best["history"] == [{"step": 1, "value": 3}, {"step": 2, "value": 2}]
     assert "only the first counts" in capsys.readouterr().err
     render(run._results)
 
@@ -143,11 +149,80 @@ def test_the_space_and_start_with_give_values(sweep, capsys):
         (lambda t: t.suggest_int("x", 0, 1), {"sampler": "grid"}, "which the grid lacks"),
         (lambda t: t.report(1, -1), {}, "whole number from 0"),
         (lambda t: t.report(1), {}, "or a value and its step"),
+        (lambda t: t.study.stop(), {}, "has no `study`. Give the study's settings to fl.sweep"),
+        (lambda t: t.suggest_int("x", 0, 5), {"space": {"x": 2.5}}, "numbers of that type"),
+        (lambda t: 1, {"mode": ["min", "min"]}, "'value_1'. Report it by name, or return it"),
+        (lambda t: pickle.loads(pickle.dumps(t)).report(1, 0), {}, "is a pickled copy"),
+        (lambda t: pickle.loads(pickle.dumps(t)).suggest_int("x", 0, 1), {}, "function itself"),
     ],
 )
 def test_a_misuse_is_named(sweep, objective, options, message):
     with pytest.raises(WorkFailed, match=message):
         sweep(objective, trials=1, **options)
+
+
+def test_an_objective_is_never_ranked_by_its_reports(sweep):
+    def objective(trial):
+        trial.report(trial.number, 0)
+        return [None, "0", Decimal(4), 3][trial.number]
+
+    run = sweep(objective, trials=4)
+    assert run.trials["state"].to_list() == ["failed", "failed", "complete", "complete"]
+    assert "returned no value" in run.trials["error"][0]
+    assert (run.best["number"], run.trials["value"][2]) == (3, 4)
+
+
+def test_params_and_the_trial_may_be_copied(sweep):
+    def objective(trial):
+        early = copy.deepcopy(trial)
+        trial.params["own"] = 1  # A function that asks for nothing may keep values there.
+        x, pair = trial.suggest_int("x", 0, 9), trial.suggest_categorical("pair", [(1, 2)])
+        trial.params.clear()
+        sent = pickle.loads(pickle.dumps(trial))
+        assert trial.params == sent.params == {"x": x, "pair": pair, "own": 1}
+        assert (sent.number, sent.folder) == (trial.number, trial.folder)
+        assert sent.suggest_int("x", 0, 9) == early.params["x"] == x
+        assert not hasattr(trial, "study")
+        early.report(x, 0)
+        return x
+
+    assert len(sweep(objective, {"pair": [1, 2]}, trials=1).best["history"]) == 2
+
+
+def test_choices_with_one_text_are_told_apart(sweep):
+    run = sweep(lambda t: t.suggest_categorical("f", [lambda: 3, lambda: 2])(), trials=8)
+    assert run.best["params"] == {"f": "<lambda> #1"}
+
+
+def test_a_parameter_that_has_become_a_constant_keeps_its_column(sweep):
+    def objective(trial):
+        return trial.suggest_int("x", 0, 9)
+
+    sweep(objective, start_with=[{"x": 2.0}], trials=1)
+    assert sweep(objective, {"x": 5}, trials=2, accept_changes=True).trials["x"].to_list() == [2, 5]
+
+
+@pytest.mark.slow
+def test_reports_from_threads_are_all_kept(sweep, preloaded):
+    def objective(trial):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(trial.report, range(200), range(200)))
+        return 200
+
+    run = sweep(objective, trials=1, engine="local", resources={"gpus": 0})
+    assert sorted(row["value"] for row in run.best["history"]) == list(range(201))
+
+
+@pytest.mark.parametrize("use", ["result", "loaded", "deleted", "own"])
+def test_a_best_model_that_each_trial_overwrites_is_named(sweep, capsys, use):
+    def objective(trial):
+        torch.save(trial.number, path := trial.folder / "best.pt" if use == "own" else "best.pt")
+        if use == "deleted":
+            os.remove(path)  # noqa: PTH107
+        return torch.load(path) if use == "loaded" else 0
+
+    sweep(objective, trials=3)
+    assert capsys.readouterr().err.count("overwrite each other's") == (use == "result")
 
 
 def test_an_accuracy_is_not_minimised_by_default(sweep):

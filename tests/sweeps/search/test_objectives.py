@@ -2,8 +2,10 @@
 
 import json
 import math
+import shutil
 import statistics
 from functools import partial
+from pathlib import Path
 
 import optuna
 import pytest
@@ -95,9 +97,10 @@ def test_several_metrics_are_pruned_in_optunas_form_and_a_size_may_come_once(swe
             trial.report(accuracy if step else (accuracy, size), step)
             if trial.should_prune():
                 raise optuna.TrialPruned
+        return accuracy
 
     run = sweep(objective, trials=3, pruner={"name": "asha", "grace": 2}, **BOTH)
-    assert run.trials["steps"].to_list() == [4, 4, 2]
+    assert run.trials["steps"].to_list() == [5, 5, 2]
     assert [trial["metrics"]["size"] for trial in run.front] == [8, 1]
 
 
@@ -237,6 +240,42 @@ def test_with_lag_kills_change_nothing(sweep, foreground, monkeypatch):
     assert attempt > 5
     assert run.to_dict() == whole.to_dict()
     assert run.state("state") == whole.state("state")
+
+
+def test_a_stored_run_with_suggestions_a_front_and_repeats_resumes(project, foreground, command):
+    """It was killed in the second run of trial 3, after a checkpoint."""
+    samples = Path(__file__).parents[1] / "runs" / "samples"
+    shutil.copytree(samples / (name := "front-run-3"), name)
+    assert "Warning" not in command("tune", name).stderr
+    assert list(foreground.history[0].checkpoints) == [3]
+    assert fl.Run(name).to_dict() == json.loads((samples / "expected.json").read_text())[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_trials_that_end_in_every_way_are_shown(sweep, command, count):
+    names = ["<b>first", "<b>second", "<b>third"][:count]
+
+    def objective(trial):
+        x, way = trial.suggest_float("<b>x", 0, 1), trial.number % 7
+        is_repeat = "repeat" in trial.folder.name
+        trial.set_user_attr("<b>note", "</script><b>")
+        if way != 1:
+            trial.report(math.nan if way == 2 else x - 1, 0)
+        if way in (1, 2) or (way == 3 and is_repeat):
+            raise optuna.TrialPruned
+        values = dict(zip(names, [x - bool(way), 1 - x, x], strict=False)) | {"<b>size": way == 4}
+        return values | ({[*values][5 - way]: math.nan} if way > 4 and is_repeat else {})
+
+    limits = {"<b>size": {"max": 0}}
+    run = sweep(objective, metric=names, constraints=limits, repeats=2, trials=28, pruner="none")
+    assert {trial["number"] % 7 for trial in [run.best, *run.front]} == {0}
+    assert sorted(numbers(run.front)) == [trial.number for trial in exported(command).best_trials]
+    page = render(run._results)
+    assert "&lt;b&gt;size" in page
+    for tag in ("<b>", "u003cb\\u003e"):  # Plotly would read the second as HTML too.
+        assert not any(tag + name in page for name in ("first", "size", "note", "x<"))
+    assert "infeasible" in command("show", "run").output
 
 
 @pytest.mark.slow

@@ -9,7 +9,9 @@ import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from feedline.errors import FeedlineError, ModelError
@@ -19,13 +21,18 @@ _LONGEST_TEXT = 1000
 
 
 class Suggestions:
-    """Adds each value that the function asks for to `params`, unless the space has given it."""
+    """Asks the driver for each parameter once, unless the space has given it in `params`."""
 
     def __init__(self, params: dict[str, Any], ask: Callable[[Parameter], Any]) -> None:
         self._params, self._ask = params, ask
-        self._asked: dict[str, tuple[Parameter, Any]] = {}
+        self._asked: dict[str, Parameter] = {}
         self._process, self._lock = os.getpid(), threading.Lock()
-        self.is_used = False
+        self.values: dict[str, Any] = {}
+        """What the function has got so far."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process knows the values so far, and cannot ask for more."""
+        return vars(self) | {"_ask": None, "_process": None, "_lock": nullcontext()}
 
     def real(self, name: str, low: float, high: float, step: float | None, log: bool) -> float:
         from optuna.distributions import FloatDistribution
@@ -33,8 +40,11 @@ class Suggestions:
         checked = FloatDistribution(low, high, log=log, step=step)
         if not math.isfinite(checked.high - checked.low):
             raise ModelError(f"The range of {name!r} is {low} to {high}. Give finite ends.")
-        space = {"loguniform" if log else "uniform": [checked.low, checked.high]}
-        return float(self._value(name, space if step is None else space | {"step": checked.step}))
+        kind = "loguniform" if log else "uniform"
+        space: dict[str, Any] = {kind: [checked.low, checked.high]}
+        space |= {} if step is None else {"step": checked.step}
+        value: float = self._value(name, space, float)
+        return value
 
     def integer(self, name: str, low: int, high: int, step: int, log: bool) -> int:
         from optuna.distributions import IntDistribution
@@ -42,32 +52,44 @@ class Suggestions:
         checked = IntDistribution(low, high, log=log, step=step)
         space: dict[str, Any] = {"int": [checked.low, checked.high]}
         space |= {"log": True} if log else {} if step == 1 else {"step": checked.step}
-        return int(self._value(name, space))
+        value: int = self._value(name, space, int)
+        return value
 
     def option(self, name: str, choices: Sequence[Any]) -> Any:
         if not (options := list(choices)):
             raise ModelError(f"{name!r} has nothing to choose from. List at least one value.")
-        return self._value(name, {"choice": as_json(options)}, options)
+        return self._value(name, {"choice": _labels_of(options)}, options.__getitem__)
 
-    def _value(self, name: str, space: dict[str, Any], options: Sequence[Any] = ()) -> Any:
+    def _value(self, name: str, space: dict[str, Any], value_of: Callable[[Any], Any]) -> Any:
+        """`value_of` turns a pick into the value."""
         if not isinstance(name, str):
             raise ModelError(f"A parameter's name is {name!r}. Give its name first, as text.")
-        parameter, self.is_used = Parameter(name, space), True
+        parameter = Parameter(name, space)
         with self._lock:
             if name not in self._asked:
                 if name in self._params:
-                    given, labels = self._params[name], space.get("choice", ())
-                    return options[labels.index(given)] if given in labels else given
-                pick = self._pick(parameter)
-                self._params[name] = options[pick] if options else pick
-                self._asked[name] = parameter, self._params[name]
-        first, value = self._asked[name]
-        if first.key != parameter.key:
+                    self.values[name] = self._given(parameter, value_of)
+                else:
+                    self.values[name] = value_of(self._pick(parameter))
+                self._asked[name] = parameter
+        if (first := self._asked[name]).key != parameter.key:
             raise ModelError(
                 f"The trial asks for {name!r} from {first.space}, and then from {space}. "
                 "Give each parameter a name of its own."
             )
-        return value
+        return self.values[name]
+
+    def _given(self, parameter: Parameter, value_of: Callable[[Any], Any]) -> Any:
+        """Return the space's value. It need not be among those that the function offers."""
+        given = self._params[parameter.name]
+        if (labels := parameter.space.get("choice")) is not None:
+            return value_of(labels.index(given)) if given in labels else given
+        if not isinstance(given, int | float) or value_of(given) != given:
+            raise ModelError(
+                f"The space gives {parameter.name!r} the value {given!r}, but the function asks "
+                f"for it from {parameter.space}. Give it numbers of that type."
+            )
+        return value_of(given)
 
     def _pick(self, parameter: Parameter) -> Any:
         if os.getpid() != self._process:
@@ -78,6 +100,20 @@ class Suggestions:
         if isinstance(answer := self._ask(parameter), FeedlineError):
             raise answer
         return answer
+
+
+def _labels_of(options: Sequence[Any]) -> list[Any]:
+    """Return the options as the journal keeps them. Objects with one text get their index too.
+
+    >>> _labels_of([lambda: 1, lambda: 2, dict, "same", "same"])
+    ['<lambda> #0', '<lambda> #1', 'dict', 'same', 'same']
+    """
+    labels: list[Any] = as_json(options)
+    counts = Counter(map(repr, labels))
+    for index, (label, option) in enumerate(zip(labels, options, strict=True)):
+        if counts[repr(label)] > 1 and isinstance(label, str) and not isinstance(option, str):
+            labels[index] = f"{label} #{index}"
+    return labels
 
 
 def is_pruning(error: BaseException) -> bool:

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
+from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -62,13 +63,22 @@ _SECONDS_TO_A_SAFE_POINT = 5
 # Each kind of safe point has a timer, since a loop may be able to resume only at the rarer ones.
 _ANYWHERE, _AFTER_REPORT, _PASS_START = range(3)
 _NOT_BACK = "its function did not come back to where it was taken"
+_NO_FINAL_VALUE = (
+    "the function reports in Optuna's form, but returned no value ({}). Return the trial's value, "
+    "or raise optuna.TrialPruned to give it up."
+)
+_ONLY_IN_OPTUNA = {
+    "study": "Give the study's settings to fl.sweep, and watch its trials with callbacks=. To "
+    "prune, use feedline's callbacks, or trial.report and trial.should_prune.",
+    "distributions": "trial.params has the values.",
+    "datetime_start": "Read the clock at the start of the function.",
+}
 
 
 class Trial(Settings):
     """One call of the swept function, with its parameters. The sweep creates it.
 
     Attributes:
-        params: The space, with a value in place of each range and choice, and what was suggested.
         number: Its number in the sweep, from 0.
         seed: The global generators were seeded with this before the call.
         device: Its device, which is also that of a loader with `device="auto"`.
@@ -81,7 +91,27 @@ class Trial(Settings):
 
     def _stands_for(self) -> SimpleNamespace:
         public = {name: value for name, value in vars(self).items() if name != "_run"}
-        return SimpleNamespace(**public, step=self._run.recorder.step)
+        return SimpleNamespace(**public | {"params": self.params}, step=self._run.recorder.step)
+
+    if not TYPE_CHECKING:  # A type checker would accept every name.
+
+        def __getattr__(self, name: str) -> Any:
+            if fix := _ONLY_IN_OPTUNA.get(name):
+                raise AttributeError(f"feedline's trial has no `{name}`. {fix}")
+            return object.__getattribute__(self, name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The space, with a value in place of each range and choice, and what was suggested.
+
+        After the first suggestion, each use gives a new dict, as in Optuna.
+        """
+        own: dict[str, Any] = vars(self)["params"]
+        return own | values if (values := self._run.suggestions.values) else own
+
+    @params.setter
+    def params(self, params: dict[str, Any]) -> None:
+        vars(self)["params"] = params
 
     @property
     def step(self) -> int:
@@ -162,6 +192,18 @@ class TrialEnded(BaseException):
     """Unwinds the function. It is not an Exception, so that `except Exception` lets it pass."""
 
 
+class _RunElsewhere(SimpleNamespace):
+    """Takes the place of the `TrialRun` in a trial that was pickled, as for joblib's workers."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise ModelError(
+            "This trial is a pickled copy, which only has the parameters. Return the result to "
+            "the function that got the trial, and report it there."
+        )
+
+
 class TrialRun:
     """The state of a trial in one job. It is the watcher of the first loader that is tracked."""
 
@@ -204,6 +246,15 @@ class TrialRun:
         self.user_attrs: dict[str, Any] = {}
         self._named_steps: set[int] = set()
         self._is_advised = self._heeds_advice = self._has_unread_advice = False
+        self._reporting = threading.RLock()
+        """Threads take turns, so that the driver gets the reports in the order of their numbers."""
+
+    def __deepcopy__(self, memo: object) -> "TrialRun":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        job, attrs = replace(self.job, script_values=dict), as_json(self.user_attrs)
+        return _RunElsewhere, (), {"job": job, "suggestions": self.suggestions, "user_attrs": attrs}
 
     @property
     def _is_catching_up(self) -> bool:
@@ -267,6 +318,10 @@ class TrialRun:
             self._land(checkpoint, loop)
 
     def report(self, metrics: Mapping[str, Any], unnamed: tuple[Any, ...]) -> None:
+        with self._reporting:
+            self._report(metrics, unnamed)
+
+    def _report(self, metrics: Mapping[str, Any], unnamed: tuple[Any, ...]) -> None:
         job = self.job
         with self._guarded():
             metrics, at = self._arguments_of_report(metrics, unnamed)
@@ -302,7 +357,7 @@ class TrialRun:
         """Return a report's metrics, and the step that it names if it has Optuna's form."""
         metric, keywords = self.job.metric, ["value", "step"][len(unnamed) :]
         # Without a suggestion, value= and step= are two metrics like any others.
-        if not unnamed and not (self.suggestions.is_used and named.keys() == {*keywords}):
+        if not unnamed and not (self.suggestions.values and named.keys() == {*keywords}):
             return named, None
         if (
             len(unnamed) > 2
@@ -463,8 +518,11 @@ class TrialRun:
             self._refuse_if_strayed()
         if self.files.misread is not None:
             events.append(Notice(f"Trial {number} has started over, and {self._leftover()}"))
+        events += map(Notice, self._weights.warnings())
         lacking = [name for name in self.job.objective.names if name not in self._names]
-        if self.recorder.best_rank is not None and lacking:
+        if self._named_steps and not is_value and not is_in_earlier_run():
+            events.append(Failed(number, _NO_FINAL_VALUE.format(type(returned).__name__)))
+        elif self.recorder.best_rank is not None and lacking:
             events.append(Failed(number, self._never_reported(lacking[0])))
         elif self.recorder.best_rank is not None:
             state = self.recorder.best_state
@@ -587,7 +645,9 @@ class TrialRun:
         )
 
     def _never_reported(self, metric: str) -> str:
-        return f"the function never reported {metric!r}. {suggest(metric, self._names)}"
+        others = [name for name in self._names if name not in self.job.objective.names]
+        fix = suggest(metric, others) or "Report it by name, or return it with the other metrics."
+        return f"the function never reported {metric!r}. {fix}"
 
     def _save(self, landing: Landing, position: CallState | None, *, is_fallback: bool) -> None:
         own = {
@@ -673,7 +733,7 @@ def _fields_of(record: Any) -> Mapping[str, Any]:
 def _is_number(value: object) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return math.prod(value.shape) == 1
-    return isinstance(value, numbers.Real | np.bool_)
+    return isinstance(value, numbers.Real | np.bool_ | Decimal)
 
 
 def _plain(name: object, value: Any) -> float | None:

@@ -109,10 +109,10 @@ class TrialFiles(Reads):
             self._use(path, "read")
         elif self._misread_by_child is not None and os.getpid() != self._process:
             # A child never learns that the call has caught up, and its batches outlast that.
-            if not self._is_as_expected(path) and _matters():
+            if not self._is_as_expected(path) and may_reach_results():
                 name = os.fsencode(path).ljust(_LONGEST_PATH, b"\0")
                 os.pwrite(self._misread_by_child.fileno(), name, 0)
-        elif not self._is_catching_up() and not self._is_as_expected(path) and _matters():
+        elif not self._is_catching_up() and not self._is_as_expected(path) and may_reach_results():
             self._misread = path
 
     def on_move(self, path: str) -> None:
@@ -124,7 +124,7 @@ class TrialFiles(Reads):
             self.on_read(path)
 
     def on_update(self, path: str) -> None:
-        if not _matters():
+        if not may_reach_results():
             return
         if path not in self._expected:
             self._use(path, "written")
@@ -133,7 +133,7 @@ class TrialFiles(Reads):
         self._note_written(path)
 
     def on_replace(self, path: str) -> None:
-        if not _matters():
+        if not may_reach_results():
             return
         if path in self._inherited:
             self._use(path, "written")
@@ -172,7 +172,7 @@ class TrialFiles(Reads):
             self._inherited[path] = set()
         if how == "read" or self.is_in_loop:
             self._inherited[path].add(how)
-        if len(self._inherited[path]) == 2 and _matters():
+        if len(self._inherited[path]) == 2 and may_reach_results():
             self._misread = path
 
     def _digest(self, path: str) -> str:
@@ -216,7 +216,7 @@ def _callers() -> list[str]:
     return modules
 
 
-def _matters() -> bool:
+def may_reach_results() -> bool:
     return not any(module.startswith(_KEEPERS) for module in _callers())
 
 

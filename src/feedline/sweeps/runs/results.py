@@ -105,7 +105,14 @@ class Results:
         import polars as pl
 
         records, unit = list(self.study.trials.values()), self.study.unit
-        trials = [self.summary(record) | {"params": record.params} for record in records]
+        trials = [self.summary(record) for record in records]
+        searched = {name for record in records for name in record.params}
+        for trial, record in zip(trials, records, strict=True):
+            # A change of the search may have made a constant of a parameter.
+            constants = {name: v for name, v in trial["params"].items() if name in searched}
+            trial["params"] = record.params | {
+                name: value for name, value in constants.items() if name not in record.params
+            }
         indices = [record.best_index for record in records]
         columns = {
             "number": pl.Series([record.number for record in records], dtype=pl.Int64),

@@ -93,7 +93,7 @@ class TrialQueue:
             if (pick := pick_of(space, record.fixed[name])) is None:
                 raise ArgumentError(
                     f"start_with has {name}: {shown(record.fixed[name])}, but the function asks "
-                    f"for it from {space}. Widen that, or give a value within it."
+                    f"for it from {space}. Give one of those values, or let it offer this one."
                 )
             return pick
         pick = next((draft.pick for draft in record.drafts if draft.parameter == parameter), None)

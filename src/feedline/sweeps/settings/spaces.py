@@ -113,6 +113,8 @@ def pick_of(space: Mapping[str, Any], value: Any) -> float | None:
     dimension = dimension_of(space)
     if isinstance(dimension, Choice):
         return space["choice"].index(value) if value in space["choice"] else None
+    if isinstance(dimension, Int) and isinstance(value, float) and value.is_integer():
+        value = int(value)
     return value if _holds(dimension, value) else None
 
 
