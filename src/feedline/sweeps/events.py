@@ -89,6 +89,8 @@ class Notice:
     """A warning that the user should read once."""
 
     text: str
+    stops: bool = False
+    """Whether the sweep must stop for it, since every further trial would do the same harm."""
 
 
 FileUse = tuple[Literal["read", "listed", "wrote", "may write"], str, Any]

@@ -16,7 +16,7 @@ import torch
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import feedline as fl
-from feedline.errors import ExperimentError, WorkFailed
+from feedline.errors import ExperimentError, ModelError, WorkFailed
 from feedline.report import render
 
 
@@ -223,6 +223,16 @@ def test_a_best_model_that_each_trial_overwrites_is_named(sweep, capsys, use):
 
     sweep(objective, trials=3)
     assert capsys.readouterr().err.count("overwrite each other's") == (use == "result")
+
+
+def test_an_objective_of_optuna_is_stopped_before_it_leaves_the_last_model_as_the_best(sweep):
+    def objective(trial):
+        torch.save(x := trial.suggest_float("x", 0, 1), "best.pt")
+        return x
+
+    with pytest.raises(ModelError, match=r"overwrite each other's .*best\.pt.*trial\.folder"):
+        sweep(objective, trials=5)
+    assert len(fl.Run("run").trials) == 2
 
 
 def test_an_accuracy_is_not_minimised_by_default(sweep):

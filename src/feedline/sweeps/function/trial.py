@@ -518,7 +518,9 @@ class TrialRun:
             self._refuse_if_strayed()
         if self.files.misread is not None:
             events.append(Notice(f"Trial {number} has started over, and {self._leftover()}"))
-        events += map(Notice, self._weights.warnings())
+        # Under Optuna the trials share their globals, so such a file would be the best trial's.
+        stops = bool(self.suggestions.values)
+        events += (Notice(text, stops) for text in self._weights.warnings())
         lacking = [name for name in self.job.objective.names if name not in self._names]
         if self._named_steps and not is_value and not is_in_earlier_run():
             events.append(Failed(number, _NO_FINAL_VALUE.format(type(returned).__name__)))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.common.formatting import counted
-from feedline.errors import ArgumentError, WorkFailed
+from feedline.errors import ArgumentError, ModelError, WorkFailed
 from feedline.sweeps.engines import open_pool
 from feedline.sweeps.engines.options import EngineOptions
 from feedline.sweeps.engines.pool import WorkerPool
@@ -58,6 +58,8 @@ def run_sweep(
         sweep = Sweep(workload, study, files, pool.plan.jobs, observer, listeners)
         with files:
             _run_jobs(sweep, pool, files)
+        if sweep.refusal:
+            raise ModelError(sweep.refusal)
         if sweep.outage:
             raise _machine_failed(sweep.outage)
         if (best := study.best) is not None:

@@ -84,6 +84,8 @@ class Sweep:
         """Whether a data file seems to have changed, so that no more results are kept."""
         self.outage: list[TrialRecord] = []
         """The failures of the machine that have stopped the sweep, if any have."""
+        self.refusal = ""
+        """The notice that has stopped the sweep, if one has."""
 
     def stop(self) -> None:
         self._signalled = True
@@ -94,13 +96,13 @@ class Sweep:
 
     @property
     def stopping(self) -> bool:
-        has_cause = self._signalled or self.is_suspended or bool(self.outage)
+        has_cause = self._signalled or self.is_suspended or bool(self.outage or self.refusal)
         return has_cause or time.monotonic() >= self._end
 
     def wind_down(self) -> float:
         if self.is_suspended:
             return time.monotonic() + _SECONDS_TO_CHECKPOINT
-        is_time = not (self._signalled or self.outage)
+        is_time = not (self._signalled or self.outage or self.refusal)
         why = f"The time of {self._search.time} is up" if is_time else "Stopping"
         self._observer.note(
             f"{why}. Trials have {_SECONDS_TO_CHECKPOINT} s to take a checkpoint"
@@ -145,7 +147,10 @@ class Sweep:
             if isinstance(event, UsedFiles):
                 continue
             if isinstance(event, Notice):
-                self._observer.warn_once(event.text)
+                if event.stops:
+                    self.refusal = event.text
+                else:
+                    self._observer.warn_once(event.text)
                 continue
             record = self._running[job][event.trial]
             if record.state != "unfinished":
