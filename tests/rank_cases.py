@@ -205,6 +205,86 @@ def own_rows_in_unequally_many_passes():
 
 
 @right
+def the_epoch_that_a_sampler_was_told():
+    sampler = DistributedSampler(ROWS)
+    loader = fl.Loader(ROWS, 5, sampler=sampler)
+    sampler.set_epoch(5)
+    expected, rows = list(sampler), ids(loader)
+    return rows if rows == expected else []
+
+
+@right
+def an_assigned_generator_decides_the_order():
+    def order(seed):
+        loader = fl.Loader(ROWS, 5, True)
+        loader.generator = torch.Generator().manual_seed(seed)
+        return ids(loader)
+
+    first, again, other = order(1), order(1), order(2)
+    return first if first == again != other else []
+
+
+@right
+def padded_labels_are_no_targets():
+    table = fl.Table({"labels": [[row] + [-100] * (row % 4) for row in ROWS]})
+    labels = [batch["labels"] for batch in fl.Loader(table, 5, True)]
+    return ids(batch[batch != -100] for batch in labels)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Labelled:
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return torch.tensor(self.labels[row]).as_subclass(Tagged)
+
+
+@right
+def corrected_labels_in_a_lasting_store_of_tensor_subclasses():
+    for labels in ([-1] * 5 + list(ROWS[5:]), list(ROWS)):
+        with fl.cached(Labelled(labels), static=True, folder="labels") as data:
+            rows = ids(fl.Loader(data, 5, True, seed=9))
+        dist.barrier()
+    return rows
+
+
+@right
+def lightning_resumes_an_endless_loader_with_the_next_batch():
+    import lightning
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, _):
+            rows.extend(batch.tolist())
+            return self.layer(batch[:, None].float()).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    rows, off = [], {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    for steps, checkpoint in ((2, None), (6, "saved/step=2.ckpt")):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            "saved", "{step}", every_n_train_steps=2, save_top_k=-1
+        )
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=SIZE, max_steps=steps, callbacks=[saving], **off
+        )
+        loader = fl.Loader(ROWS, global_batch_size=10, shuffle=True, repeat=True)
+        trainer.fit(Net(), loader, ckpt_path=checkpoint)
+    return rows
+
+
+@right
 def a_rank_that_is_later_than_the_limit():
     with waiting(2):
         loader = fl.Loader(ROWS, 5, True, seed=4)
