@@ -1,4 +1,5 @@
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,12 @@ def by_hand(documents, length, separator):
         "tokens": [[token for _, token in row] for row in rows],
         "tokens_positions": [[min(n, at) for n, (at, _) in enumerate(row)] for row in rows],
     }
+
+
+def test_empty_documents_that_an_earlier_polars_left_out_of_its_statistics():
+    shards = fl.Shards(Path(__file__).with_name("samples") / "polars-2.0.parquet")
+    packed = fl.Pack(shards, "tokens", 3, separator=0)
+    assert plain(packed[:]) == by_hand([[1], [], [2, 3], [], [4]], 3, 0)
 
 
 @pytest.mark.slow

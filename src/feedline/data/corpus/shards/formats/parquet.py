@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ from feedline.data.table.content import StoredType
 MAGIC = b"PAR1"
 TRAILER = 8  # The footer's length, and the magic bytes.
 _PANDAS_INDEX = "__index_level_"
+_MISCOUNTS_LISTS = re.compile(r"Polars(?!.* version (2\.[1-9]|[3-9]|\d\d))")
+"""Before version 2.1, polars leaves empty and missing lists out of a column's count of nulls."""
 
 
 class _Column(NamedTuple):
@@ -57,6 +60,7 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
     types = {name: stored_type(column.kind) for name, column in chosen.items()}
     # Some writers leave the file's total of rows at 0, so only the groups' own counts are used.
     blocks, with_nulls = [], set[str]()
+    counts_lists = not _MISCOUNTS_LISTS.match(metadata.created_by or "")
     for number in range(metadata.num_row_groups):
         if (group := metadata.row_group(number)).num_rows:
             chunks = {name: list(map(group.column, each.places)) for name, each in chosen.items()}
@@ -65,7 +69,7 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
                 raise damaged(shard, f"row group {number} reaches past the end of the data")
             nulls = {name: _nulls(some[0]) for name, some in chunks.items()}
             with_nulls.update(n for n, count in nulls.items() if count and types[n].kind == "dense")
-            blocks.append(_row_group(number, group.num_rows, chunks, types, nulls))
+            blocks.append(_row_group(number, group.num_rows, chunks, types, nulls, counts_lists))
     types |= {name: stored_type(chosen[name].kind, has_nulls=True) for name in with_nulls}
     return Listing(content, types, blocks, schema)
 
@@ -151,6 +155,7 @@ def _row_group(
     chunks: dict[str, list[Any]],
     types: dict[str, StoredType],
     nulls: dict[str, int | None],
+    counts_lists: bool,
 ) -> Block:
     size, stored, items, may_have_nulls = 0, 0, {}, False
     for name, kind in types.items():
@@ -166,5 +171,6 @@ def _row_group(
         if kind.kind == "ragged":
             # An empty list counts as a value and as a null, and so does a null that becomes NaN.
             is_known = count == 0 or (count is not None and dtype.kind != "f")
+            is_known &= counts_lists
             items[name] = (values - (count or 0)) // math.prod(kind.shape) if is_known else UNKNOWN
     return Block(number, rows, size, items, stored, may_have_nulls)
