@@ -9,7 +9,8 @@ GPU_TESTS := tests/gpu tests/examples/test_frameworks.py tests/data/loader/test_
 	tests/tabular/training/test_trial.py tests/tabular/training/fused \
 	tests/integrations/test_lightning_callbacks.py
 # transformers needs a later safetensors than the oldest that feedline takes.
-TRANSFORMERS_TESTS := tests/integrations/test_transformers.py \
+TRANSFORMERS_TESTS := $(wildcard src/feedline/integrations/transformers*.py) \
+	tests/integrations/test_transformers.py \
 	tests/integrations/test_transformers_sweep.py \
 	tests/tabular/encoding/column_types/test_pretrained.py
 TRANSFORMERS_EXPORT := tests/tabular/export/test_columns.py::test_texts_are_fed_as_a_pretrained

@@ -44,7 +44,10 @@ def schema_of(codes, flagged=False):
         {"precision": "bf16"},
         {"accumulate": 2, "batch_size": 16},
         {"optimizer": {"name": "LBFGS", "max_iter": 3, "line_search_fn": "strong_wolfe"}},
-        {"optimizer": {"name": "Muon", "lr": 0.02}},
+        pytest.param(
+            {"optimizer": {"name": "Muon", "lr": 0.02}},
+            marks=pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="new in torch 2.9"),
+        ),
         {"optimizer": {"name": "RMSprop", "lr": 0.005}, "clip": 1, "balance": True},
         {"augment": {"assay": [{"name": "noise", "std": 0.05}]}, "blocks": 16, "repeats": 2},
         {"schedule": "one_cycle", "validate_every": 3, "patience": 4},
