@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from feedline import __version__
-from feedline.cli import cache, export, runs, sweeps
+from feedline.cli import cache, compare, export, runs, sweeps
 from feedline.cli.failures import explained
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in (
     sweeps.init,
     sweeps.check,
     runs.show,
+    compare.compare,
     runs.predict,
     export.export,
     runs.replay,

@@ -1,5 +1,6 @@
 """The scores and test predictions of the ensemble, or else the best trial, label by label."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,8 @@ class Predictions:
     plan: BootstrapPlan
     clusters: NDArray[Any] | None = None
     """Rows with the same number are of one group, stretch of time or set of copies."""
+    rows: NDArray[Any] | None = None
+    """Each row's number in the data, if the run has stored it."""
 
     @property
     def cluster_count(self) -> int:
@@ -101,17 +104,18 @@ def _evidence(
 ) -> Evidence:
     val, test = _names("val", schema, label), _names("test", schema, label)
     if ensemble := results.ensemble:
-        metrics, spread, file = ensemble.metrics, ensemble.spread, ENSEMBLE_PREDICTIONS
+        metrics, spread = ensemble.metrics, ensemble.spread
     else:
         own = results.trial(best)
-        metrics, spread, file = own["metrics"], own.get("spread", {}), TEST_PREDICTIONS
+        metrics, spread = own["metrics"], own.get("spread", {})
     tested = {name: metrics.get(test[name]) for name in test}
     predictions, bounds, threshold = None, {}, results.thresholds.get(label.name)
     if detailed and results.study.test is not None:
-        predictions = _read(results.folder.intact(results.folder.of(best) / file), label)
+        predictions = predictions_of(results, label)
     if predictions is not None:
         seed = derive_seed(results.manifest.experiment.seed, "bootstrap", label.name)
-        bounds = _intervals(label, predictions, tested, seed, threshold)
+        measure = measure_of(label, predictions.truth, predictions.predicted, threshold)
+        bounds = intervals(measure, tested, predictions.plan, seed, predictions.clusters)
 
     baseline, control = results.baseline(), results.study.control
     shuffled = control.metrics if control and control.state == "complete" else {}
@@ -149,27 +153,34 @@ def _headline(label: Label, scores: dict[str, Score], searched: str | None) -> S
     )
 
 
-def _read(content: bytes, label: Label) -> Predictions | None:
-    """Read the test predictions. Return None if no row has the label, or one is not finite."""
-    arrays = safetensors.numpy.load(content)
+def predictions_of(results: TableResults, label: Label) -> Predictions | None:
+    """Read a tested run's predictions. Return None if no row has the label, or one is not finite.
+
+    They are the ensemble's or the best trial's, and never those of a final fit.
+    """
+    assert results.study.best is not None
+    file = ENSEMBLE_PREDICTIONS if results.ensemble else TEST_PREDICTIONS
+    path = results.folder.of(results.study.best) / file
+    arrays = safetensors.numpy.load(results.folder.intact(path))
     truth, predicted = arrays[f"truth/{label.name}"], arrays[f"predicted/{label.name}"]
     if not len(truth) or not np.isfinite(predicted).all():
         return None
+    clusters, rows = (arrays.get(f"{kind}/{label.name}") for kind in ("clusters", "rows"))
+    return Predictions(truth, predicted, plan_for(label, len(truth)), clusters, rows)
+
+
+def plan_for(label: Label, rows: int) -> BootstrapPlan:
     cost = label.size if label.form == "category" else _COST_OF_RANKS
-    plan = BootstrapPlan.affordable(len(truth), 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
-    return Predictions(truth, predicted, plan, arrays.get(f"clusters/{label.name}"))
+    return BootstrapPlan.affordable(rows, 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
 
 
-def _intervals(
-    label: Label, predictions: Predictions, observed: Metrics, seed: int, threshold: float | None
-) -> dict[str, tuple[float, float]]:
-    truth, predicted = predictions.truth, predictions.predicted
-    resampling = predictions.plan, seed, predictions.clusters
+def measure_of(
+    label: Label, truth: NDArray[Any], predicted: NDArray[Any], threshold: float | None
+) -> Callable[[NDArray[Any]], Metrics]:
+    """Return the function that gives the metrics of a resample, from its rows' indices."""
     if label.size > _CLASSES_WITH_ALL_INTERVALS:
         hits = predicted.argmax(axis=1) == truth
-        return intervals(lambda rows: {"accuracy": hits[rows].mean()}, observed, *resampling)
-
-    def measure(rows: NDArray[Any]) -> Metrics:
-        return label_metrics(label, truth.take(rows), predicted.take(rows, axis=0), threshold)
-
-    return intervals(measure, observed, *resampling)
+        return lambda rows: {"accuracy": hits[rows].mean()}
+    return lambda rows: label_metrics(
+        label, truth.take(rows), predicted.take(rows, axis=0), threshold
+    )
