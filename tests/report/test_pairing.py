@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -69,6 +71,16 @@ def test_equal_labels_do_not_prove_that_the_rows_are_the_same(held_out):
     assert pair(held_out(rows), held_out(rows), "y").rows == 20
     with pytest.raises(Unpaired, match="has not stored which rows"):
         pair(held_out(rows), held_out(rows + 20, seed=1), "y")
+
+
+def test_rows_are_not_matched_if_other_rows_were_left_out(held_out, made_run):
+    first, second = held_out(np.arange(20)), held_out(np.arange(20))
+    other = made_run(data={"labels": ["y"], "read": {"missing": ["?"]}}).experiment
+    second = replace(second, manifest=replace(second.manifest, experiment=other))
+    assert pair(first, second, "y").rows == 20
+    second.manifest.summary["unlabelled"] = 1
+    with pytest.raises(Unpaired, match="cannot be matched"):
+        pair(first, second, "y")
 
 
 def test_an_unfinished_run_is_not_paired(held_out, made_run):

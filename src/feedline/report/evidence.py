@@ -53,7 +53,7 @@ class Predictions:
     clusters: NDArray[Any] | None = None
     """Rows with the same number are of one group, stretch of time or set of copies."""
     rows: NDArray[Any] | None = None
-    """Each row's number in the data, if the run has stored it."""
+    """Each row's number among the data's rows that have any label, if the run has stored it."""
 
     @property
     def cluster_count(self) -> int:

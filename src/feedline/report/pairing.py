@@ -16,7 +16,7 @@ from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.training.metrics import MODES
 
 _READING_OF_CELLS = {"decimal", "day_first", "missing", "not_missing", "infinity"}
-"""These settings under `data.read` cannot change the numbers of the rows."""
+"""These settings under `data.read` can change which rows have a label, but not what a row is."""
 _ROUNDING = 1e-6
 """A numeric label is stored as float32, in each run's own scale."""
 
@@ -48,10 +48,6 @@ def shared_labels(first: TableResults, second: TableResults) -> list[str]:
             raise Unpaired(f"{run.folder.path} has not been tested yet.")
     if first.manifest.source_digest != second.manifest.source_digest:
         raise Unpaired("The runs have different data.")
-    reads = [run.manifest.experiment.data.read for run in (first, second)]
-    one, other = (read.model_dump(exclude=_READING_OF_CELLS) for read in reads)
-    if one != other:
-        raise Unpaired("The runs differ under data.read, so they may number the rows differently.")
     if not (names := [name for name in first.schema.labels if name in second.schema.labels]):
         raise Unpaired("The runs have no label in common.")
     return names
@@ -121,6 +117,11 @@ def _shared_rows(
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return where the rows that both runs held out are in `a` and in `b`."""
     if a.rows is not None and b.rows is not None:
+        if not _number_rows_alike(first, second):
+            raise Unpaired(
+                "The runs read the data differently, or left out different rows without a label, "
+                "so their rows cannot be matched."
+            )
         _, in_a, in_b = np.intersect1d(a.rows, b.rows, return_indices=True)
         if not len(in_a):
             raise Unpaired("The runs have no test row in common.")
@@ -134,6 +135,23 @@ def _shared_rows(
             "rows it held out."
         )
     return np.arange(len(a.truth)), np.arange(len(a.truth))
+
+
+def _number_rows_alike(*runs: TableResults) -> bool:
+    """A row's number counts the rows before it that have one of the run's labels."""
+    has_all = not any(run.manifest.summary["unlabelled"] for run in runs)
+    one, other = (
+        (
+            run.manifest.first_format,
+            run.manifest.is_early,
+            run.manifest.experiment.data.read.model_dump(
+                exclude=_READING_OF_CELLS if has_all else None
+            ),
+            has_all or set(run.schema.labels),
+        )
+        for run in runs
+    )
+    return one == other
 
 
 def _what_decides_the_split(run: TableResults) -> list[Any]:
