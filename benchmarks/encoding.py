@@ -3,6 +3,7 @@
     python benchmarks/encoding.py small             70,000 rows of 14 numbers, imports included
     python benchmarks/encoding.py large [--gb 2]    a large CSV against polars' parse, and a tenth
     python benchmarks/encoding.py dna               against OneHotEncoder called for each row
+    python benchmarks/encoding.py windows           500,000 windows of 1,000 letters from a genome
     python benchmarks/encoding.py wide [--columns 5000 20000 40000]
                                                     300 rows of number columns against one vector
     python benchmarks/encoding.py classes [--rows 50000 200000] [--formats csv parquet]
@@ -36,6 +37,11 @@ print(json.dumps([imported - began, time.perf_counter() - imported]))
 """
 ENCODE = _TIMED.format(
     imports="from feedline import encode", work="encode(sys.argv[1], labels='label')"
+)
+WINDOWS = _TIMED.format(
+    imports="from feedline import encode",
+    work="window = {'type': 'interval', 'genome': sys.argv[2], 'length': 1000}\n"
+    "encode(sys.argv[1], labels='score', inputs={'window': window})",
 )
 # This one prints the seconds of the trial's epochs.
 TRIAL = """
@@ -146,6 +152,22 @@ def dna(folder: Path) -> None:
     )
 
 
+def windows(folder: Path) -> None:
+    rng, rows, chromosomes, lines = np.random.default_rng(0), 500_000, 20, 250_000
+    genome, path = folder / "genome.fa", folder / "peaks.bed"
+    with genome.open("wb") as file:
+        for number in range(chromosomes):
+            letters = np.frombuffer(b"ACGT", np.uint8)[rng.integers(0, 4, (lines, 61), np.uint8)]
+            letters[:, -1] = ord("\n")
+            file.write(f">chr{number}\n".encode() + letters.tobytes())
+    start = rng.integers(0, 60 * lines - 300, rows)
+    peaks = {"chrom": rng.integers(0, chromosomes, rows), "start": start, "end": start + 300}
+    peaks |= {"name": ".", "score": rng.integers(0, 2, rows), "strand": rng.choice([*"+-"], rows)}
+    pl.DataFrame(peaks).write_csv(path, separator="\t", include_header=False)
+    found = measure(WINDOWS, path, None, genome)
+    print(f"{rows:,} windows: {found.seconds:.1f} s and {found.private_mib:,.0f} MiB")
+
+
 def wide(folder: Path, widths: list[int]) -> None:
     rng, rows = np.random.default_rng(0), 300
     for width in widths:
@@ -196,7 +218,7 @@ def classes(folder: Path, sizes: list[int], formats: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("case", choices=["small", "large", "dna", "wide", "classes"])
+    parser.add_argument("case", choices=["small", "large", "dna", "windows", "wide", "classes"])
     parser.add_argument("--gb", type=float, default=2.0, help="the size of the large file")
     parser.add_argument("--columns", type=int, nargs="+", default=[5_000, 20_000, 40_000])
     parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 200_000])
@@ -210,7 +232,7 @@ def main() -> None:
         elif options.case == "classes":
             classes(Path(folder), options.rows, options.formats)
         else:
-            {"small": small, "dna": dna}[options.case](Path(folder))
+            {"small": small, "dna": dna, "windows": windows}[options.case](Path(folder))
 
 
 if __name__ == "__main__":

@@ -133,3 +133,17 @@ def shop(workplace):
     name = "facebook/dinov2-small"
     hf.ViTModel(hf.ViTConfig(image_size=16, patch_size=8, **sizes)).save_pretrained(name)
     hf.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(name)
+
+
+@pytest.fixture
+def genome(workplace):
+    """A small `hg38.fa`, with `peaks.bed` and `new_peaks.bed` on it."""
+    random = np.random.default_rng(0)
+    letters = ("".join(random.choice(list("ACGT"), 3000)) for _ in range(8))
+    Path("hg38.fa").write_text("".join(f">chr{n}\n{each}\n" for n, each in enumerate(letters, 1)))
+    rows = [
+        f"chr{row % 8 + 1}\t{row * 30}\t{row * 30 + 90}\t.\t{score}\t{'++-'[row % 3]}\n"
+        for row, score in enumerate(random.integers(1000, size=80))
+    ]
+    Path("peaks.bed").write_text("".join(rows))
+    Path("new_peaks.bed").write_text("".join(rows[:5]))

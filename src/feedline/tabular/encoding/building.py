@@ -82,7 +82,7 @@ def build(
     progress: ProgressCallback,
 ) -> BuiltData:
     with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
-        found = survey(spec, source, spool, progress)
+        found = survey(spec, source, code, spool, progress)
         stage, notices = found.stage, found.notices
         keys = row_keys(found)
         profiling = thread.submit(profile, found, keys)

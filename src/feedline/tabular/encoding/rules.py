@@ -83,5 +83,7 @@ class Rules:
     """Numbers like 45304 or 20240131 under a name like `date` are dates."""
     refuses_torn_years = _since_late_4()
     """Dates with two-digit years on both sides of 69 are not inferred as an input."""
+    reads_fasta_and_bed = _since_late_4()
+    """FASTA and BED files are recognised, and are not read as delimited text."""
     infers_split = _since_late_4()
     """The split follows the table's split names, subjects, time order and copies of rows."""

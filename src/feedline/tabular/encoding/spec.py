@@ -76,6 +76,10 @@ INPUT_TYPES = {
     "sequence": RegisteredType(
         f"{_TYPES}.sequence:SequenceColumn", {"alphabet", "length", "truncate"}
     ),
+    "interval": RegisteredType(
+        f"{_TYPES}.interval:IntervalColumn",
+        {"genome", "length", "stranded", "alphabet", "truncate"},
+    ),
     "image": RegisteredType(f"{_TYPES}.image:ImageColumn", {"size", "embed"}),
     "text": RegisteredType(f"{_TYPES}.text:TextColumn", {"tokenizer", "length", "embed"}),
 }
@@ -167,11 +171,15 @@ class InputSpec(_ColumnSpec):
     merge_spellings: bool | None = None
     """category: whether spellings such as red and RED are one class. Default: if they are words."""
     alphabet: ScalarText | None = None
-    """sequence: its letters, such as ACGT. Default: inferred."""
+    """sequence, interval: its letters, such as ACGT. Default: inferred."""
     length: int | None = Field(default=None, ge=1)
-    """sequence: the letters that the model gets. Default: the longest. text: the most tokens."""
+    """sequence, interval: the number of letters. Default: the longest. text: the most tokens."""
     truncate: bool = False
-    """sequence: cut the end off a longer one instead of refusing it."""
+    """sequence, interval: cut the end off a longer one instead of refusing it."""
+    genome: str | None = Field(default=None, min_length=1)
+    """interval: the FASTA file to cut windows from, relative to the experiment file."""
+    stranded: bool | None = None
+    """interval: reverse-complement the rows whose strand is -. Default: if there are strands."""
     format: str | None = None
     """date: its strftime format, such as '%d.%m.%Y'. Default: inferred."""
     shape: list[Count] | None = Field(default=None, min_length=1)
@@ -184,6 +192,11 @@ class InputSpec(_ColumnSpec):
     """image, text: a frozen model that makes a vector of it, by name on the hub or by folder."""
     params: dict[str, JsonValue] = Field(default={})
     """file.py:Encoder: the arguments of its constructor."""
+
+    @field_validator("genome", mode="before")
+    @classmethod
+    def _accept_paths(cls, genome: object) -> object:
+        return fspath(genome) if isinstance(genome, PathLike) else genome
 
     @field_validator("size", mode="wrap")
     @classmethod
@@ -242,7 +255,7 @@ class ReadSpec(Settings):
 
     _rules: Rules = Rules()
 
-    format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx"] | None = None
+    format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx", "fasta", "bed"] | None = None
     """The kind of file; csv stands for any separator."""
     encoding: str | None = None
     """Such as utf-8, utf-16 or windows-1252."""
@@ -474,6 +487,11 @@ class DataSpec(Settings):
                     raise ValueError(f"The column {name!r} is under {role} {where}. Keep one.")
                 roles[name] = role
         for name, column in (self.inputs or {}).items():
+            if column.type == "interval" and not column.genome:
+                raise ValueError(
+                    f"The interval {name!r} needs 'genome', as in "
+                    "{type: interval, genome: hg38.fa, length: 200}."
+                )
             if column.type == "text" and not (column.embed or column.tokenizer):
                 raise ValueError(
                     f"The text {name!r} needs 'embed', as in {EMBEDDED_TEXT}, or 'tokenizer' for "

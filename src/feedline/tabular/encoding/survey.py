@@ -11,7 +11,12 @@ from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_labe
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
-from feedline.tabular.encoding.reading.source import open_reader
+from feedline.tabular.encoding.reading.windows import (
+    coordinates_in,
+    has_strands,
+    open_with_windows,
+    windows_of,
+)
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, LabelSpec
 from feedline.tabular.encoding.splits.plan import SplitPlan, columns_to_inspect, plan_split
 from feedline.tabular.encoding.staging.column import Keep
@@ -44,20 +49,22 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
         code.load(reference)
     spec, notices = with_folder_defaults(spec, source)
     with Spool() as spool:
-        found = survey(spec, source, spool, silent)
+        found = survey(spec, source, code, spool, silent)
     if found.plan.kind != "random":
         notices.append(f"Split: {found.plan.reason}.")
     return found.spec, [*notices, *map(str, found.notices)]
 
 
-def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback) -> Survey:
+def survey(
+    spec: DataSpec, source: Any, code: Code, spool: Spool, progress: ProgressCallback
+) -> Survey:
     named = named_columns(spec)
-    reader = open_reader(source, spec.read, named)
+    reader = open_with_windows(source, spec.read, named, windows := windows_of(spec, code))
     require_columns(reader, named)
     taken = {tidy_name(name) for name, by in named.items() if by != "data.split.time names"}
     untyped = InputSpec()
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
-    keeps = dict.fromkeys(named, Keep.ALL)
+    keeps = dict.fromkeys([*named, *(coordinates_in(reader) if windows else ())], Keep.ALL)
     if spec.inputs:
         others = [name for name in reader.columns if name not in taken and name not in named]
         keeps |= dict.fromkeys(columns_to_inspect(spec, reader, others), Keep.ALL)
@@ -84,6 +91,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
                 column = infer_input(stage, name, notices.append, listed=spec.inputs is not None)
             if column.type == "category" and column.merge_spellings is None:
                 column = infer_spellings(stage[name], column, notices.append)
+            if column.genome and column.stranded is None:
+                column = column.model_copy(update={"stranded": has_strands(reader)})
             inputs[name] = column_type(column.type).complete(stage[name], column)
         except LeftOut as reason:
             left_out[name] = str(reason)

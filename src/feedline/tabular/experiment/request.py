@@ -110,8 +110,10 @@ class Request:
     def files(self) -> list[Path]:
         """List the experiment file and the data's files, as far as there are any."""
         from feedline.tabular.encoding.reading.source import files_of
+        from feedline.tabular.encoding.reading.windows import windows_of
 
         data = files_of(self.source, self._data().read) if isinstance(self.source, Path) else []
+        data += [Path(each.genome.path) for each in windows_of(self._data(), self.code).values()]
         return [self.file, *data] if self.file else data
 
     def prepare(self, progress: Callable[[str, int, int | None], None] | None) -> "Prepared":

@@ -262,6 +262,7 @@ class TableWorkload(Workload):
     ) -> dict[str, Any]:
         """Save the encoders, and return the fields of a new `TableManifest`."""
         from feedline.tabular.encoding.encoders.fitted import save_folds
+        from feedline.tabular.encoding.reading.genome import place_key
 
         encoders, train = encoders_in(self._folder), self.settings.train
         with self._folder.writing():
@@ -269,6 +270,8 @@ class TableWorkload(Workload):
             models = save_folds(prepared.encoders, encoders, self._folder.denied, final)
         # A resume or a replay from the run folder takes these copies, and needs no hub.
         copies = {m.place_key: f"../{encoders.name}/{m.copy_path}" for m in models}
+        genomes = (each.genome for each in prepared.encoders[0].saved.windows.values())
+        copies |= {place_key(genome.name): genome.path for genome in genomes}
         own_loss = any(probe.own_loss for probe in findings.probes)
         default_loss = not (train.loss or train.loss_weights or own_loss)
         return {

@@ -66,6 +66,7 @@ class FoldColumns:
             "category": self._category,
             "date": self._date,
             "sequence": self._sequence,
+            "interval": self._sequence,
             "image": self._image,
             "text": self._text,
         }

@@ -37,7 +37,7 @@ def planned(columns, **settings):
     """Return the columns by which a table is split, after the kind of split."""
     source = pl.DataFrame(columns) if isinstance(columns, dict) else columns
     with Spool() as spool:
-        plan = survey(DataSpec(labels="y", **settings), source, spool, silent).plan
+        plan = survey(DataSpec(labels="y", **settings), source, Code(), spool, silent).plan
     return [plan.kind, *(name for names in plan.spec.columns().values() for name in names)]
 
 
@@ -420,7 +420,10 @@ def test_random_and_the_earlier_rules_ignore_what_the_table_shows(columns):
     table = pl.DataFrame(columns | PLAIN)
     assert planned(table, split="random") == ["random"]
     with Spool() as spool:
-        assert survey(DataSpec(labels="y").under(3), table, spool, silent).plan.kind == "random"
+        assert (
+            survey(DataSpec(labels="y").under(3), table, Code(), spool, silent).plan.kind
+            == "random"
+        )
 
 
 @pytest.mark.parametrize("settings", [{"inputs": "x"}, {"meta": "which"}], ids=" ".join)

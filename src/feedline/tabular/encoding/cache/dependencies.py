@@ -12,7 +12,8 @@ from feedline.common.identity import identify
 from feedline.common.machine import usable_cpus
 from feedline.common.usercode import Code
 from feedline.tabular.encoding.column_types import column_type
-from feedline.tabular.encoding.reading.source import content_digest, open_reader
+from feedline.tabular.encoding.reading.source import content_digest
+from feedline.tabular.encoding.reading.windows import open_with_windows, windows_of
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.staging.column import Keep
 from feedline.tabular.encoding.staging.spool import Spool
@@ -29,10 +30,13 @@ def file_columns(spec: DataSpec, code: Code) -> list[str]:
 
 def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCallback) -> str:
     """Hash the source's content, with that of the files which its inputs name."""
+    content = content_digest(source, spec.read)
+    for each in (windows := windows_of(spec, code)).values():
+        content = xxhash.xxh3_128_hexdigest((content + each.genome.digest).encode())
     if not (names := file_columns(spec, code)):
-        return content_digest(source, spec.read)
-    digest = xxhash.xxh3_128(content_digest(source, spec.read).encode())
-    reader = open_reader(source, spec.read, named := named_columns(spec))
+        return content
+    digest = xxhash.xxh3_128(content.encode())
+    reader = open_with_windows(source, spec.read, named := named_columns(spec), windows)
     require_columns(reader, named)
     with Spool() as spool, ThreadPoolExecutor(usable_cpus()) as threads:
         keeps = dict.fromkeys(names, Keep.TEXT)
@@ -58,7 +62,8 @@ def code_digests(spec: DataSpec, code: Code, progress: ProgressCallback) -> list
             progress(f"Fetching {name}", 0, None)
         if column.type and (pretrained := column_type(column.type).locate(column, code)):
             digests.append(pretrained.digest)
-    return digests
+    # The encoders hold the place of each genome.
+    return digests + [each.genome.path for each in windows_of(spec, code).values()]
 
 
 def _file_digest(path: Path) -> bytes:

@@ -24,6 +24,7 @@ from feedline.tabular.encoding.cache.entry import Prepared
 from feedline.tabular.encoding.cache.upkeep import location
 from feedline.tabular.encoding.reading.frames import as_frame, with_time_index
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
+from feedline.tabular.encoding.reading.windows import windows_of
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS, Folds
 from feedline.tabular.encoding.staging.stage import ProgressCallback, silent
@@ -75,7 +76,9 @@ def prepare(
                     progress=report,
                 )
                 origin = str(source) if isinstance(source, Path) else "a frame"
-                on_disk = isinstance(source, Path) or file_columns(spec, code)
+                on_disk = (
+                    isinstance(source, Path) or file_columns(spec, code) or windows_of(spec, code)
+                )
                 if on_disk and source_digest(spec, source, code, report) != digest:
                     raise DataError(f"The data of {origin} changed while it was read. Try again.")
                 entry.commit(folder, built, origin)

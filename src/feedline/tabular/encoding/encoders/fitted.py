@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +31,8 @@ from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.tabular.encoding.pretrained import Pretrained
 from feedline.tabular.encoding.reading.frames import as_frame
 from feedline.tabular.encoding.reading.header import tidy_name
-from feedline.tabular.encoding.reading.source import SourceReader, open_reader
+from feedline.tabular.encoding.reading.source import SourceReader
+from feedline.tabular.encoding.reading.windows import open_with_windows
 from feedline.tabular.encoding.schema import FINAL, Schema
 from feedline.tabular.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.tabular.encoding.staging.column import Keep, text_of
@@ -220,9 +222,14 @@ def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
     errors = {}
     for attempt in attempts:
         try:
-            reader = open_reader(
-                source, attempt, wanted, legacy_encoding=read.encoding, new_rows=True
+            reader = open_with_windows(
+                source, attempt, wanted, saved.windows, legacy_encoding=read.encoding, new_rows=True
             )
+            if read.names and attempt is detected and reader.has_usual_names:
+                with suppress(DataError):  # The format's names may stand for other columns here.
+                    reader = open_with_windows(
+                        source, trained, wanted, saved.windows, new_rows=True
+                    )
             require_columns(reader, wanted)
             return reader
         except DataError as error:

@@ -13,6 +13,7 @@ from feedline.common import checked_json
 from feedline.common.usercode import is_reference
 from feedline.errors import DataError
 from feedline.tabular.encoding.column_types import column_type
+from feedline.tabular.encoding.reading.windows import Windows
 from feedline.tabular.encoding.rules import ENCODING_VERSION, Rules
 from feedline.tabular.encoding.schema import OPTIONAL, UNSAVED, Input, Label
 from feedline.tabular.encoding.spec import ReadSpec
@@ -43,6 +44,11 @@ class Saved:
     @property
     def rules(self) -> Rules:
         return Rules(self.format, self.is_early)
+
+    @property
+    def windows(self) -> dict[str, Windows]:
+        """This says how each interval is cut from its genome."""
+        return {n: self.encoders[n].windows for n, c in self.inputs.items() if c.type == "interval"}
 
     def may_stack(self, name: str) -> bool:
         """Return whether this column is a vector input whose arrays keep their shape."""

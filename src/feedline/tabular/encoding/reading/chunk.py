@@ -114,6 +114,15 @@ class Part(Protocol):
         """Yield the rows from the start, with these columns."""
 
 
+class Derived(Protocol):
+    """A derived column is not stored in the source, but made from the columns that it `needs`."""
+
+    needs: list[str]
+    chunk_rows: int
+
+    def __call__(self, chunk: Chunk) -> pl.Series: ...
+
+
 def is_blank(cells: pl.Series) -> pl.Series:
     if cells.dtype != pl.String:
         return cells.is_null()

@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +14,8 @@ from urllib.parse import unquote
 
 from feedline.common.lakehouse import local_names, possible_logs, refuse_logs
 from feedline.errors import DataError, abridged, suggest
+from feedline.tabular.encoding.reading.bed import BED_NAME
+from feedline.tabular.encoding.reading.fasta import FASTA_NAME
 from feedline.tabular.encoding.rules import Rules
 
 _TABLE_NAME = re.compile(
@@ -62,7 +64,10 @@ def list_files(path: Path, rules: Rules) -> Listing:
         raise DataError(f"{path} is not a regular file, and is read twice. Save it first.")
     root, found = (path, None) if path.is_dir() else _matches(path)
     if rules.sifts_folders:
-        parts, skipped = _sift(root, found)
+        parts, skipped = _sift(root, found, is_table_name)
+        for pattern in (BED_NAME, FASTA_NAME):  # Beside a table, these are no part of it.
+            if not parts:
+                parts, skipped = _sift(root, found, pattern.search)
     else:
         if found is None:
             found = [file for file in root.rglob("*") if _TABLE_NAME.search(file.name)]
@@ -108,7 +113,9 @@ def _matches(path: Path) -> tuple[Path, list[Path]]:
     return root, found
 
 
-def _sift(root: Path, matched: list[Path] | None) -> tuple[list[Path], list[str]]:
+def _sift(
+    root: Path, matched: list[Path] | None, is_part: Callable[[str], object]
+) -> tuple[list[Path], list[str]]:
     """Divide a glob's matches, or else all below `root`, into parts and the names of the rest."""
     shards = cache(_saved_shards)
     parts, skipped = [], []
@@ -116,7 +123,7 @@ def _sift(root: Path, matched: list[Path] | None) -> tuple[list[Path], list[str]
         name, listed = file.relative_to(root), shards(file.parent)
         if _BOOKKEEPING.fullmatch(file.name):
             continue
-        table = matched or is_table_name(file.name)
+        table = matched or is_part(file.name)
         stale = file.name not in listed if listed else _CACHE_NAME.fullmatch(file.name)
         if table and not stale and not _hidden(name) and file.is_file() and file.stat().st_size:
             parts.append(file)

@@ -14,8 +14,10 @@ import xxhash
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.reading import frames
 from feedline.tabular.encoding.reading.arff import ArffPart, is_arff
-from feedline.tabular.encoding.reading.chunk import Chunk, Likely, Omission, Part
+from feedline.tabular.encoding.reading.bed import BedPart, is_bed
+from feedline.tabular.encoding.reading.chunk import Chunk, Derived, Likely, Omission, Part
 from feedline.tabular.encoding.reading.delimited import DelimitedPart
+from feedline.tabular.encoding.reading.fasta import FastaPart, is_fasta
 from feedline.tabular.encoding.reading.image_folder import ImageFolder
 from feedline.tabular.encoding.reading.jsonlines import JsonPart
 from feedline.tabular.encoding.reading.listing import File, Listing, list_files, split_in_name
@@ -49,6 +51,7 @@ class SourceReader:
         self._keeps_empty_rows = keeps_empty_rows
         self.folder = folder.absolute()
         """A path in a cell is relative to this: the table's folder, or the working directory."""
+        self._derived: dict[str, Derived] = {}
         self.empty_rows = 0
         """The last pass over the chunks skipped this many empty rows."""
         names = [list(dict.fromkeys([*part.columns, *file.keys])) for part, file in parts]
@@ -68,6 +71,11 @@ class SourceReader:
         return len(self.columns) if numbered else 0
 
     @property
+    def has_usual_names(self) -> bool:
+        """Whether the columns may have the names of their format, and not those of a header."""
+        return any(isinstance(part, BedPart) for part, _ in self._parts)
+
+    @property
     def notices(self) -> list[str]:
         notices = dict.fromkeys(notice for part, _ in self._parts for notice in part.notices)
         return [*notices, *self.skipped_files]
@@ -80,8 +88,26 @@ class SourceReader:
         text = f"Skipped what is no part of the table in {self.name}: {abridged(self._skipped)}."
         return [Omission(text)]
 
+    def derive(self, name: str, column: Derived) -> None:
+        self._derived[name] = column
+        self.columns.append(name)
+
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         """Yield the chunks that are not empty. Each call starts from the first row."""
+        if not self._derived:
+            yield from self._stored_chunks(columns, likely)
+            return
+        derived = {name: self._derived[name] for name in columns if name in self._derived}
+        needed = [*columns, *(name for column in derived.values() for name in column.needs)]
+        stored = [name for name in dict.fromkeys(needed) if name not in derived]
+        # Chunks end at the same rows, whichever columns are asked for.
+        rows = min(column.chunk_rows for column in self._derived.values())
+        for whole in self._stored_chunks(stored, likely):
+            for chunk in whole.slices(rows):
+                made = [column(chunk).alias(name) for name, column in derived.items()]
+                yield Chunk(chunk.frame.hstack(made)[list(columns)], chunk.location, chunk.done)
+
+    def _stored_chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         self.empty_rows = 0
         for index, (part, file) in enumerate(self._parts):
             stored = set(part.columns)
@@ -200,6 +226,12 @@ def _open(
         return JsonPart(text, array=bool(opening and opening["array"]))
     if kind is None and read.rules.reads_arff and not read.names and is_arff(head):
         return ArffPart(text)
+    detects = kind is None and read.rules.reads_fasta_and_bed
+    detects &= not (read.separator or read.header_line)
+    if kind == "fasta" or (detects and is_fasta(file.name, head)):
+        return FastaPart(text)
+    if kind == "bed" or (detects and is_bed(file.name, head)):
+        return BedPart(text, read.names, new_rows)
     return DelimitedPart(text, head, read, wanted)
 
 

@@ -56,7 +56,7 @@ class TextFile:
         """Yield whole lines as UTF-8 that ends in LF, with the share of the file that is read."""
         size, encoding = size or chunk.CHUNK_BYTES, encoding or self._encoding
         total, line = max(self.path.stat().st_size, 1), 1
-        with self.path.open("rb") as file, self._decompressed(file) as stream:
+        with self.path.open("rb") as file, self.decompressed(file) as stream:
             encoding = encoding or _wide_encoding(stream.peek(200)[:200])
             # Bytes that do not decode become lone surrogates, which tell their line.
             reader = io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape")
@@ -90,7 +90,7 @@ class TextFile:
 
     def line_endings(self) -> Iterator[str]:
         """Yield each line's ending as the file spells it."""
-        with self.path.open("rb") as file, self._decompressed(file) as stream:
+        with self.path.open("rb") as file, self.decompressed(file) as stream:
             encoding = self._encoding or _wide_encoding(stream.peek(200)[:200]) or "latin-1"
             with io.TextIOWrapper(stream, encoding, "replace", newline="") as lines:
                 yield from (line[len(line.rstrip("\r\n")) :] for line in lines)
@@ -153,7 +153,7 @@ class TextFile:
         return f"{self.name}, line {line}"
 
     @contextmanager
-    def _decompressed(self, file: io.BufferedReader) -> Iterator[Any]:
+    def decompressed(self, file: io.BufferedReader) -> Iterator[Any]:
         opener = next((o for m, o in _COMPRESSIONS.items() if re.match(m, file.peek(16))), None)
         if opener is None:
             yield file

@@ -93,7 +93,7 @@ def _has_endless_values(spec: InputSpec, cells: pl.Series) -> bool:
 
 def _chance_of_equal_cells(column: StagedColumn, spec: InputSpec) -> float:
     """Two texts, images or vectors are never equal by chance, but two short sequences are."""
-    if spec.type != "sequence" or not spec.alphabet:
+    if spec.type not in ("sequence", "interval") or not spec.alphabet:
         return 0.0
     lengths = column.sample().str.len_chars().to_numpy()
     return float(len(spec.alphabet) ** -np.median(lengths)) if len(lengths) else 1.0

@@ -12,8 +12,10 @@ from feedline.common.formatting import counted
 from feedline.errors import DataError
 from feedline.tabular.encoding.reading.header import TIME_INDEX
 from feedline.tabular.encoding.reading.source import SourceReader
+from feedline.tabular.encoding.reading.windows import coordinates_in
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
+from feedline.tabular.encoding.splits.overlaps import chromosomes_to_hold_out, held_out_chromosomes
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
 from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
@@ -114,9 +116,12 @@ def _as_given(stage: Stage, data: DataSpec) -> SplitPlan:
 def _follow_table(
     stage: Stage, data: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
 ) -> SplitPlan:
+    lengths = [spec.length or 0 for spec in inputs.values() if spec.genome]
+    coordinates = coordinates_in(stage.reader) if lengths else []
     columns = {
         name: column
         for name, column in stage.columns.items()
+        if name not in coordinates
         if name not in data.labels and (name not in inputs or inputs[name].type in _PLAIN_TYPES)
     }
     dates = {name for name, spec in inputs.items() if spec.type == "date"}
@@ -131,6 +136,9 @@ def _follow_table(
     found = find_subjects(candidates, labels)
     groups, times = found.subjects, find_times(columns, dates)
     if plan:
+        if coordinates and not groups:
+            assert plan.sides is not None
+            groups = held_out_chromosomes(stage[coordinates[0]], plan.sides)
         return _drawn_alike(plan, groups, times, notice)
     drifts = groups and times and _stretches(times).have_similar(labels)
     if groups and (not drifts or groups.have_similar(labels)):
@@ -151,6 +159,15 @@ def _follow_table(
             f"by time, since the rows are in the order of {_quoted(times)}. The score is that on "
             "the latest rows",
             times=times,
+        )
+    if lengths and (
+        groups := chromosomes_to_hold_out([stage[name] for name in coordinates], max(lengths))
+    ):
+        return SplitPlan(
+            data.split.model_copy(update={"group": groups.column}),
+            f"by the {len(groups.sizes):,} chromosomes in {groups.column!r}, since windows near "
+            "each other are alike. The score is that on new chromosomes",
+            groups=groups,
         )
     if groups := found.doubtful:
         raise DataError(

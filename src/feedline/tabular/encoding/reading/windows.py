@@ -1,0 +1,162 @@
+"""This module adds columns of letters to a source, cut from a genome at each row's coordinates."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from feedline.common.usercode import Code
+from feedline.errors import DataError, abridged
+from feedline.tabular.encoding.cells.spelling import as_text
+from feedline.tabular.encoding.reading.chunk import Chunk
+from feedline.tabular.encoding.reading.genome import Genome
+from feedline.tabular.encoding.reading.header import tidy_name
+from feedline.tabular.encoding.reading.source import SourceReader, open_reader
+from feedline.tabular.encoding.spec import DataSpec, InputSpec, ReadSpec
+
+_COORDINATES = ("chrom", "start", "end")
+_IS_REVERSE = dict.fromkeys(("+", "1", "+1", ".", "*", ""), False) | {"-": True, "-1": True}
+_COMPLEMENT = str.maketrans("ACGTURYKMBDHVacgturykmbdhv", "TGCAAYRMKVHDBtgcaayrmkvhdb")
+_LETTERS_AT_ONCE = 8_000_000
+_USUAL_LENGTH = 1000
+
+
+@dataclass(frozen=True)
+class Windows:
+    genome: Genome
+    length: int | None
+    """Without a length, each window is its interval."""
+    stranded: bool | None
+    """None means that strands count if the source has them."""
+
+    @classmethod
+    def of(cls, spec: InputSpec, code: Code) -> "Windows":
+        assert spec.genome
+        return cls(Genome.locate(spec.genome, code), spec.length, spec.stranded)
+
+
+def windows_of(spec: DataSpec, code: Code) -> dict[str, Windows]:
+    return {name: Windows.of(c, code) for name, c in (spec.inputs or {}).items() if c.genome}
+
+
+def open_with_windows(
+    source: Any,
+    read: ReadSpec,
+    wanted: Collection[str],
+    windows: Mapping[str, Windows],
+    *,
+    legacy_encoding: str | None = None,
+    new_rows: bool = False,
+) -> SourceReader:
+    """Do what `open_reader` does, and add the windows. `new_rows` may bring their own letters."""
+    if windows:
+        wanted = [*(name for name in wanted if name not in windows), *_COORDINATES]
+    reader = open_reader(source, read, wanted, legacy_encoding=legacy_encoding, new_rows=new_rows)
+    for name, each in windows.items():
+        if tidy_name(name) not in reader.columns:
+            reader.derive(tidy_name(name), _Cutter(name, each, reader))
+        elif not new_rows or len(coordinates_in(reader)) == len(_COORDINATES):
+            raise DataError(
+                f"{reader.name} has a column {name!r}, but the interval of that name is cut from "
+                "the genome, at chrom, start and end. Rename that column, or "
+                + ("drop the coordinates to use its letters." if new_rows else "the input.")
+            )
+    return reader
+
+
+def coordinates_in(reader: SourceReader) -> list[str]:
+    """Return the source's names for chrom, start and end."""
+    return [name for column in _COORDINATES if (name := _named(reader, column))]
+
+
+def has_strands(reader: SourceReader) -> bool:
+    return _named(reader, "strand") is not None
+
+
+def _named(reader: SourceReader, name: str) -> str | None:
+    """Return the column of this name, in any case."""
+    alike = (column for column in reader.columns if column.lower() == name)
+    return name if name in reader.columns else next(alike, None)
+
+
+class _Cutter:
+    """This is the `Derived` column of one input's windows."""
+
+    def __init__(self, name: str, windows: Windows, reader: SourceReader) -> None:
+        self._windows = windows
+        self.chunk_rows = max(_LETTERS_AT_ONCE // max(windows.length or 0, _USUAL_LENGTH), 1)
+        stranded = has_strands(reader) if windows.stranded is None else windows.stranded
+        self.needs: list[str] = []
+        for needed in (*_COORDINATES, "strand") if stranded else _COORDINATES:
+            if (column := _named(reader, needed)) is None:
+                raise DataError(
+                    f"{reader.name} has no column {needed!r}, which the interval {name!r} is read "
+                    f"from. It has {abridged(list(map(repr, reader.columns)))}. Add the column, "
+                    "or name the columns in data.read.names."
+                )
+            self.needs.append(column)
+
+    def __call__(self, chunk: Chunk) -> pl.Series:
+        columns = [as_text(chunk.frame.get_column(name)).fill_null("") for name in self.needs]
+        letters = []
+        for row, cells in enumerate(zip(*(cells.to_list() for cells in columns), strict=True)):
+            try:
+                letters.append(self._cut(*cells))
+            except _BadInterval as problem:
+                raise DataError(f"{chunk.location.of(row)}: {problem}") from None
+        return pl.Series(letters, dtype=pl.String)
+
+    @cached_property
+    def _fasta(self) -> Any:
+        return self._windows.genome.open()
+
+    def _cut(self, chrom: str, first: str, last: str, strand: str = "+") -> str:
+        name, start, end = self._chromosome(chrom), _position(first), _position(last)
+        size = self._fasta.index[name].rlen
+        if end < start:
+            raise _BadInterval(
+                f"the interval ends at {end:,}, before its start at {start:,}. Give the lower "
+                "position as the start, on either strand."
+            )
+        if end > size:
+            raise _BadInterval(
+                f"the interval ends at {end:,}, but {name} of {self._windows.genome.name} has "
+                f"{size:,} letters. Give the assembly that the intervals were made for."
+            )
+        if strand not in _IS_REVERSE:
+            raise _BadInterval(
+                f"{strand[:60]!r} is no strand. Give +, - or a dot. If the column holds something "
+                "else, rename it in data.read.names, or give the input stranded: false."
+            )
+        if length := self._windows.length:
+            start = (start + end - length) // 2
+            end = start + length
+        low, high = max(start, 0), min(end, size)
+        found: str = self._fasta.fetch(name, low + 1, high) if low < high else ""
+        letters = ("N" * (low - start) + found).ljust(end - start, "N")
+        return letters.translate(_COMPLEMENT)[::-1] if _IS_REVERSE[strand] else letters
+
+    def _chromosome(self, chrom: str) -> str:
+        """MT is not taken for chrM, since the two differ in hg19."""
+        for name in (chrom, f"chr{chrom}", chrom.removeprefix("chr")):
+            if name in self._fasta.index:
+                return name
+        raise _BadInterval(
+            f"{self._windows.genome.name} has no chromosome {chrom[:60]!r}, only "
+            f"{abridged(list(map(repr, self._fasta.index)))}. Rename it, or remove its rows."
+        )
+
+
+class _BadInterval(Exception):
+    """The argument says what is wrong with a row, and how to fix it."""
+
+
+def _position(cell: str) -> int:
+    try:
+        if (number := float(cell)) >= 0 and number.is_integer():  # R writes 100000 as 1e+05.
+            return int(number)
+    except ValueError:
+        pass
+    raise _BadInterval(f"{cell[:60]!r} is no position. Give start and end as whole numbers from 0.")
