@@ -103,7 +103,7 @@ def _print_pairs(first: Results, second: Results) -> None:
 def _print_paired(label: str, paired: Paired, names: tuple[str, str]) -> None:
     shared = f"{label!r} on the {counted(paired.rows, 'test row')} that both held out"
     if max(paired.held_out) > paired.rows:
-        shared += f", of {paired.held_out[1]:,} and {paired.held_out[0]:,}"
+        shared += f", of their {paired.held_out[0]:,} and {paired.held_out[1]:,}"
     say(f"{shared}:")
     rows = []
     for metric, difference in paired.difference.items():
