@@ -76,6 +76,11 @@ def survey(
     )
 
     notices = reader.notices
+    if reader.has_bed_files and spec.inputs is None:
+        notices.append(
+            f"The model gets the columns of {reader.name}, and no DNA. To learn from the letters, "
+            "list 'window: {type: interval, genome: FILE.fa, length: 200}' under data.inputs."
+        )
     if stage.unlabelled:
         advice = stage.missing_label_advice()
         notices.append(Omission(f"Left out {stage.unlabelled:,} row(s) without a label.{advice}"))

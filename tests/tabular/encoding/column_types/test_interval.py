@@ -167,6 +167,25 @@ def test_whole_chromosomes_are_held_out_by_default(peaks, encode, streaming, mon
     assert encode(path).cached
 
 
+def test_files_that_hold_out_a_chromosome_validate_on_whole_ones(peaks, encode, write):
+    path, expected = peaks()
+    lines = path.read_text().splitlines(keepends=True)
+    write("".join(line for line in lines if "chr7" in line), "parts/test.bed")
+    folder = write("".join(line for line in lines if "chr7" not in line), "parts/train.bed").parent
+    fold = encode(folder).folds[0]
+    train, validation, test = (
+        {expected.index(window) % 8 for window in spelled(table)}
+        for table in (fold.train, fold.validation, fold.test)
+    )
+    assert (test, train & validation) == ({7}, set())
+
+
+def test_bed_without_an_interval_says_how_to_get_the_letters(peaks, encode):
+    path, _ = peaks()
+    assert "type: interval" in " ".join(encode(path, inputs=None).notices)
+    assert "type: interval" not in " ".join(encode(path).notices)
+
+
 def test_five_chromosomes_are_enough_for_automatic_folds(peaks, encode):
     assert "5 chromosomes" in encode(peaks(5)[0], folds="auto").summary["split"]["reason"]
 

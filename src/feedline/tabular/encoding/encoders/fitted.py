@@ -225,8 +225,8 @@ def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
             reader = open_with_windows(
                 source, attempt, wanted, saved.windows, legacy_encoding=read.encoding, new_rows=True
             )
-            if read.names and attempt is detected and reader.has_usual_names:
-                with suppress(DataError):  # The format's names may stand for other columns here.
+            if read.names and attempt is detected and reader.has_bed_files:
+                with suppress(DataError):  # BED's own names may stand for other columns here.
                     reader = open_with_windows(
                         source, trained, wanted, saved.windows, new_rows=True
                     )

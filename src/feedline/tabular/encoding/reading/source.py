@@ -71,8 +71,7 @@ class SourceReader:
         return len(self.columns) if numbered else 0
 
     @property
-    def has_usual_names(self) -> bool:
-        """Whether the columns may have the names of their format, and not those of a header."""
+    def has_bed_files(self) -> bool:
         return any(isinstance(part, BedPart) for part, _ in self._parts)
 
     @property
