@@ -4,6 +4,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import polars as pl
 import pytest
 from places import ROOT
 
@@ -54,6 +55,18 @@ def test_a_lower_error_is_better(command, tune):
     for runs in (["weak", "good"], ["good", "weak"]):
         printed = command("compare", *runs).stdout
         assert cells(printed, "mae")[-1] == cells(printed, "r2")[-1] == "good"
+
+
+@pytest.mark.slow
+def test_runs_of_different_splits_are_paired_on_the_rows_that_both_held_out(command, tune):
+    frame = pl.read_csv("data.csv").with_columns(site=pl.int_range(300) % 10)
+    frame.with_columns(price=pl.when(pl.col("id") > 9).then("price")).write_csv("data.csv")
+    for name, sites in {"one": [0, 1, 2], "two": [2, 3], "cached": [2, 3], "apart": [5]}.items():
+        split = {"column": "site", "test": sites}
+        tune(name, data={"labels": ["price"], "meta": ["id", "kind"], "split": split})
+    printed = command("compare", "one", "two", "cached", "apart").stdout
+    assert printed.count("on the 29 test rows that both held out, of their 87 and 58:") == 2
+    assert "no test row in common" in printed
 
 
 def test_the_reason_is_given_if_runs_cannot_be_paired(command, tune):

@@ -157,3 +157,5 @@ class Fold:
     test: "Table"
     test_clusters: "NDArray[Any] | None" = field(default=None, compare=False, kw_only=True)
     """In the first fold, this numbers each test row's group, stretch of time or set of copies."""
+    test_rows: "NDArray[Any] | None" = field(default=None, compare=False, kw_only=True)
+    """In the first fold, this is each test row's number among the rows that have any label."""

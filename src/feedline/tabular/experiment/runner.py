@@ -172,6 +172,8 @@ class TableRunner:
             arrays[f"predicted/{name}"] = np.ascontiguousarray(predicted)
             if (clusters := self._folds[0].test_clusters) is not None:
                 arrays[f"clusters/{name}"] = np.ascontiguousarray(clusters[present])
+            if (rows := self._folds[0].test_rows) is not None:
+                arrays[f"rows/{name}"] = np.ascontiguousarray(rows[present])
         metrics = score(
             "test", schema, table, evaluation.predictions, evaluation.losses, thresholds
         )

@@ -74,6 +74,7 @@ def commit(folder: Path, built: BuiltData, source: str) -> None:
         "warnings": built.warnings,
         "summary": built.summary,
         "test_clusters": _packed(built.folds[0].test_clusters),
+        "test_rows": _packed(built.folds[0].test_rows),
         "fingerprint": fingerprint_of(built),
         "encoders": [_encoders_hash(folder, fold) for fold in range(len(built.folds))],
         "final": built.final and _encoders_hash(folder, FINAL),
@@ -111,6 +112,7 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
         return None
     final = FinalData(folds.pop(), fitted.pop()) if FINAL in hashes else None
     folds[0] = replace(folds[0], test_clusters=_unpacked(content.get("test_clusters")))
+    folds[0] = replace(folds[0], test_rows=_unpacked(content.get("test_rows")))
     spec = DataSpec.model_validate({**content["spec"], "path": path})
     texts = content["notices"], content.get("omissions", []), content["warnings"]
     built = BuiltData(folds, fitted, spec, *texts, content["summary"], final)
