@@ -30,6 +30,7 @@ from feedline.tabular.encoding.schema import FINAL, Fold, Input
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS, Folds, Split, split_rows
 from feedline.tabular.encoding.splits.copies import find_copies
+from feedline.tabular.encoding.splits.overlaps import check_overlap
 from feedline.tabular.encoding.staging.column import MANY_COLUMNS, absent
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage
@@ -112,7 +113,9 @@ def build(
         if folds == "auto" and split.folds > 1 and cost > _MOST_COST_FOR_AUTO_FOLDS:
             split = draw(folds=1, notice=lambda _: None)
             encoders = fit(split, 0)
-        folds = split.folds
+        folds, first = split.folds, split.rows(0)
+        is_given = spec.split.random or spec.split.columns() or found.plan.kind == "named"
+        overlap = check_overlap(stage, found.inputs, first, None if is_given else found.plan.reason)
 
         encoded, fitted = [], []
         outliers: Counter[str] = Counter()
@@ -138,7 +141,6 @@ def build(
             whole = _final_data(folder, stage, split.used, encoders, code, progress)
         notices += [*long_sequences(stage, encoded[0].schema), *_unlearnable(encoded)]
 
-    first = split.rows(0)
     for name in split.plan.times.columns if split.plan.times else ():
         del outliers[name]  # The held-out times lie beyond the others by design.
     encoded[0] = replace(encoded[0], test_clusters=split.test_clusters())
@@ -147,6 +149,7 @@ def build(
         *fitted[0].outlier_warnings(outliers),
         *_unmeasurable(targets, first),
         *leaks.copied_rows(copies, split),
+        *overlap,
         *leaks.telling_inputs(encoded[0], hashes, split),
     ]
     summary = summarise(found, extents, encoded[0].schema, first, folds)

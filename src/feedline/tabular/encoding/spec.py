@@ -492,6 +492,15 @@ class DataSpec(Settings):
                     f"The interval {name!r} needs 'genome', as in "
                     "{type: interval, genome: hg38.fa, length: 200}."
                 )
+            if (
+                column.genome
+                and column.stranded is None
+                and "strand" in map(str.lower, self.labels)
+            ):
+                raise ValueError(
+                    f"The label 'strand' would also decide on which strand {name!r} is read. Give "
+                    "the input stranded: false, or rename the column in data.read.names."
+                )
             if column.type == "text" and not (column.embed or column.tokenizer):
                 raise ValueError(
                     f"The text {name!r} needs 'embed', as in {EMBEDDED_TEXT}, or 'tokenizer' for "

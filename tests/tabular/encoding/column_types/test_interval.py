@@ -2,6 +2,7 @@ import gzip
 import os
 import shutil
 import sys
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 
 import feedline as fl
 from feedline.errors import ArgumentError, DataError
-from feedline.tabular.encoding.reading import windows
+from feedline.tabular.encoding import cache
+from feedline.tabular.encoding.reading import genome, windows
 
 GENOME = ">chr1 first\nAACCG\nGTTac\ngtNRA\nC\n>2\nGATTACA\n"
 WINDOW = {"type": "interval", "genome": "genome.fa"}
@@ -192,8 +194,65 @@ def test_five_chromosomes_are_enough_for_automatic_folds(peaks, encode):
 
 def test_overlapping_windows_on_one_chromosome_need_a_split(peaks, encode):
     assert encode(peaks(1, step=20)[0]).summary["split"]["reason"].startswith("at random")
-    with pytest.raises(DataError, match="95 of 96 windows overlap another"):
+    with pytest.raises(DataError, match=r"test windows .* overlap a window .* would be at random"):
         encode(peaks(1, step=19)[0])
+    (warning,) = encode(peaks(1, step=19)[0], split="random").warnings
+    assert "overlap a window that the model learns from" in warning
+
+
+@pytest.mark.parametrize(
+    ("column", "split", "reason"),
+    [
+        (pl.format("p{}", pl.int_range(96) % 23).alias("patient_id"), "group", "by the 23 subj"),
+        (pl.date_range(date(2020, 1, 1), date(2020, 4, 5)).alias("date"), "time", "by time"),
+    ],
+)
+def test_overlap_counts_whatever_decides_the_split(peaks, encode, column, split, reason):
+    frame = pl.read_csv(peaks()[0], separator="\t", has_header=False, new_columns=NAMES)
+    apart = frame.with_columns(column)
+    assert not encode(apart, read={}).warnings
+    near = apart.with_columns(start=pl.int_range(96) // 8, end=pl.int_range(96) // 8 + 10)
+    with pytest.raises(DataError, match=f"overlap a window .* would be {reason}"):
+        encode(near, read={})
+    given = encode(near, read={}, split={split: near.columns[-1]})
+    assert "overlap a window" in " ".join(given.warnings)
+
+
+def test_listed_test_chromosomes_leave_whole_ones_to_validate_on(peaks, encode):
+    path, expected = peaks(step=1)
+    prepared = encode(path, split={"column": "chrom", "test": ["chr7"]})
+    fold = prepared.folds[0]
+    train, validation, test = (
+        {expected.index(window) % 8 for window in spelled(table)}
+        for table in (fold.train, fold.validation, fold.test)
+    )
+    assert (test, train & validation, prepared.warnings) == ({7}, set(), [])
+
+
+def test_positions_that_count_from_one_are_refused(peaks, encode):
+    frame = pl.read_csv(peaks()[0], separator="\t", has_header=False, new_columns=NAMES)
+    assert not encode(frame.with_columns(width=10), read={}).warnings
+    with pytest.raises(DataError, match="so the positions count from 1"):
+        encode(frame.with_columns(width=11), read={})
+
+
+def test_a_label_does_not_choose_the_strand():
+    with pytest.raises(ArgumentError, match="Give the input stranded: false"):
+        fl.encode({"strand": [1]}, "strand", inputs={"window": WINDOW})
+
+
+def test_the_ending_of_a_bed_file_counts_for_the_cache(write, prepare):
+    rows = "".join(f"chr1 {n} {n + 5} . {n % 7}.5 + {n % 5}.25\n" for n in range(40))
+    for name, column in (("a.bed", "7"), ("a.narrowPeak", "signalValue")):
+        prepared = prepare(write(rows, name), labels=["score"], split="random")
+        assert column in prepared.folds[0].schema.inputs
+
+
+def test_clearing_the_cache_removes_the_indexes(cut):
+    cut(("2", 0, 3, "+"))
+    assert list(genome.indexes().iterdir())
+    cache.clear()
+    assert not list(genome.indexes().iterdir())
 
 
 def test_a_window_and_its_other_strand_are_copies(peaks, encode):

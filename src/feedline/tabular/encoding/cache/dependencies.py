@@ -31,8 +31,9 @@ def file_columns(spec: DataSpec, code: Code) -> list[str]:
 def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCallback) -> str:
     """Hash the source's content, with that of the files which its inputs name."""
     content = content_digest(source, spec.read)
-    for each in (windows := windows_of(spec, code)).values():
-        content = xxhash.xxh3_128_hexdigest((content + each.genome.digest).encode())
+    windows = windows_of(spec, code)
+    for genome in {each.genome.path: each.genome.digest for each in windows.values()}.values():
+        content = xxhash.xxh3_128_hexdigest((content + genome).encode())
     if not (names := file_columns(spec, code)):
         return content
     digest = xxhash.xxh3_128(content.encode())

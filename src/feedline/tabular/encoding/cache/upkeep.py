@@ -10,6 +10,7 @@ from pathlib import Path
 from feedline.data.sharing.files import lasting_root
 from feedline.errors import WorkFailed
 from feedline.tabular.encoding.cache.entry import LEASE, is_leased, locked, read_index
+from feedline.tabular.encoding.reading.genome import indexes
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -51,7 +52,11 @@ def entries() -> list[CacheEntry]:
 
 
 def clear() -> Cleared:
-    """Remove every entry that is not in use, and nothing else that the folder may hold."""
+    """Remove every entry that is not in use and the genomes' indexes, but no file of the user's."""
+    for index in indexes().glob("*.fai"):
+        if _KEY.fullmatch(index.stem):
+            with suppress(OSError):
+                index.unlink()
     cleared = Cleared([], [])
     for entry in entries():
         (cleared.removed if _remove(location() / entry.key) else cleared.kept).append(entry)

@@ -27,6 +27,11 @@ def is_bed(name: str, head: bytes) -> bool:
     return bool(BED_NAME.search(name) or _TRACK.match(head))
 
 
+def kind_in_name(name: str) -> str:
+    """Return what a file's name says about its columns, which its content does not."""
+    return ("peaks" if _PEAKS.search(name) else "bed") if BED_NAME.search(name) else ""
+
+
 class BedPart:
     """The columns have the given `names`, those of a header line, or else the format's own.
 

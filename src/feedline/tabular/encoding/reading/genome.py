@@ -59,7 +59,7 @@ class Genome:
             import pyfaidx
         except ImportError:
             raise DataError("An interval needs an extra: pip install 'feedline[bio]'.") from None
-        cached = lasting_root() / "genomes" / f"{self.digest}.fai"
+        cached = indexes() / f"{self.digest}.fai"
         try:
             # The open file outlives the folder.
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -81,6 +81,11 @@ class Genome:
         except OSError as error:
             raise DataError(f"Cannot open the genome {path}: {error.strerror or error}.") from error
         return opened
+
+
+def indexes() -> Path:
+    """Return the folder of the cached indexes."""
+    return lasting_root() / "genomes"
 
 
 def place_key(name: str) -> str:

@@ -14,7 +14,7 @@ import xxhash
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.reading import frames
 from feedline.tabular.encoding.reading.arff import ArffPart, is_arff
-from feedline.tabular.encoding.reading.bed import BedPart, is_bed
+from feedline.tabular.encoding.reading.bed import BedPart, is_bed, kind_in_name
 from feedline.tabular.encoding.reading.chunk import Chunk, Derived, Likely, Omission, Part
 from feedline.tabular.encoding.reading.delimited import DelimitedPart
 from feedline.tabular.encoding.reading.fasta import FastaPart, is_fasta
@@ -185,7 +185,7 @@ def files_of(source: Path, read: ReadSpec) -> list[Path]:
 def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
     """Hash the content alone, so that a file may be moved, renamed or touched.
 
-    Of several files' names, only the splits that they name count.
+    Of several files' names, only the splits that they name count. So does the ending of BED.
     """
     digest = xxhash.xxh3_128()
     if isinstance(source, pl.DataFrame):
@@ -199,6 +199,8 @@ def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
         with _reading(file.name), file.path.open("rb") as stream:
             content = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
         digest.update(repr((content, file.keys)).encode())
+        if read.rules.reads_fasta_and_bed:
+            digest.update(kind_in_name(file.name).encode())
         if len(files) > 1 and read.rules.infers_split:
             digest.update(split_in_name(file.name).encode())
     return digest.hexdigest()

@@ -97,9 +97,14 @@ class _Cutter:
                     "or name the columns in data.read.names."
                 )
             self.needs.append(column)
+        self._cut_from = list(self.needs)
+        self._width = _named(reader, "width") or _named(reader, "length")
+        if self._width:
+            self.needs.append(self._width)
 
     def __call__(self, chunk: Chunk) -> pl.Series:
-        columns = [as_text(chunk.frame.get_column(name)).fill_null("") for name in self.needs]
+        self._refuse_counting_from_one(chunk)
+        columns = [as_text(chunk.frame.get_column(name)).fill_null("") for name in self._cut_from]
         letters = []
         for row, cells in enumerate(zip(*(cells.to_list() for cells in columns), strict=True)):
             try:
@@ -107,6 +112,20 @@ class _Cutter:
             except _BadInterval as problem:
                 raise DataError(f"{chunk.location.of(row)}: {problem}") from None
         return pl.Series(letters, dtype=pl.String)
+
+    def _refuse_counting_from_one(self, chunk: Chunk) -> None:
+        """The tables of Bioconductor and MACS count from 1, and their widths show it."""
+        if not self._width:
+            return
+        start, end, width = (
+            as_text(chunk.frame.get_column(name)).cast(pl.Float64, strict=False)
+            for name in (*self.needs[1:3], self._width)
+        )
+        if (end - start + 1).eq_missing(width).all():
+            raise DataError(
+                f"{chunk.location.of(0)}: {self._width!r} is end - start + 1, so the positions "
+                "count from 1. Subtract 1 from each start, since they must count from 0 as in BED."
+            )
 
     @cached_property
     def _fasta(self) -> Any:

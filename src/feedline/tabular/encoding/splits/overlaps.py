@@ -1,46 +1,63 @@
-"""Windows that overlap share their letters, so a random split would test on what was learned."""
+"""Windows that overlap share their letters, so they may not be on different sides of a split."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
 
 from feedline.errors import DataError
-from feedline.tabular.encoding.splits.stratify import Codes
+from feedline.tabular.encoding.cells.spelling import Mask
+from feedline.tabular.encoding.reading.windows import coordinates_in
+from feedline.tabular.encoding.spec import InputSpec
 from feedline.tabular.encoding.splits.subjects import Groups
-from feedline.tabular.encoding.staging.column import StagedColumn
+from feedline.tabular.encoding.staging.stage import Stage
 
 _FEWEST_CHROMOSOMES = 5
 _HARMLESS_SHARE = 0.01
 
 
-def held_out_chromosomes(column: StagedColumn, sides: Codes) -> Groups | None:
-    """Return the chromosomes if the table's own split keeps each whole, and leaves enough."""
-    groups = Groups.of(column)
-    return groups if len(groups.sizes) >= _FEWEST_CHROMOSOMES and groups.lie_within(sides) else None
+def chromosomes_of(stage: Stage, inputs: Mapping[str, InputSpec]) -> Groups | None:
+    """Return the chromosomes of the windows, if there are enough to hold some out."""
+    if not any(spec.genome for spec in inputs.values()):
+        return None
+    groups = Groups.of(stage[coordinates_in(stage.reader)[0]])
+    return groups if len(groups.sizes) >= _FEWEST_CHROMOSOMES else None
 
 
-def chromosomes_to_hold_out(coordinates: Sequence[StagedColumn], length: int) -> Groups | None:
-    """Return the chromosomes, or None if they are too few and the windows may be drawn singly.
+def check_overlap(
+    stage: Stage, inputs: Mapping[str, InputSpec], rows: Mapping[str, Mask], guessed: str | None
+) -> list[str]:
+    """Return a warning if held-out windows overlap training windows.
 
-    The `coordinates` are chrom, start and end. A `length` of 0 stands for each interval's own.
+    If neither the user nor the table gave the split, `guessed` is its reason, and this raises.
     """
-    groups = Groups.of(coordinates[0])
-    if len(groups.sizes) >= _FEWEST_CHROMOSOMES:
-        return groups
-    start, end = (pl.concat(c.texts()).cast(pl.Float64).to_numpy() for c in coordinates[1:])
-    if length:
-        start = (start + end - length) // 2
-        end = start + length
-    shift = groups.codes * (end.max() - start.min() + 1)  # The chromosomes are laid end to end.
-    order = np.argsort(start + shift)
-    start, end = (start + shift)[order], (end + shift)[order]
-    overlapping = np.count_nonzero(start[1:] < np.maximum.accumulate(end)[:-1])
-    if overlapping > _HARMLESS_SHARE * len(start):
+    lengths = [spec.length for spec in inputs.values() if spec.genome]
+    if not lengths:
+        return []
+    chrom, *ends = (pl.concat(stage[name].texts()) for name in coordinates_in(stage.reader))
+    first, last = (cells.cast(pl.Float64, strict=False).to_numpy() for cells in ends)
+    start = np.min([(first + last - n) // 2 if n else first for n in lengths], axis=0)
+    end = np.max([(first + last + n) // 2 if n else last for n in lengths], axis=0)
+    # The chromosomes are laid end to end.
+    codes = chrom.str.strip_prefix("chr").rank("dense").to_numpy()
+    shift = codes * (end.max() - start.min() + 1)
+    start, end, train = start + shift, end + shift, rows["train"]
+    starts, stops = np.sort(start[train]), np.sort(end[train])
+    # More training windows start before such a window's end than have ended by its start.
+    overlaps = np.searchsorted(starts, end) > np.searchsorted(stops, start, "right")
+    found = [
+        f"{count:,} of {total:,} {name} windows"
+        for name in ("test", "validation")
+        if (count := np.count_nonzero(overlaps & rows[name]))
+        > _HARMLESS_SHARE * (total := np.count_nonzero(rows[name]))
+    ]
+    if not found:
+        return []
+    problem = f"{' and '.join(found)} overlap a window that the model learns from"
+    fix = "name the chromosomes, or a column of regions, in data.split.group"
+    if guessed:
         raise DataError(
-            f"{overlapping:,} of {len(start):,} windows overlap another, so a random split would "
-            f"test on letters that the model has learned, and {len(groups.sizes)} chromosome(s) "
-            "are too few to hold some out. Add a column of regions and name it in "
-            "data.split.group, or set data.split to random if the overlap does no harm."
+            f"{problem}. The split would be {guessed}. For a score on new DNA, {fix}. If the "
+            "overlap does no harm, give data.split yourself, as random or with its group or time."
         )
-    return None
+    return [f"{problem}, so the scores are too good for new DNA. To avoid that, {fix}."]

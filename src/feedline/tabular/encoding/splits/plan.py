@@ -15,7 +15,7 @@ from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.reading.windows import coordinates_in
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
-from feedline.tabular.encoding.splits.overlaps import chromosomes_to_hold_out, held_out_chromosomes
+from feedline.tabular.encoding.splits.overlaps import chromosomes_of
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
 from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
@@ -87,6 +87,12 @@ def plan_split(
 ) -> SplitPlan:
     """Plan the split that `spec` gives, or else the first that fits the parsed `stage`."""
     plan = _follow_table(stage, spec, inputs, notice) if _is_open(spec) else _as_given(stage, spec)
+    is_drawn_singly = plan.sides is not None and not (
+        plan.groups or plan.times or spec.split.random
+    )
+    if is_drawn_singly and (groups := chromosomes_of(stage, inputs)):
+        assert plan.sides is not None
+        plan = replace(plan, groups=groups) if groups.lie_within(plan.sides) else plan
     if plan.groups and (blank := np.count_nonzero(plan.groups.blank)):
         notice(f"{blank:,} row(s) have no {plan.groups.column!r}, and each is a group of its own.")
     if plan.times and (blank := np.count_nonzero(np.isnan(plan.times.values))):
@@ -116,8 +122,8 @@ def _as_given(stage: Stage, data: DataSpec) -> SplitPlan:
 def _follow_table(
     stage: Stage, data: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
 ) -> SplitPlan:
-    lengths = [spec.length or 0 for spec in inputs.values() if spec.genome]
-    coordinates = coordinates_in(stage.reader) if lengths else []
+    has_windows = any(spec.genome for spec in inputs.values())
+    coordinates = coordinates_in(stage.reader) if has_windows else []
     columns = {
         name: column
         for name, column in stage.columns.items()
@@ -136,9 +142,6 @@ def _follow_table(
     found = find_subjects(candidates, labels)
     groups, times = found.subjects, find_times(columns, dates)
     if plan:
-        if coordinates and not groups:
-            assert plan.sides is not None
-            groups = held_out_chromosomes(stage[coordinates[0]], plan.sides)
         return _drawn_alike(plan, groups, times, notice)
     drifts = groups and times and _stretches(times).have_similar(labels)
     if groups and (not drifts or groups.have_similar(labels)):
@@ -160,9 +163,7 @@ def _follow_table(
             "the latest rows",
             times=times,
         )
-    if lengths and (
-        groups := chromosomes_to_hold_out([stage[name] for name in coordinates], max(lengths))
-    ):
+    if groups := chromosomes_of(stage, inputs):
         return SplitPlan(
             data.split.model_copy(update={"group": groups.column}),
             f"by the {len(groups.sizes):,} chromosomes in {groups.column!r}, since windows near "
