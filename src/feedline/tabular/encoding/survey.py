@@ -15,6 +15,7 @@ from feedline.tabular.encoding.reading.windows import (
     coordinates_in,
     has_strands,
     open_with_windows,
+    refuse_unnamed_strands,
     windows_of,
 )
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, LabelSpec
@@ -61,6 +62,9 @@ def survey(
     named = named_columns(spec)
     reader = open_with_windows(source, spec.read, named, windows := windows_of(spec, code))
     require_columns(reader, named)
+    if any(each.stranded is None for each in windows.values()) and not has_strands(reader):
+        modelled = set(map(tidy_name, [*spec.labels, *(spec.inputs or ())]))
+        refuse_unnamed_strands(reader, [name for name in reader.columns if name not in modelled])
     taken = {tidy_name(name) for name, by in named.items() if by != "data.split.time names"}
     untyped = InputSpec()
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}

@@ -114,6 +114,7 @@ def test_a_genome_may_be_compressed_in_blocks(cut, write):
     [
         (">2\nAC\nGTAC\nA\n", "Cannot index the genome .* not consistent"),
         (">2\nAC\n>2\nGT\n", "Cannot index the genome .* Duplicate"),
+        (">2\nAC \nGT \n", "Cannot index the genome .* contain spaces"),
         ("a,b\n1,2\n", "Cannot index the genome"),
         ("", "Cannot index the genome"),
         (gzip.compress(GENOME.encode())[:-9], "cannot be decompressed"),
@@ -227,6 +228,8 @@ def test_listed_test_chromosomes_leave_whole_ones_to_validate_on(peaks, encode):
         for table in (fold.train, fold.validation, fold.test)
     )
     assert (test, train & validation, prepared.warnings) == ({7}, set(), [])
+    # One chromosome is resampled in stretches, so that its score has an interval.
+    assert fold.test_clusters.tolist() == [row * 10 // 12 for row in range(12)]
 
 
 def test_positions_that_count_from_one_are_refused(peaks, encode):
@@ -234,6 +237,21 @@ def test_positions_that_count_from_one_are_refused(peaks, encode):
     assert not encode(frame.with_columns(width=10), read={}).warnings
     with pytest.raises(DataError, match="so the positions count from 1"):
         encode(frame.with_columns(width=11), read={})
+
+
+@pytest.mark.parametrize("split", [{}, {"group": "chrom"}, {"column": "chrom", "test": ["chr7"]}])
+def test_a_chromosome_with_two_names_is_not_split(peaks, encode, split):
+    path, _ = peaks()
+    path.write_text(path.read_text().replace("chr7", "7", 5))
+    with pytest.raises(DataError, match="has both '7' and 'chr7' in 'chrom'"):
+        encode(path, split=split)
+
+
+def test_strands_under_another_name_are_not_ignored(peaks, encode):
+    path, read = peaks()[0], {"names": [*NAMES[:5], "orientation"]}
+    with pytest.raises(DataError, match=r"'orientation' of peaks.bed holds \+ and -"):
+        encode(path, read=read)
+    assert encode(path, read=read, inputs={"window": WINDOW | {"stranded": False}}).folds
 
 
 def test_a_label_does_not_choose_the_strand():

@@ -5,6 +5,7 @@ The index is cached under the digest of the file's content.
 """
 
 import hashlib
+import re
 import shutil
 import tempfile
 import time
@@ -70,13 +71,14 @@ class Genome:
                 opened = pyfaidx.Faidx(plain, indexname=index, as_raw=True)
                 weakref.finalize(opened, opened.file.close)
                 if is_new:
+                    _refuse_spaces(opened)
                     with suppress(OSError):  # Without the cache, the next use is only slower.
                         make_private_folder(cached.parent)
                         atomic.write(cached, index.read_bytes())
         except (pyfaidx.FastaIndexingError, ValueError) as error:
             raise DataError(
                 f"Cannot index the genome {path}: {str(error).rstrip('.')}. Give a FASTA file in "
-                "which each chromosome has its own name, and lines of one length."
+                "which each chromosome has its own name, and lines of one length without spaces."
             ) from error
         except OSError as error:
             raise DataError(f"Cannot open the genome {path}: {error.strerror or error}.") from error
@@ -101,6 +103,13 @@ def _found_again(name: str, place: str) -> Path:
         f"The genome {place} is no longer there. Put it back, or work in a folder from which "
         f"{name} leads to it."
     )
+
+
+def _refuse_spaces(opened: Any) -> None:
+    """pyfaidx counts a space as a letter, which would shift all later positions."""
+    for name, record in opened.index.items():
+        if record.rlen and re.search(r"\s", opened.fetch(name, 1, min(record.lenc, 1000))):
+            raise ValueError(f"the lines of {name} contain spaces")
 
 
 def _plain(path: Path, folder: Path) -> Path:

@@ -1,6 +1,7 @@
 """This module adds columns of letters to a source, cut from a genome at each row's coordinates."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ _IS_REVERSE = dict.fromkeys(("+", "1", "+1", ".", "*", ""), False) | {"-": True,
 _COMPLEMENT = str.maketrans("ACGTURYKMBDHVacgturykmbdhv", "TGCAAYRMKVHDBtgcaayrmkvhdb")
 _LETTERS_AT_ONCE = 8_000_000
 _USUAL_LENGTH = 1000
+_MOST_INSPECTED = 1000
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,22 @@ def has_strands(reader: SourceReader) -> bool:
     return _named(reader, "strand") is not None
 
 
+def refuse_unnamed_strands(reader: SourceReader, unused: list[str]) -> None:
+    """Raise if the first cells of one of the `unused` columns are strands."""
+    chunk = None
+    if 0 < len(unused) <= _MOST_INSPECTED:
+        with suppress(DataError):  # The user may have left a column out since it cannot be read.
+            chunk = next(reader.chunks(unused, lambda _: {}), None)
+    for name, cells in zip(unused, chunk.frame if chunk else (), strict=False):
+        is_text = cells.dtype in (pl.String, pl.Categorical, pl.Enum)
+        if is_text and set(cells.drop_nulls().unique()) - {".", "*", ""} == {"+", "-"}:
+            raise DataError(
+                f"The column {name!r} of {reader.name} holds + and -. If these are strands, "
+                "name it 'strand', in the file or in data.read.names. If not, give the "
+                "interval stranded: false."
+            )
+
+
 def _named(reader: SourceReader, name: str) -> str | None:
     """Return the column of this name, in any case."""
     alike = (column for column in reader.columns if column.lower() == name)
@@ -94,7 +112,8 @@ class _Cutter:
                 raise DataError(
                     f"{reader.name} has no column {needed!r}, which the interval {name!r} is read "
                     f"from. It has {abridged(list(map(repr, reader.columns)))}. Add the column, "
-                    "or name the columns in data.read.names."
+                    "or name the columns in data.read.names. Positions must count from 0, so "
+                    "subtract 1 from the starts of a table from Bioconductor, GFF or VCF."
                 )
             self.needs.append(column)
         self._cut_from = list(self.needs)

@@ -26,7 +26,7 @@ Folds = int | Literal["auto"]
 _AUTO_FOLDS = 5
 _MOST_ROWS_FOR_AUTO_FOLDS = 50_000
 _STRETCHES = 10
-"""The test rows of a split by time are resampled in this many stretches."""
+"""The test rows of a split by time or chromosome are resampled in this many stretches."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Split:
         A cluster is a group, a stretch of time, or a row with its copies. None is for single rows.
         """
         test, plan = self.sides == TEST, self.plan
-        if plan.times:
-            keys = plan.times.stretches(_STRETCHES, test)
+        if order := plan.times or plan.places:
+            keys = order.stretches(_STRETCHES, test)
         elif plan.groups:
             keys = plan.groups.codes[test]
         elif self.copies is not None and (np.bincount(self.copies[test]) > 1).any():
@@ -75,6 +75,8 @@ class Split:
         clusters = (
             "stretches of time" if plan.times else "groups" if plan.groups else "sets of equal rows"
         )
+        if plan.places and not plan.times:
+            clusters = "stretches of the genome"
         known = {"known_subjects": plan.known_subjects} if plan.known_subjects else {}
         return {"kind": plan.kind, "reason": f"{reason}.", "clusters": clusters} | known
 

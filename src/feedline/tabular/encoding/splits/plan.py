@@ -15,7 +15,7 @@ from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.reading.windows import coordinates_in
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
-from feedline.tabular.encoding.splits.overlaps import chromosomes_of
+from feedline.tabular.encoding.splits.overlaps import chromosomes_of, places_in_genome
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
 from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
@@ -44,6 +44,8 @@ class SplitPlan:
     times: Times | None = None
     known_subjects: str | None = None
     """This column has subjects that the table's own split puts on several sides."""
+    places: Times | None = None
+    """If chromosomes are held out, this orders the rows along the genome."""
 
     @property
     def kind(self) -> Kind:
@@ -92,7 +94,11 @@ def plan_split(
     )
     if is_drawn_singly and (groups := chromosomes_of(stage, inputs)):
         assert plan.sides is not None
-        plan = replace(plan, groups=groups) if groups.lie_within(plan.sides) else plan
+        has_spare = len(np.unique(groups.codes[plan.sides == named.TRAIN])) > 2
+        plan = replace(plan, groups=groups) if has_spare and groups.lie_within(plan.sides) else plan
+    if any(each.genome for each in inputs.values()):
+        split_by = [plan.column, plan.groups.column if plan.groups else None]
+        plan = replace(plan, places=places_in_genome(stage, split_by))
     if plan.groups and (blank := np.count_nonzero(plan.groups.blank)):
         notice(f"{blank:,} row(s) have no {plan.groups.column!r}, and each is a group of its own.")
     if plan.times and (blank := np.count_nonzero(np.isnan(plan.times.values))):
