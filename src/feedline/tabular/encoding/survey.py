@@ -11,7 +11,13 @@ from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_labe
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
-from feedline.tabular.encoding.reading.source import open_reader
+from feedline.tabular.encoding.reading.windows import (
+    coordinates_in,
+    has_strands,
+    open_with_windows,
+    refuse_unnamed_strands,
+    windows_of,
+)
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, LabelSpec
 from feedline.tabular.encoding.splits.plan import SplitPlan, columns_to_inspect, plan_split
 from feedline.tabular.encoding.staging.column import Keep
@@ -44,20 +50,25 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
         code.load(reference)
     spec, notices = with_folder_defaults(spec, source)
     with Spool() as spool:
-        found = survey(spec, source, spool, silent)
+        found = survey(spec, source, code, spool, silent)
     if found.plan.kind != "random":
         notices.append(f"Split: {found.plan.reason}.")
     return found.spec, [*notices, *map(str, found.notices)]
 
 
-def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback) -> Survey:
+def survey(
+    spec: DataSpec, source: Any, code: Code, spool: Spool, progress: ProgressCallback
+) -> Survey:
     named = named_columns(spec)
-    reader = open_reader(source, spec.read, named)
+    reader = open_with_windows(source, spec.read, named, windows := windows_of(spec, code))
     require_columns(reader, named)
+    if any(each.stranded is None for each in windows.values()) and not has_strands(reader):
+        modelled = set(map(tidy_name, [*spec.labels, *(spec.inputs or ())]))
+        refuse_unnamed_strands(reader, [name for name in reader.columns if name not in modelled])
     taken = {tidy_name(name) for name, by in named.items() if by != "data.split.time names"}
     untyped = InputSpec()
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
-    keeps = dict.fromkeys(named, Keep.ALL)
+    keeps = dict.fromkeys([*named, *(coordinates_in(reader) if windows else ())], Keep.ALL)
     if spec.inputs:
         others = [name for name in reader.columns if name not in taken and name not in named]
         keeps |= dict.fromkeys(columns_to_inspect(spec, reader, others), Keep.ALL)
@@ -69,6 +80,11 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
     )
 
     notices = reader.notices
+    if reader.has_bed_files and spec.inputs is None:
+        notices.append(
+            f"The model gets the columns of {reader.name}, and no DNA. To learn from the letters, "
+            "list 'window: {type: interval, genome: FILE.fa, length: 200}' under data.inputs."
+        )
     if stage.unlabelled:
         advice = stage.missing_label_advice()
         notices.append(Omission(f"Left out {stage.unlabelled:,} row(s) without a label.{advice}"))
@@ -84,6 +100,8 @@ def survey(spec: DataSpec, source: Any, spool: Spool, progress: ProgressCallback
                 column = infer_input(stage, name, notices.append, listed=spec.inputs is not None)
             if column.type == "category" and column.merge_spellings is None:
                 column = infer_spellings(stage[name], column, notices.append)
+            if column.genome and column.stranded is None:
+                column = column.model_copy(update={"stranded": has_strands(reader)})
             inputs[name] = column_type(column.type).complete(stage[name], column)
         except LeftOut as reason:
             left_out[name] = str(reason)

@@ -12,8 +12,10 @@ from feedline.common.formatting import counted
 from feedline.errors import DataError
 from feedline.tabular.encoding.reading.header import TIME_INDEX
 from feedline.tabular.encoding.reading.source import SourceReader
+from feedline.tabular.encoding.reading.windows import coordinates_in
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
+from feedline.tabular.encoding.splits.overlaps import chromosomes_of, places_in_genome
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
 from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
@@ -42,6 +44,8 @@ class SplitPlan:
     times: Times | None = None
     known_subjects: str | None = None
     """This column has subjects that the table's own split puts on several sides."""
+    places: Times | None = None
+    """If chromosomes are held out, this orders the rows along the genome."""
 
     @property
     def kind(self) -> Kind:
@@ -85,6 +89,16 @@ def plan_split(
 ) -> SplitPlan:
     """Plan the split that `spec` gives, or else the first that fits the parsed `stage`."""
     plan = _follow_table(stage, spec, inputs, notice) if _is_open(spec) else _as_given(stage, spec)
+    is_drawn_singly = plan.sides is not None and not (
+        plan.groups or plan.times or spec.split.random
+    )
+    if is_drawn_singly and (groups := chromosomes_of(stage, inputs)):
+        assert plan.sides is not None
+        has_spare = len(np.unique(groups.codes[plan.sides == named.TRAIN])) > 2
+        plan = replace(plan, groups=groups) if has_spare and groups.lie_within(plan.sides) else plan
+    if any(each.genome for each in inputs.values()):
+        split_by = [plan.column, plan.groups.column if plan.groups else None]
+        plan = replace(plan, places=places_in_genome(stage, split_by))
     if plan.groups and (blank := np.count_nonzero(plan.groups.blank)):
         notice(f"{blank:,} row(s) have no {plan.groups.column!r}, and each is a group of its own.")
     if plan.times and (blank := np.count_nonzero(np.isnan(plan.times.values))):
@@ -114,9 +128,12 @@ def _as_given(stage: Stage, data: DataSpec) -> SplitPlan:
 def _follow_table(
     stage: Stage, data: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
 ) -> SplitPlan:
+    has_windows = any(spec.genome for spec in inputs.values())
+    coordinates = coordinates_in(stage.reader) if has_windows else []
     columns = {
         name: column
         for name, column in stage.columns.items()
+        if name not in coordinates
         if name not in data.labels and (name not in inputs or inputs[name].type in _PLAIN_TYPES)
     }
     dates = {name for name, spec in inputs.items() if spec.type == "date"}
@@ -151,6 +168,13 @@ def _follow_table(
             f"by time, since the rows are in the order of {_quoted(times)}. The score is that on "
             "the latest rows",
             times=times,
+        )
+    if groups := chromosomes_of(stage, inputs):
+        return SplitPlan(
+            data.split.model_copy(update={"group": groups.column}),
+            f"by the {len(groups.sizes):,} chromosomes in {groups.column!r}, since windows near "
+            "each other are alike. The score is that on new chromosomes",
+            groups=groups,
         )
     if groups := found.doubtful:
         raise DataError(
