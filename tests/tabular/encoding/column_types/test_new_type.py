@@ -97,6 +97,6 @@ def test_a_new_type_is_described(inputs, prepare, capsys):
 
 def test_a_new_type_takes_only_its_own_settings(inputs):
     with pytest.raises(
-        ArgumentError, match="'length' is a setting of type sequence or text or words"
+        ArgumentError, match="'length' is a setting of type sequence or interval or text or words"
     ):
         fl.encode(ROWS, "y", inputs={"tint": {"type": "colour", "length": 3}})
