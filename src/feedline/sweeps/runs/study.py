@@ -80,10 +80,15 @@ class TrialRecord:
         return self.kind == "trial"
 
     @property
+    def present_picks(self) -> dict[str, Any]:
+        """Its picks from the present space."""
+        return self.picks if self.carried is None else self.carried
+
+    @property
     def all_picks(self) -> dict[str, Any]:
         """Its picks from the present space, and those that it has asked for."""
-        picks = self.picks if self.carried is None else self.carried
-        return picks | {each.parameter.key: each.pick for each in self.suggestions.values()}
+        asked = {each.parameter.key: each.pick for each in self.suggestions.values()}
+        return self.present_picks | asked
 
     @property
     def machine_failed(self) -> bool:

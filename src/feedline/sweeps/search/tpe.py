@@ -120,8 +120,7 @@ class Tpe:
     def _as_running(self, record: TrialRecord) -> FrozenTrial:
         # Under `lag`, only what was fixed at a trial's start is known whatever the timing.
         known = [*record.drafts, *(() if self._lag else record.suggestions.values())]
-        picks = record.picks if record.carried is None else record.carried
-        picks = picks | {each.parameter.key: each.pick for each in known}
+        picks = record.present_picks | {each.parameter.key: each.pick for each in known}
         every = distributions_of(record, self._space)
         every |= {each.parameter.key: distribution_of(each.parameter.dimension) for each in known}
         distributions = {key: every[key] for key in picks}

@@ -143,8 +143,8 @@ def build(
 
     for name in split.plan.times.columns if split.plan.times else ():
         del outliers[name]  # The held-out times lie beyond the others by design.
-    encoded[0] = replace(encoded[0], test_clusters=split.test_clusters())
-    encoded[0] = replace(encoded[0], test_rows=first["test"].nonzero()[0].astype("int32"))
+    test_rows = first["test"].nonzero()[0].astype("int32")
+    encoded[0] = replace(encoded[0], test_clusters=split.test_clusters(), test_rows=test_rows)
     warnings = [
         *fitted[0].outlier_warnings(outliers),
         *_unmeasurable(targets, first),

@@ -17,9 +17,13 @@ _FEWEST_CHROMOSOMES = 5
 _HARMLESS_SHARE = 0.01
 
 
+def has_windows(inputs: Mapping[str, InputSpec]) -> bool:
+    return any(spec.genome for spec in inputs.values())
+
+
 def chromosomes_of(stage: Stage, inputs: Mapping[str, InputSpec]) -> Groups | None:
     """Return the chromosomes of the windows, if there are enough to hold some out."""
-    if not any(spec.genome for spec in inputs.values()):
+    if not has_windows(inputs):
         return None
     groups = Groups.of(stage[coordinates_in(stage.reader)[0]])
     return groups if len(groups.sizes) >= _FEWEST_CHROMOSOMES else None

@@ -15,7 +15,7 @@ from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.reading.windows import coordinates_in
 from feedline.tabular.encoding.spec import DataSpec, InputSpec, SplitSpec
 from feedline.tabular.encoding.splits import named
-from feedline.tabular.encoding.splits.overlaps import chromosomes_of, places_in_genome
+from feedline.tabular.encoding.splits.overlaps import chromosomes_of, has_windows, places_in_genome
 from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may_name_subjects
 from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
@@ -96,7 +96,7 @@ def plan_split(
         assert plan.sides is not None
         has_spare = len(np.unique(groups.codes[plan.sides == named.TRAIN])) > 2
         plan = replace(plan, groups=groups) if has_spare and groups.lie_within(plan.sides) else plan
-    if any(each.genome for each in inputs.values()):
+    if has_windows(inputs):
         split_by = [plan.column, plan.groups.column if plan.groups else None]
         plan = replace(plan, places=places_in_genome(stage, split_by))
     if plan.groups and (blank := np.count_nonzero(plan.groups.blank)):
@@ -128,8 +128,7 @@ def _as_given(stage: Stage, data: DataSpec) -> SplitPlan:
 def _follow_table(
     stage: Stage, data: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
 ) -> SplitPlan:
-    has_windows = any(spec.genome for spec in inputs.values())
-    coordinates = coordinates_in(stage.reader) if has_windows else []
+    coordinates = coordinates_in(stage.reader) if has_windows(inputs) else []
     columns = {
         name: column
         for name, column in stage.columns.items()
