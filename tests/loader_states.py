@@ -1,13 +1,9 @@
 """Looking into a loader's state, and writing one as the releases did."""
 
 import json
-from pathlib import Path
 
 from feedline.data.loader.state import read
 from feedline.data.order.mixture import Phase
-
-FLAT = json.loads((Path(__file__).parent / "data/loader/samples/states-d1c6c97.json").read_text())
-"""The samples of version 4 as they were written before a state had `details`."""
 
 
 def details(state):

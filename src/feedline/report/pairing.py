@@ -143,7 +143,6 @@ def _number_rows_alike(*runs: TableResults) -> bool:
     one, other = (
         (
             run.manifest.first_format,
-            run.manifest.is_early,
             run.manifest.experiment.data.read.model_dump(
                 exclude=_READING_OF_CELLS if has_all else None
             ),
@@ -157,9 +156,8 @@ def _number_rows_alike(*runs: TableResults) -> bool:
 def _what_decides_the_split(run: TableResults) -> list[Any]:
     manifest = run.manifest
     data = manifest.experiment.data.model_dump(exclude={"path"})
-    rules = manifest.first_format, manifest.is_early
     # The first category label stratifies the split, so the order of the labels counts.
-    return [data, list(data["labels"]), manifest.experiment.seed, rules]
+    return [data, list(data["labels"]), manifest.experiment.seed, manifest.first_format]
 
 
 def _name_of_clusters(run: TableResults) -> str:

@@ -5,7 +5,6 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from loader_states import FLAT, details
 from places import TESTS
 
 import feedline as fl
@@ -50,15 +49,11 @@ def test_a_state_from_before_the_lanes_keeps_its_order_for_good(folder, kind):
         assert first_tokens(loader) == sample["rows"]
 
 
-@pytest.mark.parametrize("is_flat", [False, True])
-def test_a_state_of_version_4_resumes(folder, is_flat):
+def test_a_state_of_version_4_resumes(folder):
     sample, loader = (
         json.loads((SAMPLES / "state-version-4-lanes.json").read_text()),
         loader_of("lanes", folder),
     )
-    loader.load_state_dict(FLAT["lanes"] if is_flat else sample["state"])
-    marks = {"ignores_dataset_seeds": True} if is_flat else {}
-    state = loader.state_dict()
-    assert details(state) == details(sample["state"]) | marks
-    assert state | {"details": sample["state"]["details"]} == sample["state"]
+    loader.load_state_dict(sample["state"])
+    assert loader.state_dict() == sample["state"]
     assert first_tokens(loader) == sample["rows"]

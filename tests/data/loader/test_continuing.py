@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from loader_states import FLAT, as_released
+from loader_states import as_released
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -312,10 +312,8 @@ def test_a_state_recognises_its_split(data):
     make(1).load_state_dict(as_released(state))
 
 
-@pytest.mark.parametrize(
-    "stored", [json.loads((Path(__file__).parent / "samples/state-checks.json").read_text()), FLAT]
-)
-def test_stored_states_with_digests_and_an_origin_resume(stored):
+def test_stored_states_with_digests_and_an_origin_resume():
+    stored = json.loads((Path(__file__).parent / "samples/state-checks.json").read_text())
     (loader := fl.Loader(iter(range(10)), 2)).load_state_dict(stored["generator"])
     assert (take(loader), loader.epoch) == ([[6, 7], [8, 9]], 2)
     (loader := fl.Loader(Subset(range(9), [7, 2, 5, 1]), 2)).load_state_dict(stored["subset"])

@@ -3,10 +3,8 @@
 import gc
 import json
 import multiprocessing
-import pickle
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -318,12 +316,6 @@ def test_steps_count_on_where_the_epochs_become_shorter():
     assert list(running) == list(steps(second, [1, 2])) == [8, 9, 10, 11]
     with pytest.raises(fl.FeedlineError, match="length changes with the epoch"):
         first.trace(11)
-
-
-def test_a_pickle_of_an_earlier_release_continues_after_a_change_of_weights():
-    sample = Path(__file__).parent / "samples/mix-d1c6c97.pickle"
-    loader, following = pickle.loads(sample.read_bytes())
-    assert take(loader, len(following)) == following
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])

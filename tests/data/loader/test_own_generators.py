@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loader_states import FLAT, as_released, details
+from loader_states import as_released, details
 from torch.utils.data import ConcatDataset, Subset
 
 import feedline as fl
@@ -310,20 +310,6 @@ def test_a_resume_draws_what_the_whole_run_does():
     resumed.load_state_dict(state)
     assert torch.cat(list(resumed)).tolist() == (rest := torch.cat(list(batches)).tolist())
     assert rest[0] == 0.8489735666456147
-
-
-@pytest.mark.parametrize("seed", [5, None])
-def test_a_flat_state_keeps_the_draws_that_ignored_the_datasets_seed(seed):
-    def make():
-        return fl.Loader(Augmented(random.Random(seed).random), 4, seed=0)
-
-    state = FLAT["own generator"]
-    for _ in range(2):
-        (loader := make()).load_state_dict(state)
-        assert loader.peek()[0].item() == 0.026009488075960485
-        state = loader.state_dict()
-    loader.load_state_dict(make().state_dict())
-    assert loader.peek().equal(make().peek())
 
 
 def test_a_released_state_leaves_the_generators_alone_for_good():

@@ -18,11 +18,11 @@ def sweep(tmp_path, monkeypatch, foreground):
 
 
 @pytest.fixture
-def make_early():
-    """Mark the stored run as one of the first of format 3."""
+def make_earlier():
+    """Mark the stored run as one that began in format 2."""
 
-    def make_early():
+    def make_earlier():
         results = fl.Run("run")._results
-        replace(results.manifest, is_early=True).write(results.folder)
+        replace(results.manifest, first_format=2).write(results.folder)
 
-    return make_early
+    return make_earlier

@@ -1,7 +1,5 @@
 """The default seeds of the loaders in a trial."""
 
-import random
-
 import pytest
 import torch
 from inline_engine import WorkerKilled
@@ -109,24 +107,3 @@ def test_a_loader_that_is_built_anew_in_each_epoch_resumes_exactly(function, mon
     whole, killed = histories(function)
     assert killed == whole
     assert (project.folder / "epochs").read_text() == "0123" + "012" + "23"
-
-
-class Noise:
-    def __init__(self, seed):
-        self.generator = random.Random(seed)
-
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        return self.generator.random()
-
-
-def test_a_run_that_ignored_a_datasets_seed_still_does(sweep, make_early):
-    def function(trial):
-        return fl.Loader(Noise(5), 4, seed=0).peek()[0]
-
-    sweep(function, {"x": {"uniform": [0, 1]}})
-    make_early()
-    first, second = sweep(function, {"x": {"uniform": [0, 1]}}, trials=2).trials["loss"]
-    assert first != second == 0.2967081528010185

@@ -96,10 +96,10 @@ def test_a_run_of_an_earlier_release_keeps_ranking_by_the_best_report(sweep, mon
     assert run.replay(1)["metrics"] == {"score": 0.875}
 
 
-def test_a_run_that_ignored_returned_records_still_does(sweep, make_early):
+def test_a_run_that_ignored_returned_records_still_does(sweep, make_earlier):
     space = SPACE | {"form": "dataclass"}
     sweep(folds, space, **GRID | {"trials": 1})
-    make_early()
+    make_earlier()
     run = sweep(folds, space, **GRID)
     assert run.trials["score"][1] == run.replay(1)["metrics"]["score"] == 0.875
 

@@ -134,10 +134,6 @@ def test_encode_in_a_trial_keeps_the_rules_that_the_run_began_with(project):
 VISITS = {"patient": np.arange(200) // 8, "x": np.arange(200.0) ** 0.5, "y": np.arange(200.0) % 7}
 
 
-def as_begun_before_the_default_split():
-    store({key: value for key, value in manifest().items() if key != "is_early"})
-
-
 def inputs_of_visits(trial):
     return len(fl.encode(VISITS, "y").schema.inputs)
 
@@ -148,7 +144,7 @@ def test_encode_in_a_trial_keeps_the_split_that_the_run_began_with(project):
         return fl.sweep(inputs_of_visits, {}, metric="n", mode="min", out="run", trials=trials)
 
     sweep(1)
-    as_begun_before_the_default_split()
+    store_in_format_2(function=inputs_of_visits)
     sweep(2)
     run = sweep(3)
     assert run.trials["n"].to_list() == [1, 2, 2]
@@ -158,14 +154,17 @@ def test_encode_in_a_trial_keeps_the_split_that_the_run_began_with(project):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_rows_that_a_script_now_splits_in_another_way_are_refused_with_that_cause(project):
-    def sweep(split):
+    def counting(split):
         rows = fl.encode(VISITS, "y", split=split).train
-        return fl.sweep(lambda trial: len(rows), {}, metric="n", mode="min", out="run", trials=1)
+        return lambda trial: len(rows)
 
-    sweep("random")
-    as_begun_before_the_default_split()
+    def sweep(function):
+        return fl.sweep(function, {}, metric="n", mode="min", out="run", trials=1)
+
+    sweep(function := counting("random"))
+    store_in_format_2(function=function)
     with pytest.raises(RunError, match=r"(?s)What changed:\n  rows\n.*its default split"):
-        sweep(None)
+        sweep(counting(None))
 
 
 def store_other_bytecode():

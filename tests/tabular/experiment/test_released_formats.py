@@ -46,22 +46,20 @@ def test_a_stored_run_shows_predicts_reports_and_resumes(command, project, foreg
     assert json.loads(Path(name, "run.json").read_text())["format"] == 3
 
 
-def test_an_early_run_predicts_and_resumes_what_a_new_one_refuses(project, foreground, monkeypatch):
+def test_an_earlier_run_takes_the_rows_that_a_new_one_refuses(project, foreground, monkeypatch):
     rng = np.random.default_rng(0)
     rows = {"img": rng.random((40, 2, 3)), "x": rng.random(40), "y": rng.random(40)}
     inputs = {"img": {"type": "vector", "shape": [3, 2]}, "x": "number"}
     experiment = {"data": {"labels": ["y"], "inputs": inputs}, "model": {"class": "mlp"}}
     options = {"data": rows, "out": "run", "epochs": 1, "quiet": True}
     with monkeypatch.context() as patch:
-        patch.setattr(Request, "_data", lambda request: request.experiment.data.under(4, True))
+        patch.setattr(Request, "_data", lambda request: request.experiment.data.under(3))
         fl.tune(experiment, trials=1, **options)
-    assert "is_early" not in Path("run/encoders/0/encoders.json").read_text()
     run = fl.tune(experiment, trials=2, **options)
     assert len(run.predict(rows | {"x": np.full(40, np.nan)})) == 40
 
 
 def test_a_run_from_before_the_default_split_keeps_its_own(project, foreground, monkeypatch):
-    """Such a run may have today's encoders, but its summary tells of no split."""
     x = np.random.default_rng(0).normal(size=100)
     frame = pl.DataFrame({"patient": np.arange(200) % 20, "x": [*x, *x], "y": np.arange(200) % 7})
     experiment = {"data": {"labels": ["y"]}, "model": {"class": "mlp"}, "train": {"epochs": 1}}
@@ -73,7 +71,7 @@ def test_a_run_from_before_the_default_split_keeps_its_own(project, foreground, 
         return values
 
     with monkeypatch.context() as patch:
-        patch.setattr(Request, "_data", lambda request: request.experiment.data.under(4, True))
+        patch.setattr(Request, "_data", lambda request: request.experiment.data.under(3))
         patch.setattr(TableWorkload, "_begin", begin_as_before)
         fl.tune(experiment, data=frame, out="run", trials=1, quiet=True)
     resumed = fl.tune(experiment, data=frame, out="run", trials=2, quiet=True)

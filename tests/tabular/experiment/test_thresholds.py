@@ -150,7 +150,7 @@ def test_a_resumed_run_keeps_its_positive_class_and_its_decisions(project, monke
 
     with monkeypatch.context() as earlier:
         earlier.setattr(TableWorkload, "_begin", begin_as_earlier)
-        earlier.setattr(Request, "_data", lambda request: request.experiment.data.under(4, True))
+        earlier.setattr(Request, "_data", lambda request: request.experiment.data.under(3))
         earlier.setenv("FEEDLINE_CACHE", "earlier")
         fl.tune(experiment, trials=1, out="run", quiet=True)
     run = fl.tune(experiment, trials=2, out="run", quiet=True)

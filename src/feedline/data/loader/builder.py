@@ -53,7 +53,6 @@ class BatchBuilder:
     """Whether a column such as `labels` has a padding of its own, which earlier runs lack."""
     seeds_own_generators: bool = False
     dataset_seeds: tuple[int, ...] = ()
-    uses_dataset_seeds: bool = False
     dataset_size: int = 0
 
     def seeded(self, step: Step) -> AbstractContextManager[None]:
@@ -99,7 +98,7 @@ class BatchBuilder:
     @property
     def _salt(self) -> Salt:
         """What keeps the generators of two datasets from drawing alike under one loader seed."""
-        return (self.dataset_size, *self.dataset_seeds) if self.uses_dataset_seeds else ()
+        return self.dataset_size, *self.dataset_seeds
 
     def build(self, samples: list[Any], step: Step) -> Any:
         """Collate, cast and transform the samples. The caller has seeded the generators."""

@@ -33,7 +33,6 @@ from feedline.data.loader.seeds import (
     choose_seed,
     in_earlier_run,
     is_from_release,
-    uses_dataset_seeds,
     with_final_seed,
 )
 from feedline.data.loader.sources import open_source
@@ -171,7 +170,6 @@ class Loader(StandIn):
             count=count,
             batched=batched,
             seeds_own_generators=True,
-            uses_dataset_seeds=True,
             **choose_seed(seed, generator, batch_sampler if sampler is None else sampler),
         )
         self._set_up(dataset, options, PositionTracker(endless=options.repeat))
@@ -223,7 +221,7 @@ class Loader(StandIn):
         """A loader counts as its data and its arguments, whatever its position and its device."""
         given = self._options.given()
         ignored = {"device", "group", "num_workers", "pin_memory", "workers"}
-        ignored |= {"seeds_own_generators", "dataset_seeds", "uses_dataset_seeds"}
+        ignored |= {"seeds_own_generators", "dataset_seeds"}
         if self._options.seed_is_drawn:  # Each process draws another, until it loads a state.
             ignored |= {"seed", "seed_is_shared", "seed_is_default", "seed_follows"}
         return self._dataset, {name: given[name] for name in sorted(given.keys() - ignored)}
@@ -323,7 +321,7 @@ class Loader(StandIn):
         is_prefetched = attributes.begin_pass_for_lightning(self)
         self._adopt_generator()
         layout, tracker = self._fresh_layout(begins=True), self._tracker
-        if self._draw_check is not None and uses_dataset_seeds(self._options):
+        if self._draw_check is not None and not is_from_release(self._options):
             self._draw_check.begin_pass(self._options, self._source.size, self._order.name)
         self._was_told = tracker.chosen is not None and not tracker.is_restored
         if tracker.skips and self._pass and self._pass.left_after_one:
@@ -463,8 +461,6 @@ class Loader(StandIn):
         else:
             replays = None if "dataset" in own else origin or position
             own |= state.dump_checks(layout, self._dataset, replays=replays)
-            if not uses_dataset_seeds(self._options) and self._may_own_generators():
-                own["ignores_dataset_seeds"] = True
         return state.dump(layout, self._source.identity, position, own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -476,11 +472,10 @@ class Loader(StandIn):
             if before.seed_is_drawn:
                 self._adopt_seed(with_final_seed(before, saved["seed"]))
             if self._may_own_generators():
-                uses_seeds = "ignores_dataset_seeds" not in saved
-                seed_own_generators(self, "released" not in saved, uses_seeds)
+                seed_own_generators(self, "released" not in saved)
             position, own, changes = restoring.restore(saved, self._source, self._layout())
         except StateMismatch:
-            seed_own_generators(self, before.seeds_own_generators, before.uses_dataset_seeds)
+            seed_own_generators(self, before.seeds_own_generators)
             self._adopt_seed(before)
             raise
         restoring.warn_of_other_size(saved, self._layout())
@@ -688,9 +683,7 @@ class Loader(StandIn):
             yield item
 
 
-def seed_own_generators(loader: Loader, wanted: bool, uses_seeds: bool = True) -> None:
-    options = loader._options
-    if (options.seeds_own_generators, options.uses_dataset_seeds) != (wanted, uses_seeds):
-        options = replace(options, seeds_own_generators=wanted, uses_dataset_seeds=uses_seeds)
-        loader._options = options
+def seed_own_generators(loader: Loader, wanted: bool) -> None:
+    if loader._options.seeds_own_generators != wanted:
+        loader._options = replace(loader._options, seeds_own_generators=wanted)
         loader._open_source(keep_sampler=True)

@@ -78,8 +78,6 @@ class Options:
     """Whether the generators that the user's code owns are seeded, as no release did."""
     dataset_seeds: tuple[int, ...] = ()
     """The seeds that the user had given the dataset's generators when the loader was built."""
-    uses_dataset_seeds: bool = False
-    """Whether those go into the rows' seeds. In earlier states and pickles they do not."""
 
     def __post_init__(self) -> None:
         # NumPy's integers become Python's, since they end up in a state of JSON values.

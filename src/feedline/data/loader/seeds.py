@@ -34,7 +34,6 @@ class TrialSeeds:
     """
 
     sweep_seed: int | None
-    uses_dataset_seeds: bool = True
     built: int = 0
     received: Counter[str] = field(default_factory=Counter)
 
@@ -56,11 +55,6 @@ _unseeded_loaders = count()
 def is_from_release(options: Options) -> bool:
     """Tell whether the loader continues an earlier release's run, pickle or way of seeding."""
     return in_earlier_run() or not options.seeds_own_generators
-
-
-def uses_dataset_seeds(options: Options) -> bool:
-    """Tell whether a dataset's own seeds go into its rows' seeds, unlike in earlier jobs."""
-    return options.uses_dataset_seeds and (_trial is None or _trial.uses_dataset_seeds)
 
 
 def in_earlier_run() -> bool:

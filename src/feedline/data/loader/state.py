@@ -52,21 +52,14 @@ def dump(
 def read(state: Any) -> dict[str, Any]:
     """Return the entries of a state of any version as one dict, or raise if it is not whole.
 
-    It has the entry `released` if the loader must continue as versions 1 to 3 would have, and
-    `ignores_dataset_seeds` if it must continue as a flat state of version 4 would have.
+    It has the entry `released` if the loader must continue as versions 1 to 3 would have.
     """
     _check_form(state)
-    is_packed = state["version"] == VERSION and not _is_flat(state)
-    saved = {**state, **_unpacked(state)} if is_packed else _upgraded(state)
+    saved = {**state, **_unpacked(state)} if state["version"] == VERSION else _upgraded(state)
     if saved.get("dataset") is None:
         saved.pop("dataset", None)
     _check_entries(saved)
     return saved
-
-
-def _is_flat(state: Mapping[str, Any]) -> bool:
-    """Tell whether it has a source's entries as keys, as the first states of version 4 had too."""
-    return "details" not in state and isinstance(state.get("dataset", {}), Mapping)
 
 
 def _mark(state: Mapping[str, Any], dataset: Any) -> int:
@@ -105,7 +98,7 @@ def _upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
         )
     if state["version"] == 2 and "dataset" not in state:
         raise damaged("it has no 'dataset'")
-    saved = {**state, "released" if state["version"] < VERSION else "ignores_dataset_seeds": True}
+    saved = {**state, "released": True}
     if (mix := state.get("mix")) is not None:
         try:
             sources, since = mix["sources"], mix["changed_at"]

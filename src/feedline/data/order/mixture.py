@@ -57,10 +57,6 @@ class WeightRecord:
     changed_at: int = 0
 
 
-WeightChange = WeightRecord
-"""Its name in the loaders that earlier releases pickled."""
-
-
 class _Opening(NamedTuple):
     """At a phase's start, the sources' `counts` and the rows `owed` to them, since the first phase.
 

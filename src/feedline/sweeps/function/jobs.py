@@ -30,8 +30,6 @@ class SharedFunction:
     notes: str | None = None
     """A folder in which the trials note who has last saved each file of weights."""
     loggers: Sequence[LoggerSettings] = ()
-    is_early: bool = False
-    """This is `Manifest.is_early`."""
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class FunctionRunner:
     @contextmanager
     def _as_in_script(self, values: Callable[[], ModuleValues]) -> Iterator[Function]:
         """Give a fresh copy of the function, and the script's options and module values."""
-        with as_begun_in(self._function.first_format, self._function.is_early):
+        with as_begun_in(self._function.first_format):
             function, shared = self._function.get()
             set_loggers(self._loggers)
             self._loggers = ()

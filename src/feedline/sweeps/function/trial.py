@@ -56,7 +56,7 @@ from feedline.sweeps.runs.folder import made_for_trial
 from feedline.sweeps.runs.recorder import Recorder, journalled, unusable_checkpoint
 from feedline.sweeps.runs.suggestion import Parameter
 from feedline.sweeps.runs.timer import CheckpointTimer
-from feedline.sweeps.runs.upgrade import is_in_earlier_run, is_in_early_run
+from feedline.sweeps.runs.upgrade import is_in_earlier_run
 
 # A trial that is told to stop where it cannot resume continues this long, to reach a better place.
 _SECONDS_TO_A_SAFE_POINT = 5
@@ -220,7 +220,7 @@ class TrialRun:
         self.job, self.device = job, context.dist.device
         self._context, self._ranks, self._weights = context, ranks, weights
         self.recorder = Recorder(job.number, job.objective, best_state=b"")
-        self.seeds = TrialSeeds(job.sweep_seed, uses_dataset_seeds=not is_in_early_run())
+        self.seeds = TrialSeeds(job.sweep_seed)
         self.waits = TrialWaits()
         self.has_ended = False
         self.error: FeedlineError | None = None
@@ -697,7 +697,7 @@ class TrialRun:
 def _last_report(returned: Any, objective: Objective) -> Mapping[str, Any] | None:
     """Return the metrics in what the function returned, if that holds any."""
     metric, metrics = objective.metric, objective.metrics
-    if metric in (named := _fields_of(returned)) and not is_in_early_run():
+    if metric in (named := _fields_of(returned)) and not is_in_earlier_run():
         returned = named
     if isinstance(returned, Mapping):
         return {k: v for k, v in returned.items() if k in metrics or v is None or _is_number(v)}

@@ -101,8 +101,7 @@ class FunctionWorkload(ParamsWorkload):
             refuse_foreign_spaces(self.settings.params, ("params",))
         start.folder.restrict_to(filter(None, [self._request.file]))
         # A run that may start over must not begin again with data that was encoded by old rules.
-        begun = start.first_format, start.is_early
-        with nullcontext() if start.may_restart else as_begun_in(*begun):
+        with nullcontext() if start.may_restart else as_begun_in(start.first_format):
             function = self._request.load()
         identity = identify_as({_NAME: function}, None)
         sources = {name: module_sources(name) for name in identity.modules | identity.imports}
@@ -126,14 +125,7 @@ class FunctionWorkload(ParamsWorkload):
         restored = modules if follows_script(start.first_format) else None
         notes = self.enter_context(TemporaryDirectory(prefix="feedline-weights-"))
         assets = SharedFunction(
-            shared.get,
-            start.first_format,
-            path,
-            options,
-            restored,
-            notes,
-            read_loggers(),
-            start.is_early,
+            shared.get, start.first_format, path, options, restored, notes, read_loggers()
         )
         pool.provide(assets, Code(start.folder.code))
         theirs = pool.call("check", modules, dict)
@@ -149,13 +141,13 @@ class FunctionWorkload(ParamsWorkload):
     def prepare_replay(self, results: FunctionResults, observer: Observer) -> WorkerAssets:
         self.follow(results, replays=True)
         first_format = results.manifest.first_format
-        with as_begun_in(first_format, is_early := results.manifest.is_early):
+        with as_begun_in(first_format):
             function = self._request.load()
         options = read_options() if follows_script(first_format) else {}
         summarise = partial(_summary, function, identify_as({_NAME: function}, None), options)
         if changes := changes_since(results, summarise, function):
             observer.warn(f"Since the sweep, there are changes to {', '.join(changes)}.")
-        shared = SharedFunction(lambda: (function, {}), first_format, is_early=is_early)
+        shared = SharedFunction(lambda: (function, {}), first_format)
         return WorkerAssets(shared, Code())
 
 

@@ -52,11 +52,6 @@ class Manifest:
     """The format in which the run is stored, which tells how `identity` was computed."""
     first_format: int = FORMAT_VERSION
     """The format in which the run began, which tells the defaults that it keeps."""
-    is_early: bool = False
-    """Whether the run began before the default split followed the table.
-
-    Such a run also ranks by no returned record, and ignores the seeds of a dataset's generators.
-    """
     experiment: "SweepSettings"
     identity: dict[str, str]
     """A digest for each part of the user's code and for each value that it uses, by name."""

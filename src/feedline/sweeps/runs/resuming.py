@@ -86,10 +86,6 @@ class RunStart(Generic[_ResultsT]):
     def first_format(self) -> int:
         return self.stored.manifest.first_format if self.stored else FORMAT_VERSION
 
-    @property
-    def is_early(self) -> bool:
-        return self.stored is not None and self.stored.manifest.is_early
-
     def refusal(self, changes: Sequence[str], advice: str = "") -> RunError:
         """Return the error for a run that cannot continue because of these changes."""
         listing = "".join(f"\n  {change}" for change in changes)
@@ -113,7 +109,7 @@ class RunStart(Generic[_ResultsT]):
             if self._has_copies and not any(subject is each for each in self._objects.values()):
                 # The files were compared. Unlike bytecode, they stay the same under another Python.
                 changes = [change for change in changes if not change.startswith(CODE)]
-            cause = cause_of_other_data(self.stored.manifest.format, self.is_early)
+            cause = cause_of_other_data(self.stored.manifest.format)
             self._require_accepted(changes + comparison.changes, cause)
         if self._changes and self.may_restart:
             observer.note(f"{self.folder.path} held only failed trials, so the sweep starts over.")

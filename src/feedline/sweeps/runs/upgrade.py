@@ -15,25 +15,19 @@ from typing import Any
 FORMAT_VERSION = 3
 
 _MODEL_CLASS = "the code of the model class"
-_OTHER_SPLIT = (
-    "If these values come from fl.encode, its default split and its reading of some tables have "
-    "changed since this run began. Trials on other rows are not comparable, so finish such a run "
-    "with the release that began it, or start a new one."
-)
 # This is no context variable, since the threads that a trial starts must see it too.
-_first_format, _is_early = FORMAT_VERSION, False
+_first_format = FORMAT_VERSION
 
 
 @contextmanager
-def as_begun_in(first_format: int, is_early: bool = False) -> Iterator[None]:
+def as_begun_in(first_format: int) -> Iterator[None]:
     """Run the user's code of a run that began in this format, so that `fl.encode` can follow it."""
-    global _first_format, _is_early
-    outer = _first_format, _is_early
-    _first_format, _is_early = first_format, is_early
+    global _first_format
+    outer, _first_format = _first_format, first_format
     try:
         yield
     finally:
-        _first_format, _is_early = outer
+        _first_format = outer
 
 
 def is_in_earlier_run() -> bool:
@@ -42,11 +36,6 @@ def is_in_earlier_run() -> bool:
     Such a run ranks all of its trials by their best report, whatever they return.
     """
     return _first_format < 3
-
-
-def is_in_early_run() -> bool:
-    """Return whether the code that is running belongs to a run with `Manifest.is_early`."""
-    return _is_early
 
 
 def prunes_by_steps_alone(first_format: int) -> bool:
@@ -80,7 +69,7 @@ def seeds_loaders(first_format: int) -> bool:
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of `run.json` with today's keys. `format` stays as it was stored."""
     values = {"first_format": values["format"], "code_checksums": {}, "final_fit": False} | values
-    values = {"links": {}, "chooses_thresholds": False, "is_early": True} | values
+    values = {"links": {}, "chooses_thresholds": False} | values
     if values["format"] == FORMAT_VERSION:
         return values
     if values.get("workload") == "function":
@@ -118,12 +107,14 @@ def comparable_identity(
     return {_MODEL_CLASS: class_digest(subject)} if stored else {}
 
 
-def cause_of_other_data(format: int, is_early: bool) -> str:
+def cause_of_other_data(format: int) -> str:
     """Say how the data of a run of this format may have changed through no act of the user's."""
     if format == FORMAT_VERSION:
-        return _OTHER_SPLIT if is_early else ""
+        return ""
     return (
-        f"{_OTHER_SPLIT}\n"
+        "If these values come from fl.encode, its default split and its reading of some tables "
+        "have changed since this run began. Trials on other rows are not comparable, so finish "
+        "such a run with the release that began it, or start a new one.\n"
         "If your script calls fl.encode on arrays of several dimensions, do not just accept the "
         "change: fl.encode flattened them when this run began, and now keeps their shape. First "
         "state each flat shape, as in fl.encode(..., inputs={'img': {'type': 'vector', 'shape': "

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from feedline.common.usercode import Code
 from feedline.data.table import Table
 from feedline.errors import ArgumentError
-from feedline.sweeps.runs.upgrade import is_in_earlier_run, is_in_early_run
+from feedline.sweeps.runs.upgrade import is_in_earlier_run
 from feedline.sweeps.settings.messages import reworded
 from feedline.sweeps.settings.mistakes import dotted
 from feedline.tabular.encoding.cache import prepare
@@ -77,8 +77,6 @@ def encode(
         raise ArgumentError(where + mistake.text) from None
     if is_in_earlier_run():  # Sweeps of a function in format 2 had version 3 of the rules.
         spec = spec.under(3)
-    elif is_in_early_run():
-        spec = spec.under(4, is_early=True)
     source = Path(data).expanduser().absolute() if isinstance(data, str | os.PathLike) else data
     prepared = prepare(spec, source=source, code=Code(objects=objects), seed=int(seed), meta=True)
     for text in (*prepared.omissions, *prepared.warnings):

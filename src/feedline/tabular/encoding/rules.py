@@ -16,17 +16,11 @@ def _since(version: int) -> Any:
     return property(lambda rules: rules.version >= version)
 
 
-def _since_late_4() -> Any:
-    return property(lambda rules: rules.version >= 4 and not rules.is_early)
-
-
 @dataclass(frozen=True)
 class Rules:
     """Each attribute says whether its rule applies in this version."""
 
     version: int = ENCODING_VERSION
-    is_early: bool = False
-    """The first runs of version 4 lack the rules that were added to it later."""
 
     sifts_folders = _since(2)
     """Of a folder, only the parts of the table are read, and not cache or metadata files."""
@@ -61,29 +55,29 @@ class Rules:
     """
     refuses_lakehouse_tables = _since(4)
     """The folder of a Delta, Iceberg or Hudi table is an error, since it holds deleted rows too."""
-    prefers_true_as_positive = _since_late_4()
+    prefers_true_as_positive = _since(4)
     """The positive class of 0 and 1, or of no and yes, is the second, even if it is not rarer."""
-    refuses_doubtful_labels = _since_late_4()
+    refuses_doubtful_labels = _since(4)
     """A label with NA among codes, a number like -999, or bad beside BAD needs a setting."""
-    reads_all_sheets = _since_late_4()
+    reads_all_sheets = _since(4)
     """A second sheet with the table's columns is never dropped, unless `sheet` says so."""
-    keeps_empty_rows = _since_late_4()
+    keeps_empty_rows = _since(4)
     """An empty row among new rows gets its prediction, so that the later ones stay in place."""
-    refuses_empty_inputs = _since_late_4()
+    refuses_empty_inputs = _since(4)
     """New rows may not all lack an input that no training row lacked, unless that is allowed."""
-    ignores_wild_values = _since_late_4()
+    ignores_wild_values = _since(4)
     """A wild value in a training row does not count for the scale and bounds of its column."""
-    merges_spellings = _since_late_4()
+    merges_spellings = _since(4)
     """Words such as male and MALE are one class of an input."""
-    refuses_totals = _since_late_4()
+    refuses_totals = _since(4)
     """A first or last row that holds the sums of the others is an error."""
-    refuses_misordered_shapes = _since_late_4()
+    refuses_misordered_shapes = _since(4)
     """A stated shape may not have the dimensions of its arrays in another order."""
-    infers_serial_dates = _since_late_4()
+    infers_serial_dates = _since(4)
     """Numbers like 45304 or 20240131 under a name like `date` are dates."""
-    refuses_torn_years = _since_late_4()
+    refuses_torn_years = _since(4)
     """Dates with two-digit years on both sides of 69 are not inferred as an input."""
-    reads_fasta_and_bed = _since_late_4()
+    reads_fasta_and_bed = _since(4)
     """FASTA and BED files are recognised, and are not read as delimited text."""
-    infers_split = _since_late_4()
+    infers_split = _since(4)
     """The split follows the table's split names, subjects, time order and copies of rows."""

@@ -304,10 +304,10 @@ class ReadSpec(Settings):
     def rules(self) -> Rules:
         return self._rules
 
-    def under(self, version: int, is_early: bool = False) -> Self:
+    def under(self, version: int) -> Self:
         """Return the same settings, to be applied by the rules of that encoding version."""
         spec = self.model_copy()
-        spec._rules = Rules(version, is_early)
+        spec._rules = Rules(version)
         return spec
 
 
@@ -516,9 +516,9 @@ class DataSpec(Settings):
             return name not in self.meta and name not in self.labels
         return name in self.inputs and self.inputs[name].type in (None, "vector")
 
-    def under(self, version: int, is_early: bool = False) -> Self:
+    def under(self, version: int) -> Self:
         """Return the same section, to be encoded by the rules of that encoding version."""
-        return self.model_copy(update={"read": self.read.under(version, is_early)})
+        return self.model_copy(update={"read": self.read.under(version)})
 
     def references(self) -> list[str]:
         """Return the `file.py:name` of each of the user's own encoders."""

@@ -152,7 +152,7 @@ class Request:
         if self.resumes is None:
             return data
         saved = Saved.load(encoders_in(self.resumes) / "0")
-        return data.under(saved.format, saved.is_early)
+        return data.under(saved.format)
 
     def located(self, error: FeedlineError) -> str:
         """The error's message, after the line of the setting at fault if the file has one."""

@@ -526,5 +526,5 @@ def test_a_bare_train_flag_and_a_step_decide_the_split(prepare):
 def test_an_earlier_run_keeps_reading_a_flag_as_the_codes_of_splits():
     spec = DataSpec(labels="y", split={"column": "is_test"})
     table = pl.DataFrame({"is_test": ROW // 200} | PLAIN)
-    for rules, side in ((spec, "test"), (spec.under(4, is_early=True), "validation")):
+    for rules, side in ((spec, "test"), (spec.under(3), "validation")):
         assert cache.prepare(rules, source=table, code=Code()).summary["rows"][side] == 40

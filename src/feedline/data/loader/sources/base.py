@@ -15,7 +15,7 @@ from feedline.data.loader.devices import BatchStream
 from feedline.data.loader.layout import Order, RankLayout
 from feedline.data.loader.options import Options
 from feedline.data.loader.position import SourceState
-from feedline.data.loader.seeds import in_earlier_run, uses_dataset_seeds
+from feedline.data.loader.seeds import in_earlier_run
 from feedline.data.order import derive_seed
 from feedline.data.order.steps import Position
 from feedline.data.rows import length_of
@@ -121,7 +121,7 @@ def builder_for(options: Options, key: int) -> BatchBuilder:
     builder = options.builder(key)
     if in_earlier_run():
         return replace(builder, pads_by_name=False, seeds_own_generators=False)
-    return replace(builder, uses_dataset_seeds=uses_dataset_seeds(options))
+    return builder
 
 
 def refuse_resident(options: Options, dataset: Any) -> None:

@@ -188,7 +188,7 @@ def stage_new_rows(
     saved: Saved, source: Any, spool: Spool, progress: ProgressCallback, *, labels: bool
 ) -> Stage:
     """Stage all inputs, and the meta columns and, if asked for, the labels that the source has."""
-    read = ReadSpec.model_validate(saved.read).under(saved.format, saved.is_early)
+    read = ReadSpec.model_validate(saved.read).under(saved.format)
     if not isinstance(source, str | os.PathLike):
         source = as_frame(source, saved.may_stack)
     reader = _open(saved, source, read)

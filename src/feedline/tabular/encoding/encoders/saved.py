@@ -38,12 +38,10 @@ class Saved:
     """How the training file spelled its values. The names of these fields are stored."""
     format: Annotated[int, Field(ge=1)] = ENCODING_VERSION
     """New rows are read by the rules of this version, as the training rows were."""
-    is_early: bool = False
-    """This is `Rules.is_early`. The file has the key only if it is false."""
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.format, self.is_early)
+        return Rules(self.format)
 
     @property
     def windows(self) -> dict[str, Windows]:
@@ -67,8 +65,6 @@ class Saved:
         }
         stored = {_HINTS_KEY if name == "hints" else name: v for name, v in vars(self).items()}
         content = {"format": self.format, **stored, "encoders": encoders}
-        if self.is_early:
-            del content["is_early"]
         return checked_json.dumps(content, default=_fields)
 
     @staticmethod
@@ -89,7 +85,7 @@ class Saved:
             if (version := values["format"]) <= ENCODING_VERSION:
                 checked_json.verify(content)
                 saved: Saved = _adapter(Saved).validate_python(
-                    {"is_early": True} | values | {"hints": values[_HINTS_KEY]}
+                    values | {"hints": values[_HINTS_KEY]}
                 )
                 ReadSpec.model_validate(saved.read)
                 kinds = {name: each["kind"] for name, each in saved.encoders.items()}
