@@ -21,7 +21,8 @@ from feedline.sweeps.function.module_state import ModuleState
 from feedline.sweeps.function.named_data import NamedData
 from feedline.sweeps.function.process import ProcessState
 from feedline.sweeps.function.ranks import Ranks
-from feedline.sweeps.function.trial import TrialEnded, TrialRun
+from feedline.sweeps.function.trial import Trial
+from feedline.sweeps.function.trial_run import TrialEnded, TrialRun
 from feedline.sweeps.function.weight_files import WeightFiles
 from feedline.sweeps.runs.upgrade import as_begun_in
 from feedline.sweeps.script.global_options import read_options, set_options
@@ -131,7 +132,7 @@ class FunctionRunner:
                 if checkpoint is not None:
                     run.resume(checkpoint)
                 seed_generators(job.seed, device)
-                run.call(function)
+                run.call(lambda: function(Trial(run)))
         except (Exception, SystemExit, TrialEnded) as error:
             if run.error is not None:  # This traceback has the user's line, and its own has not.
                 raise run.error.with_traceback(error.__traceback__) from None
