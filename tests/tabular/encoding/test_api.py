@@ -1,5 +1,4 @@
 import pytest
-import scipy.sparse
 
 import feedline as fl
 from feedline.errors import ArgumentError
@@ -62,8 +61,3 @@ def test_a_matrix_of_labels_is_no_category_unasked():
     asked = fl.encode({"x": COLUMNS["x"], "y": tasks}, {"y": "category"})
     one_hot = fl.encode({"x": COLUMNS["x"], "y": [[a, 1 - a] for a, _ in tasks]}, "y")
     assert (asked.schema["y"].size, one_hot.schema["y"].size) == (4, 2)
-
-
-def test_a_sparse_matrix_is_refused():
-    with pytest.raises(fl.DataError, match="'x' is a sparse matrix"):
-        fl.encode({"x": scipy.sparse.eye(20, format="csr"), "y": COLUMNS["y"]}, "y")

@@ -275,7 +275,17 @@ def no_rows(types: Types) -> Columns:
 
 
 def types_of(columns: Columns) -> dict[str, StoredType]:
-    return {name: StoredType.of(column) for name, column in columns.items()}
+    return without_sparse({name: StoredType.of(column) for name, column in columns.items()})
+
+
+def without_sparse(types: dict[str, StoredType]) -> dict[str, StoredType]:
+    for name, kind in types.items():
+        if kind.kind == "sparse":
+            raise DataError(
+                f"The column {name!r} is sparse, which Shards, Mix and Pack do not take. Give its "
+                "Table to a Loader directly."
+            )
+    return types
 
 
 def describe(types: Types) -> str:

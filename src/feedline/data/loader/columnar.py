@@ -15,7 +15,7 @@ from feedline.data.loader.devices import BatchStream, Resident, upload
 from feedline.data.loader.padding import padding
 from feedline.data.order.permutation import Rows
 from feedline.data.order.steps import Step
-from feedline.data.table.columns import Array, Dense, Ragged, Text
+from feedline.data.table.columns import Array, Dense, Ragged, Sparse, Text
 from feedline.errors import ArgumentError, suggest
 
 # Narrow columns are gathered for this many rows at a time: one call then serves many batches, and
@@ -117,6 +117,8 @@ def gatherer(
             field = partial(_dense, column)
         elif isinstance(column, Text):
             field = partial(_text, column)
+        elif isinstance(column, Sparse):
+            field = partial(_sparse, column)
         elif isinstance(column, Ragged):
             pad = padding(name, column.values.dtype, pads, casts.get(name))
             field = partial(_padded, column, pad)
@@ -153,6 +155,10 @@ def _dense(column: Dense, group: BatchGroup) -> Iterator[torch.Tensor]:
     if values.nbytes <= _NARROW_BYTES * len(values):
         return map(torch.from_numpy, group.split(group.take(values)))
     return map(torch.from_numpy, map(values.take, group.batches, repeat(0)))
+
+
+def _sparse(column: Sparse, group: BatchGroup) -> Iterator[torch.Tensor]:
+    return map(torch.from_numpy, map(column.gather, group.batches))
 
 
 def _tensor(column: torch.Tensor, group: BatchGroup) -> Iterator[torch.Tensor]:

@@ -229,7 +229,58 @@ TEXT_KINDS: dict[str, type[Text]] = {"text": Text, "bytes": Bytes, "values": Val
 """The columns that are held as bytes, by the name of their kind."""
 
 
-Column: TypeAlias = Dense | Ragged | Text
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A column whose rows have one shape, and are stored as their differences from `default`.
+
+    An entry has an `index` into the flat row, and the `value` there. Gathered rows are dense.
+
+    >>> column = Sparse.of(np.array([0, 0, 1]), np.array([2]), np.array([7]), np.ones(3, int))
+    >>> column.gather(np.array([1, 0])).tolist()
+    [[1, 1, 7], [1, 1, 1]]
+    """
+
+    entries: Ragged
+    default: Array
+
+    @classmethod
+    def of(cls, offsets: Rows, indices: Array, values: Array, default: Array) -> "Sparse":
+        entries = np.empty(len(values), cls.entry_dtype(default))
+        entries["index"], entries["value"] = indices, values
+        return cls(Ragged(entries, offsets), default)
+
+    @staticmethod
+    def entry_dtype(default: Array) -> np.dtype:
+        return np.dtype([("index", np.min_scalar_type(default.size)), ("value", default.dtype)])
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def nbytes(self) -> int:
+        return self.entries.nbytes
+
+    def slice(self, start: int, stop: int) -> "Sparse":
+        """Return a view of the rows from `start` to `stop`."""
+        return Sparse(self.entries.slice(start, stop), self.default)
+
+    def take(self, rows: Rows) -> "Sparse":
+        """Copy the rows into a new column."""
+        return Sparse(self.entries.take(rows), self.default)
+
+    def row(self, row: int) -> Any:
+        return self.gather(np.array([row]))[0]
+
+    def gather(self, rows: Rows) -> Array:
+        """Copy the rows into an array `[B, ...]`."""
+        taken = self.entries.take(rows)
+        dense = np.repeat(self.default[None], len(rows), axis=0)
+        starts = np.repeat(np.arange(len(rows)) * self.default.size, taken.lengths())
+        dense.reshape(-1)[starts + taken.values["index"]] = taken.values["value"]
+        return dense
+
+
+Column: TypeAlias = Dense | Ragged | Text | Sparse
 
 
 def offsets_of(lengths: Sequence[int] | Array) -> Rows:

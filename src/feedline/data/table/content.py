@@ -16,7 +16,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from feedline.data.order.permutation import Rows
-from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, Values
+from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Sparse, Text, Values
 
 CHUNK_BYTES = 4 << 20
 
@@ -25,7 +25,7 @@ CHUNK_BYTES = 4 << 20
 class StoredType:
     """The kind and dtype that all chunks of a column share, and the shape of one value."""
 
-    kind: Literal["dense", "ragged", "text", "bytes", "values"]
+    kind: Literal["dense", "ragged", "text", "bytes", "values", "sparse"]
     dtype: str
     shape: tuple[int, ...]
 
@@ -35,6 +35,8 @@ class StoredType:
             return cls("values", "uint8", ())
         if isinstance(column, Text):
             return cls("bytes" if isinstance(column, Bytes) else "text", "uint8", ())
+        if isinstance(column, Sparse):
+            return cls("sparse", column.default.dtype.name, column.default.shape)
         dtype, shape = column.values.dtype, column.values.shape[1:]
         return _numeric("dense" if isinstance(column, Dense) else "ragged", dtype, shape)
 
@@ -42,7 +44,8 @@ class StoredType:
         if self.kind in ("text", "bytes", "values"):
             return {"text": "str", "bytes": "bytes", "values": "object"}[self.kind]
         sizes = ("*", *self.shape) if self.kind == "ragged" else self.shape
-        return f"{self.dtype}[{', '.join(map(str, sizes))}]" if sizes else self.dtype
+        dtype = f"sparse {self.dtype}" if self.kind == "sparse" else self.dtype
+        return f"{dtype}[{', '.join(map(str, sizes))}]" if sizes else dtype
 
 
 @lru_cache  # Thousands of columns share a few types, and NumPy is slow to work out `name`.
@@ -61,13 +64,14 @@ class ColumnStreams:
     """An encoder that turns a column's chunks into streams of bytes, and hashes them on the way.
 
     Stream 0 is the values. A ragged or text column also has stream 1, its offsets from 0.
+    A sparse column has those two for its entries, and stream 2, its default row.
     What is kept for each column is in tuples, which the garbage collector soon stops visiting.
     """
 
     def __init__(self, column_type: StoredType) -> None:
         self.type = column_type
-        self.streams = 1 if column_type.kind == "dense" else 2
-        self._hashes = (xxh3_128(),) if self.streams == 1 else (xxh3_128(), xxh3_128())
+        self.streams = {"dense": 1, "sparse": 3}.get(column_type.kind, 2)
+        self._hashes = tuple([xxh3_128() for _ in range(self.streams)])
         self._end: int | None = None
 
     def feed(self, column: Column, rows: Rows | None = None) -> Iterator[tuple[int, memoryview]]:
@@ -89,6 +93,9 @@ class ColumnStreams:
         if self._end is None:
             self._end = 0
             yield 1, np.zeros(1, np.int64)
+            if isinstance(column, Sparse):
+                yield 2, column.default
+        column = column.entries if isinstance(column, Sparse) else column
         for chunk in _chunks(column.utf8 if isinstance(column, Text) else column, rows):
             assert isinstance(chunk, Ragged)
             yield 0, chunk.flat

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.table.columns import Array, Bytes, Column, Dense, Ragged, Text, offsets_of
+from feedline.data.table.columns import (
+    Array,
+    Bytes,
+    Column,
+    Dense,
+    Ragged,
+    Sparse,
+    Text,
+    offsets_of,
+)
 from feedline.errors import ArgumentError, DataError
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -46,6 +55,8 @@ def as_column(name: str, values: Any, *, copy: bool) -> Column:
         if not copy and values.values.dtype in _USUAL and values.values.flags.c_contiguous:
             return values
         values = values.values
+    if isinstance(values, Sparse):  # Only feedline makes one, and never writes into it.
+        return values
     if isinstance(values, Text):
         return type(values)(_ragged(name, values.utf8, copy))
     if isinstance(values, Ragged):

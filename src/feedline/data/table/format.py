@@ -7,8 +7,8 @@ A table is one file, so replacing it is atomic and any number of columns needs o
 - the index, in JSON: the row count, the fingerprint, and each column's type and streams.
 
 Version 2 adds columns of bytes. Version 3 adds blocks, in which the streams of like columns run end
-to end under one entry of the index. Version 4 adds columns of Python values. A table gets the
-lowest version that holds it.
+to end under one entry of the index. Version 4 adds columns of Python values, and sparse columns. A
+table gets the lowest version that holds it.
 """
 
 import json
@@ -27,7 +27,7 @@ from xxhash import xxh3_64_intdigest
 from feedline.common import atomic
 from feedline.data.order.permutation import Rows
 from feedline.data.table.blocks import Block, BlockedColumns
-from feedline.data.table.columns import TEXT_KINDS, Array, Column, Dense, Ragged
+from feedline.data.table.columns import TEXT_KINDS, Array, Column, Dense, Ragged, Sparse
 from feedline.data.table.content import (
     BlockStream,
     ColumnStreams,
@@ -148,6 +148,10 @@ def _column(content: Array, entry: Mapping[str, Any], rows: int) -> Column:
     if entry["kind"] == "dense":
         return Dense(_stream(content, starts[0], dtype, (rows, *shape)))
     offsets = _stream(content, starts[1], "int64", (rows + 1,))
+    if entry["kind"] == "sparse":
+        default = _stream(content, starts[2], dtype, shape)
+        entries = _stream(content, starts[0], Sparse.entry_dtype(default), (int(offsets[-1]),))
+        return Sparse(Ragged(entries, offsets), default)
     ragged = Ragged(_stream(content, starts[0], dtype, (int(offsets[-1]), *shape)), offsets)
     return ragged if entry["kind"] == "ragged" else TEXT_KINDS[entry["kind"]](ragged)
 
@@ -157,7 +161,7 @@ def _block(content: Array, entry: Mapping[str, Any], rows: int) -> Block:
     return Block(names, _stream(content, entry["start"], entry["dtype"], (len(names), rows)))
 
 
-def _stream(content: Array, start: int, dtype: str, shape: tuple[int, ...]) -> Array:
+def _stream(content: Array, start: int, dtype: str | np.dtype, shape: tuple[int, ...]) -> Array:
     array = np.frombuffer(content, little_endian(dtype), math.prod(shape), start)
     return array.astype(dtype, copy=False).view(dtype).reshape(shape)
 
@@ -217,7 +221,7 @@ def write_streams(
         version = 2 if any(column.type.kind == "bytes" for column in columns.values()) else 1
         if blocks:
             index, version = index | {"blocks": grouped, "order": order}, 3
-        if any(column.type.kind == "values" for column in columns.values()):
+        if any(column.type.kind in ("values", "sparse") for column in columns.values()):
             version = 4
         text, start = json.dumps(index, separators=(",", ":")).encode(), file.tell()
         file.write(text)
@@ -234,17 +238,17 @@ def write_file(
     durable: bool = True,
 ) -> None:
     streams = {name: ColumnStreams(StoredType.of(column)) for name, column in columns.items()}
-    offsets: dict[str, list[memoryview]] = {name: [] for name in columns}
+    waiting: dict[tuple[str, int], list[memoryview]] = {}
 
     def pieces(name: str, stream: int) -> Iterator[memoryview]:
-        """Read a column once: its offsets wait until its values are written."""
-        if stream == 1:
-            yield from offsets.pop(name)
+        """Read a column once: its other streams wait until its values are written."""
+        if stream:
+            yield from waiting.pop((name, stream))
             return
         for number, piece in streams[name].feed(columns[name], rows):
             if number == 0:
                 yield piece
             else:
-                offsets[name].append(piece)
+                waiting.setdefault((name, number), []).append(piece)
 
     write_streams(path, length, streams, pieces, durable=durable)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from feedline.common.identity import Identified
 from feedline.data.order.permutation import Rows
 from feedline.data.table import content, sources
-from feedline.data.table.columns import Column, Dense, Text, read_only
+from feedline.data.table.columns import Column, Dense, Sparse, Text, read_only
 from feedline.data.table.convert import as_columns
 from feedline.data.table.format import TableFile, open_file, write_file
 from feedline.data.table.selection import Selection, as_rows, narrow, out_of_range
@@ -228,6 +228,7 @@ def without(table: Table, names: frozenset[str]) -> Table:
 def _nbytes(column: Column, rows: Rows | None) -> int:
     if rows is None:
         return column.nbytes
+    column = column.entries if isinstance(column, Sparse) else column
     column = column.utf8 if isinstance(column, Text) else column
     each = column.values[:1].nbytes
     if isinstance(column, Dense):

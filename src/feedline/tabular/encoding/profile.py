@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from feedline.data.order.counter import Bits, bits_between
+from feedline.tabular.encoding.cells.sparse import Entries, is_sparse
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.column_types import column_type
 from feedline.tabular.encoding.schema import Input, Schema
@@ -130,9 +131,9 @@ def long_sequences(stage: Stage, schema: Schema) -> list[str]:
 def _scan(column: StagedColumn, hashes: Bits, alphabet: str | None = None) -> Extent:
     missing, low, high = 0, np.nan, np.nan
     for start, piece in column.placed():
-        piece = text_of(piece) if isinstance(piece, pl.Series) else piece
+        piece = text_of(piece) if isinstance(piece, pl.Series) and not is_sparse(piece) else piece
         missing += int(np.count_nonzero(absent(piece)))
-        sizes = piece.str.len_chars().to_numpy() if isinstance(piece, pl.Series) else piece
+        sizes = _sizes(piece)
         low = np.fmin(low, np.fmin.reduce(sizes, axis=None))
         high = np.fmax(high, np.fmax.reduce(sizes, axis=None))
         mixed = hashes[start : start + len(piece)]
@@ -162,7 +163,19 @@ def _one_strand(cells: pl.Series) -> pl.Series:
     return pl.Series([min(each, each.translate(_COMPLEMENT)[::-1]) for each in strands.to_list()])
 
 
+def _sizes(piece: Piece) -> Any:
+    if not is_sparse(piece):
+        return piece.str.len_chars().to_numpy() if isinstance(piece, pl.Series) else piece
+    entries = Entries.of(piece)
+    has_zeros = len(entries.values) < len(piece) * entries.width
+    return np.append(entries.values, 0.0) if has_zeros else entries.values
+
+
 def _bits(piece: Piece) -> Bits:
+    if is_sparse(piece):  # A zero adds nothing, so these are the hashes of the dense rows.
+        entries = Entries.of(piece)
+        bits = entries.values.view(np.uint64)
+        return entries.row_sums((bits ^ bits >> _HALF) * _weights(entries.width)[entries.indices])
     if isinstance(piece, pl.Series):
         return piece.hash().to_numpy()
     return piece.view(np.uint64) if piece.ndim == 1 else _row_bits(piece, _weights(piece.shape[1]))

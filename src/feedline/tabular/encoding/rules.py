@@ -79,5 +79,7 @@ class Rules:
     """Dates with two-digit years on both sides of 69 are not inferred as an input."""
     reads_fasta_and_bed = _since(4)
     """FASTA and BED files are recognised, and are not read as delimited text."""
+    refuses_objects = _since(4)
+    """A cell such as a dict or any other object is an error, unless the user's encoder takes it."""
     infers_split = _since(4)
     """The split follows the table's split names, subjects, time order and copies of rows."""

@@ -255,7 +255,9 @@ class ReadSpec(Settings):
 
     _rules: Rules = Rules()
 
-    format: Literal["csv", "parquet", "jsonl", "arrow", "xlsx", "fasta", "bed"] | None = None
+    format: (
+        Literal["csv", "parquet", "jsonl", "arrow", "xlsx", "fasta", "bed", "h5ad", "npz"] | None
+    ) = None
     """The kind of file; csv stands for any separator."""
     encoding: str | None = None
     """Such as utf-8, utf-16 or windows-1252."""

@@ -6,7 +6,13 @@ from typing import Any
 from feedline.common.usercode import Code
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.cells.spelling import Mask
-from feedline.tabular.encoding.column_types import chunk_rows, column_type, keep_for, parse_columns
+from feedline.tabular.encoding.column_types import (
+    chunk_rows,
+    column_type,
+    keep_for,
+    parse_columns,
+    refuse_objects,
+)
 from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_label, infer_spellings
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.reading.header import tidy_name
@@ -79,6 +85,7 @@ def survey(
         reader, keeps, spec.read, spool, progress, spec.labels, chunk_rows(asked.values())
     )
 
+    refuse_objects(stage, asked | spec.labels)
     notices = reader.notices
     if reader.has_bed_files and spec.inputs is None:
         notices.append(

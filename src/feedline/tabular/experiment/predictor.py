@@ -16,7 +16,7 @@ from feedline.sweeps.runs.observer import Observer
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.direct import DirectEncoder
 from feedline.tabular.encoding.predictions import Remark, predict_encoded, predict_frames
-from feedline.tabular.encoding.reading.frames import as_frame
+from feedline.tabular.encoding.reading.annotated import as_source
 from feedline.tabular.encoding.schema import FINAL
 from feedline.tabular.experiment.empty_inputs import EmptyInputs
 from feedline.tabular.experiment.ensembling import trained
@@ -145,4 +145,4 @@ class Predictor:
     def _source(self, data: Any) -> Any:
         if isinstance(data, str | os.PathLike):
             return Path(data).expanduser()
-        return as_frame(data, self.encoders[0].saved.may_stack)
+        return as_source(data, self.encoders[0].saved.may_stack)

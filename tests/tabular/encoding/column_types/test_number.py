@@ -5,7 +5,7 @@ from feedline.tabular.encoding.column_types import number
 
 
 def test_columns_fitted_together_get_the_encoders_that_they_get_alone(prepare, monkeypatch):
-    monkeypatch.setattr(number, "_rounded", lambda *moments: moments)
+    monkeypatch.setattr(number, "rounded", lambda *moments: moments)
     monkeypatch.setattr(number, "_BLOCK_VALUES", 1000)
     rng = np.random.default_rng(0)
     values = rng.normal(size=(300, 7)) * 10.0 ** np.arange(7)

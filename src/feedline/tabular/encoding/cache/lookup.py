@@ -22,7 +22,8 @@ from feedline.tabular.encoding.cache import entry
 from feedline.tabular.encoding.cache.dependencies import code_digests, file_columns, source_digest
 from feedline.tabular.encoding.cache.entry import Prepared
 from feedline.tabular.encoding.cache.upkeep import location
-from feedline.tabular.encoding.reading.frames import as_frame, with_time_index
+from feedline.tabular.encoding.reading.annotated import as_source
+from feedline.tabular.encoding.reading.frames import with_time_index
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
 from feedline.tabular.encoding.reading.windows import windows_of
 from feedline.tabular.encoding.spec import DataSpec
@@ -53,7 +54,7 @@ def prepare(
     source = (
         Path(source)
         if is_path
-        else as_frame(with_time_index(source, spec.read.rules), spec.may_stack)
+        else as_source(with_time_index(source, spec.read.rules), spec.may_stack)
     )
     spec, notices = with_folder_defaults(spec, source)
     digest, meta = source_digest(spec, source, code, report), meta and bool(spec.meta)

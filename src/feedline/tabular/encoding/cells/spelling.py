@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from feedline.tabular.encoding.cells.sparse import is_sparse
 from feedline.tabular.encoding.spec import ReadSpec
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -51,6 +52,8 @@ def without(cells: pl.Series, spellings: Collection[str] = NO_NUMBER) -> pl.Seri
 
 def as_text(cells: pl.Series) -> pl.Series:
     """Return cells of any type as a file would spell them, without spaces around: 7.0 is `7`."""
+    if is_sparse(cells):  # Only an error shows such a row.
+        return pl.Series(cells.name, ["a sparse row"] * len(cells))
     if cells.dtype.is_float():
         return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     if isinstance(cells.dtype, pl.List | pl.Array) and cells.dtype.inner.is_numeric():

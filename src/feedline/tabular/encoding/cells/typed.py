@@ -4,6 +4,8 @@ import json
 
 import polars as pl
 
+from feedline.tabular.encoding.cells.sparse import SparseRows
+
 _PERIODS = {"Y": "y", "A": "y", "Q": "q", "M": "mo", "D": "d", "h": "h", "min": "m", "s": "s"}
 """Each frequency of pandas maps to the unit in which polars counts it."""
 
@@ -21,7 +23,7 @@ def unwrapped(cells: pl.Series) -> pl.Series:
     An interval is a category such as `(0, 1.5]`, and a period is the date of its start. A period
     of a rare frequency is its ordinal.
     """
-    if not isinstance(dtype := cells.dtype, pl.BaseExtension):
+    if not isinstance(dtype := cells.dtype, pl.BaseExtension) or isinstance(dtype, SparseRows):
         return cells
     stored = cells.ext.storage()
     if dtype.ext_name() == "pandas.interval":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from feedline.tabular.encoding.cells.sparse import SparseRows
 from feedline.tabular.encoding.cells.spelling import Floats, refuse, without
 
 _ITEM = r"(?:[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|-?inf(?:inity)?|nan|null|none)"
@@ -12,6 +13,8 @@ _LIST = rf"(?i)^\[\s*(?:{_ITEM}(?:(?:\s*[,;]\s*|\s+){_ITEM})*\s*)?\]$"
 
 
 def holds_vectors(dtype: pl.DataType) -> bool:
+    if isinstance(dtype, SparseRows):
+        return True
     inner = dtype
     while isinstance(inner, pl.Array) or (isinstance(inner, pl.List) and inner is dtype):
         inner = inner.inner  # type: ignore[assignment]

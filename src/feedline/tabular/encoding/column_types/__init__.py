@@ -4,6 +4,10 @@ import pkgutil
 from collections.abc import Iterable, Mapping
 from functools import cache
 
+import polars as pl
+
+from feedline.common.usercode import is_reference
+from feedline.errors import DataError
 from feedline.tabular.encoding.column_types.base import ColumnType, Encoded, InputLayout
 from feedline.tabular.encoding.spec import InputSpec, LabelSpec, registered_type
 from feedline.tabular.encoding.staging.column import Keep
@@ -23,6 +27,7 @@ __all__ = [
     "column_type",
     "keep_for",
     "parse_columns",
+    "refuse_objects",
 ]
 
 
@@ -45,10 +50,25 @@ def chunk_rows(specs: Iterable[InputSpec | LabelSpec]) -> int | None:
     return min(filter(None, limits), default=None)
 
 
+def refuse_objects(stage: Stage, specs: Mapping[str, InputSpec | LabelSpec]) -> None:
+    """Only an encoder of the user's own gets the text of a dict or of another object."""
+    for name, spec in specs.items():
+        column = stage[name]
+        if column.ready or not stage.read.rules.refuses_objects or is_reference(spec.type):
+            continue
+        column.refuse_objects()
+        if spec.type and any(isinstance(dtype, pl.Struct) for dtype in column.dtypes):
+            raise DataError(
+                f"The column {name!r} holds dicts, which are no supported kind of cell. Give each "
+                "key a column of its own, or give the column an encoder of your own."
+            )
+
+
 def parse_columns(
     stage: Stage, specs: Mapping[str, InputSpec | LabelSpec], known: ParseHints | None = None
 ) -> ParseHints:
     """Parse each column as its type, and return how the source writes them."""
+    refuse_objects(stage, specs)
     stage.spell(name for name, spec in specs.items() if keep_for(spec) is Keep.TEXT)
     numbers = [stage[name] for name, spec in specs.items() if keep_for(spec) is Keep.NUMBER]
     truths = tuple(column.name for column in numbers if spells_truths(column))

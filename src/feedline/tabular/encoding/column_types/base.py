@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 from feedline.common.usercode import Code
-from feedline.data.table.columns import Dense, Ragged
+from feedline.data.table.columns import Dense, Ragged, Sparse
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.pretrained import Pretrained
 from feedline.tabular.encoding.schema import Form, Input
@@ -28,7 +28,7 @@ class InputLayout(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    values: Dense | Ragged
+    values: Dense | Ragged | Sparse
     missing: Mask
     unknown: int = 0
     """This counts the categories or letters that the encoder does not know, or wild values."""

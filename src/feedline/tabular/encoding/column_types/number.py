@@ -22,7 +22,7 @@ _MARGIN = 2
 """The bounds are this many standard deviations beyond the training rows' range."""
 _WILD = 4
 """A wild value is beyond the bounds by at least this many times their width."""
-_FEWEST_SHIFTED = 10
+FEWEST_SHIFTED = 10
 
 _PerColumn: TypeAlias = tuple[float, ...]
 
@@ -144,7 +144,7 @@ def count_alarming(rows: Floats, low: Any, high: Any, mean: Any) -> NDArray[np.i
     bounded = np.count_nonzero((rows < low) | (rows > high), axis=0)
     if not bounded.any():
         return np.asarray(bounded)
-    are_most = (bounded >= _FEWEST_SHIFTED) & (bounded > len(rows) / 2)
+    are_most = (bounded >= FEWEST_SHIFTED) & (bounded > len(rows) / 2)
     wild = np.count_nonzero(is_wild(rows, low, high, mean), axis=0)
     return np.asarray(np.where(are_most, bounded, wild))
 
@@ -182,7 +182,7 @@ def moments(
         mean += (centre - mean) * share
         count += rows
     deviation = np.sqrt(squares / np.maximum(count, 1))
-    means, scales = zip(*map(_rounded, (origin + mean).tolist(), deviation.tolist()), strict=True)
+    means, scales = zip(*map(rounded, (origin + mean).tolist(), deviation.tolist()), strict=True)
     return means, scales
 
 
@@ -202,7 +202,7 @@ def _blocks(pieces: Iterable[Floats]) -> Iterator[Floats]:
         yield np.concatenate(held) if len(held) > 1 else held[0]
 
 
-def _rounded(mean: float, deviation: float) -> tuple[float, float]:
+def rounded(mean: float, deviation: float) -> tuple[float, float]:
     # 0.1 + 0.2 beside 0.3 is no variation, and as a scale it would blow up any other value.
     if deviation <= 2 * math.ulp(mean):
         return mean, 1.0

@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
 from feedline.common.usercode import Code
 from feedline.data.table.columns import Dense
 from feedline.errors import DataError
-from feedline.tabular.encoding.cells.numbers import finite
+from feedline.tabular.encoding.cells.numbers import LARGEST, finite
+from feedline.tabular.encoding.cells.sparse import Entries, SparseRows, is_sparse
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.cells.vectors import as_lists, as_matrix, holds_vectors, layout_of
 from feedline.tabular.encoding.column_types.base import Encoded, InputLayout
-from feedline.tabular.encoding.column_types.number import Bounded, moments
+from feedline.tabular.encoding.column_types.number import Bounded, bounds_of, moments
+from feedline.tabular.encoding.column_types.sparse import (
+    encode_sparse,
+    match_features,
+    parse_sparse,
+    sparse_statistics,
+)
 from feedline.tabular.encoding.schema import OPTIONAL, Schema
 from feedline.tabular.encoding.spec import InputSpec
 from feedline.tabular.encoding.staging.column import Keep, StagedColumn, text_of
@@ -45,6 +53,10 @@ class VectorColumn(Bounded):
             return as_lists(pl.Series(piece) if typed else text_of(piece))
 
         width = known.widths.get(column.name)
+        if names := match_features(column, known.features.get(column.name, ()) if width else None):
+            found.features[column.name] = names
+        widths = [dtype.width for dtype in column.dtypes if isinstance(dtype, SparseRows)]
+        width = width or max(widths, default=None)
         if width is None:
             for start, piece in column.placed():
                 with column.blamed(start):
@@ -61,16 +73,30 @@ class VectorColumn(Bounded):
                 f"numbers, but its vectors have {width:,}. Correct the shape."
             )
         found.widths[column.name] = size = width
-        column.convert(lambda piece: finite(as_matrix(lists(piece), size), column.read.infinity))
+
+        def parsed(piece: Piece) -> Piece:
+            if is_sparse(piece):
+                return parse_sparse(piece, size, column.read.infinity)
+            matrix = finite(as_matrix(lists(piece), size), column.read.infinity)
+            return Entries.of(matrix).series() if widths else matrix
+
+        column.convert(parsed)
 
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
-        mean, scale = moments(column.among(training))
+        if sparse := any(isinstance(dtype, SparseRows) for dtype in column.dtypes):
+            mean, scale, *extremes = sparse_statistics(column, training)
+        else:
+            mean, scale = moments(column.among(training))
         scaling = (mean, scale) if spec.standardize else ((0.0,) * len(mean), (1.0,) * len(mean))
         given = _array_shapes(column, len(mean))
         shape = tuple(spec.shape or (given[0] if len(given) == 1 else ()))
         others = tuple(each for each in given if each != shape)
-        return cls(*scaling, mean, shape, others).with_bounds(column, training, scale)
+        fitted = cls(*scaling, mean, shape, others)
+        if not sparse:
+            return fitted.with_bounds(column, training, scale)
+        low, high = bounds_of(extremes[0], extremes[1], scale)
+        return replace(fitted, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     @property
     def layout(self) -> InputLayout:
@@ -91,7 +117,12 @@ class VectorColumn(Bounded):
                 )
         return self.transform
 
-    def transform(self, piece: Floats) -> Encoded:
+    def transform(self, piece: Floats | pl.Series) -> Encoded:
+        if isinstance(piece, pl.Series):
+            widest = (LARGEST,) * len(self.mean)
+            bounds = self.low or np.negative(widest), self.high or widest
+            settings = np.array([*bounds, self.mean, self.scale, self.fill])
+            return encode_sparse(piece, settings, self.layout.shape)
         rows, missing, bounded = self.encode(piece, self.mean, self.scale, self.fill)
         return Encoded(Dense(rows.values.reshape(len(piece), *self.layout.shape)), missing, bounded)
 

@@ -18,6 +18,7 @@ from feedline.data.table.columns import Ragged
 from feedline.tabular.encoding.cells.categories import ABSENT, UNKNOWN, Vocabulary
 from feedline.tabular.encoding.cells.dates import parse_few_dates, parse_formatted, typed_seconds
 from feedline.tabular.encoding.cells.numbers import finite, without_codes
+from feedline.tabular.encoding.cells.sparse import is_sparse
 from feedline.tabular.encoding.cells.spelling import (
     NO_NUMBER,
     TRUTH,
@@ -63,6 +64,7 @@ class DirectEncoder:
         self._missing = set(missing_spellings(self._read))
         self._names, inputs = list(self._saved.inputs), self._saved.inputs.values()
         self._usable = {column.type for column in inputs} <= _TYPES
+        self._usable &= not self._saved.hints.features
 
         # A row has all folds side by side, and a spare last column for the marks that none takes.
         widths = [[column.width for column in fold.inputs.values()] for fold in folds]
@@ -216,7 +218,7 @@ def _index(vocabulary: Vocabulary, text: str | None) -> int:
 
 
 def _vectors(cells: pl.Series, width: int) -> Floats:
-    if not (holds_vectors(cells.dtype) or cells.null_count() == len(cells)):
+    if is_sparse(cells) or not (holds_vectors(cells.dtype) or cells.null_count() == len(cells)):
         raise _NotPlain
     try:
         rows = [np.array(row or [None] * width, np.float64) for row in cells.to_list()]

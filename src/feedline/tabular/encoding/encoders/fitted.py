@@ -15,7 +15,7 @@ import numpy as np
 from feedline.common import atomic
 from feedline.common.usercode import Code
 from feedline.data.table import Table
-from feedline.data.table.columns import Column, Dense, Ragged, Text, offsets_of
+from feedline.data.table.columns import Column, Dense, Ragged, Sparse, Text, offsets_of
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.column_types import (
     ColumnType,
@@ -29,7 +29,7 @@ from feedline.tabular.encoding.encoder_classes import by_reference
 from feedline.tabular.encoding.encoders.labels import encode_label
 from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.tabular.encoding.pretrained import Pretrained
-from feedline.tabular.encoding.reading.frames import as_frame
+from feedline.tabular.encoding.reading.annotated import as_source
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.source import SourceReader
 from feedline.tabular.encoding.reading.windows import open_with_windows
@@ -190,7 +190,7 @@ def stage_new_rows(
     """Stage all inputs, and the meta columns and, if asked for, the labels that the source has."""
     read = ReadSpec.model_validate(saved.read).under(saved.format)
     if not isinstance(source, str | os.PathLike):
-        source = as_frame(source, saved.may_stack)
+        source = as_source(source, saved.may_stack)
     reader = _open(saved, source, read)
     present, width = set(reader.columns), saved.hints.numbered
     if reader.numbered and saved.is_shifted(present):
@@ -240,6 +240,9 @@ def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
 def _joined(parts: list[Any]) -> Column:
     if isinstance(parts[0], Dense):
         return Dense(np.concatenate([part.values for part in parts]))
+    if isinstance(parts[0], Sparse):
+        entries: Any = _joined([part.entries for part in parts])
+        return Sparse(entries, parts[0].default)
     rows = [part.utf8 if isinstance(part, Text) else part for part in parts]
     lengths = np.concatenate([part.lengths() for part in rows])
     joined = Ragged(np.concatenate([part.flat for part in rows]), offsets_of(lengths))

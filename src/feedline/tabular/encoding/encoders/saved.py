@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -121,7 +121,8 @@ def _fields(item: Any) -> dict[str, Any]:
 @cache
 def _saved_fields(kind: Any) -> list[tuple[str, bool, Any]]:
     saved = [field for field in fields(kind) if field.metadata != UNSAVED]
-    return [(field.name, field.metadata == OPTIONAL, field.default) for field in saved]
+    defaults = (f.default if f.default_factory is MISSING else f.default_factory() for f in saved)
+    return [(f.name, f.metadata == OPTIONAL, d) for f, d in zip(saved, defaults, strict=True)]
 
 
 _adapter: Any = cache(TypeAdapter)

@@ -1,16 +1,26 @@
 """This module reads data frames, which are in memory or scan a file."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from typing import Any
 
 import polars as pl
 
 from feedline.errors import ArgumentError, DataError
+from feedline.tabular.encoding.cells.objects import is_column, is_value
+from feedline.tabular.encoding.cells.sparse import (
+    Entries,
+    SparseRows,
+    is_sparse,
+    is_sparse_matrix,
+    sparse_series,
+)
 from feedline.tabular.encoding.cells.spelling import as_text
 from feedline.tabular.encoding.cells.typed import unwrapped
 from feedline.tabular.encoding.reading.arrays import MayStack, never, stacked
 from feedline.tabular.encoding.reading.chunk import (
+    CHUNK_BYTES,
     Chunk,
     Likely,
     Omission,
@@ -23,6 +33,7 @@ from feedline.tabular.encoding.rules import Rules
 
 FRAME_NAME = "the data frame"
 _PROBE_ROWS = 256
+_MOST_DENSIFIED = 1 << 27
 _POLARS_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException
 
 
@@ -52,6 +63,8 @@ class FramePart:
         held = isinstance(self._frame, pl.DataFrame) or total <= 2 * _PROBE_ROWS
         whole = frame.collect() if held else None
         probe = frame.head(_PROBE_ROWS).collect() if whole is None else whole.head(_PROBE_ROWS)
+        if whole is not None and any(isinstance(dtype, SparseRows) for dtype in whole.dtypes):
+            probe = whole  # Its first rows may be all but empty.
         budget = chunk_bytes(len(columns), self._rules)
         size = max(int(budget * len(probe) // max(probe.estimated_size(), 1)), 1)
         if whole is None and total <= size:
@@ -78,15 +91,19 @@ def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
         return records_frame(data, may_stack)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         return _from_pandas(data, may_stack)
+    if is_sparse_matrix(data):
+        raise ArgumentError(
+            "The data is a sparse matrix alone. Give a dict of columns, such as "
+            "{'X': matrix, 'label': labels}."
+        )
     if not isinstance(data, dict) and not hasattr(data, "__arrow_c_stream__"):
         raise ArgumentError(
             f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
             "a list of dicts, or a data frame of polars, pandas or Arrow."
         )
-    for name, cells in data.items() if isinstance(data, dict) else ():
-        if hasattr(cells, "toarray"):  # polars would repeat it in every row, as one object.
-            raise DataError(f"The column {name!r} is a sparse matrix. Give its .toarray().")
     try:
+        if isinstance(data, dict):
+            data = {name: _column(name, cells) for name, cells in data.items()}
         if not isinstance(data, dict) and not hasattr(data, "dtype"):  # A series is no table.
             from feedline.tabular.encoding.reading.arrow import from_stream
 
@@ -94,6 +111,32 @@ def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
         return pl.DataFrame(data, strict=False)
     except (*_POLARS_ERRORS, TypeError, ValueError, NotImplementedError) as error:
         raise DataError(f"The data does not form a table: {error}") from error
+
+
+def _column(name: str, cells: Any) -> Any:
+    """polars would repeat an unknown object in every row, or spell one that is among values."""
+    if is_sparse_matrix(cells):
+        return sparse_series(name, cells)
+    if not is_column(cells):
+        raise DataError(
+            f"The column {name!r} is an object ({type(cells).__name__}) that is no supported kind "
+            "of column. Give a list, an array, a series or a sparse matrix, with a row for each "
+            "example."
+        )
+    if isinstance(cells, Iterator | deque | ValuesView):
+        cells = list(cells)
+    if isinstance(cells, list | tuple) or str(getattr(cells, "dtype", "")) == "object":
+        objects = _objects(name, cells)
+        return cells if objects is None else objects
+    return cells
+
+
+def _objects(name: str, cells: Any) -> pl.Series | None:
+    """Return the cells as objects, if one is no value. Dicts alone are left to become structs."""
+    kinds = set(map(type, cells)) - {type(None), float}
+    if kinds <= {str, int, bool} or kinds == {dict} or all(map(is_value, cells)):
+        return None
+    return pl.Series(name, list(cells), pl.Object)
 
 
 def with_time_index(data: Any, rules: Rules) -> Any:
@@ -107,6 +150,12 @@ def with_time_index(data: Any, rules: Rules) -> Any:
 
 
 def _from_pandas(frame: Any, may_stack: MayStack) -> pl.DataFrame:
+    sparse = sum(str(dtype).startswith("Sparse[") for dtype in frame.dtypes)
+    if sparse * len(frame) > _MOST_DENSIFIED:
+        raise DataError(
+            f"The data frame's {sparse:,} sparse columns would each be made dense. Give them as "
+            "one matrix in a dict of columns, as in {'X': frame[names].sparse.to_coo(), ...}."
+        )
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     names = checked_names([str(name) for name in frame.columns], FRAME_NAME)
@@ -117,6 +166,10 @@ def _from_pandas(frame: Any, may_stack: MayStack) -> pl.DataFrame:
 
 
 def _pandas_column(name: str, column: Any, may_stack: MayStack) -> pl.Series:
+    if hasattr(column, "sparse"):
+        column = column.sparse.to_dense()
+    if column.dtype == object and (objects := _objects(name, column)) is not None:
+        return objects
     may_be_arrays = column.dtype == object and may_stack(name)
     if may_be_arrays and (arrays := stacked(name, column.to_numpy())) is not None:
         return arrays
@@ -140,12 +193,13 @@ def _pandas_column(name: str, column: Any, may_stack: MayStack) -> pl.Series:
     ):
         # Objects of mixed types are read as a file would have them.
         pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-        return pl.Series(
-            [None if absent else _spelled(cell) for cell, absent in pairs], dtype=pl.String
-        )
+        spelled = [None if absent else _spelled(cell) for cell, absent in pairs]
+        return pl.Series(spelled, dtype=pl.String if is_value(spelled) else pl.Object)
 
 
-def _spelled(cell: Any) -> str:
+def _spelled(cell: Any) -> Any:
+    if not is_value(cell):
+        return cell
     return str(cell.tolist() if hasattr(cell, "tolist") else cell)
 
 
@@ -153,6 +207,12 @@ def feed_frame(frame: pl.DataFrame, update: Callable[[Any], object]) -> None:
     """Pass bytes to `update` that depend on the frame's content, not on its layout in memory."""
     update(repr((frame.shape, list(frame.schema.items()))).encode())
     for column in frame:
+        if is_sparse(column):
+            step = max(int(CHUNK_BYTES * len(column) // max(column.estimated_size(), 1)), 1)
+            for start in range(0, len(column), step):
+                for array in Entries.of(column[start : start + step])[:3]:
+                    update(array.data)
+            continue
         for piece in column.to_frame("cells").iter_slices(1 << 16):
             cells = unwrapped(piece.to_series().alias("cells"))
             update(cells.is_null().to_numpy().tobytes())

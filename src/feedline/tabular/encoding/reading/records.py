@@ -16,6 +16,7 @@ import numpy as np
 import polars as pl
 
 from feedline.errors import ArgumentError, DataError
+from feedline.tabular.encoding.cells.objects import is_value
 from feedline.tabular.encoding.reading.arrays import MayStack, never, stacked
 
 _PLAIN = (str, bool, int, float, datetime, date, time, timedelta, bytes)
@@ -49,6 +50,9 @@ def records_frame(records: Sequence[Any], may_stack: MayStack = never) -> pl.Dat
 
 
 def _series(name: str, values: list[Any], may_stack: MayStack) -> pl.Series:
+    if not is_value(values):
+        objects = [cell if not is_value(cell) else _plain(cell) for cell in values]
+        return pl.Series(name, objects, pl.Object)
     cells = list(map(_plain, values))
     kinds = {type(cell) for cell in cells if cell is not None}
     if kinds == {list} and may_stack(name) and (arrays := stacked(name, values)) is not None:

@@ -13,6 +13,7 @@ import xxhash
 
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.reading import frames
+from feedline.tabular.encoding.reading.annotated import OBJECT_NAME, AnnDataPart, is_anndata
 from feedline.tabular.encoding.reading.arff import ArffPart, is_arff
 from feedline.tabular.encoding.reading.bed import BedPart, is_bed, kind_in_name
 from feedline.tabular.encoding.reading.chunk import Chunk, Derived, Likely, Omission, Part
@@ -21,6 +22,7 @@ from feedline.tabular.encoding.reading.fasta import FastaPart, is_fasta
 from feedline.tabular.encoding.reading.image_folder import ImageFolder
 from feedline.tabular.encoding.reading.jsonlines import JsonPart
 from feedline.tabular.encoding.reading.listing import File, Listing, list_files, split_in_name
+from feedline.tabular.encoding.reading.npz import NpzPart, is_npz
 from feedline.tabular.encoding.reading.text import TextFile
 from feedline.tabular.encoding.reading.workbook import WorkbookPart
 from feedline.tabular.encoding.spec import ReadSpec
@@ -31,6 +33,7 @@ _SIGNATURES = {
     b"\xff\xff\xff\xff": "arrow",
     b"PK\x03\x04": "xlsx",
     b"\xd0\xcf\x11\xe0": "xlsx",
+    b"\x89HDF\r\n\x1a\n": "h5ad",
 }
 _JSON = re.compile(rb'\s*((//|#|```).*\n\s*)*+((?P<array>\[\s*[{\]])|\{\s*["}])')
 """JSON below a comment is still taken for JSON, so that its reader can name that line."""
@@ -153,6 +156,9 @@ def open_reader(
 
     Each of a source's `new_rows` needs a prediction, on whichever sheet it is, and even if empty.
     """
+    if is_anndata(source):
+        part = AnnDataPart(source, OBJECT_NAME, read.rules, None if new_rows else wanted)
+        return SourceReader(OBJECT_NAME, Path(), [(part, File(Path(), OBJECT_NAME, {}))])
     if not isinstance(source, str | os.PathLike):
         return _frame_reader(frames.as_frame(source), frames.FRAME_NAME, Path(), read)
     if images := ImageFolder.at(source):
@@ -182,7 +188,7 @@ def files_of(source: Path, read: ReadSpec) -> list[Path]:
     return [file.path for file in _list(source, read)[0]]
 
 
-def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
+def content_digest(source: Any, read: ReadSpec) -> str:
     """Hash the content alone, so that a file may be moved, renamed or touched.
 
     Of several files' names, only the splits that they name count. So does the ending of BED.
@@ -190,6 +196,9 @@ def content_digest(source: Path | pl.DataFrame, read: ReadSpec) -> str:
     digest = xxhash.xxh3_128()
     if isinstance(source, pl.DataFrame):
         frames.feed_frame(source, digest.update)
+        return digest.hexdigest()
+    if is_anndata(source):
+        AnnDataPart(source, OBJECT_NAME, read.rules, None).feed(digest.update)
         return digest.hexdigest()
     if images := ImageFolder.at(source):
         return xxhash.xxh3_128_hexdigest(ascii([images.images, images.skipped]).encode())
@@ -210,9 +219,13 @@ def _open(
     file: File, read: ReadSpec, wanted: Collection[str], legacy: str | None, new_rows: bool
 ) -> Part:
     with file.path.open("rb") as stream:
-        start = stream.read(8)
+        start = stream.read(1024)
     signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
-    kind = read.format or signed
+    kind = read.format or ("npz" if is_npz(start) else signed)
+    if kind == "npz":
+        return NpzPart(file.path, file.name, read.rules, () if new_rows else wanted)
+    if kind == "h5ad":
+        return AnnDataPart(file.path, file.name, read.rules, None if new_rows else wanted)
     if kind in ("parquet", "arrow"):
         from feedline.tabular.encoding.reading.arrow import open_arrow, open_parquet
 

@@ -18,6 +18,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.data.order.permutation import Permutation, Rows
+from feedline.tabular.encoding.cells.sparse import is_sparse
 from feedline.tabular.encoding.cells.spelling import Mask, missing_spellings
 from feedline.tabular.encoding.splits.named import without_zero_decimals
 from feedline.tabular.encoding.splits.names import vocabulary, words_of
@@ -414,7 +415,11 @@ def _holds_codes(column: StagedColumn) -> bool:
 
 def _is_flat(column: StagedColumn) -> bool:
     first = column[0]
-    return bool(first.ndim == 1 if isinstance(first, np.ndarray) else not first.dtype.is_nested())
+    return bool(
+        first.ndim == 1
+        if isinstance(first, np.ndarray)
+        else not (first.dtype.is_nested() or is_sparse(first))
+    )
 
 
 def _first_values(column: StagedColumn, rows: int = _MOST_ROWS_COMPARED) -> NDArray[Any]:

@@ -13,6 +13,8 @@ import polars as pl
 
 from feedline.errors import DataError
 from feedline.tabular.encoding.cells.numbers import LARGEST, MarkEvidence
+from feedline.tabular.encoding.cells.objects import is_value
+from feedline.tabular.encoding.cells.sparse import Entries, is_sparse
 from feedline.tabular.encoding.cells.spelling import (
     BadCell,
     Floats,
@@ -84,6 +86,8 @@ class StagedColumn:
         """The longest cell of the rows that were left out has this many characters."""
         self.blanks: Counter[str] = Counter()
         """This counts the words that stand for a missing value, if the column is a label."""
+        self.unsupported: str | None = None
+        """This tells of the first cell that is an object and no value, such as a dict."""
         self._locations, self._spool = locations, spool
         self._handles: list[PieceHandle] = []
 
@@ -100,6 +104,8 @@ class StagedColumn:
         """Add the cells of the next chunk that `locations` has."""
         start = self._locations.starts[len(self._handles)]
         self.dtypes.add(dtype := cells.dtype)
+        if self.read.rules.refuses_objects and dtype == pl.Object and not self.unsupported:
+            self._note_objects(cells, start)
         piece: Piece
         if dtype.is_numeric() and self.keep in (Keep.VALUE, Keep.NUMBER):
             self.spelled = False
@@ -162,7 +168,27 @@ class StagedColumn:
             shown = repr(cell[:60]) + ("..." if len(cell) > 60 else "")
             raise DataError(f"{where}, column {self.name!r}: {shown} {bad.problem}") from None
 
+    def refuse_objects(self) -> None:
+        if self.unsupported:
+            raise DataError(
+                f"{self.unsupported}, which is no supported kind of cell. Give numbers, text, "
+                "dates or lists, or leave the column out. Sparse rows must be one matrix, as "
+                "scipy.sparse.vstack gives it, in a dict of columns."
+            )
+
+    def _note_objects(self, cells: pl.Series, start: int) -> None:
+        for row, cell in enumerate(cells.to_list(), start):
+            if not is_value(cell):
+                where, kind = self._locations.locate(row)[2], type(cell).__name__
+                self.unsupported = f"{where}, column {self.name!r} holds an object ({kind})"
+                return
+
     def _kept(self, cells: pl.Series, start: int, separator: str) -> Piece:
+        if is_sparse(cells) and self.keep is not Keep.VALUE:
+            raise DataError(
+                f"The column {self.name!r} is a matrix, which can only be an input of the type "
+                "vector. List it so under data.inputs, or leave it out."
+            )
         if self.keep is Keep.ALL:
             return as_text(cells) if cells.dtype in (pl.String, pl.Object) else cells
         if self.keep is Keep.TEXT or (self.keep is Keep.DATE and not is_date(cells.dtype)):
@@ -263,6 +289,6 @@ def text_of(piece: Piece) -> pl.Series:
 def absent(piece: Piece) -> Mask:
     """Return which rows have no value."""
     if isinstance(piece, pl.Series):
-        return piece.is_null().to_numpy()
+        return Entries.of(piece).absent() if is_sparse(piece) else piece.is_null().to_numpy()
     missing: Mask = np.isnan(piece)
     return missing if missing.ndim == 1 else np.asarray(missing.all(axis=1))

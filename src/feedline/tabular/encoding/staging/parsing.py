@@ -32,6 +32,8 @@ class ParseHints:
     """A file without a header has this many columns."""
     truths: tuple[str, ...] = field(default=(), metadata=OPTIONAL)
     """These columns of numbers are written as words, such as yes and no."""
+    features: dict[str, tuple[str, ...]] = field(default_factory=dict, metadata=OPTIONAL)
+    """These vectors have a name for each value, by which those of new rows are matched."""
 
 
 def spells_truths(column: StagedColumn) -> bool:

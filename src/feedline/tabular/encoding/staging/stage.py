@@ -8,6 +8,7 @@ from dataclasses import replace
 import polars as pl
 
 from feedline.errors import DataError, suggest
+from feedline.tabular.encoding.cells.sparse import densified, is_sparse
 from feedline.tabular.encoding.cells.spelling import as_text, missing_spellings, without
 from feedline.tabular.encoding.cells.typed import as_seconds, unwrapped
 from feedline.tabular.encoding.reading.chunk import Chunk, SourceLocations
@@ -112,6 +113,7 @@ class Stage:
         for chunk in _read_ahead(self.reader.chunks(stored, likely)):
             if self.read.rules.converts_rare_types:
                 chunk = _in_plain_types(chunk, carried)
+            chunk = _with_dense(chunk, {tidy_name(name) for name in self._labels})
             for labelled in self._labelled(chunk, columns).slices(self._chunk_rows):
                 self.locations.append(labelled.location)
                 cells = dict(zip(stored, labelled.frame, strict=True))
@@ -156,6 +158,11 @@ def _in_plain_types(chunk: Chunk, carried: Collection[str]) -> Chunk:
     columns = {cells.name: unwrapped(nameless(cells)) for cells in chunk.frame}
     plain = {name: c if name in carried else as_seconds(c) for name, c in columns.items()}
     return replace(chunk, frame=pl.DataFrame(plain))
+
+
+def _with_dense(chunk: Chunk, names: Collection[str]) -> Chunk:
+    columns = [densified(cells) for cells in map(chunk.frame.get_column, names) if is_sparse(cells)]
+    return replace(chunk, frame=chunk.frame.with_columns(columns)) if columns else chunk
 
 
 def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from feedline.data.corpus.base import Columns, typed
+from feedline.data.corpus.base import Columns, typed, without_sparse
 from feedline.data.corpus.shards.formats.base import (
     Block,
     Listing,
@@ -53,7 +53,7 @@ def _list_blocks(file: ShardFile, wanted: Sequence[str] | None) -> Listing:
     bounds, streams = _parse(content, shard.size)
     if not bounds[-1]:
         return Listing(content, {}, [])
-    types = {name: streams[name][0] for name in choose(streams, wanted)}
+    types = without_sparse({name: streams[name][0] for name in choose(streams, wanted)})
     rows, items = np.diff(bounds), {}
     sizes = np.zeros_like(rows)
     for name, kind in types.items():
