@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -143,6 +144,20 @@ def test_the_users_text_stays_text(page):
     row = confusion.locator(".ytick").all_text_contents().index("&amp;%{x}")
     confusion.evaluate("(plot, y) => Plotly.Fx.hover(plot, {xval: y, yval: y})", row)
     assert confusion.locator(".hovertext").text_content().startswith("&amp;%{x} as &amp;%{x}:")
+
+
+def test_a_multilabel_has_a_curve_and_a_row_for_each_task(browser, project, command):
+    rng = np.random.default_rng(0)
+    x, names = rng.normal(size=(200, 3)), np.array([MARKUP, "<i>b</i>", "c"])
+    tags = [names[row > 0].tolist() for row in x]
+    other = rng.choice(["<u>a</u>", "b", "<u>a</u>;b"], 200)
+    pl.DataFrame({"x": x, "t": other, "y": tags}).write_parquet("tags.parquet")
+    command("tune", "tags.parquet", "--label", "y", "--trials", 1, "--epochs", 3, "--out", "run")
+    command("report", "run")
+    with opened(browser, Path("run/report.html").absolute(), bypass_csp=True) as page:
+        assert page.locator("#best details tr td.text").all_inner_texts()[-1] == "c"
+        assert page.locator("#best figure").first.locator(".legendtext").count() == 3
+        assert page.locator("img, i, u, svg a, svg tspan[style*=font]").count() == 0
 
 
 def test_a_run_without_a_complete_trial_opens_on_a_phone(browser, made_run, tmp_path):

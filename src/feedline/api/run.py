@@ -82,6 +82,11 @@ class Run:
         return self._results.baseline()
 
     @property
+    def tasks(self) -> dict[str, dict[str, dict[str, float | None]]]:
+        """The test metrics of each task, by multilabel and task, as `show --json` gives them."""
+        return dict(self.to_dict().get("tasks", {}))
+
+    @property
     def trials(self) -> "pl.DataFrame":
         """One row for each trial: its state, its parameters, its value and its other metrics."""
         return self._results.frame()

@@ -21,6 +21,7 @@ from feedline.tabular.training.scores import metric_name
 
 _LEADERS = 20
 _MOST_METRICS = 20
+_WEAKEST_TASKS = 10
 
 
 def print_leaderboard(results: Results, *, every: bool) -> None:
@@ -80,6 +81,7 @@ def print_summary(results: Results) -> None:
             elif results.final_fit == "failed":
                 say(f"  {results.stand_in}", "red")
             _print_decisions(results)
+            _print_tasks(results)
         else:
             metrics, spread = best.metrics, best.spread
             rows = ([name, _with_spread(metrics, spread, name)] for name in metrics)
@@ -220,6 +222,23 @@ def _print_decisions(results: TableResults) -> None:
             )
 
 
+def _print_tasks(results: TableResults) -> None:
+    for label, tasks in results.task_metrics.items():
+        scored = [task for task in tasks if tasks[task]["roc_auc"] is not None]
+        shown = list(tasks)
+        if len(tasks) > _MOST_METRICS:
+            shown = sorted(scored, key=lambda task: tasks[task]["roc_auc"] or 0)[:_WEAKEST_TASKS]
+        say()
+        say(f"The metrics of {label!r} are means over its tasks. On the test rows:", "bold")
+        names = ["rows", "positives", "roc_auc", "pr_auc", "f1"]
+        rows = ([task, *(short(tasks[task][name]) for name in names)] for task in shown)
+        print_table(["task", *names], rows)
+        if len(shown) < len(tasks):
+            say(f"  These are the weakest of {len(tasks):,} tasks. show --json lists all.", "dim")
+        if unscored := len(tasks) - len(scored):
+            say(f"  The means leave out {counted(unscored, 'task')} without both 0 and 1.", "dim")
+
+
 def _validation(record: TrialRecord, metric: str) -> str:
     """A metric beside the trial's value, with its spread if the trial has several models."""
     return _with_spread(record.metrics, record.spread, metric)
@@ -241,7 +260,8 @@ def _column_row(column: Input | Label) -> list[str]:
     size = f"{column.size:,}" if column.form == "category" else ""
     if isinstance(column, Label):
         dtype = "int64" if column.form == "category" else "float32"
-        return [column.name, "label", column.form, dtype, "[B]", size]
+        shape = f"[B, {column.size}]" if column.form == "multilabel" else "[B]"
+        return [column.name, "label", column.form, dtype, shape, size]
     shape = TensorSpec(column.name, column.shape, column.dtype).batch_shape
     return [column.name, "input", column.type, column.dtype, shape, size]
 

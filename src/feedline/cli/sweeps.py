@@ -20,7 +20,11 @@ Target = Annotated[
 ]
 Labels = Annotated[
     list[str] | None,
-    Option("--label", metavar="COLUMN", help="A column to predict. May be repeated."),
+    Option(
+        "--label",
+        metavar="COLUMN",
+        help="A column to predict, or a pattern such as 'tf_*'. May be repeated.",
+    ),
 ]
 Meta = Annotated[
     list[str] | None,

@@ -1,5 +1,6 @@
 """Mistakes where an output meets its label: those that torch raises, and those it lets pass."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _REARRANGING = (
 )
 _AFFINE = ("Addmm", "MmBackward", "Convolution")
 _SQUASHING = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
+_SIGMOIDS = ("Sigmoid", "Hardsigmoid", "Reciprocal", "Softmax")
+_COMBINING = ("AddB", "Amax", "Clamp", "DivB", "Max", "Mean", "MulB", "Rsub", "SumB")
 _SIGMOID_READERS = ("Sigmoid", "LogSigmoid", "BinaryCrossEntropyWithLogits", "SoftMarginLoss")
 
 
@@ -145,6 +148,43 @@ def squashing_of(output: Tensor) -> str | None:
 
 def is_read_by_sigmoid(output: Tensor, loss: Tensor) -> bool:
     """Return whether `loss` puts the values of `output` through a sigmoid, and not a softmax."""
+    readers = _readers(output, loss)
+    has_softmax = any("Softmax" in name for name in readers)
+    return not has_softmax and any(name.startswith(_SIGMOID_READERS) for name in readers)
+
+
+def is_read_as_probabilities(output: Tensor, loss: Tensor) -> bool:
+    readers = _readers(output, loss) & {"BinaryCrossEntropyBackward0", "LogBackward0"}
+    return bool(readers) and _are_shares(output)
+
+
+def combines_sigmoids(output: Tensor, *, among_others: bool = False) -> bool:
+    """Return whether `output` holds probabilities that were averaged, scaled or joined.
+
+    With `among_others`, they may be part of a tensor that also holds something else.
+    """
+
+    @cache
+    def is_squashed(node: Any) -> bool:
+        if (node := _before_rearranging(node)) is None or node.name().startswith(_SIGMOIDS):
+            return node is not None
+        joins = node.name().startswith(("CatB", "StackB"))
+        if not (joins or node.name().startswith(_COMBINING)):
+            return False
+        sources = (is_squashed(source) for source, _ in node.next_functions if source is not None)
+        return any(sources) if joins and among_others else all(sources)
+
+    return _are_shares(output) and is_squashed(output.grad_fn)
+
+
+def is_logarithm(output: Tensor) -> bool:
+    maker = _maker(output)
+    is_log = maker is not None and maker.name().startswith(("LogB", "LogSigmoid", "LogSoftmax"))
+    return is_log and bool((output <= 0).all())
+
+
+def _readers(output: Tensor, loss: Tensor) -> set[str]:
+    """Name the steps on the way to `loss` that take the values of `output`."""
     maker, readers = _maker(output), set()
     waiting = [loss.grad_fn] if maker and loss.grad_fn else []
     seen: set[object] = set()
@@ -155,8 +195,7 @@ def is_read_by_sigmoid(output: Tensor, loss: Tensor) -> bool:
             readers.add(node.name())
         waiting += sources - seen - {maker}
         seen |= sources
-    has_softmax = any("Softmax" in name for name in readers)
-    return not has_softmax and any(name.startswith(_SIGMOID_READERS) for name in readers)
+    return readers
 
 
 def broadcast_fault(call: Call, output: Tensor, other: Tensor, is_whole: bool) -> Fault | None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from feedline.data.order import derive_seed
@@ -13,8 +12,6 @@ from feedline.report.bootstrap import BootstrapPlan, intervals
 from feedline.sweeps.events import Metrics, Mode
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.encoding.schema import Label, Schema, decide
-from feedline.tabular.experiment.ensembling import ENSEMBLE_PREDICTIONS
-from feedline.tabular.experiment.manifest import TEST_PREDICTIONS
 from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
 from feedline.tabular.training.scores import label_metrics, metric_name
@@ -90,7 +87,7 @@ def evidence_of(results: TableResults) -> list[Evidence]:
 
 
 def _names(split: str, schema: Schema, label: Label) -> dict[str, str]:
-    metrics = CATEGORY_METRICS if label.form == "category" else NUMBER_METRICS
+    metrics = NUMBER_METRICS if label.form == "number" else CATEGORY_METRICS
     return {name: metric_name(split, schema, label.name, name) for name in (*metrics, "loss")}
 
 
@@ -141,7 +138,7 @@ def _evidence(
 def _headline(label: Label, scores: dict[str, Score], searched: str | None) -> Score:
     if label.form == "number":
         names = ["r2", "mae"]
-    elif label.positive is None and searched in (None, "loss"):
+    elif label.form == "category" and label.positive is None and searched in (None, "loss"):
         names = ["accuracy"]
     else:
         names = ["roc_auc", "accuracy"]
@@ -158,10 +155,7 @@ def predictions_of(results: TableResults, label: Label) -> Predictions | None:
 
     They are the ensemble's or the best trial's, and never those of a final fit.
     """
-    assert results.study.best is not None
-    file = ENSEMBLE_PREDICTIONS if results.ensemble else TEST_PREDICTIONS
-    path = results.folder.of(results.study.best) / file
-    arrays = safetensors.numpy.load(results.folder.intact(path))
+    arrays = results.test_predictions()
     truth, predicted = arrays[f"truth/{label.name}"], arrays[f"predicted/{label.name}"]
     if not len(truth) or not np.isfinite(predicted).all():
         return None
@@ -170,6 +164,8 @@ def predictions_of(results: TableResults, label: Label) -> Predictions | None:
 
 
 def plan_for(label: Label, rows: int) -> BootstrapPlan:
+    if label.form == "multilabel":
+        return BootstrapPlan.affordable(rows, label.size)
     cost = label.size if label.form == "category" else _COST_OF_RANKS
     return BootstrapPlan.affordable(rows, 2 if cost > _CLASSES_WITH_ALL_INTERVALS else cost)
 
@@ -178,9 +174,9 @@ def measure_of(
     label: Label, truth: NDArray[Any], predicted: NDArray[Any], threshold: float | None
 ) -> Callable[[NDArray[Any]], Metrics]:
     """Return the function that gives the metrics of a resample, from its rows' indices."""
-    if label.size > _CLASSES_WITH_ALL_INTERVALS:
+    if label.form == "category" and label.size > _CLASSES_WITH_ALL_INTERVALS:
         hits = predicted.argmax(axis=1) == truth
         return lambda rows: {"accuracy": hits[rows].mean()}
     return lambda rows: label_metrics(
-        label, truth.take(rows), predicted.take(rows, axis=0), threshold
+        label, truth.take(rows, axis=0), predicted.take(rows, axis=0), threshold
     )

@@ -19,7 +19,8 @@ from feedline.report.figures import (
     ticks,
 )
 from feedline.report.text import clipped, inert
-from feedline.tabular.encoding.schema import Label
+from feedline.tabular.encoding.schema import NO_VALUE, Label
+from feedline.tabular.training.metrics import task_metrics
 from feedline.tabular.training.thresholds import CRITERIA, outcomes
 
 NumpyArray = NDArray[Any]
@@ -41,6 +42,10 @@ def prediction_plots(evidence: Evidence) -> list[Figure]:
     predicted = evidence.predictions.predicted
     if label.form == "number":
         return [_against_actual(truth, predicted), _errors(predicted - truth)]
+    if label.form == "multilabel":
+        areas = [each["roc_auc"] for each in task_metrics(truth, predicted)]
+        scored = sorted((area, task) for task, area in enumerate(areas) if area is not None)
+        return _curves(label, truth, predicted, [task for _, task in scored])
     chosen = evidence.chosen
     true, said, hits = (
         np.bincount(classes, minlength=label.size)
@@ -104,10 +109,13 @@ def _curves(
     rocs: list[Trace] = []
     recalls: list[Trace] = []
     for index in wanted:
-        is_positive = truth == index
+        scores, is_positive = predicted[:, index], truth == index
+        if label.form == "multilabel":
+            known = truth[:, index] != NO_VALUE
+            scores, is_positive = scores[known], truth[known, index] == 1
         if is_positive.all() or not is_positive.any():
             continue
-        false_rate, recall, precision = operating_points(predicted[:, index], is_positive)
+        false_rate, recall, precision = operating_points(scores, is_positive)
         named = len(rocs) < len(SERIES)
         style = (SERIES[len(rocs)], 2.0) if named else (FAINT, 1.0)
         options = {"showlegend": named, "legendrank": len(rocs)}
@@ -123,6 +131,9 @@ def _curves(
         share = float(np.mean(truth == label.positive))
         recalls.append(guide("baseline", [0, 1], [share, share]))
         note = f"The positive class is {clipped(label.classes[label.positive])}."
+    elif label.form == "multilabel":
+        note = "Each task." if wanted == weakest else f"The {len(wanted)} weakest tasks by ROC AUC."
+        note += " The weakest are in colour." * (len(wanted) > len(SERIES))
     elif len(wanted) < len(weakest):
         note = f"The {len(wanted)} weakest classes by F1, each against the rest."
     else:

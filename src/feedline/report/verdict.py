@@ -78,7 +78,7 @@ def judge(results: TableResults, evidence: list[Evidence]) -> Verdict:
 
 
 def _subject(item: Evidence, evidence: list[Evidence]) -> str:
-    title = metric_title(item.headline.name)
+    title = "mean " * (item.label.form == "multilabel") + metric_title(item.headline.name)
     return title if len(evidence) == 1 else f"{title} of {clipped(item.label.name, 40)}"
 
 
@@ -123,7 +123,7 @@ def _untested(results: TableResults, score: Score, subject: str) -> Check:
 def _unfound(results: TableResults, item: Evidence) -> Check | None:
     """A model may rank the rows well, and yet never predict a rare class where it is true."""
     label = item.label
-    if label.form == "number" or item.predictions is None:
+    if label.form != "category" or item.predictions is None:
         return None
     truth = item.predictions.truth
     true, hits = (

@@ -56,8 +56,7 @@ def test_a_cached_entry_warns_again():
 
 def test_a_matrix_of_labels_is_no_category_unasked():
     tasks = [[row % 2, row // 2 % 2] for row in range(20)]
-    with pytest.raises(fl.DataError, match="'y' has 2 values in each row"):
-        fl.encode({"x": COLUMNS["x"], "y": tasks}, "y")
+    assert fl.encode({"x": COLUMNS["x"], "y": tasks}, "y").schema["y"].form == "multilabel"
     asked = fl.encode({"x": COLUMNS["x"], "y": tasks}, {"y": "category"})
     one_hot = fl.encode({"x": COLUMNS["x"], "y": [[a, 1 - a] for a, _ in tasks]}, "y")
     assert (asked.schema["y"].size, one_hot.schema["y"].size) == (4, 2)

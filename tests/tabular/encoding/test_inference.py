@@ -160,22 +160,6 @@ def test_the_rarer_types_of_pandas_are_read_or_named(prepare, labelled, tmp_path
     assert (fold.schema["wait"].form, fold.train["band"][0]) == ("number", "(-1, 50]")
 
 
-@pytest.mark.parametrize(
-    ("cells", "told"),
-    [
-        (drawn("new", "big|red", "new|red"), True),
-        (drawn("a, b", "b, c"), True),
-        (drawn("{a}", "{a,b}"), True),
-        (drawn(["a"], ["b", "c"], []), True),
-        (drawn("Paris, France", "Lyon, France", "Rome"), False),
-        (drawn("(0, 1]", "(1, 2]"), False),
-    ],
-)
-def test_sets_of_tags_get_a_notice_as_an_input_and_as_a_label(inferred, labelled, cells, told):
-    assert ("'x' holds sets" in inferred(pl.DataFrame(labelled(x=cells)))[1]) == told
-    assert ("'y' holds sets" in inferred(pl.DataFrame({"x": drawn(1, 2), "y": cells}))[1]) == told
-
-
 def spread(counts):
     return [value for value, count in counts.items() for _ in range(count)]
 

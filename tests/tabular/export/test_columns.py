@@ -316,3 +316,28 @@ def test_a_run_of_a_released_version_is_exported(project, exported, name):
     rows = pl.read_csv("data.csv")
     odd = rows.head(2).with_columns(a=pl.Series([None, 40.0]))
     exported(fl.Run(name)).assert_agrees(pl.concat([rows, odd]))
+
+
+@pytest.mark.slow
+def test_tags_and_a_multilabel(tuned, exported):
+    cells = ["red;big", "big", "dark, grey; red", "é;big", None, "red", "é", "dark, grey"]
+    random = np.random.default_rng(0)
+    frame = pl.DataFrame({"t": cells * 20, "y": random.integers(2, size=(160, 3))})
+    file = exported(tuned(frame, "y"))
+    new = [*cells, "new", " big ;; new;big", "NA", "e\u0301", "[]", "{red,big}", ";"]
+    new += [str(["dark, grey", "é", "new"]), '["\\u00e9", null]', "['red' 'big']"]
+    file.assert_agrees(pl.DataFrame({"t": new}))
+    file.assert_agrees(pl.DataFrame({"t": ["red"]}))
+
+
+@pytest.mark.slow
+def test_a_model_with_one_logit(tuned, exported, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def net(in_features):\n"
+        "    return nn.Sequential(nn.Linear(in_features, 1), nn.Flatten(0))\n"
+    )
+    frame = pl.DataFrame({"x": np.arange(60) / 7 % 1, "y": ["no", "yes", "no"] * 20})
+    file = exported(tuned(frame, "y", model={"class": "net.py:net"}))
+    file.assert_agrees(frame)
+    file.assert_agrees(frame[:1])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,18 @@ import numpy as np
 from feedline.common.usercode import Code
 from feedline.data.table import Table, TableWriter
 from feedline.data.table.blocks import BlockedColumns
-from feedline.errors import DataError
+from feedline.errors import DataError, abridged
 from feedline.tabular.encoding import extremes, leaks
 from feedline.tabular.encoding.blocks import encoded_chunks
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types import ColumnType, column_type
 from feedline.tabular.encoding.column_types.vector import refuse_misordered_shapes
 from feedline.tabular.encoding.encoders import Encoders
-from feedline.tabular.encoding.encoders.labels import LabelValues
+from feedline.tabular.encoding.encoders.labels import LabelValues, MultilabelValues
 from feedline.tabular.encoding.encoders.saved import Saved
 from feedline.tabular.encoding.profile import long_sequences, profile, row_keys, summarise
 from feedline.tabular.encoding.reading.chunk import Omission
-from feedline.tabular.encoding.schema import FINAL, Fold, Input
+from feedline.tabular.encoding.schema import FINAL, Fold, Input, have_both_classes
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS, Folds, Split, split_rows
 from feedline.tabular.encoding.splits.copies import find_copies
@@ -91,7 +91,10 @@ def build(
         extremes.refuse_coded_labels(found)
         labels, advice = found.spec.labels, stage.missing_label_advice()
         targets = {
-            name: LabelValues.of(stage[name], label, advice) for name, label in labels.items()
+            name: MultilabelValues.read(stage[name], label, found.tasks[name])
+            if name in found.tasks
+            else LabelValues.of(stage[name], label, advice)
+            for name, label in labels.items()
         }
         extents, input_hashes, hashes = profiling.result()
         compared = {name: each for name, each in found.inputs.items() if name not in keys}
@@ -140,6 +143,7 @@ def build(
             encoders = _fit(found, targets, split.used, split.used, gapped, code)
             whole = _final_data(folder, stage, split.used, encoders, code, progress)
         notices += [*long_sequences(stage, encoded[0].schema), *_unlearnable(encoded)]
+        notices += _tasks_of_one_class(targets, split)
 
     for name in split.plan.times.columns if split.plan.times else ():
         del outliers[name]  # The held-out times lie beyond the others by design.
@@ -272,13 +276,32 @@ def _unlearnable(folds: Sequence[Fold]) -> list[str]:
         for fold in folds
         for name, label in fold.schema.labels.items()
         for index, count in enumerate(label.counts)
-        if not count
+        if not count and label.form == "category"
     )
     return [
         f"No training row has the class {value!r} of {name!r}, so the scores count its rows as "
         "errors. To learn it, change data.split."
         for name, value in list(lacking)[:_MOST_WARNINGS]
     ]
+
+
+def _tasks_of_one_class(targets: Mapping[str, LabelValues], split: Split) -> list[str]:
+    effects = {
+        "train": "the training rows of a fold, so its model cannot learn them",
+        "validation": "the validation rows of a fold, so its means leave them out",
+        "test": "the test rows, so the test's means leave them out",
+    }
+    notices = []
+    for (name, target), side in product(targets.items(), effects):
+        if isinstance(target, MultilabelValues) and split.rows(0)[side].any():
+            parts = (target.values[split.rows(fold)[side]] for fold in range(split.folds))
+            lacking = np.flatnonzero(~np.all(list(map(have_both_classes, parts)), axis=0))
+            if tasks := [repr(target.classes[index][:60]) for index in lacking]:
+                notices.append(
+                    f"{len(tasks):,} task(s) of {name!r} lack a 0 or a 1 in {effects[side]}: "
+                    f"{abridged(tasks)}."
+                )
+    return notices
 
 
 def _unmeasurable(targets: Mapping[str, LabelValues], rows: Mapping[str, Mask]) -> list[str]:

@@ -21,6 +21,7 @@ from feedline.tabular.encoding.cells.categories import (
 from feedline.tabular.encoding.cells.dates import COMPACT, SERIALS, are_dates
 from feedline.tabular.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
+from feedline.tabular.encoding.cells.tags import are_tags, split_tags
 from feedline.tabular.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.tabular.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
 from feedline.tabular.encoding.reading.image_folder import DEFAULT_MODEL, IMAGE_NAME
@@ -28,7 +29,9 @@ from feedline.tabular.encoding.spec import EMBEDDED_TEXT, InputSpec
 from feedline.tabular.encoding.staging.column import StagedColumn, absent, is_date, is_text, text_of
 from feedline.tabular.encoding.staging.spool import Piece
 from feedline.tabular.encoding.staging.stage import Stage
+from feedline.tabular.encoding.tasks import matrix_rows
 
+_MOST_CELLS = 5000
 _MOST_CODES = 100
 _MOST_UNEVEN_CODES = 20
 _MANY_NUMBERS = 30
@@ -91,8 +94,6 @@ def infer_input(
         remarks.append(f"{name!r} is taken as a category, since its name says that it is an id.")
     stage.spell([name])
     spec = _text_type(stage[name], listed)
-    if spec.type == "category":
-        remarks += filter(None, [_combinations(stage[name])])
     for remark in remarks:
         notice(remark)
     return spec
@@ -184,23 +185,18 @@ def _holds_splits(column: StagedColumn) -> bool:
     return training and len(values) > 1 and all(map(_SPLIT_WORD.fullmatch, values))
 
 
-def _combinations(column: StagedColumn) -> str | None:
-    """Return a notice if the cells are sets of a few tags, as in `red|big` or `['a', 'b']`."""
-    cells = column.sample().unique(maintain_order=True)
-    tags = cells.str.extract_all(r"""[^\s|;,'"\[\]{}]([^|;,'"\[\]{}]*[^\s|;,'"\[\]{}])?""")
-    several, alone = (tags.filter(test) for test in (tags.list.len() > 1, tags.list.len() == 1))
-    if not any(map(_holds_words, column.dtypes)):
-        if not len(several) or cells.str.contains(r"^[(\[][0-9-]|^[0-9.,]+$").all():
-            return None
-        # Tags recur, in several places of a cell or on their own. Paris, France is no set.
-        first, last = set(several.list.first()), set(several.list.last())
-        if not first & last and not (first | last) & set(alone.list.first()):
-            return None
-    example = cells[tags.list.len().arg_max() or 0]
-    return (
-        f"{column.name!r} holds sets such as {example[:60]!r}, and each combination is a class of "
-        "its own. To learn from each tag, give each a column of true and false."
-    )
+def _distinct_cells(column: StagedColumn) -> list[str]:
+    """Return some distinct cells, or none unless one may hold several values.
+
+    The first rows cannot tell, since a sorted table may have single tags there.
+    """
+    cells: dict[str, None] = {}
+    for piece in column if column.read.rules.infers_multilabel else ():
+        distinct = piece.unique(maintain_order=True) if is_text(piece) else text_of(piece)
+        cells |= dict.fromkeys(text_of(distinct.drop_nulls()[:_MOST_CELLS]).to_list())
+        if len(cells) >= _MOST_CELLS:
+            break
+    return list(cells) if re.search(r"[|;,\[]", "".join(cells)) else []
 
 
 def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
@@ -254,6 +250,8 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         return InputSpec(type="date")
     if digits and _mostly(are_vectors(sample)):
         return InputSpec(type="vector")
+    if not _mostly(are_numbers(sample)) and are_tags(_distinct_cells(column)):
+        return InputSpec(type="tags")
     if (alphabet := known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
         return InputSpec(type="sequence", alphabet=alphabet)
     if listed:
@@ -322,13 +320,8 @@ def _is_scattered(distinct: int, cells: int) -> bool:
 
 
 def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
-    if _is_categorical(column):
-        return "category"
-    if not holds_numbers(column, notice, truths=False):
-        _refuse_several_labels(column)
-        if remark := _combinations(column):
-            notice(remark)
-        return "category"
+    if _is_categorical(column) or not holds_numbers(column, notice, truths=False):
+        return "multilabel" if _is_multilabel(column, notice) else "category"
     spellings = count_spellings(column, 2 * _MOST_CODES)
     if spellings is None or not (values := whole_numbers(spellings.keys() - NO_NUMBER)):
         return "number"
@@ -347,18 +340,31 @@ def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
     return taken
 
 
-def _refuse_several_labels(column: StagedColumn) -> None:
-    """Refuse a matrix, unless it has no more distinct rows than columns, as a one-hot one has."""
-    if not (column.read.rules.refuses_doubtful_labels and any(map(holds_vectors, column.dtypes))):
-        return
-    rows = column.sample().unique()
-    width = max((row.count(",") + 1 for row in rows), default=0)
-    if 1 < width < len(rows):
-        raise DataError(
-            f"The label {column.name!r} has {width} values in each row. If each is a label, give "
-            "each a column of its own. If each combination is one class, give the label the type "
-            "category under data.labels."
+def _is_multilabel(column: StagedColumn, notice: Callable[[str], None]) -> bool:
+    if not (cells := _distinct_cells(column)):
+        return False
+    rows = matrix_rows(cells)
+    # Without brackets, two values may be a genotype or a number.
+    if rows and max(map(len, rows)) > (1 if cells[0].startswith("[") else 2):
+        if not all(row.count(1) == 1 and row.count(0) == len(row) - 1 for row in rows):
+            return True
+        notice(
+            f"The label {column.name!r} has exactly one 1 in each row, so it is taken as a "
+            "category. If its columns are separate tasks, give it the type multilabel."
         )
+        return False
+    if not _mostly(are_vectors(pl.Series(cells))):
+        return are_tags(cells)
+    sizes = {len(split_tags(cell, ",")) for cell in cells}
+    if len(sizes) > 1 and not any("." in cell for cell in cells):  # Lists of the classes' numbers.
+        return True
+    if 1 < max(sizes) < len(cells):
+        raise DataError(
+            f"The label {column.name!r} has {max(sizes)} values in a row, and not only 0 and 1. If "
+            "each is a label, give each a column of its own. If they are tags, give the label the "
+            "type multilabel under data.labels, and if each combination is one class, category."
+        )
+    return False
 
 
 def are_class_codes(counts: Mapping[int, int]) -> bool:

@@ -1,5 +1,7 @@
 """This module looks for signs that a validation score will be better than the model is."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -16,6 +18,10 @@ _SAMPLE_ROWS = 2000
 _FEWEST_ROWS = 30
 _MOST, _NEARLY_ALL = 0.9, 0.98
 _INPUTS_AT_ONCE = 64
+_MOST_PAIRS, _FEWEST_TASKS = 10_000, 8
+"""Of many tasks, the most frequent are checked: as many as make so many pairs with the inputs."""
+_FEWEST_OF_A_CLASS = 10
+_MOST_WARNINGS = 20
 _HARMLESS_SHARE = 0.01
 """Copies among fewer of the held-out rows than this hardly move a score."""
 
@@ -55,35 +61,52 @@ def telling_inputs(fold: Fold, hashes: Bits, split: Split) -> list[str]:
     rows = _sample(hashes[train])
     groups = plan.groups.codes[train] if plan.groups else None
     inputs = [
-        column.name
+        (column.name, place)
         for column in fold.schema.inputs.values()
-        if (not column.shape or column.type == "date")
+        if (not column.shape or column.type in ("date", "tags"))
         and not (plan.times and (column.type == "date" or column.name in plan.times.columns))
+        for place in range(column.size if column.type == "tags" else 1)
     ]
     warnings = []
-    for name, label in fold.schema.labels.items():
-        labelled = rows[~fold.train[label.missing][rows]]
-        truth = fold.train[name][labelled]
+    for subject, label, labelled, truth in _targets(fold, rows, len(inputs)):
         if len(truth) < _FEWEST_ROWS or truth.min() == truth.max():
             continue
         owners = labelled if groups is None else groups[labelled]
-        telling: list[str] = []
+        telling: dict[str, None] = {}
         for start in range(0, len(inputs), _INPUTS_AT_ONCE):
             batch = inputs[start : start + _INPUTS_AT_ONCE]
-            values = np.array(
-                [_first(fold.train[column][labelled]) for column in batch], np.float64
-            )
+            stored = {name: fold.train[name][labelled] for name in dict(batch)}
+            values = np.array([_at(stored[name], place) for name, place in batch], np.float64)
             scores = _scores(label, truth, _guesses(values, truth, owners))
             is_telling = scores >= _NEARLY_ALL
             if label.positive is not None:
                 is_telling |= [_is_set_for_one_class(each, truth, owners) for each in values]
-            telling += map(repr, compress(batch, is_telling))
+            telling |= {repr(name): None for name, _ in compress(batch, is_telling)}
         if telling:
             warnings.append(
-                f"The input {' and also '.join(telling[:5])} alone gives the label {name!r} away. "
+                f"The input {' and also '.join([*telling][:5])} alone gives {subject} away. "
                 "If it is not known when predicting, that is a leak: move it to data.meta."
             )
-    return warnings
+    return warnings[:_MOST_WARNINGS]
+
+
+def _targets(
+    fold: Fold, rows: Rows, inputs: int
+) -> Iterator[tuple[str, Label, Rows, NDArray[Any]]]:
+    """Yield each label or task in words, with the `rows` that have it and their values."""
+    for name, label in fold.schema.labels.items():
+        values, present = fold.train[name][rows], ~fold.train[label.missing][rows]
+        if label.form != "multilabel":
+            yield f"the label {name!r}", label, rows[present], values[present]
+            continue
+        binary, sizes = replace(label, positive=1), np.minimum(label.counts, label.zeros)
+        most = max(_MOST_PAIRS // max(inputs, 1), _FEWEST_TASKS)
+        for task in np.sort(np.argsort(-sizes, kind="stable")[:most]):
+            truth = values[present[:, task], task]
+            # Among many rare tasks, some input would single out a few rows by chance.
+            if min(truth.sum(), len(truth) - truth.sum()) >= _FEWEST_OF_A_CLASS:
+                subject = f"the task {label.classes[task]!r} of {name!r}"
+                yield subject, binary, rows[present[:, task]], truth
 
 
 def is_leak(warning: str) -> bool:
@@ -98,8 +121,8 @@ def _sample(hashes: Bits) -> Rows:
     return distinct if len(distinct) >= _FEWEST_ROWS else rows
 
 
-def _first(values: NDArray[Any]) -> NDArray[Any]:
-    return values[:, 0] if values.ndim > 1 else values
+def _at(values: NDArray[Any], place: int) -> NDArray[Any]:
+    return values[:, place] if values.ndim > 1 else values
 
 
 def _guesses(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> NDArray[Any]:

@@ -90,7 +90,7 @@ def summarise(
         role = "label" if name in schema.labels else "input"
         column: dict[str, Any] = {"name": name, "role": role, "type": spec.type}
         column["missing"] = extent.missing
-        if described.form == "category":
+        if described.form == "category" or described.classes:
             column["class_count"] = len(described.classes)
             column["classes"] = list(described.classes[:_SHOWN_CLASSES])
             if name in schema.labels:

@@ -81,5 +81,7 @@ class Rules:
     """FASTA and BED files are recognised, and are not read as delimited text."""
     refuses_objects = _since(4)
     """A cell such as a dict or any other object is an error, unless the user's encoder takes it."""
+    infers_multilabel = _since(4)
+    """A 0/1 matrix or sets of tags are a multilabel, and such sets are an input of tags."""
     infers_split = _since(4)
     """The split follows the table's split names, subjects, time order and copies of rows."""

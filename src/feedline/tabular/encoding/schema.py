@@ -14,11 +14,14 @@ if TYPE_CHECKING:
 MISSING_CODE = 0
 UNSEEN_CODE = 1
 FIRST_CLASS_CODE = 2
+NO_VALUE = -1
+"""Beside 0 and 1, this marks a multilabel's missing value, in arrays that have no mask."""
 
 FINAL = "final"
 """The final fit's tables and encoders are in a folder of this name, beside those of the folds."""
 
 Form = Literal["number", "vector", "category", "sequence"]
+TaskSource = Literal["columns", "matrix", "tags", "lists"]
 OPTIONAL = {"optional": True}
 """A field with this metadata is left out of `encoders.json` while it has its default."""
 UNSAVED = {"saved": False}
@@ -85,28 +88,40 @@ class Label:
 
     - `number`: float32 `[N]`, as `(value - mean) / scale`.
     - `category`: int64 `[N]`, with `classes[i]` as `i`. The classes are the same in every fold.
+    - `multilabel`: float32 `[N, tasks]` of 0 and 1. `classes` names the tasks.
     """
 
     name: str
-    form: Literal["number", "category"]
+    form: Literal["number", "category", "multilabel"]
     missing: str
-    """This bool column of the table marks the rows without a value."""
+    """This bool column of the table has the label's shape, and marks where it has no value."""
     complete: bool = True
     """If set, every row of the file that is used has a value."""
     classes: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
-    """Each class has this many training rows."""
+    """Each class has this many training rows, and each task this many with a 1."""
     positive: int | None = None
     """Of two classes, binary metrics count the one with this index as positive."""
     aliases: tuple[str, ...] = field(default=(), metadata=OPTIONAL)
     """These other spellings of the classes were merged with them."""
     mean: float = 0.0
     scale: float = 1.0
+    zeros: tuple[int, ...] = field(default=(), metadata=OPTIONAL)
+    """Each task has this many training rows with a 0."""
+    source: TaskSource | None = field(default=None, metadata=OPTIONAL)
+    """The data holds a multilabel in this way. `lists` are tags in brackets."""
+    separator: str = field(default="", metadata=OPTIONAL)
 
     @property
     def size(self) -> int:
         """The model gives this many outputs for the label."""
-        return len(self.classes) if self.form == "category" else 1
+        return 1 if self.form == "number" else len(self.classes)
+
+
+def have_both_classes(values: "NDArray[Any]") -> "NDArray[Any]":
+    """Mark the tasks of a multilabel's `[rows, tasks]` that have both a 0 and a 1."""
+    both: NDArray[Any] = (values == 0).any(axis=0) & (values == 1).any(axis=0)
+    return both
 
 
 def decide(

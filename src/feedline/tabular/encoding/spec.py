@@ -70,6 +70,7 @@ INPUT_TYPES = {
     "category": RegisteredType(
         f"{_TYPES}.category:CategoryColumn", {"max_categories", "merge_spellings"}
     ),
+    "tags": RegisteredType(f"{_TYPES}.tags:TagsColumn", {"separator", "max_categories"}),
     "rank": RegisteredType(f"{_TYPES}.rank:RankColumn"),
     "date": RegisteredType(f"{_TYPES}.date:DateColumn", {"format"}),
     "vector": RegisteredType(f"{_TYPES}.vector:VectorColumn", {"standardize", "shape"}),
@@ -87,11 +88,14 @@ _CUSTOM = RegisteredType(f"{_TYPES}.custom:CustomColumn", {"params"})
 _LABEL_SETTINGS = {
     "number": {"standardize"},
     "category": {"positive", "max_categories", "merge_spellings"},
+    "multilabel": {"columns", "separator", "max_categories"},
 }
+_Separator = Annotated[str, Field(min_length=1, max_length=1, pattern=r"^[\x00-\x7f]$")]
 
 
 def registered_type(name: str) -> RegisteredType:
-    return _CUSTOM if is_reference(name) else INPUT_TYPES[name]
+    """A multilabel is staged as text, as tags are."""
+    return _CUSTOM if is_reference(name) else INPUT_TYPES["tags" if name == "multilabel" else name]
 
 
 class _ColumnSpec(Settings):
@@ -167,7 +171,9 @@ class InputSpec(_ColumnSpec):
     standardize: bool = True
     """number, vector: scale to the training rows' mean 0 and deviation 1."""
     max_categories: int | None = Field(default=None, ge=1)
-    """category: keep this many of the most frequent; the rest count as unseen."""
+    """category, tags: keep this many of the most frequent; the rest count as unseen."""
+    separator: _Separator | None = None
+    """tags: the character between them. Default: the first of | ; , that the cells have."""
     merge_spellings: bool | None = None
     """category: whether spellings such as red and RED are one class. Default: if they are words."""
     alphabet: ScalarText | None = None
@@ -233,14 +239,18 @@ class LabelSpec(_ColumnSpec):
     """How one label column is encoded."""
 
     type: str | None = _type_field(
-        _LABEL_SETTINGS, "number or category. Default: inferred.", custom=False
+        _LABEL_SETTINGS, "number, category or multilabel. Default: inferred.", custom=False
     )
     standardize: bool = True
     """number: train on scaled values. Results are in its own units either way."""
     positive: ScalarText | None = None
     """category: the class that metrics count. Default: 1, true or yes, or else the rarer."""
     max_categories: int | None = Field(default=None, ge=2)
-    """category: the most classes to accept."""
+    """category: the most classes to accept. multilabel: learn only so many of the tags."""
+    columns: ScalarTexts = Field(default=[])
+    """multilabel: its tasks' columns, where * matches any text. Default: the label's name."""
+    separator: _Separator | None = None
+    """multilabel: the character between tags. Default: the first of | ; , that the cells have."""
     merge_spellings: bool | None = None
     """category: whether spellings such as bad, BAD and bad. are one class."""
 
@@ -488,6 +498,12 @@ class DataSpec(Settings):
                     where = "twice" if roles[name] == role else f"and under {roles[name]}"
                     raise ValueError(f"The column {name!r} is under {role} {where}. Keep one.")
                 roles[name] = role
+        for name, label in self.labels.items():
+            if taken := [column for column in label.columns if column in roles]:
+                raise ValueError(
+                    f"The column {taken[0]!r} is a task of {name!r}, and is also under "
+                    f"{roles[taken[0]]}. Keep one."
+                )
         for name, column in (self.inputs or {}).items():
             if column.type == "interval" and not column.genome:
                 raise ValueError(

@@ -1,8 +1,10 @@
 """A survey reads a source, and decides the type of each column that is used."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from feedline.common.formatting import counted
 from feedline.common.usercode import Code
 from feedline.errors import DataError, abridged
 from feedline.tabular.encoding.cells.spelling import Mask
@@ -30,6 +32,7 @@ from feedline.tabular.encoding.staging.column import Keep
 from feedline.tabular.encoding.staging.parsing import ParseHints
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
+from feedline.tabular.encoding.tasks import TaskColumn, derive_tasks
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Survey:
     """Each column that was not taken as an input maps to the reason."""
     notices: list[str]
     plan: SplitPlan
+    tasks: dict[str, TaskColumn]
+    """Each multilabel is read by one of these."""
     wild: dict[str, Mask] = field(default_factory=dict)
     """The encoders of these inputs do not learn from the marked rows."""
 
@@ -67,11 +72,14 @@ def survey(
 ) -> Survey:
     named = named_columns(spec)
     reader = open_with_windows(source, spec.read, named, windows := windows_of(spec, code))
+    tasks = derive_tasks(reader, spec, named)
     require_columns(reader, named)
+    spec = _with_multilabels(spec, tasks)
     if any(each.stranded is None for each in windows.values()) and not has_strands(reader):
         modelled = set(map(tidy_name, [*spec.labels, *(spec.inputs or ())]))
         refuse_unnamed_strands(reader, [name for name in reader.columns if name not in modelled])
     taken = {tidy_name(name) for name, by in named.items() if by != "data.split.time names"}
+    taken.update(name for each in tasks.values() for name in each.needs)
     untyped = InputSpec()
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
     keeps = dict.fromkeys([*named, *(coordinates_in(reader) if windows else ())], Keep.ALL)
@@ -86,7 +94,7 @@ def survey(
     )
 
     refuse_objects(stage, asked | spec.labels)
-    notices = reader.notices
+    notices = [*reader.notices, *(text for each in tasks.values() for text in each.notices)]
     if reader.has_bed_files and spec.inputs is None:
         notices.append(
             f"The model gets the columns of {reader.name}, and no DNA. To learn from the letters, "
@@ -99,6 +107,14 @@ def survey(
         name: label if label.type else LabelSpec(type=infer_label(stage[name], notices.append))
         for name, label in spec.labels.items()
     }
+    if found := [n for n, label in labels.items() if label.type == "multilabel" and n not in tasks]:
+        # The rows are read again, since the type decides which of them have a label.
+        return survey(_with_multilabels(spec, found), source, code, spool, progress)
+    for name, each in tasks.items():
+        notices.append(
+            f"The label {name!r} has {counted(len(each.tasks), 'yes-or-no task')}: "
+            f"{abridged([repr(task[:60]) for task in each.tasks])}."
+        )
     inputs: dict[str, InputSpec] = {}
     left_out: dict[str, str] = {}
     for name, column in asked.items():
@@ -127,7 +143,12 @@ def survey(
     complete = spec.model_copy(update={"inputs": inputs, "labels": labels, "split": plan.spec})
     unused = {name: why for name, why in left_out.items() if name not in spec.split.time}
     notices += [*_left_out_notices(unused), *remarks]
-    return Survey(complete, stage, hints, left_out, notices, plan)
+    return Survey(complete, stage, hints, left_out, notices, plan, tasks)
+
+
+def _with_multilabels(spec: DataSpec, names: Iterable[str]) -> DataSpec:
+    typed = {name: LabelSpec(type="multilabel") for name in names if not spec.labels[name].type}
+    return spec.model_copy(update={"labels": spec.labels | typed})
 
 
 def named_columns(spec: DataSpec) -> dict[str, str]:

@@ -21,7 +21,7 @@ from feedline.sweeps.engines.pool import WorkerDied, WorkerPool
 from feedline.sweeps.runs.observer import Observer
 from feedline.sweeps.settings.foreign import refuse_foreign_spaces
 from feedline.sweeps.settings.spaces import Point
-from feedline.tabular.encoding.schema import Fold
+from feedline.tabular.encoding.schema import Fold, have_both_classes
 from feedline.tabular.experiment.fusing import fusing_obstacle, largest_group
 from feedline.tabular.experiment.jobs import Checked
 from feedline.tabular.experiment.request import Request
@@ -118,8 +118,10 @@ def _require_two_classes(request: Request, folds: Sequence[Fold]) -> None:
     if any(label.form == "number" for label in labels):
         return
     for fold in folds:
-        if any(len(np.unique(truth_of(fold.validation, label)[1])) > 1 for label in labels):
-            return
+        for label in labels:
+            truth = truth_of(fold.validation, label)[1]
+            if have_both_classes(truth).any() if truth.ndim > 1 else len(np.unique(truth)) > 1:
+                return
     found = (
         f"all validation rows have one class of {abridged([repr(each.name) for each in labels])}, "
         "so they cannot tell a good model from one that always predicts it. Split the rows in "

@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import safetensors.numpy
+from numpy.typing import NDArray
+
 from feedline.sweeps.events import Metrics
 from feedline.sweeps.runs.results import Results
 from feedline.sweeps.runs.study import State, TrialRecord
 from feedline.tabular.encoding.schema import Label, Schema
-from feedline.tabular.experiment.ensembling import EnsembleRecord
+from feedline.tabular.experiment.ensembling import ENSEMBLE_PREDICTIONS, EnsembleRecord
 from feedline.tabular.experiment.final_fit import final_fits
-from feedline.tabular.experiment.manifest import TableManifest, encoders_in
+from feedline.tabular.experiment.manifest import TEST_PREDICTIONS, TableManifest, encoders_in
 from feedline.tabular.experiment.study import TableStudy
 from feedline.tabular.experiment.thresholds import positive_classes, thresholds_in
+from feedline.tabular.training.metrics import task_metrics
 
 _NOTABLE_SECONDS = 5.0
 
@@ -97,6 +101,32 @@ class TableResults(Results):
         scored = self.ensemble or self.study.best
         return thresholds_in(scored.metrics, self.schema) if scored and self.binary_labels else {}
 
+    def test_predictions(self) -> dict[str, NDArray[Any]]:
+        """Read a tested run's `Tested.predictions`: the ensemble's, or else the best trial's."""
+        assert self.study.best is not None
+        file = ENSEMBLE_PREDICTIONS if self.ensemble else TEST_PREDICTIONS
+        return safetensors.numpy.load(self.folder.intact(self.folder.of(self.study.best) / file))
+
+    @cached_property
+    def task_metrics(self) -> dict[str, dict[str, Metrics]]:
+        """The test metrics and counts of rows, by multilabel and task."""
+        columns = self.manifest.summary["columns"]
+        names = [column["name"] for column in columns if column.get("type") == "multilabel"]
+        if not names or self.study.test is None:
+            return {}
+        arrays, found = self.test_predictions(), {}
+        for name in names:
+            truth = arrays[f"truth/{name}"]
+            counts = (truth >= 0).sum(axis=0).tolist(), (truth == 1).sum(axis=0).tolist()
+            each = task_metrics(truth, arrays[f"predicted/{name}"])
+            found[name] = {
+                task: {"rows": rows, "positives": positives, **metrics}
+                for task, rows, positives, metrics in zip(
+                    self.schema.labels[name].classes, *counts, each, strict=True
+                )
+            }
+        return found
+
     def summary(self, record: TrialRecord) -> dict[str, Any]:
         """The best trial's metrics include those of its test."""
         trial = super().summary(record)
@@ -110,6 +140,8 @@ class TableResults(Results):
             values["positive"] = positive_classes(labels)
         if thresholds := self.thresholds:
             values["thresholds"] = thresholds
+        if tasks := self.task_metrics:
+            values["tasks"] = tasks
         if self.study.control:
             values["control"] = self.trial(self.study.control)
         if self.manifest.experiment.search.ensemble:

@@ -47,6 +47,12 @@ def given_thresholds(given: GivenThreshold, labels: Mapping[str, Label]) -> dict
     if given is None:
         return {}
     binary = [name for name, label in labels.items() if label.positive is not None]
+    asked = given if isinstance(given, Mapping) else () if binary else labels
+    if several := [name for name in asked if name in labels and labels[name].source]:
+        raise ArgumentError(
+            f"The multilabel {several[0]!r} takes no threshold. Its predictions are a probability "
+            "for each task: compare those with a threshold of your own."
+        )
     if not binary:
         raise ArgumentError("A threshold is for a label of two classes, and there is none.")
     thresholds = given if isinstance(given, Mapping) else dict.fromkeys(binary, given)

@@ -17,7 +17,14 @@ from feedline.tabular.encoding.schema import FIRST_CLASS_CODE, Input
 from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.export.dates import seconds_of
 from feedline.tabular.export.graph import Port, Value, concat, op, pick, where
-from feedline.tabular.export.text import as_truths, class_indices, cleaned, letters, look_up
+from feedline.tabular.export.text import (
+    as_truths,
+    class_indices,
+    cleaned,
+    letters,
+    look_up,
+    multi_hot,
+)
 
 _PADDING = -1
 _ASCII = list(map(chr, range(128)))
@@ -64,6 +71,7 @@ class FoldColumns:
             "rank": self._rank,
             "vector": self._vector,
             "category": self._category,
+            "tags": self._tags,
             "date": self._date,
             "sequence": self._sequence,
             "interval": self._sequence,
@@ -94,6 +102,12 @@ class FoldColumns:
         cells = self._cells(column.name, "The category as text", () if is_class else ("None",))
         indices = class_indices(cells, encoder.vocabulary)
         return Encoded(indices + FIRST_CLASS_CODE, cells.equals(""))
+
+    def _tags(self, column: Input, encoder: Any) -> Encoded:
+        what = f"The tags as text, with {encoder.separator!r} between them or as a list in JSON"
+        is_tag = any("None" in fold.inputs[column.name].classes for fold in self._folds)
+        cells = self._cells(column.name, what, () if is_tag else ("None",))
+        return Encoded(multi_hot(cells, encoder.tags, encoder.separator), cells.equals(""))
 
     def _date(self, column: Input, encoder: Any) -> Encoded:
         spelling = self._saved.date_formats.get(column.name)

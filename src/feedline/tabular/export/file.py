@@ -105,6 +105,13 @@ def _outputs(
         if label.form == "number":
             what = "The label in its own units."
             yield Port(label.name, label.name, "float64", (), what), answers.take(start)
+        elif label.form == "multilabel":
+            for index, name in enumerate(spell_answers(label, np.zeros((1, label.size)))):
+                while name != label.name and name in taken:
+                    name += "_"
+                taken.add(name)
+                what = f"The probability of the task {label.classes[index]}."
+                yield Port(name, label.name, "float64", (), what), answers.take(start + index)
         else:
             shares = answers.slice(start, start + label.size)
             yield from _class_outputs(label, shares, thresholds.get(label.name), taken)

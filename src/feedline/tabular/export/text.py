@@ -1,7 +1,8 @@
 """This module reads text in the graph, by the rules that `encoding/cells` has for a file."""
 
+import json
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from feedline.tabular.encoding.cells.categories import ABSENT, UNKNOWN, Vocabulary
 from feedline.tabular.encoding.cells.spelling import TRUTH
+from feedline.tabular.encoding.cells.tags import LIST, NO_TAG, tag_pattern
 from feedline.tabular.export.graph import Value, concat, op, tensor, where
 
 _VISIBLE = r"[^\s\v\x{85}\p{Z}]"
@@ -92,6 +94,32 @@ def class_indices(cells: Value, vocabulary: Vocabulary) -> Value:
         by_meaning = look_up(as_numbers(cells, np.inf), meanings, UNKNOWN)
         return where(indices.equals(UNKNOWN), by_meaning, indices)
     return indices
+
+
+def multi_hot(cells: Value, tags: Sequence[str], separator: str) -> Value:
+    """Return float32 `[rows, tags]`, as `cells.tags.multi_hot` does for cleaned cells."""
+    forms = ("NFC", "NFD")
+    plain = {unicodedata.normalize(form, tag): i for i, tag in enumerate(tags) for form in forms}
+    quotings = repr, json.dumps, '"{}"'.format
+    quoted = {quote(tag): place for tag, place in plain.items() for quote in quotings}
+    bare = {tag: place for tag, place in plain.items() if tag not in NO_TAG}
+    in_list, unknown = matches(cells, LIST), len(tags)
+
+    def places(cells: Value, table: Mapping[str, int], in_list: bool) -> Value:
+        return look_up(find_all(cells, tag_pattern(separator, in_list=in_list)), table, unknown)
+
+    found = concat(
+        [
+            places(where(in_list, "", cells), plain, False),
+            places(where(in_list, cells, ""), bare | quoted, True),
+        ]
+    )
+    shape = concat([op("Shape", found, end=1), [unknown + 1]], axis=0)
+    zeros, ones = (
+        op("Expand", np.float32(0), shape),
+        op("Expand", np.float32(1), op("Shape", found)),
+    )
+    return op("ScatterElements", zeros, found, ones, axis=1, reduction="max").slice(0, unknown)
 
 
 def in_any_case(word: str) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.sweeps.events import Metrics, Mode
-from feedline.tabular.encoding.schema import decide
+from feedline.tabular.encoding.schema import decide, have_both_classes
 
 CATEGORY_METRICS: dict[str, Mode] = dict.fromkeys(
     ["accuracy", "precision", "recall", "f1", "mcc", "roc_auc", "pr_auc"], "max"
@@ -70,6 +70,45 @@ def category_metrics(
         "mcc": _matthews(int(hits.sum()), true, predicted),
         "roc_auc": _mean([roc for roc, _ in areas if roc is not None]),
         "pr_auc": _mean([average_precision for _, average_precision in areas]),
+    }
+
+
+def task_metrics(truth: NDArray[Any], probabilities: NDArray[Any]) -> list[Metrics]:
+    """Return each task's metrics, for values and probabilities `[N, tasks]`.
+
+    Values other than 0 and 1 are missing. A task is predicted above a probability of 0.5. It has
+    metrics if it has both classes, so all models have them for the same tasks. The precision and
+    MCC of one that is predicted for no row count as 0.
+    """
+    found: list[Metrics] = [dict.fromkeys(CATEGORY_METRICS) for _ in range(truth.shape[1])]
+    if not np.isfinite(probabilities).all():
+        return found
+    tasks = np.flatnonzero(have_both_classes(truth))
+    scores, yes, no = probabilities.T[tasks], truth.T[tasks] == 1, truth.T[tasks] == 0
+    chosen, known = scores > 0.5, yes | no
+    counts = (side & said for side in (yes, no) for said in (chosen, ~chosen))
+    outcomes = np.array([each.sum(axis=1) for each in counts]).T.tolist()
+    for index, (tp, fn, fp, tn) in enumerate(outcomes):
+        roc, average_precision = _areas(scores[index][known[index]], yes[index][known[index]])
+        spread = math.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn))
+        found[tasks[index]] = {
+            "accuracy": (tp + tn) / (tp + fn + fp + tn),
+            "precision": tp / max(tp + fp, 1),
+            "recall": tp / (tp + fn),
+            "f1": 2 * tp / (2 * tp + fn + fp),
+            "mcc": (tp * tn - fp * fn) / max(spread, 1),
+            "roc_auc": roc,
+            "pr_auc": average_precision,
+        }
+    return found
+
+
+def multilabel_metrics(truth: NDArray[Any], probabilities: NDArray[Any]) -> Metrics:
+    """Return the unweighted means of the `task_metrics` that are defined."""
+    tasks = task_metrics(truth, probabilities)
+    return {
+        name: _mean([value for task in tasks if (value := task[name]) is not None])
+        for name in CATEGORY_METRICS
     }
 
 

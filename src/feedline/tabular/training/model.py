@@ -240,7 +240,10 @@ def _matrix(batch: Mapping[str, Tensor], schema: Schema) -> Tensor:
 
 
 def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dict[str, Tensor]:
-    """Split a model's output into `[rows, classes]` by category and `[rows]` by number."""
+    """Split a model's output into `[rows]` for a number, and `[rows, size]` for another label.
+
+    A label of two classes may have `[rows, 1]`, which is the logit of the second.
+    """
     if isinstance(output, Mapping):
         if absent := [name for name in labels if name not in output]:
             raise OutputError(
@@ -256,7 +259,10 @@ def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dic
         output = dict.fromkeys(labels, output)
     else:
         sizes = [label.size for label in labels.values()]
-        if output.shape != (rows, sum(sizes)):
+        fewer = [1 if label.positive is not None else label.size for label in labels.values()]
+        if output.shape == (rows, sum(fewer)):
+            sizes = fewer
+        elif output.shape != (rows, sum(sizes)):
             raise OutputError(
                 f"forward returned {list(output.shape)} for {rows} rows, but the labels "
                 f"{list(labels)} need [{rows}, {sum(sizes)}], side by side in that order.",
@@ -264,6 +270,16 @@ def outputs_by_label(output: Any, labels: Mapping[str, Label], rows: int) -> dic
             )
         output = dict(zip(labels, torch.split(output, sizes, dim=1), strict=True))
     return {name: _shaped(output[name], label, rows) for name, label in labels.items()}
+
+
+def with_outputs(output: Any, parts: Mapping[str, Tensor]) -> Any:
+    """Return a model's `output` in its own form, with `parts` as the labels' values."""
+    if isinstance(output, Mapping):
+        return {
+            **output,
+            **{name: part.reshape(output[name].shape) for name, part in parts.items()},
+        }
+    return torch.column_stack(list(parts.values())).reshape(output.shape)
 
 
 def _shaped(output: object, label: Label, rows: int) -> Tensor:
@@ -275,12 +291,16 @@ def _shaped(output: object, label: Label, rows: int) -> Tensor:
     if rows == 1 and output.ndim < 2 and output.numel() == label.size:
         output = output.reshape(1, label.size)  # A final `squeeze()` drops a lone row's dimension.
     if output.shape == (rows, label.size):
-        return output if label.form == "category" else output.squeeze(1)
+        return output.squeeze(1) if label.form == "number" else output
     if label.form == "number" and output.shape == (rows,):
         return output
+    takes_one = label.positive is not None or label.size == 1
+    if takes_one and (output.shape in ((rows,), (rows, 1)) or (rows == 1 and not output.ndim)):
+        return output if output.ndim == 2 else output.reshape(-1, 1)
 
-    if label.form == "category":
-        needs = f"has {label.size} classes and needs logits [{rows}, {label.size}]"
+    if label.form != "number":
+        parts = "classes" if label.form == "category" else "tasks"
+        needs = f"has {label.size} {parts} and needs logits [{rows}, {label.size}]"
     else:
         needs = f"is a number and needs [{rows}] or [{rows}, 1]"
     if output.shape == (rows, rows):

@@ -15,7 +15,11 @@ from feedline.tabular.training.batches import Batch
 from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.model import outputs_by_label
 
-DEFAULT_LOSSES = {"category": "CrossEntropyLoss", "number": "MSELoss"}
+DEFAULT_LOSSES = {
+    "category": "CrossEntropyLoss",
+    "number": "MSELoss",
+    "multilabel": "BCEWithLogitsLoss",
+}
 
 
 def _same(values: Tensor) -> Tensor:
@@ -37,7 +41,10 @@ def normalised(probabilities: Tensor) -> Tensor:
 
 
 PROBABILITIES, SIGMOID_LOGITS = "probabilities", "sigmoid logits"
-_LINKS = {PROBABILITIES: normalised, SIGMOID_LOGITS: one_against_rest}
+_LINKS: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
+    "category": {PROBABILITIES: normalised, SIGMOID_LOGITS: one_against_rest},
+    "multilabel": {PROBABILITIES: _same},
+}
 
 
 def _as_stored(labels: Tensor, classes: int) -> Tensor:
@@ -85,6 +92,13 @@ _ADAPTERS = {
         "BCELoss": _Adapter(torch.sigmoid, prediction=torch.sigmoid),
         "BCEWithLogitsLoss": _Adapter(prediction=torch.sigmoid),
     },
+    "multilabel": {
+        "BCEWithLogitsLoss": _Adapter(prediction=torch.sigmoid),
+        "SoftMarginLoss": _Adapter(_same, lambda labels, _: 2 * labels - 1, torch.sigmoid),
+        **dict.fromkeys(
+            ("BCELoss", *_DISTANCES), _Adapter(torch.sigmoid, prediction=torch.sigmoid)
+        ),
+    },
 }
 
 
@@ -98,15 +112,44 @@ class LabelLoss:
     def __call__(self, output: Tensor, batch: Batch) -> Tensor:
         """Return the loss over the rows that have this label, or zero if none has."""
         target = batch.labels[self.label.name]
+        if self.label.form == "multilabel":
+            return self._over_values(output, target, batch.present[self.label.name])
         if not self.label.complete:
             present = batch.present[self.label.name]
             output, target = output[present], target[present]
             if not len(target):
                 return output.sum()
-        loss: Tensor = self.criterion.forward(
+        weight = getattr(self.criterion, "pos_weight", None)
+        if self._is_one_logit(output) and weight is not None and weight.numel() == 1:
+            output = output if self.label.positive else -output
+            target = (target == self.label.positive).float().unsqueeze(1)
+        else:
+            output = self.adapter.output(self._for_each_class(output))
+            target = self.adapter.target(target, self.label.size)
+        loss: Tensor = self.criterion.forward(output, target)
+        return loss
+
+    def prediction(self, output: Tensor) -> Tensor:
+        return self.adapter.prediction(self._for_each_class(output.float()))
+
+    def _over_values(self, output: Tensor, target: Tensor, present: Tensor) -> Tensor:
+        """Return the mean over the values that are present, with shapes that fusing can stack."""
+        each: Tensor = self.criterion.forward(
             self.adapter.output(output), self.adapter.target(target, self.label.size)
         )
-        return loss
+        return torch.where(present, each, 0).sum() / present.sum().clamp(min=1)
+
+    def _is_one_logit(self, output: Tensor) -> bool:
+        return self.label.form == "category" and output.shape[1] == 1
+
+    def _for_each_class(self, output: Tensor) -> Tensor:
+        """Turn one output for two classes into the two that give the same probability."""
+        if not self._is_one_logit(output):
+            return output
+        if self.adapter.prediction is normalised:
+            return torch.cat([1 - output, output], dim=1)
+        pair = torch.cat([-output, output], dim=1)
+        return pair if self.adapter.prediction is one_against_rest else pair / 2
 
 
 class TrialLoss:
@@ -139,9 +182,8 @@ class TrialLoss:
             for name, label in labels.items()
         }
         for name, link in config.links.items():
-            self.losses[name] = replace(
-                self.losses[name], adapter=_Adapter(prediction=_LINKS[link])
-            )
+            adapter = _Adapter(prediction=_LINKS[labels[name].form][link])
+            self.losses[name] = replace(self.losses[name], adapter=adapter)
 
     def terms(self, output: Any, batch: Batch) -> dict[str | None, Tensor]:
         """Return the loss of each label, or the model's own loss under the key None."""
@@ -168,9 +210,9 @@ class TrialLoss:
         return total
 
     def predictions(self, output: Any, rows: int) -> dict[str, Tensor]:
-        """Return probabilities for each category label, and each number label as it is stored."""
+        """Return each number label as it is stored, and probabilities for the others."""
         return {
-            name: self.losses[name].adapter.prediction(values.float())
+            name: self.losses[name].prediction(values)
             for name, values in outputs_by_label(output, self.labels, rows).items()
         }
 
@@ -193,6 +235,8 @@ def _require_labels(key: str, by_label: Mapping[str, Any], labels: Mapping[str, 
 def _label_loss(label: Label, setting: Any, weight: float, device: torch.device) -> LabelLoss:
     keywords = dict(setting) if isinstance(setting, Mapping) else {"name": setting}
     name = keywords.pop("name") or DEFAULT_LOSSES[label.form]
+    if label.form == "multilabel" and name == "MultiLabelSoftMarginLoss":
+        name = "BCEWithLogitsLoss"  # It is the same loss, and can leave out single values.
     adapter = _adapter_for(name, label)
     known = inspect.signature(getattr(nn, name)).parameters
     if key := next((key for key in keywords if key not in known), None):
@@ -207,6 +251,8 @@ def _label_loss(label: Label, setting: Any, weight: float, device: torch.device)
         )
     if name == "KLDivLoss":
         keywords["reduction"] = "batchmean"
+    if label.form == "multilabel":
+        keywords["reduction"] = "none"
     if name == "PoissonNLLLoss" and not keywords.get("log_input", True):
         adapter = _Adapter()
     try:

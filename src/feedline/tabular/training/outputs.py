@@ -1,16 +1,26 @@
 """Outputs and losses that have the form which the model contract asks for, but not its sense."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from feedline.common.generators import borrowed_generators
 from feedline.common.usercode import signature_of
 from feedline.diagnosis.faults import Fault
-from feedline.diagnosis.losses import is_read_by_sigmoid, squashing_of
+from feedline.diagnosis.losses import (
+    combines_sigmoids,
+    is_logarithm,
+    is_read_as_probabilities,
+    is_read_by_sigmoid,
+    squashing_of,
+)
 from feedline.errors import ModelError
 from feedline.tabular.encoding.schema import Label
-from feedline.tabular.training.objective import PROBABILITIES, SIGMOID_LOGITS, LabelLoss
+from feedline.tabular.training.batches import Batch
+from feedline.tabular.training.model import outputs_by_label, with_outputs
+from feedline.tabular.training.objective import PROBABILITIES, SIGMOID_LOGITS, LabelLoss, TrialLoss
 
 
 def require_loss_signature(method: Callable[..., object]) -> None:
@@ -28,11 +38,15 @@ def require_loss_signature(method: Callable[..., object]) -> None:
 def squashing_fault(output: Tensor, loss: LabelLoss) -> Fault | None:
     """Find a softmax or a sigmoid that does not suit one of torch's losses."""
     label, criterion = loss.label, loss.criterion
-    takes_logits = label.form == "category" or isinstance(
+    takes_logits = label.form != "number" or isinstance(
         criterion, nn.BCELoss | nn.BCEWithLogitsLoss
     )
     is_standardised = (label.mean, label.scale) != (0, 1)
-    if not (takes_logits or is_standardised) or not (squashing := squashing_of(output)):
+    squashing = squashing_of(output)
+    if not squashing and _has_single_logits(output, label):
+        is_sigmoid = combines_sigmoids(output, among_others=True)
+        squashing = "a sigmoid" if is_sigmoid else "a logarithm" if is_logarithm(output) else None
+    if not (takes_logits or is_standardised) or not squashing:
         return None
     found = f"The output for the label {label.name!r} is the result of {squashing}"
     if not takes_logits:
@@ -47,11 +61,25 @@ def squashing_fault(output: Tensor, loss: LabelLoss) -> Fault | None:
     )
 
 
+def _has_single_logits(output: Tensor, label: Label) -> bool:
+    """Return whether each value is a logit of its own, and not one of a softmax."""
+    return label.form == "multilabel" or (label.form == "category" and output.shape[1] == 1)
+
+
 def link_of(output: Tensor, loss: Tensor, label: Label) -> str | None:
     """Return how a model's own `loss` reads a category's output, unless as a softmax's logits.
 
     The logarithm of a softmax or of a sigmoid needs no link, since it is such logits too.
     """
+    if _has_single_logits(output, label):
+        if is_logarithm(output):
+            raise ModelError(
+                f"The output for the label {label.name!r} is the logarithm of a probability, which "
+                "predictions would take for a logit. Return the logits, and take F.logsigmoid of "
+                "them in the loss method."
+            )
+        is_squashed = squashing_of(output) or combines_sigmoids(output)
+        return PROBABILITIES if is_squashed or is_read_as_probabilities(output, loss) else None
     if squashing := squashing_of(output):
         link = PROBABILITIES
     elif is_read_by_sigmoid(output, loss):
@@ -68,6 +96,38 @@ def link_of(output: Tensor, loss: Tensor, label: Label) -> str | None:
                 "of them, or a binary loss their difference, output[:, 1] - output[:, 0]."
             )
     return link
+
+
+@torch.no_grad()
+def require_loss_to_follow(objective: TrialLoss, output: Any, batch: Batch, label: Label) -> None:
+    """Refuse a model's own loss that learns from missing tasks, or has its one logit reversed."""
+    own = outputs_by_label(output, objective.labels, batch.rows)
+    name, values = label.name, own[label.name]
+
+    def loss(labels: Tensor, output: Any = output) -> Tensor:
+        with borrowed_generators(values.device):
+            return objective.terms(output, batch._replace(labels=batch.labels | {name: labels}))[
+                None
+            ]
+
+    given, present = batch.labels[name], batch.present[name]
+    if label.form == "multilabel" and not present.all():
+        if not torch.allclose(loss(given), loss(given.masked_fill(~present, 1)), equal_nan=True):
+            raise ModelError(
+                f"The model's loss method counts the missing values of {name!r}, which it gets as "
+                f"0. Leave them out: multiply each value's loss by mask[{name!r}], and divide the "
+                f"sum by mask[{name!r}].sum().clamp(min=1)."
+            )
+    elif label.form == "category" and values.shape[1] == 1:
+        # These values are valid both as logits and as probabilities.
+        rising = (0.1 + 0.8 * given).reshape_as(values).to(values.dtype)
+        right, wrong = (with_outputs(output, own | {name: each}) for each in (rising, 1 - rising))
+        if loss(given, right) > loss(given, wrong):
+            raise ModelError(
+                f"The model's loss method takes its one output for the class {label.classes[0]!r} "
+                f"of {name!r}, but predictions take it for {label.classes[1]!r}. Use "
+                f"labels[{name!r}].float() as the target."
+            )
 
 
 def mixing_doubts(

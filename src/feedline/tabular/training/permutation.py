@@ -98,7 +98,7 @@ def permutation_importance(
 def _metric(label: Label) -> str:
     if label.form == "number":
         return "r2"
-    return "accuracy" if label.positive is None else "roc_auc"
+    return "accuracy" if label.form == "category" and label.positive is None else "roc_auc"
 
 
 def _divided(inputs: range, most: int) -> list[range]:
@@ -164,7 +164,7 @@ class _Sample:
 def _rare_class_first(table: Table, network: Network, order: NDArray[Any]) -> NDArray[Any]:
     """Let two classes take turns, so that a sample has both. ROC AUC ignores their shares."""
     label, *others = network.schema.labels.values()
-    if others or _metric(label) != "roc_auc":
+    if others or label.positive is None:
         return order
     classes = np.asarray(table[label.name])[order]
     turns = np.where(classes, np.cumsum(classes), np.cumsum(1 - classes))

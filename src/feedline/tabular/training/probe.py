@@ -39,6 +39,7 @@ from feedline.tabular.training.findings import Probe, TensorSpec
 from feedline.tabular.training.model import OutputError, outputs_by_label
 from feedline.tabular.training.network import Network
 from feedline.tabular.training.optimizers import Optimizer, build_optimizer, optimizer_step
+from feedline.tabular.training.scores import truth_of
 
 _MORE_CHANCES = 16
 _FEWEST_ROWS = 7
@@ -313,24 +314,26 @@ class DryRun:
         network, table = self._network, _sample(self._fold.train, self._fold.schema, rows)
         objective, batch = network.objective, next(iter(network.batches(table)))
 
-        def assess() -> tuple[dict[str, Tensor], Tensor]:
+        def assess() -> tuple[Any, Tensor]:
             output = network.forward(batch)
-            loss = objective.total(objective.terms(output, batch))
-            return self._by_label(output, batch.rows), loss
+            return output, objective.total(objective.terms(output, batch))
 
         with self._tracer.paused():
             try:
-                by_label, loss = assess()
+                output, loss = assess()
             except RuntimeError:  # In evaluation, a model may count on having no gradients.
-                by_label, loss = torch.no_grad()(assess)()
+                output, loss = torch.no_grad()(assess)()
+            by_label = self._by_label(output, batch.rows)
             if objective.custom is None:
                 self._refuse_squashing(by_label)
                 return {}
             links = {
                 name: outputs.link_of(by_label[name], loss, label)
                 for name, label in objective.labels.items()
-                if label.form == "category"
+                if label.form != "number"
             }
+            for label in objective.labels.values():
+                outputs.require_loss_to_follow(objective, output, batch, label)
         return {name: link for name, link in links.items() if link}
 
     def _step(self, optimizer: Optimizer, parameters: list[Tensor], loss: Tensor) -> None:
@@ -386,8 +389,11 @@ def _sample(table: Table, schema: Schema, rows: int) -> Table:
     view = table.select(candidates)
     chosen: list[int] = []
     for label in schema.labels.values():
-        present = ~np.asarray(view[label.missing])
-        _, firsts = np.unique(np.asarray(view[label.name])[present], return_index=True)
+        present, values = truth_of(view, label)
+        if label.form == "multilabel":  # Rows with a missing task come first.
+            firsts = np.argsort(values.min(axis=1), kind="stable")[:_CLASSES_SHOWN]
+        else:
+            firsts = np.unique(values, return_index=True)[1]
         chosen.extend(candidates[present][np.sort(firsts)[:_CLASSES_SHOWN]])
     chosen.extend(np.resize(candidates[::-1], rows))
     return table.select(np.array(chosen[:rows]))

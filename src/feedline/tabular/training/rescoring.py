@@ -15,7 +15,7 @@ from torch import Tensor
 
 from feedline.data.table import Table
 from feedline.tabular.training.batches import Batch
-from feedline.tabular.training.model import outputs_by_label
+from feedline.tabular.training.model import outputs_by_label, with_outputs
 from feedline.tabular.training.network import Network
 from feedline.tabular.training.objective import LabelLoss, normalised, one_against_rest
 
@@ -50,7 +50,7 @@ class Rescorer:
                 for name, loss in objective.losses.items()
             ]
             terms = [
-                objective.terms(_replaced(output, dict(zip(own, parts, strict=True))), batch)
+                objective.terms(with_outputs(output, dict(zip(own, parts, strict=True))), batch)
                 for parts in zip(*stacked, strict=True)
             ]
             for name in terms[0]:
@@ -81,6 +81,13 @@ def outputs_for(loss: LabelLoss, predictions: Tensor, own: Tensor) -> Tensor:
             values = values.clamp(min=_TINY).log()
         elif loss.adapter.prediction is torch.sigmoid:
             values = values.clamp(_TINY, _BELOW_ONE).logit()
+    elif label.form == "multilabel":
+        if loss.adapter.prediction is torch.sigmoid:
+            values = values.clamp(_TINY, _BELOW_ONE).logit()
+    elif own.shape[1] == 1:
+        values = values[..., 1:]
+        if loss.adapter.prediction is not normalised:
+            values = values.clamp(_TINY, _BELOW_ONE).logit()
     elif loss.adapter.prediction is normalised:
         values = (values * own.double().sum(-1, keepdim=True)).clamp(max=1)
     elif loss.adapter.prediction is one_against_rest:
@@ -89,13 +96,3 @@ def outputs_for(loss: LabelLoss, predictions: Tensor, own: Tensor) -> Tensor:
     else:
         values = values.clamp(min=_TINY).log() + own.double().logsumexp(-1, keepdim=True)
     return values.to(own.dtype)
-
-
-def _replaced(output: Any, parts: Mapping[str, Tensor]) -> Any:
-    """Return a model's `output` in its own form, with `parts` as the labels' values."""
-    if isinstance(output, Mapping):
-        return {
-            **output,
-            **{name: part.reshape(output[name].shape) for name, part in parts.items()},
-        }
-    return torch.column_stack(list(parts.values())).reshape(output.shape)

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from feedline.data.table import Table
 from feedline.sweeps.events import Metrics
-from feedline.tabular.encoding.schema import Fold, Label, Schema
+from feedline.tabular.encoding.schema import NO_VALUE, Fold, Label, Schema
 from feedline.tabular.training.metrics import (
     CATEGORY_METRICS,
     NUMBER_METRICS,
     category_metrics,
+    multilabel_metrics,
     number_metrics,
 )
 from feedline.tabular.training.thresholds import Threshold, best_threshold
@@ -29,14 +30,20 @@ def metric_names(split: str, schema: Schema) -> list[str]:
     """Return every metric that a trial can report on `split`."""
     names = [f"{split}_loss"]
     for name, label in schema.labels.items():
-        metrics = CATEGORY_METRICS if label.form == "category" else NUMBER_METRICS
+        metrics = NUMBER_METRICS if label.form == "number" else CATEGORY_METRICS
         names += [metric_name(split, schema, name, metric) for metric in ("loss", *metrics)]
     return list(dict.fromkeys(names))
 
 
 def truth_of(table: Table, label: Label) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return which rows have the label, and their class indices or unscaled values."""
+    """Return which rows have the label, and their class indices or unscaled values.
+
+    A row has a multilabel if it has any of its tasks. The others are `NO_VALUE`.
+    """
     present = ~np.asarray(table[label.missing])
+    if label.form == "multilabel":
+        tasks = np.where(present, np.asarray(table[label.name]).astype(np.int8), np.int8(NO_VALUE))
+        return (rows := present.any(axis=1)), tasks[rows]
     values = np.asarray(table[label.name])[present]
     if label.form == "number":
         values = values.astype(np.float64) * label.scale + label.mean
@@ -49,6 +56,8 @@ def label_metrics(
     """If a label of two classes has a `threshold`, its value is among the metrics."""
     if label.form == "number":
         return number_metrics(truth, predicted)
+    if label.form == "multilabel":
+        return multilabel_metrics(truth, predicted)
     if (positive := label.positive) is None or threshold is None:
         return category_metrics(truth, predicted, positive)
     if isinstance(threshold, str):
@@ -108,6 +117,11 @@ def score_baseline(split: str, fold: Fold, with_loss: bool) -> Metrics:
             shares = np.maximum(label.counts, 0.5) / sum(label.counts)
             predictions[name] = np.tile(shares, (len(table), 1))
             errors = -np.log(shares[truth])
+        elif label.form == "multilabel":
+            ones, zeros = np.maximum([label.counts, label.zeros], 0.5)
+            shares = ones / (ones + zeros)
+            predictions[name] = np.broadcast_to(shares, (len(table), label.size))
+            errors = -np.log(np.where(truth == 1, shares, 1 - shares)[truth != NO_VALUE])
         else:
             mean = truth_of(fold.train, label)[1].mean()
             predictions[name] = np.full(len(table), mean)

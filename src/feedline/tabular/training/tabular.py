@@ -148,6 +148,10 @@ def _prior_outputs(schema: Schema) -> Tensor:
     """Return the outputs that predict the classes' shares, or a standardised number's mean."""
     outputs: list[float] = []
     for label in schema.labels.values():
+        if label.form == "multilabel":
+            pairs = zip(label.counts, label.zeros, strict=True)
+            outputs += [math.log((ones + 1) / (zeros + 1)) for ones, zeros in pairs]
+            continue
         logits = [math.log(count + 1) for count in label.counts or [0] * label.size]
         outputs += [logit - max(logits) for logit in logits]
     return torch.tensor(outputs)

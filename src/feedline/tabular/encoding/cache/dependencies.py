@@ -38,10 +38,12 @@ def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCal
         return content
     digest = xxhash.xxh3_128(content.encode())
     reader = open_with_windows(source, spec.read, named := named_columns(spec), windows)
-    require_columns(reader, named)
+    # Which rows have a multilabel is not known before its cells are parsed, so all rows count.
+    labels = () if spec.read.rules.infers_multilabel else spec.labels
+    require_columns(reader, {n: by for n, by in named.items() if n in labels or n in names})
     with Spool() as spool, ThreadPoolExecutor(usable_cpus()) as threads:
         keeps = dict.fromkeys(names, Keep.TEXT)
-        stage = Stage(reader, keeps, spec.read, spool, silent, spec.labels, _CHUNK_ROWS)
+        stage = Stage(reader, keeps, spec.read, spool, silent, labels, _CHUNK_ROWS)
         for name in names:
             for start, piece in stage[name].placed():
                 progress(f"Checking the files of {name!r}", start, len(stage))

@@ -38,6 +38,7 @@ from feedline.tabular.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.tabular.encoding.staging.column import Keep, text_of
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage, require_columns, silent
+from feedline.tabular.encoding.tasks import TaskColumn
 
 _ABOUT_THE_FILE = ("format", "encoding", "separator", "quote", "header_line", "names", "sheet")
 _USUAL_UNKNOWN = 0.01
@@ -203,7 +204,12 @@ def stage_new_rows(
         for name, column in saved.inputs.items()
     }
     for name, label in saved.labels.items():
-        if labels and tidy_name(name) in present:
+        needs = [tidy_name(name)]
+        if labels and label.source:
+            tasks = TaskColumn(name, label.classes, label.source, label.separator, read)
+            if present.issuperset(needs := tasks.needs):
+                reader.derive(tidy_name(name), tasks)
+        if labels and present.issuperset(needs):
             specs[name] = LabelSpec(type=label.form)
     keeps = {name: keep_for(spec) for name, spec in specs.items()}
     keeps |= {name: Keep.ALL for name in saved.meta if tidy_name(name) in present}

@@ -24,9 +24,10 @@ from feedline.tabular.encoding.cells.categories import (
 from feedline.tabular.encoding.cells.spelling import Mask, are_truths
 from feedline.tabular.encoding.column_types import Encoded
 from feedline.tabular.encoding.column_types.number import NumberColumn
-from feedline.tabular.encoding.schema import Label, decide
+from feedline.tabular.encoding.schema import NO_VALUE, Label, decide, have_both_classes
 from feedline.tabular.encoding.spec import LabelSpec
 from feedline.tabular.encoding.staging.column import StagedColumn, absent
+from feedline.tabular.encoding.tasks import TaskColumn, TaskValues, task_values
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _CAMEL, _WORD = re.compile(r"(?<=[a-z])(?=[A-Z])"), re.compile(r"[^\W_]+|[+-]$")
@@ -93,6 +94,10 @@ class LabelValues:
         label = Label(name, "category", missing, complete, self.classes, sizes, self._positive())
         return replace(label, aliases=self.aliases)
 
+    def strata(self) -> NDArray[np.int32] | None:
+        """Number the rows that each split should get its share of, from 0."""
+        return None if self.indices is None else self.indices.clip(min=-1) + 1
+
     def _positive(self) -> int | None:
         name, wanted = self.column.name, self.spec.positive
         if len(self.classes) != 2:
@@ -116,8 +121,47 @@ class LabelValues:
         return index
 
 
+@dataclass(frozen=True, kw_only=True)
+class MultilabelValues(LabelValues):
+    tasks: TaskColumn
+    values: TaskValues
+
+    @classmethod
+    def read(cls, column: StagedColumn, spec: LabelSpec, tasks: TaskColumn) -> "MultilabelValues":
+        values = np.concatenate([task_values(piece, len(tasks.tasks)) for piece in column])
+        if not have_both_classes(values).any():
+            raise DataError(
+                f"No task of the multilabel {column.name!r} has both 0 and 1, so there is nothing "
+                "to learn. An empty cell and -1 count as missing: if they mean no, write 0."
+            )
+        present = (values != NO_VALUE).any(axis=1)
+        return cls(column, spec, present, tasks.tasks, tasks=tasks, values=values)
+
+    def fit(self, training: Mask, used: Mask, missing: str) -> Label:
+        name, values = self.column.name, self.values[training]
+        if not have_both_classes(values).any():
+            raise DataError(
+                f"No task of {name!r} has both 0 and 1 among the training rows. Change data.split."
+            )
+        zeros, ones = (tuple((values == value).sum(axis=0).tolist()) for value in (0, 1))
+        complete = bool((self.values[used] != NO_VALUE).all())
+        label = Label(name, "multilabel", missing, complete, self.classes, ones, zeros=zeros)
+        return replace(label, source=self.tasks.source, separator=self.tasks.separator)
+
+    def strata(self) -> NDArray[np.int32]:
+        """A row's stratum is the rarest class that it has in any task, which is mostly a 1."""
+        sizes = np.array([(self.values == value).sum(axis=0) for value in (0, 1)])
+        strata = np.zeros(len(self.values), np.int32)
+        for task in np.argsort(-sizes.min(axis=0), kind="stable"):
+            strata[self.values[:, task] == int(sizes[1, task] <= sizes[0, task])] = task + 1
+        return strata
+
+
 def encode_label(label: Label, piece: Any) -> Encoded:
     """A class that the label does not have counts as missing."""
+    if label.form == "multilabel":
+        values = task_values(piece, label.size)
+        return Encoded(Dense((values == 1).astype(np.float32)), values == NO_VALUE)
     if label.form == "number":
         return NumberColumn(label.mean, label.scale, fill=label.mean).transform(piece)
     indices = _vocabulary(label.classes, label.aliases).indices(piece)
@@ -131,6 +175,9 @@ def spell_answers(
     """Return the columns for a number in its own units, or for probabilities `[N, classes]`."""
     if label.form == "number":
         return {label.name: pl.Series(answers.reshape(-1))}
+    if label.form == "multilabel":
+        prefix = "" if label.source == "columns" else f"{label.name}_"
+        return {prefix + task: pl.Series(answers[:, i]) for i, task in enumerate(label.classes)}
     classes = pl.Series(label.classes)
     if all(map(_INTEGER.fullmatch, label.classes)):
         classes = classes.cast(pl.Int64)

@@ -56,7 +56,10 @@ class Saved:
     def is_shifted(self, columns: Iterable[str]) -> bool:
         """Return whether a gap or an addition may have moved a headerless file's inputs."""
         differing = {str(number + 1) for number in range(self.hints.numbered)} ^ set(columns)
-        return bool(self.hints.numbered) and not differing <= {*self.labels, *self.meta}
+        tasks = [
+            n for each in self.labels.values() if each.source == "columns" for n in each.classes
+        ]
+        return bool(self.hints.numbered) and not differing <= {*self.labels, *self.meta, *tasks}
 
     def to_json(self) -> bytes:
         encoders = {

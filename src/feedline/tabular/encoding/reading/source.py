@@ -91,8 +91,10 @@ class SourceReader:
         return [Omission(text)]
 
     def derive(self, name: str, column: Derived) -> None:
+        """Add a column, or replace the stored one of that name."""
         self._derived[name] = column
-        self.columns.append(name)
+        if name not in self.columns:
+            self.columns.append(name)
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         """Yield the chunks that are not empty. Each call starts from the first row."""
@@ -100,14 +102,15 @@ class SourceReader:
             yield from self._stored_chunks(columns, likely)
             return
         derived = {name: self._derived[name] for name in columns if name in self._derived}
-        needed = [*columns, *(name for column in derived.values() for name in column.needs)]
-        stored = [name for name in dict.fromkeys(needed) if name not in derived]
+        needed = [name for column in derived.values() for name in column.needs]
+        stored = list(dict.fromkeys([*(name for name in columns if name not in derived), *needed]))
         # Chunks end at the same rows, whichever columns are asked for.
         rows = min(column.chunk_rows for column in self._derived.values())
         for whole in self._stored_chunks(stored, likely):
             for chunk in whole.slices(rows):
                 made = [column(chunk).alias(name) for name, column in derived.items()]
-                yield Chunk(chunk.frame.hstack(made)[list(columns)], chunk.location, chunk.done)
+                cells = {each.name: each for each in (*chunk.frame, *made)}
+                yield Chunk(pl.DataFrame([cells[n] for n in columns]), chunk.location, chunk.done)
 
     def _stored_chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         self.empty_rows = 0

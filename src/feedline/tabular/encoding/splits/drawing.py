@@ -199,12 +199,12 @@ def _latest(times: Times, pool: Mask, share: float) -> Mask:
 
 
 def _strata(targets: Mapping[str, LabelValues], rows: int) -> Codes:
-    """Return the classes of the first category label, with a stratum for the rows that lack it."""
+    """Return the strata of the first label that is no number."""
     for target in targets.values():
-        if target.indices is not None:
+        if (strata := target.strata()) is not None:
             # NumPy sorts 16-bit integers in linear time.
             small = len(target.classes) < 2**15 - 1
-            return np.asarray(target.indices.clip(min=-1) + 1, np.int16 if small else np.int32)
+            return np.asarray(strata, np.int16 if small else np.int32)
     return np.zeros(rows, np.int16)
 
 

@@ -21,6 +21,7 @@ from feedline.tabular.encoding.splits.subjects import Groups, find_subjects, may
 from feedline.tabular.encoding.splits.times import Times, find_times, holds_dates, may_name_times
 from feedline.tabular.encoding.staging.column import MANY_COLUMNS, StagedColumn
 from feedline.tabular.encoding.staging.stage import Stage
+from feedline.tabular.encoding.tasks import single_tasks
 
 Kind = Literal["named", "group", "time", "random"]
 _PLAIN_TYPES = ("number", "category", "rank", "date")
@@ -143,7 +144,11 @@ def _follow_table(
     # Without its only input, a model would have nothing to learn from.
     spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
     candidates = [column for name, column in columns.items() if name not in spared]
-    labels = [stage[name] for name in data.labels]
+    labels = [
+        each
+        for name, label in data.labels.items()
+        for each in (single_tasks(stage[name]) if label.type == "multilabel" else [stage[name]])
+    ]
     found = find_subjects(candidates, labels)
     groups, times = found.subjects, find_times(columns, dates)
     if plan:

@@ -1,5 +1,6 @@
 """A staged column holds a source's cells, and names the location of a bad one."""
 
+import copy
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -156,6 +157,12 @@ class StagedColumn:
                 with self.blamed(start):
                     if (converted := function(piece := self[index])) is not piece:
                         self._handles[index] = self._spool.put(converted)
+
+    def mapped(self, function: Callable[[Any], Piece]) -> "StagedColumn":
+        """Return a column with the function's result for each piece."""
+        other = copy.copy(self)
+        other._handles = [self._spool.put(function(piece)) for piece in self]
+        return other
 
     @contextmanager
     def blamed(self, start: int = 0) -> Iterator[None]:

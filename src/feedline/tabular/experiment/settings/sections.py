@@ -30,6 +30,7 @@ from feedline.tabular.training.config import MLP_NAME, TABULAR, TrainConfig
 from feedline.tabular.training.metrics import CATEGORY_METRICS, NUMBER_METRICS
 
 _METRICS = {"category": ("loss", *CATEGORY_METRICS), "number": ("loss", *NUMBER_METRICS)}
+_METRICS["multilabel"] = _METRICS["category"]
 
 _TRAIN_FIELDS: dict[str, Any] = {
     name: (Any, field.get_default(call_default_factory=True))
@@ -181,7 +182,7 @@ def _mistakes_of(
         other_rows = metric.startswith(("test_", "train_"))
         why = "Trials are compared on validation rows. " if other_rows else ""
         for label, kind in types.items():
-            other = "number" if kind == "category" else "category"
+            other = "category" if kind == "number" else "number"
             name = metric.removeprefix("val_").removeprefix(f"{label}_" if len(types) > 1 else "")
             if kind and name in _METRICS[other] and (len(types) == 1 or label in metric):
                 why = f"{label!r} is a {kind}, and that is a metric for a {other}. "

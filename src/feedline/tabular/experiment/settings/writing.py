@@ -19,7 +19,7 @@ _HEADER = """\
 """
 _COMMENTS = {
     "data.inputs": ", ".join([*INPUT_TYPES, "file.py:Encoder"]),
-    "data.labels": "number or category",
+    "data.labels": "number, category or multilabel",
     "data.meta": "carried along, never shown to the model",
     "data.split": "random, {group: COLUMN} or {time: COLUMN}",
     "model.class": "tabular, mlp, or your own as model.py:Net",

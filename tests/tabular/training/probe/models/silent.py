@@ -68,9 +68,8 @@ class TooManyClassesWithOwnLoss(TooManyClasses):
         return F.cross_entropy(output, labels["kind"])
 
 
-class OneLogitForTwoClasses(Linear):
-    labels = ("rare",)
-    says = ("[7, 1]", "'rare' has 2 classes", "2 outputs")
+class OneLogitForThreeClasses(Linear):
+    says = ("[7, 1]", "'kind' has 3 classes", "3 outputs")
 
     def __init__(self, in_features):
         super().__init__(in_features, 1)
