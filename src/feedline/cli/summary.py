@@ -82,6 +82,8 @@ def print_summary(results: Results) -> None:
                 say(f"  {results.stand_in}", "red")
             _print_decisions(results)
             _print_tasks(results)
+            if results.manifest.experiment.data.choices:
+                _print_choices(results)
         else:
             metrics, spread = best.metrics, best.spread
             rows = ([name, _with_spread(metrics, spread, name)] for name in metrics)
@@ -237,6 +239,17 @@ def _print_tasks(results: TableResults) -> None:
             say(f"  These are the weakest of {len(tasks):,} tasks. show --json lists all.", "dim")
         if unscored := len(tasks) - len(scored):
             say(f"  The means leave out {counted(unscored, 'task')} without both 0 and 1.", "dim")
+
+
+def _print_choices(results: TableResults) -> None:
+    from feedline.report.choices import HEADER, caveats_of, effects_of  # It imports Optuna.
+
+    for effect in effects_of(results):
+        say()
+        say(f"{effect.name}: {effect.verdict}", "bold")
+        print_table(HEADER, effect.rows)
+    for caveat in caveats_of(results):
+        say(f"  {caveat}", "dim")
 
 
 def _validation(record: TrialRecord, metric: str) -> str:

@@ -59,8 +59,13 @@ def short(value: Any) -> str:
 
 
 def brief_names(names: list[str]) -> dict[str, str]:
-    """Each dotted name's last part, or the whole name where that would be unclear."""
-    tails = [name.rpartition(".")[2] for name in names]
+    """Each dotted name's last part, or the whole name where that would be unclear.
+
+    >>> list(brief_names(["train.clip", "data.inputs.depth.type"]).values())
+    ['clip', 'depth.type']
+    """
+    inputs = "data.inputs."
+    tails = [n.removeprefix(inputs) if n.startswith(inputs) else n.split(".")[-1] for n in names]
     return {
         name: tail if tails.count(tail) == 1 and tail != "name" and not tail.isdigit() else name
         for name, tail in zip(names, tails, strict=True)

@@ -26,7 +26,7 @@ _FEWEST = 4
 _ENOUGH, _ENOUGH_PER_PARAMETER = 20, 5
 _MOST_CONTRASTS = 3
 _SHUFFLES = 1000
-_CHANCE = 0.05
+CHANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -62,19 +62,23 @@ def importance_of(results: Results) -> Importance:
     records = [record for record in results.study.trials.values() if record.state != "unfinished"]
     parameters = parameters_of(records, results.settings.space)
     wanted = max(_ENOUGH, _ENOUGH_PER_PARAMETER * len(parameters))
-    keys = [math.inf if r.state == "failed" else r.objective.cost(r.value) for r in records]
-    if not parameters or len(records) < _FEWEST or len(set(keys)) == 1:
+    ranks = ranks_of(records)
+    if not parameters or len(records) < _FEWEST or len(set(ranks.values())) == 1:
         return Importance(parameters, [], [], len(records), wanted)
 
-    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    ranks = dict(zip(records, (np.cumsum(sizes) - sizes / 2)[group].tolist(), strict=True))
     weighed = zip(_shares(parameters, ranks), parameters, strict=True)
     pairs = sorted(weighed, key=lambda pair: -pair[0])
     shares, parameters = [share for share, _ in pairs], [parameter for _, parameter in pairs]
     # Of many parameters, one looks good by chance, so each must pass a stricter test.
-    chance = _CHANCE / len(parameters)
-    contrasts = [_contrast(p, ranks, chance) for p in parameters[:_MOST_CONTRASTS]]
+    chance = CHANCE / len(parameters)
+    contrasts = [contrast_of(p, ranks, chance) for p in parameters[:_MOST_CONTRASTS]]
     return Importance(parameters, shares, list(filter(None, contrasts)), len(records), wanted)
+
+
+def ranks_of(records: Sequence[TrialRecord]) -> dict[TrialRecord, float]:
+    keys = [math.inf if r.state == "failed" else r.objective.cost(r.value) for r in records]
+    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    return dict(zip(records, (np.cumsum(sizes) - sizes / 2)[group].tolist(), strict=True))
 
 
 def _shares(parameters: Sequence[Parameter], ranks: dict[TrialRecord, float]) -> list[float]:
@@ -103,7 +107,7 @@ def _distribution(parameter: Parameter) -> BaseDistribution:
     return FloatDistribution(min(values), max(values), log=parameter.log)
 
 
-def _contrast(
+def contrast_of(
     parameter: Parameter, ranks: dict[TrialRecord, float], chance: float
 ) -> Contrast | None:
     """Return the best and worst group, unless shuffled ranks often set the groups as far apart."""

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from feedline.common.formatting import counted, printable
-from feedline.report import figures, search_plots, text
+from feedline.report import choices, figures, search_plots, text
 from feedline.report.evidence import DETAILED_LABELS, evidence_of
 from feedline.report.importance import importance_of
 from feedline.report.inputs import input_plots
@@ -68,6 +68,11 @@ def _of_table(results: TableResults) -> dict[str, Any]:
         "evidence": evidence,
         "detailed": [(item, prediction_plots(item)) for item in evidence[:DETAILED_LABELS]],
         "inputs": input_plots(results, evidence),
+        "choices": {
+            "effects": choices.effects_of(results),
+            "header": choices.HEADER,
+            "caveats": choices.caveats_of(results),
+        },
         "curves": search_plots.learning_curves(results),
     }
 

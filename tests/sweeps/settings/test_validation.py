@@ -42,7 +42,7 @@ def test_all_mistakes_come_with_their_lines():
         "Write '0' in quotes, or use a list.",
         "line 5: trials: Unknown key. It belongs under search.",
         "line 6: resources.cpus: Expected a whole number, but found {'int': [1, 2]}. "
-        "Only params can be searched.",
+        "Search spaces belong under params.",
     ]
 
 

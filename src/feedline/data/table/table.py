@@ -225,6 +225,12 @@ def without(table: Table, names: frozenset[str]) -> Table:
     return Table._over(columns, table._rows, None)
 
 
+def renamed(table: Table, names: Mapping[str, str | None]) -> Table:
+    """Return a view in which these columns have other names, or are left out for None."""
+    columns = ((names.get(name, name), column) for name, column in table._columns.items())
+    return Table._over({name: c for name, c in columns if name is not None}, table._rows, None)
+
+
 def _nbytes(column: Column, rows: Rows | None) -> int:
     if rows is None:
         return column.nbytes

@@ -21,6 +21,7 @@ from feedline.sweeps.settings.spaces import (
     kind_and_content,
     options_of,
 )
+from feedline.tabular.encoding.choices import SECTION, is_searched
 from feedline.tabular.experiment.settings import Experiment, parse
 from feedline.tabular.experiment.trials import config_for, derived_settings
 
@@ -44,7 +45,8 @@ class TuneTrial(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        configured(cls.experiment, config)  # A mistake in the config shows before any actor starts.
+        # A mistake in the config shows before any actor starts.
+        _variant(cls.experiment, configured(cls.experiment, config))
         plan = plan_for(cls.experiment, None, live_nodes())
         return tune.PlacementGroupFactory([bundle_of(plan)])
 
@@ -54,16 +56,19 @@ class TuneTrial(tune.Trainable):
         from feedline.data.loader import topology
         from feedline.sweeps.engines.distributed import DistributedContext
         from feedline.tabular.training.trial import TrialState
+        from feedline.tabular.training.variants import folds_of
 
         opened = assets.open(Path(self.logdir))
-        self._folds, self._code = opened.data, opened.code
+        self._code = opened.code
         self._dist = DistributedContext(topology().device)
         torch.set_num_threads(self.experiment.resources.cpus)
         experiment = configured(self.experiment, config)
         # From the experiment as it was written, so that they are the same for all configs.
-        derived = derived_settings(self.experiment, self._folds[0])
-        point = experiment.space.corner_points()[0]
-        self._state = TrialState(config_for(experiment, derived, point, config.get(TRIAL, 0)))
+        derived = derived_settings(self.experiment, opened.data[0])
+        point, variant = experiment.space.corner_points()[0], _variant(self.experiment, experiment)
+        own = config_for(experiment, derived, point, config.get(TRIAL, 0))
+        self._state = TrialState(own.model_copy(update={"variant": variant}))
+        self._folds = folds_of(variant, opened.data)
         self._unit = experiment.unit
         self._group: Any = None
 
@@ -177,10 +182,16 @@ def configured(experiment: Experiment, config: Mapping[str, Any]) -> Experiment:
         else:
             raise ArgumentError(
                 f"The config has the key {name!r}, which is no setting under model.params or "
-                f"train. {suggest(name, [*slots, TRIAL])}"
+                f"train, and no searched input. {suggest(name, [*slots, TRIAL])}"
             )
         holder[step] = copy.deepcopy(config[name])
     return parse(settings)
+
+
+def _variant(written: Experiment, experiment: Experiment) -> dict[str, str]:
+    """The options that a configured `experiment` takes, of those that `written` has encoded."""
+    middle = experiment.space.corner_points()[0].values.get(SECTION, {})
+    return written.data.variant((experiment.data.inputs or {}) | middle)
 
 
 def _is_mapping(value: Any) -> bool:
@@ -197,4 +208,7 @@ def _slots(settings: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
                 yield from within(value, f"{prefix}.{key}")
 
     model = within(settings["model"]["params"], "model.params")
-    return dict([*model, *within(settings["train"], "train")])
+    inputs = settings["data"]["inputs"] or {}
+    searched = tuple(f"{SECTION}.{name}." for name in inputs if is_searched(inputs[name]))
+    data = (slot for slot in within(inputs, SECTION) if f"{slot[0]}.".startswith(searched))
+    return dict([*data, *model, *within(settings["train"], "train")])

@@ -10,7 +10,7 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import ErrorDetails
 
 from feedline.errors import suggest
-from feedline.sweeps.settings.mistakes import KeyPath, Mistake, shown
+from feedline.sweeps.settings.mistakes import KeyPath, Mistake, dotted, shown
 from feedline.sweeps.settings.spaces import spaces_in
 
 _EXPECTED = {
@@ -22,6 +22,7 @@ _EXPECTED = {
     "model": "a mapping",
     "string": "text",
 }
+_WRITE_A_CHOICE = " To search over these values, write {choice: [...]}."
 _BOUNDS = {
     "minimum": "at least",
     "exclusiveMinimum": "above",
@@ -85,8 +86,10 @@ def reworded(
         elif text := _specific(detail, model, path, homes if len(path) <= 2 else {}):
             yield Mistake(path, text)
         elif what := _EXPECTED.get(kind.partition("_")[0]):
-            hint = f" Only {' and '.join(searchable)} can be searched."
+            hint = f" Search spaces belong under {' or '.join(searchable)}."
             text = f"Expected {what}, but found {shown(found)}."
+            if isinstance(found, list) and dotted(path[:2]) in searchable and path[3:]:
+                text += _WRITE_A_CHOICE
             yield Mistake(path, text + hint if searchable and any(spaces_in(found)) else text)
         else:
             expected = detail["msg"].replace("Input should be", "Expected a value")
@@ -135,7 +138,7 @@ def reworded_setting(
         if isinstance(found, str) and found.lower() == "none":
             hint = " Write null."
     if isinstance(found, list) and found:
-        hint = " To search over these values, write {choice: [...]}."
+        hint = _WRITE_A_CHOICE
     return f"Expected {what}, but found {shown(found)}.{hint}"
 
 

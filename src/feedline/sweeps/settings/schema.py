@@ -54,8 +54,7 @@ def schema_of(model: type[BaseModel], searchable: Sequence[Searchable]) -> JsonS
         reference = references[identity] = {"$ref": f"#/$defs/{name}"}
         schema["$defs"][name] = {"anyOf": (allowed := [])}
         allowed += [parts_searchable(form, name, root) for form in forms]
-        options = {"type": "array", "minItems": 1, "items": reference}
-        allowed.append(_space("choice", options | {"description": "One of these values."}))
+        allowed.append(choice_of(reference))
         for form in forms:
             for kind, (end, description) in _RANGES.items():
                 if form.get("type", "number") in ("number", end["type"]):
@@ -75,6 +74,11 @@ def schema_of(model: type[BaseModel], searchable: Sequence[Searchable]) -> JsonS
         target |= parts_searchable(own, dotted(section.path), own)
         target.pop("$defs", None)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def choice_of(value: JsonSchemaValue) -> JsonSchemaValue:
+    options = {"type": "array", "minItems": 1, "items": value}
+    return _space("choice", options | {"description": "One of these values."})
 
 
 def _space(kind: str, content: JsonSchemaValue) -> JsonSchemaValue:

@@ -16,6 +16,7 @@ from feedline.sweeps.runs.upgrade import is_in_earlier_run
 from feedline.sweeps.settings.messages import reworded
 from feedline.sweeps.settings.mistakes import dotted
 from feedline.tabular.encoding.cache import prepare
+from feedline.tabular.encoding.choices import inputs_by_name, is_searched
 from feedline.tabular.encoding.encoder_classes import name_classes
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.schema import Schema
@@ -68,6 +69,12 @@ def encode(
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise ArgumentError(f"seed is {seed!r}. Give a whole number.")
     inputs, objects = name_classes(inputs)
+    for name, column in inputs_by_name(inputs).items():
+        if is_searched(column):
+            raise ArgumentError(
+                f"inputs.{name} has a search space, but fl.encode makes one encoding. Search it "
+                "with fl.tune, or pass the value that your trial has drawn."
+            )
     settings = {"labels": labels, "inputs": inputs, "meta": meta, "split": split, "read": read}
     try:
         spec = DataSpec.model_validate(settings)

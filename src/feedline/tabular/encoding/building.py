@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from feedline.common.usercode import Code
 from feedline.data.table import Table, TableWriter
@@ -27,11 +28,12 @@ from feedline.tabular.encoding.encoders.saved import Saved
 from feedline.tabular.encoding.profile import long_sequences, profile, row_keys, summarise
 from feedline.tabular.encoding.reading.chunk import Omission
 from feedline.tabular.encoding.schema import FINAL, Fold, Input, have_both_classes
-from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.spec import DataSpec, InputSpec
 from feedline.tabular.encoding.splits import SPLITS, Folds, Split, split_rows
-from feedline.tabular.encoding.splits.copies import find_copies
+from feedline.tabular.encoding.splits.copies import COARSE_TYPES, find_copies, joined_copies
 from feedline.tabular.encoding.splits.overlaps import check_overlap
-from feedline.tabular.encoding.staging.column import MANY_COLUMNS, absent
+from feedline.tabular.encoding.splits.stratify import Codes
+from feedline.tabular.encoding.staging.column import MANY_COLUMNS, absent, text_of
 from feedline.tabular.encoding.staging.spool import Spool
 from feedline.tabular.encoding.staging.stage import ProgressCallback, Stage
 from feedline.tabular.encoding.survey import Survey, survey
@@ -85,6 +87,7 @@ def build(
     with Spool(folder) as spool, ThreadPoolExecutor(1) as thread:
         found = survey(spec, source, code, spool, progress)
         stage, notices = found.stage, found.notices
+        _truncate_options(found)
         keys = row_keys(found)
         profiling = thread.submit(profile, found, keys)
         extremes.refuse_totals(found)
@@ -98,7 +101,10 @@ def build(
         }
         extents, input_hashes, hashes = profiling.result()
         compared = {name: each for name, each in found.inputs.items() if name not in keys}
-        copies = find_copies(stage, compared, input_hashes, found.plan)
+        if spec.options:
+            copies = _copies_in_any_variant(found, keys)
+        else:
+            copies = find_copies(stage, compared, input_hashes, found.plan)
         together = copies if spec.read.rules.infers_split else None
         draw = partial(split_rows, stage, found.plan, targets, together, seed=seed)
         split = draw(folds=folds, notice=notices.append)
@@ -145,7 +151,8 @@ def build(
         notices += [*long_sequences(stage, encoded[0].schema), *_unlearnable(encoded)]
         notices += _tasks_of_one_class(targets, split)
 
-    for name in split.plan.times.columns if split.plan.times else ():
+    times = set(map(spec.column_of, split.plan.times.columns if split.plan.times else ()))
+    for name in [name for name in outliers if spec.column_of(name) in times]:
         del outliers[name]  # The held-out times lie beyond the others by design.
     test_rows = first["test"].nonzero()[0].astype("int32")
     encoded[0] = replace(encoded[0], test_clusters=split.test_clusters(), test_rows=test_rows)
@@ -162,6 +169,44 @@ def build(
     return BuiltData(
         encoded, fitted, found.spec, list(map(str, notices)), omissions, warnings, summary, whole
     )
+
+
+def _truncate_options(found: Survey) -> None:
+    """Cut the staged letters, so that the search for copies sees what each variant sees."""
+    for name in found.spec.options:
+        if found.inputs[name].truncate and (length := found.inputs[name].length):
+            found.stage[name].convert(partial(_head, length))
+
+
+def _head(length: int, piece: pl.Series) -> pl.Series:
+    return text_of(piece).str.slice(0, length)
+
+
+def _copies_in_any_variant(found: Survey, keys: Sequence[str]) -> Codes | None:
+    """Rows that differ in a long window may be copies in a short one, and all share the split."""
+    by_column: dict[str | None, list[list[str]]] = {}
+    for option, column in found.spec.options.items():
+        by_column.setdefault(column, []).append([option])
+    by_column[None] = [[name for name in found.inputs if name not in found.spec.options]]
+
+    def distinct(options: list[list[str]]) -> list[tuple[dict[str, InputSpec], Codes]]:
+        """Most options tell the same rows apart, and one of those stands for all."""
+        kinds = {}
+        for names in options:
+            inputs = {name: found.inputs[name] for name in names if name not in keys}
+            spec = found.spec.model_copy(update={"inputs": inputs, "labels": {}})
+            _, hashes, _ = profile(replace(found, spec=spec), ())
+            _, first, members = np.unique(hashes, return_index=True, return_inverse=True)
+            fine = tuple(name for name, each in inputs.items() if each.type not in COARSE_TYPES)
+            kinds[first[members].tobytes(), fine] = inputs, first[members]
+        return list(kinds.values())
+
+    copies = None
+    for variant in product(*map(distinct, by_column.values())):
+        inputs = {name: spec for part, _ in variant for name, spec in part.items()}
+        hashes = pl.DataFrame([codes for _, codes in variant]).hash_rows().to_numpy()
+        copies = joined_copies(copies, find_copies(found.stage, inputs, hashes, found.plan))
+    return copies
 
 
 def _final_data(
@@ -191,7 +236,9 @@ def _fit(
 ) -> Encoders:
     """Fit on the `training` rows. `used` marks all splits' rows, and `gapped` inputs have gaps."""
     spec, stage = survey.spec, survey.stage
-    marks = _missing_names([*survey.inputs, *targets], spec.meta)
+    sources = list(dict.fromkeys(map(spec.column_of, survey.inputs)))
+    marks = _missing_names([*sources, *targets], spec.meta)
+    marks |= {name: name + marks[of].removeprefix(of) for name, of in spec.options.items()}
     flagged = {name for name in gapped if any(absent(p).any() for p in stage[name].among(training))}
     learned: dict[str, ColumnType] = {}
     for kind, group in groupby(survey.inputs, lambda name: survey.inputs[name].type):
@@ -210,9 +257,10 @@ def _fit(
             str(column.type),
             missing=marks[name],
             flagged=name in flagged and layout.form != "category",
+            option_of=spec.options.get(name, ""),
             **layout._asdict(),
         )
-    _require_free_names(inputs, {*inputs, *targets, *spec.meta})
+    _require_free_names(inputs, {*sources, *targets, *spec.meta})
     labels = {name: target.fit(training, used, marks[name]) for name, target in targets.items()}
     formats = {name: column.format for name, column in survey.inputs.items() if column.format}
     read = spec.read.model_dump(mode="json", exclude_defaults=True)
@@ -234,8 +282,8 @@ def _missing_names(names: list[str], others: list[str]) -> dict[str, str]:
 
 
 def _require_free_names(inputs: Mapping[str, Input], names: set[str]) -> None:
-    for name, column in inputs.items():
-        if column.has_lengths and f"{name}_lengths" in names:
+    for column in inputs.values():
+        if column.has_lengths and f"{(name := column.source)}_lengths" in names:
             raise DataError(
                 f"The column '{name}_lengths' has the name under which batches hold the lengths "
                 f"of the {column.type} {name!r}. Rename it, or leave it out."

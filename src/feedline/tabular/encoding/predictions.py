@@ -48,16 +48,17 @@ def predict_frames(
     """
     first, report = encoders[0], progress or silent
     unknown: list[Counter[str]] = [Counter() for _ in encoders]
+    inputs = first.schema.inputs.values()
     with Spool() as spool:
         stage = stage_new_rows(first.saved, source, spool, report, labels=False)
         if check:
-            gaps = {n: sum(int(absent(p).sum()) for p in stage[n]) for n in first.schema.inputs}
-            unseen = [n for n, c in first.saved.encoders.items() if _is_unseen(c, stage[n])]
+            gaps = {c.source: sum(int(absent(p).sum()) for p in stage[c.name]) for c in inputs}
+            fitted = first.saved.encoders
+            unseen = [c.source for c in inputs if _is_unseen(fitted[c.name], stage[c.name])]
             check(gaps, unseen, len(stage))
         meta = [stage[name] for name in first.saved.meta if name in stage.columns]
         # An image's path tells which row an answer is for. Embedding replaces the staged cells.
-        inputs = first.schema.inputs.values()
-        paths = {c.name: list(stage[c.name].texts()) for c in inputs if c.type == "image"}
+        paths = {c.source: list(stage[c.name].texts()) for c in inputs if c.type == "image"}
         folds = [e.chunks(stage, counts) for e, counts in zip(encoders, unknown, strict=True)]
         done = 0
         for index, chunks in enumerate(zip(*folds, strict=True)):

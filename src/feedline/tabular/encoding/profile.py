@@ -46,7 +46,8 @@ def row_keys(survey: Survey) -> list[str]:
     """List the inputs that only number the rows, and so differ between a row and its copy."""
     names = [name for name, spec in survey.inputs.items() if spec.type == "number"]
     keys = [name for name in names[:MANY_COLUMNS] if _is_key(survey.stage[name])]
-    return keys if len(keys) < len(survey.inputs) else []
+    column_of = survey.spec.column_of
+    return keys if {*map(column_of, keys)} < {*map(column_of, survey.inputs)} else []
 
 
 def _is_key(column: StagedColumn) -> bool:
@@ -90,6 +91,8 @@ def summarise(
         role = "label" if name in schema.labels else "input"
         column: dict[str, Any] = {"name": name, "role": role, "type": spec.type}
         column["missing"] = extent.missing
+        if name in survey.spec.options:
+            column["option_of"] = survey.spec.options[name]
         if described.form == "category" or described.classes:
             column["class_count"] = len(described.classes)
             column["classes"] = list(described.classes[:_SHOWN_CLASSES])

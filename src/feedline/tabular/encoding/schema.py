@@ -1,8 +1,8 @@
 """A schema says what an encoded table holds: all that a model needs to know about its columns."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -58,6 +58,18 @@ class Input:
     """If set, a vector's rows may be shorter than `shape[0]`."""
     vocab_size: int = field(default=0, metadata=OPTIONAL)
     """A text's token ids are below this number."""
+    option_of: str = field(default="", metadata=OPTIONAL)
+    """If set, this is one of several encodings of that searched column. No model sees it so."""
+
+    @property
+    def source(self) -> str:
+        """The user knows the input by this name."""
+        return self.option_of or self.name
+
+    def plain(self) -> "Input":
+        """Return an option as the trials that have chosen it see it."""
+        missing = self.source + self.missing.removeprefix(self.name)
+        return replace(self, name=self.source, missing=missing, option_of="")
 
     @property
     def dtype(self) -> str:
@@ -152,7 +164,26 @@ class Schema:
     @property
     def row_cost(self) -> float:
         """The work to learn from a row, as a multiple of that for an ordinary table's."""
-        return max(self.in_features / 256, 1)
+        by_width = sorted(self.inputs.values(), key=lambda column: column.width)
+        widest = {column.source: column.width for column in by_width}
+        return max(sum(widest.values()) / 256, 1)
+
+    @property
+    def sources(self) -> list[str]:
+        """The inputs' names, with each searched column once."""
+        return list(dict.fromkeys(column.source for column in self.inputs.values()))
+
+    def of_variant(self, variant: Mapping[str, str], kept: Container[str] = ()) -> "Schema":
+        """Give the `variant`'s options their plain names, and drop the others unless `kept`."""
+        if not variant and not kept:
+            return self
+        inputs = [
+            column.plain() if variant.get(column.option_of) == name else column
+            for name, column in self.inputs.items()
+            if variant.get(column.option_of, name) == name
+            if not column.option_of or column.option_of in variant or name in kept
+        ]
+        return replace(self, inputs={column.name: column for column in inputs})
 
     @property
     def out_features(self) -> int:

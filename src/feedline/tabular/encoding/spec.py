@@ -13,6 +13,7 @@ from pydantic import (
     GetJsonSchemaHandler,
     JsonValue,
     PlainValidator,
+    PrivateAttr,
     SerializerFunctionWrapHandler,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -462,6 +463,16 @@ class DataSpec(Settings):
     read: ReadSpec = ReadSpec()
     """How to read the file, where that is unclear."""
 
+    _options: dict[str, str] = PrivateAttr({})
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Each of the `inputs` that is an option of a searched column maps to that column."""
+        return self._options
+
+    def column_of(self, name: str) -> str:
+        return self._options.get(name, name)
+
     @field_validator("path", mode="before")
     @classmethod
     def _accept_paths(cls, path: object) -> object:
@@ -532,7 +543,8 @@ class DataSpec(Settings):
             return False
         if self.inputs is None:
             return name not in self.meta and name not in self.labels
-        return name in self.inputs and self.inputs[name].type in (None, "vector")
+        names = [name, *(option for option, column in self._options.items() if column == name)]
+        return any(n in self.inputs and self.inputs[n].type in (None, "vector") for n in names)
 
     def under(self, version: int) -> Self:
         """Return the same section, to be encoded by the rules of that encoding version."""

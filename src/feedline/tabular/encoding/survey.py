@@ -22,6 +22,7 @@ from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
 from feedline.tabular.encoding.reading.windows import (
     coordinates_in,
     has_strands,
+    in_source,
     open_with_windows,
     refuse_unnamed_strands,
     windows_of,
@@ -70,16 +71,17 @@ def infer(spec: DataSpec, *, source: Any, code: Code) -> tuple[DataSpec, list[st
 def survey(
     spec: DataSpec, source: Any, code: Code, spool: Spool, progress: ProgressCallback
 ) -> Survey:
-    named = named_columns(spec)
-    reader = open_with_windows(source, spec.read, named, windows := windows_of(spec, code))
-    tasks = derive_tasks(reader, spec, named)
-    require_columns(reader, named)
+    named, windows = named_columns(spec), windows_of(spec, code)
+    reader = open_with_windows(source, spec.read, named, windows, options=spec.options)
+    tasks = derive_tasks(reader, spec, named | in_source(named, spec.options, windows))
+    require_columns(reader, in_source(named, spec.options, windows))
     spec = _with_multilabels(spec, tasks)
     if any(each.stranded is None for each in windows.values()) and not has_strands(reader):
-        modelled = set(map(tidy_name, [*spec.labels, *(spec.inputs or ())]))
+        modelled = set(map(tidy_name, [*spec.labels, *(spec.inputs or ()), *spec.options.values()]))
         refuse_unnamed_strands(reader, [name for name in reader.columns if name not in modelled])
     taken = {tidy_name(name) for name, by in named.items() if by != "data.split.time names"}
     taken.update(name for each in tasks.values() for name in each.needs)
+    taken |= set(map(tidy_name, spec.options.values()))
     untyped = InputSpec()
     asked = spec.inputs or {name: untyped for name in reader.columns if name not in taken}
     keeps = dict.fromkeys([*named, *(coordinates_in(reader) if windows else ())], Keep.ALL)

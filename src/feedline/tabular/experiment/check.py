@@ -165,7 +165,7 @@ def describe_data(request: Request, prepared: "Prepared", observer: Observer) ->
     folds = f" in each of {len(prepared.folds)} folds" if len(prepared.folds) > 1 else ""
     cached = " (from the cache)" if prepared.cached else ""
     observer.note(
-        f"Data{cached}: {counted(len(fold.schema.inputs), 'input')}, "
+        f"Data{cached}: {counted(len(fold.schema.sources), 'input')}, "
         f"{len(fold.train):,} training and {len(fold.validation):,} validation rows{folds}, "
         f"{counted(len(fold.test), 'test row')}"
     )
@@ -195,6 +195,7 @@ def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     from feedline.tabular.training.fused.gain import gain
     from feedline.tabular.training.fused.group import batches_its_folds
     from feedline.tabular.training.fused.stack import why_not_fusable
+    from feedline.tabular.training.variants import folds_of
 
     experiment, fuse = request.experiment, request.experiment.search.fuse
     derived = derived_settings(experiment, folds[0])
@@ -208,7 +209,8 @@ def fusing_advice(request: Request, folds: Sequence[Fold]) -> str | None:
     with in_foreground(experiment.resources) as device:
         try:
             dist, batched = DistributedContext(device), models // trials if is_batched else 1
-            times = gain(config, models, folds[0], request.code, dist, batched)
+            fold = folds_of(config.variant, folds)[0]
+            times = gain(config, models, fold, request.code, dist, batched)
         except Exception as error:
             return (
                 f"search.fuse: the trials run unfused: {why_not_fusable(error)}." if fuse else None

@@ -17,10 +17,12 @@ class EmptyInputs:
     def __init__(self, manifest: TableManifest, *, refuses: bool) -> None:
         summary, specs = manifest.summary, manifest.experiment.data.inputs or {}
         self._refuses, self._rows = refuses, sum(summary["rows"].values())
-        self._gaps = {c["name"]: c["missing"] for c in summary["columns"] if c["role"] == "input"}
+        column_of = manifest.experiment.data.column_of
+        inputs = [(column_of(c["name"]), c) for c in summary["columns"] if c["role"] == "input"]
+        self._gaps = {name: column["missing"] for name, column in inputs}
         # Under max_categories, the models have learnt what an unseen class means.
-        self._closed = {c["name"] for c in summary["columns"] if c.get("type") == "category"}
-        self._closed -= {name for name, spec in specs.items() if spec.max_categories}
+        self._closed = {name for name, column in inputs if column["type"] == "category"}
+        self._closed -= {column_of(name) for name, spec in specs.items() if spec.max_categories}
 
     def require_inputs(self, allowed: Collection[str]) -> None:
         for name in allowed:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from feedline.tabular.experiment.results import TableResults
 from feedline.tabular.experiment.thresholds import GivenThreshold, given_thresholds
 from feedline.tabular.training.batches import evaluated_rows
 from feedline.tabular.training.ensemble import Member, load_ensemble
+from feedline.tabular.training.trained import TrainedTrial
 
 _VALUES_AT_ONCE = 2**21
 
@@ -53,36 +55,63 @@ class Predictor:
         self._stand_in = results.stand_in
         self._is_final = results.final_fit == "complete"
         if self._is_final:
-            self.encoders = [Encoders.load(encoders_in(folder) / FINAL, self._code)]
+            stored = [Encoders.load(encoders_in(folder) / FINAL, self._code)]
             trials = trained_finals(results.study, manifest)
         else:
-            self.encoders = self.fold_encoders
+            stored = self._stored
             shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
             trials = [trained(results.study, manifest, *member) for member in shares.items()]
+        self.encoders, trials = self._narrowed(stored, trials)
         schemas = [encoders.schema for encoders in self.encoders]
         self.ensemble = load_ensemble(trials, schemas, self._code, device)
         self._thresholds = results.thresholds
         rules = self.encoders[0].saved.rules
         self._empty = EmptyInputs(manifest, refuses=rules.refuses_empty_inputs)
         # Whole batches, since a row's last bits may depend on the batch that it is in.
-        batch = evaluated_rows(schemas[0], trials[0].config)
+        batch = evaluated_rows(self.ensemble.members[0].network.schema, trials[0].config)
         values = batch * max(schemas[0].out_features, 16)
         self._rows = batch * max(_VALUES_AT_ONCE // values, 1)
 
+    def _narrowed(
+        self, stored: list[Encoders], trials: list[TrainedTrial]
+    ) -> tuple[list[Encoders], list[TrainedTrial]]:
+        """Drop the options that none of the trials takes. One that all take gets its plain name."""
+        variants = [trial.config.variant for trial in trials]
+        if not variants[0]:
+            return stored, trials
+        agreed = {n: o for n, o in variants[0].items() if all(v[n] == o for v in variants)}
+        kept = {option for variant in variants for option in variant.values()}
+        rests = ({n: o for n, o in variant.items() if n not in agreed} for variant in variants)
+        return (
+            [Encoders(each.saved.of_variant(agreed, kept), self._code) for each in stored],
+            [
+                replace(trial, config=trial.config.model_copy(update={"variant": rest}))
+                for trial, rest in zip(trials, rests, strict=True)
+            ],
+        )
+
     @cached_property
-    def fold_encoders(self) -> list[Encoders]:
+    def _stored(self) -> list[Encoders]:
         root, folds = encoders_in(self._results.folder), self._results.manifest.folds
         return [Encoders.load(root / str(fold), self._code) for fold in range(folds)]
 
     @cached_property
+    def _alone(self) -> tuple[list[Encoders], list[TrainedTrial]]:
+        trial = trained(self._results.study, self._results.manifest, self._best)
+        return self._narrowed(self._stored, [trial])
+
+    @property
+    def fold_encoders(self) -> list[Encoders]:
+        """The best trial's encoders."""
+        return self._alone[0]
+
+    @cached_property
     def best(self) -> list[Member]:
         """The best trial's models, one for each fold and repeat."""
-        study, manifest = self._results.study, self._results.manifest
         if not self._is_final:  # Every ensemble begins with them.
-            return self.ensemble.members[: manifest.models_per_trial]
+            return self.ensemble.members[: self._results.manifest.models_per_trial]
         schemas = [encoders.schema for encoders in self.fold_encoders]
-        trial = trained(study, manifest, self._best)
-        return load_ensemble([trial], schemas, self._code, self._device).members
+        return load_ensemble(self._alone[1], schemas, self._code, self._device).members
 
     def thresholds(self, given: GivenThreshold) -> dict[str, float]:
         """The run's decision thresholds by label, with the `given` ones in their place."""

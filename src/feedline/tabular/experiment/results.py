@@ -89,6 +89,12 @@ class TableResults(Results):
         return Schema(saved.inputs, saved.labels)
 
     @property
+    def input_count(self) -> int:
+        """A searched input counts once."""
+        columns = self.manifest.summary["columns"]
+        return len({c.get("option_of", c["name"]) for c in columns if c["role"] == "input"})
+
+    @property
     def binary_labels(self) -> dict[str, Label]:
         """The labels of two classes. Without any, the encoders need not be read."""
         columns = self.manifest.summary["columns"]

@@ -38,6 +38,7 @@ from feedline.tabular.training.rescoring import Rescorer
 from feedline.tabular.training.runner import failure, run_trials
 from feedline.tabular.training.scores import score, summarise, truth_of
 from feedline.tabular.training.trained import TrainedTrial
+from feedline.tabular.training.variants import folds_of
 
 
 class TableRunner:
@@ -67,7 +68,8 @@ class TableRunner:
         return failure(error, config, self._folds_for(config)[0], self._code, self._dist)
 
     def _folds_for(self, config: TrialConfig) -> Sequence[Fold]:
-        return [self._final] if self._final and config.stop_after else self._folds
+        folds = [self._final] if self._final and config.stop_after else self._folds
+        return folds_of(config.variant, folds)
 
     def identify(self, name: str, reference: str, moves: Moves | None) -> Summary:
         """Return the identity of a user's object, under this name."""
@@ -86,10 +88,16 @@ class TableRunner:
     def check(
         self, configs: Sequence[TrialConfig], workers: int, seconds: float | None
     ) -> list[Checked]:
-        """Try each on a small batch. After `seconds`, once one has passed, leave out the rest."""
+        """Try each on a small batch. After `seconds`, once one has passed, leave out the rest.
+
+        Every option of a searched input is tried, however long that takes.
+        """
         results: list[Checked] = []
-        fold, device, began = self._folds[0], self._dist.device, time.monotonic()
+        device, began = self._dist.device, time.monotonic()
+        untried = {option for config in configs for option in config.variant.values()}
         for config in configs:
+            fold = self._folds_for(config)[0]
+            untried -= {*config.variant.values()}
             try:
                 results.append(
                     Checked(probe(config, fold, self._code, device=device, workers=workers))
@@ -104,7 +112,8 @@ class TableRunner:
             else:
                 is_late = seconds is not None and time.monotonic() - began > seconds
                 # All trials' outputs are read alike, so all corners must agree on an unusual way.
-                if is_late and not any(each.probe and each.probe.links for each in results):
+                is_unusual = any(each.probe and each.probe.links for each in results)
+                if is_late and not (untried or is_unusual):
                     break
         return results
 
@@ -125,7 +134,7 @@ class TableRunner:
         ensemble = self._ensemble([trial])
         networks = [member.network for member in ensemble.members[: len(self._folds)]]
         with ensemble.running():
-            return permutation_importance(networks, self._folds)
+            return permutation_importance(networks, self._folds_for(trial.config))
 
     def validate(self, trial: TrainedTrial) -> list[Answers]:
         """Return what each of a finished trial's models predicts for its own validation rows."""
@@ -134,10 +143,10 @@ class TableRunner:
 
     def choose(self, best: TrainedTrial, predictions: Sequence[Sequence[Answers]]) -> Chosen:
         """Choose an ensemble from what `validate` gave for each candidate, the `best` first."""
-        ensemble = self._ensemble([best])
+        ensemble, tables = self._ensemble([best]), [fold.validation for fold in self._folds]
         with ensemble.running():
             mixers = [
-                Mixer(member.network, self._folds[member.fold].validation, answers)
+                Mixer(member.network, member.table(tables), answers)
                 for member, *answers in zip(ensemble.members, *predictions, strict=True)
             ]
             weights = select(len(predictions), partial(mean_costs, mixers))
@@ -153,7 +162,7 @@ class TableRunner:
         with ensemble.running():
             # Each fold has its own scale of a number, and each model may have its own loss.
             losses = [
-                Rescorer(member.network, tables[member.fold]).losses(predictions)
+                Rescorer(member.network, member.table(tables)).losses(predictions)
                 for member in ensemble.members[: len(trials[0].weights)]
             ]
         means = {name: statistics.fmean(each[name] for each in losses) for name in losses[0]}

@@ -5,6 +5,7 @@ from typing import Any
 
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.sweeps.settings.spaces import Point
+from feedline.tabular.encoding.choices import SECTION
 from feedline.tabular.encoding.schema import Fold
 from feedline.tabular.experiment.manifest import TableManifest
 from feedline.tabular.experiment.settings import Experiment
@@ -32,12 +33,15 @@ def config_for(
     settled: dict[str, Any] = {key: train[key] or derived[key] for key in derived}
     if isinstance(train["optimizer"], str):
         settled["optimizer"] = {"name": train["optimizer"]}
+    data, variant = experiment.data, experiment.data.variant(point.values.get(SECTION, {}))
+    inputs = (c for n, c in (data.inputs or {}).items() if variant.get(data.column_of(n), n) == n)
     return TrialConfig(
         number=number,
         seed=experiment.seed,
         model=experiment.model.reference,
         params=point.values["model.params"],
-        states_shapes=any(column.shape for column in (experiment.data.inputs or {}).values()),
+        variant=variant,
+        states_shapes=any(column.shape for column in inputs),
         optimizer_names=tuple(experiment.optimizer_names()),
         metric=objective.metric,
         mode=objective.mode,

@@ -168,7 +168,7 @@ class TableWorkload(Workload):
 
     def _importance(self, best: TrialRecord, pool: WorkerPool) -> None:
         study = self._study
-        if "importance" in best.attrs or len(self._folds[0].schema.inputs) == 1:
+        if "importance" in best.attrs or len(self._folds[0].schema.sources) == 1:
             return
         trial = trained(study, self._manifest, best.number)
         try:

@@ -1,7 +1,8 @@
 """This module puts the encoders into the graph, and says what to feed for each column."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from feedline.tabular.encoding.cells.numbers import LARGEST
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, missing_spellings
 from feedline.tabular.encoding.column_types.date import PERIODS
 from feedline.tabular.encoding.encoders.saved import Saved
+from feedline.tabular.encoding.reading.windows import margins_of
 from feedline.tabular.encoding.schema import FIRST_CLASS_CODE, Input
 from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.export.dates import seconds_of
@@ -27,6 +29,8 @@ from feedline.tabular.export.text import (
 )
 
 _PADDING = -1
+_FED_ALIKE = ({"number", "rank"}, {"category"}, {"vector"}, {"sequence"})
+"""The options of a searched column share one input if their types are all in one of these."""
 _ASCII = list(map(chr, range(128)))
 
 
@@ -45,6 +49,7 @@ class FoldColumns:
         self._folds, self._fold, self._saved = folds, fold, folds[fold]
         self._read = ReadSpec.model_validate(self._saved.read)
         self._encoded: dict[str, Encoded] = {}
+        self._margins = margins_of(self._saved.windows, self._saved.options)
         self.raw_ports: dict[str, Port] = {}
         numbers = [name for name, column in self._saved.inputs.items() if column.type == "number"]
         self.number_places = {name: place for place, name in enumerate(numbers)}
@@ -55,6 +60,13 @@ class FoldColumns:
 
     def __getitem__(self, name: str) -> Encoded:
         return self._encoded[name]
+
+    def of_variant(self, variant: Mapping[str, str]) -> "FoldColumns":
+        """Return a view in which the variant's options have their plain names."""
+        view, plain = copy.copy(self), {option: name for name, option in variant.items()}
+        view._encoded = {plain.get(name, name): each for name, each in self._encoded.items()}
+        view.number_places = {plain.get(n, n): place for n, place in self.number_places.items()}
+        return view
 
     @cached_property
     def numbers(self) -> Encoded:
@@ -128,12 +140,17 @@ class FoldColumns:
         return Encoded(where(missing.unsqueeze(), 0.0, concat(features)).cast("float32"), missing)
 
     def _sequence(self, column: Input, encoder: Any) -> Encoded:
-        cells = self._cells(column.name, "The letters as text", ("None",))
+        margin, what = self._margins.get(column.name), "The letters as text"
+        if margin is not None:
+            what = f"The {encoder.length + 2 * margin:,} letters of the longest window as text"
+        cells = self._cells(column.name, what, ("None",))
         coded = zip(
             _ASCII, encoder.transform(pl.Series(_ASCII)).values.values.tolist(), strict=True
         )
         known = {letter: code for letter, code in coded if code}
         codes = look_up(letters(cells), known | {"": _PADDING}, 0)
+        if margin:
+            codes = codes.fit(end := margin + encoder.length, _PADDING).slice(margin, end)
         lengths = (codes > _PADDING).count()
         if not encoder.truncate:
             problem = f"{column.name!r} has a sequence of more than {encoder.length:,} letters"
@@ -177,27 +194,31 @@ class FoldColumns:
         """Take a column that the caller has encoded."""
         missing = self._missing_input(column)
         if not column.ragged:
-            port = Port(name, column.name, column.dtype, column.shape, f"{source}.", raw=False)
+            port = Port(name, column.source, column.dtype, column.shape, f"{source}.", raw=False)
             return Encoded(Value(port), missing)
         longest, *others = column.shape
         what = f"{source}. Pad the rows with zeros to the longest."
         shape: tuple[int | str, ...] = (f"{name}_length", *others)
-        values = Port(name, column.name, column.dtype, shape, what, raw=False)
+        values = Port(name, column.source, column.dtype, shape, what, raw=False)
         what = f"The length of each row of {name}, without its padding."
-        lengths = Port(f"{name}_lengths", column.name, "int64", (), what, raw=False)
+        lengths = Port(f"{name}_lengths", column.source, "int64", (), what, raw=False)
         return Encoded(Value(values).slice(0, longest), missing, op("Min", Value(lengths), longest))
 
     def _input(
         self, name: str, dtype: str, shape: tuple[int, ...], description: str, *, raw: bool = True
     ) -> Value:
-        port = Port(name, name, dtype, shape, description, raw)
+        column, inputs = self._saved.inputs[name].source, self._saved.inputs
+        types = {inputs[n].type for n, of in self._saved.options.items() if of == column}
+        if name in self._margins or any(types <= alike for alike in _FED_ALIKE):
+            name = column
+        port = Port(name, column, dtype, shape, description, raw)
         if raw:
             self.raw_ports[name] = port
         return Value(port)
 
     def _missing_input(self, column: Input) -> Value:
         what = f"Whether the row has no value in {column.name}."
-        return Value(Port(column.missing, column.name, "bool", (), what, raw=False))
+        return Value(Port(column.missing, column.source, "bool", (), what, raw=False))
 
     def _number_input(self, name: str) -> Value:
         if name not in self._saved.hints.truths:

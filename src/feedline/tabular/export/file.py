@@ -57,6 +57,13 @@ def export_run(
         file.write(_described(graph, labels, thresholds).SerializeToString())
     if results.stand_in:
         observer.warn(results.stand_in)
+    for column in dict.fromkeys(predictor.encoders[0].saved.options.values()):
+        if len(ports := [p for p in graph.inputs if p.column == column and p.raw]) > 1:
+            fed = " and ".join(f"{port.name!r} as {port.signature}" for port in ports)
+            observer.warn(
+                f"The ensemble's members take {column!r} in different forms, so the file has an "
+                f"input for each. Feed {fed}. For one input, tune with the best choice alone."
+            )
     for port in graph.inputs:
         if not port.raw:
             observer.warn(
@@ -76,7 +83,7 @@ def _graph(predictor: Predictor, thresholds: Mapping[str, float], observer: Obse
             f"The run's models have {graph.weight_bytes / 1e9:.1f} GB of weights, and an ONNX file "
             "holds 2 GB. Tune smaller models, with fewer folds, or without search.ensemble."
         )
-    places = {name: place for place, name in enumerate(saved[0].inputs)}
+    places = {name: place for place, name in enumerate(predictor.encoders[0].schema.sources)}
     graph.inputs = dict.fromkeys(sorted(graph.inputs, key=lambda p: (places[p.column], p.name)))
     return graph
 
@@ -87,7 +94,8 @@ def _mean(members: Sequence[Member], folds: Sequence[FoldColumns], observer: Obs
     total = sum(member.weight for member in members)
     for done, member in enumerate(members):
         observer.progress("Exporting", done, len(members))
-        arguments = arguments_of(member.network, folds[member.fold])
+        columns = folds[member.fold].of_variant(member.network.config.variant)
+        arguments = arguments_of(member.network, columns)
         stored = architectures.predictions(member.network, arguments).cast("float64")
         labels = member.network.schema.labels.values()
         scale = [float(label.scale) for label in labels for _ in range(label.size)]
@@ -100,7 +108,7 @@ def _outputs(
     answers: Value, saved: Saved, thresholds: Mapping[str, float]
 ) -> Iterator[tuple[Port, Value]]:
     """Name the outputs as `predict` does. In a graph, the inputs' names are taken too."""
-    taken, start = {*saved.meta, *saved.inputs, *saved.labels}, 0
+    taken, start = {*saved.meta, *saved.inputs, *saved.options.values(), *saved.labels}, 0
     for label in saved.labels.values():
         if label.form == "number":
             what = "The label in its own units."

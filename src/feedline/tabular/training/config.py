@@ -111,6 +111,8 @@ class TrialConfig(TrainConfig):
     model: str = MLP_NAME
     """The name of a built-in model, or the `file.py:Class` of the user's own."""
     params: Mapping[str, Any] = {}
+    variant: Mapping[str, str] = {}
+    """By searched input, the name of the option that this trial takes from the encoded tables."""
     states_shapes: bool = False
     """Whether the experiment gives any input a `shape`."""
     metric: str = "val_loss"

@@ -22,6 +22,7 @@ from feedline.tabular.encoding.schema import Schema
 from feedline.tabular.training.few_rows import FewRows, most_rows
 from feedline.tabular.training.network import Evaluation, Network
 from feedline.tabular.training.trained import TrainedTrial
+from feedline.tabular.training.variants import table_of
 
 Answers = dict[str, NDArray[Any]]
 """Each label has probabilities `[N, classes]`, or values `[N]` in its own units."""
@@ -34,10 +35,15 @@ class Member:
     network: Network
     fold: int
     weight: float
+    stored: Schema
+    """The schema of that fold's tables, which may hold the options of other variants too."""
+
+    def table(self, tables: Sequence[Table]) -> Table:
+        """Return the table of its fold, with the inputs of its variant."""
+        return table_of(self.network.config.variant, tables[self.fold], self.stored)
 
     def evaluate(self, tables: Sequence[Table]) -> Evaluation:
-        """Evaluate the network on the table of its fold."""
-        return self.network.evaluate(self.network.batches(tables[self.fold]))
+        return self.network.evaluate(self.network.batches(self.table(tables)))
 
 
 class Ensemble:
@@ -45,7 +51,8 @@ class Ensemble:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
-        self.few_rows = most_rows([member.network for member in members])
+        has_options = any(member.network.config.variant for member in members)
+        self.few_rows = 0 if has_options else most_rows([member.network for member in members])
         """So many rows need no loader."""
         first = members[0].network
         self._seed, self._device = derive_seed(first.config.seed, "prediction"), first.dist.device
@@ -106,12 +113,14 @@ def load_ensemble(
     """Build the trials' models, one for each fold and repeat, which split their trial's share."""
     members, dist = [], DistributedContext(device)
     for trial in trials:
+        own = [schema.of_variant(trial.config.variant) for schema in schemas]
         for member, content in zip(trial.config.members(len(schemas)), trial.weights, strict=True):
             # The weights lack what a constructor draws into a plain attribute, so it draws again.
             with borrowed_generators(device), _explained():
-                network = Network(trial.config, schemas[member[0]], code, dist, member, schemas)
+                network = Network(trial.config, own[member[0]], code, dist, member, own)
             _load(network, content)
-            members.append(Member(network, member[0], trial.share / len(trial.weights)))
+            share = trial.share / len(trial.weights)
+            members.append(Member(network, member[0], share, schemas[member[0]]))
     return Ensemble(members)
 
 

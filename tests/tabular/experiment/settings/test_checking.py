@@ -90,7 +90,7 @@ def test_all_mistakes_come_together_in_the_order_of_the_file(mistakes):
         ("train: {augment: {x: {name: noise}}}", "Put it in [ ]"),
         ("train: {augment: {x: [{std: 1}]}}", "The key 'name' is missing"),
         ("train: {augment: {b: []}}\ndata: {labels: y, inputs: [a]}", "no such input"),
-        ("search: {folds: {choice: [2, 3]}}", "Only model.params and train can be searched"),
+        ("search: {folds: {choice: [2, 3]}}", "All trials have the same folds"),
         ("search: {metric: val_r2}", "'y' is a category, and that is a metric for a number"),
         ("search: {metric: test_f1}", "compared on validation rows"),
         ("search: {metric: val_f1}\ndata: {labels: [a, b]}", "Did you mean 'val_b_f1'?"),

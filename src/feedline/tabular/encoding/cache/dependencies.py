@@ -13,7 +13,7 @@ from feedline.common.machine import usable_cpus
 from feedline.common.usercode import Code
 from feedline.tabular.encoding.column_types import column_type
 from feedline.tabular.encoding.reading.source import content_digest
-from feedline.tabular.encoding.reading.windows import open_with_windows, windows_of
+from feedline.tabular.encoding.reading.windows import in_source, open_with_windows, windows_of
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.staging.column import Keep
 from feedline.tabular.encoding.staging.spool import Spool
@@ -37,10 +37,12 @@ def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCal
     if not (names := file_columns(spec, code)):
         return content
     digest = xxhash.xxh3_128(content.encode())
-    reader = open_with_windows(source, spec.read, named := named_columns(spec), windows)
+    named = named_columns(spec)
+    reader = open_with_windows(source, spec.read, named, windows, options=spec.options)
     # Which rows have a multilabel is not known before its cells are parsed, so all rows count.
     labels = () if spec.read.rules.infers_multilabel else spec.labels
-    require_columns(reader, {n: by for n, by in named.items() if n in labels or n in names})
+    needed = {name: by for name, by in named.items() if name in labels or name in names}
+    require_columns(reader, in_source(needed, spec.options, windows))
     with Spool() as spool, ThreadPoolExecutor(usable_cpus()) as threads:
         keeps = dict.fromkeys(names, Keep.TEXT)
         stage = Stage(reader, keeps, spec.read, spool, silent, labels, _CHUNK_ROWS)

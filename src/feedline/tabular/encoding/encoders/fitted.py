@@ -32,7 +32,7 @@ from feedline.tabular.encoding.pretrained import Pretrained
 from feedline.tabular.encoding.reading.annotated import as_source
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.source import SourceReader
-from feedline.tabular.encoding.reading.windows import open_with_windows
+from feedline.tabular.encoding.reading.windows import in_source, open_with_windows
 from feedline.tabular.encoding.schema import FINAL, Schema
 from feedline.tabular.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.tabular.encoding.staging.column import Keep, text_of
@@ -225,18 +225,15 @@ def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
     # Names that stand in for a header fit any file, even one that has a header.
     attempts = [detected, trained] if read.names else [trained, detected]
     wanted = dict.fromkeys(saved.inputs, "the model takes as an input")
+    opened = partial(open_with_windows, source, options=saved.options, new_rows=True)
     errors = {}
     for attempt in attempts:
         try:
-            reader = open_with_windows(
-                source, attempt, wanted, saved.windows, legacy_encoding=read.encoding, new_rows=True
-            )
+            reader = opened(attempt, wanted, saved.windows, legacy_encoding=read.encoding)
             if read.names and attempt is detected and reader.has_bed_files:
                 with suppress(DataError):  # BED's own names may stand for other columns here.
-                    reader = open_with_windows(
-                        source, trained, wanted, saved.windows, new_rows=True
-                    )
-            require_columns(reader, wanted)
+                    reader = opened(trained, wanted, saved.windows)
+            require_columns(reader, in_source(wanted, saved.options, saved.windows))
             return reader
         except DataError as error:
             errors[attempt is detected] = error

@@ -1,9 +1,9 @@
 """The file `encoders.json` holds one fold's schema and encoders as plain data."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +15,7 @@ from feedline.errors import DataError
 from feedline.tabular.encoding.column_types import column_type
 from feedline.tabular.encoding.reading.windows import Windows
 from feedline.tabular.encoding.rules import ENCODING_VERSION, Rules
-from feedline.tabular.encoding.schema import OPTIONAL, UNSAVED, Input, Label
+from feedline.tabular.encoding.schema import OPTIONAL, UNSAVED, Input, Label, Schema
 from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.encoding.staging.parsing import ParseHints
 
@@ -48,9 +48,33 @@ class Saved:
         """This says how each interval is cut from its genome."""
         return {n: self.encoders[n].windows for n, c in self.inputs.items() if c.type == "interval"}
 
+    @cached_property
+    def options(self) -> dict[str, str]:
+        """This is `DataSpec.options`."""
+        return {name: c.option_of for name, c in self.inputs.items() if c.option_of}
+
+    def of_variant(self, variant: Mapping[str, str], kept: Container[str] = ()) -> "Saved":
+        """Return the encoders of `Schema.of_variant`."""
+        inputs = dict(Schema(self.inputs, self.labels).of_variant(variant, kept).inputs)
+        stored = {name: variant.get(name, name) for name in [*inputs, *self.labels]}
+
+        def own(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: values[key] for name, key in stored.items() if key in values}
+
+        hints = replace(
+            self.hints,
+            marks=own(self.hints.marks),
+            day_first=own(self.hints.day_first),
+            widths=own(self.hints.widths),
+            truths=tuple(own(dict.fromkeys(self.hints.truths))),
+        )
+        encoders, formats = own(self.encoders), own(self.date_formats)
+        return replace(self, inputs=inputs, encoders=encoders, date_formats=formats, hints=hints)
+
     def may_stack(self, name: str) -> bool:
         """Return whether this column is a vector input whose arrays keep their shape."""
-        is_vector = name in self.inputs and self.inputs[name].type == "vector"
+        names = [name, *(option for option, column in self.options.items() if column == name)]
+        is_vector = any(n in self.inputs and self.inputs[n].type == "vector" for n in names)
         return is_vector and self.rules.keeps_array_shapes
 
     def is_shifted(self, columns: Iterable[str]) -> bool:
@@ -66,7 +90,7 @@ class Saved:
             name: {**_fields(encoder), "kind": _kind(self.inputs[name])}
             for name, encoder in self.encoders.items()
         }
-        stored = {_HINTS_KEY if name == "hints" else name: v for name, v in vars(self).items()}
+        stored = {_HINTS_KEY if name == "hints" else name: v for name, v in _fields(self).items()}
         content = {"format": self.format, **stored, "encoders": encoders}
         return checked_json.dumps(content, default=_fields)
 

@@ -1,5 +1,6 @@
 """This module adds columns of letters to a source, cut from a genome at each row's coordinates."""
 
+import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,26 +47,68 @@ def windows_of(spec: DataSpec, code: Code) -> dict[str, Windows]:
 def open_with_windows(
     source: Any,
     read: ReadSpec,
-    wanted: Collection[str],
+    wanted: Mapping[str, str],
     windows: Mapping[str, Windows],
     *,
+    options: Mapping[str, str],
     legacy_encoding: str | None = None,
     new_rows: bool = False,
 ) -> SourceReader:
-    """Do what `open_reader` does, and add the windows. `new_rows` may bring their own letters."""
-    if windows:
-        wanted = [*(name for name in wanted if name not in windows), *_COORDINATES]
-    reader = open_reader(source, read, wanted, legacy_encoding=legacy_encoding, new_rows=new_rows)
+    """Do what `open_reader` does, and add the windows. `new_rows` may bring their own letters.
+
+    Each of a searched column's other `options` is added as a second name for that column.
+    """
+    names = [name for name in in_source(wanted, options, windows) if name not in windows]
+    names += _COORDINATES if windows else ()
+    reader = open_reader(source, read, names, legacy_encoding=legacy_encoding, new_rows=new_rows)
+    margins = margins_of(windows, options)
+    for name, column in options.items():
+        if (stored := tidy_name(column)) not in reader.columns:
+            continue
+        if name not in windows:
+            reader.derive(tidy_name(name), _Alias(stored))
+        elif new_rows and name in margins:
+            reader.derive(tidy_name(name), _Alias(stored, margins[name], windows[name].length))
+        elif new_rows:
+            raise DataError(
+                f"{reader.name} has a column {column!r}, but the ensemble's members cut that "
+                "window in different ways. Give chrom, start and end in its place, or letters in "
+                f"the columns {', '.join(repr(n) for n in windows if options.get(n) == column)}."
+            )
     for name, each in windows.items():
         if tidy_name(name) not in reader.columns:
             reader.derive(tidy_name(name), _Cutter(name, each, reader))
         elif not new_rows or len(coordinates_in(reader)) == len(_COORDINATES):
             raise DataError(
-                f"{reader.name} has a column {name!r}, but the interval of that name is cut from "
-                "the genome, at chrom, start and end. Rename that column, or "
+                f"{reader.name} has a column {options.get(name, name)!r}, but the interval of that "
+                "name is cut from the genome, at chrom, start and end. Rename that column, or "
                 + ("drop the coordinates to use its letters." if new_rows else "the input.")
             )
     return reader
+
+
+def margins_of(windows: Mapping[str, Windows], options: Mapping[str, str]) -> dict[str, int]:
+    """Return how many letters each option lacks at either end of its input's longest window.
+
+    An input is left out unless each of its options is exactly the middle of that window.
+    """
+    margins = {}
+    for column in {options[name] for name in windows if name in options}:
+        cuts = {name: windows.get(name) for name in options if options[name] == column}
+        lengths = {name: cut.length for name, cut in cuts.items() if cut and cut.length}
+        kinds = {
+            cut and (cut.genome.path, cut.stranded, (cut.length or 0) % 2) for cut in cuts.values()
+        }
+        if len(lengths) == len(cuts) and len(kinds) == 1:
+            margins |= {name: (max(lengths.values()) - n) // 2 for name, n in lengths.items()}
+    return margins
+
+
+def in_source(
+    wanted: Mapping[str, str], options: Mapping[str, str], windows: Collection[str]
+) -> dict[str, str]:
+    """Return `wanted` with the columns that are read in place of their options."""
+    return {n if n in windows else options.get(n, n): by for n, by in wanted.items()}
 
 
 def coordinates_in(reader: SourceReader) -> list[str]:
@@ -97,6 +140,19 @@ def _named(reader: SourceReader, name: str) -> str | None:
     """Return the column of this name, in any case."""
     alike = (column for column in reader.columns if column.lower() == name)
     return name if name in reader.columns else next(alike, None)
+
+
+class _Alias:
+    """This is a `Derived` column with the cells of another, or their letters after a `margin`."""
+
+    chunk_rows = sys.maxsize
+
+    def __init__(self, column: str, margin: int = 0, length: int | None = None) -> None:
+        self.needs, self._margin, self._length = [column], margin, length
+
+    def __call__(self, chunk: Chunk) -> pl.Series:
+        cells = chunk.frame.get_column(self.needs[0])
+        return as_text(cells).str.slice(self._margin, self._length) if self._margin else cells
 
 
 class _Cutter:

@@ -20,7 +20,7 @@ from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.staging.column import StagedColumn, text_of
 from feedline.tabular.encoding.staging.stage import Stage
 
-_COARSE_TYPES = ("number", "category", "rank", "date")
+COARSE_TYPES = ("number", "category", "rank", "date")
 _FEWEST_DISTINCT = 20
 _MANY_DIGITS = 10
 _COMMON_SHARE = 0.05
@@ -55,6 +55,22 @@ def find_copies(
     return np.where(is_copied[members], first[members], np.arange(len(hashes)))
 
 
+def joined_copies(one: Codes | None, other: Codes | None) -> Codes | None:
+    """Return for each row the first row that any chain of copies of both kinds links it to.
+
+    >>> joined_copies(np.array([0, 0, 2, 2, 4]), np.array([0, 1, 2, 1, 4])).tolist()
+    [0, 0, 0, 0, 4]
+    """
+    if one is None or other is None:
+        return other if one is None else one
+    firsts = np.minimum(one, other)
+    while not all((firsts == firsts[copies]).all() for copies in (one, other)):
+        for copies in (one, other):
+            np.minimum.at(firsts, copies, firsts.copy())
+            firsts = firsts[firsts[copies]]
+    return firsts
+
+
 def _equal_by_chance(
     stage: Stage, inputs: Mapping[str, InputSpec], sample: Rows, equal: Codes, total: int
 ) -> NDArray[np.float64]:
@@ -65,7 +81,7 @@ def _equal_by_chance(
     own = 1 + (equal - 1) * len(sample) / total
     expected = np.full(len(sample), float(total))
     for name, spec in inputs.items():
-        if spec.type in _COARSE_TYPES or is_reference(spec.type):
+        if spec.type in COARSE_TYPES or is_reference(spec.type):
             cells = pl.concat(map(text_of, stage[name].among(chosen)))
             hashes = cells.hash().to_numpy()
             _, codes, counts = np.unique(hashes, return_inverse=True, return_counts=True)

@@ -142,7 +142,8 @@ def _follow_table(
         return _within_named(_as_given(stage, data), lambda: _named(stage, data, unlisted))
     plan = _named(stage, data, unlisted)
     # Without its only input, a model would have nothing to learn from.
-    spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
+    is_alone = len(set(map(data.column_of, inputs))) == 1
+    spared = dates | {plan and plan.column} | (inputs.keys() if is_alone else set())
     candidates = [column for name, column in columns.items() if name not in spared]
     labels = [
         each

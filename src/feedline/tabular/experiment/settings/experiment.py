@@ -13,13 +13,20 @@ from feedline.common.usercode import is_reference
 from feedline.sweeps.objective import Objective
 from feedline.sweeps.settings.comparing import changes
 from feedline.sweeps.settings.document import Document, from_file, from_python
-from feedline.sweeps.settings.mistakes import KeyPath
-from feedline.sweeps.settings.schema import schema_of
+from feedline.sweeps.settings.mistakes import KeyPath, Mistake
+from feedline.sweeps.settings.schema import choice_of, schema_of
 from feedline.sweeps.settings.searchable import Searchable
 from feedline.sweeps.settings.sections import ResourcesSpec, Settings
-from feedline.sweeps.settings.spaces import SearchSpace, entries, options_of, spaces_in
+from feedline.sweeps.settings.spaces import (
+    DETAILS,
+    KINDS,
+    SearchSpace,
+    entries,
+    options_of,
+    spaces_in,
+)
 from feedline.sweeps.settings.validation import given, mapping_at, overridden, validate
-from feedline.tabular.encoding.spec import DataSpec
+from feedline.tabular.encoding.choices import SECTION, SearchedData, inputs_by_name, is_searched
 from feedline.tabular.experiment.settings.defaults import default_trials, section_defaults
 from feedline.tabular.experiment.settings.sections import (
     BUILT_IN_PARAMS,
@@ -33,10 +40,19 @@ from feedline.tabular.experiment.settings.upgrade import VERSION, params_for_res
 from feedline.tabular.training.config import TABULAR, TrainConfig
 from feedline.tabular.training.metrics import metric_modes
 
+
+class _SearchableInputs(Searchable):
+    def mistakes(self, section: dict[str, Any]) -> Iterator[Mistake]:
+        """`SearchedData` finds them, since it needs the options."""
+        return iter(())
+
+
+_INPUTS = _SearchableInputs(("data", "inputs"))
 _PARAMS = Searchable(("model", "params"), passed_to="the model")
 _TRAIN = Searchable(("train",), TrainConfig)
 _HOMES = dict.fromkeys(TabularParams.model_fields, "model.params")
 _HOMES |= dict.fromkeys(["lr", "weight_decay"], "train.optimizer")
+_SPACE_KEYS, _TEXTS = {*KINDS, *DETAILS}, {"alphabet", "format"}
 _OTHER_SPACE = "The model is tabular. If the point is meant for the mlp, set model.class to mlp."
 
 
@@ -48,7 +64,7 @@ class Experiment(Settings):
     """The version of this file's format."""
     seed: int = Field(0, ge=0, lt=2**63, strict=True)
     """Decides the split, the order of rows, the initial weights and the random parameters."""
-    data: DataSpec
+    data: SearchedData
     model: ModelSpec = Field(default_factory=ModelSpec)
     train: TrainSection = Field(default_factory=TrainSection)
     search: TableSearchSpec = Field(default_factory=TableSearchSpec)
@@ -56,9 +72,10 @@ class Experiment(Settings):
 
     @property
     def space(self) -> SearchSpace:
-        """The space of the model's parameters and of `train`, which a point's values hold."""
+        """The space of the inputs, the model's parameters and `train`, which a point holds."""
+        inputs = {SECTION: self.data.choices} if self.data.choices else {}
         sections = {"model.params": self.model.params, "train": dict(self.train)}
-        return SearchSpace(sections, self.seed)
+        return SearchSpace(inputs | sections, self.seed)
 
     @property
     def objective(self) -> Objective:
@@ -140,7 +157,7 @@ def parse(
     return _checked(from_python(mapping, _keeps_spelling), model, begun)
 
 
-def parse_data(mapping: Mapping[str, Any], *, model: str | None = None) -> DataSpec:
+def parse_data(mapping: Mapping[str, Any], *, model: str | None = None) -> SearchedData:
     """Return the `data` section alone. If it is wrong, raise the error that `parse` raises."""
     section = mapping_at(from_python(mapping, _keeps_spelling).value, "data")
     return _valid_data(section) or parse(mapping, model=model).data
@@ -169,12 +186,23 @@ def load(
 
 def json_schema() -> dict[str, Any]:
     """Return a schema of keys, types and ranges. It knows nothing of columns, metrics or grids."""
-    return schema_of(Experiment, [_PARAMS, _TRAIN])
+    schema = schema_of(Experiment, [_PARAMS, _TRAIN])
+    column, definitions = {"$ref": "#/$defs/InputSpec"}, schema["$defs"]
+    forms = definitions["InputSpec"]["anyOf"]
+    settings = forms[1]["properties"]
+    for name, setting in settings.items():
+        notes = {key: setting[key] for key in ("description", "default") if key in setting}
+        whole = [{"type": "object", "required": ["int"]}] * ("integer" in str(setting))
+        settings[name] = notes | {"anyOf": [setting, choice_of(setting), *whole]}
+    forms.append(choice_of(column))
+    return schema
 
 
 def _keeps_spelling(path: KeyPath) -> bool:
     """Values under `data` are names. `DataSpec` converts those that it needs as numbers."""
     match path:
+        case ("data", "inputs", _, *inner) if _SPACE_KEYS & {*inner} and not _TEXTS & {*inner}:
+            return False
         case ("data", "split", "validation" | "test") | ("data", "inputs", _, "params", *_):
             return False
         case ("data", "inputs", int(), _, "params", *_):
@@ -196,13 +224,15 @@ def _checked(document: Document, reference: str | None, begun: Experiment | None
     types = {name: label.type for name, label in labelled.labels.items()} if labelled else {}
     names: dict[str, Any] = {"label": types} if types else {}
     if whole and whole.inputs is not None:
-        names["input"] = whole.inputs
+        names["input"] = dict.fromkeys(map(whole.column_of, whole.inputs))
+    if any(map(is_searched, (inputs := inputs_by_name(data.get("inputs"))).values())):
+        data["inputs"] = inputs
     # Beside an unknown key, which may be a misspelt "class", the params may be any model's.
     params = BUILT_IN_PARAMS.get(kind) if model.keys() <= {"class", "params"} else None
     return validate(
         replace(document, value=settings),
         Experiment,
-        [replace(_PARAMS, model=params), replace(_TRAIN, names=names)],
+        [_INPUTS, replace(_PARAMS, model=params), replace(_TRAIN, names=names)],
         mistakes=metric_mistakes(search, types, train) if types else (),
         homes=_HOMES,
         start_advice=_OTHER_SPACE if kind == TABULAR else "",
@@ -231,9 +261,9 @@ def _fill_defaults(settings: dict[str, Any], begun: Experiment | None) -> str:
     return kind
 
 
-def _valid_data(data: dict[str, Any]) -> DataSpec | None:
+def _valid_data(data: dict[str, Any]) -> SearchedData | None:
     try:
-        return DataSpec.model_validate(data)
+        return SearchedData.model_validate(data)
     except ValidationError:
         return None
 

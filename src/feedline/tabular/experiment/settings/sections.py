@@ -84,7 +84,7 @@ class ModelSpec(Settings):
 def _checked_folds(folds: Any) -> Any:
     if folds == "auto" or (type(folds) is int and 1 <= folds <= 100):
         return folds
-    hint = " Only model.params and train can be searched." if any(spaces_in(folds)) else ""
+    hint = " All trials have the same folds." if any(spaces_in(folds)) else ""
     raise ValueError(
         f"Expected auto or a whole number from 1 to 100, but found {shown(folds)}.{hint}"
     )

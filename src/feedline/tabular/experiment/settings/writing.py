@@ -16,6 +16,7 @@ _COMMENT_COLUMN = 34
 _HEADER = """\
 # A feedline experiment. Paths are relative to this file. Under model.params and train, any value
 # may be searched: {choice: [...]}, {uniform: [a, b]}, {loguniform: [a, b]} or {int: [a, b]}.
+# An input's type or setting may be a {choice: [...]} too.
 """
 _COMMENTS = {
     "data.inputs": ", ".join([*INPUT_TYPES, "file.py:Encoder"]),

@@ -1,0 +1,94 @@
+"""Ensembles whose members take different options of the searched inputs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+import feedline as fl
+from feedline.errors import DataError
+from feedline.tabular.experiment import ensembling
+
+pytestmark = pytest.mark.slow
+
+GENOME = "".join(np.random.default_rng(0).choice(list("ACGT"), 6000))
+STARTS = np.arange(20, 5980, 50)
+
+
+@pytest.fixture
+def mixed(tuned, monkeypatch):
+    """Tunes a grid on windows, and gives all trials an equal share of the ensemble."""
+
+    def all_trials(study, manifest, pool):
+        records = ensembling.candidates(study, manifest)
+        weights = {record.number: 1 / len(records) for record in records}
+        return ensembling.EnsembleRecord(weights, records[0].metrics, {})
+
+    monkeypatch.setattr("feedline.tabular.experiment.workload.choose_ensemble", all_trials)
+    Path("genome.fa").write_text(f">chr1\n{GENOME}\n")
+    depth, y = np.random.default_rng(1).normal(size=(2, len(STARTS)))
+    columns = {"start": STARTS, "end": STARTS + 2, "depth": depth, "code": STARTS % 3, "y": y}
+    frame = pl.DataFrame(columns).with_columns(chrom=pl.lit("chr1"))
+
+    def mixed(lengths, trials, model=None, **inputs):
+        window = {"type": "interval", "genome": "genome.fa", "length": {"choice": lengths}}
+        search = {"sampler": "grid", "trials": trials, "ensemble": True, "folds": 2}
+        inputs = {"w": window, **inputs}
+        return frame, tuned(frame, ["y"], inputs=inputs, search=search, model=model)
+
+    return mixed
+
+
+def windows(length):
+    return [GENOME[(first := (2 * start + 2 - length) // 2) : first + length] for start in STARTS]
+
+
+@pytest.mark.parametrize("model", [None, {"class": "tabular", "params": {"width": 8, "depth": 1}}])
+def test_members_share_an_input_where_they_can(mixed, exported, model, capsys):
+    frame, run = mixed([8, 20], 4, model, depth={"type": {"choice": ["number", "rank"]}})
+    assert (run.to_dict().get("final_fit") == "complete") == bool(model)
+    lettered = frame.select("depth", w=pl.Series(windows(20)))
+    assert run.predict(lettered).equals(run.predict(frame))
+    np.testing.assert_allclose(run.predict(frame.head(2)), run.predict(frame).head(2), atol=1e-6)
+    file = exported(run)
+    assert [port.name for port in file.session.get_inputs()] == ["w", "depth"]
+    file.assert_agrees(lettered)
+    assert "different forms" not in capsys.readouterr().err
+
+
+def test_the_ensemble_is_the_mean_of_its_members_each_with_its_own_encoders(mixed):
+    frame, run = mixed([8, 20], 4, depth={"type": {"choice": ["number", "rank"]}})
+    experiment, answers = json.loads(Path("run/run.json").read_text())["experiment"], []
+    for trial in run.trials.iter_rows(named=True):
+        length, kind = trial["data.inputs.w.length"], trial["data.inputs.depth.type"]
+        inputs = {"w": {"type": "interval", "genome": "genome.fa", "length": length}, "depth": kind}
+        plain = experiment | {"data": experiment["data"] | {"inputs": inputs}}
+        plain["search"] = experiment["search"] | {"sampler": "random"}
+        alone = fl.tune(plain, out=f"{length}-{kind}", quiet=True)
+        number = [member["trial"] for member in alone.ensemble["members"]].index(trial["number"])
+        predictor = alone._predictor
+        tables = [each.transform(frame) for each in alone.encoders]
+        members = predictor.ensemble.members[2 * number : 2 * number + 2]
+        answers += [member.evaluate(tables).predictions["y"] for member in members]
+    np.testing.assert_allclose(run.predict(frame)["y"], np.mean(answers, axis=0), atol=1e-6)
+
+
+def test_options_that_cannot_share_an_input_each_get_one(mixed, exported, capsys):
+    frame, run = mixed([8, 11], 4, code={"choice": ["number", "category"]})
+    file = exported(run)
+    assert "as str [rows] and 'code (type=number)' as float64 [rows]" in capsys.readouterr().err
+    options = {f"w (length={n})": pl.Series(windows(n)) for n in (8, 11)}
+    options |= {f"code (type={kind})": "code" for kind in ("number", "category")}
+    np.testing.assert_allclose(
+        file.predict(frame.select(**options))["y"], run.predict(frame)["y"], atol=1e-5
+    )
+    with pytest.raises(DataError, match=r"or letters in the columns 'w \(length=8\)', 'w \(le"):
+        run.predict(frame.select("code", w=options["w (length=11)"]))
+
+
+def test_an_option_that_no_member_takes_is_not_needed(mixed, exported):
+    frame, run = mixed([8, 11], 1, code={"choice": ["category", "number"]})
+    rows = frame.select(w=pl.Series(windows(8)), code=pl.Series(["1", "new"] * 60))
+    exported(run).assert_agrees(rows)
