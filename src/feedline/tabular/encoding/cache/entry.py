@@ -23,11 +23,11 @@ from feedline.common.usercode import Code
 from feedline.data.table import Table
 from feedline.errors import DataError
 from feedline.tabular.encoding.building import BuiltData, FinalData, table_path
-from feedline.tabular.encoding.choices import SearchedData
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.encoders.fitted import save_folds
 from feedline.tabular.encoding.encoders.saved import FILE_NAME
 from feedline.tabular.encoding.schema import FINAL, Fold
+from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.splits import SPLITS
 from feedline.tabular.encoding.splits.stratify import Codes
 
@@ -66,9 +66,10 @@ def fingerprint_of(built: BuiltData) -> str:
 
 def commit(folder: Path, built: BuiltData, source: str) -> None:
     save_folds(built.encoders, folder, PRIVATE, built.final.encoders if built.final else None)
+    spec = DataSpec.model_construct(**dict(built.spec))  # With the options, and not the choices.
     content = {
         "source": source,
-        "spec": built.spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),
+        "spec": spec.model_dump(mode="json", exclude_defaults=True, exclude={"path"}),
         "notices": built.notices,
         "omissions": built.omissions,
         "warnings": built.warnings,
@@ -113,7 +114,7 @@ def restore(folder: Path, path: str | None, code: Code) -> BuiltData | None:
     final = FinalData(folds.pop(), fitted.pop()) if FINAL in hashes else None
     folds[0] = replace(folds[0], test_clusters=_unpacked(content.get("test_clusters")))
     folds[0] = replace(folds[0], test_rows=_unpacked(content.get("test_rows")))
-    spec = SearchedData.model_validate({**content["spec"], "path": path})
+    spec = DataSpec.model_validate({**content["spec"], "path": path})
     texts = content["notices"], content.get("omissions", []), content["warnings"]
     built = BuiltData(folds, fitted, spec, *texts, content["summary"], final)
     return built if fingerprint_of(built) == content["fingerprint"] else None
