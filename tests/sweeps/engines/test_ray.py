@@ -21,6 +21,7 @@ from feedline.errors import ArgumentError, ExperimentError, WorkFailed
 pytestmark = pytest.mark.usefixtures("ray_instance")
 
 ON_CPU = {"gpus": 0}
+CHOICES = {"inputs": {"a": {"type": {"choice": ["number", "rank"]}}, "b": None}}
 
 
 class Recorder(tune.Callback):
@@ -87,9 +88,11 @@ def test_fused_folds_and_the_control_are_as_without_ray_and_callbacks_see_each_t
     wait_until_all_is_free()
 
 
-def test_the_final_fit_is_as_without_ray(project, tune_here, outcome):
+def test_data_choices_and_the_final_fit_are_as_without_ray(project, tune_here, outcome):
     model = {"class": "tabular", "params": {"width": 8}}
-    experiment = project.experiment(model=model, search={"folds": 2}, resources=ON_CPU)
+    experiment = project.experiment(
+        data=CHOICES, model=model, search={"folds": 2}, resources=ON_CPU
+    )
     shown = fl.tune(experiment, out="run", engine="ray", jobs=2).to_dict()
     assert shown["final_fit"] == "complete"
     assert outcome("run") == tune_here(experiment, "here")
@@ -236,6 +239,16 @@ def test_a_restored_trainable_follows_its_own_config_and_not_the_checkpoints(in_
     assert next_loss({"train.optimizer.momentum": 0.9}) != expected
     with pytest.raises(ArgumentError, match="checkpoint is of another model"):
         next_loss({"model.params.width": 9})
+
+
+def test_a_trainables_config_picks_among_the_data_choices(in_process):
+    searched, key = in_process(data=CHOICES), "data.inputs.a.type"
+    assert searched.search_space()[key].categories == ["number", "rank"]
+    plain = in_process(data={"inputs": {"a": "rank", "b": None}})({}).train()["val_loss"]
+    losses = [searched(config).train()["val_loss"] for config in ({key: "rank"}, {})]
+    assert losses[0] == plain != losses[1]
+    with pytest.raises(ArgumentError, match="'a' was not encoded as"):
+        searched({key: "category"})
 
 
 def test_a_trainable_without_a_class_trains_the_default_model(in_process, tmp_path):

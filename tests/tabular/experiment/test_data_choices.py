@@ -87,6 +87,21 @@ def test_a_killed_sweep_resumes_to_the_same_result(tune_here, monkeypatch):
         fl.tune(experiment | {"data": other}, out="run", accept_changes=True)
 
 
+def test_a_sparse_input_of_a_multilabel_task_is_searched_and_matched_by_its_names():
+    anndata = pytest.importorskip("anndata")
+    from scipy import sparse
+
+    matrix = sparse.random(200, 30, 0.2, "csr", np.float32, np.random.default_rng(0))
+    cells = anndata.AnnData(matrix)
+    for task in (0, 1):
+        cells.obs[f"tf_{task}"] = (matrix[:, task].toarray()[:, 0] > 0).astype(int)
+    inputs = {"X": {"type": "vector", "standardize": {"choice": [True, False]}}}
+    experiment = GRID | {"data": {"labels": {"tf_*": "multilabel"}, "inputs": inputs}}
+    run = fl.tune(experiment, data=cells, out="run", quiet=True)
+    assert run.trials["val_loss"].n_unique() == 4
+    assert run.predict(cells[:, ::-1].copy()).equals(run.predict(cells))
+
+
 class Narrow(nn.Module):
     def __init__(self):
         super().__init__()

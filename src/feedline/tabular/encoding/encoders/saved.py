@@ -61,13 +61,9 @@ class Saved:
         def own(values: Mapping[str, Any]) -> dict[str, Any]:
             return {name: values[key] for name, key in stored.items() if key in values}
 
-        hints = replace(
-            self.hints,
-            marks=own(self.hints.marks),
-            day_first=own(self.hints.day_first),
-            widths=own(self.hints.widths),
-            truths=tuple(own(dict.fromkeys(self.hints.truths))),
-        )
+        by_column: Any = {key: own(v) for key, v in vars(self.hints).items() if isinstance(v, dict)}
+        truths = tuple(own(dict.fromkeys(self.hints.truths)))
+        hints = replace(self.hints, truths=truths, **by_column)
         encoders, formats = own(self.encoders), own(self.date_formats)
         return replace(self, inputs=inputs, encoders=encoders, date_formats=formats, hints=hints)
 
