@@ -4,6 +4,8 @@
     python benchmarks/encoding.py large [--gb 2]    a large CSV against polars' parse, and a tenth
     python benchmarks/encoding.py dna               against OneHotEncoder called for each row
     python benchmarks/encoding.py windows           500,000 windows of 1,000 letters from a genome
+    python benchmarks/encoding.py sparse [--by-columns]
+                                                    the memory of `tune` on 100,000 by 20,000 at 5%
     python benchmarks/encoding.py wide [--columns 5000 20000 40000]
                                                     300 rows of number columns against one vector
     python benchmarks/encoding.py classes [--rows 50000 200000] [--formats csv parquet]
@@ -19,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -168,6 +171,60 @@ def windows(folder: Path) -> None:
     print(f"{rows:,} windows: {found.seconds:.1f} s and {found.private_mib:,.0f} MiB")
 
 
+def write_h5ad(path: Path, rows: int, width: int, by_columns: bool) -> int:
+    """Write counts at 5%, and return their size as CSR with float32 values and int32 indices."""
+    import anndata
+    import pandas as pd
+    import scipy.sparse
+
+    rng, parts, step = np.random.default_rng(0), [], min(rows, 1000)
+    label = rng.integers(0, 2, rows)
+    for start in range(0, rows, step):
+        counts = (rng.random((step, width), np.float32) < 0.05).astype(np.float32)
+        counts[:, : width // 100] *= 1 + label[start : start + step, None]
+        parts.append(scipy.sparse.csr_matrix(counts))
+    matrix = scipy.sparse.vstack(parts, format="csc" if by_columns else "csr")
+    with pd.option_context("future.infer_string", False):  # Or else anndata 0.12.6 cannot write.
+        anndata.AnnData(matrix, {"label": label}).write_h5ad(path)
+    return 8 * matrix.nnz + 4 * (rows + 1)
+
+
+def tree_memory(command: list[str], cache: Path) -> tuple[float, float]:
+    """Return the peaks of all its processes in MiB: private memory, and that with mapped files.
+
+    The second is the sum of Linux's proportional set sizes, so a shared page counts once.
+    """
+    child = psutil.Popen(command, env=os.environ | {"FEEDLINE_CACHE": str(cache)})
+    peaks = np.zeros(2)
+    while child.poll() is None:
+        with suppress(psutil.Error):
+            found = [each.memory_full_info() for each in (child, *child.children(recursive=True))]
+            peaks = np.maximum(peaks, np.sum([(m.rss - m.shared, m.pss) for m in found], axis=0))
+        time.sleep(0.05)
+    if child.returncode:
+        sys.exit(f"The measured process ended with status {child.returncode}.")
+    return peaks[0] / 2**20, peaks[1] / 2**20
+
+
+def sparse(folder: Path, by_columns: bool) -> None:
+    """The first file is tiny, and shows what Python and the libraries take."""
+    for rows, width in ((200, 200), (100_000, 20_000)):
+        path, run = folder / f"{rows}.h5ad", folder / f"run-{rows}"
+        size = write_h5ad(path, rows, width, by_columns) / 2**20
+        print(f"{rows:,} by {width:,}: {size:,.0f} MiB as CSR", flush=True)
+        for step in (
+            ["tune", path, "--label=label", "--trials=1", "--epochs=1", "--jobs=1", "--out", run],
+            ["predict", run, path, "--out", folder / "predictions.csv"],
+        ):
+            began, command = time.perf_counter(), [sys.executable, "-m", "feedline", *step]
+            private, mapped = tree_memory(list(map(str, command)), folder / "cache")
+            print(
+                f"{step[0]}: {time.perf_counter() - began:.0f} s, {private:,.0f} MiB private, "
+                f"{mapped:,.0f} MiB with mapped files",
+                flush=True,
+            )
+
+
 def wide(folder: Path, widths: list[int]) -> None:
     rng, rows = np.random.default_rng(0), 300
     for width in widths:
@@ -218,7 +275,9 @@ def classes(folder: Path, sizes: list[int], formats: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("case", choices=["small", "large", "dna", "windows", "wide", "classes"])
+    cases = ["small", "large", "dna", "windows", "sparse", "wide", "classes"]
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("--by-columns", action="store_true", help="store the matrix as CSC")
     parser.add_argument("--gb", type=float, default=2.0, help="the size of the large file")
     parser.add_argument("--columns", type=int, nargs="+", default=[5_000, 20_000, 40_000])
     parser.add_argument("--rows", type=int, nargs="+", default=[50_000, 200_000])
@@ -227,6 +286,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if options.case == "large":
             large(Path(folder), options.gb)
+        elif options.case == "sparse":
+            sparse(Path(folder), options.by_columns)
         elif options.case == "wide":
             wide(Path(folder), options.columns)
         elif options.case == "classes":
