@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,22 @@ def shop(workplace):
     name = "facebook/dinov2-small"
     hf.ViTModel(hf.ViTConfig(image_size=16, patch_size=8, **sizes)).save_pretrained(name)
     hf.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(name)
+
+
+@pytest.fixture
+def cells(workplace):
+    """`cells.h5ad`, and `new_cells.h5ad` with its genes in another order."""
+    import anndata
+    import pandas as pd
+    import scipy.sparse
+
+    counts = scipy.sparse.random_array((ROWS, 50), density=0.2, rng=0, format="csr")
+    obs = {"cell_type": ["B", "T"] * (ROWS // 2), "donor": np.arange(ROWS) // 4}
+    # This release of anndata cannot write the text of pandas 3.
+    with warnings.catch_warnings(action="ignore"), pd.option_context("future.infer_string", False):
+        data = anndata.AnnData(counts, obs)
+        data.write_h5ad("cells.h5ad")
+        data[:5, ::-1].copy().write_h5ad("new_cells.h5ad")
 
 
 @pytest.fixture

@@ -32,13 +32,14 @@ FIXTURES = {
     ".tokenize(": "raw_text",
     "photos": "shop",
     "peaks.bed": "genome",
+    "cells.h5ad": "cells",
     "SOURCES": "registries",
     "private_ray": "ray_folder",
     "from ray": "ray_instance",
 }
 """A page gets a fixture if its examples hold these words."""
 SLOW = ("s3://", "photos", "private_ray", "from ray", "import lightning", "mlflow", "onnx")
-SLOW += (".tokenize(", "peaks.bed", "command: ", "feedline report")
+SLOW += (".tokenize(", "peaks.bed", "cells.h5ad", "command: ", "feedline report")
 OFFLINE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",

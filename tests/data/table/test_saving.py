@@ -32,6 +32,12 @@ def test_the_version_1_sample_opens_with_its_fingerprint(plain):
     assert table.fingerprint == Table(table[:]).fingerprint == "772bb9113f8181cf3d3faa871239e877"
 
 
+def test_the_sample_of_a_sparse_column_opens():
+    table = Table.open(SAMPLE.with_name("version-4-sparse.table"), verify=True)
+    assert repr(table) == "Table(3 rows; x: sparse float32[2, 2])"
+    assert table["x"].tolist() == [[[0, 7], [2, 3]], [[0, 1], [2, 3]], [[9, 1], [2, 8]]]
+
+
 @pytest.mark.parametrize("rows", [slice(None), slice(3, 8), [9, 2, 2, 5], []])
 def test_equal_content_has_one_fingerprint(table, path, plain, tmp_path, monkeypatch, rows):
     chosen = table.select(rows)

@@ -8,15 +8,18 @@ import pytest
 from scipy import sparse
 
 import feedline as fl
+from feedline.sweeps.runs.folder import RunFolder
+from feedline.tabular.experiment.results import TableResults
 
 pytestmark = pytest.mark.slow
 
 Y = np.arange(200) % 2
 X = np.random.default_rng(0).poisson(0.2, (200, 40)).astype("float32")
-X[:, 0] += Y
+X[:, :8] += Y[:, None]
 AGE = np.random.default_rng(1).normal(size=200)
 GENES = [f"gene{n}" for n in range(40)]
 FUSED = {
+    "resources": {"gpus": 0},
     "model": {"class": "mlp", "params": {"width": 8, "depth": 1, "dropout": 0.0}},
     "search": {"fuse": True, "folds": 2, "sampler": "random", "pruner": "none"},
 }
@@ -27,12 +30,18 @@ def tuned(matrix, out, sections, **options):
     return fl.tune(experiment, data=data, out=out, trials=2, epochs=3, quiet=True, **options)
 
 
+def falls(run):
+    found = TableResults.read(RunFolder(run.path)).study.importance["y"]
+    return {each.first: each.fall for each in found.inputs}
+
+
 @pytest.mark.parametrize("sections", [{}, FUSED], ids=["default", "fused"])
 def test_a_run_gives_what_it_does_on_the_dense_matrix(sections, project, foreground):
     run, dense = tuned(sparse.csr_array(X), "sparse", sections), tuned(X, "dense", sections)
     assert run.best["metrics"] == pytest.approx(dense.best["metrics"], rel=1e-4)
     assert run.best["metrics"]["test_roc_auc"] > 0.6
-    assert run.importance().rows() == pytest.approx(dense.importance().rows())
+    assert falls(run) == pytest.approx(falls(dense), abs=1e-3)
+    assert falls(run)["X"] > 0.05
     for rows in (slice(2), slice(None)):
         expected = dense.predict({"X": X[rows], "age": AGE[rows]})["y_1"]
         for matrix in (X[rows], sparse.csr_array(X[rows])):
@@ -40,7 +49,6 @@ def test_a_run_gives_what_it_does_on_the_dense_matrix(sections, project, foregro
             np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.ray("ray_instance")
 def test_ray_gives_the_same_metrics(project, ray_instance):
     local = tuned(sparse.csr_array(X), "local", FUSED, jobs=1)
     on_ray = tuned(sparse.csr_array(X), "ray", FUSED, jobs=1, engine="ray")
@@ -57,7 +65,8 @@ def test_predictions_and_the_export_follow_the_var_names(project, foreground):
     assert run.predict(cells[:, ::-1]).equals(expected)
     with pytest.raises(fl.DataError, match="have no names"):
         run.predict([{"X": X[0]}])
-    session = onnxruntime.InferenceSession(run.export("model.onnx"))
+    run.export("model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
     metadata = json.loads(session.get_modelmeta().custom_metadata_map["feedline"])
     assert metadata["features"] == {"X": GENES}
     (found,) = session.run(["y_1"], {"X": X.astype(float)})

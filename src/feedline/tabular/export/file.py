@@ -53,8 +53,7 @@ def export_run(
         if file.isatty():
             raise ArgumentError(f"{path} is a terminal, which cannot show a model. Name a file.")
         graph = _graph(predictor, thresholds, observer)
-        labels = predictor.encoders[0].schema.labels
-        file.write(_described(graph, labels, thresholds).SerializeToString())
+        file.write(_described(graph, predictor.encoders[0].saved, thresholds).SerializeToString())
     if results.stand_in:
         observer.warn(results.stand_in)
     for column in dict.fromkeys(predictor.encoders[0].saved.options.values()):
@@ -145,9 +144,7 @@ def _class_outputs(
         yield Port(name, label.name, "float64", (), what), shares.take(index)
 
 
-def _described(
-    graph: Graph, labels: Mapping[str, Label], thresholds: Mapping[str, float]
-) -> onnx.ModelProto:
+def _described(graph: Graph, saved: Saved, thresholds: Mapping[str, float]) -> onnx.ModelProto:
     model = graph.model()
     model.producer_name, model.producer_version = "feedline", __version__
     model.doc_string = _DESCRIPTION
@@ -155,8 +152,9 @@ def _described(
         "format": METADATA_FORMAT,
         "inputs": list(map(asdict, graph.inputs)),
         "outputs": list(map(asdict, graph.outputs)),
-        "positive": positive_classes(labels),
+        "positive": positive_classes(saved.labels),
         "thresholds": thresholds,
+        "features": saved.hints.features,
     }
     onnx.helper.set_model_props(model, {"feedline": json.dumps(metadata)})
     return model

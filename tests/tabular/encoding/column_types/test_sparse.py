@@ -164,7 +164,7 @@ def test_the_table_is_saved_selected_and_loaded_as_any_other(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_whole_run_never_holds_the_dense_matrix(tmp_path):
+def test_a_whole_run_never_holds_the_dense_matrix(tmp_path, foreground):
     rows, width = 20_000, 2_000
     matrix = sparse.random_array((rows, width), density=0.002, rng=0, format="csr")
     data = {"x": matrix, "y": np.arange(rows) % 2}
@@ -192,6 +192,7 @@ OBJECTS = {
     "sparse rows": list(sparse.csr_matrix(counts())),
     "sparse tensors": [torch.ones(3).to_sparse()] * ROWS,
     "generators": [(n for n in Y) for _ in Y],
+    "complex numbers": [1j, 2j] * (ROWS // 2),
     "functions": [len] * ROWS,
     "frames": [pd.DataFrame({"a": [1]})] * ROWS,
     "dicts among words": ["a", {"a": 1}] * (ROWS // 2),
@@ -222,6 +223,11 @@ def test_cells_that_are_objects_are_refused_unless_they_are_not_used(table, kind
 def test_an_object_is_no_column(column):
     with pytest.raises(fl.DataError, match=r"'x' is an object .* no supported kind of column"):
         encoded(column)
+
+
+@pytest.mark.parametrize("x", [sparse.csr_matrix(counts()).todense(), list(torch.tensor(counts()))])
+def test_a_numpy_matrix_and_a_list_of_tensors_are_vectors(x):
+    assert_same_rows(encoded(x), encoded(counts()))
 
 
 def test_a_generator_is_a_column_of_what_it_yields():

@@ -216,7 +216,15 @@ def test_arrays_that_are_not_listed_may_hold_anything(npz):
 
 def test_a_damaged_npz_file_names_the_cause(npz):
     content = (path := npz(X=X, y=Y)).read_bytes()
-    for damaged in (content[:400], content[:400] + b"\0\0\0" + content[403:]):
+    np.savez(path, X=X, y=Y)
+    narrower = path.read_bytes().replace(b"(120, 20)", b"(120, 10)")
+    for damaged in (
+        narrower,
+        b"",
+        content[:20],
+        content[:400],
+        content[:400] + b"\0\0\0" + content[403:],
+    ):
         path.write_bytes(damaged)
         with pytest.raises(fl.DataError, match=r"data\.npz is damaged or cut short"):
             fl.encode(path, "y")

@@ -28,7 +28,7 @@ def is_value(cell: Any) -> bool:
     (True, False, False)
     """
     if type(cell) in _USUAL or isinstance(cell, _VALUES):
-        return True
+        return not isinstance(cell, complex | np.complexfloating | np.void)
     if isinstance(cell, list | tuple | set | frozenset):
         return _USUAL.issuperset(map(type, cell)) or all(map(is_value, cell))
     if isinstance(cell, np.ndarray):
@@ -37,6 +37,10 @@ def is_value(cell: Any) -> bool:
         return not is_sparse_matrix(cell)
     kinds = "Interval", "Period"
     return type(cell).__name__ == "NAType" or any(is_instance(cell, "pandas", k) for k in kinds)
+
+
+def is_tensor(cell: Any) -> bool:
+    return is_instance(cell, "torch", "Tensor")
 
 
 def is_column(cells: Any) -> bool:

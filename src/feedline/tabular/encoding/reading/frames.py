@@ -3,12 +3,14 @@
 import io
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, ValuesView
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from feedline.errors import ArgumentError, DataError
-from feedline.tabular.encoding.cells.objects import is_column, is_value
+from feedline.tabular.encoding.cells.objects import is_column, is_tensor, is_value
 from feedline.tabular.encoding.cells.sparse import (
     Entries,
     SparseRows,
@@ -101,9 +103,9 @@ def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
             f"The data is a {type(data).__name__}. Give a path, a dict of columns, "
             "a list of dicts, or a data frame of polars, pandas or Arrow."
         )
+    if isinstance(data, dict):
+        data = {name: _column(name, cells) for name, cells in data.items()}
     try:
-        if isinstance(data, dict):
-            data = {name: _column(name, cells) for name, cells in data.items()}
         if not isinstance(data, dict) and not hasattr(data, "dtype"):  # A series is no table.
             from feedline.tabular.encoding.reading.arrow import from_stream
 
@@ -123,11 +125,16 @@ def _column(name: str, cells: Any) -> Any:
             "of column. Give a list, an array, a series or a sparse matrix, with a row for each "
             "example."
         )
+    if isinstance(cells, np.matrix):  # This is what todense() gives.
+        return np.asarray(cells)
     if isinstance(cells, Iterator | deque | ValuesView):
         cells = list(cells)
     if isinstance(cells, list | tuple) or str(getattr(cells, "dtype", "")) == "object":
         objects = _objects(name, cells)
-        return cells if objects is None else objects
+        if objects is not None:
+            return objects
+        if any(map(is_tensor, islice(cells, _PROBE_ROWS))):
+            return [cell.tolist() if is_tensor(cell) else cell for cell in cells]
     return cells
 
 

@@ -25,7 +25,7 @@ _PART_NAME = re.compile(
     r"(.*\.arff|(part-[\w-]*\d[\w-]*|\d{6}_\d+(_copy_\d+)?)(\.json|\.txt)?)(\.(gz|bz2|xz))?", re.I
 )
 """Spark and Hive name their parts so, often without an ending."""
-_ARRAYS_NAME = re.compile(r"\.(h5ad|npz)$", re.I)
+ARRAYS_NAME = re.compile(r"\.(h5ad|npz)$", re.I)
 _CACHE_NAME = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 """Hugging Face keeps the results of `map` and `filter` under such names, beside the data."""
 _BOOKKEEPING = re.compile(
@@ -66,11 +66,8 @@ def list_files(path: Path, rules: Rules) -> Listing:
     root, found = (path, None) if path.is_dir() else _matches(path)
     if rules.sifts_folders:
         parts, skipped = _sift(root, found, is_table_name)
-        for pattern in (
-            BED_NAME,
-            FASTA_NAME,
-            _ARRAYS_NAME,
-        ):  # Beside a table, these are no part of it.
+        # Beside a table, these are no part of it.
+        for pattern in (BED_NAME, FASTA_NAME, ARRAYS_NAME):
             if not parts:
                 parts, skipped = _sift(root, found, pattern.search)
     else:

@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ _OF_A_SPLIT = re.compile(rf"(?i)(?:({_WORD})[_-](.+)|(.+)[_-]({_WORD}))")
 
 
 def is_npz(head: bytes) -> bool:
-    """The first entry of the zip file tells, even if the file is cut short."""
+    """The first entry of the zip file tells it from a workbook."""
     name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
     return head.startswith(b"PK\x03\x04") and name.endswith(b".npy")
 
@@ -37,9 +36,12 @@ class NpzPart:
         self._name, self._rules = name, rules
         try:
             arrays = _load(path)
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:  # Those of zipfile, zlib and NumPy have no common class.
+            cause = str(error) or type(error).__name__
             raise DataError(
-                f"{name} is damaged or cut short ({error}). Copy it or save it again."
+                f"{name} is damaged or cut short ({cause}). Copy it or save it again."
             ) from error
         single = [key for key, array in arrays.items() if array is not None and not array.ndim]
         text = f"Left out {abridged(list(map(repr, single)))}: a single value, and no column."
@@ -131,6 +133,8 @@ def _load(path: Path) -> dict[str, Any]:
                     if "allow_pickle" not in str(error):
                         raise
                     array = None
+                if array is not None and file.read(1):  # The checksum is tested only at the end.
+                    raise ValueError(f"{member} is longer than its header says")
             arrays[member.removesuffix(".npy")] = array
     if not {"format", "shape", "data"} <= arrays.keys() or np.ndim(arrays["format"]):
         return arrays

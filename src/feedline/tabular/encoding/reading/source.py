@@ -21,7 +21,13 @@ from feedline.tabular.encoding.reading.delimited import DelimitedPart
 from feedline.tabular.encoding.reading.fasta import FastaPart, is_fasta
 from feedline.tabular.encoding.reading.image_folder import ImageFolder
 from feedline.tabular.encoding.reading.jsonlines import JsonPart
-from feedline.tabular.encoding.reading.listing import File, Listing, list_files, split_in_name
+from feedline.tabular.encoding.reading.listing import (
+    ARRAYS_NAME,
+    File,
+    Listing,
+    list_files,
+    split_in_name,
+)
 from feedline.tabular.encoding.reading.npz import NpzPart, is_npz
 from feedline.tabular.encoding.reading.text import TextFile
 from feedline.tabular.encoding.reading.workbook import WorkbookPart
@@ -224,7 +230,11 @@ def _open(
     with file.path.open("rb") as stream:
         start = stream.read(1024)
     signed = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), None)
-    kind = read.format or ("npz" if is_npz(start) else signed)
+    if is_npz(start):
+        signed = "npz"
+    elif signed in (None, "xlsx") and (ending := ARRAYS_NAME.search(file.name)):
+        signed = ending[1].lower()  # Its reader then names the damage.
+    kind = read.format or signed
     if kind == "npz":
         return NpzPart(file.path, file.name, read.rules, () if new_rows else wanted)
     if kind == "h5ad":
