@@ -56,10 +56,18 @@ def test_ray_gives_the_same_metrics(project, ray_instance):
 
 
 def test_predictions_and_the_export_follow_the_var_names(project, foreground):
-    obs = pd.DataFrame({"y": Y}, [f"cell{n}" for n in range(200)])
+    """The matrix has searched settings, and the label has two tasks."""
+    obs = pd.DataFrame({"y_0": X[:, 9] > 0, "y_1": Y}, [f"cell{n}" for n in range(200)])
     cells = anndata.AnnData(sparse.csr_matrix(X), obs, pd.DataFrame(index=GENES))
-    experiment = {"data": {"labels": "y", "meta": "obs_names"}}
-    run = fl.tune(experiment, data=cells, out="run", trials=1, epochs=2, quiet=True)
+    inputs = {"X": {"type": "vector", "standardize": {"choice": [True, False]}}}
+    experiment = {
+        "data": {"inputs": inputs, "labels": {"y_*": "multilabel"}, "meta": "obs_names"},
+        "model": {"params": {"width": 8, "depth": 1, "dropout": 0.0}},
+        "train": {"optimizer": {"lr": 0.01}},
+        "search": {"sampler": "grid", "folds": 1},
+    }
+    run = fl.tune(experiment, data=cells, out="run", epochs=2, quiet=True)
+    assert sorted(run.trials["data.inputs.X.standardize"]) == [False, True]
     expected = run.predict(cells)
     assert expected["obs_names"].to_list() == list(obs.index)
     assert run.predict(cells[:, ::-1]).equals(expected)

@@ -154,7 +154,7 @@ def _described(graph: Graph, saved: Saved, thresholds: Mapping[str, float]) -> o
         "outputs": list(map(asdict, graph.outputs)),
         "positive": positive_classes(saved.labels),
         "thresholds": thresholds,
-        "features": saved.hints.features,
+        "features": {saved.options.get(n, n): names for n, names in saved.hints.features.items()},
     }
     onnx.helper.set_model_props(model, {"feedline": json.dumps(metadata)})
     return model

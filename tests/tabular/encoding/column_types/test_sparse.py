@@ -139,6 +139,10 @@ def test_bad_matrices_name_the_cause():
 def test_a_sparse_label_is_read_as_the_dense_one():
     data = fl.encode({"x": counts(), "y": sparse.csr_array(Y[:, None])}, "y")
     np.testing.assert_array_equal(data.train["y"], encoded(counts()).train["y"])
+    tasks = counts()[:, 5:9] > 0
+    one, other = (fl.encode({"x": counts(), "y": y}, "y") for y in (sparse.csr_array(tasks), tasks))
+    assert one.schema["y"].form == "multilabel"
+    assert one.train.fingerprint == other.train.fingerprint
 
 
 def test_sparse_columns_of_pandas_are_numbers_unless_they_are_too_many():
