@@ -13,7 +13,13 @@ from feedline.sweeps.events import Metrics, Mode
 from feedline.sweeps.runs.study import TrialRecord
 from feedline.tabular.encoding.schema import Label, Schema, decide
 from feedline.tabular.experiment.results import TableResults
-from feedline.tabular.training.metrics import CATEGORY_METRICS, MODES, NUMBER_METRICS
+from feedline.tabular.training.metrics import (
+    CATEGORY_METRICS,
+    MODES,
+    NUMBER_METRICS,
+    mean_over_tasks,
+    task_metrics,
+)
 from feedline.tabular.training.scores import label_metrics, metric_name
 
 DETAILED_LABELS = 8
@@ -174,9 +180,18 @@ def measure_of(
     label: Label, truth: NDArray[Any], predicted: NDArray[Any], threshold: float | None
 ) -> Callable[[NDArray[Any]], Metrics]:
     """Return the function that gives the metrics of a resample, from its rows' indices."""
-    if label.form == "category" and label.size > _CLASSES_WITH_ALL_INTERVALS:
+    if label.form == "multilabel":
+        whole = task_metrics(truth, predicted)
+
+        def over_the_same_tasks(rows: NDArray[Any]) -> Metrics:
+            """A rare task that lacks a class in the resample keeps its metrics on all rows."""
+            pairs = zip(task_metrics(truth[rows], predicted[rows]), whole, strict=True)
+            return mean_over_tasks([old if new["roc_auc"] is None else new for new, old in pairs])
+
+        return over_the_same_tasks
+    if label.size > _CLASSES_WITH_ALL_INTERVALS:
         hits = predicted.argmax(axis=1) == truth
         return lambda rows: {"accuracy": hits[rows].mean()}
     return lambda rows: label_metrics(
-        label, truth.take(rows, axis=0), predicted.take(rows, axis=0), threshold
+        label, truth.take(rows), predicted.take(rows, axis=0), threshold
     )

@@ -1,5 +1,5 @@
 import json
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 import polars as pl
@@ -99,6 +99,7 @@ NAMES = ["James", "Taylor", "Morgan", "Lee", *(f"Name{letter}" for letter in "ab
         ["Washington, DC", "Seattle, Washington", "Portland, Oregon", "New York, New York"],
         ["Paris, France", "Lyon, France", "France", "Rome, Italy", "Italy"],
         [f"{last}, {first}" for last, first in product(NAMES[:7], [*NAMES[:3], *NAMES[7:]])],
+        ["Austin, TX", "Dallas, TX", "Houston, TX", "Albany, NY", "Buffalo, NY", "TX", "NY"],
         ["Smith; John", "Smith; Mary", "Jones; John"],
         ["Yes, often", "Yes, sometimes", "Yes", "No", "No, never"],
         ["Manager, Sales", "Director, Sales", "Manager", "Director"],
@@ -122,6 +123,22 @@ def test_tags_are_found_when_the_first_rows_have_single_ones():
     cells = ["a", "b"] * 1500 + ["a;b"] * 10
     data = fl.encode({"x": RNG.normal(size=len(cells)), "y": cells}, labels="y")
     assert data.schema["y"].classes == ("a", "b")
+
+
+def test_numbered_tags_are_no_mistakes_among_numbers():
+    cells = [str(row % 40) for row in range(ROWS - 4)] + ["2;10", "3;7"] * 2
+    assert encoded({"y": cells}).schema["y"].classes == tuple(map(str, range(40)))
+    assert encoded({"t": cells, "y": RNG.normal(size=ROWS)}).schema["t"].type == "tags"
+
+
+def test_rows_with_the_same_tags_by_chance_are_no_copies():
+    cells = [";".join(np.compress(row, list("abcdef"))) for row in RNG.integers(2, size=(ROWS, 6))]
+    assert "repeat" not in fl.encode({"t": cells, "y": X}, "y").split
+
+
+def test_sorted_pairs_are_tags():
+    cells = drawn(*map(", ".join, combinations("abcd", 2)))
+    assert encoded({"y": cells}).schema["y"].classes == ("a", "b", "c", "d")
 
 
 def test_a_tag_may_contain_another_separator():

@@ -9,7 +9,9 @@ from sklearn import metrics as sk
 
 import feedline as fl
 from feedline.errors import ArgumentError, ExperimentError, ModelError
-from feedline.tabular.training.metrics import multilabel_metrics, task_metrics
+from feedline.report.evidence import measure_of
+from feedline.tabular.encoding.schema import Label
+from feedline.tabular.training.metrics import mean_over_tasks, task_metrics
 
 pytestmark = pytest.mark.usefixtures("foreground")
 
@@ -88,14 +90,22 @@ def known_pairs(run):
 def test_metrics_are_those_of_scikit_learn_over_the_tasks_with_both_classes():
     truth, scores = RNG.integers(-1, 2, (80, 6)), RNG.random((80, 6)).round(1)
     truth[:, 3], truth[:, 4], truth[:, 5], scores[:, 2] = 0, 1, -1, scores[:, 2] / 4
-    each, means = task_metrics(truth, scores), multilabel_metrics(truth, scores)
+    each = task_metrics(truth, scores)
     for name, reference in REFERENCES.items():
         expected = [
             reference(t[t >= 0], s[t >= 0]) for t, s in zip(truth.T[:3], scores.T, strict=False)
         ]
         assert [task[name] for task in each] == pytest.approx([*expected, None, None, None])
-        assert means[name] == pytest.approx(np.mean(expected))
-    assert set(multilabel_metrics(truth[:, 3:], scores[:, 3:]).values()) == {None}
+        assert mean_over_tasks(each)[name] == pytest.approx(np.mean(expected))
+    assert set(mean_over_tasks(each[3:]).values()) == {None}
+
+
+def test_a_resample_without_a_rare_task_has_the_mean_over_the_same_tasks():
+    truth = np.array([[0, 0], [1, 0], [1, 1]])
+    scores = np.array([[0.1, 0.9], [0.8, 0.8], [0.9, 0.1]])
+    label = Label("y", "multilabel", "missing", classes=("common", "rare"))
+    measure = measure_of(label, truth, scores, None)
+    assert measure(np.array([0, 1, 1]))["roc_auc"] == measure(np.arange(3))["roc_auc"] == 0.5
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,8 @@ def infer_input(
     if not column.ready and any(map(holds_vectors, column.dtypes)):
         return _vectors(column, listed)
     remarks: list[str] = []
+    if not column.ready and _are_numbered_tags(column):
+        return InputSpec(type="tags")
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
         if _holds_compact_dates(column):
             return InputSpec(type="date", format=COMPACT)
@@ -199,6 +201,13 @@ def _distinct_cells(column: StagedColumn) -> list[str]:
     return list(cells) if re.search(r"[|;,\[]", "".join(cells)) else []
 
 
+def _are_numbered_tags(column: StagedColumn) -> bool:
+    """Cells such as 3;17 among single numbers are no mistakes. A comma may be a decimal mark."""
+    if not column.sample().str.contains(r"^[0-9]+\s*[;|][0-9;|\s]+$").any():
+        return False
+    return are_tags(cells := _distinct_cells(column)) and not matrix_rows(cells)
+
+
 def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
     lengths: Counter[int] = Counter()
     for piece in column:
@@ -320,6 +329,8 @@ def _is_scattered(distinct: int, cells: int) -> bool:
 
 
 def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
+    if _are_numbered_tags(column):
+        return "multilabel"
     if _is_categorical(column) or not holds_numbers(column, notice, truths=False):
         return "multilabel" if _is_multilabel(column, notice) else "category"
     spellings = count_spellings(column, 2 * _MOST_CODES)

@@ -4,7 +4,7 @@ These run after every epoch, in workers that must start quickly, so they use Num
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,9 +103,8 @@ def task_metrics(truth: NDArray[Any], probabilities: NDArray[Any]) -> list[Metri
     return found
 
 
-def multilabel_metrics(truth: NDArray[Any], probabilities: NDArray[Any]) -> Metrics:
+def mean_over_tasks(tasks: Sequence[Metrics]) -> Metrics:
     """Return the unweighted means of the `task_metrics` that are defined."""
-    tasks = task_metrics(truth, probabilities)
     return {
         name: _mean([value for task in tasks if (value := task[name]) is not None])
         for name in CATEGORY_METRICS

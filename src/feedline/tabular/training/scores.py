@@ -15,8 +15,9 @@ from feedline.tabular.training.metrics import (
     CATEGORY_METRICS,
     NUMBER_METRICS,
     category_metrics,
-    multilabel_metrics,
+    mean_over_tasks,
     number_metrics,
+    task_metrics,
 )
 from feedline.tabular.training.thresholds import Threshold, best_threshold
 
@@ -57,7 +58,7 @@ def label_metrics(
     if label.form == "number":
         return number_metrics(truth, predicted)
     if label.form == "multilabel":
-        return multilabel_metrics(truth, predicted)
+        return mean_over_tasks(task_metrics(truth, predicted))
     if (positive := label.positive) is None or threshold is None:
         return category_metrics(truth, predicted, positive)
     if isinstance(threshold, str):

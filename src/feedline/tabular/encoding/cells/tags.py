@@ -20,6 +20,7 @@ LIST = rf"""[\[{{](?:{_QUOTED}|[^\[\]{{}}'"])*[\]}}]|\((?:{_QUOTED}|[ ,])*\)|set
 _LIST = re.compile(LIST)
 NO_TAG = ("None", "null", "NULL", "nan", "NaN", "(", ")", "()", "set()")
 """In a list, these are no tags unless they are quoted."""
+_FREE_SHARE, _FEWEST_SORTED = 0.3, 5
 _MOST_WORDS = 3
 """Longer pieces between commas are clauses."""
 
@@ -108,14 +109,17 @@ def are_tags(cells: Collection[str]) -> bool:
         return len(counts) < 0.9 * counts.total() or len(cells) < 10
     if fmean(len(set(tags)) < len(tags) for tags in several) > 0.1:  # Such as the genotype 0|0.
         return False
-    free, least = _free_tags(sets), 0.3
+    free, least = _free_tags(sets), _FREE_SHARE
     if separator == ",":
         if median(len(tag.split()) for tags in several for tag in tags) > _MOST_WORDS:
             return False
         if len(set(map(len, sets))) == 1:  # Some first names are last names too.
             least = 0.9
     first = fmean(tags[0] in free for tags in several)
-    return min(first, fmean(tag in free for tags in several for tag in tags[1:])) >= least
+    later = fmean(tag in free for tags in several for tag in tags[1:])
+    if len(several) >= _FEWEST_SORTED and all(tags == sorted(tags) for tags in several):
+        return first > 0 and later >= _FREE_SHARE  # Sorting keeps some tags in first place.
+    return min(first, later) >= least
 
 
 def _free_tags(sets: Iterable[Sequence[str]]) -> set[str]:

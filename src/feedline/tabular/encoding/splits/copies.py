@@ -20,7 +20,7 @@ from feedline.tabular.encoding.splits.stratify import Codes
 from feedline.tabular.encoding.staging.column import StagedColumn, text_of
 from feedline.tabular.encoding.staging.stage import Stage
 
-COARSE_TYPES = ("number", "category", "rank", "date")
+COARSE_TYPES = ("number", "category", "rank", "date", "tags")
 _FEWEST_DISTINCT = 20
 _MANY_DIGITS = 10
 _COMMON_SHARE = 0.05
@@ -96,7 +96,7 @@ def _equal_by_chance(
 
 def _has_endless_values(spec: InputSpec, cells: pl.Series) -> bool:
     """Whether the cells are long texts for a user's encoder, or long numbers on no grid."""
-    if spec.type in ("category", "date"):
+    if spec.type in ("category", "date", "tags"):
         return False
     distinct = cells.drop_nulls().unique()
     if len(distinct) < _FEWEST_DISTINCT or np.median(distinct.str.len_bytes()) < _MANY_DIGITS:
