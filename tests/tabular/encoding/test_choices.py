@@ -110,7 +110,20 @@ def test_a_column_that_one_option_reads_as_a_date_splits_all_by_time():
     frame = pl.DataFrame({"sold": days.astype(str), "x": RANDOM(0).normal(size=200)})
     inputs = {"sold": {"choice": ["category", "date"]}, "x": None}
     _, prepared = prepare(frame.with_columns(y=RANDOM(1).normal(size=200)), inputs)
-    assert prepared.summary["split"]["kind"] == "time"
+    assert "in the order of 'sold'." in prepared.summary["split"]["reason"]
+
+
+@pytest.mark.parametrize("name", ["patient_id", "code"])
+@pytest.mark.parametrize("types", [["number", "category"], ["category", "rank"]])
+def test_a_searched_column_is_a_subject_if_and_only_if_it_is_one_alone(name, types):
+    """Two options of a column are equal in a group's rows, which is no sign of a subject."""
+    codes, noise = np.arange(400) // 4, RANDOM(0).normal(size=(2, 400))
+    y = RANDOM(1).normal(size=100)[codes] + noise[1] / 9
+    frame = pl.DataFrame({name: codes, "x": noise[0], "y": y})
+    _, searched = prepare(frame, {name: {"choice": types}, "x": None})
+    _, alone = prepare(frame, {name: types[0], "x": None})
+    assert searched.summary["split"] == alone.summary["split"]
+    assert alone.summary["split"]["kind"] == ("group" if name == "patient_id" else "random")
 
 
 def test_errors_name_the_column_and_the_option():

@@ -151,7 +151,7 @@ def build(
         notices += [*long_sequences(stage, encoded[0].schema), *_unlearnable(encoded)]
         notices += _tasks_of_one_class(targets, split)
 
-    times = set(map(spec.column_of, split.plan.times.columns if split.plan.times else ()))
+    times = split.plan.times.columns if split.plan.times else ()
     for name in [name for name in outliers if spec.column_of(name) in times]:
         del outliers[name]  # The held-out times lie beyond the others by design.
     test_rows = first["test"].nonzero()[0].astype("int32")

@@ -145,6 +145,12 @@ def _options(name: str, written: Any) -> dict[str, InputSpec]:
     with _placed(path):
         points = map(grid.grid_point, range(size))
         columns = [InputSpec.model_validate(point.values[SECTION][name]) for point in points]
+    if any(column.type is None for column in columns):
+        raise _mistake(
+            path,
+            "One of its options has no type. Name each type. To see what the column adds, tune "
+            "once without it, and compare the runs with 'feedline compare'.",
+        )
     contents, defaults = list(map(_content, columns)), _content(InputSpec())
     keys = [key for key in defaults if len({each[key] for each in contents}) > 1]
 

@@ -30,7 +30,8 @@ def refuse_totals(survey: Survey) -> None:
         return
     labels = [name for name, label in survey.spec.labels.items() if label.type == "number"]
     for end, row in ((-1, len(stage) - 1), (0, 0)):
-        names = [n for n in (*labels, *_numbers(survey)) if _is_total(stage[n], end)]
+        totals = (n for n in (*labels, *_numbers(survey)) if _is_total(stage[n], end))
+        names = list(dict.fromkeys(map(survey.spec.column_of, totals)))
         if len(names) > 1 or set(names) & set(labels):
             place, where = stage.locations.locate(row)[2], abridged(list(map(repr, names)))
             raise DataError(

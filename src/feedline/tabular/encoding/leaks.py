@@ -60,13 +60,11 @@ def telling_inputs(fold: Fold, hashes: Bits, split: Split) -> list[str]:
     train, plan = split.rows(0)["train"], split.plan
     rows = _sample(hashes[train])
     groups = plan.groups.codes[train] if plan.groups else None
-    timed = plan.times.columns if plan.times else ()
-    times = {*timed, *(fold.schema.inputs[n].source for n in timed if n in fold.schema.inputs)}
     inputs = [
         (column.name, place)
         for column in fold.schema.inputs.values()
         if (not column.shape or column.type in ("date", "tags"))
-        and not (plan.times and (column.type == "date" or column.source in times))
+        and not (plan.times and (column.type == "date" or column.source in plan.times.columns))
         for place in range(column.size if column.type == "tags" else 1)
     ]
     warnings = []

@@ -15,7 +15,7 @@ data:
   inputs:
     - window: {type: interval, genome: g.fa, length: {int: [200, 1000], step: 400}}
     - age
-    - depth: {choice: [null, rank, {type: number, standardize: {choice: [yes, no]}}]}
+    - depth: {choice: [category, rank, {type: number, standardize: {choice: [yes, no]}}]}
     - bits: {type: sequence, alphabet: {choice: [01, 012]}}
     - words: {type: words.py:Words, params: {grid: [2, 2], size: {choice: [1, 2.5]}}}
 model: {class: mlp, params: {width: 4}}
@@ -63,6 +63,7 @@ def test_choices_are_parameters_and_are_stored_as_written(loaded):
         ("inputs: {choice: [[a], [a, b]]}", "All trials have the same input columns"),
         ("inputs: {a: {type: sequence, length: {uniform: [1, 9]}}}", "length: Each value is enc"),
         ("inputs: {a: {type: sequence, length: {int: [1, 99]}}}", "99 options, and the limit is"),
+        ("inputs: {a: {choice: [null, rank]}}", "tune once without it"),
         ("inputs: {a: {type: {choice: []}}}", "nothing to choose from"),
         ("inputs: {a: {type: {choice: [number, rnak]}}}", "Did you mean 'rank'?"),
         ("inputs: {a: {type: sequence, length: {choice: [0, 9]}}}", "data.inputs.a.length: Exp"),

@@ -92,7 +92,7 @@ def margins_of(windows: Mapping[str, Windows], options: Mapping[str, str]) -> di
 
     An input is left out unless each of its options is exactly the middle of that window.
     """
-    margins = {}
+    margins: dict[str, int] = {}
     for column in {options[name] for name in windows if name in options}:
         cuts = {name: windows.get(name) for name in options if options[name] == column}
         lengths = {name: cut.length for name, cut in cuts.items() if cut and cut.length}

@@ -1,5 +1,6 @@
 """This module decides which kind of split a table gets, and says why."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -89,6 +90,8 @@ def plan_split(
     stage: Stage, spec: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
 ) -> SplitPlan:
     """Plan the split that `spec` gives, or else the first that fits the parsed `stage`."""
+    if spec.options.keys() & inputs.keys():
+        return _plan_for_options(stage, spec, inputs, notice)
     plan = _follow_table(stage, spec, inputs, notice) if _is_open(spec) else _as_given(stage, spec)
     is_drawn_singly = plan.sides is not None and not (
         plan.groups or plan.times or spec.split.random
@@ -104,6 +107,33 @@ def plan_split(
         notice(f"{blank:,} row(s) have no {plan.groups.column!r}, and each is a group of its own.")
     if plan.times and (blank := np.count_nonzero(np.isnan(plan.times.values))):
         notice(f"{blank:,} row(s) have no {_quoted(plan.times)}, and are used for training.")
+    return plan
+
+
+def _plan_for_options(
+    stage: Stage, spec: DataSpec, inputs: Mapping[str, InputSpec], notice: Callable[[str], None]
+) -> SplitPlan:
+    """Plan with each type of the searched columns, until one shows subjects or a time order.
+
+    A column's name says much about it, so each is seen once, under its own name.
+    """
+    by_type: dict[str, dict[str | None, str]] = {}
+    for name in sorted(inputs, key=lambda name: inputs[name].type != "date"):
+        by_type.setdefault(spec.column_of(name), {}).setdefault(inputs[name].type, name)
+    for turn in range(max(map(len, by_type.values()))):
+        taken = {name: [*own.values()][turn % len(own)] for name, own in by_type.items()}
+        for name in set(spec.options.values()):
+            stage.columns[name] = column = copy.copy(stage[taken[name]])
+            column.name = name
+        view = copy.copy(stage)
+        view.columns = {n: stage[n] for n in map(spec.column_of, stage.columns)}
+        own = {name: inputs[option] for name, option in taken.items()}
+        notices: list[str] = []
+        plan = plan_split(view, spec.model_copy(update={"inputs": own}), own, notices.append)
+        if plan.groups or plan.times:
+            break
+    for text in notices:
+        notice(text)
     return plan
 
 
@@ -142,8 +172,7 @@ def _follow_table(
         return _within_named(_as_given(stage, data), lambda: _named(stage, data, unlisted))
     plan = _named(stage, data, unlisted)
     # Without its only input, a model would have nothing to learn from.
-    is_alone = len(set(map(data.column_of, inputs))) == 1
-    spared = dates | {plan and plan.column} | (inputs.keys() if is_alone else set())
+    spared = dates | {plan and plan.column} | (inputs.keys() if len(inputs) == 1 else set())
     candidates = [column for name, column in columns.items() if name not in spared]
     labels = [
         each
