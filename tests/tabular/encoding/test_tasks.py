@@ -108,6 +108,7 @@ NAMES = ["James", "Taylor", "Morgan", "Lee", *(f"Name{letter}" for letter in "ab
         ["A;G", "G;A", "A;A", "G;G"],
         ["(0, 1]", "(1, 2]", "(2, 3]"],
         ["It was late, but it was very good", "It was very good", "Good; would come again"],
+        ['{"a": 1, "b": 2}', '{"a": 2, "b": 2}', "{}"],
         ["[unknown]", "red", "green"],
     ],
 )

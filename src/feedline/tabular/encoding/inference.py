@@ -259,10 +259,10 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         return InputSpec(type="date")
     if digits and _mostly(are_vectors(sample)):
         return InputSpec(type="vector")
-    if not _mostly(are_numbers(sample)) and are_tags(_distinct_cells(column)):
-        return InputSpec(type="tags")
     if (alphabet := known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
         return InputSpec(type="sequence", alphabet=alphabet)
+    if not _mostly(are_numbers(sample)) and are_tags(_distinct_cells(column)):
+        return InputSpec(type="tags")
     if listed:
         return _CATEGORY
     counts = count_spellings(column, CATEGORIES_UNASKED)

@@ -98,8 +98,7 @@ def class_indices(cells: Value, vocabulary: Vocabulary) -> Value:
 
 def multi_hot(cells: Value, tags: Sequence[str], separator: str) -> Value:
     """Return float32 `[rows, tags]`, as `cells.tags.multi_hot` does for cleaned cells."""
-    forms = ("NFC", "NFD")
-    plain = {unicodedata.normalize(form, tag): i for i, tag in enumerate(tags) for form in forms}
+    plain = {t: i for i, tag in enumerate(tags) for t in (tag, unicodedata.normalize("NFD", tag))}
     quotings = repr, json.dumps, '"{}"'.format
     quoted = {quote(tag): place for tag, place in plain.items() for quote in quotings}
     bare = {tag: place for tag, place in plain.items() if tag not in NO_TAG}

@@ -122,7 +122,7 @@ class LabelLoss:
         weight = getattr(self.criterion, "pos_weight", None)
         if self._is_one_logit(output) and weight is not None and weight.numel() == 1:
             output = output if self.label.positive else -output
-            target = (target == self.label.positive).float().unsqueeze(1)
+            target = (target if self.label.positive else 1 - target).float().unsqueeze(1)
         else:
             output = self.adapter.output(self._for_each_class(output))
             target = self.adapter.target(target, self.label.size)

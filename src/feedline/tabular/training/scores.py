@@ -44,7 +44,7 @@ def truth_of(table: Table, label: Label) -> tuple[NDArray[Any], NDArray[Any]]:
     present = ~np.asarray(table[label.missing])
     if label.form == "multilabel":
         tasks = np.where(present, np.asarray(table[label.name]).astype(np.int8), np.int8(NO_VALUE))
-        return (rows := present.any(axis=1)), tasks[rows]
+        return (rows := np.asarray(present.any(axis=1))), tasks[rows]
     values = np.asarray(table[label.name])[present]
     if label.form == "number":
         values = values.astype(np.float64) * label.scale + label.mean

@@ -17,7 +17,7 @@ _SEPARATORS = "|;,"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 LIST = rf"""[\[{{](?:{_QUOTED}|[^\[\]{{}}'"])*[\]}}]|\((?:{_QUOTED}|[ ,])*\)|set\(\)"""
 """A list, a set or a tuple of text, as Python, NumPy, JSON or PostgreSQL spell it."""
-_LIST = re.compile(LIST)
+_LIST, _MAPPING = re.compile(LIST), re.compile(rf"\{{\s*(?:{_QUOTED})\s*:")
 NO_TAG = ("None", "null", "NULL", "nan", "NaN", "(", ")", "()", "set()")
 """In a list, these are no tags unless they are quoted."""
 _FREE_SHARE, _FEWEST_SORTED = 0.3, 5
@@ -103,6 +103,8 @@ def are_tags(cells: Collection[str]) -> bool:
     separator = separator_of(cells)
     sets = [tags for cell in cells if (tags := split_tags(cell, separator))]
     if not (several := [tags for tags in sets if len(tags) > 1]):
+        return False
+    if any(map(_MAPPING.match, cells)):
         return False
     if fmean(map(is_list, cells)) > 0.5:
         counts = Counter(tag for tags in sets for tag in tags)
