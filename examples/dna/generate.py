@@ -1,35 +1,52 @@
-"""Write DNA in which half of the sequences hold a motif: python generate.py sequences.csv"""
+"""Write a small genome, and a BED file of sites at which three factors bind or do not.
 
-import csv
+python generate.py FOLDER
+"""
+
 import random
 import sys
 from pathlib import Path
+from textwrap import fill
 
-MOTIF = "TGACGTCATT"
+# Each factor's motif, and how far it lies from a site's middle. A short window misses the last.
+FACTORS = {
+    "tf_near": ("TGACGTCATT", range(-20, -10)),
+    "tf_middle": ("GGGAATTTCC", range(10)),
+    "tf_far": ("CACGTGGCTA", range(40, 60)),
+}
+SITES, SPACING = 400, 200
 COMPLEMENT = str.maketrans("ACGT", "TGCA")
 
 
-def sequence(draws: random.Random, bound: bool) -> str:
-    """50 to 70 letters. The motif lies anywhere, on either strand, with a wrong letter at times."""
-    letters = draws.choices("ACGT", k=draws.randint(50, 70))
-    if bound:
-        motif = MOTIF if draws.random() < 0.5 else MOTIF.translate(COMPLEMENT)[::-1]
-        start = draws.randrange(len(letters) - len(motif))
-        for offset, letter in enumerate(motif):
-            if draws.random() > 0.03:
-                letters[start + offset] = letter
-    return "".join(letters)
+def reverse_complement(letters: str) -> str:
+    return letters.translate(COMPLEMENT)[::-1]
 
 
-def main(path: Path) -> None:
+def site(draws: random.Random) -> tuple[str, list[str]]:
+    """Return the letters around a site, and its labels. A dot is a label that was not measured."""
+    letters, labels = draws.choices("ACGT", k=SPACING), []
+    for motif, offsets in FACTORS.values():
+        if is_bound := draws.random() < 0.4:
+            start = SPACING // 2 + draws.choice(offsets)
+            letters[start : start + len(motif)] = draws.choice([motif, reverse_complement(motif)])
+        labels.append("." if draws.random() < 0.1 else str(int(is_bound)))
+    return "".join(letters), labels
+
+
+def main(folder: Path) -> None:
     draws = random.Random(0)
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["name", "chrom", "sequence", "bound"])
-        for row in range(3000):
-            bound = draws.random() < 0.5
-            chrom = f"chr{draws.randint(1, 8)}"
-            writer.writerow([f"site{row}", chrom, sequence(draws, bound), "yes" if bound else "no"])
+    with (folder / "genome.fa").open("w") as genome, (folder / "sites.bed").open("w") as bed:
+        print("#chrom", "start", "end", "name", "score", "strand", *FACTORS, sep="\t", file=bed)
+        for chrom in (f"chr{number}" for number in range(1, 9)):
+            print(f">{chrom}", file=genome)
+            parts = []
+            for number in range(SITES):
+                (letters, labels), strand = site(draws), draws.choice("+-")
+                parts.append(letters if strand == "+" else reverse_complement(letters))
+                middle = number * SPACING + SPACING // 2
+                place = chrom, middle - 10, middle + 10, f"{chrom}_site{number}", 0, strand
+                print(*place, *labels, sep="\t", file=bed)
+            print(fill("".join(parts), 60), file=genome)
 
 
 if __name__ == "__main__":
