@@ -50,7 +50,10 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """From a table to a tuned PyTorch model. Begin with: feedline tune DATA --label COLUMN"""
+    """Tune a PyTorch model on a table, sweep a command, and look at the results of any sweep.
+
+    Begin with: feedline tune DATA --label COLUMN
+    """
 
 
 def main() -> None:

@@ -23,6 +23,11 @@ DataIdentity = Callable[[], str | int | None]
 
 VERSION = 4
 
+_FOR_ANY_RANKS = (
+    " For states that resume on any number of ranks, let the loader split the rows: give it "
+    "global_batch_size= and shuffle=, and neither a DistributedSampler nor sharded=True."
+)
+
 _TYPES: dict[str, tuple[type, ...]] = {
     "version": (int,),
     "seed": (int,),
@@ -138,7 +143,8 @@ def load(state: Mapping[str, Any], layout: RankLayout, data: DataIdentity) -> Po
     own, size = _settings(layout, data), "global_batch_size"
     position = Position(*(state[key] for key in Position._fields))
     if position.offset:
-        check_same(state, own, "shards", "number of ranks with rows of their own (world size)")
+        ranks = "number of ranks with rows of their own (world size)"
+        check_same(state, own, "shards", ranks, _FOR_ANY_RANKS)
         check_same(state, own, "readers", "number of workers on its iterable dataset")
     check_same(state, own, "seed", "seed")
     check_same(state, {"order": layout.order.name_for(state["order"])}, "order", "order")
@@ -214,11 +220,14 @@ def _is_change(value: Any) -> bool:
     return all(map(is_count, position)) and (size is None or (is_count(size) and size > 0))
 
 
-def check_same(state: Mapping[str, Any], own: Mapping[str, Any], key: str, what: str) -> None:
+def check_same(
+    state: Mapping[str, Any], own: Mapping[str, Any], key: str, what: str, advice: str = ""
+) -> None:
     if state[key] != own[key]:
         raise StateMismatch(
             f"The {what} is {state[key]!r} in the saved state, but {own[key]!r} in this loader. "
             "Build the loader as it was, or start at an epoch with set_epoch and load no state."
+            f"{advice}"
         )
 
 

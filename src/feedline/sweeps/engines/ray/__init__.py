@@ -22,7 +22,9 @@ _TUNE_NEEDS = ("fsspec", "pandas", "pyarrow", "requests")
 def open_ray(
     options: "EngineOptions", workload: "Work", observer: "Observer"
 ) -> Iterator["WorkerPool"]:
-    advice = "Or leave out --engine ray: on one machine, the local engine gives the same trials."
+    advice = (
+        "Or use the local engine, which is the default. On one machine it gives the same trials."
+    )
     require_ray("The ray engine", advice, tune=False)
     from feedline.sweeps.engines.plan import jobs_for
     from feedline.sweeps.engines.pool import WorkerPool
