@@ -49,4 +49,4 @@ def _listed(ports: Iterable["Port"]) -> list[str]:
     groups = defaultdict(list)
     for port in ports:
         groups[f"{port.signature}. {port.description}"].append(port.name)
-    return [f"  {abridged(names)}: {how}" for how, names in groups.items()]
+    return [f"  {abridged(names, 50)}: {how}" for how, names in groups.items()]

@@ -97,11 +97,11 @@ def predict(
     resources = results.manifest.experiment.resources
     with watching() as observer, redirect_stdout(sys.stderr), in_foreground(resources) as device:
         predictor = Predictor(results, None, device)
-        for sentence in describe_decisions(results.binary_labels, predictor.thresholds(given)):
-            observer.note(sentence)
         frames = predictor.frames(data, observer, threshold=given, allow_empty=allow_empty or ())
         with writing_to(out):
             written = write_predictions(frames, out, raw=raw)
+        for sentence in describe_decisions(results.binary_labels, predictor.thresholds(given)):
+            observer.note(sentence)
     _tell_of_escapes(written.escaped)
     say_written(out, f"Wrote {counted(written.rows, 'row')} to {out}")
 

@@ -174,5 +174,8 @@ def _left_out_notices(left_out: dict[str, str]) -> list[str]:
         by_reason.setdefault(reason, []).append(repr(name))
     notices = [f"Left out {abridged(names)}: {reason}." for reason, names in by_reason.items()]
     if notices:
-        notices[-1] += " To use such a column, list it with its type under data.inputs."
+        notices[-1] += (
+            " To use such a column, list it with its type under data.inputs, in the experiment "
+            "file that `feedline init` prints."
+        )
     return list(map(Omission, notices))
