@@ -1,5 +1,6 @@
 """How much of this machine the process may use, found without importing torch."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -71,3 +72,9 @@ def usable_gpus() -> int:
     count = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"
     answer = subprocess.run([sys.executable, "-P", "-c", count], capture_output=True, check=False)
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
+
+
+def release_free_memory() -> None:
+    """Give the heap's free pages back to the system, if the C library is glibc."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feedline.common.machine import release_free_memory
 from feedline.data.loader import Loader, Rng
 from feedline.data.loader.devices import keep_resident, upload
 from feedline.data.loader.loader import seed_own_generators
@@ -32,6 +33,9 @@ _ROWS_AT_ONCE = 8192
 # An evaluation batch passes through the model whole, so it is smaller.
 _VALUES_EVALUATED = 2**16
 _ROWS_EVALUATED = 2048
+# Each batch's small results stay in the heap, between the holes that its large inputs leave. glibc
+# cannot reuse such a hole for the next batch, so a pass would come to hold the whole dense table.
+_VALUES_PER_TRIM = 2**24
 
 # Trials share these, and with them the copy that a loader keeps on a GPU.
 _narrowed: WeakKeyDictionary[Table, dict[frozenset[str], Table]] = WeakKeyDictionary()
@@ -179,10 +183,15 @@ class EvaluationBatches:
         pipeline, table = pipeline.packing(table)
         rows = evaluated_rows(pipeline.schema, config)
         self.loader = pipeline.loader(table, rows, training=False, seed=0)
-        self._wiring = pipeline.wiring
+        self._wiring, values = pipeline.wiring, rows * pipeline.schema.in_features
+        self._trim_every = (
+            -(-_VALUES_PER_TRIM // values) if pipeline.dist.device.type == "cpu" else 0
+        )
 
     def __iter__(self) -> Iterator[Batch]:
-        for stored in self.loader:
+        for number, stored in enumerate(self.loader, 1):
+            if self._trim_every and not number % self._trim_every:
+                release_free_memory()
             yield _batch(stored, self._wiring, self.loader.current.weight)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from feedline.common import locks
+from feedline.common.machine import release_free_memory
 from feedline.common.permissions import make_private_folder
 from feedline.common.usercode import Code
 from feedline.errors import ArgumentError, DataError, WorkFailed, is_out_of_room
@@ -83,6 +84,7 @@ def prepare(
                 if on_disk and source_digest(spec, source, code, report) != digest:
                     raise DataError(f"The data of {origin} changed while it was read. Try again.")
                 entry.commit(folder, built, origin)
+            release_free_memory()  # The driver lives on beside its workers.
         folder.touch()
         lease = _Lease(folder)
     for table in (getattr(fold, split) for fold in built.folds for split in SPLITS):
