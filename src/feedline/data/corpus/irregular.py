@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.data.corpus.base import Columns, Part, Types, merge
-from feedline.data.table.columns import Column, Text, Values
+from feedline.data.table.columns import Column, Sparse, Text, Values
 from feedline.data.table.content import StoredType
 
 
@@ -40,6 +40,7 @@ def _has(column: Column, kind: StoredType) -> bool:
     """Tell whether the column has this type. In a Mix, its integers may be narrower."""
     if isinstance(column, Text):
         return isinstance(column, Values) == (kind.kind == "values")
+    assert not isinstance(column, Sparse)
     return column.values.dtype.kind != "f" or column.values.dtype == kind.dtype
 
 

@@ -423,6 +423,7 @@ def _arrow_array(column: Column) -> Any:
         return _binary(column.utf8, pa.large_string() if is_text else pa.large_binary())
     if isinstance(column, Dense):
         return _from_numpy(column.values)
+    assert isinstance(column, Ragged)
     return pa.LargeListArray.from_arrays(_from_numpy(column.offsets), _from_numpy(column.values))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.common.usercode import Code
 from feedline.data.table.blocks import Block, BlockedColumns
-from feedline.data.table.columns import Array
+from feedline.data.table.columns import Array, Dense
 from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.column_types.number import NumberColumn, scaled
 from feedline.tabular.encoding.encoders import Encoders
@@ -58,6 +58,7 @@ def _encode(
             for row in np.flatnonzero(((piece < low) | (piece > high)).any(axis=1)):
                 name = columns[part.start + row].name
                 bounded = numbers[name].transform(piece[row])
+                assert isinstance(bounded.values, Dense)
                 values[part.start + row] = bounded.values.values
                 unknown[name] += bounded.unknown
         yield values, missing

@@ -77,8 +77,8 @@ class Entries(NamedTuple):
 
     def absent(self) -> NDArray[np.bool_]:
         """Mark the rows that are NaN throughout."""
-        is_full = np.diff(self.offsets) == self.width
-        return self.row_sums(np.isnan(self.values)) == self.width if is_full.any() else is_full
+        marked: NDArray[np.bool_] = np.diff(self.offsets) == self.width
+        return self.row_sums(np.isnan(self.values)) == self.width if marked.any() else marked
 
 
 def densified(cells: pl.Series) -> pl.Series:

@@ -66,6 +66,7 @@ class SequenceColumn(ColumnType):
     def transform_for(self, column: StagedColumn) -> Callable[[Any], Encoded]:
         def dense(piece: pl.Series) -> Encoded:
             rows, missing, unknown = self.transform(piece)
+            assert isinstance(rows, Ragged)
             return Encoded(Dense(rows.values.reshape(-1, self.length)), missing, unknown)
 
         full = all(_lengths(piece).min() >= self.length for piece in column)

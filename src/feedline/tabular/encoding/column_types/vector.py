@@ -85,17 +85,17 @@ class VectorColumn(Bounded):
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
         if sparse := any(isinstance(dtype, SparseRows) for dtype in column.dtypes):
-            mean, scale, *extremes = sparse_statistics(column, training)
+            mean, scale, lowest, highest = sparse_statistics(column, training)
         else:
             mean, scale = moments(column.among(training))
         scaling = (mean, scale) if spec.standardize else ((0.0,) * len(mean), (1.0,) * len(mean))
         given = _array_shapes(column, len(mean))
         shape = tuple(spec.shape or (given[0] if len(given) == 1 else ()))
         others = tuple(each for each in given if each != shape)
-        fitted = cls(*scaling, mean, shape, others)
+        fitted = cls(scaling[0], scaling[1], mean, shape, others)
         if not sparse:
             return fitted.with_bounds(column, training, scale)
-        low, high = bounds_of(extremes[0], extremes[1], scale)
+        low, high = bounds_of(lowest, highest, scale)
         return replace(fitted, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     @property
@@ -124,6 +124,7 @@ class VectorColumn(Bounded):
             settings = np.array([*bounds, self.mean, self.scale, self.fill])
             return encode_sparse(piece, settings, self.layout.shape)
         rows, missing, bounded = self.encode(piece, self.mean, self.scale, self.fill)
+        assert isinstance(rows, Dense)
         return Encoded(Dense(rows.values.reshape(len(piece), *self.layout.shape)), missing, bounded)
 
 
