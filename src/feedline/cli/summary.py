@@ -242,14 +242,13 @@ def _print_tasks(results: TableResults) -> None:
 
 
 def _print_choices(results: TableResults) -> None:
-    from feedline.report.choices import HEADER, caveats_of, effects_of  # It imports Optuna.
+    from feedline.report.choices import HEADER, effects_of, note_for  # It imports Optuna.
 
     for effect in effects_of(results):
         say()
         say(f"{effect.name}: {effect.verdict}", "bold")
         print_table(HEADER, effect.rows)
-    for caveat in caveats_of(results):
-        say(f"  {caveat}", "dim")
+    say(f"  {note_for(results)}", "dim")
 
 
 def _validation(record: TrialRecord, metric: str) -> str:

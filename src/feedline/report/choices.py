@@ -62,27 +62,51 @@ def effects_of(results: Results) -> list[ChoiceEffect]:
         cost = results.study.objective.cost
         options.sort(key=lambda each: cost(median(each.scores) if each.scores else None))
         rows = [_row(option, options[0]) for option in options]
-        effects.append(ChoiceEffect(brief, rows, _verdict(options, CHANCE / len(names))))
+        fair = _comparable(results, name, options)
+        verdict = _why_untested(results, own) or _verdict(fair, CHANCE / len(names))
+        effects.append(ChoiceEffect(brief, rows, verdict))
     return effects
 
 
-def caveats_of(results: Results) -> list[str]:
-    """Say what the figures are, and why they may mislead in this run."""
-    notes = [
+def note_for(results: Results) -> str:
+    return (
         f"The figures are the trials' {results.study.metric}, and the effect is the distance to "
         "the best median. The trials also differ in their seeds and their other parameters."
+    )
+
+
+def _why_untested(results: Results, records: list[TrialRecord]) -> str | None:
+    """The test assumes that the trials of equally good options are interchangeable."""
+    reasons, fixes = [], []
+    if any(results.manifest.settings_of(record).search.tpe for record in records):
+        reasons.append("TPE gives the early leader more trials, and better ones")
+        fixes.append("search.sampler to grid or random")
+    if any(record.state == "pruned" for record in records):
+        reasons.append("pruning wrongs an option that learns slowly")
+        fixes.append("search.pruner to none")
+    text = f"Not tested, since {', and '.join(reasons)}. To compare, set {', and '.join(fixes)}."
+    return text if reasons else None
+
+
+def _comparable(results: Results, name: str, options: list[Option]) -> list[Option]:
+    """Leave out the trials whose other parameters were not equally likely under each option."""
+
+    def others(record: TrialRecord) -> str:
+        params = {n: v for n, v in record.params.items() if not f"{n}.".startswith(f"{name}.")}
+        return json.dumps(params, sort_keys=True)
+
+    # A changed search begins again with its `start_with` points, or with its grid.
+    first = max((end for end, _ in results.manifest.earlier_settings), default=0)
+    first += len(results.settings.search.start_with)
+    options = [Option(o.title, [r for r in o.records if r.number >= first]) for o in options]
+    if results.settings.search.sampler != "grid":
+        return options
+    # An unfinished grid has given its last option only the first values of the other parameters.
+    reached = [{*map(others, o.records)} for o in options if len(o.scores) >= _FEWEST]
+    return [
+        Option(o.title, [r for r in o.records if all(others(r) in each for each in reached)])
+        for o in options
     ]
-    if any(record.state == "pruned" for record in results.study.trials.values()):
-        notes.append(
-            "A pruned trial counts with the best score that it reached, which wrongs an option "
-            "that learns slowly. For a fair comparison, set search.pruner to none."
-        )
-    if results.settings.search.tpe is not None:
-        notes.append(
-            "TPE gives the early leader more trials, and better ones. For a fair comparison, set "
-            "search.sampler to grid or random."
-        )
-    return notes
 
 
 def _row(option: Option, leader: Option) -> list[str]:
@@ -101,7 +125,7 @@ def _row(option: Option, leader: Option) -> list[str]:
 
 def _verdict(options: list[Option], chance: float) -> str:
     """Test by the trials' ranks, as the importances do."""
-    tried = [option for option in options if len(option.records) >= _FEWEST]
+    tried = [option for option in options if len(option.scores) >= _FEWEST]
     if len(tried) < 2:
         return f"Too few trials to tell: an option needs {_FEWEST}."
     levels = {record: float(n) for n, option in enumerate(tried) for record in option.records}

@@ -71,7 +71,7 @@ def _of_table(results: TableResults) -> dict[str, Any]:
         "choices": {
             "effects": choices.effects_of(results),
             "header": choices.HEADER,
-            "caveats": choices.caveats_of(results),
+            "note": choices.note_for(results),
         },
         "curves": search_plots.learning_curves(results),
     }

@@ -1,6 +1,10 @@
 """Sweeps whose trials encode an input in different ways."""
 
+import json
+import os
 import re
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +14,7 @@ from torch import nn
 
 import feedline as fl
 from feedline.errors import RunError
+from feedline.sweeps.runs.folder import RunFolder
 from feedline.tabular.encoding import cache
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project", "foreground")]
@@ -71,7 +76,58 @@ def test_the_best_trial_has_its_own_encoders_everywhere(command):
     assert "test rows" in compared
 
 
-def test_a_killed_sweep_resumes_to_the_same_result(tune_here, monkeypatch):
+COUNTED = """
+class Counted:
+    def __init__(self, size):
+        self.size = size
+
+    def fit(self, values):
+        with open("fits", "a") as fits:
+            print(self.size, file=fits)
+
+    def transform(self, values):
+        return [[float(value)] * self.size for value in values]
+"""
+WAITING = """
+if "WAIT" in os.environ and self.training and Path("run/trials").exists():
+    if Path("run/journal.jsonl").read_text().count('"complete"') >= 9:
+        Path("waiting").touch()
+        signal.pause()
+"""
+
+
+@pytest.mark.usefixtures("preloaded")
+def test_16_trials_over_4_variants_encode_4_times_and_survive_a_kill(project, outcome, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(project.folder / "cache"))
+    Path("counted.py").write_text(COUNTED)
+    sizes = {"a": {"int": [1, 4]}, "b": 500}
+    inputs = {n: {"type": "counted.py:Counted", "params": {"size": s}} for n, s in sizes.items()}
+    rates = {"name": "Adam", "lr": {"choice": [0.001, 0.002, 0.003, 0.004]}}
+    experiment = project.experiment(
+        forward=WAITING,
+        data={"inputs": inputs},
+        train={"epochs": 2, "optimizer": rates},
+        search={"sampler": "grid", "trials": 16},
+    )
+    with project.start("tune", experiment, "--out", "run", "--jobs", 1, WAIT="") as driver:
+        while not Path("waiting").exists():
+            assert driver.poll() is None, driver.communicate()[1]
+            time.sleep(0.01)
+        os.killpg(driver.pid, signal.SIGKILL)
+    assert driver.returncode == -signal.SIGKILL
+    assert (fl.Run("run").trials["state"] == "complete").sum() in range(9, 16)
+    project.run("tune", "run", "--jobs", 1)
+
+    assert Path("fits").read_text().split() == ["1", "2", "3", "4", "500"]
+    once = 300 * 500 * 4
+    assert once < sum(file.stat().st_size for file in Path("cache").rglob("*.table")) < 1.1 * once
+    counts = fl.Run("run").trials["data.inputs.a.params.size"].value_counts()
+    assert sorted(counts.rows()) == [(1, 4), (2, 4), (3, 4), (4, 4)]
+    project.run("tune", experiment, "--out", "whole", "--jobs", 1)
+    assert outcome("run") == outcome("whole")
+
+
+def test_a_sweep_resumes_to_the_same_result_without_its_cache(tune_here, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CHECKPOINT_SECONDS", "always")
     search = {"trials": 4, "folds": 2, "sampler": {"name": "tpe", "startup": 2}}
     experiment = {"data": DATA, "train": {"epochs": 3}, "search": search}
@@ -140,10 +196,50 @@ def test_show_gives_each_effect_with_its_spread_and_its_doubts(command):
     cells = np.median(worse), np.median(worse) - np.median(better), worse.min(), worse.max()
     row = re.search(r"^ +category +5 +0 +0 +(.*)", shown, re.MULTILINE)[1].split()
     np.testing.assert_allclose(list(map(float, row)), cells, rtol=5e-3)
-    assert "fair comparison" not in shown
 
     pruning = {"name": "asha", "grace": 1, "reduction": 2}
-    fl.tune(searching(experiment, sampler="tpe", pruner=pruning, trials=8), out="tpe", quiet=True)
-    shown = command("show", "tpe").stdout
-    assert "A pruned trial counts" in shown
-    assert "TPE gives the early leader" in shown
+    for reason, search in ("TPE", {"sampler": "tpe"}), ("pruning", {"pruner": pruning}):
+        fl.tune(searching(experiment, trials=10, **search), out=reason, quiet=True)
+        assert f"a: Not tested, since {reason}" in command("show", reason).stdout
+
+
+def test_an_unfinished_grid_compares_options_only_where_both_have_trials(command):
+    """The options encode alike, but the second has had only the rates that learn nothing."""
+    inputs = {"colour": {"type": "category", "max_categories": {"choice": [5, 6]}}, "a": None}
+    rates = [*(n * 1e-7 for n in range(1, 5)), *(n / 200 for n in range(6, 22))]
+    train = {"epochs": 1, "batch_size": 16, "optimizer": {"name": "Adam", "lr": {"choice": rates}}}
+    experiment = GRID | {"data": DATA | {"inputs": inputs}, "train": train}
+    fl.tune(searching(experiment, ensemble=False), out="run", trials=24, quiet=True)
+    assert "The differences are within the reach of chance." in command("show", "run").stdout
+
+
+CLIP = """
+class Clip:
+    def __init__(self, ends, scale):
+        self.high, self.scale = ends["int"][1], scale["uniform"][1]
+
+    def transform(self, values):
+        return [min(float(value), self.high) * self.scale for value in values]
+"""
+
+
+def test_an_argument_that_only_looks_like_a_space_stays_a_constant():
+    Path("clip.py").write_text(CLIP)
+    params = {"ends": {"int": [0, 1]}, "scale": {"uniform": [0, 2]}}
+
+    def experiment(params):
+        return GRID | {"data": DATA | {"inputs": {"a": {"type": "clip.py:Clip", "params": params}}}}
+
+    encoded = fl.encode("data.csv", "kind", inputs=experiment(params)["data"]["inputs"])
+    assert encoded.train["a"].max() == 2
+    whole = fl.tune(experiment(json.dumps(params)), out="whole", quiet=True)
+    assert len(whole.trials) == 2
+    for name, resumed in ("folder", "folder"), ("mapping", experiment(params)):
+        fl.tune(experiment(params) | {"version": 1}, out=name, trials=1, quiet=True)
+        folder = RunFolder(Path(name))
+        stored = folder.metadata(dict) | {"first_format": 2}
+        stored["experiment"]["version"] = 1
+        stored["experiment"]["data"]["inputs"]["a"]["params"] = params
+        folder.write_metadata(stored)
+        run = fl.tune(resumed, out=name, trials=2, quiet=True)
+        assert run.predict("data.csv").equals(whole.predict("data.csv"))

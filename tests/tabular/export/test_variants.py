@@ -32,11 +32,12 @@ def mixed(tuned, monkeypatch):
     columns = {"start": STARTS, "end": STARTS + 2, "depth": depth, "code": STARTS % 3, "y": y}
     frame = pl.DataFrame(columns).with_columns(chrom=pl.lit("chr1"))
 
-    def mixed(lengths, trials, model=None, **inputs):
+    def mixed(lengths, trials, model=None, strands=None, **inputs):
+        rows = frame.with_columns(strand=pl.Series(strands)) if strands else frame
         window = {"type": "interval", "genome": "genome.fa", "length": {"choice": lengths}}
         search = {"sampler": "grid", "trials": trials, "ensemble": True, "folds": 2}
         inputs = {"w": window, **inputs}
-        return frame, tuned(frame, ["y"], inputs=inputs, search=search, model=model)
+        return rows, tuned(rows, ["y"], inputs=inputs, search=search, model=model)
 
     return mixed
 
@@ -56,6 +57,27 @@ def test_members_share_an_input_where_they_can(mixed, exported, model, capsys):
     assert [port.name for port in file.session.get_inputs()] == ["w", "depth"]
     file.assert_agrees(lettered)
     assert "different forms" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lengths", [[8, 20], [7, 13]])
+def test_the_middle_of_the_longest_window_is_the_shorter_one_on_both_strands(
+    mixed, exported, lengths
+):
+    frame, run = mixed(lengths, 2, strands=["+", "-"] * 60)
+    complement = str.maketrans("ACGT", "TGCA")
+    longest = enumerate(windows(lengths[1]))
+    letters = [w[::-1].translate(complement) if row % 2 else w for row, w in longest]
+    stored = run._predictor.encoders[0].transform(frame)[f"w (length={lengths[1]})"]
+    found = ["".join("NACGT"[code] for code in row) for row in stored.tolist()]
+    assert lengths[1] % 2 or found == letters  # An odd window has no exact centre here.
+    assert run.predict({"w": found}).equals(run.predict(frame))
+    file = exported(run)
+    file.assert_agrees(pl.DataFrame({"w": [*found, "NA", ""], "x": 0}))
+    short = pl.DataFrame({"w": [found[0], found[1][: lengths[0]]]})
+    with pytest.raises(DataError, match=f"row 2: 'w' has {lengths[0]} letters, but the ensemble"):
+        run.predict(short)
+    with pytest.raises(Exception, match=f"'w' has a window of fewer than {lengths[1]} letters"):
+        file.predict(short)
 
 
 def test_the_ensemble_is_the_mean_of_its_members_each_with_its_own_encoders(mixed):
@@ -86,6 +108,10 @@ def test_options_that_cannot_share_an_input_each_get_one(mixed, exported, capsys
     )
     with pytest.raises(DataError, match=r"or letters in the columns 'w \(length=8\)', 'w \(le"):
         run.predict(frame.select("code", w=options["w (length=11)"]))
+    for lacking in "code", "start":
+        with pytest.raises(DataError, match=f"no column '{lacking}'") as error:
+            run.predict(frame.drop(lacking))
+        assert "type=" not in str(error.value)
 
 
 def test_an_option_that_no_member_takes_is_not_needed(mixed, exported):

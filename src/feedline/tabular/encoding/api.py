@@ -15,8 +15,9 @@ from feedline.errors import ArgumentError
 from feedline.sweeps.runs.upgrade import is_in_earlier_run
 from feedline.sweeps.settings.messages import reworded
 from feedline.sweeps.settings.mistakes import dotted
+from feedline.sweeps.settings.spaces import spaces_in
 from feedline.tabular.encoding.cache import prepare
-from feedline.tabular.encoding.choices import inputs_by_name, is_searched
+from feedline.tabular.encoding.choices import inputs_by_name
 from feedline.tabular.encoding.encoder_classes import name_classes
 from feedline.tabular.encoding.encoders import Encoders
 from feedline.tabular.encoding.schema import Schema
@@ -70,7 +71,7 @@ def encode(
         raise ArgumentError(f"seed is {seed!r}. Give a whole number.")
     inputs, objects = name_classes(inputs)
     for name, column in inputs_by_name(inputs).items():
-        if is_searched(column):
+        if any(place[:1] != ("params",) for place, _ in spaces_in(column)):
             raise ArgumentError(
                 f"inputs.{name} has a search space, but fl.encode makes one encoding. Search it "
                 "with fl.tune, or pass the value that your trial has drawn."

@@ -8,6 +8,7 @@ option of each searched input, under the input's plain name. Those options are i
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, Self
 
 from pydantic import (
@@ -92,7 +93,12 @@ class SearchedData(DataSpec):
             return check(value)
         # The checks of the columns' roles need the plain names.
         firsts = {name: next(iter(options.values())) for name, options in searched.items()}
-        DataSpec.model_validate({**value, "inputs": inputs | firsts})
+        plain = DataSpec.model_validate({**value, "inputs": inputs | firsts})
+        taken = {*inputs, *plain.labels, *plain.meta, *chain(*plain.split.columns().values())}
+        for name, options in searched.items():
+            for option in taken & options.keys():
+                text = f"One of its options is called {option!r}, as a column is. Rename that one."
+                raise _mistake(("inputs", name), text)
         every = (searched.get(name) or {name: column} for name, column in inputs.items())
         data = check({**value, "inputs": {n: c for each in every for n, c in each.items()}})
         data._choices = {name: inputs[name] for name in searched}

@@ -2,6 +2,7 @@
 
 import codecs
 import datetime
+import json
 from collections import Counter
 from collections.abc import Collection, Mapping
 from os import PathLike, fspath
@@ -18,6 +19,7 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    field_serializer,
     field_validator,
     model_serializer,
     model_validator,
@@ -28,6 +30,7 @@ from pydantic_core import CoreSchema
 from feedline.common.usercode import is_reference
 from feedline.errors import suggest
 from feedline.sweeps.settings.sections import Count, Settings
+from feedline.sweeps.settings.spaces import spaces_in
 from feedline.tabular.encoding.rules import Rules
 
 EMBEDDED_TEXT = "{type: text, embed: sentence-transformers/all-MiniLM-L6-v2}"
@@ -97,6 +100,11 @@ _Separator = Annotated[str, Field(min_length=1, max_length=1, pattern=r"^[\x00-\
 def registered_type(name: str) -> RegisteredType:
     """A multilabel is staged as text, as tags are."""
     return _CUSTOM if is_reference(name) else INPUT_TYPES["tags" if name == "multilabel" else name]
+
+
+def constant_params(params: Any) -> Any:
+    """Return an encoder's `params` as JSON text if any would be taken for a search space."""
+    return json.dumps(params) if any(spaces_in(params)) else params
 
 
 class _ColumnSpec(Settings):
@@ -198,7 +206,19 @@ class InputSpec(_ColumnSpec):
     embed: str | None = Field(default=None, min_length=1)
     """image, text: a frozen model that makes a vector of it, by name on the hub or by folder."""
     params: dict[str, JsonValue] = Field(default={})
-    """file.py:Encoder: the arguments of its constructor."""
+    """file.py:Encoder: the arguments of its constructor. As JSON text, they are never searched."""
+
+    @field_validator("params", mode="before", json_schema_input_type=dict[str, JsonValue] | str)
+    @classmethod
+    def _read_json(cls, params: object) -> object:
+        try:
+            return json.loads(params) if isinstance(params, str) else params
+        except ValueError:
+            return params
+
+    @field_serializer("params")
+    def _keep_constant(self, params: dict[str, JsonValue]) -> Any:
+        return constant_params(params)
 
     @field_validator("genome", mode="before")
     @classmethod

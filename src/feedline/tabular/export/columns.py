@@ -150,6 +150,9 @@ class FoldColumns:
         known = {letter: code for letter, code in coded if code}
         codes = look_up(letters(cells), known | {"": _PADDING}, 0)
         if margin:
+            given, longest = (codes > _PADDING).count(), encoder.length + 2 * margin
+            problem = f"{column.source!r} has a window of fewer than {longest:,} letters"
+            codes = codes.refusing((given > 0) & (given < longest), problem)
             codes = codes.fit(end := margin + encoder.length, _PADDING).slice(margin, end)
         lengths = (codes > _PADDING).count()
         if not encoder.truncate:

@@ -98,6 +98,39 @@ def test_the_model_runs_once_for_all_folds_and_again_when_it_changes(prepare, mo
     assert prepare(photos, **settings).fingerprint != first.fingerprint
 
 
+def test_each_choice_of_a_model_encodes_as_it_would_alone(models, monkeypatch, foreground):
+    monkeypatch.chdir(models)
+    shutil.copytree("bert", "first")
+    Path("first/1_Pooling").mkdir()
+    Path("first/1_Pooling/config.json").write_text(json.dumps({"pooling_mode_cls_token": True}))
+    Path("net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(1, 1)\n"
+        "    def forward(self, x): return super().forward(x.float().sum(1, keepdim=True))\n"
+    )
+    rows = {"x": TEXTS * 10, "y": np.random.default_rng(0).normal(size=60)}
+    options = [{"embed": "bert"}, {"embed": "first"}, {"tokenizer": "bert", "length": 3}]
+    options = [{"type": "text", **each} for each in [*options, {"tokenizer": "bert"}]]
+
+    def tuned(column, out, **search):
+        data = {"labels": ["y"], "inputs": {"x": column}, "split": "random"}
+        experiment = {"data": data, "model": {"class": "net.py:Net"}, "search": search}
+        experiment["train"] = {"epochs": 1, "optimizer": "Adam"}
+        return fl.tune(experiment, data=rows, out=out, quiet=True)
+
+    run = tuned({"choice": options}, "run", sampler="grid", pruner="none")
+    for number, option in enumerate(options):
+        alone = tuned(option, f"alone{number}", trials=number + 1, pruner="none")
+        found, expected = (r.trials.filter(number=number)["val_loss"].item() for r in (run, alone))
+        assert found == expected
+    expected = fl.Run(f"alone{run.best['number']}").encoders[0].transform(rows)
+    for name in "bert", "first":
+        shutil.rmtree(name)
+    assert fl.Run("run").encoders[0].transform(rows).fingerprint == expected.fingerprint
+    assert len(fl.Run("run").predict(rows)) == 60
+
+
 def test_saved_encoders_hold_their_model_and_notice_damage(in_order, models, tmp_path):
     (models / "bert" / "training_args.bin").write_bytes(b"a pickle")
     prepared, rows = in_order(TEXTS, {"type": "text", "embed": "models/bert"})

@@ -70,6 +70,7 @@ def test_choices_are_parameters_and_are_stored_as_written(loaded):
         ("inputs: {a: {type: sequence, lenght: {choice: [3, 9]}}}", "Did you mean 'length'?"),
         ("inputs: {a: {type: sequence, length: [3, 9]}}", "write {choice: [...]}"),
         ("inputs: {a: {type: [number, rank]}}", "write {choice: [...]}"),
+        ("inputs: {a: {choice: [number, rank]}, a (type=rank): null}", "as a column is. Rename"),
         ("inputs: {y: {choice: [number, rank]}}", "'y' is under inputs and under labels"),
         (
             "inputs: {a: {type: {choice: [rank, number]}, standardize: false}}",

@@ -64,7 +64,8 @@ class SourceReader:
         self.empty_rows = 0
         """The last pass over the chunks skipped this many empty rows."""
         names = [list(dict.fromkeys([*part.columns, *file.keys])) for part, file in parts]
-        self.columns = names[0]
+        self.columns, self.stored_columns = list(names[0]), names[0]
+        """The second leaves out those that `derive` adds, which the user has never seen."""
         for (_, file), columns in zip(parts, names, strict=True):
             if odd := sorted(set(columns) ^ set(self.columns)):
                 raise DataError(

@@ -11,7 +11,7 @@ import polars as pl
 
 from feedline.common.usercode import Code
 from feedline.errors import DataError, abridged
-from feedline.tabular.encoding.cells.spelling import as_text
+from feedline.tabular.encoding.cells.spelling import as_text, missing_spellings, without
 from feedline.tabular.encoding.reading.chunk import Chunk
 from feedline.tabular.encoding.reading.genome import Genome
 from feedline.tabular.encoding.reading.header import tidy_name
@@ -68,7 +68,7 @@ def open_with_windows(
         if name not in windows:
             reader.derive(tidy_name(name), _Alias(stored))
         elif new_rows and name in margins:
-            reader.derive(tidy_name(name), _Alias(stored, margins[name], windows[name].length))
+            reader.derive(tidy_name(name), _Middle(stored, margins[name], windows[name], read))
         elif new_rows:
             raise DataError(
                 f"{reader.name} has a column {column!r}, but the ensemble's members cut that "
@@ -143,16 +143,37 @@ def _named(reader: SourceReader, name: str) -> str | None:
 
 
 class _Alias:
-    """This is a `Derived` column with the cells of another, or their letters after a `margin`."""
+    """This is a `Derived` column with the cells of another."""
 
     chunk_rows = sys.maxsize
 
-    def __init__(self, column: str, margin: int = 0, length: int | None = None) -> None:
-        self.needs, self._margin, self._length = [column], margin, length
+    def __init__(self, column: str) -> None:
+        self.needs = [column]
 
     def __call__(self, chunk: Chunk) -> pl.Series:
-        cells = chunk.frame.get_column(self.needs[0])
-        return as_text(cells).str.slice(self._margin, self._length) if self._margin else cells
+        return chunk.frame.get_column(self.needs[0])
+
+
+class _Middle(_Alias):
+    """This is a shorter window, cut from the letters of the longest one."""
+
+    def __init__(self, column: str, margin: int, windows: Windows, read: ReadSpec) -> None:
+        super().__init__(column)
+        self._margin, self._length = margin, windows.length or 0
+        self._missing = [*missing_spellings(read), "None"]
+
+    def __call__(self, chunk: Chunk) -> pl.Series:
+        if not self._margin:
+            return super().__call__(chunk)
+        cells = without(as_text(super().__call__(chunk)), self._missing)
+        lengths, longest = cells.str.len_chars(), self._length + 2 * self._margin
+        for row in (lengths < longest).arg_true():
+            raise DataError(
+                f"{chunk.location.of(row)}: {self.needs[0]!r} has {lengths[row]:,} letters, but "
+                f"the ensemble's longest window has {longest:,}, and the others are its middle. "
+                "Give that many, or chrom, start and end in their place."
+            )
+        return cells.str.slice(self._margin, self._length)
 
 
 class _Cutter:
@@ -167,9 +188,9 @@ class _Cutter:
             if (column := _named(reader, needed)) is None:
                 raise DataError(
                     f"{reader.name} has no column {needed!r}, which the interval {name!r} is read "
-                    f"from. It has {abridged(list(map(repr, reader.columns)))}. Add the column, "
-                    "or name the columns in data.read.names. Positions must count from 0, so "
-                    "subtract 1 from the starts of a table from Bioconductor, GFF or VCF."
+                    f"from. It has {abridged(list(map(repr, reader.stored_columns)))}. Add the "
+                    "column, or name the columns in data.read.names. Positions must count from 0, "
+                    "so subtract 1 from the starts of a table from Bioconductor, GFF or VCF."
                 )
             self.needs.append(column)
         self._cut_from = list(self.needs)

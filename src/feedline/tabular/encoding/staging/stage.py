@@ -179,7 +179,8 @@ def require_columns(reader: SourceReader, wanted: Mapping[str, str]) -> None:
     present = set(reader.columns)
     if lacking := [name for name in wanted if tidy_name(name) not in present]:
         first, others = lacking[0], ", ".join(map(repr, lacking[1:6]))
-        spare = [name for name in reader.columns if name not in wanted] or reader.columns
+        own = reader.stored_columns
+        spare = [name for name in own if name not in wanted] or own
         numbers = sum(name.lstrip("+-").replace(".", "", 1).isdecimal() for name in present)
         message = (
             f"{reader.name} has no column {first!r}, which {wanted[first]}. {suggest(first, spare)}"

@@ -36,7 +36,12 @@ from feedline.tabular.experiment.settings.sections import (
     TrainSection,
     metric_mistakes,
 )
-from feedline.tabular.experiment.settings.upgrade import VERSION, params_for_resuming, upgrade
+from feedline.tabular.experiment.settings.upgrade import (
+    VERSION,
+    keep_params_constant,
+    params_for_resuming,
+    upgrade,
+)
 from feedline.tabular.training.config import TABULAR, TrainConfig
 from feedline.tabular.training.metrics import metric_modes
 
@@ -158,8 +163,9 @@ def parse(
 
 
 def parse_data(mapping: Mapping[str, Any], *, model: str | None = None) -> SearchedData:
-    """Return the `data` section alone. If it is wrong, raise the error that `parse` raises."""
+    """Return the `data` section for its path and labels. If it is wrong, raise as `parse` does."""
     section = mapping_at(from_python(mapping, _keeps_spelling).value, "data")
+    keep_params_constant(section)  # Only `parse` knows whether they are searched.
     return _valid_data(section) or parse(mapping, model=model).data
 
 
@@ -213,6 +219,8 @@ def _keeps_spelling(path: KeyPath) -> bool:
 def _checked(document: Document, reference: str | None, begun: Experiment | None) -> Experiment:
     settings = given(document, Experiment)
     upgrade(settings)
+    if begun:
+        keep_params_constant(mapping_at(settings, "data"))
     model, train, search = (mapping_at(settings, name) for name in ("model", "train", "search"))
     if reference is not None:
         model["class"] = reference
