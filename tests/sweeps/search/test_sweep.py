@@ -44,6 +44,16 @@ def test_a_pruner_ends_poor_trials_early(project, pruner, folds):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("lag", [None, 1])
+def test_a_worse_last_epoch_never_prunes_the_best_trial(project, lag):
+    """At these rates the loss jumps about, but a trial keeps the weights of its best epoch."""
+    train = {"optimizer": {"name": "Adam", "lr": {"uniform": [0.5, 2]}}, "epochs": 7}
+    search = {"pruner": {"name": "asha", "grace": 6}, "trials": 12, "lag": lag}
+    run = fl.tune(project.experiment(train=train, search=search), jobs=1)
+    assert run.trials.filter(state="pruned")["val_loss"].min() > run.best["metrics"]["val_loss"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("pruner", ["asha", "median"])
 def test_the_pruner_remembers_what_it_saw_before_each_interruption(project, foreground, pruner):
     search = {"pruner": pruner, "trials": 8}

@@ -117,4 +117,16 @@ def test_options_that_cannot_share_an_input_each_get_one(mixed, exported, capsys
 def test_an_option_that_no_member_takes_is_not_needed(mixed, exported):
     frame, run = mixed([8, 11], 1, code={"choice": ["category", "number"]})
     rows = frame.select(w=pl.Series(windows(8)), code=pl.Series(["1", "new"] * 60))
-    exported(run).assert_agrees(rows)
+    (file := exported(run)).assert_agrees(rows)
+    assert "The 8 letters of the window" in str(file.session.get_modelmeta().custom_metadata_map)
+
+
+@pytest.mark.parametrize("kind", ["tags", "category"])
+@pytest.mark.parametrize("trials", [1, 2])
+def test_classes_that_were_cut_on_purpose_give_no_warning(mixed, exported, capsys, kind, trials):
+    frame, run = mixed([8], trials, code={"type": kind, "max_categories": {"choice": [1, 2]}})
+    file = exported(run)
+    assert [port.name for port in file.session.get_inputs()] == ["w", "code"]
+    file.assert_agrees(frame.select("code", w=pl.Series(windows(8))))
+    run.predict(frame.head(3))
+    assert "Warning" not in capsys.readouterr().err

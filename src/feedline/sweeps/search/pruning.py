@@ -25,16 +25,20 @@ class _Comparison:
         self.optuna = new_study(mode, pruner=pruner, sampler=optuna.samplers.RandomSampler(0))
         self.ended: list[int] = []
         self._rule, self._worst = rule, -math.inf if mode == "max" else math.inf
-        self._running: dict[int, tuple[optuna.Trial, int]] = {}
+        self._better = max if mode == "max" else min
+        self._running: dict[int, tuple[optuna.Trial, int, float]] = {}
 
     def prunes(self, number: int, step: int, at: int | None, value: float | None) -> bool:
         """Take in report number `step`. ASHA's rungs count reports, whatever step they name."""
-        trial, seen = self._running.get(number) or (self.optuna.ask(), 0)
-        self._running[number] = trial, max(step, seen)
+        trial, seen, best = self._running.get(number) or (self.optuna.ask(), 0, self._worst)
         if step <= seen:
             return False
+        value = self._worst if value is None else value
+        if self._rule.uses_best and self._rule.name == "asha":
+            value = self._better(best, value)
+        self._running[number] = trial, step, value
         place = step if at is None or self._rule.name == "asha" else at
-        trial.report(self._worst if value is None else value, place)
+        trial.report(value, place)
         return step >= self._rule.grace and trial.should_prune()
 
     def add(self, record: TrialRecord) -> None:
@@ -49,7 +53,7 @@ class _Comparison:
 
     def close(self, record: TrialRecord) -> None:
         if record.number in self._running:
-            trial, _ = self._running.pop(record.number)
+            trial, *_ = self._running.pop(record.number)
             value = record.value if record.state == "complete" else None
             self.optuna.tell(trial, value, STATES[record.state])
             self.ended.append(record.number)

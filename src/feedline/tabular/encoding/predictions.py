@@ -40,11 +40,12 @@ def predict_frames(
     notice: Callable[[str], None] | None = None,
     check: Callable[[Mapping[str, int], Sequence[str], int], None] | None = None,
     thresholds: Mapping[str, float] | None = None,
+    capped: Container[str] = (),
 ) -> Iterator[pl.DataFrame]:
     """Yield the meta columns, labels and probabilities of a path or a frame, `rows` at a time.
 
     First, `check` gets the number of missing values in each input, the categories of which no row
-    has a known class, and the number of rows.
+    has a known class, and the number of rows. Unknown classes are usual in the `capped` inputs.
     """
     first, report = encoders[0], progress or silent
     unknown: list[Counter[str]] = [Counter() for _ in encoders]
@@ -78,7 +79,7 @@ def predict_frames(
         if empty := stage.reader.empty_rows:
             text = f"Skipped {empty:,} row(s) of {stage.name} in which all cells are empty."
             notice(Remark(text) if stage.read.rules.keeps_empty_rows else text)
-        for text in _notices(first, stage.name, stage.columns, unknown, len(stage)):
+        for text in _notices(first, stage.name, stage.columns, unknown, len(stage), capped):
             notice(text)
 
 
@@ -88,10 +89,11 @@ def predict_encoded(
     model: Callable[[NDArray[Any]], Mapping[str, NDArray[Any]]],
     notice: Callable[[str], None],
     thresholds: Mapping[str, float] | None = None,
+    capped: Container[str] = (),
 ) -> pl.DataFrame:
     """Return what `predict_frames` yields, for a `model` that takes the folds' input matrices."""
     frame = _frame(encoders.schema, dict(rows.meta), model(rows.matrices), thresholds or {})
-    for text in _notices(encoders, FRAME_NAME, rows.meta, rows.unknown, len(frame)):
+    for text in _notices(encoders, FRAME_NAME, rows.meta, rows.unknown, len(frame), capped):
         notice(text)
     return frame
 
@@ -108,12 +110,14 @@ def _notices(
     columns: Container[str],
     unknown: Sequence[Counter[str]],
     rows: int,
+    capped: Container[str],
 ) -> Iterator[str]:
     for name in encoders.saved.meta:
         if name not in columns:
             yield Remark(f"{source} has no meta column {name!r} to carry along.")
     if any(unknown[0].values()):
-        frequent = encoders.frequent(unknown[0], rows)
+        counts = encoders.frequent(unknown[0], rows)
+        frequent = Counter({name: n for name, n in counts.items() if name not in capped})
         yield from encoders.unknown_notices(frequent)
         yield from map(Remark, encoders.unknown_notices(unknown[0] - frequent))
     yield from encoders.outlier_warnings(reduce(operator.or_, unknown))

@@ -61,6 +61,9 @@ class Predictor:
             stored = self._stored
             shares = results.ensemble.weights if results.ensemble else {best.number: 1.0}
             trials = [trained(results.study, manifest, *member) for member in shares.items()]
+        specs, variant = manifest.experiment.data.inputs or {}, trials[0].config.variant
+        capped = {name for name, spec in specs.items() if spec.max_categories}
+        self._capped = capped | {name for name, option in variant.items() if option in capped}
         self.encoders, trials = self._narrowed(stored, trials)
         schemas = [encoders.schema for encoders in self.encoders]
         self.ensemble = load_ensemble(trials, schemas, self._code, device)
@@ -142,8 +145,8 @@ class Predictor:
                 n for n, k in rows.unknown[0].items() if k + rows.missing.get(n, 0) == len(source)
             ]
             check(rows.missing, unseen, len(source))
-            model = self.ensemble.predict_matrices
-            return iter([predict_encoded(self.encoders[0], rows, model, tell, thresholds)])
+            first, model = self.encoders[0], self.ensemble.predict_matrices
+            return iter([predict_encoded(first, rows, model, tell, thresholds, self._capped)])
         return predict_frames(
             self.encoders,
             source,
@@ -153,6 +156,7 @@ class Predictor:
             notice=tell,
             check=check,
             thresholds=thresholds,
+            capped=self._capped,
         )
 
     def inputs(self, data: Any, fold: int) -> torch.Tensor | dict[str, torch.Tensor]:

@@ -29,7 +29,7 @@ from feedline.tabular.export.text import (
 )
 
 _PADDING = -1
-_FED_ALIKE = ({"number", "rank"}, {"category"}, {"vector"}, {"sequence"})
+_FED_ALIKE = ({"number", "rank"}, {"category"}, {"tags"}, {"vector"}, {"sequence"})
 """The options of a searched column share one input if their types are all in one of these."""
 _ASCII = list(map(chr, range(128)))
 
@@ -143,6 +143,8 @@ class FoldColumns:
         margin, what = self._margins.get(column.name), "The letters as text"
         if margin is not None:
             what = f"The {encoder.length + 2 * margin:,} letters of the longest window as text"
+        elif column.type == "interval" and encoder.windows.length:
+            what = f"The {encoder.length:,} letters of the window as text"
         cells = self._cells(column.name, what, ("None",))
         coded = zip(
             _ASCII, encoder.transform(pl.Series(_ASCII)).values.values.tolist(), strict=True
