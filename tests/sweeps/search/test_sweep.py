@@ -2,6 +2,7 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import feedline as fl
@@ -44,13 +45,16 @@ def test_a_pruner_ends_poor_trials_early(project, pruner, folds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lag", [None, 1])
-def test_a_worse_last_epoch_never_prunes_the_best_trial(project, lag):
-    """At these rates the loss jumps about, but a trial keeps the weights of its best epoch."""
-    train = {"optimizer": {"name": "Adam", "lr": {"uniform": [0.5, 2]}}, "epochs": 7}
-    search = {"pruner": {"name": "asha", "grace": 6}, "trials": 12, "lag": lag}
-    run = fl.tune(project.experiment(train=train, search=search), jobs=1)
-    assert run.trials.filter(state="pruned")["val_loss"].min() > run.best["metrics"]["val_loss"]
+def test_a_worse_later_epoch_never_prunes_the_best_trial(project):
+    """On noise the loss jumps about, but a trial keeps the weights of its best epoch."""
+    noise = dict(zip("aby", np.random.default_rng(0).normal(size=(3, 100)), strict=True))
+    train = {"optimizer": {"name": "Adam", "lr": {"uniform": [0.1, 1]}}, "epochs": 7}
+    search = {"sampler": "random", "pruner": {"name": "asha", "grace": 6}, "trials": 8}
+    model = {"class": "mlp", "params": {"width": 8, "depth": 1}}
+    experiment = {"data": {"labels": ["y"]}, "model": model, "train": train, "search": search}
+    for seed in range(4):
+        run = fl.tune(experiment, data=noise, out=f"run{seed}", seed=seed, jobs=1)
+        assert run.trials.filter(state="pruned")["val_loss"].min() > run.best["metrics"]["val_loss"]
 
 
 @pytest.mark.slow

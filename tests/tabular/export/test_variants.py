@@ -130,3 +130,9 @@ def test_classes_that_were_cut_on_purpose_give_no_warning(mixed, exported, capsy
     file.assert_agrees(frame.select("code", w=pl.Series(windows(8))))
     run.predict(frame.head(3))
     assert "Warning" not in capsys.readouterr().err
+
+
+def test_options_of_one_type_that_are_fed_differently_each_get_an_input(mixed, exported):
+    frame, run = mixed([8], 2, code={"type": "tags", "separator": {"choice": [";", "|"]}})
+    rows = frame.select("code", w=pl.Series(windows(8)))
+    exported(run).assert_agrees(rows.with_columns(pl.col("code").alias("code (separator=|)")))

@@ -214,11 +214,12 @@ class FoldColumns:
     ) -> Value:
         column, inputs = self._saved.inputs[name].source, self._saved.inputs
         types = {inputs[n].type for n, of in self._saved.options.items() if of == column}
-        if name in self._margins or any(types <= alike for alike in _FED_ALIKE):
-            name = column
-        port = Port(name, column, dtype, shape, description, raw)
+        port = Port(column, column, dtype, shape, description, raw)
+        is_shared = name in self._margins or any(types <= alike for alike in _FED_ALIKE)
+        if not is_shared or self.raw_ports.get(column, port) != port:
+            port = Port(name, column, dtype, shape, description, raw)
         if raw:
-            self.raw_ports[name] = port
+            self.raw_ports[port.name] = port
         return Value(port)
 
     def _missing_input(self, column: Input) -> Value:
