@@ -67,6 +67,12 @@ class TableFile:
     def __deepcopy__(self, memo: object) -> "TableFile":
         return self
 
+    def release_pages(self) -> None:
+        """Stop counting the pages that were read as this process's memory. They stay readable."""
+        view = self.content.base
+        if isinstance(view, memoryview) and view.readonly and hasattr(view.obj, "madvise"):
+            view.obj.madvise(mmap.MADV_DONTNEED)
+
     def verify(self) -> None:
         """Read all values, and compare them with the hashes that were saved."""
         changed = [

@@ -219,6 +219,11 @@ def place_in_file(table: Table, row: int) -> tuple[str, int] | None:
     return (str(source.path), int(table._rows[row])) if isinstance(source, TableFile) else None
 
 
+def release_pages(table: Table) -> None:
+    if isinstance(table._source, TableFile):
+        table._source.release_pages()
+
+
 def without(table: Table, names: frozenset[str]) -> Table:
     """Return a view of `table` without the named columns. Only feedline's own layers call it."""
     columns = {name: column for name, column in table._columns.items() if name not in names}

@@ -15,6 +15,7 @@ import torch
 from feedline.common.generators import borrowed_generators, seed_generators
 from feedline.common.identity import Summary, identify, identify_as
 from feedline.common.moves import Moves
+from feedline.data.table.table import release_pages
 from feedline.errors import FeedlineError
 from feedline.sweeps.engines.health import DEVICE_FAILED, note_failure, why_unfit
 from feedline.sweeps.engines.job import Job, WorkerContext
@@ -68,8 +69,12 @@ class TableRunner:
         return failure(error, config, self._folds_for(config)[0], self._code, self._dist)
 
     def _folds_for(self, config: TrialConfig) -> Sequence[Fold]:
-        folds = [self._final] if self._final and config.stop_after else self._folds
-        return folds_of(config.variant, folds)
+        if not (self._final and config.stop_after):
+            return folds_of(config.variant, self._folds)
+        for fold in self._folds:  # The final fit's table holds all their rows again.
+            for table in (fold.train, fold.validation, fold.test):
+                release_pages(table)
+        return folds_of(config.variant, [self._final])
 
     def identify(self, name: str, reference: str, moves: Moves | None) -> Summary:
         """Return the identity of a user's object, under this name."""

@@ -173,10 +173,8 @@ def _from_pandas(frame: Any, may_stack: MayStack) -> pl.DataFrame:
 
 
 def _pandas_column(name: str, column: Any, may_stack: MayStack) -> pl.Series:
-    if hasattr(column, "sparse"):
+    if str(column.dtype).startswith("Sparse["):
         column = column.sparse.to_dense()
-    if column.dtype == object and (objects := _objects(name, column)) is not None:
-        return objects
     may_be_arrays = column.dtype == object and may_stack(name)
     if may_be_arrays and (arrays := stacked(name, column.to_numpy())) is not None:
         return arrays
