@@ -165,6 +165,10 @@ def test_the_table_is_saved_selected_and_loaded_as_any_other(tmp_path):
     np.testing.assert_array_equal(torch.cat(batches), rows)
     with pytest.raises(fl.DataError, match="'x' is sparse"):
         len(fl.Shards(str(tmp_path / "part.table")))
+    with pytest.raises(fl.DataError, match="'x' is sparse"):
+        list(fl.Loader(fl.Mix({"a": table, "b": part}, {"a": 1, "b": 1}), batch_size=4))
+    with pytest.raises(fl.DataError, match="'x' is sparse"):
+        len(fl.Pack(table, column="x", length=4))
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def stacked(name: str, cells: Collection[Any]) -> pl.Series | None:
         return None
     try:
         present = {row: _as_numbers(cell) for row, cell in rows.items() if len(cell)}
-    except (TypeError, ValueError, OverflowError, RuntimeError):
+    except (TypeError, ValueError, OverflowError, RuntimeError, AttributeError):
         return None
     shaped = {row: array.shape for row, array in present.items() if array.ndim > 1}
     if not shaped or len({array.size for array in present.values()}) > 1:
