@@ -52,6 +52,21 @@ def test_with_like_steps_the_decisions_are_optunas(sweep, pruner):
     assert by_rows.trials.equals(by_steps.trials)
 
 
+@pytest.mark.parametrize(("by_rows", "lag"), [(False, None), (False, 1), (True, None)])
+def test_asha_keeps_the_leader_when_it_overfits(sweep, by_rows, lag):
+    def function(trial):
+        losses = [[5, 4] + [3] * 8, [3, 1] + [9] * 8, [2] * 10][trial.number]
+        loader = fl.Loader(torch.tensor(losses), 1)
+        if by_rows:
+            trial.track(loader=loader)
+        for loss in loader:
+            trial.report(loss=loss)
+
+    run = sweep(function, {"x": {"choice": [0, 1, 2]}}, pruner="asha", lag=lag)
+    assert run.trials["state"].to_list() == ["complete", "complete", "pruned"]
+    assert run.best["params"] == {"x": 1}
+
+
 def test_a_resume_counts_the_same_rows_and_prunes_alike(sweep, foreground, monkeypatch):
     def rows(out):
         entries = map(json.loads, Path(out, "journal.jsonl").read_text().splitlines())

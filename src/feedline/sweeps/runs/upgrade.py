@@ -43,9 +43,9 @@ def prunes_by_steps_alone(first_format: int) -> bool:
     return first_format < 3
 
 
-def prunes_by_latest_report(first_format: int) -> bool:
-    """Return whether ASHA judges the latest epoch of a table's trial, and not its best so far."""
-    return first_format < 3
+def halves_by_best_report(first_format: int) -> bool:
+    """Return whether ASHA compares the trials' best reports so far, and not their latest."""
+    return first_format >= 3
 
 
 def avoids_running_trials(first_format: int) -> bool:

@@ -26,10 +26,15 @@ def prunes_by_rows(
 ) -> bool:
     """Judge a report that `record` does not hold yet, by its one metric."""
     cost, metric = record.objective.cost, record.metric
-    if not (costs := [cost(r.history[i][metric]) for r, i in _rivals(rule, record, event, others)]):
-        return False
+    takes_best = rule.name == "asha" and event.at is None
+    costs = [
+        min(cost(row.get(metric)) for row in rival.history[0 if takes_best else last : last + 1])
+        for rival, last in _rivals(rule, record, event, others)
+    ]
     own = cost(event.metrics[metric])
-    return _is_behind(rule, own if rule.name == "asha" else min(own, cost(record.value)), costs)
+    if takes_best or rule.name == "median":
+        own = min(own, cost(record.value))
+    return bool(costs) and _is_behind(rule, own, costs)
 
 
 def prunes_by_front(

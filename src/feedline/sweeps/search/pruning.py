@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 
 import optuna
 
-from feedline.sweeps.events import Mode, Reported
+from feedline.sweeps.events import Reported
 from feedline.sweeps.runs.study import Study, TrialRecord
-from feedline.sweeps.runs.upgrade import prunes_by_steps_alone
+from feedline.sweeps.runs.upgrade import halves_by_best_report, prunes_by_steps_alone
 from feedline.sweeps.search.optuna_bridge import STATES, WINDOW, lagged_window, new_study
 from feedline.sweeps.search.own_pruning import counts_rows, prunes_by_front, prunes_by_rows
 from feedline.sweeps.search.pruning_rule import PruningRule
@@ -16,7 +16,8 @@ from feedline.sweeps.search.pruning_rule import PruningRule
 class _Comparison:
     """Trials that one of Optuna's pruners compares with each other."""
 
-    def __init__(self, rule: PruningRule, mode: Mode) -> None:
+    def __init__(self, rule: PruningRule, study: Study) -> None:
+        mode = study.mode
         pruner = (
             optuna.pruners.SuccessiveHalvingPruner(rule.grace, reduction_factor=rule.reduction)
             if rule.name == "asha"
@@ -26,6 +27,7 @@ class _Comparison:
         self.ended: list[int] = []
         self._rule, self._worst = rule, -math.inf if mode == "max" else math.inf
         self._better = max if mode == "max" else min
+        self._takes_best = rule.name == "asha" and halves_by_best_report(study.first_format)
         self._running: dict[int, tuple[optuna.Trial, int, float]] = {}
 
     def prunes(self, number: int, step: int, at: int | None, value: float | None) -> bool:
@@ -34,8 +36,8 @@ class _Comparison:
         if step <= seen:
             return False
         value = self._worst if value is None else value
-        if self._rule.uses_best and self._rule.name == "asha":
-            value = self._better(best, value)
+        if self._takes_best and at is None:  # Such a trial is ranked by its best report.
+            value = self._better(value, best)
         self._running[number] = trial, step, value
         place = step if at is None or self._rule.name == "asha" else at
         trial.report(value, place)
@@ -53,7 +55,7 @@ class _Comparison:
 
     def close(self, record: TrialRecord) -> None:
         if record.number in self._running:
-            trial, *_ = self._running.pop(record.number)
+            trial, _, _ = self._running.pop(record.number)
             value = record.value if record.state == "complete" else None
             self.optuna.tell(trial, value, STATES[record.state])
             self.ended.append(record.number)
@@ -99,7 +101,7 @@ class _OptunaPruner(BasePruner, ABC):
         """Return the trials that this one is compared with at equal steps."""
 
     def _new(self) -> _Comparison:
-        return _Comparison(self._rule, self._study.mode)
+        return _Comparison(self._rule, self._study)
 
 
 class _Pruner(_OptunaPruner):

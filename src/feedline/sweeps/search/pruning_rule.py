@@ -21,8 +21,6 @@ class PruningRule:
     """Whether the sweep names no pruner, so that only reports in Optuna's form are judged."""
     has_even_rungs: bool = False
     """Whether ASHA has a rung at each multiple of `grace`."""
-    uses_best: bool = False
-    """Whether ASHA judges a trial's best report so far, and not its latest."""
 
     def rung_after(self, rung: int) -> int:
         return rung + self.grace if self.has_even_rungs else rung * self.reduction

@@ -4,7 +4,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from feedline.common.formatting import short
@@ -29,7 +28,6 @@ from feedline.sweeps.runs.folder import TRACEBACK, Entry
 from feedline.sweeps.runs.observer import Observer, title_of
 from feedline.sweeps.runs.study import Study, TrialRecord, entry_for
 from feedline.sweeps.runs.suggestion import Parameter
-from feedline.sweeps.runs.upgrade import prunes_by_latest_report
 from feedline.sweeps.search.pruning_rule import pruning_rule
 from feedline.sweeps.search.queue import TrialQueue
 from feedline.sweeps.search.workload import Workload
@@ -320,8 +318,7 @@ def _pruner_for(workload: Workload, study: Study) -> "BasePruner | None":
     from feedline.sweeps.search.pruning import pruner_for  # Optuna is slow to import.
 
     rule = pruning_rule(search.pruner, workload.steps(), study.objective)
-    uses_best = workload.keeps_best_report and not prunes_by_latest_report(study.first_format)
-    return pruner_for(replace(rule, uses_best=uses_best), study, search.lag)
+    return pruner_for(rule, study, search.lag)
 
 
 def _report_entry(record: TrialRecord, event: Reported) -> Entry:

@@ -31,8 +31,6 @@ class Workload(ExitStack, ABC):
     """The user's code, where the user has it."""
     runs_per_trial = 1
     """How many complete jobs make a trial."""
-    keeps_best_report = False
-    """Whether a trial's result is always that of its best report, however it goes on."""
 
     @abstractmethod
     def prepare(self, start: RunStart[Any], pool: WorkerPool, observer: Observer) -> Results:

@@ -59,7 +59,6 @@ class TableWorkload(Workload):
     runner = "feedline.tabular.experiment.runner:TableRunner"
     slow_imports = ("feedline.tabular.encoding.cache",)
     results_type = TableResults
-    keeps_best_report = True
     settings: Experiment
 
     def __init__(self, request: Request) -> None:
