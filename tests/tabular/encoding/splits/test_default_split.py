@@ -131,6 +131,37 @@ def test_what_may_be_a_subject_is_asked_about_only_if_the_score_depends_on_it(na
     assert planned({name: values} | PANEL | PLAIN) == ["random"]
 
 
+def cells_of(samples, name, prefix="S"):
+    """Return rows whose label is that of their sample, and which share nothing else."""
+    sample = ROW % samples
+    return {name: [f"{prefix}{each}" for each in sample], "x": X, "y": sample % 2 > 0}
+
+
+@pytest.mark.parametrize("samples", [6, 30])
+@pytest.mark.parametrize("name", ["sample", "orig.ident", "Batch", "library_id", "sample_name"])
+def test_samples_that_each_have_one_label_are_groups(name, samples):
+    assert planned(cells_of(samples, name)) == ["group", name]
+    assert planned(cells_of(samples, name), inputs=["x"]) == ["group", name]
+    assert planned(cells_of(samples, name) | PLAIN) == ["random"]
+
+
+@pytest.mark.parametrize(("name", "samples"), [("donor", 4), ("sample", 4), ("run", 8)])
+def test_few_subjects_or_unknown_codes_that_each_have_one_label_are_asked_about(name, samples):
+    with pytest.raises(DataError, match=f"--split group={name} "):
+        planned(cells_of(samples, name, "GSM45"))
+
+
+@pytest.mark.parametrize("donors", [6, 8, 10])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_cases_and_controls_are_on_every_side(donors, seed):
+    table, spec = (
+        pl.DataFrame(cells_of(donors, "donor") | {"row": ROW}),
+        DataSpec(labels="y", meta=["row"]),
+    )
+    prepared = cache.prepare(spec, source=table, code=Code(), seed=seed, meta=True)
+    assert [set(rows % 2) for rows in sides_of(prepared)] == [{0, 1}] * 3
+
+
 @pytest.mark.parametrize("values", [WHO, LONG_NUMBERS], ids=["counted", "long"])
 def test_numbers_in_no_order_are_asked_about_unless_they_are_a_scale(values):
     with pytest.raises(DataError, match="--split group=c1"):

@@ -103,7 +103,7 @@ def split_rows(
     strata = _strata(targets, len(stage))
     if plan.groups and stage.read.rules.infers_split:
         strata = stratify.rarest_in_group(plan.groups.codes, strata)
-    sampler = _Sampler(strata, plan.groups, copies, seed)
+    sampler = _Sampler(strata, plan.groups, copies, seed, stage.read.rules.infers_split)
 
     validation, test = plan.spec.fractions()
     names_validation_rows = bool((sides == VALIDATION).any())
@@ -152,18 +152,20 @@ class _Sampler:
     groups: Groups | None
     copies: Codes | None
     seed: int
+    mixes_strata: bool
 
     def hold_out(self, pool: Mask, share: float, side: int) -> Mask:
         key = derive_seed(self.seed, "split", side)
         if self.groups:
-            return np.asarray(self._by_group(self.groups, pool, [1 - share, share], key) == 1)
+            kept = 2 if side == TEST else 1  # The validation rows are drawn next.
+            return np.asarray(self._by_group(self.groups, pool, [1 - share, share], key, kept) == 1)
         strata, members = self._originals(pool)
         return stratify.hold_out(strata, share, key)[members]
 
     def assign_folds(self, pool: Mask, folds: int) -> Codes:
         key = derive_seed(self.seed, "folds")
         if self.groups:
-            return self._by_group(self.groups, pool, [1 / folds] * folds, key)
+            return self._by_group(self.groups, pool, [1 / folds] * folds, key, kept=1)
         strata, members = self._originals(pool)
         return stratify.assign_folds(strata, folds, key)[members]
 
@@ -174,7 +176,9 @@ class _Sampler:
         _, first, members = np.unique(self.copies[pool], return_index=True, return_inverse=True)
         return self.strata[pool][first], members
 
-    def _by_group(self, groups: Groups, pool: Mask, shares: list[float], key: int) -> Codes:
+    def _by_group(
+        self, groups: Groups, pool: Mask, shares: list[float], key: int, kept: int
+    ) -> Codes:
         if (count := len(np.unique(groups.codes[pool]))) < len(shares):
             raise DataError(
                 f"data.split.group: {groups.column!r} has too few groups. {count} of its "
@@ -182,7 +186,11 @@ class _Sampler:
                 "a finer column, use fewer search.folds, set data.split.test to 0, or give --split "
                 "random."
             )
-        return stratify.assign_groups(groups.codes[pool], self.strata[pool], shares, key)
+        codes, strata = groups.codes[pool], self.strata[pool]
+        parts = stratify.assign_groups(codes, strata, shares, key)
+        if self.mixes_strata:
+            return stratify.with_several_strata(parts, codes, strata, kept, key)
+        return parts
 
 
 def _latest(times: Times, pool: Mask, share: float) -> Mask:

@@ -68,6 +68,29 @@ def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: in
     return assigned[members]
 
 
+def with_several_strata(parts: Codes, groups: Codes, strata: Codes, kept: int, key: int) -> Codes:
+    """Give a part that has one stratum a group of each other, from a part that then keeps `kept`.
+
+    Otherwise a held-out seventh of a few cases and controls would be one case or one control.
+
+    >>> groups, strata = np.arange(6), np.array([0, 0, 0, 1, 1, 1])
+    >>> parts = with_several_strata(np.array([1, 0, 0, 0, 0, 0]), groups, strata, kept=2, key=0)
+    >>> np.bincount(strata[parts == 1]).tolist()
+    [1, 1]
+    """
+    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
+    order = first.argsort()[Permutation(len(first), key).between(0, len(first))]
+    assigned, strata = parts[first], strata[first]
+    for part in np.unique(assigned):
+        if len(own := np.unique(strata[assigned == part])) > 1:
+            continue
+        for stratum in np.setdiff1d(strata, own):
+            spare = order[strata[order] == stratum]
+            if (counts := np.bincount(assigned[spare])).max() > kept:
+                assigned[spare[assigned[spare] == counts.argmax()][0]] = part
+    return assigned[members]
+
+
 def rarest_in_group(groups: Codes, strata: Codes) -> Codes:
     """Give each row the rarest stratum of its group, and number the strata from the rarest on.
 

@@ -41,6 +41,8 @@ _SUBJECTS_OR_KINDS = vocabulary(
     "customer client user visitor subscriber borrower applicant employee worker student email"
 )
 """A few words under such a name are kinds, as a `customer` that is `retail`."""
+_BATCHES = vocabulary("sample biosample batch library replicate plate slide origident")
+"""Rows that were measured together, as the cells of a sample. Their labels tell if that matters."""
 _SUBJECT_IDS = vocabulary("pid mrn eid rid seqn uid username")
 _OWN_NAMES = vocabulary("name fullname firstname lastname surname file filename")
 _CATEGORIES = vocabulary(
@@ -81,6 +83,7 @@ class _Name(Enum):
     SUBJECT_ID = auto()
     SUBJECT = auto()
     SUBJECT_IF_NUMBERED = auto()
+    BATCH = auto()
     OWN_ID = auto()
     """A plain `id` identifies whatever the table is about."""
     OWN_NAME = auto()
@@ -232,6 +235,8 @@ class _Candidate:
                 return noun != "subject"  # A school's or a letter's subjects are words.
             case _Name.SUBJECT_IF_NUMBERED:
                 return self._has_many and self._is_numbered() and not self._is_amount()
+            case _Name.BATCH:
+                return self._fixes_label() and not self._is_amount()
             case _Name.OWN_ID:  # Joined files may each number their rows from 1.
                 return self.label_likeness >= _ALIKE or self._has_traits()
             case _Name.OTHER_ID:
@@ -243,8 +248,12 @@ class _Candidate:
             return False
         if self.name is _Name.SUBJECT_ID:
             return True
+        if self._fixes_label() and self._names_things():
+            return True
         if self.name is _Name.OTHER_ID:
             return self._has_many
+        if self.name is _Name.BATCH:
+            return self._has_many and not self._is_amount()
         named = self.name in (_Name.SUBJECT, _Name.OWN_NAME)
         named |= self.name is _Name.SUBJECT_IF_NUMBERED and len(words_of(self.column.name)) > 1
         return self._has_many and (named or self._is_numbered()) and self._has_traits()
@@ -293,6 +302,17 @@ class _Candidate:
     @property
     def _has_many(self) -> bool:
         return len(self.groups.sizes) >= _FEWEST_IF_UNNAMED
+
+    def _fixes_label(self) -> bool:
+        return self.groups.repeats >= _MANY_REPEATS and self.label_likeness >= _SAME
+
+    def _names_things(self) -> bool:
+        """Whether its name, or codes like P07, speak against a measure or a kind."""
+        if self.name in (_Name.SUBJECT, _Name.BATCH):
+            may_be_kinds = words_of(self.column.name)[0] in {*_SUBJECTS_OR_KINDS, "subject"}
+            return not self._is_amount() and (_holds_codes(self.column) or not may_be_kinds)
+        is_text = _first_values(self.column).dtype.kind != "f"
+        return is_text and len(self.groups.sizes) >= _FEWEST_SUBJECTS and _holds_codes(self.column)
 
     def _has_traits(self, likeness: float = _SAME) -> bool:
         """Whether another column is all but the same in a group's rows, as a patient's age is."""
@@ -368,6 +388,9 @@ def _meaning(name: str) -> _Name:
         return _Name.SUBJECT_ID
     if len(rest) == 1 and rest[0] in nouns and not any(map(str.isdigit, name)):
         return _Name.SUBJECT if rest[0] in _SUBJECTS else _Name.SUBJECT_IF_NUMBERED
+    named = rest[:-1] if rest[-1] in _WORDS_AFTER_A_SUBJECT else rest
+    if "".join(named) in _BATCHES or (is_id and rest[-1] in _BATCHES):
+        return _Name.BATCH
     if is_id and rest[-1] in ("group", "cluster"):
         return _Name.OTHER_ID
     if len(rest) > 1 and rest[-1] in ("number", "num"):  # As in policy_number
