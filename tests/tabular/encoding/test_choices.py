@@ -90,6 +90,14 @@ def test_rows_that_are_copies_in_one_variant_alone_stay_on_one_side(lengths):
     assert "200 row(s) repeat" in prepared.summary["split"]["reason"]
 
 
+def test_copies_are_found_without_trying_each_of_a_billion_variants():
+    vectors = {f"v{n}": RANDOM(n).normal(size=(50, 2)).repeat(2, axis=0) for n in range(30)}
+    either = {"type": "vector", "standardize": {"choice": [True, False]}}
+    frame = pl.DataFrame(vectors | {"y": RANDOM(0).normal(size=100)})
+    _, prepared = prepare(frame, dict.fromkeys(vectors, either))
+    assert "50 row(s) repeat" in prepared.summary["split"]["reason"]
+
+
 def test_the_longest_window_decides_whether_the_split_leaks():
     Path("genome.fa").write_text(f">chr1\n{letters(6000, 0)}\n")
     starts = np.arange(0, 6000, 30)

@@ -197,8 +197,9 @@ def _copies_in_any_variant(found: Survey, keys: Sequence[str]) -> Codes | None:
             spec = found.spec.model_copy(update={"inputs": inputs, "labels": {}})
             _, hashes, _ = profile(replace(found, spec=spec), ())
             _, first, members = np.unique(hashes, return_index=True, return_inverse=True)
-            fine = tuple(name for name, each in inputs.items() if each.type not in COARSE_TYPES)
-            kinds[first[members].tobytes(), fine] = inputs, first[members]
+            fine = (each for each in inputs.values() if each.type not in COARSE_TYPES)
+            forms = tuple((each.type, each.length, each.alphabet) for each in fine)
+            kinds[first[members].tobytes(), forms] = inputs, first[members]
         return list(kinds.values())
 
     copies = None
