@@ -74,6 +74,7 @@ def test_sets_of_tags_are_a_multilabel_or_a_multi_hot_input(spelling):
     [
         Y,
         Y.astype(bool),
+        2 * Y - 1,
         Y.astype(np.float32),
         Y.tolist(),
         sparse.csr_array(Y),
@@ -106,6 +107,12 @@ NAMES = ["James", "Taylor", "Morgan", "Lee", *(f"Name{letter}" for letter in "ab
         ["Toys|Cars|Red", "Toys|Cars", "Toys", "Food|Fruit", "Food"],
         ["0|0", "0|1", "1|0", "1|1"],
         ["A;G", "G;A", "A;A", "G;G"],
+        ["A|B", "B|A", "A|C", "C|A", "B|C"],
+        ["A,B,C", "B,C,A", "C,A,B"],
+        ["Adenocarcinoma, NOS", "Adenocarcinoma", "Carcinoma, NOS", "NOS"],
+        ["Seattle, Washington", "Washington, DC", "Washington", "Buffalo, New York", "New York"],
+        ["good", "very good", "not good", "not very good", "bad", "very bad", "good/bad"],
+        [["to", "be", "or", "to", "do"], ["be", "or", "be"], ["do"]],
         ["(0, 1]", "(1, 2]", "(2, 3]"],
         ["It was late, but it was very good", "It was very good", "Good; would come again"],
         ['{"a": 1, "b": 2}', '{"a": 2, "b": 2}', "{}"],
@@ -130,6 +137,24 @@ def test_numbered_tags_are_no_mistakes_among_numbers():
     cells = [str(row % 40) for row in range(ROWS - 4)] + ["2;10", "3;7"] * 2
     assert encoded({"y": cells}).schema["y"].classes == tuple(map(str, range(40)))
     assert encoded({"t": cells, "y": RNG.normal(size=ROWS)}).schema["t"].type == "tags"
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_tags"),
+    [
+        ([*"12345", *map(",".join, combinations("12345", 2))], True),
+        ([*"0279", "0,7,9", "2,7", "0,9"], True),
+        ([*"012345", *(f"{whole},5" for whole in range(5))], False),
+        ([*"12345", *map(",".join, product("1234", "12345"))], False),
+        ([*"12345", *map(",".join, product("1234", ["5", "25", "75"]))], False),
+        (["1", "2", "200", "300", "400", "1,200", "1,300", "2,400", "1,200,300"], False),
+    ],
+)
+def test_commas_between_digits_separate_tags_only_where_no_numbers_look_so(cells, is_tags):
+    as_label = encoded({"y": drawn(*cells)}, split="random")
+    as_input = encoded({"t": drawn(*cells), "y": RNG.normal(size=ROWS)}, split="random")
+    assert (as_label.schema["y"].form == "multilabel") == is_tags
+    assert as_input.schema["t"].type == ("tags" if is_tags else "number")
 
 
 def test_rows_with_the_same_tags_by_chance_are_no_copies():
@@ -161,7 +186,7 @@ def test_a_one_hot_matrix_is_a_category_unless_it_is_given_the_type():
     "labels", ["tf_*", {"tf_*": "multilabel"}, {"y": {"type": "multilabel", "columns": "tf_*"}}]
 )
 def test_columns_are_tasks_with_missing_values_and_are_no_inputs(labels, tmp_path):
-    gaps, truth = ["", "NA", "NaN", "-1", "None"], Y.astype(float)
+    gaps, truth = ["", "NA", "NaN", "null", "None"], Y.astype(float)
     columns = {
         "tf_a": gaps + [str(value) for value in Y[5:, 0]],
         "tf_b": ["yes" if value else "No" for value in Y[:, 1]],
@@ -172,18 +197,69 @@ def test_columns_are_tasks_with_missing_values_and_are_no_inputs(labels, tmp_pat
     ((name, label),) = data.schema.labels.items()
     assert (list(data.schema.inputs), label.classes) == (["x"], tuple(columns))
     np.testing.assert_array_equal(stored(data, name), truth)
-    assert "-1 counts as a missing value" in data.notices[0]
     again = data.encoders.transform(tmp_path / "table.csv")
     np.testing.assert_array_equal(again[label.missing], np.isnan(truth))
     assert name not in data.encoders.transform({"x": X}).columns
 
 
+@pytest.mark.parametrize(("no", "missing"), [(0, -1), (-1, 0)])
+def test_either_of_minus_one_and_zero_may_mark_a_missing_value(no, missing):
+    values, truth = np.where(Y, 1.0, no), Y.astype(float)
+    values[::3, 1], truth[::3, 1] = missing, np.nan
+    data = encoded({"y": values}, {"y": {"type": "multilabel", "missing": missing}})
+    np.testing.assert_array_equal(stored(data, "y"), truth)
+    again = data.encoders.transform({"x": X, "y": values})
+    np.testing.assert_array_equal(again[data.schema["y"].missing], np.isnan(truth))
+
+
+def test_a_column_is_one_task_of_one_label_whatever_its_name():
+    columns = dict(zip(["A*02", "A*03:02", "A[1]"], Y.T, strict=True))
+    labels = {"y": {"type": "multilabel", "columns": "A*02"}, "A*": "multilabel"}
+    schema = encoded(columns, labels).schema
+    assert (schema["y"].classes, schema["A*"].classes) == (("A*02",), ("A*03:02", "A[1]"))
+
+
+@pytest.mark.parametrize(
+    ("separator", "tags"),
+    [
+        *((mark, "abcde") for mark in (" ", "/", "+", " & ")),
+        (" ", "01234"),
+        (", ", [f"I like to do {tag}" for tag in "abcde"]),
+    ],
+)
+def test_many_combinations_of_few_parts_are_tags(separator, tags):
+    hot = RNG.integers(2, size=(ROWS, 5))
+    cells = [separator.join(np.compress(row, list(tags))) for row in hot]
+    np.testing.assert_array_equal(stored(encoded({"y": cells}), "y"), hot)
+
+
+def test_tags_may_keep_their_places_if_they_combine_freely():
+    cells = map(
+        "".join, product(["haze", "clear"], [";wood"], ["", ";road"], ["", ";lake"], ["", ";mine"])
+    )
+    assert encoded({"y": drawn(*cells)}).schema["y"].size == 6
+
+
+def test_bins_are_classes():
+    assert encoded({"y": drawn("[0, 5]", "[5, 10]", "[10, 20]")}).schema["y"].form == "category"
+
+
+@pytest.mark.parametrize(
+    ("start", "rest"),
+    [([], [["a"], ["a", "b"], ["b"]]), ([0], [[1], [1, 2], [0, 2], [2]]), ("0", ["1", "0;1"])],
+)
+def test_the_first_rows_do_not_make_tags_a_matrix(start, rest):
+    cells = [start] * 1100 + rest * 20
+    data = fl.encode({"x": RNG.normal(size=len(cells)), "y": cells}, labels="y")
+    assert data.schema["y"].source in ("tags", "lists")
+
+
 def test_only_a_row_without_any_task_is_left_out():
     values = Y.astype(float)
-    values[0], values[1, 1], values[2] = np.nan, np.nan, -1
+    values[0], values[1, 1], values[2] = np.nan, np.nan, np.nan
     with pytest.warns(UserWarning, match=r"Left out 2 row\(s\) without a label"):
         data = encoded({"y": values})
-    np.testing.assert_array_equal(stored(data, "y"), np.where(values < 0, np.nan, values))
+    np.testing.assert_array_equal(stored(data, "y"), values)
 
 
 def test_an_empty_cell_has_no_tags_and_na_is_missing(tmp_path):
@@ -202,7 +278,16 @@ def test_an_empty_cell_has_no_tags_and_na_is_missing(tmp_path):
     ("columns", "labels", "message"),
     [
         ({"t_a": [*Y[1:, 0], 2], "t_b": Y[:, 1]}, "t_*", "column 't_a': '2' is not yes or no"),
-        ({"t_a": 2 * Y[:, 0] - 1}, "t_*", "if they mean no, write 0"),
+        ({"t_a": 2 * Y[:, 0] - 1, "t_b": Y[:, 1]}, "t_*", "has both -1 and 0"),
+        ({"y": Y - Y[::-1]}, "y", "has both -1 and 0"),
+        ({"t_a": np.where(Y[:, 0], 1, np.nan), "t_b": Y[:, 1]}, "t_*", "'t_a' of .* only 1 and"),
+        ({"t_a": np.where(Y[:, 0], 1, np.nan)}, "t_*", "If an empty cell means no"),
+        ({"y": X, "t_a": Y[:, 0]}, {"y": {"type": "multilabel", "columns": "t_*"}}, "would hide"),
+        (
+            {"y": [RNG.integers(2, size=5 + n % 4).tolist() for n in range(ROWS)]},
+            "y",
+            "give each",
+        ),
         ({"t_a": Y[:, 0]}, "u_*", r"No column .* matches 'u_\*'"),
         ({"t_a": Y[:, 0]}, {"y": {"type": "multilabel", "columns": "t_b"}}, "no column 't_b'"),
         ({"t_a": Y[:, 0]}, {"y": {"type": "multilabel", "columns": "id"}}, "also under meta"),

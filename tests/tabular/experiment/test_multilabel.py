@@ -63,7 +63,7 @@ WITH_LOGITS, PLAIN = "binary_cross_entropy_with_logits", "binary_cross_entropy"
 
 @pytest.fixture
 def tuned(project):
-    def tuned(labels, returns="z", loss=None, out="run", outputs=None, train=(), **search):
+    def tuned(labels, returns="z", loss=None, out="run", outputs=None, train=(), ray=0, **search):
         outputs = outputs or (3 if labels == "tf_*" else 1)
         text = MODEL.format(outputs=outputs, returns=returns)
         Path("net.py").write_text(text + (LOSS.format(loss=loss) if loss else ""))
@@ -75,7 +75,9 @@ def tuned(project):
             "train": {"epochs": 4, "batch_size": 36, "optimizer": optimizer, **dict(train)},
             "search": {"trials": 1, "sampler": "random", "pruner": "none", **search},
         }
-        return fl.tune(experiment, out=out, quiet=True)
+        if ray:
+            experiment["resources"] = {"workers": ray, "gpus": 0}
+        return fl.tune(experiment, out=out, quiet=True, engine="ray" if ray else None)
 
     return tuned
 
@@ -143,9 +145,25 @@ def test_accumulating_and_fusing_weigh_the_values_alike(tuned, train, search, re
     assert not recwarn.list
 
 
-@pytest.mark.parametrize("loss", ["BCELoss", "MultiLabelSoftMarginLoss", "SoftMarginLoss"])
-def test_torchs_other_forms_of_the_loss_give_the_same(tuned, loss):
-    metrics = (run := tuned("tf_*", train={"loss": loss})).best["metrics"]
+@pytest.mark.slow
+def test_two_workers_on_ray_weigh_the_values_as_one_does(tuned, ray_instance):
+    plain = tuned("tf_*").best["metrics"]
+    spread = tuned("tf_*", out="ray", ray=2)
+    assert spread.best["metrics"] == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("returns", "loss"),
+    [
+        ("z", "BCELoss"),
+        ("z.sigmoid()", "BCELoss"),
+        ("z", "MultiLabelSoftMarginLoss"),
+        ("z", "SoftMarginLoss"),
+    ],
+)
+def test_torchs_other_forms_of_the_loss_give_the_same(tuned, returns, loss):
+    metrics = (run := tuned("tf_*", returns, train={"loss": loss})).best["metrics"]
+    assert metrics["test_loss"] < 0.45
     expected = sk.log_loss(*np.hstack(list(known_pairs(run))))
     assert metrics["test_loss"] == pytest.approx(expected, rel=1e-4)
 
@@ -156,6 +174,7 @@ def test_torchs_other_forms_of_the_loss_give_the_same(tuned, loss):
         ("z", None, {}),
         ("z.squeeze()", None, {"loss": "BCEWithLogitsLoss"}),
         ("z[:, 0]", None, {"loss": "NLLLoss"}),
+        ("z.sigmoid()", None, {"loss": "BCELoss"}),
         ("z[:, 0]", f"F.{WITH_LOGITS}(z, y.float())", {}),
         ("z.sigmoid()", f"F.{PLAIN}(z[:, 0], y.float())", {}),
         ("1 / (1 + torch.exp(-z))", f"F.{PLAIN}(z[:, 0], y.float())", {}),
@@ -197,6 +216,8 @@ def test_one_logit_stands_beside_the_outputs_of_other_labels(tuned):
         ("state", "F.logsigmoid(z)", f"F.{PLAIN}(z[:, 0].exp(), y.float())", "is the logarithm"),
         ("state", "z[:, 0]", f"F.{WITH_LOGITS}(z, 1.0 - y)", "for the class 'ill'"),
         ("tf_*", "z", f"F.{WITH_LOGITS}(z, y)", "counts the missing values"),
+        ("state", "z[:, 0]", "F.mse_loss(z, y.float())", "towards 0 for a no"),
+        ("tf_*", "z", MASKED.format("mse_loss"), "towards 0 for a no"),
         ("tf_*", "z[:, :2]", None, "has 3 tasks and needs logits"),
     ],
 )
@@ -205,6 +226,11 @@ def test_a_model_that_would_give_wrong_probabilities_is_refused(
 ):
     with pytest.raises(ModelError, match=message):
         tuned(labels, returns, loss)
+
+
+def test_pos_weight_has_one_number_for_each_task(tuned):
+    with pytest.raises(ExperimentError, match="one for each of 3 tasks"):
+        tuned("tf_*", train={"loss": {"name": "BCEWithLogitsLoss", "pos_weight": [1, 2]}})
 
 
 def test_a_threshold_is_refused(tuned):

@@ -21,7 +21,12 @@ from feedline.tabular.encoding.cells.categories import (
 from feedline.tabular.encoding.cells.dates import COMPACT, SERIALS, are_dates
 from feedline.tabular.encoding.cells.numbers import NOT_A_NUMBER, are_numbers
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, BadCell, Floats, are_truths, without
-from feedline.tabular.encoding.cells.tags import are_tags, split_tags
+from feedline.tabular.encoding.cells.tags import (
+    SEPARATORS,
+    are_numbered_tags,
+    are_tags,
+    have_repeats,
+)
 from feedline.tabular.encoding.cells.vectors import are_vectors, holds_vectors
 from feedline.tabular.encoding.column_types.sequence import AMINO_ACIDS, known_alphabet
 from feedline.tabular.encoding.reading.image_folder import DEFAULT_MODEL, IMAGE_NAME
@@ -74,7 +79,8 @@ def infer_input(
     if not column.ready and any(map(holds_vectors, column.dtypes)):
         return _vectors(column, listed)
     remarks: list[str] = []
-    if not column.ready and _are_numbered_tags(column):
+    has_marks = not column.ready and column.sample().str.contains(f"[0-9] *[{SEPARATORS}]").any()
+    if has_marks and _holds_numbered_tags(column):
         return InputSpec(type="tags")
     if not _is_categorical(column) and holds_numbers(column, remarks.append, truths=True):
         if _holds_compact_dates(column):
@@ -188,24 +194,24 @@ def _holds_splits(column: StagedColumn) -> bool:
 
 
 def _distinct_cells(column: StagedColumn) -> list[str]:
-    """Return some distinct cells, or none unless one may hold several values.
-
-    The first rows cannot tell, since a sorted table may have single tags there.
-    """
+    """The first rows would not do, since a sorted table may have single tags there."""
     cells: dict[str, None] = {}
     for piece in column if column.read.rules.infers_multilabel else ():
         distinct = piece.unique(maintain_order=True) if is_text(piece) else text_of(piece)
         cells |= dict.fromkeys(text_of(distinct.drop_nulls()[:_MOST_CELLS]).to_list())
         if len(cells) >= _MOST_CELLS:
             break
-    return list(cells) if re.search(r"[|;,\[]", "".join(cells)) else []
+    return list(cells)
 
 
-def _are_numbered_tags(column: StagedColumn) -> bool:
-    """Cells such as 3;17 among single numbers are no mistakes. A comma may be a decimal mark."""
-    if not column.sample().str.contains(r"^[0-9]+\s*[;|][0-9;|\s]+$").any():
-        return False
-    return are_tags(cells := _distinct_cells(column)) and not matrix_rows(cells)
+def _holds_tags(column: StagedColumn) -> bool:
+    """An input's words between spaces are text, however few there are."""
+    cells = _distinct_cells(column)
+    return bool(re.search(rf"[{SEPARATORS}\[]", "".join(cells))) and are_tags(cells)
+
+
+def _holds_numbered_tags(column: StagedColumn) -> bool:
+    return are_numbered_tags(cells := _distinct_cells(column)) and not matrix_rows(cells)
 
 
 def _vectors(column: StagedColumn, listed: bool) -> InputSpec:
@@ -261,7 +267,7 @@ def _text_type(column: StagedColumn, listed: bool) -> InputSpec:
         return InputSpec(type="vector")
     if (alphabet := known_alphabet(sample)) and _reads_as_sequence(sample, alphabet):
         return InputSpec(type="sequence", alphabet=alphabet)
-    if not _mostly(are_numbers(sample)) and are_tags(_distinct_cells(column)):
+    if not _mostly(are_numbers(sample)) and _holds_tags(column):
         return InputSpec(type="tags")
     if listed:
         return _CATEGORY
@@ -329,7 +335,7 @@ def _is_scattered(distinct: int, cells: int) -> bool:
 
 
 def infer_label(column: StagedColumn, notice: Callable[[str], None]) -> str:
-    if _are_numbered_tags(column):
+    if _holds_numbered_tags(column):
         return "multilabel"
     if _is_categorical(column) or not holds_numbers(column, notice, truths=False):
         return "multilabel" if _is_multilabel(column, notice) else "category"
@@ -366,16 +372,25 @@ def _is_multilabel(column: StagedColumn, notice: Callable[[str], None]) -> bool:
         return False
     if not _mostly(are_vectors(pl.Series(cells))):
         return are_tags(cells)
-    sizes = {len(split_tags(cell, ",")) for cell in cells}
-    if len(sizes) > 1 and not any("." in cell for cell in cells):  # Lists of the classes' numbers.
-        return True
-    if 1 < max(sizes) < len(cells):
+    lists = [re.findall(r"[^\s,;\[\]]+", cell) for cell in cells]
+    sizes = set(map(len, lists))
+    if len(sizes) > 1 and "." not in "".join(cells) and not have_repeats(lists):
+        return True  # They are lists of the classes' numbers.
+    if 1 < max(sizes) < len(cells) and not _are_ranges(lists):
         raise DataError(
             f"The label {column.name!r} has {max(sizes)} values in a row, and not only 0 and 1. If "
             "each is a label, give each a column of its own. If they are tags, give the label the "
             "type multilabel under data.labels, and if each combination is one class, category."
         )
     return False
+
+
+def _are_ranges(lists: list[list[str]]) -> bool:
+    """Return whether these are the bounds of bins, such as [0, 10] and [10, 20]."""
+    if any(len(each) != 2 for each in lists):
+        return False
+    bounds = pl.Series(np.ravel(lists)).cast(pl.Float64, strict=False).to_numpy().reshape(-1, 2)
+    return bool((np.diff(bounds[bounds[:, 0].argsort()].ravel()) >= 0).all())
 
 
 def are_class_codes(counts: Mapping[int, int]) -> bool:

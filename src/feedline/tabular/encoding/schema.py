@@ -123,6 +123,8 @@ class Label:
     source: TaskSource | None = field(default=None, metadata=OPTIONAL)
     """The data holds a multilabel in this way. `lists` are tags in brackets."""
     separator: str = field(default="", metadata=OPTIONAL)
+    missing_value: int | None = field(default=None, metadata=OPTIONAL)
+    """In the data, this number marks a task's missing value."""
 
     @property
     def size(self) -> int:

@@ -92,7 +92,7 @@ _CUSTOM = RegisteredType(f"{_TYPES}.custom:CustomColumn", {"params"})
 _LABEL_SETTINGS = {
     "number": {"standardize"},
     "category": {"positive", "max_categories", "merge_spellings"},
-    "multilabel": {"columns", "separator", "max_categories"},
+    "multilabel": {"columns", "missing", "separator", "max_categories"},
 }
 _Separator = Annotated[str, Field(min_length=1, max_length=1, pattern=r"^[\x00-\x7f]$")]
 
@@ -182,7 +182,7 @@ class InputSpec(_ColumnSpec):
     max_categories: int | None = Field(default=None, ge=1)
     """category, tags: keep this many of the most frequent; the rest count as unseen."""
     separator: _Separator | None = None
-    """tags: the character between them. Default: the first of | ; , that the cells have."""
+    """tags: the character between them. Default: inferred."""
     merge_spellings: bool | None = None
     """category: whether spellings such as red and RED are one class. Default: if they are words."""
     alphabet: ScalarText | None = None
@@ -270,8 +270,10 @@ class LabelSpec(_ColumnSpec):
     """category: the most classes to accept. multilabel: learn only so many of the tags."""
     columns: ScalarTexts = Field(default=[])
     """multilabel: its tasks' columns, where * matches any text. Default: the label's name."""
+    missing: Literal[-1, 0] | None = None
+    """multilabel: which of -1 and 0 marks a missing value, if it has both. The other means no."""
     separator: _Separator | None = None
-    """multilabel: the character between tags. Default: the first of | ; , that the cells have."""
+    """multilabel: the character between tags. Default: inferred."""
     merge_spellings: bool | None = None
     """category: whether spellings such as bad, BAD and bad. are one class."""
 

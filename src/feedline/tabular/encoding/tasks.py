@@ -7,6 +7,7 @@ row that has no value for any task. So the stage and the checks of rows treat it
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from itertools import filterfalse, islice
 from statistics import fmean, mode
 from typing import TypeAlias
 
@@ -46,7 +47,7 @@ TaskValues: TypeAlias = NDArray[np.int8]
 """The shape is `[rows, tasks]`, and each value is 0, 1 or `NO_VALUE`."""
 
 _LETTERS = np.frombuffer(b"NYU", np.uint8)
-_BAD = 2
+_BAD, _MINUS_ONE = 2, 3
 _ITEM = r"[^\s,;|\[\]()]+"
 _VALUES_AT_ONCE = 1 << 23
 _GLANCE, _FEW = 1000, 16
@@ -56,13 +57,23 @@ class TaskColumn:
     """This is the `Derived` column of one multilabel."""
 
     def __init__(
-        self, name: str, tasks: Sequence[str], source: TaskSource, separator: str, read: ReadSpec
+        self,
+        name: str,
+        tasks: Sequence[str],
+        source: TaskSource,
+        read: ReadSpec,
+        separator: str = "",
+        missing_value: int | None = None,
     ) -> None:
         self.name, self.tasks, self.source, self.separator = name, tuple(tasks), source, separator
         self.needs = list(tasks) if source == "columns" else [tidy_name(name)]
         self.chunk_rows = max(_VALUES_AT_ONCE // len(tasks), 1)
         self.notices: dict[str, None] = {}
         self._read, self._missing = read, missing_spellings(read)
+        self._meanings = {0: 0, _MINUS_ONE: 0}
+        if missing_value is not None:
+            self._meanings[_MINUS_ONE if missing_value else 0] = NO_VALUE
+        self._seen: set[int] = set()
 
     def __call__(self, chunk: Chunk) -> pl.Series:
         parts = []
@@ -96,10 +107,11 @@ class TaskColumn:
         empty = (cells.fill_null("") == "").to_numpy()
         if self.source == "tags" and "" not in self._read.missing and empty.any():
             missing = missing & ~empty
-            self._note(
+            notice = (
                 f"An empty cell of {self.name!r} counts as a row that has none of the tags. If "
                 "such rows have not been labelled, list '' under data.read.missing."
             )
+            self.notices[notice] = None
         values[missing] = NO_VALUE
         return values
 
@@ -125,13 +137,16 @@ class TaskColumn:
             return np.full(len(cells), NO_VALUE, np.int8)
         spellings = without(as_text(distinct), self._missing).to_list()
         answers = [NO_VALUE if cell is None else _answer(cell) for cell in spellings]
-        if any(cell and cell.startswith("-1") for cell in spellings):
-            self._note(f"In the multilabel {self.name!r}, -1 counts as a missing value.")
+        self._seen.update(answer for answer in answers if self._meanings.get(answer) == 0)
+        if len(self._seen) > 1:
+            raise DataError(
+                f"The multilabel {self.name!r} has both -1 and 0, and either may mean no. Say "
+                "which marks a missing or uncertain value, as in {type: multilabel, missing: -1} "
+                "under data.labels. If both mean no, write 0 for both."
+            )
+        answers = [self._meanings.get(answer, answer) for answer in answers]
         found = cells.replace_strict(distinct, answers, default=NO_VALUE, return_dtype=pl.Int8)
         return found.to_numpy()
-
-    def _note(self, notice: str) -> None:
-        self.notices[notice] = None
 
 
 def _dense(cells: pl.Series) -> pl.Series:
@@ -142,7 +157,7 @@ def _answer(cell: str) -> int:
     if cell in NO_NUMBER or cell.lower() in ("nan", "null", "na"):
         return NO_VALUE
     try:
-        return {0.0: 0, 1.0: 1, -1.0: NO_VALUE}.get(float(cell.replace(",", ".")), _BAD)
+        return {0.0: 0, 1.0: 1, -1.0: _MINUS_ONE}.get(float(cell.replace(",", ".")), _BAD)
     except ValueError:
         return int(TRUTH.get(cell.lower(), _BAD))
 
@@ -195,8 +210,14 @@ def derive_tasks(
     for name, label in spec.labels.items():
         is_stored = tidy_name(name) in reader.columns
         if label.columns or (not is_stored and "*" in name and label.type in (None, "multilabel")):
+            if is_stored:
+                raise DataError(
+                    f"{reader.name} has a column {name!r}, which the multilabel of that name would "
+                    "hide. Give the multilabel another name under data.labels."
+                )
             columns = _matching(reader, name, label.columns or [name], free)
-            found[name] = TaskColumn(name, columns, "columns", "", spec.read)
+            free = list(filterfalse(set(columns).__contains__, free))
+            found[name] = TaskColumn(name, columns, "columns", spec.read, "", label.missing)
         elif label.type == "multilabel" and is_stored:
             found[name] = _of_one_column(reader, name, label, spec.read)
     for name, column in found.items():
@@ -209,9 +230,10 @@ def _matching(
 ) -> list[str]:
     columns = []
     for pattern in map(tidy_name, patterns):
-        if "*" not in pattern or pattern in reader.columns:
+        parts = [pattern] if pattern in reader.columns else pattern.split("*")
+        if len(parts) == 1:
             require_columns(reader, {pattern: f"data.labels.{label} names"})
-        wildcard = re.compile(".*".join(map(re.escape, pattern.split("*"))))
+        wildcard = re.compile(".*".join(map(re.escape, parts)))
         if not (matched := list(filter(wildcard.fullmatch, free))):
             raise DataError(
                 f"No column of {reader.name} that has no other role matches {pattern!r}, which "
@@ -222,13 +244,13 @@ def _matching(
 
 
 def _of_one_column(reader: SourceReader, name: str, label: LabelSpec, read: ReadSpec) -> TaskColumn:
-    def pieces(rows: int | None = None) -> Iterator[pl.Series]:
+    def spelled() -> Iterator[str]:
         for chunk in reader.chunks([tidy_name(name)], lambda _: {}):
-            cells = _dense(chunk.frame.to_series().drop_nulls()[:rows])
-            if len(cells := without(as_text(cells), missing_spellings(read)).drop_nulls()):
-                yield cells
+            for piece in chunk.frame.drop_nulls().iter_slices(_GLANCE):
+                cells = as_text(_dense(piece.to_series()))
+                yield from without(cells, missing_spellings(read)).drop_nulls().to_list()
 
-    first = next(pieces(_GLANCE), pl.Series()).to_list()
+    first = list(islice(filter(re.compile(_ITEM).search, spelled()), _GLANCE))
     rows = [re.findall(_ITEM, cell) for cell in first]
     # Numbers that are no tags are a faulty matrix, whose first bad cell is then named.
     is_faulty = any(
@@ -236,13 +258,16 @@ def _of_one_column(reader: SourceReader, name: str, label: LabelSpec, read: Read
         for cell, row in zip(first, rows, strict=True)
         if re.fullmatch(r"\[[^'\"]*\]", cell)
     )
-    if not label.separator and (matrix_rows(first) or (is_faulty and _are_even(rows))):
-        width = mode(len(row) for row in rows if row) if any(rows) else 1
-        if width == 1 and not is_list(first[0]):
-            return TaskColumn(name, [tidy_name(name)], "columns", "", read)
-        return TaskColumn(name, list(map(str, range(width))), "matrix", "", read)
+    is_matrix = not label.separator and (matrix_rows(first) or (is_faulty and _are_even(rows)))
+    if is_matrix and (width := mode(map(len, rows))) > 1:
+        return TaskColumn(name, list(map(str, range(width))), "matrix", read, "", label.missing)
 
-    cells = Counter(cell for piece in pieces() for cell in piece.to_list())
+    cells = Counter(spelled())
+    # Only all rows can tell one task from the tags 0 and 1 at the start of a sorted table.
+    if is_matrix and all(len(re.findall(_ITEM, cell)) < 2 for cell in cells):
+        if is_list(first[0]):
+            return TaskColumn(name, ["0"], "matrix", read, "", label.missing)
+        return TaskColumn(name, [tidy_name(name)], "columns", read, "", label.missing)
     separator = label.separator or separator_of(cells)
     if not (counts := count_tags(cells, separator)):
         raise DataError(f"The label {name!r} has no values. Leave it out of data.labels.")
@@ -253,4 +278,4 @@ def _of_one_column(reader: SourceReader, name: str, label: LabelSpec, read: Read
         )
     tags = most_frequent(counts, label.max_categories or len(counts))
     source: TaskSource = "lists" if fmean(map(is_list, cells)) > 0.5 else "tags"
-    return TaskColumn(name, tags, source, separator, read)
+    return TaskColumn(name, tags, source, read, separator)

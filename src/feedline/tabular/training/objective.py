@@ -182,8 +182,14 @@ class TrialLoss:
             for name, label in labels.items()
         }
         for name, link in config.links.items():
-            adapter = _Adapter(prediction=_LINKS[labels[name].form][link])
-            self.losses[name] = replace(self.losses[name], adapter=adapter)
+            loss = self.losses[name]
+            if not (self.custom or isinstance(loss.criterion, nn.BCELoss)):
+                raise ModelError(
+                    f"The model returns probabilities for {name!r}, but "
+                    f"{type(loss.criterion).__name__} needs logits. Remove its last sigmoid."
+                )
+            adapter = _Adapter(_same, loss.adapter.target, _LINKS[loss.label.form][link])
+            self.losses[name] = replace(loss, adapter=adapter)
 
     def terms(self, output: Any, batch: Batch) -> dict[str | None, Tensor]:
         """Return the loss of each label, or the model's own loss under the key None."""
@@ -258,6 +264,8 @@ def _label_loss(label: Label, setting: Any, weight: float, device: torch.device)
     try:
         for key in keywords.keys() & {"weight", "pos_weight"}:
             keywords[key] = torch.tensor(keywords[key], dtype=torch.float32)
+            if label.form == "multilabel" and keywords[key].numel() not in (1, label.size):
+                raise ValueError(f"{key} needs one number, or one for each of {label.size} tasks.")
         criterion = getattr(nn, name)(**keywords)
     except (TypeError, ValueError) as error:
         raise ExperimentError.at("train.loss", f"{name} refuses its settings: {error}") from error

@@ -35,6 +35,13 @@ def require_loss_signature(method: Callable[..., object]) -> None:
         ) from None
 
 
+def suits_bce_loss(output: Tensor, loss: LabelLoss) -> bool:
+    """Return whether the model ends in the sigmoid that `train.loss: BCELoss` would add."""
+    if not (isinstance(loss.criterion, nn.BCELoss) and _has_single_logits(output, loss.label)):
+        return False
+    return "softmax" not in (squashing_of(output) or "") and combines_sigmoids(output)
+
+
 def squashing_fault(output: Tensor, loss: LabelLoss) -> Fault | None:
     """Find a softmax or a sigmoid that does not suit one of torch's losses."""
     label, criterion = loss.label, loss.criterion
@@ -99,35 +106,47 @@ def link_of(output: Tensor, loss: Tensor, label: Label) -> str | None:
 
 
 @torch.no_grad()
-def require_loss_to_follow(objective: TrialLoss, output: Any, batch: Batch, label: Label) -> None:
-    """Refuse a model's own loss that learns from missing tasks, or has its one logit reversed."""
+def require_loss_to_follow(
+    objective: TrialLoss, output: Any, batch: Batch, label: Label, link: str | None
+) -> None:
+    """Refuse a model's own loss that learns from missing tasks, or misreads a single logit."""
     own = outputs_by_label(output, objective.labels, batch.rows)
     name, values = label.name, own[label.name]
 
-    def loss(labels: Tensor, output: Any = output) -> Tensor:
-        with borrowed_generators(values.device):
-            return objective.terms(output, batch._replace(labels=batch.labels | {name: labels}))[
-                None
-            ]
-
     given, present = batch.labels[name], batch.present[name]
+
+    def loss(labels: Tensor, output: Any = output) -> Tensor:
+        relabelled = batch._replace(labels=batch.labels | {name: labels})
+        with borrowed_generators(values.device):
+            return objective.terms(output, relabelled)[None]
+
+    def loss_at(no: float, yes: float) -> Tensor:
+        answers = torch.where(given == 1, yes, no).reshape_as(values).to(values.dtype)
+        return loss(given, with_outputs(output, own | {name: answers}))
+
     if label.form == "multilabel" and not present.all():
-        if not torch.allclose(loss(given), loss(given.masked_fill(~present, 1)), equal_nan=True):
+        filled = given.masked_fill(~present, 1)
+        if not torch.allclose(loss(given), loss(filled), equal_nan=True):
             raise ModelError(
                 f"The model's loss method counts the missing values of {name!r}, which it gets as "
                 f"0. Leave them out: multiply each value's loss by mask[{name!r}], and divide the "
                 f"sum by mask[{name!r}].sum().clamp(min=1)."
             )
-    elif label.form == "category" and values.shape[1] == 1:
-        # These values are valid both as logits and as probabilities.
-        rising = (0.1 + 0.8 * given).reshape_as(values).to(values.dtype)
-        right, wrong = (with_outputs(output, own | {name: each}) for each in (rising, 1 - rising))
-        if loss(given, right) > loss(given, wrong):
-            raise ModelError(
-                f"The model's loss method takes its one output for the class {label.classes[0]!r} "
-                f"of {name!r}, but predictions take it for {label.classes[1]!r}. Use "
-                f"labels[{name!r}].float() as the target."
-            )
+    if not _has_single_logits(values, label):
+        return
+    # These values are valid both as logits and as probabilities.
+    if label.form == "category" and loss_at(0.1, 0.9) > loss_at(0.9, 0.1):
+        raise ModelError(
+            f"The model's loss method takes its one output for the class {label.classes[0]!r} "
+            f"of {name!r}, but predictions take it for {label.classes[1]!r}. Use "
+            f"labels[{name!r}].float() as the target."
+        )
+    if not link and loss_at(-0.5, 1) > loss_at(0, 1):
+        raise ModelError(
+            f"The model's loss method trains the output for {name!r} towards 0 for a no, but "
+            "predictions take it for a logit, where 0 is a probability of 0.5. End the model in a "
+            "sigmoid, or use F.binary_cross_entropy_with_logits."
+        )
 
 
 def mixing_doubts(

@@ -38,6 +38,7 @@ from feedline.tabular.training.config import TrialConfig
 from feedline.tabular.training.findings import Probe, TensorSpec
 from feedline.tabular.training.model import OutputError, outputs_by_label
 from feedline.tabular.training.network import Network
+from feedline.tabular.training.objective import PROBABILITIES
 from feedline.tabular.training.optimizers import Optimizer, build_optimizer, optimizer_step
 from feedline.tabular.training.scores import truth_of
 
@@ -115,6 +116,8 @@ class DryRun:
         self._config, self._fold, self._code = config, fold, code
         self._dist, self._workers = DistributedContext(device), workers
         self._built: dict[int, SourceLine | None] = {}
+        self._squashed: dict[str, bool] = {}
+        """Whether the model gives the label's probabilities to `train.loss: BCELoss`."""
         self._batch: Batch | None = None
         """The batch that the model got last."""
 
@@ -231,7 +234,12 @@ class DryRun:
         if self._network.objective.custom is not None:
             return
         for name, values in by_label.items():
-            if fault := outputs.squashing_fault(values, self._network.objective.losses[name]):
+            loss = self._network.objective.losses[name]
+            # The output must be of the same kind in evaluation as in training.
+            suits = outputs.suits_bce_loss(values, loss)
+            if self._squashed.setdefault(name, suits) and suits:
+                continue
+            if fault := outputs.squashing_fault(values, loss):
                 raise SilentMistake(fault, self._tracer.line)
 
     def _backward(self, loss: Tensor) -> None:
@@ -326,14 +334,16 @@ class DryRun:
             by_label = self._by_label(output, batch.rows)
             if objective.custom is None:
                 self._refuse_squashing(by_label)
-                return {}
+                return {name: PROBABILITIES for name, own in self._squashed.items() if own}
             links = {
                 name: outputs.link_of(by_label[name], loss, label)
                 for name, label in objective.labels.items()
                 if label.form != "number"
             }
             for label in objective.labels.values():
-                outputs.require_loss_to_follow(objective, output, batch, label)
+                outputs.require_loss_to_follow(
+                    objective, output, batch, label, links.get(label.name)
+                )
         return {name: link for name, link in links.items() if link}
 
     def _step(self, optimizer: Optimizer, parameters: list[Tensor], loss: Tensor) -> None:

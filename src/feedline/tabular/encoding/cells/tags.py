@@ -13,14 +13,18 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-_SEPARATORS = "|;,"
+SEPARATORS = "|;,"
+_WEAK_SEPARATORS = "/+& "
+"""Most cells with one of these are single values, so it takes more to count as a separator."""
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 LIST = rf"""[\[{{](?:{_QUOTED}|[^\[\]{{}}'"])*[\]}}]|\((?:{_QUOTED}|[ ,])*\)|set\(\)"""
 """A list, a set or a tuple of text, as Python, NumPy, JSON or PostgreSQL spell it."""
 _LIST, _MAPPING = re.compile(LIST), re.compile(rf"\{{\s*(?:{_QUOTED})\s*:")
+_NUMBERS = re.compile(r"[0-9]+[;|,\s][0-9;|,\s]+")
+_SHORT_NUMBERS = re.compile(r"[1-9]?[0-9](, ?[1-9]?[0-9])*")
 NO_TAG = ("None", "null", "NULL", "nan", "NaN", "(", ")", "()", "set()")
 """In a list, these are no tags unless they are quoted."""
-_FREE_SHARE, _FEWEST_SORTED = 0.3, 5
+_FREE_SHARE, _FREE_BETWEEN_COMMAS, _FEWEST_SORTED = 0.3, 0.7, 5
 _MOST_WORDS = 3
 """Longer pieces between commas are clauses."""
 
@@ -59,9 +63,11 @@ def _unquoted(tag: str) -> str:
 
 def separator_of(cells: Collection[str]) -> str:
     """Return the mark between tags. A rarer mark wins over a comma, which a tag may contain."""
-    plain = "".join(cell for cell in cells if not is_list(cell))
-    unused = ";" if not any(";" in cell for cell in cells) else "|"
-    return next((mark for mark in _SEPARATORS if mark in plain), unused)
+    plain = [cell for cell in cells if not is_list(cell)]
+    for mark in filter("".join(plain).__contains__, SEPARATORS + _WEAK_SEPARATORS):
+        if mark in SEPARATORS or _are_combinations([split_tags(cell, mark) for cell in plain]):
+            return mark
+    return "|" if any(";" in cell for cell in cells) else ";"
 
 
 def count_tags(cells: Mapping[str, int], separator: str) -> Counter[str]:
@@ -104,24 +110,57 @@ def are_tags(cells: Collection[str]) -> bool:
     sets = [tags for cell in cells if (tags := split_tags(cell, separator))]
     if not (several := [tags for tags in sets if len(tags) > 1]):
         return False
-    if any(map(_MAPPING.match, cells)):
+    if any(map(_MAPPING.search, cells)) or have_repeats(several):
         return False
     if fmean(map(is_list, cells)) > 0.5:
         counts = Counter(tag for tags in sets for tag in tags)
         return len(counts) < 0.9 * counts.total() or len(cells) < 10
-    if fmean(len(set(tags)) < len(tags) for tags in several) > 0.1:  # Such as the genotype 0|0.
-        return False
+    if separator != " " and _are_combinations(sets):
+        return True
+    is_even = len(set(map(len, sets))) == 1
+    if is_even and len(set(map(frozenset, sets))) < 0.75 * len(sets):
+        return False  # The order counts, as in a route or a ranking.
     free, least = _free_tags(sets), _FREE_SHARE
     if separator == ",":
         if median(len(tag.split()) for tags in several for tag in tags) > _MOST_WORDS:
             return False
-        if len(set(map(len, sets))) == 1:  # Some first names are last names too.
-            least = 0.9
+        least = 0.9 if is_even else _FREE_BETWEEN_COMMAS  # Some first names are last names too.
     first = fmean(tags[0] in free for tags in several)
     later = fmean(tag in free for tags in several for tag in tags[1:])
     if len(several) >= _FEWEST_SORTED and all(tags == sorted(tags) for tags in several):
         return first > 0 and later >= _FREE_SHARE  # Sorting keeps some tags in first place.
     return min(first, later) >= least
+
+
+def are_numbered_tags(cells: Collection[str]) -> bool:
+    """Return whether cells such as 3;17 among single numbers are tags, and no mistakes.
+
+    A comma is a decimal mark, unless some cell has two or each pair ascends.
+    """
+    if not any(map(_NUMBERS.fullmatch, cells)):
+        return False
+    if separator_of(cells) == ",":
+        if not all(map(_SHORT_NUMBERS.fullmatch, cells)):
+            return False
+        sets = [cell.split(",") for cell in cells]
+        if max(map(len, sets)) == 2:
+            pairs = np.array([tags for tags in sets if len(tags) == 2])
+            ascend = (np.diff(pairs.astype(int)) > 0).all() and len(set(pairs[:, 1])) > 2
+            if not ascend or np.isin(pairs, list(cells)).mean(axis=0).min() < _FREE_BETWEEN_COMMAS:
+                return False
+    return are_tags(cells)
+
+
+def have_repeats(rows: Collection[Sequence[str]]) -> bool:
+    """Return whether these are sequences, such as tokens or the genotype 0|0, and so no sets."""
+    return fmean(len(set(row)) < len(row) for row in rows) > 0.1
+
+
+def _are_combinations(sets: Collection[Sequence[str]]) -> bool:
+    """Return whether a few tags make many more sets, of several sizes."""
+    sizes, tags = Counter(map(len, filter(None, sets))), set().union(*sets)
+    is_varied = len(sizes) > 2 and max(sizes.values()) < 0.8 * len(sets)
+    return is_varied and len(set(map(frozenset, sets))) >= 2 * len(tags)
 
 
 def _free_tags(sets: Iterable[Sequence[str]]) -> set[str]:

@@ -206,7 +206,9 @@ def stage_new_rows(
     for name, label in saved.labels.items():
         needs = [tidy_name(name)]
         if labels and label.source:
-            tasks = TaskColumn(name, label.classes, label.source, label.separator, read)
+            tasks = TaskColumn(
+                name, label.classes, label.source, read, label.separator, label.missing_value
+            )
             if present.issuperset(needs := tasks.needs):
                 reader.derive(tidy_name(name), tasks)
         if labels and present.issuperset(needs):

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.data.table.columns import Dense
-from feedline.errors import DataError, suggest
+from feedline.errors import DataError, abridged, suggest
 from feedline.tabular.encoding.cells.categories import (
     CATEGORIES_UNASKED,
     MAX_CATEGORIES,
@@ -29,6 +29,8 @@ from feedline.tabular.encoding.spec import LabelSpec
 from feedline.tabular.encoding.staging.column import StagedColumn, absent
 from feedline.tabular.encoding.tasks import TaskColumn, TaskValues, task_values
 
+_MANY_ONES = 20
+"""So many 1s without a 0 are no chance: the 0s were left empty."""
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _CAMEL, _WORD = re.compile(r"(?<=[a-z])(?=[A-Z])"), re.compile(r"[^\W_]+|[+-]$")
 _AFFIRMED = {
@@ -129,12 +131,20 @@ class MultilabelValues(LabelValues):
     @classmethod
     def read(cls, column: StagedColumn, spec: LabelSpec, tasks: TaskColumn) -> "MultilabelValues":
         values = np.concatenate([task_values(piece, len(tasks.tasks)) for piece in column])
+        present = (values != NO_VALUE).any(axis=1)
+        zeros, ones = ((values == value).sum(axis=0) for value in (0, 1))
+        ticked = (zeros == 0) & (ones >= _MANY_ONES) & (ones < present.sum())
+        if lacking := [repr(tasks.tasks[task][:60]) for task in np.flatnonzero(ticked)]:
+            raise DataError(
+                f"The task(s) {abridged(lacking)} of {column.name!r} have only 1 and missing "
+                "values, so a model would always predict 1. If a missing value means no there, "
+                "write 0 in its place. Otherwise, list such a column under data.meta."
+            )
         if not have_both_classes(values).any():
             raise DataError(
                 f"No task of the multilabel {column.name!r} has both 0 and 1, so there is nothing "
-                "to learn. An empty cell and -1 count as missing: if they mean no, write 0."
+                "to learn. If an empty cell means no, write 0 in its place."
             )
-        present = (values != NO_VALUE).any(axis=1)
         return cls(column, spec, present, tasks.tasks, tasks=tasks, values=values)
 
     def fit(self, training: Mask, used: Mask, missing: str) -> Label:
@@ -146,7 +156,8 @@ class MultilabelValues(LabelValues):
         zeros, ones = (tuple((values == value).sum(axis=0).tolist()) for value in (0, 1))
         complete = bool((self.values[used] != NO_VALUE).all())
         label = Label(name, "multilabel", missing, complete, self.classes, ones, zeros=zeros)
-        return replace(label, source=self.tasks.source, separator=self.tasks.separator)
+        label = replace(label, source=self.tasks.source, separator=self.tasks.separator)
+        return replace(label, missing_value=self.spec.missing)
 
     def strata(self) -> NDArray[np.int32]:
         """A row's stratum is the rarest class that it has in any task, which is mostly a 1."""
