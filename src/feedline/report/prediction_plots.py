@@ -132,7 +132,9 @@ def _curves(
         recalls.append(guide("baseline", [0, 1], [share, share]))
         note = f"The positive class is {clipped(label.classes[label.positive])}."
     elif label.form == "multilabel":
-        note = "Each task." if wanted == weakest else f"The {len(wanted)} weakest tasks by ROC AUC."
+        note = "Each task has one curve."
+        if wanted != weakest:
+            note = f"The {len(wanted)} weakest tasks by ROC AUC."
         note += " The weakest are in colour." * (len(wanted) > len(SERIES))
     elif len(wanted) < len(weakest):
         note = f"The {len(wanted)} weakest classes by F1, each against the rest."

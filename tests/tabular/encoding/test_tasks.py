@@ -54,6 +54,8 @@ SPELLINGS = {
     "python": list(map(str, SETS)),
     "json": list(map(json.dumps, SETS)),
     "numpy": [str(np.array(tags)) for tags in SETS],
+    "r": [f"c({json.dumps(tags)[1:-1]})" if tags else "character(0)" for tags in SETS],
+    "dashes": [";".join(tags) or "-" for tags in SETS],
     "postgres": ["{" + ",".join(tags) + "}" for tags in SETS],
     "categorical": pl.Series(map(";".join, SETS), dtype=pl.Categorical),
 }
@@ -279,6 +281,8 @@ def test_an_empty_cell_has_no_tags_and_na_is_missing(tmp_path):
     [
         ({"t_a": [*Y[1:, 0], 2], "t_b": Y[:, 1]}, "t_*", "column 't_a': '2' is not yes or no"),
         ({"t_a": 2 * Y[:, 0] - 1, "t_b": Y[:, 1]}, "t_*", "has both -1 and 0"),
+        ({"y": drawn("a", "b", "a;b", "A;b")}, "y", "both the tags 'A' and 'a'"),
+        ({"y": drawn("a", "b", "a;b", "a,b")}, "y", "both the tags 'a,b' and 'a'"),
         ({"y": Y - Y[::-1]}, "y", "has both -1 and 0"),
         ({"t_a": np.where(Y[:, 0], 1, np.nan), "t_b": Y[:, 1]}, "t_*", "'t_a' of .* only 1 and"),
         ({"t_a": np.where(Y[:, 0], 1, np.nan)}, "t_*", "If an empty cell means no"),

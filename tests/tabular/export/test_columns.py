@@ -326,6 +326,7 @@ def test_tags_and_a_multilabel(tuned, exported):
     file = exported(tuned(frame, "y"))
     new = [*cells, "new", " big ;; new;big", "NA", "e\u0301", "[]", "{red,big}", ";"]
     new += [str(["dark, grey", "é", "new"]), '["\\u00e9", null]', "['red' 'big']"]
+    new += ["-", 'c("red", "big")', "character(0)"]
     file.assert_agrees(pl.DataFrame({"t": new}))
     file.assert_agrees(pl.DataFrame({"t": ["red"]}))
 

@@ -7,7 +7,7 @@ row that has no value for any task. So the stage and the checks of rows treat it
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, product
 from statistics import fmean, mode
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from feedline.errors import DataError, abridged
-from feedline.tabular.encoding.cells.categories import CATEGORIES_UNASKED
+from feedline.tabular.encoding.cells.categories import CATEGORIES_UNASKED, lookalikes
 from feedline.tabular.encoding.cells.sparse import densified, is_sparse
 from feedline.tabular.encoding.cells.spelling import (
     NO_NUMBER,
@@ -28,11 +28,13 @@ from feedline.tabular.encoding.cells.spelling import (
     without,
 )
 from feedline.tabular.encoding.cells.tags import (
+    SEPARATORS,
     count_tags,
     is_list,
     most_frequent,
     multi_hot,
     separator_of,
+    split_tags,
 )
 from feedline.tabular.encoding.cells.vectors import as_lists, holds_vectors
 from feedline.tabular.encoding.reading.chunk import Chunk
@@ -277,5 +279,23 @@ def _of_one_column(reader: SourceReader, name: str, label: LabelSpec, read: Read
             "of the most frequent to learn, as in {type: multilabel, max_categories: 100}."
         )
     tags = most_frequent(counts, label.max_categories or len(counts))
+    if not label.separator:
+        _refuse_uneven_spelling(name, tags, separator)
     source: TaskSource = "lists" if fmean(map(is_list, cells)) > 0.5 else "tags"
     return TaskColumn(name, tags, source, read, separator)
+
+
+def _refuse_uneven_spelling(name: str, tags: Sequence[str], separator: str) -> None:
+    """Refuse tags that differ only in case, or that are other tags with another mark between."""
+    known = set(tags)
+    joined = (
+        (tag, parts[0])
+        for tag, mark in product(tags, SEPARATORS)
+        if mark in tag and len(parts := split_tags(tag, mark)) > 1 and known.issuperset(parts)
+    )
+    if pair := lookalikes(tags) or next(joined, None):
+        raise DataError(
+            f"The label {name!r} has both the tags {pair[0][:60]!r} and {pair[1][:60]!r}. Spell "
+            f"each tag in one way, with {separator!r} between tags. To take them as they are, set "
+            f"data.labels.{name} to {{type: multilabel, separator: {separator!r}}}."
+        )

@@ -61,10 +61,13 @@ def squashing_fault(output: Tensor, loss: LabelLoss) -> Fault | None:
             f"{found} and is between 0 and 1, but the label is standardised around 0.",
             "Remove that step, or set the label to {type: number, standardize: false}.",
         )
+    fix = "Remove that step and return the logits. Metrics and predictions still get probabilities."
+    if "sigmoid" in squashing and _has_single_logits(output, label):
+        fix += " To keep it, set train.loss to BCELoss."
     return Fault(
         f"{found}, but {type(criterion).__name__} gets raw logits and squashes them itself. Doing "
         "so twice flattens the gradients, so the model learns slowly or not at all.",
-        "Remove that step and return the logits. Metrics and predictions still get probabilities.",
+        fix,
     )
 
 

@@ -17,13 +17,29 @@ SEPARATORS = "|;,"
 _WEAK_SEPARATORS = "/+& "
 """Most cells with one of these are single values, so it takes more to count as a separator."""
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-LIST = rf"""[\[{{](?:{_QUOTED}|[^\[\]{{}}'"])*[\]}}]|\((?:{_QUOTED}|[ ,])*\)|set\(\)"""
-"""A list, a set or a tuple of text, as Python, NumPy, JSON or PostgreSQL spell it."""
+_EMPTY = r"set\(\)|character\(0\)"
+LIST = rf"""[\[{{](?:{_QUOTED}|[^\[\]{{}}'"])*[\]}}]|c?\((?:{_QUOTED}|[ ,])*\)|{_EMPTY}"""
+"""A list, a set or a tuple of text, as Python, NumPy, R, JSON or PostgreSQL spell it."""
 _LIST, _MAPPING = re.compile(LIST), re.compile(rf"\{{\s*(?:{_QUOTED})\s*:")
 _NUMBERS = re.compile(r"[0-9]+[;|,\s][0-9;|,\s]+")
 _SHORT_NUMBERS = re.compile(r"[1-9]?[0-9](, ?[1-9]?[0-9])*")
-NO_TAG = ("None", "null", "NULL", "nan", "NaN", "(", ")", "()", "set()")
+NO_TAG = (
+    "None",
+    "null",
+    "NULL",
+    "nan",
+    "NaN",
+    "(",
+    "c(",
+    ")",
+    "()",
+    "c()",
+    "set()",
+    "character(0)",
+)
 """In a list, these are no tags unless they are quoted."""
+_PLACEHOLDERS = ("-", "--", "---", ".")
+"""Annotation tools write such a cell for a row without tags."""
 _FREE_SHARE, _FREE_BETWEEN_COMMAS, _FEWEST_SORTED = 0.3, 0.7, 5
 _MOST_WORDS = 3
 """Longer pieces between commas are clauses."""
@@ -46,6 +62,8 @@ def split_tags(cell: str, separator: str) -> list[str]:
     >>> split_tags("big; dark red;", ";"), split_tags("['Paris, TX', 7, None]", ";")
     (['big', 'dark red'], ['Paris, TX', '7'])
     """
+    if cell in _PLACEHOLDERS:
+        return []
     tags = re.findall(tag_pattern(separator, in_list=(in_list := is_list(cell))), cell)
     if in_list:
         tags = [_unquoted(tag).strip() for tag in tags if tag not in NO_TAG]
