@@ -160,7 +160,7 @@ def test_a_worker_that_is_stuck_in_c_code_ends_with_its_driver():
         assert ends(stuck)
 
 
-def test_two_local_workers_share_each_batch_and_match_one(project, tune_here):
+def test_two_local_workers_share_each_batch_and_match_one(project, tune_here, capfd):
     sections = {"train": {"batch_size": 33}, "search": {"trials": 2, "pruner": "asha"}}
     one = tune_here(project.experiment(**sections), "one")[0]
     experiment = project.experiment(**sections, resources={"workers": 2, "gpus": 0})
@@ -169,6 +169,7 @@ def test_two_local_workers_share_each_batch_and_match_one(project, tune_here):
         assert parallel["state"] == alone["state"]
         assert parallel["history"] == [pytest.approx(row, rel=1e-4) for row in alone["history"]]
     assert two["best"]["metrics"] == pytest.approx(one["best"]["metrics"], rel=1e-4)
+    assert "Warning" not in capfd.readouterr().err
 
 
 def test_two_workers_that_accumulate_match_one_with_the_whole_batch(project, tune_here):

@@ -151,7 +151,7 @@ def test_a_local_run_resumes_on_one_reused_actor_with_pruning_a_failure_and_a_de
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="The GPUs must be make-believe.")
 def test_a_worker_takes_the_gpu_that_ray_assigned_and_says_why_it_cannot_start(project):
-    with pytest.raises(WorkFailed, match=r"(?i)workers cannot start \(.*(cuda|nvidia)"):
+    with pytest.raises(WorkFailed, match=r"(?i)workers cannot start \(.*(cuda|nvidia).*gpus to 0"):
         fl.tune(project.experiment(), out="run", engine="ray", jobs=1)
 
 

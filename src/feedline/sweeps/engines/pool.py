@@ -226,8 +226,11 @@ class WorkerPool:
         elif not state.has_started and reason != NODE_LEFT:
             self._failed_starts += 1
         if self._failed_starts >= _FAILED_STARTS * (len(self._groups) + 1):
+            on_cpu = (
+                " If torch cannot use the GPUs, set resources.gpus to 0." if self.plan.gpus else ""
+            )
             raise WorkFailed(
                 f"The workers cannot start ({reason}). Check that `import torch` works in this "
-                "Python, and on a cluster that every node has this version of feedline."
+                f"Python, and on a cluster that every node has this version of feedline.{on_cpu}"
             )
         self._start(state.slot)

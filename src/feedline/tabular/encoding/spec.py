@@ -19,7 +19,6 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
-    field_serializer,
     field_validator,
     model_serializer,
     model_validator,
@@ -126,7 +125,12 @@ class _ColumnSpec(Settings):
 
     @model_serializer(mode="wrap")
     def _shorten(self, dump: SerializerFunctionWrapHandler) -> Any:
-        return dump(self) if self._settings() else self.type
+        if not self._settings():
+            return self.type
+        values = dump(self)
+        if "params" in values:
+            values["params"] = constant_params(values["params"])
+        return values
 
     @classmethod
     def __get_pydantic_json_schema__(
@@ -215,10 +219,6 @@ class InputSpec(_ColumnSpec):
             return json.loads(params) if isinstance(params, str) else params
         except ValueError:
             return params
-
-    @field_serializer("params")
-    def _keep_constant(self, params: dict[str, JsonValue]) -> Any:
-        return constant_params(params)
 
     @field_validator("genome", mode="before")
     @classmethod

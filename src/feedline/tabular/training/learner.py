@@ -37,6 +37,17 @@ class Diverged(Exception):
     """A loss or a prediction is no longer finite."""
 
 
+class _WithUnusedParameter(nn.Module):
+    """The model beside an empty parameter, since DDP warns if it finds none that is unused."""
+
+    def __init__(self, model: nn.Module, like: Tensor) -> None:
+        super().__init__()
+        self.model, self.unused = model, nn.Parameter(like.new_empty(0))
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+
 class Learner:
     """Trains one model, whose initial weights depend only on the seed, the trial and `member`."""
 
@@ -65,7 +76,7 @@ class Learner:
         if dist.world_size > 1:
             # One worker trains a model with a branch that a batch leaves out, so several must too.
             self._module = nn.parallel.DistributedDataParallel(
-                network.model, find_unused_parameters=True
+                _WithUnusedParameter(network.model, self.parameters[0]), find_unused_parameters=True
             )
             self._unsynchronised = self._module.no_sync
         self._average = WeightAverage(self.parameters, config.ema)
