@@ -1,3 +1,4 @@
+import re
 import warnings
 from contextlib import ExitStack
 
@@ -151,6 +152,75 @@ def test_a_damaged_h5ad_file_names_the_cause(form, saved):
         fl.encode(path, "y")
 
 
+def rewrite(file, key, values=None, **settings):
+    attrs = dict(file[key].attrs)
+    del file[key]
+    file.create_dataset(key, data=values, **settings).attrs.update(attrs)
+
+
+@pytest.mark.parametrize("dtype", ["f2", ">f4", "u1"])
+@pytest.mark.parametrize("form", [np.array, sparse.csr_matrix, sparse.csc_matrix])
+def test_the_types_and_attributes_of_other_writers_are_read(form, dtype, saved):
+    with h5py.File(path := saved(cells(form(X))), "r+") as file:
+        types = {"X/data": dtype, "X/indices": ">u8", "X/indptr": "u8"}
+        for key, stored in ({"X": dtype} if form is np.array else types).items():
+            rewrite(file, key, file[key][:].astype(stored))
+        attrs = file["X"].attrs
+        attrs["encoding-type"] = np.bytes_(kind := attrs["encoding-type"])
+        if dtype == "u1" and form is not np.array:
+            attrs.update(h5sparse_format=kind[:3], h5sparse_shape=attrs.pop("shape"))
+            del attrs["encoding-type"]
+    np.testing.assert_array_equal(rows_of(fl.encode(path, "y")), rows_of(fl.encode(cells(), "y")))
+
+
+def test_a_matrix_that_is_damaged_or_half_written_is_never_zeros_or_left_out(saved):
+    given = cells(sparse.csr_matrix(X), depth=X[:, 0])
+    with h5py.File(path := saved(given), "r+") as file:
+        rewrite(file, "X/data", shape=given.X.nnz, dtype="f4", chunks=(100,))
+        file["X/data"][:500] = given.X.data[:500]
+    with pytest.raises(fl.DataError, match="some values of X were never written"):
+        fl.encode(path, "y")
+    with h5py.File(saved(cells()), "r+") as file:
+        rewrite(file, "X", shape=X.shape, dtype="f4")
+    with pytest.raises(fl.DataError, match="X was never written"):
+        fl.encode(path, "y")
+    for ends in (given.X.indptr.clip(20), given.X.indptr.clip(max=20)):
+        with h5py.File(saved(given), "r+") as file:
+            file["X/indptr"][:] = ends
+        with pytest.raises(fl.DataError, match="indptr of X does not fit its values"):
+            fl.encode(path, "y")
+    with h5py.File(saved(given)) as file:
+        header = h5py.h5o.get_info(file["X"].id).addr
+    content = path.read_bytes()
+    path.write_bytes(content[:header] + b"\xff" * 16 + content[header + 16 :])
+    with pytest.raises(fl.DataError, match="If it is damaged"):
+        fl.encode(path, "y")
+
+
+def test_nothing_in_obs_takes_the_place_of_x():
+    given = cells()
+    given.obs.index.name = "X"
+    data = fl.encode(given, "y", inputs="X")
+    assert data.encoders.transform(given)["X"].shape == X.shape
+    for name in ("X", " X"):
+        with pytest.raises(fl.DataError, match="has a column 'X', as the matrix"):
+            fl.encode(cells(**{name: Y}), "y")
+
+
+def test_a_name_from_another_part_of_anndata_is_explained(saved):
+    given = cells(total_counts=X.sum(axis=1))
+    given.layers["counts"], given.obsm["X_pca"], given.raw = X, X[:, :2], given
+    for name, fix in {
+        "counts": "AnnData(adata.layers['counts'], var=adata.var, obs=adata.obs)",
+        "X_pca": "AnnData(adata.obsm['X_pca'], obs=adata.obs)",
+        "raw": "AnnData(adata.raw.X, var=adata.raw.var, obs=adata.obs)",
+        "gene3": "one of its var_names",
+    }.items():
+        for source in (saved(given), given):
+            with pytest.raises(fl.DataError, match=re.escape(fix)):
+                fl.encode(source, "y", inputs=[name])
+
+
 @pytest.fixture
 def npz(tmp_path):
     def npz(**arrays):
@@ -201,6 +271,7 @@ def test_arrays_that_are_named_for_splits_are_joined(npz, name, cut):
         ({"x_train": X, "y_train": Y[1:], "x_test": X[1:], "y_test": Y}, "119 in 'y_train'"),
         ({"x_train": X, "y_train": Y, "x_test": X[:, 1:], "y_test": Y}, "splits of 'x'"),
         ({"X": X.astype(object), "y": Y}, "pickled objects, which are never loaded"),
+        ({"X": sparse.csr_matrix(X), "y": Y}, r"use scipy\.sparse\.save_npz"),
         ({"X": X * 1j, "y": Y}, "holds complex64"),
     ],
 )

@@ -16,6 +16,7 @@ from feedline.tabular.encoding.cells.sparse import sparse_series
 from feedline.tabular.encoding.reading import frames
 from feedline.tabular.encoding.reading.arrays import MayStack, never
 from feedline.tabular.encoding.reading.chunk import Chunk, Likely, SourceLocation, chunk_bytes
+from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.rules import Rules
 
 MATRIX, INDEX, OBJECT_NAME = "X", "obs_names", "the AnnData object"
@@ -42,18 +43,37 @@ class AnnDataPart:
             self._features = list(map(str, var.index))
             if matrix is not None and matrix.shape != (len(obs), len(var)):
                 raise ValueError(f"X is {list(matrix.shape)}, for {len(obs)} by {len(var)} names")
-        if matrix is not None and MATRIX in obs.columns:
+        if matrix is not None and MATRIX in (tidy_name(str(each)) for each in obs.columns):
             raise DataError(f"The obs of {name} has a column {MATRIX!r}, as the matrix. Rename it.")
         columns = obs.reset_index(drop=True)
         for alias in dict.fromkeys([INDEX, obs.index.name or INDEX]):
-            if alias not in columns and (wanted is None or alias in wanted):
+            if alias not in (*columns, MATRIX) and (wanted is None or alias in wanted):
                 columns = columns.assign(**{alias: obs.index.astype(str)})
         self._obs, self._rows = frames.as_frame(columns), len(obs)
+        self._unread = unread
         has_matrix = matrix is not None and len(var) > 0
         self.columns = [MATRIX] * has_matrix + self._obs.columns
         self.notices = (
             [f"Only X and obs are read from {name}, and not {abridged(unread)}."] if unread else []
         )
+
+    def explain(self, name: str) -> str:
+        """Say how to use a name that is no column, if another part of the data has it."""
+        for place in self._unread:
+            if name == place or place.endswith(f"[{name!r}]"):
+                values = "raw.X, var=adata.raw.var" if place == "raw" else place
+                values += ", var=adata.var" * place.startswith("layers")
+                return (
+                    f"That is its {place}, and only X and obs are read. Make it the X of a new "
+                    f"object: AnnData(adata.{values}, obs=adata.obs)."
+                )
+        if name in self._features:
+            return (
+                "That is one of its var_names. Copy that feature into obs, with "
+                f"adata.obs[{name!r}] = adata.obs_vector({name!r}). If it is a label, also "
+                "remove it from X, where it would give the answer away."
+            )
+        return ""
 
     def chunks(self, columns: Sequence[str], likely: Likely) -> Iterator[Chunk]:
         with self._opened(whole=False) as (_, _, matrix, _):
@@ -105,11 +125,13 @@ class AnnDataPart:
                 if whole:
                     with warnings.catch_warnings(action="ignore"):  # They tell of older formats.
                         obs, var = read_elem(file["obs"]), read_elem(file["var"])
-                matrix = file.get("X")
+                matrix = file["X"] if "X" in list(file) else None  # `get` would hide damage.
                 if isinstance(matrix, h5py.Group):
                     matrix = _StoredMatrix(matrix)
                 elif matrix is not None and not matrix.shape:  # This stands for None.
                     matrix = None
+                elif matrix is not None and matrix.size and not _is_written(matrix, wholly=False):
+                    raise ValueError("X was never written")
                 unread = [f"{key}[{n!r}]" for key in _UNREAD[:2] for n in file.get(key, ())]
                 yield obs, var, matrix, unread + ["raw"] * ("raw/X" in file)
         except (FeedlineError, MemoryError):
@@ -128,22 +150,47 @@ class _StoredMatrix:
     """
 
     def __init__(self, group: Any) -> None:
-        self._group, self.indptr = group, group["indptr"][:]
-        self.format = {"csr_matrix": "csr", "csc_matrix": "csc"}[group.attrs["encoding-type"]]
-        self.shape = tuple(map(int, group.attrs["shape"]))
+        self._data, self._indices = group["data"], group["indices"]
+        self.indptr = group["indptr"][:].astype(np.int64)
+        # Early files have the attributes of h5sparse, and other writers store text as bytes.
+        attrs = group.attrs
+        kind = attrs["h5sparse_format" if "h5sparse_format" in attrs else "encoding-type"]
+        self.format = np.asarray(kind).astype(str).item().removesuffix("_matrix")
+        if self.format not in ("csr", "csc"):
+            raise ValueError(f"X has the unknown encoding {self.format!r}")
+        self.shape = tuple(map(int, attrs["shape" if "shape" in attrs else "h5sparse_shape"]))
         major, self._minor = self.shape if self.format == "csr" else self.shape[::-1]
         if len(self.indptr) != major + 1 or (self.indptr[1:] < self.indptr[:-1]).any():
             raise ValueError("the indptr of X does not fit its shape")
+        if self.indptr[0] or not self.indptr[-1] == len(self._data) == len(self._indices):
+            raise ValueError("the indptr of X does not fit its values")
+        if self.indptr[-1] and not (_is_written(self._data) and _is_written(self._indices)):
+            raise ValueError("some values of X were never written")
 
     def __getitem__(self, span: slice) -> Any:
         """Return these rows, or these columns transposed."""
         from scipy.sparse import csr_array
 
         ends = self.indptr[span.start : span.stop + 1]
-        values, indices = (self._group[key][ends[0] : ends[-1]] for key in ("data", "indices"))
+        values, indices = (_native(a[ends[0] : ends[-1]]) for a in (self._data, self._indices))
         if len(indices) and not 0 <= indices.min() <= indices.max() < self._minor:
             raise ValueError("X has indices outside its shape")
-        return csr_array((values, indices, ends - ends[0]), (len(ends) - 1, self._minor))
+        index = np.int32 if max(len(indices), self._minor) < 2**31 else np.int64
+        arrays = values, indices.astype(index, copy=False), (ends - ends[0]).astype(index)
+        return csr_array(arrays, (len(ends) - 1, self._minor))
+
+
+def _is_written(dataset: Any, *, wholly: bool = True) -> bool:
+    """HDF5 gives zeros for what was never written. A dense matrix may rely on that in part."""
+    if wholly and dataset.chunks:
+        return bool(dataset.id.get_num_chunks() * dataset.chunks[0] >= len(dataset))
+    return bool(dataset.is_virtual or dataset.id.get_storage_size())
+
+
+def _native(array: Any) -> Any:
+    """scipy takes neither halves nor another byte order."""
+    dtype = array.dtype.newbyteorder("=")
+    return array.astype(np.float32 if dtype == np.float16 else dtype, copy=False)
 
 
 def _row_blocks(matrix: Any, size: int) -> Iterator[Any]:
@@ -155,8 +202,7 @@ def _row_blocks(matrix: Any, size: int) -> Iterator[Any]:
     if not hasattr(matrix, "indptr"):
         step = max(size // width, 1)
         for start in range(0, rows, step):
-            block = np.asarray(matrix[start : start + step])
-            yield block.astype(np.float32) if block.dtype == np.float16 else block
+            yield _native(np.asarray(matrix[start : start + step]))
         return
     cuts = np.searchsorted(matrix.indptr, np.arange(size, matrix.indptr[-1], size))
     bounds = np.unique([0, *cuts, len(matrix.indptr) - 1]).tolist()

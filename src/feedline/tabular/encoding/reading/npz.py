@@ -19,6 +19,10 @@ from feedline.tabular.encoding.reading.listing import SPLIT_WORDS
 from feedline.tabular.encoding.rules import Rules
 
 _SPARSE_KEYS = "format shape data indices indptr row col coords offsets _is_array".split()  # noqa: SIM905
+_SPARSE_RECIPE = (
+    " If it is a sparse matrix, use scipy.sparse.save_npz('X.npz', matrix), and then "
+    "np.savez('all.npz', **np.load('X.npz'), label=...)."
+)
 _WORD = "|".join(SPLIT_WORDS)
 _OF_A_SPLIT = re.compile(rf"(?i)(?:({_WORD})[_-](.+)|(.+)[_-]({_WORD}))")
 
@@ -70,6 +74,8 @@ class NpzPart:
             raise DataError(
                 f"The array {name!r} of {self._name} holds {held}. Save it as numbers, or as one "
                 "text for each row with .astype(str), or list the other arrays under data.inputs."
+                + _SPARSE_RECIPE
+                * (array is None)
             )
         if array.dtype.kind == "S":
             return pl.Series(name, np.strings.decode(array, errors="backslashreplace"))

@@ -97,6 +97,11 @@ class SourceReader:
         text = f"Skipped what is no part of the table in {self.name}: {abridged(self._skipped)}."
         return [Omission(text)]
 
+    def explain(self, name: str) -> str:
+        """Say what a name that is no column stands for in the source, if anything."""
+        part = self._parts[0][0]
+        return part.explain(name) if isinstance(part, AnnDataPart) else ""
+
     def derive(self, name: str, column: Derived) -> None:
         """Add a column, or replace the stored one of that name."""
         self._derived[name] = column

@@ -182,9 +182,8 @@ def require_columns(reader: SourceReader, wanted: Mapping[str, str]) -> None:
         own = reader.stored_columns
         spare = [name for name in own if name not in wanted] or own
         numbers = sum(name.lstrip("+-").replace(".", "", 1).isdecimal() for name in present)
-        message = (
-            f"{reader.name} has no column {first!r}, which {wanted[first]}. {suggest(first, spare)}"
-        )
+        advice = reader.explain(first) or suggest(first, spare)
+        message = f"{reader.name} has no column {first!r}, which {wanted[first]}. {advice}"
         if others:
             message += f" It also lacks {others}{' and more' if len(lacking) > 6 else ''}."
         if reader.numbered:
