@@ -65,6 +65,11 @@ def as_column(name: str, values: Any, *, copy: bool) -> Column:
         return _from_rows(name, values.unbind())
     if isinstance(values, Sequence) and not isinstance(values, str | bytes):
         return _from_rows(name, values)
+    if is_sparse_matrix(values):
+        raise DataError(
+            f"Column {name!r} is a sparse matrix. Make it dense, or use fl.encode(columns, "
+            "labels=...), whose tables keep it sparse and give a Loader dense batches."
+        )
     if not hasattr(values, "__array__") or (array := as_array(name, values)).ndim == 0:
         raise DataError(
             f"Column {name!r} is a single {type(values).__name__}. "
@@ -93,6 +98,13 @@ def as_array(name: str, values: Any) -> Array:
 def is_instance(value: object, module: str, name: str) -> bool:
     """Check for a class of another library, without importing that library."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_sparse_matrix(value: Any) -> bool:
+    """Recognise scipy's and torch's, without importing either."""
+    scipy, torch = sys.modules.get("scipy.sparse"), sys.modules.get("torch")
+    is_tensor = torch and isinstance(value, torch.Tensor) and value.layout != torch.strided
+    return bool(is_tensor or (scipy and scipy.issparse(value)))
 
 
 def _numbers(name: str, array: Array, copy: bool) -> Array:

@@ -81,6 +81,10 @@ class Rules:
     """FASTA and BED files are recognised, and are not read as delimited text."""
     refuses_objects = _since(4)
     """A cell such as a dict or any other object is an error, unless the user's encoder takes it."""
+    keeps_counts_whole = _since(4)
+    """An input that is not standardised has whole bounds, if its extreme values are whole."""
+    compares_preprocessing = _since(4)
+    """A vector records its shares of whole and of negative values, and new rows are compared."""
     infers_multilabel = _since(4)
     """A 0/1 matrix or sets of tags are a multilabel, and such sets are an input of tags."""
     infers_split = _since(4)

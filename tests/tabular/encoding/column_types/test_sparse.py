@@ -1,6 +1,9 @@
 import pickle
 import tracemalloc
+from array import array
+from contextlib import nullcontext
 from decimal import Decimal
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from scipy import sparse
 
 import feedline as fl
 from feedline.errors import ArgumentError
+from feedline.tabular.encoding.encoders import Encoders
 
 ROWS = 120
 Y = np.arange(ROWS) % 2
@@ -109,6 +113,41 @@ def test_only_training_rows_are_fitted_and_a_rare_feature_gives_no_warning(recwa
         data.encoders.transform({"x": sparse.csr_array(counts() * 10)})
 
 
+def expression(rows):
+    """These are the same cells after each usual step of preprocessing."""
+    rng = np.random.default_rng(0)
+    raw = rng.poisson(rng.lognormal(-1, 1, 150) * rng.lognormal(0, 0.4, (rows, 1))).astype(float)
+    logs = np.log1p(raw * 1e4 / raw.sum(axis=1, keepdims=True))
+    return {"counts": raw, "logs": logs, "scaled": (logs - logs.mean(axis=0)) / logs.std(axis=0)}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("trained", "held"),
+    [("counts", "whole numbers, and none"), ("logs", "fractions, and none"), ("scaled", "some")],
+)
+def test_rows_that_were_preprocessed_in_another_way_get_a_warning(form, trained, held, tmp_path):
+    stages = expression(2 * ROWS)
+    encoded(form(stages[trained][:ROWS])).encoders.save(tmp_path)
+    transform = Encoders.load(tmp_path).transform
+    for stage, values in stages.items():
+        for rows in (values[ROWS:], values[-1:]):
+            warns = pytest.warns(UserWarning, match=f"preprocessed in another way.*{held}")
+            with nullcontext() if stage == trained else warns:
+                transform({"x": form(rows)})
+
+
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array, lambda values: values[:, 6]])
+def test_counts_that_are_not_standardised_stay_whole_when_they_are_bounded(form):
+    values, kind = counts(), "number" if form(counts()).ndim == 1 else "vector"
+    data = encoded(form(values), inputs={"x": {"type": kind, "standardize": False}})
+    values[0, 6] = 9
+    rows = data.encoders.transform({"x": form(values)})["x"]
+    assert counts()[:, 6].max() < np.atleast_1d(rows[0])[6 if kind == "vector" else 0] < 9
+    np.testing.assert_array_equal(rows, rows.round())
+
+
 def test_copies_stay_on_one_side_as_in_the_dense_matrix():
     values = counts()[:60].repeat(2, axis=0)
     data = encoded(untidy(values))
@@ -130,6 +169,11 @@ def test_bad_matrices_name_the_cause():
         encoded(matrix * 1j)
     with pytest.raises(fl.DataError, match="does not form a table"):
         encoded(matrix[:50])
+    for transposed in (matrix.T, counts().T):
+        with pytest.raises(fl.DataError, match=r"shape \[30, 120\].* Transpose it"):
+            encoded(transposed)
+    with pytest.raises(fl.DataError, match=r"is a sparse matrix.* fl\.encode"):
+        fl.Loader({"x": matrix, "y": Y}, 8)
     with pytest.raises(fl.DataError, match="only be an input of the type vector"):
         encoded(matrix, inputs={"x": "category"})
     with pytest.raises(ArgumentError, match="Give a dict of columns"):
@@ -238,14 +282,30 @@ def test_a_numpy_matrix_and_a_list_of_tensors_are_vectors(x):
     assert_same_rows(encoded(x), encoded(counts()))
 
 
+@pytest.mark.parametrize("make", [pd.Series, pl.Series, partial(array, "q"), lambda cell: cell])
+def test_cells_that_are_series_or_ranges_are_vectors(make):
+    ranges = [range(n, n + 3) for n in range(ROWS)]
+    assert_same_rows(encoded(list(map(make, ranges))), encoded(np.array(ranges)))
+
+
 def test_a_generator_is_a_column_of_what_it_yields():
     assert_same_rows(encoded(n for n in counts()[:, 6]), encoded(counts()[:, 6]))
     with pytest.raises(fl.DataError, match="no supported kind of cell"):
         encoded(Thing() for _ in Y)
 
 
+class Location:
+    def __init__(self, number):
+        self.path = f"p{number}"
+
+    def __str__(self):
+        return self.path
+
+    __fspath__ = __str__
+
+
 @pytest.mark.parametrize("table", TABLES)
-@pytest.mark.parametrize("make", [Decimal, ip_address, lambda n: Path(f"p{n}")])
+@pytest.mark.parametrize("make", [Decimal, ip_address, lambda n: Path(f"p{n}"), Location])
 def test_values_with_a_spelling_stay_values(table, make):
     data = TABLES[table]([make(n % 3) for n in range(ROWS)])
     classes = fl.encode(data, "y", inputs={"x": "category"}).schema["x"].classes

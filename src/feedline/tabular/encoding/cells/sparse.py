@@ -1,7 +1,6 @@
 """A series of the type `SparseRows` carries a sparse matrix through frames, chunks and staging."""
 
 import json
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
@@ -87,13 +86,6 @@ def densified(cells: pl.Series) -> pl.Series:
     rows = np.repeat(np.arange(len(cells)), np.diff(entries.offsets))
     matrix[rows, entries.indices] = entries.values
     return pl.Series(cells.name, matrix[:, 0] if entries.width == 1 else matrix)
-
-
-def is_sparse_matrix(value: Any) -> bool:
-    """Recognise scipy's and torch's, without importing either."""
-    scipy, torch = sys.modules.get("scipy.sparse"), sys.modules.get("torch")
-    is_tensor = torch and isinstance(value, torch.Tensor) and value.layout != torch.strided
-    return bool(is_tensor or (scipy and scipy.issparse(value)))
 
 
 def sparse_series(name: str, matrix: Any, names: Sequence[str] = ()) -> pl.Series:

@@ -49,7 +49,9 @@ class Embeddable(ColumnType):
             return self
         self._embed(column)
         # A model's outputs hold no slip of the pen, so they need no bounds.
-        vector = replace(VectorColumn.fit(column, spec, training, code), low=(), high=())
+        vector = replace(
+            VectorColumn.fit(column, spec, training, code), low=(), high=(), shares=None
+        )
         return replace(self, vector=vector)
 
     def transform_for(self, column: StagedColumn) -> Callable[[Any], Encoded]:

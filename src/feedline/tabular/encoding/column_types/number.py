@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from feedline.data.table.columns import Dense
 from feedline.tabular.encoding.cells.numbers import LARGEST
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.column_types.base import ColumnType, Encoded, InputLayout
+from feedline.tabular.encoding.rules import Rules
 from feedline.tabular.encoding.schema import OPTIONAL
 from feedline.tabular.encoding.spec import InputSpec
 from feedline.tabular.encoding.staging.column import Keep, StagedColumn, absent
@@ -37,12 +38,6 @@ class Bounded(ColumnType):
     low: tuple[float, ...] = field(default=(), metadata=OPTIONAL)
     high: tuple[float, ...] = field(default=(), metadata=OPTIONAL)
     """`low` and `high` have a bound for each value of a row, in the file's units."""
-
-    def with_bounds(self, column: StagedColumn, training: Mask, deviation: Any) -> Self:
-        if not column.read.rules.bounds_outliers:
-            return self
-        low, high = _bounds(column.among(training), deviation)
-        return replace(self, low=low, high=high)
 
     def encode(self, piece: Floats, mean: Any, scale: Any, fill: Any) -> Encoded:
         alarming = 0
@@ -74,12 +69,11 @@ class NumberColumn(Bounded):
         for start in range(0, len(columns), step):
             batch = columns[start : start + step]
             means, scales = moments(_side_by_side(batch, training), order="F")
-            lows: _PerColumn = ()
-            highs: _PerColumn = ()
-            if batch[0].read.rules.bounds_outliers:
-                lows, highs = _bounds(_side_by_side(batch, training), scales)
+            extremes = extremes_of(_side_by_side(batch, training))
+            standardized = [spec.standardize for spec in specs[start : start + step]]
+            lows, highs = fit_bounds(*extremes, scales, standardized, batch[0].read.rules)
             for index, (mean, scale) in enumerate(zip(means, scales, strict=True)):
-                scaling = (mean, scale) if specs[start + index].standardize else (0.0, 1.0)
+                scaling = (mean, scale) if standardized[index] else (0.0, 1.0)
                 yield cls(
                     *scaling, mean, low=lows[index : index + 1], high=highs[index : index + 1]
                 )
@@ -105,7 +99,7 @@ def _side_by_side(columns: Sequence[StagedColumn], rows: Mask) -> Iterator[Float
         yield pieces.compress(rows[start : start + len(first)], 1).T
 
 
-def _bounds(pieces: Iterable[Floats], deviation: Any) -> tuple[_PerColumn, _PerColumn]:
+def extremes_of(pieces: Iterable[Floats]) -> tuple[Floats, Floats]:
     low: Any = np.nan
     high: Any = np.nan
     for piece in filter(len, pieces):
@@ -113,7 +107,19 @@ def _bounds(pieces: Iterable[Floats], deviation: Any) -> tuple[_PerColumn, _PerC
         low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
     empty = np.isnan(low)
     low[empty] = high[empty] = 0
-    low, high = bounds_of(low, high, deviation)
+    return low, high
+
+
+def fit_bounds(
+    lowest: Floats, highest: Floats, deviation: Any, standardized: Any, rules: Rules
+) -> tuple[_PerColumn, _PerColumn]:
+    """Counts that the model gets as they are stay whole numbers when they are bounded."""
+    if not rules.bounds_outliers:
+        return (), ()
+    low, high = bounds_of(lowest, highest, deviation)
+    if rules.keeps_counts_whole:
+        whole = np.logical_not(standardized) & (lowest % 1 == 0) & (highest % 1 == 0)
+        low, high = np.where(whole, np.floor(low), low), np.where(whole, np.ceil(high), high)
     return tuple(low.tolist()), tuple(high.tolist())
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +16,8 @@ from feedline.tabular.encoding.cells.sparse import Entries, SparseRows, is_spars
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.cells.vectors import as_lists, as_matrix, holds_vectors, layout_of
 from feedline.tabular.encoding.column_types.base import Encoded, InputLayout
-from feedline.tabular.encoding.column_types.number import Bounded, bounds_of, moments
+from feedline.tabular.encoding.column_types.number import Bounded, extremes_of, fit_bounds, moments
+from feedline.tabular.encoding.column_types.preprocessing import Shares
 from feedline.tabular.encoding.column_types.sparse import (
     encode_sparse,
     match_features,
@@ -43,6 +44,7 @@ class VectorColumn(Bounded):
     """The model gets a row in this shape, or else flat."""
     given_shapes: tuple[tuple[int, ...], ...] = field(default=(), metadata=OPTIONAL)
     """The training data had arrays of these other shapes, which new rows may have too."""
+    shares: Shares | None = field(default=None, metadata=OPTIONAL)
 
     @classmethod
     def parse(
@@ -84,19 +86,19 @@ class VectorColumn(Bounded):
 
     @classmethod
     def fit(cls, column: StagedColumn, spec: InputSpec, training: Mask, code: Code) -> Self:
-        if sparse := any(isinstance(dtype, SparseRows) for dtype in column.dtypes):
+        if any(isinstance(dtype, SparseRows) for dtype in column.dtypes):
             mean, scale, lowest, highest = sparse_statistics(column, training)
         else:
             mean, scale = moments(column.among(training))
+            lowest, highest = extremes_of(column.among(training))
         scaling = (mean, scale) if spec.standardize else ((0.0,) * len(mean), (1.0,) * len(mean))
         given = _array_shapes(column, len(mean))
         shape = tuple(spec.shape or (given[0] if len(given) == 1 else ()))
         others = tuple(each for each in given if each != shape)
-        fitted = cls(scaling[0], scaling[1], mean, shape, others)
-        if not sparse:
-            return fitted.with_bounds(column, training, scale)
-        low, high = bounds_of(lowest, highest, scale)
-        return replace(fitted, low=tuple(low.tolist()), high=tuple(high.tolist()))
+        rules = column.read.rules
+        low, high = fit_bounds(lowest, highest, scale, spec.standardize, rules)
+        shares = Shares.fit(column.among(training)) if rules.compares_preprocessing else None
+        return cls(scaling[0], scaling[1], mean, shape, others, shares, low=low, high=high)
 
     @property
     def layout(self) -> InputLayout:
@@ -118,6 +120,11 @@ class VectorColumn(Bounded):
         return self.transform
 
     def transform(self, piece: Floats | pl.Series) -> Encoded:
+        values, missing, wild = self._scaled(piece)
+        unlike = self.shares.count_unlike(piece) if self.shares else 0
+        return Encoded(values, missing, max(wild, unlike))
+
+    def _scaled(self, piece: Floats | pl.Series) -> Encoded:
         if isinstance(piece, pl.Series):
             widest = (LARGEST,) * len(self.mean)
             bounds = self.low or np.negative(widest), self.high or widest

@@ -25,6 +25,7 @@ from feedline.tabular.encoding.column_types import (
     parse_columns,
 )
 from feedline.tabular.encoding.column_types.number import Bounded
+from feedline.tabular.encoding.column_types.vector import VectorColumn
 from feedline.tabular.encoding.encoder_classes import by_reference
 from feedline.tabular.encoding.encoders.labels import encode_label
 from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
@@ -153,9 +154,15 @@ class Encoders:
         if not counts:
             return []
         where = abridged([f"{count:,} in {name!r}" for name, count in counts.items()])
+        cause, advice = "and were bounded", ""
+        for name in counts:
+            if isinstance(vector := self._encoders[name], VectorColumn) and vector.shares:
+                cause += ", or were preprocessed in another way"
+                advice = f" The training rows of {name!r} hold {vector.shares.describe()}."
+                break
         return [
             f"{sum(counts.values()):,} value(s) lie far outside the range of the training rows, "
-            f"and were bounded: {where}. Check them for mistakes or another unit."
+            f"{cause}: {where}. Check them for mistakes or another unit.{advice}"
         ]
 
 

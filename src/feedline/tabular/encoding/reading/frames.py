@@ -2,20 +2,20 @@
 
 import io
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Sequence, Sized, ValuesView
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from feedline.data.table.convert import is_sparse_matrix
 from feedline.errors import ArgumentError, DataError
-from feedline.tabular.encoding.cells.objects import is_column, is_tensor, is_value
+from feedline.tabular.encoding.cells.objects import is_column, is_value, listed, needs_listing
 from feedline.tabular.encoding.cells.sparse import (
     Entries,
     SparseRows,
     is_sparse,
-    is_sparse_matrix,
     sparse_series,
 )
 from feedline.tabular.encoding.cells.spelling import as_text
@@ -105,6 +105,7 @@ def as_frame(data: Any, may_stack: MayStack = never) -> pl.DataFrame:
         )
     if isinstance(data, dict):
         data = {name: _column(name, cells) for name, cells in data.items()}
+        _refuse_transposed(data)
     try:
         if not isinstance(data, dict) and not hasattr(data, "dtype"):  # A series is no table.
             from feedline.tabular.encoding.reading.arrow import from_stream
@@ -130,12 +131,26 @@ def _column(name: str, cells: Any) -> Any:
     if isinstance(cells, Iterator | deque | ValuesView):
         cells = list(cells)
     if isinstance(cells, list | tuple) or str(getattr(cells, "dtype", "")) == "object":
-        objects = _objects(name, cells)
-        if objects is not None:
+        if any(map(needs_listing, islice(cells, _PROBE_ROWS))):
+            cells = list(map(listed, cells))
+        if (objects := _objects(name, cells)) is not None:
             return objects
-        if any(map(is_tensor, islice(cells, _PROBE_ROWS))):
-            return [cell.tolist() if is_tensor(cell) else cell for cell in cells]
     return cells
+
+
+def _refuse_transposed(columns: dict[str, Any]) -> None:
+    sized = (c for c in columns.values() if isinstance(c, Sized) and not isinstance(c, str | bytes))
+    lengths = {len(cells) for cells in sized if getattr(cells, "ndim", 1)}
+    for name, cells in columns.items():
+        dtype = getattr(cells, "dtype", None)
+        shape: Any = getattr(cells, "shape", ())
+        if isinstance(dtype, SparseRows):
+            shape = len(cells), dtype.width
+        if len(shape) == 2 and lengths - {shape[0]} == {shape[1]}:
+            raise DataError(
+                f"The data does not form a table: {name!r} has the shape {list(shape)}, but "
+                f"another column has {shape[1]:,} rows. Transpose it, so that a row is an example."
+            )
 
 
 def _objects(name: str, cells: Any) -> pl.Series | None:

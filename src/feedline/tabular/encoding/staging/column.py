@@ -14,7 +14,7 @@ import polars as pl
 
 from feedline.errors import DataError
 from feedline.tabular.encoding.cells.numbers import LARGEST, MarkEvidence
-from feedline.tabular.encoding.cells.objects import is_tensor, is_value
+from feedline.tabular.encoding.cells.objects import is_value, needs_listing
 from feedline.tabular.encoding.cells.sparse import Entries, is_sparse
 from feedline.tabular.encoding.cells.spelling import (
     BadCell,
@@ -185,7 +185,7 @@ class StagedColumn:
 
     def _note_objects(self, cells: pl.Series, start: int) -> None:
         for row, cell in enumerate(cells.to_list(), start):
-            if is_tensor(cell) or not is_value(cell):
+            if needs_listing(cell) or not is_value(cell):
                 where, kind = self._locations.locate(row)[2], type(cell).__name__
                 self.unsupported = f"{where}, column {self.name!r} holds an object ({kind})"
                 return
