@@ -56,7 +56,10 @@ class Rules:
     refuses_lakehouse_tables = _since(4)
     """The folder of a Delta, Iceberg or Hudi table is an error, since it holds deleted rows too."""
     prefers_true_as_positive = _since(4)
-    """The positive class of 0 and 1, or of no and yes, is the second, even if it is not rarer."""
+    """The positive class of 0 and 1, or of no and yes, is the second, even if it is not rarer.
+
+    A class such as control, healthy or WT is the negative one.
+    """
     refuses_doubtful_labels = _since(4)
     """A label with NA among codes, a number like -999, or bad beside BAD needs a setting."""
     reads_all_sheets = _since(4)

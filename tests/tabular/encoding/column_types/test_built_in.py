@@ -201,6 +201,11 @@ def test_a_number_label_is_scaled_by_the_training_rows(prepare):
         ("nonspam", "spam"),
         ("Absent", "Present"),
         ("HER2-", "HER2+"),
+        ("ctrl", "covid"),
+        ("Healthy controls", "IPF"),
+        ("normal", "tumour"),
+        ("WT", "KO"),
+        ("wild-type", "mutant"),
     ],
 )
 def test_the_positive_class_is_one_true_or_yes_even_if_it_is_frequent(write, negative, positive):

@@ -45,6 +45,10 @@ _AFFIRMED = {
     "non": "",
     "without": "with",
 }
+_CONTROL = re.compile(
+    r"((healthy|normal|negative|neg|vehicle)?(control|ctrl|ctl)|healthy(donor)?|normal|wt|wildtype"
+    r"|untreated|unaffected|vehicle|placebo|mock|sham|benign)s?"
+)
 _CODES_LIKE = {"NA": "[A-Z]{2}", "na": "[a-z]{2}"}
 _REGIONS = frozenset({"eu", "emea", "apac", "latam", "europe", "asia"})
 _vocabulary = lru_cache(maxsize=64)(Vocabulary)
@@ -210,7 +214,10 @@ def _conventional_positive(classes: tuple[str, ...]) -> int | None:
     if are_truths(classes) or numbers in ({0, 1}, {-1, 1}):
         return 1  # A vocabulary has them in this order.
     first, second = (_WORD.findall(_CAMEL.sub(" ", name).lower()) for name in classes)
-    return 1 if _denies(first, second) else 0 if _denies(second, first) else None
+    if _denies(first, second) or _denies(second, first):
+        return int(_denies(first, second))
+    controls = [bool(_CONTROL.fullmatch("".join(words))) for words in (first, second)]
+    return controls.index(False) if sum(controls) == 1 else None
 
 
 def _denies(words: list[str], other: list[str]) -> bool:
