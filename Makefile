@@ -40,8 +40,8 @@ test-gpu:  ## Run the CUDA tests and the loader's GPU benchmark, with PYTHON's o
 
 test-oldest: $(OLDEST)/bin/uv  ## Run the fast tests and a Ray sweep at the floors of pyproject.toml
 	$< pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
-		--extra demo --extra onnx --extra ray --extra shards --extra xlsx pyproject.toml \
-		>$(OLDEST)/floors.txt
+		--extra bio --extra demo --extra onnx --extra ray --extra shards --extra xlsx \
+		pyproject.toml >$(OLDEST)/floors.txt
 	$< pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[test]'
 	$(OLDEST)/bin/pytest -q $(IN_PARALLEL) -m "not slow or oldest" \
 		$(addprefix --ignore=,$(TRANSFORMERS_TESTS)) --deselect $(TRANSFORMERS_EXPORT)
