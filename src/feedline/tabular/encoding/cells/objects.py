@@ -35,7 +35,7 @@ def is_value(cell: Any) -> bool:
     if isinstance(cell, np.ndarray):
         return cell.dtype != object or all(map(is_value, cell.flat))
     if isinstance(cell, PathLike):
-        return str(cell) == fspath(cell)
+        return bool(str(cell) == fspath(cell))
     if hasattr(cell, "tolist"):
         return not is_sparse_matrix(cell)
     kinds = "Interval", "Period"
