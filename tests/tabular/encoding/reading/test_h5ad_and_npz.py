@@ -127,6 +127,15 @@ def test_other_var_names_are_other_data():
     assert fl.encode(cells(X, GENES[::-1]), "y").encoders.saved.hints.features["X"][0] == "gene19"
 
 
+@pytest.mark.slow
+def test_a_run_does_not_resume_after_its_var_names_were_corrected(saved, tmp_path):
+    experiment = {"data": {"path": str(saved(cells())), "labels": "y"}, "model": {"class": "mlp"}}
+    fl.tune(experiment, out=tmp_path / "run", trials=1, epochs=1, jobs=1)
+    saved(cells(X, GENES[::-1]))
+    with pytest.raises(fl.RunError, match="the data: it is not what"):
+        fl.tune(experiment, out=tmp_path / "run", trials=2, epochs=1, jobs=1)
+
+
 def test_the_parts_of_a_folder_are_matched_too(saved):
     saved(cells()[:60], "parts/1.h5ad")
     folder = saved(cells()[60:, ::-1], "parts/2.h5ad").parent
