@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 
@@ -261,3 +262,19 @@ def test_other_rows_are_never_accepted_for_a_table(project):
     with pytest.raises(RunError, match="What changed:\n  the data"):
         fl.tune(experiment, out="run", trials=2, accept_changes=True)
     assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "change", [pl.col("a") * 2, pl.col("colour") + "ish"], ids=["another unit", "other names"]
+)
+def test_a_table_that_encodes_alike_resumes_only_if_it_means_the_same(project, foreground, change):
+    experiment = project.experiment(
+        data={"inputs": {"a": "rank", "colour": None}}, train={"epochs": 1}
+    )
+    cells = pl.read_csv("data.csv", schema_overrides={"id": pl.String})
+    fl.tune(experiment, out="run", trials=1)
+    cells.with_columns(change).write_csv("data.csv")
+    with pytest.raises(RunError, match="other names, or its numbers other units"):
+        fl.tune(experiment, out="run", trials=2)
+    cells.write_csv("data.csv", separator=";")
+    assert len(fl.tune(experiment, out="run", trials=2).trials) == 2

@@ -78,6 +78,10 @@ class TableWorkload(Workload):
         # Other data is never accepted, since the models of all trials share the stored encoders.
         if start.stored and (change := _change_of_data(start.stored.manifest, prepared)):
             raise start.refusal([change])
+        if start.stored and _means_something_else(start.stored, prepared):
+            raise start.refusal(
+                ["the data: its classes or features have other names, or its numbers other units"]
+            )
         self._folds, places = prepared.folds, start.store_code()
         self._final = prepared.final.fold if prepared.final else None
         references = self.settings.references() if follows_script(start.first_format) else ()
@@ -298,6 +302,17 @@ def _change_of_data(stored: TableManifest, prepared: "Prepared") -> str | None:
     if prepared.source_digest == stored.source_digest:
         return f"the encoding of the same data, since feedline {stored.versions['feedline']}"
     return f"the data: it is not what {stored.source or 'the frame'} held"
+
+
+def _means_something_else(stored: TableResults, prepared: "Prepared") -> bool:
+    """Whether new rows would be misread, although the training rows are encoded as before."""
+    from feedline.tabular.encoding.encoders.saved import Saved
+
+    if prepared.source_digest == stored.manifest.source_digest:
+        return False
+    return (
+        Saved.load(encoders_in(stored.folder) / "0").meaning != prepared.encoders[0].saved.meaning
+    )
 
 
 @contextmanager

@@ -113,7 +113,7 @@ def test_missing_and_unseen_categories_have_codes_of_their_own(in_order, repeats
 
 
 def test_many_categories_are_not_made_one_hot_unasked(prepare, labelled, in_order):
-    cells = [f"c{row % 1500}" for row in range(4500)] + ["c7"] * 10
+    cells = [f"c{row % 1501}" for row in range(4500)] + ["c7"] * 10
     prepared = prepare(labelled(x=cells, z=[0.5] * len(cells)))
     assert list(prepared.spec.inputs) == ["z"]
     with pytest.raises(DataError, match=r"'x' has over 1,000 categories.*max_categories"):

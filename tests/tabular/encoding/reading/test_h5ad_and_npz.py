@@ -132,7 +132,7 @@ def test_a_run_does_not_resume_after_its_var_names_were_corrected(saved, tmp_pat
     experiment = {"data": {"path": str(saved(cells())), "labels": "y"}, "model": {"class": "mlp"}}
     fl.tune(experiment, out=tmp_path / "run", trials=1, epochs=1, jobs=1)
     saved(cells(X, GENES[::-1]))
-    with pytest.raises(fl.RunError, match="the data: it is not what"):
+    with pytest.raises(fl.RunError, match="features have other names"):
         fl.tune(experiment, out=tmp_path / "run", trials=2, epochs=1, jobs=1)
 
 

@@ -61,8 +61,6 @@ def is_leased(folder: Path) -> bool:
 def fingerprint_of(built: BuiltData) -> str:
     folds = [*built.folds, built.final.fold] if built.final else built.folds
     tables = [getattr(fold, split).fingerprint for fold in folds for split in SPLITS]
-    # New rows are matched by these names, so the same numbers under other names are other data.
-    tables += map(ascii, built.encoders[0].saved.hints.features.values())
     return xxh3_128_hexdigest(" ".join(tables).encode())
 
 

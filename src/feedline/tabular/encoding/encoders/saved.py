@@ -22,6 +22,7 @@ from feedline.tabular.encoding.staging.parsing import ParseHints
 FILE_NAME = "encoders.json"
 _HINTS_KEY = "habits"
 """The key under which the file stores `Saved.hints`."""
+_MEANING = "classes", "tags", "alphabet", "mean", "scale", "values"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ class Saved:
         hints = replace(self.hints, truths=truths, **by_column)
         encoders, formats = own(self.encoders), own(self.date_formats)
         return replace(self, inputs=inputs, encoders=encoders, date_formats=formats, hints=hints)
+
+    @property
+    def meaning(self) -> str:
+        """The names and units that the codes stand for, which equal tables need not share."""
+        columns = [*self.encoders.values(), *self.labels.values()]
+        fitted = [[getattr(column, key, None) for key in _MEANING] for column in columns]
+        return json.dumps([fitted, self.hints.features])
 
     def may_stack(self, name: str) -> bool:
         """Return whether this column is a vector input whose arrays keep their shape."""
