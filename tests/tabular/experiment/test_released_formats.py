@@ -95,3 +95,12 @@ def test_a_stored_final_fit_predicts_and_is_trained_again_if_it_is_lost(
     shutil.rmtree(Path(name, "final_fits"))
     assert "the final fit of trial 0 are damaged" in command("tune", name).stderr
     assert fl.Run(name).predict("data.csv")["kind_Yes"].head(3).to_list() == expected
+
+
+def test_a_stored_run_with_choices_tasks_tags_and_a_sparse_input_resumes(project, foreground):
+    shutil.copytree(SAMPLES, project.folder, dirs_exist_ok=True)
+    predicted = fl.Run("choices-run-3").predict("cells.h5ad").row(0, named=True)
+    assert predicted == pytest.approx({"tf_a": 0.5032117, "tf_b": 0.6000761}, rel=1e-4)
+    losses = fl.tune("choices-run-3", trials=3).trials["val_loss"].to_list()
+    assert losses == pytest.approx([0.6078457, 0.7717859, 0.7101139], rel=1e-4)
+    assert not fl.Run("choices-run-3")._results.binary_labels  # Two tasks are no two classes.

@@ -99,7 +99,8 @@ class TableResults(Results):
         """The labels of two classes. Without any, the encoders need not be read."""
         columns = self.manifest.summary["columns"]
         names = [c["name"] for c in columns if c["role"] == "label" and c.get("class_count") == 2]
-        return {name: self.schema.labels[name] for name in names}
+        labels = (self.schema.labels[name] for name in names)
+        return {label.name: label for label in labels if label.form == "category"}
 
     @property
     def thresholds(self) -> dict[str, float]:
