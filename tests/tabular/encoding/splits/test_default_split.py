@@ -151,6 +151,35 @@ def test_few_subjects_or_unknown_codes_that_each_have_one_label_are_asked_about(
         planned(cells_of(samples, name, "GSM45"))
 
 
+@pytest.mark.parametrize("form", ["{}GB", "{0}0-{0}9", "{}0+", "<{}"])
+def test_quantities_that_decide_the_label_are_no_codes(form):
+    level = ROW % 6 + 1
+    columns = {"c": list(map(form.format, level)), "x": X, "y": level + NOISE / 10}
+    assert planned(columns) == ["random"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("sample", ["water", "soil", "air", "sand", "clay", "rock"]), ("batch", 2 ** np.arange(6))],
+)
+def test_kinds_and_sizes_under_a_batchs_name_are_not_held_out_unasked(name, values):
+    with pytest.raises(DataError, match=f"--split group={name} "):
+        planned({name: np.array(values)[ROW % 6], "x": X, "y": ROW % 6 + NOISE / 10})
+
+
+def test_libraries_with_plain_names_are_categories():
+    assert planned({"library": WORDS} | PANEL) == ["random"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_training_rows_keep_a_group_of_each_class(seed):
+    donor = np.repeat(np.arange(4), [20, 110, 35, 75])
+    table = pl.DataFrame({"donor": donor, "x": X, "y": donor % 2 > 0, "row": ROW})
+    spec = DataSpec(labels="y", meta=["row"], split={"group": "donor"})
+    prepared = cache.prepare(spec, source=table, code=Code(), seed=seed, meta=True)
+    assert set(donor[sides_of(prepared)[0]] % 2) == {0, 1}
+
+
 @pytest.mark.parametrize("donors", [6, 8, 10])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_cases_and_controls_are_on_every_side(donors, seed):

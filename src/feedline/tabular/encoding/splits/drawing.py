@@ -158,7 +158,11 @@ class _Sampler:
         key = derive_seed(self.seed, "split", side)
         if self.groups:
             kept = 2 if side == TEST else 1  # The validation rows are drawn next.
-            return np.asarray(self._by_group(self.groups, pool, [1 - share, share], key, kept) == 1)
+            parts = self._by_group(self.groups, pool, [1 - share, share], key, kept)
+            if self.mixes_strata:
+                codes, strata = self.groups.codes[pool], self.strata[pool]
+                parts = stratify.with_all_strata_in_first(parts, codes, strata)
+            return np.asarray(parts == 1)
         strata, members = self._originals(pool)
         return stratify.hold_out(strata, share, key)[members]
 

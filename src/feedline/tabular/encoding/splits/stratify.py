@@ -68,6 +68,23 @@ def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: in
     return assigned[members]
 
 
+def with_all_strata_in_first(parts: Codes, groups: Codes, strata: Codes) -> Codes:
+    """Give the first of two parts a group of each stratum, unless the second would stay empty.
+
+    >>> with_all_strata_in_first(np.array([1, 0, 0]), np.arange(3), np.array([0, 1, 1])).tolist()
+    [0, 1, 0]
+    """
+    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
+    order, assigned, strata = first.argsort(), parts[first], strata[first]
+    for stratum in np.setdiff1d(strata, strata[assigned == 0]):
+        assigned[order[strata[order] == stratum][0]] = 0
+    if not assigned.any():
+        if (counts := np.bincount(strata)).max() == 1:
+            return parts
+        assigned[order[strata[order] == counts.argmax()][0]] = 1
+    return assigned[members]
+
+
 def with_several_strata(parts: Codes, groups: Codes, strata: Codes, kept: int, key: int) -> Codes:
     """Give a part that has one stratum a group of each other, from a part that then keeps `kept`.
 

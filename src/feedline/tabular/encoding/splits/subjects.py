@@ -65,6 +65,8 @@ _CATEGORIES = vocabulary(
 _ID_WORDS = vocabulary("id ids uuid guid identifier")
 _WORDS_AFTER_A_SUBJECT = vocabulary("no nr num nbr number code key name idx index hash")
 _CODE = r"^[^0-9]{0,12}[0-9][0-9_.-]*[^0-9]{0,2}$|^[0-9a-fA-F-]{8,}$"
+_QUANTITY = r"^[^A-Za-z0-9]{0,2}[0-9][0-9.-]*[^0-9]{0,2}$"
+"""This finds `16GB`, `18-25` and `<10`, which have the form of a code too."""
 _STEM = r"^(.*[0-9].*?)[-_./ ][A-Za-z]{0,7}[0-9]{1,3}(?:\.[a-z0-9]{3,4})?$"
 """This finds `P07` in `P07_visit2`. A stem without a digit, as in `NYC-001`, is a category."""
 
@@ -236,7 +238,7 @@ class _Candidate:
             case _Name.SUBJECT_IF_NUMBERED:
                 return self._has_many and self._is_numbered() and not self._is_amount()
             case _Name.BATCH:
-                return self._fixes_label() and not self._is_amount()
+                return self._fixes_label() and self._names_batches()
             case _Name.OWN_ID:  # Joined files may each number their rows from 1.
                 return self.label_likeness >= _ALIKE or self._has_traits()
             case _Name.OTHER_ID:
@@ -253,7 +255,7 @@ class _Candidate:
         if self.name is _Name.OTHER_ID:
             return self._has_many
         if self.name is _Name.BATCH:
-            return self._has_many and not self._is_amount()
+            return self._has_many and self._names_batches()
         named = self.name in (_Name.SUBJECT, _Name.OWN_NAME)
         named |= self.name is _Name.SUBJECT_IF_NUMBERED and len(words_of(self.column.name)) > 1
         return self._has_many and (named or self._is_numbered()) and self._has_traits()
@@ -311,8 +313,19 @@ class _Candidate:
         if self.name in (_Name.SUBJECT, _Name.BATCH):
             may_be_kinds = words_of(self.column.name)[0] in {*_SUBJECTS_OR_KINDS, "subject"}
             return not self._is_amount() and (_holds_codes(self.column) or not may_be_kinds)
-        is_text = _first_values(self.column).dtype.kind != "f"
-        return is_text and len(self.groups.sizes) >= _FEWEST_SUBJECTS and _holds_codes(self.column)
+        if _first_values(self.column).dtype.kind == "f" or _most_match(self.column, _QUANTITY):
+            return False
+        return len(self.groups.sizes) >= _FEWEST_SUBJECTS and _holds_codes(self.column)
+
+    def _names_batches(self) -> bool:
+        """A bare `batch` may hold sizes, and a bare `sample` kinds, such as soil and water."""
+        if self._is_amount():
+            return False
+        if len(words_of(self.column.name)) > 1:
+            return True
+        if _first_values(self.column).dtype.kind == "f":
+            return self._is_numbered()
+        return _most_match(self.column, "[0-9_]")
 
     def _has_traits(self, likeness: float = _SAME) -> bool:
         """Whether another column is all but the same in a group's rows, as a patient's age is."""
@@ -432,8 +445,12 @@ def _is_nominal(numbers: NDArray[Any], labels: Sequence[NDArray[Any]]) -> bool:
 
 
 def _holds_codes(column: StagedColumn) -> bool:
+    return _most_match(column, _CODE)
+
+
+def _most_match(column: StagedColumn, pattern: str) -> bool:
     cells = text_of(column[0][:1000]).drop_nulls()
-    return bool(len(cells) and cells.str.contains(_CODE).sum() >= 0.9 * len(cells))
+    return bool(len(cells) and cells.str.contains(pattern).sum() >= 0.9 * len(cells))
 
 
 def _is_flat(column: StagedColumn) -> bool:
