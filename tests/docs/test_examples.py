@@ -40,6 +40,7 @@ FIXTURES = {
 """A page gets a fixture if its examples hold these words."""
 SLOW = ("s3://", "photos", "private_ray", "from ray", "import lightning", "mlflow", "onnx")
 SLOW += (".tokenize(", "peaks.bed", "cells.h5ad", "command: ", "feedline report")
+LONG_PAGES = ("predict", "runs", "tuning", "data", "augment")
 OFFLINE = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
@@ -121,7 +122,8 @@ def parse(arguments):
 def case(page):
     code = "".join(block.code for block in blocks(page) if block.language != "text")
     fixtures = [fixture for words, fixture in FIXTURES.items() if words in code]
-    marks = [pytest.mark.slow] if any(words in code for words in SLOW) else []
+    is_slow = page.stem in LONG_PAGES or any(words in code for words in SLOW)
+    marks = [pytest.mark.slow] if is_slow else []
     if "ray_instance" in fixtures:
         marks.append(pytest.mark.ray("ray_instance"))
     return pytest.param(page, fixtures, id=name_of(page), marks=marks)

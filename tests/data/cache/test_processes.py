@@ -59,6 +59,7 @@ class Slow(Plain):
 
 
 @pytest.mark.parametrize("static", [False, True])
+@pytest.mark.slow
 def test_two_readers_in_step_split_the_work(shared_files, fork, tmp_path, static):
     slow, barrier = Slow(tmp_path / "log", rows=80), FORK.Barrier(2)
     data = Noisy(fl.cached(slow, static=True)) if static else fl.cached(Noisy(slow))
@@ -81,6 +82,7 @@ def test_two_readers_in_step_split_the_work(shared_files, fork, tmp_path, static
     [(np.random, "normal"), (os, "write"), (os, "pwrite")],
     ids=["computing", "writing the row", "writing its slot"],
 )
+@pytest.mark.slow
 def test_a_killed_or_suspended_process_blocks_no_other(shared_files, fork, fate, owner, name):
     data, expected = fl.cached(Noisy(Plain())), bare_rows()
 

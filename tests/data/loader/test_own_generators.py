@@ -88,6 +88,7 @@ def draws(dataset, batch_size=4, **options):
 
 @pytest.mark.usefixtures("shared_files")
 @pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
+@pytest.mark.slow
 def test_a_row_draws_the_same_on_any_workers_and_ranks_and_from_a_cache(make):
     expected = draws(Augmented(make()))
     assert len(set(expected)) == 24

@@ -189,6 +189,7 @@ def test_peek_shows_the_next_batch_and_loses_none(case):
     )
 
 
+@pytest.mark.slow
 def test_a_worker_changes_no_batch(case):
     if refusal := {"ray": "cannot read a Ray", "toy": "does not apply"}.get(case.name):
         with pytest.raises(fl.FeedlineError, match=f"num_workers=1 {refusal}"):

@@ -162,6 +162,7 @@ def test_a_late_step_of_known_lengths_reads_only_its_own_blocks(tmp_path, monkey
         assert set(tokens) <= {token for n in ids(row) for token in document(n).tolist()}
 
 
+@pytest.mark.slow
 def test_files_in_a_bucket_are_named_by_their_urls(bucket, tmp_path):
     url = bucket.upload(write_shards(tmp_path / "web", [2, 2]))
     places = [row["rows"] for row in fl.Loader(bucket.shards(url), 4).trace(0)]

@@ -40,6 +40,7 @@ def test_persistent_workers_end_when_asked_even_if_their_loader_is_in_a_cycle(mo
 
 @pytest.mark.parametrize("dataset", [TABLE, list(TABLE)], ids=["table", "samples"])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_prefetching_workers_change_neither_batches_nor_state(dataset, persistent):
     def make(**options):
         return fl.Loader(

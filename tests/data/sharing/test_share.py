@@ -349,6 +349,7 @@ def test_parameter_names_are_checked_at_once():
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.usefixtures("preloaded")
+@pytest.mark.slow
 def test_a_pools_tasks_get_fresh_views_and_one_lazy_object(method):
     def task(number, data, log):
         data += number

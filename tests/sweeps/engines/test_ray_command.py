@@ -97,6 +97,7 @@ def test_killing_the_driver_leaves_no_orphan_and_changes_no_bit(project, long_sw
     assert tune_here(experiment, "run") == expected
 
 
+@pytest.mark.slow
 def test_an_address_where_nothing_answers_is_refused(project):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # Ours, so that nothing else can listen there.
