@@ -73,8 +73,9 @@ def survey(
 ) -> Survey:
     named, windows = named_columns(spec), windows_of(spec, code)
     reader = open_with_windows(source, spec.read, named, windows, options=spec.options)
-    tasks = derive_tasks(reader, spec, named | in_source(named, spec.options, windows))
-    require_columns(reader, in_source(named, spec.options, windows))
+    stored = in_source(named, spec.options, windows)
+    tasks = derive_tasks(reader, spec, named | stored)
+    require_columns(reader, stored)
     spec = _with_multilabels(spec, tasks)
     if any(each.stranded is None for each in windows.values()) and not has_strands(reader):
         modelled = set(map(tidy_name, [*spec.labels, *(spec.inputs or ()), *spec.options.values()]))

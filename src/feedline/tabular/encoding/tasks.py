@@ -171,15 +171,17 @@ def task_values(piece: pl.Series, tasks: int) -> TaskValues:
     return np.asarray((letters == _LETTERS[1]).astype(np.int8) - (letters == _LETTERS[NO_VALUE]))
 
 
+def zeros_and_ones(values: TaskValues) -> NDArray[np.int64]:
+    """Count each task's rows with a 0 and with a 1, as `[2, tasks]`."""
+    return np.array([(values == value).sum(axis=0) for value in (0, 1)])
+
+
 def single_tasks(column: StagedColumn) -> list[StagedColumn]:
     """Return the tasks whose classes are most even, each as a column of numbers."""
     if not len(sample := column.sample()):
         return []
     tasks = len(sample[0])
-    sizes = sum(
-        np.array([(values == 0).sum(axis=0), (values == 1).sum(axis=0)])
-        for values in (task_values(piece, tasks) for piece in column)
-    )
+    sizes = sum(zeros_and_ones(task_values(piece, tasks)) for piece in column)
 
     def single(task: int) -> StagedColumn:
         numbers = {"N": 0.0, "Y": 1.0}

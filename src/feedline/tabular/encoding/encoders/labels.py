@@ -27,7 +27,7 @@ from feedline.tabular.encoding.column_types.number import NumberColumn
 from feedline.tabular.encoding.schema import NO_VALUE, Label, decide, have_both_classes
 from feedline.tabular.encoding.spec import LabelSpec
 from feedline.tabular.encoding.staging.column import StagedColumn, absent
-from feedline.tabular.encoding.tasks import TaskColumn, TaskValues, task_values
+from feedline.tabular.encoding.tasks import TaskColumn, TaskValues, task_values, zeros_and_ones
 
 _MANY_ONES = 20
 """So many 1s without a 0 are no chance: the 0s were left empty."""
@@ -136,7 +136,7 @@ class MultilabelValues(LabelValues):
     def read(cls, column: StagedColumn, spec: LabelSpec, tasks: TaskColumn) -> "MultilabelValues":
         values = np.concatenate([task_values(piece, len(tasks.tasks)) for piece in column])
         present = (values != NO_VALUE).any(axis=1)
-        zeros, ones = ((values == value).sum(axis=0) for value in (0, 1))
+        zeros, ones = zeros_and_ones(values)
         ticked = (zeros == 0) & (ones >= _MANY_ONES) & (ones < present.sum())
         if lacking := [repr(tasks.tasks[task][:60]) for task in np.flatnonzero(ticked)]:
             raise DataError(
@@ -157,7 +157,7 @@ class MultilabelValues(LabelValues):
             raise DataError(
                 f"No task of {name!r} has both 0 and 1 among the training rows. Change data.split."
             )
-        zeros, ones = (tuple((values == value).sum(axis=0).tolist()) for value in (0, 1))
+        zeros, ones = map(tuple, zeros_and_ones(values).tolist())
         complete = bool((self.values[used] != NO_VALUE).all())
         label = Label(name, "multilabel", missing, complete, self.classes, ones, zeros=zeros)
         label = replace(label, source=self.tasks.source, separator=self.tasks.separator)
@@ -165,7 +165,7 @@ class MultilabelValues(LabelValues):
 
     def strata(self) -> NDArray[np.int32]:
         """A row's stratum is the rarest class that it has in any task, which is mostly a 1."""
-        sizes = np.array([(self.values == value).sum(axis=0) for value in (0, 1)])
+        sizes = zeros_and_ones(self.values)
         strata = np.zeros(len(self.values), np.int32)
         for task in np.argsort(-sizes.min(axis=0), kind="stable"):
             strata[self.values[:, task] == int(sizes[1, task] <= sizes[0, task])] = task + 1

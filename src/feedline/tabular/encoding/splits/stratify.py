@@ -51,8 +51,7 @@ def assign_groups(groups: Codes, strata: Codes, shares: Sequence[float], key: in
     _, first, members, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
-    # In order of appearance, so that the result does not depend on what the groups are called.
-    order = first.argsort()[Permutation(len(first), key).between(0, len(first))]
+    order = _shuffled_groups(first, key)
     order = order[strata[first[order]].argsort(kind="stable")]
     held, chosen = [0.0] * len(shares), []
     for size in sizes[order].tolist():
@@ -96,7 +95,7 @@ def with_several_strata(parts: Codes, groups: Codes, strata: Codes, kept: int, k
     [1, 1]
     """
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
-    order = first.argsort()[Permutation(len(first), key).between(0, len(first))]
+    order = _shuffled_groups(first, key)
     assigned, strata = parts[first], strata[first]
     for part in np.unique(assigned):
         if len(own := np.unique(strata[assigned == part])) > 1:
@@ -122,6 +121,11 @@ def rarest_in_group(groups: Codes, strata: Codes) -> Codes:
     rarest = np.full(groups.max() + 1, len(sizes))
     np.minimum.at(rarest, groups, np.lexsort((first, sizes)).argsort()[members])
     return np.asarray(rarest[groups])
+
+
+def _shuffled_groups(first_rows: Rows, key: int) -> Rows:
+    """Shuffle them from their order of appearance, so that their names do not matter."""
+    return first_rows.argsort()[Permutation(len(first_rows), key).between(0, len(first_rows))]
 
 
 def _shuffled(strata: Codes, key: int) -> Iterator[tuple[int, Rows, Rows]]:
