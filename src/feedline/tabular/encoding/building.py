@@ -237,9 +237,10 @@ def _fit(
 ) -> Encoders:
     """Fit on the `training` rows. `used` marks all splits' rows, and `gapped` inputs have gaps."""
     spec, stage = survey.spec, survey.stage
-    sources = list(dict.fromkeys(map(spec.column_of, survey.inputs)))
+    options = spec.options
+    sources = list(dict.fromkeys(options.get(name, name) for name in survey.inputs))
     marks = _missing_names([*sources, *targets], spec.meta)
-    marks |= {name: name + marks[of].removeprefix(of) for name, of in spec.options.items()}
+    marks |= {name: name + marks[of].removeprefix(of) for name, of in options.items()}
     flagged = {name for name in gapped if any(absent(p).any() for p in stage[name].among(training))}
     learned: dict[str, ColumnType] = {}
     for kind, group in groupby(survey.inputs, lambda name: survey.inputs[name].type):
@@ -258,7 +259,7 @@ def _fit(
             str(column.type),
             missing=marks[name],
             flagged=name in flagged and layout.form != "category",
-            option_of=spec.options.get(name, ""),
+            option_of=options.get(name, ""),
             **layout._asdict(),
         )
     _require_free_names(inputs, {*sources, *targets, *spec.meta})

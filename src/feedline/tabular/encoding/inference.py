@@ -131,7 +131,7 @@ def _is_categorical(column: StagedColumn) -> bool:
 def _holds_compact_dates(column: StagedColumn) -> bool:
     """Return whether all numbers are like 20240131, under a name that suits a date."""
     is_named = _DATE_NAME.search(column.name) or _DAY_NAME.search(column.name)
-    if not (column.read.rules.infers_serial_dates and is_named and len(column.sample())):
+    if not (is_named and column.read.rules.infers_serial_dates and len(column.sample())):
         return False
     return all(
         cells.str.contains("^(19|20)[0-9]{6}$").all()
@@ -142,7 +142,7 @@ def _holds_compact_dates(column: StagedColumn) -> bool:
 
 def _holds_serial_dates(column: StagedColumn) -> bool:
     is_named = _DATE_NAME.search(column.name)
-    if not (column.read.rules.infers_serial_dates and (is_named or _DAY_NAME.search(column.name))):
+    if not ((is_named or _DAY_NAME.search(column.name)) and column.read.rules.infers_serial_dates):
         return False
     last = -np.inf
     for cells in column.texts():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.data.order.counter import Bits
 from feedline.data.order.permutation import Permutation, Rows
+from feedline.tabular.encoding.cells.spelling import Mask
 from feedline.tabular.encoding.schema import Fold, Label
 from feedline.tabular.encoding.splits import Split
 from feedline.tabular.encoding.splits.stratify import Codes
@@ -80,7 +81,7 @@ def telling_inputs(fold: Fold, hashes: Bits, split: Split) -> list[str]:
             scores = _scores(label, truth, _guesses(values, truth, owners))
             is_telling = scores >= _NEARLY_ALL
             if label.positive is not None:
-                is_telling |= [_is_set_for_one_class(each, truth, owners) for each in values]
+                is_telling |= _are_set_for_one_class(values, truth, owners)
             telling |= {repr(name): None for name, _ in compress(batch, is_telling)}
         if telling:
             warnings.append(
@@ -143,15 +144,15 @@ def _guesses(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> NDArra
     return guesses
 
 
-def _is_set_for_one_class(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> bool:
+def _are_set_for_one_class(values: NDArray[Any], truth: NDArray[Any], groups: Codes) -> Mask:
     """Whether one class always has one value, and the other seldom has: a refund of 0, or none."""
+    found = np.zeros(len(values), bool)
     for own in (truth == 0, truth == 1):
-        if (values[own] == values[own][0]).all():
-            is_set = values != values[own][0]
-            fewest = min(len(np.unique(groups[rows])) for rows in (own, is_set))
-            if fewest >= _FEWEST_ROWS and is_set[~own].mean() >= _MOST:
-                return True
-    return False
+        is_set = values != values[:, [own.argmax()]]
+        for index in np.flatnonzero(~is_set[:, own].any(axis=1)):
+            fewest = min(len(np.unique(groups[rows])) for rows in (own, is_set[index]))
+            found[index] |= fewest >= _FEWEST_ROWS and is_set[index, ~own].mean() >= _MOST
+    return found
 
 
 def _scores(label: Label, truth: NDArray[Any], guesses: NDArray[Any]) -> NDArray[Any]:

@@ -11,6 +11,7 @@ from feedline.data.order.counter import Bits, bits_between
 from feedline.tabular.encoding.cells.sparse import Entries, is_sparse
 from feedline.tabular.encoding.cells.spelling import Floats, Mask
 from feedline.tabular.encoding.column_types import column_type
+from feedline.tabular.encoding.reading.genome import reverse_complement
 from feedline.tabular.encoding.schema import Input, Schema
 from feedline.tabular.encoding.staging.column import (
     MANY_COLUMNS,
@@ -29,7 +30,6 @@ _GLANCE, _DIGITS_OF_A_KEY = 1000, 6
 _CLASHES = 20
 """Among n measurements with n² / 20 possible values, some ten pairs would be equal."""
 _NUCLEOTIDES = ("ACGT", "ACGU", "ACGTN", "ACGUN")
-_COMPLEMENT = str.maketrans("ACGTRYKMBDHV", "TGCAYRMKVHDB")
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
@@ -46,8 +46,8 @@ def row_keys(survey: Survey) -> list[str]:
     """List the inputs that only number the rows, and so differ between a row and its copy."""
     names = [name for name, spec in survey.inputs.items() if spec.type == "number"]
     keys = [name for name in names[:MANY_COLUMNS] if _is_key(survey.stage[name])]
-    column_of = survey.spec.column_of
-    return keys if {*map(column_of, keys)} < {*map(column_of, survey.inputs)} else []
+    keyed = set(map(survey.spec.column_of, keys))
+    return keys if any(survey.spec.column_of(name) not in keyed for name in survey.inputs) else []
 
 
 def _is_key(column: StagedColumn) -> bool:
@@ -86,13 +86,14 @@ def summarise(
 ) -> dict[str, Any]:
     """Describe the data as JSON. Rows, classes and counts are those of the first fold."""
     columns: list[dict[str, Any]] = []
+    options = survey.spec.options
     for name, spec in (survey.inputs | survey.spec.labels).items():
         extent, described = extents[name], schema[name]
         role = "label" if name in schema.labels else "input"
         column: dict[str, Any] = {"name": name, "role": role, "type": spec.type}
         column["missing"] = extent.missing
-        if name in survey.spec.options:
-            column["option_of"] = survey.spec.options[name]
+        if name in options:
+            column["option_of"] = options[name]
         if described.form == "category" or described.classes:
             column["class_count"] = len(described.classes)
             column["classes"] = list(described.classes[:_SHOWN_CLASSES])
@@ -163,7 +164,7 @@ def _scan_numbers(stage: Stage, names: list[str], hashes: Bits) -> dict[str, Ext
 def _one_strand(cells: pl.Series) -> pl.Series:
     """Return the same text for a sequence and for its reverse complement."""
     strands = cells.fill_null("").str.to_uppercase().str.replace_all("U", "T", literal=True)
-    return pl.Series([min(each, each.translate(_COMPLEMENT)[::-1]) for each in strands.to_list()])
+    return pl.Series([min(each, reverse_complement(each)) for each in strands.to_list()])
 
 
 def _sizes(piece: Piece) -> Any:

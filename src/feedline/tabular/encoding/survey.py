@@ -17,13 +17,12 @@ from feedline.tabular.encoding.column_types import (
 )
 from feedline.tabular.encoding.inference import LeftOut, infer_input, infer_label, infer_spellings
 from feedline.tabular.encoding.reading.chunk import Omission
+from feedline.tabular.encoding.reading.derived import in_source, open_with_derived
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.image_folder import with_folder_defaults
 from feedline.tabular.encoding.reading.windows import (
     coordinates_in,
     has_strands,
-    in_source,
-    open_with_windows,
     refuse_unnamed_strands,
     windows_of,
 )
@@ -72,7 +71,7 @@ def survey(
     spec: DataSpec, source: Any, code: Code, spool: Spool, progress: ProgressCallback
 ) -> Survey:
     named, windows = named_columns(spec), windows_of(spec, code)
-    reader = open_with_windows(source, spec.read, named, windows, options=spec.options)
+    reader = open_with_derived(source, spec.read, named, windows, options=spec.options)
     stored = in_source(named, spec.options, windows)
     tasks = derive_tasks(reader, spec, named | stored)
     require_columns(reader, stored)

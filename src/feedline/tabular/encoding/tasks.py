@@ -85,9 +85,7 @@ class TaskColumn:
                 parts.append(self._values(cells))
             except BadCell as bad:
                 cell = str(as_text(cells[bad.row : bad.row + 1])[0])
-                shown = repr(cell[:60]) + ("..." if len(cell) > 60 else "")
-                where = chunk.location.of(bad.row)
-                raise DataError(f"{where}, column {name!r}: {shown} {bad.problem}") from None
+                raise bad.located(chunk.location.of(bad.row), name, cell) from None
         values = np.column_stack(parts)
         letters = pl.Series(_LETTERS[values].view(f"S{len(self.tasks)}")[:, 0].tolist())
         return letters.cast(pl.String).set(pl.Series((values == NO_VALUE).all(axis=1)), None)

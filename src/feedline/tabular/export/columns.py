@@ -14,7 +14,7 @@ from feedline.tabular.encoding.cells.numbers import LARGEST
 from feedline.tabular.encoding.cells.spelling import NO_NUMBER, missing_spellings
 from feedline.tabular.encoding.column_types.date import PERIODS
 from feedline.tabular.encoding.encoders.saved import Saved
-from feedline.tabular.encoding.reading.windows import margins_of
+from feedline.tabular.encoding.reading.derived import margins_of
 from feedline.tabular.encoding.schema import FIRST_CLASS_CODE, Input
 from feedline.tabular.encoding.spec import ReadSpec
 from feedline.tabular.export.dates import seconds_of

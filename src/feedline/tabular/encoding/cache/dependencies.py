@@ -12,8 +12,9 @@ from feedline.common.identity import identify
 from feedline.common.machine import usable_cpus
 from feedline.common.usercode import Code
 from feedline.tabular.encoding.column_types import column_type
+from feedline.tabular.encoding.reading.derived import in_source, open_with_derived
 from feedline.tabular.encoding.reading.source import content_digest
-from feedline.tabular.encoding.reading.windows import in_source, open_with_windows, windows_of
+from feedline.tabular.encoding.reading.windows import windows_of
 from feedline.tabular.encoding.spec import DataSpec
 from feedline.tabular.encoding.staging.column import Keep
 from feedline.tabular.encoding.staging.spool import Spool
@@ -38,7 +39,7 @@ def source_digest(spec: DataSpec, source: Any, code: Code, progress: ProgressCal
         return content
     digest = xxhash.xxh3_128(content.encode())
     named = named_columns(spec)
-    reader = open_with_windows(source, spec.read, named, windows, options=spec.options)
+    reader = open_with_derived(source, spec.read, named, windows, options=spec.options)
     # Which rows have a multilabel is not known before its cells are parsed, so all rows count.
     labels = () if spec.read.rules.infers_multilabel else spec.labels
     needed = {name: by for name, by in named.items() if name in labels or name in names}

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from feedline.errors import DataError
 from feedline.tabular.encoding.cells.sparse import is_sparse
 from feedline.tabular.encoding.spec import ReadSpec
 
@@ -31,6 +32,10 @@ class BadCell(Exception):
 
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = int(row), problem
+
+    def located(self, where: str, column: str, cell: str) -> DataError:
+        shown = repr(cell[:60]) + ("..." if len(cell) > 60 else "")
+        return DataError(f"{where}, column {column!r}: {shown} {self.problem}")
 
 
 def refuse(bad: pl.Series | Mask | np.bool_, problem: str) -> None:

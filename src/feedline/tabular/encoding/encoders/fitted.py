@@ -31,9 +31,9 @@ from feedline.tabular.encoding.encoders.labels import encode_label
 from feedline.tabular.encoding.encoders.saved import FILE_NAME, Saved
 from feedline.tabular.encoding.pretrained import Pretrained
 from feedline.tabular.encoding.reading.annotated import as_source
+from feedline.tabular.encoding.reading.derived import in_source, open_with_derived
 from feedline.tabular.encoding.reading.header import tidy_name
 from feedline.tabular.encoding.reading.source import SourceReader
-from feedline.tabular.encoding.reading.windows import in_source, open_with_windows
 from feedline.tabular.encoding.schema import FINAL, Schema
 from feedline.tabular.encoding.spec import InputSpec, LabelSpec, ReadSpec
 from feedline.tabular.encoding.staging.column import Keep, text_of
@@ -234,7 +234,7 @@ def _open(saved: Saved, source: Any, read: ReadSpec) -> SourceReader:
     # Names that stand in for a header fit any file, even one that has a header.
     attempts = [detected, trained] if read.names else [trained, detected]
     wanted = dict.fromkeys(saved.inputs, "the model takes as an input")
-    opened = partial(open_with_windows, source, options=saved.options, new_rows=True)
+    opened = partial(open_with_derived, source, options=saved.options, new_rows=True)
     errors = {}
     for attempt in attempts:
         try:

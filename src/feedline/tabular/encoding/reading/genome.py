@@ -28,6 +28,11 @@ from feedline.tabular.encoding.rules import Rules
 
 _SETTLED_SECONDS = 3
 """A file that changed more recently may change again without getting another time stamp."""
+_COMPLEMENT = str.maketrans("ACGTURYKMBDHVacgturykmbdhv", "TGCAAYRMKVHDBtgcaayrmkvhdb")
+
+
+def reverse_complement(letters: str) -> str:
+    return letters.translate(_COMPLEMENT)[::-1]
 
 
 @dataclass(frozen=True)

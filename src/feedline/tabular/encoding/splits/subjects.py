@@ -37,6 +37,7 @@ _SUBJECTS_IF_NUMBERED = vocabulary(
     "device machine engine unit battery session recording case cow pt ppt serial phone"
 )
 """Such a column may also hold kinds or amounts, as a `device` that is `mobile`."""
+_NOUNS = _SUBJECTS | _SUBJECTS_IF_NUMBERED
 _SUBJECTS_OR_KINDS = vocabulary(
     "customer client user visitor subscriber borrower applicant employee worker student email"
 )
@@ -383,23 +384,22 @@ def _foremost(candidates: list[_Candidate]) -> Groups | None:
 
 @lru_cache(maxsize=MANY_COLUMNS)
 def _meaning(name: str) -> _Name:
-    words, nouns = words_of(name), _SUBJECTS | _SUBJECTS_IF_NUMBERED
-    if not words:
+    if not (words := words_of(name)):
         return _Name.NOTHING
     if "".join(words) in _OWN_NAMES:
         return _Name.OWN_NAME
-    if words[-1].endswith("id") and words[-1][:-2] in nouns:
+    if words[-1].endswith("id") and words[-1][:-2] in _NOUNS:
         words[-1:] = words[-1][:-2], "id"
     rest = [word for word in words if word not in _ID_WORDS]
     if not rest:
         return _Name.OWN_ID
     is_id = words[0] in _ID_WORDS or words[-1] in _ID_WORDS
-    if len(rest) > 1 and rest[-1] in _WORDS_AFTER_A_SUBJECT and rest[-2] in nouns:
+    if len(rest) > 1 and rest[-1] in _WORDS_AFTER_A_SUBJECT and rest[-2] in _NOUNS:
         rest.pop()
         is_id |= rest[-1] in _SUBJECTS and words != ["subject", "name"]
-    if rest[-1] in _SUBJECT_IDS or (is_id and rest[-1] in nouns):
+    if rest[-1] in _SUBJECT_IDS or (is_id and rest[-1] in _NOUNS):
         return _Name.SUBJECT_ID
-    if len(rest) == 1 and rest[0] in nouns and not any(map(str.isdigit, name)):
+    if len(rest) == 1 and rest[0] in _NOUNS and not any(map(str.isdigit, name)):
         return _Name.SUBJECT if rest[0] in _SUBJECTS else _Name.SUBJECT_IF_NUMBERED
     named = rest[:-1] if rest[-1] in _WORDS_AFTER_A_SUBJECT else rest
     if "".join(named) in _BATCHES or (is_id and rest[-1] in _BATCHES):

@@ -55,6 +55,7 @@ _CLOCKS = vocabulary("date datetime timestamp timestep yyyymmdd yyyymm yearmonth
 _CLOCKS_ALONE = vocabulary("time ts day week month period step")
 _CLOCKS_IF_LARGE = vocabulary("time ts at on dt epoch created utc")
 """Under such a name, small numbers may be durations, as in `delivery_time`."""
+_ANY_CLOCK = _CLOCKS | _CLOCKS_ALONE | _CLOCKS_IF_LARGE
 _LARGE = 10_000_000
 _BIRTH = vocabulary("birth born dob birthday birthdate")
 _YEAR, _MONTH = "(?P<year>(?:19|20)[0-9]{2})", f"(?P<part>{'|'.join(MONTHS)})"
@@ -105,14 +106,14 @@ class Times:
 
 def may_name_times(name: str) -> bool:
     words = words_of(name)
-    return bool(_unit(words) or (_CLOCKS | _CLOCKS_ALONE | _CLOCKS_IF_LARGE) & set(words))
+    return bool(_unit(words) or _ANY_CLOCK.intersection(words))
 
 
 def find_times(columns: Mapping[str, StagedColumn], dates: Collection[str]) -> Times | None:
     """Return the time in whose order the rows are, if any. The columns `dates` are parsed dates."""
-    rough = None
+    rough, named = None, dict.fromkeys(filter(may_name_times, columns))
     for name, column in columns.items():
-        if name in dates or not column.ready or may_name_times(name):
+        if name in dates or not column.ready or name in named:
             with suppress(DataError):
                 if (values := _times_in(column, name in dates)) is None:
                     continue
@@ -120,7 +121,7 @@ def find_times(columns: Mapping[str, StagedColumn], dates: Collection[str]) -> T
                     return Times((name,), values)._filled()
                 if not rough and _is_roughly_ordered(values):
                     rough = Times((name,), values)
-    for parts in _calendars(columns):
+    for parts in _calendars(named):
         with suppress(DataError):
             times = Times.of([columns[name] for name in parts])
             if _is_ordered(times.values, _FEWEST_DATES):

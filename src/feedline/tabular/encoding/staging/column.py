@@ -105,7 +105,7 @@ class StagedColumn:
         """Add the cells of the next chunk that `locations` has."""
         start = self._locations.starts[len(self._handles)]
         self.dtypes.add(dtype := cells.dtype)
-        if self.read.rules.refuses_objects and dtype == pl.Object and not self.unsupported:
+        if isinstance(dtype, pl.Object) and self.read.rules.refuses_objects:
             self._note_objects(cells, start)
         piece: Piece
         if dtype.is_numeric() and self.keep in (Keep.VALUE, Keep.NUMBER):
@@ -172,8 +172,7 @@ class StagedColumn:
         except BadCell as bad:
             index, row, where = self._locations.locate(start + bad.row)
             cell = str(text_of(self[index][row : row + 1])[0] or "")
-            shown = repr(cell[:60]) + ("..." if len(cell) > 60 else "")
-            raise DataError(f"{where}, column {self.name!r}: {shown} {bad.problem}") from None
+            raise bad.located(where, self.name, cell) from None
 
     def refuse_objects(self) -> None:
         if self.unsupported:
@@ -184,6 +183,8 @@ class StagedColumn:
             )
 
     def _note_objects(self, cells: pl.Series, start: int) -> None:
+        if self.unsupported:
+            return
         for row, cell in enumerate(cells.to_list(), start):
             if needs_listing(cell) or not is_value(cell):
                 where, kind = self._locations.locate(row)[2], type(cell).__name__
