@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline.cli.terminal import print_table, say
 from feedline.common.formatting import counted, printable, short
+from feedline.errors import abridged
 from feedline.report.evidence import DETAILED_LABELS
 from feedline.report.pairing import Paired, Unpaired, pair, shared_labels
 from feedline.sweeps.runs.results import Results
@@ -58,8 +59,7 @@ def _beyond_settings(first: Results, second: Results) -> Iterator[str]:
     if (one.workload, one.format) == (other.workload, other.format):
         parts = sorted({part for part, _ in one.identity.items() ^ other.identity.items()})
         if parts:
-            more = f", and {len(parts) - 5:,} more" if parts[5:] else ""
-            yield f"their code or its values: {', '.join(parts[:5])}{more}"
+            yield f"their code or its values: {abridged(parts, 5)}"
 
 
 def _progress(run: Results) -> dict[str, Any]:
