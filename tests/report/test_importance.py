@@ -54,6 +54,22 @@ def test_scores_that_are_noise_name_no_parameter(made_run):
     assert not importance.contrasts
 
 
+@pytest.mark.parametrize(("effect", "named"), [(0, {"dropout"}), (0.02, {"dropout", "width"})])
+def test_a_value_that_only_came_along_with_good_ones_is_not_named(made_run, effect, named):
+    chance = random.Random(0)
+
+    def state(params):
+        """As under TPE, most trials with a low dropout have the same width."""
+        together = (params["model.params.dropout"] < 0.25) == (params["model.params.width"] == 8)
+        return "complete" if together or chance.random() < 0.3 else "unfinished"
+
+    def loss(params):
+        return params["model.params.dropout"] + effect * params["model.params.width"]
+
+    importance = importance_of(rate_run(made_run).trials(200, loss, state, epochs=1).results)
+    assert {contrast.name for contrast in importance.contrasts} == named
+
+
 def test_the_contrast_gives_the_median_of_the_best_and_the_worst_value(made_run):
     run = rate_run(made_run).trials(30, lambda p: p["model.params.width"])
     [contrast] = importance_of(run.results).contrasts

@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -26,6 +27,7 @@ _FEWEST = 4
 _ENOUGH, _ENOUGH_PER_PARAMETER = 20, 5
 _MOST_CONTRASTS = 3
 _SHUFFLES = 1000
+_FEWEST_IN_A_STRATUM = 6
 CHANCE = 0.05
 
 
@@ -71,8 +73,13 @@ def importance_of(results: Results) -> Importance:
     shares, parameters = [share for share, _ in pairs], [parameter for _, parameter in pairs]
     # Of many parameters, one looks good by chance, so each must pass a stricter test.
     chance = CHANCE / len(parameters)
-    contrasts = [contrast_of(p, ranks, chance) for p in parameters[:_MOST_CONTRASTS]]
-    return Importance(parameters, shares, list(filter(None, contrasts)), len(records), wanted)
+    named: list[Parameter] = []
+    contrasts = []
+    for parameter in parameters[:_MOST_CONTRASTS]:
+        if contrast := contrast_of(parameter, ranks, chance, named):
+            named.append(parameter)
+            contrasts.append(contrast)
+    return Importance(parameters, shares, contrasts, len(records), wanted)
 
 
 def ranks_of(records: Sequence[TrialRecord]) -> dict[TrialRecord, float]:
@@ -108,23 +115,25 @@ def _distribution(parameter: Parameter) -> BaseDistribution:
 
 
 def contrast_of(
-    parameter: Parameter, ranks: dict[TrialRecord, float], chance: float
+    parameter: Parameter,
+    ranks: dict[TrialRecord, float],
+    chance: float,
+    named: Sequence[Parameter] = (),
 ) -> Contrast | None:
-    """Return the best and worst group, unless shuffled ranks often set the groups as far apart."""
+    """Return the best and worst group, unless shuffled ranks often set the groups as far apart.
+
+    TPE repeats all values of a good trial, also those that did nothing for it. So the groups must
+    also differ among trials that are alike in the parameters which are already `named`.
+    """
     records, values = list(parameter.values), np.array(list(parameter.values.values()))
     levels = (
         values if parameter.levels else np.quantile(values, [1 / 3, 2 / 3]).searchsorted(values)
     )
     groups = np.unique(levels, return_inverse=True)[1]
     sizes, own = np.bincount(groups), np.array([ranks[record] for record in records])
-
-    def separation(order: NDArray[Any]) -> float:
-        return float((np.bincount(groups, order) ** 2 / sizes).sum())
-
-    rng, observed = np.random.default_rng(0), separation(own) * (1 - 1e-12)
-    as_far = sum(separation(rng.permutation(own)) >= observed for _ in range(_SHUFFLES))
-    if as_far > chance * _SHUFFLES:
-        return None
+    for given in ((), named) if named else ((),):
+        if _p_value(groups, own, _strata(records, given)) > chance:
+            return None
 
     def described(group: int) -> Group:
         members = sorted(
@@ -141,3 +150,32 @@ def contrast_of(
 
     means = np.bincount(groups, own) / sizes
     return Contrast(parameter.name, described(int(means.argmin())), described(int(means.argmax())))
+
+
+def _strata(records: Sequence[TrialRecord], parameters: Sequence[Parameter]) -> NDArray[Any]:
+    """Number sets of similar trials. The sets are halved along each parameter in turn."""
+    parts = [np.arange(len(records))]
+    for parameter in cycle(parameters):
+        if len(parts[-1]) < 2 * _FEWEST_IN_A_STRATUM:
+            break
+        values = np.array([parameter.values.get(record, -math.inf) for record in records])
+        ordered = (part[values[part].argsort(kind="stable")] for part in parts)
+        parts = [half for part in ordered for half in np.array_split(part, 2)]
+    strata = np.empty(len(records), int)
+    for number, part in enumerate(parts):
+        strata[part] = number
+    return strata
+
+
+def _p_value(groups: NDArray[Any], ranks: NDArray[Any], strata: NDArray[Any]) -> float:
+    """Return the share of shuffles within the strata that set the groups at least as far apart."""
+    centred = ranks - (np.bincount(strata, ranks) / np.bincount(strata))[strata]
+    places, sizes = groups[strata.argsort(kind="stable")], np.bincount(groups)
+
+    def separation(order: NDArray[Any]) -> float:
+        """`order` sorts the trials within each stratum."""
+        return float((np.bincount(places, centred[np.lexsort((order, strata))]) ** 2 / sizes).sum())
+
+    rng, observed = np.random.default_rng(0), separation(np.arange(len(ranks))) * (1 - 1e-12)
+    as_far = sum(separation(rng.random(len(ranks))) >= observed for _ in range(_SHUFFLES))
+    return as_far / _SHUFFLES
