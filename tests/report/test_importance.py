@@ -54,7 +54,11 @@ def test_scores_that_are_noise_name_no_parameter(made_run):
     assert not importance.contrasts
 
 
-@pytest.mark.parametrize(("effect", "named"), [(0, {"dropout"}), (0.02, {"dropout", "width"})])
+@pytest.mark.parametrize(
+    ("effect", "named"),
+    [(0, {"dropout"}), (0.02, {"dropout", "width"}), (-0.002, {"dropout"})],
+    ids=["idle", "helpful", "harmful"],
+)
 def test_a_value_that_only_came_along_with_good_ones_is_not_named(made_run, effect, named):
     chance = random.Random(0)
 
@@ -68,6 +72,13 @@ def test_a_value_that_only_came_along_with_good_ones_is_not_named(made_run, effe
 
     importance = importance_of(rate_run(made_run).trials(200, loss, state, epochs=1).results)
     assert {contrast.name for contrast in importance.contrasts} == named
+
+
+def test_a_choice_is_named_after_a_parameter_that_only_one_of_its_options_has(made_run):
+    run = made_run(train={"optimizer": {"choice": ["Adam", MOMENTUM]}})
+    run.trials(100, lambda p: p.get("train.optimizer.momentum", 0.7), epochs=1)
+    named = [contrast.name for contrast in importance_of(run.results).contrasts]
+    assert named == ["momentum", "optimizer"]
 
 
 def test_the_contrast_gives_the_median_of_the_best_and_the_worst_value(made_run):

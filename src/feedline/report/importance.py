@@ -123,7 +123,7 @@ def contrast_of(
     """Return the best and worst group, unless shuffled ranks often set the groups as far apart.
 
     TPE repeats all values of a good trial, also those that did nothing for it. So the groups must
-    also differ among trials that are alike in the parameters which are already `named`.
+    also differ, the same way, among trials that are alike in the parameters already `named`.
     """
     records, values = list(parameter.values), np.array(list(parameter.values.values()))
     levels = (
@@ -131,8 +131,14 @@ def contrast_of(
     )
     groups = np.unique(levels, return_inverse=True)[1]
     sizes, own = np.bincount(groups), np.array([ranks[record] for record in records])
-    for given in ((), named) if named else ((),):
-        if _p_value(groups, own, _strata(records, given)) > chance:
+    means = np.bincount(groups, own) / sizes
+    best, worst = int(means.argmin()), int(means.argmax())
+    others = [other for other in named if not _is_under(other, records, groups)]
+    for given in ((), others) if others else ((),):
+        strata = _strata(records, given)
+        centred = own - (np.bincount(strata, own) / np.bincount(strata))[strata]
+        within = np.bincount(groups, centred) / sizes
+        if within[best] >= within[worst] or _p_value(groups, centred, strata) > chance:
             return None
 
     def described(group: int) -> Group:
@@ -148,8 +154,16 @@ def contrast_of(
         title = " to ".join(dict.fromkeys(map(parameter.spell, ends)))
         return Group(title, median(scores) if scores else None)
 
-    means = np.bincount(groups, own) / sizes
-    return Contrast(parameter.name, described(int(means.argmin())), described(int(means.argmax())))
+    return Contrast(parameter.name, described(best), described(worst))
+
+
+def _is_under(parameter: Parameter, records: Sequence[TrialRecord], groups: NDArray[Any]) -> bool:
+    """Whether the groups decide which trials have it, as the optimizer does for SGD's momentum.
+
+    Trials that are alike in such a parameter are in one group, so they cannot compare the groups.
+    """
+    has_it = [record in parameter.values for record in records]
+    return set((np.bincount(groups, has_it) / np.bincount(groups)).tolist()) == {0, 1}
 
 
 def _strata(records: Sequence[TrialRecord], parameters: Sequence[Parameter]) -> NDArray[Any]:
@@ -167,15 +181,14 @@ def _strata(records: Sequence[TrialRecord], parameters: Sequence[Parameter]) -> 
     return strata
 
 
-def _p_value(groups: NDArray[Any], ranks: NDArray[Any], strata: NDArray[Any]) -> float:
+def _p_value(groups: NDArray[Any], centred: NDArray[Any], strata: NDArray[Any]) -> float:
     """Return the share of shuffles within the strata that set the groups at least as far apart."""
-    centred = ranks - (np.bincount(strata, ranks) / np.bincount(strata))[strata]
-    places, sizes = groups[strata.argsort(kind="stable")], np.bincount(groups)
+    stable, sizes = strata.argsort(kind="stable"), np.bincount(groups)
+    places = groups[stable]
 
     def separation(order: NDArray[Any]) -> float:
-        """`order` sorts the trials within each stratum."""
-        return float((np.bincount(places, centred[np.lexsort((order, strata))]) ** 2 / sizes).sum())
+        return float((np.bincount(places, centred[order]) ** 2 / sizes).sum())
 
-    rng, observed = np.random.default_rng(0), separation(np.arange(len(ranks))) * (1 - 1e-12)
-    as_far = sum(separation(rng.random(len(ranks))) >= observed for _ in range(_SHUFFLES))
-    return as_far / _SHUFFLES
+    rng, observed = np.random.default_rng(0), separation(stable) * (1 - 1e-12)
+    shuffles = ((strata + rng.random(len(strata))).argsort() for _ in range(_SHUFFLES))
+    return sum(separation(order) >= observed for order in shuffles) / _SHUFFLES
