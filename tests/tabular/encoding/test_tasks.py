@@ -342,3 +342,10 @@ def test_a_released_run_keeps_its_combinations_as_classes(cells):
     frame = pl.DataFrame({"x": X, "t": drawn("a", "b", "a;b"), "y": cells})
     schema = prepare(spec, source=frame, code=Code()).folds[0].schema
     assert (schema["t"].type, schema["y"].form) == ("category", "category")
+
+
+def test_the_summary_counts_the_rows_that_lack_a_task():
+    gapped = np.where(np.arange(ROWS) < 40, np.nan, Y[:, 0])
+    spec = DataSpec.model_validate({"labels": {"t*": "multilabel"}})
+    prepared = prepare(spec, source={"x": X, "t0": gapped, "t1": Y[:, 1]}, code=Code())
+    assert [column["missing"] for column in prepared.summary["columns"]] == [0, 40]

@@ -163,6 +163,9 @@ def build(
         *overlap,
         *leaks.telling_inputs(encoded[0], hashes, split),
     ]
+    for name, target in targets.items():
+        if isinstance(target, MultilabelValues):
+            extents[name] = replace(extents[name], missing=int(target.gapped.sum()))
     summary = summarise(found, extents, encoded[0].schema, first, folds)
     summary["split"] = split.describe()
     omissions = [str(notice) for notice in notices if isinstance(notice, Omission)]

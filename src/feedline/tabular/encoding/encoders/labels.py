@@ -151,6 +151,11 @@ class MultilabelValues(LabelValues):
             )
         return cls(column, spec, present, tasks.tasks, tasks=tasks, values=values)
 
+    @property
+    def gapped(self) -> Mask:
+        """The marked rows lack the value of a task."""
+        return np.asarray((self.values == NO_VALUE).any(axis=1))
+
     def fit(self, training: Mask, used: Mask, missing: str) -> Label:
         name, values = self.column.name, self.values[training]
         if not have_both_classes(values).any():
@@ -158,7 +163,7 @@ class MultilabelValues(LabelValues):
                 f"No task of {name!r} has both 0 and 1 among the training rows. Change data.split."
             )
         zeros, ones = map(tuple, zeros_and_ones(values).tolist())
-        complete = bool((self.values[used] != NO_VALUE).all())
+        complete = not self.gapped[used].any()
         label = Label(name, "multilabel", missing, complete, self.classes, ones, zeros=zeros)
         label = replace(label, source=self.tasks.source, separator=self.tasks.separator)
         return replace(label, missing_value=self.spec.missing)
