@@ -96,6 +96,21 @@ def test_stored_runs_of_every_kind_are_compared(command, one, other):
             assert shown == "-" if value is None else float(shown) == pytest.approx(value, 1e-3)
 
 
+@pytest.mark.slow
+def test_of_other_code_only_the_parts_that_both_have_are_named(command):
+    def one(trial):
+        return len(str(trial.params))
+
+    def other(trial):
+        return abs(trial.params["x"])
+
+    for function in (one, other):
+        space, out = {"x": {"uniform": [0, 1]}}, function.__name__
+        fl.sweep(function, space, trials=1, jobs=1, out=out, quiet=True)
+    printed = command("compare", "one", "other").stdout
+    assert "other and one differ in their code or its values: the function.\n" in printed
+
+
 def test_a_final_fit_is_not_scored(command):
     shutil.copytree(ROOT / "tests/tabular/experiment/samples/final-run-3", "run")
     shutil.rmtree("run/final_fits")

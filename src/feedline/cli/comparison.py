@@ -56,10 +56,11 @@ def _beyond_settings(first: Results, second: Results) -> Iterator[str]:
         yield "their data"
     one, other = first.manifest, second.manifest
     # Each format has its own way to compute an identity.
-    if (one.workload, one.format) == (other.workload, other.format):
-        parts = sorted({part for part, _ in one.identity.items() ^ other.identity.items()})
-        if parts:
-            yield f"their code or its values: {abridged(parts, 5)}"
+    is_comparable = (one.workload, one.format) == (other.workload, other.format)
+    if is_comparable and one.identity != other.identity:
+        # What only one of them has is mostly the names that its code uses, such as `nn`.
+        parts = [p for p, digest in one.identity.items() if other.identity.get(p, digest) != digest]
+        yield f"their code or its values: {abridged(sorted(parts), 5)}" if parts else "their code"
 
 
 def _progress(run: Results) -> dict[str, Any]:

@@ -63,6 +63,11 @@ def test_global_batches_are_those_of_local_files_on_any_ranks(bucket, folder, ne
         assert global_batches(bucket.shards(location), ranks) == expected
 
 
+def test_a_pattern_in_a_missing_bucket_names_the_bucket(bucket):
+    with pytest.raises(ValueError, match="or its bucket does not exist"):
+        bucket.shards("s3://absent/*.parquet")
+
+
 def test_saved_tables_and_plain_http(bucket, folder, tmp_path):
     as_table(30).save(tmp_path / "tables" / "code.table")
     data = fl.Shards(bucket.upload(tmp_path / "tables"))  # The environment has the credentials.

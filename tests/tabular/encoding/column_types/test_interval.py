@@ -11,6 +11,7 @@ import pytest
 
 import feedline as fl
 from feedline.errors import ArgumentError, DataError
+from feedline.report import render
 from feedline.tabular.encoding import cache
 from feedline.tabular.encoding.reading import genome, windows
 
@@ -288,7 +289,7 @@ def test_new_rows_are_coordinates_or_letters(peaks, encode, write):
         assert spelled(encoders.transform(source)) == expected
     with pytest.raises(DataError, match="drop the coordinates to use its letters"):
         encoders.transform(frame.with_columns(window=pl.Series(expected)))
-    with pytest.raises(DataError, match="has no column 'strand'"):
+    with pytest.raises(DataError, match=r"no column 'strand'.*'window', without coordinates\.$"):
         encoders.transform(frame.drop("strand"))
     write(GENOME, "genome.fa")
     with pytest.raises(DataError, match="has changed since the model's windows were cut"):
@@ -335,5 +336,6 @@ def test_a_run_resumes_predicts_and_exports(peaks, write, tmp_path, monkeypatch)
     shutil.move(tmp_path / "genome.fa", "moved.fa")
     with pytest.raises(DataError, match=r"genome.fa is no longer there"):
         fl.Run("run").predict(path)
-    Path("moved.fa").rename("genome.fa")
+    assert 'genome.fa <span class="muted">which the run folder does not' in render(run._results)
+    Path("genome.fa").symlink_to("moved.fa")
     assert fl.Run("run").predict(path).equals(answers)

@@ -98,8 +98,9 @@ class FileSystems:
 
         seconds = LISTING_RETRY_SECONDS if patient else 0
         if not (shards := self._retrying(described, url, masked(url), seconds)):
+            bucket = ", or its bucket does not exist" if url.startswith(("s3", "gs")) else ""
             raise DataError(
-                f"There are no shards at {masked(url)}. Give a file, a pattern such as "
+                f"There are no shards at {masked(url)}{bucket}. Give a file, a pattern such as "
                 f"'folder/*.parquet', or a folder with files that end in {', '.join(suffixes)}."
             )
         return shards

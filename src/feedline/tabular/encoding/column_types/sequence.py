@@ -51,7 +51,7 @@ class SequenceColumn(ColumnType):
                 refuse(
                     long,
                     f"has {lengths[long][0]:,} letters, but the column's length is "
-                    f"{self.length:,}. Shorten it, or give the column a greater length or "
+                    f"{self.length:,}. Shorten it, or tune with a greater length or "
                     "truncate: true.",
                 )
             piece, lengths = piece.str.slice(0, self.length), lengths.clip(max=self.length)

@@ -48,7 +48,7 @@ def open_with_derived(
             )
     for name, each in windows.items():
         if tidy_name(name) not in reader.columns:
-            reader.derive(tidy_name(name), Cutter(name, each, reader))
+            reader.derive(tidy_name(name), Cutter(options.get(name, name), each, reader, new_rows))
         elif not new_rows or len(coordinates_in(reader)) == len(COORDINATES):
             raise DataError(
                 f"{reader.name} has a column {options.get(name, name)!r}, but the interval of that "

@@ -101,12 +101,13 @@ def place_key(name: str) -> str:
 
 
 def _found_again(name: str, place: str) -> Path:
-    for path in (Path(place), Path(name).expanduser().absolute()):
+    paths = dict.fromkeys([Path(place), Path(name).expanduser().absolute()])
+    for path in paths:
         if path.is_file():
             return path
     raise DataError(
-        f"The genome {place} is no longer there. Put it back, or work in a folder from which "
-        f"{name} leads to it."
+        f"The genome {place} is no longer there. Put the file, or a symbolic link to it, at "
+        f"{' or at '.join(map(str, paths))}."
     )
 
 

@@ -20,6 +20,10 @@ _IS_REVERSE = dict.fromkeys(("+", "1", "+1", ".", "*", ""), False) | {"-": True,
 _LETTERS_AT_ONCE = 8_000_000
 _USUAL_LENGTH = 1000
 _MOST_INSPECTED = 1000
+_COUNT_FROM_ZERO = (
+    " Positions must count from 0, so subtract 1 from the starts of a table from Bioconductor, "
+    "GFF or VCF."
+)
 
 
 @dataclass(frozen=True)
@@ -74,18 +78,22 @@ def _named(reader: SourceReader, name: str) -> str | None:
 class Cutter:
     """This is the `Derived` column of one input's windows."""
 
-    def __init__(self, name: str, windows: Windows, reader: SourceReader) -> None:
+    def __init__(self, name: str, windows: Windows, reader: SourceReader, new_rows: bool) -> None:
         self._windows = windows
         self.chunk_rows = max(_LETTERS_AT_ONCE // max(windows.length or 0, _USUAL_LENGTH), 1)
         stranded = has_strands(reader) if windows.stranded is None else windows.stranded
         self.needs: list[str] = []
         for needed in (*COORDINATES, "strand") if stranded else COORDINATES:
             if (column := _named(reader, needed)) is None:
+                other = (
+                    f"give the letters in a column {name!r}, without coordinates"
+                    if new_rows
+                    else "name the columns in data.read.names"
+                )
                 raise DataError(
                     f"{reader.name} has no column {needed!r}, which the interval {name!r} is read "
                     f"from. It has {abridged(list(map(repr, reader.stored_columns)))}. Add the "
-                    "column, or name the columns in data.read.names. Positions must count from 0, "
-                    "so subtract 1 from the starts of a table from Bioconductor, GFF or VCF."
+                    f"column, or {other}.{_COUNT_FROM_ZERO if needed in COORDINATES else ''}"
                 )
             self.needs.append(column)
         self._cut_from = list(self.needs)
