@@ -122,16 +122,17 @@ def small_cache(folder, cache_limit=None):
     return train(loader, 6), loader.stats()["advice"]
 
 
-def trial_of(trial, data):
-    loader = fl.Loader(data, 8, shuffle=True)
+def trial_of(trial, data, settings):
+    loader = fl.Loader(data, 8, shuffle=True, **settings)
     for _ in range(2):
         trial.report(seconds=train(loader, 1))
 
 
-def sweep(folder, cached=False):
+def sweep(folder, cached=False, **settings):
     """The seconds are those of the trials, without starting their worker."""
     data, space, out = Rows(1000, size=100_000), {"rate": {"uniform": [0, 1]}}, folder / "run"
-    function = fl.with_parameters(trial_of, data=fl.cached(data) if cached else data)
+    data = fl.cached(data) if cached else data
+    function = fl.with_parameters(trial_of, data=data, settings=settings)
     fl.sweep(function, space, metric="seconds", mode="min", trials=3, out=out, quiet=True, jobs=1)
     results = open_run(out)
     return sum(t.waiting[1] for t in results.study.trials.values()), results.waiting_advice()
