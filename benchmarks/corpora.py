@@ -242,7 +242,7 @@ def peaks(location, limit):
 
 def bounded(root, options):
     decoded = options.rows * (288 * 4 + 8)
-    sizes = {f"limit-times-{times}": options.rows * times // 5 for times in (5, 15)}
+    sizes = {f"limit-times-{times}": options.rows * times // 5 for times in (5, 15, 30, 60)}
     for name, rows in sizes.items():
         write_shards(root / name, rows)
     print(f"With a cache limit of {decoded / 5e6:.1f} MB")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,9 +140,11 @@ class BlockCache:
             stages.enter(stages.FILES)
             if (held := self._mapped(block)) is not None:
                 return held
-            if (made := self._make(block, patient)) is not None:
-                self.folder.put(block ^ self.key, self._codec.encode(made), is_awaited=True)
-            return self._mapped(block) or Held(made, None)
+            if (made := self._make(block, patient)) is None:
+                return Held(None, None)
+            self.folder.put(block ^ self.key, columns := self._codec.encode(made), is_awaited=True)
+            # Arrow's allocator would keep nearly twice the bytes for the original.
+            return self._mapped(block) or Held(self._codec.decode(deepcopy(columns)), None)
 
     def _release(self, most: int) -> None:
         """Let go of the oldest blocks, and of evicted ones, which take room while mapped."""
