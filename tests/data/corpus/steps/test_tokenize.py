@@ -201,6 +201,7 @@ def test_turns_that_cannot_be_found_are_refused(tmp_path):
         run(Tokenize(saved(tmp_path, chat_template=template), "chat"), {"chat": [CHAT]})
 
 
+@pytest.mark.slow
 def test_half_a_surrogate_pair_becomes_the_replacement_character(tmp_path):
     folder = saved(tmp_path, chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
 
